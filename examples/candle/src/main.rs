@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use elastic_buffer::{ErrorKind, Grid, Group, Rendezvous, UniqueId};
 use lexopt::prelude::*;
 use tokenizers::Tokenizer;
@@ -37,7 +37,8 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<()> {
-    let Some(Options { stages, tokens, model, prompt }) = options().context(USAGE)? else {
+    let options = options().map_err(|error| anyhow!("{error}\n{USAGE}"))?;
+    let Some(Options { stages, tokens, model, prompt }) = options else {
         return Ok(writeln!(io::stdout(), "{USAGE}")?);
     };
     let job = join()?;
