@@ -29,6 +29,7 @@ fn build() -> Result<()> {
     }
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("abi_check.h"), abi_check()?)?;
+    println!("cargo::metadata=include={}/cuda/include", env::var("CARGO_MANIFEST_DIR")?);
     let gpu = nvcc::start(&out)?;
     build_for_host(&out)?;
     build_verbs(&out)?;

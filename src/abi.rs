@@ -26,6 +26,8 @@ macro_rules! structs {
 }
 
 constants! {
+    LAYOUT_VERSION: u64 = 1;
+
     MAX_RANKS: usize = 64;
     MAX_WINDOW: usize = 1024;
     MAX_NAMED_SLOTS: usize = 16;
@@ -63,6 +65,7 @@ constants! {
     OP_REDUCE: u64 = 10;
     OP_ALL_TO_ALL: u64 = 11;
     OP_ALL_REDUCE_NORM: u64 = 12;
+    OP_WAIT_UNTIL: u64 = 13;
 
     FAULT_STOPPED: u64 = 1;
     FAULT_TIMEOUT: u64 = 2;
@@ -79,6 +82,9 @@ constants! {
     FAULT_NO_PEER: u64 = 13;
     FAULT_STALE: u64 = 14;
     FAULT_TOO_MANY_TOKENS: u64 = 15;
+    FAULT_OUTSIDE_HEAP: u64 = 16;
+    FAULT_UNMAPPED: u64 = 17;
+    FAULT_LAYOUT: u64 = 255;
 
     SUM: u32 = 0;
     MIN: u32 = 1;
@@ -185,11 +191,19 @@ structs! {
         lanes: u64,
         count: u64,
     }
+    #[derive(Clone, Copy, Default)]
+    Context {
+        layout: u64,
+        fault: u64,
+        heap_bytes: u64,
+    }
+    #[derive(Clone, Copy, Default)]
     Local {
         failed: u64,
         queue_head: u64,
         queue_tail: u64,
-        padding: [u64; 13],
+        padding: [u64; 10],
+        context: Context,
     }
     #[derive(Clone, Copy)]
     Mailbox {
@@ -449,5 +463,5 @@ macro_rules! mark {
 }
 
 mark!(Plain: u8, u64, Record, Table, Mailbox, Channel, ClockArgs, CollectiveArgs, AllReduceArgs, PipelineArgs, MoeArgs);
-mark!(Plain: NormArgs, ShareArgs, CutArgs, Hosts);
+mark!(Plain: NormArgs, ShareArgs, CutArgs, Hosts, Local);
 mark!(Atomic: Progress, Status, Command, Queue, AtomicU64);

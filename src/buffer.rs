@@ -1,8 +1,10 @@
 //! The buffer: its life, its memory and its state.
 
 use std::collections::BTreeMap;
+use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -14,7 +16,7 @@ use crate::sync::lock;
 use crate::tensor::RawTensor;
 use crate::{
     Backend, Builder, Call, Element, Error, ErrorKind, Footprint, Group, PastCall, Result, Route,
-    Symmetric, Tensor, TensorMut,
+    Symmetric, Tensor, TensorMut, abi,
 };
 
 /// One rank's end of a job's communication: memory that peers write into, and operations over it.
@@ -158,6 +160,16 @@ impl<B: Backend> ElasticBuffer<B> {
         outcome
     }
 
+    /// The opaque context that the caller's own kernels give to the functions of the header
+    /// `elastic_buffer/device.h`. A dependent crate's build script finds its folder in
+    /// `DEP_ELASTIC_BUFFER_INCLUDE`.
+    ///
+    /// It is the same in every epoch, and good until the buffer is dropped.
+    pub fn device_context(&self) -> *const c_void {
+        let address = self.seat.home.at(offset_of!(abi::Local, context));
+        std::ptr::with_exposed_provenance(address as usize)
+    }
+
     /// Fills a tensor from a host slice of the same length and type, in stream order, and waits.
     pub fn copy_from_host<'a, T: Element>(
         &self,
@@ -259,6 +271,13 @@ impl<B: Backend> ElasticBuffer<B> {
     /// of times.
     pub fn abort(&self) {
         self.seat.control().abort();
+    }
+
+    /// Stands for a collective call that this rank will not make, as when a layer above finds a bad
+    /// argument. The epoch ends on all ranks with an [`InvalidArgument`](ErrorKind::InvalidArgument)
+    /// that names this one. After another failure it does nothing.
+    pub fn refuse(&self, reason: impl Into<String>) {
+        let _ = self.engine().and_then(|engine| engine.or_fail::<()>(Err(Error::invalid(reason))));
     }
 
     /// Waits for the queued calls, releases the buffer, and gives its last status. It is not

@@ -78,6 +78,11 @@ impl Moe {
     pub fn max_experts(self, max_experts: usize) -> Self {
         Self(Slabs { max_experts, ..self.0 })
     }
+
+    /// The bytes that a rank holds for each rank, itself included.
+    pub fn bytes_per_peer(&self) -> Result<usize> {
+        self.0.check(1).map(|()| self.0.num_lanes() * self.0.bytes())
+    }
 }
 
 /// The memory that one rank's buffer takes.

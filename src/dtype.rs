@@ -9,9 +9,15 @@ pub trait Element: Copy + Send + Sync + 'static + sealed::Sealed {
 }
 
 /// A truth value as tensors hold it: a byte, which is true unless it is 0.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, Eq)]
 #[repr(transparent)]
 pub struct Bool(pub u8);
+
+impl PartialEq for Bool {
+    fn eq(&self, other: &Self) -> bool {
+        bool::from(*self) == bool::from(*other)
+    }
+}
 
 impl From<bool> for Bool {
     fn from(value: bool) -> Self {
@@ -42,7 +48,7 @@ macro_rules! dtypes {
         impl DType {
             pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
 
-            /// The bytes of one element.
+            /// The bytes of one element. Narrower values travel packed, as `U8`.
             pub const fn size(self) -> usize {
                 match self {
                     $(Self::$variant => size_of::<$type>(),)*

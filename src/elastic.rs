@@ -17,13 +17,13 @@ pub struct Epoch {
     /// Those that are new.
     pub joined: Vec<usize>,
     /// For each pipeline peer, where its messages go on.
-    pub queues: Vec<Resume>,
+    pub queues: Vec<Queue>,
 }
 
 /// Where the messages between this rank and a peer go on. Counts begin when the two became peers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Resume {
+pub struct Queue {
     /// The peer.
     pub peer: usize,
     /// What the peer has received or will, each exactly once. Whatever came after is to be sent again.
@@ -104,7 +104,7 @@ impl Change {
 
     /// Another [`max_tokens`](crate::Moe::new). A graph stays valid while its own tokens fit, and no
     /// more come to it than could when it was captured.
-    pub fn moe_tokens(self, max_tokens: usize) -> Self {
+    pub fn moe_max_tokens(self, max_tokens: usize) -> Self {
         Self(Wish { max_tokens: Some(max_tokens), ..self.0 })
     }
 }

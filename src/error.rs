@@ -14,7 +14,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// A cause, and the rank that found it.
 ///
 /// An error that ends a collective or the epoch is passed on to the other ranks unchanged,
-/// so [`rank`](Self::rank) need not be the caller's.
+/// so [`rank`](Self::rank) need not be the caller's. Its serde form is for processes of one release,
+/// not for storing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     rank: Option<usize>,
@@ -107,6 +108,9 @@ pub enum Operation {
     AllToAll,
     /// An all-reduce fused with RMSNorm.
     AllReduceRmsNorm,
+    /// A wait in [a kernel of the caller's](crate::ElasticBuffer::device_context). Its sequence is
+    /// the value awaited.
+    WaitUntil,
 }
 
 impl Operation {
@@ -124,6 +128,7 @@ impl Operation {
             Self::Reduce => "reduce",
             Self::AllToAll => "all_to_all",
             Self::AllReduceRmsNorm => "all_reduce_rms_norm",
+            Self::WaitUntil => "wait_until",
         }
     }
 }
@@ -266,6 +271,7 @@ pub enum ErrorKind {
         root: usize,
         standings: Vec<Standing>,
     },
+
     /// A wait on the host lasted longer than the timeout.
     #[error("{call} timed out after {waited:?} waiting for rank {peer}")]
     #[non_exhaustive]
@@ -275,32 +281,39 @@ pub enum ErrorKind {
     #[error("rank {peer} is lost: its connection closed")]
     #[non_exhaustive]
     PeerLost { peer: usize },
+
     /// A peer's heartbeats have ceased. It may be stopped or cut off, and may come back.
     #[error("rank {peer} is unreachable: nothing has been heard of it for {silence:?}")]
     #[non_exhaustive]
     PeerUnreachable { peer: usize, silence: Duration },
+
     /// A call names a place that has no rank in this epoch.
     #[error("rank {peer} is not active: it is lost, has left, or has yet to join")]
     #[non_exhaustive]
     Inactive { peer: usize },
+
     /// Too few ranks can be reached to go on without the others, which may be alive.
     #[error(
         "ranks {reachable:?} are no majority, and cannot go on without ranks {unreachable:?}, which may be alive"
     )]
     #[non_exhaustive]
     NoMajority { reachable: Vec<usize>, unreachable: Vec<usize> },
+
     /// The other ranks have gone on without this one.
     #[error("the job has gone on without this rank: drop the buffer, and join as a newcomer")]
     Evicted,
+
     /// A recovery or a change has ended the epoch, and this rank has not begun another.
     #[error("the epoch has ended for a recovery or a change: call recover")]
     EpochEnded,
+
     /// A graph was replayed after a change that it cannot follow.
     #[error(
         "{operation} was captured before the buffer's sizes or routes changed: capture it again"
     )]
     #[non_exhaustive]
     StaleGraph { operation: Operation },
+
     /// Nothing that the settings allow reaches a peer.
     #[error("there is no route to rank {peer} on {host}: {reason}")]
     #[non_exhaustive]

@@ -74,6 +74,9 @@ mod tensor;
 mod trace;
 mod transport;
 
+// The crates whose types this one takes, in the versions that it does.
+pub use {cudarc, float8, half};
+
 pub use bootstrap::{Bootstrap, Grid, GridGroups, Group, Rendezvous, UniqueId};
 pub use buffer::{Channel, ElasticBuffer, RankInfo};
 pub use builder::{Builder, Footprint, Moe, Pipeline};
@@ -83,7 +86,7 @@ pub use device::{Backend, Cuda, Host, HostStream};
 #[cfg(feature = "unstable")]
 pub use device::{HostGraph, TeamOrder};
 pub use dtype::{Bool, DType, Element};
-pub use elastic::{Change, Epoch, Position, Resume};
+pub use elastic::{Change, Epoch, Position, Queue};
 pub use error::{Error, ErrorKind, Operation, Result};
 pub use ops::{Algorithm, Along, CallState, PastCall, ReduceOp, Reduction};
 pub use pipeline::{RecvSlot, SendSlot};

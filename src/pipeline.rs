@@ -182,8 +182,8 @@ fn pass_on<B>(slot: HeldSlot, call: Call<'_, B>) -> Result<()> {
     slot.pass_on(&call.options).map_err(|error| error.on(rank))
 }
 
-fn lend<'a>(slot: &HeldSlot) -> Lent<'a> {
-    Lent::new(slot.tensor, slot.engine.memory.device.origin())
+fn lend(slot: &HeldSlot) -> Lent<'_> {
+    slot.engine.memory.home.lend(slot.tensor)
 }
 
 impl<T: Element, B: Backend> SendSlot<'_, T, B> {

@@ -103,23 +103,20 @@ impl Profiler {
 
     /// Marks the time on this thread until the result is dropped. While nothing is recorded, it
     /// does not even format the name.
-    pub fn annotate(&self, name: impl fmt::Display) -> Annotation<'_> {
-        let place = self.annotations.is_on().then(|| self.annotations.open(Label::new(name)));
-        Annotation { annotations: &self.annotations, place }
+    pub fn annotate(&self, name: impl fmt::Display) -> Annotation {
+        let open = || (self.annotations.clone(), self.annotations.open(Label::new(name)));
+        Annotation(self.annotations.is_on().then(open))
     }
 }
 
 /// A stretch of time that [`Profiler::annotate`] marks.
 #[derive(Debug)]
 #[must_use = "the annotation ends when this is dropped"]
-pub struct Annotation<'p> {
-    annotations: &'p Annotations,
-    place: Option<u64>,
-}
+pub struct Annotation(Option<(Arc<Annotations>, u64)>);
 
-impl Drop for Annotation<'_> {
+impl Drop for Annotation {
     fn drop(&mut self) {
-        self.place.into_iter().for_each(|place| self.annotations.close(place));
+        self.0.iter().for_each(|(annotations, place)| annotations.close(*place));
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use crate::memory::Home;
-use crate::tensor::{Lent, Origin, RawTensor, Read, Write};
+use crate::tensor::{Lent, RawTensor, Read, Write};
 use crate::{Element, Error, Result};
 
 /// A tensor from [`ElasticBuffer::alloc`](crate::ElasticBuffer::alloc). It keeps the
@@ -26,12 +26,10 @@ pub struct Symmetric<T, B> {
 }
 
 /// Part of a [`Symmetric`] tensor, to be read.
-#[derive(Debug)]
-pub struct SymmetricView<'a, T, B>(RawTensor, Origin, PhantomData<&'a (T, B)>);
+pub struct SymmetricView<'a, T, B>(RawTensor, &'a Symmetric<T, B>);
 
 /// Part of a [`Symmetric`] tensor, to be written.
-#[derive(Debug)]
-pub struct SymmetricViewMut<'a, T, B>(RawTensor, Origin, PhantomData<&'a mut (T, B)>);
+pub struct SymmetricViewMut<'a, T, B>(RawTensor, &'a mut Symmetric<T, B>);
 
 impl<T: Element, B> Symmetric<T, B> {
     pub(crate) fn new(home: Arc<Home>, offset: usize, len: usize) -> Self {
@@ -64,12 +62,12 @@ impl<T: Element, B> Symmetric<T, B> {
 
     /// Some of the elements.
     pub fn slice(&self, range: Range<usize>) -> Result<SymmetricView<'_, T, B>> {
-        Ok(SymmetricView(self.part(range)?, self.home.device.origin(), PhantomData))
+        Ok(SymmetricView(self.part(range)?, self))
     }
 
     /// Some of the elements, to be written.
     pub fn slice_mut(&mut self, range: Range<usize>) -> Result<SymmetricViewMut<'_, T, B>> {
-        Ok(SymmetricViewMut(self.part(range)?, self.home.device.origin(), PhantomData))
+        Ok(SymmetricViewMut(self.part(range)?, self))
     }
 
     fn whole(&self) -> RawTensor {
@@ -102,9 +100,21 @@ impl<T: Element, B> fmt::Debug for Symmetric<T, B> {
     }
 }
 
+impl<T, B> fmt::Debug for SymmetricView<'_, T, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SymmetricView").field(&self.0).finish()
+    }
+}
+
+impl<T, B> fmt::Debug for SymmetricViewMut<'_, T, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SymmetricViewMut").field(&self.0).finish()
+    }
+}
+
 impl<T: Element, B> Read<B> for Symmetric<T, B> {
     fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        Lent::new(self.whole(), self.home.device.origin())
+        self.home.lend(self.whole())
     }
 }
 
@@ -116,13 +126,13 @@ impl<T: Element, B> Write<B> for Symmetric<T, B> {
 
 impl<T, B> Read<B> for SymmetricView<'_, T, B> {
     fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        Lent::new(self.0, self.1)
+        self.1.home.lend(self.0)
     }
 }
 
 impl<T, B> Read<B> for SymmetricViewMut<'_, T, B> {
     fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        Lent::new(self.0, self.1)
+        self.1.home.lend(self.0)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
 
@@ -21,15 +22,19 @@ impl<B, T: Read<B> + ?Sized> Tensor<B> for T {}
 pub trait TensorMut<B>: Tensor<B> + Write<B> {}
 impl<B, T: Read<B> + Write<B> + ?Sized> TensorMut<B> for T {}
 
-// These two cannot be named outside the crate, which seals the two above.
+// These two cannot be named outside the crate, which seals the two above. Their methods are no
+// supported interface.
 pub trait Read<B> {
+    #[doc(hidden)]
     fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a>;
 
+    #[doc(hidden)]
     fn erase(&self) -> Erased<'_, B> {
         Erased::Lent(self.lend(None))
     }
 
     /// Its length and type.
+    #[doc(hidden)]
     fn describe(&self) -> (usize, DType) {
         let RawTensor { len, dtype, .. } = self.lend(None).raw;
         (len, dtype)
@@ -51,8 +56,10 @@ impl<B, T: Read<B> + ?Sized> Read<B> for Arc<T> {
 }
 
 pub trait Write<B> {
+    #[doc(hidden)]
     fn lend_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> Lent<'a>;
 
+    #[doc(hidden)]
     fn erase_mut(&mut self) -> Erased<'_, B> {
         Erased::Lent(self.lend_mut(None))
     }
@@ -71,7 +78,7 @@ impl<'a, B> Erased<'a, B> {
         'a: 's,
     {
         match self {
-            Self::Lent(lent) => Lent::new(lent.raw, lent.origin),
+            Self::Lent(lent) => Lent { owner: lent.owner, ..Lent::new(lent.raw, lent.origin) },
             Self::Read(tensor) => tensor.lend(stream),
             Self::Write(tensor) => tensor.lend_mut(stream),
         }
@@ -82,7 +89,11 @@ impl<'a, B> Erased<'a, B> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Origin {
     Host,
-    Gpu { ordinal: usize },
+    Gpu {
+        ordinal: usize,
+    },
+    /// A cudarc slice whose context object is not the stream's, and so cannot order its drop.
+    Untracked,
     Unknown,
 }
 
@@ -90,13 +101,15 @@ pub(crate) enum Origin {
 pub struct Lent<'a> {
     pub(crate) raw: RawTensor,
     pub(crate) origin: Origin,
+    /// If the memory is a buffer's, that buffer's mark for having lent any to another.
+    pub(crate) owner: Option<&'a AtomicBool>,
     /// Lets cudarc order the tensor's later uses after ours.
     pub(crate) _guard: Option<SyncOnDrop<'a>>,
 }
 
 impl Lent<'_> {
     pub(crate) fn new(raw: RawTensor, origin: Origin) -> Self {
-        Self { raw, origin, _guard: None }
+        Self { raw, origin, owner: None, _guard: None }
     }
 }
 

@@ -31,9 +31,11 @@ pub trait Backend: Open + Send + Sync + 'static {}
 
 /// Cannot be named outside the crate, which seals [`Backend`].
 pub trait Open {
+    #[doc(hidden)]
     const SHAPE: Shape;
 
     /// Loads every kernel.
+    #[doc(hidden)]
     fn open(self) -> Result<Opened>;
 }
 

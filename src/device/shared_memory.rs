@@ -143,7 +143,7 @@ fn available_bytes() -> Option<usize> {
     Some(container().map_or(machine, |container| container.min(machine)))
 }
 
-/// The same protocol as `ring` and `Pacer` in `cpp/host_team.h`.
+/// The same protocol as `ring` and `Pacer` in the kernels' `host/team.h`.
 impl Doorbell {
     /// Wakes the sleepers. What they wait for must have been stored with `SeqCst`.
     pub(crate) fn ring(&self) {

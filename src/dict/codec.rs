@@ -36,7 +36,7 @@ const OBJECT: u8 = 9;
 #[must_use]
 pub struct Limits {
     max_header_bytes: usize,
-    max_tensor_bytes: usize,
+    max_total_tensor_bytes: usize,
     max_values: usize,
     pub(super) max_depth: usize,
 }
@@ -45,7 +45,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             max_header_bytes: 16 << 20,
-            max_tensor_bytes: 16 << 30,
+            max_total_tensor_bytes: 16 << 30,
             max_values: 1 << 20,
             max_depth: 64,
         }
@@ -59,8 +59,8 @@ impl Limits {
     }
 
     /// Of all tensors together: 16 GiB by default.
-    pub fn max_tensor_bytes(self, max_tensor_bytes: usize) -> Self {
-        Self { max_tensor_bytes, ..self }
+    pub fn max_total_tensor_bytes(self, max_total_tensor_bytes: usize) -> Self {
+        Self { max_total_tensor_bytes, ..self }
     }
 
     /// How many values, at any depth: 1,048,576 by default. An object is one.
@@ -76,7 +76,7 @@ impl Limits {
     pub(crate) fn check(&self) -> Result<()> {
         for (name, value, most) in [
             ("max_header_bytes", self.max_header_bytes, 2 << 30),
-            ("max_tensor_bytes", self.max_tensor_bytes, MAX_BYTES),
+            ("max_total_tensor_bytes", self.max_total_tensor_bytes, MAX_BYTES),
             ("max_depth", self.max_depth, 256),
         ] {
             if value > most {
@@ -325,7 +325,7 @@ impl<'h> Header<'h> {
             }
             within("values or more", values, limits.max_values)
         })?;
-        within("bytes of tensors", tensor_bytes, limits.max_tensor_bytes).map(|()| header)
+        within("bytes of tensors", tensor_bytes, limits.max_total_tensor_bytes).map(|()| header)
     }
 
     fn walk(self, mut visit: impl FnMut(&Token<'h>) -> Result<()>) -> Result<()> {

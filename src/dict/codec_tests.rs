@@ -47,7 +47,7 @@ fn decode(bytes: &[u8], limits: Limits) -> Result<Vec<u8>> {
 }
 
 fn small() -> Limits {
-    Limits::default().max_tensor_bytes(1 << 16)
+    Limits::default().max_total_tensor_bytes(1 << 16)
 }
 
 proptest! {
@@ -90,7 +90,7 @@ fn each_limit_holds_exactly() {
         let base = Limits::default();
         [
             base.max_header_bytes(bytes.len() - PREAMBLE_BYTES - less),
-            base.max_tensor_bytes(24 - less),
+            base.max_total_tensor_bytes(24 - less),
             base.max_values(3 - less),
             base.max_depth(3 - less),
         ]

@@ -116,10 +116,10 @@ impl<B: Backend> Pending<'_, B> {
             let device = &group.unwrap_or(&engine).memory.device;
             let stream = self.home.as_deref().map_or_else(|| device.own_stream(), Stream::of);
             engine.refuse_capture(stream, "the wait for a dictionary")?;
-            received.gather(&engine, group, &Options::on(stream))?;
-            if let Some(group) = group.filter(|_| self.home.is_none()) {
-                group.synchronize(stream)?;
-            }
+            let gathered = received.gather(&engine, group, &Options::on(stream));
+            // After a failure too, since the tensors are freed on another stream.
+            let idle = group.filter(|_| self.home.is_none()).map(|group| group.synchronize(stream));
+            gathered.and(idle.unwrap_or(Ok(())))?;
         }
         received.into_dict()
     }

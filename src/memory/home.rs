@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
 use super::{Heap, Layout, ProgressPage, Region};
@@ -14,6 +15,7 @@ use crate::bootstrap::random;
 use crate::device::{Device, Owner, Pinned, Reservation, SharedMemory};
 use crate::ranks::RankSet;
 use crate::sync::lock;
+use crate::tensor::{Lent, RawTensor};
 
 /// Tells a reservation from all others, in any buffer.
 pub(crate) type Name = [u8; 16];
@@ -48,6 +50,9 @@ pub(crate) struct Home {
     pub progress: ProgressPage,
     channels_offset: usize,
     pub heap: Heap,
+    /// Another buffer's kernels have been given some of this memory, so draining our own channels
+    /// does not show that a freed tensor is out of use.
+    pub has_lent: AtomicBool,
     /// Copies to and from the host hold this to read, and a change of pages to write.
     pub paging: RwLock<()>,
     /// Held while the tables are written.
@@ -70,7 +75,7 @@ impl Home {
             owners: vec![state.pages as Owner, pinned.owner],
             channels_offset: layout.channel_offset(0),
             heap: Heap::default(),
-
+            has_lent: AtomicBool::default(),
             paging: RwLock::default(),
             tracing: Mutex::default(),
             layout: Mutex::new(layout),
@@ -83,6 +88,11 @@ impl Home {
 
     pub fn layout(&self) -> MutexGuard<'_, Layout> {
         lock(&self.layout)
+    }
+
+    /// A tensor in this memory, for a call on any buffer.
+    pub fn lend(&self, tensor: RawTensor) -> Lent<'_> {
+        Lent { owner: Some(&self.has_lent), ..Lent::new(tensor, self.device.origin()) }
     }
 
     /// An address in the state region.

@@ -118,10 +118,15 @@ impl Memory {
                 abi::Table { epoch: epoch as u32, tracing: (*tracing).into(), ..self.table(slots) };
             let active = narrow(&table, &layout.active.to_vec());
             let hosts = self.hosts.for_kernels(self, &active);
-            let local = [0; size_of::<abi::Local>()];
+            let context = abi::Context {
+                layout: abi::LAYOUT_VERSION,
+                fault: table.status + offset_of!(abi::Status, fault.kind) as u64,
+                heap_bytes: layout.demand.heap_bytes as u64,
+            };
+            let local = abi::Local { context, ..Default::default() };
             home.write(
                 home.at(0),
-                &[&local, table.as_bytes(), hosts.as_bytes(), active.as_bytes()].concat(),
+                &[local.as_bytes(), table.as_bytes(), hosts.as_bytes(), active.as_bytes()].concat(),
             )?;
         }
         let mut channels = Vec::new();

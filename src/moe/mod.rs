@@ -33,6 +33,8 @@
 
 mod tensors;
 
+use std::ops::Range;
+
 pub use tensors::{CombineIn, CombineOut, DispatchIn, DispatchOut, ScaleOrder, Scaling};
 
 use self::tensors::Borrowed;
@@ -49,6 +51,13 @@ impl<B: Backend> ElasticBuffer<B> {
     /// The most rows that a dispatch can bring to one rank, if all have `max_tokens`.
     pub fn moe_max_rows(&self, routing: &Routing) -> Result<usize> {
         self.here(self.engine()?.moe_plan(routing).map(|plan| plan.max_rows()))
+    }
+
+    /// The part of a handle in which a [grouped](Routing::grouped) dispatch notes each token's rows.
+    /// It has top-k `i32` for each token that came here, by source rank and token: the row of that
+    /// choice, or a negative number if its expert is elsewhere or an earlier choice named it.
+    pub fn moe_handle_rows(&self, routing: &Routing) -> Result<Range<usize>> {
+        self.here(self.engine()?.moe_plan(routing).map(|plan| plan.rows_in_handle()))
     }
 
     /// Sends each token once to every rank that has one of its experts.
@@ -101,7 +110,7 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// Waits on the host for a dispatch's counts, after it or between its halves. There it lets the
-    /// caller size the outputs exactly. It cannot be captured.
+    /// caller size the outputs exactly, and writes them to the handle. It cannot be captured.
     pub fn dispatch_counts<'a>(
         &self,
         routing: &Routing,

@@ -14,7 +14,7 @@ impl Engine {
         let heap = &self.memory.home.heap;
         heap.inherit(Vec::new());
         let live = heap.live();
-        let drained = self.drain("alloc", self.membership.status.timeout());
+        let drained = self.await_users("alloc");
         let request = format!("alloc of {len} {dtype}");
         let all = self.membership.exchange("alloc", drained.map(|()| (request, live)))?;
         all.check_alike(

@@ -207,6 +207,11 @@ impl Engine {
     }
 
     pub fn check_tensor(&self, tensor: &Lent<'_>, capturing: bool) -> Result<RawTensor> {
+        if let Some(has_lent) = tensor.owner
+            && !std::ptr::eq(has_lent, &self.memory.home.has_lent)
+        {
+            has_lent.store(true, Relaxed); // whatever orders the tensor's drop after this call orders this
+        }
         tensors::check(&*self.memory.device, tensor, capturing)
     }
 
@@ -291,6 +296,17 @@ impl Engine {
                     _ => return Err(self.still_busy(call, patience)),
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// Waits until no eager call can be using memory whose tensor has been dropped, on this buffer
+    /// or on one that borrowed it.
+    pub fn await_users(&self, call: &str) -> Result<()> {
+        let patience = self.membership.status.timeout();
+        self.drain(call, patience)?;
+        if self.memory.home.has_lent.load(Relaxed) && !self.memory.device.quiesce(patience)? {
+            return Err(self.still_busy(call, patience));
         }
         Ok(())
     }

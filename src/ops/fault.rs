@@ -26,10 +26,12 @@ fn explain(fault: &Fault) -> ErrorKind {
     let invalid = |reason| ErrorKind::InvalidArgument { reason };
     match get(&fault.kind) {
         // Set-up's barrier has the number before 0.
-        abi::FAULT_TIMEOUT if sequence == u64::MAX => ErrorKind::System {
-            action: format!("prove the link to rank {peer}"),
-            cause: "its write never arrived".into(),
-        },
+        abi::FAULT_TIMEOUT if sequence == u64::MAX && operation != Operation::WaitUntil => {
+            ErrorKind::System {
+                action: format!("prove the link to rank {peer}"),
+                cause: "its write never arrived".into(),
+            }
+        }
         abi::FAULT_TIMEOUT => {
             ErrorKind::Timeout { operation, sequence, peer, root: peer, standings: Vec::new() }
         }
@@ -90,6 +92,18 @@ fn explain(fault: &Fault) -> ErrorKind {
         abi::FAULT_OUT_OF_ORDER => invalid(format!(
             "{operation} number {sequence} has its halves out of order: on one batch, each send needs its receive before the next"
         )),
+        abi::FAULT_OUTSIDE_HEAP => {
+            invalid("a kernel gave the device header an address outside the symmetric heap".into())
+        }
+        abi::FAULT_UNMAPPED => ErrorKind::Unsupported {
+            reason: format!(
+                "a kernel named rank {}, which is proxied: the device header reaches only mapped peers",
+                ours[0]
+            ),
+        },
+        abi::FAULT_LAYOUT => invalid(
+            "a kernel was built with another release's device header: build it again".into(),
+        ),
         _ => ErrorKind::Aborted,
     }
 }

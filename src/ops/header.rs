@@ -22,7 +22,7 @@ const PLACE_BITS: u32 = 45;
 /// Marks a digest, which stands for sizes that do not fit.
 const DIGEST: u64 = 1 << (WORD_BITS - 1);
 
-const OPERATIONS: [(u64, Operation); 12] = [
+const OPERATIONS: [(u64, Operation); 13] = [
     (abi::OP_BARRIER, Operation::Barrier),
     (abi::OP_ALL_REDUCE, Operation::AllReduce),
     (abi::OP_SEND, Operation::Send),
@@ -35,6 +35,7 @@ const OPERATIONS: [(u64, Operation); 12] = [
     (abi::OP_REDUCE, Operation::Reduce),
     (abi::OP_ALL_TO_ALL, Operation::AllToAll),
     (abi::OP_ALL_REDUCE_NORM, Operation::AllReduceRmsNorm),
+    (abi::OP_WAIT_UNTIL, Operation::WaitUntil),
 ];
 
 pub(super) fn operation_of(code: u64) -> Option<Operation> {

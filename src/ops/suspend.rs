@@ -27,15 +27,18 @@ impl Engine {
         if self.suspended.load(SeqCst) {
             return Ok(());
         }
-        let free =
-            self.refuse_capture(stream, SUSPEND).and_then(|()| self.await_dictionaries(SUSPEND));
-        self.membership.together(SUSPEND, free)?;
+        let held = self
+            .refuse_capture(stream, SUSPEND)
+            .and_then(|()| self.await_dictionaries(SUSPEND))
+            .and_then(|()| self.hold_pipeline(SUSPEND))
+            .and_then(|held| self.check_not_in_use(SUSPEND).map(|()| held));
+        let _held = self.membership.together(SUSPEND, held)?;
         // Before the wait for the stream, which an undelivered message may hold; and after it,
         // when graphs have run too.
         self.await_empty_lanes(SUSPEND, |_, _| true)?;
         let live = self.memory.home.heap.live();
         let idle = self
-            .drain(SUSPEND, self.membership.status.timeout())
+            .await_users(SUSPEND)
             .and_then(|()| self.synchronize(stream))
             .and_then(|()| self.check_batches(SUSPEND));
         let live: Vec<_> =

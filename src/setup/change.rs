@@ -34,7 +34,7 @@ impl Wish {
         let parts = [
             self.slots.map(|(bytes, window)| format!("pipeline({bytes}, {window})")),
             self.collectives_bytes.map(|bytes| format!("collectives({bytes})")),
-            self.max_tokens.map(|tokens| format!("moe_tokens({tokens})")),
+            self.max_tokens.map(|tokens| format!("moe_max_tokens({tokens})")),
             self.newcomer.map(|(rank, _)| format!("admit({rank})")),
             (!leavers.is_empty()).then(|| format!("remove({leavers:?})")),
         ];

@@ -15,7 +15,7 @@ use crate::memory::{Hosts, Memory, RankMemory};
 use crate::ops::{Cargo, Delivery, Engine, Link, Options, Running, Tally, Tuning};
 use crate::ranks::{ByRank, RankSet};
 use crate::sync::lock;
-use crate::{Position, RankInfo, Result, Resume, Transport};
+use crate::{Position, Queue, RankInfo, Result, Transport};
 
 /// Enough to saturate a GPU's memory, or its links.
 const DEFAULT_SMS: usize = 32;
@@ -36,7 +36,7 @@ pub(super) struct Built {
     pub terms: Terms,
     pub ranks: BTreeMap<usize, RankInfo>,
     pub num_sms: usize,
-    pub queues: Vec<Resume>,
+    pub queues: Vec<Queue>,
 }
 
 impl Venture<'_> {
@@ -127,7 +127,7 @@ impl Venture<'_> {
             membership.together(CALL, Ok(()))?;
             running.or_fail(running.replay(&deliveries))?;
         }
-        let resume = |delivery: &Delivery<'_>| Resume {
+        let resume = |delivery: &Delivery<'_>| Queue {
             peer: delivery.peer,
             sent: Position::at(&delivery.sent),
             received: Position::at(&delivery.received),

@@ -39,6 +39,17 @@ pub enum Transport {
     Verbs,
 }
 
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Proxy => "proxy",
+            Self::Tcp => "tcp",
+            Self::Verbs => "verbs",
+        })
+    }
+}
+
 /// How two ranks reach each other. Both directions take the same route.
 ///
 /// Peers that are not mapped are *proxied*: kernels stage data for them, and a thread carries it.

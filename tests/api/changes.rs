@@ -39,7 +39,7 @@ fn graphs_outlast_every_resize<B: Target>() {
                 let change = Change::new()
                     .pipeline(slots.0, slots.1)
                     .collectives(workspace)
-                    .moe_tokens(tokens);
+                    .moe_max_tokens(tokens);
                 buffer.change(&change).unwrap();
                 workload.run(&buffer);
                 buffer.copy_from_host(&[0; 999], received, r.call()).unwrap();
@@ -210,7 +210,7 @@ fn a_refused_change_changes_nothing<B: Target>() {
         assert_kind!(refused(Change::new().remove(3)), Inactive { peer: 3, .. });
         assert_kind!(refused(Change::new().admit(4, &id)), RankOutOfRange { .. });
         for change in [
-            Change::new().moe_tokens(8),
+            Change::new().moe_max_tokens(8),
             Change::new().collectives(0),
             Change::new().pipeline(64, 0),
             Change::new().peers(0..3),
@@ -287,7 +287,7 @@ fn graphs_that_no_longer_fit_are_refused<B: Target>() {
         };
         assert_kind!(after(Change::new().pipeline(256, 1), &mut || named()), StaleGraph { .. });
         assert_kind!(
-            after(Change::new().moe_tokens(3), &mut || old()),
+            after(Change::new().moe_max_tokens(3), &mut || old()),
             TooManyTokens { num_tokens: 4, limit: 3, .. }
         );
         // More tokens come than the graph's handle has room for.
@@ -295,7 +295,7 @@ fn graphs_that_no_longer_fit_are_refused<B: Target>() {
             0 => old(),
             _ => drop(dispatch(&mut Layer::new(r, &buffer, &[0; 5], (2, 1, 4)))),
         };
-        assert_kind!(after(Change::new().moe_tokens(9), &mut more), StaleGraph { .. });
+        assert_kind!(after(Change::new().moe_max_tokens(9), &mut more), StaleGraph { .. });
     });
 }
 

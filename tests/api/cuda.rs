@@ -237,12 +237,16 @@ fn destroy_gives_the_memory_back() {
             free
         };
         build(r, Transport::Auto).destroy().unwrap();
-        let before = free();
-        let buffer = r.build(r.builder().heap(1 << 30));
-        let (taken, hinted) = (before - free(), 2 * buffer.footprint().device_bytes);
-        assert!((hinted..hinted + (16 << 20)).contains(&taken), "{taken} for {hinted}");
-        buffer.destroy().unwrap();
-        assert!(free() + (16 << 20) >= before);
+        // What the driver takes for itself, above all for the kernels, is the same at any size.
+        let [small, large] = [0, 1 << 30].map(|heap| {
+            let before = free();
+            let buffer = r.build(r.builder().heap(heap));
+            let (taken, hinted) = (before - free(), 2 * buffer.footprint().device_bytes);
+            buffer.destroy().unwrap();
+            assert!(free() + (16 << 20) >= before);
+            taken.checked_sub(hinted).expect("the hint is too high")
+        });
+        assert!(small.abs_diff(large) <= 4 << 20 && large <= 16 << 20, "{small} and {large} more");
     });
 }
 
@@ -505,8 +509,9 @@ fn suspend_gives_the_memory_to_the_driver() {
             .ranks()
             .into_values()
             .filter(|rank| rank.device_uuid == buffer.ranks()[&r.rank].device_uuid);
+        // The state and the mailboxes, and a 32nd of the heap.
         assert!(
-            kept == 6 << 20 && gained >= sharers.count() * (whole - kept),
+            kept == (2 + 2 + 4) << 20 && gained >= sharers.count() * (whole - kept),
             "{gained} of {whole}"
         );
     });
@@ -531,5 +536,23 @@ fn a_dictionary_takes_and_gives_cudarc_slices() {
             let slice = array.into_cuda_slice::<f32>().unwrap();
             assert_eq!(r.other_stream.clone_dtoh(&slice).unwrap(), [1.0, 2.0, 3.0]);
         }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_slice_and_its_stream_must_be_of_one_context_object() {
+    job::<Cuda, _>(1, |r| {
+        let buffer = r.build(r.builder().pipeline(Pipeline::new(1024, 4)));
+        let theirs = Cuda::new(0).unwrap().context().new_stream().unwrap();
+        let mut slice = theirs.clone_htod(&[1f32, 2.0]).unwrap();
+        assert_kind!(buffer.pp_send(&slice, 0, &r.stream), InvalidArgument { .. });
+        assert_kind!(buffer.pp_recv(&mut slice, 0, &r.stream), InvalidArgument { .. });
+        // The buffer's own object plays no part.
+        buffer.pp_send(&slice, 0, &theirs).unwrap();
+        buffer.synchronize(&theirs).unwrap();
+        let got = r.tensor(&[0f32; 2]);
+        buffer.pp_recv(got, 0, &r.stream).unwrap();
+        assert_eq!(r.read::<f32>(&buffer, got, 2), [1.0, 2.0]);
     });
 }

@@ -258,7 +258,8 @@ fn values_come_before_the_tensors<B: Target>() {
 }
 
 fn limited<B: Target>(r: &Rank<B>, strict: bool) -> ElasticBuffer<B> {
-    let limits = if strict { Limits::default().max_tensor_bytes(100) } else { Limits::default() };
+    let limits =
+        if strict { Limits::default().max_total_tensor_bytes(100) } else { Limits::default() };
     r.build(r.builder().pipeline(Pipeline::new(1024, 4)).message_limits(limits))
 }
 

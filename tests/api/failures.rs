@@ -10,6 +10,7 @@ on_both_back_ends!(
     an_idle_receive_outlasts_the_timeout,
     abort_ends_the_waits_of_two_buffers,
     host_calls_time_out_too,
+    a_refusal_from_above_ends_the_epoch_once,
 );
 
 const LIMIT: Duration = Duration::from_millis(200);
@@ -141,5 +142,20 @@ fn host_calls_time_out_too<B: Target>() {
         };
         let message = assert_kind!(call, CallMismatch { .. }).to_string();
         assert!(message.contains("alloc") && message.contains("pp_set_config"), "{message}");
+    });
+}
+
+fn a_refusal_from_above_ends_the_epoch_once<B: Target>() {
+    job::<B, _>(2, |r| {
+        let buffer = build(r, Transport::Auto, Duration::from_secs(20));
+        if r.rank == 1 {
+            buffer.refuse("not contiguous");
+        }
+        let error = assert_kind!(buffer.barrier_blocking(r.call()), InvalidArgument { .. });
+        buffer.refuse("too late");
+        assert_eq!(error.to_string(), "rank 1: not contiguous");
+        assert_eq!(buffer.status(), Err(error));
+        buffer.recover().unwrap();
+        buffer.barrier_blocking(r.call()).unwrap();
     });
 }

@@ -8,6 +8,8 @@ on_both_back_ends!(
     the_heap_is_reused_once_all_ranks_have_freed,
     a_peers_copy_is_reached_by_its_address,
     a_symmetric_tensor_outlives_its_buffer,
+    a_freed_place_waits_for_the_buffer_that_borrowed_it,
+    the_moes_bytes_are_known_without_a_group,
 );
 
 fn the_size_hint_is_exact<B: Target>() {
@@ -122,3 +124,37 @@ const _: fn() = || {
     fn shared<T: Send + Sync>() {}
     shared::<(Group, ElasticBuffer<Cuda>, Symmetric<f32, Cuda>, SendSlot<'_, f32, Host>, Error)>();
 };
+
+fn a_freed_place_waits_for_the_buffer_that_borrowed_it<B: Target>() {
+    job::<B, _>(2, |r| {
+        let borrower = r.build(r.builder().pipeline(Pipeline::new(1024, 1)));
+        let alone = r.group.split(r.rank, 0).unwrap();
+        let (owner, message) =
+            (r.build(ElasticBuffer::builder(&alone).heap(1024)), r.tensor(&[7u8]));
+        for suspends in [false, true] {
+            let mut tensor = owner.alloc::<u8>(1).unwrap();
+            r.meet();
+            if r.rank == 1 {
+                pause(100);
+                borrower.pp_send(message, 0, r.call()).unwrap();
+            } else {
+                borrower.pp_recv(&mut tensor, 1, B::call(&r.other_stream)).unwrap();
+                drop(tensor);
+                if suspends { owner.suspend(r.call()) } else { owner.alloc::<u8>(1).map(drop) }
+                    .unwrap();
+                assert_eq!(borrower.completed(Channel::RecvFrom(1)), Ok(1 + u64::from(suspends)));
+            }
+            r.meet();
+        }
+    });
+}
+
+fn the_moes_bytes_are_known_without_a_group<B: Target>() {
+    job::<B, _>(3, |r| {
+        let moe = Moe::new(100, 14_336).batches(3);
+        let [without, with] = [r.builder(), r.builder().moe(moe)].map(|it| it.size_hint().unwrap());
+        let rounding = with.device_bytes - without.device_bytes - 3 * moe.bytes_per_peer().unwrap();
+        assert!(rounding < 2 << 20);
+    });
+    assert_kind!(Moe::new(usize::MAX, 1).bytes_per_peer(), InvalidArgument { .. });
+}

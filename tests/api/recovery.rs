@@ -170,7 +170,7 @@ fn completed_sends_arrive_exactly_once<B: Target>() {
                 };
                 buffer = survivor;
                 if is_middle {
-                    let Resume { sent, received: ours, .. } =
+                    let Queue { sent, received: ours, .. } =
                         epoch.queues.iter().find(|queue| queue.peer == peer).unwrap();
                     assert_eq!(
                         (sent.tensors, &sent.named[..], ours.tensors, &ours.named[..]),
@@ -242,8 +242,11 @@ fn a_torn_dictionary_is_kept_whole_or_reported<B: Target>() {
 fn a_refused_dictionary_does_not_come_again<B: Target>() {
     for wiring in [Wiring::Mapped, Wiring::Proxy] {
         job::<B, _>(2, |r| {
-            let limits =
-                dict::Limits::default().max_tensor_bytes(if r.rank == 1 { 100 } else { 1000 });
+            let limits = dict::Limits::default().max_total_tensor_bytes(if r.rank == 1 {
+                100
+            } else {
+                1000
+            });
             let buffer = r.build(wiring.configure(r.builder(), r.rank).message_limits(limits));
             if r.rank == 0 {
                 let large = Dict::from_iter([("x", Array::host(vec![0u8; 500], &[500]).unwrap())]);

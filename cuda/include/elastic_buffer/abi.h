@@ -12,6 +12,10 @@ using u16 = uint16_t;
 using u32 = uint32_t;
 using u64 = uint64_t;
 
+// Of what `device.h` reaches: `Context`, `Local`, `Table`, `Status` and the faults. Raise it with
+// any change to those, so that a caller's kernel from another release is refused.
+constexpr u64 kLayoutVersion = 1;
+
 constexpr u32 kMaxRanks = 64;
 constexpr u32 kMaxWindow = 1024;
 constexpr u32 kMaxNamedSlots = 16;
@@ -52,6 +56,7 @@ constexpr u32 kOpBroadcast = 9;
 constexpr u32 kOpReduce = 10;
 constexpr u32 kOpAllToAll = 11;
 constexpr u32 kOpAllReduceNorm = 12;
+constexpr u32 kOpWaitUntil = 13;  // in a kernel of the caller's
 
 // Faults.
 constexpr u32 kFaultStopped = 1;  // the host asked, and knows why
@@ -69,6 +74,9 @@ constexpr u32 kFaultShares = 12;
 constexpr u32 kFaultNoPeer = 13;  // a graph names a rank that is inactive, or no pipeline peer
 constexpr u32 kFaultStale = 14;   // a graph does not fit the buffer's sizes any more
 constexpr u32 kFaultTooManyTokens = 15;
+constexpr u32 kFaultOutsideHeap = 16;
+constexpr u32 kFaultUnmapped = 17;
+constexpr u32 kFaultLayout = 255;  // the same in every release
 
 // Reductions.
 constexpr u32 kSum = 0;
@@ -186,12 +194,20 @@ struct Hosts {
   u64 count;
 };
 
+// What a caller's kernel is given. The first two words are the same in every release.
+struct Context {
+  u64 layout;  // kLayoutVersion
+  u64 fault;   // the address of `Fault::kind`
+  u64 heap_bytes;
+};
+
 // Device memory that all of a rank's kernels share. It lies just before the table.
 struct Local {
   u64 failed;
   u64 queue_head;
   u64 queue_tail;  // a copy of `Queue::tail`, which is slow to read from a GPU
-  u64 padding[13];
+  u64 padding[10];
+  Context context;
 };
 
 // One peer's part of the control region.

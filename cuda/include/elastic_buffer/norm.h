@@ -127,5 +127,5 @@ struct NormColumn {
 #ifdef __CUDACC__
 #include "gpu/norm.cuh"
 #else
-#include "host_norm.h"
+#include "host/norm.h"
 #endif

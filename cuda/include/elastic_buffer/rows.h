@@ -1,11 +1,11 @@
 // Bulk primitives on the rows of tokens. A whole team calls them.
 //
-//   collect(team, n, f)                     a List of the places `f(i)` that have an address, in
-//   order copy_to_list(team, list, at, from, bytes, aligned)   `at` bytes into each place; up to a
-//   piece quantize_to_list(team, list, first, count, from, power_of_two)   values of a bf16 row to
-//   each
-//                                           `address`, and their scales to each `extra`; up to a
-//                                           piece
+//   collect(team, n, f)
+//     a List of the places `f(i)` that have an address, in order
+//   copy_to_list(team, list, at, from, bytes, aligned)
+//     up to a piece, to `at` bytes into each place
+//   quantize_to_list(team, list, first, count, from, power_of_two)
+//     up to a piece of a bf16 row to each `address`, and its scales to each `extra`
 //   sum_list<In, Out>(team, list, ...)
 #pragma once
 
@@ -51,7 +51,7 @@ EBUF_FN u32 to_e4m3(float x) {
 #ifdef __CUDACC__
 #include "gpu/rows.cuh"
 #else
-#include "host_rows.h"
+#include "host/rows.h"
 #endif
 
 namespace ebuf {

@@ -29,7 +29,7 @@ struct BF16 {
 #ifdef __CUDACC__
 #include "gpu/team.cuh"
 #else
-#include "host_team.h"
+#include "host/team.h"
 #endif
 
 namespace ebuf {

@@ -65,5 +65,5 @@ struct Reduction {
 #ifdef __CUDACC__
 #include "gpu/tiles.cuh"
 #else
-#include "host_tiles.h"
+#include "host/tiles.h"
 #endif

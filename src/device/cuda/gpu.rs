@@ -216,8 +216,9 @@ impl Device for Gpu {
         home: Option<&Arc<CudaStream>>,
     ) -> Result<Block> {
         let _current = self.enter()?;
+        let context = stream.cudarc.map_or(&self.context, |stream| stream.context());
         let (home, bytes) =
-            (home.cloned().unwrap_or_else(|| self.context.default_stream()), bytes.max(1));
+            (home.cloned().unwrap_or_else(|| context.default_stream()), bytes.max(1));
         let pools = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
         // SAFETY: the stream is alive, as in `is_capturing`. The slice gets a new allocation of its
         // length, which is written before it is read.
@@ -319,6 +320,10 @@ impl Device for Gpu {
     fn check_tensor(&self, tensor: &Lent<'_>, capturing: bool) -> Result<()> {
         match tensor.origin {
             Origin::Gpu { ordinal } => self.check_ordinal("tensor", ordinal),
+            Origin::Untracked => Err(Error::invalid(
+                "the slice and the stream are of different CudaContext objects, so cudarc would not \
+                 wait for this call before it frees the slice: make both from one",
+            )),
             // What a graph allocates has no memory behind it until the graph runs.
             Origin::Unknown if capturing => Ok(()),
             Origin::Unknown | Origin::Host => self.check_address(tensor.raw.address),

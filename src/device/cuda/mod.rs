@@ -96,22 +96,34 @@ impl Open for Cuda {
     }
 }
 
+/// cudarc keeps track of streams for each context object, not for each GPU.
+fn origin(home: &CudaStream, stream: &CudaStream) -> Origin {
+    let ordinal = home.context().ordinal();
+    match Arc::ptr_eq(home.context(), stream.context()) || ordinal != stream.context().ordinal() {
+        true => Origin::Gpu { ordinal },
+        false => Origin::Untracked,
+    }
+}
+
 fn lend<T: Element>(
     (address, guard): (u64, SyncOnDrop<'_>),
     len: usize,
-    ordinal: usize,
+    origin: Origin,
 ) -> Lent<'_> {
-    let raw = RawTensor::plain(address, len, T::DTYPE);
-    Lent { raw, origin: Origin::Gpu { ordinal }, _guard: Some(guard) }
+    Lent { _guard: Some(guard), ..Lent::new(RawTensor::plain(address, len, T::DTYPE), origin) }
 }
 
-// With a raw stream the caller orders the slice's uses, and cudarc is shown the slice's own stream.
 macro_rules! readable {
     ($($type:ty),*) => {$(
         impl<T: Element> Read<Cuda> for $type {
             fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a> {
                 let home = DeviceSlice::stream(self);
-                lend::<T>(self.device_ptr(stream.unwrap_or(home)), self.len(), home.context().ordinal())
+                let shown = stream.unwrap_or(home);
+                let mut lent = lend::<T>(self.device_ptr(shown), self.len(), origin(home, shown));
+                // With a raw stream the caller orders the slice's uses. The guard would only
+                // overwrite cudarc's note of the last reader.
+                std::mem::forget(lent._guard.take_if(|_| stream.is_none()));
+                lent
             }
 
             fn erase(&self) -> Erased<'_, Cuda> {
@@ -132,8 +144,8 @@ macro_rules! writable {
                 let Some(stream) = stream else {
                     return Read::<Cuda>::lend(self, None);
                 };
-                let (len, ordinal) = (self.len(), DeviceSlice::stream(self).context().ordinal());
-                lend::<T>(self.device_ptr_mut(stream), len, ordinal)
+                let (len, origin) = (self.len(), origin(DeviceSlice::stream(self), stream));
+                lend::<T>(self.device_ptr_mut(stream), len, origin)
             }
 
             fn erase_mut(&mut self) -> Erased<'_, Cuda> {

@@ -1,6 +1,8 @@
 //! A batch's routing, and the layout of its handle.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::mem::offset_of;
+use std::ops::Range;
 
 use crate::abi::MoeHandle;
 use crate::memory::Slabs;
@@ -171,6 +173,12 @@ impl Plan {
 
     pub fn handle_len(&self) -> usize {
         self.parts().iter().sum()
+    }
+
+    pub fn rows_in_handle(&self) -> Range<usize> {
+        let (parts, index) = (self.parts(), offset_of!(MoeHandle, rows) / size_of::<u64>());
+        let start = parts[..index].iter().sum();
+        start..start + parts[index]
     }
 
     pub(super) fn handle(&self, tensor: RawTensor) -> Result<MoeHandle> {

@@ -47,7 +47,7 @@ pub(super) fn resize(profile: &Profile, num_ranks: usize, rng: &mut Rng) -> Chan
             LEAST_WINDOW + rng.random_range(0..8),
         )
         .collectives((2048 * num_ranks) << rng.random_range(0..10))
-        .moe_tokens(TOKENS + rng.random_range(0..32))
+        .moe_max_tokens(TOKENS + rng.random_range(0..32))
 }
 
 /// Compares results, and keeps the tally.

@@ -16,7 +16,7 @@
 #define EBUF_UNROLL
 #define EBUF_LOOP
 
-#include "host_float.h"
+#include "floats.h"
 
 namespace ebuf {
 
