@@ -1,0 +1,233 @@
+"""A buffer's life, its memory and its ranks."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+
+from . import _group, _native
+from ._device import ANY, Device, DeviceLike
+from ._operations import Operations
+from .errors import DTypeError, Error, InvalidArgumentError
+
+Transport: TypeAlias = Literal["auto", "proxy", "tcp", "verbs"]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A window of messages in each direction, with `peers` or else the ring's two neighbours."""
+
+    max_tensor_bytes: int
+    max_inflight_tensors: int
+    peers: Sequence[int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Epoch:
+    """What a recovery or a change has begun."""
+
+    number: int
+    active: list[int]
+    lost: list[int]
+    joined: list[int]
+    sent: dict[int, int]
+    """How many messages each pipeline peer has received or will. Send the rest again."""
+    received: dict[int, int]
+    """How many this rank has received from each."""
+
+
+def _epoch(row: "_native._Epoch") -> Epoch:
+    number, active, lost, joined, queues = row
+    sent = {peer: count for peer, count, _ in queues}
+    received = {peer: count for peer, _, count in queues}
+    return Epoch(
+        number=number, active=active, lost=lost, joined=joined, sent=sent, received=received
+    )
+
+
+def unique_id(address: str | None = None) -> bytes:
+    """A secret that names a newcomer. Across hosts it needs a "host:port" of the newcomer's."""
+    return _native.unique_id(address)
+
+
+class Buffer(Operations):
+    """One rank's end of a job's communication. It must outlive the CUDA graphs that use it."""
+
+    def __init__(
+        self,
+        group: _group.GroupLike = None,
+        device: DeviceLike = None,
+        *,
+        pipeline: Pipeline | None = None,
+        collectives_bytes: int = 16 << 20,
+        heap_bytes: int = 0,
+        capacity: int | None = None,
+        num_sms: int | None = None,
+        timeout: float | None = None,
+        silence_limit: float | None = None,
+        transport: Transport = "auto",
+        rank_order: bool = False,
+    ) -> None:
+        """Builds the buffer, on all ranks of `group` together.
+
+        `group` is any of `torch.distributed`'s, and carries only the set-up. By default it is the
+        default group, or without one the launcher's job. `device` is by default the current GPU,
+        or the CPU if there is none. Times are in seconds. With `rank_order`, sums have the same
+        bits on any network. The other settings are those of the Rust crate's `Builder`.
+        """
+        self._device = Device(device)
+        self._build(
+            _group.form(group, self._device.gpu),
+            pipeline=pipeline
+            and (pipeline.max_tensor_bytes, pipeline.max_inflight_tensors, pipeline.peers),
+            collectives=collectives_bytes,
+            heap=heap_bytes,
+            capacity=capacity,
+            num_sms=num_sms,
+            timeout=timeout,
+            silence_limit=silence_limit,
+            transport=transport,
+            rank_order=rank_order,
+        )
+
+    @classmethod
+    def join(
+        cls,
+        rank: int,
+        id: bytes,
+        device: DeviceLike = None,
+        *,
+        num_sms: int | None = None,
+        timeout: float | None = None,
+    ) -> "Buffer":
+        """Waits until a running job calls `change(admit=(rank, id))`, and takes its settings."""
+        return cls._of((rank, id), Device(device), num_sms=num_sms, timeout=timeout)
+
+    @classmethod
+    def _of(
+        cls, origin: _native.Group | tuple[int, bytes], device: Device, **settings: object
+    ) -> "Buffer":
+        buffer = cls.__new__(cls)
+        buffer._device = device
+        buffer._build(origin, collectives=0, **settings)
+        return buffer
+
+    def _build(self, origin: _native.Group | tuple[int, bytes], **settings: object) -> None:
+        self._native = _native.Buffer(origin, self._device.gpu, settings)
+        self.rank, self.num_ranks, _ = self._native.place()
+        # At exit too, or the peers would take this rank for dead.
+        self._release = weakref.finalize(self, self._native.release)
+
+    @property
+    def device(self) -> torch.device:
+        """Where its tensors must be."""
+        return self._device.torch
+
+    @property
+    def active_ranks(self) -> list[int]:
+        """The ranks of this epoch."""
+        return list(self._native.ranks())
+
+    def empty(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A symmetric tensor from the heap, on which large collectives skip their copies.
+
+        This is collective, and waits for the current stream. A collective's tensors must lie at
+        the same place on all ranks, if they are symmetric.
+        """
+        self.synchronize()  # its work may still use a tensor whose place is given out again
+        return self._symmetric(shape, dtype, adopt=False)
+
+    def adopt(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """On a newcomer: its copy of the others' oldest symmetric tensor of this size."""
+        return self._symmetric(shape, dtype, adopt=True)
+
+    def _symmetric(
+        self, shape: int | Sequence[int], dtype: torch.dtype, adopt: bool
+    ) -> torch.Tensor:
+        shape = [shape] if isinstance(shape, int) else list(shape)
+        if dtype not in ANY:
+            raise DTypeError(f"a symmetric tensor must be of a real type, not {dtype}")
+        if min(shape, default=0) < 0 or (size := math.prod(shape) * dtype.itemsize) >= 1 << 63:
+            raise InvalidArgumentError(f"{shape} is not a shape")
+        allocation = self._native.alloc(size, adopt)
+        if size == 0:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        return self._device.wrap(allocation, size).view(dtype).view(shape)
+
+    def synchronize(self) -> None:
+        """Waits for the current stream, and raises the error of any work that has failed."""
+        self._native.synchronize(self._device.how())
+
+    def check(self) -> None:
+        """Raises the error of any work that has failed so far. It does not wait."""
+        self._native.status()
+
+    def completed(self) -> int:
+        """How many collectives have completed. After `recover` it is the same on all ranks."""
+        return self._native.completed()
+
+    def history(self) -> list[str]:
+        """This rank's last 256 calls, and how far each got."""
+        return self._native.history()
+
+    def set_timeout(self, seconds: float) -> None:
+        """Changes the longest that one wait may last, also in captured graphs."""
+        self._native.set_timeout(seconds)
+
+    def abort(self) -> None:
+        """Ends every wait on all ranks, until `recover`. Any thread may call it."""
+        self._native.abort()
+
+    def recover(self) -> Epoch:
+        """Goes on after any error, with the ranks that are alive and the same graphs.
+
+        All of them call it. It waits for all work on the GPU, and does not use `torch.distributed`.
+        """
+        return _epoch(self._native.recover())
+
+    def change(
+        self,
+        *,
+        admit: tuple[int, bytes] | None = None,
+        remove: Sequence[int] = (),
+        pipeline: Pipeline | None = None,
+        collectives_bytes: int | None = None,
+    ) -> Epoch:
+        """Takes in a newcomer, lets ranks go, or resizes. It is collective, and all or nothing."""
+        peers = pipeline.peers if pipeline else None
+        sizes = (pipeline.max_tensor_bytes, pipeline.max_inflight_tensors) if pipeline else None
+        return _epoch(self._native.change(admit, remove, peers, sizes, collectives_bytes))
+
+    def suspend(self) -> None:
+        """Gives back the memory, except for symmetric tensors, until `resume`. It is collective."""
+        self._native.suspend(self._device.how())
+
+    def resume(self) -> None:
+        """Takes the memory again at the same addresses, so that graphs still work."""
+        self._native.resume()
+
+    def close(self) -> None:
+        """Waits for the current stream, and frees the buffer. It needs no peer.
+
+        It raises the error of work that fails meanwhile, but none that `check` could have shown.
+        """
+        try:
+            self.check()
+        except Error:
+            pass
+        else:
+            self.synchronize()
+        finally:
+            self._release()
+
+    def __enter__(self) -> "Buffer":
+        return self
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        if raised:
+            self._release()  # the peers may never do their part
+        else:
+            self.close()

@@ -1,0 +1,111 @@
+"""PyTorch's tensors and streams, as the native module takes them."""
+
+import ctypes
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeAlias
+
+import torch
+
+from . import _native
+from .errors import DeviceError, DTypeError, NotContiguousError
+
+DeviceLike: TypeAlias = torch.device | str | int | None
+Raw: TypeAlias = tuple[int, int, int, bool]
+DTypes: TypeAlias = Mapping[torch.dtype, int]
+
+ANY: dict[torch.dtype, int] = {
+    getattr(torch, name): code for code, name in enumerate(_native.dtypes())
+}
+# The other types of one byte only travel, so any such will do for them.
+ANY |= {
+    dtype: ANY[torch.uint8]
+    for name in ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2")
+    if (dtype := getattr(torch, name, None))
+}
+
+
+def only(*dtypes: torch.dtype) -> DTypes:
+    return {dtype: ANY[dtype] for dtype in dtypes}
+
+
+FLOATS = only(torch.float16, torch.bfloat16, torch.float32)
+REDUCIBLE = only(*FLOATS, torch.float64, torch.int32, torch.int64)
+
+# The public way makes an object, and takes as long as a launch.
+_current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+
+
+def resolve(device: DeviceLike) -> torch.device:
+    """By default the current GPU, or the CPU if there is none."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if chosen.type != "cuda" or (chosen.index or 0) >= count:
+        raise DeviceError(f"there is no back end for {chosen}: use cpu, or one of {count} GPUs")
+    return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
+
+
+class _GpuBytes:
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.owner = owner
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 3,
+        }
+
+
+class Device:
+    """Where a buffer is."""
+
+    def __init__(self, device: DeviceLike) -> None:
+        self.torch = resolve(device)
+        self.gpu: int | None = self.torch.index
+        # All symmetric tensors so far lie between these addresses, and nothing else does.
+        self._low, self._high = 1 << 64, 0
+
+    def check(self, tensor: torch.Tensor, dtypes: Collection[torch.dtype], name: str) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            raise DTypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.device != self.torch:
+            raise DeviceError(f"{name} is on {tensor.device}, but the buffer is on {self.torch}")
+        if tensor.dtype not in dtypes:
+            allowed = "of a real type" if dtypes is ANY else " or ".join(map(str, dtypes))
+            raise DTypeError(f"{name} must be {allowed}, not {tensor.dtype}")
+        if tensor.layout is not torch.strided:
+            raise NotContiguousError(f"{name} must be dense, not {tensor.layout}")
+
+    def lend(self, tensor: torch.Tensor, dtypes: DTypes = ANY, name: str = "the tensor") -> Raw:
+        self.check(tensor, dtypes, name)
+        if not tensor.is_contiguous():
+            raise NotContiguousError(
+                f"{name} must be contiguous, but has the shape {tuple(tensor.shape)} "
+                f"and the strides {tensor.stride()}"
+            )
+        address = tensor.data_ptr()
+        return address, tensor.numel(), dtypes[tensor.dtype], self._low <= address < self._high
+
+    def how(
+        self, num_sms: int | None = None, algorithm: str | None = None, endless: bool = False
+    ) -> tuple[int, int | None, str | None, bool]:
+        """The options of a call on the current stream."""
+        return 0 if self.gpu is None else _current_stream(self.gpu), num_sms, algorithm, endless
+
+    def is_capturing(self) -> bool:
+        return self.gpu is not None and torch.cuda.is_current_stream_capturing()
+
+    def wrap(self, allocation: _native.Allocation, size: int) -> torch.Tensor:
+        """A tensor of its bytes, which keeps it."""
+        address = allocation.address()
+        self._low, self._high = min(self._low, address), max(self._high, address + size)
+        if self.gpu is not None:
+            return torch.as_tensor(_GpuBytes(address, size, allocation), device=self.torch)
+        memory = (ctypes.c_uint8 * size).from_address(address)
+        memory.owner = allocation  # type: ignore[attr-defined]
+        return torch.frombuffer(memory, dtype=torch.uint8)

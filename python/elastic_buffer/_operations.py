@@ -1,0 +1,224 @@
+"""The collectives and the pipeline of a `Buffer`."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
+
+import torch
+
+from . import _native
+from ._device import ANY, FLOATS, REDUCIBLE, Device
+from .errors import InvalidArgumentError
+
+Op: TypeAlias = Literal["sum", "min", "max", "avg"]
+Algorithm: TypeAlias = Literal[
+    "auto", "one-shot-pull", "one-shot-push", "two-shot-pull", "two-shot-push"
+]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _collective(
+    method: Callable[Concatenate["Operations", P], T],
+) -> Callable[Concatenate["Operations", P], T]:
+    """The peers are waiting for this rank's part, so they must hear of a refusal."""
+
+    @functools.wraps(method)
+    def checked(self: "Operations", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(self, *args, **kwargs)
+        except (ValueError, TypeError, OverflowError, torch.cuda.OutOfMemoryError) as error:
+            self._native.refuse(f"{method.__name__}: {error}")
+            raise
+
+    return checked
+
+
+def _resized(tensor: torch.Tensor, dim: int, size: Callable[[int], int]) -> torch.Tensor:
+    """A new tensor like this one, but for its size along `dim`."""
+    shape = list(tensor.shape or [1])
+    if not -len(shape) <= dim < len(shape):
+        raise InvalidArgumentError(f"the shape {shape} has no dimension {dim}")
+    shape[dim] = size(shape[dim])
+    return tensor.new_empty(shape)
+
+
+def _check_sizes(sizes: Sequence[int] | None, num_ranks: int) -> None:
+    if sizes is not None and (len(sizes) != num_ranks or min(sizes) < 0):
+        raise InvalidArgumentError(f"{sizes} are not the sizes of {num_ranks} ranks")
+
+
+class Operations:
+    """On a GPU each is queued on the current stream. On the CPU it returns when it is done.
+
+    `num_sms` is the most SMs that a call may occupy. A collective that one rank refuses for its
+    arguments fails on all, until `recover`.
+    """
+
+    _native: _native.Buffer
+    _device: Device
+    rank: int
+    """This rank's number."""
+    num_ranks: int
+    """How many places the job has, vacant ones included."""
+
+    @_collective
+    def barrier(self) -> None:
+        """Holds the stream until every rank's has reached its barrier."""
+        self._native.barrier(self._device.how())
+
+    @_collective
+    def all_reduce(
+        self,
+        tensor: torch.Tensor,
+        op: Op = "sum",
+        *,
+        out: torch.Tensor | None = None,
+        algorithm: Algorithm | None = None,
+        num_sms: int | None = None,
+    ) -> torch.Tensor:
+        """Combines every rank's tensor, in place unless `out` is given, and returns the result."""
+        device = self._device
+        source = device.lend(tensor, REDUCIBLE)
+        target = source if out is None else device.lend(out, REDUCIBLE, "out")
+        self._native.all_reduce(source, target, op, device.how(num_sms, algorithm))
+        return tensor if out is None else out
+
+    @_collective
+    def all_reduce_rms_norm(
+        self,
+        tensor: torch.Tensor,
+        residual: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        *,
+        out: torch.Tensor | None = None,
+        num_sms: int | None = None,
+    ) -> torch.Tensor:
+        """Adds the sum of every rank's tensor to `residual`, and returns the RMSNorm of that."""
+        lend = self._device.lend
+        source = lend(tensor, FLOATS)
+        out = torch.empty_like(tensor) if out is None else out
+        rest = {"out": out, "residual": residual, "weight": weight}
+        tensors = [source, *(lend(each, FLOATS, name) for name, each in rest.items())]
+        self._native.all_reduce_rms_norm(tensors, eps, self._device.how(num_sms))
+        return out
+
+    @_collective
+    def all_gather(
+        self,
+        tensor: torch.Tensor,
+        dim: int = 0,
+        *,
+        sizes: Sequence[int] | None = None,
+        out: torch.Tensor | None = None,
+        num_sms: int | None = None,
+    ) -> torch.Tensor:
+        """Joins every rank's tensor along `dim`. `sizes` has each rank's size, if they differ."""
+        source = self._device.lend(tensor)
+        _check_sizes(sizes, self.num_ranks)
+        if out is None:
+            out = _resized(tensor, dim, lambda size: sum(sizes or [size] * self.num_ranks))
+        cut = (dim, tensor.shape or [1], sizes)
+        target = self._device.lend(out, ANY, "out")
+        self._native.all_gather(source, target, cut, self._device.how(num_sms))
+        return out
+
+    @_collective
+    def reduce_scatter(
+        self,
+        tensor: torch.Tensor,
+        op: Op = "sum",
+        dim: int = 0,
+        *,
+        sizes: Sequence[int] | None = None,
+        out: torch.Tensor | None = None,
+        num_sms: int | None = None,
+    ) -> torch.Tensor:
+        """Combines every rank's tensor, and returns this rank's share along `dim`."""
+        source = self._device.lend(tensor, REDUCIBLE)
+        _check_sizes(sizes, self.num_ranks)
+        if out is None:
+            out = _resized(
+                tensor, dim, lambda size: sizes[self.rank] if sizes else size // self.num_ranks
+            )
+        cut = (dim, tensor.shape or [1], sizes)
+        target = self._device.lend(out, REDUCIBLE, "out")
+        self._native.reduce_scatter(source, target, op, cut, self._device.how(num_sms))
+        return out
+
+    @_collective
+    def broadcast(self, tensor: torch.Tensor, root: int, *, num_sms: int | None = None) -> None:
+        """Copies rank `root`'s tensor into every other's."""
+        self._native.broadcast(self._device.lend(tensor), root, self._device.how(num_sms))
+
+    @_collective
+    def reduce(
+        self, tensor: torch.Tensor, root: int, op: Op = "sum", *, num_sms: int | None = None
+    ) -> None:
+        """Combines every rank's tensor into rank `root`'s."""
+        source = self._device.lend(tensor, REDUCIBLE)
+        self._native.reduce(source, op, root, self._device.how(num_sms))
+
+    @_collective
+    def all_to_all(
+        self,
+        tensor: torch.Tensor,
+        *,
+        send_sizes: Sequence[int] | None = None,
+        recv_sizes: Sequence[int] | None = None,
+        out: torch.Tensor | None = None,
+        num_sms: int | None = None,
+    ) -> torch.Tensor:
+        """Sends each rank its rows, and returns those for this one. Without sizes, equal parts."""
+        source, lens = self._device.lend(tensor), None
+        if send_sizes is not None or recv_sizes is not None:
+            pair = [send_sizes or [], recv_sizes or []]
+            for sizes in pair:
+                _check_sizes(sizes, self.num_ranks)
+            lens = [[size * math.prod(tensor.shape[1:]) for size in sizes] for sizes in pair]
+        elif (rows := (tensor.shape or [1])[0]) % self.num_ranks:
+            raise InvalidArgumentError(f"{rows} rows do not divide by {self.num_ranks} ranks")
+        if out is None:
+            out = _resized(tensor, 0, lambda rows: sum(recv_sizes or [rows]))
+        target = self._device.lend(out, ANY, "out")
+        self._native.all_to_all(source, target, lens, self._device.how(num_sms))
+        return out
+
+    def pp_send(self, tensor: torch.Tensor, dst: int, *, num_sms: int | None = None) -> None:
+        """Sends a tensor's bytes to a pipeline peer. It waits only while the window is full."""
+        self._native.pp_send(self._device.lend(tensor), dst, self._device.how(num_sms))
+
+    def pp_recv(
+        self,
+        tensor: torch.Tensor,
+        src: int,
+        *,
+        no_deadline: bool = False,
+        num_sms: int | None = None,
+    ) -> None:
+        """Receives a peer's next message, which must have just as many bytes.
+
+        With `no_deadline` it may wait past the timeout, as an idle stage does.
+        """
+        how = self._device.how(num_sms, None, no_deadline)
+        self._native.pp_recv(self._device.lend(tensor), src, how)
+
+    def send_recv(
+        self,
+        send: torch.Tensor,
+        dst: int,
+        recv: torch.Tensor,
+        src: int,
+        *,
+        num_sms: int | None = None,
+    ) -> None:
+        """A `pp_send` and a `pp_recv`, in whichever order they become possible."""
+        lend = self._device.lend
+        sent, received = lend(send, ANY, "send"), lend(recv, ANY, "recv")
+        self._native.send_recv(sent, dst, received, src, self._device.how(num_sms))
+
+    def pp_clear_error(self, src: int) -> None:
+        """Lets receives from a peer go on after one of the wrong size, whose message is kept."""
+        self._native.pp_clear_error(src, self._device.how())

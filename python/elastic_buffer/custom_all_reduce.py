@@ -1,0 +1,133 @@
+"""The custom all-reduce object that vLLM and SGLang expect."""
+
+import contextlib
+import enum
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from . import _native
+from ._buffer import Buffer
+from ._device import FLOATS, DeviceLike
+from ._group import GroupLike
+from ._operations import Algorithm
+from .errors import InvalidArgumentError, UnsupportedError
+
+__all__ = ["AllReduceAlgo", "CustomAllReduceV2", "CustomAllreduce"]
+
+
+class AllReduceAlgo(enum.Enum):
+    """How an all-reduce moves its data. All give the same bits."""
+
+    ONE_SHOT_PUSH = "one-shot-push"
+    ONE_SHOT_PULL = "one-shot-pull"
+    TWO_SHOT_PULL = "two-shot-pull"
+    TWO_SHOT_PUSH = "two-shot-push"
+
+
+# By this rank's pointer. Whoever holds pointers has no object that could keep these.
+_shared: dict[int, tuple[Buffer, _native.Allocation]] = {}
+
+
+class CustomAllreduce:
+    """An out-of-place sum over a group. Nothing has to be registered, in graphs either."""
+
+    override_algo: AllReduceAlgo | None = None
+    """In place of the cost model's choice. It must be the same on all ranks."""
+
+    def __init__(
+        self,
+        group: GroupLike,
+        device: DeviceLike,
+        max_size: int = 8 << 20,
+        symm_mem_enabled: bool = False,
+    ) -> None:
+        """`max_size` is the most bytes that it accepts. `symm_mem_enabled` means nothing here."""
+        self.group, self.max_size = group, max_size
+        self.buffer = Buffer(group, device)
+        """For the profiler, a failure's cause and recovery."""
+        self.device, self.rank = self.buffer.device, self.buffer.rank
+        self.world_size = self.buffer.num_ranks
+        self.disabled = self.world_size == 1
+
+    def should_custom_ar(self, inp: torch.Tensor) -> bool:
+        """Whether it is a contiguous f16, bf16 or f32 tensor on this device, within `max_size`."""
+        return (
+            not self.disabled
+            and inp.dtype in FLOATS
+            and inp.nbytes <= self.max_size
+            and inp.is_contiguous()
+            and inp.device == self.device
+        )
+
+    def custom_all_reduce(self, input: torch.Tensor) -> torch.Tensor | None:
+        """The sum in a new tensor, or None if `should_custom_ar` declines."""
+        return self.all_reduce(input) if self.should_custom_ar(input) else None
+
+    def all_reduce(
+        self, inp: torch.Tensor, *, out: torch.Tensor | None = None, registered: bool = False
+    ) -> torch.Tensor:
+        """The sum, of any size, in `out` or a new tensor. `registered` means nothing here."""
+        algo = self.override_algo
+        algorithm: Algorithm | None = algo.value if algo else None
+        out = torch.empty_like(inp) if out is None else out
+        return self.buffer.all_reduce(inp, out=out, algorithm=algorithm)
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[None]:
+        """Engines capture their graphs inside this. It has nothing to do."""
+        yield
+
+    def close(self) -> None:
+        """Frees the buffer. From then on it declines every tensor."""
+        self.disabled = True
+        self.buffer.close()
+
+    @staticmethod
+    def create_shared_buffer(
+        size_in_bytes: int,
+        group: GroupLike = None,
+        uncached: bool | None = False,
+        *,
+        device: DeviceLike = None,
+    ) -> list[int]:
+        """Zeroed bytes on each rank, and the address here of each. This is collective.
+
+        `uncached` means nothing on NVIDIA's GPUs.
+        """
+        if size_in_bytes < 1:
+            raise InvalidArgumentError(f"a shared buffer cannot have {size_in_bytes} bytes")
+        buffer = Buffer(group, device, collectives_bytes=0, heap_bytes=size_in_bytes)
+        allocation = buffer._native.alloc(size_in_bytes, False)
+        buffer._device.wrap(allocation, size_in_bytes).zero_()
+        buffer.barrier()
+        buffer.synchronize()
+        pointers = [allocation.peer_address(rank) or 0 for rank in range(buffer.num_ranks)]
+        if not all(pointers):
+            raise UnsupportedError(f"rank {pointers.index(0)}'s memory cannot be mapped here")
+        _shared[pointers[buffer.rank]] = buffer, allocation
+        return pointers
+
+    @staticmethod
+    def free_shared_buffer(
+        pointers: Sequence[int], group: GroupLike = None, rank: int | None = None
+    ) -> None:
+        """Frees what `create_shared_buffer` gave. It needs no peer, and so no `group` or `rank`."""
+        ours = next((pointer for pointer in pointers if pointer in _shared), None)
+        if ours is None:
+            raise InvalidArgumentError("these are not the pointers of a shared buffer")
+        _shared.pop(ours)[0].close()
+
+
+class CustomAllReduceV2(CustomAllreduce):
+    """The same, as SGLang builds it. It accepts up to the larger of the two sizes."""
+
+    def __init__(
+        self,
+        group: GroupLike,
+        device: DeviceLike,
+        max_pull_size: int | None = None,
+        max_push_size: int | None = None,
+    ) -> None:
+        sizes = [size for size in (max_pull_size, max_push_size) if size is not None]
+        super().__init__(group, device, max(sizes, default=16 << 20))

@@ -1,0 +1,48 @@
+"""The checks of dispatch's and combine's tensors. A refusal here changes nothing."""
+
+import torch
+
+from .._device import ANY, Device, DTypes, Raw, only
+from ..errors import InvalidArgumentError, NotContiguousError
+
+BF16 = only(torch.bfloat16)
+FP8 = only(torch.float8_e4m3fn)
+F32 = only(torch.float32)
+INTEGERS = only(torch.int64, torch.int32)
+SCALES = only(torch.float32, torch.int32)
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise InvalidArgumentError(reason)
+
+
+def _check_shape(name: str, tensor: torch.Tensor, shape: tuple[int | None, ...]) -> None:
+    fits = (want in (None, have) for want, have in zip(shape, tensor.shape, strict=True))
+    if tensor.dim() != len(shape) or not all(fits):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise InvalidArgumentError(f"{name} must have the shape [{wanted}], not {[*tensor.shape]}")
+
+
+def shaped(
+    device: Device, name: str, tensor: torch.Tensor, dtypes: DTypes, *shape: int | None
+) -> Raw:
+    """None stands for any size."""
+    raw = device.lend(tensor, dtypes, name)
+    _check_shape(name, tensor, shape)
+    return raw
+
+
+def scales(device: Device, tensor: torch.Tensor, rows: int) -> tuple[Raw, int, bool]:
+    """The scales, how many a row has, and whether they are column-major."""
+    device.check(tensor, SCALES, "the scales")
+    _check_shape("the scales", tensor, (rows, None))
+    columns, (row_stride, column_stride) = tensor.shape[1], tensor.stride()
+    require(columns > 0, "a row must have at least one scale")
+    if tensor.is_contiguous():
+        return device.lend(tensor), columns, False
+    if (row_stride != 1 and rows > 1) or column_stride < rows:
+        raise NotContiguousError(
+            f"the scales must be row-major or column-major, but have the strides {tensor.stride()}"
+        )
+    return (tensor.data_ptr(), columns * column_stride, ANY[tensor.dtype], False), columns, True

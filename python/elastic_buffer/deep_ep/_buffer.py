@@ -1,0 +1,204 @@
+"""Dispatch and combine, with DeepEP's arguments and results."""
+
+import torch
+
+from ..errors import InvalidArgumentError
+from . import _arguments, _dispatch, _slabs
+from ._arguments import BF16, F32, FP8, INTEGERS, require, shaped
+from ._base import Base
+from ._dispatch import Layout, Tokens
+from ._events import EventHandle, EventOverlap, Excursion
+from ._handle import EPHandle
+from ._slabs import align
+
+
+class ElasticBuffer(Base):
+    """A rank's end of expert-parallel and pipeline communication, over any process group."""
+
+    def dispatch(
+        self,
+        x: Tokens,
+        topk_idx: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        cumulative_local_expert_recv_stats: torch.Tensor | None = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+    ) -> tuple[Tokens, torch.Tensor | None, torch.Tensor | None, EPHandle, EventOverlap]:
+        """Sends each token to the ranks of its experts.
+
+        `x` is bf16, or a pair of fp8 and its scales. It returns the tokens that came, their local
+        expert ids (None if expanded), their weights, the handle and the event. Rows are ordered by
+        source rank and token. `num_qps` means nothing here.
+        """
+        self._first()
+        device, stats = self._device, cumulative_local_expert_recv_stats
+        data, scales = x if isinstance(x, tuple) else (x, None)
+        rows = shaped(device, "x", data, BF16 if scales is None else FP8, None, None)
+        tokens, hidden = data.shape
+        if handle is not None:
+            require(topk_idx is None and not do_cpu_sync, "a handle takes no topk_idx or CPU sync")
+            self._check_handle(handle, hidden)
+            given = num_experts, num_max_tokens_per_rank, expert_alignment
+            kept = _dispatch.settings_of(handle, given, do_expand)
+            topk_idx, (num_experts, num_max_tokens_per_rank, expert_alignment) = (
+                handle.topk_idx,
+                kept,
+            )
+        if topk_idx is None:
+            raise InvalidArgumentError("give topk_idx or a handle")
+        ids = shaped(device, "topk_idx", topk_idx, INTEGERS, tokens, None)
+        top_k, bound = topk_idx.shape[1], num_max_tokens_per_rank or self.num_max_tokens_per_rank
+        alignment = 1 if expert_alignment is None else expert_alignment
+        layout = Layout(self.num_ranks, num_experts or 0, top_k, bound, alignment, do_expand)
+        waits = handle is None and (do_cpu_sync is None or do_cpu_sync)
+        require(tokens <= bound, f"x has {tokens} tokens, but num_max_tokens_per_rank is {bound}")
+        require(hidden > 0 and num_sms >= 0, f"x has rows of {hidden}, and num_sms is {num_sms}")
+        require(do_expand or not do_zero_padding, "do_zero_padding needs do_expand")
+        require(not (waits and device.is_capturing()), "a graph needs do_cpu_sync=False")
+        sent: dict[str, object] = {"rows": rows, "hidden": hidden, "ids": None if handle else ids}
+        if scales is not None:
+            sent["scales"] = _arguments.scales(device, scales, tokens)
+        if topk_weights is not None:
+            sent["weights"] = shaped(device, "topk_weights", topk_weights, F32, tokens, top_k)
+        received: dict[str, object] = {"zero_padding": do_zero_padding}
+        if stats is not None:
+            received["load"] = shaped(device, "the stats", stats, INTEGERS, layout.local_experts)
+
+        if handle is None:
+            slabs = self._slabs_for(bound, _slabs.combined_row_bytes(hidden, self._exact_sums))
+            grouping = alignment if do_expand else None
+            routing = tokens, layout.num_experts, top_k, grouping, self._exact_sums and do_expand
+        else:
+            slabs, routing = handle._slabs, handle._routing
+        native, (num_words, _) = slabs.buffer._native, slabs.buffer._native.moe_handle(routing)
+        trip = Excursion(device.torch, self._comm, previous_event, allocate_on_comm_stream)
+        words = handle._words if handle else trip.empty(torch.int32, num_words)
+        trip.use(data, scales, topk_idx, topk_weights, stats, words if handle else None)
+        how, raw_words = trip.how(num_sms or None), device.lend(words)
+        native.dispatch_send(routing, raw_words, sent, how)
+
+        (arrivals, expanded), per_expert = layout.worst_case(), []
+        if handle is not None:
+            arrivals, expanded = handle.num_recv_tokens, handle.num_expanded_tokens
+        elif waits:
+            arrivals, counts = native.dispatch_counts(routing, raw_words, how)
+            per_expert = [align(count, alignment) for count in counts]
+            expanded = sum(per_expert)
+
+        shape = [expanded] if do_expand else [arrivals, top_k]
+        recv_x, side = _dispatch.tokens_like(
+            x, shape[0], use_tma_aligned_col_major_sf, trip, device
+        )
+        recv_ids = None if do_expand else trip.empty(topk_idx.dtype, *shape)
+        recv_weights = None if topk_weights is None else trip.empty(torch.float32, *shape)
+        tables = [] if handle else layout.tables(trip, shape[0])
+        received |= side | {
+            "ids": None if recv_ids is None else device.lend(recv_ids),
+            "weights": None if recv_weights is None else device.lend(recv_weights),
+            "layout": [device.lend(table) for table in tables] or None,
+        }
+        trip.wait(previous_event_before_epilogue)
+        native.dispatch_recv(routing, raw_words, received, how)
+        if handle is not None:
+            return recv_x, recv_ids, recv_weights, handle, trip.end(async_with_compute_stream)
+
+        sources, unaligned, offsets, rank_offsets = tables
+        kept_ids = trip.empty(topk_idx.dtype, tokens, top_k) if do_handle_copy else topk_idx
+        with trip.on_comm():
+            if do_handle_copy:
+                kept_ids.copy_(topk_idx)
+            expert_sums = layout.expert_sums(unaligned, offsets)
+        event = trip.end(async_with_compute_stream)
+        handle = EPHandle(
+            do_expand=do_expand,
+            num_experts=layout.num_experts,
+            expert_alignment=alignment,
+            num_max_tokens_per_rank=bound,
+            num_sms=num_sms or self.get_theoretical_num_sms(layout.num_experts, top_k),
+            topk_idx=kept_ids,
+            num_recv_tokens=arrivals,
+            num_expanded_tokens=expanded,
+            num_recv_tokens_per_expert_list=per_expert,
+            psum_num_recv_tokens_per_scaleup_rank=rank_offsets[1:],
+            psum_num_recv_tokens_per_expert=expert_sums,
+            num_unaligned_recv_tokens_per_expert=unaligned,
+            _slabs=slabs,
+            _routing=routing,
+            _words=words,
+            _sources=sources,
+            _event=event.event,
+        )
+        return recv_x, recv_ids, recv_weights, handle, event
+
+    def combine(
+        self,
+        x: torch.Tensor,
+        handle: EPHandle,
+        topk_weights: torch.Tensor | None = None,
+        bias: Tokens | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor | None, EventOverlap]:
+        """Sums each token's rows at its source, with up to two biases.
+
+        `topk_weights` are not applied, but carried back. It returns the sums, those weights and the
+        event. `num_qps` means nothing here.
+        """
+        device = self._device
+        rows = shaped(device, "x", x, BF16, None, None)
+        count, hidden = x.shape
+        self._check_handle(handle, hidden)
+        tokens, top_k = handle.topk_idx.shape
+        sent: dict[str, object] = {"rows": rows, "hidden": hidden}
+        if topk_weights is not None:
+            labels = [count] if handle.do_expand else [count, top_k]
+            sent["weights"] = shaped(device, "topk_weights", topk_weights, F32, *labels)
+        biases = [one for one in (bias if isinstance(bias, tuple) else [bias]) if one is not None]
+        require(len(biases) <= 2 and num_sms >= 0, f"{len(biases)} biases, on {num_sms} SMs")
+        raw_biases = [shaped(device, "a bias", one, BF16, tokens, hidden) for one in biases]
+
+        trip = Excursion(device.torch, self._comm, previous_event, allocate_on_comm_stream)
+        trip.use(x, topk_weights, handle._words, *biases)
+        sums = trip.empty(x.dtype, tokens, hidden)
+        carried = None if topk_weights is None else trip.empty(torch.float32, tokens, top_k)
+        received = {
+            "rows": device.lend(sums),
+            "hidden": hidden,
+            "weights": None if carried is None else device.lend(carried),
+            "biases": raw_biases,
+        }
+        native, words = handle._slabs.buffer._native, device.lend(handle._words)
+        how = trip.how(num_sms or handle.num_sms)
+        native.combine_send(handle._routing, words, sent, how)
+        trip.wait(previous_event_before_epilogue)
+        native.combine_recv(handle._routing, words, received, how)
+        return sums, carried, trip.end(async_with_compute_stream)
+
+    def _check_handle(self, handle: EPHandle, hidden: int) -> None:
+        self._first()
+        require(
+            isinstance(handle, EPHandle) and handle._slabs in self._slabs,
+            "the handle is not from this buffer's dispatch",
+        )
+        needed, room = (
+            _slabs.combined_row_bytes(hidden, self._exact_sums),
+            handle._slabs.max_row_bytes,
+        )
+        require(0 < needed <= room, f"rows of {needed} bytes, where the handle has room for {room}")

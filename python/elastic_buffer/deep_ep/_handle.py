@@ -1,0 +1,60 @@
+"""What a dispatch remembers."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from ._events import EventHandle
+from ._slabs import Slabs
+
+
+@dataclass(kw_only=True, eq=False)
+class EPHandle:
+    """A dispatch's routing, for `combine` and for a dispatch that repeats it.
+
+    Without a CPU sync, the two numbers of tokens are bounds and the list is empty.
+    """
+
+    do_expand: bool
+    num_experts: int
+    expert_alignment: int
+    num_max_tokens_per_rank: int
+    num_sms: int
+    topk_idx: torch.Tensor
+    num_recv_tokens: int
+    num_expanded_tokens: int
+    num_recv_tokens_per_expert_list: list[int]
+    """Each local expert's tokens, rounded up to the alignment."""
+    psum_num_recv_tokens_per_scaleup_rank: torch.Tensor
+    """For each rank, the tokens from it and from those before it."""
+    psum_num_recv_tokens_per_expert: torch.Tensor
+    """The running sum of the aligned counts. Expanded: an expert's first row plus its count."""
+    num_unaligned_recv_tokens_per_expert: torch.Tensor
+
+    _slabs: Slabs = field(repr=False)
+    _routing: tuple[int, int, int, int | None, bool] = field(repr=False)
+    _words: torch.Tensor = field(repr=False)
+    _sources: torch.Tensor = field(repr=False)
+    _event: EventHandle | None = field(default=None, repr=False)
+
+    @property
+    def recv_src_metadata(self) -> torch.Tensor:
+        """A row for each received token, worked out on the current stream.
+
+        Column 0 is its source rank times `num_max_tokens_per_rank`, plus its number there. From
+        column 2 it has the expanded row of each of its choices. All else is -1.
+        """
+        if self._event is not None:
+            self._event.current_stream_wait()
+        tokens, top_k, sources = self.num_recv_tokens, self.topk_idx.shape[1], self._sources
+        table = sources.new_full((tokens, 2 + top_k), -1)
+        came = torch.arange(tokens, device=table.device)
+        came = came < self.psum_num_recv_tokens_per_scaleup_rank[-1]
+        if self.do_expand and tokens:
+            _, start = self._slabs.buffer._native.moe_handle(self._routing)
+            rows = self._words[start : start + tokens * top_k].view(tokens, top_k)
+            table[:, 2:] = torch.where(came[:, None], rows.clamp(min=-1), -1)
+            sources = sources[table[:, 2:].amax(1).clamp(min=0)]
+        ranks, numbers = sources // self._slabs.max_tokens, sources % self._slabs.max_tokens
+        table[:, 0] = torch.where(came, ranks * self.num_max_tokens_per_rank + numbers, -1)
+        return table

@@ -1,0 +1,36 @@
+"""The memory behind dispatch and combine, and its size."""
+
+import bisect
+from dataclasses import dataclass
+
+from .. import _native
+from .._buffer import Buffer
+
+GRANULE = 2 << 20
+# More tokens than a first call asks for are taken up to here, where the bytes allow.
+SPARE_TOKENS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Slabs:
+    buffer: Buffer
+    max_tokens: int
+    max_row_bytes: int
+
+
+def align(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def combined_row_bytes(hidden: int, exact_sums: bool) -> int:
+    """Results come back as bf16 or f32, whatever the tokens went out as."""
+    return hidden * (4 if exact_sums else 2)
+
+
+def size(num_ranks: int, max_tokens: int, row_bytes: int) -> int:
+    return align(num_ranks * _native.moe_bytes(max_tokens, row_bytes), GRANULE)
+
+
+def tokens_within(num_bytes: int, num_ranks: int, row_bytes: int) -> int:
+    counts = range(1, SPARE_TOKENS + 1)
+    return bisect.bisect(counts, num_bytes, key=lambda count: size(num_ranks, count, row_bytes))

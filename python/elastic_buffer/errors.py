@@ -1,0 +1,101 @@
+"""What can go wrong. Every exception of this package is an `Error`."""
+
+import builtins
+import json
+from typing import Any
+
+__all__ = [
+    "AbortedError",
+    "DTypeError",
+    "DeviceError",
+    "Error",
+    "InvalidArgumentError",
+    "MismatchError",
+    "NotContiguousError",
+    "OutOfMemoryError",
+    "PeerError",
+    "TimeoutError",
+    "UnsupportedError",
+]
+
+
+class Error(RuntimeError):
+    """A failure, with its cause by name."""
+
+    kind: str = "System"
+    """The name of the Rust crate's `ErrorKind`, such as "PeerLost"."""
+    rank: int | None = None
+    """The rank that found it, which need not be this one."""
+    peer: int | None = None
+    """The rank that it is about, if there is one."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """An argument or a setting makes no sense."""
+
+    kind = "InvalidArgument"
+
+
+class DTypeError(InvalidArgumentError, TypeError):
+    """The call does not take this type of tensor."""
+
+
+class DeviceError(InvalidArgumentError):
+    """A tensor is not on the buffer's device."""
+
+    kind = "WrongDevice"
+
+
+class NotContiguousError(InvalidArgumentError):
+    """A tensor's elements do not lie one after another."""
+
+
+class MismatchError(Error):
+    """Two ranks differ in their settings, their calls or a message's size."""
+
+
+class PeerError(Error):
+    """A rank is dead, gone or out of reach. `Buffer.recover` goes on without it."""
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """A rank did not come in time, though it is not known to be dead."""
+
+
+class AbortedError(Error):
+    """A rank aborted the buffer, was interrupted, or began a recovery."""
+
+
+class OutOfMemoryError(Error):
+    """Something does not fit in the GPU, the heap or the bytes given."""
+
+    kind = "OutOfMemory"
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """This build, machine or job cannot do what was asked."""
+
+    kind = "Unsupported"
+
+
+_KINDS: dict[type[Error], str] = {
+    InvalidArgumentError: "InvalidArgument RankOutOfRange UndeclaredPeer TooLarge BadExpert "
+    "TooManyTokens TooFewRows",
+    DeviceError: "WrongDevice",
+    MismatchError: "ConfigMismatch CallMismatch SizeMismatch",
+    PeerError: "PeerLost PeerUnreachable PeerLeft Inactive LinkFailed NoRoute NoMajority Evicted",
+    TimeoutError: "Timeout Unresponsive NeverStarted",
+    AbortedError: "Aborted EpochEnded",
+    OutOfMemoryError: "OutOfMemory",
+    UnsupportedError: "Unsupported NeedsMappedPeers",
+}
+_CLASSES = {kind: cls for cls, kinds in _KINDS.items() for kind in kinds.split()}
+
+
+def _from_native(message: str, cause: str, rank: int | None) -> Error:
+    """`cause` is JSON: a kind's name, or a map from that to its fields."""
+    parsed: str | dict[str, dict[str, Any]] = json.loads(cause)
+    kind, fields = (parsed, {}) if isinstance(parsed, str) else parsed.popitem()
+    error = _CLASSES.get(kind, Error)(message)
+    error.kind, error.rank, error.peer = kind, rank, fields.get("peer")
+    return error

@@ -1,0 +1,166 @@
+//! Groups, and the building of a buffer.
+
+use std::sync::Arc;
+
+use elastic_buffer::{
+    Backend, Bootstrap, Builder, Cuda, ElasticBuffer, Host, Moe, Pipeline, Reduction, Result,
+    Transport, UniqueId,
+};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::arguments::{choose, seconds};
+use crate::buffer::{Buffer, Either};
+use crate::error::{OrRaise, invalid};
+use crate::waiting::abandonable;
+
+/// A rank, the number of ranks, and a function from this rank's bytes to every rank's.
+struct Callback(usize, usize, Py<PyAny>);
+
+impl Bootstrap for Callback {
+    fn rank(&self) -> usize {
+        self.0
+    }
+
+    fn num_ranks(&self) -> usize {
+        self.1
+    }
+
+    fn all_gather(
+        &mut self,
+        bytes: &[u8],
+    ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> {
+        let gather = |py: Python<'_>| self.2.call1(py, (PyBytes::new(py, bytes),))?.extract(py);
+        Ok(Python::try_attach(gather).ok_or("Python is exiting")??)
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Group(Arc<elastic_buffer::Group>);
+
+#[pymethods]
+impl Group {
+    #[new]
+    fn new(py: Python<'_>, rank: usize, num_ranks: usize, gather: Py<PyAny>) -> PyResult<Self> {
+        let form = move || elastic_buffer::Group::from_bootstrap(Callback(rank, num_ranks, gather));
+        Ok(Self(Arc::new(abandonable(py, form)?.or_raise()?)))
+    }
+
+    #[staticmethod]
+    fn from_env(py: Python<'_>) -> PyResult<Self> {
+        Ok(Self(Arc::new(abandonable(py, elastic_buffer::Group::from_env)?.or_raise()?)))
+    }
+}
+
+#[derive(FromPyObject)]
+pub enum Origin {
+    Founder(Py<Group>),
+    Newcomer(usize, Vec<u8>),
+}
+
+/// What is absent keeps the library's default.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Settings {
+    #[pyo3(default)]
+    pipeline: Option<(usize, usize, Option<Vec<usize>>)>,
+    #[pyo3(default)]
+    moe: Option<(usize, usize)>,
+    collectives: usize,
+    #[pyo3(default)]
+    heap: usize,
+    #[pyo3(default)]
+    capacity: Option<usize>,
+    #[pyo3(default)]
+    num_sms: Option<usize>,
+    #[pyo3(default)]
+    timeout: Option<f64>,
+    #[pyo3(default)]
+    silence_limit: Option<f64>,
+    #[pyo3(default)]
+    transport: Option<String>,
+    #[pyo3(default)]
+    rank_order: bool,
+}
+
+/// DeepEP's calls follow each other on one stream, so one batch is enough.
+fn moe((max_tokens, max_row_bytes): (usize, usize)) -> Moe {
+    Moe::new(max_tokens, max_row_bytes).batches(1)
+}
+
+impl Settings {
+    fn apply<'g, B: Backend>(self, builder: Builder<'g, B>) -> PyResult<Builder<'g, B>> {
+        // SAFETY: PyTorch's graphs ask the same of every tensor, and the package's docs of the buffer.
+        let mut builder =
+            unsafe { builder.allow_capture() }.collectives(self.collectives).heap(self.heap);
+        if let Some((max_tensor_bytes, window, peers)) = self.pipeline {
+            let pipeline = Pipeline::new(max_tensor_bytes, window);
+            builder = builder.pipeline(peers.into_iter().fold(pipeline, Pipeline::peers));
+        }
+        builder = self.moe.map(moe).into_iter().fold(builder, Builder::moe);
+        builder = self.capacity.into_iter().fold(builder, Builder::capacity);
+        builder = self.num_sms.into_iter().fold(builder, Builder::num_sms);
+        if let Some(timeout) = self.timeout {
+            builder = builder.timeout(seconds("timeout", timeout)?);
+        }
+        if let Some(limit) = self.silence_limit {
+            builder = builder.silence_limit(seconds("silence limit", limit)?);
+        }
+        if let Some(name) = self.transport {
+            use Transport::*;
+            builder = builder.transport(choose("transport", &name, &[Auto, Proxy, Tcp, Verbs])?);
+        }
+        Ok(if self.rank_order { builder.reduction(Reduction::RankOrder) } else { builder })
+    }
+}
+
+fn build_on<B: Backend>(
+    origin: &Origin,
+    settings: Settings,
+    backend: Result<B>,
+) -> PyResult<ElasticBuffer<B>> {
+    let builder = match origin {
+        Origin::Founder(group) => ElasticBuffer::builder(&group.get().0),
+        Origin::Newcomer(rank, id) => {
+            ElasticBuffer::newcomer(*rank, &UniqueId::from_bytes(id).or_raise()?)
+        }
+    };
+    let ready = settings.apply(builder).and_then(|builder| Ok((builder, backend.or_raise()?)));
+    // What fails on one rank before the library is called must not leave the others waiting.
+    if let Origin::Founder(group) = origin {
+        let ours = ready.as_ref().err().map(PyErr::to_string).unwrap_or_default();
+        let all = group.get().0.all_gather(ours.as_bytes()).or_raise()?;
+        if let Some(rank) = all.iter().position(|why| !why.is_empty()).filter(|_| ready.is_ok()) {
+            return Err(invalid(format!("rank {rank}: {}", String::from_utf8_lossy(&all[rank]))));
+        }
+    }
+    ready.and_then(|(builder, backend)| builder.build(backend).or_raise())
+}
+
+pub fn build(
+    py: Python<'_>,
+    origin: Origin,
+    gpu: Option<usize>,
+    settings: Settings,
+) -> PyResult<Buffer> {
+    let build = move || match gpu {
+        None => build_on(&origin, settings, Ok(Host::new())).map(Either::Host),
+        Some(index) => build_on(&origin, settings, Cuda::new(index)).map(Either::Cuda),
+    };
+    Buffer::of(abandonable(py, build)??)
+}
+
+#[pyfunction]
+pub fn unique_id(address: Option<&str>) -> PyResult<Vec<u8>> {
+    Ok(address.map_or_else(UniqueId::new, UniqueId::at).or_raise()?.to_bytes().into())
+}
+
+#[pyfunction]
+pub fn pipeline_bytes(max_tensor_bytes: usize, window: usize) -> PyResult<usize> {
+    Pipeline::new(max_tensor_bytes, window).bytes_per_peer().or_raise()
+}
+
+#[pyfunction]
+pub fn moe_bytes(max_tokens: usize, max_row_bytes: usize) -> PyResult<usize> {
+    moe((max_tokens, max_row_bytes)).bytes_per_peer().or_raise()
+}

@@ -1,0 +1,259 @@
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import elastic_buffer.deep_ep as deep_ep
+from elastic_buffer import errors
+
+HIDDEN, TOP_K, LOCAL, MOST = 256, 3, 4, 24
+
+
+def build(device, **settings):
+    return deep_ep.ElasticBuffer(
+        dist.group.WORLD, num_gpu_timeout_secs=30, device=device, **settings
+    )
+
+
+@pytest.fixture(scope="module")
+def ep(device):
+    buffer = build(device, num_max_tokens_per_rank=2 * MOST, hidden=HIDDEN, explicitly_destroy=True)
+    yield buffer
+    buffer.destroy()
+
+
+def batch(tokens, n, hidden=HIDDEN):
+    """Small integers, so that every sum is exact."""
+    ids = torch.rand(tokens, n * LOCAL).topk(TOP_K).indices
+    return SimpleNamespace(
+        x=torch.randint(-8, 8, (tokens, hidden)).bfloat16(),
+        scales=torch.randn(tokens, hidden // 128),
+        ids=ids.masked_fill(torch.rand(tokens, TOP_K) < 0.2, -1),
+        weights=torch.rand(tokens, TOP_K),
+    )
+
+
+def arrivals(batches, rank):
+    """What comes to a rank, a row a token."""
+    joined = {name: torch.cat([vars(each)[name] for each in batches]) for name in vars(batches[0])}
+    joined["source"] = torch.cat([i * MOST + torch.arange(len(b.x)) for i, b in enumerate(batches)])
+    here = joined["ids"] // LOCAL == rank
+    joined["ids"] = torch.where(here, joined["ids"] % LOCAL, -1)
+    joined["weights"] = joined["weights"] * here
+    return SimpleNamespace(**{name: value[here.any(1)] for name, value in joined.items()})
+
+
+def expansion(came, alignment):
+    """Each choice's expanded row or -1, and each expert's count and aligned count."""
+    counts = torch.tensor([(came.ids == expert).sum() for expert in range(LOCAL)])
+    aligned = counts + -counts % alignment
+    rows = torch.full_like(came.ids, -1)
+    for expert in range(LOCAL):
+        rows[came.ids == expert] = aligned[:expert].sum() + torch.arange(counts[expert])
+    return rows, counts, aligned
+
+
+def copies(ours, n, expand):
+    """How many rows each token has in the whole job."""
+    ranks = [(ours.ids // LOCAL == rank).sum(1) for rank in range(n)]
+    return sum(count if expand else count.clamp(max=1) for count in ranks)[:, None]
+
+
+def same(ours, theirs):
+    assert ours.shape == theirs.shape
+    assert torch.equal(ours.cpu().double(), theirs.double())
+
+
+@pytest.mark.parametrize(
+    ("expand", "alignment", "sync", "payload"),
+    list(itertools.product([False, True], [1, 8], [None, False], ["bf16", "fp8", "fp8-columns"])),
+)
+def test_dispatch_and_combine(ep, device, gather, rank, n, expand, alignment, sync, payload):
+    ours = batch([MOST, 0, 5][rank % 3], n)
+    came = arrivals(gather(ours), rank)
+    rows, counts, aligned = expansion(came, alignment)
+    x, columns = ours.x.to(device), payload == "fp8-columns"
+    if payload != "bf16":
+        scales = ours.scales.to(device)
+        x = x.to(torch.float8_e4m3fn), scales.t().contiguous().t() if columns else scales
+    stats = torch.ones(LOCAL, dtype=torch.int32, device=device)
+    overlap = {"async_with_compute_stream": columns, "allocate_on_comm_stream": alignment > 1}
+    layout = {
+        "do_expand": expand,
+        "do_zero_padding": expand,
+        "use_tma_aligned_col_major_sf": columns,
+    }
+    ids, weights = ours.ids.to(device, copy=True), ours.weights.to(device)
+
+    *first, handle, event = ep.dispatch(
+        x, ids, weights, stats, n * LOCAL, MOST, alignment, do_cpu_sync=sync, **layout, **overlap
+    )
+    assert (event.event is not None) == columns
+    with event:
+        pass
+    ids.fill_(0)
+    *again, same_handle, _ = ep.dispatch(x, topk_weights=weights, handle=handle, **layout)
+    assert same_handle is handle
+
+    tokens, total = len(came.x), int(aligned.sum())
+    token, choice = (rows >= 0).nonzero().t() if expand else (torch.arange(tokens), None)
+    place = rows[token, choice] if expand else token
+    for recv_x, recv_ids, recv_weights in first, again:
+        data, scales = recv_x if payload != "bf16" else (recv_x, None)
+        same(data.float()[place], came.x[token])
+        if sync is None or not expand:
+            assert len(data) == (n * MOST if sync is False else total if expand else tokens)
+        if scales is not None:
+            same(scales[place], came.scales[token])
+            assert not columns or scales.stride() == (1, len(data) + -len(data) % 4)
+        if expand:
+            assert recv_ids is None
+            same(recv_weights[place], came.weights[token, choice])
+            assert data.float()[:total].abs().sum() == came.x[token].float().abs().sum()
+        else:
+            assert recv_ids.dtype == deep_ep.topk_idx_t and recv_ids[tokens:].eq(-1).all()
+            same(recv_ids[:tokens], came.ids)
+            same(recv_weights[:tokens], came.weights)
+
+    same(handle.topk_idx, ours.ids)
+    same(stats, 1 + counts)
+    assert handle.num_recv_tokens_per_expert_list == ([] if sync is False else aligned.tolist())
+    same(handle.num_unaligned_recv_tokens_per_expert, counts)
+    same(handle.psum_num_recv_tokens_per_expert, aligned.cumsum(0) + expand * (counts - aligned))
+    per_rank = torch.bincount(came.source // MOST, minlength=n)
+    same(handle.psum_num_recv_tokens_per_scaleup_rank, per_rank.cumsum(0))
+    same(handle.recv_src_metadata[:tokens, 0], came.source)
+    same(handle.recv_src_metadata[:tokens, 2:], rows if expand else torch.full_like(rows, -1))
+    assert handle.recv_src_metadata[tokens:].eq(-1).all()
+
+    results, bias = data.bfloat16(), (ours.x.to(device), torch.ones_like(ours.x, device=device))
+    sums, carried, event = ep.combine(
+        results, handle, recv_weights, bias, previous_event=ep.capture(), **overlap
+    )
+    with event(release_handle=True):
+        pass
+    assert event.event is None
+    same(sums, ours.x * (copies(ours, n, expand) + 1) + 1)
+    same(carried, ours.weights * (ours.ids >= 0))
+
+
+def round_trip(buffer, ours, device, n, bound=MOST, **options):
+    recv_x, _, weights, handle, _ = buffer.dispatch(
+        ours.x.to(device), ours.ids.to(device), None, None, n * LOCAL, bound, **options
+    )
+    sums, carried, _ = buffer.combine(recv_x, handle)
+    assert weights is None and carried is None
+    same(sums, ours.x * copies(ours, n, options.get("do_expand")))
+
+
+def test_from_bytes_alone_it_takes_any_shape_that_fits(device, n):
+    hint = deep_ep.ElasticBuffer.get_buffer_size_hint(dist.group.WORLD, MOST, 2 * HIDDEN)
+    buffer = build(device, num_bytes=hint)
+    for tokens, hidden, count in (3, HIDDEN, 2), (MOST, 128, 2), (MOST, 2 * HIDDEN, 3):
+        round_trip(buffer, batch(tokens, n, hidden), device, n, tokens)
+        assert len(buffer.buffers) == count
+    with pytest.raises(errors.OutOfMemoryError, match=f"num_bytes is {hint}"):
+        round_trip(buffer, batch(1, n), device, n, 100_000)
+    buffer.destroy()
+    with pytest.raises(errors.InvalidArgumentError, match="destroyed"):
+        buffer.barrier()
+
+
+def test_without_multiple_reduction_a_sum_is_rounded_once(device, rank, n):
+    buffer = build(device, num_max_tokens_per_rank=1, hidden=8, allow_multiple_reduction=False)
+    x, ids = torch.zeros(1, 8).bfloat16(), torch.tensor([[0, 1, LOCAL]])
+    recv_x, _, _, handle, _ = buffer.dispatch(
+        x.to(device), ids.to(device), num_experts=n * LOCAL, do_expand=True
+    )
+    recv_x.fill_(1)
+    recv_x[:n].fill_(256 if rank == 0 else 1)  # 257 is no bf16, and 258 is one
+    assert buffer.combine(recv_x, handle)[0].eq(258).all()
+
+
+def test_a_refused_argument_changes_nothing(ep, device, n):
+    ours = batch(4, n)
+    x, ids, good = ours.x.to(device), ours.ids.to(device), {"num_experts": n * LOCAL}
+    recv_x, _, _, handle, event = ep.dispatch(x, ids, **good)
+    invalid = errors.InvalidArgumentError
+    for call, error in [
+        (lambda: ep.dispatch(x.float(), ids, **good), errors.DTypeError),
+        (lambda: ep.dispatch(x, ids.float(), **good), errors.DTypeError),
+        (lambda: ep.dispatch(x.to("meta"), ids, **good), errors.DeviceError),
+        (lambda: ep.dispatch(x[:, ::2], ids, **good), errors.NotContiguousError),
+        (lambda: ep.dispatch(x, ids[1:], **good), invalid),
+        (lambda: ep.dispatch(x, ids), invalid),
+        (lambda: ep.dispatch(x, ids, num_max_tokens_per_rank=3, **good), invalid),
+        (lambda: ep.dispatch(x, ids, expert_alignment=0, **good), invalid),
+        (lambda: ep.dispatch(x, ids, num_sms=-1, **good), invalid),
+        (lambda: ep.dispatch(x, ids, do_zero_padding=True, **good), invalid),
+        (lambda: ep.dispatch(x, ids, num_experts=1 << 20), invalid),
+        (lambda: ep.dispatch(x, ids, handle=handle), invalid),
+        (lambda: ep.dispatch(x, handle=handle, do_cpu_sync=True), invalid),
+        (lambda: ep.dispatch(x, handle=handle, expert_alignment=2), invalid),
+        (lambda: ep.dispatch(x, handle=handle, do_expand=True), errors.UnsupportedError),
+        (lambda: ep.combine(recv_x.float(), handle), errors.DTypeError),
+        (lambda: ep.combine(recv_x, handle, bias=x[1:]), invalid),
+        (lambda: ep.combine(recv_x, None), invalid),
+        (lambda: ep.pp_send(x, 0), invalid),
+        (lambda: build(device, num_bytes=1 << 22, num_cpu_bytes=1), errors.UnsupportedError),
+        (lambda: build(device), invalid),
+        (event.current_stream_wait, invalid),
+    ]:
+        with pytest.raises(error):
+            call()
+    same(ep.combine(recv_x, handle)[0], ours.x * copies(ours, n, False))
+
+
+def test_a_bad_expert_fails_on_all_ranks(device, rank, n):
+    buffer, ours = build(device, num_max_tokens_per_rank=MOST, hidden=HIDDEN), batch(4, n)
+    ours.ids[2, 0] = n * LOCAL if rank == 1 else -1
+    with pytest.raises(errors.InvalidArgumentError, match="rank 1: token 2"):
+        round_trip(buffer, ours, device, n)
+
+
+def test_the_pipeline_and_the_barrier(device, gather, rank, n):
+    hint = deep_ep.ElasticBuffer.get_pp_buffer_size_hint(1 << 20, 4)
+    buffer = build(device, num_bytes=hint)
+    assert (buffer.rank_idx, buffer.get_logical_domain_size()) == (rank, (1, n))
+    assert buffer.get_physical_domain_size() == (1, n)
+    for size, window in (1 << 10, 2), (1 << 20, 4), (1 << 21, 1):
+        buffer.pp_set_config(size, window)
+        x = torch.randn(window, size // 4)
+        got = torch.empty_like(x, device=device)
+        for step in 1, -1:
+            for row in x.to(device):
+                buffer.pp_send(row, (rank + step) % n)
+            buffer.barrier(use_comm_stream=step > 0, with_cpu_sync=window > 1)
+            for row in got:
+                buffer.pp_recv(row, (rank - step) % n, num_sms=1)
+            same(got, gather(x)[(rank - step) % n])
+    with pytest.raises(errors.OutOfMemoryError):
+        buffer.pp_set_config(1 << 20, 5)
+
+
+@pytest.mark.parametrize(("expand", "is_async"), [(False, False), (True, True)])
+def test_a_decode_step_in_a_graph(ep, gpu, n, expand, is_async):
+    x, ids, graph = batch(MOST, n).x.to(gpu), batch(MOST, n).ids.to(gpu), torch.cuda.CUDAGraph()
+    options = {"num_experts": n * LOCAL, "async_with_compute_stream": is_async}
+    with torch.cuda.graph(graph):
+        with pytest.raises(errors.InvalidArgumentError, match="do_cpu_sync"):
+            ep.dispatch(x, ids, **options)
+        recv_x, _, _, handle, event = ep.dispatch(
+            x, ids, do_cpu_sync=False, do_expand=expand, expert_alignment=128, **options
+        )
+        with event:
+            bias = x + 1
+        sums, _, event = ep.combine(
+            recv_x * 2, handle, None, bias, async_with_compute_stream=is_async
+        )
+        with event:
+            pass
+    for _ in range(4):
+        ours = batch(MOST, n)
+        x.copy_(ours.x)
+        ids.copy_(ours.ids)
+        graph.replay()
+        same(sums, ours.x * (2 * copies(ours, n, expand) + 1) + 1)
+        round_trip(ep, ours, gpu, n, do_expand=expand)

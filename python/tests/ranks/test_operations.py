@@ -1,0 +1,110 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+import elastic_buffer as eb
+
+OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+REDUCIBLE = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64]
+
+
+def small(*shape, dtype=torch.float32):
+    """Values whose sums are exact in any order."""
+    return torch.randint(-20, 20, shape).to(dtype)
+
+
+def reduced(tensor, op="sum"):
+    tensor = tensor.clone()
+    dist.all_reduce(tensor, OPS[op])
+    return tensor
+
+
+def same(ours, theirs):
+    torch.testing.assert_close(ours.cpu(), theirs, rtol=0, atol=0)
+
+
+def test_all_reduce_equals_gloos(buffer, device):
+    for dtype in REDUCIBLE:
+        for op, shape in zip(
+            [*OPS, "sum", "sum"], [(7,), (3, 4099), (), (0, 2), (300_000,)], strict=True
+        ):
+            x = small(*shape, dtype=dtype)
+            ours = x.to(device, copy=True)
+            same(buffer.all_reduce(ours, op, out=torch.empty_like(ours)), reduced(x, op))
+            same(ours, x)
+            assert buffer.all_reduce(ours, op) is ours
+            same(ours, reduced(x, op))
+
+
+def test_every_algorithm_sums_in_rank_order(buffer, device, gather, n):
+    x = torch.randn(70_001).bfloat16()
+    expected = sum(part.float() for part in gather(x))
+    symmetric = buffer.empty(70_002, torch.bfloat16)[1:]
+    for algorithm in ["auto", "one-shot-pull", "one-shot-push", "two-shot-pull", "two-shot-push"]:
+        for tensor in x.to(device, copy=True), symmetric.copy_(x):
+            same(buffer.all_reduce(tensor, algorithm=algorithm, num_sms=2), expected.bfloat16())
+    same(buffer.all_reduce(x.to(device), "avg"), (expected / n).bfloat16())
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_all_gather_and_reduce_scatter(buffer, device, gather, rank, n, dim):
+    x = small(n, 2 * n, 3 * n)
+    same(buffer.all_gather(x.to(device), dim), torch.cat(gather(x), dim))
+    same(buffer.reduce_scatter(x.to(device), dim=dim), reduced(x).chunk(n, dim)[rank])
+
+    sizes = [0, x.shape[dim] - n + 2] + [1] * (n - 2)
+    part = x.split(sizes, dim)[rank].contiguous()
+    same(buffer.all_gather(part.to(device), dim, sizes=sizes), torch.cat(gather(part), dim))
+    ours = buffer.reduce_scatter(x.to(device), "max", dim, sizes=sizes)
+    same(ours, reduced(x, "max").split(sizes, dim)[rank])
+
+
+def test_broadcast_and_reduce(buffer, device, gather, rank):
+    for dtype in torch.bool, torch.uint8, torch.int16, torch.float8_e4m3fn, torch.float8_e5m2fnuz:
+        x = torch.randint(0, 2, (66,), dtype=torch.uint8)
+        ours = x.to(device, copy=True)
+        buffer.broadcast(ours.view(dtype), 1)
+        same(ours, gather(x)[1])
+    x = small(1000)
+    ours, total = x.to(device, copy=True), reduced(x)
+    buffer.reduce(ours, 1)
+    same(ours, total if rank == 1 else x)
+
+
+def test_all_to_all(buffer, device, gather, rank, n):
+    x = small(2 * n, 5)
+    same(buffer.all_to_all(x.to(device)), torch.cat([part.chunk(n)[rank] for part in gather(x)]))
+    sent, received = [rank * to for to in range(n)], [rank * source for source in range(n)]
+    x = small(sum(sent), 5)
+    expected = torch.cat([parts[rank] for parts in gather(x.split(sent))])
+    same(buffer.all_to_all(x.to(device), send_sizes=sent, recv_sizes=received), expected)
+
+
+def test_the_fused_norm_equals_pytorchs(buffer, device):
+    x, residual, weight = small(5, 512), small(5, 512), torch.randn(512)
+    total, ours = reduced(x) + residual, residual.to(device)
+    out = buffer.all_reduce_rms_norm(x.to(device), ours, weight.to(device), 1e-6)
+    same(ours, total)
+    torch.testing.assert_close(out.cpu(), torch.nn.functional.rms_norm(total, [512], weight, 1e-6))
+
+
+def test_messages_go_round_the_ring(buffer, device, gather, rank, n):
+    following, previous = (rank + 1) % n, (rank - 1) % n
+    x, got = torch.randn(3, 50_000), torch.empty(3, 50_000, device=device)
+    for row in x.to(device)[:2]:
+        buffer.pp_send(row, following)
+    buffer.pp_recv(got[0], previous)
+    buffer.pp_recv(got[1], previous, no_deadline=True)
+    buffer.send_recv(x[2].to(device), following, got[2], previous)
+    same(got, gather(x)[previous])
+
+
+def test_a_subgroup_has_its_own_ranks(device, rank, n):
+    group = dist.new_group([0, n - 1])
+    if rank not in (0, n - 1):
+        with pytest.raises(eb.errors.InvalidArgumentError, match="has this rank"):
+            eb.Buffer(group, device)
+        return
+    with eb.Buffer(group, device, transport="tcp") as pair:
+        assert (pair.rank, pair.num_ranks) == (min(rank, 1), 2)
+        assert pair.all_gather(torch.tensor([rank], device=device)).tolist() == [0, n - 1]
