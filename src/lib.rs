@@ -107,3 +107,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/elastic.md")]
 struct ElasticPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/migrating.md")]
+struct MigratingPage;
