@@ -104,7 +104,11 @@ def main() -> None:
         ),
         "Tensor.add_": functools.partial(small.add_, 1),
     }
-    report("host time", {name: on_host(call, buffer) for name, call in eager.items()})
+    streams = {"the default": torch.cuda.default_stream(), "another": torch.cuda.Stream()}
+    for which, stream in streams.items():
+        with torch.cuda.stream(stream):
+            times = {name: on_host(call, buffer) for name, call in eager.items()}
+        report(f"host time on {which} stream", times)
     dist.destroy_process_group()
 
 

@@ -82,14 +82,20 @@ class Device:
             raise NotContiguousError(f"{name} must be dense, not {tensor.layout}")
 
     def lend(self, tensor: torch.Tensor, dtypes: DTypes = ANY, name: str = "the tensor") -> Raw:
+        # Every call pays for this, so it asks the tensor as little as will do.
+        try:
+            if tensor.device == self.torch and tensor.is_contiguous():
+                address = tensor.data_ptr()
+                is_symmetric = self._low <= address < self._high
+                return address, tensor.numel(), dtypes[tensor.dtype], is_symmetric
+        except (AttributeError, KeyError, RuntimeError):
+            self.check(tensor, dtypes, name)
+            raise
         self.check(tensor, dtypes, name)
-        if not tensor.is_contiguous():
-            raise NotContiguousError(
-                f"{name} must be contiguous, but has the shape {tuple(tensor.shape)} "
-                f"and the strides {tensor.stride()}"
-            )
-        address = tensor.data_ptr()
-        return address, tensor.numel(), dtypes[tensor.dtype], self._low <= address < self._high
+        raise NotContiguousError(
+            f"{name} must be contiguous, but has the shape {tuple(tensor.shape)} "
+            f"and the strides {tensor.stride()}"
+        )
 
     def how(
         self, num_sms: int | None = None, algorithm: str | None = None, endless: bool = False
