@@ -42,7 +42,8 @@ EBUF_FN void all_reduce_norm(Team team, const NormArgs& args) {
     stretch.input += begin;
     stretch.output += begin;
     stretch.bytes = clip(begin, item_bytes, stretch.bytes);
-    prefetch_in_block(args.residual + begin, stretch.bytes);
+    // With more ranks the exchange is long, and fetching this early only slows it.
+    if (collective.table().num_ranks <= 2) prefetch_in_block(args.residual + begin, stretch.bytes);
     prefetch_in_block(args.weight, args.row_bytes);
 
     const u32 tile_bytes = tile_bytes_of(collective.table(), stretch);

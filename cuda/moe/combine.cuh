@@ -16,7 +16,11 @@ EBUF_FN u32 num_pieces(const MoeArgs& args) {
 }
 
 EBUF_FN RowSum piece_of(const MoeArgs& args, u32 piece, u64 output) {
-  return {piece * kPieceValues, lesser((piece + 1) * kPieceValues, args.hidden), output, {0, 0}};
+  return {piece * kPieceValues,
+          lesser((piece + 1) * kPieceValues, args.hidden),
+          output,
+          row_policy(args),
+          {0, 0}};
 }
 
 // A direct combine that carries no weights has no records.
@@ -93,8 +97,13 @@ EBUF_FN void push_sums(Team team, const MoeArgs& args, Stage& stage) {
     });
     const RowSum job = piece_of(args, piece, record + args.row_offset);
     if (std::is_same_v<T, Sent> && list.count == 1 && !args.weights) {
-      return copy(team, job.output + job.begin * sizeof(T), list[0].address + job.begin * sizeof(T),
-                  (job.end - job.begin) * sizeof(T));
+      const Place to{job.output, 0};
+      EBUF_UNROLL for (u32 i = 0; i < kPieceValues * sizeof(T) / kPieceBytes; ++i) {
+        const u32 begin = job.begin * sizeof(T) + i * kPieceBytes;
+        copy_to_list(team, {&to, 1}, begin, list[0].address + begin,
+                     clip(begin, kPieceBytes, job.end * sizeof(T)), aligned, job.policy);
+      }
+      return;
     }
     sum_list<T, Sent>(team, list, job, aligned);
   });

@@ -284,7 +284,8 @@ class Gatherer {
     const bool placed = stage_.is(kMoeDirect) && list.count;
     const u64 from = placed ? list[0].address : record + args_.row_offset;
     copy_to_list(team_, list.without_first(placed), begin, from + begin,
-                 clip(begin, kPieceBytes, args_.data_bytes), stage_.is(kMoeAligned));
+                 clip(begin, kPieceBytes, args_.data_bytes), stage_.is(kMoeAligned),
+                 row_policy(args_));
     team_.each(grouped() && piece == 0 && list.count ? args_.num_scales : 0, [&](u32 column) {
       const u32 value = scale_in(record, column);
       for (u32 i = 0; i < list.count; ++i)

@@ -213,7 +213,8 @@ EBUF_FN void moe_scatter(Team team, const MoeArgs& args) {
     if (piece < pieces) {
       if (kQuantize)
         return quantize_to_list(team, list, begin / 2, bytes / 2, row, stage.is(kMoePowerOfTwo));
-      return copy_to_list(team, list, begin, row + begin, bytes, stage.is(kMoeAligned));
+      return copy_to_list(team, list, begin, row + begin, bytes, stage.is(kMoeAligned),
+                          row_policy(args));
     }
     team.each(args.top_k, [&](u32 k) {
       const u32 slot = routing.slot(token, k);

@@ -56,6 +56,12 @@ EBUF_FN bool has_mode(const Table& table, const MoeArgs& args, u32 bit) {
   return args.mode & bit && (!(bit & (kMoeByHost | kMoeHostSums)) || table.moe_by_host);
 }
 
+// The rows of a small batch leave the L2 cache first, which spares what its short kernels look up.
+// A large batch is a few percent slower that way.
+EBUF_FN u64 row_policy(const MoeArgs& args) {
+  return cache_policy(u64{args.num_tokens} * args.data_bytes <= 4 << 20);
+}
+
 // One of a half's kernels.
 class Stage {
  public:

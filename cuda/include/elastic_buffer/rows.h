@@ -2,7 +2,7 @@
 //
 //   collect(team, n, f)
 //     a List of the places `f(i)` that have an address, in order
-//   copy_to_list(team, list, at, from, bytes, aligned)
+//   copy_to_list(team, list, at, from, bytes, aligned, policy)
 //     up to a piece, to `at` bytes into each place
 //   quantize_to_list(team, list, first, count, from, power_of_two)
 //     up to a piece of a bf16 row to each `address`, and its scales to each `extra`
@@ -61,7 +61,7 @@ template <class T, u32 kCount>
 struct Pack {
   T items[kCount];
 
-  EBUF_FN static Pack load(u64 address) {
+  EBUF_FN static Pack load(u64 address, u64 policy) {
     Pack pack;
     if constexpr (kCount == 1) {
       pack.items[0] = *at<const T>(address);
@@ -70,14 +70,14 @@ struct Pack {
       memcpy(&pack, &word, 8);
     } else {
       EBUF_UNROLL for (u32 i = 0; i < sizeof(Pack); i += 16) {
-        const Vector vector = load_vector(address + i);
+        const Vector vector = load_vector(address + i, policy);
         memcpy(reinterpret_cast<u8*>(&pack) + i, &vector, 16);
       }
     }
     return pack;
   }
 
-  EBUF_FN static void store(u64 address, const float (&values)[kCount]) {
+  EBUF_FN static void store(u64 address, const float (&values)[kCount], u64 policy) {
     T items[kCount + 1];
     EBUF_UNROLL for (u32 i = 0; i < kCount; ++i) {
       if constexpr (sizeof(T) == 4) {
@@ -96,7 +96,7 @@ struct Pack {
       EBUF_UNROLL for (u32 i = 0; i < sizeof(Pack); i += 16) {
         Vector vector;
         memcpy(&vector, reinterpret_cast<const u8*>(items) + i, 16);
-        store_vector(address + i, vector);
+        store_vector(address + i, vector, policy);
       }
     }
   }
@@ -107,6 +107,7 @@ struct RowSum {
   u32 begin;
   u32 end;
   u64 output;
+  u64 policy;     // for the L2 cache
   u64 biases[2];  // rows like the output, or 0
 };
 
@@ -128,8 +129,9 @@ EBUF_FN void sum_packs(Team team, const List& list, const RowSum& job) {
         EBUF_UNROLL for (u32 g = 0; g < kGroup; ++g) {
           if (group + g >= list.count) break;
           const u64 row = list[group + g].address;
-          across(
-              [&](u32 w, u64 i) { loaded[g][w] = Pack<In, kCount>::load(row + i * sizeof(In)); });
+          across([&](u32 w, u64 i) {
+            loaded[g][w] = Pack<In, kCount>::load(row + i * sizeof(In), job.policy);
+          });
         }
         EBUF_UNROLL for (u32 g = 0; g < kGroup; ++g) {
           if (group + g >= list.count) break;
@@ -142,12 +144,13 @@ EBUF_FN void sum_packs(Team team, const List& list, const RowSum& job) {
       EBUF_UNROLL for (u32 b = 0; b < 2; ++b) {
         if (!job.biases[b]) continue;
         across([&](u32 w, u64 i) {
-          const auto bias = Pack<Out, kCount>::load(job.biases[b] + i * sizeof(Out));
+          const auto bias = Pack<Out, kCount>::load(job.biases[b] + i * sizeof(Out), job.policy);
           EBUF_UNROLL for (u32 j = 0; j < kCount; ++j) sums[w][j] += widen(bias.items[j]);
         });
       }
-      across(
-          [&](u32 w, u64 i) { Pack<Out, kCount>::store(job.output + i * sizeof(Out), sums[w]); });
+      across([&](u32 w, u64 i) {
+        Pack<Out, kCount>::store(job.output + i * sizeof(Out), sums[w], job.policy);
+      });
     }
   });
 }

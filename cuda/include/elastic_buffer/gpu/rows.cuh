@@ -29,7 +29,8 @@ EBUF_FN List collect(Team team, u32 n, F f) {
   return {items, count};
 }
 
-EBUF_FN void copy_to_list(Team team, const List& list, u32 at, u64 from, u32 bytes, bool aligned) {
+EBUF_FN void copy_to_list(Team team, const List& list, u32 at, u64 from, u32 bytes, bool aligned,
+                          u64 policy) {
   if (EBUF_RARELY(!aligned)) {
     for (u32 i = 0; i < list.count; ++i) copy_out_of_line(list[i].address + at, from, bytes);
     return;
@@ -41,10 +42,11 @@ EBUF_FN void copy_to_list(Team team, const List& list, u32 at, u64 from, u32 byt
     }
   };
   uint4 vectors[kDepth] = {};
-  if (list.count) across([&](u32 k) { vectors[k] = load_vector(from + first + k * kLineBytes); });
+  if (list.count)
+    across([&](u32 k) { vectors[k] = load_vector(from + first + k * kLineBytes, policy); });
   EBUF_LOOP for (u32 i = 0; i < list.count; ++i) {
     const u64 to = list[i].address + at + first;
-    across([&](u32 k) { store_vector(to + k * kLineBytes, vectors[k]); });
+    across([&](u32 k) { store_vector(to + k * kLineBytes, vectors[k], policy); });
   }
 }
 

@@ -9,8 +9,9 @@ struct Vector {
   u64 words[2];
 };
 
-inline Vector load_vector(u64 address) { return *at<const Vector>(address); }
-inline void store_vector(u64 address, Vector vector) { *at<Vector>(address) = vector; }
+inline u64 cache_policy(bool) { return 0; }
+inline Vector load_vector(u64 address, u64 = 0) { return *at<const Vector>(address); }
+inline void store_vector(u64 address, Vector vector, u64 = 0) { *at<Vector>(address) = vector; }
 
 inline Place* list_memory() {
   thread_local Place list[kMaxRanks];
@@ -27,7 +28,7 @@ List collect(Team, u32 n, F f) {
   return {items, count};
 }
 
-inline void copy_to_list(Team team, const List& list, u32 at, u64 from, u32 bytes, bool) {
+inline void copy_to_list(Team team, const List& list, u32 at, u64 from, u32 bytes, bool, u64) {
   for (u32 i = 0; i < list.count; ++i) copy(team, list[i].address + at, from, bytes);
 }
 
@@ -43,7 +44,7 @@ inline void quantize_to_list(Team team, const List& list, u32 first, u32 count, 
     const float scale = scale_for(largest, power_of_two), inverse = 1.0f / scale;
     u8 packed[kScaleGroup];
     for (u32 i = 0; i < kScaleGroup; ++i) packed[i] = to_e4m3(widen(values[i]) * inverse);
-    copy_to_list(team, list, begin, reinterpret_cast<u64>(packed), kScaleGroup, false);
+    copy_to_list(team, list, begin, reinterpret_cast<u64>(packed), kScaleGroup, false, 0);
     for (u32 i = 0; i < list.count; ++i) at<float>(list[i].extra)[begin / kScaleGroup] = scale;
   }
 }
