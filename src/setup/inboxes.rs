@@ -7,7 +7,6 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::CALL;
-
 use crate::bootstrap::random;
 use crate::device::{Owner, Pinned, SharedMemory};
 use crate::membership::Membership;

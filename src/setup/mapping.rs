@@ -10,7 +10,6 @@ use crate::membership::Membership;
 use crate::memory::{DATA_REGIONS, Memory, Name, Region, StatusPage};
 use crate::ops::backing::{back, missing_descriptor};
 use crate::ranks::RankSet;
-
 use crate::{Result, transport};
 
 /// Shares the status pages and the control regions with the neighbours on this host, and gives by

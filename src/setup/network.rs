@@ -14,7 +14,6 @@ use crate::bootstrap::mesh::{self, Sockets};
 use crate::bootstrap::{Agree, Directory};
 use crate::membership::Membership;
 use crate::memory::{Memory, Region};
-
 use crate::ranks::{ByRank, RankSet};
 use crate::transport::verbs::Fabric;
 use crate::transport::{Board, Links, Routes, SharedOutlet, Way, tcp};
