@@ -11,6 +11,7 @@ import torch
 from . import _group, _native
 from ._device import ANY, Device, DeviceLike
 from ._operations import Operations
+from ._refusals import collective, local
 from .errors import DTypeError, Error, InvalidArgumentError
 
 Transport: TypeAlias = Literal["auto", "proxy", "tcp", "verbs"]
@@ -37,15 +38,6 @@ class Epoch:
     """How many messages each pipeline peer has received or will. Send the rest again."""
     received: dict[int, int]
     """How many this rank has received from each."""
-
-
-def _epoch(row: "_native._Epoch") -> Epoch:
-    number, active, lost, joined, queues = row
-    sent = {peer: count for peer, count, _ in queues}
-    received = {peer: count for peer, _, count in queues}
-    return Epoch(
-        number=number, active=active, lost=lost, joined=joined, sent=sent, received=received
-    )
 
 
 def unique_id(address: str | None = None) -> bytes:
@@ -118,8 +110,18 @@ class Buffer(Operations):
     def _build(self, origin: _native.Group | tuple[int, bytes], **settings: object) -> None:
         self._native = _native.Buffer(origin, self._device.gpu, settings)
         self.rank, self.num_ranks, _ = self._native.place()
+        self._has_vacancy = len(self.active_ranks) < self.num_ranks
         # At exit too, or the peers would take this rank for dead.
         self._release = weakref.finalize(self, self._native.release)
+
+    def _enter(self, row: "_native._Epoch") -> Epoch:
+        number, active, lost, joined, queues = row
+        self._has_vacancy = len(active) < self.num_ranks
+        sent = {peer: count for peer, count, _ in queues}
+        received = {peer: count for peer, _, count in queues}
+        return Epoch(
+            number=number, active=active, lost=lost, joined=joined, sent=sent, received=received
+        )
 
     @property
     def device(self) -> torch.device:
@@ -131,15 +133,18 @@ class Buffer(Operations):
         """The ranks of this epoch."""
         return list(self._native.ranks())
 
+    @collective
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """A symmetric tensor from the heap, on which large collectives skip their copies.
 
         This is collective, and waits for the current stream. A collective's tensors must lie at
-        the same place on all ranks, if they are symmetric.
+        the same place on all ranks, if they are symmetric. Keep the tensor until other streams have
+        done with it: `record_stream` does not cover it.
         """
         self.synchronize()  # its work may still use a tensor whose place is given out again
         return self._symmetric(shape, dtype, adopt=False)
 
+    @local
     def adopt(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """On a newcomer: its copy of the others' oldest symmetric tensor of this size."""
         return self._symmetric(shape, dtype, adopt=True)
@@ -173,6 +178,7 @@ class Buffer(Operations):
         """This rank's last 256 calls, and how far each got."""
         return self._native.history()
 
+    @local
     def set_timeout(self, seconds: float) -> None:
         """Changes the longest that one wait may last, also in captured graphs."""
         self._native.set_timeout(seconds)
@@ -186,8 +192,9 @@ class Buffer(Operations):
 
         All of them call it. It waits for all work on the GPU, and does not use `torch.distributed`.
         """
-        return _epoch(self._native.recover())
+        return self._enter(self._native.recover())
 
+    @collective
     def change(
         self,
         *,
@@ -199,7 +206,7 @@ class Buffer(Operations):
         """Takes in a newcomer, lets ranks go, or resizes. It is collective, and all or nothing."""
         peers = pipeline.peers if pipeline else None
         sizes = (pipeline.max_tensor_bytes, pipeline.max_inflight_tensors) if pipeline else None
-        return _epoch(self._native.change(admit, remove, peers, sizes, collectives_bytes))
+        return self._enter(self._native.change(admit, remove, peers, sizes, collectives_bytes))
 
     def suspend(self) -> None:
         """Gives back the memory, except for symmetric tensors, until `resume`. It is collective."""
@@ -212,14 +219,14 @@ class Buffer(Operations):
     def close(self) -> None:
         """Waits for the current stream, and frees the buffer. It needs no peer.
 
-        It raises the error of work that fails meanwhile, but none that `check` could have shown.
+        It raises the buffer's failure, unless a call has done so.
         """
         try:
-            self.check()
-        except Error:
-            pass
-        else:
-            self.synchronize()
+            if self._release.alive and not self._native.has_known_failure():
+                self.synchronize()
+        except Error as error:
+            if error.kind != "Suspended":
+                raise
         finally:
             self._release()
 

@@ -1,47 +1,20 @@
 """The collectives and the pipeline of a `Buffer`."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Concatenate, Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Literal, TypeAlias
 
 import torch
 
 from . import _native
 from ._device import ANY, FLOATS, REDUCIBLE, Device
+from ._refusals import collective, local
 from .errors import InvalidArgumentError
 
 Op: TypeAlias = Literal["sum", "min", "max", "avg"]
 Algorithm: TypeAlias = Literal[
     "auto", "one-shot-pull", "one-shot-push", "two-shot-pull", "two-shot-push"
 ]
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-def _collective(
-    method: Callable[Concatenate["Operations", P], T],
-) -> Callable[Concatenate["Operations", P], T]:
-    """The peers are waiting for this rank's part, so they must hear of a refusal."""
-
-    @functools.wraps(method)
-    def checked(self: "Operations", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return method(self, *args, **kwargs)
-        except (ValueError, TypeError, OverflowError, torch.cuda.OutOfMemoryError) as error:
-            self._native.refuse(f"{method.__name__}: {error}")
-            raise
-
-    return checked
-
-
-def _resized(tensor: torch.Tensor, dim: int, size: Callable[[int], int]) -> torch.Tensor:
-    """A new tensor like this one, but for its size along `dim`."""
-    shape = list(tensor.shape or [1])
-    if not -len(shape) <= dim < len(shape):
-        raise InvalidArgumentError(f"the shape {shape} has no dimension {dim}")
-    shape[dim] = size(shape[dim])
-    return tensor.new_empty(shape)
 
 
 def _check_sizes(sizes: Sequence[int] | None, num_ranks: int) -> None:
@@ -58,17 +31,27 @@ class Operations:
 
     _native: _native.Buffer
     _device: Device
+    _has_vacancy: bool
     rank: int
     """This rank's number."""
     num_ranks: int
     """How many places the job has, vacant ones included."""
 
-    @_collective
+    def _resized(self, tensor: torch.Tensor, dim: int, size: Callable[[int], int]) -> torch.Tensor:
+        """A new tensor like this one, but for its size along `dim`."""
+        shape = list(tensor.shape or [1])
+        if not -len(shape) <= dim < len(shape):
+            raise InvalidArgumentError(f"the shape {shape} has no dimension {dim}")
+        shape[dim] = size(shape[dim])
+        # Nothing writes a vacant place's part.
+        return tensor.new_zeros(shape) if self._has_vacancy else tensor.new_empty(shape)
+
+    @collective
     def barrier(self) -> None:
         """Holds the stream until every rank's has reached its barrier."""
         self._native.barrier(self._device.how())
 
-    @_collective
+    @collective
     def all_reduce(
         self,
         tensor: torch.Tensor,
@@ -85,7 +68,7 @@ class Operations:
         self._native.all_reduce(source, target, op, device.how(num_sms, algorithm))
         return tensor if out is None else out
 
-    @_collective
+    @collective
     def all_reduce_rms_norm(
         self,
         tensor: torch.Tensor,
@@ -105,7 +88,7 @@ class Operations:
         self._native.all_reduce_rms_norm(tensors, eps, self._device.how(num_sms))
         return out
 
-    @_collective
+    @collective
     def all_gather(
         self,
         tensor: torch.Tensor,
@@ -119,13 +102,13 @@ class Operations:
         source = self._device.lend(tensor)
         _check_sizes(sizes, self.num_ranks)
         if out is None:
-            out = _resized(tensor, dim, lambda size: sum(sizes or [size] * self.num_ranks))
+            out = self._resized(tensor, dim, lambda size: sum(sizes or [size] * self.num_ranks))
         cut = (dim, tensor.shape or [1], sizes)
         target = self._device.lend(out, ANY, "out")
         self._native.all_gather(source, target, cut, self._device.how(num_sms))
         return out
 
-    @_collective
+    @collective
     def reduce_scatter(
         self,
         tensor: torch.Tensor,
@@ -140,7 +123,7 @@ class Operations:
         source = self._device.lend(tensor, REDUCIBLE)
         _check_sizes(sizes, self.num_ranks)
         if out is None:
-            out = _resized(
+            out = self._resized(
                 tensor, dim, lambda size: sizes[self.rank] if sizes else size // self.num_ranks
             )
         cut = (dim, tensor.shape or [1], sizes)
@@ -148,12 +131,12 @@ class Operations:
         self._native.reduce_scatter(source, target, op, cut, self._device.how(num_sms))
         return out
 
-    @_collective
+    @collective
     def broadcast(self, tensor: torch.Tensor, root: int, *, num_sms: int | None = None) -> None:
         """Copies rank `root`'s tensor into every other's."""
         self._native.broadcast(self._device.lend(tensor), root, self._device.how(num_sms))
 
-    @_collective
+    @collective
     def reduce(
         self, tensor: torch.Tensor, root: int, op: Op = "sum", *, num_sms: int | None = None
     ) -> None:
@@ -161,7 +144,7 @@ class Operations:
         source = self._device.lend(tensor, REDUCIBLE)
         self._native.reduce(source, op, root, self._device.how(num_sms))
 
-    @_collective
+    @collective
     def all_to_all(
         self,
         tensor: torch.Tensor,
@@ -181,15 +164,17 @@ class Operations:
         elif (rows := (tensor.shape or [1])[0]) % self.num_ranks:
             raise InvalidArgumentError(f"{rows} rows do not divide by {self.num_ranks} ranks")
         if out is None:
-            out = _resized(tensor, 0, lambda rows: sum(recv_sizes or [rows]))
+            out = self._resized(tensor, 0, lambda rows: sum(recv_sizes or [rows]))
         target = self._device.lend(out, ANY, "out")
         self._native.all_to_all(source, target, lens, self._device.how(num_sms))
         return out
 
+    @local
     def pp_send(self, tensor: torch.Tensor, dst: int, *, num_sms: int | None = None) -> None:
         """Sends a tensor's bytes to a pipeline peer. It waits only while the window is full."""
         self._native.pp_send(self._device.lend(tensor), dst, self._device.how(num_sms))
 
+    @local
     def pp_recv(
         self,
         tensor: torch.Tensor,
@@ -205,6 +190,7 @@ class Operations:
         how = self._device.how(num_sms, None, no_deadline)
         self._native.pp_recv(self._device.lend(tensor), src, how)
 
+    @local
     def send_recv(
         self,
         send: torch.Tensor,
@@ -219,6 +205,7 @@ class Operations:
         sent, received = lend(send, ANY, "send"), lend(recv, ANY, "recv")
         self._native.send_recv(sent, dst, received, src, self._device.how(num_sms))
 
+    @local
     def pp_clear_error(self, src: int) -> None:
         """Lets receives from a peer go on after one of the wrong size, whose message is kept."""
         self._native.pp_clear_error(src, self._device.how())

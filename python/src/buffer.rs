@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use elastic_buffer::{
-    Along, Change, Channel, Cuda, ElasticBuffer, Epoch, Host, Result, RmsNorm, Symmetric, UniqueId,
+    Along, Change, Channel, Cuda, ElasticBuffer, Epoch, Error, Host, Result, RmsNorm, Symmetric,
+    UniqueId,
 };
 use pyo3::prelude::*;
 
@@ -43,6 +44,10 @@ type EpochRow = (u64, Vec<usize>, Vec<usize>, Vec<usize>, Vec<(usize, u64, u64)>
 /// A dimension, the input's shape, and each rank's size if they differ.
 type Cut = (isize, Vec<usize>, Option<Vec<usize>>);
 
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 fn epoch_row(epoch: Epoch) -> EpochRow {
     let queues = epoch.queues.iter().map(|to| (to.peer, to.sent.tensors, to.received.tensors));
     (epoch.number, epoch.active, epoch.lost, epoch.joined, queues.collect())
@@ -73,21 +78,32 @@ pub struct Buffer {
     inner: Mutex<Option<Arc<AnyBuffer>>>,
     is_on_gpu: bool,
     worker: Worker,
+    /// The buffer's failure, when the caller last heard of an error or caused one.
+    known: Mutex<Option<Error>>,
 }
 
 impl Buffer {
     pub fn of(inner: AnyBuffer) -> PyResult<Self> {
         let is_on_gpu = matches!(inner, Either::Cuda(_));
-        Ok(Self { inner: Mutex::new(Some(Arc::new(inner))), is_on_gpu, worker: Worker::new()? })
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Option<Arc<AnyBuffer>>> {
-        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
+        let inner = Mutex::new(Some(Arc::new(inner)));
+        Ok(Self { inner, is_on_gpu, worker: Worker::new()?, known: Mutex::default() })
     }
 
     pub fn get(&self) -> PyResult<Arc<AnyBuffer>> {
-        let inner = self.lock().clone();
+        let inner = lock(&self.inner).clone();
         inner.ok_or_else(|| invalid("the buffer is closed".into()))
+    }
+
+    fn failure(&self) -> Option<Error> {
+        on!(&*self.get().ok()?, |it| it.status()).err()
+    }
+
+    fn note_failure(&self) {
+        *lock(&self.known) = self.failure();
+    }
+
+    fn raise<T>(&self, outcome: Result<T>) -> PyResult<T> {
+        outcome.inspect_err(|_| self.note_failure()).or_raise()
     }
 
     /// For a call that may wait for a peer. Ctrl-C aborts the buffer.
@@ -98,11 +114,12 @@ impl Buffer {
     ) -> PyResult<T> {
         let inner = self.get()?;
         if !is_main_thread() {
-            return py.detach(move || work(&inner)).or_raise();
+            return self.raise(py.detach(move || work(&inner)));
         }
         let theirs = inner.clone();
         let promise = self.worker.start(move || work(&theirs));
-        promise.wait_or_stop(py, || on!(&*inner, |buffer| buffer.abort()))?.or_raise()
+        let outcome = promise.wait_or_stop(py, || on!(&*inner, |buffer| buffer.abort()));
+        self.raise(outcome.inspect_err(|_| self.note_failure())?)
     }
 
     /// For an operation, which on a GPU is only queued.
@@ -115,7 +132,7 @@ impl Buffer {
             return self.wait(py, work);
         }
         let inner = self.get()?;
-        py.detach(move || work(&inner)).or_raise()
+        self.raise(py.detach(move || work(&inner)))
     }
 }
 
@@ -126,14 +143,14 @@ impl Buffer {
         py: Python<'_>,
         origin: Origin,
         gpu: Option<usize>,
-        settings: Settings,
+        settings: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        setup::build(py, origin, gpu, settings)
+        setup::build(py, origin, gpu, Settings::read(settings))
     }
 
     /// Drops the buffer, as soon as no call on another thread has it.
     fn release(&self, py: Python<'_>) {
-        let inner = self.lock().take();
+        let inner = lock(&self.inner).take();
         py.detach(|| drop(inner));
     }
 
@@ -149,7 +166,12 @@ impl Buffer {
     }
 
     fn status(&self) -> PyResult<()> {
-        on!(&*self.get()?, |it| it.status()).or_raise()
+        self.raise(on!(&*self.get()?, |it| it.status()))
+    }
+
+    /// Whether the buffer has failed, and the caller has been told.
+    fn has_known_failure(&self) -> bool {
+        self.failure().is_some_and(|failure| lock(&self.known).as_ref() == Some(&failure))
     }
 
     fn completed(&self) -> PyResult<u64> {
@@ -167,11 +189,13 @@ impl Buffer {
 
     fn abort(&self) -> PyResult<()> {
         on!(&*self.get()?, |it| it.abort());
+        self.note_failure();
         Ok(())
     }
 
     fn refuse(&self, reason: &str) -> PyResult<()> {
         on!(&*self.get()?, |it| it.refuse(reason));
+        self.note_failure();
         Ok(())
     }
 

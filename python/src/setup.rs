@@ -89,6 +89,13 @@ fn moe((max_tokens, max_row_bytes): (usize, usize)) -> Moe {
 }
 
 impl Settings {
+    pub fn read(dict: &Bound<'_, PyAny>) -> PyResult<Self> {
+        dict.extract().map_err(|error: PyErr| {
+            let cause = error.cause(dict.py()).map(|cause| format!(": {cause}"));
+            invalid(format!("{}{}", error.value(dict.py()), cause.unwrap_or_default()))
+        })
+    }
+
     fn apply<'g, B: Backend>(self, builder: Builder<'g, B>) -> PyResult<Builder<'g, B>> {
         // SAFETY: PyTorch's graphs ask the same of every tensor, and the package's docs of the buffer.
         let mut builder =
@@ -116,7 +123,7 @@ impl Settings {
 
 fn build_on<B: Backend>(
     origin: &Origin,
-    settings: Settings,
+    settings: PyResult<Settings>,
     backend: Result<B>,
 ) -> PyResult<ElasticBuffer<B>> {
     let builder = match origin {
@@ -125,7 +132,9 @@ fn build_on<B: Backend>(
             ElasticBuffer::newcomer(*rank, &UniqueId::from_bytes(id).or_raise()?)
         }
     };
-    let ready = settings.apply(builder).and_then(|builder| Ok((builder, backend.or_raise()?)));
+    let ready = settings
+        .and_then(|settings| settings.apply(builder))
+        .and_then(|builder| Ok((builder, backend.or_raise()?)));
     // What fails on one rank before the library is called must not leave the others waiting.
     if let Origin::Founder(group) = origin {
         let ours = ready.as_ref().err().map(PyErr::to_string).unwrap_or_default();
@@ -141,7 +150,7 @@ pub fn build(
     py: Python<'_>,
     origin: Origin,
     gpu: Option<usize>,
-    settings: Settings,
+    settings: PyResult<Settings>,
 ) -> PyResult<Buffer> {
     let build = move || match gpu {
         None => build_on(&origin, settings, Ok(Host::new())).map(Either::Host),

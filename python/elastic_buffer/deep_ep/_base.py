@@ -1,5 +1,7 @@
 """All of DeepEP's buffer but dispatch and combine."""
 
+import contextlib
+
 import torch
 import torch.distributed as dist
 
@@ -46,6 +48,7 @@ class Base:
         """
         if num_cpu_bytes:
             raise UnsupportedError("num_cpu_bytes must be 0: there is no Engram storage")
+        require(group is not None, "there is no group: call torch.distributed.init_process_group")
         is_shaped = num_max_tokens_per_rank > 0 and hidden > 0
         require(
             is_shaped or (num_bytes is not None and num_bytes >= 0),
@@ -110,12 +113,13 @@ class Base:
         return self._slabs[-1]
 
     def destroy(self) -> None:
-        """Waits for the queued calls, and frees the memory."""
+        """Waits for the queued calls, frees the memory, and raises a failure that no call has."""
         buffers, self.buffers, self._slabs, self._pipeline = self.buffers, [], [], None
         if buffers:
             Excursion(self._device.torch, self._comm).end()
-        for buffer in buffers:
-            buffer.close()
+        with contextlib.ExitStack() as closing:
+            for buffer in buffers:
+                closing.callback(buffer.close)
 
     @staticmethod
     def get_buffer_size_hint(
@@ -179,7 +183,8 @@ class Base:
             buffer.barrier()
         excursion.end()
         if with_cpu_sync:
-            buffer.synchronize()
+            for part in self.buffers:
+                part.synchronize()
 
     def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
         """Sets the window with the ring's neighbours. It is collective, with nothing under way."""

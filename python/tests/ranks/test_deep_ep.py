@@ -233,6 +233,16 @@ def test_the_pipeline_and_the_barrier(device, gather, rank, n):
         buffer.pp_set_config(1 << 20, 5)
 
 
+def test_a_barrier_with_a_cpu_sync_reports_the_pipeline(device):
+    buffer = build(device, num_bytes=1 << 22)
+    buffer.pp_set_config(1024, 1)
+    torch.distributed.barrier()
+    buffer.buffers[-1].abort()
+    with pytest.raises(errors.AbortedError):
+        buffer.barrier(with_cpu_sync=True)
+    buffer.destroy()
+
+
 @pytest.mark.parametrize(("expand", "is_async"), [(False, False), (True, True)])
 def test_a_decode_step_in_a_graph(ep, gpu, n, expand, is_async):
     x, ids, graph = batch(MOST, n).x.to(gpu), batch(MOST, n).ids.to(gpu), torch.cuda.CUDAGraph()

@@ -24,6 +24,8 @@ def test_a_bad_tensor_is_a_typed_error_and_a_send_changes_nothing(buffer, device
     ]:
         with pytest.raises(error):
             buffer.pp_send(tensor, following)
+    with pytest.raises(errors.InvalidArgumentError, match="pp_recv"):
+        buffer.pp_recv(good, -1)
     buffer.send_recv(good, following, got := torch.zeros_like(good), (rank - 1) % n)
     assert torch.equal(got, good)
 
@@ -36,6 +38,10 @@ def test_a_collective_refused_on_one_rank_fails_on_all_until_recover(buffer, dev
         (lambda: buffer.all_reduce(good, "prod"), errors.InvalidArgumentError, "one of sum"),
         (lambda: buffer.all_gather(good, 2), errors.InvalidArgumentError, "no dimension 2"),
         (lambda: buffer.all_to_all(good[1:]), errors.InvalidArgumentError, "do not divide"),
+        (lambda: buffer.all_reduce(good, dist.ReduceOp.SUM), errors.InvalidArgumentError, "str"),
+        (lambda: buffer.broadcast(good, -1), errors.InvalidArgumentError, "broadcast"),
+        (lambda: buffer.empty(-1, torch.int8), errors.InvalidArgumentError, "not a shape"),
+        (lambda: buffer.change(remove=[-1]), errors.InvalidArgumentError, "change"),
     ]:
         with pytest.raises(error if rank == 1 else errors.InvalidArgumentError, match=words) as it:
             bad() if rank == 1 else buffer.all_reduce(good.clone())
@@ -48,6 +54,8 @@ def test_a_collective_refused_on_one_rank_fails_on_all_until_recover(buffer, dev
 def test_a_setting_that_is_bad_on_one_rank_fails_on_all(device, rank):
     with pytest.raises(errors.InvalidArgumentError, match="pigeon"):
         eb.Buffer(device=device, transport="pigeon" if rank == 1 else "auto")
+    with pytest.raises(errors.InvalidArgumentError, match="heap"):
+        eb.Buffer(device=device, heap_bytes=-1 if rank == 1 else 0)
     with pytest.raises(errors.MismatchError, match="heap"):
         eb.Buffer(device=device, heap_bytes=rank << 20)
     with pytest.raises(errors.DeviceError):
@@ -67,7 +75,7 @@ def test_a_message_of_another_size_is_kept(buffer, device, rank, n):
     assert got.tolist() == [previous] * 3 + [0]
 
 
-def test_a_timeout_names_the_peer(buffer, device, rank):
+def test_a_timeout_names_the_peer_and_closing_tells_those_who_have_not_heard(buffer, device, rank):
     if rank == 0:
         buffer.set_timeout(0.1)
         with pytest.raises(TimeoutError) as caught:
@@ -75,6 +83,22 @@ def test_a_timeout_names_the_peer(buffer, device, rank):
             buffer.synchronize()
         assert caught.value.peer == 1
         assert "pp_recv" in buffer.history()[-1]
+    dist.barrier()
+    if rank == 0:
+        buffer.close()
+    else:
+        time.sleep(1)  # for the news to arrive, which no call may ask for
+        with pytest.raises(TimeoutError):
+            buffer.close()
+
+
+def test_a_vacant_place_gathers_as_zeros(device, n):
+    with eb.Buffer(device=device, capacity=n + 1) as buffer:
+        for _ in range(3):  # so that the allocator hands out used memory
+            gathered = buffer.all_gather(torch.ones(64, device=device))
+            assert gathered.tolist() == [1] * 64 * n + [0] * 64
+            gathered.fill_(7)
+        dist.barrier()
 
 
 @pytest.mark.parametrize("waiter", ["main", "other"])
@@ -123,11 +147,15 @@ def test_suspend_and_change(buffer, device, rank, n):
     with pytest.raises(eb.Error, match="suspended"):
         buffer.all_reduce(kept)
     buffer.resume()
+    with pytest.raises(errors.InvalidArgumentError, match="too few"):
+        buffer.change(collectives_bytes=0)
     epoch = buffer.change(pipeline=eb.Pipeline(4 << 20, 1), collectives_bytes=1 << 20)
     assert (epoch.lost, epoch.sent[(rank + 1) % n]) == ([], 0)
     large = torch.full((1 << 20,), rank, dtype=torch.int32, device=device)
     buffer.send_recv(large, (rank + 1) % n, got := torch.empty_like(large), (rank - 1) % n)
     assert got.eq((rank - 1) % n).all() and buffer.all_reduce(kept).eq(n).all()
+    buffer.suspend()
+    buffer.close()
 
 
 def test_a_trace_has_the_calls_and_the_annotations(buffer, device, rank, tmp_path):
