@@ -5,7 +5,7 @@ TOOLS=$PWD/.tools
 
 step() { printf '\n=== %s (at %d s)\n' "$1" "$SECONDS"; }
 
-# Makes Cargo's builds cost least, for checks that move little data. They share target/outside.
+# Makes Cargo's builds cost least, for checks that move little data or none. They share target/outside.
 build_cheaply() {
   CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}/outside")
   export CARGO_TARGET_DIR CARGO_INCREMENTAL=0 EBUF_CUDA=off EBUF_VERBS=off CXXFLAGS=-O0
