@@ -1,7 +1,6 @@
 //! Settling the routes of the pairs that are not mapped, and connecting them.
 
 use std::os::fd::OwnedFd;
-
 use std::time::Duration;
 
 use serde::Serialize;
@@ -120,22 +119,33 @@ impl Network<'_> {
             mates,
         )?;
 
-        let mut sockets = Vec::new();
-        if routes.pairs().any(|(source, target)| routes.route(source, target) == Route::Tcp) {
-            let links = mesh::connect(
-                self.directory,
-                self.membership,
-                routes.peers_by(rank, Route::Tcp),
-                Sockets::Tcp,
-            )?;
-            sockets.extend(links.into_iter().map(|(peer, link)| (peer, link.into())));
-        }
+        let sockets = self.connect_tcp(&routes)?;
         let linked = link(memory, &routes, sockets, fabric, &all);
         let (links, names) = self.membership.together(CALL, linked)?;
         Ok(Wiring {
             proxy: self.board(memory, &routes, names, mates).map(|board| (board, links)),
             routes,
         })
+    }
+
+    /// This is collective. A pair's first connection carries the lower rank's frames.
+    fn connect_tcp(&self, routes: &Routes) -> Result<Vec<tcp::Pair>> {
+        if routes.pairs().all(|(source, target)| routes.route(source, target) != Route::Tcp) {
+            return Ok(Vec::new());
+        }
+        let rank = self.directory.rank;
+        let peers = routes.peers_by(rank, Route::Tcp);
+        let connect = || {
+            let mut links = mesh::connect(self.directory, self.membership, peers, Sockets::Tcp)?;
+            links.sort_by_key(|&(peer, _)| peer);
+            Ok::<_, Error>(links)
+        };
+        let pairs = connect()?.into_iter().zip(connect()?).map(|((peer, up), (_, down))| {
+            let [outgoing, incoming] = if rank < peer { [up, down] } else { [down, up] }
+                .map(|link| OwnedFd::from(link).into());
+            tcp::Pair { peer, outgoing, incoming }
+        });
+        Ok(pairs.collect())
     }
 
     fn check_routes(&self, routes: &Routes, fabric: Option<&Fabric>) -> Result<()> {
@@ -226,7 +236,7 @@ impl Network<'_> {
 fn link(
     memory: &Memory,
     routes: &Routes,
-    sockets: Vec<(usize, OwnedFd)>,
+    sockets: Vec<tcp::Pair>,
     fabric: Option<Fabric>,
     all: &[Inboxes],
 ) -> Result<(Links, Vec<(usize, String)>)> {

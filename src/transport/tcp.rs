@@ -26,11 +26,16 @@ const TURN_PARCELS: usize = 256;
 /// Frames shorter than this are read many at a time, and then copied.
 const BATCH_BYTES: usize = 128 << 10;
 
-/// Adds a link over each socket to `links`, and gives each one's name.
-pub(crate) fn attach(
-    sockets: Vec<(usize, OwnedFd)>,
-    links: &mut Links,
-) -> Result<Vec<(usize, String)>> {
+/// A connection for each direction. Linux locks a socket while it copies, so on a single one the
+/// proxy's two threads would take turns.
+pub(crate) struct Pair {
+    pub peer: usize,
+    pub outgoing: TcpStream,
+    pub incoming: TcpStream,
+}
+
+/// Adds a link over each pair to `links`, and gives each one's name.
+pub(crate) fn attach(pairs: Vec<Pair>, links: &mut Links) -> Result<Vec<(usize, String)>> {
     let events = epoll::create(epoll::CreateFlags::CLOEXEC).doing("create an epoll")?;
     let mut inlet = TcpInlet {
         events,
@@ -38,19 +43,18 @@ pub(crate) fn attach(
         batch: vec![0; BATCH_BYTES],
     };
     let mut names = Vec::new();
-    for (peer, socket) in sockets {
-        let socket = Arc::new(TcpStream::from(socket));
-        let ends = socket.local_addr().and_then(|ours| Ok([ours, socket.peer_addr()?]));
+    for Pair { peer, outgoing, incoming } in pairs {
+        let ends = outgoing.local_addr().and_then(|ours| Ok([ours, outgoing.peer_addr()?]));
         let [ours, theirs] = ends.doing("examine a socket")?.map(|end| end.ip().to_canonical());
         names.push((peer, format!("{ours} to {theirs}")));
-        epoll::add(
-            &inlet.events,
-            &*socket,
-            epoll::EventData::new_u64(peer as u64),
-            epoll::EventFlags::IN,
-        )
-        .doing("watch a socket")?;
-        inlet.streams[peer] = Some((socket.clone(), Decoder::new(peer)));
+        let tag = epoll::EventData::new_u64(peer as u64);
+        epoll::add(&inlet.events, &incoming, tag, epoll::EventFlags::IN).doing("watch a socket")?;
+        let socket = Arc::new(outgoing);
+        inlet.streams[peer] = Some(Stream {
+            socket: incoming,
+            decoder: Decoder::new(peer),
+            _reverse: socket.clone(),
+        });
         links.outlets[peer] =
             Some(Box::new(TcpOutlet { socket, waiting: VecDeque::new(), sent: 0 }));
     }
@@ -107,10 +111,17 @@ impl Outlet for TcpOutlet {
     }
 }
 
+struct Stream {
+    socket: TcpStream,
+    decoder: Decoder,
+    /// Stays open when the sender ends, so that the peer sees no broken link while we still read.
+    _reverse: Arc<TcpStream>,
+}
+
 struct TcpInlet {
     events: OwnedFd,
     /// By peer, while the link works.
-    streams: Vec<Option<(Arc<TcpStream>, Decoder)>>,
+    streams: Vec<Option<Stream>>,
     batch: Vec<u8>,
 }
 
@@ -143,10 +154,10 @@ impl Inlet for TcpInlet {
             return false;
         };
         for peer in ready.iter().map(|event| { event.data }.u64() as usize) {
-            if let Some((socket, decoder)) = &mut self.streams[peer]
+            if let Some(Stream { socket, decoder, .. }) = &mut self.streams[peer]
                 && let Err(cause) = read(socket, decoder, &mut self.batch, landing)
             {
-                let _ = epoll::delete(&self.events, &**socket);
+                let _ = epoll::delete(&self.events, &*socket);
                 self.streams[peer] = None;
                 landing.board.broken(peer, cause);
             }

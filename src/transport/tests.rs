@@ -135,11 +135,12 @@ fn cable() -> [TcpStream; 2] {
 fn start(board: Board, sockets: Vec<(usize, TcpStream)>) -> Proxy {
     let mut links =
         Links { outlets: board.ways.iter().map(|_| None).collect(), inlets: Vec::new() };
-    tcp::attach(
-        sockets.into_iter().map(|(peer, socket)| (peer, socket.into())).collect(),
-        &mut links,
-    )
-    .unwrap();
+    let pair = |(peer, incoming): (usize, TcpStream)| tcp::Pair {
+        peer,
+        outgoing: incoming.try_clone().unwrap(),
+        incoming,
+    };
+    tcp::attach(sockets.into_iter().map(pair).collect(), &mut links).unwrap();
     Proxy::start(board, links, Arc::new(())).unwrap()
 }
 
