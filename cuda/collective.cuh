@@ -39,6 +39,13 @@ EBUF_COLD bool post_header_by_proxy(Scope scope, u32 peer, u64 signal, Header he
   return ok;
 }
 
+// A graph may have a root that has become inactive since, which is a fault.
+EBUF_FN bool check_root(Team team, const Scope& scope, u32 root) {
+  if (!EBUF_RARELY(!is_active(*scope.table, root))) return true;
+  team.first([&] { fail_with(scope, kFaultNoPeer, scope.table->rank, root, false, 0); });
+  return false;
+}
+
 class Collective {
  public:
   Scope scope;
@@ -68,11 +75,9 @@ class Collective {
     agreed_ = (opened_ ? post() && open() : match()) && check();
   }
 
-  // Before `run`: a graph may have a root that has become inactive since.
+  // Before `run`.
   EBUF_FN void require_active(u32 root) {
-    if (!EBUF_RARELY(!is_active(table(), root))) return;
-    team_.first([&] { fail_with(scope, kFaultNoPeer, table().rank, root, false, 0); });
-    agreed_ = false;
+    if (!check_root(team_, scope, root)) agreed_ = false;
   }
 
   // Runs `work(i)` for each i below `count`, and then `finish()` on the last team. Both return

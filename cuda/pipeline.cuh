@@ -34,6 +34,33 @@ EBUF_COLD void turn_away(Scope scope, const Transfer* call, u64 gate) {
   stop_call(scope, &call->claim, !(call->mode & kResume));
 }
 
+// Named slots lie after the window's.
+EBUF_FN u32 named_slot(u32 window, const Transfer& call) { return window + call.lane - 1; }
+
+// For a call on a named slot, or one that may have to be refused. True if it can go on.
+EBUF_COLD bool enter_unusual(Scope scope, const Transfer* call, u64 gate, bool sends) {
+  const Table& table = *scope.table;
+  const u32 peer = call->peer;
+  const bool resumes = call->mode & kResume;
+  // The host has checked the peer and the slot, but a graph may date from other peers or sizes.
+  if (table.peers[peer].port != call->port) {
+    fail_with(scope, kFaultNoPeer, table.rank, peer, is_active(table, peer), 0);
+    return false;
+  }
+  if (call->lane && !resumes) {
+    const u64 offset = named_slot(table.window, *call) * table.slot_stride;
+    const u64 slot =
+        sends ? outbox(table, peer, kPipeline, offset) : inbox(table, peer, kPipeline, offset);
+    if (slot != call->data) {
+      fail(scope, kFaultStale, table.rank);
+      return false;
+    }
+  }
+  if (gate == seal(scope.sequence) && !resumes) return true;
+  turn_away(scope, call, gate);
+  return false;
+}
+
 EBUF_COLD void refuse_length(Scope scope, const Transfer* call, u64 bytes) {
   const Table& table = *scope.table;
   if (bytes <= table.max_tensor_bytes) {
@@ -178,7 +205,7 @@ class Side {
   }
 
   EBUF_FN u64 offset() const {
-    const u32 slot = call_.lane ? window_ + call_.lane - 1 : scope_.sequence % window_;
+    const u32 slot = call_.lane ? named_slot(window_, call_) : scope_.sequence % window_;
     return slot * table().slot_stride;
   }
   EBUF_FN u64 source() const {
@@ -209,18 +236,10 @@ class Side {
   }
 
   EBUF_FN bool enter() const {
-    // The host has checked both, but a graph may date from other peers or sizes.
-    if (EBUF_RARELY(port_ != call_.port)) {
-      fail_with(scope_, kFaultNoPeer, table().rank, peer(), is_active(table(), peer()), 0);
-      return false;
-    }
-    if (EBUF_RARELY(call_.lane && !is(kResume) && source() != target())) {
-      fail(scope_, kFaultStale, table().rank);
-      return false;
-    }
-    if (!EBUF_RARELY(knock_.gate != seal(scope_.sequence) || is(kResume))) return true;
-    turn_away(scope_, &call_, knock_.gate);
-    return false;
+    // A single branch, since each one here shows in the time of a small message.
+    const bool usual =
+        (port_ == call_.port) & !call_.lane & !is(kResume) & (knock_.gate == seal(scope_.sequence));
+    return !EBUF_RARELY(!usual) || enter_unusual(scope_, &call_, knock_.gate, kSend);
   }
 
   // The message's length, or kNone if the call ends here.

@@ -76,6 +76,7 @@ class SharePackets {
 
 template <class T>
 EBUF_COLD bool share_any_packets(Team team, Scope scope, const ShareArgs* args, u32 item) {
+  if (args->method & kRooted && !check_root(team, scope, args->root)) return false;
   return SharePackets<T, 0>(scope, *args, item).run(team);
 }
 
@@ -83,7 +84,6 @@ template <class T>
 EBUF_FN void share_packets(Team team, const ShareArgs& args) {
   prefetch_share(args.input, std::is_void_v<T> ? args.most_bytes : args.pitch * args.num_rows);
   Collective collective(team, args.collective, false);
-  if (args.method & kRooted) collective.require_active(args.root);
   const auto work = [&](u32 item) {
     const Scope& scope = collective.scope;
     return with_ranks(

@@ -88,11 +88,13 @@ impl Connection {
 
     pub fn over_tcp(socket: std::net::TcpStream) -> io::Result<Self> {
         socket.set_nodelay(true)?;
-        let _ = sockopt::set_socket_keepalive(&socket, true)
-.and(sockopt::set_tcp_keepidle(&socket, SILENCE_LIMIT / 6))
-.and(sockopt::set_tcp_keepintvl(&socket, SILENCE_LIMIT / 6))
-.and(sockopt::set_tcp_keepcnt(&socket, 5))
-.inspect_err(|error| tracing::warn!(%error, "TCP has no keepalive, so a silent host shows only as a timeout"));
+        let keepalive = sockopt::set_socket_keepalive(&socket, true)
+            .and(sockopt::set_tcp_keepidle(&socket, SILENCE_LIMIT / 6))
+            .and(sockopt::set_tcp_keepintvl(&socket, SILENCE_LIMIT / 6))
+            .and(sockopt::set_tcp_keepcnt(&socket, 5));
+        if let Err(error) = keepalive {
+            tracing::warn!(%error, "TCP has no keepalive, so a silent host shows only as a timeout");
+        }
         Ok(Self::new(socket))
     }
 

@@ -328,10 +328,12 @@ fn calls_and_graphs_that_name_an_inactive_rank_say_so<B: Target>() {
         let buffer = Wiring::Mapped.found(r);
         let [small, large] = [1, 5000].map(|len| raw::<B, i32>(r.tensor(&vec![0; len]), 0, len));
         type Attempt<'a, B> = &'a dyn Fn(&ElasticBuffer<B>) -> Result<()>;
-        let calls: [Attempt<B>; 4] = [
+        let calls: [Attempt<B>; 6] = [
             &|b| b.pp_send(&small, 1, r.call()),
             &|b| b.pp_recv(&mut { large }, 1, r.call()),
             &|b| b.broadcast(&mut { small }, 1, r.call()),
+            &|b| b.broadcast(&mut { large }, 1, r.call()),
+            &|b| b.reduce(&mut { small }, ReduceOp::Sum, 1, r.call()),
             &|b| b.reduce(&mut { large }, ReduceOp::Sum, 1, r.call()),
         ];
         let graphs = calls
