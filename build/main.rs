@@ -1,4 +1,5 @@
-//! Builds the kernels for the host and, where nvcc is found, for GPUs; and the shim over libibverbs.
+//! Builds the kernels for the host and, where nvcc is found, for GPUs; and the shim over
+//! libibverbs.
 
 #[allow(dead_code)]
 #[path = "../src/abi.rs"]

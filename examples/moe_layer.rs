@@ -41,7 +41,8 @@ fn dense(x: &[f32]) -> Vec<f32> {
 fn run<B: Backend>(group: &Group, backend: B, call: Call<'_, B>) -> Outcome {
     let moe = Moe::new(TOKENS, HIDDEN * size_of::<f32>());
     let buffer = ElasticBuffer::builder(group).moe(moe).heap(4 << 20).build(backend)?;
-    // A row for each token and expert, with each expert's rows together as a grouped GEMM wants them.
+    // A row for each token and expert, with each expert's rows together as a grouped GEMM wants
+    // them.
     let routing = Routing::new(TOKENS, EXPERTS, TOP_K).grouped(1);
     let (rank, max_rows) = (buffer.rank(), buffer.moe_max_rows(&routing)?);
 

@@ -30,8 +30,8 @@ use crate::{
 /// every later call gives that error, until [`recover`](Self::recover).
 ///
 /// Dropping the buffer needs no peer. It gives queued calls a quarter of a second, and then aborts
-/// them; [`destroy`](Self::destroy) waits for them. A process that ends with neither counts as dead.
-/// Over a network both also see the last bytes arrive, unless nothing moves for 5 s.
+/// them; [`destroy`](Self::destroy) waits for them. A process that ends with neither counts as
+/// dead. Over a network both also see the last bytes arrive, unless nothing moves for 5 s.
 pub struct ElasticBuffer<B> {
     pub(crate) seat: Seat,
     pub(crate) limits: Limits,
@@ -139,9 +139,11 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// On a [newcomer](Self::newcomer): its copy of the oldest tensor of this type and length that
-    /// the others had when it joined, and that it has not adopted yet. Its contents are unspecified.
+    /// the others had when it joined, and that it has not adopted yet. Its contents are
+    /// unspecified.
     ///
-    /// This involves no other rank. What is not adopted by the next [`alloc`](Self::alloc) is forgone.
+    /// This involves no other rank. What is not adopted by the next [`alloc`](Self::alloc) is
+    /// forgone.
     pub fn adopt<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
         let missing =
             || Error::invalid(format!("the job has no tensor of {len} {} to adopt", T::DTYPE));
@@ -215,8 +217,8 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// Gives the device memory back, for a checkpoint or for other work, until
-    /// [`resume`](Self::resume). It keeps a few MiB of state, and each 32nd of the heap in which any
-    /// rank has a [`Symmetric`] tensor. Those tensors keep their values.
+    /// [`resume`](Self::resume). It keeps a few MiB of state, and each 32nd of the heap in which
+    /// any rank has a [`Symmetric`] tensor. Those tensors keep their values.
     ///
     /// This is collective, and waits for queued calls and for the stream. It is refused on all
     /// ranks, with nothing changed, while a message is undelivered or a dispatch or combine is
@@ -256,8 +258,8 @@ impl<B: Backend> ElasticBuffer<B> {
         Ok(self.seat.home.progress.channel(self.here(index)?).sequence.load(Relaxed) / halves)
     }
 
-    /// This rank's last 256 calls, the oldest first, and how far each got. It is always kept, makes no
-    /// CUDA call, and works after a failure.
+    /// This rank's last 256 calls, the oldest first, and how far each got. It is always kept, makes
+    /// no CUDA call, and works after a failure.
     pub fn history(&self) -> Vec<PastCall> {
         self.seat.journal.read(&self.seat.home.progress)
     }
@@ -267,15 +269,16 @@ impl<B: Backend> ElasticBuffer<B> {
         self.seat.set_timeout(timeout);
     }
 
-    /// Ends every wait, a recovery too, and the epoch on all ranks. Any thread may call it, any number
-    /// of times.
+    /// Ends every wait, a recovery too, and the epoch on all ranks. Any thread may call it, any
+    /// number of times.
     pub fn abort(&self) {
         self.seat.control().abort();
     }
 
     /// Stands for a collective call that this rank will not make, as when a layer above finds a bad
-    /// argument. The epoch ends on all ranks with an [`InvalidArgument`](ErrorKind::InvalidArgument)
-    /// that names this one. After another failure it does nothing.
+    /// argument. The epoch ends on all ranks with an
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) that names this one. After another failure
+    /// it does nothing.
     pub fn refuse(&self, reason: impl Into<String>) {
         let _ = self.engine().and_then(|engine| engine.or_fail::<()>(Err(Error::invalid(reason))));
     }

@@ -226,8 +226,9 @@ impl<'g, B: Backend> Builder<'g, B> {
         self
     }
 
-    /// How long a rank's heartbeats may cease before it is [unreachable](crate::ErrorKind::PeerUnreachable):
-    /// 10 s by default, and at least 0.1 s. A rank that is only busy keeps sending them.
+    /// How long a rank's heartbeats may cease before it is
+    /// [unreachable](crate::ErrorKind::PeerUnreachable): 10 s by default, and at least 0.1 s. A
+    /// rank that is only busy keeps sending them.
     pub fn silence_limit(self, silence_limit: Duration) -> Self {
         Self { silence_limit, ..self }
     }
@@ -251,9 +252,9 @@ impl<'g, B: Backend> Builder<'g, B> {
     }
 
     /// The exact memory that [`build`](Self::build) would take on this rank. It allocates nothing
-    /// and needs no peer, so under [`Transport::Auto`] it assumes that every peer on this machine can
-    /// be mapped. With GPUDirect, the data of proxied peers moves from the pinned bytes to the device's.
-    /// A newcomer cannot know it.
+    /// and needs no peer, so under [`Transport::Auto`] it assumes that every peer on this machine
+    /// can be mapped. With GPUDirect, the data of proxied peers moves from the pinned bytes to the
+    /// device's. A newcomer cannot know it.
     pub fn size_hint(&self) -> Result<Footprint> {
         let Origin::Founder(group) = self.origin else {
             return Err(Error::unsupported("a newcomer gets its sizes from the job that it joins"));

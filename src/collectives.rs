@@ -101,7 +101,8 @@ impl<B: Backend> ElasticBuffer<B> {
         )
     }
 
-    /// Joins every rank's `input` in `output`, in rank order. An inactive rank's part stays as it is.
+    /// Joins every rank's `input` in `output`, in rank order. An inactive rank's part stays as it
+    /// is.
     ///
     /// If `output` is [symmetric](Self::alloc), it must be so at the same place on all ranks, and
     /// a large one then skips the workspace. A raw `input` may be this rank's part of `output`, if

@@ -4,7 +4,8 @@ use crate::ops::Mark;
 use crate::setup::Wish;
 use crate::{Backend, Builder, ElasticBuffer, Result, UniqueId};
 
-/// The epoch that a [recovery](ElasticBuffer::recover) or a [change](ElasticBuffer::change) has begun.
+/// The epoch that a [recovery](ElasticBuffer::recover) or a [change](ElasticBuffer::change) has
+/// begun.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Epoch {
@@ -26,11 +27,12 @@ pub struct Epoch {
 pub struct Queue {
     /// The peer.
     pub peer: usize,
-    /// What the peer has received or will, each exactly once. Whatever came after is to be sent again.
+    /// What the peer has received or will, each exactly once. Whatever came after is to be sent
+    /// again.
     ///
     /// It counts every send that completed, with one exception. If the peer had received part of a
-    /// dictionary, and that part's slots have been used again or it refused the rest, this ends before
-    /// that dictionary, even if an earlier epoch said more.
+    /// dictionary, and that part's slots have been used again or it refused the rest, this ends
+    /// before that dictionary, even if an earlier epoch said more.
     pub sent: Position,
     /// What this rank has received. The next receive gets what comes after.
     pub received: Position,
@@ -42,8 +44,8 @@ pub struct Queue {
 pub struct Position {
     /// Through the queue, by [`pp_send`](ElasticBuffer::pp_send) and its like.
     pub tensors: u64,
-    /// Dictionaries and objects. One that has arrived counts even if [gathering](crate::dict::Source::gather_over)
-    /// it then fails.
+    /// Dictionaries and objects. One that has arrived counts even if
+    /// [gathering](crate::dict::Source::gather_over) it then fails.
     pub dicts: u64,
     /// Through each named slot.
     pub named: Vec<u64>,
@@ -82,11 +84,12 @@ impl Change {
         self
     }
 
-    /// This rank's pipeline peers from now on, which must list it too. Ranks differ in this, and need
-    /// not all give it. There is room for as many as the buffer was built with, and at least two.
+    /// This rank's pipeline peers from now on, which must list it too. Ranks differ in this, and
+    /// need not all give it. There is room for as many as the buffer was built with, and at least
+    /// two.
     ///
-    /// New peers take over from those that are left out, in order. A graph's messages for an inactive
-    /// rank go to the peer that took over from it.
+    /// New peers take over from those that are left out, in order. A graph's messages for an
+    /// inactive rank go to the peer that took over from it.
     pub fn peers(self, peers: impl IntoIterator<Item = usize>) -> Self {
         Self(Wish { peers: Some(peers.into_iter().collect()), ..self.0 })
     }
@@ -102,20 +105,20 @@ impl Change {
         Self(Wish { collectives_bytes: Some(bytes), ..self.0 })
     }
 
-    /// Another [`max_tokens`](crate::Moe::new). A graph stays valid while its own tokens fit, and no
-    /// more come to it than could when it was captured.
+    /// Another [`max_tokens`](crate::Moe::new). A graph stays valid while its own tokens fit, and
+    /// no more come to it than could when it was captured.
     pub fn moe_max_tokens(self, max_tokens: usize) -> Self {
         Self(Wish { max_tokens: Some(max_tokens), ..self.0 })
     }
 }
 
 impl<B: Backend> ElasticBuffer<B> {
-    /// Starts on the settings of a rank that joins a running job. Its [`build`](Builder::build) waits
-    /// at `id` until the job [admits](Change::admit) it.
+    /// Starts on the settings of a rank that joins a running job. Its [`build`](Builder::build)
+    /// waits at `id` until the job [admits](Change::admit) it.
     ///
-    /// It gets the job's values for all settings that ranks must share, whatever its builder says. By
-    /// default its pipeline peers are the ranks that have declared it. It [adopts](Self::adopt) the
-    /// symmetric tensors that the others have.
+    /// It gets the job's values for all settings that ranks must share, whatever its builder says.
+    /// By default its pipeline peers are the ranks that have declared it. It [adopts](Self::adopt)
+    /// the symmetric tensors that the others have.
     pub fn newcomer(rank: usize, id: &UniqueId) -> Builder<'static, B> {
         Builder::for_newcomer(rank, id)
     }
@@ -123,12 +126,12 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Goes on after any error, with the ranks that can: the same numbers, addresses and graphs.
     ///
     /// This is collective among the ranks that are alive. One that is slow is waited for, up to the
-    /// timeout. Dead ranks are dropped; unreachable ones only by a strict majority. It ends the epoch
-    /// if nothing has, and after an error it may be called again.
+    /// timeout. Dead ranks are dropped; unreachable ones only by a strict majority. It ends the
+    /// epoch if nothing has, and after an error it may be called again.
     ///
     /// It waits for all work on the GPU, so first [abort](Self::abort) other buffers whose kernels
-    /// may be waiting there. Meanwhile no graph and no kernel of the caller's may use the buffer, and no
-    /// thread may be capturing a graph.
+    /// may be waiting there. Meanwhile no graph and no kernel of the caller's may use the buffer,
+    /// and no thread may be capturing a graph.
     ///
     /// - Collectives and MoE calls go on from the last that all ranks completed, which
     ///   [`completed`](Self::completed) then tells. MoE handles from before are refused.
@@ -142,8 +145,9 @@ impl<B: Backend> ElasticBuffer<B> {
     /// work on the GPU. It keeps what [`recover`](Self::recover) does.
     ///
     /// It is refused on all ranks, with nothing changed, if one has too little memory, the newcomer
-    /// does not fit or come, a message would be lost, or a dispatch or combine is between its halves.
-    /// If a rank is lost meanwhile, `recover` completes the change or undoes it, on all alike.
+    /// does not fit or come, a message would be lost, or a dispatch or combine is between its
+    /// halves. If a rank is lost meanwhile, `recover` completes the change or undoes it, on all
+    /// alike.
     pub fn change(&self, change: &Change) -> Result<Epoch> {
         self.here(self.seat.change(&change.0))
     }

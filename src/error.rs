@@ -14,8 +14,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// A cause, and the rank that found it.
 ///
 /// An error that ends a collective or the epoch is passed on to the other ranks unchanged,
-/// so [`rank`](Self::rank) need not be the caller's. Its serde form is for processes of one release,
-/// not for storing.
+/// so [`rank`](Self::rank) need not be the caller's. Its serde form is for processes of one
+/// release, not for storing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     rank: Option<usize>,

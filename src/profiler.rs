@@ -37,7 +37,8 @@ const WATCH_PERIOD: Duration = Duration::from_millis(20);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
-/// It is also a [`Layer`]: give a clone to a `tracing` subscriber, and its spans become annotations.
+/// It is also a [`Layer`]: give a clone to a `tracing` subscriber, and its spans become
+/// annotations.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Profiler {

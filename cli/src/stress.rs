@@ -35,7 +35,8 @@ pub struct Args {
     ranks: RankArgs,
     #[command(flatten)]
     place: PlaceArgs,
-    /// quick, standard, deepep-pp, all-reduce-matrix, deepseek-v3-decode, deepseek-v3-prefill, qwen3-moe, mixtral, or a JSON file [default: standard on a GPU, else quick]
+    /// quick, standard, deepep-pp, all-reduce-matrix, deepseek-v3-decode, deepseek-v3-prefill,
+    /// qwen3-moe, mixtral, or a JSON file [default: standard on a GPU, else quick]
     #[arg(long, value_name = "NAME|FILE", help_heading = HEADING)]
     profile: Option<String>,
     /// Run rounds with fresh seeds for this long, such as 8h

@@ -1,6 +1,7 @@
 //! `elastic_buffer._native`: the raw layer, for the Python package alone.
 //!
-//! It trusts the addresses that it is given. The package takes them from tensors that it has checked.
+//! It trusts the addresses that it is given. The package takes them from tensors that it has
+//! checked.
 
 mod arguments;
 mod buffer;

@@ -97,7 +97,8 @@ impl Settings {
     }
 
     fn apply<'g, B: Backend>(self, builder: Builder<'g, B>) -> PyResult<Builder<'g, B>> {
-        // SAFETY: PyTorch's graphs ask the same of every tensor, and the package's docs of the buffer.
+        // SAFETY: PyTorch's graphs ask the same of every tensor, and the package's docs of the
+        // buffer.
         let mut builder =
             unsafe { builder.allow_capture() }.collectives(self.collectives).heap(self.heap);
         if let Some((max_tensor_bytes, window, peers)) = self.pipeline {

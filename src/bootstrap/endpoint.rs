@@ -112,8 +112,8 @@ pub(super) struct Unreached {
 }
 
 impl Endpoint {
-    /// Tries each address once, beginning with number `first`, which it sets to the one that worked.
-    /// A listener gets `patience` to answer, while the caller wants to `go_on`.
+    /// Tries each address once, beginning with number `first`, which it sets to the one that
+    /// worked. A listener gets `patience` to answer, while the caller wants to `go_on`.
     pub fn dial(
         &self,
         hello: Hello,

@@ -43,7 +43,8 @@ enum Link {
 /// Ranks that have found each other: 1 to 64 processes or threads, on any number of hosts.
 ///
 /// A group can build any number of buffers, one at a time and in the same order on all ranks.
-/// They do not need it afterwards. Its buffers, and their errors, know ranks by their numbers in it.
+/// They do not need it afterwards. Its buffers, and their errors, know ranks by their numbers in
+/// it.
 pub struct Group {
     rank: usize,
     num_ranks: usize,

@@ -18,8 +18,8 @@ use crate::{DEFAULT_TIMEOUT, Error, Result, settings};
 
 const TOKEN: &str = "EBUF_TOKEN";
 
-/// Names a group that is yet to form, or a [newcomer](crate::ElasticBuffer::newcomer). One rank makes it, and the engine passes it to the others.
-/// Treat it as a secret: whoever has it can join.
+/// Names a group that is yet to form, or a [newcomer](crate::ElasticBuffer::newcomer). One rank
+/// makes it, and the engine passes it to the others. Treat it as a secret: whoever has it can join.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct UniqueId([u8; 128]);
 
@@ -179,7 +179,8 @@ impl Rendezvous {
         Self::new(rank, num_ranks, meeting)
     }
 
-    /// How long to wait for the others, now and in each [`Group::all_gather`]. The default is 100 s.
+    /// How long to wait for the others, now and in each [`Group::all_gather`]. The default is 100
+    /// s.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }

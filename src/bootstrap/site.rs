@@ -92,8 +92,8 @@ impl Site {
 
     /// Every place's site. This is collective.
     ///
-    /// Names and boot ids mislead in containers and sandboxes, so each rank looks for the first whose
-    /// abstract socket it can reach.
+    /// Names and boot ids mislead in containers and sandboxes, so each rank looks for the first
+    /// whose abstract socket it can reach.
     pub fn of_all(ranks: &impl Agree) -> Result<Vec<Self>> {
         let beacon = random::<16>().and_then(|nonce| {
             let name = format!("elastic-buffer/beacon/{}", hex::encode(nonce));

@@ -18,7 +18,8 @@ pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// It travels through a launcher's service or a caller's bootstrap; over our own sockets only masked.
+/// It travels through a launcher's service or a caller's bootstrap; over our own sockets only
+/// masked.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Token([u8; 32]);
 

@@ -25,7 +25,8 @@ pub(crate) const MAX_PAYLOAD: usize = 16 << 20;
 pub(crate) const MAX_DESCRIPTORS: usize = 8;
 const HEADER: usize = 6;
 const TICK: Duration = Duration::from_millis(50);
-/// A host that answers nothing for this long counts as gone. A stopped process's host still answers.
+/// A host that answers nothing for this long counts as gone. A stopped process's host still
+/// answers.
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,8 +99,8 @@ impl Connection {
         Ok(Self::new(socket))
     }
 
-    /// The same limit, or `least` if that is longer, while data is unanswered. That is only right if the peer always reads, since a
-    /// full window would count too.
+    /// The same limit, or `least` if that is longer, while data is unanswered. That is only right
+    /// if the peer always reads, since a full window would count too.
     pub fn expect_answers(&self, least: Duration) {
         let limit = SILENCE_LIMIT.max(least).as_millis().min(i32::MAX as u128);
         // A Unix socket refuses, and has no need.

@@ -140,8 +140,8 @@ pub(crate) trait Pages: Any + Send + Sync {
 
     fn import(&self, range: Range<usize>, descriptor: OwnedFd) -> Result<()>;
 
-    /// Unmaps the range, and on a GPU the rest of any mapping that reaches into it. No kernel may use
-    /// those.
+    /// Unmaps the range, and on a GPU the rest of any mapping that reaches into it. No kernel may
+    /// use those.
     fn release(&self, range: Range<usize>);
 
     /// Whether these are the addresses of a rank on another thread, which alone maps memory there.

@@ -68,7 +68,8 @@ impl Limits {
         Self { max_values, ..self }
     }
 
-    /// How deep dictionaries and lists nest, and likewise each object: 64 by default, and up to 256.
+    /// How deep dictionaries and lists nest, and likewise each object: 64 by default, and up to
+    /// 256.
     pub fn max_depth(self, max_depth: usize) -> Self {
         Self { max_depth, ..self }
     }

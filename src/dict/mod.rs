@@ -1,8 +1,8 @@
 //! Dictionaries of tensors and values, and serde objects: messages that describe themselves.
 //!
 //! They go to [pipeline](crate::Pipeline) peers, in order with the other messages there and in
-//! pieces of a slot; or to all ranks, through the collectives' workspace. The receiver needs to know
-//! nothing beforehand, so the host takes part, and they cannot be captured in a graph.
+//! pieces of a slot; or to all ranks, through the collectives' workspace. The receiver needs to
+//! know nothing beforehand, so the host takes part, and they cannot be captured in a graph.
 //!
 //! ```
 //! use elastic_buffer::dict::{Array, Dict};
@@ -74,8 +74,9 @@ impl<B> From<usize> for Source<'_, B> {
 }
 
 impl<B: Backend> ElasticBuffer<B> {
-    /// Sends a dictionary to a pipeline peer. Each device tensor goes as one or more messages, which
-    /// are held back while the window is full. So is the thread, past 127 KiB of unread host bytes.
+    /// Sends a dictionary to a pipeline peer. Each device tensor goes as one or more messages,
+    /// which are held back while the window is full. So is the thread, past 127 KiB of unread host
+    /// bytes.
     pub fn send_dict<'a>(
         &self,
         dict: &Dict<B>,
@@ -124,7 +125,8 @@ impl<B: Backend> ElasticBuffer<B> {
         self.here(self.start(Path::To(to), Some(dict), None, &call.into()))
     }
 
-    /// A [`recv_dict`](Self::recv_dict) that returns at once, as [`isend_dict`](Self::isend_dict) does.
+    /// A [`recv_dict`](Self::recv_dict) that returns at once, as [`isend_dict`](Self::isend_dict)
+    /// does.
     pub fn irecv_dict<'a, 'g>(
         &self,
         from: impl Into<Source<'g, B>>,

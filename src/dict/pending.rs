@@ -66,12 +66,14 @@ pub struct Pending<'g, B> {
 }
 
 impl<B: Backend> Pending<'_, B> {
-    /// Whether the transfer is over, well or not, so that [`wait`](Self::wait) waits for no peer of it.
+    /// Whether the transfer is over, well or not, so that [`wait`](Self::wait) waits for no peer of
+    /// it.
     pub fn is_done(&self) -> bool {
         lock(&self.desk.news).outcome.is_some()
     }
 
-    /// Waits, and gives the dictionary that was sent or received. Later calls give the same at once.
+    /// Waits, and gives the dictionary that was sent or received. Later calls give the same at
+    /// once.
     ///
     /// Its tensors are complete, for any stream. Gathered ones are so in the order of the stream
     /// that the receive was given.

@@ -47,7 +47,8 @@ pub(super) struct State {
     pub lines: Vec<Option<Line>>,
     /// By place: a line that can no longer be read.
     pub severed: Vec<Option<Line>>,
-    /// To ranks that have been evicted. Closing one could look like our death, so that is theirs to do.
+    /// To ranks that have been evicted. Closing one could look like our death, so that is theirs to
+    /// do.
     pub parting: Vec<Line>,
     /// From each rank, in order, with the view that each frame is for.
     pub mail: Vec<VecDeque<(View, Frame)>>,
@@ -95,7 +96,8 @@ impl State {
             term.status.get().stop.store(1, SeqCst);
             term.status.get().doorbell.ring();
             if tell_peers && !self.gone {
-                // First, so that a peer which is still setting this view up knows if it is installed.
+                // First, so that a peer which is still setting this view up knows if it is
+                // installed.
                 self.publish(false);
                 let payload = super::exchange::address(term.view, &wire::encode(&error));
                 let members = self.lines().filter(|(peer, _)| term.view.members.contains(*peer));

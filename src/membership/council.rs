@@ -124,7 +124,8 @@ impl Council {
         self.peers[peer].silence
     }
 
-    /// Time has passed. A long gap means that this rank was stopped, which is no fault of the peers.
+    /// Time has passed. A long gap means that this rank was stopped, which is no fault of the
+    /// peers.
     pub fn tick(&mut self, elapsed: Duration) {
         let counted = elapsed.min(self.limit / 4);
         for peer in self.roster.without(RankSet::of(self.rank)).iter() {

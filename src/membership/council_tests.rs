@@ -1,7 +1,7 @@
 //! The council on a simulated network, over seeded schedules of deaths, stops, cuts and changes.
 //!
-//! Links keep their order and lose nothing, as streams do, but may stand still for any time. A set-up
-//! is one word from each member to each, after which a rank installs the view.
+//! Links keep their order and lose nothing, as streams do, but may stand still for any time. A
+//! set-up is one word from each member to each, after which a rank installs the view.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;

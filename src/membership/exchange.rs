@@ -67,8 +67,8 @@ impl Membership {
         local
     }
 
-    /// The last word of a set-up. If it works on one rank, the epoch is installed; and then it works
-    /// on all that hear of this, whatever has gone wrong since.
+    /// The last word of a set-up. If it works on one rank, the epoch is installed; and then it
+    /// works on all that hear of this, whatever has gone wrong since.
     pub fn install(&self, call: &str) -> Result<()> {
         let outcome = self.together(call, Ok(()));
         let mut state = lock(&self.control.state);

@@ -127,8 +127,8 @@ impl Home {
     }
 
     /// Addresses for a rank's region, and their name. `name` is the one that its owner gave, or
-    /// `None` on the owner. Where callers may have the addresses, they are the same as before if the
-    /// size is.
+    /// `None` on the owner. Where callers may have the addresses, they are the same as before if
+    /// the size is.
     pub fn reserve(
         &self,
         rank: usize,
@@ -183,11 +183,11 @@ impl Home {
         lock(&self.kept).mapped_for = ranks;
     }
 
-    /// Frees what the next epoch allocates anew, and says whether the heap can keep its pages, which is
-    /// only while the same ranks have them. No kernel and no proxy may be running.
+    /// Frees what the next epoch allocates anew, and says whether the heap can keep its pages,
+    /// which is only while the same ranks have them. No kernel and no proxy may be running.
     ///
-    /// A rank that is no member keeps its heap mapped until it is replaced, and its named slots, since
-    /// a caller's kernel in a graph may still touch them.
+    /// A rank that is no member keeps its heap mapped until it is replaced, and its named slots,
+    /// since a caller's kernel in a graph may still touch them.
     pub fn vacate(&self, members: RankSet) -> bool {
         let has_named_slots = self.layout().demand.slots.named > 0;
         let mut kept = lock(&self.kept);

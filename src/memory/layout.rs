@@ -193,8 +193,8 @@ impl Layout {
         floor_power_of_two(shape.packet_region_bytes / num_ranks / 2)
     }
 
-    /// One of the two banks of a part of the packet region. With fewer ranks, each has a larger share
-    /// of a two-shot all-reduce.
+    /// One of the two banks of a part of the packet region. With fewer ranks, each has a larger
+    /// share of a two-shot all-reduce.
     pub fn packet_room_bytes(&self) -> usize {
         let shrinkage = self.demand.num_ranks.div_ceil(self.active.len().max(2));
         self.packet_bank_bytes() * shrinkage.next_power_of_two()

@@ -31,8 +31,8 @@ impl Ports {
         self.holders.extend(unheld.iter().take(self.count - self.holders.len()));
     }
 
-    /// A peer keeps its port, or gets back the one that it had. The others take those that are free,
-    /// in order.
+    /// A peer keeps its port, or gets back the one that it had. The others take those that are
+    /// free, in order.
     pub fn declare(&mut self, peers: &[usize]) -> Result<()> {
         let wanted = RankSet::from_iter(peers.iter().copied());
         if wanted.len() > self.count {

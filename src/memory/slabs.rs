@@ -46,8 +46,8 @@ impl Slabs {
         2 * self.batches
     }
 
-    /// It has a count for each slot, of which a rank's share of the experts, rounded up, gives more.
-    /// It ends in an index, with a word for each token.
+    /// It has a count for each slot, of which a rank's share of the experts, rounded up, gives
+    /// more. It ends in an index, with a word for each token.
     pub fn head_bytes(&self) -> usize {
         (MOE_HEAD_BYTES + 4 * (self.max_experts + MAX_RANKS + self.max_tokens))
             .next_multiple_of(LINE)

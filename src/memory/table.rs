@@ -108,8 +108,8 @@ impl Memory {
         }
     }
 
-    /// Writes the tables, and starts each channel at its count in `starts`. No rank may be running a
-    /// kernel.
+    /// Writes the tables, and starts each channel at its count in `starts`. No rank may be running
+    /// a kernel.
     pub fn initialise(&self, epoch: u64, slots: Slots, starts: &[u64]) -> Result<()> {
         let (home, layout) = (&self.home, self.layout());
         {

@@ -53,9 +53,9 @@ impl<B: Backend> ElasticBuffer<B> {
         self.here(self.engine()?.moe_plan(routing).map(|plan| plan.max_rows()))
     }
 
-    /// The part of a handle in which a [grouped](Routing::grouped) dispatch notes each token's rows.
-    /// It has top-k `i32` for each token that came here, by source rank and token: the row of that
-    /// choice, or a negative number if its expert is elsewhere or an earlier choice named it.
+    /// The part of a handle in which a [grouped](Routing::grouped) dispatch notes each token's
+    /// rows. It has top-k `i32` for each token that came here, by source rank and token: the row of
+    /// that choice, or a negative number if its expert is elsewhere or an earlier choice named it.
     pub fn moe_handle_rows(&self, routing: &Routing) -> Result<Range<usize>> {
         self.here(self.engine()?.moe_plan(routing).map(|plan| plan.rows_in_handle()))
     }
@@ -84,8 +84,9 @@ impl<B: Backend> ElasticBuffer<B> {
         )
     }
 
-    /// The first half of a [`dispatch`](Self::dispatch). It waits only until the peers have received
-    /// this batch's previous one. Once it has run on the stream, the input may be overwritten.
+    /// The first half of a [`dispatch`](Self::dispatch). It waits only until the peers have
+    /// received this batch's previous one. Once it has run on the stream, the input may be
+    /// overwritten.
     pub fn dispatch_send<'a>(
         &self,
         routing: &Routing,
@@ -126,10 +127,11 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// Sums each token's rows at its source, in f32. A rank first sums its own rows of the token,
-    /// in the order of the token's choices; the source adds those in rank order, and then the biases.
+    /// in the order of the token's choices; the source adds those in rank order, and then the
+    /// biases.
     ///
-    /// If the input rows are [symmetric](Self::alloc), not grouped and not weighted, peers read them
-    /// where they lie. All ranks must then give the same place, and none may split the call.
+    /// If the input rows are [symmetric](Self::alloc), not grouped and not weighted, peers read
+    /// them where they lie. All ranks must then give the same place, and none may split the call.
     pub fn combine<'a>(
         &self,
         routing: &Routing,

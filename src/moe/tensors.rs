@@ -77,8 +77,9 @@ impl<'a, B> DispatchIn<'a, B> {
         Self(self.0.with(Part::Weights, weights.erase()))
     }
 
-    /// An `i32` for each expert: its rank times [`experts_per_rank`](super::Routing::experts_per_rank)
-    /// plus its number there, or -1 to drop it. The kernel reads it, so it can change between replays.
+    /// An `i32` for each expert: its rank times
+    /// [`experts_per_rank`](super::Routing::experts_per_rank) plus its number there, or -1 to drop
+    /// it. The kernel reads it, so it can change between replays.
     pub fn placement(self, slots: &'a (impl Tensor<B> + ?Sized)) -> Self {
         Self(self.0.with(Part::Placement, slots.erase()))
     }
@@ -109,8 +110,8 @@ impl<'a, B> DispatchOut<'a, B> {
         Self(Tensors::new(rows.erase_mut(), hidden))
     }
 
-    /// Each row's top-k experts by their numbers on this rank, with -1 for those elsewhere; or in the
-    /// grouped layout, its one expert. All the rest of the tensor becomes -1.
+    /// Each row's top-k experts by their numbers on this rank, with -1 for those elsewhere; or in
+    /// the grouped layout, its one expert. All the rest of the tensor becomes -1.
     pub fn ids(self, ids: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
         Self(self.0.with(Part::Ids, ids.erase_mut()))
     }
@@ -204,7 +205,8 @@ impl<'a, B> CombineOut<'a, B> {
         )
     }
 
-    /// An `f32` for each token and choice: what its expert's rank [carried](CombineIn::carry), or 0.
+    /// An `f32` for each token and choice: what its expert's rank [carried](CombineIn::carry), or
+    /// 0.
     pub fn carried(self, weights: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
         Self(self.0.with(Part::Carried, weights.erase_mut()))
     }

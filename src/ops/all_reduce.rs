@@ -23,7 +23,8 @@ pub enum ReduceOp {
     Min = abi::MIN as isize,
     /// The greatest; NaN if any is NaN.
     Max = abi::MAX as isize,
-    /// The sum divided by the number of active ranks, before rounding. Integers truncate towards zero.
+    /// The sum divided by the number of active ranks, before rounding. Integers truncate towards
+    /// zero.
     Avg = abi::AVG as isize,
 }
 

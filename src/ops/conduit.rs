@@ -129,7 +129,8 @@ impl<'a> Conduit<'a> {
         error
     }
 
-    /// A piece through the queue. It is booked even if the call fails, since its kernel may have run.
+    /// A piece through the queue. It is booked even if the call fails, since its kernel may have
+    /// run.
     fn transfer(
         &self,
         send: Option<(Lent<'_>, usize)>,

@@ -272,7 +272,8 @@ impl Engine {
         self.turns(channel).saturating_sub(done)
     }
 
-    /// The last turn that has run, short of a receive of the wrong size and those skipped behind it.
+    /// The last turn that has run, short of a receive of the wrong size and those skipped behind
+    /// it.
     pub(super) fn effective_turn(&self, channel: usize) -> u64 {
         let progress = self.progress(channel);
         // Pairs with the kernels' `leave`, which comes after a halt.

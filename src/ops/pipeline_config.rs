@@ -98,9 +98,8 @@ impl Engine {
         self.memory.layout().lanes().map(lane).collect()
     }
 
-    /// Waits for queued calls, unless they would still leave a message or a receive unmatched between
-    /// two ranks that `matter`.
-    /// All ranks judge the same snapshots, and so decide alike.
+    /// Waits for queued calls, unless they would still leave a message or a receive unmatched
+    /// between two ranks that `matter`. All ranks judge the same snapshots, and so decide alike.
     pub fn await_empty_lanes(
         &self,
         call: &str,

@@ -55,7 +55,8 @@ impl<'a> Postbox<'a> {
         (first, (first..to).map(|position| unsafe { place(position).read() }).collect())
     }
 
-    /// On the writer, before the reader begins: the ring has `unread` from byte number `position` on.
+    /// On the writer, before the reader begins: the ring has `unread` from byte number `position`
+    /// on.
     pub fn restore(&self, position: u64, unread: &[u8]) -> Result<()> {
         COUNTS.into_iter().for_each(|offset| {
             self.page.atomic::<AtomicU64>(self.start + offset).store(position, Release)

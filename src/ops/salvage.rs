@@ -110,7 +110,8 @@ impl<'a> Delivery<'a> {
         layout.linked.iter().map(plan).collect()
     }
 
-    /// Each channel's first count. Collectives and MoE calls go on from the last that all completed.
+    /// Each channel's first count. Collectives and MoE calls go on from the last that all
+    /// completed.
     pub fn starts(
         all: &[Self],
         layout: &Layout,

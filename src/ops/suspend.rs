@@ -1,7 +1,8 @@
 //! Giving the memory back, and taking it again.
 //!
-//! The state and control regions stay, with every counter, so nothing else holds state once no message is
-//! under way. Meanwhile the `failed` word makes a kernel that a graph replays turn back at its gate.
+//! The state and control regions stay, with every counter, so nothing else holds state once no
+//! message is under way. Meanwhile the `failed` word makes a kernel that a graph replays turn back
+//! at its gate.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;

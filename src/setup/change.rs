@@ -183,8 +183,8 @@ impl Seat {
         }
     }
 
-    /// After an error that all ranks have: goes back to the terms that they had. A rank that has gone
-    /// meanwhile is the caller's to hear of, and to recover from.
+    /// After an error that all ranks have: goes back to the terms that they had. A rank that has
+    /// gone meanwhile is the caller's to hear of, and to recover from.
     fn undo(&self, past: &mut Past, wish: &Wish) -> Result<()> {
         let before = past.reported;
         let Some(&peer) = self.convene(past)?.lost.first() else { return Ok(()) };

@@ -223,9 +223,9 @@ fn sharers_of(offer: &Offer, offers: &ByRank<Offer>) -> RankSet {
         .collect()
 }
 
-/// A rank's default SM budget. All ranks' spinning kernels must fit on a shared GPU together. Where a
-/// split group's ranks share one, the other groups' are taken to do likewise, and so are those that
-/// may yet join.
+/// A rank's default SM budget. All ranks' spinning kernels must fit on a shared GPU together. Where
+/// a split group's ranks share one, the other groups' are taken to do likewise, and so are those
+/// that may yet join.
 fn share_of(offer: &Offer, offers: &ByRank<Offer>, terms: &Terms) -> usize {
     let (sharers, vacant) =
         (sharers_of(offer, offers).len(), terms.places.len() - offers.values().count());

@@ -67,8 +67,8 @@ pub(super) fn find_mapped(
     ))
 }
 
-/// Allocates the regions that come after the routes, and maps those of the mapped peers. The heap keeps
-/// its pages if it can on all ranks.
+/// Allocates the regions that come after the routes, and maps those of the mapped peers. The heap
+/// keeps its pages if it can on all ranks.
 pub(super) fn map_regions(
     memory: &mut Memory,
     membership: &Membership,

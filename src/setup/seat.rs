@@ -33,7 +33,8 @@ pub(crate) struct Facts {
 }
 
 pub(crate) struct Seat {
-    /// Between epochs, the error that ended the last. Dropped first, so that it delivers what is queued.
+    /// Between epochs, the error that ended the last. Dropped first, so that it delivers what is
+    /// queued.
     running: RwLock<Result<Arc<Running>>>,
     /// Held throughout a recovery or a change.
     pub(super) past: Mutex<Past>,

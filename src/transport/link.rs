@@ -14,7 +14,8 @@ use crate::memory::{Parts, StatusPage};
 use crate::sync::{Deadline, lock};
 use crate::{Error, ErrorKind};
 
-/// A link also breaks when its peer dies or fails, which the watcher reports better. It gets this long.
+/// A link also breaks when its peer dies or fails, which the watcher reports better. It gets this
+/// long.
 pub(super) const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
 
 pub(crate) enum Payload {
@@ -169,7 +170,8 @@ impl Board {
         self.queue().doorbell.ring();
     }
 
-    /// The link to a neighbour is of no more use. That ends the epoch, unless it was to be expected.
+    /// The link to a neighbour is of no more use. That ends the epoch, unless it was to be
+    /// expected.
     pub fn broken(&self, peer: usize, cause: impl ToString) {
         let deadline = Deadline::after(BENEFIT_OF_DOUBT);
         while !self.is_gone(peer) && !self.has_failed() && !self.shared.closed.load(Relaxed) {

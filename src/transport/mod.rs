@@ -27,8 +27,8 @@ pub(crate) use shared::SharedOutlet;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Transport {
-    /// Within a host [`Route::Mapped`], or else [`Route::Proxy`]. Between hosts [`Route::Verbs`], or
-    /// else [`Route::Tcp`]. A fallback is logged with its reason.
+    /// Within a host [`Route::Mapped`], or else [`Route::Proxy`]. Between hosts [`Route::Verbs`],
+    /// or else [`Route::Tcp`]. A fallback is logged with its reason.
     #[default]
     Auto,
     /// The same, but mapping no peer.

@@ -234,7 +234,8 @@ impl Sender {
         }
     }
 
-    /// What a departed rank would have got is dropped. Kernels that need its answer see that it left.
+    /// What a departed rank would have got is dropped. Kernels that need its answer see that it
+    /// left.
     fn post(&mut self, parcel: Parcel) {
         let Frame { kind, source, target, .. } = parcel.frame;
         let (target, is_ours) = (usize::from(target), usize::from(source) == self.board.rank);

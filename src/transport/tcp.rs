@@ -1,5 +1,5 @@
-//! Links over TCP. Payloads go from staging to the socket, and large ones from there to their inbox,
-//! with no copy of ours.
+//! Links over TCP. Payloads go from staging to the socket, and large ones from there to their
+//! inbox, with no copy of ours.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;

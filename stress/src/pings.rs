@@ -65,8 +65,8 @@ pub(crate) struct Pinger<'a, R: Rig> {
 }
 
 impl<'a, R: Rig> Pinger<'a, R> {
-    /// This is collective, and each of `peers` must name this rank too. The buffer has a `window` of
-    /// messages of at least `bytes`.
+    /// This is collective, and each of `peers` must name this rank too. The buffer has a `window`
+    /// of messages of at least `bytes`.
     pub fn new(
         rig: &'a R,
         group: &Group,

@@ -112,7 +112,8 @@ pub(crate) struct Report {
     pub errors: Vec<String>,
     pub repeat: Option<String>,
     pub recoveries: Vec<Recovery>,
-    /// Of `chaos`: how many of each kind, and its last rank's use of resources, at first and at last.
+    /// Of `chaos`: how many of each kind, and its last rank's use of resources, at first and at
+    /// last.
     pub faults: BTreeMap<String, u64>,
     pub usage: Option<[Usage; 2]>,
     pub ranks: Topology,

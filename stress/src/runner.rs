@@ -239,7 +239,8 @@ impl Stress {
         Ok(())
     }
 
-    /// Kills or stalls the rank that `--inject` names, unless `chaos` is to, while the others wait for it.
+    /// Kills or stalls the rank that `--inject` names, unless `chaos` is to, while the others wait
+    /// for it.
     fn strike<R: Rig>(&self, session: &Session<'_, R>) -> Result<()> {
         let victim =
             self.inject.and_then(Inject::victim).filter(|_| !self.suites.contains(&Suite::Chaos));

@@ -97,7 +97,8 @@ fn delay_for_windows(messages: &mut [Message], window: usize) {
     }
 }
 
-/// A rank's part, in order of time, with sleeps that make the whole schedule `num_sleep_cycles` long.
+/// A rank's part, in order of time, with sleeps that make the whole schedule `num_sleep_cycles`
+/// long.
 pub(crate) fn steps(messages: &[Message], profile: &Profile, rank: usize, seed: u64) -> Vec<Step> {
     let rng = &mut rng(seed, "steps", rank as u64);
     let span = messages.iter().map(|message| message.recv_time).max().unwrap_or(1);

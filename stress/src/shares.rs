@@ -126,7 +126,8 @@ impl Case {
         whole.chunks(bytes(&self.sizes).max(1)).flat_map(|row| &row[run.clone()]).copied().collect()
     }
 
-    /// The input comes first, then the output if it is another tensor, then a residual and a weight.
+    /// The input comes first, then the output if it is another tensor, then a residual and a
+    /// weight.
     pub fn solve(&self, seed: u64, rank: usize, num_ranks: usize) -> Contents {
         let Self { dtype, op, .. } = *self;
         let len = self.outer * self.sizes.iter().sum::<usize>() * self.inner;

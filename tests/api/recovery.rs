@@ -27,7 +27,8 @@ on_both_back_ends!(
     a_recording_goes_on_through_a_recovery,
 );
 
-/// The victims drop their buffers, and the others find that out and recover. Earlier victims call it too.
+/// The victims drop their buffers, and the others find that out and recover. Earlier victims call
+/// it too.
 pub fn lose<B: Target>(
     r: &Rank<B>,
     buffer: impl Into<Option<ElasticBuffer<B>>>,

@@ -55,7 +55,8 @@ pub fn active<B: Target>(buffer: &ElasticBuffer<B>) -> Vec<usize> {
     buffer.ranks().into_keys().collect()
 }
 
-/// Small integers, whose sums are exact in any order. They are multiples of 60, so averages are too.
+/// Small integers, whose sums are exact in any order. They are multiples of 60, so averages are
+/// too.
 fn value(rank: usize, index: usize) -> f32 {
     (60 * ((index * 7 + rank * 13) % 101)) as f32
 }

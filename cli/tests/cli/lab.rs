@@ -17,7 +17,8 @@ struct Lab {
 }
 
 impl Lab {
-    /// Runs `shell` on each host. In it, `job NAME PORT WORDS...` runs a rank of ebuf with a report.
+    /// Runs `shell` on each host. In it, `job NAME PORT WORDS...` runs a rank of ebuf with a
+    /// report.
     fn run(options: &str, shell: &str) -> Self {
         // The emulators of one lab fill a small machine.
         static ALONE: Mutex<()> = Mutex::new(());

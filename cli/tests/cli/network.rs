@@ -106,7 +106,8 @@ fn by_hand_without_a_token_says_so() {
     assert!(!run(ebuf(&words).env("EBUF_TOKEN", "secret"), 0).contains("unauthenticated"));
 }
 
-/// Runs a shell's command on the first of two hosts. `$0` is ebuf, and `$@` the words of a brief run.
+/// Runs a shell's command on the first of two hosts. `$0` is ebuf, and `$@` the words of a brief
+/// run.
 fn on_two_hosts(shell: &str) -> Command {
     let mut lab = script("netns-lab", "timeout 300 sh -c");
     lab.args([shell, EBUF]).args(BRIEF.split(' '));

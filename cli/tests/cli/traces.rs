@@ -109,7 +109,8 @@ fn a_clock_that_is_off_is_brought_back() {
 #[test]
 fn a_summary_has_exact_figures_and_names_the_rank_waited_for() {
     let folder = tempfile::tempdir().unwrap();
-    // A hundred of 1 to 100 us, half of each spent waiting: for rank 2, but for rank 1 in the first.
+    // A hundred of 1 to 100 us, half of each spent waiting: for rank 2, but for rank 1 in the
+    // first.
     let op = |i: u64| {
         let args = json!({"Bytes": 101_000, "Seq": i, "Wait ns": 500 * i, "Finished": true, "Waited for": 2 - u64::from(i == 1)});
         json!({"ph": "X", "cat": "ebuf_op", "name": "all_reduce", "pid": 0, "tid": 1, "ts": 1000 * i, "dur": i, "args": args})

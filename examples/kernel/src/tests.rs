@@ -64,7 +64,8 @@ fn misuse_is_an_error_on_all_ranks<B: Launch>(backend: fn() -> B) {
         backend,
         |builder| builder,
         |buffer, arguments| {
-            // SAFETY: a context begins with the version of its layout, and the stream is the default.
+            // SAFETY: a context begins with the version of its layout, and the stream is the
+            // default.
             let (mut version, stream) = unsafe {
                 (
                     RawTensor::new(arguments.0.cast_mut(), 1, DType::U64),

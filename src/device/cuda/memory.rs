@@ -133,8 +133,8 @@ impl GpuPages {
         let _current = Current::enter(&self.context).ok()?;
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
         let (mut number, start): (c_int, _) = (-1, self.address + range.start as u64);
-        // SAFETY: the range is mapped, and of whole pages. The driver writes one new descriptor, which
-        // is then ours.
+        // SAFETY: the range is mapped, and of whole pages. The driver writes one new descriptor,
+        // which is then ours.
         unsafe {
             sys::cuMemGetHandleForAddressRange(
                 (&raw mut number).cast(),
@@ -160,7 +160,8 @@ impl Pages for GpuPages {
         if !self.supports(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) {
             return Err(Error::unsupported("this GPU has no GPUDirect RDMA"));
         }
-        // Otherwise a running kernel may not see what has arrived, until the host has made a CUDA call.
+        // Otherwise a running kernel may not see what has arrived, until the host has made a CUDA
+        // call.
         if !self.supports(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) {
             return Err(Error::unsupported("this GPU does not order a NIC's writes"));
         }

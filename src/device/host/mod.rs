@@ -27,7 +27,8 @@ use crate::{Element, Error, ErrorKind, Result};
 /// The back end for machines without a GPU. It runs the same kernel source in shared memory.
 ///
 /// Every call does its work before it returns. Ranks that are threads and were built from clones
-/// of one `Host` share their mappings, so there a replaced rank's symmetric tensors have new addresses.
+/// of one `Host` share their mappings, so there a replaced rank's symmetric tensors have new
+/// addresses.
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     /// By name.

@@ -208,7 +208,8 @@ impl Engine {
             for (kernel, teams, one_block) in kernels.into_iter().flatten() {
                 let call = if one_block { Admitted { num_sms: 1, ..call } } else { call };
                 // Even after a failure, since the receive half then clears the counts and the ids.
-                // SAFETY: all MoE kernels take these arguments, and the half has checked its tensors.
+                // SAFETY: all MoE kernels take these arguments, and the half has checked its
+                // tensors.
                 outcome = outcome.and(unsafe { self.launch(kernel, &args, teams.max(1), call) });
             }
         }

@@ -55,7 +55,8 @@ impl Routing {
         Self { experts_per_rank: Some(count), ..self }
     }
 
-    /// Which of the buffer's [batches](crate::Moe::batches) to use; by default 0. A handle works on any.
+    /// Which of the buffer's [batches](crate::Moe::batches) to use; by default 0. A handle works on
+    /// any.
     pub fn batch(self, batch: usize) -> Self {
         Self { batch, ..self }
     }

@@ -1,4 +1,5 @@
-//! The collectives that cut a tensor into a share for each rank. `cuda/shares/cut.cuh` has the terms.
+//! The collectives that cut a tensor into a share for each rank. `cuda/shares/cut.cuh` has the
+//! terms.
 
 mod along;
 
@@ -201,15 +202,16 @@ impl Engine {
         Ok(request)
     }
 
-    /// The bytes of a slice, of which the kernel uses no more than a cell if it goes through them; and
-    /// how many the largest share that this rank knows of has.
+    /// The bytes of a slice, of which the kernel uses no more than a cell if it goes through them;
+    /// and how many the largest share that this rank knows of has.
     fn slices(&self, request: &Request<'_>, method: Method) -> (usize, usize) {
         let (demand, bytes) = (&self.memory.layout().demand, request.most_bytes());
         let slice = match request.what.operation {
             // The ranks do not know each other's sizes yet.
             Operation::AllToAll if request.cut.uneven => demand.shape.max_cell_bytes,
             _ if method.is_direct() => {
-                // Eight ranks' rows of an all-reduce keep a team busy, and so do as many bytes here.
+                // Eight ranks' rows of an all-reduce keep a team busy, and so do as many bytes
+                // here.
                 let most = demand.shape.direct_row_bytes * (8 / self.num_ranks()).clamp(2, 4);
                 bytes
                     .div_ceil(demand.shape.target_tiles)

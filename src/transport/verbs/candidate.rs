@@ -83,7 +83,8 @@ impl Candidate {
             .map_err(|error| self.blame(format_args!("cannot {error}")))
     }
 
-    /// On a pair that is connected to itself: copies bytes from staging to an inbox, and reads one back.
+    /// On a pair that is connected to itself: copies bytes from staging to an inbox, and reads one
+    /// back.
     pub fn send_echo(
         &self,
         data: &Exposed,

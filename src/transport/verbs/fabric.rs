@@ -188,7 +188,8 @@ impl Fabric {
         self.rails.iter().flatten().flatten()
     }
 
-    /// Whether each of our NICs is under the GPU's PCIe root. Elsewhere peer-to-peer reads are slow.
+    /// Whether each of our NICs is under the GPU's PCIe root. Elsewhere peer-to-peer reads are
+    /// slow.
     pub fn is_near_gpu(&self) -> bool {
         self.all_rails().all(|rail| rail.ports[0].distance < ANOTHER_ROOT)
     }

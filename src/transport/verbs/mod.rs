@@ -1,8 +1,8 @@
 //! Links over RDMA verbs.
 //!
-//! A link has one to four *rails*: reliable connections on different ports. Payloads are RDMA writes
-//! from staging into the peer's inbox. Their frames follow as messages on the first rail, and the
-//! peer's receiver stores the signals.
+//! A link has one to four *rails*: reliable connections on different ports. Payloads are RDMA
+//! writes from staging into the peer's inbox. Their frames follow as messages on the first rail,
+//! and the peer's receiver stores the signals.
 
 mod adapter;
 mod bridge;

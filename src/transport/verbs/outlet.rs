@@ -160,7 +160,8 @@ pub(super) struct VerbsOutlet {
     rails: Vec<Rail>,
     /// Our parts at the peer, at its own addresses.
     theirs: Parts,
-    /// Parcels whose payloads have yet to be written, their staged bytes, and those done of the first.
+    /// Parcels whose payloads have yet to be written, their staged bytes, and those done of the
+    /// first.
     waiting: VecDeque<Parcel>,
     waiting_bytes: u64,
     written: u64,
@@ -286,7 +287,8 @@ impl VerbsOutlet {
                 self.credits.owed.swap(0, Acquire),
             );
             if bytes > 0 {
-                // SAFETY: the slot is ours, the adapter keeps it mapped, and its last use has completed.
+                // SAFETY: the slot is ours, the adapter keeps it mapped, and its last use has
+                // completed.
                 let room = unsafe {
                     std::slice::from_raw_parts_mut(
                         std::ptr::with_exposed_provenance_mut(address as usize),

@@ -35,8 +35,8 @@ impl<R: Rig> Lab<'_, R> {
         Ok(self.time(run, self.capture(run)?.as_ref())?[0])
     }
 
-    /// A peer sums in an order of its own, so it is checked on exact sums. `data` has the inputs and
-    /// the results: random ones, which are loaded, and those.
+    /// A peer sums in an order of its own, so it is checked on exact sums. `data` has the inputs
+    /// and the results: random ones, which are loaded, and those.
     pub(super) fn time_peers_sums(
         &self,
         run: Run<'_>,

@@ -46,7 +46,8 @@ pub(super) struct Note {
 }
 
 impl Story {
-    /// The story after a meeting. A rank that missed the end of the last one has been counted there.
+    /// The story after a meeting. A rank that missed the end of the last one has been counted
+    /// there.
     pub fn after(notes: &BTreeMap<usize, Note>) -> Self {
         let latest = notes.values().map(|note| &note.story).max_by_key(|story| story.version);
         let mut story = latest.cloned().unwrap_or_default();

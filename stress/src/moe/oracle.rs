@@ -1,4 +1,5 @@
-//! A case's inputs and right answers for one rank, in plain Rust that shares nothing with the kernels.
+//! A case's inputs and right answers for one rank, in plain Rust that shares nothing with the
+//! kernels.
 //!
 //! Every row is a window of a small pool, chosen by whose row it is. So a rank knows the others'
 //! rows without holding them, and a misplaced row is a wrong one.
@@ -413,8 +414,8 @@ impl<'a> Oracle<'a> {
 }
 
 impl Case {
-    /// First halves every rank's tokens until no rank gets more rows than the limits allow. Combine is
-    /// solved only if the hosts are given.
+    /// First halves every rank's tokens until no rank gets more rows than the limits allow. Combine
+    /// is solved only if the hosts are given.
     pub fn solve(&mut self, rank: usize, hosts: Option<&Vec<Vec<usize>>>) -> Solution {
         loop {
             let oracle = Oracle::new(self);

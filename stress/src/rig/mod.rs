@@ -78,7 +78,8 @@ impl Verdict {
         self.0[1]
     }
 
-    /// The id of the first check that failed, and its first wrong offset. A guard's is outside the span.
+    /// The id of the first check that failed, and its first wrong offset. A guard's is outside the
+    /// span.
     pub fn first_wrong(self) -> Option<(usize, i64)> {
         let (id, offset) = (self.0[2] >> OFFSET_BITS, self.0[2] & ((1 << OFFSET_BITS) - 1));
         (self.bytes_wrong() > 0).then_some((id as usize, offset as i64 - GUARD as i64))

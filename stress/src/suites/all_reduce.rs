@@ -98,7 +98,8 @@ impl<R: Rig> Suite<'_, R> {
             &mut rng(problem.seed, "own", self.session.rank() as u64),
         );
         let mut cases = Vec::new();
-        // The oracle sums in rank order, so sums by host get only values for which order is nothing.
+        // The oracle sums in rank order, so sums by host get only values for which order is
+        // nothing.
         let is_checkable = |&&algorithm: &&Algorithm| {
             algorithm != Algorithm::Auto
                 || !self.session.topology.sums_by_host()
@@ -159,7 +160,8 @@ impl<R: Rig> Suite<'_, R> {
         own: &mut Rng,
     ) -> Case {
         let room = tensor_bytes(self.session.profile);
-        // The slowest rank sets the pace, so at any number of ranks many cases must have no slow one.
+        // The slowest rank sets the pace, so at any number of ranks many cases must have no slow
+        // one.
         let n = self.session.num_ranks() as u32;
         let tensors = |memory: Span, rng: &mut Rng, one_in: u32| {
             [0, 1, 2].map(|index| {

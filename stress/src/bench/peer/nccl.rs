@@ -163,7 +163,8 @@ impl Peer for Nccl {
         type Alloc = unsafe extern "C" fn(*mut Handle, usize) -> c_int;
         type Register = unsafe extern "C" fn(Handle, Handle, usize, *mut Handle, c_int) -> c_int;
         let (library, mut memory, mut window) = (&self.library, null_mut(), null_mut());
-        // SAFETY: the signatures are those of the header. The memory is freed when `self` is dropped.
+        // SAFETY: the signatures are those of the header. The memory is freed when `self` is
+        // dropped.
         unsafe {
             let Ok(register) = library.get::<Register>("ncclCommWindowRegister") else {
                 return Ok(None); // before 2.27
@@ -226,7 +227,8 @@ impl Peer for Nccl {
 impl Drop for Nccl {
     fn drop(&mut self) {
         let release = |name, handle: Handle| {
-            // SAFETY: both take one handle, which is ours and no longer used. An abort needs no peer.
+            // SAFETY: both take one handle, which is ours and no longer used. An abort needs no
+            // peer.
             let _ = unsafe { self.library.get::<Release>(name).map(|release| release(handle)) };
         };
         if !self.communicator.is_null() {
