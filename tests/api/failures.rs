@@ -1,8 +1,12 @@
+//! What a rank is told when a call fails, and how soon.
+
 use std::time::{Duration, Instant};
 
 use elastic_buffer::*;
 
 use crate::harness::*;
+use crate::recovery::lose;
+use crate::workload::Wiring;
 
 on_both_back_ends!(
     a_peer_that_never_calls_is_named,
@@ -11,6 +15,8 @@ on_both_back_ends!(
     abort_ends_the_waits_of_two_buffers,
     host_calls_time_out_too,
     a_refusal_from_above_ends_the_epoch_once,
+    a_timeout_follows_the_chain_of_waits,
+    the_history_tells_which_calls_finished,
 );
 
 const LIMIT: Duration = Duration::from_millis(200);
@@ -157,5 +163,40 @@ fn a_refusal_from_above_ends_the_epoch_once<B: Target>() {
         assert_eq!(buffer.status(), Err(error));
         buffer.recover().unwrap();
         buffer.barrier_blocking(r.call()).unwrap();
+    });
+}
+
+fn a_timeout_follows_the_chain_of_waits<B: Target>() {
+    job::<B, _>(4, |r| {
+        let buffer = Wiring::Mapped.found(r);
+        buffer.barrier_blocking(r.call()).unwrap();
+        let tensor = r.tensor(&[0]);
+        r.meet();
+        buffer.set_timeout(Duration::from_millis(if r.rank == 0 { 1500 } else { 3000 }));
+        if r.rank < 3 {
+            let error = r.finish(&buffer, buffer.pp_recv(tensor, r.next(), r.call()));
+            let error = assert_kind!(error, Timeout { peer: 1, root: 3, .. }).to_string();
+            let end = "rank 2 is waiting for rank 3 in pp_recv number 0; rank 3 is in no wait, after 1 collectives";
+            assert!(error.ends_with(end), "{error}");
+        }
+        r.meet();
+    });
+}
+
+fn the_history_tells_which_calls_finished<B: Target>() {
+    job::<B, _>(2, |r| {
+        let buffer = Wiring::Mapped.found(r);
+        (0..300).try_for_each(|_| buffer.barrier(r.call())).unwrap();
+        let Some((buffer, _)) = lose(r, buffer, &[1]) else { return };
+        let history = buffer.history();
+        let last =
+            Vec::from_iter(history[253..].iter().map(|call| (call.name, call.epoch, call.state)));
+        // The last is the new epoch's own.
+        let states =
+            [(0, CallState::Finished), (0, CallState::Unfinished), (1, CallState::Finished)];
+        assert_eq!(last, states.map(|(epoch, state)| ("barrier", epoch, state)));
+        assert!(
+            history[254].to_string().ends_with("in epoch 0: barrier (collectives): Unfinished")
+        );
     });
 }

@@ -20,8 +20,6 @@ on_both_back_ends!(
     a_piece_of_the_wrong_size_does_not_count_as_received,
     absent_experts_are_reported_and_old_handles_refused,
     calls_and_graphs_that_name_an_inactive_rank_say_so,
-    a_timeout_follows_the_chain_of_waits,
-    the_history_tells_which_calls_finished,
     a_suspended_buffer_recovers,
     abort_ends_a_recovery,
     a_recording_goes_on_through_a_recovery,
@@ -348,41 +346,6 @@ fn calls_and_graphs_that_name_an_inactive_rank_say_so<B: Target>() {
             assert_kind!(buffer.synchronize(r.call()), Inactive { peer: 1, .. });
             buffer.recover().unwrap();
         }
-    });
-}
-
-fn a_timeout_follows_the_chain_of_waits<B: Target>() {
-    job::<B, _>(4, |r| {
-        let buffer = Wiring::Mapped.found(r);
-        buffer.barrier_blocking(r.call()).unwrap();
-        let tensor = r.tensor(&[0]);
-        r.meet();
-        buffer.set_timeout(Duration::from_millis(if r.rank == 0 { 1500 } else { 3000 }));
-        if r.rank < 3 {
-            let error = r.finish(&buffer, buffer.pp_recv(tensor, r.next(), r.call()));
-            let error = assert_kind!(error, Timeout { peer: 1, root: 3, .. }).to_string();
-            let end = "rank 2 is waiting for rank 3 in pp_recv number 0; rank 3 is in no wait, after 1 collectives";
-            assert!(error.ends_with(end), "{error}");
-        }
-        r.meet();
-    });
-}
-
-fn the_history_tells_which_calls_finished<B: Target>() {
-    job::<B, _>(2, |r| {
-        let buffer = Wiring::Mapped.found(r);
-        (0..300).try_for_each(|_| buffer.barrier(r.call())).unwrap();
-        let Some((buffer, _)) = lose(r, buffer, &[1]) else { return };
-        let history = buffer.history();
-        let last =
-            Vec::from_iter(history[253..].iter().map(|call| (call.name, call.epoch, call.state)));
-        // The last is the new epoch's own.
-        let states =
-            [(0, CallState::Finished), (0, CallState::Unfinished), (1, CallState::Finished)];
-        assert_eq!(last, states.map(|(epoch, state)| ("barrier", epoch, state)));
-        assert!(
-            history[254].to_string().ends_with("in epoch 0: barrier (collectives): Unfinished")
-        );
     });
 }
 
