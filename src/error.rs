@@ -356,6 +356,16 @@ pub enum ErrorKind {
     #[error("the buffer was aborted")]
     Aborted,
 
+    /// The buffer has been [closed](crate::ElasticBuffer::close).
+    #[error("the buffer is closed")]
+    Closed,
+
+    /// The call was made in a forked child, on something that its parent had made.
+    #[error(
+        "this process is a fork of the one that made this group or buffer, and cannot use it: make a new one here"
+    )]
+    Forked,
+
     /// The operating system, the driver or the caller's bootstrap reported an error.
     #[error("cannot {action}: {cause}")]
     #[non_exhaustive]
