@@ -1,6 +1,7 @@
 //! The two back ends: memory, streams and launches. Arguments are checked above this layer.
 
 mod block;
+mod cgroup;
 mod cuda;
 mod host;
 mod kernel;

@@ -127,20 +127,14 @@ impl Drop for SharedMemory {
     }
 }
 
-/// What the machine, and the container if there is one, can still give.
+/// What the machine and this process's control groups can still give.
 fn available_bytes() -> Option<usize> {
-    let field = |path: &str, key: &str| -> Option<usize> {
-        let text = std::fs::read_to_string(path).ok()?;
-        let line = text.lines().find_map(|line| line.strip_prefix(key))?;
-        line.split_whitespace().next()?.parse().ok()
+    let machine = || {
+        let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+        let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+        Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
     };
-    let machine = field("/proc/meminfo", "MemAvailable:")? * 1024;
-    let container = || {
-        let used = |key| field("/sys/fs/cgroup/memory.stat", key);
-        let limit = field("/sys/fs/cgroup/memory.max", "")?;
-        Some(limit.saturating_sub(used("anon ")? + used("shmem ")?))
-    };
-    Some(container().map_or(machine, |container| container.min(machine)))
+    machine().into_iter().chain(super::cgroup::available_bytes()).min()?.try_into().ok()
 }
 
 /// The same protocol as `ring` and `Pacer` in the kernels' `host/team.h`.
