@@ -186,6 +186,11 @@ impl Rendezvous {
         Self { timeout, ..self }
     }
 
+    /// How many ranks the group will have.
+    pub fn num_ranks(&self) -> usize {
+        self.num_ranks
+    }
+
     /// Waits for all ranks.
     pub fn join(self) -> Result<Group> {
         let Self { rank, num_ranks, local_rank, .. } = self;
