@@ -339,6 +339,7 @@ impl<'g, B: Backend> Builder<'g, B> {
         let Self { transport, reduction, silence_limit, first_count, .. } = *self;
         let num_groups = group.job_size.div_ceil(founders);
         Ok(Terms {
+            id: crate::bootstrap::random()?,
             charter: Charter {
                 demand,
                 transport,

@@ -78,8 +78,8 @@ impl Profiler {
         path: impl Into<PathBuf>,
     ) -> Result<Recording> {
         let start = || {
-            let probe =
-                Probe::start(&buffer.seat.home, buffer.seat.control(), &buffer.seat.journal)?;
+            let seat = &buffer.seat;
+            let probe = Probe::start(seat.id, &seat.home, seat.control(), &seat.journal)?;
             let cupti = probe.gpu().filter(|_| self.cupti).map(Cupti::start);
             let first_annotation = self.annotations.listen();
             let recorder = Recorder {

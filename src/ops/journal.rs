@@ -71,7 +71,7 @@ impl Entry {
 pub(crate) struct Journal {
     tokens: AtomicU64,
     /// The profiler's.
-    pub(super) log: CallLog,
+    pub log: CallLog,
     recent: Mutex<VecDeque<Entry>>,
 }
 

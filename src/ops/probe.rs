@@ -35,6 +35,8 @@ pub(crate) struct Probe {
     home: Arc<Home>,
     control: Arc<Control>,
     journal: Arc<Journal>,
+    buffer_id: [u8; 16],
+    first_epoch: u64,
     began: u64,
     first: Moment,
     /// The operations that each channel had completed.
@@ -42,7 +44,12 @@ pub(crate) struct Probe {
 }
 
 impl Probe {
-    pub fn start(home: &Arc<Home>, control: &Arc<Control>, journal: &Arc<Journal>) -> Result<Self> {
+    pub fn start(
+        buffer_id: [u8; 16],
+        home: &Arc<Home>,
+        control: &Arc<Control>,
+        journal: &Arc<Journal>,
+    ) -> Result<Self> {
         let layout = home.layout().clone();
         let (depth, channels) = (layout.num_records(), layout.num_channels());
         if depth < 2 {
@@ -58,6 +65,8 @@ impl Probe {
             home: home.clone(),
             control: control.clone(),
             journal: journal.clone(),
+            buffer_id,
+            first_epoch: control.installed().epoch,
             began: now_ns(),
             first: Moment::default(),
             completed: Vec::new(),
@@ -113,6 +122,8 @@ impl Probe {
         let ordinal = self.gpu().unwrap_or(0);
         Timeline {
             span: self.began..self.began,
+            buffer_id: self.buffer_id,
+            first_epoch: self.first_epoch,
             rank: self.home.rank,
             num_ranks: layout.demand.num_ranks,
             backend: if self.gpu().is_some() { "cuda" } else { "host" },
@@ -130,6 +141,7 @@ impl Probe {
             timeline.notes.push(format!("the device's records are missing: {error}"));
         }
         timeline.launches = self.journal.log.snapshot();
+        timeline.later_epochs = self.journal.log.epochs();
         timeline.error = self.failure().map(|error| error.to_string());
         timeline.span.end = now_ns();
         timeline

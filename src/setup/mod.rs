@@ -62,7 +62,8 @@ pub(crate) fn found(
         (&terms.charter, home.device.description(), terms.places[rank].ports.wanted)
     });
     offer::compare_founders(group, ours)?;
-    let (home, terms, (status, status_file)) = prepared?;
+    let (home, mut terms, (status, status_file)) = prepared?;
+    terms.id = group.agree(Ok(terms.id))?[0];
 
     let links = mesh::connect(&group.directory, group, members, Sockets::Nearest)?;
     let mut sites = group.directory.sites.clone();

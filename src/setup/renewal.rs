@@ -187,6 +187,7 @@ impl Seat {
         wish: Result<Option<Terms>>,
     ) -> Result<Epoch> {
         let view = membership.view();
+        self.journal.log.begin_epoch(view.epoch);
         let built = self.prepare(past, &membership, wish).and_then(
             |Prepared { terms, tallies, heritage, keeps_heap }| {
                 let cargo =

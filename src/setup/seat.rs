@@ -39,6 +39,8 @@ pub(crate) struct Seat {
     /// Held throughout a recovery or a change.
     pub(super) past: Mutex<Past>,
     watcher: Watcher,
+    /// Tells this buffer from all others, and is the same on all its ranks.
+    pub id: [u8; 16],
     pub home: Arc<Home>,
     pub journal: Arc<Journal>,
     pub(super) preferences: Mutex<Preferences>,
@@ -62,6 +64,7 @@ impl Seat {
             explain: EXPLAIN,
         };
         Ok(Self {
+            id: past.terms.id,
             running: RwLock::new(Err(ErrorKind::EpochEnded.into())),
             past: Mutex::new(past),
             watcher: Watcher::start(Control::new(office, view, connections))?,

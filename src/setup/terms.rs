@@ -40,6 +40,8 @@ pub(crate) struct Place {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Terms {
+    /// Random, and the same on all ranks once the founders have met. It is no secret.
+    pub id: [u8; 16],
     pub charter: Charter,
     /// `None` until the founders have settled their routes.
     pub habits: Option<Habits>,

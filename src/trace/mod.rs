@@ -57,11 +57,13 @@ pub(crate) struct Launch {
     pub stream: Option<u64>,
 }
 
-/// A buffer's launches, while a profiler is on.
+/// A buffer's launches and epochs, while a profiler is on.
 #[derive(Default)]
 pub(crate) struct CallLog {
     on: AtomicBool,
     launches: Mutex<Latest<Launch>>,
+    /// When each epoch began, and its number.
+    epochs: Mutex<Vec<(u64, u64)>>,
 }
 
 impl CallLog {
@@ -76,12 +78,24 @@ impl CallLog {
             return false;
         }
         *launches = Latest::new(capacity);
+        lock(&self.epochs).clear();
         self.on.store(true, Relaxed);
         true
     }
 
     pub fn push(&self, launch: Launch) {
         lock(&self.launches).push(launch);
+    }
+
+    /// Call it after the last kernel of the old epoch, and before the first of the new.
+    pub fn begin_epoch(&self, number: u64) {
+        if self.is_on() {
+            lock(&self.epochs).push((now_ns(), number));
+        }
+    }
+
+    pub fn epochs(&self) -> Vec<(u64, u64)> {
+        lock(&self.epochs).clone()
     }
 
     pub fn snapshot(&self) -> Latest<Launch> {

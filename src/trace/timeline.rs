@@ -40,6 +40,12 @@ pub(crate) struct Op {
 #[derive(Default)]
 pub(crate) struct Timeline {
     pub span: Range<u64>,
+    /// The same on all ranks of a buffer, and on no others.
+    pub buffer_id: [u8; 16],
+    /// The epoch in which the recording began.
+    pub first_epoch: u64,
+    /// When each later one began, and its number.
+    pub later_epochs: Vec<(u64, u64)>,
     pub rank: usize,
     pub num_ranks: usize,
     pub backend: &'static str,
@@ -96,6 +102,8 @@ impl Timeline {
             "traceName": path.to_string_lossy(),
             "elasticBuffer": {
                 "format": FORMAT,
+                "id": hex::encode(self.buffer_id),
+                "epochs": [self.first_epoch, self.epoch_at(u64::MAX)],
                 "backend": self.backend,
                 "error": self.error,
                 "notes": self.notes,
@@ -107,6 +115,11 @@ impl Timeline {
                 },
             },
         })
+    }
+
+    fn epoch_at(&self, time: u64) -> u64 {
+        let begun = self.later_epochs.partition_point(|&(began, _)| began <= time);
+        self.later_epochs[..begun].last().map_or(self.first_epoch, |&(_, number)| number)
     }
 
     /// An operation that has not ended lasts to the end of the trace.
@@ -272,6 +285,7 @@ impl Layout<'_> {
         let ready = op.ready.unwrap_or(end).clamp(start, end);
         let mut args = op.args.clone();
         args["Wait ns"] = (ready - start).into();
+        args["Epoch"] = timeline.epoch_at(start).into();
         args["In graph"] = op.in_graph.into();
         args["Finished"] = op.ended.is_some().into();
         self.add(track, "ebuf_op", op.name, start..end, args);
