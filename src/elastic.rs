@@ -73,8 +73,11 @@ impl Change {
 
     /// Takes in the [newcomer](ElasticBuffer::newcomer) that waits at `id`, in a place that has no
     /// rank. It has the buffer's timeout to start.
-    pub fn admit(self, rank: usize, id: &UniqueId) -> Self {
-        Self(Wish { newcomer: Some((rank, *id)), ..self.0 })
+    ///
+    /// This can be given for several, each with an id of its own. Then all join, or none does.
+    pub fn admit(mut self, rank: usize, id: &UniqueId) -> Self {
+        self.0.newcomers.push((rank, *id));
+        self
     }
 
     /// Lets a rank go, which makes the same call. Then its own calls give
@@ -86,12 +89,13 @@ impl Change {
 
     /// This rank's pipeline peers from now on, which must list it too. Ranks differ in this, and
     /// need not all give it. There is room for as many as the buffer was built with, and at least
-    /// two.
+    /// two. If this is given several times, the lists add up.
     ///
     /// New peers take over from those that are left out, in order. A graph's messages for an
     /// inactive rank go to the peer that took over from it.
-    pub fn peers(self, peers: impl IntoIterator<Item = usize>) -> Self {
-        Self(Wish { peers: Some(peers.into_iter().collect()), ..self.0 })
+    pub fn peers(mut self, peers: impl IntoIterator<Item = usize>) -> Self {
+        self.0.peers.get_or_insert_default().extend(peers);
+        self
     }
 
     /// Other sizes for the [pipeline](crate::Pipeline::new). Graphs stay valid if their messages
@@ -117,7 +121,8 @@ impl<B: Backend> ElasticBuffer<B> {
     /// waits at `id` until the job [admits](Change::admit) it.
     ///
     /// It gets the job's values for all settings that ranks must share, whatever its builder says.
-    /// By default its pipeline peers are the ranks that have declared it. It [adopts](Self::adopt)
+    /// By default its pipeline peers are the ranks that have declared it; two newcomers that are
+    /// to be peers each give [`Pipeline::peers`](crate::Pipeline::peers). It [adopts](Self::adopt)
     /// the symmetric tensors that the others have.
     pub fn newcomer(rank: usize, id: &UniqueId) -> Builder<'static, B> {
         Builder::for_newcomer(rank, id)
@@ -144,7 +149,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Changes the ranks, the pipeline's peers or the sizes. This is collective, and waits for all
     /// work on the GPU. It keeps what [`recover`](Self::recover) does.
     ///
-    /// It is refused on all ranks, with nothing changed, if one has too little memory, the newcomer
+    /// It is refused on all ranks, with nothing changed, if one has too little memory, a newcomer
     /// does not fit or come, a message would be lost, or a dispatch or combine is between its
     /// halves. If a rank is lost meanwhile, `recover` completes the change or undoes it, on all
     /// alike.

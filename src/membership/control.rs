@@ -113,11 +113,12 @@ impl Control {
     pub fn new(office: Office, view: View, connections: Vec<(usize, Connection)>) -> Arc<Self> {
         let Office { rank, capacity, silence_limit, .. } = office;
         let mut lines: Vec<_> = (0..capacity).map(|_| None).collect();
+        let peers = connections.iter().map(|&(peer, _)| peer).collect();
         for (peer, connection) in connections {
             lines[peer] = Some(Line::new(connection, silence_limit));
         }
         let state = State {
-            council: Council::new(rank, capacity, view, silence_limit),
+            council: Council::new(rank, capacity, view, peers, silence_limit),
             lines,
             severed: (0..capacity).map(|_| None).collect(),
             parting: Vec::new(),
@@ -157,13 +158,13 @@ impl Control {
     pub fn advance(
         self: &Arc<Self>,
         members: RankSet,
-        newcomer: Option<(usize, Connection)>,
+        newcomers: Vec<(usize, Connection)>,
         status: StatusPage,
     ) -> Membership {
         let mut state = lock(&self.state);
         let view = state.council.next(members);
         state.council.enter(view);
-        if let Some((peer, connection)) = newcomer {
+        for (peer, connection) in newcomers {
             let former =
                 state.lines[peer].replace(Line::new(connection, self.office.silence_limit));
             state.parting.extend(former);

@@ -81,8 +81,9 @@ pub(super) struct Council {
 }
 
 impl Council {
-    /// `view` is the founders' own, or the one that a newcomer finds.
-    pub fn new(rank: usize, capacity: usize, view: View, limit: Duration) -> Self {
+    /// `view` is the founders' own, or the one that a newcomer finds. `peers` are those that this
+    /// rank is connected to, which on a newcomer include the other newcomers.
+    pub fn new(rank: usize, capacity: usize, view: View, peers: RankSet, limit: Duration) -> Self {
         Self {
             rank,
             limit,
@@ -90,7 +91,7 @@ impl Council {
             entered: view,
             doubtful: Vec::new(),
             peers: vec![Peer::default(); capacity],
-            roster: view.members.or(RankSet::of(rank)),
+            roster: view.members.or(peers).or(RankSet::of(rank)),
             dead: RankSet::default(),
             left: RankSet::default(),
             voting: false,

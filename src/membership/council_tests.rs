@@ -62,7 +62,7 @@ impl World {
     fn new(seed: u64, founders: usize) -> Self {
         let view = View { epoch: 0, members: RankSet::all(founders) };
         let node = |rank| Node {
-            council: Council::new(rank, founders + 1, view, LIMIT),
+            council: Council::new(rank, founders + 1, view, view.members, LIMIT),
             phase: if rank < founders { Phase::Running(view) } else { Phase::Dead },
             told: None,
             mail: Vec::new(),
@@ -241,7 +241,7 @@ impl World {
         let Some(view) = self.healthy_view().filter(|_| self.nodes[spare].told.is_none()) else {
             return;
         };
-        self.nodes[spare].council = Council::new(spare, spare + 1, view, LIMIT);
+        self.nodes[spare].council = Council::new(spare, spare + 1, view, view.members, LIMIT);
         self.nodes[spare].is_new = true;
         self.links.retain(|&(_, to), _| to != spare);
         let members = view.members.or(RankSet::of(spare));

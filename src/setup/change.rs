@@ -6,8 +6,10 @@ use super::newcomer::Welcome;
 use super::offer::{check_mutual, versioned};
 use super::renewal::{Past, is_about_members};
 use super::{Seat, Terms, status_page};
-use crate::bootstrap::{UniqueId, door, random};
+use crate::bootstrap::wire::Connection;
+use crate::bootstrap::{Directory, UniqueId, door, random};
 use crate::device::SharedMemory;
+use crate::membership::Membership;
 use crate::memory::{Layout, Slots};
 use crate::ops::Running;
 use crate::ranks::{RankSet, check_rank};
@@ -23,7 +25,7 @@ pub(crate) struct Wish {
     pub collectives_bytes: Option<usize>,
     pub max_tokens: Option<usize>,
     pub peers: Option<Vec<usize>>,
-    pub newcomer: Option<(usize, UniqueId)>,
+    pub newcomers: Vec<(usize, UniqueId)>,
     pub leavers: Vec<usize>,
 }
 
@@ -35,7 +37,7 @@ impl Wish {
             self.slots.map(|(bytes, window)| format!("pipeline({bytes}, {window})")),
             self.collectives_bytes.map(|bytes| format!("collectives({bytes})")),
             self.max_tokens.map(|tokens| format!("moe_max_tokens({tokens})")),
-            self.newcomer.map(|(rank, _)| format!("admit({rank})")),
+            (!self.newcomers.is_empty()).then(|| door::describe(&self.newcomers)),
             (!leavers.is_empty()).then(|| format!("remove({leavers:?})")),
         ];
         format!("change({})", Vec::from_iter(parts.into_iter().flatten()).join(", "))
@@ -76,23 +78,33 @@ impl Wish {
             peers.iter().try_for_each(|&peer| check_rank(peer, before.num_ranks))?;
             terms.places[rank].ports.declare(peers)?;
         }
+        Ok((terms, self.members(layout)?))
+    }
+
+    fn members(&self, layout: &Layout) -> Result<RankSet> {
         self.leavers.iter().try_for_each(|&leaver| layout.check_active(leaver))?;
-        let mut members = layout.active.without(self.leavers.iter().copied().collect());
-        if members.len() == 0 {
+        let stayers = layout.active.without(self.leavers.iter().copied().collect());
+        if stayers.len() == 0 {
             return Err(Error::invalid(
                 "a change cannot remove every rank: drop the buffer instead",
             ));
         }
-        if let Some((newcomer, _)) = self.newcomer {
-            check_rank(newcomer, before.num_ranks)?;
-            if layout.active.contains(newcomer) {
-                return Err(Error::invalid(format!(
-                    "rank {newcomer} is active, so its place is not free"
-                )));
-            }
-            members = members.or(RankSet::of(newcomer));
+        for (index, &(rank, id)) in self.newcomers.iter().enumerate() {
+            check_rank(rank, layout.demand.num_ranks)?;
+            let clash =
+                self.newcomers[..index].iter().find(|other| other.0 == rank || other.1 == id);
+            return Err(Error::invalid(match clash {
+                _ if layout.active.contains(rank) => {
+                    format!("rank {rank} is active, so its place is not free")
+                }
+                Some(&(other, _)) if other == rank => format!("rank {rank} is admitted twice"),
+                Some((other, _)) => format!(
+                    "ranks {other} and {rank} are admitted with one id: each newcomer needs its own"
+                ),
+                None => continue,
+            }));
         }
-        Ok((terms, members))
+        Ok(stayers.or(self.newcomers.iter().map(|&(rank, _)| rank).collect()))
     }
 }
 
@@ -133,33 +145,10 @@ impl Seat {
         let room = ballast.and_then(|ballast| Ok((ballast, status_page(layout, self.timeout())?)));
         let (ballast, (status, status_file)) = membership.together(CHANGE, room)?;
         drop(ballast);
-        let knock = |(newcomer, id): (usize, UniqueId)| {
-            let welcome = Welcome::new(membership.view(), members, &terms, &self.home);
-            let (callers, deadline) =
-                ((&past.directory, members.and(active)), Deadline::after(self.timeout()));
-            let connection =
-                door::knock((newcomer, &id), callers, versioned(welcome)?, deadline, || {
-                    membership.check()
-                })?;
-            Ok((newcomer, connection))
-        };
-        let newcomer: Result<_> = wish.newcomer.filter(|_| stays).map(knock).transpose();
-        let (ready, control) = (newcomer.as_ref().map(drop).map_err(Error::clone), self.control());
-        control.offer_to_leave((!stays).then_some(members.and(active)));
-        // Those who do not knock must outwait those who do.
-        membership.exchange_within(CHANGE, ready, self.timeout().saturating_mul(2)).inspect_err(
-            |error| {
-                newcomer
-                    .iter()
-                    .flatten()
-                    .for_each(|(_, connection)| membership.turn_away(connection, members, error));
-                if membership.check().is_ok() {
-                    control.offer_to_leave(None);
-                }
-            },
-        )?;
+        let newcomers =
+            self.gather_newcomers(membership, &past.directory, wish, (&terms, members))?;
 
-        let number = membership.view().epoch + 1;
+        let (number, control) = (membership.view().epoch + 1, self.control());
         control.adjourn(false);
         drop((one_at_a_time, no_messages));
         drop(running);
@@ -175,12 +164,46 @@ impl Seat {
                 queues: Vec::new(),
             });
         }
-        let membership = control.advance(members, newcomer?, status);
+        let membership = control.advance(members, newcomers, status);
         let terms = self.wind_up(&mut past).map(|()| Some(terms));
         match self.attempt(&mut past, membership, status_file, terms) {
             Err(error) if !is_about_members(&error) => self.undo(&mut past, wish).and(Err(error)),
             outcome => outcome,
         }
+    }
+
+    /// The last step that can refuse a change. Gives a connection to each newcomer, unless this
+    /// rank leaves.
+    fn gather_newcomers(
+        &self,
+        membership: &Membership,
+        directory: &Directory,
+        wish: &Wish,
+        (terms, members): (&Terms, RankSet),
+    ) -> Result<Vec<(usize, Connection)>> {
+        let stayers = members.and(membership.view().members);
+        let (stays, control) = (stayers.contains(self.rank()), self.control());
+        let newcomers = if stays { &wish.newcomers[..] } else { &[] };
+        let welcome = versioned(Welcome::new(membership.view(), members, terms, &self.home));
+        let connections = welcome.and_then(|welcome| {
+            let deadline = Deadline::after(self.timeout());
+            door::knock(newcomers, (directory, stayers), welcome, deadline, || membership.check())
+        });
+        let ready = connections.as_ref().map(drop).map_err(Error::clone);
+        control.offer_to_leave((!stays).then_some(stayers));
+        // Those who do not knock must outwait those who do.
+        if let Err(error) =
+            membership.exchange_within(CHANGE, ready, self.timeout().saturating_mul(2))
+        {
+            for (_, connection) in connections.iter().flatten() {
+                membership.turn_away(connection, members, &error);
+            }
+            if membership.check().is_ok() {
+                control.offer_to_leave(None);
+            }
+            return Err(error);
+        }
+        connections
     }
 
     /// After an error that all ranks have: goes back to the terms that they had. A rank that has

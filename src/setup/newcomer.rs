@@ -38,7 +38,7 @@ impl Welcome {
     /// The first one, with all ranks' ports and the newcomer's own. By default its `peers` are the
     /// ranks that have declared it.
     fn merge(
-        letters: &[(usize, (u32, Value))],
+        visit: &Visit<(u32, Value)>,
         rank: usize,
         peers: Option<&[usize]>,
         device: &dyn Device,
@@ -52,7 +52,7 @@ impl Welcome {
             }))
         };
         let mut merged: Option<Self> = None;
-        for &(peer, (version, ref letter)) in letters {
+        for &(peer, (version, ref letter)) in &visit.letters {
             if version != PROTOCOL {
                 return mismatch(
                     "the protocol version",
@@ -62,13 +62,13 @@ impl Welcome {
                 );
             }
             let theirs: Self = offer::read(letter)?;
-            let (backend, admitted) =
-                (backend_name(device.description()), theirs.members.without(theirs.view.members));
+            let backend = backend_name(device.description());
             if theirs.backend != backend {
                 return mismatch("the back end", backend.into(), peer, theirs.backend);
             }
-            if let Some(other) = admitted.first().filter(|&other| other != rank) {
-                return mismatch("the newcomer's rank", rank.to_string(), peer, other.to_string());
+            if visit.rank != rank {
+                let theirs = visit.rank.to_string();
+                return mismatch("the newcomer's rank", rank.to_string(), peer, theirs);
             }
             let place = theirs.terms.places[peer].clone();
             merged.get_or_insert(theirs).terms.places[peer] = place;
@@ -99,7 +99,7 @@ pub(crate) fn join(
     // Before the job comes to a halt for us.
     let (peers, device) = (peers?, backend.open()?.0);
     let visit = Visit::receive(id, Deadline::after(preferences.timeout))?;
-    let prepared = Welcome::merge(&visit.letters, rank, peers, &*device).and_then(|welcome| {
+    let prepared = Welcome::merge(&visit, rank, peers, &*device).and_then(|welcome| {
         let layout = welcome.terms.layout(rank, welcome.members);
         // The others may still hold a predecessor's heap and pipeline on this GPU.
         let inherited = layout.region_bytes(Region::Heap) + layout.region_bytes(Region::Pipeline);
@@ -108,11 +108,11 @@ pub(crate) fn join(
         Ok((Home::new(device, rank, layout)?, welcome, status))
     });
     let token = visit.token.clone();
-    let ((home, welcome, (status, status_file)), connections) =
-        visit.answer(prepared.map_err(|error| error.on(rank)))?;
+    let ((home, welcome, (status, status_file)), connections) = visit
+        .answer(prepared.map_err(|error| error.on(rank)), Deadline::after(preferences.timeout))?;
     let past = Past::new(welcome.terms.clone(), Directory { rank, sites: Vec::new(), token });
     let seat = Seat::new(home, preferences, past, welcome.view, connections)?;
-    let membership = seat.control().advance(welcome.members, None, status);
+    let membership = seat.control().advance(welcome.members, Vec::new(), status);
     seat.attempt(&mut lock(&seat.past), membership, status_file, Ok(Some(welcome.terms)))?;
     Ok(seat)
 }

@@ -1,0 +1,165 @@
+//! A newcomer's side of joining: it gathers its connections, and tells the job if it is ready.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use serde::de::DeserializeOwned;
+
+use super::{Admission, Envelope, Opening, RETRY, blame, endpoint};
+use crate::bootstrap::UniqueId;
+use crate::bootstrap::endpoint::{Endpoint, Unreached};
+use crate::bootstrap::handshake::Hello;
+use crate::bootstrap::listener::Listener;
+use crate::bootstrap::token::Token;
+use crate::bootstrap::wire::{self, Connection, Kind};
+use crate::sync::Deadline;
+use crate::{Error, Result};
+
+/// Whether the other end is still there. This reads nothing.
+fn is_open(connection: &Connection) -> bool {
+    let mut source = [PollFd::new(connection, PollFlags::RDHUP)];
+    let _ = rustix::event::poll(&mut source, Some(&Timespec::default()));
+    source[0].revents().is_empty()
+}
+
+/// The connections that a newcomer has so far.
+struct Arrivals<T> {
+    key: Token,
+    /// By rank. All have the same admission.
+    job: BTreeMap<usize, (Envelope<T>, Connection)>,
+    /// By the admission's name, and rank. They are kept if the job gives up, since the other end
+    /// may not know that, and serve again if it repeats that admission.
+    newcomers: BTreeMap<(String, usize), Connection>,
+    /// Why the last attempt to dial another newcomer failed.
+    unreached: Option<String>,
+}
+
+impl<T: DeserializeOwned> Arrivals<T> {
+    fn add(&mut self, rank: usize, connection: Connection, deadline: Deadline) -> Result<()> {
+        let Ok(frame) = connection.recv(wire::MAX_PAYLOAD, deadline) else { return Ok(()) };
+        match wire::decode(&frame.payload).inspect_err(|error| connection.send_failure(error))? {
+            Opening::FromNewcomer(name) => drop(self.newcomers.insert((name, rank), connection)),
+            Opening::FromJob(envelope) => {
+                self.job.retain(|_, (earlier, _)| earlier.admission == envelope.admission);
+                self.job.insert(rank, (envelope, connection));
+            }
+        }
+        Ok(())
+    }
+
+    /// Once all of the job's ranks are here, tries to reach the newcomers that this one must dial.
+    /// Gives the admission and the job's token if no connection is missing.
+    fn complete(&mut self, deadline: Deadline) -> Option<(Admission, Token)> {
+        self.job.retain(|_, (_, connection)| is_open(connection));
+        self.newcomers.retain(|_, connection| is_open(connection));
+        let (Envelope { admission, token, to_dial, .. }, caller) = self.job.values().next()?;
+        if !self.job.keys().copied().eq(admission.callers.iter()) {
+            return None;
+        }
+        let hello = Hello { rank: admission.rank, num_ranks: admission.newcomers.len() };
+        let opening = wire::encode(&Opening::<()>::FromNewcomer(admission.name.clone()));
+        for (other, address, key) in to_dial {
+            let Entry::Vacant(entry) = self.newcomers.entry((admission.name.clone(), *other))
+            else {
+                continue;
+            };
+            let endpoint = endpoint(key.unmask(&self.key), *address);
+            match endpoint.dial(hello, deadline.limit, &mut 0, &|| is_open(caller)) {
+                Ok(connection) if connection.send(Kind::Data, &opening, &[], deadline).is_ok() => {
+                    entry.insert(connection);
+                }
+                Ok(_) => {}
+                Err(Unreached { attempts, .. }) => {
+                    self.unreached = Some(format!("rank {other} was not reached ({attempts})"));
+                }
+            }
+        }
+        let mut others = admission.newcomers.iter().filter(|&other| other != admission.rank);
+        others
+            .all(|other| self.newcomers.contains_key(&(admission.name.clone(), other)))
+            .then(|| (admission.clone(), token.unmask(&self.key)))
+    }
+
+    fn give_up(&self, waited: Duration) -> Error {
+        let detail = self.unreached.iter().map(|why| format!(", and of the other newcomers {why}"));
+        let cause =
+            format!("none admitted this rank within {waited:?}{}", String::from_iter(detail));
+        let error = Error::system("join a job", cause);
+        self.job.values().for_each(|(_, connection)| connection.send_failure(&error));
+        error
+    }
+}
+
+/// The job's ranks at a newcomer's door, waiting for its answer.
+pub(crate) struct Visit<T> {
+    pub token: Token,
+    /// The rank that the job means this newcomer to have.
+    pub rank: usize,
+    /// By ascending rank, as are the connections.
+    pub letters: Vec<(usize, T)>,
+    job: Vec<(usize, Connection)>,
+    newcomers: Vec<(usize, Connection)>,
+}
+
+impl<T: DeserializeOwned> Visit<T> {
+    /// On a newcomer: waits until it is connected to the job's ranks and to the other newcomers. A
+    /// job that gives up meanwhile may try again.
+    pub fn receive(id: &UniqueId, deadline: Deadline) -> Result<Self> {
+        let Endpoint { addresses, key } = endpoint(id.token(), id.address());
+        let mut listener = Listener::at(&addresses, key.clone())?;
+        let mut arrivals =
+            Arrivals { key, job: BTreeMap::new(), newcomers: BTreeMap::new(), unreached: None };
+        let (admission, token) = loop {
+            let wait = if arrivals.job.is_empty() { deadline } else { Deadline::after(RETRY) };
+            if let Some((Hello { rank, .. }, connection)) = listener.accept(wait)? {
+                arrivals.add(rank, connection, deadline)?;
+            }
+            if let Some(complete) = arrivals.complete(deadline) {
+                break complete;
+            }
+            deadline.remaining().ok_or_else(|| arrivals.give_up(deadline.limit))?;
+        };
+        let split = |(rank, (envelope, connection)): (_, (Envelope<T>, _))| {
+            ((rank, envelope.letter), (rank, connection))
+        };
+        let (letters, job) = arrivals.job.into_iter().map(split).unzip();
+        let ours = arrivals.newcomers.into_iter().filter(|((name, _), _)| *name == admission.name);
+        let newcomers = ours.map(|((_, rank), connection)| (rank, connection)).collect();
+        Ok(Self { token, rank: admission.rank, letters, job, newcomers })
+    }
+
+    /// Tells the job whether all newcomers are ready, and if so gives the connections.
+    pub fn answer<R>(
+        self,
+        outcome: Result<R>,
+        deadline: Deadline,
+    ) -> Result<(R, Vec<(usize, Connection)>)> {
+        tell(&self.newcomers, &outcome);
+        let outcome = self.lowest_error(outcome.as_ref().err(), deadline).map_or(outcome, Err);
+        tell(&self.job, &outcome);
+        outcome.map(|ready| (ready, self.job.into_iter().chain(self.newcomers).collect()))
+    }
+
+    /// The error of the lowest newcomer that has one, so that all give the same.
+    fn lowest_error(&self, ours: Option<&Error>, deadline: Deadline) -> Option<Error> {
+        let theirs = self.newcomers.iter().filter_map(|(rank, connection)| {
+            let frame = connection.recv(wire::MAX_PAYLOAD, deadline);
+            let frame = frame.map_err(|error| blame(*rank, &error, deadline));
+            Some((*rank, frame.and_then(wire::Frame::into_data).err()?))
+        });
+        let all = theirs.chain(ours.map(|error| (self.rank, error.clone())));
+        all.min_by_key(|(rank, _)| *rank).map(|(_, error)| error)
+    }
+}
+
+fn tell<R>(connections: &[(usize, Connection)], outcome: &Result<R>) {
+    for (_, connection) in connections {
+        match outcome {
+            // If that rank is gone, its connection shows it soon enough.
+            Ok(_) => drop(connection.send(Kind::Data, &[], &[], Deadline::now())),
+            Err(error) => connection.send_failure(error),
+        }
+    }
+}
