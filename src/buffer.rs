@@ -10,8 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::dict::Limits;
+use crate::fork::ProcessLocal;
 use crate::ops::{Direction, Running, moe::Way, tensors};
-use crate::setup::Seat;
+use crate::setup::{Facts, Seat};
 use crate::sync::lock;
 use crate::tensor::RawTensor;
 use crate::{
@@ -29,11 +30,14 @@ use crate::{
 /// any failure on the device other than a receive of the wrong size, ends the *epoch* on all ranks:
 /// every later call gives that error, until [`recover`](Self::recover).
 ///
-/// Dropping the buffer needs no peer. It gives queued calls a quarter of a second, and then aborts
-/// them; [`destroy`](Self::destroy) waits for them. A process that ends with neither counts as
-/// dead. Over a network both also see the last bytes arrive, unless nothing moves for 5 s.
+/// Dropping the buffer needs no peer, and [closes](Self::close) it. [`destroy`](Self::destroy)
+/// first waits for the queued calls. A process that ends with the buffer open counts as dead.
+///
+/// In a forked child every call that can fail gives [`Forked`](ErrorKind::Forked), without taking a
+/// lock. The others, and a drop, do nothing.
 pub struct ElasticBuffer<B> {
-    pub(crate) seat: Seat,
+    pub(crate) seat: ProcessLocal<Seat>,
+    num_ranks: usize,
     pub(crate) limits: Limits,
     backend: PhantomData<B>,
 }
@@ -82,12 +86,31 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     pub(crate) fn new(seat: Seat, limits: Limits) -> Self {
-        Self { seat, limits, backend: PhantomData }
+        let num_ranks = seat.home.layout().demand.num_ranks;
+        Self { seat: ProcessLocal::new(seat), num_ranks, limits, backend: PhantomData }
     }
 
     /// The current epoch's, for the length of a call.
     pub(crate) fn engine(&self) -> Result<Arc<Running>> {
-        self.seat.running()
+        self.own_seat()?.running()
+    }
+
+    /// Fails in a forked child.
+    pub(crate) fn own_seat(&self) -> Result<&Seat> {
+        self.here(self.seat.get())
+    }
+
+    /// Fails once the buffer is closed, too.
+    pub(crate) fn open_seat(&self) -> Result<&Seat> {
+        self.own_seat().and_then(|seat| seat.check_open().map(|()| seat))
+    }
+
+    /// A forked child gets the default if one of its parent's threads held the lock.
+    fn fact<T: Default>(&self, read: impl FnOnce(&Facts) -> T) -> T {
+        match self.seat.get() {
+            Ok(seat) => read(&lock(&seat.facts)),
+            Err(_) => self.seat.facts.try_lock().map(|facts| read(&facts)).unwrap_or_default(),
+        }
     }
 
     /// Names this rank in an error that names none.
@@ -103,27 +126,30 @@ impl<B: Backend> ElasticBuffer<B> {
     /// How many places the job has, [spare](Builder::capacity) and vacant ones included. Shapes
     /// that have a part for each rank have this many.
     pub fn num_ranks(&self) -> usize {
-        self.seat.home.layout().demand.num_ranks
+        self.num_ranks
     }
 
     /// The active ranks, by number.
     pub fn ranks(&self) -> BTreeMap<usize, RankInfo> {
-        lock(&self.seat.facts).ranks.clone()
+        self.fact(|facts| facts.ranks.clone())
     }
 
     /// The [number](crate::Epoch::number) of the last epoch that this rank has begun.
     pub fn epoch(&self) -> u64 {
-        lock(&self.seat.facts).epoch
+        self.fact(|facts| facts.epoch)
     }
 
     /// The SM budget of calls that give none.
     pub fn num_sms(&self) -> usize {
-        lock(&self.seat.facts).num_sms
+        self.fact(|facts| facts.num_sms)
     }
 
     /// The memory that this rank's buffer holds now.
     pub fn footprint(&self) -> Footprint {
-        let whole = Footprint::of(&self.seat.home.layout());
+        let Ok(seat) = self.own_seat() else {
+            return Footprint { device_bytes: 0, pinned_bytes: 0 };
+        };
+        let whole = Footprint::of(&seat.home.layout());
         let released = self.engine().map_or(0, |engine| engine.released_bytes());
         Footprint { device_bytes: whole.device_bytes.saturating_sub(released), ..whole }
     }
@@ -147,7 +173,8 @@ impl<B: Backend> ElasticBuffer<B> {
     pub fn adopt<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
         let missing =
             || Error::invalid(format!("the job has no tensor of {len} {} to adopt", T::DTYPE));
-        let offset = self.here(self.seat.home.heap.adopt((len, T::DTYPE)).ok_or_else(missing))?;
+        let offset =
+            self.here(self.open_seat()?.home.heap.adopt((len, T::DTYPE)).ok_or_else(missing))?;
         Ok(Symmetric::new(self.seat.home.clone(), offset, len))
     }
 
@@ -179,15 +206,9 @@ impl<B: Backend> ElasticBuffer<B> {
         to: &mut (impl TensorMut<B> + ?Sized),
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
-        let call = call.into();
+        let (home, call) = (&self.own_seat()?.home, call.into());
         let (tensor, host) = (to.lend_mut(call.cudarc()), RawTensor::of_host(from));
-        self.here(tensors::copy_with_host(
-            &self.seat.home,
-            &tensor,
-            host,
-            false,
-            call.options.stream,
-        ))
+        self.here(tensors::copy_with_host(home, &tensor, host, false, call.options.stream))
     }
 
     /// Reads a tensor into a host slice of the same length and type, in stream order, and waits.
@@ -198,20 +219,17 @@ impl<B: Backend> ElasticBuffer<B> {
         to: &mut [T],
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
-        let call = call.into();
+        let (home, call) = (&self.own_seat()?.home, call.into());
         let (tensor, host) = (from.lend(call.cudarc()), RawTensor::of_host(&raw mut *to));
-        self.here(tensors::copy_with_host(
-            &self.seat.home,
-            &tensor,
-            host,
-            true,
-            call.options.stream,
-        ))
+        self.here(tensors::copy_with_host(home, &tensor, host, true, call.options.stream))
     }
 
     /// Waits for the stream, and gives the [`status`](Self::status).
     pub fn synchronize<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
-        self.here(tensors::await_stream(&*self.seat.home.device, call.into().options.stream))?;
+        self.here(tensors::await_stream(
+            &*self.own_seat()?.home.device,
+            call.into().options.stream,
+        ))?;
         let engine = self.engine()?;
         self.here(engine.status()).inspect(|()| engine.couriers.reap())
     }
@@ -247,7 +265,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// How many operations have completed on a channel, which after a failure tells which of the
     /// queued ones did. It makes no CUDA call.
     pub fn completed(&self, channel: Channel) -> Result<u64> {
-        let layout = self.seat.home.layout();
+        let layout = self.own_seat()?.home.layout();
         let (index, halves) = match channel {
             Channel::Collectives => (Ok(0), 1),
             Channel::SendTo(peer) => (Direction::Send.channel(&layout, peer, 0), 1),
@@ -261,18 +279,22 @@ impl<B: Backend> ElasticBuffer<B> {
     /// This rank's last 256 calls, the oldest first, and how far each got. It is always kept, makes
     /// no CUDA call, and works after a failure.
     pub fn history(&self) -> Vec<PastCall> {
-        self.seat.journal.read(&self.seat.home.progress)
+        self.own_seat().map(|seat| seat.journal.read(&seat.home.progress)).unwrap_or_default()
     }
 
     /// Changes the longest that one wait may last, also for running calls and captured graphs.
     pub fn set_timeout(&self, timeout: Duration) {
-        self.seat.set_timeout(timeout);
+        if let Ok(seat) = self.own_seat() {
+            seat.set_timeout(timeout);
+        }
     }
 
     /// Ends every wait, a recovery too, and the epoch on all ranks. Any thread may call it, any
     /// number of times.
     pub fn abort(&self) {
-        self.seat.control().abort();
+        if let Ok(seat) = self.own_seat() {
+            seat.control().abort();
+        }
     }
 
     /// Stands for a collective call that this rank will not make, as when a layer above finds a bad
@@ -283,9 +305,28 @@ impl<B: Backend> ElasticBuffer<B> {
         let _ = self.engine().and_then(|engine| engine.or_fail::<()>(Err(Error::invalid(reason))));
     }
 
+    /// Leaves the job as a drop does, for callers that share the buffer between threads. It needs
+    /// no peer. Any thread may call it, any number of times.
+    ///
+    /// Calls that are queued or under way get a quarter of a second. Then they end with
+    /// [`Aborted`](ErrorKind::Aborted), on this rank alone, and so does a recovery. Later calls give
+    /// [`Closed`](ErrorKind::Closed), except for copies to and from the host.
+    ///
+    /// The peers can still receive every message whose send has completed. Only one that waits for
+    /// more gets [`PeerLeft`](ErrorKind::PeerLeft). Over a network this call sees the last bytes
+    /// arrive, unless nothing moves for 5 s.
+    pub fn close(&self) {
+        if let Ok(seat) = self.own_seat() {
+            seat.close();
+        }
+    }
+
     /// Waits for the queued calls, releases the buffer, and gives its last status. It is not
     /// collective, and messages that this rank has sent can still be received. The memory stays
     /// until the last [`Symmetric`] tensor is dropped.
+    ///
+    /// A receive whose message does not come within the timeout, with or without a deadline, ends
+    /// as in [`close`](Self::close), and this gives [`Unresponsive`](ErrorKind::Unresponsive).
     pub fn destroy(self) -> Result<()> {
         let engine = match self.engine() {
             Err(error) if matches!(error.kind(), ErrorKind::Inactive { peer } if *peer == self.rank()) =>
@@ -294,8 +335,7 @@ impl<B: Backend> ElasticBuffer<B> {
             }
             engine => engine?,
         };
-        engine.couriers.drain();
-        self.here(engine.drain("destroy", self.seat.timeout()).and_then(|()| engine.last_status()))
+        self.here(engine.await_last_calls(self.seat.timeout()).and_then(|()| engine.last_status()))
     }
 }
 
@@ -303,7 +343,7 @@ impl<B> fmt::Debug for ElasticBuffer<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ElasticBuffer")
             .field("rank", &self.seat.rank())
-            .field("num_ranks", &self.seat.home.layout().demand.num_ranks)
+            .field("num_ranks", &self.num_ranks)
             .finish_non_exhaustive()
     }
 }

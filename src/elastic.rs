@@ -143,7 +143,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// - Messages between the ranks that remain are kept: see [`Epoch::queues`].
     /// - Symmetric tensors keep their values, and a suspended buffer is resumed.
     pub fn recover(&self) -> Result<Epoch> {
-        self.here(self.seat.recover())
+        self.here(self.own_seat()?.recover())
     }
 
     /// Changes the ranks, the pipeline's peers or the sizes. This is collective, and waits for all
@@ -154,6 +154,6 @@ impl<B: Backend> ElasticBuffer<B> {
     /// halves. If a rank is lost meanwhile, `recover` completes the change or undoes it, on all
     /// alike.
     pub fn change(&self, change: &Change) -> Result<Epoch> {
-        self.here(self.seat.change(&change.0))
+        self.here(self.own_seat()?.change(&change.0))
     }
 }

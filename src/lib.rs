@@ -34,7 +34,10 @@
 //! - Each [`Channel`] runs its eager calls in the order issued, on whatever streams. A graph
 //!   replay that overlaps another call on its channel is an error.
 //! - The crate does not panic on input, exit or print. It logs through `tracing`. Its only
-//!   process-wide state is what CUPTI demands, once a [`Profiler`] uses that.
+//!   process-wide state is its handlers for `fork`, and what CUPTI demands once a [`Profiler`] uses
+//!   that.
+//! - A forked child cannot harm its parent's job. Calls on what it has inherited give
+//!   [`Forked`](ErrorKind::Forked), and drops do nothing. It can make groups and buffers of its own.
 //!
 //! # A rule for the caller
 //!
@@ -45,7 +48,7 @@
 compile_error!("elastic-buffer needs 64-bit little-endian Linux");
 
 // Below the public face, a module uses only those after it in this list:
-// setup, ops, membership, transport, memory, device, bootstrap, trace, settings.
+// setup, ops, membership, transport, memory, device, bootstrap, trace, settings, fork.
 #[allow(dead_code)] // some of it is used by the kernels alone
 mod abi;
 mod bootstrap;
@@ -58,6 +61,7 @@ pub mod dict;
 mod dtype;
 mod elastic;
 mod error;
+mod fork;
 mod membership;
 mod memory;
 pub mod moe;

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 
 use cudarc::driver::CudaStream;
 
+use crate::fork::ProcessLocal;
 use crate::ops::{Direction, HeldSlot, Receive};
 use crate::tensor::{Lent, Read, Write};
 use crate::{Backend, Call, ElasticBuffer, Element, Result, Tensor, TensorMut};
@@ -124,7 +125,7 @@ impl<B: Backend> ElasticBuffer<B> {
             None,
             &call.into().options,
         );
-        Ok(SendSlot(self.here(held)?, PhantomData))
+        Ok(SendSlot(ProcessLocal::new(self.here(held)?), PhantomData))
     }
 
     /// Holds the stream until rank `from` has committed `len` elements to named slot `slot`, and
@@ -142,7 +143,7 @@ impl<B: Backend> ElasticBuffer<B> {
             None,
             &call.into().options,
         );
-        Ok(RecvSlot(self.here(held)?, PhantomData))
+        Ok(RecvSlot(ProcessLocal::new(self.here(held)?), PhantomData))
     }
 
     /// A [`pp_wait`](Self::pp_wait) that also takes a shorter message, and reports its length as
@@ -163,7 +164,7 @@ impl<B: Backend> ElasticBuffer<B> {
             length,
             &call.options,
         );
-        Ok(RecvSlot(self.here(held)?, PhantomData))
+        Ok(RecvSlot(ProcessLocal::new(self.here(held)?), PhantomData))
     }
 }
 
@@ -171,15 +172,15 @@ impl<B: Backend> ElasticBuffer<B> {
 ///
 /// On a mapped route this is the receiver's memory.
 #[must_use = "nothing is sent until the slot is committed"]
-pub struct SendSlot<'b, T, B>(HeldSlot, PhantomData<(&'b ElasticBuffer<B>, T)>);
+pub struct SendSlot<'b, T, B>(ProcessLocal<HeldSlot>, PhantomData<(&'b ElasticBuffer<B>, T)>);
 
 /// A message in a named slot, to be read and released. Dropping it leaves the message there.
 #[must_use = "the sender cannot use the slot again until it is released"]
-pub struct RecvSlot<'b, T, B>(HeldSlot, PhantomData<(&'b ElasticBuffer<B>, T)>);
+pub struct RecvSlot<'b, T, B>(ProcessLocal<HeldSlot>, PhantomData<(&'b ElasticBuffer<B>, T)>);
 
-fn pass_on<B>(slot: HeldSlot, call: Call<'_, B>) -> Result<()> {
+fn pass_on<B>(slot: ProcessLocal<HeldSlot>, call: Call<'_, B>) -> Result<()> {
     let rank = slot.engine.rank();
-    slot.pass_on(&call.options).map_err(|error| error.on(rank))
+    slot.into_inner().and_then(|slot| slot.pass_on(&call.options)).map_err(|error| error.on(rank))
 }
 
 fn lend(slot: &HeldSlot) -> Lent<'_> {

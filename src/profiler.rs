@@ -12,9 +12,10 @@ use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
 
 use crate::error::Doing;
+use crate::fork::ProcessLocal;
 use crate::ops::Probe;
 use crate::trace::{Annotations, Cupti, Label, Timeline, thread_id};
-use crate::{Backend, ElasticBuffer, Error, Result};
+use crate::{Backend, ElasticBuffer, Error, ErrorKind, Result};
 
 /// How often a recording looks whether its buffer has failed.
 const WATCH_PERIOD: Duration = Duration::from_millis(20);
@@ -78,7 +79,8 @@ impl Profiler {
         path: impl Into<PathBuf>,
     ) -> Result<Recording> {
         let start = || {
-            let seat = &buffer.seat;
+            self.annotations.process.check()?;
+            let seat = buffer.open_seat()?;
             let probe = Probe::start(seat.id, &seat.home, seat.control(), &seat.journal)?;
             let cupti = probe.gpu().filter(|_| self.cupti).map(Cupti::start);
             let first_annotation = self.annotations.listen();
@@ -96,7 +98,10 @@ impl Profiler {
                 .spawn(move || recorder.run(&stopped));
             Ok(Recording {
                 rank: buffer.rank(),
-                running: Some((stop, thread.doing("start the profiler's thread")?)),
+                running: Some(ProcessLocal::new((
+                    stop,
+                    thread.doing("start the profiler's thread")?,
+                ))),
             })
         };
         buffer.here(start())
@@ -127,8 +132,11 @@ impl Drop for Annotation {
 #[must_use = "the recording ends when this is dropped"]
 pub struct Recording {
     rank: usize,
-    running: Option<(mpsc::Sender<()>, JoinHandle<Result<()>>)>,
+    running: Option<ProcessLocal<RecorderThread>>,
 }
+
+/// Dropping the sender stops the thread.
+type RecorderThread = (mpsc::Sender<()>, JoinHandle<Result<()>>);
 
 impl Recording {
     /// Stops, and writes the trace. It does not wait for queued calls, so synchronize first.
@@ -137,9 +145,10 @@ impl Recording {
     }
 
     fn stop(&mut self) -> Result<()> {
-        let Some((stop, thread)) = self.running.take() else {
+        let Some(running) = self.running.take() else {
             return Ok(());
         };
+        let (stop, thread) = running.into_inner().map_err(|error| error.on(self.rank))?;
         drop(stop);
         let outcome =
             thread.join().unwrap_or_else(|_| Err(Error::system("write a trace", "a panic")));
@@ -149,7 +158,9 @@ impl Recording {
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        if let Err(error) = self.stop() {
+        if let Err(error) = self.stop()
+            && *error.kind() != ErrorKind::Forked
+        {
             tracing::warn!(%error, "a trace is lost");
         }
     }

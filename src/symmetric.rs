@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
+use crate::fork::{self, ProcessLocal};
 use crate::memory::Home;
 use crate::tensor::{Lent, RawTensor, Read, Write};
 use crate::{Element, Error, Result};
@@ -16,8 +17,11 @@ use crate::{Element, Error, Result};
 ///
 /// Peers can write it, so it is never a slice. Reach it through the buffer's operations and
 /// copies, or by address.
+///
+/// No operation takes it in a forked child. On the host back end its address stays good there, and
+/// still is the parent's memory.
 pub struct Symmetric<T, B> {
-    home: Arc<Home>,
+    home: ProcessLocal<Arc<Home>>,
     /// Of this rank's copy, and its place in the heap.
     address: u64,
     offset: usize,
@@ -34,7 +38,8 @@ pub struct SymmetricViewMut<'a, T, B>(RawTensor, &'a mut Symmetric<T, B>);
 impl<T: Element, B> Symmetric<T, B> {
     pub(crate) fn new(home: Arc<Home>, offset: usize, len: usize) -> Self {
         let address = home.heap_address(home.rank).unwrap_or(0) + offset as u64;
-        Self { home, address, offset, len, marker: PhantomData }
+        fork::keep_mapped(address as usize);
+        Self { home: ProcessLocal::new(home), address, offset, len, marker: PhantomData }
     }
 
     /// The number of elements.
@@ -56,7 +61,7 @@ impl<T: Element, B> Symmetric<T, B> {
     /// `None` if that rank is inactive or proxied. It is the same for each rank that the place has.
     pub fn peer_ptr(&self, rank: usize) -> Option<*mut T> {
         Some(std::ptr::with_exposed_provenance_mut(
-            self.home.heap_address(rank)? as usize + self.offset,
+            self.home.get().ok()?.heap_address(rank)? as usize + self.offset,
         ))
     }
 
@@ -90,7 +95,9 @@ impl<T: Element, B> Symmetric<T, B> {
 
 impl<T, B> Drop for Symmetric<T, B> {
     fn drop(&mut self) {
-        self.home.heap.free(self.offset);
+        if let Ok(home) = self.home.get() {
+            home.heap.free(self.offset);
+        }
     }
 }
 

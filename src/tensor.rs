@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
 
+use crate::fork::Process;
 use crate::{DType, Element, Error, Result};
 
 /// A contiguous tensor that back end `B` can read.
@@ -78,7 +79,11 @@ impl<'a, B> Erased<'a, B> {
         'a: 's,
     {
         match self {
-            Self::Lent(lent) => Lent { owner: lent.owner, ..Lent::new(lent.raw, lent.origin) },
+            Self::Lent(lent) => Lent {
+                owner: lent.owner,
+                process: lent.process,
+                ..Lent::new(lent.raw, lent.origin)
+            },
             Self::Read(tensor) => tensor.lend(stream),
             Self::Write(tensor) => tensor.lend_mut(stream),
         }
@@ -103,13 +108,15 @@ pub struct Lent<'a> {
     pub(crate) origin: Origin,
     /// If the memory is a buffer's, that buffer's mark for having lent any to another.
     pub(crate) owner: Option<&'a AtomicBool>,
+    /// And the process that the buffer belongs to.
+    pub(crate) process: Option<Process>,
     /// Lets cudarc order the tensor's later uses after ours.
     pub(crate) _guard: Option<SyncOnDrop<'a>>,
 }
 
 impl Lent<'_> {
     pub(crate) fn new(raw: RawTensor, origin: Origin) -> Self {
-        Self { raw, origin, owner: None, _guard: None }
+        Self { raw, origin, owner: None, process: None, _guard: None }
     }
 }
 

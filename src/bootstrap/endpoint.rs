@@ -1,17 +1,20 @@
 //! Where a rank listens, as those who dial it know it.
 
-use std::net::{SocketAddr, TcpStream};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self as unix, UnixStream};
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{fmt, io};
 
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 
 use super::handshake::{self, Hello};
 use super::site::Site;
 use super::token::{Nonce, Token};
-use super::wire::Connection;
+use super::wire::{self, Connection};
+use crate::fork::CloseOnFork;
 use crate::sync::Deadline;
 use crate::{Error, ErrorKind, Result};
 
@@ -39,25 +42,51 @@ impl Address {
     fn connect(&self) -> io::Result<Connection> {
         match self {
             Self::Unix(name) => {
-                let socket =
-                    UnixStream::connect_addr(&unix::SocketAddr::from_abstract_name(name)?)?;
+                let socket = stream_socket(AddressFamily::UNIX, SocketFlags::empty())?;
+                let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
+                rustix::io::retry_on_intr(|| rustix::net::connect(&socket, &address))?;
                 if !is_same_user(&socket) {
                     return Err(io::ErrorKind::InvalidData.into());
                 }
                 Ok(Connection::new(socket))
             }
             Self::Tcp(address) => {
-                let socket = TcpStream::connect_timeout(address, CONNECT_LIMIT)
+                let socket = stream_socket(family_of(address), SocketFlags::NONBLOCK)?;
+                connect_tcp(&socket, address)
                     .map_err(|error| io::Error::new(io::ErrorKind::NotConnected, error))?;
                 // Dialling a free local port can pick that very port and reach itself.
-                if socket.local_addr()? == *address {
-                    rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
+                if SocketAddr::try_from(rustix::net::getsockname(&socket)?)? == *address {
+                    sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
                     return Err(io::ErrorKind::ConnectionRefused.into());
                 }
                 Connection::over_tcp(socket)
             }
         }
     }
+}
+
+pub(super) fn family_of(address: &SocketAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }
+}
+
+pub(super) fn stream_socket(family: AddressFamily, flags: SocketFlags) -> io::Result<CloseOnFork> {
+    let flags = flags | SocketFlags::CLOEXEC;
+    CloseOnFork::open(|| rustix::net::socket_with(family, SocketType::STREAM, flags, None))
+}
+
+/// `socket` is non-blocking.
+fn connect_tcp(socket: &CloseOnFork, address: &SocketAddr) -> io::Result<()> {
+    match rustix::net::connect(socket, address) {
+        Err(Errno::INPROGRESS) => {}
+        outcome => return Ok(outcome?),
+    }
+    let deadline = Deadline::after(CONNECT_LIMIT);
+    while let Some(limit) = deadline.remaining() {
+        if wire::poll([socket.as_fd()], PollFlags::OUT, limit)[0] {
+            return Ok(sockopt::socket_error(socket)??);
+        }
+    }
+    Err(io::ErrorKind::TimedOut.into())
 }
 
 impl fmt::Display for Address {
@@ -70,9 +99,8 @@ impl fmt::Display for Address {
 }
 
 /// Abstract sockets have no file permissions, so each side checks who the other is.
-pub(super) fn is_same_user(socket: &UnixStream) -> bool {
-    rustix::net::sockopt::socket_peercred(socket)
-        .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+pub(super) fn is_same_user(socket: &CloseOnFork) -> bool {
+    sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
 }
 
 /// What a rank tells the others of a listener that it has opened. None of it is secret.

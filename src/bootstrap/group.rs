@@ -14,6 +14,7 @@ use super::wire::{self, MAX_PAYLOAD};
 use super::{Directory, Rendezvous};
 use crate::abi::MAX_RANKS;
 use crate::error::Doing;
+use crate::fork::ProcessLocal;
 use crate::ranks::{ByRank, check_rank};
 use crate::sync::lock;
 use crate::{DEFAULT_TIMEOUT, Error, ErrorKind, Result};
@@ -53,7 +54,7 @@ pub struct Group {
     global_ranks: Vec<usize>,
     pub(crate) job_size: usize,
     pub(crate) directory: Directory,
-    link: Mutex<Link>,
+    link: ProcessLocal<Mutex<Link>>,
 }
 
 /// A way for all ranks to compare notes.
@@ -126,7 +127,7 @@ impl Group {
             global_ranks: (0..num_ranks.min(MAX_RANKS)).collect(),
             job_size: num_ranks,
             directory: Directory { rank, sites: Vec::new(), token },
-            link: Mutex::new(link),
+            link: ProcessLocal::new(Mutex::new(link)),
         }
     }
 
@@ -148,6 +149,11 @@ impl Group {
             directory: Directory { rank, sites, token: token.clone() },
             ..Self::whole(rank, members.len(), token.clone(), Link::Hub(hub))
         }
+    }
+
+    /// Fails in a forked child.
+    pub(crate) fn check_process(&self) -> Result<()> {
+        self.link.get().map(drop).map_err(|error| error.on(self.rank))
     }
 
     pub(super) fn timeout(&self) -> Duration {
@@ -210,6 +216,7 @@ impl Group {
     /// Every rank's `bytes` (at most 16 MiB each), in rank order. It is collective and blocks, and
     /// is meant for set-up and reports.
     pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.check_process()?;
         let parts = match &mut *lock(&self.link) {
             Link::Hub(hub) if bytes.len() > MAX_PAYLOAD => hub.share(Err(Error::invalid(format!(
                 "a group gathers at most {MAX_PAYLOAD} bytes from a rank, not {}",

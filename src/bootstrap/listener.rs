@@ -2,18 +2,17 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self as unix, UnixListener};
 
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, sockopt};
 
-use super::endpoint::{Address, Contact, is_same_user};
+use super::endpoint::{Address, Contact, family_of, is_same_user, stream_socket};
 use super::handshake::{Hello, Stranger};
 use super::token::{Token, random};
 use super::wire::{self, Connection};
+use crate::fork::CloseOnFork;
 use crate::sync::Deadline;
 use crate::{Error, Result};
 
@@ -29,8 +28,8 @@ pub(super) enum Reach {
 }
 
 enum Socket {
-    Unix(UnixListener),
-    Tcp(TcpListener),
+    Unix(CloseOnFork),
+    Tcp(CloseOnFork),
 }
 
 impl AsFd for Socket {
@@ -43,31 +42,38 @@ impl AsFd for Socket {
 }
 
 /// The address `::` stands for all of both families, or of IPv4 on a host without IPv6.
-fn bind_tcp(address: SocketAddr) -> io::Result<TcpListener> {
-    if address.ip() != Ipv6Addr::UNSPECIFIED {
-        return TcpListener::bind(address);
-    }
-    let (family, flags) = (AddressFamily::INET6, SocketFlags::CLOEXEC);
-    let Ok(socket) = rustix::net::socket_with(family, SocketType::STREAM, flags, None) else {
-        return TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port()));
+fn bind_tcp(mut address: SocketAddr) -> io::Result<CloseOnFork> {
+    let open = |address: &SocketAddr| stream_socket(family_of(address), SocketFlags::NONBLOCK);
+    let socket = match open(&address) {
+        Ok(socket) if address.ip() == Ipv6Addr::UNSPECIFIED => {
+            sockopt::set_ipv6_v6only(&socket, false)?;
+            socket
+        }
+        Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {
+            address.set_ip(Ipv4Addr::UNSPECIFIED.into());
+            open(&address)?
+        }
+        socket => socket?,
     };
-    sockopt::set_ipv6_v6only(&socket, false)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     rustix::net::bind(&socket, &address)?;
-    rustix::net::listen(&socket, MAX_STRANGERS as i32)?;
-    Ok(socket.into())
+    Ok(socket)
+}
+
+fn bind_unix(name: &str) -> io::Result<CloseOnFork> {
+    let socket = stream_socket(AddressFamily::UNIX, SocketFlags::NONBLOCK)?;
+    rustix::net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+    Ok(socket)
 }
 
 impl Socket {
     fn bind(address: &Address) -> Result<Self> {
         let bind = || -> io::Result<Self> {
             let socket = match address {
-                Address::Unix(name) => Self::Unix(UnixListener::bind_addr(
-                    &unix::SocketAddr::from_abstract_name(name)?,
-                )?),
+                Address::Unix(name) => Self::Unix(bind_unix(name)?),
                 Address::Tcp(address) => Self::Tcp(bind_tcp(*address)?),
             };
-            rustix::io::ioctl_fionbio(&socket, true)?;
+            rustix::net::listen(&socket, MAX_STRANGERS as i32)?;
             Ok(socket)
         };
         bind().map_err(|error| match error.kind() {
@@ -79,16 +85,18 @@ impl Socket {
     fn port(&self) -> Option<u16> {
         match self {
             Self::Unix(_) => None,
-            Self::Tcp(listener) => listener.local_addr().ok().map(|address| address.port()),
+            Self::Tcp(listener) => {
+                let address = rustix::net::getsockname(listener).and_then(SocketAddr::try_from);
+                address.ok().map(|address| address.port())
+            }
         }
     }
 
     fn accept(&self) -> io::Result<Option<Connection>> {
+        let socket = CloseOnFork::open(|| rustix::net::accept_with(self, SocketFlags::CLOEXEC))?;
         Ok(match self {
-            Self::Unix(listener) => {
-                Some(listener.accept()?.0).filter(is_same_user).map(Connection::new)
-            }
-            Self::Tcp(listener) => Connection::over_tcp(listener.accept()?.0).ok(),
+            Self::Unix(_) => Some(socket).filter(is_same_user).map(Connection::new),
+            Self::Tcp(_) => Connection::over_tcp(socket).ok(),
         })
     }
 }

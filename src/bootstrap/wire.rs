@@ -17,6 +17,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::Doing;
+use crate::fork::CloseOnFork;
 use crate::sync::{Deadline, lock};
 use crate::{Error, Result};
 
@@ -77,18 +78,19 @@ struct Arrivals {
 
 /// One end of a connection. No call blocks past its deadline.
 pub(crate) struct Connection {
-    socket: OwnedFd,
+    socket: CloseOnFork,
     sending: Mutex<()>,
     arrivals: Mutex<Arrivals>,
 }
 
 impl Connection {
-    pub fn new(socket: impl Into<OwnedFd>) -> Self {
+    pub fn new(socket: impl Into<CloseOnFork>) -> Self {
         Self { socket: socket.into(), sending: Mutex::default(), arrivals: Mutex::default() }
     }
 
-    pub fn over_tcp(socket: std::net::TcpStream) -> io::Result<Self> {
-        socket.set_nodelay(true)?;
+    pub fn over_tcp(socket: impl Into<CloseOnFork>) -> io::Result<Self> {
+        let socket = socket.into();
+        sockopt::set_tcp_nodelay(&socket, true)?;
         let keepalive = sockopt::set_socket_keepalive(&socket, true)
             .and(sockopt::set_tcp_keepidle(&socket, SILENCE_LIMIT / 6))
             .and(sockopt::set_tcp_keepintvl(&socket, SILENCE_LIMIT / 6))
@@ -228,7 +230,7 @@ impl Connection {
     }
 }
 
-impl From<Connection> for OwnedFd {
+impl From<Connection> for CloseOnFork {
     fn from(connection: Connection) -> Self {
         connection.socket
     }
@@ -248,7 +250,7 @@ pub(crate) fn wait_readable<'a>(
     poll(sources, PollFlags::IN, limit)
 }
 
-fn poll<'a>(
+pub(super) fn poll<'a>(
     sources: impl IntoIterator<Item = BorrowedFd<'a>>,
     flags: PollFlags,
     limit: Duration,

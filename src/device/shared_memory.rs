@@ -10,7 +10,7 @@ use rustix::thread::futex;
 
 use crate::abi::{Atomic, Doorbell};
 use crate::error::Doing;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, fork};
 
 pub(crate) struct SharedMemory {
     address: usize,
@@ -66,10 +66,10 @@ impl SharedMemory {
         check_size(&file, bytes)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping, at an address that the kernel chooses.
-        let start = unsafe {
+        let start = fork::map(bytes, || unsafe {
             rustix::mm::mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0)
-        };
-        Ok(Self { address: start.doing("map shared memory")?.expose_provenance(), bytes })
+        });
+        Ok(Self { address: start.doing("map shared memory")?, bytes })
     }
 
     /// Frees the memory, and leaves blank pages of this process alone at its addresses.
@@ -123,7 +123,7 @@ impl SharedMemory {
 impl Drop for SharedMemory {
     fn drop(&mut self) {
         // SAFETY: we made this mapping, and all who use it hold `self`.
-        let _ = unsafe { rustix::mm::munmap(self.pointer(0, 0).cast(), self.bytes) };
+        unsafe { fork::unmap(self.address, self.bytes) };
     }
 }
 

@@ -262,6 +262,7 @@ impl<B: Backend> ElasticBuffer<B> {
             home,
             early: None,
             result: None,
+            process: Default::default(),
         })
     }
 }

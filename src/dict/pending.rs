@@ -9,6 +9,7 @@ use super::codec::Header;
 use super::transfer::Incoming;
 use super::{Dict, Limits, Value};
 use crate::device::Stream;
+use crate::fork::Process;
 use crate::ops::{Options, Running};
 use crate::sync::{lock, sanitizer};
 use crate::{Backend, ElasticBuffer, Error, ErrorKind, Result};
@@ -63,13 +64,14 @@ pub struct Pending<'g, B> {
     /// The entries without tensors, once they have been asked for.
     pub(super) early: Option<Dict<B>>,
     pub(super) result: Option<Result<Dict<B>>>,
+    pub(super) process: Process,
 }
 
 impl<B: Backend> Pending<'_, B> {
     /// Whether the transfer is over, well or not, so that [`wait`](Self::wait) waits for no peer of
     /// it.
     pub fn is_done(&self) -> bool {
-        lock(&self.desk.news).outcome.is_some()
+        !self.process.is_current() || lock(&self.desk.news).outcome.is_some()
     }
 
     /// Waits, and gives the dictionary that was sent or received. Later calls give the same at
@@ -78,18 +80,21 @@ impl<B: Backend> Pending<'_, B> {
     /// Its tensors are complete, for any stream. Gathered ones are so in the order of the stream
     /// that the receive was given.
     pub fn wait(&mut self) -> Result<&Dict<B>> {
+        self.process.check()?;
         let result = self.result.take().unwrap_or_else(|| self.finish());
         self.result.insert(result).as_ref().map_err(Error::clone)
     }
 
     /// A [`wait`](Self::wait) that gives the dictionary up.
     pub fn into_dict(mut self) -> Result<Dict<B>> {
+        self.process.check()?;
         self.result.take().unwrap_or_else(|| self.finish())
     }
 
     /// A key's value. One without a tensor comes as soon as it is known; the first use of any
     /// other is the [`wait`](Self::wait).
     pub fn get(&mut self, key: &str) -> Result<Option<&Value<B>>> {
+        self.process.check()?;
         if self.early.is_none() && self.result.is_none() {
             let news = self.desk.wait_for(|news| news.header.is_some() || news.sent.is_some());
             let read = |bytes| Header::check(bytes, self.limits)?.build([]);
@@ -129,6 +134,10 @@ impl<B: Backend> Pending<'_, B> {
 
 impl<B> Drop for Pending<'_, B> {
     fn drop(&mut self) {
+        if !self.process.is_current() {
+            // Freeing the tensors or the stream would call CUDA.
+            return std::mem::forget((self.desk.clone(), self.home.take(), self.result.take()));
+        }
         let mut news = lock(&self.desk.news);
         if news.outcome.is_some() {
             (news.sent, news.received) = (None, None);

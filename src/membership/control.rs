@@ -236,6 +236,15 @@ impl Control {
         self.end(&mut state, ErrorKind::Aborted, true);
     }
 
+    /// The same without telling the peers, on a rank that is about to leave. Says whether the epoch
+    /// had no other error.
+    pub fn abort_locally(&self) -> bool {
+        let mut state = lock(&self.state);
+        state.aborted = true;
+        state.gone_in_peace |= self.end(&mut state, ErrorKind::Aborted, false);
+        state.gone_in_peace
+    }
+
     /// Ends the current epoch, if nothing has yet, for a recovery or a change that begins now.
     pub fn adjourn(&self, tell_peers: bool) {
         let mut state = lock(&self.state);
@@ -266,7 +275,7 @@ impl Control {
         if state.gone {
             return;
         }
-        state.gone_in_peace = self.end(&mut state, ErrorKind::Aborted, false);
+        state.gone_in_peace |= self.end(&mut state, ErrorKind::Aborted, false);
         state.publish(false);
         state.gone = true;
         state.lines().for_each(|(_, line)| line.post(Kind::Goodbye, &[], Vec::new()));

@@ -13,6 +13,7 @@ use crate::Result;
 use crate::abi::{self, Plain};
 use crate::bootstrap::random;
 use crate::device::{Device, Owner, Pinned, Reservation, SharedMemory};
+use crate::fork::Process;
 use crate::ranks::RankSet;
 use crate::sync::lock;
 use crate::tensor::{Lent, RawTensor};
@@ -42,6 +43,7 @@ struct Kept {
 pub(crate) struct Home {
     pub device: Arc<dyn Device>,
     pub rank: usize,
+    process: Process,
     /// The addresses of the state region, and of the progress page as kernels reach it.
     state: u64,
     pinned_progress: u64,
@@ -75,6 +77,7 @@ impl Home {
             owners: vec![state.pages as Owner, pinned.owner],
             channels_offset: layout.channel_offset(0),
             heap: Heap::default(),
+            process: Process::default(),
             has_lent: AtomicBool::default(),
             paging: RwLock::default(),
             tracing: Mutex::default(),
@@ -92,7 +95,11 @@ impl Home {
 
     /// A tensor in this memory, for a call on any buffer.
     pub fn lend(&self, tensor: RawTensor) -> Lent<'_> {
-        Lent { owner: Some(&self.has_lent), ..Lent::new(tensor, self.device.origin()) }
+        Lent {
+            owner: Some(&self.has_lent),
+            process: Some(self.process),
+            ..Lent::new(tensor, self.device.origin())
+        }
     }
 
     /// An address in the state region.

@@ -8,16 +8,14 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use super::Engine;
-use super::engine::DROP_PATIENCE;
+use crate::Result;
 use crate::abi::{ClockArgs, Plain};
 use crate::device::{Grid, Kernel, OwnedStream, Stream};
 use crate::error::Doing;
 use crate::memory::Memory;
-use crate::sync::{Deadline, lock, sanitizer};
-use crate::{ErrorKind, Result};
+use crate::sync::{lock, sanitizer};
 
 /// It calls its last argument when the channel is free for the next call.
 type Errand = Box<dyn FnOnce(&Engine, Stream<'_>, &dyn Fn()) + Send>;
@@ -124,23 +122,11 @@ impl Couriers {
     pub fn reap(&self) {
         lock(&self.outcomes).retain(|outcome| Arc::strong_count(outcome) > 1);
     }
-
-    /// Every wait in an errand has a deadline or has opted out, so this one has none.
-    pub fn drain(&self) {
-        (0..self.engine.channels.len()).for_each(|channel| self.engine.await_errands(channel));
-    }
 }
 
+/// The epoch has ended by now, and with it every errand's wait.
 impl Drop for Couriers {
     fn drop(&mut self) {
-        let (engine, deadline) = (&self.engine, Deadline::after(DROP_PATIENCE));
-        while (0..engine.channels.len()).any(|channel| engine.has_errands(channel)) {
-            if deadline.remaining().is_none() {
-                engine.membership.fail(ErrorKind::Aborted.into());
-                break;
-            }
-            std::thread::sleep(Duration::from_micros(50));
-        }
         for (_, (errands, thread)) in lock(&self.threads).drain() {
             drop(errands);
             let _ = thread.join();

@@ -10,7 +10,7 @@ use super::records::{Purpose, purposes};
 use super::{Algorithm, Journal, Link, Reduction, tensors};
 use crate::abi::{Claim, Plain, Progress};
 use crate::device::{Grid, Kernel, OwnedStream, Stream};
-use crate::membership::{Control, Membership};
+use crate::membership::Membership;
 use crate::memory::{Hosts, Memory, Piece, Slots};
 use crate::sync::{Deadline, lock};
 use crate::tensor::{Lent, RawTensor};
@@ -18,8 +18,6 @@ use crate::trace::{self, Launch};
 use crate::transport::{Board, Links, Proxy};
 use crate::{Error, ErrorKind, Result};
 
-/// How long `Drop` lets queued work run before it aborts it.
-pub(super) const DROP_PATIENCE: Duration = Duration::from_millis(250);
 /// A wait on the host spins for this long, and then naps for ever longer, up to the next.
 const EAGER: Duration = Duration::from_micros(500);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
@@ -91,24 +89,9 @@ pub(super) struct Channel {
     pub ledger: Mutex<Ledger>,
 }
 
-/// Says goodbye when the buffer is dropped, which is not when an epoch is.
-pub(crate) struct Parting {
-    control: Arc<Control>,
-    pub is_last_epoch: AtomicBool,
-}
-
-impl Drop for Parting {
-    fn drop(&mut self) {
-        if self.is_last_epoch.load(Relaxed) {
-            self.control.leave();
-        }
-    }
-}
-
 pub(crate) struct Engine {
-    // Dropped in this order: deliver what is queued, say goodbye, unmap.
+    // Dropped first, since its threads use the memory.
     pub proxy: Option<Proxy>,
-    pub parting: Parting,
     pub membership: Membership,
     pub memory: Arc<Memory>,
     pub(super) tuning: Tuning,
@@ -140,7 +123,6 @@ impl Engine {
         let proxy = links.map(|(board, links)| Proxy::start(board, links, memory.clone()));
         Ok(Self {
             proxy: proxy.transpose().map_err(|error| membership.fail(error))?,
-            parting: Parting { control: membership.control.clone(), is_last_epoch: false.into() },
             channels: (0..memory.layout().num_channels()).map(|_| Channel::default()).collect(),
             courier_streams: super::couriers::make_streams(&memory)
                 .map_err(|error| membership.fail(error))?,
@@ -354,19 +336,5 @@ impl Engine {
 
     pub fn refuse_capture(&self, stream: Stream<'_>, what: &str) -> Result<()> {
         tensors::refuse_capture(&*self.memory.device, stream, what)
-    }
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        let deadline = Deadline::after(DROP_PATIENCE);
-        while self.membership.check().is_ok()
-            && (0..self.channels.len()).any(|index| self.pending(index) > 0)
-        {
-            if deadline.remaining().is_none() {
-                self.membership.fail(ErrorKind::Aborted.into());
-            }
-            std::thread::sleep(Duration::from_micros(50));
-        }
     }
 }

@@ -3,6 +3,7 @@
 mod all_reduce;
 mod alloc;
 pub(crate) mod backing;
+mod close;
 mod collective;
 mod conduit;
 mod cost;

@@ -3,11 +3,13 @@
 use std::sync::PoisonError;
 
 use crate::device::{Device, Stream};
+use crate::fork::Process;
 use crate::memory::{Home, MAX_BYTES};
 use crate::tensor::{Lent, RawTensor};
 use crate::{Error, Result};
 
 pub(crate) fn check(device: &dyn Device, tensor: &Lent<'_>, capturing: bool) -> Result<RawTensor> {
+    tensor.process.map_or(Ok(()), Process::check)?;
     let RawTensor { address, len, dtype, .. } = tensor.raw;
     if len == 0 {
         return Ok(tensor.raw);

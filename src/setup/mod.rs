@@ -19,7 +19,7 @@ use std::time::Duration;
 
 pub(crate) use change::Wish;
 pub(crate) use newcomer::join;
-pub(crate) use seat::{Preferences, Seat};
+pub(crate) use seat::{Facts, Preferences, Seat};
 pub(crate) use terms::{Charter, Place, Terms};
 
 use self::epoch::Venture;
@@ -52,6 +52,7 @@ pub(crate) fn found(
     preferences: Preferences,
     backend: impl Backend,
 ) -> Result<Seat> {
+    group.check_process()?;
     let (rank, members) = (group.rank(), RankSet::all(group.num_ranks()));
     let prepared = terms.and_then(|terms| {
         let layout = terms.layout(rank, members);

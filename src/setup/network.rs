@@ -1,6 +1,5 @@
 //! Settling the routes of the pairs that are not mapped, and connecting them.
 
-use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -141,8 +140,8 @@ impl Network<'_> {
             Ok::<_, Error>(links)
         };
         let pairs = connect()?.into_iter().zip(connect()?).map(|((peer, up), (_, down))| {
-            let [outgoing, incoming] = if rank < peer { [up, down] } else { [down, up] }
-                .map(|link| OwnedFd::from(link).into());
+            let [outgoing, incoming] =
+                if rank < peer { [up, down] } else { [down, up] }.map(Into::into);
             tcp::Pair { peer, outgoing, incoming }
         });
         Ok(pairs.collect())

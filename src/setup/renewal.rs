@@ -96,6 +96,7 @@ pub(super) fn is_about_members(error: &Error) -> bool {
 impl Seat {
     pub fn recover(&self) -> Result<Epoch> {
         let mut past = lock(&self.past);
+        self.check_open()?;
         if self.running().is_ok_and(|running| running.holds_a_slot()) {
             return Err(Error::invalid("a named slot is held: drop it before recover"));
         }

@@ -1,8 +1,7 @@
 //! What a buffer is from its first epoch to its last.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, TryLockError};
 use std::time::Duration;
 
 use super::renewal::Past;
@@ -12,7 +11,7 @@ use crate::memory::Home;
 use crate::ops::{EXPLAIN, Journal, Running};
 use crate::ranks::RankSet;
 use crate::sync::lock;
-use crate::{ErrorKind, RankInfo, Result};
+use crate::{Error, ErrorKind, RankInfo, Result};
 
 /// The settings in which ranks may differ.
 #[derive(Clone, Debug)]
@@ -33,11 +32,12 @@ pub(crate) struct Facts {
 }
 
 pub(crate) struct Seat {
-    /// Between epochs, the error that ended the last. Dropped first, so that it delivers what is
-    /// queued.
+    /// Between epochs, the error that ended the last.
     running: RwLock<Result<Arc<Running>>>,
     /// Held throughout a recovery or a change.
     pub(super) past: Mutex<Past>,
+    /// Held throughout `close`.
+    closing: Mutex<()>,
     watcher: Watcher,
     /// Tells this buffer from all others, and is the same on all its ranks.
     pub id: [u8; 16],
@@ -67,6 +67,7 @@ impl Seat {
             id: past.terms.id,
             running: RwLock::new(Err(ErrorKind::EpochEnded.into())),
             past: Mutex::new(past),
+            closing: Mutex::default(),
             watcher: Watcher::start(Control::new(office, view, connections))?,
             home: Arc::new(home),
             journal: Arc::default(),
@@ -92,13 +93,45 @@ impl Seat {
         let preferences = lock(&self.preferences);
         if let Ok(next) = &next {
             next.membership.status.set_timeout(preferences.timeout);
-            next.parting.is_last_epoch.store(true, Relaxed);
         }
         let former = std::mem::replace(
             &mut *self.running.write().unwrap_or_else(PoisonError::into_inner),
             next,
         );
-        former.inspect(|former| former.parting.is_last_epoch.store(false, Relaxed)).ok()
+        former.ok()
+    }
+
+    /// Ends this rank's calls, delivers what it has sent, and says goodbye, in that order.
+    pub fn close(&self) {
+        let _closing = lock(&self.closing);
+        self.running().into_iter().for_each(|running| running.await_calls_briefly());
+        let _no_new_epoch = self.interrupt_set_up();
+        let running = self.switch(Err(Error::from(ErrorKind::Closed).on(self.rank())));
+        running.iter().for_each(Running::close);
+        self.control().leave();
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        match self.running() {
+            Err(error) if *error.kind() == ErrorKind::Closed => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends a recovery or a change that another thread is in, and keeps later ones out.
+    fn interrupt_set_up(&self) -> MutexGuard<'_, Past> {
+        loop {
+            match self.past.try_lock() {
+                Ok(past) => return past,
+                Err(TryLockError::Poisoned(past)) => return past.into_inner(),
+                Err(TryLockError::WouldBlock) => {}
+            }
+            match self.running() {
+                Ok(running) => running.abort_locally(),
+                Err(_) => _ = self.control().abort_locally(),
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     pub fn timeout(&self) -> Duration {
@@ -111,5 +144,11 @@ impl Seat {
         self.running()
             .into_iter()
             .for_each(|running| running.membership.status.set_timeout(timeout));
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.close();
     }
 }

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tracing::field::{Field, Visit};
 
 use super::{Latest, now_ns, thread_id};
+use crate::fork::Process;
 use crate::sync::lock;
 
 const CAPACITY: usize = 1 << 16;
@@ -67,19 +68,24 @@ pub(crate) struct Span {
 /// Kept only while someone listens.
 #[derive(Debug)]
 pub(crate) struct Annotations {
+    pub process: Process,
     listeners: AtomicUsize,
     spans: Mutex<Latest<Span>>,
 }
 
 impl Default for Annotations {
     fn default() -> Self {
-        Self { listeners: AtomicUsize::new(0), spans: Mutex::new(Latest::new(CAPACITY)) }
+        Self {
+            process: Process::default(),
+            listeners: AtomicUsize::new(0),
+            spans: Mutex::new(Latest::new(CAPACITY)),
+        }
     }
 }
 
 impl Annotations {
     pub fn is_on(&self) -> bool {
-        self.listeners.load(Relaxed) > 0
+        self.listeners.load(Relaxed) > 0 && self.process.is_current()
     }
 
     /// Gives the place from which to [`read`](Self::read).
@@ -105,7 +111,9 @@ impl Annotations {
 
     pub fn close(&self, place: u64) {
         let now = now_ns();
-        if let Some(span) = lock(&self.spans).get_mut(place) {
+        if self.process.is_current()
+            && let Some(span) = lock(&self.spans).get_mut(place)
+        {
             span.ended = Some(now);
         }
     }

@@ -109,6 +109,8 @@ pub(crate) struct Shared {
     /// The buffer is being dropped; and later, the sender has ended.
     pub closing: AtomicBool,
     pub closed: AtomicBool,
+    /// The kernels were stopped only because the buffer closes, so their commands still go out.
+    pub draining: AtomicBool,
     /// The sender is to spin again.
     pub roused: AtomicBool,
     /// Masks of ranks: those that have said farewell, and those whose outlets need pumping.
@@ -126,6 +128,7 @@ impl Default for Shared {
         Self {
             closing: false.into(),
             closed: false.into(),
+            draining: false.into(),
             roused: false.into(),
             departed: 0.into(),
             attention: 0.into(),
@@ -142,7 +145,8 @@ impl Board {
     }
 
     pub fn has_failed(&self) -> bool {
-        self.status.get().stop.load(Relaxed) != 0
+        // Pairs with the store of `stop`, which follows that of `draining`.
+        self.status.get().stop.load(Acquire) != 0 && !self.shared.draining.load(Relaxed)
     }
 
     pub fn has_left(&self, peer: usize) -> bool {
@@ -177,6 +181,7 @@ impl Board {
         while !self.is_gone(peer) && !self.has_failed() && !self.shared.closed.load(Relaxed) {
             if deadline.remaining().is_none() {
                 let (link, cause) = (self.ways[peer].name.clone(), cause.to_string());
+                self.shared.draining.store(false, Relaxed);
                 return (self.on_error)(ErrorKind::LinkFailed { peer, link, cause }.into());
             }
             std::thread::sleep(Duration::from_millis(1));

@@ -3,8 +3,8 @@
 //! They make no CUDA call, since that could queue behind the kernel that waits for them.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -17,6 +17,7 @@ use crate::Result;
 use crate::bootstrap::wire::wait_readable;
 use crate::device::Owner;
 use crate::error::Doing;
+use crate::sync::lock;
 
 /// A rank's links, ready for use.
 #[derive(Default)]
@@ -29,10 +30,15 @@ pub(crate) struct Links {
 pub(crate) struct Proxy {
     board: Arc<Board>,
     quit: Arc<OwnedFd>,
-    sender: Option<JoinHandle<()>>,
-    receiver: Option<JoinHandle<()>>,
+    threads: Mutex<Threads>,
     /// All that the board's addresses point into.
     _memory: Owner,
+}
+
+#[derive(Default)]
+struct Threads {
+    sender: Option<JoinHandle<()>>,
+    receiver: Option<JoinHandle<()>>,
 }
 
 fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Option<JoinHandle<()>>> {
@@ -47,14 +53,15 @@ impl Proxy {
     pub fn start(board: Board, Links { outlets, inlets }: Links, memory: Owner) -> Result<Self> {
         let quit =
             Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC).doing("create an event")?);
-        let mut proxy =
-            Self { board: Arc::new(board), quit, sender: None, receiver: None, _memory: memory };
+        let proxy =
+            Self { board: Arc::new(board), quit, threads: Mutex::default(), _memory: memory };
         if !inlets.is_empty() {
             let (landing, quit) = (Landing::new(proxy.board.clone()), proxy.quit.clone());
-            proxy.receiver = spawn("ebuf-receiver", move || receive(inlets, landing, &quit))?;
+            lock(&proxy.threads).receiver =
+                spawn("ebuf-receiver", move || receive(inlets, landing, &quit))?;
         }
         let sender = Sender::new(proxy.board.clone(), outlets);
-        proxy.sender = spawn("ebuf-sender", move || sender.run())?;
+        lock(&proxy.threads).sender = spawn("ebuf-sender", move || sender.run())?;
         Ok(proxy)
     }
 
@@ -67,17 +74,27 @@ impl Proxy {
     pub fn sent_bytes(&self, peer: usize) -> u64 {
         self.board.shared.sent_bytes[peer].load(Relaxed)
     }
-}
 
-/// Delivers what is queued, and then ends the threads.
-impl Drop for Proxy {
-    fn drop(&mut self) {
+    /// Whether to go on carrying commands although the status says to stop.
+    pub fn set_draining(&self, draining: bool) {
+        self.board.shared.draining.store(draining, Relaxed);
+    }
+
+    /// Delivers what is queued, and then ends the threads.
+    pub fn close(&self) {
+        let mut threads = lock(&self.threads);
         self.board.shared.closing.store(true, SeqCst); // the sender then sees every command
         self.board.queue().doorbell.ring();
-        let _ = self.sender.take().map(JoinHandle::join);
+        let _ = threads.sender.take().map(JoinHandle::join);
         self.board.shared.closed.store(true, Relaxed);
         let _ = rustix::io::write(&*self.quit, &1u64.to_ne_bytes());
-        let _ = self.receiver.take().map(JoinHandle::join);
+        let _ = threads.receiver.take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.close();
     }
 }
 

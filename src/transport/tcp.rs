@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
-use std::net::TcpStream;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -19,6 +19,7 @@ use super::proxy::Links;
 use crate::Result;
 use crate::abi::MAX_RANKS;
 use crate::error::Doing;
+use crate::fork::CloseOnFork;
 
 /// The most that one system call moves, so that the links take turns.
 const TURN_BYTES: usize = 1 << 20;
@@ -30,8 +31,8 @@ const BATCH_BYTES: usize = 128 << 10;
 /// proxy's two threads would take turns.
 pub(crate) struct Pair {
     pub peer: usize,
-    pub outgoing: TcpStream,
-    pub incoming: TcpStream,
+    pub outgoing: CloseOnFork,
+    pub incoming: CloseOnFork,
 }
 
 /// Adds a link over each pair to `links`, and gives each one's name.
@@ -44,8 +45,16 @@ pub(crate) fn attach(pairs: Vec<Pair>, links: &mut Links) -> Result<Vec<(usize, 
     };
     let mut names = Vec::new();
     for Pair { peer, outgoing, incoming } in pairs {
-        let ends = outgoing.local_addr().and_then(|ours| Ok([ours, outgoing.peer_addr()?]));
-        let [ours, theirs] = ends.doing("examine a socket")?.map(|end| end.ip().to_canonical());
+        let ends = [
+            rustix::net::getsockname(&outgoing),
+            rustix::net::getpeername(&outgoing).and_then(|end| end.ok_or(Errno::NOTCONN)),
+        ];
+        let [ours, theirs] = ends.map(|end| {
+            end.and_then(SocketAddr::try_from)
+                .map(|end| end.ip().to_canonical())
+                .doing("examine a socket")
+        });
+        let (ours, theirs) = (ours?, theirs?);
         names.push((peer, format!("{ours} to {theirs}")));
         let tag = epoll::EventData::new_u64(peer as u64);
         epoll::add(&inlet.events, &incoming, tag, epoll::EventFlags::IN).doing("watch a socket")?;
@@ -65,7 +74,7 @@ pub(crate) fn attach(pairs: Vec<Pair>, links: &mut Links) -> Result<Vec<(usize, 
 }
 
 struct TcpOutlet {
-    socket: Arc<TcpStream>,
+    socket: Arc<CloseOnFork>,
     waiting: VecDeque<([u8; HEADER_BYTES], Parcel)>,
     /// Of the first one, with its header.
     sent: usize,
@@ -112,10 +121,10 @@ impl Outlet for TcpOutlet {
 }
 
 struct Stream {
-    socket: TcpStream,
+    socket: CloseOnFork,
     decoder: Decoder,
     /// Stays open when the sender ends, so that the peer sees no broken link while we still read.
-    _reverse: Arc<TcpStream>,
+    _reverse: Arc<CloseOnFork>,
 }
 
 struct TcpInlet {
@@ -126,7 +135,7 @@ struct TcpInlet {
 }
 
 fn read(
-    socket: &TcpStream,
+    socket: &CloseOnFork,
     decoder: &mut Decoder,
     batch: &mut [u8],
     landing: &mut Landing,

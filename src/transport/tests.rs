@@ -137,8 +137,8 @@ fn start(board: Board, sockets: Vec<(usize, TcpStream)>) -> Proxy {
         Links { outlets: board.ways.iter().map(|_| None).collect(), inlets: Vec::new() };
     let pair = |(peer, incoming): (usize, TcpStream)| tcp::Pair {
         peer,
-        outgoing: incoming.try_clone().unwrap(),
-        incoming,
+        outgoing: incoming.try_clone().unwrap().into(),
+        incoming: incoming.into(),
     };
     tcp::attach(sockets.into_iter().map(pair).collect(), &mut links).unwrap();
     Proxy::start(board, links, Arc::new(())).unwrap()

@@ -5,6 +5,7 @@
 mod harness;
 
 mod changes;
+mod close;
 mod collectives;
 mod cuda;
 mod dicts;

@@ -20,6 +20,7 @@ use super::{
     Backend, Block, Description, Device, Grid, Kernel, Marker, Open, Opened, OwnedStream, Owner,
     Pinned, Reservation, Shape, SharedMemory, Stream, shared_memory,
 };
+use crate::fork::Process;
 use crate::sync::lock;
 use crate::tensor::{Lent, Origin, RawTensor, Read, Write};
 use crate::{Element, Error, ErrorKind, Result};
@@ -33,6 +34,7 @@ use crate::{Element, Error, ErrorKind, Result};
 pub struct Host {
     /// By name.
     regions: Arc<Mutex<HashMap<u128, Weak<HostPages>>>>,
+    process: Process,
     #[cfg(feature = "unstable")]
     team_order: Option<TeamOrder>,
 }
@@ -74,7 +76,11 @@ impl Open for Host {
         max_packet_message: 64,
     };
 
-    fn open(self) -> Result<Opened> {
+    fn open(mut self) -> Result<Opened> {
+        if !self.process.is_current() {
+            // One of the parent's threads may have held the lock at the fork.
+            (self.regions, self.process) = Default::default();
+        }
         let find = |kernel: Kernel| match bridge::find_kernel(&kernel.symbol()) {
             usize::MAX => Err(Error::system("find a kernel", kernel.symbol())),
             number => Ok(number),

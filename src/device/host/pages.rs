@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use crate::device::Pages;
 use crate::device::shared_memory::{check_size, create_file};
 use crate::error::Doing;
-use crate::{ErrorKind, Result};
+use crate::{ErrorKind, Result, fork};
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const BLANK: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -23,10 +23,11 @@ pub(super) struct HostPages {
 impl HostPages {
     pub fn reserve(bytes: usize) -> Result<Self> {
         // SAFETY: a new mapping, at an address that the kernel chooses.
-        let start =
-            unsafe { mmap_anonymous(std::ptr::null_mut(), bytes, ProtFlags::empty(), BLANK) }
-                .map_err(|_| ErrorKind::OutOfMemory { bytes, place: "the address space".into() })?;
-        Ok(Self { address: start.expose_provenance(), bytes })
+        let address = fork::map(bytes, || unsafe {
+            mmap_anonymous(std::ptr::null_mut(), bytes, ProtFlags::empty(), BLANK)
+        })
+        .map_err(|_| ErrorKind::OutOfMemory { bytes, place: "the address space".into() })?;
+        Ok(Self { address, bytes })
     }
 
     fn start_of(&self, range: &Range<usize>) -> *mut c_void {
@@ -66,7 +67,7 @@ impl Pages for HostPages {
 impl Drop for HostPages {
     fn drop(&mut self) {
         // SAFETY: we made the reservation, and all who use it hold `self`.
-        let _ = unsafe { munmap(self.start_of(&(0..0)), self.bytes) };
+        unsafe { fork::unmap(self.address, self.bytes) };
     }
 }
 
