@@ -6,13 +6,16 @@ use std::{env, fs};
 
 use crate::{Result, setting};
 
-pub struct Running(Child);
+/// The sources in `cuda/`, each of which becomes a module.
+const MODULES: [&str; 2] = ["kernels", "trap"];
 
-/// Starts the GPU build, or leaves an empty image if there is to be none.
+pub struct Running(Vec<Child>);
+
+/// Starts the GPU build, or leaves empty images if there is to be none.
 pub fn start(out: &Path) -> Result<Option<Running>> {
-    let image = out.join("kernels.fatbin");
+    let image = |module: &str| out.join(format!("{module}.fatbin"));
     let Some(nvcc) = choose()? else {
-        fs::write(image, [])?;
+        MODULES.into_iter().try_for_each(|module| fs::write(image(module), []))?;
         println!("cargo::rustc-env=EBUF_NVCC_MAJOR=0");
         return Ok(None);
     };
@@ -26,29 +29,33 @@ pub fn start(out: &Path) -> Result<Option<Running>> {
     // Dependent crates build their own kernels alike, from DEP_ELASTIC_BUFFER_NVCC and _NVCC_FLAGS.
     println!("cargo::metadata=nvcc={}", nvcc.display());
     println!("cargo::metadata=nvcc_flags={}", flags.join(" "));
-    let child = Command::new(&nvcc)
-        .args(flags)
-        .args(["--threads", &env::var("NUM_JOBS")?])
-        .args(["cuda/kernels.cu", "-Icuda", "-Icuda/include", "-I"])
-        .arg(out)
-        .arg("-o")
-        .arg(image)
-        .stderr(Stdio::piped())
-        .spawn()?;
-    Ok(Some(Running(child)))
+    let compile = |module: &str| -> Result<Child> {
+        Ok(Command::new(&nvcc)
+            .args(&flags)
+            .args(["--threads", &env::var("NUM_JOBS")?])
+            .args([&format!("cuda/{module}.cu"), "-Icuda", "-Icuda/include", "-I"])
+            .arg(out)
+            .arg("-o")
+            .arg(image(module))
+            .stderr(Stdio::piped())
+            .spawn()?)
+    };
+    Ok(Some(Running(MODULES.into_iter().map(compile).collect::<Result<_>>()?)))
 }
 
 impl Running {
     pub fn finish(self) -> Result<()> {
-        let output = self.0.wait_with_output()?;
-        let messages = String::from_utf8_lossy(&output.stderr);
-        if !output.status.success() {
-            return Err(
-                format!("nvcc failed (EBUF_CUDA=off builds without it):\n{messages}").into()
-            );
-        }
-        for line in messages.lines() {
-            println!("cargo::warning={line}");
+        for child in self.0 {
+            let output = child.wait_with_output()?;
+            let messages = String::from_utf8_lossy(&output.stderr);
+            if !output.status.success() {
+                return Err(
+                    format!("nvcc failed (EBUF_CUDA=off builds without it):\n{messages}").into()
+                );
+            }
+            for line in messages.lines() {
+                println!("cargo::warning={line}");
+            }
         }
         Ok(())
     }

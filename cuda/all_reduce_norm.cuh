@@ -24,7 +24,7 @@ EBUF_FN void all_reduce_norm(Team team, const NormArgs& args) {
   if (kMedium == Medium::kPackets1 || kMedium == Medium::kPackets2) {
     prefetch_share(args.stretch.input, args.stretch.bytes);
   }
-  Collective collective(team, args.collective, kIsDirect);
+  Collective collective(team, args.collective, kIsDirect, true);
   const u64 item_bytes = u64{args.item_rows} * args.row_bytes;
   Stretch whole = fitted<kMedium == Medium::kTiles>(collective.table(), args.stretch);
   u32 item_tiles = args.item_tiles;

@@ -14,8 +14,18 @@ namespace ebuf {
 EBUF_FN Channel& channel_of(const Claim& claim) { return *at<Channel>(claim.channel); }
 EBUF_FN Progress& progress_of(const Claim& claim) { return *at<Progress>(claim.progress); }
 
+// Whether the host goes on before the call's kernels have run, without an error.
+EBUF_FN bool is_queued(const Claim& claim) {
+  return claim.turn != kNone && (kQueuesCalls || !claim.turn);
+}
+
 // One thread. The call ahead has a deadline of its own, or has opted out, so this wait has none.
 EBUF_COLD bool await_turn(Scope scope, const Channel* channel, u64 turn) {
+  // The host knows of a failure, and has launched the call only to poison its outputs.
+  if (turn == kNone) {
+    fail(scope, kFaultStopped, scope.table->rank);
+    return false;
+  }
   // Pairs with the release in `pass_turn`.
   return wait(scope.with(Patience::kEndless), scope.table->rank,
               [&] { return load_local(&channel->turn) + 1 >= turn; });
@@ -49,15 +59,32 @@ struct Knock {
         failed(load_flag(&local_at(table).failed)) {}
 };
 
-// One thread of each block, when the block is done. True for the last, which sees the writes of all
-// the others if `ordered` or if the call is eager.
-EBUF_FN bool is_last_out(Team team, const Claim& claim, bool ordered) {
-  if (team.num_blocks() == 1) return true;
-  u64* exited = &channel_of(claim).exited;
-  const u64 before = ordered || claim.turn ? add_acq_rel(exited, 1) : add_flag(exited, 1);
-  if (before + 1 != team.num_blocks()) return false;
-  store_flag(exited, 0);
-  return true;
+// What a block learns by counting itself out.
+enum Exit : u32 { kNotLast, kLast, kLastOfFailed };
+
+// The first team of each block whose call holds the gate, when the block is done or has `failed`.
+// The last block's first thread has acquired the writes of all the others, if `ordered` or if the
+// call is eager.
+EBUF_FN Exit count_out(Team team, const Claim& claim, bool ordered, bool failed = false) {
+  if (team.num_blocks() == 1) return failed ? kLastOfFailed : kLast;
+  return static_cast<Exit>(team.one([&] {
+    u64* exited = &channel_of(claim).exited;
+    const u64 ours = u64{failed} << 32 | 1;
+    const u64 all =
+        ours + (ordered || claim.turn ? add_acq_rel(exited, ours) : add_flag(exited, ours));
+    if (static_cast<u32>(all) != team.num_blocks()) return kNotLast;
+    store_flag(exited, 0);
+    return all >> 32 ? kLastOfFailed : kLast;
+  }));
+}
+
+// The same for blocks that have written to peers. A flag that the last team stores next releases
+// the writes of all blocks: the counter carries them to its first thread, and its fence on from
+// there.
+EBUF_FN Exit count_out_and_release(Team team, const Claim& claim) {
+  const Exit exit = count_out(team, claim, true);
+  if (exit == kLast) release_next_flags();
+  return exit;
 }
 
 EBUF_COLD void pass_turn(const Table* table, Channel* channel, Progress* progress, u64 turn) {

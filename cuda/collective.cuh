@@ -13,8 +13,8 @@
 // remain.
 #pragma once
 
-#include "channel.cuh"
 #include "elastic_buffer/packets.h"
+#include "poison.cuh"
 #include "record.cuh"
 
 namespace ebuf {
@@ -39,6 +39,33 @@ EBUF_COLD bool post_header_by_proxy(Scope scope, u32 peer, u64 signal, Header he
   return ok;
 }
 
+EBUF_FN u32 header_signal(const Scope& scope) {
+  return EBUF_SIGNAL(header, scope.sequence % 2 * kHeaderWords);
+}
+
+// A team: ends a collective that has failed or is skipped. While a block of it may still be sending
+// from a tensor that is an output too, the poison would pass for data. So only the last block calls
+// this, or one whose call never held the gate. `shared`: peers were invited to use the tensors.
+EBUF_COLD void abandon_collective(Team team, Scope scope, const CollectiveArgs* args, bool shared) {
+  const Table& table = *scope.table;
+  if (args->outputs[0].bytes) {
+    // Without our header, a peer that comes late leaves the tensors alone.
+    const bool withdraws = shared && load_flag(&local_of(table).failed) > kBarred;
+    team.each(withdraws ? table.num_ranks : 0, [&](u32 peer) {
+      store_flags(at<u64>(outbox(table, peer, kControl, header_signal(scope))), 0, 0);
+    });
+    await_drained(team, table);
+    for (const Output& output : args->outputs) poison(team, output.address, output.bytes);
+  }
+  end_failed_call(team, table, args->claim);
+}
+
+// The first team of a block that has failed, in a call that holds the gate.
+EBUF_COLD void fail_block(Team team, Scope scope, const CollectiveArgs* args, bool shared) {
+  if (count_out(team, args->claim, true, true) != kNotLast)
+    abandon_collective(team, scope, args, shared);
+}
+
 // A graph may have a root that has become inactive since, which is a fault.
 EBUF_FN bool check_root(Team team, const Scope& scope, u32 root) {
   if (!EBUF_RARELY(!is_active(*scope.table, root))) return true;
@@ -52,13 +79,15 @@ class Collective {
   u64 first_tile;  // tiles that earlier collectives put through the workspace
 
   // The whole block calls this. `ordered`: the header releases this rank's earlier writes, a match
-  // acquires the peers', and `finish` comes after the writes of all teams.
-  EBUF_FN Collective(Team team, const CollectiveArgs& args, bool ordered)
+  // acquires the peers', and `finish` comes after the writes of all teams. `in_blocks`: the work
+  // is for `run_in_blocks`.
+  EBUF_FN Collective(Team team, const CollectiveArgs& args, bool ordered, bool in_blocks = false)
       : scope{at<const Table>(args.table), 0, static_cast<u8>(args.header[0]), Patience::kLonger},
         team_(team),
         args_(args),
         ordered_(ordered) {
-    scope.table = &enter_block(active_table_at(args.table), entry_, [&] { return enter(); });
+    scope.table = &enter_block(active_table_at(args.table), entry_,
+                               [&] { return enter(ordered && !in_blocks); });
     scope.sequence = entry_.sequence;
     first_tile = entry_.tiles;
   }
@@ -70,7 +99,7 @@ class Collective {
   // runs `post()`, and every team runs `check()` once the headers have matched.
   template <class Post, class Check>
   EBUF_FN void agree(Post post, Check check) {
-    if (entry_.first_item == kNone) return;
+    if (is_skipped()) return;
     opened_ = entry_.first_item + team_.place() == 0;
     agreed_ = (opened_ ? post() && open() : match()) && check();
   }
@@ -84,7 +113,7 @@ class Collective {
   // false on a fault. `num_tiles` is how many tiles the work puts through the workspace.
   template <class Work, class Finish>
   EBUF_FN void run(u32 count, u32 num_tiles, Work work, Finish finish) {
-    if (entry_.first_item == kNone) return;
+    if (is_skipped()) return skip();
     brief_ = team_.block_teams() <= 4 && team_.count() > count;
     if (brief_ && entry_.first_item != 0) admit_next_kernel();
     u64 item = agreed_ ? entry_.first_item + team_.place() : kNone;
@@ -104,10 +133,12 @@ class Collective {
   // `ok`. The last team of the first item's block exchanges the headers beforehand.
   template <class Work>
   EBUF_FN void run_in_blocks(u32 count, u32 num_tiles, Work work) {
-    if (entry_.first_item == kNone) return;
+    if (is_skipped()) return skip();
     const u32 width = team_.block_teams();
     u32 item = static_cast<u32>(entry_.first_item) / width;
-    bool ok = item != 0 || team_.place() != width - 1 || open();
+    const bool opens = item == 0 && team_.place() == width - 1;
+    if (opens && ordered_) release_next_flags();  // the header
+    bool ok = !opens || open();
     while (item < count) {
       ok = work(item, ok);
       if (!ok || team_.num_blocks() >= count) break;
@@ -137,15 +168,19 @@ class Collective {
   }
 
  private:
+  // In place of an item: the rank has failed. The block's call holds the gate, or with kNone not.
+  static constexpr u64 kTurnedBack = kNone - 1;
+
   // What a block learns on entering.
   struct Entry {
-    u64 first_item;  // or kNone; its teams take this and the next ones
+    u64 first_item;  // its teams take this and the next ones
     u64 sequence;
     u64 tiles;
     u64 began;
   };
 
   EBUF_FN Channel& channel() const { return channel_of(args_.claim); }
+  EBUF_FN bool is_skipped() const { return EBUF_RARELY(entry_.first_item >= kTurnedBack); }
   EBUF_FN Recorder record() const { return {table(), args_.claim, scope.sequence}; }
 
   // The gate counts the items taken in its low 32 bits, has the seal in the next 8, and adds up
@@ -164,21 +199,23 @@ class Collective {
   }
 
   // A block's first team. Only its first thread gets the result.
-  EBUF_FN Entry enter() const {
+  EBUF_FN Entry enter(bool releases) const {
     Entry entry{kNone, 0, 0, 0};
     Knock knock;
+    bool has_turn = false;
     team_.first([&] {
-      knock.failed = !await_turn(scope, args_.claim);
-      if (knock.failed) return;
+      has_turn = await_turn(scope, args_.claim);
+      if (!has_turn) return;
       entry.began = stamp(table());
       knock = Knock(args_.table, args_.claim, team_.block_teams() * ticket());
       entry.tiles = load_flag(&channel().tiles);
     });
-    if (ordered_) release_next_flags();  // the header, if this team is to post it
+    if (releases) release_next_flags();  // the header, if this team is to post it
     team_.first([&] {
-      if (knock.failed) return;
+      if (!has_turn) return;
       const Scope taker{scope.table, knock.sequence, scope.operation, scope.patience};
       entry.first_item = admit(taker, knock.gate, seal(entry.tiles) == seal(knock.sequence));
+      if (knock.failed && entry.first_item != kNone) entry.first_item = kTurnedBack;
       entry.sequence = knock.sequence;
       entry.tiles >>= 8;
     });
@@ -189,11 +226,22 @@ class Collective {
     return admit(scope, add_flag(&channel().gate, tickets * ticket()), true);
   }
 
+  EBUF_FN void skip() const {
+    if (team_.place() != 0) return;
+    if (entry_.first_item == kTurnedBack) return fail_block(team_, scope, &args_, ordered_);
+    abandon_collective(team_, scope, &args_, false);
+  }
+
   template <class Finish>
   EBUF_FN void close(bool ok, u32 num_tiles, Finish finish) const {
-    if (!team_.all_in_block(ok) || team_.place() != 0) return;
+    ok = team_.all_in_block(ok);
+    if (team_.place() != 0) return;
+    if (EBUF_RARELY(!ok)) return fail_block(team_, scope, &args_, ordered_);
     if (!ordered_) admit_next_kernel();  // an ordered one may yet wait in `finish`
-    if (!team_.one([&] { return is_last_out(team_, args_.claim, ordered_); }) || !finish()) return;
+    const Exit exit = count_out(team_, args_.claim, ordered_);
+    if (exit == kNotLast) return;
+    if (EBUF_RARELY(exit != kLast || !finish()))
+      return abandon_collective(team_, scope, &args_, ordered_);
     admit_next_kernel();
     team_.first([&] {
       const u64 done = scope.sequence + 1;
@@ -229,15 +277,13 @@ class Collective {
     return header;
   }
 
-  EBUF_FN u32 header_signal() const { return EBUF_SIGNAL(header, bank() * kHeaderWords); }
-
   EBUF_FN bool post_header() const {
     const Header ours = header();
     return each_peer([&](u32 peer) {
       if (EBUF_RARELY(table().peers[peer].proxied)) {
-        return post_header_by_proxy(scope, peer, header_signal(), ours);
+        return post_header_by_proxy(scope, peer, header_signal(scope), ours);
       }
-      u64* words = at<u64>(outbox(table(), peer, kControl, header_signal()));
+      u64* words = at<u64>(outbox(table(), peer, kControl, header_signal(scope)));
       EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; i += 2) {
         store_flags(words + i, ours.words[i], ours.words[i + 1]);
       }
@@ -248,7 +294,7 @@ class Collective {
 
   EBUF_FN bool match(const Scope& waiter, u32 peer, const Recorder& recorder) const {
     const Header ours = header();
-    const u64* words = at<u64>(inbox(table(), peer, kControl, header_signal()));
+    const u64* words = at<u64>(inbox(table(), peer, kControl, header_signal(scope)));
     Header theirs;
     u64 difference = 0;
     const bool arrived = wait(waiter, peer, [&] {

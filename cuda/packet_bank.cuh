@@ -86,6 +86,8 @@ class PacketBank {
   EBUF_FN bool reduce(u32 offset, u32 reduction, u64& payload) const {
     const Pair own = Pair::of(packet_flag(scope_), payload);
     Accumulator<T, u64> sum{};
+    Average<T, u64> average;
+    const bool is_average = !kWhole && reduction == kAvg;
     const bool ok = each_group(0, num_ranks(), [&](u32 first, u32 count) {
       Pair pairs[kGroup];
       each_below<kGroup>(kGroup, [&](u32 k) { pairs[k] = own; });
@@ -95,9 +97,11 @@ class PacketBank {
           sum.template add<decltype(how)::value>(pairs[k].payload(), k == 0 && first == 0);
         });
       });
+      if (is_average) each_below<kGroup>(count, [&](u32 k) { average.add(pairs[k].payload()); });
       return true;
     });
-    payload = sum.finish(!kWhole && reduction == kAvg ? table_.num_ranks : 1);
+    if (is_average) average.divide(sum, table_.divisor);
+    payload = sum.finish();
     return ok;
   }
 

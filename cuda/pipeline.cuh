@@ -9,8 +9,8 @@
 // are small, a GPU gives each a team.
 #pragma once
 
-#include "channel.cuh"
 #include "elastic_buffer/packets.h"
+#include "poison.cuh"
 #include "record.cuh"
 
 namespace ebuf {
@@ -21,8 +21,9 @@ constexpr u64 kSlotReady = 1 << 9;  // the copy kernel may go ahead
 constexpr u32 kTokenShift = 10;
 
 // Ends a call with nothing moved.
-EBUF_COLD void stop_call(Scope scope, const Claim* claim, bool halted) {
-  leave(*scope.table, *claim, scope.sequence, seal(scope.sequence) | halted * kHalted);
+EBUF_FN void stop_call(const Table& table, const Claim& claim, bool halted) {
+  const u64 sequence = load_flag(&channel_of(claim).sequence);
+  leave(table, claim, sequence, seal(sequence) | halted * kHalted);
 }
 
 // For a call that found the gate not open, or has come to open it.
@@ -30,12 +31,61 @@ EBUF_COLD void turn_away(Scope scope, const Transfer* call, u64 gate) {
   if ((gate & ~kHalted) != seal(scope.sequence))
     return fail(scope, kFaultConcurrent, scope.table->rank);
   // Receives behind one of the wrong size are skipped: they would get the wrong message.
-  if (call->mode & kResume) store_flag(&progress_of(call->claim).halted, 0);
-  stop_call(scope, &call->claim, !(call->mode & kResume));
+  if (!(call->mode & kResume)) return;
+  store_flag(&progress_of(call->claim).halted, 0);
+  store_flag(&trap_of(*scope.table).since_ns, 0);
+  stop_call(*scope.table, call->claim, false);
 }
 
 // Named slots lie after the window's.
 EBUF_FN u32 named_slot(u32 window, const Transfer& call) { return window + call.lane - 1; }
+
+EBUF_FN u64 named_slot_address(const Table& table, const Transfer& call, bool sends) {
+  const u64 offset = named_slot(table.window, call) * table.slot_stride;
+  return sends ? outbox(table, call.peer, kPipeline, offset)
+               : inbox(table, call.peer, kPipeline, offset);
+}
+
+// An announcement has a message's length under this.
+EBUF_FN u64 message_tag(u64 sequence) { return sequence << 48 | u64{1} << 63; }
+
+// A team, when the wait for a named slot has failed. The caller's kernels go on to use the slot.
+// A receiver's would read the last message again, so that is poisoned unless the next has come.
+// A sender's will write over a message that may not have been read, so that is withdrawn. Either
+// way the slot is marked, and a recovery sends nothing from it.
+EBUF_FN void abandon_named_slot(Team team, const Table& table, const Transfer& call, bool sends) {
+  if (load_flag(&local_of(table).failed) <= kBarred || table.peers[call.peer].port != call.port ||
+      named_slot_address(table, call, sends) != call.data)
+    return;
+  Mailbox& mailbox = *at<Mailbox>(sends ? outbox(table, call.peer, kControl, 0)
+                                        : inbox(table, call.peer, kControl, 0));
+  u64* announced = &mailbox.announced[kMaxWindow + call.lane - 1];
+  const bool overwrites = team.one([&] {
+    const u64 tag = message_tag(load_flag(&channel_of(call.claim).sequence));
+    if (!sends && (load_flag(announced) ^ tag) >> 48 == 0) return false;
+    store_flag(&mailbox.overwritten[call.lane - 1], 1);
+    if (sends) store_flag(announced, 0);
+    return true;
+  });
+  release_next_flags();  // a recovery that reads what comes next finds the mark
+  if (overwrites && !sends) poison(team, call.data, lesser(call.bytes, table.max_tensor_bytes));
+}
+
+// A team: ends one direction of a call that has failed or is skipped.
+EBUF_COLD void abandon_transfer(Team team, const Table* table, const Transfer* call, bool sends) {
+  if (!sends && call->length) team.first([&] { *at<u64>(call->length) = 0; });
+  if (!sends && call->mode & kCopy) {
+    await_drained(team, *table);
+    poison(team, call->data, call->bytes);
+  }
+  if (call->lane && !(call->mode & kPassOn) && is_queued(call->claim))
+    abandon_named_slot(team, *table, *call, sends);
+  team.first([&] {
+    // Without a fault it is a receive of the wrong size, or one behind that.
+    if (!sends && !has_failed(*table)) stop_call(*table, call->claim, true);
+  });
+  end_failed_call(team, *table, call->claim);
+}
 
 // For a call on a named slot, or one that may have to be refused. True if it can go on.
 EBUF_COLD bool enter_unusual(Scope scope, const Transfer* call, u64 gate, bool sends) {
@@ -47,14 +97,9 @@ EBUF_COLD bool enter_unusual(Scope scope, const Transfer* call, u64 gate, bool s
     fail_with(scope, kFaultNoPeer, table.rank, peer, is_active(table, peer), 0);
     return false;
   }
-  if (call->lane && !resumes) {
-    const u64 offset = named_slot(table.window, *call) * table.slot_stride;
-    const u64 slot =
-        sends ? outbox(table, peer, kPipeline, offset) : inbox(table, peer, kPipeline, offset);
-    if (slot != call->data) {
-      fail(scope, kFaultStale, table.rank);
-      return false;
-    }
+  if (call->lane && !resumes && named_slot_address(table, *call, sends) != call->data) {
+    fail(scope, kFaultStale, table.rank);
+    return false;
   }
   if (gate == seal(scope.sequence) && !resumes) return true;
   turn_away(scope, call, gate);
@@ -68,8 +113,7 @@ EBUF_COLD void refuse_length(Scope scope, const Transfer* call, u64 bytes) {
     store_flag(&progress.sent_bytes, bytes);
     store_flag(&progress.asked_bytes, call->bytes);
     // Pairs with the host's acquire.
-    store_release(&progress.halted, load_local(&channel_of(call->claim).turn) + 1);
-    return stop_call(scope, &call->claim, true);
+    return store_release(&progress.halted, load_local(&channel_of(call->claim).turn) + 1);
   }
   // The host has checked this, but a graph may date from before the slots shrank.
   fail_with(scope, kFaultTooLarge, call->peer, bytes, table.max_tensor_bytes, 0);
@@ -107,8 +151,6 @@ class Side {
   EBUF_FN void knock(const PipelineArgs& args) {
     if (!present_) return;
     if (args.first) {
-      // A receive that fails or is skipped reports no bytes.
-      if (!kSend && call_.length) *at<u64>(call_.length) = 0;
       knock_.failed = !await_turn(scope_, call_.claim);
       if (knock_.failed) return;
     }
@@ -117,6 +159,7 @@ class Side {
   }
 
   // Finds out whether this call holds the channel, with work left to do.
+  template <bool kInline>
   EBUF_FN void begin(Team team, bool first) {
     if (!present_) return;
     scope_.sequence = team.one([&] {
@@ -125,10 +168,14 @@ class Side {
       if (!inside) return kNone;
       recorder_ = Recorder(table(), call_.claim, place());
       if (first) recorder_.begin(call_.claim, place(), began_, call_.mode, call_.bytes);
+      if (!kSend && !kInline && first) store_flag(&channel().receiving, token());
       return scope_.sequence;
     });
     pending = scope_.sequence != kNone;
+    if (EBUF_RARELY(!pending) && first && !is(kResume)) abandon(team);
   }
+
+  EBUF_FN void abandon(Team team) const { abandon_transfer(team, &table(), &call_, kSend); }
 
   // One thread. It acquires nothing, since that would empty L1 and packets have no need of it.
   EBUF_FN bool poll() {
@@ -143,7 +190,7 @@ class Side {
   EBUF_FN void proceed(Team team) {
     pending = false;
     const u64 bytes = team.one([&] { return checked_length(); });
-    if (bytes == kNone) return;
+    if (EBUF_RARELY(bytes == kNone)) return abandon(team);
     if (EBUF_RARELY(kSend && is_scrub_due(scope_.sequence / kMaxWindow) && uses_packets())) {
       scrub_message_slot(team, scope_, packet_slot());
     }
@@ -159,11 +206,11 @@ class Side {
     });
     if (!kInline) return;
     if (as_packets(bytes)) {
-      if (!move_packets(team, bytes)) return;
+      if (EBUF_RARELY(!move_packets(team, bytes))) return abandon(team);
     } else if (is(kCopy)) {
       copy_out_of_line(target(), source(), bytes);
     }
-    team.first([&] { finish(team, bytes, false); });
+    if (EBUF_RARELY(!team.one([&] { return finish(team, bytes, false); }))) abandon(team);
   }
 
   // The copy kernel's last team. Only a fused call, or a receive with room to spare, leaves a
@@ -174,12 +221,14 @@ class Side {
       if (kSend) team.first([&] { announce(bytes); });
       if (kSend) pack_ragged(team, packet_flag(scope_), packet_slot(), call_.data, 0, bytes);
       if (!kSend && !unpack_ragged(team, scope_, peer(), call_.data, packet_slot(), 0, bytes))
-        return;
+        return abandon(team);
     }
-    team.first([&] {
+    const bool finished = team.one([&] {
       recorder_ = Recorder(table(), call_.claim, place());
-      finish(team, bytes, true);
+      if (!kSend) store_flag(&channel().receiving, 0);
+      return finish(team, bytes, true);
     });
+    if (EBUF_RARELY(!finished)) abandon(team);
   }
 
  private:
@@ -199,7 +248,7 @@ class Side {
     return EBUF_SIGNAL(announced,
                        call_.lane ? kMaxWindow + call_.lane - 1 : scope_.sequence % kMaxWindow);
   }
-  EBUF_FN u64 tag() const { return scope_.sequence << 48 | u64{1} << 63; }
+  EBUF_FN u64 tag() const { return message_tag(scope_.sequence); }
   EBUF_FN const u64* watched() const {
     return at<u64>(mailbox_ + (kSend ? EBUF_SIGNAL(received, call_.lane) : announcement()));
   }
@@ -273,12 +322,13 @@ class Side {
   }
 
   // `released`: a fence has followed the message's bytes.
-  EBUF_FN void finish(Team team, u64 bytes, bool released) const {
+  EBUF_FN bool finish(Team team, u64 bytes, bool released) const {
     if (!kSend && call_.length) *at<u64>(call_.length) = bytes;
-    if (is(kPassOn) && !pass_on(bytes, released)) return;
+    if (is(kPassOn) && !pass_on(bytes, released)) return false;
     recorder_.end(team);
     const u64 done = scope_.sequence + is(kPassOn);
     leave(table(), call_.claim, done, seal(done));
+    return true;
   }
 
   const Transfer& call_;
@@ -311,15 +361,16 @@ EBUF_FN void serve(Team team, const PipelineArgs& args, bool shared) {
   await_previous_kernel();
   if (u64* word = fused_word(args); kSends && kReceives && !kInline && word && args.first) {
     if (EBUF_RARELY(team.one([&] { return add_flag(word, 1); }))) {
-      return team.first([&] { fail(send.scope(), kFaultConcurrent, send.scope().table->rank); });
+      team.first([&] { fail(send.scope(), kFaultConcurrent, send.scope().table->rank); });
+      return recv.abandon(team);
     }
   }
   team.first([&] {
     send.knock(args);
     recv.knock(args);
   });
-  send.begin(team, args.first);
-  recv.begin(team, args.first);
+  send.template begin<kInline>(team, args.first);
+  recv.template begin<kInline>(team, args.first);
   while (send.pending || recv.pending) {
     const u64 ready = team.one([&] {
       // With both pending, blame the send: its deadline holds even where the receive has none.
@@ -331,11 +382,16 @@ EBUF_FN void serve(Team team, const PipelineArgs& args, bool shared) {
       });
       return sides;
     });
+    if (EBUF_RARELY(!ready)) {
+      if (recv.pending) recv.abandon(team);
+      if (send.pending) send.abandon(team);
+      return;
+    }
     const bool last_wait = !shared && ready == (u32{send.pending} | u32{recv.pending} << 1);
     if (!kInline || last_wait) admit_next_kernel();
     if (ready & 1) send.template proceed<kInline>(team);
     if (ready & 2) recv.template proceed<kInline>(team);
-    if (!ready || !kInline) return;
+    if (!kInline) return;
   }
 }
 
@@ -380,10 +436,23 @@ EBUF_FN void copy_message(Team team, const Table& table, const PipelineArgs& arg
   if (found.from) copy_share(team, found.to, found.from, found.bytes, &channel_of(claim).taken);
   if (!team.all_in_block(true) || team.place() != 0) return;
   admit_next_kernel();
-  // Each block's writes have reached the peer before it counts out, and so before the announcement.
-  if (kSend) release_next_flags();
-  if (!team.one([&] { return is_last_out(team, claim, false); })) return;
+  const Exit exit = kSend ? count_out_and_release(team, claim) : count_out(team, claim, false);
+  if (exit == kNotLast) return;
+  if (EBUF_RARELY(exit != kLast)) return Side<kSend>(table, args).abandon(team);
   Side<kSend>(table, args).conclude(team, found.sequence, found.bytes);
+}
+
+// The first team of a block of the copy kernel that finds the rank failed. Other blocks may not
+// have, so where there was a message to copy, the last of them abandons it.
+EBUF_COLD void skip_copy(Team team, const Table* table, const Transfer* call, bool sends,
+                         bool handed_over) {
+  if (!(call->mode & kPresent)) return;
+  const u64 token = call->claim.token << kTokenShift;
+  const bool abandons =
+      handed_over ? count_out(team, call->claim, true, true) != kNotLast : !sends && team.one([&] {
+        return load_flag(&channel_of(call->claim).receiving) == token;
+      });
+  if (abandons) abandon_transfer(team, table, call, sends);
 }
 
 EBUF_FN void pipeline_copy(Team team, const PipelineArgs& args) {
@@ -396,7 +465,12 @@ EBUF_FN void pipeline_copy(Team team, const PipelineArgs& args) {
     const u64 failed = load_flag(&local_at(args.table).failed);
     return decltype(found){Handover::of(args.send), Handover::of(args.recv), failed};
   });
-  if (found.failed) return;  // what was handed over may be an overlapping replay's
+  // What was handed over may be an overlapping replay's.
+  if (EBUF_RARELY(found.failed)) {
+    if (team.place() != 0) return;
+    skip_copy(team, &table, &args.recv, false, found.recv.bytes != kNone);
+    return skip_copy(team, &table, &args.send, true, found.send.bytes != kNone);
+  }
   u64* const word = args.first || team.place() != 0 ? nullptr : fused_word(args);
   u64 counted = 0;
   team.first([&] { counted = word ? add_flag(word, 1) : 0; });

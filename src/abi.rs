@@ -26,7 +26,7 @@ macro_rules! structs {
 }
 
 constants! {
-    LAYOUT_VERSION: u64 = 1;
+    LAYOUT_VERSION: u64 = 2;
 
     MAX_RANKS: usize = 64;
     MAX_WINDOW: usize = 1024;
@@ -38,6 +38,7 @@ constants! {
     LONG_RUN_BYTES: usize = 256;
     NONE: u64 = u64::MAX;
     NO_PORT: u16 = u16::MAX;
+    BARRED: u64 = 1;
 
     CONTROL: usize = 0;
     PACKETS: usize = 1;
@@ -84,6 +85,7 @@ constants! {
     FAULT_TOO_MANY_TOKENS: u64 = 15;
     FAULT_OUTSIDE_HEAP: u64 = 16;
     FAULT_UNMAPPED: u64 = 17;
+    FAULT_ABSENT_EXPERT: u64 = 18;
     FAULT_LAYOUT: u64 = 255;
 
     SUM: u32 = 0;
@@ -163,7 +165,7 @@ structs! {
         moe_slab_bytes: u64,
         moe_head_bytes: u32,
         moe_tokens: u32,
-        divisor: u32,
+        divisor: f32,
         capacity: u32,
         active: u64,
         moe_by_host: u32,
@@ -202,7 +204,8 @@ structs! {
         failed: u64,
         queue_head: u64,
         queue_tail: u64,
-        padding: [u64; 10],
+        trap: u64,
+        padding: [u64; 9],
         context: Context,
     }
     #[derive(Clone, Copy)]
@@ -216,6 +219,7 @@ structs! {
         tile_ready: [u64; MAX_TILE_SLOTS],
         tile_consumed: [u64; MAX_TILE_SLOTS],
         terms: [[u64; TERM_WORDS]; 2],
+        overwritten: [u64; MAX_NAMED_SLOTS],
     }
     #[derive(Clone, Copy, Default)]
     Channel {
@@ -230,7 +234,8 @@ structs! {
         from: u64,
         to: u64,
         taken: u64,
-        rest: [u64; 4],
+        receiving: u64,
+        rest: [u64; 3],
     }
     #[derive(Clone, Copy, Debug, Default)]
     Record {
@@ -250,6 +255,12 @@ structs! {
         halted: AtomicU64,
         sent_bytes: AtomicU64,
         asked_bytes: AtomicU64,
+    }
+    Trap {
+        grace_ns: AtomicU64,
+        since_ns: AtomicU64,
+        requested: AtomicU64,
+        logged: AtomicU64,
     }
     Doorbell {
         rings: AtomicU32,
@@ -297,12 +308,18 @@ structs! {
     ClockArgs {
         word: u64,
     }
+    #[derive(Clone, Copy, Default)]
+    Output {
+        address: u64,
+        bytes: u64,
+    }
     #[derive(Clone, Copy)]
     CollectiveArgs {
         table: u64,
         claim: Claim,
         header: [u64; HEADER_WORDS],
         size: u64,
+        outputs: [Output; 2],
     }
     #[derive(Clone, Copy)]
     Stretch {
@@ -434,7 +451,7 @@ structs! {
         id_bytes: u32,
         client_room: u32,
         arrival_room: u32,
-        padding: u32,
+        element_bytes: u32,
     }
 }
 
@@ -464,4 +481,4 @@ macro_rules! mark {
 
 mark!(Plain: u8, u64, Record, Table, Mailbox, Channel, ClockArgs, CollectiveArgs, AllReduceArgs, PipelineArgs, MoeArgs);
 mark!(Plain: NormArgs, ShareArgs, CutArgs, Hosts, Local);
-mark!(Atomic: Progress, Status, Command, Queue, AtomicU64);
+mark!(Atomic: Progress, Trap, Status, Command, Queue, AtomicU64);

@@ -113,9 +113,13 @@ impl<B: Backend> ElasticBuffer<B> {
         }
     }
 
-    /// Names this rank in an error that names none.
+    /// Every error passes through this on its way to the caller, which counts as
+    /// [reporting](Builder::stop_on_failure) it. One that names no rank gets this one.
     pub(crate) fn here<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| error.on(self.rank()))
+        outcome.map_err(|error| {
+            self.seat.get().into_iter().for_each(|seat| seat.control().report(&error));
+            error.on(self.rank())
+        })
     }
 
     /// This rank's number.
@@ -226,10 +230,10 @@ impl<B: Backend> ElasticBuffer<B> {
 
     /// Waits for the stream, and gives the [`status`](Self::status).
     pub fn synchronize<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
-        self.here(tensors::await_stream(
-            &*self.own_seat()?.home.device,
-            call.into().options.stream,
-        ))?;
+        let device = &*self.own_seat()?.home.device;
+        let waited = tensors::await_stream(device, call.into().options.stream);
+        // After a trap, the driver's error is only a consequence.
+        self.here(waited.or_else(|error| self.engine()?.last_status().and(Err(error))))?;
         let engine = self.engine()?;
         self.here(engine.status()).inspect(|()| engine.couriers.reap())
     }
@@ -302,7 +306,8 @@ impl<B: Backend> ElasticBuffer<B> {
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) that names this one. After another failure
     /// it does nothing.
     pub fn refuse(&self, reason: impl Into<String>) {
-        let _ = self.engine().and_then(|engine| engine.or_fail::<()>(Err(Error::invalid(reason))));
+        let refusal = Err(Error::invalid(reason));
+        let _ = self.here(self.engine().and_then(|engine| engine.or_fail::<()>(refusal)));
     }
 
     /// Leaves the job as a drop does, for callers that share the buffer between threads. It needs

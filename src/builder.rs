@@ -14,6 +14,7 @@ use crate::{
 };
 
 const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(10);
+const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 /// Ten of the most frequent heartbeats.
 const LEAST_SILENCE_LIMIT: Duration = Duration::from_millis(100);
 
@@ -156,6 +157,7 @@ impl<'g, B: Backend> Builder<'g, B> {
                 num_sms: None,
                 allow_capture: false,
                 timeout: DEFAULT_TIMEOUT,
+                grace: DEFAULT_GRACE,
                 unmappable: RankSet::default(),
             },
             first_count: 0,
@@ -240,12 +242,25 @@ impl<'g, B: Backend> Builder<'g, B> {
         self
     }
 
+    /// For an interface whose callers never ask for the [status](ElasticBuffer::status): a queued
+    /// operation that fails stops all work in its CUDA context, with the cause in the log. So the
+    /// next synchronisation gives an error before the host can read the operation's outputs, and
+    /// the process cannot recover. Ranks may differ in it.
+    ///
+    /// By default that happens only once work has run on the failed buffer for 10 s, and no call
+    /// has returned the failure.
+    pub fn stop_on_failure(mut self) -> Self {
+        self.preferences.grace = Duration::ZERO;
+        self
+    }
+
     /// Lets calls be captured in CUDA graphs. Ranks may differ in it.
     ///
     /// # Safety
     /// A replay uses the tensors of the captured calls without borrowing them. They and the buffer
     /// must outlive every replay, and during one they must meet the terms of
-    /// [`RawTensor::new`](crate::RawTensor::new).
+    /// [`RawTensor::new`](crate::RawTensor::new). No thread may begin or end a capture on a stream
+    /// while another makes a call on it.
     pub unsafe fn allow_capture(mut self) -> Self {
         self.preferences.allow_capture = true;
         self
@@ -362,6 +377,12 @@ impl<B: Backend> Builder<'_, B> {
     /// Starts every counter here, and not at 0.
     pub fn first_count(mut self, count: u64) -> Self {
         self.first_count = count;
+        self
+    }
+
+    /// How long work may run on a failed buffer, unreported, before it is stopped.
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.preferences.grace = grace;
         self
     }
 

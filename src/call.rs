@@ -42,7 +42,8 @@ impl<'a, B> Call<'a, B> {
     /// # Safety
     /// The stream belongs to the buffer's context and outlives this value. cudarc cannot see it,
     /// so a cudarc slice given to such a call must meet the terms of [`RawTensor::new`], and so
-    /// must the tensors of a dictionary that it receives.
+    /// must the tensors of a dictionary that it receives. No other thread may begin or end a capture
+    /// on it during the call.
     ///
     /// [`RawTensor::new`]: crate::RawTensor::new
     pub unsafe fn on_raw(stream: *mut c_void) -> Self {
@@ -58,6 +59,17 @@ impl<'a, B> Call<'a, B> {
     /// Overrides the choice of algorithm. All ranks must give the same.
     pub fn algorithm(mut self, algorithm: Algorithm) -> Self {
         self.options.algorithm = algorithm;
+        self
+    }
+
+    /// The tensor's shape, which all ranks must then give alike. Without it they compare only
+    /// lengths. For an [uneven all-to-all](crate::ElasticBuffer::all_to_all_uneven) it is the shape
+    /// of one row.
+    ///
+    /// All-gather and reduce-scatter have theirs in [`Along`](crate::Along). Calls other than
+    /// collectives on tensors ignore this.
+    pub fn shape(mut self, shape: &'a [usize]) -> Self {
+        self.options.shape = Some(shape);
         self
     }
 

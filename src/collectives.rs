@@ -33,14 +33,14 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Holds the stream until every rank's stream has reached its barrier. What a rank wrote
     /// before the barrier, to its own or a peer's symmetric tensors, can be read after it.
     pub fn barrier<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
-        self.engine()?.barrier(&call.into().options)
+        self.here(self.engine()?.barrier(&call.into().options))
     }
 
     /// A [`barrier`](Self::barrier) that holds the calling thread as well. It cannot be captured.
     pub fn barrier_blocking<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
         let call = call.into();
-        self.engine()?
-            .or_fail(self.engine()?.refuse_capture(call.options.stream, "barrier_blocking"))?;
+        let engine = self.engine()?;
+        self.here(engine.or_fail(engine.refuse_capture(call.options.stream, "barrier_blocking")))?;
         self.barrier(call)?;
         self.synchronize(call)
     }
@@ -58,12 +58,12 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.engine()?.all_reduce(
+        self.here(self.engine()?.all_reduce(
             &input.lend(call.cudarc()),
             &output.lend_mut(call.cudarc()),
             op,
             &call.options,
-        )
+        ))
     }
 
     /// An [`all_reduce`](Self::all_reduce) whose result replaces its input.
@@ -75,7 +75,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let tensor = tensor.lend_mut(call.cudarc());
-        self.engine()?.all_reduce(&tensor, &tensor, op, &call.options)
+        self.here(self.engine()?.all_reduce(&tensor, &tensor, op, &call.options))
     }
 
     /// Sums every rank's `input` and adds that to the residual, in one kernel with what follows:
@@ -93,12 +93,12 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let stream = call.cudarc();
-        self.engine()?.all_reduce_norm(
+        self.here(self.engine()?.all_reduce_norm(
             [&input.lend(stream), &output.lend_mut(stream)],
             [&norm.residual.lend(stream), &norm.weight.lend(stream)],
             norm.epsilon,
             &call.options,
-        )
+        ))
     }
 
     /// Joins every rank's `input` in `output`, in rank order. An inactive rank's part stays as it
@@ -116,7 +116,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let (input, output) = (input.lend(call.cudarc()), output.lend_mut(call.cudarc()));
-        self.engine()?.all_gather(&input, &output, along, &call.options)
+        self.here(self.engine()?.all_gather(&input, &output, along, &call.options))
     }
 
     /// Combines every rank's `input` as [`all_reduce`](Self::all_reduce) does, and leaves each
@@ -135,7 +135,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let (input, output) = (input.lend(call.cudarc()), output.lend_mut(call.cudarc()));
-        self.engine()?.reduce_scatter(&input, &output, op, along, &call.options)
+        self.here(self.engine()?.reduce_scatter(&input, &output, op, along, &call.options))
     }
 
     /// Copies rank `root`'s tensor to every other's. A symmetric one must be so on all ranks.
@@ -146,7 +146,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.engine()?.rooted(&tensor.lend_mut(call.cudarc()), None, root, &call.options)
+        self.here(self.engine()?.rooted(&tensor.lend_mut(call.cudarc()), None, root, &call.options))
     }
 
     /// Combines every rank's tensor into rank `root`'s, and leaves the others as they are. A
@@ -159,7 +159,12 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.engine()?.rooted(&tensor.lend_mut(call.cudarc()), Some(op), root, &call.options)
+        self.here(self.engine()?.rooted(
+            &tensor.lend_mut(call.cudarc()),
+            Some(op),
+            root,
+            &call.options,
+        ))
     }
 
     /// Cuts `input` into equal parts, one for each rank, and joins those for this rank in `output`.
@@ -172,7 +177,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let (input, output) = (input.lend(call.cudarc()), output.lend_mut(call.cudarc()));
-        self.engine()?.all_to_all([&input, &output], None, &call.options)
+        self.here(self.engine()?.all_to_all([&input, &output], None, &call.options))
     }
 
     /// An [`all_to_all`](Self::all_to_all) that sends `input_lens[r]` elements to rank `r`, and
@@ -187,6 +192,10 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let (input, output) = (input.lend(call.cudarc()), output.lend_mut(call.cudarc()));
-        self.engine()?.all_to_all([&input, &output], Some([input_lens, output_lens]), &call.options)
+        self.here(self.engine()?.all_to_all(
+            [&input, &output],
+            Some([input_lens, output_lens]),
+            &call.options,
+        ))
     }
 }

@@ -239,6 +239,14 @@ pub enum ErrorKind {
     #[non_exhaustive]
     BadExpert { token: usize, id: i64, num_experts: usize },
 
+    /// A token names an expert whose rank is inactive, and the caller has not chosen to go on
+    /// without it.
+    #[error(
+        "token {token} has expert {expert}, which is on the inactive rank {peer}: move it with a placement, or ask for `absent` to go on without it"
+    )]
+    #[non_exhaustive]
+    AbsentExpert { token: usize, expert: usize, peer: usize },
+
     /// A rank has more tokens than the buffer was built for.
     #[error(
         "token {limit} is the first of {num_tokens} that does not fit: raise the MoE's max_tokens"

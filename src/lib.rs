@@ -27,8 +27,10 @@
 //!
 //! # Rules that the crate keeps
 //!
-//! - No wait is unbounded, and no kernel traps. A failure is an [`Error`] that names its rank,
-//!   and the others can [recover](ElasticBuffer::recover) from it.
+//! - No wait is unbounded. A failure is an [`Error`] that names its rank, and the others can
+//!   [recover](ElasticBuffer::recover) from it.
+//! - A failure never passes for a result. The outputs of a failed operation get all-one bits, and
+//!   work that goes on for 10 s with nobody asking is [stopped](Builder::stop_on_failure).
 //! - After set-up an operation on tensors allocates nothing and never waits for the host. All its
 //!   state is in device memory, so it can be captured in a CUDA graph and mixed with eager calls.
 //! - Each [`Channel`] runs its eager calls in the order issued, on whatever streams. A graph

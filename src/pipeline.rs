@@ -180,7 +180,11 @@ pub struct RecvSlot<'b, T, B>(ProcessLocal<HeldSlot>, PhantomData<(&'b ElasticBu
 
 fn pass_on<B>(slot: ProcessLocal<HeldSlot>, call: Call<'_, B>) -> Result<()> {
     let rank = slot.engine.rank();
-    slot.into_inner().and_then(|slot| slot.pass_on(&call.options)).map_err(|error| error.on(rank))
+    let outcome = slot.into_inner().and_then(|slot| {
+        let control = slot.engine.membership.control.clone();
+        slot.pass_on(&call.options).inspect_err(|error| control.report(error))
+    });
+    outcome.map_err(|error| error.on(rank))
 }
 
 fn lend(slot: &HeldSlot) -> Lent<'_> {

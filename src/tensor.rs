@@ -4,8 +4,9 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use cudarc::driver::{CudaStream, SyncOnDrop};
+use cudarc::driver::CudaStream;
 
+use crate::device::Guard;
 use crate::fork::Process;
 use crate::{DType, Element, Error, Result};
 
@@ -111,7 +112,7 @@ pub struct Lent<'a> {
     /// And the process that the buffer belongs to.
     pub(crate) process: Option<Process>,
     /// Lets cudarc order the tensor's later uses after ours.
-    pub(crate) _guard: Option<SyncOnDrop<'a>>,
+    pub(crate) _guard: Option<Guard<'a>>,
 }
 
 impl Lent<'_> {

@@ -112,14 +112,14 @@ EBUF_FN void push_sums(Team team, const MoeArgs& args, Stage& stage) {
 template <class T>
 EBUF_FN void moe_push(Team team, const MoeArgs& args) {
   Stage stage(team, args, Stage::kWorks);
-  if (!stage.ok) return;
+  if (!stage.ok) return stage.skip();
   stage.is(kMoeExact) ? push_sums<T, float>(team, args, stage) : push_sums<T, T>(team, args, stage);
-  if (!stage.is_last(stage.is(kMoeHostSums))) return;
-  if (EBUF_RARELY(stage.is(kMoeHostSums))) {
-    stage.meet_host();  // `moe_merge` goes on from here
-  } else if (stage.fill([&](u32 peer) { return arrivals_from(args, peer); })) {
-    stage.close();
-  }
+  const auto last = [&] {
+    // `moe_merge` goes on from there.
+    if (EBUF_RARELY(stage.is(kMoeHostSums))) return stage.meet_host();
+    return stage.fill([&](u32 peer) { return arrivals_from(args, peer); }) && stage.close();
+  };
+  stage.finish(last, stage.is(kMoeHostSums));
 }
 
 template <class T, class Sent>
@@ -164,15 +164,16 @@ EBUF_FN void add_sums(Team team, const MoeArgs& args, Stage& stage) {
 template <class T>
 EBUF_FN void moe_sum(Team team, const MoeArgs& args) {
   Stage stage(team, args, Stage::kWorks);
-  if (!stage.ok) return;
+  if (!stage.ok) return stage.skip();
   stage.is(kMoeExact) ? add_sums<T, float>(team, args, stage) : add_sums<T, T>(team, args, stage);
-  if (!stage.is_last(stage.is(kMoeDirect)) || !stage.empty()) return;
   // A direct combine ends once no peer reads our tensor, and only if none gave up while we read
   // its.
   const auto let_go = [&] {
     return stage.await(kEmptied, stage.scope.sequence + 1) && stage.none_has_given_up();
   };
-  if (!stage.is(kMoeDirect) || let_go()) stage.close();
+  stage.finish(
+      [&] { return stage.empty() && (!stage.is(kMoeDirect) || let_go()) && stage.close(); },
+      stage.is(kMoeDirect));
 }
 
 }  // namespace ebuf

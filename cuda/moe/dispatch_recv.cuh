@@ -1,5 +1,5 @@
 // The receive half of a dispatch. It orders the tokens by source rank and token, in a row each or
-// in a row for each of their experts here. After a failure it leaves counts of 0 and ids of -1.
+// in a row for each of their experts here.
 #pragma once
 
 #include "dispatch_send.cuh"
@@ -20,8 +20,12 @@ EBUF_FN void moe_plan(Team team, const MoeArgs& args) {
   }
   const bool posted = stage.in_first_team([&] {
     return team.one([&] {
-      return stage.expect(stage.is_between_halves() &&
-                          word_at(handle.seals, 0) == stage.handle_seal(0));
+      const u32 seal = word_at(handle.seals, 0), absent = word_at(handle.seals, 3);
+      if (!stage.expect(stage.is_between_halves() && seal == stage.handle_seal(0))) return false;
+      // A caller who asks for the count of such tokens has chosen to go on without those experts.
+      if (!EBUF_RARELY(absent && !args.absent && !peek)) return true;
+      fail_on_absent_expert(stage.scope, &args);
+      return false;
     }) && stage.match_heads();
   });
 
@@ -75,8 +79,9 @@ EBUF_FN void moe_plan(Team team, const MoeArgs& args) {
     });
   }
 
+  if (!stage.ok) return;
   const auto publish = [&](u64 to, u64 from, u32 i) {
-    if (to) word_at(to, i) = stage.ok ? word_at(from, i) : 0;
+    if (to) word_at(to, i) = word_at(from, i);
   };
   each_in_block(team, (local > n ? local : n) + 1, [&](u32 i) {
     if (i == 0) publish(args.absent, handle.seals + 8, 0);
@@ -84,7 +89,7 @@ EBUF_FN void moe_plan(Team team, const MoeArgs& args) {
     if (i <= local) publish(args.offsets, handle.offsets, i);
     if (i >= local) return;
     publish(args.counts, handle.counts, i);
-    if (!args.load || !stage.ok) return;
+    if (!args.load) return;
     if (stage.is(kMoeWideLoad)) {
       at<u64>(args.load)[i] += word_at(handle.counts, i);
     } else {
@@ -99,7 +104,7 @@ class Gatherer {
       : team_(team), args_(args), stage_(team, args, Stage::kWorks) {}
 
   EBUF_FN void run() {
-    if (!stage_.ok) return disown(team_.place(), team_.block_teams());
+    if (!stage_.ok) return stage_.skip();
     const u32 arrivals = num_arrivals(table(), args_);
     const u32 pieces = stage_.is(kMoeDirect) && !grouped()
                            ? 0
@@ -113,9 +118,7 @@ class Gatherer {
     if (!grouped() && args_.num_scales) place_token_scales(arrivals);
     stage_.each_item(arrivals * pieces,
                      [&](u32 item) { place_piece(item / pieces, item % pieces); });
-    if (!stage_.is_last_team()) return;
-    if (!stage_.is_sound()) return disown(0, 1);
-    if (stage_.empty()) stage_.close();
+    stage_.finish([&] { return stage_.empty() && stage_.close(); });
   }
 
  private:
@@ -195,24 +198,6 @@ class Gatherer {
   EBUF_FN void clear_ids(u64 first) const {
     each_in_grid(team_, clip(first, kNone, args_.num_ids),
                  [&](u64 i) { set_id(first + i, kNowhere); });
-  }
-
-  // After a failure. Other blocks may not have seen it, so these teams clear everything.
-  EBUF_FN void disown(u32 place, u32 teams) const {
-    const auto each = [&](u64 count, auto f) {
-      team_.each(kTeamThreads, [&](u32 thread) {
-        EBUF_LOOP for (u64 i = place * kTeamThreads + thread; i < count; i += teams * kTeamThreads)
-            f(i);
-      });
-    };
-    const auto zero = [&](u64 words, u32 count) {
-      each(words ? count : 0, [&](u64 i) { word_at(words, i) = 0; });
-    };
-    each(args_.num_ids, [&](u64 i) { set_id(i, kNowhere); });
-    zero(args_.absent, 1);
-    zero(args_.counts, args_.experts_per_rank);
-    zero(args_.offsets, args_.experts_per_rank + 1);
-    zero(args_.rank_offsets, table().num_ranks + 1);
   }
 
   EBUF_FN void place_choice(u32 index, u32 k) const {

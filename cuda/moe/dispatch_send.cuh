@@ -129,7 +129,9 @@ EBUF_FN void moe_route(Team team, const MoeArgs& args) {
     const bool routed = team.one([&] {
       if (!stage.is(kMoeReplay)) seals[0] = stage.handle_seal(0);
       seals[1] = 0;
-      seals[2] = routing.total(routing.absent_bucket());
+      const u32 absent = routing.total(routing.absent_bucket());
+      seals[2] = absent;
+      seals[3] = stage.is(kMoeReplay) ? 0 : absent;
       // The host has checked this, but a graph may date from before the slabs shrank.
       if (EBUF_RARELY(args.num_tokens > table.moe_tokens))
         fail_with(stage.scope, kFaultTooManyTokens, table.rank, args.num_tokens, table.moe_tokens,
@@ -186,7 +188,7 @@ EBUF_FN u32 first_row(const Routing& routing, const MoeArgs& args, u32 token, u3
 template <bool kQuantize>
 EBUF_FN void moe_scatter(Team team, const MoeArgs& args) {
   Stage stage(team, args, Stage::kWorks);
-  if (!stage.ok) return;
+  if (!stage.ok) return stage.skip();
   const Table& table = stage.table();
   const Routing routing(table, args);
   const u32 row_bytes = kQuantize ? 2 * args.data_bytes : args.data_bytes;
@@ -236,11 +238,12 @@ EBUF_FN void moe_scatter(Team team, const MoeArgs& args) {
     });
   });
 
-  if (!stage.is_last()) return;
-  if (routing.is_by_host() && !stage.send_indices([&](u32 peer) { return routing.total(peer); }))
-    return;
-  if (stage.fill([&](u32 peer) { return routing.total(routing.records_bucket(peer)); }))
-    stage.close();
+  stage.finish([&] {
+    const auto tokens = [&](u32 peer) { return routing.total(peer); };
+    const auto records = [&](u32 peer) { return routing.total(routing.records_bucket(peer)); };
+    return (!routing.is_by_host() || stage.send_indices(tokens)) && stage.fill(records) &&
+           stage.close();
+  });
 }
 
 }  // namespace ebuf

@@ -42,13 +42,13 @@ EBUF_FN void merge_sums(Team team, const MoeArgs& args, Stage& stage) {
 template <class T>
 EBUF_FN void moe_merge(Team team, const MoeArgs& args) {
   Stage stage(team, args, Stage::kWorks);
-  if (!stage.ok) return;
+  if (!stage.ok) return stage.skip();
   stage.is(kMoeExact) ? merge_sums<float>(team, args, stage) : merge_sums<T>(team, args, stage);
   const auto tokens = [&](u32 peer) {
     return word_at(args.handle.client_offsets, peer + 1) -
            word_at(args.handle.client_offsets, peer);
   };
-  if (stage.is_last() && stage.fill(tokens)) stage.close();
+  stage.finish([&] { return stage.fill(tokens) && stage.close(); });
 }
 
 }  // namespace ebuf

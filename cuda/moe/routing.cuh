@@ -13,6 +13,21 @@ namespace ebuf {
 
 constexpr u32 kNowhere = ~0u;
 
+// In place of its slot, the handle has this for a choice whose expert is on an inactive rank.
+constexpr u32 kAbsent = 1u << 31;
+EBUF_FN u32 absent_choice(u32 expert, u32 rank) { return kAbsent | rank << 16 | expert; }
+
+// One thread: fails the dispatch, and names the first such choice.
+EBUF_COLD void fail_on_absent_expert(Scope scope, const MoeArgs* args) {
+  const u32* slots = at<const u32>(args->handle.slots);
+  const u32 choices = args->num_tokens * args->top_k;
+  u32 first = 0;
+  while (first < choices && (slots[first] < kAbsent || slots[first] == kNowhere)) ++first;
+  if (first == choices) return fail(scope, kFaultBadHandle, scope.table->rank);
+  fail_with(scope, kFaultAbsentExpert, scope.table->rank, first / args->top_k,
+            slots[first] & 0xffff, (slots[first] - kAbsent) >> 16);
+}
+
 class Routing {
  public:
   EBUF_FN Routing(const Table& table, const MoeArgs& args)
@@ -60,7 +75,7 @@ class Routing {
       const u32 slot = look_up(scope, first_token + token, choice);
       const u32 rank = slot / args_.experts_per_rank;
       const bool absent = EBUF_RARELY(slot != kNowhere && !is_active(table_, rank));
-      word_at(args_.handle.slots, choice) = absent ? kNowhere : slot;
+      word_at(args_.handle.slots, choice) = absent ? absent_choice(id_of(choice), rank) : slot;
       if (slot == kNowhere) return;
       u32* word = bits + token / 32 * num_buckets();
       if (absent) return set_bits(word + absent_bucket(), 1u << token % 32);
@@ -97,9 +112,13 @@ class Routing {
   }
 
  private:
+  EBUF_FN int64_t id_of(u32 choice) const {
+    return args_.id_bytes == 8 ? at<const int64_t>(args_.ids)[choice]
+                               : at<const int32_t>(args_.ids)[choice];
+  }
+
   EBUF_FN u32 look_up(const Scope& scope, u32 token, u32 choice) const {
-    const int64_t id = args_.id_bytes == 8 ? at<const int64_t>(args_.ids)[choice]
-                                           : at<const int32_t>(args_.ids)[choice];
+    const int64_t id = id_of(choice);
     if (id == -1) return kNowhere;
     if (EBUF_RARELY(static_cast<u64>(id) >= args_.num_experts)) {
       fail_with(scope, kFaultBadExpert, scope.table->rank, token, id, args_.num_experts);

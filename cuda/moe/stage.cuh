@@ -15,8 +15,8 @@
 // An inactive rank gets no token and sends none. Its slabs in the table are this rank's own.
 #pragma once
 
-#include "channel.cuh"
 #include "elastic_buffer/rows.h"
+#include "poison.cuh"
 #include "record.cuh"
 
 namespace ebuf {
@@ -62,6 +62,39 @@ EBUF_FN u64 row_policy(const MoeArgs& args) {
   return cache_policy(u64{args.num_tokens} * args.data_bytes <= 4 << 20);
 }
 
+// A team: ends a half that has failed or is skipped. A dispatch leaves counts of 0, so that the
+// kernels behind it stay in bounds.
+EBUF_COLD void abandon_half(Team team, const Table* table, const MoeArgs* call) {
+  const MoeArgs& args = *call;
+  const auto poison_words = [&](u64 words, u64 count) {
+    poison(team, words, words ? 4 * count : 0);
+  };
+  const auto zero_words = [&](u64 words, u64 count) {
+    fill(team, words, words ? 4 * count : 0, 0);
+  };
+  if (args.mode & kMoeReceives) {
+    await_drained(team, *table);
+    if (static_cast<u8>(args.header[0]) == kOpCombine) {
+      poison(team, args.rows, u64{args.num_tokens} * args.hidden * args.element_bytes);
+      poison_words(args.carried, u64{args.num_tokens} * args.top_k);
+    } else {
+      poison(team, args.rows, u64{args.room} * args.data_bytes);
+      poison(team, args.ids, args.num_ids * args.id_bytes);
+      poison(team, args.scales,
+             args.scale_column_stride > args.scale_row_stride
+                 ? args.num_scales * args.scale_column_stride
+                 : u64{args.room} * args.num_scales * args.scale_bytes);
+      poison_words(args.weights, u64{args.room} * (args.mode & kMoeGrouped ? 1 : args.top_k));
+      poison_words(args.sources, args.room);
+      zero_words(args.absent, 1);
+      zero_words(args.counts, args.experts_per_rank);
+      zero_words(args.offsets, args.experts_per_rank + 1);
+      zero_words(args.rank_offsets, table->num_ranks + 1);
+    }
+  }
+  end_failed_call(team, *table, args.claim);
+}
+
 // One of a half's kernels.
 class Stage {
  public:
@@ -79,7 +112,7 @@ class Stage {
       team.first([&] { entry = role == kOpens ? open() : find_open(); });
       return entry;
     });
-    ok = entry_.halves != kNone;
+    ok = entry_.halves < kTurnedBack;
     scope.sequence = entry_.halves / 2;
     if (role != kOpens || !ok || team.place() != 0) return;
     team.first(
@@ -244,23 +277,26 @@ class Stage {
     }
   }
 
-  // The whole block calls this when its work is done. True for one team, once all blocks have. By
-  // then a sender's writes have reached the peers, and a receiver's loads have returned, so what
-  // that team signals needs no fence.
-  EBUF_FN bool is_last_team(bool waits_next = false) const {
-    if (!team_.all_in_block(ok) || team_.place() != 0) return false;
+  // The whole block calls this when its work is done. Once all blocks have, one team runs `last()`,
+  // which is false on a fault. What that team signals needs no fence: a sender's writes have been
+  // released, and a receiver's loads have returned, since their values were stored.
+  template <class F>
+  EBUF_FN void finish(F last, bool waits_next = false) const {
+    team_.all_in_block(true);
+    if (team_.place() != 0) return;
     if (!waits_next) admit_next_kernel();
-    if (!is(kMoeReceives)) release_next_flags();
-    return team_.one([&] { return is_last_out(team_, args_.claim, false); });
+    const Exit exit = is(kMoeReceives) ? count_out(team_, args_.claim, false)
+                                       : count_out_and_release(team_, args_.claim);
+    if (exit == kNotLast) return;
+    const bool is_sound = exit == kLast && team_.one([&] { return !has_failed(table()); });
+    if (EBUF_RARELY(!is_sound || !last())) abandon_half(team_, &table(), &args_);
   }
 
-  EBUF_FN bool is_sound() const {
-    return team_.one([&] { return !has_failed(table()); });
-  }
-
-  // The last team, unless the rank has failed.
-  EBUF_FN bool is_last(bool waits_next = false) const {
-    return is_last_team(waits_next) && is_sound();
+  // In place of the work, unless `ok`. If the call holds the gate, other blocks may be at work.
+  EBUF_FN void skip() const {
+    if (team_.place() != 0) return;
+    if (entry_.halves == kNone || count_out(team_, args_.claim, true, true) != kNotLast)
+      abandon_half(team_, &table(), &args_);
   }
 
   // A team: sends the first `records(peer)` records to each rank.
@@ -291,8 +327,11 @@ class Stage {
   }
 
  private:
+  // In place of a count: the rank has failed. The call holds the gate, or with kNone not.
+  static constexpr u64 kTurnedBack = kNone - 1;
+
   struct Entry {
-    u64 halves;  // completed on this lane, or kNone
+    u64 halves;  // completed on this lane
     u64 began;
   };
 
@@ -329,7 +368,7 @@ class Stage {
     u64 gate, sequence;
     load_flags(&channel().gate, gate, sequence);
     const bool failed = load_flag(&local_at(args_.table).failed);
-    return {!failed && gate == (token() | seal(sequence)) ? sequence : kNone, 0};
+    return {gate != (token() | seal(sequence)) ? kNone : failed ? kTurnedBack : sequence, 0};
   }
 
   Team team_;

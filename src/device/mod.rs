@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use block::Block;
 pub use cuda::Cuda;
+pub(crate) use cuda::Guard;
 pub use host::{Host, HostStream};
 #[cfg(feature = "unstable")]
 pub use host::{HostGraph, TeamOrder};
@@ -213,6 +214,22 @@ pub(crate) trait Device: Send + Sync {
         grid: Grid,
         stream: Stream<'_>,
     ) -> Result<()>;
+
+    /// The same, on a stream on which another thread may have begun a capture since it was checked.
+    /// Then this fails, and no graph with the kernel in it can ever run.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    unsafe fn launch_uncaptured(
+        &self,
+        kernel: Kernel,
+        args: &[u8],
+        grid: Grid,
+        stream: Stream<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.launch(kernel, args, grid, stream) }
+    }
 
     /// Copies between any two of host and device memory, in stream order, and waits for the end.
     ///

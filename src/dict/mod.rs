@@ -51,19 +51,41 @@ use crate::{Backend, Call, ElasticBuffer, Error, ErrorKind, Result};
 #[must_use]
 pub struct Source<'g, B> {
     rank: usize,
+    gather: Gather<'g, B>,
+}
+
+/// How the replicated tensors of a dictionary are completed.
+#[derive(Debug)]
+struct Gather<'g, B> {
     group: Option<&'g ElasticBuffer<B>>,
+    allow_absent: bool,
+}
+
+impl<B> Gather<'_, B> {
+    const NONE: Self = Self { group: None, allow_absent: false };
 }
 
 impl<'g, B> Source<'g, B> {
     /// A pipeline peer.
     pub fn rank(rank: usize) -> Self {
-        Self { rank, group: None }
+        Self { rank, gather: Gather::NONE }
     }
 
     /// Completes [replicated](Dict::set_replicated) tensors by all-gathers over `group`, in which
     /// this rank has the place that its sender has in its own. All of its ranks must receive them.
-    pub fn gather_over(self, group: &'g ElasticBuffer<B>) -> Self {
-        Self { group: Some(group), ..self }
+    ///
+    /// If one of those is inactive, the receive gives [`Inactive`](ErrorKind::Inactive), and the
+    /// dictionary is gone.
+    pub fn gather_over(mut self, group: &'g ElasticBuffer<B>) -> Self {
+        self.gather.group = Some(group);
+        self
+    }
+
+    /// Goes on without the slices of the gathering group's inactive ranks, which become zeros. All
+    /// of its ranks must choose alike.
+    pub fn allow_absent(mut self) -> Self {
+        self.gather.allow_absent = true;
+        self
     }
 }
 
@@ -94,7 +116,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Dict<B>> {
         let from = from.into();
-        self.here(self.recv_on(Path::From(from.rank), from.group, &call.into()))
+        self.here(self.recv_on(Path::From(from.rank), from.gather, &call.into()))
     }
 
     /// Gives every rank the dictionary of rank `root`, which alone must give one. It is collective.
@@ -105,10 +127,10 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Dict<B>> {
         let (path, call) = (Path::Broadcast { root }, call.into());
-        self.engine()?.or_fail(match root == self.rank() {
+        self.here(self.engine()?.or_fail(match root == self.rank() {
             true => self.send_on(path, dict, &call).map(|()| dict.cloned().unwrap_or_default()),
-            false => self.recv_on(path, None, &call),
-        })
+            false => self.recv_on(path, Gather::NONE, &call),
+        }))
     }
 
     /// A [`send_dict`](Self::send_dict) that returns at once, and holds up neither the thread nor
@@ -122,7 +144,7 @@ impl<B: Backend> ElasticBuffer<B> {
         to: usize,
         call: impl Into<Call<'a, B>>,
     ) -> Result<Pending<'static, B>> {
-        self.here(self.start(Path::To(to), Some(dict), None, &call.into()))
+        self.here(self.start(Path::To(to), Some(dict), Gather::NONE, &call.into()))
     }
 
     /// A [`recv_dict`](Self::recv_dict) that returns at once, as [`isend_dict`](Self::isend_dict)
@@ -133,7 +155,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Pending<'g, B>> {
         let from = from.into();
-        self.here(self.start(Path::From(from.rank), None, from.group, &call.into()))
+        self.here(self.start(Path::From(from.rank), None, from.gather, &call.into()))
     }
 
     /// A [`broadcast_dict`](Self::broadcast_dict) that returns at once, likewise.
@@ -143,7 +165,8 @@ impl<B: Backend> ElasticBuffer<B> {
         root: usize,
         call: impl Into<Call<'a, B>>,
     ) -> Result<Pending<'static, B>> {
-        self.engine()?.or_fail(self.start(Path::Broadcast { root }, dict, None, &call.into()))
+        let started = self.start(Path::Broadcast { root }, dict, Gather::NONE, &call.into());
+        self.here(self.engine()?.or_fail(started))
     }
 
     /// Sends any serde value, as a dictionary that has its [`Object`] under the empty key.
@@ -173,8 +196,8 @@ impl<B: Backend> ElasticBuffer<B> {
         root: usize,
         call: impl Into<Call<'a, B>>,
     ) -> Result<T> {
-        let dict =
-            self.engine()?.or_fail(value.filter(|_| root == self.rank()).map(wrap).transpose())?;
+        let dict = value.filter(|_| root == self.rank()).map(wrap).transpose();
+        let dict = self.here(self.engine()?.or_fail(dict))?;
         self.here(unwrap(&self.broadcast_dict(dict.as_ref(), root, call)?))
     }
 
@@ -198,13 +221,14 @@ impl<B: Backend> ElasticBuffer<B> {
         engine.or_fail(outgoing.send(&mut Conduit::open(engine, path, channel, &call.options)))
     }
 
-    fn recv_on(&self, path: Path, group: Option<&Self>, call: &Call<'_, B>) -> Result<Dict<B>> {
+    fn recv_on(&self, path: Path, gather: Gather<'_, B>, call: &Call<'_, B>) -> Result<Dict<B>> {
         let (ref engine, channel) = self.open_path(path, call)?;
         let mut incoming = Incoming::new(self.limits);
         let conduit = &mut Conduit::open(engine, path, channel, &call.options);
         incoming.receive(engine, conduit, (call.options.stream, call.home), |_| ())?;
-        let group = group.filter(|_| incoming.has_slices()).map(Self::engine).transpose()?;
-        incoming.gather(engine, group.as_deref().map(|group| &**group), &call.options)?;
+        let group = gather.group.filter(|_| incoming.has_slices()).map(Self::engine).transpose()?;
+        let group = group.as_deref().map(|group| &**group);
+        incoming.gather(engine, group, gather.allow_absent, &call.options)?;
         incoming.into_dict()
     }
 
@@ -212,7 +236,7 @@ impl<B: Backend> ElasticBuffer<B> {
         &self,
         path: Path,
         dict: Option<Dict<B>>,
-        group: Option<&'g Self>,
+        gather: Gather<'g, B>,
         call: &Call<'_, B>,
     ) -> Result<Pending<'g, B>> {
         let ((ref engine, channel), limits) = (self.open_path(path, call)?, self.limits);
@@ -258,7 +282,7 @@ impl<B: Backend> ElasticBuffer<B> {
             desk,
             engine: Arc::downgrade(engine),
             limits,
-            group,
+            gather,
             home,
             early: None,
             result: None,

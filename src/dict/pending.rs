@@ -7,7 +7,7 @@ use cudarc::driver::CudaStream;
 
 use super::codec::Header;
 use super::transfer::Incoming;
-use super::{Dict, Limits, Value};
+use super::{Dict, Gather, Limits, Value};
 use crate::device::Stream;
 use crate::fork::Process;
 use crate::ops::{Options, Running};
@@ -59,7 +59,7 @@ pub struct Pending<'g, B> {
     pub(super) desk: Arc<Desk<B>>,
     pub(super) engine: Weak<Running>,
     pub(super) limits: Limits,
-    pub(super) group: Option<&'g ElasticBuffer<B>>,
+    pub(super) gather: Gather<'g, B>,
     pub(super) home: Option<Arc<CudaStream>>,
     /// The entries without tensors, once they have been asked for.
     pub(super) early: Option<Dict<B>>,
@@ -109,6 +109,15 @@ impl<B: Backend> Pending<'_, B> {
     }
 
     fn finish(&self) -> Result<Dict<B>> {
+        self.await_dict().inspect_err(|error| {
+            let group = self.gather.group.and_then(|group| group.engine().ok());
+            for engine in self.engine.upgrade().into_iter().chain(group) {
+                engine.membership.control.report(error);
+            }
+        })
+    }
+
+    fn await_dict(&self) -> Result<Dict<B>> {
         let mut news = self.desk.wait_for(|_| false);
         let (sent, received, outcome) =
             (news.sent.take(), news.received.take(), news.outcome.clone());
@@ -116,14 +125,15 @@ impl<B: Backend> Pending<'_, B> {
         outcome.transpose()?;
         let Some(mut received) = received else { return Ok(sent.unwrap_or_default()) };
         if received.has_slices() {
-            let group = self.group.map(ElasticBuffer::engine).transpose()?;
+            let group = self.gather.group.map(ElasticBuffer::engine).transpose()?;
             // The receiver's own epoch may be over.
             let engine = self.engine.upgrade().or(group.clone()).ok_or(ErrorKind::Aborted)?;
             let group = group.as_deref().map(|group| &**group);
             let device = &group.unwrap_or(&engine).memory.device;
             let stream = self.home.as_deref().map_or_else(|| device.own_stream(), Stream::of);
             engine.refuse_capture(stream, "the wait for a dictionary")?;
-            let gathered = received.gather(&engine, group, &Options::on(stream));
+            let gathered =
+                received.gather(&engine, group, self.gather.allow_absent, &Options::on(stream));
             // After a failure too, since the tensors are freed on another stream.
             let idle = group.filter(|_| self.home.is_none()).map(|group| group.synchronize(stream));
             gathered.and(idle.unwrap_or(Ok(())))?;

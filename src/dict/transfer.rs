@@ -12,8 +12,8 @@ use crate::ops::{Conduit, Engine, Options, Path};
 use crate::tensor::{Lent, RawTensor, Read};
 use crate::{Algorithm, Along, Error, ErrorKind, Result};
 
-fn slice_of(whole: RawTensor, meta: &Meta) -> RawTensor {
-    let part = meta.part(meta.slice.0);
+fn slice_of(whole: RawTensor, meta: &Meta, index: usize) -> RawTensor {
+    let part = meta.part(index);
     let address = whole.address + (part.start * meta.dtype.size()) as u64;
     RawTensor::plain(address, part.len(), meta.dtype)
 }
@@ -43,7 +43,8 @@ impl Outgoing {
                 outgoing.host.push(loan.raw);
             } else {
                 let tensor = engine.check_tensor(loan, false)?;
-                outgoing.device.push(if whole { tensor } else { slice_of(tensor, array.meta()) });
+                let ours = slice_of(tensor, array.meta(), array.meta().slice.0);
+                outgoing.device.push(if whole { tensor } else { ours });
             }
         }
         Ok((outgoing, loans))
@@ -107,7 +108,7 @@ impl Incoming {
             }
             let mut on_device = self.tensors.iter_mut().filter(|(meta, _)| !meta.on_host);
             on_device.try_for_each(|(meta, block)| {
-                conduit.carry(slice_of(block.lend_mut(stream.cudarc).raw, meta))
+                conduit.carry(slice_of(block.lend_mut(stream.cudarc).raw, meta, meta.slice.0))
             })
         };
         rest().map(|()| conduit.end()).map_err(|error| conduit.abandon(error))
@@ -126,6 +127,7 @@ impl Incoming {
         &mut self,
         engine: &Engine,
         group: Option<&Engine>,
+        allow_absent: bool,
         options: &Options<'_>,
     ) -> Result<()> {
         let options = Options { algorithm: Algorithm::Auto, ..*options };
@@ -147,9 +149,24 @@ impl Incoming {
                 group.inspect(|group| _ = group.membership.fail(error.clone()));
                 return Err(engine.membership.fail(error));
             };
+            // Every rank of the group finds the same, so none waits for another.
+            let active = group.memory.layout().active;
+            let absent = Vec::from_iter((0..meta.slice.1).filter(|&rank| !active.contains(rank)));
+            if let Some(&peer) = absent.first().filter(|_| !allow_absent) {
+                return Err(ErrorKind::Inactive { peer }.into());
+            }
             let mut whole = block.lend_mut(options.stream.cudarc);
             whole.raw = RawTensor::plain(whole.raw.address, meta.len(), meta.dtype);
-            let ours = Lent::new(slice_of(whole.raw, meta), whole.origin);
+            for rank in absent {
+                let slice = slice_of(whole.raw, meta, rank);
+                let mut zeros = Block::on_host(slice.bytes())?;
+                let from = zeros.lend_mut(None).raw.address;
+                // SAFETY: both have that many bytes, and the block is on loan to this stream.
+                unsafe {
+                    group.memory.device.copy(slice.address, from, slice.bytes(), options.stream)
+                }?;
+            }
+            let ours = Lent::new(slice_of(whole.raw, meta, meta.slice.0), whole.origin);
             let sizes: Vec<_> = (0..meta.slice.1).map(|index| meta.part(index).len()).collect();
             group.all_gather(&ours, &whole, Along::flat().uneven(&sizes), &options)?;
         }

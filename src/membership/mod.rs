@@ -10,6 +10,7 @@ mod council_tests;
 mod exchange;
 mod line;
 mod pulse;
+mod trap;
 mod watcher;
 
 use std::sync::Arc;

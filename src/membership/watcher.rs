@@ -88,6 +88,8 @@ impl Control {
             let due = self.take_pulse(&mut state);
             state.publish(due);
             self.changed.notify_all();
+            drop(state);
+            self.log_trap();
         }
     }
 

@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
 use super::{Heap, Layout, ProgressPage, Region};
@@ -70,6 +71,7 @@ impl Home {
         let state = device.reserve(bytes, u128::from_ne_bytes(random()?), true)?;
         state.pages.create(0..bytes)?;
         let progress = ProgressPage(Arc::new(SharedMemory::create(layout.progress_bytes())?.0));
+        progress.trap().grace_ns.store(abi::NONE, Relaxed);
         let pinned = device.pin(&progress.0)?;
         Ok(Self {
             state: state.address,
@@ -121,6 +123,10 @@ impl Home {
 
     pub fn clock_address(&self) -> u64 {
         self.pinned_progress
+    }
+
+    pub fn trap_address(&self) -> u64 {
+        self.pinned_progress + ProgressPage::TRAP_OFFSET as u64
     }
 
     /// Of a mapped rank's heap.
@@ -259,7 +265,10 @@ impl Home {
 
     /// While they are barred, kernels turn back as they do after a failure.
     pub fn bar_kernels(&self, barred: bool) -> Result<()> {
-        self.write(self.at(offset_of!(abi::Local, failed)), u64::from(barred).as_bytes())
+        self.write(
+            self.at(offset_of!(abi::Local, failed)),
+            (u64::from(barred) * abi::BARRED).as_bytes(),
+        )
     }
 }
 

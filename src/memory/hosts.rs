@@ -64,7 +64,7 @@ impl Hosts {
         let (rank, layout) = (memory.rank, memory.layout());
         let (here, place) = self.find(rank);
         let rail: Vec<_> = self.all.iter().filter_map(|host| host.get(place).copied()).collect();
-        let view = |members: &[usize], divisor: u32| {
+        let view = |members: &[usize], divisor: f32| {
             let places: Vec<_> =
                 members.iter().filter_map(|&member| layout.active.position(member)).collect();
             let members =
@@ -95,9 +95,13 @@ impl Hosts {
                 },
             };
         }
+        // A host's part of an average is rounded to the tensor's type. Divided by a power of two,
+        // it has the same digits as the sum, and cannot overflow.
+        let largest = self.all.iter().map(Vec::len).max().unwrap_or(1);
+        let headroom = largest.next_power_of_two() as f32;
         abi::Hosts {
-            local: view(here, 1),
-            rail: view(&rail, table.divisor),
+            local: view(here, headroom),
+            rail: view(&rail, table.divisor / headroom),
             liaisons,
             lanes: self.lanes() as u64,
             count: self.count() as u64,

@@ -324,6 +324,7 @@ impl Layout {
 
     pub fn progress_offset(channel: usize) -> usize {
         const _: () = assert!(size_of::<abi::Progress>() <= LINE);
+        const _: () = assert!(super::ProgressPage::TRAP_OFFSET + size_of::<abi::Trap>() <= LINE);
         (1 + channel) * LINE
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Layout;
-use crate::abi::{Progress, Status};
+use crate::abi::{Progress, Status, Trap};
 use crate::device::SharedMemory;
 
 /// Of one epoch.
@@ -32,6 +32,13 @@ impl StatusPage {
 pub(crate) struct ProgressPage(pub Arc<SharedMemory>);
 
 impl ProgressPage {
+    /// Between the clock and the first channel.
+    pub const TRAP_OFFSET: usize = size_of::<u64>();
+
+    pub fn trap(&self) -> &Trap {
+        self.0.atomic(Self::TRAP_OFFSET)
+    }
+
     /// The device's time, when the profiler asks.
     pub fn clock(&self) -> &AtomicU64 {
         self.0.atomic(0)

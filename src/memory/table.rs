@@ -99,7 +99,7 @@ impl Memory {
             moe_slab_bytes: layout.demand.slabs.bytes() as u64,
             moe_head_bytes: layout.demand.slabs.head_bytes() as u32,
             moe_tokens: layout.demand.slabs.max_tokens as u32,
-            divisor: layout.active.len() as u32,
+            divisor: layout.active.len() as f32,
             capacity: self.ranks.len() as u32,
             active: layout.active.0,
             moe_by_host: self.moe_by_host.into(),
@@ -123,7 +123,7 @@ impl Memory {
                 fault: table.status + offset_of!(abi::Status, fault.kind) as u64,
                 heap_bytes: layout.demand.heap_bytes as u64,
             };
-            let local = abi::Local { context, ..Default::default() };
+            let local = abi::Local { context, trap: home.trap_address(), ..Default::default() };
             home.write(
                 home.at(0),
                 &[local.as_bytes(), table.as_bytes(), hosts.as_bytes(), active.as_bytes()].concat(),
@@ -162,6 +162,7 @@ impl Memory {
                 tile_ready: [0; _],
                 tile_consumed: [starts[0]; _],
                 terms: Default::default(),
+                overwritten: Default::default(),
             };
             home.write(self.inbox(peer, Region::Control), mailbox.as_bytes())
         })

@@ -65,7 +65,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// If the output rows are [symmetric](Self::alloc), peers write straight into them. All ranks
     /// must then give the same place and layout, and none may split the call.
     ///
-    /// If it fails on the device, or is queued behind a failure, the counts are 0 and the ids -1.
+    /// If it fails or is skipped, the counts and offsets are 0, and all else has all-one bits.
     pub fn dispatch<'a>(
         &self,
         routing: &Routing,
@@ -184,7 +184,12 @@ impl<B: Backend> ElasticBuffer<B> {
         call: Call<'_, B>,
     ) -> Result<()> {
         let (input, output) = (tensors::lend(input, call), tensors::lend(output, call));
-        self.engine()?.dispatch(routing, handle, [input.as_ref(), output.as_ref()], &call.options)
+        self.here(self.engine()?.dispatch(
+            routing,
+            handle,
+            [input.as_ref(), output.as_ref()],
+            &call.options,
+        ))
     }
 
     fn combine_halves(
@@ -196,6 +201,11 @@ impl<B: Backend> ElasticBuffer<B> {
         call: Call<'_, B>,
     ) -> Result<()> {
         let (input, output) = (tensors::lend(input, call), tensors::lend(output, call));
-        self.engine()?.combine(routing, handle, [input.as_ref(), output.as_ref()], &call.options)
+        self.here(self.engine()?.combine(
+            routing,
+            handle,
+            [input.as_ref(), output.as_ref()],
+            &call.options,
+        ))
     }
 }

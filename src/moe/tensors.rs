@@ -162,7 +162,9 @@ impl<'a, B> DispatchOut<'a, B> {
     }
 
     /// One `i32`: how many of this rank's own tokens lost an expert, because its rank is
-    /// [inactive](crate::ElasticBuffer::recover). Such a choice counts as -1.
+    /// [inactive](crate::ElasticBuffer::recover). Asking for this is the choice to go on without
+    /// those experts, as if their ids were -1. Otherwise such a token is an
+    /// [`AbsentExpert`](crate::ErrorKind::AbsentExpert).
     pub fn absent(self, count: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
         Self(self.0.with(Part::Absent, count.erase_mut()))
     }

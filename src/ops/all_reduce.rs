@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::collective::{check_dtype, count_items};
+use super::collective::{check_dtype, check_shape, count_items};
 use super::cost::Method;
 use super::engine::{Admitted, Engine, Options};
 use super::header::{Header, What};
@@ -13,18 +13,18 @@ use crate::device::REDUCIBLE;
 use crate::tensor::{Lent, RawTensor};
 use crate::{DType, Error, ErrorKind, Operation, Result};
 
-/// How the ranks' elements are combined. Integers wrap on overflow.
+/// How the ranks' elements are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ReduceOp {
-    /// The sum.
+    /// The sum. Integers wrap on overflow.
     Sum = abi::SUM as isize,
     /// The least; NaN if any is NaN.
     Min = abi::MIN as isize,
     /// The greatest; NaN if any is NaN.
     Max = abi::MAX as isize,
-    /// The sum divided by the number of active ranks, before rounding. Integers truncate towards
-    /// zero.
+    /// The sum divided by the number of active ranks, before rounding. It is right even where the
+    /// sum would overflow. Integers truncate towards zero.
     Avg = abi::AVG as isize,
 }
 
@@ -104,6 +104,7 @@ pub(super) struct Checked<'a> {
     pub output: RawTensor,
     /// Of the two in the symmetric heap.
     offsets: [Option<u64>; 2],
+    pub shape: Option<&'a [usize]>,
 }
 
 impl Checked<'_> {
@@ -147,7 +148,11 @@ impl Engine {
             let method =
                 self.choose_method(&checked, options.algorithm, |method| Some(cut(method)))?;
             // Where a second trip pays, so does keeping most bytes off the network.
-            let free = options.algorithm == Algorithm::Auto && method == Method::TwoShotPush;
+            // A host's part of an average of integers would lose its remainder.
+            let is_integer = matches!(checked.input.dtype, DType::I32 | DType::I64);
+            let free = options.algorithm == Algorithm::Auto
+                && method == Method::TwoShotPush
+                && !(op == ReduceOp::Avg && is_integer);
             let (method, cut) = match self.cut_by_host(checked.input.bytes()).filter(|_| free) {
                 Some(cut) => (Method::ByHost, cut),
                 None => (method, cut(method)),
@@ -156,8 +161,10 @@ impl Engine {
         };
         let (stretch, method, checked) = self.or_fail(plan())?;
         let kernel = method.kernel(Operation::AllReduce, checked.input.dtype);
+        let (header, size) = checked.header(Operation::AllReduce, op, method);
         self.collective(
-            checked.header(Operation::AllReduce, op, method),
+            (header.with_tensor_shape(checked.shape), size),
+            &[checked.output],
             checked.call,
             |collective| {
                 let args = AllReduceArgs { collective, stretch };
@@ -181,10 +188,11 @@ impl Engine {
             (self.check_tensor(input, call.capturing)?, self.check_tensor(output, call.capturing)?);
         input.check_like(&output)?;
         check_dtype(operation, input.dtype, dtypes)?;
+        check_shape(options.shape, input.len)?;
         if input.address != output.address && input.overlaps(&output) {
             return Err(Error::invalid(format!("{operation}'s input and output partly overlap")));
         }
-        Ok(Checked { call, input, output, offsets })
+        Ok(Checked { call, input, output, offsets, shape: options.shape })
     }
 
     /// Depends only on what the ranks agree on: never on alignment, the SM budget, or what an

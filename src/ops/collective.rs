@@ -2,10 +2,10 @@
 
 use super::engine::{Admitted, Engine, Options};
 use super::header::Header;
-use crate::abi::CollectiveArgs;
+use crate::abi::{CollectiveArgs, Output};
 use crate::device::Kernel;
 use crate::memory::Region;
-use crate::tensor::{Lent, Origin};
+use crate::tensor::{Lent, Origin, RawTensor};
 use crate::{DType, Error, ErrorKind, Operation, Result};
 
 /// One handle, which means another stream on each thread.
@@ -25,6 +25,25 @@ pub(super) fn count_items(count: usize, bytes: usize) -> Result<u32> {
     i32::try_from(count).map(i32::cast_unsigned).map_err(too_many)
 }
 
+fn output(tensor: &RawTensor) -> Output {
+    Output { address: tensor.address, bytes: tensor.bytes() as u64 }
+}
+
+/// A [shape](crate::Call::shape) that the caller gave for a tensor of `len` elements.
+pub(super) fn check_shape(shape: Option<&[usize]>, len: usize) -> Result<()> {
+    match shape.map(|shape| (shape, product(shape))) {
+        Some((shape, elements)) if elements != len => Err(Error::invalid(format!(
+            "the shape {shape:?} has {elements} elements, but the tensor has {len}"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// Saturates, so that an absurd size fails the next check against a tensor.
+pub(super) fn product(sizes: &[usize]) -> usize {
+    sizes.iter().fold(1, |product, &size| product.saturating_mul(size))
+}
+
 impl Engine {
     /// The peers are waiting for this rank's part, so a refusal ends the collective for them too.
     pub fn or_fail<T>(&self, outcome: Result<T>) -> Result<T> {
@@ -40,7 +59,7 @@ impl Engine {
         operation: Operation,
         options: &Options<'a>,
     ) -> Result<Admitted<'a>> {
-        let call = self.admit(operation.name(), options)?;
+        let call = self.admit_or_skip(operation.name(), options)?;
         if self.memory.layout().demand.collectives_bytes == 0 {
             return Err(Error::invalid(format!(
                 "{operation} needs a workspace: build the buffer with collectives(bytes)"
@@ -67,10 +86,12 @@ impl Engine {
         }
     }
 
-    /// Takes the collectives' channel for the length of `launch`. `size` is for the profiler.
+    /// Takes the collectives' channel for the length of `launch`. `size` is for the profiler, and
+    /// a failure poisons the `outputs`.
     pub(super) fn collective(
         &self,
         (header, size): (Header, usize),
+        outputs: &[RawTensor],
         call: Admitted<'_>,
         launch: impl FnOnce(CollectiveArgs) -> Result<()>,
     ) -> Result<()> {
@@ -80,14 +101,16 @@ impl Engine {
             claim,
             header: header.0,
             size: size as u64,
+            outputs: [0, 1].map(|index| outputs.get(index).map(output).unwrap_or_default()),
         };
-        if !call.capturing {
+        if !call.capturing && !call.skipped {
             let handle = call.stream.handle;
             let in_order = std::mem::replace(&mut *last_stream, handle) == handle
                 && handle != PER_THREAD_STREAM;
             if !in_order && self.pending(0) > 1 {
                 // SAFETY: these are its arguments, and it takes no tensor.
-                unsafe { self.launch(Kernel::Turn, &args, 1, call) }?;
+                let waiting = unsafe { self.launch(Kernel::Turn, &args, 1, call) };
+                return waiting.and(launch(args));
             }
         }
         launch(args)
@@ -96,7 +119,7 @@ impl Engine {
     pub fn barrier(&self, options: &Options<'_>) -> Result<()> {
         let call = self.or_fail(self.admit("barrier", options))?;
         // SAFETY: these are the barrier's arguments, and it takes no tensor.
-        self.collective((Header::BARRIER, 0), call, |args| unsafe {
+        self.collective((Header::BARRIER, 0), &[], call, |args| unsafe {
             self.launch(Kernel::Barrier, &args, 1, call)
         })
     }

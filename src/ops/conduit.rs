@@ -38,6 +38,7 @@ impl Engine {
             Path::To(peer) => (Direction::Send, peer),
             Path::From(peer) => (Direction::Recv, peer),
             Path::Broadcast { root } => {
+                self.check_awake()?;
                 self.admit_collective(Operation::Broadcast, options)?;
                 return self.memory.layout().check_active(root).map(|()| 0);
             }
@@ -85,7 +86,7 @@ impl<'a> Conduit<'a> {
             Path::Broadcast { .. } => usize::MAX,
             _ => engine.read_slots().max_tensor_bytes / ALIGNMENT * ALIGNMENT,
         };
-        let options = Options { algorithm: Algorithm::Auto, errand: true, ..*options };
+        let options = Options { algorithm: Algorithm::Auto, errand: true, shape: None, ..*options };
         let postbox = match path {
             Path::To(to) => Postbox::between(engine, engine.rank(), to),
             Path::From(from) => Postbox::between(engine, from, engine.rank()),

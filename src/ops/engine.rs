@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::ledger::Ledger;
 use super::records::{Purpose, purposes};
 use super::{Algorithm, Journal, Link, Reduction, tensors};
-use crate::abi::{Claim, Plain, Progress};
+use crate::abi::{Claim, NONE, Plain, Progress};
 use crate::device::{Grid, Kernel, OwnedStream, Stream};
 use crate::membership::Membership;
 use crate::memory::{Hosts, Memory, Piece, Slots};
@@ -29,6 +29,7 @@ pub(crate) struct Options<'a> {
     pub num_sms: Option<usize>,
     pub algorithm: Algorithm,
     pub no_deadline: bool,
+    pub shape: Option<&'a [usize]>,
     /// The call is part of a dictionary, which has waited for those before it.
     pub errand: bool,
 }
@@ -40,6 +41,7 @@ impl<'a> Options<'a> {
             num_sms: None,
             algorithm: Algorithm::Auto,
             no_deadline: false,
+            shape: None,
             errand: false,
         }
     }
@@ -63,6 +65,8 @@ pub(super) struct Admitted<'a> {
     pub num_sms: usize,
     pub capturing: bool,
     pub errand: bool,
+    /// The buffer has failed, so the call is launched only to poison its outputs.
+    pub skipped: bool,
     pub name: &'static str,
     /// Tells this call from all others on the buffer.
     pub token: u64,
@@ -156,13 +160,34 @@ impl Engine {
         self.channels[channel].turns.load(Relaxed)
     }
 
+    /// Checks a call that has no outputs to poison.
     pub(super) fn admit<'a>(
         &self,
         name: &'static str,
         options: &Options<'a>,
     ) -> Result<Admitted<'a>> {
-        let began = self.journal.log.is_on().then(trace::now_ns);
         self.check_awake()?;
+        self.check_options(name, options)
+    }
+
+    /// Checks a call with outputs. On a failed buffer it goes on as `skipped`, and its launch gives
+    /// the buffer's error.
+    pub(super) fn admit_or_skip<'a>(
+        &self,
+        name: &'static str,
+        options: &Options<'a>,
+    ) -> Result<Admitted<'a>> {
+        let Err(error) = self.check_awake() else { return self.check_options(name, options) };
+        // A suspended buffer's tensors may have no memory, and a dictionary's are not handed out.
+        if self.suspended.load(Relaxed) || options.errand {
+            return Err(error);
+        }
+        let call = self.check_options(name, options).ok().filter(|call| !call.capturing);
+        call.map(|call| Admitted { skipped: true, began: None, ..call }).ok_or(error)
+    }
+
+    fn check_options<'a>(&self, name: &'static str, options: &Options<'a>) -> Result<Admitted<'a>> {
+        let began = self.journal.log.is_on().then(trace::now_ns);
         let num_sms = options.num_sms.unwrap_or(self.tuning.num_sms);
         if num_sms == 0 {
             return Err(Error::invalid("num_sms must be at least 1"));
@@ -177,6 +202,7 @@ impl Engine {
             num_sms,
             capturing,
             errand: options.errand,
+            skipped: false,
             name,
             token,
             began,
@@ -199,7 +225,7 @@ impl Engine {
 
     /// Gives a call its place on a channel. Launch its kernels before dropping the guard.
     pub(super) fn claim(&self, index: usize, call: Admitted<'_>) -> (Claim, MutexGuard<'_, usize>) {
-        if !call.capturing && !call.errand {
+        if !call.capturing && !call.errand && !call.skipped {
             self.await_errands(index);
         }
         let channel = &self.channels[index];
@@ -207,11 +233,18 @@ impl Engine {
         let claim = Claim {
             channel: self.memory.home.channel_address(index),
             progress: self.memory.home.progress_address(index),
-            turn: if call.capturing { 0 } else { channel.turns.fetch_add(1, Relaxed) + 1 },
+            turn: match call {
+                Admitted { skipped: true, .. } => NONE,
+                Admitted { capturing: true, .. } => 0,
+                _ => channel.turns.fetch_add(1, Relaxed) + 1,
+            },
             token: call.token,
             index: index as u64,
         };
-        self.journal.note(call.name, self.purposes[index], self.membership.view().epoch, &claim);
+        if !call.skipped {
+            let epoch = self.membership.view().epoch;
+            self.journal.note(call.name, self.purposes[index], epoch, &claim);
+        }
         (claim, launching)
     }
 
@@ -229,9 +262,15 @@ impl Engine {
         let grid = Grid { teams, num_sms: call.num_sms };
         let launching = call.began.map(|_| trace::now_ns());
         self.proxy.iter().for_each(Proxy::rouse);
+        let (device, args) = (&self.memory.device, args.as_bytes());
         // SAFETY: the caller's contract; all other addresses are the buffer's own.
-        let outcome =
-            unsafe { self.memory.device.launch(kernel, args.as_bytes(), grid, call.stream) };
+        let outcome = unsafe {
+            // Only these callers have not promised that no capture begins meanwhile.
+            match !self.tuning.allow_capture && call.stream.cudarc.is_some() {
+                true => device.launch_uncaptured(kernel, args, grid, call.stream),
+                false => device.launch(kernel, args, grid, call.stream),
+            }
+        };
         if let Some((began, launching)) = call.began.zip(launching) {
             let Admitted { name, token, capturing, stream, .. } = call;
             self.journal.log.push(Launch {

@@ -76,6 +76,11 @@ fn explain(fault: &Fault) -> ErrorKind {
             id: ours[1] as i64,
             num_experts: ours[2] as usize,
         },
+        abi::FAULT_ABSENT_EXPERT => ErrorKind::AbsentExpert {
+            token: ours[0] as usize,
+            expert: ours[1] as usize,
+            peer: ours[2] as usize,
+        },
         abi::FAULT_NO_ROOM => ErrorKind::TooFewRows {
             operation,
             peer,

@@ -5,7 +5,7 @@
 //! | 0 | a [`What`]; above it a shape's length, and the dimension that is cut |
 //! | 1 | the elements of the whole tensor |
 //! | 2 | where the tensor that peers use lies in the heap, plus one |
-//! | 3 | an all-reduce's second such place, or a shape's leading sizes |
+//! | 3 | an all-reduce's second such place, or a shape's leading sizes, or a digest of both |
 
 use std::fmt;
 
@@ -17,6 +17,7 @@ use crate::abi::{self, HEADER_WORDS};
 use crate::{Algorithm, DType, Operation};
 
 pub(super) const MAX_DIMENSIONS: usize = 15;
+const NO_DIMENSION: usize = MAX_DIMENSIONS;
 const WORD_BITS: u32 = 48;
 const PLACE_BITS: u32 = 45;
 /// Marks a digest, which stands for sizes that do not fit.
@@ -108,17 +109,21 @@ fn place(offset: Option<u64>) -> u64 {
     offset.map_or(0, |offset| offset + 1)
 }
 
+/// Of an offset and some sizes. It leaves the bits above an offset free.
+fn digest(place: u64, sizes: &[usize]) -> u64 {
+    let hash = Sha256::new().chain_update(place.to_le_bytes());
+    let hash = sizes.iter().fold(hash, |hash, size| hash.chain_update(size.to_le_bytes()));
+    let bits = hash.finalize()[..8].iter().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+    DIGEST | (bits % (1 << PLACE_BITS))
+}
+
 /// Three bits to a digit, with a fourth that says that more follow.
-fn pack(sizes: impl Iterator<Item = usize> + Clone) -> u64 {
+fn pack(sizes: &[usize]) -> u64 {
     let (mut word, mut shift) = (0, 0);
-    for mut size in sizes.clone() {
+    for mut size in sizes.iter().copied() {
         loop {
             if shift + 4 >= WORD_BITS {
-                let hash =
-                    sizes.fold(Sha256::new(), |hash, size| hash.chain_update(size.to_le_bytes()));
-                let bits =
-                    hash.finalize()[..8].iter().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
-                return DIGEST | (bits % DIGEST);
+                return digest(0, sizes);
             }
             word |= (size as u64 & 7 | u64::from(size > 7) << 3) << shift;
             (size, shift) = (size >> 3, shift + 4);
@@ -166,19 +171,31 @@ impl Header {
     }
 
     /// The whole tensor's shape, whose last size follows from the others.
-    pub fn with_shape(
-        mut self,
-        shape: impl ExactSizeIterator<Item = usize> + Clone,
-        dim: usize,
-    ) -> Self {
-        let count = shape.len();
-        self.0[0] |= (count as u64) << 32 | (dim as u64) << 36;
-        self.0[3] = pack(shape.take(count - 1));
+    pub fn with_shape(mut self, shape: &[usize], dim: usize) -> Self {
+        self.0[0] |= (shape.len().min(MAX_DIMENSIONS) as u64) << 32 | (dim as u64) << 36;
+        self.0[3] = pack(&shape[..shape.len() - 1]);
+        self
+    }
+
+    /// The same for a call that cuts no dimension. A shape of one size says no more than the
+    /// length.
+    pub fn with_tensor_shape(self, shape: Option<&[usize]>) -> Self {
+        match shape.filter(|shape| shape.len() > 1) {
+            None => self,
+            Some(shape) if self.0[3] == 0 => self.with_shape(shape, NO_DIMENSION),
+            Some(shape) => self.with_digest(shape),
+        }
+    }
+
+    /// For a header whose last word is in use.
+    pub fn with_digest(mut self, shape: &[usize]) -> Self {
+        let place = self.0[3] % (1 << PLACE_BITS);
+        self.0[3] = (self.0[3] - place) | digest(place, shape);
         self
     }
 
     fn shape(first: u64, len: u64, leading: u64) -> String {
-        let (count, dim) = ((first >> 32 & 15) as usize, first >> 36 & 15);
+        let (count, dim) = ((first >> 32 & 15) as usize, (first >> 36 & 15) as usize);
         if count < 2 {
             return String::new();
         }
@@ -186,9 +203,11 @@ impl Header {
             sizes.push(sizes.iter().try_fold(len, |rest, &size| rest.checked_div(size))?);
             Some(format!("the whole shape {sizes:?}"))
         });
-        let shape = known
-            .unwrap_or_else(|| format!("a shape of {count} sizes with the digest {leading:#x}"));
-        format!(", along dimension {dim} of {shape}")
+        let shape = known.unwrap_or_else(|| format!("a shape with the digest {leading:#x}"));
+        match dim {
+            NO_DIMENSION => format!(", in {shape}"),
+            _ => format!(", along dimension {dim} of {shape}"),
+        }
     }
 }
 
@@ -207,7 +226,8 @@ impl fmt::Display for Header {
             write!(f, "{op} of ")?;
         }
         match operation {
-            Operation::AllToAll if uneven => write!(f, "{dtype}")?,
+            Operation::AllToAll if uneven && len == 0 => write!(f, "{dtype}")?,
+            Operation::AllToAll if uneven => write!(f, "rows of {len} {dtype}")?,
             _ => write!(f, "{len} {dtype}")?,
         }
         write!(f, " by {}", what.algorithm())?;
@@ -222,14 +242,15 @@ impl fmt::Display for Header {
             offset.map_or(Ok(()), |offset| write!(f, ", {tensor} at symmetric offset {offset}"))
         };
         show_place(if what.reduces() { "input" } else { "output" }, offset)?;
-        match operation {
-            Operation::AllReduce => show_place("output", last)?,
-            Operation::AllReduceRmsNorm => {
-                show_place("output", last)?;
-                let row = first >> 32 | (offset >> PLACE_BITS) << 16 | (last >> PLACE_BITS) << 19;
-                write!(f, ", in rows of {row}")?;
-            }
-            _ => f.write_str(&Self::shape(first, len, last))?,
+        let is_norm = operation == Operation::AllReduceRmsNorm;
+        match is_norm || (operation == Operation::AllReduce && first >> 32 == 0) {
+            true if last & DIGEST == 0 => show_place("output", last)?,
+            true => write!(f, ", with the digest {last:#x} of its shape and its output's place")?,
+            false => f.write_str(&Self::shape(first, len, last))?,
+        }
+        if is_norm {
+            let row = first >> 32 | (offset >> PLACE_BITS) << 16 | (last >> PLACE_BITS & 1) << 19;
+            write!(f, ", in rows of {row}")?;
         }
         f.write_str(")")
     }
@@ -241,9 +262,7 @@ mod tests {
 
     fn show(shape: &[usize]) -> String {
         let what = What::new(Operation::AllGather, DType::F32, Method::OneShotPush);
-        Header::new(what, shape.iter().product(), None)
-            .with_shape(shape.iter().copied(), 1)
-            .to_string()
+        Header::new(what, shape.iter().product(), None).with_shape(shape, 1).to_string()
     }
 
     #[test]

@@ -4,6 +4,7 @@ use super::all_reduce::{Checked, Tiling};
 use super::collective::count_items;
 use super::cost::Method;
 use super::engine::{Admitted, Engine, Options};
+use super::header::Header;
 use crate::abi::{MAX_NORM_ROW_BYTES, NormArgs};
 use crate::device::MODEL_TYPES;
 use crate::tensor::{Lent, RawTensor};
@@ -61,7 +62,10 @@ impl Engine {
 
         let (header, size) = checked.header(OPERATION, ReduceOp::Sum, method);
         let call = Admitted { num_sms: checked.call.num_sms.min(items.max(1)), ..checked.call };
-        self.collective((header.with_row(weight.len), size), call, |collective| {
+        // The length and the row tell the rest of a shape of two sizes.
+        let shape = checked.shape.filter(|shape| shape.len() > 2);
+        let header = shape.into_iter().fold(header.with_row(weight.len), Header::with_digest);
+        self.collective((header, size), &[checked.output, residual], call, |collective| {
             let args = NormArgs {
                 collective,
                 stretch,
@@ -92,7 +96,7 @@ impl Engine {
         [residual, weight]: [&Lent<'_>; 2],
         epsilon: f32,
     ) -> Result<[RawTensor; 2]> {
-        let Checked { input, output, call, .. } = checked;
+        let Checked { input, output, call, shape, .. } = checked;
         let (residual, weight) = (
             self.check_tensor(residual, call.capturing)?,
             self.check_tensor(weight, call.capturing)?,
@@ -106,6 +110,8 @@ impl Engine {
                 "the weight must be one row of the input, but they hold {} {} and {} {}",
                 weight.len, weight.dtype, input.len, input.dtype
             )
+        } else if let Some(shape) = shape.filter(|shape| shape.last() != Some(&weight.len)) {
+            format!("the weight has {} elements, so it is not one row of {shape:?}", weight.len)
         } else if weight.bytes() > MAX_NORM_ROW_BYTES {
             format!("a row of {} bytes exceeds the limit of {MAX_NORM_ROW_BYTES}", weight.bytes())
         } else if [input, output, &weight].iter().any(|other| residual.overlaps(other))

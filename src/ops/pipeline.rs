@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError, RwLockReadGuard};
 
 use super::Running;
 use super::engine::{Admitted, Engine, Options};
-use crate::abi::{COPY, Claim, EXACT, PASS_ON, PRESENT, PipelineArgs, RESUME, Transfer};
+use crate::abi::{COPY, EXACT, PASS_ON, PRESENT, PipelineArgs, RESUME, Transfer};
 use crate::device::Kernel;
 use crate::memory::{Layout, Region, Slots};
 use crate::sync::lock;
@@ -71,7 +71,7 @@ impl Engine {
             (None, _) => "pp_recv",
         };
         let slots = self.read_slots();
-        let call = self.admit(name, options)?;
+        let call = self.admit_or_skip(name, options)?;
         let queued = |direction, peer, tensor: &Lent<'_>, mode| -> Result<Side> {
             let mut side = self.side(direction, peer, 0, PRESENT | COPY | PASS_ON | mode)?;
             let tensor = self.check_tensor(tensor, call.capturing)?;
@@ -87,7 +87,7 @@ impl Engine {
         let sending = send
             .as_ref()
             .map(|(tensor, to)| queued(Direction::Send, *to, tensor, EXACT))
-            .transpose()?;
+            .transpose();
         let receiving = recv.as_ref().map(|recv| -> Result<Side> {
             let mode = if recv.length.is_some() { 0 } else { EXACT };
             let mut side = queued(Direction::Recv, recv.from, &recv.into, mode)?;
@@ -97,7 +97,10 @@ impl Engine {
             }
             Ok(side)
         });
-        self.run(sending, receiving.transpose()?, options.no_deadline, call)
+        match sending.and_then(|sending| Ok((sending, receiving.transpose()?))) {
+            Ok((sending, receiving)) => self.run(sending, receiving, options.no_deadline, call),
+            Err(refusal) => self.membership.check().and(Err(refusal)),
+        }
     }
 
     /// Waits, in stream order, until the queue can take or has a message of `bytes`, which is too
@@ -186,7 +189,12 @@ impl Engine {
             }
             _ => Ok(()),
         };
-        check_halt()?;
+        // A receive behind one of the wrong size is launched only to poison its tensor.
+        let halt = check_halt();
+        if halt.is_err() && (call.capturing || call.errand) {
+            return halt;
+        }
+        let send = send.filter(|_| halt.is_ok());
         // Always the send's channel first, so two fused calls cannot deadlock here.
         let claimed = [send, recv].map(|side| {
             side.map(|Side { channel, transfer }| {
@@ -205,8 +213,8 @@ impl Engine {
 
         // A message that has moved is no failure, whatever has happened since.
         let unless_done = |error| {
-            let is_done = |claim: Claim| claim.turn != 0 && self.pending(claim.index as usize) == 0;
-            if claimed.iter().flatten().all(|side| is_done(side.0.claim)) {
+            let is_done = |side: &(Transfer, _)| self.pending(side.0.claim.index as usize) == 0;
+            if !call.capturing && !call.skipped && claimed.iter().flatten().all(is_done) {
                 Ok(())
             } else {
                 Err(error)
@@ -224,16 +232,19 @@ impl Engine {
             unsafe { self.launch(Kernel::PipelineSmall, &args, teams, one_block) }
                 .or_else(unless_done)?;
         } else {
+            // All of them after a failure too, since any may be the one to poison the tensor.
+            let mut outcome = Ok(());
             for _ in claimed.iter().flatten() {
-                launch(Kernel::PipelineWait, &args, 1)?;
-                launch(Kernel::PipelineCopy, &args, bytes.div_ceil(TEAM_BYTES))
-                    .or_else(unless_done)?;
+                outcome = outcome.and(launch(Kernel::PipelineWait, &args, 1));
+                outcome =
+                    outcome.and(launch(Kernel::PipelineCopy, &args, bytes.div_ceil(TEAM_BYTES)));
                 args.first = 0;
             }
+            outcome.or_else(unless_done)?;
         }
         // Where kernels run later, this may be an earlier receive's error. Then this one is
         // skipped as well.
-        check_halt()
+        halt.and_then(|()| check_halt())
     }
 
     pub(super) fn check_receive(&self, channel: usize, peer: usize) -> Result<()> {

@@ -237,7 +237,15 @@ impl Engine {
                 .take(bytes as usize)
                 .collect())
         };
-        Ok((first, (first..sent.lanes[lane]).map(message).collect::<Result<_>>()?))
+        let messages: Result<_> = (first..sent.lanes[lane]).map(message).collect();
+        // Read last, since the mark is set before the slot is written.
+        let mark = |named| {
+            memory.outbox(peer, Region::Control) + word(offset_of!(Mailbox, overwritten), named)
+        };
+        match lane.checked_sub(1).map(|named| home.read_word(mark(named))).transpose()? {
+            Some(1..) => Ok((first, Vec::new())),
+            _ => Ok((first, messages?)),
+        }
     }
 }
 

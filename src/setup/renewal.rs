@@ -124,6 +124,7 @@ impl Seat {
 
     /// Brings the ended epoch to rest, and notes what it had completed.
     pub(super) fn wind_up(&self, past: &mut Past) -> Result<()> {
+        self.control().disarm_trap();
         if let Ok(running) = self.running() {
             let error = running.membership.fail(ErrorKind::EpochEnded.into());
             past.remains = self.switch(Err(error)).map_or(Remains::InUse(running), Remains::InUse);

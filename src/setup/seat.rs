@@ -20,6 +20,8 @@ pub(crate) struct Preferences {
     pub num_sms: Option<usize>,
     pub allow_capture: bool,
     pub timeout: Duration,
+    /// How long work may run on a failed buffer, unreported, before a kernel traps.
+    pub grace: Duration,
     pub unmappable: RankSet,
 }
 
@@ -93,6 +95,7 @@ impl Seat {
         let preferences = lock(&self.preferences);
         if let Ok(next) = &next {
             next.membership.status.set_timeout(preferences.timeout);
+            self.control().arm_trap(preferences.grace);
         }
         let former = std::mem::replace(
             &mut *self.running.write().unwrap_or_else(PoisonError::into_inner),

@@ -85,22 +85,23 @@ macro_rules! floats {
 macro_rules! integers {
     ($($type:ty),*) => {$(
         impl Number for $type {
-            type Wide = Self;
+            type Wide = i128;
 
             fn draw(rng: &mut Rng, values: Values) -> Self {
                 if values == Values::Random { rng.random() } else { rng.random_range(-8..=8) }
             }
 
-            fn widen(self) -> Self {
-                self
+            fn widen(self) -> i128 {
+                self.into()
             }
 
-            fn add(a: Self, b: Self) -> Self {
-                a.wrapping_add(b)
+            fn add(a: i128, b: i128) -> i128 {
+                a + b
             }
 
-            fn finish(sum: Self, divisor: usize) -> Self {
-                sum / divisor as Self
+            /// A sum wraps here, and an average fits.
+            fn finish(sum: i128, divisor: usize) -> Self {
+                (sum / divisor as i128) as Self
             }
         }
     )*};

@@ -112,7 +112,7 @@ fn a_spare_place_is_taken_and_a_rank_leaves<B: Target>() {
             assert_eq!((epoch.number, epoch.active, epoch.lost), (2, vec![1, 2, 3], vec![0]));
             r.meet();
             graph();
-            assert_eq!(r.peek::<i32>(&buffer, ours, 3), [if r.rank == 0 { 0 } else { 6 }; 3]);
+            assert_eq!(r.peek::<i32>(&buffer, ours, 3), [if r.rank == 0 { -1 } else { 6 }; 3]);
             r.meet();
             if r.rank == 0 {
                 assert_kind!(buffer.barrier(r.call()), Inactive { peer: 0, .. });

@@ -8,6 +8,8 @@ on_both_back_ends!(
     sums_are_in_rank_order_for_every_algorithm,
     halves_round_once_to_nearest_even,
     nan_and_negative_zero_survive,
+    an_average_is_right_where_the_sum_overflows,
+    shapes_that_differ_are_refused,
     odd_lengths_and_alignments_are_exact_and_keep_their_guards,
     one_element_more_than_the_workspace,
     sizes_and_algorithms_alternate_without_a_sync,
@@ -98,7 +100,14 @@ fn halves_round_once_to_nearest_even<B: Target>() {
             let [a, b, c] = [0, 1, 2].map(input);
             for (op, divisor) in [(ReduceOp::Sum, 1.0), (ReduceOp::Avg, 3.0)] {
                 let result = |i: usize| {
-                    <$type>::from_f32((a[i].to_f32() + b[i].to_f32() + c[i].to_f32()) / divisor)
+                    let of = |scale| [a[i], b[i], c[i]].map(|x| x.to_f32() / scale);
+                    let divided = |[x, y, z]: [f32; 3]| (x + y + z) / divisor;
+                    <$type>::from_f32(match divided(of(1.0)) {
+                        large if op == ReduceOp::Avg && !large.is_finite() => {
+                            divided(of(4.0)) * 4.0
+                        }
+                        result => result,
+                    })
                 };
                 let expected: Vec<_> = (0..a.len()).map(result).collect();
                 check::<B, _>(3, op, input, &expected, |x, y| same_f32(x.into(), y.into()));
@@ -107,6 +116,73 @@ fn halves_round_once_to_nearest_even<B: Target>() {
     }
     check_type!(f16);
     check_type!(bf16);
+}
+
+fn an_average_is_right_where_the_sum_overflows<B: Target>() {
+    fn repeated<B: Target, T: Element + Default + PartialEq>(columns: &[[T; 5]], len: usize) {
+        let row = |row: usize| Vec::from_iter((0..len).map(|i| columns[i % columns.len()][row]));
+        check::<B, _>(4, ReduceOp::Avg, row, &row(4), |a, b| a == b);
+    }
+    // Four inputs, and their average.
+    macro_rules! floats {
+        ($type:ty) => {{
+            let (big, tiny) = (<$type>::MAX, <$type>::from_bits(1));
+            let (zero, infinity) = (<$type>::from_bits(0), <$type>::INFINITY);
+            [
+                [big; 5],
+                [tiny; 5],
+                [big, big, -big, -big, zero],
+                [-big, -big, infinity, big, infinity],
+            ]
+        }};
+    }
+    macro_rules! integers {
+        ($type:ty) => {{
+            let (most, least) = (<$type>::MAX, <$type>::MIN);
+            [[most; 5], [least; 5], [most, most, most, 0, most / 4 * 3 + 2], [-3, -3, -1, 0, -1]]
+        }};
+    }
+    for len in [4, 40_001] {
+        repeated::<B, _>(&floats!(bf16), len);
+        repeated::<B, _>(&floats!(f32), len);
+        repeated::<B, _>(&floats!(f64), len);
+        repeated::<B, _>(&integers!(i32), len);
+        repeated::<B, _>(&integers!(i64), len);
+    }
+}
+
+fn shapes_that_differ_are_refused<B: Target>() {
+    job::<B, _>(2, |r| {
+        let buffer = r.build(r.builder().collectives(1 << 16).heap(1 << 20));
+        let [x, y] = [(); 2].map(|()| raw::<B, f32>(r.tensor(&[1f32; 24]), 0, 24));
+        let (weight, heap) =
+            (r.tensor(&[1f32; 4]), std::cell::RefCell::new(buffer.alloc::<f32>(24).unwrap()));
+        let pull = Algorithm::TwoShotPull;
+        let calls: [&dyn Fn(Call<'_, B>) -> Result<()>; 6] = [
+            &|call| buffer.all_reduce(&x, &mut { y }, ReduceOp::Sum, call),
+            &|call| {
+                let tensor = &mut *heap.borrow_mut();
+                buffer.all_reduce_in_place(tensor, ReduceOp::Sum, call.algorithm(pull))
+            },
+            &|call| buffer.broadcast(&mut { y }, 0, call),
+            &|call| buffer.reduce(&mut { y }, ReduceOp::Sum, 0, call),
+            &|call| buffer.all_to_all(&x, &mut { y }, call),
+            &|call| {
+                let mut residual = y;
+                let norm = RmsNorm::new(&mut residual, weight, 1.0);
+                buffer.all_reduce_rms_norm(&x, &mut { x }, norm, call)
+            },
+        ];
+        for call in calls {
+            r.finish(&buffer, call(r.call().shape(&[2, 3, 4]))).unwrap();
+            r.meet();
+            let ours = r.call().shape([&[2, 3, 4], &[3, 2, 4]][r.rank]);
+            assert_kind!(r.finish(&buffer, call(ours)), CallMismatch { .. });
+            buffer.recover().unwrap();
+            assert_kind!(call(r.call().shape(&[5, 4])), InvalidArgument { .. });
+            buffer.recover().unwrap();
+        }
+    });
 }
 
 fn nan_and_negative_zero_survive<B: Target>() {
@@ -337,10 +413,9 @@ fn symmetric_tensors_must_be_at_the_same_place<B: Target>() {
         let message = assert_kind!(r.finish(&buffer, call), CallMismatch { .. }).to_string();
         assert!(message.contains("offset 0") && message.contains("offset 400000"), "{message}");
         r.meet();
-        assert!(
-            r.peek::<i32>(&buffer, &tensor, 200_000) == pattern(200_000, r.rank),
-            "a peer wrote it"
-        );
+        let mut expected = pattern(200_000, r.rank);
+        expected[r.rank * 100_000..][..100_000].fill(-1);
+        assert!(r.peek::<i32>(&buffer, &tensor, 200_000) == expected, "a peer wrote it");
     });
 }
 

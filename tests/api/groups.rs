@@ -9,6 +9,7 @@ on_both_back_ends!(
     two_by_two_ranks_reduce_and_pass_on,
     replicated_tensors_go_as_slices_and_others_whole,
     slices_without_their_group_are_an_error,
+    a_gather_that_lacks_a_rank_is_an_error_unless_allowed,
 );
 
 #[test]
@@ -135,6 +136,41 @@ fn replicated_tensors_go_as_slices_and_others_whole<B: Target>() {
             assert!(read("own") == own(tp.rank()));
         }
         pp.synchronize(r.call()).unwrap();
+        r.meet();
+    });
+}
+
+fn a_gather_that_lacks_a_rank_is_an_error_unless_allowed<B: Target>() {
+    job::<B, _>(4, |r| {
+        let [tp, pp] = two_by_two(r);
+        let is_sender = pp.rank() == 0;
+        r.meet();
+        let tp = (is_sender || tp.rank() == 0).then_some(tp);
+        let tp = tp.as_ref().filter(|tp| tp.rank() == 0);
+        r.meet();
+        if let Some(tp) = tp.filter(|_| !is_sender) {
+            assert_eq!(tp.recover().unwrap().active, [0]);
+        }
+        r.meet();
+        if let Some(tp) = tp.filter(|_| is_sender) {
+            let mut dict = Dict::from_iter([("x", r.array(&[1; 8], &[8]))]);
+            dict.set_replicated("x", tp).unwrap();
+            (0..4).try_for_each(|_| pp.send_dict(&dict, 1, r.call())).unwrap();
+            pp.synchronize(r.call()).unwrap();
+        } else if let Some(tp) = tp {
+            for blocking in [true, false] {
+                let receive = |source| match blocking {
+                    true => pp.recv_dict(source, r.call()),
+                    false => pp.irecv_dict(source, r.call()).unwrap().into_dict(),
+                };
+                assert_kind!(receive(Source::rank(0).gather_over(tp)), Inactive { peer: 1, .. });
+                let dict = receive(Source::rank(0).gather_over(tp).allow_absent()).unwrap();
+                assert_eq!(
+                    r.read::<i32>(tp, dict.array("x").unwrap(), 8),
+                    [1, 1, 1, 1, 0, 0, 0, 0]
+                );
+            }
+        }
         r.meet();
     });
 }

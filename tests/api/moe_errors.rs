@@ -93,7 +93,9 @@ fn an_output_that_is_too_small_is_an_error<B: Target>() {
                 TooFewRows { operation: Operation::Dispatch, peer: 1, rows: 20, room: 19, .. }
             );
             r.meet();
-            assert!(r.peek::<f32>(&buffer, &whole, 20 * HIDDEN) == [7.0; 20 * HIDDEN]);
+            let found = r.peek::<f32>(&buffer, &whole, 20 * HIDDEN);
+            let (room, beyond) = found.split_at(19 * HIDDEN);
+            assert!(beyond == [7.0; HIDDEN] && (r.rank == 0 || room.iter().all(|x| x.is_nan())));
         });
     }
 }

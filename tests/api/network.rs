@@ -11,6 +11,7 @@ use crate::harness::*;
 on_both_back_ends!(
     an_all_reduce_leaves_each_host_as_little_as_it_can,
     only_fast_sums_round_within_a_host,
+    an_average_by_host_does_not_overflow,
     a_token_crosses_to_a_host_once_and_comes_back_once,
     what_was_sent_arrives_after_its_sender_has_gone,
 );
@@ -48,7 +49,9 @@ fn an_all_reduce_leaves_each_host_as_little_as_it_can<B: Target>() {
             buffer
                 .all_reduce(&raw::<B, i32>(input, 1, len), output, ReduceOp::Avg, r.call())
                 .unwrap();
-            let mean = sum_of_patterns(len + 1, 0..n).into_iter().skip(1).map(|sum| sum / n as i32);
+            let all = Vec::from_iter((0..n).map(|rank| pattern(len + 1, rank)));
+            let sum = |i: usize| all.iter().map(|values| i64::from(values[i])).sum::<i64>();
+            let mean = (1..=len).map(|i| (sum(i) / n as i64) as i32);
             assert!(r.read::<i32>(&buffer, output, len).into_iter().eq(mean));
             bytes
         });
@@ -61,6 +64,17 @@ fn an_all_reduce_leaves_each_host_as_little_as_it_can<B: Target>() {
             "{hosts}: {from_a}"
         );
     }
+}
+
+fn an_average_by_host_does_not_overflow<B: Target>() {
+    const LEN: usize = 200_000;
+    job::<B, _>(5, |r| {
+        let buffer = r.build(on_hosts(r, "aaabb").collectives(1 << 20));
+        let large = vec![half::f16::from_f32(49_152.0); LEN];
+        let tensor = r.tensor(&large);
+        buffer.all_reduce_in_place(tensor, ReduceOp::Avg, r.call()).unwrap();
+        assert!(r.read::<half::f16>(&buffer, tensor, LEN) == large);
+    });
 }
 
 fn only_fast_sums_round_within_a_host<B: Target>() {

@@ -156,7 +156,7 @@ fn a_wrong_size_names_both_and_loses_nothing<B: Target>() {
                 assert!(
                     [first, second]
                         .iter()
-                        .all(|tensor| r.peek::<i32>(&buffer, *tensor, asked) == vec![7; asked])
+                        .all(|tensor| r.peek::<i32>(&buffer, *tensor, asked) == vec![-1; asked])
                 );
                 buffer.pp_clear_error(0, r.call()).unwrap();
                 expect(r, &buffer, sent, 1, 0);

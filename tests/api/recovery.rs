@@ -306,6 +306,15 @@ fn absent_experts_are_reported_and_old_handles_refused<B: Target>() {
         let Some((buffer, _)) = lose(r, buffer, &[1]) else { return };
         assert_kind!(r.finish(&buffer, layer.combine_send(r, &buffer)), InvalidArgument { .. });
         buffer.recover().unwrap();
+        // Rank 0 alone has such a token.
+        let ids = r.tensor(&[0, 2, 2, 0, 2, -1, 0, 1 - r.rank as i32 / 2]);
+        let input = DispatchIn::new(layer.x, 4).ids(ids);
+        let output = DispatchOut::new(layer.rows, 4);
+        let call = buffer.dispatch(&layer.routing, layer.handle, input, output, r.call());
+        let outcome = r.finish(&buffer, call).and_then(|()| buffer.barrier_blocking(r.call()));
+        let error = assert_kind!(outcome, AbsentExpert { token: 3, expert: 1, peer: 1, .. });
+        assert_eq!(error.rank(), Some(0));
+        buffer.recover().unwrap();
         // And then a placement moves the expert to a rank that is there.
         for (slots, absent, here) in [([0, 1, 2], 2, [4, 4]), ([0, 2, 2], 0, [4, 8])] {
             let (count, placement) = (r.tensor(&[9]), r.tensor(&slots));
@@ -318,6 +327,10 @@ fn absent_experts_are_reported_and_old_handles_refused<B: Target>() {
                 (absent, here[r.rank / 2], 0)
             );
             assert_eq!(r.read::<i32>(&buffer, count, 1), [absent as i32]);
+            // The choice holds for a dispatch that uses the handle's routing again.
+            let (input, output) = (DispatchIn::new(layer.x, 4), DispatchOut::new(layer.rows, 4));
+            let again = buffer.dispatch(&layer.routing, layer.handle, input, output, r.call());
+            r.finish(&buffer, again).unwrap();
         }
     });
 }
@@ -325,9 +338,12 @@ fn absent_experts_are_reported_and_old_handles_refused<B: Target>() {
 fn calls_and_graphs_that_name_an_inactive_rank_say_so<B: Target>() {
     job::<B, _>(2, |r| {
         let buffer = Wiring::Mapped.found(r);
-        let [small, large] = [1, 5000].map(|len| raw::<B, i32>(r.tensor(&vec![0; len]), 0, len));
+        let [empty, small, large] =
+            [0, 1, 5000].map(|len| raw::<B, i32>(r.tensor(&vec![0; len]), 0, len));
         type Attempt<'a, B> = &'a dyn Fn(&ElasticBuffer<B>) -> Result<()>;
-        let calls: [Attempt<B>; 6] = [
+        let calls: [Attempt<B>; 8] = [
+            &|b| b.broadcast(&mut { empty }, 1, r.call()),
+            &|b| b.reduce(&mut { empty }, ReduceOp::Sum, 1, r.call()),
             &|b| b.pp_send(&small, 1, r.call()),
             &|b| b.pp_recv(&mut { large }, 1, r.call()),
             &|b| b.broadcast(&mut { small }, 1, r.call()),

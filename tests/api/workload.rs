@@ -6,6 +6,7 @@ use elastic_buffer::moe::{CombineIn, CombineOut, DispatchIn, DispatchOut, Routin
 use elastic_buffer::*;
 
 use crate::harness::*;
+use crate::poison::fail_alone;
 
 pub const MAX_TOKENS: usize = 40;
 const HIDDEN: usize = 8;
@@ -73,6 +74,7 @@ struct Case<B> {
     name: String,
     tensors: [RawTensor; 2],
     output_len: usize,
+    is_symmetric: bool,
     calls: Box<Calls<B>>,
     expected: Box<Oracle>,
     graph: Box<dyn Fn()>,
@@ -112,6 +114,18 @@ impl<'r, B: Target> Workload<'r, B> {
         all
     }
 
+    /// The start of the memory that the cases use as inputs (`side` 0) or as outputs.
+    fn backing(&self, symmetric: bool, side: usize, len: usize) -> RawTensor {
+        match symmetric {
+            // SAFETY: it is within the tensor, which outlives the cases.
+            true => {
+                unsafe { RawTensor::new(self.symmetric[side].as_ptr().cast(), len, DType::F32) }
+                    .symmetric()
+            }
+            false => raw::<B, f32>(self.plain[side], 0, len),
+        }
+    }
+
     fn add(
         &mut self,
         buffer: &ElasticBuffer<B>,
@@ -119,14 +133,7 @@ impl<'r, B: Target> Workload<'r, B> {
         calls: impl Fn(&ElasticBuffer<B>, RawTensor, RawTensor, Call<'_, B>) -> Result<()> + 'static,
         expected: impl Fn(&[usize], usize) -> f32 + 'static,
     ) {
-        let tensors = [0, 1].map(|side| match symmetric {
-            // SAFETY: it is within the tensor, which outlives the case.
-            true => unsafe {
-                RawTensor::new(self.symmetric[side].as_ptr().cast(), lens[side], DType::F32)
-            }
-            .symmetric(),
-            false => raw::<B, f32>(self.plain[side], 0, lens[side]),
-        });
+        let tensors = [0, 1].map(|side| self.backing(symmetric, side, lens[side]));
         let graph = B::capture(&self.r.stream, || {
             calls(buffer, tensors[0], tensors[1], self.r.call()).unwrap()
         });
@@ -135,6 +142,7 @@ impl<'r, B: Target> Workload<'r, B> {
             name,
             tensors,
             output_len: lens[1],
+            is_symmetric: symmetric,
             calls: Box::new(calls),
             expected: Box::new(expected),
             graph,
@@ -228,8 +236,8 @@ impl<'r, B: Target> Workload<'r, B> {
             buffer,
             (format!("reduce and broadcast by {algorithm}"), [len; 2], false),
             move |b, _, mut y, call| {
-                b.reduce(&mut y, ReduceOp::Sum, root, call.algorithm(algorithm))?;
-                b.broadcast(&mut y, root, call.algorithm(algorithm))
+                let reduced = b.reduce(&mut y, ReduceOp::Sum, root, call.algorithm(algorithm));
+                reduced.and(b.broadcast(&mut y, root, call.algorithm(algorithm)))
             },
             |ranks, _| UNTOUCHED * ranks.len() as f32,
         );
@@ -251,6 +259,7 @@ impl<'r, B: Target> Workload<'r, B> {
         // With room for a larger `max_tokens`.
         let (ids, handle) =
             (words(&ids), words(&vec![0; 2 * buffer.moe_handle_len(&routing).unwrap()]));
+        let absent = words(&[0]);
         let room = buffer.moe_max_rows(&routing).unwrap() * HIDDEN;
         let rows = match symmetric {
             // SAFETY: the end of the tensor, which the case's output does not reach.
@@ -264,22 +273,13 @@ impl<'r, B: Target> Workload<'r, B> {
             buffer,
             (format!("dispatch and combine of {routing:?}"), [tokens * HIDDEN; 2], false),
             move |b, x, mut y, call| {
-                let (mut handle, mut rows) = (handle, rows);
+                let (mut handle, mut rows, mut absent) = (handle, rows, absent);
                 let input = DispatchIn::new(&x, HIDDEN).ids(&ids);
-                b.dispatch(
-                    &routing,
-                    &mut handle,
-                    input,
-                    DispatchOut::new(&mut rows, HIDDEN),
-                    call,
-                )?;
-                b.combine(
-                    &routing,
-                    &handle,
-                    CombineIn::new(&rows, HIDDEN),
-                    CombineOut::new(&mut y, HIDDEN),
-                    call,
-                )
+                let output = DispatchOut::new(&mut rows, HIDDEN).absent(&mut absent);
+                let dispatched = b.dispatch(&routing, &mut handle, input, output, call);
+                let (input, output) =
+                    (CombineIn::new(&rows, HIDDEN), CombineOut::new(&mut y, HIDDEN));
+                dispatched.and(b.combine(&routing, &handle, input, output, call))
             },
             move |ranks, i| {
                 value(rank, i)
@@ -291,7 +291,7 @@ impl<'r, B: Target> Workload<'r, B> {
     /// Odd ranks make the calls anew, and the others replay their graphs.
     pub fn run(&self, buffer: &ElasticBuffer<B>) {
         let (r, ranks) = (self.r, active(buffer));
-        for Case { name, tensors: [x, y], output_len, calls, expected, graph } in &self.cases {
+        for Case { name, tensors: [x, y], output_len, calls, expected, graph, .. } in &self.cases {
             buffer.copy_from_host(&vec![UNTOUCHED; *output_len], &mut { *y }, r.call()).unwrap();
             if r.rank % 2 == 0 {
                 graph()
@@ -302,5 +302,31 @@ impl<'r, B: Target> Workload<'r, B> {
             let wrong = (0..*output_len).find(|&index| found[index] != expected(&ranks, index));
             assert_eq!(wrong, None, "{name}, on rank {} of {ranks:?}", r.rank);
         }
+    }
+
+    /// Each case fails on rank 0, and is then skipped there, eagerly and in its graph. Its output
+    /// must be poison each time, and what lies behind that untouched.
+    pub fn fail(&self, buffer: &ElasticBuffer<B>) {
+        let r = self.r;
+        for (index, case) in self.cases.iter().enumerate() {
+            let Case { name, tensors: [x, y], output_len, calls, graph, .. } = case;
+            let len = LONGEST.min(output_len + 64);
+            let mut whole = self.backing(case.is_symmetric, 1, len);
+            fail_alone(r, buffer, || {
+                for turn in index..index + 3 {
+                    buffer.copy_from_host(&vec![UNTOUCHED; len], &mut whole, r.call()).unwrap();
+                    if turn % 2 == 0 {
+                        graph()
+                    } else {
+                        drop(calls(buffer, *x, *y, r.call()))
+                    }
+                    let found = r.peek::<f32>(buffer, &whole, len);
+                    let bits = |i| if i < *output_len { !0 } else { UNTOUCHED.to_bits() };
+                    let wrong = (0..len).find(|&i| found[i].to_bits() != bits(i));
+                    assert_eq!(wrong, None, "{name}, in turn {}", turn - index);
+                }
+            });
+        }
+        self.run(buffer);
     }
 }

@@ -14,7 +14,7 @@ using u64 = uint64_t;
 
 // Of what `device.h` reaches: `Context`, `Local`, `Table`, `Status` and the faults. Raise it with
 // any change to those, so that a caller's kernel from another release is refused.
-constexpr u64 kLayoutVersion = 1;
+constexpr u64 kLayoutVersion = 2;
 
 constexpr u32 kMaxRanks = 64;
 constexpr u32 kMaxWindow = 1024;
@@ -26,6 +26,7 @@ constexpr u32 kMaxNormRowBytes = 1 << 20;
 constexpr u32 kLongRunBytes = 256;  // enough of a share in one piece to keep a team busy
 constexpr u64 kNone = ~u64{0};
 constexpr u32 kNoPort = 0xffff;
+constexpr u64 kBarred = 1;  // `Local::failed` while the buffer is suspended or between epochs
 
 // In each of these regions a rank keeps one part for every peer, which only that peer writes.
 constexpr u32 kControl = 0;
@@ -76,6 +77,7 @@ constexpr u32 kFaultStale = 14;   // a graph does not fit the buffer's sizes any
 constexpr u32 kFaultTooManyTokens = 15;
 constexpr u32 kFaultOutsideHeap = 16;
 constexpr u32 kFaultUnmapped = 17;
+constexpr u32 kFaultAbsentExpert = 18;
 constexpr u32 kFaultLayout = 255;  // the same in every release
 
 // Reductions.
@@ -162,7 +164,7 @@ struct Table {
   u64 moe_slab_bytes;
   u32 moe_head_bytes;
   u32 moe_tokens;   // the most of one rank
-  u32 divisor;      // of an average
+  float divisor;    // of an average
   u32 capacity;     // the job's places
   u64 active;       // a mask of them
   u32 moe_by_host;  // the hosts are those that MoE calls were planned for
@@ -203,10 +205,11 @@ struct Context {
 
 // Device memory that all of a rank's kernels share. It lies just before the table.
 struct Local {
-  u64 failed;
+  u64 failed;  // 0, kBarred, or the time of the rank's first fault
   u64 queue_head;
   u64 queue_tail;  // a copy of `Queue::tail`, which is slow to read from a GPU
-  u64 padding[10];
+  u64 trap;        // Trap*
+  u64 padding[9];
   Context context;
 };
 
@@ -221,6 +224,8 @@ struct Mailbox {
   u64 tile_ready[kMaxTileSlots];
   u64 tile_consumed[kMaxTileSlots];
   u64 terms[2][kTermWords];  // of uneven shares
+  // Either end sets this if a failure lets a named slot be written out of turn.
+  u64 overwritten[kMaxNamedSlots];
 };
 
 // The device state of the collectives, or of one direction of one pipeline lane.
@@ -229,14 +234,15 @@ struct Channel {
   u64 sequence;  // operations completed
   u64 tiles;     // workspace tiles used by them, over the same byte
   u64 turn;      // eager calls completed
-  u64 exited;    // blocks of the running kernel that are done
+  u64 exited;    // blocks of the running kernel that are done, under those that failed
   u64 fused;     // a fused replay is between its first kernel and the end of its last
   u64 padding[2];
   u64 bytes;  // from a pipeline wait to its copy: the message's length,
   u64 from;   // where it is and where it goes,
   u64 to;
-  u64 taken;  // and a counter for the copy's teams
-  u64 rest[4];
+  u64 taken;      // and a counter for the copy's teams
+  u64 receiving;  // the token of a call of several kernels, until it has received its message
+  u64 rest[3];
 };
 
 // The profiler's record of an operation. A time that is before `began` is left from another lap.
@@ -259,6 +265,14 @@ struct Progress {
   u64 halted;  // 0, or the first turn that receives nothing; set after the two sizes
   u64 sent_bytes;
   u64 asked_bytes;
+};
+
+// When failed work is stopped by a trap. It is in pinned memory that outlives epochs.
+struct Trap {
+  u64 grace_ns;   // how long such work may go on, or kNone
+  u64 since_ns;   // when the first of it ran, by the device's clock
+  u64 requested;  // by a kernel that is about to trap: its channel's number, plus one
+  u64 logged;     // the host has logged the cause
 };
 
 struct Doorbell {
@@ -307,7 +321,7 @@ struct Queue {
 struct Claim {
   u64 channel;   // Channel*
   u64 progress;  // Progress*
-  u64 turn;      // place among the channel's eager calls, from 1; 0 in a graph
+  u64 turn;      // place among the channel's eager calls, from 1; 0 in a graph; kNone to skip
   u64 token;     // tells this call from any other in flight
   u64 index;     // the channel's number
 };
@@ -316,11 +330,17 @@ struct ClockArgs {
   u64 word;
 };
 
+struct Output {
+  u64 address;
+  u64 bytes;
+};
+
 struct CollectiveArgs {
   u64 table;
   Claim claim;
   u64 header[kHeaderWords];  // 48 bits each, which all ranks must agree on
   u64 size;                  // for the record
+  Output outputs[2];         // what a failure poisons
 };
 
 // What an all-reduce works on.
@@ -396,7 +416,8 @@ struct PipelineArgs {
 
 // The addresses of the parts of a caller's handle, which are all of 32-bit words.
 struct MoeHandle {
-  u64 seals;         // of the routing and of the delivery; then the tokens that lost an expert
+  u64 seals;         // of the routing and of the delivery; then the tokens that lost an expert,
+                     // and those again unless the dispatch is a replay
   u64 rank_offsets;  // where each source's tokens begin here, and their end
   u64 counts;        // for each expert here
   u64 offsets;       // where each expert's rows begin, and their end
@@ -452,9 +473,9 @@ struct MoeArgs {
   u32 num_scales;  // of a row
   u32 scale_bytes;
   u32 id_bytes;
-  u32 client_room;   // tokens in `MoeHandle::owners`
-  u32 arrival_room;  // and in `MoeHandle::rows`
-  u32 padding;
+  u32 client_room;    // tokens in `MoeHandle::owners`
+  u32 arrival_room;   // and in `MoeHandle::rows`
+  u32 element_bytes;  // of a combine's rows
 };
 
 }  // namespace ebuf

@@ -9,7 +9,8 @@
 // - On a GPU a whole warp of a one-dimensional block makes each call that returns a bool, with the
 //   same arguments, and gets the same result. On the host one thread does.
 // - False means that the buffer has failed, and its `status` says why: return from the kernel.
-//   Nothing here traps, or waits past the buffer's timeout.
+//   Nothing here waits past the buffer's timeout. It traps only where the library's own kernels
+//   would, for a failure that nobody asks about.
 #pragma once
 
 #include "one_sided.h"
@@ -45,13 +46,15 @@ EBUF_FN bool is_mapped(const Table& table, u32 rank) {
 // The address of a rank's copy of some items, or 0 after a fault. A team calls it.
 EBUF_FN u64 reach(const Table* table, u32 rank, const void* address, u64 count, u64 size) {
   return Team{}.one([&]() -> u64 {
-    if (!table || has_failed(*table)) return 0;
+    if (!table) return 0;
     const u64 offset = heap_offset(*table, address, count, size);
-    if (offset != kNone && is_mapped(*table, rank)) return ebuf::peer_ptr(*table, rank, offset);
+    if (!has_failed(*table) && offset != kNone && is_mapped(*table, rank))
+      return ebuf::peer_ptr(*table, rank, offset);
     const u32 kind = offset == kNone                                      ? kFaultOutsideHeap
                      : rank < table->num_ranks && is_active(*table, rank) ? kFaultUnmapped
                                                                           : kFaultNoPeer;
     fail_with({table, 0, kOpWaitUntil, Patience::kTimeout}, kind, table->rank, rank, 0, 0);
+    trap_if_unreported(table, 0);
     return 0;
   });
 }
@@ -121,8 +124,11 @@ EBUF_FN bool wait_until(const Context* context, uint32_t rank, const uint64_t* w
   const ebuf::Table* table = ebuf::device::table_of(context);
   if (!ebuf::device::reach(table, rank, word, 1, sizeof(*word))) return false;
   const ebuf::Scope scope{table, value, ebuf::kOpWaitUntil, ebuf::Patience::kTimeout};
-  return ebuf::Team{}.one(
-      [&] { return ebuf::wait(scope, rank, [&] { return ebuf::load_acquire(word) >= value; }); });
+  return ebuf::Team{}.one([&] {
+    const bool arrived = ebuf::wait(scope, rank, [&] { return ebuf::load_acquire(word) >= value; });
+    if (!arrived) ebuf::trap_if_unreported(table, 0);
+    return arrived;
+  });
 }
 
 }  // namespace elastic_buffer

@@ -86,7 +86,7 @@ struct NormColumn {
       Accumulator<T, Vector> sum;
       sum.template add<kSum>(lines[line], true);
       sum.template add<kSum>(other.lines[line], false);
-      lines[line] = sum.finish(1);
+      lines[line] = sum.finish();
       sum.template add<kSum>(lines[line], true);
       EBUF_UNROLL for (u32 i = 0; i < kCount; ++i) squares += sum.values[i] * sum.values[i];
     }
@@ -99,7 +99,7 @@ struct NormColumn {
       x.template add<kSum>(lines[line], true);
       w.template add<kSum>(weights.lines[line], true);
       EBUF_UNROLL for (u32 i = 0; i < kCount; ++i) x.values[i] = x.values[i] * scale * w.values[i];
-      lines[line] = x.finish(1);
+      lines[line] = x.finish();
     }
   }
 

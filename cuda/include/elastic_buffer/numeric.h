@@ -41,6 +41,39 @@ EBUF_FN auto with_combiner(u32 reduction, F f) {
   return f(std::integral_constant<u32, kSum>{});
 }
 
+// A sum can overflow where the average does not. So an average also sums its values divided by
+// this, which cannot.
+constexpr int kHeadroomBits = 7;
+constexpr int kHeadroom = 1 << kHeadroomBits;
+static_assert(kMaxRanks < kHeadroom);
+
+template <class W>
+EBUF_FN W scale_down(W x) {
+  if constexpr (std::is_integral_v<W>) {
+    return x >> kHeadroomBits;
+  } else {
+    return x * (W{1} / kHeadroom);
+  }
+}
+
+// From the two sums. Integers give the exact average, truncated towards zero.
+template <class W>
+EBUF_FN W average(W sum, W scaled, float divisor) {
+  const W n = static_cast<W>(divisor);
+  if constexpr (std::is_integral_v<W>) {
+    using Bits = std::make_unsigned_t<W>;
+    const W low_bits =
+        static_cast<W>(static_cast<Bits>(sum) - static_cast<Bits>(scaled) * kHeadroom);
+    const int32_t rest = static_cast<int32_t>(scaled % n * kHeadroom + low_bits);
+    const int32_t count = static_cast<int32_t>(n), remainder = rest % count;
+    const W near = scaled / n * kHeadroom + rest / count;
+    return near - (near > 0 && remainder < 0) + (near < 0 && remainder > 0);
+  } else {
+    const bool is_finite = sum - sum == 0;
+    return (is_finite ? sum : scaled) / n * (is_finite ? 1 : kHeadroom);
+  }
+}
+
 // Running results for the elements in one `Bits`.
 template <class T, class Bits>
 struct Accumulator {
@@ -61,11 +94,8 @@ struct Accumulator {
     }
   }
 
-  // Divides if `divisor` is not 1, and rounds once.
-  EBUF_FN Bits finish(u32 divisor) {
-    if (divisor != 1) {
-      EBUF_UNROLL for (u32 i = 0; i < kCount; ++i) values[i] /= static_cast<Wide<T>>(divisor);
-    }
+  // Rounds once.
+  EBUF_FN Bits finish() const {
     T items[kCount + 1];
     if constexpr (sizeof(T) == 2) {
       EBUF_UNROLL for (u32 i = 0; i < kCount; i += 2) {
@@ -77,6 +107,26 @@ struct Accumulator {
     Bits bits;
     memcpy(&bits, items, sizeof(Bits));
     return bits;
+  }
+};
+
+// The scaled sums that go with an `Accumulator` of an average.
+template <class T, class Bits>
+struct Average {
+  static constexpr u32 kCount = sizeof(Bits) / sizeof(T);
+  Wide<T> scaled[kCount] = {};
+
+  EBUF_FN void add(Bits bits) {
+    T items[kCount];
+    memcpy(items, &bits, sizeof(Bits));
+    EBUF_UNROLL for (u32 i = 0; i < kCount; ++i) scaled[i] += scale_down(widen(items[i]));
+  }
+
+  // Turns the sums into averages.
+  EBUF_FN void divide(Accumulator<T, Bits>& sums, float divisor) const {
+    EBUF_UNROLL for (u32 i = 0; i < kCount; ++i) {
+      sums.values[i] = average(sums.values[i], scaled[i], divisor);
+    }
   }
 };
 

@@ -5,7 +5,7 @@
 //   team's memory accesses before and after. The teams of a block are resident together.
 // - Loads and stores of 64-bit words: acquire and release at system scope, `flag` for words
 //   that carry their own tag, and `local` for words that stay on this device.
-// - `Pacer`, `ring` and `now_ns`, from which `wait` is built.
+// - `Pacer`, `ring` and `now_ns`, from which `wait` is built; and `nap` and `trap`, for failures.
 // - `enter_block`, `await_previous_kernel` and `admit_next_kernel`, which begin and end a kernel.
 // - Conversions of 16-bit floats.
 //

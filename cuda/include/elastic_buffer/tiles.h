@@ -4,6 +4,7 @@
 //   copy_out_of_line(to, from, bytes)          the same, for where it is rare
 //   copy_share(team, to, from, bytes, taken)   this team's share of a copy that all teams make;
 //                                              `taken` is a word of theirs that starts at 0
+//   fill(team, to, bytes, value)               sets each byte
 //   copy_rows(team, table, to, from, rows)
 //   copy_to_ranks(team, table, to, steps, also, from, bytes)   and to `also`, unless that is 0
 //   reduce<T>(team, table, job)
@@ -57,7 +58,6 @@ struct Reduction {
     return peer == table.rank ? input : sources.of(table, peer);
   }
   EBUF_FN bool is_aligned() const { return (sources.offset | input | output) % 16 == 0; }
-  EBUF_FN u32 divisor(const Table& table) const { return reduction == kAvg ? table.divisor : 1; }
 };
 
 }  // namespace ebuf

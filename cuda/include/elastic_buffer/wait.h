@@ -1,4 +1,4 @@
-// The one wait, and how an operation fails. Nothing here traps.
+// The one wait, and how an operation fails.
 #pragma once
 
 #include "target.h"
@@ -32,7 +32,7 @@ EBUF_FN bool has_failed(const Table& table) { return load_flag(&local_of(table).
 
 // Only a rank's first fault is recorded. Its finder gets the record to fill in; others get null.
 EBUF_FN Fault* claim_fault(const Table& table) {
-  return try_take(&local_of(table).failed, 1) ? &status_of(table).fault : nullptr;
+  return try_take(&local_of(table).failed, now_ns()) ? &status_of(table).fault : nullptr;
 }
 
 // Hands the record to the host, which passes it on to the other ranks. Mapped peers are also told
@@ -78,6 +78,22 @@ EBUF_COLD void fail_on_mismatch(Scope scope, u32 peer, Header ours, Header their
     fault->theirs[i] = theirs.words[i];
   }
   publish_fault(scope, fault, kind, peer);
+}
+
+EBUF_FN Trap& trap_of(const Table& table) { return *at<Trap>(local_of(table).trap); }
+
+// One thread, after work that has failed or was skipped. If such work has gone on for the grace
+// period, the caller is not asking for the status, and must be kept from taking it for results.
+EBUF_COLD void trap_if_unreported(const Table* table, u64 channel) {
+  constexpr u64 kLongestLogNs = 1000000000;
+  Trap& state = trap_of(*table);
+  const u64 grace = load_flag(&state.grace_ns), since = load_flag(&state.since_ns), now = now_ns();
+  if (grace == kNone) return;
+  if (!since) store_flag(&state.since_ns, now);
+  if ((since ? now - lesser(since, now) : 0) < grace) return;
+  store_release(&state.requested, channel + 1);  // pairs with the host's acquire
+  while (!load_flag(&state.logged) && now_ns() - now < kLongestLogNs) nap();
+  trap();
 }
 
 // From here on the host hears of a wait, so that a timeout on any rank can tell who waits for whom.

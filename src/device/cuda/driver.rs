@@ -62,6 +62,8 @@ impl Checked<()> for sys::CUresult {
 /// Makes a context current until dropped, and then restores the caller's.
 pub(super) struct Current {
     pushed: bool,
+    /// The thread's own, if it has been replaced.
+    capture_mode: Option<sys::CUstreamCaptureMode>,
 }
 
 impl Current {
@@ -73,12 +75,28 @@ impl Current {
             unsafe { sys::cuCtxPushCurrent_v2(context.cu_ctx()) }
                 .checked("set the CUDA context")?;
         }
-        Ok(Self { pushed })
+        Ok(Self { pushed, capture_mode: None })
+    }
+
+    /// The same, for calls that have nothing to do with any graph that is being captured. By
+    /// default the driver would refuse them, and spoil that capture.
+    pub fn enter_relaxed(context: &CudaContext) -> Result<Self> {
+        let mut current = Self::enter(context)?;
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: writes only `mode`.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }
+            .checked("set the capture mode")?;
+        current.capture_mode = Some(mode);
+        Ok(current)
     }
 }
 
 impl Drop for Current {
     fn drop(&mut self) {
+        if let Some(mode) = &mut self.capture_mode {
+            // SAFETY: writes only `mode`.
+            unsafe { sys::cuThreadExchangeStreamCaptureMode(mode) };
+        }
         if self.pushed {
             // SAFETY: pops what `enter` pushed, into a valid place.
             unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };

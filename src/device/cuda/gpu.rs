@@ -1,45 +1,39 @@
 //! A GPU with our kernels loaded.
 
-use std::ffi::{CString, c_int, c_uint, c_void};
-use std::ptr::null_mut;
-use std::sync::{Arc, mpsc};
+use std::ffi::{c_int, c_uint, c_void};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
 use super::driver::{Checked, Current};
 use super::memory::GpuPages;
+use super::module::{self, Function, Module};
 use super::queue::{self, Event, OwnStream};
-use super::{Cuda, IMAGE, driver, memory};
+use super::{Cuda, driver, memory};
 use crate::device::{
     Block, Description, Device, Grid, Kernel, Marker, Open, OwnedStream, Owner, Pinned,
     Reservation, SharedMemory, Stream,
 };
 use crate::error::Doing;
-use crate::sync::Deadline;
+use crate::sync::{Deadline, lock};
 use crate::tensor::{Lent, Origin};
 use crate::{Error, ErrorKind, Result};
 
-const WARP: usize = 32;
-/// Fewer, fuller blocks launch sooner, which a small operation feels more than the spread.
-const LEAST_WARPS: usize = 3;
-/// Left by even the largest budget, for the calls on other channels that a peer may need first.
-const SPARE_SMS: usize = 4;
+const CAPTURED: &str = "another thread began a capture on the stream during a call";
+const TRAP: &str = "ebuf_trap";
 /// How long dropping a buffer waits for the GPU before it leaves the rest to a thread.
 const RETIRE_PATIENCE: Duration = Duration::from_millis(400);
-
-struct Function {
-    handle: sys::CUfunction,
-    max_warps: usize,
-    /// It was built to wait for the stream's previous kernel itself, and so may be launched early.
-    starts_early: bool,
-}
 
 pub(super) struct Gpu {
     context: Arc<CudaContext>,
     description: Description,
-    module: sys::CUmodule,
+    _module: Module,
     functions: Vec<Function>,
+    /// Copies of the module of the kernel that traps, one for each time that memory is retired.
+    traps: Mutex<Vec<Module>>,
+    /// Those that no launch has now, if the driver can have a launch record one.
+    launch_events: Option<Mutex<Vec<Event>>>,
     stream: Arc<OwnStream>,
 }
 
@@ -52,49 +46,42 @@ impl Gpu {
     pub fn load(context: Arc<CudaContext>) -> Result<Self> {
         let _current = Current::enter(&context)?;
         let description = describe(&context)?;
-        let mut gpu = Self {
-            stream: Arc::new(OwnStream::new(&context)?),
-            context,
-            description,
-            module: null_mut(),
-            functions: Vec::new(),
-        };
-        // SAFETY: the image is a fatbin, and aligned as one.
-        gpu.module = match unsafe { result::module::load_data(IMAGE.0.as_ptr().cast()) } {
+        let kernels = match Module::load(&context, module::KERNELS) {
             Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU => {
                 return Err(Error::unsupported(format!(
                     "this build has no kernels for the {}: it needs compute capability 8.0 or \
                      later, and EBUF_CUDA_ARCH unset or matching",
-                    gpu.description.name
+                    description.name
                 )));
             }
             other => other.checked("load the kernels")?,
         };
-        gpu.functions = Kernel::all().map(|kernel| gpu.function(kernel)).collect::<Result<_>>()?;
-        Ok(gpu)
+        let functions = Kernel::all().map(|kernel| kernels.function(&kernel.symbol()));
+        Ok(Self {
+            functions: functions.collect::<Result<_>>()?,
+            traps: Mutex::new(vec![load_trap(&context)?, load_trap(&context)?]),
+            launch_events: (driver::version()? >= 12030).then(Mutex::default),
+            stream: Arc::new(OwnStream::new(&context)?),
+            _module: kernels,
+            context,
+            description,
+        })
     }
 
-    /// This also defeats lazy loading, under which a first launch could wait for a spinning kernel.
-    fn function(&self, kernel: Kernel) -> Result<Function> {
-        use sys::CUfunction_attribute as Attribute;
-        let name = CString::new(kernel.symbol()).doing("name a kernel")?;
-        // SAFETY: the module is loaded.
-        let handle =
-            unsafe { result::module::get_function(self.module, name) }.checked("find a kernel")?;
-        let get = |attribute| {
-            let mut value = 0;
-            // SAFETY: writes only `value`.
-            unsafe { sys::cuFuncGetAttribute(&mut value, attribute, handle) }
-                .checked("load a kernel")
-                .map(|()| value)
-        };
-        Ok(Function {
-            handle,
-            max_warps: get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as usize / WARP,
-            // Graphs can capture such launches since CUDA 12.3.
-            starts_early: get(Attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION)? >= 90
-                && driver::version()? >= 12030,
-        })
+    /// Runs `f` on one of those, or else on a new one, whose loading may wait for the GPU.
+    fn with_trap<T>(&self, f: impl FnOnce(Module) -> T) -> Result<T> {
+        let _current = Current::enter_relaxed(&self.context)?;
+        let loaded = lock(&self.traps).pop();
+        loaded.map_or_else(|| load_trap(&self.context), Ok).map(f)
+    }
+
+    /// Ends all work in the context, for good.
+    fn trap(&self) -> Result<()> {
+        self.with_trap(|module| {
+            let (stream, grid) = (OwnStream::new(&self.context)?, Grid { teams: 1, num_sms: 1 });
+            // SAFETY: it takes no arguments, and the stream and the module outlive it.
+            unsafe { module.function(TRAP)?.launch(&[], (grid, 1), Stream::raw(stream.1), None) }
+        })?
     }
 
     fn enter(&self) -> Result<Current> {
@@ -138,6 +125,11 @@ impl Gpu {
             Ok(())
         }
     }
+}
+
+fn load_trap(context: &Arc<CudaContext>) -> Result<Module> {
+    let module = Module::load(context, module::TRAP).checked("load the kernels")?;
+    module.function(TRAP).map(|_| module)
 }
 
 fn pci_address(device: sys::CUdevice) -> Option<String> {
@@ -245,13 +237,13 @@ impl Device for Gpu {
 
     fn retire(self: Arc<Self>, memory: Vec<Owner>) {
         // Only the whole device can say that no stream uses the memory, and it may be busy with
-        // another buffer's wait. If that cannot even be asked, a leak is the safe outcome.
+        // another buffer's wait. Unloading a module asks it, even while a graph is being captured.
+        // If that cannot be done, a leak is the safe outcome.
         let remains = std::mem::ManuallyDrop::new((memory, self));
         let (done, finished) = mpsc::channel::<()>();
         let reaper = std::thread::Builder::new().name("ebuf-retire".into()).spawn(move || {
             let remains = remains;
-            let idle = await_idle(&remains.1.context, Deadline::after(Duration::MAX));
-            match idle {
+            match remains.1.with_trap(drop) {
                 Ok(()) => drop(std::mem::ManuallyDrop::into_inner(remains)),
                 Err(error) => tracing::warn!(%error, "a buffer's memory cannot be freed"),
             }
@@ -342,37 +334,47 @@ impl Device for Gpu {
         stream: Stream<'_>,
     ) -> Result<()> {
         let _current = self.enter()?;
-        let function = &self.functions[kernel.index()];
-        let most_blocks =
-            grid.num_sms.min(self.description.num_sms.saturating_sub(SPARE_SMS).max(1));
-        let warps = grid
-            .teams
-            .div_ceil(most_blocks)
-            .max(LEAST_WARPS.min(grid.teams))
-            .min(function.max_warps);
-        let (blocks, threads) = (grid.teams.div_ceil(warps).min(most_blocks), warps * WARP);
-        let mut parameters = [args.as_ptr().cast_mut().cast()];
-        // SAFETY: zero is valid for every field.
-        let mut early: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
-        early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        early.value.programmaticStreamSerializationAllowed = 1;
-        let config = sys::CUlaunchConfig {
-            gridDimX: blocks as u32,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: threads as u32,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: 0,
-            hStream: handle(stream),
-            attrs: &mut early,
-            numAttrs: function.starts_early.into(),
+        let grid = (grid, self.description.num_sms);
+        // SAFETY: the caller's contract.
+        unsafe { self.functions[kernel.index()].launch(args, grid, stream, None) }
+    }
+
+    /// Only an event that the launch itself records can tell whether it was captured.
+    unsafe fn launch_uncaptured(
+        &self,
+        kernel: Kernel,
+        args: &[u8],
+        grid: Grid,
+        stream: Stream<'_>,
+    ) -> Result<()> {
+        use sys::CUresult::*;
+        let _current = Current::enter_relaxed(&self.context)?;
+        let (function, grid) = (&self.functions[kernel.index()], (grid, self.description.num_sms));
+        let spare = |events: &Mutex<Vec<_>>| {
+            lock(events).pop().map_or_else(|| Event::new(&self.context), Ok)
         };
-        // SAFETY: the caller's contract. The driver copies the one parameter before it returns.
-        unsafe {
-            sys::cuLaunchKernelEx(&config, function.handle, parameters.as_mut_ptr(), null_mut())
+        let event = self.launch_events.as_ref().map(spare).transpose()?;
+        // SAFETY: the caller's contract.
+        unsafe { function.launch(args, grid, stream, event.as_ref()) }?;
+        // SAFETY: as in `is_capturing`.
+        let query_stream = || unsafe { sys::cuStreamQuery(handle(stream)) };
+        match event.as_ref().map_or_else(query_stream, Event::query) {
+            CUDA_SUCCESS | CUDA_ERROR_NOT_READY => {
+                self.launch_events.iter().zip(event).for_each(|(all, event)| lock(all).push(event));
+                return Ok(());
+            }
+            // The capture is under way, and asking has spoilt it.
+            CUDA_ERROR_CAPTURED_EVENT
+            | CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+            | CUDA_ERROR_STREAM_CAPTURE_INVALIDATED => {}
+            // It has ended, so there is a graph that could outlive the tensors.
+            CUDA_ERROR_INVALID_VALUE => {
+                tracing::error!("{CAPTURED}, so all work on the GPU is stopped");
+                self.trap()?;
+            }
+            other => return other.checked("launch a kernel"),
         }
-        .checked("launch a kernel")
+        Err(Error::invalid(CAPTURED))
     }
 
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Stream<'_>) -> Result<()> {
@@ -388,15 +390,5 @@ impl Device for Gpu {
         let _current = self.enter()?;
         // SAFETY: as in `is_capturing`.
         unsafe { result::stream::synchronize(handle(stream)) }.checked("wait for the stream")
-    }
-}
-
-impl Drop for Gpu {
-    fn drop(&mut self) {
-        let _current = self.enter();
-        if !self.module.is_null() {
-            // SAFETY: it is ours, and `retire` has waited for any kernel that was launched.
-            unsafe { sys::cuModuleUnload(self.module) };
-        }
     }
 }

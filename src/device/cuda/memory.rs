@@ -185,7 +185,7 @@ impl Pages for GpuPages {
     }
 
     fn release(&self, range: Range<usize>) {
-        let (_current, mut mapped) = (Current::enter(&self.context), lock(&self.mapped));
+        let (_current, mut mapped) = (Current::enter_relaxed(&self.context), lock(&self.mapped));
         for known in
             mapped.extract_if(.., |known| known.start < range.end && range.start < known.end)
         {
@@ -197,7 +197,7 @@ impl Pages for GpuPages {
 
 impl Drop for GpuPages {
     fn drop(&mut self) {
-        let _current = Current::enter(&self.context);
+        let _current = Current::enter_relaxed(&self.context);
         self.release(0..self.bytes);
         // SAFETY: we reserved the range, and `Device::retire` has waited for its users.
         unsafe { sys::cuMemAddressFree(self.address, self.bytes) };
@@ -211,7 +211,7 @@ struct Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let _current = Current::enter(&self.context);
+        let _current = Current::enter_relaxed(&self.context);
         // SAFETY: we registered it, and `Device::retire` has waited for its users.
         unsafe { sys::cuMemHostUnregister(self.memory.pointer(0, 0).cast()) };
     }

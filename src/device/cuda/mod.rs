@@ -2,27 +2,20 @@
 
 mod driver;
 mod gpu;
+mod launch;
 mod memory;
+mod module;
 mod queue;
+mod slices;
 
 use std::sync::Arc;
 
-use cudarc::driver::{
-    CudaContext, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
-    DeviceSlice, SyncOnDrop, sys,
-};
+use cudarc::driver::{CudaContext, sys};
+pub(crate) use slices::Guard;
 
 use self::driver::Checked;
 use super::{Backend, Open, Opened, Shape};
-use crate::tensor::{Erased, Lent, Origin, RawTensor, Read, Write};
-use crate::{DType, Element, Error, Result};
-
-#[repr(C, align(16))]
-struct Aligned<T: ?Sized>(T);
-
-/// Empty if the crate was built without nvcc.
-static IMAGE: &Aligned<[u8]> =
-    &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
+use crate::{Error, Result};
 
 /// The back end for NVIDIA GPUs of compute capability 8.0 and later.
 #[derive(Clone, Debug)]
@@ -65,7 +58,7 @@ impl Cuda {
 }
 
 fn check_kernels() -> Result<()> {
-    if IMAGE.0.is_empty() {
+    if module::KERNELS.0.is_empty() {
         return Err(Error::unsupported(
             "this build has no GPU kernels: build again with nvcc on PATH, or with NVCC or CUDA_HOME set",
         ));
@@ -95,65 +88,3 @@ impl Open for Cuda {
         Ok(Opened(Arc::new(gpu::Gpu::load(self.context)?)))
     }
 }
-
-/// cudarc keeps track of streams for each context object, not for each GPU.
-fn origin(home: &CudaStream, stream: &CudaStream) -> Origin {
-    let ordinal = home.context().ordinal();
-    match Arc::ptr_eq(home.context(), stream.context()) || ordinal != stream.context().ordinal() {
-        true => Origin::Gpu { ordinal },
-        false => Origin::Untracked,
-    }
-}
-
-fn lend<T: Element>(
-    (address, guard): (u64, SyncOnDrop<'_>),
-    len: usize,
-    origin: Origin,
-) -> Lent<'_> {
-    Lent { _guard: Some(guard), ..Lent::new(RawTensor::plain(address, len, T::DTYPE), origin) }
-}
-
-macro_rules! readable {
-    ($($type:ty),*) => {$(
-        impl<T: Element> Read<Cuda> for $type {
-            fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a> {
-                let home = DeviceSlice::stream(self);
-                let shown = stream.unwrap_or(home);
-                let mut lent = lend::<T>(self.device_ptr(shown), self.len(), origin(home, shown));
-                // With a raw stream the caller orders the slice's uses. The guard would only
-                // overwrite cudarc's note of the last reader.
-                std::mem::forget(lent._guard.take_if(|_| stream.is_none()));
-                lent
-            }
-
-            fn erase(&self) -> Erased<'_, Cuda> {
-                Erased::Read(self)
-            }
-
-            fn describe(&self) -> (usize, DType) {
-                (self.len(), T::DTYPE)
-            }
-        }
-    )*};
-}
-
-macro_rules! writable {
-    ($($type:ty),*) => {$(
-        impl<T: Element> Write<Cuda> for $type {
-            fn lend_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> Lent<'a> {
-                let Some(stream) = stream else {
-                    return Read::<Cuda>::lend(self, None);
-                };
-                let (len, origin) = (self.len(), origin(DeviceSlice::stream(self), stream));
-                lend::<T>(self.device_ptr_mut(stream), len, origin)
-            }
-
-            fn erase_mut(&mut self) -> Erased<'_, Cuda> {
-                Erased::Write(self)
-            }
-        }
-    )*};
-}
-
-readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
-writable!(CudaSlice<T>, CudaViewMut<'_, T>);

@@ -31,39 +31,48 @@ impl OwnStream {
 
 impl Drop for OwnStream {
     fn drop(&mut self) {
-        let _current = Current::enter(&self.0);
+        let _current = Current::enter_relaxed(&self.0);
         // SAFETY: it is ours, and the driver lets queued work finish.
         unsafe { sys::cuStreamDestroy_v2(std::ptr::with_exposed_provenance_mut(self.1)) };
     }
 }
 
 impl Event {
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
+        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+            .checked("create an event")?;
+        Ok(Self(context.clone(), event.expose_provenance()))
+    }
+
     /// # Safety
     /// The stream is alive.
     pub unsafe fn record(context: &Arc<CudaContext>, stream: sys::CUstream) -> Result<Self> {
-        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
-            .checked("create an event")?;
-        let owner = Self(context.clone(), event.expose_provenance());
+        let event = Self::new(context)?;
         // SAFETY: the event is new, and the caller vouches for the stream.
-        unsafe { result::event::record(event, stream) }.checked("record an event").map(|()| owner)
+        unsafe { result::event::record(event.handle(), stream) }.checked("record an event")?;
+        Ok(event)
     }
 
-    fn handle(&self) -> sys::CUevent {
+    pub fn query(&self) -> sys::CUresult {
+        // SAFETY: the event is ours.
+        unsafe { sys::cuEventQuery(self.handle()) }
+    }
+
+    pub fn handle(&self) -> sys::CUevent {
         std::ptr::with_exposed_provenance_mut(self.1)
     }
 }
 
 impl Marker for Event {
     fn is_reached(&self) -> Result<bool> {
-        let _current = Current::enter(&self.0)?;
-        // SAFETY: the event is ours.
-        is_over(unsafe { sys::cuEventQuery(self.handle()) })
+        let _current = Current::enter_relaxed(&self.0)?;
+        is_over(self.query())
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        let _current = Current::enter(&self.0);
+        let _current = Current::enter_relaxed(&self.0);
         // SAFETY: it is ours, and the driver keeps it for as long as the stream needs it.
         unsafe { sys::cuEventDestroy_v2(self.handle()) };
     }

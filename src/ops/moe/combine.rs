@@ -70,6 +70,7 @@ impl Engine {
             *bias = address(check.per_row(part, &[dtype], side.hidden)?);
         }
         (args.hidden, args.room) = (side.hidden as u32, check.room as u32);
+        args.element_bytes = dtype.size() as u32;
         let aligned =
             (args.rows | args.biases[0] | args.biases[1] | row_bytes as u64).is_multiple_of(16);
         half.set(abi::MOE_ALIGNED, aligned);

@@ -134,7 +134,7 @@ impl Engine {
         format: Format,
         options: &Options<'a>,
     ) -> Result<Half<'a>> {
-        let call = self.admit(way.half_name(receives), options)?;
+        let call = self.admit_or_skip(way.half_name(receives), options)?;
         let (routing, limit) = (plan.routing, self.slabs().max_row_bytes);
         let Format { dtype, data_bytes, scale_bytes, shared_mode, direct } = format;
         if data_bytes + scale_bytes > limit {
@@ -207,7 +207,7 @@ impl Engine {
             (args.claim, _turn) = self.claim(channel, call);
             for (kernel, teams, one_block) in kernels.into_iter().flatten() {
                 let call = if one_block { Admitted { num_sms: 1, ..call } } else { call };
-                // Even after a failure, since the receive half then clears the counts and the ids.
+                // Even after a failure, since the receive half then poisons the outputs.
                 // SAFETY: all MoE kernels take these arguments, and the half has checked its
                 // tensors.
                 outcome = outcome.and(unsafe { self.launch(kernel, &args, teams.max(1), call) });

@@ -153,7 +153,7 @@ impl Plan {
         let words = num_tokens.div_ceil(32) * buckets;
         let rows = alignment.map_or(0, |_| self.max_arrivals * top_k);
         [
-            3,
+            4,
             n + 1,
             local,
             local + 1,
@@ -235,7 +235,7 @@ impl Plan {
     }
 
     pub(super) fn counts(&self, words: &[u32]) -> Counts {
-        let (rank_offsets, rest) = words[3..].split_at(self.num_ranks + 1);
+        let (rank_offsets, rest) = words[4..].split_at(self.num_ranks + 1);
         let (for_expert, offsets) = rest.split_at(self.experts_per_rank);
         let ends = if self.routing.alignment.is_some() { offsets } else { rank_offsets };
         Counts {

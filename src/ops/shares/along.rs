@@ -1,6 +1,7 @@
 //! How a whole tensor is cut into the ranks' shares.
 
 use crate::abi::MAX_RANKS;
+use crate::ops::collective::product;
 use crate::ops::header::MAX_DIMENSIONS;
 use crate::{Error, Result};
 
@@ -88,10 +89,6 @@ pub(super) fn check_count(name: &str, list: &[usize], num_ranks: usize) -> Resul
         return Ok(());
     }
     Err(Error::invalid(format!("there are {} {name} for {num_ranks} ranks", list.len())))
-}
-
-fn product(sizes: &[usize]) -> usize {
-    sizes.iter().fold(1, |product, &size| product.saturating_mul(size))
 }
 
 impl Along<'_> {

@@ -6,7 +6,7 @@ mod along;
 pub use along::Along;
 
 use self::along::{Cut, Cuts, check_count};
-use super::collective::{check_dtype, count_items};
+use super::collective::{check_dtype, check_shape, count_items, product};
 use super::cost::Method;
 use super::engine::{Admitted, Engine, Options};
 use super::header::{Header, What};
@@ -51,6 +51,16 @@ impl Request<'_> {
     }
 }
 
+/// An uneven all-to-all's lengths, where the caller has given the shape of a row.
+fn check_whole_rows(lens: [&[usize]; 2], row: &[usize]) -> Result<()> {
+    match lens.into_iter().flatten().find(|len| !len.is_multiple_of(product(row))) {
+        Some(len) => {
+            Err(Error::invalid(format!("{len} elements are not whole rows of the shape {row:?}")))
+        }
+        None => Ok(()),
+    }
+}
+
 impl Engine {
     pub fn all_gather(
         &self,
@@ -92,6 +102,7 @@ impl Engine {
                 Cuts::new(self.num_ranks(), |rank| if rank == root { tensor.raw.len } else { 0 });
             let mut request =
                 self.request(operation, [tensor; 2], Cut::flat(cuts, false), options)?;
+            check_shape(options.shape, tensor.raw.len)?;
             (request.what.op, request.what.root) = (op.unwrap_or(ReduceOp::Sum), root);
             Ok(request)
         });
@@ -137,6 +148,10 @@ impl Engine {
             )?;
             if request.input.overlaps(&request.output) {
                 return Err(Error::invalid("all_to_all's input and output overlap"));
+            }
+            match (lens, options.shape) {
+                (Some(lens), Some(row)) => check_whole_rows(lens, row)?,
+                _ => check_shape(options.shape, request.input.len)?,
             }
             Ok(Request { sent, offset: None, ..request })
         };
@@ -237,8 +252,11 @@ impl Engine {
                 let (slice, tiles) = self.slices(request, method);
                 let whole_payloads =
                     cut.num_rows == 1 || request.in_bytes(cut.cuts.run(0)).is_multiple_of(8);
+                // That kernel checks the root in each tile, and there would be none.
+                let is_empty_and_rooted = request.what.is_rooted() && tiles == 0;
                 !to_all
                     && !cut.uneven
+                    && !is_empty_and_rooted
                     && whole_payloads
                     && 2 * slice * tiles <= layout.packet_bank_bytes()
             }
@@ -276,14 +294,21 @@ impl Engine {
 
         let Request { call, what, input, output, cut, .. } = &request;
         let (what, len) = (What { method, ..*what }, input.len.max(output.len));
-        let agreed_len = if what.operation == Operation::AllToAll && cut.uneven { 0 } else { len };
-        let header = Header::new(what, agreed_len, request.offset.filter(|_| method.is_direct()))
-            .with_shape(cut.shape[..cut.dimensions].iter().copied(), cut.dim);
+        let to_all = what.operation == Operation::AllToAll;
+        let agreed_len = if to_all && cut.uneven { options.shape.map_or(0, product) } else { len };
+        let header = Header::new(what, agreed_len, request.offset.filter(|_| method.is_direct()));
+        let header = match to_all || what.is_rooted() {
+            true => header.with_tensor_shape(options.shape),
+            false => header.with_shape(&cut.shape[..cut.dimensions], cut.dim),
+        };
+        // A broadcast only reads the root's tensor, and a reduction only writes that.
+        let writes = !what.is_rooted() || (what.root == self.rank()) == what.reduces();
+        let outputs = if writes { std::slice::from_ref(output) } else { &[] };
         let regular = !cut.uneven && !what.is_rooted() && request.has_long_runs();
         let bits =
             [(regular, abi::REGULAR), (cut.uneven, abi::UNEVEN), (what.is_rooted(), abi::ROOTED)];
         let kernel = method.kernel(what.operation, what.dtype);
-        self.collective((header, len), *call, |collective| {
+        self.collective((header, len), outputs, *call, |collective| {
             let shares = ShareArgs {
                 collective,
                 input: input.address,

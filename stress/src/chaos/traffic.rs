@@ -108,6 +108,7 @@ pub(super) struct Room {
     ids: Span,
     rows: Span,
     handle: Span,
+    absent: Span,
     pub messages: [Span; 2],
 }
 
@@ -120,6 +121,7 @@ impl Room {
             ids: rig.alloc(4 * TOKENS * TOP_K)?,
             rows: rig.alloc(num_ranks * tensor_bytes(profile))?,
             handle: rig.alloc(1 << 20)?,
+            absent: rig.alloc(4)?,
             messages: [tensor()?, tensor()?],
         })
     }
@@ -201,13 +203,14 @@ impl<'a, R: Rig> Traffic<'a, R> {
         let routing = Routing::new(TOKENS, 2 * buffer.num_ranks(), TOP_K);
         let [x, mut y, mut rows] =
             [room.input, room.output, room.rows].map(|span| span.tensor(DType::F32));
-        let [ids, mut handle] = [room.ids, room.handle].map(|span| span.tensor(DType::I32));
+        let [ids, mut handle, mut absent] =
+            [room.ids, room.handle, room.absent].map(|span| span.tensor(DType::I32));
         let input = DispatchIn::new(&x, *hidden).ids(&ids);
         buffer.dispatch(
             &routing,
             &mut handle,
             input,
-            DispatchOut::new(&mut rows, *hidden),
+            DispatchOut::new(&mut rows, *hidden).absent(&mut absent),
             call,
         )?;
         Ok(buffer.combine(

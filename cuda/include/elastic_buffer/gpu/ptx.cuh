@@ -52,7 +52,8 @@ EBUF_FN u32 lane_id() {
 EBUF_FN u64 add_flag(u64* word, u64 value) { return add_relaxed(word + lane_id(), value); }
 EBUF_FN u64 add_acq_rel(u64* word, u64 value) { return add_ordered(word + lane_id(), value); }
 
-// Makes the flags that the team stores next release all that came before.
+// A fence by each thread of the team. A flag that one of them stores next releases all that came
+// before, with what the thread has acquired or seen across a barrier.
 EBUF_FN void release_next_flags() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
 // Replaces 0 with `value`, or returns false.
@@ -140,6 +141,9 @@ EBUF_FN void admit_next_kernel() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+// Ends all work in the context, so that the host's next synchronisation gives an error.
+EBUF_FN void trap() { asm volatile("trap;" ::: "memory"); }
 
 EBUF_FN u64 now_ns() {
   u64 time;

@@ -78,6 +78,11 @@ class Pacer {
   u32 polls_ = 0;
 };
 
+EBUF_FN void nap() { __nanosleep(10000); }
+
+// A call returns before its kernels run.
+constexpr bool kQueuesCalls = true;
+
 // No wait on a GPU needs waking.
 constexpr bool kSleeps = false;
 EBUF_FN void ring(u64) {}

@@ -49,6 +49,16 @@ EBUF_FN void copy(Team team, u64 to, u64 from, u32 bytes) {
 
 EBUF_COLD void copy_out_of_line(u64 to, u64 from, u32 bytes) { copy(Team{}, to, from, bytes); }
 
+EBUF_COLD void fill(Team team, u64 to, u64 bytes, u8 value) {
+  const u32 word = value * 0x01010101u;
+  const u64 head = lesser(bytes, -to % 16), tail = head + (bytes - head) / 16 * 16;
+  EBUF_LOOP for (u64 offset = head + team.lane() * 16; offset < tail; offset += kLineBytes) {
+    store_vector(to + offset, {word, word, word, word});
+  }
+  if (team.lane() < head) at<u8>(to)[team.lane()] = value;
+  if (tail + team.lane() < bytes) at<u8>(to)[tail + team.lane()] = value;
+}
+
 // SMs differ in their reach to memory, so warps take batches as they go, which is a tenth faster
 // than equal shares.
 EBUF_FN void copy_share(Team team, u64 to, u64 from, u64 bytes, u64* taken) {
@@ -152,6 +162,7 @@ template <class T, class Bits, u32 kReduction, u32 kGroup, u32 kWidth>
 EBUF_FN void reduce_range(Team team, const Table& table, const Reduction& job, u32 begin, u32 end) {
   constexpr u32 kLine = kWarp * sizeof(Bits);
   const u32 num_ranks = table.num_ranks;
+  const bool is_average = kReduction == kSum && job.reduction == kAvg;
   EBUF_LOOP for (u32 first = begin + team.lane() * sizeof(Bits); first < end;
                  first += kWidth * kLine) {
     const auto across = [&](auto f) {
@@ -160,6 +171,7 @@ EBUF_FN void reduce_range(Team team, const Table& table, const Reduction& job, u
       }
     };
     Accumulator<T, Bits> sums[kWidth] = {};
+    Average<T, Bits> averages[kWidth];
     EBUF_LOOP for (u32 group = 0; group < num_ranks; group += kGroup) {
       Bits loaded[kGroup][kWidth] = {};
       EBUF_UNROLL for (u32 g = 0; g < kGroup; ++g) {
@@ -171,12 +183,14 @@ EBUF_FN void reduce_range(Team team, const Table& table, const Reduction& job, u
         if (group + g >= num_ranks) break;
         EBUF_UNROLL for (u32 w = 0; w < kWidth; ++w) {
           sums[w].template add<kReduction>(loaded[g][w], g == 0 && group == 0);
+          if (is_average) averages[w].add(loaded[g][w]);
         }
       }
     }
     Bits results[kWidth];
     EBUF_UNROLL for (u32 w = 0; w < kWidth; ++w) {
-      results[w] = sums[w].finish(kReduction == kSum ? job.divisor(table) : 1);
+      if (is_average) averages[w].divide(sums[w], table.divisor);
+      results[w] = sums[w].finish();
     }
     const auto store = [&](u64 target) {
       across([&](u32 w) { store_bits(target + first + w * kLine, results[w]); });

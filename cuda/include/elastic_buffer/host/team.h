@@ -141,6 +141,10 @@ const Table& enter_block(u64 address, Entry& entry, Lead lead) {
   return *reinterpret_cast<const Table*>(address);
 }
 
+inline void nap() { usleep(100); }
+inline void trap() { std::abort(); }
+
+constexpr bool kQueuesCalls = false;
 constexpr bool kSleeps = true;
 
 // Wakes whoever sleeps on a doorbell. `Doorbell::ring` in Rust is its twin.

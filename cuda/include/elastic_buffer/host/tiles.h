@@ -20,6 +20,10 @@ inline void copy(Team, u64 to, u64 from, u64 bytes) {
 
 inline void copy_out_of_line(u64 to, u64 from, u64 bytes) { copy({}, to, from, bytes); }
 
+inline void fill(Team, u64 to, u64 bytes, u8 value) {
+  if (bytes) std::memset(at<void>(to), value, bytes);
+}
+
 inline void copy_share(Team team, u64 to, u64 from, u64 bytes, u64*) {
   const u64 share = (bytes / team.count() + 64) & ~u64{63};
   const u64 first = share * team.index();
@@ -40,8 +44,9 @@ inline void copy_to_ranks(Team team, const Table& table, Places to, Steps steps,
 }
 
 // Reduces `kCount` elements from `offset`, few enough that the running results stay in registers.
+// `divisor` is 0 unless it is an average.
 template <class T, u32 kReduction, u32 kCount>
-void reduce_block(const u64* sources, u32 num_ranks, u32 divisor, u64 output, u32 offset) {
+void reduce_block(const u64* sources, u32 num_ranks, float divisor, u64 output, u32 offset) {
   Wide<T> sums[kCount];
   const T* first = at<const T>(sources[0] + offset);
   for (u32 i = 0; i < kCount; ++i) sums[i] = widen(first[i]);
@@ -49,8 +54,13 @@ void reduce_block(const u64* sources, u32 num_ranks, u32 divisor, u64 output, u3
     const T* source = at<const T>(sources[peer] + offset);
     for (u32 i = 0; i < kCount; ++i) sums[i] = combine<kReduction>(sums[i], widen(source[i]));
   }
-  if (divisor != 1) {
-    for (u32 i = 0; i < kCount; ++i) sums[i] /= static_cast<Wide<T>>(divisor);
+  if (kReduction == kSum && divisor != 0) {
+    Wide<T> scaled[kCount] = {};
+    for (u32 peer = 0; peer < num_ranks; ++peer) {
+      const T* source = at<const T>(sources[peer] + offset);
+      for (u32 i = 0; i < kCount; ++i) scaled[i] += scale_down(widen(source[i]));
+    }
+    for (u32 i = 0; i < kCount; ++i) sums[i] = average(sums[i], scaled[i], divisor);
   }
   T* results = at<T>(output + offset);
   for (u32 i = 0; i < kCount; ++i) {
@@ -66,7 +76,8 @@ template <class T, u32 kReduction>
 void reduce_all(const Table& table, const Reduction& job) {
   constexpr u32 kCount = 256 / sizeof(Wide<T>);
   constexpr u32 kStretchBytes = 8192;  // copied on while it is in the L1 cache
-  const u32 num_ranks = table.num_ranks, divisor = job.divisor(table);
+  const u32 num_ranks = table.num_ranks;
+  const float divisor = job.reduction == kAvg ? table.divisor : 0;
   u64 sources[kMaxRanks] = {};
   for (u32 peer = 0; peer < num_ranks; ++peer) sources[peer] = job.source(table, peer);
   for (u32 begin = 0; begin < job.bytes; begin += kStretchBytes) {

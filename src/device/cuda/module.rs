@@ -1,0 +1,76 @@
+//! Loaded kernels.
+
+use std::ffi::CString;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, DriverError, result, sys};
+
+use super::driver::{self, Checked, Current};
+use super::launch::WARP;
+use crate::Result;
+use crate::error::Doing;
+
+#[repr(C, align(16))]
+pub(super) struct Image<T: ?Sized = [u8]>(pub T);
+
+/// Both are empty if the crate was built without nvcc.
+pub(super) static KERNELS: &Image =
+    &Image(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
+pub(super) static TRAP: &Image = &Image(*include_bytes!(concat!(env!("OUT_DIR"), "/trap.fatbin")));
+
+pub(super) struct Function {
+    pub handle: sys::CUfunction,
+    pub max_warps: usize,
+    /// It was built to wait for the stream's previous kernel itself, and so may be launched early.
+    pub starts_early: bool,
+}
+
+/// Dropping it waits for all work in the context. Unlike a synchronisation of the context, that
+/// spoils no graph that is being captured; and unlike freeing memory, it holds up no launch.
+pub(super) struct Module {
+    context: Arc<CudaContext>,
+    handle: sys::CUmodule,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Module {}
+
+impl Module {
+    /// The context must be current, here and below.
+    pub fn load(context: &Arc<CudaContext>, image: &Image) -> Result<Self, DriverError> {
+        // SAFETY: the image is a fatbin, and aligned as one.
+        let handle = unsafe { result::module::load_data(image.0.as_ptr().cast()) }?;
+        Ok(Self { context: context.clone(), handle })
+    }
+
+    /// This also defeats lazy loading, under which a first launch could wait for a spinning kernel.
+    pub fn function(&self, name: &str) -> Result<Function> {
+        use sys::CUfunction_attribute as Attribute;
+        let name = CString::new(name).doing("name a kernel")?;
+        // SAFETY: the module is loaded.
+        let handle =
+            unsafe { result::module::get_function(self.handle, name) }.checked("find a kernel")?;
+        let get = |attribute| {
+            let mut value = 0;
+            // SAFETY: writes only `value`.
+            unsafe { sys::cuFuncGetAttribute(&mut value, attribute, handle) }
+                .checked("load a kernel")
+                .map(|()| value)
+        };
+        Ok(Function {
+            handle,
+            max_warps: get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as usize / WARP,
+            // Graphs can capture such launches since CUDA 12.3.
+            starts_early: get(Attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION)? >= 90
+                && driver::version()? >= 12030,
+        })
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        let _current = Current::enter_relaxed(&self.context);
+        // SAFETY: it is ours, and the driver waits for any kernel that was launched.
+        unsafe { sys::cuModuleUnload(self.handle) };
+    }
+}

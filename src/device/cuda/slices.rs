@@ -1,0 +1,143 @@
+//! cudarc's slices as tensors.
+//!
+//! cudarc frees a slice on the stream that made it, once two events have passed: those of its last
+//! writer and of its last reader. A later reader on any stream takes an earlier one's place, so a
+//! call that reads a slice must leave a mark that lasts.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::{
+    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop,
+};
+
+use super::Cuda;
+use crate::sync::lock;
+use crate::tensor::{Erased, Lent, Origin, RawTensor, Read, Write};
+use crate::{DType, Element};
+
+/// Held from the wait for an event until it is recorded again, since threads may share a slice.
+static RECORDING: Mutex<()> = Mutex::new(());
+
+trait Slice {
+    fn home(&self) -> &CudaStream;
+
+    /// Keeps the slice from being freed until the work that `stream` has now is done.
+    fn outlast(&self, stream: &CudaStream);
+}
+
+/// Notes a call's use of a slice when it is dropped, which is after the call's launches.
+pub(crate) struct Guard<'a> {
+    event: Option<SyncOnDrop<'a>>,
+    /// If the call only reads the slice.
+    read: Option<&'a dyn Slice>,
+}
+
+impl Drop for Guard<'_> {
+    fn drop(&mut self) {
+        let (Some(slice), Some(SyncOnDrop::Record(Some((readers, stream))))) =
+            (self.read, &self.event)
+        else {
+            return;
+        };
+        let context = stream.context();
+        if !context.is_managing_stream_synchronization() {
+            return;
+        }
+        let _recording = lock(&RECORDING);
+        if stream.cu_stream() == slice.home().cu_stream() {
+            // The free comes after this call anyway, and must still come after the last reader.
+            context.record_err(stream.wait(readers));
+            self.event = None;
+        } else {
+            slice.outlast(stream);
+            std::mem::forget(self.event.take());
+        }
+    }
+}
+
+/// Counts `stream` as the last writer, whose place only a use that waits for it can take.
+fn record_as_writer<T>(slice: &impl DevicePtrMut<T>, stream: &CudaStream) {
+    // SAFETY: the copy is never dropped. cudarc only reads it, to wait for its events and record
+    // one, and the address that it gives is not used.
+    let mut copy = ManuallyDrop::new(unsafe { std::ptr::read(slice) });
+    drop(copy.device_ptr_mut(stream));
+}
+
+/// A read-only view does not show the writer's event, so the stream that frees it waits instead.
+fn hold_home_stream<T>(view: &CudaView<'_, T>, stream: &CudaStream) {
+    stream.context().record_err(DeviceSlice::stream(view).join(stream));
+}
+
+/// cudarc keeps track of streams for each context object, not for each GPU.
+fn origin(home: &CudaStream, stream: &CudaStream) -> Origin {
+    let ordinal = home.context().ordinal();
+    match Arc::ptr_eq(home.context(), stream.context()) || ordinal != stream.context().ordinal() {
+        true => Origin::Gpu { ordinal },
+        false => Origin::Untracked,
+    }
+}
+
+fn lend<T: Element>(address: u64, len: usize, origin: Origin, guard: Guard<'_>) -> Lent<'_> {
+    Lent { _guard: Some(guard), ..Lent::new(RawTensor::plain(address, len, T::DTYPE), origin) }
+}
+
+macro_rules! readable {
+    ($($type:ty => $outlast:ident),*) => {$(
+        impl<T: Element> Slice for $type {
+            fn home(&self) -> &CudaStream {
+                DeviceSlice::stream(self)
+            }
+
+            fn outlast(&self, stream: &CudaStream) {
+                $outlast(self, stream);
+            }
+        }
+
+        impl<T: Element> Read<Cuda> for $type {
+            fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a> {
+                let shown = stream.unwrap_or(self.home());
+                let (address, event) = self.device_ptr(shown);
+                let mut event = Some(event);
+                // With a raw stream the caller orders the slice's uses.
+                std::mem::forget(event.take_if(|_| stream.is_none()));
+                let guard = Guard { event, read: Some(self) };
+                lend::<T>(address, self.len(), origin(self.home(), shown), guard)
+            }
+
+            fn erase(&self) -> Erased<'_, Cuda> {
+                Erased::Read(self)
+            }
+
+            fn describe(&self) -> (usize, DType) {
+                (self.len(), T::DTYPE)
+            }
+        }
+    )*};
+}
+
+macro_rules! writable {
+    ($($type:ty),*) => {$(
+        impl<T: Element> Write<Cuda> for $type {
+            fn lend_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> Lent<'a> {
+                let Some(stream) = stream else {
+                    return Read::<Cuda>::lend(self, None);
+                };
+                let (len, origin) = (self.len(), origin(self.home(), stream));
+                let (address, event) = self.device_ptr_mut(stream);
+                lend::<T>(address, len, origin, Guard { event: Some(event), read: None })
+            }
+
+            fn erase_mut(&mut self) -> Erased<'_, Cuda> {
+                Erased::Write(self)
+            }
+        }
+    )*};
+}
+
+readable!(
+    CudaSlice<T> => record_as_writer,
+    CudaView<'_, T> => hold_home_stream,
+    CudaViewMut<'_, T> => record_as_writer
+);
+writable!(CudaSlice<T>, CudaViewMut<'_, T>);

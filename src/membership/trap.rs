@@ -1,0 +1,73 @@
+//! The host's side of stopping work on a failed buffer.
+//!
+//! A kernel that fails or is skipped traps once such work has gone on for a grace period, unless a
+//! call has given the failure to the caller. `trap_if_unreported` in `wait.h` is the other side.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
+
+use super::Control;
+use crate::abi::{NONE, Trap};
+use crate::sync::lock;
+use crate::{Error, ErrorKind};
+
+impl Control {
+    fn trap(&self) -> &Trap {
+        self.office.progress.trap()
+    }
+
+    /// For an epoch that callers are about to get.
+    pub fn arm_trap(&self, grace: Duration) {
+        self.trap().since_ns.store(0, Relaxed);
+        self.trap().grace_ns.store(grace.as_nanos().try_into().unwrap_or(NONE), Relaxed);
+    }
+
+    /// The caller knows that the epoch has ended. Without a grace period that makes no difference:
+    /// its interface lets the host read outputs unasked.
+    pub fn disarm_trap(&self) {
+        if self.trap().grace_ns.load(Relaxed) != 0 {
+            self.trap().grace_ns.store(NONE, Relaxed);
+        }
+    }
+
+    /// Notes an error that a call is giving to its caller.
+    pub fn report(&self, error: &Error) {
+        // Held throughout, so that a later epoch's trap stays armed.
+        let state = lock(&self.state);
+        let standing = state.term.as_ref().and_then(|term| term.error.get());
+        if standing.is_some_and(|standing| standing.kind() == error.kind()) {
+            self.disarm_trap();
+        } else if matches!(error.kind(), ErrorKind::SizeMismatch { .. } | ErrorKind::Suspended) {
+            // The epoch goes on, and may yet fail.
+            self.trap().since_ns.store(0, Relaxed);
+        }
+    }
+
+    /// Lets a kernel that is about to trap do so, once the log has the cause.
+    pub(super) fn log_trap(&self) {
+        let trap = self.trap();
+        // Pairs with the release in `trap_if_unreported`, which follows the record of the fault.
+        if trap.requested.load(Acquire) == 0 || trap.logged.load(Relaxed) != 0 {
+            return;
+        }
+        let cause = {
+            let mut state = lock(&self.state);
+            self.review(&mut state);
+            state.term.as_ref().and_then(|term| term.error.get().map(Error::to_string))
+        };
+        let cause = cause.as_deref().unwrap_or(
+            "a receive asked for the wrong size, or a graph ran while the buffer was suspended",
+        );
+        let reason = match Duration::from_nanos(trap.grace_ns.load(Relaxed)) {
+            Duration::ZERO => "so that nobody reads a failed operation's outputs".into(),
+            grace => format!(
+                "which has used a failed buffer for {grace:?} without asking for its status"
+            ),
+        };
+        tracing::error!(
+            "rank {} stops all work on its device, {reason}: {cause}",
+            self.office.rank
+        );
+        trap.logged.store(1, Relaxed);
+    }
+}
