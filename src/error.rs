@@ -208,6 +208,13 @@ pub enum ErrorKind {
     #[non_exhaustive]
     AddressInUse { address: String },
 
+    /// A rank was turned away for its token.
+    #[error(
+        "this rank and rank {peer} have different tokens, or are of two jobs that both use {address}. {cure}"
+    )]
+    #[non_exhaustive]
+    TokenMismatch { peer: usize, address: String, cure: String },
+
     /// There is too little memory.
     #[error("{bytes} bytes do not fit in {place}")]
     #[non_exhaustive]

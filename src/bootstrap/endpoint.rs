@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 
-use super::handshake::{self, Hello};
+use super::handshake::{self, Hello, WrongKey};
 use super::site::Site;
 use super::token::{Nonce, Token};
 use super::wire::{self, Connection};
@@ -136,6 +136,8 @@ pub(super) struct Endpoint {
 pub(super) struct Unreached {
     /// One of them answers, but not as this job would.
     pub taken: Option<Error>,
+    /// It answers as a job with another token would.
+    pub wrong_key: bool,
     pub attempts: String,
 }
 
@@ -149,7 +151,7 @@ impl Endpoint {
         first: &mut usize,
         go_on: &dyn Fn() -> bool,
     ) -> Result<Connection, Unreached> {
-        let (mut taken, mut attempts) = (None, Vec::new());
+        let (mut taken, mut wrong_key, mut attempts) = (None, false, Vec::new());
         let all = self.addresses.iter().enumerate();
         for (number, address) in
             all.cycle().skip(*first).take(self.addresses.len()).take_while(|_| go_on())
@@ -176,6 +178,7 @@ impl Endpoint {
                     {
                         taken.get_or_insert_with(|| address.in_use());
                     }
+                    wrong_key |= WrongKey::within(&error).is_some();
                     attempts.push(format!("{address}: {error}"));
                 }
             }
@@ -183,6 +186,6 @@ impl Endpoint {
         if attempts.is_empty() {
             attempts.push("it has no address that this host lacks".into());
         }
-        Err(Unreached { taken, attempts: attempts.join("; ") })
+        Err(Unreached { taken, wrong_key, attempts: attempts.join("; ") })
     }
 }

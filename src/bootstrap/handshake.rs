@@ -13,6 +13,26 @@ use super::wire::{self, Connection, Kind};
 use crate::sync::Deadline;
 
 const MAX_MESSAGE: usize = 1024;
+/// What a listener says in place of its proof.
+const REFUSAL: &str = "wrong token";
+
+/// The two ends have different keys. It comes inside an `InvalidData`.
+#[derive(Debug, thiserror::Error)]
+#[error("it has another token")]
+pub(super) struct WrongKey {
+    /// The dialler's rank, by its own account.
+    pub rank: usize,
+}
+
+impl WrongKey {
+    pub fn within(error: &io::Error) -> Option<&Self> {
+        error.get_ref()?.downcast_ref()
+    }
+
+    fn of(hello: Hello) -> io::Error {
+        io::Error::new(io::ErrorKind::InvalidData, Self { rank: hello.rank })
+    }
+}
 
 /// Who has dialled.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -53,7 +73,11 @@ pub(super) fn introduce(
     let nonce = random().map_err(io::Error::other)?;
     let transcript = transcript(&challenge, hello, &nonce);
     say(connection, &Answer { hello, nonce, proof: key.prove("dialler", &transcript) })?;
-    let proof: Proof = read(connection.recv_while(MAX_MESSAGE, deadline, go_on)?)?;
+    let verdict = connection.recv_while(MAX_MESSAGE, deadline, go_on)?;
+    if verdict.payload == wire::encode(&REFUSAL) {
+        return Err(WrongKey::of(hello));
+    }
+    let proof: Proof = read(verdict)?;
     key.accepts("listener", &transcript, &proof)
         .then_some(())
         .ok_or_else(|| io::ErrorKind::InvalidData.into())
@@ -79,8 +103,8 @@ impl Stranger {
         let Answer { hello, nonce, proof } = read(frame)?;
         let transcript = transcript(&self.challenge, hello, &nonce);
         if !key.accepts("dialler", &transcript, &proof) {
-            say(&self.connection, &"wrong token")?;
-            return Err(io::ErrorKind::InvalidData.into());
+            say(&self.connection, &REFUSAL)?;
+            return Err(WrongKey::of(hello));
         }
         say(&self.connection, &key.prove("listener", &transcript)).map(|()| Some(hello))
     }

@@ -17,6 +17,9 @@ use crate::{Error, ErrorKind, Result};
 const GRACE: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(10);
 
+/// Where the user chooses the token: the error for a rank that has another.
+pub(super) type Mismatch<'a> = Option<&'a dyn Fn(usize) -> Error>;
+
 pub(super) struct Hub {
     rank: usize,
     num_ranks: usize,
@@ -28,9 +31,14 @@ pub(super) struct Hub {
 
 impl Hub {
     /// On rank 0.
-    pub fn host(listener: Listener, num_ranks: usize, timeout: Duration) -> Result<Self> {
+    pub fn host(
+        listener: Listener,
+        num_ranks: usize,
+        timeout: Duration,
+        mismatch: Mismatch<'_>,
+    ) -> Result<Self> {
         let mut hub = Self { rank: 0, num_ranks, timeout, links: Vec::new(), broken: None };
-        let outcome = hub.admit(listener);
+        let outcome = hub.admit(listener, mismatch);
         hub.share(outcome).map(|()| hub)
     }
 
@@ -39,21 +47,25 @@ impl Hub {
         endpoint: &Endpoint,
         Hello { rank, num_ranks }: Hello,
         timeout: Duration,
+        mismatch: Mismatch<'_>,
     ) -> Result<Self> {
         let mut hub = Self { rank, num_ranks, timeout, links: Vec::new(), broken: None };
-        hub.links.push(hub.dial(endpoint)?);
+        hub.links.push(hub.dial(endpoint, mismatch)?);
         Ok(hub)
     }
 
-    fn admit(&mut self, mut listener: Listener) -> Result<()> {
+    fn admit(&mut self, mut listener: Listener, mismatch: Mismatch<'_>) -> Result<()> {
         let mut deadline = Deadline::after(self.timeout);
         let mut ranks = Vec::new();
         let mut refusal = None;
         while ranks.len() + 1 < self.num_ranks {
             let Some((hello, connection)) = listener.accept(deadline)? else {
-                let missing = (1..self.num_ranks).filter(|rank| !ranks.contains(rank)).collect();
+                let missing =
+                    Vec::from_iter((1..self.num_ranks).filter(|rank| !ranks.contains(rank)));
+                let turned_away = missing.iter().find(|&&rank| listener.turned_away.contains(rank));
+                let wrong_token = mismatch.zip(turned_away).map(|(error, &rank)| error(rank));
                 let absent = ErrorKind::NeverStarted { missing, waited: self.timeout };
-                return Err(refusal.unwrap_or(absent.into()));
+                return Err(refusal.or(wrong_token).unwrap_or(absent.into()));
             };
             let problem = if hello.num_ranks != self.num_ranks {
                 Some(Error::from(ErrorKind::ConfigMismatch {
@@ -79,7 +91,7 @@ impl Hub {
         refusal.map_or_else(|| self.broadcast(&[]), Err)
     }
 
-    fn dial(&self, endpoint: &Endpoint) -> Result<Connection> {
+    fn dial(&self, endpoint: &Endpoint, mismatch: Mismatch<'_>) -> Result<Connection> {
         let deadline = Deadline::after(self.timeout);
         let hello = Hello { rank: self.rank, num_ranks: self.num_ranks };
         loop {
@@ -91,7 +103,9 @@ impl Hub {
                         .into_data()
                         .map(|_| connection);
                 }
-                Err(Unreached { taken: Some(error), .. }) => return Err(error),
+                Err(Unreached { taken: Some(error), wrong_key, .. }) => {
+                    return Err(mismatch.filter(|_| wrong_key).map_or(error, |error| error(0)));
+                }
                 Err(_) if deadline.remaining().is_some() => std::thread::sleep(RETRY),
                 Err(Unreached { attempts, .. }) => {
                     tracing::warn!("rank {} cannot reach rank 0: {attempts}", self.rank);

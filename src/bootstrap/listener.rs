@@ -9,10 +9,12 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, sockopt};
 
 use super::endpoint::{Address, Contact, family_of, is_same_user, stream_socket};
-use super::handshake::{Hello, Stranger};
+use super::handshake::{Hello, Stranger, WrongKey};
 use super::token::{Token, random};
 use super::wire::{self, Connection};
+use crate::abi::MAX_RANKS;
 use crate::fork::CloseOnFork;
+use crate::ranks::RankSet;
 use crate::sync::Deadline;
 use crate::{Error, Result};
 
@@ -105,13 +107,15 @@ pub(super) struct Listener {
     key: Token,
     sockets: Vec<Socket>,
     strangers: VecDeque<Stranger>,
+    /// The ranks that diallers with another key have claimed to be.
+    pub turned_away: RankSet,
 }
 
 impl Listener {
     /// At addresses that the others know beforehand.
     pub fn at(addresses: &[Address], key: Token) -> Result<Self> {
         let sockets = addresses.iter().map(Socket::bind).collect::<Result<_>>()?;
-        Ok(Self { key, sockets, strangers: VecDeque::new() })
+        Ok(Self { key, sockets, strangers: VecDeque::new(), turned_away: RankSet::default() })
     }
 
     /// At fresh addresses, which the contact gives.
@@ -136,9 +140,11 @@ impl Listener {
             for index in (0..self.strangers.len()).rev() {
                 if let Some(verdict) = self.strangers[index].examine(&self.key).transpose()
                     && let Some(stranger) = self.strangers.remove(index)
-                    && let Ok(hello) = verdict
                 {
-                    return Ok(Some((hello, stranger.connection)));
+                    match verdict {
+                        Ok(hello) => return Ok(Some((hello, stranger.connection))),
+                        Err(error) => self.note_refusal(&error),
+                    }
                 }
             }
             let Some(limit) = deadline.remaining() else {
@@ -146,6 +152,19 @@ impl Listener {
             };
             let strangers = self.strangers.iter().map(|stranger| stranger.connection.as_fd());
             wire::wait_readable(strangers.chain(self.sockets.iter().map(AsFd::as_fd)), limit);
+        }
+    }
+
+    /// Logs each rank once, so that a stranger cannot fill the log.
+    fn note_refusal(&mut self, error: &io::Error) {
+        if let Some(&WrongKey { rank }) = WrongKey::within(error)
+            && rank < MAX_RANKS
+            && !self.turned_away.contains(rank)
+        {
+            tracing::warn!(
+                "turned away a rank {rank} that has another token, or is of another job"
+            );
+            self.turned_away = self.turned_away.or(RankSet::of(rank));
         }
     }
 

@@ -10,6 +10,7 @@ mod launcher;
 mod listener;
 pub(crate) mod mesh;
 mod rendezvous;
+mod secret;
 mod service;
 pub(crate) mod site;
 mod split;

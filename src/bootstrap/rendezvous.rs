@@ -7,16 +7,15 @@ use std::time::Duration;
 use super::endpoint::{Address, Contact, Endpoint};
 use super::group::{self, Group};
 use super::handshake::Hello;
-use super::hub::Hub;
+use super::hub::{Hub, Mismatch};
 use super::launcher::{self, Spread};
 use super::listener::{Listener, Reach};
+use super::secret::Secret;
 use super::service::Service;
 use super::site::Site;
 use super::token::{Token, random};
 use super::wire;
-use crate::{DEFAULT_TIMEOUT, Error, Result, settings};
-
-const TOKEN: &str = "EBUF_TOKEN";
+use crate::{DEFAULT_TIMEOUT, Error, ErrorKind, Result};
 
 /// Names a group that is yet to form, or a [newcomer](crate::ElasticBuffer::newcomer). One rank
 /// makes it, and the engine passes it to the others. Treat it as a secret: whoever has it can join.
@@ -87,35 +86,30 @@ fn resolve(address: impl ToSocketAddrs) -> Result<SocketAddr> {
 
 #[derive(Clone)]
 enum Meeting {
-    /// Rank 0 listens on one address, and the others dial another or the same.
-    Known {
+    /// The job's name is no secret, so the user's token keeps others out.
+    Named {
+        /// Rank 0 listens on one address, and the others dial another or the same.
         listen: Address,
         dial: Address,
-        token: Token,
-        guessable: bool,
+        job: String,
+        /// By default that of the user's file, which is read on joining.
+        secret: Option<Secret>,
     },
+    Id(UniqueId),
     Through(Service),
 }
 
 impl Meeting {
-    fn on_this_host(token: Token) -> Self {
-        Self::at(Address::local(&token), token)
+    /// Only this user's processes reach the socket, so it needs no token by default.
+    fn on_this_host(job: String) -> Self {
+        let address = Address::local(&Token::of(job.as_bytes()));
+        let secret = Some(Secret::from_env().unwrap_or_else(Secret::none));
+        Self::Named { listen: address.clone(), dial: address, job, secret }
     }
 
-    fn at(address: Address, token: Token) -> Self {
-        Self::Known { listen: address.clone(), dial: address, token, guessable: false }
-    }
-
-    /// Where the only secret is one that the environment may hold.
-    fn in_the_open(listen: SocketAddr, dial: SocketAddr, job: &str) -> Self {
-        let secret = settings::text(TOKEN);
-        let token = Token::of(&wire::encode(&(job, &secret)));
-        Self::Known {
-            listen: Address::Tcp(listen),
-            dial: Address::Tcp(dial),
-            token,
-            guessable: secret.is_none(),
-        }
+    fn by_address(listen: SocketAddr, dial: SocketAddr, job: String) -> Self {
+        let (listen, dial) = (Address::Tcp(listen), Address::Tcp(dial));
+        Self::Named { listen, dial, job, secret: Secret::from_env() }
     }
 }
 
@@ -151,32 +145,40 @@ impl Rendezvous {
         let place = launcher::detect(|name| std::env::var(name).ok())?;
         tracing::debug!(place.launcher, place.rank, place.num_ranks, "found a launcher");
         let meeting = match place.spread {
-            Spread::OneHost => Meeting::on_this_host(Token::of(place.job.as_bytes())),
+            Spread::OneHost => Meeting::on_this_host(place.job),
             Spread::Service(service) => Meeting::Through(service),
             Spread::Master { host, port } => {
                 let dial = resolve((host, port)).map_err(|error| error.on(place.rank))?;
                 // On rank 0's own host its name may stand for a loopback address.
-                Meeting::in_the_open((Ipv6Addr::UNSPECIFIED, port).into(), dial, &place.job)
+                Meeting::by_address((Ipv6Addr::UNSPECIFIED, port).into(), dial, place.job)
             }
         };
         Ok(Self { local_rank: place.local_rank, ..Self::new(place.rank, place.num_ranks, meeting) })
     }
 
-    /// By hand: rank 0 listens on `address` until all have come. Only ranks with the same value of
-    /// `EBUF_TOKEN` get in. Without that variable anyone can, and rank 0 warns of it.
+    /// By hand: rank 0 listens on `address` until all have come. Only ranks with the same token get
+    /// in, and others get [`TokenMismatch`](ErrorKind::TokenMismatch).
+    ///
+    /// The token is `EBUF_TOKEN`, or else is in `elastic-buffer/token` under `$XDG_CONFIG_HOME` or
+    /// `~/.config`. That file is made on first use. With `EBUF_TOKEN=none` anyone can join.
     pub fn master(rank: usize, num_ranks: usize, address: impl ToSocketAddrs) -> Result<Self> {
         let address = resolve(address).map_err(|error| error.on(rank))?;
-        Ok(Self::new(rank, num_ranks, Meeting::in_the_open(address, address, "by hand")))
+        Ok(Self::new(rank, num_ranks, Meeting::by_address(address, address, "by hand".into())))
     }
 
     /// With the other holders of `id`, be they threads or processes.
     pub fn unique_id(rank: usize, num_ranks: usize, id: &UniqueId) -> Self {
-        let token = id.token();
-        let meeting = match id.address() {
-            Some(address) => Meeting::at(Address::Tcp(address), token),
-            None => Meeting::on_this_host(token),
-        };
-        Self::new(rank, num_ranks, meeting)
+        Self::new(rank, num_ranks, Meeting::Id(*id))
+    }
+
+    /// In place of `EBUF_TOKEN`, which a test cannot set for one of its threads.
+    #[cfg(feature = "unstable")]
+    #[must_use]
+    pub fn token(mut self, token: &str) -> Self {
+        if let Meeting::Named { secret, .. } = &mut self.meeting {
+            *secret = Some(Secret::of(token));
+        }
+        self
     }
 
     /// How long to wait for the others, now and in each [`Group::all_gather`]. The default is 100
@@ -202,20 +204,34 @@ impl Rendezvous {
 
     fn meet(self) -> Result<(Token, Hub)> {
         let Self { rank, num_ranks, timeout, .. } = self;
-        let host = |listener| Hub::host(listener, num_ranks, timeout);
-        let join = |endpoint| Hub::join(&endpoint, Hello { rank, num_ranks }, timeout);
+        let hello = Hello { rank, num_ranks };
+        let meet_at = |listen: Address, dial: Address, token: Token, mismatch: Mismatch<'_>| {
+            let key = token.clone();
+            let hub = match rank {
+                0 => Hub::host(Listener::at(&[listen], key)?, num_ranks, timeout, mismatch),
+                _ => Hub::join(&Endpoint { addresses: vec![dial], key }, hello, timeout, mismatch),
+            };
+            Ok((token, hub?))
+        };
         match self.meeting {
-            Meeting::Known { listen, token, guessable, .. } if rank == 0 => {
-                if guessable {
+            Meeting::Named { listen, dial, job, secret } => {
+                let secret = secret.map_or_else(Secret::from_users_file, Ok)?;
+                if rank == 0 && secret.is_none() && matches!(listen, Address::Tcp(_)) {
                     tracing::warn!(
-                        "this job is unauthenticated: whoever reaches {listen} can join it. \
-                         Give all its ranks one secret in {TOKEN}"
+                        "this job is unauthenticated: its token is `none`, so whoever reaches \
+                         {listen} can join it"
                     );
                 }
-                Ok((token.clone(), host(Listener::at(&[listen], token)?)?))
+                let mismatch = |peer| {
+                    let (address, cure) = (dial.to_string(), secret.how_to_share());
+                    Error::from(ErrorKind::TokenMismatch { peer, address, cure })
+                };
+                meet_at(listen, dial.clone(), secret.token(&job), Some(&mismatch))
             }
-            Meeting::Known { dial, token, .. } => {
-                Ok((token.clone(), join(Endpoint { addresses: vec![dial], key: token })?))
+            Meeting::Id(id) => {
+                let token = id.token();
+                let address = id.address().map_or_else(|| Address::local(&token), Address::Tcp);
+                meet_at(address.clone(), address, token, None)
             }
             Meeting::Through(service) if rank == 0 => {
                 let opened = Token::new().and_then(|token| {
@@ -225,7 +241,7 @@ impl Rendezvous {
                 service
                     .share(Some(&wire::encode(&opened.as_ref().map(|(_, note)| note))), timeout)?;
                 let (listener, (token, ..)) = opened?;
-                Ok((token, host(listener)?))
+                Ok((token, Hub::host(listener, num_ranks, timeout, None)?))
             }
             Meeting::Through(service) => {
                 let note: Result<(Token, Contact, Site)> =
@@ -234,7 +250,7 @@ impl Rendezvous {
                 let mut endpoint = contact.endpoint(&token, &Site::here()?, &theirs);
                 // Rank 0 may be on this host.
                 endpoint.addresses.insert(0, Address::local(&endpoint.key));
-                Ok((token, join(endpoint)?))
+                Ok((token, Hub::join(&endpoint, hello, timeout, None)?))
             }
         }
     }

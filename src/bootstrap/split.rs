@@ -70,11 +70,12 @@ impl Group {
             self.agree(listening.as_ref().map(|(_, ours)| ours.clone()).map_err(Error::clone))?;
         let (first, num_ranks) = (members[0], members.len());
         let hub = match rank {
-            0 => Hub::host(listening?.0, num_ranks, self.timeout()),
+            0 => Hub::host(listening?.0, num_ranks, self.timeout(), None),
             _ => Hub::join(
                 &self.directory.endpoint(first, &contacts[first]),
                 Hello { rank, num_ranks },
                 self.timeout(),
+                None,
             ),
         };
         self.agree(hub.as_ref().map(|_| ()).map_err(Error::clone))?;

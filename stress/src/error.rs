@@ -33,6 +33,7 @@ impl Error {
                 | ErrorKind::ConfigMismatch { .. }
                 | ErrorKind::DuplicateRank { .. }
                 | ErrorKind::AddressInUse { .. }
+                | ErrorKind::TokenMismatch { .. }
                 | ErrorKind::NeedsMappedPeers { .. }
                 | ErrorKind::OutOfMemory { .. }
                 | ErrorKind::Unsupported { .. } => 2,

@@ -22,6 +22,10 @@ fn free_address() -> SocketAddr {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }
 
+fn by_hand(rank: usize, num_ranks: usize, address: SocketAddr) -> Rendezvous {
+    Rendezvous::master(rank, num_ranks, address).unwrap().token("ours")
+}
+
 /// The sum of `value` over the group.
 fn sum(group: Group, value: i64) -> i64 {
     let buffer = ElasticBuffer::builder(&group).collectives(1 << 16).build(Host::new()).unwrap();
@@ -36,10 +40,21 @@ fn by_hand_in_any_order_and_twice_on_one_port() {
     let address = free_address();
     let sums = threads(&[0, 1, 2], |rank| {
         pause(60 - 30 * rank as u64);
-        [1, 10]
-            .map(|value| sum(Rendezvous::master(rank, 3, address).unwrap().join().unwrap(), value))
+        [1, 10].map(|value| sum(by_hand(rank, 3, address).join().unwrap(), value))
     });
     assert_eq!(sums, [[3, 30]; 3]);
+}
+
+#[test]
+fn tokens_that_differ_are_named_on_all_ranks() {
+    let address = free_address();
+    threads(&[0, 1, 2], |rank| {
+        let token = if rank == 2 { "theirs" } else { "ours" };
+        let joined = by_hand(rank, 3, address).token(token).timeout(Duration::from_secs(3)).join();
+        let other = if rank == 2 { 0 } else { 2 };
+        let error = assert_kind!(joined, TokenMismatch { peer, .. } if *peer == other);
+        assert!(error.to_string().contains("EBUF_TOKEN") && !error.to_string().contains("ours"));
+    });
 }
 
 #[test]
@@ -156,10 +171,7 @@ fn a_port_in_use_is_named() {
     let squatter = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = squatter.local_addr().unwrap();
     threads(&[0, 1], |rank| {
-        let joined = Rendezvous::master(rank, 2, address)
-            .unwrap()
-            .timeout(Duration::from_millis(100))
-            .join();
+        let joined = by_hand(rank, 2, address).timeout(Duration::from_millis(100)).join();
         let error = assert_kind!(joined, AddressInUse { .. });
         assert!(
             error.rank() == Some(rank) && error.to_string().contains(&address.port().to_string())
@@ -189,7 +201,7 @@ fn strangers_neither_join_nor_stall() {
             stranger.write_all(bytes).unwrap();
             strangers.push(stranger);
         }
-        sum(Rendezvous::master(rank, 2, address).unwrap().join().unwrap(), 4)
+        sum(by_hand(rank, 2, address).join().unwrap(), 4)
     });
     assert_eq!(sums, [8, 8]);
 }

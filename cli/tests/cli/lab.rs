@@ -24,7 +24,7 @@ impl Lab {
         static ALONE: Mutex<()> = Mutex::new(());
         let (_alone, share) = (ALONE.lock(), tempfile::tempdir().unwrap());
         let prelude = format!(
-            r#"export EBUF_TOKEN=lab; SUITES='{SUITES}'
+            r#"SUITES='{SUITES}'
             job() {{ MASTER_PORT=$2 "$0" "${{@:3}}" --json "$LAB_SHARE/$1"; }}"#
         );
         let mut lab = script("softroce-lab", &format!("{options} --timeout 900 --share"));

@@ -93,7 +93,7 @@ fn by_hand_with_rank_0_last() {
 fn by_hand_another_jobs_rank_is_turned_away() {
     let port = free_port();
     let first = by_hand(0, 2, port).env("EBUF_TOKEN", "ours").spawn().unwrap();
-    assert!(run(by_hand(1, 2, port).env("EBUF_TOKEN", "theirs"), 2).contains("in use"));
+    assert!(run(by_hand(1, 2, port).env("EBUF_TOKEN", "theirs"), 2).contains("different tokens"));
     run(by_hand(1, 2, port).env("EBUF_TOKEN", "ours"), 0);
     finish(first, 0);
 }

@@ -7,6 +7,7 @@ mod launchers;
 mod network;
 mod signals;
 mod stress;
+mod tokens;
 mod traces;
 mod usage;
 
@@ -24,6 +25,8 @@ fn command(program: &str, words: &str) -> Command {
     let mut command = Command::new(program);
     command
         .args(words.split_whitespace())
+        .env_remove("EBUF_TOKEN")
+        .env("XDG_CONFIG_HOME", env!("CARGO_TARGET_TMPDIR"))
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());

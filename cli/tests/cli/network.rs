@@ -96,16 +96,6 @@ fn doctor_measures_every_pair() {
     assert!(run(&mut ebuf("doctor --min-gb-per-s 1"), 2).contains("give -n"));
 }
 
-#[test]
-fn by_hand_without_a_token_says_so() {
-    let words = format!(
-        "stress barrier --backend host --rank 0 --world-size 1 --master-port {}",
-        free_port()
-    );
-    assert!(run(ebuf(&words).env_remove("EBUF_TOKEN"), 0).contains("unauthenticated"));
-    assert!(!run(ebuf(&words).env("EBUF_TOKEN", "secret"), 0).contains("unauthenticated"));
-}
-
 /// Runs a shell's command on the first of two hosts. `$0` is ebuf, and `$@` the words of a brief
 /// run.
 fn on_two_hosts(shell: &str) -> Command {
@@ -147,13 +137,13 @@ fn in_namespaces_under_mpich() {
 
 #[test]
 fn in_namespaces_by_address_and_the_token_is_checked() {
-    let shell = r#"export MASTER_ADDR=host0 MASTER_PORT=29500 WORLD_SIZE=2 EBUF_TOKEN=secret
+    let shell = r#"export MASTER_ADDR=host0 MASTER_PORT=29500 WORLD_SIZE=2
         RANK=0 "$0" "$@" &
         RANK=1 EBUF_TOKEN=guess ip netns exec host1 "$0" "$@"
         RANK=1 ip netns exec host1 "$0" "$@" && wait $!"#;
     let text = run(&mut on_two_hosts(shell), 0);
     assert!(
-        text.contains("port 29501 of 10.9.0.1 is in use")
+        text.contains("different tokens, or are of two jobs that both use port 29501 of 10.9.0.1")
             && text.contains("PASSED: 2 ranks, host, tcp"),
         "{text}"
     );
