@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Standing;
 use crate::standing::Account;
+use crate::{Standing, open_files};
 
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -47,8 +47,14 @@ impl Error {
         ErrorKind::Unsupported { reason: reason.into() }.into()
     }
 
+    /// A shortage of descriptors gets its own kind.
     pub(crate) fn system(action: impl Into<String>, cause: impl fmt::Display) -> Self {
-        ErrorKind::System { action: action.into(), cause: cause.to_string() }.into()
+        let (action, cause) = (action.into(), cause.to_string());
+        open_files::shortage(&action, &cause).unwrap_or(ErrorKind::System { action, cause }.into())
+    }
+
+    pub(crate) fn is_about_open_files(&self) -> bool {
+        matches!(self.kind(), ErrorKind::TooManyOpenFiles { .. })
     }
 }
 
@@ -219,6 +225,11 @@ pub enum ErrorKind {
     #[error("{bytes} bytes do not fit in {place}")]
     #[non_exhaustive]
     OutOfMemory { bytes: usize, place: String },
+
+    /// The process, or its host, has no file descriptor left.
+    #[error("cannot {action}: too many open files: raise {limit}")]
+    #[non_exhaustive]
+    TooManyOpenFiles { action: String, limit: String },
 
     /// This build, machine or job cannot do what was asked.
     #[error("{reason}")]

@@ -50,7 +50,7 @@
 compile_error!("elastic-buffer needs 64-bit little-endian Linux");
 
 // Below the public face, a module uses only those after it in this list:
-// setup, ops, membership, transport, memory, device, bootstrap, trace, settings, fork.
+// setup, ops, membership, transport, memory, device, bootstrap, trace, settings, open_files, fork.
 #[allow(dead_code)] // some of it is used by the kernels alone
 mod abi;
 mod bootstrap;
@@ -67,6 +67,7 @@ mod fork;
 mod membership;
 mod memory;
 pub mod moe;
+mod open_files;
 mod ops;
 mod pipeline;
 mod profiler;

@@ -75,12 +75,18 @@ impl FromIterator<usize> for RankSet {
 pub(crate) struct ByRank<T>(Vec<Option<T>>);
 
 impl<T> ByRank<T> {
-    /// From each place's outcome, if it has a rank: the values, or the error of the lowest.
+    /// From each place's outcome, if it has a rank: the values, or the error of the lowest. A
+    /// shortage of descriptors comes first, since the peers see it as a lost rank or route.
     pub fn of(outcomes: impl IntoIterator<Item = Option<Result<T>>>) -> Result<Self> {
         let named = |(rank, outcome): (usize, Option<Result<T>>)| {
             outcome.transpose().map_err(|error| error.on(rank))
         };
-        outcomes.into_iter().enumerate().map(named).collect::<Result<_>>().map(Self)
+        let outcomes = Vec::from_iter(outcomes.into_iter().enumerate().map(named));
+        let mut errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+        match errors.find(|error| error.is_about_open_files()) {
+            Some(shortage) => Err(shortage.clone()),
+            None => outcomes.into_iter().collect::<Result<_>>().map(Self),
+        }
     }
 
     pub fn get(&self, rank: usize) -> Option<&T> {

@@ -16,7 +16,7 @@ use super::token::{Nonce, Token};
 use super::wire::{self, Connection};
 use crate::fork::CloseOnFork;
 use crate::sync::Deadline;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, open_files};
 
 /// Long enough for a lost SYN to be sent again.
 const CONNECT_LIMIT: Duration = Duration::from_millis(2500);
@@ -144,13 +144,15 @@ pub(super) struct Unreached {
 impl Endpoint {
     /// Tries each address once, beginning with number `first`, which it sets to the one that
     /// worked. A listener gets `patience` to answer, while the caller wants to `go_on`.
+    ///
+    /// The outer error is this rank's own, which another address or attempt would not cure.
     pub fn dial(
         &self,
         hello: Hello,
         patience: Duration,
         first: &mut usize,
         go_on: &dyn Fn() -> bool,
-    ) -> Result<Connection, Unreached> {
+    ) -> Result<Result<Connection, Unreached>> {
         let (mut taken, mut wrong_key, mut attempts) = (None, false, Vec::new());
         let all = self.addresses.iter().enumerate();
         for (number, address) in
@@ -171,9 +173,10 @@ impl Endpoint {
                     if self.addresses.len() > 1 {
                         *first = number;
                     }
-                    return Ok(connection);
+                    return Ok(Ok(connection));
                 }
                 Err(error) => {
+                    open_files::check_cause("connect to a peer", &error)?;
                     if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::TimedOut)
                     {
                         taken.get_or_insert_with(|| address.in_use());
@@ -186,6 +189,6 @@ impl Endpoint {
         if attempts.is_empty() {
             attempts.push("it has no address that this host lacks".into());
         }
-        Err(Unreached { taken, wrong_key, attempts: attempts.join("; ") })
+        Ok(Err(Unreached { taken, wrong_key, attempts: attempts.join("; ") }))
     }
 }

@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// How much longer than rank 0 the others wait, so that they hear its account of who is missing;
 /// and how long rank 0 stays after a bad hello, so that late ranks hear of it too.
-const GRACE: Duration = Duration::from_secs(2);
+pub(super) const GRACE: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(10);
 
 /// Where the user chooses the token: the error for a rank that has another.
@@ -59,13 +59,21 @@ impl Hub {
         let mut ranks = Vec::new();
         let mut refusal = None;
         while ranks.len() + 1 < self.num_ranks {
-            let Some((hello, connection)) = listener.accept(deadline)? else {
+            let arrival = match listener.accept(deadline) {
+                Ok(arrival) => arrival,
+                Err(error) => {
+                    let (error, come) = (error.on(0), std::mem::take(&mut self.links));
+                    listener.dismiss(&error, come, self.num_ranks - 1, Deadline::after(GRACE));
+                    return Err(error);
+                }
+            };
+            let Some((hello, connection)) = arrival else {
                 let missing =
                     Vec::from_iter((1..self.num_ranks).filter(|rank| !ranks.contains(rank)));
                 let turned_away = missing.iter().find(|&&rank| listener.turned_away.contains(rank));
                 let wrong_token = mismatch.zip(turned_away).map(|(error, &rank)| error(rank));
                 let absent = ErrorKind::NeverStarted { missing, waited: self.timeout };
-                return Err(refusal.or(wrong_token).unwrap_or(absent.into()));
+                return Err(refusal.or(wrong_token).or(listener.shortage).unwrap_or(absent.into()));
             };
             let problem = if hello.num_ranks != self.num_ranks {
                 Some(Error::from(ErrorKind::ConfigMismatch {
@@ -95,7 +103,7 @@ impl Hub {
         let deadline = Deadline::after(self.timeout);
         let hello = Hello { rank: self.rank, num_ranks: self.num_ranks };
         loop {
-            match endpoint.dial(hello, self.patience().limit, &mut 0, &|| true) {
+            match endpoint.dial(hello, self.patience().limit, &mut 0, &|| true)? {
                 Ok(connection) => {
                     let welcome = connection.recv(wire::MAX_PAYLOAD, self.patience());
                     return welcome

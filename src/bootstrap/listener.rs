@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, sockopt};
@@ -109,13 +110,21 @@ pub(super) struct Listener {
     strangers: VecDeque<Stranger>,
     /// The ranks that diallers with another key have claimed to be.
     pub turned_away: RankSet,
+    /// Set once a stranger, which may have been a rank, has been closed for want of a descriptor.
+    pub shortage: Option<Error>,
 }
 
 impl Listener {
     /// At addresses that the others know beforehand.
     pub fn at(addresses: &[Address], key: Token) -> Result<Self> {
         let sockets = addresses.iter().map(Socket::bind).collect::<Result<_>>()?;
-        Ok(Self { key, sockets, strangers: VecDeque::new(), turned_away: RankSet::default() })
+        Ok(Self {
+            key,
+            sockets,
+            strangers: VecDeque::new(),
+            turned_away: RankSet::default(),
+            shortage: None,
+        })
     }
 
     /// At fresh addresses, which the contact gives.
@@ -155,6 +164,19 @@ impl Listener {
         }
     }
 
+    /// Tells the ranks that have `come` why this one gives up, and then, until the deadline, the
+    /// rest of the `expected` number. It closes each connection, to have a descriptor for the next.
+    pub fn dismiss(
+        mut self,
+        error: &Error,
+        come: Vec<Connection>,
+        expected: usize,
+        deadline: Deadline,
+    ) {
+        let late = std::iter::from_fn(|| Some(self.accept(deadline).ok()??.1));
+        come.into_iter().chain(late).take(expected).for_each(|rank| rank.send_failure(error));
+    }
+
     /// Logs each rank once, so that a stranger cannot fill the log.
     fn note_refusal(&mut self, error: &io::Error) {
         if let Some(&WrongKey { rank }) = WrongKey::within(error)
@@ -169,7 +191,9 @@ impl Listener {
     }
 
     fn challenge_newcomers(&mut self) -> Result<()> {
-        for socket in &self.sockets {
+        // Without a descriptor to spare, `accept` fails even if nobody is waiting.
+        let waiting = wire::wait_readable(self.sockets.iter().map(AsFd::as_fd), Duration::ZERO);
+        for (socket, _) in self.sockets.iter().zip(waiting).filter(|(_, waiting)| *waiting) {
             match socket.accept() {
                 Ok(connection) => {
                     self.strangers.extend(connection.into_iter().flat_map(Stranger::challenge))
@@ -180,9 +204,9 @@ impl Listener {
                         Some(Errno::MFILE | Errno::NFILE)
                     ) =>
                 {
-                    self.strangers
-                        .pop_front()
-                        .ok_or_else(|| Error::system("accept a connection", error))?;
+                    let shortage =
+                        self.shortage.insert(Error::system("accept a connection", error));
+                    self.strangers.pop_front().ok_or_else(|| shortage.clone())?;
                 }
                 // The others are about the one connection, if there was any.
                 Err(_) => {}

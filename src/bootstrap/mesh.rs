@@ -49,7 +49,7 @@ pub(crate) fn connect(
             ANSWER_LIMIT,
             &mut first,
             &|| ranks.is_sound(),
-        );
+        )?;
         dialled
             .map(|link| (peer, link))
             .map_err(|unreached| directory.no_route(peer, unreached.attempts))
@@ -63,11 +63,16 @@ pub(crate) fn connect(
             .doing("start a thread");
         let dialled: Result<Vec<_>> =
             accepting.as_ref().map_err(Error::clone).and_then(|_| lower.iter().map(dial).collect());
-        let all_dialled = ranks.agree(dialled.as_ref().map(|_| ()).map_err(Error::clone));
+        let all_dialled = ranks.agree(Ok(dialled.is_ok()));
         over.store(true, Relaxed);
-        all_dialled?;
-        let accepted = accepting?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        ranks.agree(accepted.as_ref().map(|_| ()).map_err(Error::clone))?;
+        let all_dialled = all_dialled?.values().all(|&worked| worked);
+        let accepted = accepting.and_then(|accepting| {
+            accepting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        // A failure to dial leaves a listener waiting. Only a shortage there can be its cause.
+        let cause =
+            accepted.as_ref().err().filter(|error| all_dialled || error.is_about_open_files());
+        ranks.agree(cause.or(dialled.as_ref().err()).cloned().map_or(Ok(()), Err))?;
         Ok::<_, Error>(dialled?.into_iter().chain(accepted?))
     })?;
     Ok(pairs.collect())
@@ -81,7 +86,7 @@ fn accept(
     let mut links = Vec::new();
     while let Some(peer) = missing.first() {
         if over.load(Relaxed) {
-            return Err(ErrorKind::PeerLost { peer }.into());
+            return Err(listener.shortage.unwrap_or(ErrorKind::PeerLost { peer }.into()));
         }
         if let Some((hello, link)) = listener.accept(Deadline::after(TICK))?
             && missing.contains(hello.rank)

@@ -15,7 +15,7 @@ use super::service::Service;
 use super::site::Site;
 use super::token::{Token, random};
 use super::wire;
-use crate::{DEFAULT_TIMEOUT, Error, ErrorKind, Result};
+use crate::{DEFAULT_TIMEOUT, Error, ErrorKind, Result, open_files};
 
 /// Names a group that is yet to form, or a [newcomer](crate::ElasticBuffer::newcomer). One rank
 /// makes it, and the engine passes it to the others. Treat it as a secret: whoever has it can join.
@@ -77,8 +77,10 @@ impl fmt::Debug for UniqueId {
 
 fn resolve(address: impl ToSocketAddrs) -> Result<SocketAddr> {
     let invalid = |why| Error::invalid(format!("the master address {why}"));
-    let mut found =
-        address.to_socket_addrs().map_err(|error| invalid(format!("is bad: {error}")))?;
+    let mut found = address.to_socket_addrs().or_else(|error| {
+        open_files::check("look up the master address")?;
+        Err(invalid(format!("is bad: {error}")))
+    })?;
     found
         .find(|address| address.port() != 0)
         .ok_or_else(|| invalid("needs a port other than 0".into()))

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Agree, random};
 use crate::error::Doing;
-use crate::{Error, Result, settings};
+use crate::{Error, Result, open_files, settings};
 
 const INTERFACES: &str = "EBUF_INTERFACES";
 
@@ -68,7 +68,10 @@ pub(crate) struct Site {
 impl Site {
     pub fn here() -> Result<Self> {
         // A sandbox may refuse the list, and a job on one host has no need of it.
-        let mut interfaces = interfaces().unwrap_or_default();
+        let mut interfaces = match interfaces() {
+            Err(error) if error.is_about_open_files() => return Err(error),
+            listed => listed.unwrap_or_default(),
+        };
         if let Some(chosen) = settings::list(INTERFACES) {
             interfaces.retain(|(name, _)| chosen.contains(name));
             if interfaces.is_empty() && chosen != ["lo"] {
@@ -103,15 +106,16 @@ impl Site {
         });
         let names =
             ranks.agree(beacon.as_ref().map(|(name, _)| name.clone()).map_err(Error::clone))?;
-        let is_near = |name: &String| {
-            SocketAddr::from_abstract_name(name)
-                .and_then(|address| UnixStream::connect_addr(&address))
-                .is_ok()
+        let reach = |(rank, name): (usize, &String)| {
+            let address = SocketAddr::from_abstract_name(name);
+            match address.and_then(|address| UnixStream::connect_addr(&address)) {
+                Ok(_) => Some(Ok(rank)),
+                Err(error) => open_files::check_cause("open a socket", &error).err().map(Err),
+            }
         };
-        let stack = names
-            .iter()
-            .find_map(|(rank, name)| is_near(name).then_some(rank))
-            .ok_or_else(|| Error::system("reach this rank's own socket", "too many open files?"));
+        let stack = names.iter().find_map(reach).unwrap_or_else(|| {
+            Err(Error::system("reach this rank's own socket", "the connection was refused"))
+        });
         let ours = stack.and_then(|stack| Ok(Self { stack: Some(stack), ..Self::here()? }));
         Ok(ranks.agree(ours)?.or(Self::default()))
     }

@@ -7,8 +7,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
-
 use super::control::{State, Term};
 use super::council::Trouble;
 use super::line::{End, Line};
@@ -18,7 +16,7 @@ use crate::error::Doing;
 use crate::ranks::RankSet;
 use crate::standing::root_of;
 use crate::sync::lock;
-use crate::{Error, ErrorKind, Result, Wait};
+use crate::{Error, ErrorKind, Result, Wait, open_files};
 
 /// The longest that a kernel's fault waits to be passed on.
 const PERIOD: Duration = Duration::from_millis(10);
@@ -114,13 +112,8 @@ impl Control {
                     state.lines[peer] = None;
                 }
                 Err(End::Broken(error)) => {
-                    let ours = match Errno::from_io_error(&error) {
-                        Some(Errno::MFILE | Errno::TOOMANYREFS) => Some(Error::system(
-                            "pass memory between ranks",
-                            "too many open files: raise `ulimit -n`",
-                        )),
-                        _ => None, // the peer is unreachable, which `review` finds
-                    };
+                    // With any other cause the peer is unreachable, which `review` finds.
+                    let ours = open_files::check_cause("pass memory between ranks", &error).err();
                     self.sever(state, peer, ours);
                 }
             }

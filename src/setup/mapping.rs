@@ -41,10 +41,20 @@ pub(super) fn find_mapped(
         let [status, control] = files.try_into().map_err(|_| missing_descriptor(peer))?;
         let status = SharedMemory::map(status, memory.layouts[peer].status_bytes())?;
         memory.ranks[peer].status = Some(StatusPage(Arc::new(status)));
-        Ok(to_try.contains(peer)
-            && memory.reserve(peer, Region::Control, Some(names[peer])).and_then(|_| memory.pages(peer, Region::Control)?.import(whole.clone(), control))
-                .inspect_err(|error| tracing::warn!(%error, "rank {peer} cannot be mapped, and will be proxied"))
-                .is_ok())
+        if !to_try.contains(peer) {
+            return Ok(false);
+        }
+        let reserved = memory.reserve(peer, Region::Control, Some(names[peer]));
+        match reserved
+            .and_then(|_| memory.pages(peer, Region::Control)?.import(whole.clone(), control))
+        {
+            Ok(()) => Ok(true),
+            Err(error) if error.is_about_open_files() => Err(error),
+            Err(error) => {
+                tracing::warn!(%error, "rank {peer} cannot be mapped, and will be proxied");
+                Ok(false)
+            }
+        }
     };
     membership.pass_descriptors(
         CALL,

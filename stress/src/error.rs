@@ -36,6 +36,7 @@ impl Error {
                 | ErrorKind::TokenMismatch { .. }
                 | ErrorKind::NeedsMappedPeers { .. }
                 | ErrorKind::OutOfMemory { .. }
+                | ErrorKind::TooManyOpenFiles { .. }
                 | ErrorKind::Unsupported { .. } => 2,
                 _ => 1,
             },

@@ -5,6 +5,7 @@ mod chaos;
 mod lab;
 mod launchers;
 mod network;
+mod open_files;
 mod signals;
 mod stress;
 mod tokens;

@@ -106,7 +106,7 @@ pub(crate) fn knock(
     loop {
         for (rank, id) in std::mem::take(&mut missing) {
             let endpoint = endpoint(id.token(), id.address());
-            match endpoint.dial(hello, deadline.limit, &mut 0, &|| go_on().is_ok()) {
+            match endpoint.dial(hello, deadline.limit, &mut 0, &|| go_on().is_ok())? {
                 Ok(connection) => {
                     let envelope = envelope((rank, &id), newcomers, (directory, callers), &letter)?;
                     connection

@@ -11,6 +11,7 @@ use super::{Admission, Envelope, Opening, RETRY, blame, endpoint};
 use crate::bootstrap::UniqueId;
 use crate::bootstrap::endpoint::{Endpoint, Unreached};
 use crate::bootstrap::handshake::Hello;
+use crate::bootstrap::hub::GRACE;
 use crate::bootstrap::listener::Listener;
 use crate::bootstrap::token::Token;
 use crate::bootstrap::wire::{self, Connection, Kind};
@@ -51,12 +52,15 @@ impl<T: DeserializeOwned> Arrivals<T> {
 
     /// Once all of the job's ranks are here, tries to reach the newcomers that this one must dial.
     /// Gives the admission and the job's token if no connection is missing.
-    fn complete(&mut self, deadline: Deadline) -> Option<(Admission, Token)> {
+    fn complete(&mut self, deadline: Deadline) -> Result<Option<(Admission, Token)>> {
         self.job.retain(|_, (_, connection)| is_open(connection));
         self.newcomers.retain(|_, connection| is_open(connection));
-        let (Envelope { admission, token, to_dial, .. }, caller) = self.job.values().next()?;
+        let Some((Envelope { admission, token, to_dial, .. }, caller)) = self.job.values().next()
+        else {
+            return Ok(None);
+        };
         if !self.job.keys().copied().eq(admission.callers.iter()) {
-            return None;
+            return Ok(None);
         }
         let hello = Hello { rank: admission.rank, num_ranks: admission.newcomers.len() };
         let opening = wire::encode(&Opening::<()>::FromNewcomer(admission.name.clone()));
@@ -66,7 +70,7 @@ impl<T: DeserializeOwned> Arrivals<T> {
                 continue;
             };
             let endpoint = endpoint(key.unmask(&self.key), *address);
-            match endpoint.dial(hello, deadline.limit, &mut 0, &|| is_open(caller)) {
+            match endpoint.dial(hello, deadline.limit, &mut 0, &|| is_open(caller))? {
                 Ok(connection) if connection.send(Kind::Data, &opening, &[], deadline).is_ok() => {
                     entry.insert(connection);
                 }
@@ -77,17 +81,44 @@ impl<T: DeserializeOwned> Arrivals<T> {
             }
         }
         let mut others = admission.newcomers.iter().filter(|&other| other != admission.rank);
-        others
+        Ok(others
             .all(|other| self.newcomers.contains_key(&(admission.name.clone(), other)))
-            .then(|| (admission.clone(), token.unmask(&self.key)))
+            .then(|| (admission.clone(), token.unmask(&self.key))))
     }
 
-    fn give_up(&self, waited: Duration) -> Error {
+    fn not_admitted(&self, waited: Duration) -> Error {
         let detail = self.unreached.iter().map(|why| format!(", and of the other newcomers {why}"));
         let cause =
             format!("none admitted this rank within {waited:?}{}", String::from_iter(detail));
-        let error = Error::system("join a job", cause);
-        self.job.values().for_each(|(_, connection)| connection.send_failure(&error));
+        Error::system("join a job", cause)
+    }
+
+    /// Accepts and dials until no connection is missing.
+    fn gather(
+        &mut self,
+        listener: &mut Listener,
+        deadline: Deadline,
+    ) -> Result<(Admission, Token)> {
+        loop {
+            let wait = if self.job.is_empty() { deadline } else { Deadline::after(RETRY) };
+            if let Some((Hello { rank, .. }, connection)) = listener.accept(wait)? {
+                self.add(rank, connection, deadline)?;
+            }
+            if let Some(complete) = self.complete(deadline)? {
+                return Ok(complete);
+            }
+            if deadline.remaining().is_none() {
+                return Err(listener.shortage.take().unwrap_or(self.not_admitted(deadline.limit)));
+            }
+        }
+    }
+
+    /// Tells the job's ranks, if any has come.
+    fn give_up(self, listener: Listener, error: Error) -> Error {
+        let Some((Envelope { admission, .. }, _)) = self.job.values().next() else { return error };
+        let (error, expected) = (error.on(admission.rank), admission.callers.len());
+        let come = self.job.into_values().map(|(_, connection)| connection).collect();
+        listener.dismiss(&error, come, expected, Deadline::after(GRACE));
         error
     }
 }
@@ -111,15 +142,9 @@ impl<T: DeserializeOwned> Visit<T> {
         let mut listener = Listener::at(&addresses, key.clone())?;
         let mut arrivals =
             Arrivals { key, job: BTreeMap::new(), newcomers: BTreeMap::new(), unreached: None };
-        let (admission, token) = loop {
-            let wait = if arrivals.job.is_empty() { deadline } else { Deadline::after(RETRY) };
-            if let Some((Hello { rank, .. }, connection)) = listener.accept(wait)? {
-                arrivals.add(rank, connection, deadline)?;
-            }
-            if let Some(complete) = arrivals.complete(deadline) {
-                break complete;
-            }
-            deadline.remaining().ok_or_else(|| arrivals.give_up(deadline.limit))?;
+        let (admission, token) = match arrivals.gather(&mut listener, deadline) {
+            Ok(complete) => complete,
+            Err(error) => return Err(arrivals.give_up(listener, error)),
         };
         let split = |(rank, (envelope, connection)): (_, (Envelope<T>, _))| {
             ((rank, envelope.letter), (rank, connection))

@@ -58,6 +58,7 @@ fn check(call: &str, status: c_int) -> Result<()> {
 }
 
 fn converse(note: Option<String>) -> Result<String> {
+    crate::open_files::check("start PMIx")?;
     // SAFETY: the launcher that set PMIx's variables expects its library to be loaded.
     let library = unsafe { Library::new(LIBRARY) }.map_err(|_| {
         Error::unsupported(format!(

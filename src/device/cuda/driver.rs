@@ -4,10 +4,11 @@ use std::ffi::c_int;
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
-use crate::{Error, Result};
+use crate::{Error, Result, open_files};
 
 /// Checks for a driver that can load our kernels. cudarc would panic without one.
 pub(super) fn probe() -> Result<()> {
+    open_files::check("load the NVIDIA driver")?;
     // SAFETY: the driver's initialisers are harmless, and cudarc is about to run them anyway.
     let library = unsafe { libloading::Library::new("libcuda.so.1") }.map_err(|_| {
         Error::unsupported("there is no NVIDIA driver: libcuda.so.1 cannot be loaded")
@@ -48,7 +49,9 @@ impl<T> Checked<T> for Result<T, DriverError> {
     fn checked(self, doing: &str) -> Result<T> {
         self.map_err(|error| {
             let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
-            Error::system(doing, format!("{text} ({:?})", error.0))
+            // The driver has no code for a shortage of descriptors.
+            let shortage = open_files::check(&format!("{doing} ({:?})", error.0)).err();
+            shortage.unwrap_or_else(|| Error::system(doing, format!("{text} ({:?})", error.0)))
         })
     }
 }

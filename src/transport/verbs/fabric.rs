@@ -1,7 +1,8 @@
 //! Connecting a rank's rails, together with all other ranks.
 //!
 //! What goes wrong here often shows on one side only, so the ranks compare each step's outcome. No
-//! such failure is an error: it leaves a pair without a link, and with a reason.
+//! such failure is an error: it leaves a pair without a link, and with a reason. Only a shortage
+//! of descriptors is one, since TCP would need more of them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,13 +15,13 @@ use super::outlet::{Rail, Target, VerbsOutlet};
 use super::ports::{self, ANOTHER_ROOT, Overrides, Port};
 use super::rails::{self, Ends, Sources};
 use super::{RECEIVES, SLOT_BYTES, SLOTS};
-use crate::Result;
 use crate::bootstrap::Agree;
 use crate::device::SharedMemory;
 use crate::memory::Parts;
 use crate::ranks::RankSet;
 use crate::sync::Deadline;
 use crate::transport::Links;
+use crate::{Result, open_files};
 
 const PROOF_LIMIT: Duration = Duration::from_secs(5);
 /// A link's slots: for what it sends, and then for what it receives.
@@ -67,7 +68,7 @@ impl Fabric {
         peers: RankSet,
         gpu: Option<&str>,
     ) -> Result<Self> {
-        let overrides = Overrides::from_env();
+        let overrides = open_files::check("list the RDMA ports").and(Overrides::from_env());
         let surveys = ranks
             .agree(overrides.clone().map(|overrides| ports::survey(&overrides, gpu)))?
             .or(Ok(Vec::new()));
@@ -95,8 +96,10 @@ impl Fabric {
                 row.iter().map(|trial| trial.as_ref().map(|ours| ours.half).map_err(String::clone)),
             )
         };
+        let mut reasons = tried.iter().flatten().filter_map(|trial| trial.as_ref().err());
+        let opened = reasons.try_for_each(|reason| open_files::check_cause("open a NIC", reason));
         let halves: Vec<Vec<_>> =
-            ranks.agree(Ok(tried.iter().map(halves).collect()))?.or(Vec::new());
+            ranks.agree(opened.map(|()| tried.iter().map(halves).collect()))?.or(Vec::new());
         let overrides = overrides?;
         let theirs = |peer: usize, place: usize| halves[peer][rank][place].clone();
         each(&mut tried, |ours, peer, place| ours.connect(theirs(peer, place)?, &overrides));
