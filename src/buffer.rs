@@ -247,7 +247,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// between its halves. On a suspended buffer it does nothing.
     ///
     /// Meanwhile operations and [`status`](Self::status) give [`Suspended`](ErrorKind::Suspended).
-    /// A graph that is replayed does nothing, and makes `resume` fail.
+    /// A graph that is replayed poisons its outputs, and makes `resume` fail.
     pub fn suspend<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
         let engine = self.engine()?;
         self.here(engine.suspend(call.into().options.stream)).inspect(|()| engine.couriers.reap())
