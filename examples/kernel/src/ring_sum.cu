@@ -1,5 +1,6 @@
 // A ring all-reduce in one kernel of one warp. On the host it is a plain function.
 #include <elastic_buffer/device.h>
+#include <math.h>
 
 static_assert(EBUF_DEVICE_API_VERSION >= 1);
 
@@ -20,8 +21,11 @@ extern "C" KERNEL void ring_sum(const eb::Context* context, float* values, uint6
   const uint32_t next = (rank + 1) % num_ranks, previous = (rank + num_ranks - 1) % num_ranks;
   const float* outgoing = values;
   for (uint32_t hop = 1; hop < num_ranks; ++hop, inbox += len) {
-    if (!eb::put_signal(context, next, inbox, outgoing, len, hops, hop)) return;
-    if (!eb::wait_until(context, previous, hops, hop)) return;
+    if (!eb::put_signal(context, next, inbox, outgoing, len, hops, hop) ||
+        !eb::wait_until(context, previous, hops, hop)) {
+      EACH(i, len) values[i] = NAN;  // a partial sum must not pass for the result
+      return;
+    }
     EACH(i, len) values[i] += inbox[i];
     outgoing = inbox;
   }
