@@ -45,5 +45,6 @@ pub fn run(args: &Args) -> Result<u8> {
         json: args.json.clone(),
         traces: args.dump_profile_traces.clone(),
     };
+    crate::remove_old_report(args.json.as_deref());
     args.ranks.run(bench.profile.num_ranks, args.place.timeout, |group| bench.run(group))
 }

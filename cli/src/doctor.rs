@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUdevice_attribute;
 use elastic_buffer::{
     Backend, Cuda, ElasticBuffer, ErrorKind, Host, Pipeline, Rendezvous, Route, Transport, UniqueId,
 };
-use elastic_buffer_stress::{Device, Error, Machine, Result, Survey, write_json};
+use elastic_buffer_stress::{Device, Error, Machine, Result, Survey, say, write_json};
 use rustix::process::Resource;
 use serde_json::{Value, json};
 
@@ -48,7 +48,7 @@ struct Findings {
 
 impl Findings {
     fn note(&mut self, topic: &str, text: impl std::fmt::Display) {
-        println!("{topic:<14} {text}");
+        say!("{topic:<14} {text}");
         self.notes.push(json!({"topic": topic, "text": text.to_string()}));
     }
 
@@ -64,6 +64,7 @@ impl Findings {
 }
 
 pub fn run(args: &Args) -> Result<u8> {
+    crate::remove_old_report(args.json.as_deref());
     if args.ranks.is_job() {
         let survey = Survey {
             place: args.place.place(),

@@ -6,7 +6,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use elastic_buffer_stress::{Error, Result};
+use elastic_buffer_stress::{Error, Result, esay};
 use rustix::process::{Pid, Signal};
 
 /// After a rank fails, the others get this long to notice and report. Then comes SIGTERM, and as
@@ -71,7 +71,7 @@ pub fn run(
                 return is_needed && start(*rank, true).map(|successor| *child = successor).is_ok();
             }
             if let Some(signal) = ended.signal().filter(|_| !ending) {
-                eprintln!("rank {rank} was killed by signal {signal}");
+                esay!("rank {rank} was killed by signal {signal}");
             }
             any_succeeded |= ended.success();
             if status.success() && !ended.success() {

@@ -1,5 +1,8 @@
 //! `ebuf`, the command line of elastic-buffer.
 
+// These panic when their stream has been closed. `say!` and `esay!` do not.
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
 mod bench;
 mod doctor;
 mod launch;
@@ -10,12 +13,13 @@ mod trace;
 mod workload;
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use clap::{Parser, Subcommand};
-use elastic_buffer_stress::{Error, Result};
+use elastic_buffer_stress::{Error, Result, esay, print};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::launch::OnFailure;
@@ -68,9 +72,17 @@ fn catch_signals() -> Result<Arc<AtomicUsize>> {
     Ok(caught)
 }
 
+/// An earlier run's report must not pass for that of a run that fails before it writes its own.
+/// Call it before joining the other ranks, after which one of them writes.
+fn remove_old_report(path: Option<&Path>) {
+    if let Some(path) = path.filter(|path| path.symlink_metadata().is_ok_and(|old| old.is_file())) {
+        let _ = std::fs::remove_file(path);
+    }
+}
+
 /// Shows an error, and gives its exit code.
 fn complain(error: Error) -> u8 {
-    eprintln!("error: {error}");
+    esay!("error: {error}");
     error.exit_code()
 }
 
@@ -80,6 +92,8 @@ fn main() -> ExitCode {
     tracing_subscriber::fmt()
         .with_max_level(level.unwrap_or(tracing::Level::WARN))
         .with_writer(std::io::stderr)
+        // It would report a failed write with `eprintln!`.
+        .log_internal_errors(false)
         .with_target(false)
         .without_time()
         .init();
@@ -93,5 +107,7 @@ fn main() -> ExitCode {
         }
         Command::Doctor(args) => doctor::run(&args),
     };
-    outcome.unwrap_or_else(complain).into()
+    let code = outcome.unwrap_or_else(complain);
+    let printing = print::check_stdout().map_or_else(complain, |()| 0);
+    if code == 0 { printing } else { code }.into()
 }

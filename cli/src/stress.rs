@@ -94,6 +94,7 @@ pub fn run(args: &Args) -> Result<u8> {
         let stress = stress(doors.len())?;
         return Ok(exit_code(stress.succeed(rank)?, &stress));
     }
+    crate::remove_old_report(args.json.as_deref());
     // Only the process that starts the ranks can start them again.
     let replaced = args.ranks.num_to_start(num_ranks).filter(|_| is_chaos && args.inject.is_none());
     let on_failure = if is_chaos {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use elastic_buffer_stress::{Result, Traces, say};
+use elastic_buffer_stress::{Result, Traces, esay, say};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -27,9 +27,9 @@ pub enum Command {
 pub fn run(command: &Command) -> Result<u8> {
     let (Command::Merge { folder, .. } | Command::Summary { folder }) = command;
     let traces = Traces::read(folder)?;
-    traces.rejected.iter().for_each(|reason| eprintln!("error: {reason}"));
+    traces.rejected.iter().for_each(|reason| esay!("error: {reason}"));
     if let missing @ [_, ..] = &traces.missing()[..] {
-        eprintln!("warning: there is no trace of ranks {missing:?}");
+        esay!("warning: there is no trace of ranks {missing:?}");
     }
     match command {
         Command::Merge { output, .. } => say!("{}", traces.merge(output)?),

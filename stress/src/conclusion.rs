@@ -3,7 +3,7 @@
 use crate::Stress;
 use crate::chaos::Ending;
 use crate::pings::PairTimes;
-use crate::report::{Recovery, State, write_json};
+use crate::report::{Recovery, Report, State, write_json};
 
 /// How a run ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,39 +23,40 @@ impl Stress {
         if report.state == State::Running {
             report.state = State::Passed;
         }
-        let outcome = match report.state {
+        report.repeat.take_if(|_| report.ok);
+        // The file comes first, since printing can block.
+        if speaks
+            && let Err(error) = self.json.iter().try_for_each(|path| write_json(path, &report))
+        {
+            report.errors.push(error.to_string());
+            if report.ok {
+                (report.state, report.exit_code) = (State::Failed, error.exit_code());
+            }
+        }
+        if speaks {
+            print(&report);
+        }
+        match report.state {
             State::Failed => Outcome::Failed(report.exit_code),
             State::Interrupted => Outcome::Interrupted,
             _ => Outcome::Passed,
-        };
-        if !speaks {
-            return outcome;
         }
-        let transports = Vec::from_iter(report.transports.iter().cloned()).join(" and ");
-        print_pairs(&report.pairs);
-        print_recoveries(&report.recoveries);
-        match outcome {
-            Outcome::Failed(_) => {
-                report.errors.iter().for_each(|error| eprintln!("FAILED: {error}"));
-                report.repeat.iter().for_each(|command| eprintln!("To repeat: {command}"));
-            }
-            Outcome::Interrupted => say!("INTERRUPTED with no error after {}", report.totals()),
-            Outcome::Passed => {
-                say!(
-                    "PASSED: {} ranks, {}, {transports}: {}",
-                    report.world_size,
-                    report.backend,
-                    report.totals()
-                )
-            }
+    }
+}
+
+fn print(report: &Report) {
+    print_pairs(&report.pairs);
+    print_recoveries(&report.recoveries);
+    match report.state {
+        State::Failed => {
+            report.errors.iter().for_each(|error| esay!("FAILED: {error}"));
+            report.repeat.iter().for_each(|command| esay!("To repeat: {command}"));
         }
-        report.repeat.take_if(|_| report.ok);
-        match self.json.iter().try_for_each(|path| write_json(path, &report)) {
-            Err(error) if outcome == Outcome::Passed => {
-                eprintln!("FAILED: {error}");
-                Outcome::Failed(error.exit_code())
-            }
-            _ => outcome,
+        State::Interrupted => say!("INTERRUPTED with no error after {}", report.totals()),
+        _ => {
+            let Report { world_size, backend, transports, .. } = report;
+            let transports = Vec::from_iter(transports.iter().cloned()).join(" and ");
+            say!("PASSED: {world_size} ranks, {backend}, {transports}: {}", report.totals())
         }
     }
 }

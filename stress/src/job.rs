@@ -77,13 +77,13 @@ impl Place {
                 .map_err(|error| Error::Usage(format!("--backend cuda: {error}")));
         }
         match (&cuda, speaks) {
-            (Ok(_), true) => eprintln!("back end: cuda, because a GPU is usable"),
+            (Ok(_), true) => esay!("back end: cuda, because a GPU is usable"),
             (Err(error), true) if Device::gpu_is_present() => {
-                eprintln!(
+                esay!(
                     "WARNING: THIS MACHINE'S GPU IS NOT BEING USED. Back end: host, because {error}"
                 );
             }
-            (Err(error), true) => eprintln!("back end: host, because {error}"),
+            (Err(error), true) => esay!("back end: host, because {error}"),
             _ => {}
         }
         Ok(cuda.map_or_else(|_| host(), Device::Cuda))

@@ -1,8 +1,11 @@
 //! What `ebuf` runs: seeded stress suites that check every byte, benchmarks, and the tools for
 //! traces. It uses only the public interface of `elastic-buffer`.
 
+// These panic when their stream has been closed. `say!` and `esay!` do not.
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
 #[macro_use]
-mod text;
+pub mod print;
 
 mod bench;
 mod chaos;
@@ -26,6 +29,7 @@ mod session;
 mod shares;
 mod suites;
 mod survey;
+mod text;
 mod topology;
 mod traces;
 

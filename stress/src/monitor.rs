@@ -45,7 +45,7 @@ pub(crate) fn monitor(
             bar.set_message(report.totals());
         } else if speaks && last_line.elapsed() >= LINE_PERIOD {
             last_line = Instant::now();
-            eprintln!("{:.0}%: {}", 100.0 * part.min(1.0), report.totals());
+            esay!("{:.0}%: {}", 100.0 * part.min(1.0), report.totals());
         }
     }
     bar.inspect(|bar| bar.finish_and_clear());

@@ -1,13 +1,4 @@
-//! Text as people save it, and as they read it.
-
-/// `println!` that does not panic when the reader has gone, as after `| head`.
-#[macro_export]
-macro_rules! say {
-    ($($words:tt)*) => {{
-        use std::io::Write;
-        let _ = writeln!(std::io::stdout(), $($words)*);
-    }};
-}
+//! Text as people save it.
 
 /// UTF-8 with or without a byte-order mark, or UTF-16 with one, as PowerShell saves it.
 pub(crate) fn decode(mut bytes: Vec<u8>) -> Option<String> {

@@ -6,6 +6,7 @@ mod lab;
 mod launchers;
 mod network;
 mod open_files;
+mod output;
 mod signals;
 mod stress;
 mod tokens;

@@ -176,7 +176,7 @@ impl Bench {
         (table.ok, table.errors) = (false, verdict.errors);
         let _ = save(&table);
         if verdict.speaks {
-            table.errors.iter().for_each(|error| eprintln!("FAILED: {error}"));
+            table.errors.iter().for_each(|error| esay!("FAILED: {error}"));
         }
         verdict.exit_code.max(1)
     }

@@ -60,7 +60,7 @@ impl<R: Rig> Lab<'_, R> {
 
     fn skip(&self, why: &str) {
         if self.rank() == 0 {
-            eprintln!("SKIPPED: {why}");
+            esay!("SKIPPED: {why}");
         }
     }
 

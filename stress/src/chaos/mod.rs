@@ -73,7 +73,7 @@ impl<R: Rig> Chaos<'_, R> {
         report.ranks = Topology::of(group, &buffer, &self.stress.place)?;
         (report.transports, report.rounds) = (report.ranks.transports(), 0);
         if self.rank == 0 && self.stress.doors.is_empty() && self.stress.inject.is_none() {
-            eprintln!(
+            esay!(
                 "no rank will be killed, since only `ebuf stress chaos -n N` can start a new one"
             );
         }

@@ -235,7 +235,7 @@ impl Findings {
                 "{from:4} {to:4} {route:7} {alone_gb_per_s:10.3} {together_gb_per_s:9.3} {round_trip_us:14.1}  {link}{through}"
             );
         }
-        self.warnings.iter().for_each(|warning| eprintln!("WARNING: {warning}"));
-        self.problems.iter().for_each(|problem| eprintln!("PROBLEM: {problem}"));
+        self.warnings.iter().for_each(|warning| esay!("WARNING: {warning}"));
+        self.problems.iter().for_each(|problem| esay!("PROBLEM: {problem}"));
     }
 }
