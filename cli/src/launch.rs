@@ -1,21 +1,30 @@
-//! `ebuf run`: starts local ranks, and sees to it that none outlives the job.
+//! Starts local ranks, and sees to it that nothing of theirs outlives the job.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use elastic_buffer_stress::{Error, Result, esay};
 use rustix::process::{Pid, Signal};
+use signal_hook::consts::{SIGHUP, SIGQUIT};
+
+use crate::descendants::{self, Descendants};
 
 /// After a rank fails, the others get this long to notice and report. Then comes SIGTERM, and as
-/// long again later SIGKILL.
+/// long again later SIGKILL. What the ranks leave running gets the same.
 const GRACE: Duration = Duration::from_secs(5);
-const TICK: Duration = Duration::from_millis(5);
+pub const TICK: Duration = Duration::from_millis(5);
+/// How often all processes are listed, once the ranks have ended.
+const LISTING_PERIOD: Duration = Duration::from_millis(50);
 
 /// Set for a process that takes the place of one that was killed.
 pub const SUCCESSOR: &str = "EBUF_SUCCESSOR";
+pub const WORLD_SIZE: &str = "EBUF_WORLD_SIZE";
 
 /// What the death of a rank means for the others.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -28,94 +37,123 @@ pub enum OnFailure {
     ForgiveKills { replace: bool },
 }
 
-/// The status of the first rank to fail, or success. The ranks also get these `variables`.
-pub fn run(
-    num_ranks: usize,
-    command: &[OsString],
-    on_failure: OnFailure,
-    variables: &[(&str, String)],
-) -> Result<ExitStatus> {
-    let caught = crate::catch_signals()?;
-    let mut job = [0; 16];
-    rustix::rand::getrandom(&mut job, rustix::rand::GetRandomFlags::empty())
-        .map_err(|error| Error::Failed(format!("cannot name the job: {error}")))?;
-    let job = format!("{:032x}", u128::from_le_bytes(job));
-    let start = |rank: usize, is_successor: bool| {
-        let mut prepared = prepare(rank, num_ranks, &job, command);
-        prepared
-            .envs(variables.iter().cloned())
-            .env_remove(SUCCESSOR)
-            .envs(is_successor.then_some((SUCCESSOR, rank.to_string())));
-        prepared
-            .spawn()
-            .map_err(|error| Error::Usage(format!("cannot start {:?}: {error}", command[0])))
-    };
-    let mut ranks =
-        (0..num_ranks).map(|rank| Ok((rank, start(rank, false)?))).collect::<Result<Vec<_>>>()?;
-    let mut any_succeeded = false;
-    let (mut status, mut last_kill) = (ExitStatus::default(), None);
-    // The next signal for those that remain, and when.
-    let mut next: Option<(Signal, Instant)> = None;
-    let mut ending = false;
-    while !ranks.is_empty() {
-        ranks.retain_mut(|(rank, child)| {
-            let Ok(Some(ended)) = child.try_wait() else {
-                return true;
-            };
-            if let OnFailure::ForgiveKills { replace } = on_failure
-                && ended.signal() == Some(Signal::KILL.as_raw())
-            {
-                last_kill = Some(ended);
-                // Once one rank has ended, the job is over or ending.
-                let is_needed = replace && next.is_none() && !any_succeeded;
-                return is_needed && start(*rank, true).map(|successor| *child = successor).is_ok();
-            }
-            if let Some(signal) = ended.signal().filter(|_| !ending) {
-                esay!("rank {rank} was killed by signal {signal}");
-            }
-            any_succeeded |= ended.success();
-            if status.success() && !ended.success() {
-                status = ended;
-            }
-            if !ended.success() && on_failure != OnFailure::KeepGoing {
-                next.get_or_insert((Signal::TERM, Instant::now() + GRACE));
-            }
-            false
-        });
-        if !ending && caught.load(Relaxed) != 0 {
-            next = Some((Signal::TERM, Instant::now()));
-        }
-        if let Some((signal, _)) = next.filter(|&(_, when)| when <= Instant::now()) {
-            // None of these has been reaped, so their ids are still theirs.
-            for (_, child) in &ranks {
-                let _ = rustix::process::kill_process(Pid::from_child(child), signal);
-            }
-            (ending, next) = (true, Some((Signal::KILL, Instant::now() + GRACE)));
-        }
-        std::thread::sleep(TICK);
-    }
-    Ok(match on_failure {
-        OnFailure::KeepGoing if any_succeeded => ExitStatus::default(),
-        _ if status.success() && !any_succeeded => last_kill.unwrap_or(status),
-        _ => status,
-    })
+pub struct Job<'a> {
+    pub num_ranks: usize,
+    pub command: &'a [OsString],
+    pub on_failure: OnFailure,
+    /// The ranks also get these.
+    pub variables: &'a [(&'a str, String)],
+    /// This process's parent, if the job is to be killed when that ends.
+    pub parent: Option<Pid>,
 }
 
-fn prepare(rank: usize, num_ranks: usize, job: &str, words: &[OsString]) -> Command {
-    let mut command = Command::new(&words[0]);
-    command
-        .args(&words[1..])
-        .env("EBUF_JOB_ID", job)
-        .env("EBUF_RANK", rank.to_string())
-        .env("EBUF_LOCAL_RANK", rank.to_string())
-        .env("EBUF_WORLD_SIZE", num_ranks.to_string())
-        .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
-    // SAFETY: the closure makes one system call, which is safe between fork and exec.
-    unsafe {
+impl Job<'_> {
+    /// The status of the first rank to fail, or success.
+    pub fn run(&self) -> Result<ExitStatus> {
+        let (caught, mut descendants) = (crate::catch_signals()?, Descendants::adopt()?);
+        let (id, on_failure) = (new_id()?, self.on_failure);
+        let mut ranks = (0..self.num_ranks)
+            .map(|rank| Ok((self.start(rank, &id, false)?, rank)))
+            .collect::<Result<HashMap<_, _>>>()?;
+        // A terminal sends these to the parent too, whose death must then be noticed. They are
+        // caught only now, so that the ranks inherit what `nohup` has set.
+        for signal in [SIGHUP, SIGQUIT].into_iter().filter(|_| self.parent.is_some()) {
+            let _ = signal_hook::flag::register(signal, Arc::default());
+        }
+        let mut any_succeeded = false;
+        let (mut status, mut last_kill) = (ExitStatus::default(), None);
+        // The next signal for those that remain, and when.
+        let mut next: Option<(Signal, Instant)> = None;
+        let mut ending = false;
+        loop {
+            for (pid, ended) in descendants.reap() {
+                let Some(rank) = ranks.remove(&pid) else { continue };
+                if let OnFailure::ForgiveKills { replace } = on_failure
+                    && ended.signal() == Some(Signal::KILL.as_raw())
+                {
+                    last_kill = Some(ended);
+                    // Once one rank has ended, the job is over or ending.
+                    if replace && next.is_none() && !any_succeeded {
+                        ranks.extend(self.start(rank, &id, true).map(|pid| (pid, rank)));
+                    }
+                    continue;
+                }
+                if let Some(signal) = ended.signal().filter(|_| !ending) {
+                    esay!("rank {rank} was killed by signal {signal}");
+                }
+                any_succeeded |= ended.success();
+                if status.success() && !ended.success() {
+                    status = ended;
+                }
+                if !ended.success() && on_failure != OnFailure::KeepGoing {
+                    next.get_or_insert((Signal::TERM, Instant::now() + GRACE));
+                }
+            }
+            if self.parent.is_some_and(|parent| rustix::process::getppid() != Some(parent)) {
+                return Ok(ExitStatus::from_raw(Signal::KILL.as_raw()));
+            }
+            if ranks.is_empty() {
+                if descendants.list().is_empty() {
+                    break;
+                }
+                next.get_or_insert((Signal::TERM, Instant::now() + GRACE));
+            }
+            if !ending && caught.load(Relaxed) != 0 {
+                next = Some((Signal::TERM, Instant::now()));
+            }
+            if let Some((signal, _)) = next.filter(|&(_, when)| when <= Instant::now()) {
+                let mut all = descendants.list();
+                all.extend(ranks.keys());
+                descendants::send(signal, all);
+                if signal == Signal::KILL && ranks.is_empty() {
+                    break;
+                }
+                (ending, next) = (true, Some((Signal::KILL, Instant::now() + GRACE)));
+            }
+            std::thread::sleep(if ranks.is_empty() { LISTING_PERIOD } else { TICK });
+        }
+        Ok(match on_failure {
+            OnFailure::KeepGoing if any_succeeded => ExitStatus::default(),
+            _ if status.success() && !any_succeeded => last_kill.unwrap_or(status),
+            _ => status,
+        })
+    }
+
+    fn start(&self, rank: usize, id: &str, is_successor: bool) -> Result<Pid> {
+        let mut command = Command::new(&self.command[0]);
         command
-            .pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?))
-    };
-    command
+            .args(&self.command[1..])
+            .env("EBUF_JOB_ID", id)
+            .env("EBUF_RANK", rank.to_string())
+            .env("EBUF_LOCAL_RANK", rank.to_string())
+            .env(WORLD_SIZE, self.num_ranks.to_string())
+            .envs(self.variables.iter().cloned())
+            .env_remove(SUCCESSOR)
+            .envs(is_successor.then_some((SUCCESSOR, rank.to_string())))
+            .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        // SAFETY: the closure makes one system call, which is safe between fork and exec.
+        unsafe {
+            command.pre_exec(|| {
+                Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
+            })
+        };
+        command
+            .spawn()
+            .map(|child| Pid::from_child(&child))
+            .map_err(|error| Error::Usage(format!("cannot start {:?}: {error}", self.command[0])))
+    }
+}
+
+fn new_id() -> Result<String> {
+    let mut id = [0; 16];
+    rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())
+        .map_err(|error| Error::Failed(format!("cannot name the job: {error}")))?;
+    Ok(hex::encode(id))
+}
+
+pub fn own_program() -> Result<PathBuf> {
+    std::env::current_exe()
+        .map_err(|error| Error::Failed(format!("cannot find ebuf itself: {error}")))
 }
 
 /// As a shell would report it.

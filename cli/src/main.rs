@@ -4,15 +4,16 @@
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
 mod bench;
+mod descendants;
 mod doctor;
 mod launch;
 mod options;
 mod ranks;
+mod run;
 mod stress;
 mod trace;
 mod workload;
 
-use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -21,8 +22,6 @@ use std::sync::atomic::AtomicUsize;
 use clap::{Parser, Subcommand};
 use elastic_buffer_stress::{Error, Result, esay, print};
 use signal_hook::consts::{SIGINT, SIGTERM};
-
-use crate::launch::OnFailure;
 
 /// Stresses, measures and launches elastic-buffer.
 #[derive(Parser)]
@@ -46,17 +45,7 @@ enum Command {
     #[command(subcommand)]
     Trace(trace::Command),
     /// Starts local ranks of a program
-    Run {
-        /// How many ranks
-        #[arg(short, long, value_name = "N", value_parser = options::num_ranks)]
-        num_processes: usize,
-        /// Let the others go on when a rank fails, and fail only if all do
-        #[arg(long)]
-        keep_going: bool,
-        /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-        command: Vec<OsString>,
-    },
+    Run(run::Args),
     /// Shows the back ends, GPUs, NICs and routes, and the cure for what is missing. In a job it
     /// measures every pair of ranks
     Doctor(Box<doctor::Args>),
@@ -101,10 +90,7 @@ fn main() -> ExitCode {
         Command::Stress(args) => stress::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Trace(command) => trace::run(&command),
-        Command::Run { num_processes, keep_going, command } => {
-            let on_failure = if keep_going { OnFailure::KeepGoing } else { OnFailure::EndTheJob };
-            launch::run(num_processes, &command, on_failure, &[]).map(launch::shell_code)
-        }
+        Command::Run(args) => run::run(&args),
         Command::Doctor(args) => doctor::run(&args),
     };
     let code = outcome.unwrap_or_else(complain);

@@ -6,7 +6,7 @@ use elastic_buffer::{ErrorKind, Group, Rendezvous, UniqueId};
 use elastic_buffer_stress::{Error, Result};
 use rustix::process::{Resource, Rlimit};
 
-use crate::launch::OnFailure;
+use crate::launch::{Job, OnFailure};
 use crate::{complain, launch, options};
 
 /// Processes take their time to start, however short the limit for operations.
@@ -97,14 +97,11 @@ impl RankArgs {
 
         let count = self.num_processes.unwrap_or(default_count);
         if !self.threads {
-            let program = std::env::current_exe()
-                .map_err(|error| Error::Failed(format!("cannot find ebuf itself: {error}")))?;
-            let command: Vec<_> =
-                [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
+            let program = launch::own_program()?.into();
+            let command = &Vec::from_iter([program].into_iter().chain(std::env::args_os().skip(1)));
+            let job = Job { num_ranks: count, command, on_failure, variables, parent: None };
             // A rank that a signal killed is a failure like any other.
-            return Ok(launch::run(count, &command, on_failure, variables)?
-                .code()
-                .map_or(1, |code| code as u8));
+            return Ok(job.run()?.code().map_or(1, |code| code as u8));
         }
         widen_cuda_queues();
         let id = UniqueId::new()?;

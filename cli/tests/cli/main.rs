@@ -7,6 +7,7 @@ mod launchers;
 mod network;
 mod open_files;
 mod output;
+mod run;
 mod signals;
 mod stress;
 mod tokens;

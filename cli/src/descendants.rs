@@ -1,0 +1,99 @@
+//! Every process below this one, however its parents have fared.
+//!
+//! They stay in the caller's process group, so they keep the terminal and get its Ctrl-C.
+
+use std::collections::{HashMap, HashSet};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use elastic_buffer_stress::{Error, Result};
+use rustix::process::{Pid, Signal, WaitOptions};
+
+/// How long killed processes get to disappear. One that belongs to another user never does.
+const PATIENCE: Duration = Duration::from_secs(5);
+const TICK: Duration = Duration::from_millis(10);
+
+/// Kills them when it is dropped.
+pub struct Descendants {
+    /// Those that a shell started before it became this program, as for `> >(tee log)`.
+    earlier: HashSet<Pid>,
+}
+
+impl Descendants {
+    /// From now on, a descendant whose parent ends becomes a child of this process.
+    pub fn adopt() -> Result<Self> {
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid())).map_err(|error| {
+            Error::Failed(format!("cannot adopt the ranks' processes: {error}"))
+        })?;
+        Ok(Self { earlier: below(&HashSet::new()) })
+    }
+
+    pub fn list(&self) -> HashSet<Pid> {
+        below(&self.earlier)
+    }
+
+    /// Collects the children that have ended.
+    pub fn reap(&mut self) -> Vec<(Pid, ExitStatus)> {
+        let ended = std::iter::from_fn(|| rustix::process::wait(WaitOptions::NOHANG).ok()?);
+        ended
+            .map(|(pid, status)| {
+                self.earlier.remove(&pid);
+                (pid, ExitStatus::from_raw(status.as_raw()))
+            })
+            .collect()
+    }
+}
+
+impl Drop for Descendants {
+    fn drop(&mut self) {
+        // A process may start another between the listing and its death.
+        let start = Instant::now();
+        while start.elapsed() < PATIENCE {
+            self.reap();
+            let left = self.list();
+            if left.is_empty() {
+                break;
+            }
+            send(Signal::KILL, left);
+            std::thread::sleep(TICK);
+        }
+    }
+}
+
+pub fn send(signal: Signal, processes: impl IntoIterator<Item = Pid>) {
+    for pid in processes {
+        let _ = rustix::process::kill_process(pid, signal);
+    }
+}
+
+/// This process's descendants, less the `spared` and theirs.
+fn below(spared: &HashSet<Pid>) -> HashSet<Pid> {
+    let mut children = children_by_parent().unwrap_or_default();
+    let (mut found, mut parents) = (HashSet::new(), vec![rustix::process::getpid()]);
+    while let Some(parent) = parents.pop() {
+        let theirs = children.remove(&parent).unwrap_or_default();
+        parents
+            .extend(theirs.into_iter().filter(|pid| !spared.contains(pid) && found.insert(*pid)));
+    }
+    found
+}
+
+fn children_by_parent() -> Option<HashMap<Pid, Vec<Pid>>> {
+    let number = |text: &str| Pid::from_raw(text.parse().ok()?);
+    // In the /proc of another namespace, the numbers are those of other processes.
+    number(std::fs::read_link("/proc/self").ok()?.to_str()?)
+        .filter(|&pid| pid == rustix::process::getpid())?;
+    let with_parent = |entry: std::fs::DirEntry| {
+        let pid = number(entry.file_name().to_str()?)?;
+        let stat = std::fs::read(entry.path().join("stat")).ok()?;
+        // The state and the parent follow the name, which may hold any bytes.
+        let parent = number(String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?);
+        Some((pid, parent?))
+    };
+    let mut children = HashMap::<_, Vec<_>>::new();
+    for (pid, parent) in std::fs::read_dir("/proc").ok()?.flatten().filter_map(with_parent) {
+        children.entry(parent).or_default().push(pid);
+    }
+    Some(children)
+}

@@ -1,0 +1,64 @@
+//! `ebuf run`. It is two processes: the one that the user starts, and below it a supervisor that
+//! starts the ranks. If either is killed, the other kills the ranks and all that they have started.
+
+use std::ffi::OsString;
+use std::process::Command;
+use std::sync::atomic::Ordering::Relaxed;
+
+use elastic_buffer_stress::{Error, Result};
+use rustix::process::{Pid, Signal};
+
+use crate::descendants::{self, Descendants};
+use crate::launch::{self, Job, OnFailure};
+use crate::options;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many ranks
+    #[arg(short, long, value_name = "N", value_parser = options::num_ranks)]
+    num_processes: usize,
+    /// Let the others go on when a rank fails, and fail only if all do
+    #[arg(long)]
+    keep_going: bool,
+    /// Be the supervisor below this process
+    #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(1..))]
+    supervise_for: Option<i32>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: &Args) -> Result<u8> {
+    let Some(parent) = args.supervise_for else { return start_supervisor(args) };
+    let job = Job {
+        num_ranks: args.num_processes,
+        command: &args.command,
+        on_failure: if args.keep_going { OnFailure::KeepGoing } else { OnFailure::EndTheJob },
+        variables: &[],
+        parent: Pid::from_raw(parent),
+    };
+    job.run().map(launch::shell_code)
+}
+
+/// Passes signals on to the supervisor, and gives its exit code.
+fn start_supervisor(args: &Args) -> Result<u8> {
+    let (caught, mut descendants) = (crate::catch_signals()?, Descendants::adopt()?);
+    let supervisor = Command::new(launch::own_program()?)
+        .args(["run", "-n", &args.num_processes.to_string()])
+        .args(["--supervise-for", &std::process::id().to_string()])
+        .args(args.keep_going.then_some("--keep-going"))
+        .arg("--")
+        .args(&args.command)
+        .spawn()
+        .map(|child| Pid::from_child(&child))
+        .map_err(|error| Error::Failed(format!("cannot start the supervisor: {error}")))?;
+    loop {
+        if let Some(&(_, status)) = descendants.reap().iter().find(|(pid, _)| *pid == supervisor) {
+            return Ok(launch::shell_code(status));
+        }
+        if caught.swap(0, Relaxed) != 0 {
+            descendants::send(Signal::TERM, [supervisor]);
+        }
+        std::thread::sleep(launch::TICK);
+    }
+}
