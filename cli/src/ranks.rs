@@ -13,7 +13,7 @@ use crate::{complain, launch, options};
 const LEAST_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Ranks (under a launcher, its ranks are used)")]
+#[command(next_help_heading = "Ranks (under a launcher of several ranks, those are used)")]
 pub struct RankArgs {
     /// How many ranks to start [default: the profile's]
     #[arg(short, long, value_name = "N", value_parser = options::num_ranks, conflicts_with = "rank")]
@@ -35,14 +35,26 @@ pub struct RankArgs {
     master_port: Option<u16>,
 }
 
-fn is_launched() -> bool {
-    !Rendezvous::from_env().is_err_and(|error| *error.kind() == ErrorKind::NoLauncher)
-}
-
 impl RankArgs {
+    /// The job that a launcher has made this process a rank of. A launcher of one task only gives
+    /// a place to run in, as `srun --pty bash` does.
+    fn launched(&self) -> Option<elastic_buffer::Result<Rendezvous>> {
+        let is_our_only_rank = std::env::var(launch::WORLD_SIZE).is_ok_and(|count| count == "1")
+            && self.num_processes.is_none_or(|count| count == 1)
+            && !self.threads;
+        match Rendezvous::from_env() {
+            Err(error) if *error.kind() == ErrorKind::NoLauncher => None,
+            Ok(rendezvous) if rendezvous.num_ranks() == 1 && !is_our_only_rank => None,
+            launched => Some(launched),
+        }
+    }
+
     /// Whether a launcher or these options make this process part of a job.
     pub fn is_job(&self) -> bool {
-        is_launched() || self.num_processes.is_some() || self.rank.is_some() || self.threads
+        self.launched().is_some()
+            || self.num_processes.is_some()
+            || self.rank.is_some()
+            || self.threads
     }
 
     /// Runs `rank` for each rank that lives in this process, and gives the exit code.
@@ -57,7 +69,8 @@ impl RankArgs {
 
     /// How many ranks this process would start, if any.
     pub fn num_to_start(&self, default_count: usize) -> Option<usize> {
-        (!is_launched() && self.rank.is_none()).then(|| self.num_processes.unwrap_or(default_count))
+        (self.launched().is_none() && self.rank.is_none())
+            .then(|| self.num_processes.unwrap_or(default_count))
     }
 
     /// The same, where any processes that it starts get these variables.
@@ -78,21 +91,18 @@ impl RankArgs {
             );
             return Ok(rank(&join(Rendezvous::master(number, count, address)?)?));
         }
-        match Rendezvous::from_env() {
-            Err(error) if *error.kind() == ErrorKind::NoLauncher => {}
-            _ if self.threads => {
+        if let Some(launched) = self.launched() {
+            if self.threads {
                 return Err(Error::Usage("--threads cannot be used under a launcher".into()));
             }
-            launched => {
-                let group = join(launched?)?;
-                return match self.num_processes.filter(|&count| count != group.num_ranks()) {
-                    Some(count) => Err(Error::Usage(format!(
-                        "-n is {count}, but the launcher started {} ranks",
-                        group.num_ranks()
-                    ))),
-                    None => Ok(rank(&group)),
-                };
-            }
+            let group = join(launched?)?;
+            return match self.num_processes.filter(|&count| count != group.num_ranks()) {
+                Some(count) => Err(Error::Usage(format!(
+                    "-n is {count}, but the launcher started {} ranks",
+                    group.num_ranks()
+                ))),
+                None => Ok(rank(&group)),
+            };
         }
 
         let count = self.num_processes.unwrap_or(default_count);

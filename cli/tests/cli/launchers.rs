@@ -75,6 +75,41 @@ fn two_jobs_with_torchruns_variables() {
     });
 }
 
+const ONE_TASK: &str = "--allow-run-as-root --bind-to none -n 1";
+const BARRIERS: &str = "stress barrier --backend host --num-barriers 2";
+
+#[test]
+fn workers_inside_one_task_are_one_job() {
+    let workers = format!(
+        r#"export WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={}
+        RANK=0 "$0" {BARRIERS} & RANK=1 exec "$0" {BARRIERS}"#,
+        free_port()
+    );
+    let text = run(command("mpirun.openmpi", ONE_TASK).args(["sh", "-c", &workers, EBUF]), 0);
+    assert!(text.contains("PASSED: 2 ranks") && text.matches("PASSED").count() == 1, "{text}");
+}
+
+#[test]
+fn mpirun_inside_another_launcher_counts() {
+    let inner =
+        format!("mpirun.openmpi --allow-run-as-root --oversubscribe -n 3 {EBUF} {BARRIERS}");
+    let torchrun = "TORCHELASTIC_RUN_ID=none RANK=1 WORLD_SIZE=2 MASTER_PORT=29500";
+    for mut outer in
+        [ebuf(&format!("run -n 1 -- {inner}")), command("env", &format!("{torchrun} {inner}"))]
+    {
+        let text = run(&mut outer, 0);
+        assert!(text.contains("PASSED: 3 ranks") && text.matches("PASSED").count() == 1, "{text}");
+    }
+}
+
+#[test]
+fn inside_one_task_ebuf_starts_its_own_ranks() {
+    for (options, count) in [("", 4), ("-n 3", 3), ("-n 1", 1), ("-n 2 --threads", 2)] {
+        let mut job = command("mpirun.openmpi", &format!("{ONE_TASK} {EBUF} {BARRIERS} {options}"));
+        assert_eq!(report(&mut job, 0).0["world_size"], count, "{options}");
+    }
+}
+
 fn by_hand(rank: usize, world_size: usize, port: u16) -> Command {
     ebuf(&format!("{BRIEF} --rank {rank} --world-size {world_size} --master-port {port}"))
 }

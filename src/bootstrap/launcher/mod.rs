@@ -1,10 +1,14 @@
 //! Reads a rank's place in its job from the launcher's environment.
 
+mod ancestors;
+
 use std::os::fd::BorrowedFd;
 
+use self::ancestors::Environment;
 use super::service::Service;
 use crate::{Error, ErrorKind, Result};
 
+#[derive(Clone, Copy, PartialEq)]
 struct Launcher {
     name: &'static str,
     /// With the rank, shows that this launcher started the process.
@@ -20,6 +24,13 @@ struct Launcher {
     serves: bool,
 }
 
+impl Launcher {
+    /// Whether it started a single rank.
+    fn is_alone(&self, env: impl Fn(&str) -> Option<String>) -> bool {
+        env(self.num_ranks).is_some_and(|count| count.trim() == "1")
+    }
+}
+
 const TORCHRUN: Launcher = Launcher {
     name: "torchrun",
     marker: "TORCHELASTIC_RUN_ID",
@@ -32,7 +43,11 @@ const TORCHRUN: Launcher = Launcher {
     serves: false,
 };
 
-/// Innermost first, since launchers nest: torchrun under mpirun, either under Slurm.
+/// As a script or a program sets them for its own workers.
+const BY_HAND: Launcher =
+    Launcher { name: "PyTorch's variables", marker: "MASTER_PORT", ..TORCHRUN };
+
+/// In the order in which they usually nest, innermost first.
 const LAUNCHERS: [Launcher; 6] = [
     Launcher {
         name: "ebuf run",
@@ -77,7 +92,7 @@ const LAUNCHERS: [Launcher; 6] = [
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
         serves: true,
     },
-    Launcher { name: "PyTorch's variables", marker: "MASTER_PORT", ..TORCHRUN },
+    BY_HAND,
 ];
 
 /// Where the ranks are, and so how they find each other.
@@ -100,11 +115,82 @@ pub(super) struct Placement {
 }
 
 pub(super) fn detect(env: impl Fn(&str) -> Option<String>) -> Result<Placement> {
-    let env = |name: &str| env(name).filter(|value| !value.trim().is_empty());
-    let launcher = LAUNCHERS
-        .iter()
-        .find(|launcher| env(launcher.marker).is_some() && env(launcher.rank).is_some())
-        .ok_or(ErrorKind::NoLauncher)?;
+    place(|name| env(name).filter(|value| !value.trim().is_empty()), ancestors::environments)
+}
+
+/// The launcher that set its variables last, which fewest of the `ancestors` have inherited.
+fn innermost(
+    present: &[Launcher],
+    env: impl Fn(&str) -> Option<String>,
+    ancestors: impl FnOnce() -> Vec<Environment>,
+) -> Result<Launcher> {
+    let ancestors = if present.len() > 1 { ancestors() } else { Vec::new() };
+    let order = |launcher: &Launcher| {
+        // A script may give any launcher an address afterwards.
+        let job = launcher.job.iter().filter(|variable| !variable.starts_with("MASTER_"));
+        let variables = Vec::from_iter(job.chain([&launcher.rank, &launcher.num_ranks]));
+        let has_them = |theirs: &&Environment| {
+            variables
+                .iter()
+                .all(|&&name| env(name).is_none_or(|ours| theirs.get(name) == Some(&ours)))
+        };
+        // Where the ancestors do not tell, a launcher of one rank is taken to be the outer. If that
+        // is wrong, set-up fails; the other mistake would leave each rank a job of its own.
+        (ancestors.iter().take_while(has_them).count(), launcher.is_alone(&env))
+    };
+    let first =
+        *present.iter().min_by_key(|launcher| order(launcher)).ok_or(ErrorKind::NoLauncher)?;
+    let [theirs, by_hand] =
+        [first, BY_HAND].map(|launcher| env(launcher.num_ranks).unwrap_or_default());
+    if present.contains(&BY_HAND)
+        && order(&BY_HAND) == order(&first)
+        && theirs.trim() != by_hand.trim()
+    {
+        return Err(Error::invalid(format!(
+            "{} is {theirs} but WORLD_SIZE is {by_hand}, and nothing shows which was set last: \
+             unset {} or RANK, whichever is not of this job",
+            first.num_ranks, first.rank
+        )));
+    }
+    Ok(first)
+}
+
+fn place(
+    env: impl Fn(&str) -> Option<String>,
+    ancestors: impl FnOnce() -> Vec<Environment>,
+) -> Result<Placement> {
+    let is_set =
+        |launcher: &Launcher| env(launcher.marker).is_some() && env(launcher.rank).is_some();
+    let mut present = Vec::from_iter(LAUNCHERS.into_iter().filter(is_set));
+    // The workers inside one task are not that task, even if they have no port to meet by.
+    let is_in_one_task = present.iter().any(|launcher| launcher.is_alone(&env));
+    if is_in_one_task && env(BY_HAND.rank).is_some() && !is_set(&BY_HAND) {
+        present.push(BY_HAND);
+    }
+    if is_set(&TORCHRUN) || (present.len() > 1 && env(BY_HAND.num_ranks).is_none()) {
+        present.retain(|launcher| *launcher != BY_HAND);
+    }
+    let mut launcher = innermost(&present, &env, ancestors)?;
+    // Scripts often copy a launcher's numbers into PyTorch's variables. The launcher then still
+    // knows where the ranks are, and what tells its job from others.
+    let has_copy = |launcher: &Launcher| {
+        *launcher != BY_HAND
+            && present.contains(&BY_HAND)
+            && env(launcher.num_ranks) == env(BY_HAND.num_ranks)
+    };
+    let port = env(BY_HAND.marker).filter(|_| present.iter().any(has_copy));
+    if let Some(&outer) = present.iter().find(|outer| launcher == BY_HAND && has_copy(outer)) {
+        launcher = match env(outer.rank) == env(BY_HAND.rank) {
+            true => outer,
+            false => Launcher { rank: BY_HAND.rank, local_rank: BY_HAND.local_rank, ..outer },
+        };
+    }
+    if launcher == BY_HAND && !is_set(&BY_HAND) {
+        return Err(Error::invalid(
+            "RANK and WORLD_SIZE are set inside a launcher's only task, but MASTER_PORT is not: \
+             set it to the same port for all workers, or unset RANK",
+        ));
+    }
     let name = launcher.name;
     let number = |variable: &str| -> Result<usize> {
         let text = env(variable).unwrap_or_default();
@@ -122,7 +208,7 @@ pub(super) fn detect(env: impl Fn(&str) -> Option<String>) -> Result<Placement> 
         }
     };
     if spans_hosts {
-        let spread = across_hosts(launcher, env).map_err(|error| error.on(rank))?;
+        let spread = across_hosts(&launcher, &env).map_err(|error| error.on(rank))?;
         let job = env("TORCHELASTIC_RUN_ID").unwrap_or_default();
         return Ok(Placement { launcher: name, rank, num_ranks, local_rank, spread, job });
     }
@@ -135,7 +221,7 @@ pub(super) fn detect(env: impl Fn(&str) -> Option<String>) -> Result<Placement> 
         let reason = format!("under {name}, none of {:?} identifies the job", launcher.job);
         return Err(Error::invalid(reason).on(rank));
     }
-    let job = format!("{name} {job:?}");
+    let job = format!("{name} {job:?} {port:?}");
     Ok(Placement { launcher: name, rank, num_ranks, local_rank, spread: Spread::OneHost, job })
 }
 
@@ -189,19 +275,75 @@ mod tests {
     const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE=11";
     const TORCH: &str = "RANK=1 WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none MASTER_PORT=29500";
 
-    fn under(layers: &[&str]) -> Result<Placement> {
+    const EBUF_RUN: &str = "EBUF_JOB_ID=a EBUF_RANK=3 EBUF_WORLD_SIZE=4";
+    const WORKER: &str = "RANK=6 WORLD_SIZE=7 MASTER_PORT=29500";
+
+    fn environment(layers: &[&str]) -> Environment {
         let pairs = layers.iter().flat_map(|layer| layer.split_whitespace());
-        let env: std::collections::HashMap<_, _> =
-            pairs.filter_map(|p| p.split_once('=')).collect();
-        detect(|name| env.get(name).map(|value| value.to_string()))
+        pairs.filter_map(|pair| pair.split_once('=')).map(|(a, b)| (a.into(), b.into())).collect()
+    }
+
+    /// Where no ancestor can be read.
+    fn under(layers: &[&str]) -> Result<Placement> {
+        let env = environment(layers);
+        place(|name| env.get(name).cloned(), Vec::new)
+    }
+
+    /// Where each layer is set by a process of its own, the outermost first.
+    fn nested(layers: &[&str]) -> Placement {
+        let ancestors = (0..=layers.len()).rev().map(|depth| environment(&layers[..depth]));
+        let env = environment(layers);
+        place(|name| env.get(name).cloned(), || ancestors.collect()).unwrap()
     }
 
     #[test]
-    fn the_innermost_launcher_wins() {
+    fn the_innermost_launcher_counts_in_any_order() {
+        let launchers =
+            [(SRUN, 5, 8), (OPEN_MPI, 2, 3), (TORCH, 1, 2), (EBUF_RUN, 3, 4), (WORKER, 6, 7)];
+        for (inner, rank, num_ranks) in launchers {
+            for ((outer, ..), (middle, ..)) in
+                launchers.iter().flat_map(|a| launchers.map(|b| (a, b)))
+            {
+                if ![*outer, middle].contains(&inner) {
+                    let place = nested(&[outer, middle, inner]);
+                    assert_eq!(
+                        (place.rank, place.num_ranks),
+                        (rank, num_ranks),
+                        "{outer}; {middle}"
+                    );
+                }
+            }
+        }
+        assert_eq!(nested(&[WORKER, SRUN, "MASTER_PORT=1"]).launcher, "srun");
+    }
+
+    #[test]
+    fn without_ancestors_the_usual_order_counts_and_one_task_is_the_outer() {
+        const ONE_TASK: &str = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_JOB_ID=7";
         let place = |layers| under(layers).map(|p| (p.launcher, p.rank, p.num_ranks)).unwrap();
         assert_eq!(place(&[SRUN]), ("srun", 5, 8));
         assert_eq!(place(&[SRUN, OPEN_MPI]), ("Open MPI", 2, 3));
         assert_eq!(place(&[SRUN, OPEN_MPI, TORCH]), ("torchrun", 1, 2));
+        assert_eq!(place(&[ONE_TASK, WORKER]), ("PyTorch's variables", 6, 7));
+        assert_eq!(place(&[TORCH, "RANK=0 WORLD_SIZE=1", SRUN]), ("srun", 5, 8));
+        assert_eq!(place(&[ONE_TASK, "RANK=0 WORLD_SIZE=1"]), ("srun", 0, 1));
+        let message = under(&[ONE_TASK, "RANK=1 WORLD_SIZE=2"]).unwrap_err().to_string();
+        assert!(message.contains("MASTER_PORT is not"), "{message}");
+        let message = under(&[SRUN, WORKER]).unwrap_err().to_string();
+        assert!(message.contains("SLURM_STEP_NUM_TASKS is 8 but WORLD_SIZE is 7"), "{message}");
+    }
+
+    #[test]
+    fn a_copy_of_a_launchers_numbers_is_still_its_job() {
+        const COPY: &str = "RANK=5 WORLD_SIZE=8 MASTER_ADDR=first MASTER_PORT=29500";
+        let copied = nested(&[SRUN, COPY]);
+        assert_eq!((copied.local_rank, &copied.spread), (Some(5), &Spread::OneHost));
+        assert_eq!(copied, under(&[SRUN, COPY]).unwrap());
+        let reordered = nested(&[SRUN, COPY, "RANK=2"]);
+        assert_eq!((reordered.rank, reordered.local_rank, &reordered.job), (2, None, &copied.job));
+        for other in [[SRUN, COPY, "MASTER_PORT=29600"], [SRUN, "SLURM_STEP_ID=1", COPY]] {
+            assert_ne!(nested(&other).job, copied.job);
+        }
     }
 
     #[test]
