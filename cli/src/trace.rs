@@ -26,14 +26,19 @@ pub enum Command {
 /// A bad file is left out and makes the exit code 2, but the others are still used.
 pub fn run(command: &Command) -> Result<u8> {
     let (Command::Merge { folder, .. } | Command::Summary { folder }) = command;
+    // Each trace stays open.
+    crate::ranks::raise_file_limit();
     let traces = Traces::read(folder)?;
     traces.rejected.iter().for_each(|reason| esay!("error: {reason}"));
     if let missing @ [_, ..] = &traces.missing()[..] {
         esay!("warning: there is no trace of ranks {missing:?}");
     }
+    if let Some(doubt) = traces.doubt() {
+        esay!("warning: {doubt}");
+    }
     match command {
         Command::Merge { output, .. } => say!("{}", traces.merge(output)?),
-        Command::Summary { .. } => say!("{}", traces.to_string().trim_end()),
+        Command::Summary { .. } => say!("{}", traces.summary()?),
     }
     Ok(if traces.rejected.is_empty() { 0 } else { 2 })
 }

@@ -214,7 +214,8 @@ fn read(path: &str) -> Result<String, String> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(format!("the file is larger than {MAX_FILE_BYTES} bytes"));
     }
-    text::decode(bytes).ok_or_else(|| "the file is not UTF-8 text: save it as UTF-8".into())
+    std::io::read_to_string(text::decode(&bytes[..]))
+        .map_err(|_| "the file is not UTF-8 text: save it as UTF-8".into())
 }
 
 /// A JSON object whose keys may have any letter case and `-` for `_`, but may not come twice.

@@ -171,13 +171,13 @@ impl Report {
 
 /// Replaces a file in one step, so that a reader never sees half of it. What is not a plain file,
 /// such as a link or `/dev/stdout`, is written through.
-pub(crate) fn replace_file(
+pub(crate) fn replace_file<T>(
     path: &Path,
-    fill: impl Fn(&mut BufWriter<File>) -> io::Result<()>,
-) -> Result<()> {
+    fill: impl Fn(&mut BufWriter<File>) -> io::Result<T>,
+) -> Result<T> {
     let write = |path: &Path| {
         let mut file = BufWriter::new(File::create(path)?);
-        fill(&mut file).and_then(|()| file.flush())
+        fill(&mut file).and_then(|filled| file.flush().map(|()| filled))
     };
     let outcome = if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
         write(path)
@@ -185,7 +185,7 @@ pub(crate) fn replace_file(
         let mut draft = path.as_os_str().to_owned();
         draft.push(format!(".{}.tmp", std::process::id()));
         write(draft.as_ref())
-            .and_then(|()| std::fs::rename(&draft, path))
+            .and_then(|filled| std::fs::rename(&draft, path).map(|()| filled))
             .inspect_err(|_| drop(std::fs::remove_file(&draft)))
     };
     outcome.map_err(|error| Error::Usage(format!("cannot write {}: {error}", path.display())))

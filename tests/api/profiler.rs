@@ -13,6 +13,7 @@ on_both_back_ends!(
     a_late_rank_is_named_as_the_one_waited_for,
     the_latest_events_are_kept_and_the_rest_counted,
     a_failure_writes_the_trace_at_once,
+    a_trace_names_its_buffer_and_the_epoch_of_each_operation,
 );
 
 pub fn read(path: &Path) -> Value {
@@ -59,6 +60,36 @@ pub fn record<B: Target>(
     r.meet();
     assert_eq!(folder.path().read_dir().unwrap().count(), 1, "no draft is left");
     read(&path)
+}
+
+fn a_trace_names_its_buffer_and_the_epoch_of_each_operation<B: Target>() {
+    job::<B, _>(2, |r| {
+        let ids = [build(r), build(r)].map(|buffer| {
+            let mut epoch = 0;
+            let trace = record(r, &buffer, &Profiler::new().cupti(false), || {
+                let (tensor, peer) = (r.tensor(&[1f32; 8]), r.next());
+                // The recovery's own barrier takes the number and the record of the second.
+                buffer.barrier(r.call()).unwrap();
+                buffer.barrier(r.call()).unwrap();
+                buffer.pp_send(tensor, peer, r.call()).unwrap();
+                buffer.synchronize(r.call()).unwrap();
+                r.meet();
+                epoch = buffer.recover().unwrap().number;
+                buffer.pp_recv(tensor, peer, r.call()).unwrap();
+            });
+            let ops = slices(&trace, "ebuf_op");
+            let epoch_of =
+                |name| &ops.iter().find(|op| op["name"] == name).unwrap()["args"]["Epoch"];
+            assert!(epoch > 0);
+            // The recovery sends the message again.
+            assert_eq!(["barrier", "pp_send", "pp_recv"].map(epoch_of), [0, epoch, epoch]);
+            assert_eq!(trace["elasticBuffer"]["epochs"], json!([0, epoch]));
+            trace["elasticBuffer"]["id"].as_str().unwrap().to_string()
+        });
+        assert_ne!(ids[0], ids[1]);
+        let all = r.group.all_gather(ids.concat().as_bytes()).unwrap();
+        assert_eq!(all[0], all[1]);
+    });
 }
 
 fn a_trace_has_every_call_with_its_kernel_and_its_phases<B: Target>() {

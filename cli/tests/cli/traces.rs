@@ -81,10 +81,114 @@ fn every_slice_and_arrow_loads_in_perfetto() {
 fn the_sample_trace_loads_in_perfetto() {
     let (sample, merged) =
         (Path::new(ROOT).join("profiles/trace"), tempfile::NamedTempFile::new().unwrap());
-    merge(&sample, merged.path(), 0);
+    assert!(merge(&sample, merged.path(), 0).ends_with("2 ranks, 313 events, 12 messages\n"));
     assert_eq!(check_in_perfetto(&sample.join("stress_rank0.json")), 0);
     assert_eq!(check_in_perfetto(merged.path()), 12);
     assert!(run(ebuf("trace summary").arg(sample), 0).contains("The others waited longest"));
+}
+
+/// As format 1 allows them to be.
+fn remove_ids(folder: &TempDir) {
+    for rank in 0..3 {
+        edit(&file(folder, rank), |trace| {
+            let extras = trace["elasticBuffer"].as_object_mut().unwrap();
+            assert!(extras.remove("id").is_some() && extras.remove("epochs").is_some());
+            for event in trace["traceEvents"].as_array_mut().unwrap() {
+                event.get_mut("args").and_then(|args| args.as_object_mut()?.remove("Epoch"));
+            }
+        });
+    }
+}
+
+#[test]
+fn traces_of_two_runs_are_refused_and_without_ids_warned_of() {
+    let ((ours, _), (theirs, _)) = (dump(), dump());
+    std::fs::copy(file(&theirs, 1), file(&ours, 1)).unwrap();
+    let output = ours.path().join("merged.json");
+    for (has_ids, code) in [(true, 2), (false, 0)] {
+        if !has_ids {
+            remove_ids(&ours);
+        }
+        let summary = run(ebuf("trace summary").arg(ours.path()), code);
+        for text in [merge(ours.path(), &output, code), summary] {
+            assert!(
+                text.contains("different runs") && text.contains("stress_rank1.json"),
+                "{text}"
+            );
+        }
+        assert_eq!(output.exists(), !has_ids);
+    }
+}
+
+/// Runs `ebuf trace` with this many bytes for its heap and its data.
+fn within(bytes: usize, words: &str, folder: &TempDir, code: i32) -> String {
+    let mut limited = command("prlimit", &format!("--data={bytes} {EBUF} trace {words}"));
+    run(limited.current_dir(folder), code)
+}
+
+#[test]
+fn a_merge_needs_under_three_times_its_input_and_the_rest_no_more_for_larger_files() {
+    const FLAT: usize = 4 << 20;
+    let (folder, mut input) = (tempfile::tempdir().unwrap(), 0);
+    for (rank, name) in ["pp_send", "pp_recv"].into_iter().enumerate() {
+        let events = Vec::from_iter((0..40_000).map(|seq| {
+            format!(
+                r#"{{"ph":"X","cat":"ebuf_op","name":"{name}","pid":0,"tid":1,"ts":{},"dur":5,"args":{{"Src Rank":0,"Dst Rank":1,"Seq":{seq},"Wait ns":0,"Finished":true}}}}"#,
+                10 * seq + rank
+            )
+        }));
+        let trace = format!(
+            r#"{{"distributedInfo": {{"rank": {rank}, "world_size": 2}}, "baseTimeNanoseconds": 0,
+            "elasticBuffer": {{"format": 1}}, "traceEvents": [{}]}}"#,
+            events.join(",")
+        );
+        input += trace.len();
+        std::fs::write(file(&folder, rank), trace).unwrap();
+    }
+    assert!(input > 2 * FLAT);
+    assert!(within(3 * input, "merge . -o /dev/null", &folder, 0).ends_with(" 40000 messages\n"));
+    assert!(within(FLAT, "summary .", &folder, 0).contains("pp_recv       40000        5.00"));
+
+    let events = std::fs::read_to_string(file(&folder, 0)).unwrap().replace("elasticBuffer", "x");
+    for foreign in [events, format!(r#"{{"text": "{}"}}"#, "a".repeat(2 * FLAT))] {
+        std::fs::write(file(&folder, 0), foreign).unwrap();
+        let text = within(FLAT, "summary stress_rank0.json", &folder, 2);
+        assert!(text.contains("is not a trace of elastic-buffer"), "{text}");
+    }
+}
+
+#[test]
+fn the_traces_of_a_run_with_newcomers_merge_on_one_clock() {
+    let (folder, output) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let words =
+        "stress chaos --backend host -n 3 --faults kill,leave,resize --num-faults 8 --hidden 64";
+    run(ebuf(words).arg("--dump-profile-traces").arg(folder.path()), 0);
+    for has_ids in [true, false] {
+        if !has_ids {
+            remove_ids(&folder);
+        }
+        let text = merge(folder.path(), output.path(), 0);
+        assert!(text.contains(" messages\n") && !text.contains(" 0 messages"), "{text}");
+    }
+}
+
+#[test]
+fn a_message_to_a_successor_is_not_paired_with_its_predecessors_receive() {
+    let (folder, output) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let write = |rank: usize, epochs: [u64; 2], name: &str, ts: u64, epoch: u64| {
+        let args = json!({"Src Rank": 0, "Dst Rank": 1, "Seq": 0, "Epoch": epoch, "Wait ns": 0, "Finished": true});
+        let trace = json!({
+            "distributedInfo": {"rank": rank, "world_size": 2}, "baseTimeNanoseconds": 0,
+            "elasticBuffer": {"format": 1, "id": "a", "epochs": epochs},
+            "traceEvents": [{"ph": "X", "cat": "ebuf_op", "name": name, "pid": 0, "tid": 1, "ts": ts, "dur": 5, "args": args}],
+        });
+        std::fs::write(file(&folder, rank), trace.to_string()).unwrap();
+    };
+    write(0, [0, 3], "pp_send", 9000, 2);
+    write(1, [0, 0], "pp_recv", 100, 0);
+    assert!(merge(folder.path(), output.path(), 0).ends_with(" 0 messages\n"));
+    write(1, [2, 3], "pp_recv", 9100, 3);
+    assert!(merge(folder.path(), output.path(), 0).ends_with(" 1 messages\n"));
 }
 
 #[test]
@@ -157,6 +261,8 @@ fn a_bad_file_is_named_and_the_rest_are_used() {
     let (whole, output) =
         (std::fs::read(file(&folder, 2)).unwrap(), tempfile::NamedTempFile::new().unwrap());
     let newer = String::from_utf8_lossy(&whole).replace("\"format\": 1", "\"format\": 2");
+    // It is refused before its end, which is missing.
+    let endless = format!(r#"{{"weights": [{}"#, "0,".repeat(1 << 20));
     for (contents, cause) in [
         (&whole[..whole.len() / 2], "is truncated"),
         (b"", "is empty"),
@@ -164,7 +270,9 @@ fn a_bad_file_is_named_and_the_rest_are_used() {
         (b"[1, 2]", "is not a trace of elastic-buffer"),
         (b"rank,time\n", "is not JSON"),
         (b"\x1f\x8b\x08\0\0", "gzip data is damaged"),
-        (b"\x89PNG\0", "is not text"),
+        (b"\x89PNG\0", "is not JSON"),
+        (endless.as_bytes(), "is not a trace of elastic-buffer"),
+        (br#"{"elasticBuffer": {"format": 1}, "traceEvents": [7]}"#, "expected an event"),
         (newer.as_bytes(), "format is 2"),
     ] {
         std::fs::write(file(&folder, 2), contents).unwrap();

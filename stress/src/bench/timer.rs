@@ -1,6 +1,8 @@
 //! How anything is timed: in a graph, between stamps of the device's clock, with cold data, checked
 //! results, the slowest rank's time in each sample, and the median of the samples.
 
+use std::collections::BTreeMap;
+
 use elastic_buffer::Profiler;
 use serde_json::Value;
 
@@ -32,13 +34,14 @@ pub(super) struct Measured {
     /// Microseconds an operation, for each stretch.
     pub plain: Vec<f64>,
     pub traced: Vec<f64>,
-    trace: Trace,
+    /// By an operation's name.
+    args: BTreeMap<String, Value>,
 }
 
 impl Measured {
     /// An argument that the trace gives this rank's operations of that name.
     pub fn arg(&self, op: &str, key: &str) -> &Value {
-        self.trace.ops().find(|found| found.name == op).map_or(&Value::Null, |op| &op.args[key])
+        self.args.get(op).map_or(&Value::Null, |args| &args[key])
     }
 
     /// A collective's algorithm, and what its data went through.
@@ -129,7 +132,7 @@ impl<R: Rig> Lab<'_, R> {
         let recording = Profiler::new().cupti(false).record(self.buffer, &path)?;
         let outcome = work()?;
         recording.finish()?;
-        Ok((outcome, Trace::read(&path)?))
+        Ok((outcome, Trace::open(&path)?))
     }
 
     /// Times our library, with the profiler off and on.
@@ -139,7 +142,7 @@ impl<R: Rig> Lab<'_, R> {
         let (traced, trace) = self.traced(|| self.time(run, graph.as_ref()))?;
         self.dump(&run.name, || self.sample(run, graph.as_ref()).map(drop))?;
         self.meetings.meet()?;
-        Ok(Measured { plain, traced, trace })
+        Ok(Measured { plain, traced, args: trace.first_args()? })
     }
 
     /// If traces are wanted, does `work` once more for one.

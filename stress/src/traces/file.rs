@@ -1,14 +1,19 @@
-//! Reads one rank's trace.
+//! One rank's trace. Only its header is held; each use reads the events again.
 
-use std::io::Read;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::{Error, Result, text};
+use super::json::{self, Stop};
+use crate::{Error, Result};
 
 const FORMAT: u64 = 1;
-const MAX_BYTES: u64 = 1 << 30;
 const MAX_WORLD_SIZE: u64 = 1 << 16;
 /// In nanoseconds, about 36 years. It keeps sums of times from overflowing.
 const MAX_TIME: f64 = (1u64 << 60) as f64;
@@ -16,21 +21,53 @@ const MAX_TIME: f64 = (1u64 << 60) as f64;
 #[derive(Debug)]
 pub(crate) struct Trace {
     pub path: PathBuf,
+    /// Kept open, since a job that is still running may put another file at the path.
+    file: File,
     pub rank: usize,
     pub world_size: usize,
     /// What the events' times count from, in nanoseconds since 1970.
     pub base: i64,
-    /// All but the events.
+    /// When its first slice begins and its last ends, in nanoseconds since 1970.
+    pub span: Option<(i64, i64)>,
     pub header: Value,
-    pub events: Vec<Map<String, Value>>,
+}
+
+/// What makes an event an operation.
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an event")]
+struct Event {
+    cat: Value,
+    name: Value,
+    ts: Value,
+    dur: Value,
+    args: Option<Args>,
+}
+
+/// Other events may use these names for values of any type.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase", expecting = "an event's args")]
+pub(super) struct Args {
+    pub bytes: Value,
+    pub epoch: Value,
+    pub seq: Value,
+    pub slot: Value,
+    #[serde(rename = "Src Rank")]
+    pub src_rank: Value,
+    #[serde(rename = "Dst Rank")]
+    pub dst_rank: Value,
+    #[serde(rename = "Waited for")]
+    pub waited_for: Value,
+    #[serde(rename = "Wait ns")]
+    wait_ns: Value,
+    finished: Value,
 }
 
 /// An operation on a channel. Its times are nanoseconds since 1970.
-#[derive(Clone, Copy)]
-pub(crate) struct Op<'a> {
-    pub name: &'a str,
-    pub args: &'a Value,
-    pub event: &'a Map<String, Value>,
+pub(super) struct Op {
+    /// Among the trace's events.
+    pub position: usize,
+    pub name: String,
+    pub args: Args,
     pub began: i64,
     pub ready: i64,
     pub ended: i64,
@@ -41,48 +78,59 @@ pub(super) fn nanoseconds(microseconds: &Value) -> Option<i64> {
     Some((microseconds.as_f64()? * 1000.0).clamp(-MAX_TIME, MAX_TIME).round() as i64)
 }
 
-fn load(path: &Path) -> Result<Value, String> {
-    let too_large = || format!("it holds more than {MAX_BYTES} bytes");
-    let read = |source: &mut dyn Read| {
-        let mut bytes = Vec::new();
-        source.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
-        if bytes.len() as u64 > MAX_BYTES { Err(too_large()) } else { Ok(bytes) }
-    };
-    let mut file = std::fs::File::open(path).map_err(|error| error.to_string())?;
-    if file.metadata().is_ok_and(|found| found.len() > MAX_BYTES) {
-        return Err(too_large());
+impl Event {
+    /// Of a slice, in nanoseconds since the trace's base.
+    fn span(&self) -> Option<(i64, i64)> {
+        let start = nanoseconds(&self.ts)?;
+        Some((start, start + nanoseconds(&self.dur)?.max(0)))
     }
-    let mut bytes = read(&mut file)?;
-    if bytes.starts_with(&[0x1f, 0x8b]) {
-        bytes = read(&mut flate2::read::MultiGzDecoder::new(&bytes[..]))
-            .map_err(|error| format!("its gzip data is damaged or truncated: {error}"))?;
+
+    fn into_op(self, position: usize, base: i64) -> Option<Op> {
+        let (start, end) = self.span()?;
+        let args = self.args.filter(|_| self.cat == "ebuf_op")?;
+        let Value::String(name) = self.name else { return None };
+        let (began, duration) = (base + start, end - start);
+        Some(Op {
+            position,
+            name,
+            began,
+            ready: began + args.wait_ns.as_i64()?.clamp(0, duration),
+            ended: began + duration,
+            finished: args.finished == true,
+            args,
+        })
     }
-    let text = text::decode(bytes).ok_or("it is not text")?;
-    serde_json::from_str(&text).map_err(|error| match error.is_eof() {
-        true if text.trim().is_empty() => "it is empty".into(),
-        true => format!("it is truncated: {error}"),
-        false => format!("it is not JSON: {error}"),
-    })
 }
 
 impl Trace {
-    pub fn read(path: &Path) -> Result<Self> {
-        load(path)
-            .and_then(|whole| Self::parse(path, whole))
-            .map_err(|reason| Error::Usage(format!("{}: {reason}", path.display())))
+    /// Checks the whole file.
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::check(path).map_err(|reason| Error::Usage(format!("{}: {reason}", path.display())))
     }
 
-    fn parse(path: &Path, mut header: Value) -> Result<Self, String> {
-        match &header["elasticBuffer"]["format"] {
-            Value::Null => return Err("it is not a trace of elastic-buffer".into()),
-            format if *format != FORMAT => {
+    fn check(path: &Path) -> Result<Self, String> {
+        if !path.metadata().map_err(|error| error.to_string())?.is_file() {
+            return Err("it is not a plain file".into());
+        }
+        let file = File::open(path).map_err(|error| error.to_string())?;
+        let mut span = None;
+        let (header, outcome) = json::read(&file, |event: Event| {
+            if let Some((start, end)) = event.span() {
+                let (first, last) = span.unwrap_or((start, end));
+                span = Some((start.min(first), end.max(last)));
+            }
+            Ok(())
+        });
+        let header = Value::Object(header);
+        match (&header["elasticBuffer"]["format"], outcome) {
+            (_, Err(Stop::Damage(reason))) => return Err(reason),
+            (Value::Null, _) => return Err("it is not a trace of elastic-buffer".into()),
+            (format, _) if *format != FORMAT => {
                 return Err(format!("its format is {format}, but this ebuf reads format {FORMAT}"));
             }
+            (_, Err(Stop::Shape(reason))) => return Err(format!("it is malformed: {reason}")),
             _ => {}
         }
-        let events = header.as_object_mut().and_then(|header| header.remove("traceEvents"));
-        let events = serde_json::from_value(events.unwrap_or_default())
-            .map_err(|_| "its traceEvents is not a list of objects")?;
         let number = |value: &Value, key: &str, limit: u64| {
             value[key]
                 .as_u64()
@@ -93,11 +141,12 @@ impl Trace {
         let base = number(&header, "baseTimeNanoseconds", 1 << 62)? as i64;
         let mut trace = Self {
             path: path.into(),
+            file,
             rank: 0,
             world_size: world_size as usize,
             base,
+            span: span.map(|(first, last)| (base + first, base + last)),
             header,
-            events,
         };
         if !trace.is_merged() {
             trace.rank = number(&trace.header["distributedInfo"], "rank", world_size)? as usize;
@@ -114,20 +163,55 @@ impl Trace {
         self.extras().get("merged").is_some()
     }
 
-    pub fn ops(&self) -> impl Iterator<Item = Op<'_>> {
-        self.events.iter().filter_map(|event| {
-            event.get("cat").filter(|category| *category == "ebuf_op")?;
-            let (args, began) = (event.get("args")?, self.base + nanoseconds(event.get("ts")?)?);
-            let duration = nanoseconds(event.get("dur")?)?.max(0);
-            Some(Op {
-                name: event.get("name")?.as_str()?,
-                args,
-                event,
-                began,
-                ready: began + args["Wait ns"].as_i64()?.clamp(0, duration),
-                ended: began + duration,
-                finished: args["Finished"] == true,
-            })
+    /// Of the buffer. The format makes it optional.
+    pub(super) fn id(&self) -> Option<&str> {
+        self.extras()["id"].as_str()
+    }
+
+    /// Those that the recording lasted through; all, if it does not say.
+    pub(super) fn epochs(&self) -> RangeInclusive<u64> {
+        let [first, last] = [0, 1].map(|end| self.extras()["epochs"][end].as_u64());
+        first.unwrap_or(0)..=last.unwrap_or(u64::MAX)
+    }
+
+    /// `visit` also gets the event's position.
+    pub(super) fn each_event<E: DeserializeOwned>(
+        &self,
+        mut visit: impl FnMut(usize, E) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut count = 0;
+        let (_, outcome) = json::read(&self.file, |event| {
+            count += 1;
+            visit(count - 1, event)
+        });
+        outcome.map_err(|stop| match stop {
+            Stop::Visit(error) => error,
+            Stop::Shape(reason) | Stop::Damage(reason) => {
+                io::Error::other(format!("{}: {reason}", self.path.display()))
+            }
         })
+    }
+
+    /// Those of one channel come in the order of their starts.
+    pub(super) fn each_op(&self, mut visit: impl FnMut(Op)) -> Result<()> {
+        self.each_event(|position, event: Event| {
+            event.into_op(position, self.base).into_iter().for_each(&mut visit);
+            Ok(())
+        })
+        .map_err(|error| Error::Usage(error.to_string()))
+    }
+
+    /// The arguments of the first operation of each name.
+    pub fn first_args(&self) -> Result<BTreeMap<String, Value>> {
+        let mut first = BTreeMap::new();
+        self.each_event(|_, event: Map<String, Value>| {
+            let mut event = Value::Object(event);
+            if let Some(name) = event["name"].as_str().filter(|_| event["cat"] == "ebuf_op") {
+                first.entry(name.into()).or_insert_with(|| event["args"].take());
+            }
+            Ok(())
+        })
+        .map_err(|error| Error::Usage(error.to_string()))?;
+        Ok(first)
     }
 }

@@ -2,7 +2,11 @@
 
 mod align;
 mod file;
+mod json;
 mod merge;
+mod pairs;
+mod percentile;
+mod same_run;
 mod summary;
 
 use std::path::Path;
@@ -52,7 +56,7 @@ impl Traces {
         }
         let (mut traces, mut rejected) = (Vec::new(), Vec::new());
         for file in files {
-            match Trace::read(&file) {
+            match Trace::open(&file) {
                 Ok(trace) if trace.is_merged() => {}
                 Ok(trace) => traces.push(trace),
                 Err(error) => rejected.push(error.to_string()),
@@ -63,19 +67,13 @@ impl Traces {
             return Err(Error::Usage(rejected.join("\n")));
         }
         traces.sort_by_key(|trace| trace.rank);
-        for (a, b) in traces.iter().zip(&traces[1..]) {
-            let clash = match () {
-                () if a.world_size != b.world_size => "are from jobs of different sizes".into(),
-                () if a.rank == b.rank => format!("are both of rank {}", a.rank),
-                () => continue,
-            };
-            return Err(Error::Usage(format!(
-                "{} and {} {clash}",
-                a.path.display(),
-                b.path.display()
-            )));
-        }
+        same_run::check(&traces)?;
         Ok(Self { traces, rejected })
+    }
+
+    /// Why they may be from different runs, where no id settles it.
+    pub fn doubt(&self) -> Option<String> {
+        same_run::doubt(&self.traces)
     }
 
     /// The ranks that have no file here.
