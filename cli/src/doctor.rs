@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUdevice_attribute;
 use elastic_buffer::{
     Backend, Cuda, ElasticBuffer, ErrorKind, Host, Pipeline, Rendezvous, Route, Transport, UniqueId,
 };
-use elastic_buffer_stress::{Device, Error, Machine, Result, Survey, say, write_json};
+use elastic_buffer_stress::{Device, Error, Machine, Result, Survey, parse_size, say, write_json};
 use rustix::process::Resource;
 use serde_json::{Value, json};
 
@@ -26,12 +26,19 @@ pub struct Args {
     #[arg(long, value_name = "RATE", value_parser = rate)]
     min_gb_per_s: Option<f64>,
     /// In a job: the size of the messages
-    #[arg(long, value_name = "N", default_value = "2097152", value_parser = clap::value_parser!(u32).range(1..=1 << 30))]
-    bytes: u32,
+    #[arg(long, value_name = "SIZE", default_value = "2MiB", value_parser = message_bytes)]
+    bytes: usize,
     #[command(flatten)]
     ranks: RankArgs,
     #[command(flatten)]
     place: PlaceArgs,
+}
+
+fn message_bytes(text: &str) -> Result<usize, String> {
+    match parse_size(text)? {
+        bytes @ 1..=0x4000_0000 => Ok(bytes as usize),
+        _ => Err("give a size from 1 byte to 1GiB".into()),
+    }
 }
 
 fn rate(text: &str) -> Result<f64, String> {
@@ -68,7 +75,7 @@ pub fn run(args: &Args) -> Result<u8> {
     if args.ranks.is_job() {
         let survey = Survey {
             place: args.place.place(),
-            bytes: args.bytes as usize,
+            bytes: args.bytes,
             min_gb_per_s: args.min_gb_per_s,
             json: args.json.clone(),
         };

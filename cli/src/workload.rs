@@ -1,7 +1,7 @@
 //! The options that override a profile's keys.
 
 use elastic_buffer::{Algorithm, DType, ReduceOp};
-use elastic_buffer_stress::{Fault, Named, parse};
+use elastic_buffer_stress::{Fault, Named, parse, parse_size};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -18,10 +18,10 @@ pub struct Workload {
     #[arg(long, value_name = "N")]
     num_stress_iterations: Option<u64>,
     /// moe: the most tokens of a rank; pp: the largest message is tokens x hidden in bf16
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     num_tokens: Option<u64>,
     /// moe and pp: see --num-tokens
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     hidden: Option<u64>,
     /// pp: the window
     #[arg(long, value_name = "N")]
@@ -35,8 +35,8 @@ pub struct Workload {
     /// barrier: how many in a round
     #[arg(long, value_name = "N")]
     num_barriers: Option<u64>,
-    /// all-reduce and collectives, and pp in bench: lengths in elements
-    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    /// all-reduce and collectives, and pp in bench: lengths in elements, such as 7,4K,16M
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_size)]
     sizes: Option<Vec<u64>>,
     /// all-reduce and collectives: f16, bf16, f32, f64, i32, i64
     #[arg(long, value_name = "TYPE,...", value_delimiter = ',', value_parser = name::<DType>)]

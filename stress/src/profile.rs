@@ -3,15 +3,29 @@
 use std::io::Read;
 
 use elastic_buffer::{Algorithm, DType, ReduceOp};
+use jsonc_parser::ParseOptions;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::names::{self, Named};
-use crate::{Error, Fault, Result, text};
+use crate::{Error, Fault, Result, size, text};
 
 const FORMAT: u64 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// JSON, with comments and trailing commas.
+const SYNTAX: ParseOptions = ParseOptions {
+    allow_comments: true,
+    allow_trailing_commas: true,
+    allow_loose_object_property_names: false,
+    allow_missing_commas: false,
+    allow_single_quoted_strings: false,
+    allow_hexadecimal_numbers: false,
+    allow_unary_plus_numbers: false,
+    allow_bare_decimal_point_numbers: false,
+    allow_non_finite_numbers: false,
+    allow_extended_string_escapes: false,
+};
 
 macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../profiles/", $name, ".json")))),*] };
@@ -39,7 +53,9 @@ pub struct Profile {
     pub(crate) seed: u64,
     pub(crate) num_stress_iterations: u64,
 
+    #[serde(deserialize_with = "size::one")]
     pub(crate) num_tokens: usize,
+    #[serde(deserialize_with = "size::one")]
     pub(crate) hidden: usize,
     pub(crate) num_max_inflight_tensors: usize,
     pub(crate) num_sends: usize,
@@ -52,6 +68,7 @@ pub struct Profile {
 
     pub(crate) num_barriers: usize,
 
+    #[serde(deserialize_with = "size::list")]
     pub(crate) sizes: Vec<usize>,
     #[serde(with = "names::list")]
     pub(crate) dtypes: Vec<DType>,
@@ -61,6 +78,7 @@ pub struct Profile {
     #[serde(with = "names::list")]
     pub(crate) reduce_ops: Vec<ReduceOp>,
     pub(crate) num_replays: usize,
+    #[serde(deserialize_with = "size::one")]
     pub(crate) workspace_bytes: usize,
     pub(crate) num_collective_cases: usize,
     pub(crate) num_dicts: usize,
@@ -126,7 +144,8 @@ impl Profile {
     }
 
     fn parse(text: &str, overrides: &Map<String, Value>) -> Result<Self, String> {
-        let Keys(mut keys) = serde_json::from_str(text).map_err(|error| error.to_string())?;
+        let Keys(mut keys) =
+            jsonc_parser::parse_to_serde_value(text, &SYNTAX).map_err(|error| error.to_string())?;
         if let Some(format) = keys.get("format").filter(|format| format.as_u64() != Some(FORMAT)) {
             return Err(format!("its format is {format}, but this ebuf reads format {FORMAT}"));
         }
@@ -293,6 +312,26 @@ mod tests {
     }
 
     #[test]
+    fn comments_trailing_commas_and_suffixes() {
+        let text = r#"// A comment.
+            {"description": "a // b", /* another */ "sizes": [7, "4K", "1.5M",],
+             "workspace_bytes": "1GiB", "num_tokens": "2k", "hidden": "7K",}"#;
+        let p = parse(text).unwrap();
+        assert_eq!((&p.description[..], p.sizes), ("a // b", vec![7, 4096, 3 << 19]));
+        assert_eq!((p.workspace_bytes, p.num_tokens, p.hidden), (1 << 30, 2048, 7168));
+    }
+
+    /// A stored file of format 1 with every key. It must read the same in every later version.
+    #[test]
+    fn a_stored_profile_keeps_its_values() {
+        let text = include_str!("../tests/data/profile-format-1.json");
+        let read = serde_json::to_value(parse(text).unwrap()).unwrap();
+        for (key, value) in serde_json::from_str::<Map<_, _>>(text).unwrap() {
+            assert_eq!(read[&key], value, "{key}");
+        }
+    }
+
+    #[test]
     fn errors_name_their_cause() {
         for (text, cause) in [
             (r#"{"num_send": 1}"#, "num_send"),
@@ -303,6 +342,9 @@ mod tests {
             (r#"{"format": 2, "new_key": 0}"#, "format is 2"),
             (r#"{"num_tokens": 1e12, "hidden": 1e12}"#, "the most is"),
             (r#"{"sizes": []}"#, "sizes"),
+            (r#"{"sizes": [1, "16Q"]}"#, "sizes[1]: \"16Q\" is not a size"),
+            (r#"{"sizes": [1 024]}"#, "line 1"),
+            (r#"{"sizes": [1,024]}"#, "line 1"),
             ("[]", "a JSON object"),
             ("", "line 1"),
         ] {

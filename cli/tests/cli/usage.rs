@@ -12,6 +12,8 @@ fn bad_usage_exits_with_2_and_names_the_cause() {
         ("stress --num-sends 99999999999", "the most is"),
         ("stress --profile nonesuch", "deepep-pp"),
         ("stress --profile /dev/zero", "larger than"),
+        ("stress --sizes 1.5", "is not a size"),
+        ("doctor --bytes 2GiB", "1 byte to 1GiB"),
         ("stress --rank 1", "--world-size"),
         ("stress --json /no/such/folder/report.json", "/no/such/folder"),
         (
@@ -45,6 +47,13 @@ fn a_profile_reads_the_same_however_it_was_saved() {
         let (report, _) = report(ebuf("stress pp --backend host --profile").arg(&path), 0);
         assert_eq!((&report["ops"]["pp_send"], &report["world_size"]), (&17.into(), &2.into()));
     }
+}
+
+#[test]
+fn sizes_in_flags_take_suffixes() {
+    let words = "stress pp --backend host -n 2 --inject corrupt --hidden 1K --sizes 7,16k,1MiB";
+    let text = run(&mut ebuf(words), 1);
+    assert!(text.contains("--hidden 1024") && text.contains("--sizes 7,16384,1048576"), "{text}");
 }
 
 #[test]
