@@ -12,6 +12,8 @@ use crate::workload::{MAX_TOKENS, WIRINGS, Wiring, Workload, active};
 on_both_back_ends!(
     graphs_outlast_every_resize,
     a_spare_place_is_taken_and_a_rank_leaves,
+    several_newcomers_join_in_one_change,
+    newcomers_join_all_together_or_not_at_all,
     a_graph_follows_the_ring_round_a_gap_and_back,
     a_refused_change_changes_nothing,
     a_newcomer_that_does_not_fit_leaves_the_job_as_it_was,
@@ -121,6 +123,100 @@ fn a_spare_place_is_taken_and_a_rank_leaves<B: Target>() {
             assert_eq!(buffer.destroy(), Ok(()));
         });
     }
+}
+
+fn several_newcomers_join_in_one_change<B: Target>() {
+    for wiring in WIRINGS {
+        let ids = [(); 6].map(|()| UniqueId::new().unwrap());
+        job::<B, _>(6, |r| {
+            let founders = r.group.split(r.rank / 3, 0).unwrap();
+            let ring = Pipeline::new(1 << 15, 4).peers([r.previous(), r.next()]);
+            let buffer = if r.rank < 3 {
+                let builder = wiring.configure(ElasticBuffer::builder(&founders), r.rank);
+                let buffer = r.build(builder.capacity(6));
+                // The order is each rank's own.
+                let order = if r.rank == 0 { [3, 4, 5] } else { [5, 3, 4] };
+                let change =
+                    order.iter().fold(Change::new(), |change, &new| change.admit(new, &ids[new]));
+                let epoch = buffer.change(&change.peers([r.previous()]).peers([r.next()])).unwrap();
+                assert_eq!((epoch.number, epoch.joined), (1, vec![3, 4, 5]));
+                buffer
+            } else {
+                let builder = ElasticBuffer::newcomer(r.rank, &ids[r.rank]);
+                r.build(wiring.configure(builder, r.rank).pipeline(ring))
+            };
+            assert_eq!((buffer.epoch(), active(&buffer)), (1, Vec::from_iter(0..6)));
+            let (ours, theirs) = (r.tensor(&pattern(99, r.rank)), r.tensor(&[0; 99]));
+            r.meet();
+            buffer.send_recv(ours, r.next(), theirs, r.previous(), r.call()).unwrap();
+            buffer.all_reduce_in_place(ours, ReduceOp::Sum, r.call()).unwrap();
+            assert_eq!(r.read::<i32>(&buffer, theirs, 99), pattern(99, r.previous()));
+            assert_eq!(r.read::<i32>(&buffer, ours, 99), sum_of_patterns(99, 0..6));
+            r.meet();
+            // The newcomers need no founder to reach each other.
+            if let Some((buffer, _)) = lose(r, buffer, &[0, 1, 2]) {
+                buffer.all_reduce_in_place(theirs, ReduceOp::Sum, r.call()).unwrap();
+                assert_eq!(r.read::<i32>(&buffer, theirs, 99), sum_of_patterns(99, 2..5));
+            }
+            r.meet();
+        });
+    }
+}
+
+fn newcomers_join_all_together_or_not_at_all<B: Target>() {
+    let ids = [(); 4].map(|()| UniqueId::new().unwrap());
+    job::<B, _>(4, |r| {
+        let founders = r.group.split(r.rank / 2, 0).unwrap();
+        let buffer = (r.rank < 2)
+            .then(|| r.build(ElasticBuffer::builder(&founders).capacity(5).collectives(1 << 16)));
+        let admit = |pairs: [(usize, usize); 2]| {
+            pairs.iter().fold(Change::new(), |change, &(rank, id)| change.admit(rank, &ids[id]))
+        };
+        let both = admit([(2, 2), (3, 3)]);
+        let join = |rank| ElasticBuffer::newcomer(rank, &ids[r.rank]).build(r.backend.clone());
+        if let Some(buffer) = &buffer {
+            for (pairs, cause) in
+                [([(2, 2), (2, 3)], "rank 2 is admitted twice"), ([(2, 2), (3, 2)], "with one id")]
+            {
+                let error = assert_kind!(buffer.change(&admit(pairs)), InvalidArgument { .. });
+                assert!(error.to_string().contains(cause), "{error}");
+            }
+            let swapped = admit([(2, 2 + r.rank), (3, 3 - r.rank)]);
+            assert_kind!(buffer.change(&swapped), CallMismatch { .. });
+        }
+
+        // One has the wrong rank, and everyone hears that.
+        let outcome = match &buffer {
+            Some(buffer) => buffer.change(&both).map(drop),
+            None => join(2 * r.rank - 2).map(drop),
+        };
+        assert_kind!(outcome, ConfigMismatch { ours, theirs, .. } if ours == "4" && theirs == "3");
+        r.meet();
+
+        // One is late. The other goes on waiting, and joins with it at the next try.
+        let buffer = std::thread::scope(|scope| {
+            let (id, backend) = (&ids[2], r.backend.clone());
+            let early = (r.rank == 2)
+                .then(|| scope.spawn(|| ElasticBuffer::newcomer(2, id).build(backend)));
+            if let Some(buffer) = &buffer {
+                buffer.set_timeout(Duration::from_secs(1));
+                assert_kind!(buffer.change(&both), NeverStarted { missing, .. } if missing.contains(&3));
+                buffer.set_timeout(Duration::from_secs(20));
+                assert_eq!((buffer.epoch(), active(buffer)), (0, vec![0, 1]));
+            }
+            r.meet();
+            match (buffer, early) {
+                (Some(buffer), _) => buffer.change(&both).map(|_| buffer),
+                (_, Some(early)) => early.join().unwrap(),
+                _ => join(3),
+            }
+        });
+        let (buffer, tensor) = (buffer.unwrap(), r.tensor(&[1 << r.rank]));
+        r.meet();
+        buffer.all_reduce_in_place(tensor, ReduceOp::Sum, r.call()).unwrap();
+        assert_eq!(r.read::<i32>(&buffer, tensor, 1), [15]);
+        r.meet();
+    });
 }
 
 fn a_graph_follows_the_ring_round_a_gap_and_back<B: Target>() {

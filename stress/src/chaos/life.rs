@@ -44,7 +44,8 @@ pub(super) struct Life<'a, R: Rig> {
 enum Plan {
     Traffic,
     Strike,
-    Admit(usize),
+    /// Fills every vacant place, in one change.
+    Admit,
     Stop,
 }
 
@@ -181,9 +182,11 @@ impl<R: Rig> Life<'_, R> {
         }
         let mut ring = active.clone();
         let change = match (&plan, &strike) {
-            (&Plan::Admit(newcomer), _) => {
-                ring.insert(ring.partition_point(|&member| member < newcomer), newcomer);
-                Some(Change::new().admit(newcomer, &self.chaos.stress.doors[newcomer]))
+            (Plan::Admit, _) => {
+                ring = Vec::from_iter(0..self.buffer.num_ranks());
+                let doors = &self.chaos.stress.doors;
+                let admit = |change: Change, &place: &usize| change.admit(place, &doors[place]);
+                Some(ring.iter().filter(|place| !active.contains(place)).fold(Change::new(), admit))
             }
             (_, Some(Strike { fault: Fault::Leave, victims })) => {
                 ring.retain(|&member| member != victims[0].0);
@@ -301,7 +304,7 @@ impl<R: Rig> Life<'_, R> {
             *story.report.faults.entry(fault.to_string()).or_default() += 1;
         }
         match (vacant, fault) {
-            (Some(newcomer), _) => Plan::Admit(newcomer),
+            (Some(_), _) => Plan::Admit,
             (None, Some(_)) => Plan::Strike,
             (None, None) => Plan::Traffic,
         }
