@@ -131,8 +131,9 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Goes on after any error, with the ranks that can: the same numbers, addresses and graphs.
     ///
     /// This is collective among the ranks that are alive. One that is slow is waited for, up to the
-    /// timeout. Dead ranks are dropped; unreachable ones only by a strict majority. It ends the
-    /// epoch if nothing has, and after an error it may be called again.
+    /// timeout. Ranks that have left or are proved dead are dropped; any others only by a strict
+    /// majority. A closed connection to another host is no proof, but a surviving rank of that host
+    /// has one. It ends the epoch if nothing has, and after an error it may be called again.
     ///
     /// It waits for all work on the GPU, so first [abort](Self::abort) other buffers whose kernels
     /// may be waiting there. Meanwhile no graph and no kernel of the caller's may use the buffer,

@@ -1,5 +1,5 @@
 //! Connections between pairs of a group's ranks. A buffer has one between each two, which carries
-//! descriptors and news of failures, and whose closing shows a rank's death.
+//! descriptors and news of failures, and whose closing ends the epoch.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

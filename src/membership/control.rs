@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::council::{Council, Verdict, View};
 use super::line::Line;
+use super::process::PeerProcess;
 use super::pulse::Pulse;
 use super::{Explain, Membership};
 use crate::bootstrap::wire::{self, Connection, Frame, Kind};
@@ -15,7 +16,7 @@ use crate::ranks::RankSet;
 use crate::sync::{Deadline, lock};
 use crate::{Error, ErrorKind, Result};
 
-/// How long a goodbye may wait for room in a socket.
+/// How long a goodbye may wait for room in a socket, and then to be read across a network.
 const PARTING_PATIENCE: Duration = Duration::from_millis(200);
 
 /// What stays the same.
@@ -45,8 +46,11 @@ pub(super) struct State {
     pub council: Council,
     /// By place.
     pub lines: Vec<Option<Line>>,
-    /// By place: a line that can no longer be read.
+    /// By place: a line that can no longer be read. It still carries our stance, since the peer
+    /// will take its closing for proof that it has heard all.
     pub severed: Vec<Option<Line>>,
+    /// By place: of a peer over TCP whose process this rank can see.
+    pub processes: Vec<Option<PeerProcess>>,
     /// To ranks that have been evicted. Closing one could look like our death, so that is theirs to
     /// do.
     pub parting: Vec<Line>,
@@ -77,13 +81,14 @@ impl State {
         if self.gone {
             return;
         }
-        if let Some((payload, has_news)) = self.pulse.beat(self.council.stance(), due) {
-            self.lines().for_each(|(_, line)| line.beat(&payload, has_news));
+        if let Some((payload, reason)) = self.pulse.beat(self.council.stance(), due) {
+            self.lines().for_each(|(_, line)| line.beat(&payload, reason));
+            self.severed.iter_mut().flatten().for_each(|line| line.beat(&payload, reason));
         }
         let outsiders = RankSet::all(self.lines.len()).without(self.council.roster());
         for peer in outsiders.without(self.muted).iter() {
             self.mail[peer].clear();
-            self.severed[peer] = None;
+            (self.severed[peer], self.processes[peer]) = (None, None);
             self.parting.extend(self.lines[peer].take());
         }
         let excess = self.parting.len().saturating_sub(self.lines.len());
@@ -121,6 +126,7 @@ impl Control {
             council: Council::new(rank, capacity, view, peers, silence_limit),
             lines,
             severed: (0..capacity).map(|_| None).collect(),
+            processes: (0..capacity).map(|_| None).collect(),
             parting: Vec::new(),
             mail: (0..capacity).map(|_| VecDeque::new()).collect(),
             term: None,
@@ -169,6 +175,7 @@ impl Control {
                 state.lines[peer].replace(Line::new(connection, self.office.silence_limit));
             state.parting.extend(former);
             state.muted = state.muted.without(RankSet::of(peer));
+            state.processes[peer] = None;
             state.pulse.forget(peer);
         }
         self.begin(state, view, status)
@@ -283,6 +290,14 @@ impl Control {
         while state.lines().any(|(_, line)| !line.flush()) && deadline.remaining().is_some() {
             std::thread::sleep(Duration::from_millis(1));
         }
+        // Closing a TCP socket with unread bytes resets it, which may lose the goodbye. A peer
+        // closes its own end once it has read that.
+        let is_unread = |state: &mut State| {
+            let hears = state.council.hears();
+            state.lines().any(|(peer, line)| hears.contains(peer) && !line.connection.is_unix())
+        };
+        let patience = deadline.remaining().unwrap_or_default();
+        drop(self.changed.wait_timeout_while(state, patience, is_unread));
     }
 
     /// Neither hears these peers nor speaks to them, until they are left out of a later call.

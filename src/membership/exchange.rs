@@ -70,6 +70,7 @@ impl Membership {
     /// The last word of a set-up. If it works on one rank, the epoch is installed; and then it
     /// works on all that hear of this, whatever has gone wrong since.
     pub fn install(&self, call: &str) -> Result<()> {
+        lock(&self.control.state).council.consent(self.view());
         let outcome = self.together(call, Ok(()));
         let mut state = lock(&self.control.state);
         if outcome.is_err() && state.council.installed() != self.view() {

@@ -4,20 +4,24 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::io::Errno;
 
+use super::pulse::Reason;
 use crate::bootstrap::wire::{self, Connection, Frame, Kind};
 
-/// A peer that says nothing gets only so many heartbeats, which leaves room in its socket.
+/// A peer that says nothing gets only so many heartbeats, and as many again with news. That leaves
+/// room in its socket for the view that evicts it, which it must get before the socket closes.
 const MOST_UNANSWERED: u32 = 32;
 
 /// How a line ended.
 pub(super) enum End {
-    /// The peer closed it, after all that it had to say.
-    Closed,
-    /// The peer may be alive.
+    /// A Unix socket has closed, after all that the peer had to say.
+    ClosedByPeer,
+    /// A TCP connection was closed or reset, by the peer's host or by anything on the way.
+    Disconnected,
+    /// It failed in another way, and the peer may be alive.
     Broken(io::Error),
 }
 
@@ -27,11 +31,7 @@ pub(super) struct Line {
     backlog: VecDeque<(Vec<u8>, Vec<OwnedFd>)>,
     /// A socket reports its error once, and that may be to a send.
     refusal: Option<io::Error>,
-    heard: Instant,
-    /// The end of the last long gap between reads. What is read after one may be as old as the gap.
-    resumed: Option<Instant>,
     unanswered: u32,
-    limit: Duration,
 }
 
 impl Line {
@@ -42,10 +42,7 @@ impl Line {
             connection: Arc::new(connection),
             backlog: VecDeque::new(),
             refusal: None,
-            heard: Instant::now(),
-            resumed: None,
             unanswered: 0,
-            limit,
         }
     }
 
@@ -54,9 +51,14 @@ impl Line {
         self.flush();
     }
 
-    /// Posts a heartbeat, unless it has no news and would only pile up.
-    pub fn beat(&mut self, payload: &[u8], has_news: bool) {
-        if has_news || self.unanswered < MOST_UNANSWERED {
+    /// Posts a heartbeat, unless it would only pile up.
+    pub fn beat(&mut self, payload: &[u8], reason: Reason) {
+        let is_wanted = match reason {
+            Reason::Due => self.unanswered < MOST_UNANSWERED,
+            Reason::NewStance => self.unanswered < 2 * MOST_UNANSWERED,
+            Reason::NewInstalledView => true,
+        };
+        if is_wanted {
             self.unanswered = self.unanswered.saturating_add(1);
             self.post(Kind::Heartbeat, payload, Vec::new());
         }
@@ -103,10 +105,7 @@ impl Line {
             Ok(None) if self.is_refused() => io::ErrorKind::UnexpectedEof.into(),
             Ok(None) => return Ok(None),
             Ok(frame) => {
-                if self.heard.elapsed() >= self.limit / 2 {
-                    self.resumed = Some(Instant::now());
-                }
-                (self.heard, self.unanswered) = (Instant::now(), 0);
+                self.unanswered = 0;
                 return Ok(frame);
             }
             Err(error) => error,
@@ -115,16 +114,11 @@ impl Line {
             Some(earlier) if error.kind() == io::ErrorKind::UnexpectedEof => earlier,
             _ => error,
         };
-        // A reset can overtake data on a network. After a silence, that data may be our eviction.
-        let is_fresh = self
-            .resumed
-            .is_none_or(|resumed| self.heard.saturating_duration_since(resumed) > self.limit / 2);
-        let trusted =
-            self.connection.is_unix() || (is_fresh && self.heard.elapsed() < self.limit / 2);
-        Err(match error.kind() {
-            io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe => End::Closed,
-            _ if is_reset(&error) && trusted => End::Closed,
-            _ => End::Broken(error),
+        let is_closed = error.kind() == io::ErrorKind::UnexpectedEof || is_reset(&error);
+        Err(match (is_closed, self.connection.is_unix()) {
+            (true, true) => End::ClosedByPeer,
+            (true, false) => End::Disconnected,
+            (false, _) => End::Broken(error),
         })
     }
 }

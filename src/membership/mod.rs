@@ -9,6 +9,7 @@ mod council;
 mod council_tests;
 mod exchange;
 mod line;
+mod process;
 mod pulse;
 mod trap;
 mod watcher;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::council::{Council, Stance};
+use super::process::{OwnProcess, ProcessId};
 use crate::bootstrap::wire;
 use crate::ranks::RankSet;
 use crate::{Result, Standing, Wait};
@@ -20,6 +21,15 @@ struct Heartbeat {
     standing: Standing,
     /// Until the next.
     period: Duration,
+    process: Option<ProcessId>,
+}
+
+/// Why a heartbeat is sent, the least reason first.
+#[derive(Clone, Copy)]
+pub(super) enum Reason {
+    Due,
+    NewStance,
+    NewInstalledView,
 }
 
 pub(super) struct Pulse {
@@ -31,6 +41,7 @@ pub(super) struct Pulse {
     told: Option<Stance>,
     /// Each peer's last.
     theirs: Vec<Option<Heartbeat>>,
+    process: Option<OwnProcess>,
 }
 
 impl Pulse {
@@ -42,6 +53,7 @@ impl Pulse {
             last_beat: Instant::now(),
             told: None,
             theirs: vec![None; capacity],
+            process: OwnProcess::new(),
         }
     }
 
@@ -57,16 +69,17 @@ impl Pulse {
         self.last_beat.elapsed() >= self.period
     }
 
-    /// The heartbeat to send, if one is due or the stance is news; and whether it is.
-    pub fn beat(&mut self, stance: Stance, due: bool) -> Option<(Vec<u8>, bool)> {
-        let has_news = self.told.replace(stance) != Some(stance);
-        (due || has_news).then(|| {
-            self.last_beat = Instant::now();
-            (
-                wire::encode(&Heartbeat { stance, standing: self.ours, period: self.period }),
-                has_news,
-            )
-        })
+    /// The heartbeat to send, if one is due or the stance is news.
+    pub fn beat(&mut self, stance: Stance, due: bool) -> Option<(Vec<u8>, Reason)> {
+        let reason = match self.told.replace(stance) {
+            Some(told) if told == stance => due.then_some(Reason::Due)?,
+            Some(told) if told.installed() == stance.installed() => Reason::NewStance,
+            _ => Reason::NewInstalledView,
+        };
+        self.last_beat = Instant::now();
+        let process = self.process.as_ref().map(|process| process.id);
+        let heartbeat = Heartbeat { stance, standing: self.ours, period: self.period, process };
+        Some((wire::encode(&heartbeat), reason))
     }
 
     /// Makes the next stance news, whatever it is.
@@ -80,8 +93,11 @@ impl Pulse {
         self.repeat();
     }
 
-    pub fn hear(&mut self, peer: usize, payload: &[u8]) -> Result<Stance> {
-        Ok(self.theirs[peer].insert(wire::decode(payload)?).stance)
+    /// Gives the peer's stance; and from its first heartbeat, its process.
+    pub fn hear(&mut self, peer: usize, payload: &[u8]) -> Result<(Stance, Option<ProcessId>)> {
+        let heartbeat: Heartbeat = wire::decode(payload)?;
+        let is_first = self.theirs[peer].replace(heartbeat).is_none();
+        Ok((heartbeat.stance, heartbeat.process.filter(|_| is_first)))
     }
 
     /// Of the `members`, at the moment when this rank's `wait` has timed out.

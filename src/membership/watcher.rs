@@ -8,8 +8,9 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::control::{State, Term};
-use super::council::Trouble;
+use super::council::{Proof, Trouble};
 use super::line::{End, Line};
+use super::process::PeerProcess;
 use super::{Control, exchange};
 use crate::bootstrap::wire::{self, Frame, Kind};
 use crate::error::Doing;
@@ -82,12 +83,22 @@ impl Control {
                 .collect();
             peers.iter().for_each(|peer| self.read(&mut state, peer));
             state.parting.retain_mut(Line::ignore);
+            Self::check_processes(&mut state);
             self.review(&mut state);
             let due = self.take_pulse(&mut state);
             state.publish(due);
             self.changed.notify_all();
             drop(state);
             self.log_trap();
+        }
+    }
+
+    /// Only those of peers that are no longer heard, since a goodbye may be on its way.
+    fn check_processes(state: &mut State) {
+        for peer in state.council.living().without(state.council.hears()).iter() {
+            if state.processes[peer].as_ref().is_some_and(PeerProcess::has_ended) {
+                state.council.bury(peer, Proof::ProcessEnded);
+            }
         }
     }
 
@@ -107,8 +118,12 @@ impl Control {
                         self.sever(state, peer, Some(error));
                     }
                 }
-                Err(End::Closed) => {
-                    state.council.bury(peer, false);
+                Err(End::Disconnected) => {
+                    state.council.disconnect(peer);
+                    state.lines[peer] = None;
+                }
+                Err(End::ClosedByPeer) => {
+                    state.council.bury(peer, Proof::LocalClose);
                     state.lines[peer] = None;
                 }
                 Err(End::Broken(error)) => {
@@ -123,11 +138,16 @@ impl Control {
     fn file(state: &mut State, peer: usize, mut frame: Frame) -> Result<()> {
         match frame.kind {
             Kind::Heartbeat => {
-                let stance = state.pulse.hear(peer, &frame.payload)?;
+                let (stance, process) = state.pulse.hear(peer, &frame.payload)?;
+                if let Some((id, line)) = process.zip(state.lines[peer].as_ref())
+                    && !line.connection.is_unix()
+                {
+                    state.processes[peer] = PeerProcess::find(id);
+                }
                 state.council.hear(peer, stance);
             }
             Kind::Goodbye => {
-                state.council.bury(peer, true);
+                state.council.bury(peer, Proof::Goodbye);
                 state.lines[peer] = None;
                 if let Some(term) = &state.term {
                     term.status.get().left.fetch_or(1 << peer, SeqCst); // pairs with `wait`
@@ -148,7 +168,8 @@ impl Control {
         Ok(())
     }
 
-    /// Gives up a line whose peer may be alive. It stays open, lest the peer take us for dead.
+    /// Gives up a line whose peer may be alive. It stays open, since a peer on this host would
+    /// take its closing for our death.
     fn sever(&self, state: &mut State, peer: usize, cause: Option<Error>) {
         if let Some((term, cause)) = state.term.clone().zip(cause) {
             state.settle(&term, cause.on(self.office.rank), true);
@@ -170,7 +191,7 @@ impl Control {
             .map(|(_, frame)| wire::decode::<Error>(&frame.payload).unwrap_or_else(|error| error));
         let found = || {
             Some(Error::from(match state.council.trouble()? {
-                Trouble::Dead(peer) => ErrorKind::PeerLost { peer },
+                Trouble::Lost(peer) => ErrorKind::PeerLost { peer },
                 Trouble::Silent(peer) => {
                     ErrorKind::PeerUnreachable { peer, silence: self.office.silence_limit }
                 }

@@ -13,7 +13,7 @@ use crate::ranks::{ByRank, RankSet};
 use crate::{Error, ErrorKind, Group, Result};
 
 /// Raise this with any change to the kernels' protocol, the layout or the cost model.
-pub(super) const PROTOCOL: u32 = 2;
+pub(super) const PROTOCOL: u32 = 3;
 
 /// A rank's word at the start of each epoch.
 #[derive(Serialize, Deserialize)]

@@ -124,15 +124,67 @@ fn under_openmpi_with_recovery_enabled() {
     assert!(String::from_utf8_lossy(&job.output().unwrap().stdout).contains("PASSED"));
 }
 
-#[test]
-fn in_namespaces_a_majority_goes_on_when_a_cable_is_cut() {
-    let shell = format!(
-        r#"export MASTER_ADDR=host0 MASTER_PORT=29500 WORLD_SIZE=3 EBUF_TOKEN=secret
+/// Runs `shell` on the first of two hosts, with `ebuf` as `$0`.
+fn on_two_hosts(shell: &str) -> String {
+    let shell = format!("export MASTER_ADDR=host0 MASTER_PORT=29500 EBUF_TOKEN=secret\n{shell}");
+    run(script("netns-lab", "timeout 120 sh -c").args([&shell, EBUF]), 0)
+}
+
+/// Of three ranks, `fault` parts the last from the others, once they are at work.
+fn only_the_majority_goes_on(fault: &str) {
+    let text = on_two_hosts(&format!(
+        r#"export WORLD_SIZE=3
         set -- {CHAOS} --faults resize --duration 8s --json /run/report
         RANK=0 "$0" "$@" & RANK=1 "$0" "$@" &
-        (until grep -qs '"rounds": [1-9]' /run/report; do sleep 0.05; done; ip link set cable down) &
+        (until grep -qs '"rounds": [1-9]' /run/report; do sleep 0.05; done; {fault}) &
         RANK=2 ip netns exec host1 "$0" "$@"; wait"#
+    ));
+    assert!(text.matches("PASSED").count() == 1, "{text}");
+    assert!(text.contains("ranks [2] are no majority"), "{text}");
+}
+
+#[test]
+fn in_namespaces_a_majority_goes_on_when_a_cable_is_cut() {
+    only_the_majority_goes_on("ip link set cable down");
+}
+
+#[test]
+fn in_namespaces_resets_from_a_firewall_do_not_split_the_job() {
+    only_the_majority_goes_on(
+        "nft 'add table ip t; add chain ip t i { type filter hook input priority 0; }
+              add rule ip t i ip saddr 10.9.0.2 ip protocol tcp reject with tcp reset'",
     );
-    let text = run(script("netns-lab", "timeout 120 sh -c").args([&shell, EBUF]), 0);
-    assert!(text.contains("PASSED") && text.contains("ranks [2] are no majority"), "{text}");
+}
+
+#[test]
+fn in_namespaces_half_of_the_ranks_go_on_only_after_a_proved_death() {
+    // The shell is there because the first process of a pid namespace cannot kill itself.
+    let hidden = r#"unshare --pid --fork sh -c '"$0" "$@"; true'"#;
+    for (wrapper, outcome) in [("", "PASSED"), (hidden, "ranks [0] are no majority")] {
+        let text = on_two_hosts(&format!(
+            r#"export WORLD_SIZE=2
+            set -- {CHAOS} --inject kill:1
+            RANK=0 "$0" "$@" & RANK=1 ip netns exec host1 {wrapper} "$0" "$@"; wait"#
+        ));
+        assert!(text.contains(outcome), "{text}");
+    }
+}
+
+#[test]
+fn in_namespaces_a_rank_of_the_same_host_is_a_witness_of_deaths() {
+    // Rank 0 cannot see the second host's processes, and needs rank 3 to tell it of their end.
+    let text = on_two_hosts(&format!(
+        r#"export WORLD_SIZE=4
+        set -- {CHAOS} --faults resize --duration 8s --json /run/report
+        RANK=0 "$0" "$@" &
+        ip netns exec host1 unshare --pid --fork sh -c '
+            RANK=1 "$0" "$@" & first=$!
+            RANK=2 "$0" "$@" & second=$!
+            RANK=3 "$0" "$@" &
+            until grep -qs "rounds.: [1-9]" /run/report; do sleep 0.05; done
+            kill -STOP $first $second; kill -KILL $first $second; wait' "$0" "$@"
+        wait; tr -d ' \n' </run/report"#
+    ));
+    let has_lost = |rank| text.contains(&format!(r#"{{"rank":{rank},"fault""#));
+    assert!(text.contains("PASSED") && has_lost(1) && has_lost(2), "{text}");
 }

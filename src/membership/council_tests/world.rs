@@ -1,7 +1,9 @@
-//! The council on a simulated network, over seeded schedules of deaths, stops, cuts and changes.
+//! Councils on a simulated network.
 //!
-//! Links keep their order and lose nothing, as streams do, but may stand still for any time. A
-//! set-up is one word from each member to each, after which a rank installs the view.
+//! Links keep their order, as streams do, but may stand still for any time. One between hosts may
+//! also be reset, which loses what is under way, and which its two ends may notice at different
+//! times or never. A set-up is one word from each member to each, after which a rank installs the
+//! view.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -9,23 +11,31 @@ use std::time::Duration;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
-use super::council::{Council, Stance, Verdict, View};
+use crate::membership::council::{Council, Proof, Stance, Verdict, View};
 use crate::ranks::RankSet;
 
 const TICK: Duration = Duration::from_millis(1);
 const LIMIT: Duration = Duration::from_millis(12);
-const SCHEDULES: u64 = 10_000;
 
 #[derive(Clone, Copy)]
 enum Message {
     Heartbeat(Stance),
     Word(View),
     Failure(View),
+    Goodbye,
     Closed,
 }
 
+/// What a rank makes of a peer on another host. All but the first are wrong.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Rule {
+    Sound,
+    ClosedMeansDead,
+    EndedProcessSaidNothingMore,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Phase {
+pub(super) enum Phase {
     Running(View),
     Forming(View),
     /// Its caller has an error, and has yet to recover.
@@ -35,9 +45,9 @@ enum Phase {
     Dead,
 }
 
-struct Node {
+pub(super) struct Node {
     council: Council,
-    phase: Phase,
+    pub phase: Phase,
     told: Option<Stance>,
     mail: Vec<(usize, Message)>,
     /// A newcomer gives up unless its first attempt works.
@@ -45,21 +55,32 @@ struct Node {
     stopped: bool,
 }
 
-struct World {
+pub(super) struct World {
     rng: TestRng,
-    nodes: Vec<Node>,
+    pub nodes: Vec<Node>,
     /// By source and target.
     links: BTreeMap<(usize, usize), VecDeque<Message>>,
     /// By source: the targets that it does not reach for now.
-    cut: Vec<RankSet>,
-    installed: BTreeMap<u64, RankSet>,
+    pub cut: Vec<RankSet>,
+    pub installed: BTreeMap<u64, RankSet>,
     /// Those that have offered to leave.
     consenting: RankSet,
+    /// By rank.
+    pub hosts: Vec<usize>,
+    /// The hosts are namespaces of one kernel, so ranks see each other's processes.
+    pub one_kernel: bool,
+    pub rule: Rule,
+    /// By source: the targets that it will never reach again.
+    reset: Vec<RankSet>,
+    /// The steps after which a target notices such a reset, with its source.
+    notices: Vec<(usize, (usize, usize))>,
+    /// Two sets of ranks have both gone on.
+    pub has_split: bool,
 }
 
 impl World {
     /// The last place is spare.
-    fn new(seed: u64, founders: usize) -> Self {
+    pub fn new(seed: u64, founders: usize) -> Self {
         let view = View { epoch: 0, members: RankSet::all(founders) };
         let node = |rank| Node {
             council: Council::new(rank, founders + 1, view, view.members, LIMIT),
@@ -76,10 +97,47 @@ impl World {
             cut: vec![RankSet::default(); founders + 1],
             installed: BTreeMap::from([(0, view.members)]),
             consenting: RankSet::default(),
+            hosts: vec![0; founders + 1],
+            one_kernel: false,
+            rule: Rule::Sound,
+            reset: vec![RankSet::default(); founders + 1],
+            notices: Vec::new(),
+            has_split: false,
         }
     }
 
-    fn below(&mut self, count: usize) -> usize {
+    /// With each founder's host. The spare has one of its own.
+    pub fn on_hosts(seed: u64, hosts: &[usize]) -> Self {
+        Self { hosts: [hosts, &[usize::MAX]].concat(), ..Self::new(seed, hosts.len()) }
+    }
+
+    /// Resets the connections between hosts that join `side` to the rest. The side notices at once,
+    /// and the rest after `delay` steps, if ever.
+    pub fn reset(&mut self, side: RankSet, delay: Option<usize>) {
+        let all = self.ranks(|node| node.phase != Phase::Dead || node.told.is_some());
+        for (a, b) in
+            side.and(all).iter().flat_map(|a| all.without(side).iter().map(move |b| (a, b)))
+        {
+            if self.hosts[a] != self.hosts[b] && !self.reset[a].contains(b) {
+                for ((from, to), delay) in [((b, a), Some(0)), ((a, b), delay)] {
+                    self.reset[from] = self.reset[from].or(RankSet::of(to));
+                    self.links.remove(&(from, to));
+                    self.notices.extend(delay.map(|delay| (delay, (from, to))));
+                }
+            }
+        }
+    }
+
+    fn pass_time(&mut self) {
+        for (steps, link) in std::mem::take(&mut self.notices) {
+            match steps.checked_sub(1) {
+                Some(steps) => self.notices.push((steps, link)),
+                None => self.links.entry(link).or_default().push_back(Message::Closed),
+            }
+        }
+    }
+
+    pub fn below(&mut self, count: usize) -> usize {
         self.rng.next_u32() as usize % count
     }
 
@@ -87,12 +145,12 @@ impl World {
         RankSet::all(self.nodes.len()).filter(|rank| chosen(&self.nodes[rank]))
     }
 
-    fn living(&self) -> RankSet {
+    pub fn living(&self) -> RankSet {
         self.ranks(|node| node.phase != Phase::Dead)
     }
 
     fn send(&mut self, from: usize, to: RankSet, message: Message) {
-        for peer in to.without(RankSet::of(from)).iter() {
+        for peer in to.without(RankSet::of(from)).without(self.reset[from]).iter() {
             self.links.entry((from, peer)).or_default().push_back(message);
         }
     }
@@ -108,9 +166,17 @@ impl World {
         }
     }
 
-    fn kill(&mut self, rank: usize) {
+    pub fn kill(&mut self, rank: usize) {
         if std::mem::replace(&mut self.nodes[rank].phase, Phase::Dead) != Phase::Dead {
             self.send(rank, self.living(), Message::Closed);
+        }
+    }
+
+    pub fn leave(&mut self, rank: usize) {
+        if self.nodes[rank].phase != Phase::Dead {
+            self.publish(rank, false);
+            self.send(rank, self.living(), Message::Goodbye);
+            self.kill(rank);
         }
     }
 
@@ -122,12 +188,13 @@ impl World {
         self.publish(rank, false);
         self.send(rank, view.members, Message::Failure(view));
         if gives_up {
-            self.kill(rank);
+            self.leave(rank);
         }
     }
 
     fn form(&mut self, rank: usize, view: View) {
         self.nodes[rank].phase = Phase::Forming(view);
+        self.nodes[rank].council.consent(view);
         self.publish(rank, false);
         self.send(rank, view.members, Message::Word(view));
     }
@@ -137,13 +204,45 @@ impl World {
         let node = &mut self.nodes[rank];
         node.council.install(view);
         (node.phase, node.is_new) = (Phase::Running(view), false);
-        assert_eq!(*self.installed.entry(view.epoch).or_insert(view.members), view.members);
+        self.has_split |= *self.installed.entry(view.epoch).or_insert(view.members) != view.members;
         let living = self.ranks(|node| node.phase != Phase::Dead && !node.council.is_evicted());
         let views = Vec::from_iter(self.installed.values().copied());
         for pair in views.windows(2) {
             let (before, after) = (pair[0], pair[1]);
             let dropped = before.without(after).and(living).without(self.consenting);
-            assert!(dropped.len() == 0 || 2 * before.and(after).len() > before.len(), "{views:?}");
+            let stayed = before.and(after).len();
+            self.has_split |= stayed == 0 || (dropped.len() > 0 && 2 * stayed <= before.len());
+        }
+    }
+
+    /// What the watcher thread does.
+    fn listen(&mut self, rank: usize, hasty: bool) {
+        self.nodes[rank].council.tick(TICK);
+        for peer in
+            RankSet::all(self.nodes.len()).filter(|peer| !self.cut[peer].contains(rank)).iter()
+        {
+            let count = if hasty || self.below(3) > 0 { usize::MAX } else { self.below(2) };
+            let is_proof =
+                self.hosts[peer] == self.hosts[rank] || self.rule == Rule::ClosedMeansDead;
+            let (link, node) = (self.links.entry((peer, rank)).or_default(), &mut self.nodes[rank]);
+            for message in link.drain(..count.min(link.len())) {
+                match message {
+                    Message::Heartbeat(stance) => node.council.hear(peer, stance),
+                    Message::Goodbye => node.council.bury(peer, Proof::Goodbye),
+                    Message::Closed if is_proof => node.council.bury(peer, Proof::LocalClose),
+                    Message::Closed => node.council.disconnect(peer),
+                    other => node.mail.push((peer, other)),
+                }
+            }
+        }
+        let ended = self.ranks(|node| node.phase == Phase::Dead && self.one_kernel);
+        let proof = match self.rule {
+            Rule::EndedProcessSaidNothingMore => Proof::LocalClose,
+            _ => Proof::ProcessEnded,
+        };
+        let council = &mut self.nodes[rank].council;
+        for peer in council.living().without(council.hears()).and(ended).iter() {
+            council.bury(peer, proof);
         }
     }
 
@@ -152,20 +251,7 @@ impl World {
         if self.nodes[rank].stopped || self.nodes[rank].phase == Phase::Dead {
             return;
         }
-        self.nodes[rank].council.tick(TICK);
-        for peer in
-            RankSet::all(self.nodes.len()).filter(|peer| !self.cut[peer].contains(rank)).iter()
-        {
-            let count = if hasty || self.below(3) > 0 { usize::MAX } else { self.below(2) };
-            let (link, node) = (self.links.entry((peer, rank)).or_default(), &mut self.nodes[rank]);
-            for message in link.drain(..count.min(link.len())) {
-                match message {
-                    Message::Heartbeat(stance) => node.council.hear(peer, stance),
-                    Message::Closed => node.council.bury(peer, false),
-                    other => node.mail.push((peer, other)),
-                }
-            }
-        }
+        self.listen(rank, hasty);
         let recovers = hasty || self.below(4) == 0;
         let node = &mut self.nodes[rank];
         match node.phase {
@@ -178,11 +264,13 @@ impl World {
                     .mail
                     .iter()
                     .any(|mail| matches!(mail.1, Message::Failure(of) if of == view));
+                // A rank that has left ends the epoch only when a caller waits for it.
+                let misses_one = recovers && node.council.left().and(view.members).len() > 0;
                 if node.phase == Phase::Forming(view)
                     && (is_complete || node.council.installed() == view)
                 {
                     self.install(rank, view);
-                } else if is_told || node.council.trouble().is_some() {
+                } else if is_told || misses_one || node.council.trouble().is_some() {
                     self.fail(rank);
                 }
             }
@@ -226,7 +314,7 @@ impl World {
             if misses {
                 self.fail(rank);
             } else if leavers.contains(rank) {
-                self.kill(rank);
+                self.leave(rank);
             } else {
                 council.enter(next);
                 self.form(rank, next);
@@ -235,8 +323,8 @@ impl World {
         self.consenting = self.consenting.or(leavers.and(view.members));
     }
 
-    /// The ranks agree to take in the spare, likewise.
-    fn admit(&mut self) {
+    /// The ranks agree to take in the spare. If `may_miss`, any may miss the last word of that.
+    pub fn admit(&mut self, may_miss: bool) {
         let spare = self.nodes.len() - 1;
         let Some(view) = self.healthy_view().filter(|_| self.nodes[spare].told.is_none()) else {
             return;
@@ -247,7 +335,7 @@ impl World {
         let members = view.members.or(RankSet::of(spare));
         let next = self.nodes[spare].council.next(members);
         for rank in [spare].into_iter().chain(view.members.iter()) {
-            if rank != spare && self.below(8) == 0 {
+            if may_miss && rank != spare && self.below(8) == 0 {
                 self.fail(rank);
                 self.send(rank, RankSet::of(spare), Message::Closed);
             } else {
@@ -257,8 +345,9 @@ impl World {
         }
     }
 
-    fn run(&mut self, steps: usize, hasty: bool) {
+    pub fn run(&mut self, steps: usize, hasty: bool) {
         for _ in 0..steps {
+            self.pass_time();
             for rank in 0..self.nodes.len() {
                 if hasty || self.below(5) > 0 {
                     self.step(rank, hasty);
@@ -267,7 +356,7 @@ impl World {
         }
     }
 
-    fn mishap(&mut self) {
+    pub fn mishap(&mut self) {
         let count = self.nodes.len();
         let (rank, some) = (self.below(count), RankSet(self.below(1 << count) as u64));
         match self.below(10) {
@@ -278,98 +367,52 @@ impl World {
             5 => self.heal(),
             6 if !self.nodes[rank].stopped => self.fail(rank),
             7 => self.remove(some),
-            _ => self.admit(),
+            _ => self.admit(true),
         }
     }
 
-    fn split(&mut self, side: RankSet) {
+    /// The same, or a reset, or the end of a whole host or of the ranks that have gone on.
+    pub fn mishap_between_hosts(&mut self) {
+        let count = self.nodes.len();
+        let (host, some) = (self.below(count), RankSet(self.below(1 << count) as u64));
+        let host = RankSet::all(count).filter(|rank| self.hosts[rank] == self.hosts[host]);
+        let delay = [None, Some(0), Some(3), Some(20)][self.below(4)];
+        match self.below(10) {
+            0 | 1 => self.reset(host, delay),
+            2 => self.reset(some, delay),
+            3 => host.iter().for_each(|rank| self.kill(rank)),
+            4 => {
+                let latest = *self.installed.values().last().unwrap();
+                latest.and(some).iter().for_each(|rank| self.leave(rank));
+                latest.without(RankSet::of(count - 1)).iter().for_each(|rank| self.kill(rank));
+            }
+            _ => self.mishap(),
+        }
+    }
+
+    pub fn running(&self) -> RankSet {
+        self.ranks(|node| matches!(node.phase, Phase::Running(_)))
+    }
+
+    pub fn split(&mut self, side: RankSet) {
         let other = RankSet(!side.0);
         (0..)
             .zip(&mut self.cut)
             .for_each(|(rank, cut)| *cut = if side.contains(rank) { other } else { side });
     }
 
-    fn heal(&mut self) {
+    pub fn heal(&mut self) {
         self.cut.fill(RankSet::default());
         self.nodes.iter_mut().for_each(|node| node.stopped = false);
     }
 
     /// The one view that runs, and all of whose members run it.
-    fn settled(&self) -> Option<View> {
+    pub fn settled(&self) -> Option<View> {
         let (&epoch, &members) = self.installed.last_key_value()?;
         let view = View { epoch, members };
         let others = self.living().without(members);
         let is_settled = self.ranks(|node| node.phase == Phase::Running(view)) == members
             && others == self.ranks(|node| node.phase == Phase::Evicted);
-        is_settled.then_some(view)
-    }
-}
-
-#[test]
-fn any_schedule_keeps_one_line_of_views_and_settles_once_it_heals() {
-    let (mut evictions, mut joins) = (0, 0);
-    for seed in 0..SCHEDULES {
-        let mut world = World::new(seed, 2 + seed as usize % 5);
-        for _ in 0..6 {
-            world.mishap();
-            let steps = [1, 3, 8, 30][world.below(4)];
-            world.run(steps, false);
-        }
-        world.heal();
-        world.run(60, true);
-        let phases = Vec::from_iter(world.nodes.iter().map(|node| node.phase));
-        let last = *world.installed.values().last().unwrap();
-        assert!(
-            world.settled().is_some() || last.and(world.living()).len() == 0,
-            "seed {seed}: {phases:?}"
-        );
-        evictions += usize::from(phases.contains(&Phase::Evicted));
-        joins += usize::from(last.contains(world.nodes.len() - 1));
-    }
-    assert!(evictions > 500 && joins > 500, "the schedules are too tame: {evictions}, {joins}");
-}
-
-#[test]
-fn deaths_need_no_majority_and_cost_no_living_rank_its_place() {
-    for seed in 0..SCHEDULES / 10 {
-        let mut world = World::new(seed, 6);
-        for _ in 0..=seed % 5 {
-            let (rank, steps) = (world.below(6), world.below(4));
-            world.kill(rank);
-            world.run(steps, false);
-        }
-        world.run(40, true);
-        assert_eq!(world.settled().map(|view| view.members), Some(world.living()), "seed {seed}");
-    }
-}
-
-#[test]
-fn only_a_strict_majority_goes_on_through_a_cut() {
-    for (founders, side) in
-        (2..7).flat_map(|count| (1..(1 << count) - 1).map(move |side| (count, RankSet(side))))
-    {
-        let (mut world, other) =
-            (World::new(side.0, founders), RankSet::all(founders).without(side));
-        world.split(side);
-        world.run(60, true);
-        let majority = [side, other].into_iter().find(|side| 2 * side.len() > founders);
-        let running = world.ranks(|node| matches!(node.phase, Phase::Running(_)));
-        assert_eq!(running, majority.unwrap_or_default());
-        world.heal();
-        world.run(30, true);
-        assert_eq!(world.settled().unwrap().members, majority.unwrap_or(RankSet::all(founders)));
-    }
-}
-
-#[test]
-fn one_cut_link_costs_one_of_its_ends() {
-    for (a, b) in [(0, 1), (0, 4), (3, 2)] {
-        let mut world = World::new(0, 5);
-        (world.cut[a], world.cut[b]) = (RankSet::of(b), RankSet::of(a));
-        world.run(60, true);
-        assert_eq!(
-            world.settled().unwrap().members,
-            RankSet::all(5).without(RankSet::of(a.max(b)))
-        );
+        (is_settled && !self.has_split).then_some(view)
     }
 }
