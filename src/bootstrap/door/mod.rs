@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::visit::Visit;
@@ -82,6 +83,13 @@ pub(crate) fn describe(newcomers: &[(usize, UniqueId)]) -> String {
     all.join(", ")
 }
 
+/// Whether the other end is still there. This reads nothing.
+fn is_open(connection: &Connection) -> bool {
+    let mut source = [PollFd::new(connection, PollFlags::RDHUP)];
+    let _ = rustix::event::poll(&mut source, Some(&Timespec::default()));
+    source[0].revents().is_empty()
+}
+
 fn blame(peer: usize, error: &io::Error, deadline: Deadline) -> Error {
     match error.kind() {
         io::ErrorKind::TimedOut => {
@@ -144,12 +152,17 @@ fn await_answers(
             .ok_or_else(|| blame(first, &io::ErrorKind::TimedOut.into(), deadline))?;
         wire::wait_readable(awaited.iter().map(|pair| pair.1.as_fd()), limit.min(RETRY));
         go_on()?;
+        let gone = connections.iter().find(|(_, connection)| !is_open(connection));
         for pair @ (rank, connection) in std::mem::take(&mut awaited) {
             let answer = connection.try_recv(wire::MAX_PAYLOAD);
             match answer.map_err(|error| blame(*rank, &error, deadline))? {
                 Some(frame) => drop(frame.into_data()?),
                 None => awaited.push(pair),
             }
+        }
+        // After the answers, which may tell why. This one may have accepted before it went.
+        if let Some(&(peer, _)) = gone {
+            return Err(ErrorKind::PeerLost { peer }.into());
         }
     }
     Ok(())
@@ -179,4 +192,28 @@ fn envelope<T>(
         to_dial,
         letter,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+
+    pub(super) fn pair() -> (Connection, Connection) {
+        let (one, other) = UnixStream::pair().unwrap();
+        (Connection::new(one), Connection::new(other))
+    }
+
+    #[test]
+    fn the_job_stops_waiting_once_a_newcomer_that_had_accepted_is_gone() {
+        let ((to_first, first), (to_second, _silent)) = (pair(), pair());
+        first.send(Kind::Data, &[], &[], Deadline::now()).unwrap();
+        drop(first);
+        let connections = [(1, to_first), (2, to_second)];
+        let error = await_answers(&connections, Deadline::after(PATIENCE), || Ok(())).unwrap_err();
+        assert_eq!(*error.kind(), ErrorKind::PeerLost { peer: 1 });
+    }
 }

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::io;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::de::DeserializeOwned;
 
-use super::{Admission, Envelope, Opening, RETRY, blame, endpoint};
+use super::{Admission, Envelope, Opening, RETRY, blame, endpoint, is_open};
 use crate::bootstrap::UniqueId;
 use crate::bootstrap::endpoint::{Endpoint, Unreached};
 use crate::bootstrap::handshake::Hello;
@@ -16,14 +16,7 @@ use crate::bootstrap::listener::Listener;
 use crate::bootstrap::token::Token;
 use crate::bootstrap::wire::{self, Connection, Kind};
 use crate::sync::Deadline;
-use crate::{Error, Result};
-
-/// Whether the other end is still there. This reads nothing.
-fn is_open(connection: &Connection) -> bool {
-    let mut source = [PollFd::new(connection, PollFlags::RDHUP)];
-    let _ = rustix::event::poll(&mut source, Some(&Timespec::default()));
-    source[0].revents().is_empty()
-}
+use crate::{Error, ErrorKind, Result};
 
 /// The connections that a newcomer has so far.
 struct Arrivals<T> {
@@ -168,14 +161,23 @@ impl<T: DeserializeOwned> Visit<T> {
     }
 
     /// The error of the lowest newcomer that has one, so that all give the same.
+    ///
+    /// If the job gives up, a newcomer that lacked a connection waits for its next try and never
+    /// answers. That try needs this rank too, so it must not wait here.
     fn lowest_error(&self, ours: Option<&Error>, deadline: Deadline) -> Option<Error> {
+        let gone = || self.job.iter().find(|(_, connection)| !is_open(connection));
         let theirs = self.newcomers.iter().filter_map(|(rank, connection)| {
-            let frame = connection.recv(wire::MAX_PAYLOAD, deadline);
-            let frame = frame.map_err(|error| blame(*rank, &error, deadline));
-            Some((*rank, frame.and_then(wire::Frame::into_data).err()?))
+            let frame = connection.recv_while(wire::MAX_PAYLOAD, deadline, &|| gone().is_none());
+            let error = match frame {
+                Ok(frame) => frame.into_data().err()?,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => return None,
+                Err(error) => blame(*rank, &error, deadline),
+            };
+            Some((*rank, error))
         });
         let all = theirs.chain(ours.map(|error| (self.rank, error.clone())));
-        all.min_by_key(|(rank, _)| *rank).map(|(_, error)| error)
+        let lowest = all.min_by_key(|(rank, _)| *rank).map(|(_, error)| error);
+        lowest.or_else(|| gone().map(|&(peer, _)| ErrorKind::PeerLost { peer }.into()))
     }
 }
 
@@ -186,5 +188,26 @@ fn tell<R>(connections: &[(usize, Connection)], outcome: &Result<R>) {
             Ok(_) => drop(connection.send(Kind::Data, &[], &[], Deadline::now())),
             Err(error) => connection.send_failure(error),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bootstrap::door::tests::{PATIENCE, pair};
+
+    #[test]
+    fn a_newcomer_stops_waiting_for_another_once_the_job_has_given_up() {
+        let ((to_job, job), (to_other, _silent)) = (pair(), pair());
+        drop(job);
+        let visit = Visit::<()> {
+            token: UniqueId::new().unwrap().token(),
+            rank: 1,
+            letters: Vec::new(),
+            job: vec![(0, to_job)],
+            newcomers: vec![(2, to_other)],
+        };
+        let error = visit.answer(Ok(()), Deadline::after(PATIENCE)).err().unwrap();
+        assert_eq!(*error.kind(), ErrorKind::PeerLost { peer: 0 });
     }
 }
