@@ -2,9 +2,9 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 import torch
 
@@ -15,6 +15,9 @@ from ._refusals import collective, local
 from .errors import DTypeError, Error, InvalidArgumentError
 
 Transport: TypeAlias = Literal["auto", "proxy", "tcp", "verbs"]
+Newcomer: TypeAlias = tuple[int, bytes]
+
+COLLECTIVES_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Buffer(Operations):
         device: DeviceLike = None,
         *,
         pipeline: Pipeline | None = None,
-        collectives_bytes: int = 16 << 20,
+        collectives_bytes: int = COLLECTIVES_BYTES,
         heap_bytes: int = 0,
         capacity: int | None = None,
         num_sms: int | None = None,
@@ -70,11 +73,16 @@ class Buffer(Operations):
         or the CPU if there is none. Times are in seconds. With `rank_order`, sums have the same
         bits on any network. The other settings are those of the Rust crate's `Builder`.
         """
-        self._device = Device(device)
+        with _group.checking_arguments(group):
+            self._device = Device(device)
+            slots = pipeline and (
+                pipeline.max_tensor_bytes,
+                pipeline.max_inflight_tensors,
+                pipeline.peers,
+            )
         self._build(
             _group.form(group, self._device.gpu),
-            pipeline=pipeline
-            and (pipeline.max_tensor_bytes, pipeline.max_inflight_tensors, pipeline.peers),
+            pipeline=slots,
             collectives=collectives_bytes,
             heap=heap_bytes,
             capacity=capacity,
@@ -99,15 +107,13 @@ class Buffer(Operations):
         return cls._of((rank, id), Device(device), num_sms=num_sms, timeout=timeout)
 
     @classmethod
-    def _of(
-        cls, origin: _native.Group | tuple[int, bytes], device: Device, **settings: object
-    ) -> "Buffer":
+    def _of(cls, origin: _native.Group | Newcomer, device: Device, **settings: object) -> "Buffer":
         buffer = cls.__new__(cls)
         buffer._device = device
-        buffer._build(origin, collectives=0, **settings)
+        buffer._build(origin, **{"collectives": 0, **settings})
         return buffer
 
-    def _build(self, origin: _native.Group | tuple[int, bytes], **settings: object) -> None:
+    def _build(self, origin: _native.Group | Newcomer, **settings: object) -> None:
         self._native = _native.Buffer(origin, self._device.gpu, settings)
         self.rank, self.num_ranks, _ = self._native.place()
         self._has_vacancy = len(self.active_ranks) < self.num_ranks
@@ -142,25 +148,30 @@ class Buffer(Operations):
         done with it: `record_stream` does not cover it.
         """
         self.synchronize()  # its work may still use a tensor whose place is given out again
-        return self._symmetric(shape, dtype, adopt=False)
+        return self._symmetric(shape, dtype, self._native.alloc)
 
     @local
     def adopt(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """On a newcomer: its copy of the others' oldest symmetric tensor of this size."""
-        return self._symmetric(shape, dtype, adopt=True)
+        return self._symmetric(shape, dtype, self._native.adopt)
 
     def _symmetric(
-        self, shape: int | Sequence[int], dtype: torch.dtype, adopt: bool
+        self,
+        shape: int | Sequence[int],
+        dtype: torch.dtype,
+        take: Callable[[int], _native.Allocation],
     ) -> torch.Tensor:
         shape = [shape] if isinstance(shape, int) else list(shape)
         if dtype not in ANY:
             raise DTypeError(f"a symmetric tensor must be of a real type, not {dtype}")
         if min(shape, default=0) < 0 or (size := math.prod(shape) * dtype.itemsize) >= 1 << 63:
             raise InvalidArgumentError(f"{shape} is not a shape")
-        allocation = self._native.alloc(size, adopt)
-        if size == 0:
-            return torch.empty(shape, dtype=dtype, device=self.device)
-        return self._device.wrap(allocation, size).view(dtype).view(shape)
+        allocation = take(size)
+        # It outlives the block that it is made in, and an inference tensor cannot be written there.
+        with torch.inference_mode(False):
+            if size == 0:
+                return torch.empty(shape, dtype=dtype, device=self.device)
+            return self._device.wrap(allocation, size).view(dtype).view(shape)
 
     def synchronize(self) -> None:
         """Waits for the current stream, and raises the error of any work that has failed."""
@@ -171,7 +182,10 @@ class Buffer(Operations):
         self._native.status()
 
     def completed(self) -> int:
-        """How many collectives have completed. After `recover` it is the same on all ranks."""
+        """How many collectives have completed. After `recover` it is the same on all ranks.
+
+        A failure can meet ranks in different calls, so each goes on from this count.
+        """
         return self._native.completed()
 
     def history(self) -> list[str]:
@@ -187,6 +201,7 @@ class Buffer(Operations):
         """Ends every wait on all ranks, until `recover`. Any thread may call it."""
         self._native.abort()
 
+    @collective
     def recover(self) -> Epoch:
         """Goes on after any error, with the ranks that are alive and the same graphs.
 
@@ -198,20 +213,27 @@ class Buffer(Operations):
     def change(
         self,
         *,
-        admit: tuple[int, bytes] | None = None,
+        admit: Newcomer | Sequence[Newcomer] | None = None,
         remove: Sequence[int] = (),
         pipeline: Pipeline | None = None,
         collectives_bytes: int | None = None,
     ) -> Epoch:
-        """Takes in a newcomer, lets ranks go, or resizes. It is collective, and all or nothing."""
+        """Takes in newcomers, lets ranks go, or resizes. It is collective, and all or nothing.
+
+        `admit` is one `(rank, id)`, or a list of them.
+        """
+        is_one = admit and not isinstance(admit[0], Sequence)
+        newcomers = cast(Sequence[Newcomer], [admit] if is_one else admit or [])
         peers = pipeline.peers if pipeline else None
         sizes = (pipeline.max_tensor_bytes, pipeline.max_inflight_tensors) if pipeline else None
-        return self._enter(self._native.change(admit, remove, peers, sizes, collectives_bytes))
+        return self._enter(self._native.change(newcomers, remove, peers, sizes, collectives_bytes))
 
+    @collective
     def suspend(self) -> None:
         """Gives back the memory, except for symmetric tensors, until `resume`. It is collective."""
         self._native.suspend(self._device.how())
 
+    @collective
     def resume(self) -> None:
         """Takes the memory again at the same addresses, so that graphs still work."""
         self._native.resume()
@@ -219,11 +241,14 @@ class Buffer(Operations):
     def close(self) -> None:
         """Waits for the current stream, and frees the buffer. It needs no peer.
 
-        It raises the buffer's failure, unless a call has done so.
+        It raises the buffer's failure, unless a call has done so. Other threads' receives are not
+        waited for, but ended. In a forked child it does nothing.
         """
         try:
-            if self._release.alive and not self._native.has_known_failure():
-                self.synchronize()
+            if self._native.is_open():
+                # A destructor may call this during another buffer's capture, which allows no wait.
+                is_capturing = self._device.is_capturing()
+                self._native.await_last_calls(None if is_capturing else self._device.how())
         except Error as error:
             if error.kind != "Suspended":
                 raise

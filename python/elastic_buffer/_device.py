@@ -1,21 +1,19 @@
 """PyTorch's tensors and streams, as the native module takes them."""
 
 import ctypes
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
 
 from . import _native
-from .errors import DeviceError, DTypeError, NotContiguousError
+from .errors import DeviceError
 
 DeviceLike: TypeAlias = torch.device | str | int | None
-Raw: TypeAlias = tuple[int, int, int, bool]
-DTypes: TypeAlias = Mapping[torch.dtype, int]
+Raw: TypeAlias = _native.Raw
+DTypes: TypeAlias = dict[torch.dtype, int]
 
-ANY: dict[torch.dtype, int] = {
-    getattr(torch, name): code for code, name in enumerate(_native.dtypes())
-}
+ANY: DTypes = {getattr(torch, name): code for code, name in enumerate(_native.dtypes())}
 # The other types of one byte only travel, so any such will do for them.
 ANY |= {
     dtype: ANY[torch.uint8]
@@ -67,35 +65,8 @@ class Device:
     def __init__(self, device: DeviceLike) -> None:
         self.torch = resolve(device)
         self.gpu: int | None = self.torch.index
-        # All symmetric tensors so far lie between these addresses, and nothing else does.
-        self._low, self._high = 1 << 64, 0
-
-    def check(self, tensor: torch.Tensor, dtypes: Collection[torch.dtype], name: str) -> None:
-        if not isinstance(tensor, torch.Tensor):
-            raise DTypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.device != self.torch:
-            raise DeviceError(f"{name} is on {tensor.device}, but the buffer is on {self.torch}")
-        if tensor.dtype not in dtypes:
-            allowed = "of a real type" if dtypes is ANY else " or ".join(map(str, dtypes))
-            raise DTypeError(f"{name} must be {allowed}, not {tensor.dtype}")
-        if tensor.layout is not torch.strided:
-            raise NotContiguousError(f"{name} must be dense, not {tensor.layout}")
-
-    def lend(self, tensor: torch.Tensor, dtypes: DTypes = ANY, name: str = "the tensor") -> Raw:
-        # Every call pays for this, so it asks the tensor as little as will do.
-        try:
-            if tensor.device == self.torch and tensor.is_contiguous():
-                address = tensor.data_ptr()
-                is_symmetric = self._low <= address < self._high
-                return address, tensor.numel(), dtypes[tensor.dtype], is_symmetric
-        except (AttributeError, KeyError, RuntimeError):
-            self.check(tensor, dtypes, name)
-            raise
-        self.check(tensor, dtypes, name)
-        raise NotContiguousError(
-            f"{name} must be contiguous, but has the shape {tuple(tensor.shape)} "
-            f"and the strides {tensor.stride()}"
-        )
+        self._reader = _native.TensorReader(torch.Tensor, self.torch, ANY)
+        self.lend, self.lend_matrix = self._reader.lend, self._reader.lend_matrix
 
     def how(
         self, num_sms: int | None = None, algorithm: str | None = None, endless: bool = False
@@ -109,7 +80,7 @@ class Device:
     def wrap(self, allocation: _native.Allocation, size: int) -> torch.Tensor:
         """A tensor of its bytes, which keeps it."""
         address = allocation.address()
-        self._low, self._high = min(self._low, address), max(self._high, address + size)
+        self._reader.add_symmetric(address, size)
         if self.gpu is not None:
             return torch.as_tensor(_GpuBytes(address, size, allocation), device=self.torch)
         memory = (ctypes.c_uint8 * size).from_address(address)

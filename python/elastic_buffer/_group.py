@@ -1,13 +1,16 @@
 """The ranks of a job, from `torch.distributed` or from the launcher."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
 
 from . import _native
-from .errors import InvalidArgumentError
+from ._refusals import describe
+from .errors import Error, InvalidArgumentError
 
 GroupLike: TypeAlias = dist.ProcessGroup | None
 
@@ -18,12 +21,19 @@ def _launched() -> _native.Group:
     return _native.Group.from_env()
 
 
-def form(group: GroupLike, gpu: int | None) -> _native.Group:
-    """`group` carries only the set-up. None is the default one, or else the launcher's job."""
+def _resolve(group: GroupLike) -> dist.ProcessGroup | None:
+    """The group or the default one. None stands for the launcher's job."""
     if group is None and not dist.is_initialized():
-        return _launched()
+        return None
     if not isinstance(group := group or dist.group.WORLD, dist.ProcessGroup):
         raise InvalidArgumentError(f"{group!r} is not a process group that has this rank")
+    return group
+
+
+def form(given: GroupLike, gpu: int | None) -> _native.Group:
+    """`given` carries only the set-up. None is the default group, or else the launcher's job."""
+    if (group := _resolve(given)) is None:
+        return _launched()
     if gpu is None and torch.cuda.is_initialized():
         gpu = torch.cuda.current_device()
 
@@ -36,3 +46,15 @@ def form(group: GroupLike, gpu: int | None) -> _native.Group:
         return parts
 
     return _native.Group(group.rank(), group.size(), gather)
+
+
+@contextlib.contextmanager
+def checking_arguments(group: GroupLike) -> Iterator[None]:
+    """For what a constructor does before `form`: an exception fails the set-up on all ranks."""
+    _resolve(group)
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(Error):  # the first error says more
+            form(group, None).refuse(describe("set-up", error))
+        raise

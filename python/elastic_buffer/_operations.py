@@ -25,8 +25,9 @@ def _check_sizes(sizes: Sequence[int] | None, num_ranks: int) -> None:
 class Operations:
     """On a GPU each is queued on the current stream. On the CPU it returns when it is done.
 
-    `num_sms` is the most SMs that a call may occupy. A collective that one rank refuses for its
-    arguments fails on all, until `recover`.
+    `num_sms` is the most SMs that a call may occupy. A collective that raises anything on one
+    rank fails on all, until `recover`. The ranks' tensors must have the same shape, and `out` the
+    shape of the result.
     """
 
     _native: _native.Buffer
@@ -36,6 +37,9 @@ class Operations:
     """This rank's number."""
     num_ranks: int
     """How many places the job has, vacant ones included."""
+
+    def _refuse(self, reason: str) -> None:
+        self._native.refuse(reason)
 
     def _resized(self, tensor: torch.Tensor, dim: int, size: Callable[[int], int]) -> torch.Tensor:
         """A new tensor like this one, but for its size along `dim`."""
@@ -64,7 +68,7 @@ class Operations:
         """Combines every rank's tensor, in place unless `out` is given, and returns the result."""
         device = self._device
         source = device.lend(tensor, REDUCIBLE)
-        target = source if out is None else device.lend(out, REDUCIBLE, "out")
+        target = None if out is None else device.lend(out, REDUCIBLE, "out")
         self._native.all_reduce(source, target, op, device.how(num_sms, algorithm))
         return tensor if out is None else out
 
@@ -79,12 +83,19 @@ class Operations:
         out: torch.Tensor | None = None,
         num_sms: int | None = None,
     ) -> torch.Tensor:
-        """Adds the sum of every rank's tensor to `residual`, and returns the RMSNorm of that."""
+        """Adds the sum of every rank's tensor to `residual`, and returns the RMSNorm of that.
+
+        The norm is over the last dimension, and `weight` is one such row.
+        """
         lend = self._device.lend
         source = lend(tensor, FLOATS)
         out = torch.empty_like(tensor) if out is None else out
-        rest = {"out": out, "residual": residual, "weight": weight}
-        tensors = [source, *(lend(each, FLOATS, name) for name, each in rest.items())]
+        tensors = (
+            source,
+            lend(out, FLOATS, "out"),
+            lend(residual, FLOATS, "residual"),
+            lend(weight, FLOATS, "weight"),
+        )
         self._native.all_reduce_rms_norm(tensors, eps, self._device.how(num_sms))
         return out
 
@@ -103,9 +114,8 @@ class Operations:
         _check_sizes(sizes, self.num_ranks)
         if out is None:
             out = self._resized(tensor, dim, lambda size: sum(sizes or [size] * self.num_ranks))
-        cut = (dim, tensor.shape or [1], sizes)
         target = self._device.lend(out, ANY, "out")
-        self._native.all_gather(source, target, cut, self._device.how(num_sms))
+        self._native.all_gather(source, target, (dim, sizes), self._device.how(num_sms))
         return out
 
     @collective
@@ -126,9 +136,8 @@ class Operations:
             out = self._resized(
                 tensor, dim, lambda size: sizes[self.rank] if sizes else size // self.num_ranks
             )
-        cut = (dim, tensor.shape or [1], sizes)
         target = self._device.lend(out, REDUCIBLE, "out")
-        self._native.reduce_scatter(source, target, op, cut, self._device.how(num_sms))
+        self._native.reduce_scatter(source, target, op, (dim, sizes), self._device.how(num_sms))
         return out
 
     @collective

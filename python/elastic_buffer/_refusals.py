@@ -1,22 +1,26 @@
-"""What a bad argument of a buffer's method becomes."""
+"""What an exception in a buffer's method becomes, on this rank and on the others."""
 
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-import torch
-
-from . import _native
 from .errors import Error, InvalidArgumentError
 
 
-class _HasNative(Protocol):
-    _native: _native.Buffer
+class _Refuser(Protocol):
+    def _refuse(self, reason: str) -> None:
+        """Fails the collective call that the other ranks are making."""
 
 
 P = ParamSpec("P")
-S = TypeVar("S", bound=_HasNative)
+S = TypeVar("S", bound=_Refuser)
 T = TypeVar("T")
+
+
+def describe(call: str, error: BaseException) -> str:
+    """The reason that the other ranks are given."""
+    return f"{call}: {''.join(traceback.format_exception_only(error)).strip()}"
 
 
 def _guarded(
@@ -26,23 +30,26 @@ def _guarded(
     def guarded(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return method(self, *args, **kwargs)
-        except (ValueError, TypeError, OverflowError, torch.cuda.OutOfMemoryError) as error:
-            reason = f"{method.__name__}: {error}"
-            # An error with a rank is the library's, which has told the peers.
-            if is_collective and getattr(error, "rank", None) is None:
-                self._native.refuse(reason)
-            if isinstance(error, Error | torch.cuda.OutOfMemoryError):
-                raise
-            raise InvalidArgumentError(reason) from error
+        except BaseException as error:
+            # No rank can make a call while the buffer is suspended, so none is left waiting.
+            are_peers_told = isinstance(error, Error) and (
+                error._needs_no_refusal or error.kind == "Suspended"
+            )
+            if is_collective and not are_peers_told:
+                self._refuse(describe(method.__name__, error))
+            is_about_argument = isinstance(error, ValueError | TypeError | OverflowError)
+            if is_about_argument and not isinstance(error, Error):
+                raise InvalidArgumentError(f"{method.__name__}: {error}") from error
+            raise
 
     return guarded
 
 
 def local(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
-    """A refusal is an `Error`, and changes nothing."""
+    """A bad argument is an `Error`, and changes nothing."""
     return _guarded(method, is_collective=False)
 
 
 def collective(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
-    """The peers are waiting for this rank's part, so they hear of a refusal too."""
+    """Any exception fails the call on all ranks, or theirs would pair with this rank's next."""
     return _guarded(method, is_collective=True)

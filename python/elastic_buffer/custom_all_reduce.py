@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from . import _native
-from ._buffer import Buffer
-from ._device import FLOATS, DeviceLike
+from . import _group, _native
+from ._buffer import COLLECTIVES_BYTES, Buffer
+from ._device import FLOATS, REDUCIBLE, Device, DeviceLike
 from ._group import GroupLike
-from ._operations import Algorithm
+from ._refusals import collective
 from .errors import InvalidArgumentError, UnsupportedError
 
 __all__ = ["AllReduceAlgo", "CustomAllReduceV2", "CustomAllreduce"]
@@ -41,14 +41,30 @@ class CustomAllreduce:
         device: DeviceLike,
         max_size: int = 8 << 20,
         symm_mem_enabled: bool = False,
+        *,
+        recoverable: bool = False,
     ) -> None:
-        """`max_size` is the most bytes that it accepts. `symm_mem_enabled` means nothing here."""
+        """`max_size` is the most bytes that it accepts. `symm_mem_enabled` means nothing here.
+
+        A failure stops this process's work on the GPU, before the host can read a failed sum. With
+        `recoverable` such a sum is NaN instead, and the caller must ask `buffer` for the status.
+        """
         self.group, self.max_size = group, max_size
-        self.buffer = Buffer(group, device)
+        with _group.checking_arguments(group):
+            place = Device(device)
+        self.buffer = Buffer._of(
+            _group.form(group, place.gpu),
+            place,
+            collectives=COLLECTIVES_BYTES,
+            stop_on_failure=not recoverable,
+        )
         """For the profiler, a failure's cause and recovery."""
         self.device, self.rank = self.buffer.device, self.buffer.rank
         self.world_size = self.buffer.num_ranks
         self.disabled = self.world_size == 1
+
+    def _refuse(self, reason: str) -> None:
+        self.buffer._refuse(reason)
 
     def should_custom_ar(self, inp: torch.Tensor) -> bool:
         """Whether it is a contiguous f16, bf16 or f32 tensor on this device, within `max_size`."""
@@ -60,18 +76,26 @@ class CustomAllreduce:
             and inp.device == self.device
         )
 
+    @collective
     def custom_all_reduce(self, input: torch.Tensor) -> torch.Tensor | None:
         """The sum in a new tensor, or None if `should_custom_ar` declines."""
-        return self.all_reduce(input) if self.should_custom_ar(input) else None
+        return self._sum(input, None) if self.should_custom_ar(input) else None
 
+    @collective
     def all_reduce(
         self, inp: torch.Tensor, *, out: torch.Tensor | None = None, registered: bool = False
     ) -> torch.Tensor:
         """The sum, of any size, in `out` or a new tensor. `registered` means nothing here."""
-        algo = self.override_algo
-        algorithm: Algorithm | None = algo.value if algo else None
+        return self._sum(inp, out)
+
+    def _sum(self, inp: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+        """`Buffer.all_reduce` would cost a second guard and two more frames."""
+        device, algo = self.buffer._device, self.override_algo
+        source = device.lend(inp, REDUCIBLE)
         out = torch.empty_like(inp) if out is None else out
-        return self.buffer.all_reduce(inp, out=out, algorithm=algorithm)
+        how = device.how(None, algo.value if algo else None)
+        self.buffer._native.all_reduce(source, device.lend(out, REDUCIBLE, "out"), "sum", how)
+        return out
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[None]:
@@ -95,10 +119,11 @@ class CustomAllreduce:
 
         `uncached` means nothing on NVIDIA's GPUs.
         """
-        if size_in_bytes < 1:
-            raise InvalidArgumentError(f"a shared buffer cannot have {size_in_bytes} bytes")
+        with _group.checking_arguments(group):
+            if size_in_bytes < 1:
+                raise InvalidArgumentError(f"a shared buffer cannot have {size_in_bytes} bytes")
         buffer = Buffer(group, device, collectives_bytes=0, heap_bytes=size_in_bytes)
-        allocation = buffer._native.alloc(size_in_bytes, False)
+        allocation = buffer._native.alloc(size_in_bytes)
         buffer._device.wrap(allocation, size_in_bytes).zero_()
         buffer.barrier()
         buffer.synchronize()
@@ -128,6 +153,8 @@ class CustomAllReduceV2(CustomAllreduce):
         device: DeviceLike,
         max_pull_size: int | None = None,
         max_push_size: int | None = None,
+        *,
+        recoverable: bool = False,
     ) -> None:
         sizes = [size for size in (max_pull_size, max_push_size) if size is not None]
-        super().__init__(group, device, max(sizes, default=16 << 20))
+        super().__init__(group, device, max(sizes, default=16 << 20), recoverable=recoverable)

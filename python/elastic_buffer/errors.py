@@ -9,6 +9,7 @@ __all__ = [
     "DTypeError",
     "DeviceError",
     "Error",
+    "ForkedError",
     "InvalidArgumentError",
     "MismatchError",
     "NotContiguousError",
@@ -28,6 +29,8 @@ class Error(RuntimeError):
     """The rank that found it, which need not be this one."""
     peer: int | None = None
     """The rank that it is about, if there is one."""
+    _needs_no_refusal: bool = False
+    """It leaves no other rank waiting in the collective that raised it."""
 
 
 class InvalidArgumentError(Error, ValueError):
@@ -65,6 +68,14 @@ class TimeoutError(Error, builtins.TimeoutError):
 class AbortedError(Error):
     """A rank aborted the buffer, was interrupted, or began a recovery."""
 
+    kind = "Aborted"
+
+
+class ForkedError(Error):
+    """A forked child used its parent's buffer. Nothing has happened to the parent's."""
+
+    kind = "Forked"
+
 
 class OutOfMemoryError(Error):
     """Something does not fit in the GPU, the heap or the bytes given."""
@@ -80,12 +91,14 @@ class UnsupportedError(Error, NotImplementedError):
 
 _KINDS: dict[type[Error], str] = {
     InvalidArgumentError: "InvalidArgument RankOutOfRange UndeclaredPeer TooLarge BadExpert "
-    "TooManyTokens TooFewRows",
+    "TooManyTokens TooFewRows Closed",
     DeviceError: "WrongDevice",
-    MismatchError: "ConfigMismatch CallMismatch SizeMismatch",
-    PeerError: "PeerLost PeerUnreachable PeerLeft Inactive LinkFailed NoRoute NoMajority Evicted",
+    MismatchError: "ConfigMismatch CallMismatch SizeMismatch TokenMismatch",
+    PeerError: "PeerLost PeerUnreachable PeerLeft Inactive LinkFailed NoRoute NoMajority Evicted "
+    "AbsentExpert",
     TimeoutError: "Timeout Unresponsive NeverStarted",
     AbortedError: "Aborted EpochEnded",
+    ForkedError: "Forked",
     OutOfMemoryError: "OutOfMemory",
     UnsupportedError: "Unsupported NeedsMappedPeers",
 }

@@ -1,19 +1,20 @@
-//! A buffer on either back end.
+//! A buffer on either back end: its life, its status, and how its calls are run. The operations
+//! are in the modules of their names.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use elastic_buffer::{
-    Along, Change, Channel, Cuda, ElasticBuffer, Epoch, Error, Host, Result, RmsNorm, Symmetric,
-    UniqueId,
-};
+use elastic_buffer::{Channel, Cuda, ElasticBuffer, Error, ErrorKind, Host, Result};
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 
-use crate::arguments::{Options, Raw, reduce_op, seconds};
-use crate::error::{OrRaise, invalid};
-use crate::moe::{Routing, Side};
+use crate::arguments::{Options, seconds};
+use crate::error::{OrRaise, exception, of_class, on_all_ranks};
+use crate::fork::ProcessLocal;
+use crate::logging;
+use crate::receives::Receives;
 use crate::setup::{self, Origin, Settings};
-use crate::waiting::{Worker, is_main_thread};
+use crate::waiting::{Worker, is_main_thread, lock};
 
 pub enum Either<H, C> {
     Host(H),
@@ -29,85 +30,97 @@ macro_rules! on {
         }
     };
 }
-pub(crate) use on;
 
 /// A closure of that, which owns what it uses.
 macro_rules! work {
     (|$it:ident| $body:expr) => {
-        move |either: &AnyBuffer| on!(either, |$it| $body)
+        move |either: &$crate::buffer::AnyBuffer| $crate::buffer::on!(either, |$it| $body)
     };
 }
+pub(crate) use {on, work};
 
-type AnyBuffer = Either<ElasticBuffer<Host>, ElasticBuffer<Cuda>>;
-/// Its number; the active, lost and joined ranks; and each peer with the tensors sent and received.
-type EpochRow = (u64, Vec<usize>, Vec<usize>, Vec<usize>, Vec<(usize, u64, u64)>);
-/// A dimension, the input's shape, and each rank's size if they differ.
-type Cut = (isize, Vec<usize>, Option<Vec<usize>>);
+pub type AnyBuffer = Either<ElasticBuffer<Host>, ElasticBuffer<Cuda>>;
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// What the caller knows of this epoch's failure, so that `close` does not raise it again.
+///
+/// It is never taken from `status`, since the library counts that call as a report to the caller.
+pub enum Known {
+    Nothing,
+    /// The last error that was raised.
+    Raised(Error),
+    /// The caller has ended the epoch itself.
+    Ended,
 }
 
-fn epoch_row(epoch: Epoch) -> EpochRow {
-    let queues = epoch.queues.iter().map(|to| (to.peer, to.sent.tensors, to.received.tensors));
-    (epoch.number, epoch.active, epoch.lost, epoch.joined, queues.collect())
-}
-
-fn along((dim, shape, sizes): &Cut) -> Along<'_> {
-    sizes.iter().fold(Along::dim(*dim, shape), |along, sizes| along.uneven(sizes))
-}
-
-/// A symmetric tensor's bytes, which are freed with this.
-#[pyclass(frozen)]
-pub struct Allocation(Either<Symmetric<u8, Host>, Symmetric<u8, Cuda>>);
-
-#[pymethods]
-impl Allocation {
-    fn address(&self) -> usize {
-        on!(&self.0, |tensor| tensor.as_ptr() as usize)
-    }
-
-    fn peer_address(&self, rank: usize) -> Option<usize> {
-        on!(&self.0, |tensor| tensor.peer_ptr(rank).map(|address| address as usize))
-    }
+struct State {
+    /// `None` once it is closed.
+    inner: Mutex<Option<Arc<AnyBuffer>>>,
+    worker: Worker,
+    known: Mutex<Known>,
+    /// `None` once `close` has begun, after which no receive may be queued.
+    receives: Mutex<Option<Receives>>,
 }
 
 #[pyclass(frozen)]
 pub struct Buffer {
-    /// `None` once it is closed.
-    inner: Mutex<Option<Arc<AnyBuffer>>>,
+    state: ProcessLocal<State>,
     is_on_gpu: bool,
-    worker: Worker,
-    /// The buffer's failure, when the caller last heard of an error or caused one.
-    known: Mutex<Option<Error>>,
 }
 
 impl Buffer {
     pub fn of(inner: AnyBuffer) -> PyResult<Self> {
         let is_on_gpu = matches!(inner, Either::Cuda(_));
-        let inner = Mutex::new(Some(Arc::new(inner)));
-        Ok(Self { inner, is_on_gpu, worker: Worker::new()?, known: Mutex::default() })
+        let (inner, known) = (Mutex::new(Some(Arc::new(inner))), Mutex::new(Known::Nothing));
+        let receives = Mutex::new(Some(Receives::default()));
+        let state = ProcessLocal::new(State { inner, worker: Worker::new()?, known, receives });
+        Ok(Self { state, is_on_gpu })
+    }
+
+    /// `None` once it is closed, and in a forked child.
+    fn get_if_open(&self) -> Option<Arc<AnyBuffer>> {
+        lock(&self.state.get()?.inner).clone()
     }
 
     pub fn get(&self) -> PyResult<Arc<AnyBuffer>> {
-        let inner = lock(&self.inner).clone();
-        inner.ok_or_else(|| invalid("the buffer is closed".into()))
+        let inner = lock(&self.state.get_or_raise()?.inner).clone();
+        inner.ok_or_else(|| exception(&ErrorKind::Closed.into()))
     }
 
-    fn failure(&self) -> Option<Error> {
-        on!(&*self.get().ok()?, |it| it.status()).err()
+    pub fn set_known(&self, known: Known) {
+        if let Some(state) = self.state.get() {
+            *lock(&state.known) = known;
+        }
     }
 
-    fn note_failure(&self) {
-        *lock(&self.known) = self.failure();
+    /// Fails once `close` has begun.
+    pub fn update_receives(&self, update: impl FnOnce(&mut Receives)) -> PyResult<()> {
+        let updated = lock(&self.state.get_or_raise()?.receives).as_mut().map(update);
+        updated.ok_or_else(|| exception(&ErrorKind::Closed.into()))
+    }
+
+    /// Whether the buffer has failed, and the caller has been told. This asks for the status, so
+    /// any other failure must then be raised.
+    fn has_known_failure(&self, inner: &AnyBuffer) -> bool {
+        let failure = on!(inner, |it| it.status()).err();
+        failure.zip(self.state.get()).is_some_and(|(failure, state)| match &*lock(&state.known) {
+            Known::Nothing => false,
+            Known::Raised(error) => *error == failure,
+            Known::Ended => true,
+        })
     }
 
     fn raise<T>(&self, outcome: Result<T>) -> PyResult<T> {
-        outcome.inspect_err(|_| self.note_failure()).or_raise()
+        if let (Err(error), Some(state)) = (&outcome, self.state.get()) {
+            let mut known = lock(&state.known);
+            if !matches!(*known, Known::Ended) {
+                *known = Known::Raised(error.clone());
+            }
+        }
+        outcome.or_raise()
     }
 
     /// For a call that may wait for a peer. Ctrl-C aborts the buffer.
-    fn wait<T: Send + 'static>(
+    pub fn wait<T: Send + 'static>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&AnyBuffer) -> Result<T> + Send + 'static,
@@ -117,13 +130,13 @@ impl Buffer {
             return self.raise(py.detach(move || work(&inner)));
         }
         let theirs = inner.clone();
-        let promise = self.worker.start(move || work(&theirs));
+        let promise = self.state.get_or_raise()?.worker.start(move || work(&theirs));
         let outcome = promise.wait_or_stop(py, || on!(&*inner, |buffer| buffer.abort()));
-        self.raise(outcome.inspect_err(|_| self.note_failure())?)
+        self.raise(outcome.inspect_err(|_| self.set_known(Known::Ended))?)
     }
 
     /// For an operation, which on a GPU is only queued.
-    fn run(
+    pub fn run(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&AnyBuffer) -> Result<()> + Send + 'static,
@@ -133,6 +146,24 @@ impl Buffer {
         }
         let inner = self.get()?;
         self.raise(py.detach(move || work(&inner)))
+    }
+
+    /// [`run`](Self::run), for a call whose errors the library gives to all ranks.
+    pub fn run_collective(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&AnyBuffer) -> Result<()> + Send + 'static,
+    ) -> PyResult<()> {
+        on_all_ranks(py, self.run(py, work))
+    }
+
+    /// [`wait`](Self::wait), likewise.
+    pub fn wait_collective<T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&AnyBuffer) -> Result<T> + Send + 'static,
+    ) -> PyResult<T> {
+        on_all_ranks(py, self.wait(py, work))
     }
 }
 
@@ -148,10 +179,39 @@ impl Buffer {
         setup::build(py, origin, gpu, Settings::read(settings))
     }
 
-    /// Drops the buffer, as soon as no call on another thread has it.
+    /// False once it is closed, and in a forked child.
+    fn is_open(&self) -> bool {
+        self.get_if_open().is_some()
+    }
+
+    fn check_open(&self) -> PyResult<()> {
+        self.get().map(drop)
+    }
+
+    /// The first step of `close`: waits for the stream if it is given, and raises a failure that no
+    /// call has.
+    fn await_last_calls(&self, py: Python<'_>, how: Option<Options>) -> PyResult<()> {
+        let Some((inner, state)) = self.get_if_open().zip(self.state.get()) else { return Ok(()) };
+        let others = lock(&state.receives).take().unwrap_or_default().of_other_threads();
+        if self.has_known_failure(&inner) {
+            return Ok(());
+        }
+        let Some(how) = how else { return self.status() };
+        if self.wait(py, work!(|it| others.await_other_calls(it, how)))? {
+            return Ok(());
+        }
+        let reason = "the buffer is closed with calls that have not run, since they were queued \
+                      behind another thread's receive: give that thread a stream of its own";
+        Err(of_class("AbortedError", reason.into()))
+    }
+
+    /// Leaves the job, which ends other threads' waits, and drops the buffer when they are over.
     fn release(&self, py: Python<'_>) {
-        let inner = lock(&self.inner).take();
-        py.detach(|| drop(inner));
+        let Some(inner) = self.state.get().and_then(|state| lock(&state.inner).take()) else {
+            return;
+        };
+        py.detach(move || on!(&*inner, |it| it.close()));
+        logging::flush(py);
     }
 
     /// The rank, the number of places, and the default SM budget.
@@ -169,11 +229,6 @@ impl Buffer {
         self.raise(on!(&*self.get()?, |it| it.status()))
     }
 
-    /// Whether the buffer has failed, and the caller has been told.
-    fn has_known_failure(&self) -> bool {
-        self.failure().is_some_and(|failure| lock(&self.known).as_ref() == Some(&failure))
-    }
-
     fn completed(&self) -> PyResult<u64> {
         on!(&*self.get()?, |it| it.completed(Channel::Collectives)).or_raise()
     }
@@ -189,275 +244,22 @@ impl Buffer {
 
     fn abort(&self) -> PyResult<()> {
         on!(&*self.get()?, |it| it.abort());
-        self.note_failure();
+        self.set_known(Known::Ended);
         Ok(())
     }
 
-    fn refuse(&self, reason: &str) -> PyResult<()> {
-        on!(&*self.get()?, |it| it.refuse(reason));
-        self.note_failure();
+    /// Fails a collective call on all ranks. A closed buffer has no peer to tell.
+    fn refuse(&self, py: Python<'_>, reason: &Bound<'_, PyString>) -> PyResult<()> {
+        self.state.get_or_raise()?;
+        if let Some(inner) = self.get_if_open() {
+            let reason = reason.to_string_lossy();
+            py.detach(move || on!(&*inner, |it| it.refuse(reason)));
+            self.set_known(Known::Ended);
+        }
         Ok(())
     }
 
     fn synchronize(&self, py: Python<'_>, how: Options) -> PyResult<()> {
         self.wait(py, work!(|it| it.synchronize(how.call())))
-    }
-
-    fn suspend(&self, py: Python<'_>, how: Options) -> PyResult<()> {
-        self.wait(py, work!(|it| it.suspend(how.call())))
-    }
-
-    fn resume(&self, py: Python<'_>) -> PyResult<()> {
-        self.wait(py, work!(|it| it.resume()))
-    }
-
-    fn recover(&self, py: Python<'_>) -> PyResult<EpochRow> {
-        self.wait(py, work!(|it| it.recover())).map(epoch_row)
-    }
-
-    fn change(
-        &self,
-        py: Python<'_>,
-        admit: Option<(usize, Vec<u8>)>,
-        remove: Vec<usize>,
-        peers: Option<Vec<usize>>,
-        pipeline: Option<(usize, usize)>,
-        collectives: Option<usize>,
-    ) -> PyResult<EpochRow> {
-        let mut change = remove.into_iter().fold(Change::new(), Change::remove);
-        change = peers.into_iter().fold(change, Change::peers);
-        change = collectives.into_iter().fold(change, Change::collectives);
-        if let Some((max_tensor_bytes, window)) = pipeline {
-            change = change.pipeline(max_tensor_bytes, window);
-        }
-        if let Some((rank, id)) = admit {
-            change = change.admit(rank, &UniqueId::from_bytes(&id).or_raise()?);
-        }
-        self.wait(py, work!(|it| it.change(&change))).map(epoch_row)
-    }
-
-    fn alloc(&self, py: Python<'_>, bytes: usize, adopt: bool) -> PyResult<Allocation> {
-        let take = move |either: &AnyBuffer| match either {
-            Either::Host(it) => {
-                if adopt { it.adopt(bytes) } else { it.alloc(bytes) }.map(Either::Host)
-            }
-            Either::Cuda(it) => {
-                if adopt { it.adopt(bytes) } else { it.alloc(bytes) }.map(Either::Cuda)
-            }
-        };
-        self.wait(py, take).map(Allocation)
-    }
-
-    fn barrier(&self, py: Python<'_>, how: Options) -> PyResult<()> {
-        self.run(py, work!(|it| it.barrier(how.call())))
-    }
-
-    fn all_reduce(
-        &self,
-        py: Python<'_>,
-        from: Raw,
-        mut to: Raw,
-        op: &str,
-        how: Options,
-    ) -> PyResult<()> {
-        let op = reduce_op(op)?;
-        self.run(py, work!(|it| it.all_reduce(&from.0, &mut to.0, op, how.call())))
-    }
-
-    fn all_reduce_rms_norm(
-        &self,
-        py: Python<'_>,
-        tensors: [Raw; 4],
-        epsilon: f32,
-        how: Options,
-    ) -> PyResult<()> {
-        let [Raw(from), Raw(mut to), Raw(mut residual), Raw(weight)] = tensors;
-        self.run(
-            py,
-            work!(|it| {
-                let norm = RmsNorm::new(&mut residual, &weight, epsilon);
-                it.all_reduce_rms_norm(&from, &mut to, norm, how.call())
-            }),
-        )
-    }
-
-    fn all_gather(
-        &self,
-        py: Python<'_>,
-        from: Raw,
-        mut to: Raw,
-        cut: Cut,
-        how: Options,
-    ) -> PyResult<()> {
-        self.run(py, work!(|it| it.all_gather(&from.0, &mut to.0, along(&cut), how.call())))
-    }
-
-    fn reduce_scatter(
-        &self,
-        py: Python<'_>,
-        from: Raw,
-        mut to: Raw,
-        op: &str,
-        cut: Cut,
-        how: Options,
-    ) -> PyResult<()> {
-        let op = reduce_op(op)?;
-        self.run(py, work!(|it| it.reduce_scatter(&from.0, &mut to.0, op, along(&cut), how.call())))
-    }
-
-    fn broadcast(
-        &self,
-        py: Python<'_>,
-        mut tensor: Raw,
-        root: usize,
-        how: Options,
-    ) -> PyResult<()> {
-        self.run(py, work!(|it| it.broadcast(&mut tensor.0, root, how.call())))
-    }
-
-    fn reduce(
-        &self,
-        py: Python<'_>,
-        mut tensor: Raw,
-        op: &str,
-        root: usize,
-        how: Options,
-    ) -> PyResult<()> {
-        let op = reduce_op(op)?;
-        self.run(py, work!(|it| it.reduce(&mut tensor.0, op, root, how.call())))
-    }
-
-    fn all_to_all(
-        &self,
-        py: Python<'_>,
-        from: Raw,
-        mut to: Raw,
-        lens: Option<[Vec<usize>; 2]>,
-        how: Options,
-    ) -> PyResult<()> {
-        self.run(
-            py,
-            work!(|it| match &lens {
-                Some([sent, got]) =>
-                    it.all_to_all_uneven(&from.0, sent, &mut to.0, got, how.call()),
-                None => it.all_to_all(&from.0, &mut to.0, how.call()),
-            }),
-        )
-    }
-
-    fn pp_send(&self, py: Python<'_>, tensor: Raw, to: usize, how: Options) -> PyResult<()> {
-        self.run(py, work!(|it| it.pp_send(&tensor.0, to, how.call())))
-    }
-
-    fn pp_recv(&self, py: Python<'_>, mut tensor: Raw, from: usize, how: Options) -> PyResult<()> {
-        self.run(py, work!(|it| it.pp_recv(&mut tensor.0, from, how.call())))
-    }
-
-    fn send_recv(
-        &self,
-        py: Python<'_>,
-        send: Raw,
-        to: usize,
-        mut recv: Raw,
-        from: usize,
-        how: Options,
-    ) -> PyResult<()> {
-        self.run(py, work!(|it| it.send_recv(&send.0, to, &mut recv.0, from, how.call())))
-    }
-
-    fn pp_clear_error(&self, py: Python<'_>, from: usize, how: Options) -> PyResult<()> {
-        self.wait(py, work!(|it| it.pp_clear_error(from, how.call())))
-    }
-
-    fn pp_set_config(
-        &self,
-        py: Python<'_>,
-        max_tensor_bytes: usize,
-        window: usize,
-    ) -> PyResult<()> {
-        self.wait(py, work!(|it| it.pp_set_config(max_tensor_bytes, window)))
-    }
-
-    /// A handle's length, and where its tokens' rows begin.
-    fn moe_handle(&self, routing: Routing) -> PyResult<(usize, usize)> {
-        let routing = &routing.get();
-        on!(&*self.get()?, |it| Ok((
-            it.moe_handle_len(routing).or_raise()?,
-            it.moe_handle_rows(routing).or_raise()?.start
-        )))
-    }
-
-    fn dispatch_send(
-        &self,
-        py: Python<'_>,
-        routing: Routing,
-        mut handle: Raw,
-        side: Side,
-        how: Options,
-    ) -> PyResult<()> {
-        let routing = routing.get();
-        self.run(
-            py,
-            work!(|it| it.dispatch_send(&routing, &mut handle.0, side.dispatch_in(), how.call())),
-        )
-    }
-
-    /// The tokens that come, and those for each expert.
-    fn dispatch_counts(
-        &self,
-        py: Python<'_>,
-        routing: Routing,
-        mut handle: Raw,
-        how: Options,
-    ) -> PyResult<(usize, Vec<usize>)> {
-        let routing = routing.get();
-        let counts =
-            self.wait(py, work!(|it| it.dispatch_counts(&routing, &mut handle.0, how.call())))?;
-        Ok((counts.from_rank.iter().sum(), counts.for_expert))
-    }
-
-    fn dispatch_recv(
-        &self,
-        py: Python<'_>,
-        routing: Routing,
-        mut handle: Raw,
-        mut side: Side,
-        how: Options,
-    ) -> PyResult<()> {
-        let routing = routing.get();
-        self.run(
-            py,
-            work!(|it| it.dispatch_recv(&routing, &mut handle.0, side.dispatch_out(), how.call())),
-        )
-    }
-
-    fn combine_send(
-        &self,
-        py: Python<'_>,
-        routing: Routing,
-        handle: Raw,
-        side: Side,
-        how: Options,
-    ) -> PyResult<()> {
-        let routing = routing.get();
-        self.run(
-            py,
-            work!(|it| it.combine_send(&routing, &handle.0, side.combine_in(), how.call())),
-        )
-    }
-
-    fn combine_recv(
-        &self,
-        py: Python<'_>,
-        routing: Routing,
-        handle: Raw,
-        mut side: Side,
-        how: Options,
-    ) -> PyResult<()> {
-        let routing = routing.get();
-        self.run(
-            py,
-            work!(|it| it.combine_recv(&routing, &handle.0, side.combine_out(), how.call())),
-        )
     }
 }

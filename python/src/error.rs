@@ -1,18 +1,30 @@
 //! Errors, as the exceptions of `elastic_buffer.errors`.
 
+use elastic_buffer::Error;
 use pyo3::prelude::*;
 
-fn exception(kind: serde_json::Value, rank: Option<usize>, message: String) -> PyErr {
+/// Has `make` build an exception from the module, once the log has what led up to it.
+fn from_module(make: impl FnOnce(Bound<'_, PyModule>) -> PyResult<Bound<'_, PyAny>>) -> PyErr {
     Python::attach(|py| {
-        let arguments = (message, kind.to_string(), rank);
-        let made = py.import("elastic_buffer.errors")?.call_method1("_from_native", arguments);
-        made.map(PyErr::from_value)
+        crate::logging::flush(py);
+        make(py.import("elastic_buffer.errors")?).map(PyErr::from_value)
     })
     .unwrap_or_else(|error| error)
 }
 
+pub fn exception(error: &Error) -> PyErr {
+    let kind = serde_json::to_string(error.kind()).unwrap_or_default();
+    let arguments = (error.to_string(), kind, error.rank());
+    from_module(|errors| errors.call_method1("_from_native", arguments))
+}
+
+/// An error that this module has found itself.
+pub fn of_class(class: &str, reason: String) -> PyErr {
+    from_module(|errors| errors.call_method1(class, (reason,)))
+}
+
 pub fn invalid(reason: String) -> PyErr {
-    exception("InvalidArgument".into(), None, reason)
+    of_class("InvalidArgumentError", reason)
 }
 
 pub trait OrRaise<T> {
@@ -21,9 +33,18 @@ pub trait OrRaise<T> {
 
 impl<T> OrRaise<T> for elastic_buffer::Result<T> {
     fn or_raise(self) -> PyResult<T> {
-        self.map_err(|error| {
-            let kind = serde_json::to_value(error.kind()).unwrap_or_default();
-            exception(kind, error.rank(), error.to_string())
-        })
+        self.map_err(|error| exception(&error))
     }
+}
+
+/// Marks the library's error from a collective call, which every rank gets. The package refuses the
+/// call on the other ranks after any exception without this mark.
+pub fn on_all_ranks<T>(py: Python<'_>, outcome: PyResult<T>) -> PyResult<T> {
+    outcome.inspect_err(|error| {
+        let value = error.value(py);
+        if value.getattr("rank").is_ok_and(|rank| !rank.is_none()) {
+            // Without the mark the call is refused once more, which is safe.
+            let _ = value.setattr("_needs_no_refusal", true);
+        }
+    })
 }

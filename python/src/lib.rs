@@ -1,26 +1,43 @@
 //! `elastic_buffer._native`: the raw layer, for the Python package alone.
 //!
-//! It trusts the addresses that it is given. The package takes them from tensors that it has
-//! checked.
+//! It trusts the streams that it is given, and that the package keeps each tensor until the call
+//! returns.
 
 mod arguments;
 mod buffer;
+mod collectives;
+mod elastic;
 mod error;
+mod fork;
+mod heap;
+mod logging;
 mod moe;
+mod pipeline;
 mod profiler;
+mod receives;
 mod setup;
+mod tensors;
 mod waiting;
 
 #[pyo3::pymodule]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::{
-        arguments::dtypes,
-        buffer::{Allocation, Buffer},
+        buffer::Buffer,
+        heap::Allocation,
         profiler::{Annotation, Profiler, Recording},
         setup::{Group, moe_bytes, pipeline_bytes, unique_id},
+        tensors::{Raw, TensorReader, dtypes},
     };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::fork::count_forks()?;
+        crate::logging::start(module.py())
+    }
 }

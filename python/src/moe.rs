@@ -1,11 +1,16 @@
-//! The arguments of dispatch and combine.
+//! Dispatch and combine.
 
 use elastic_buffer::moe::{
     CombineIn, CombineOut, DispatchIn, DispatchOut, Routing as Library, ScaleOrder,
 };
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString};
 
-use crate::arguments::Raw;
+use crate::arguments::Options;
+use crate::buffer::{Buffer, on, work};
+use crate::error::OrRaise;
+use crate::tensors::Raw;
 
 /// Tokens, experts, top-k, the alignment if grouped, and whether sums are exact.
 #[derive(Clone, Copy, FromPyObject)]
@@ -21,27 +26,51 @@ impl Routing {
 }
 
 /// The tensors of one half of a call.
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
 pub struct Side {
     rows: Raw,
     hidden: usize,
-    #[pyo3(default)]
     ids: Option<Raw>,
-    #[pyo3(default)]
     weights: Option<Raw>,
     /// With the scales of a row, and whether they are column-major.
-    #[pyo3(default)]
     scales: Option<(Raw, usize, bool)>,
     /// Sources, counts, offsets and the ranks' offsets.
-    #[pyo3(default)]
     layout: Option<[Raw; 4]>,
-    #[pyo3(default)]
     load: Option<Raw>,
-    #[pyo3(default)]
+    placement: Option<Raw>,
+    absent: Option<Raw>,
     zero_padding: bool,
-    #[pyo3(default)]
     biases: Vec<Raw>,
+}
+
+/// From a dictionary. A derived extraction would raise and catch a `KeyError` for each absent key.
+impl FromPyObject<'_, '_> for Side {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (py, dict) = (object.py(), object.cast::<PyDict>()?);
+        Ok(Self {
+            rows: object.get_item(intern!(py, "rows"))?.extract()?,
+            hidden: object.get_item(intern!(py, "hidden"))?.extract()?,
+            ids: optional(&dict, intern!(py, "ids"))?,
+            weights: optional(&dict, intern!(py, "weights"))?,
+            scales: optional(&dict, intern!(py, "scales"))?,
+            layout: optional(&dict, intern!(py, "layout"))?,
+            load: optional(&dict, intern!(py, "load"))?,
+            placement: optional(&dict, intern!(py, "placement"))?,
+            absent: optional(&dict, intern!(py, "absent"))?,
+            zero_padding: optional(&dict, intern!(py, "zero_padding"))?.unwrap_or(false),
+            biases: optional(&dict, intern!(py, "biases"))?.unwrap_or_default(),
+        })
+    }
+}
+
+/// `None` if the key is absent, or its value is.
+fn optional<'py, T: FromPyObjectOwned<'py>>(
+    dict: &Bound<'py, PyDict>,
+    key: &Bound<'py, PyString>,
+) -> PyResult<Option<T>> {
+    let value = dict.get_item(key)?.filter(|value| !value.is_none());
+    value.map(|value| value.extract().map_err(Into::into)).transpose()
 }
 
 fn order(column_major: bool) -> ScaleOrder {
@@ -50,36 +79,138 @@ fn order(column_major: bool) -> ScaleOrder {
 
 impl Side {
     pub fn dispatch_in<B>(&self) -> DispatchIn<'_, B> {
-        let side = DispatchIn::new(&self.rows.0, self.hidden);
-        let side = self.ids.iter().fold(side, |side, ids| side.ids(&ids.0));
-        let side = self.weights.iter().fold(side, |side, weights| side.weights(&weights.0));
+        let side = DispatchIn::new(&self.rows.tensor, self.hidden);
+        let side = self.ids.iter().fold(side, |side, ids| side.ids(&ids.tensor));
+        let side = self.weights.iter().fold(side, |side, weights| side.weights(&weights.tensor));
+        let side = self.placement.iter().fold(side, |side, slots| side.placement(&slots.tensor));
         self.scales.iter().fold(side, |side, (scales, per_row, column_major)| {
-            side.scales(&scales.0, *per_row, order(*column_major))
+            side.scales(&scales.tensor, *per_row, order(*column_major))
         })
     }
 
     pub fn dispatch_out<B>(&mut self) -> DispatchOut<'_, B> {
-        let mut side = DispatchOut::new(&mut self.rows.0, self.hidden);
-        side = self.ids.iter_mut().fold(side, |side, ids| side.ids(&mut ids.0));
-        side = self.weights.iter_mut().fold(side, |side, weights| side.weights(&mut weights.0));
-        side = self.load.iter_mut().fold(side, |side, load| side.load(&mut load.0));
-        if let Some((Raw(scales), per_row, column_major)) = &mut self.scales {
-            side = side.scales(scales, *per_row, order(*column_major));
+        let mut side = DispatchOut::new(&mut self.rows.tensor, self.hidden);
+        side = self.ids.iter_mut().fold(side, |side, ids| side.ids(&mut ids.tensor));
+        side =
+            self.weights.iter_mut().fold(side, |side, weights| side.weights(&mut weights.tensor));
+        side = self.load.iter_mut().fold(side, |side, load| side.load(&mut load.tensor));
+        side = self.absent.iter_mut().fold(side, |side, count| side.absent(&mut count.tensor));
+        if let Some((scales, per_row, column_major)) = &mut self.scales {
+            side = side.scales(&mut scales.tensor, *per_row, order(*column_major));
         }
-        if let Some([Raw(sources), Raw(counts), Raw(offsets), Raw(ranks)]) = &mut self.layout {
+        if let Some(layout) = &mut self.layout {
+            let [sources, counts, offsets, ranks] = layout.each_mut().map(|raw| &mut raw.tensor);
             side = side.sources(sources).counts(counts).offsets(offsets).rank_offsets(ranks);
         }
         if self.zero_padding { side.zero_padding() } else { side }
     }
 
     pub fn combine_in<B>(&self) -> CombineIn<'_, B> {
-        let side = CombineIn::new(&self.rows.0, self.hidden);
-        self.weights.iter().fold(side, |side, weights| side.carry(&weights.0))
+        let side = CombineIn::new(&self.rows.tensor, self.hidden);
+        self.weights.iter().fold(side, |side, weights| side.carry(&weights.tensor))
     }
 
     pub fn combine_out<B>(&mut self) -> CombineOut<'_, B> {
-        let side = CombineOut::new(&mut self.rows.0, self.hidden);
-        let side = self.biases.iter().fold(side, |side, bias| side.bias(&bias.0));
-        self.weights.iter_mut().fold(side, |side, weights| side.carried(&mut weights.0))
+        let side = CombineOut::new(&mut self.rows.tensor, self.hidden);
+        let side = self.biases.iter().fold(side, |side, bias| side.bias(&bias.tensor));
+        self.weights.iter_mut().fold(side, |side, weights| side.carried(&mut weights.tensor))
+    }
+}
+
+#[pymethods]
+impl Buffer {
+    /// A handle's length, and where its tokens' rows begin.
+    fn moe_handle(&self, routing: Routing) -> PyResult<(usize, usize)> {
+        let routing = &routing.get();
+        on!(&*self.get()?, |it| Ok((
+            it.moe_handle_len(routing).or_raise()?,
+            it.moe_handle_rows(routing).or_raise()?.start
+        )))
+    }
+
+    fn dispatch_send(
+        &self,
+        py: Python<'_>,
+        routing: Routing,
+        mut handle: Raw,
+        side: Side,
+        how: Options,
+    ) -> PyResult<()> {
+        let routing = routing.get();
+        self.run_collective(
+            py,
+            work!(|it| it.dispatch_send(
+                &routing,
+                &mut handle.tensor,
+                side.dispatch_in(),
+                how.call()
+            )),
+        )
+    }
+
+    /// The tokens that come, and those for each expert.
+    fn dispatch_counts(
+        &self,
+        py: Python<'_>,
+        routing: Routing,
+        mut handle: Raw,
+        how: Options,
+    ) -> PyResult<(usize, Vec<usize>)> {
+        let routing = routing.get();
+        let counts = self.wait_collective(
+            py,
+            work!(|it| it.dispatch_counts(&routing, &mut handle.tensor, how.call())),
+        )?;
+        Ok((counts.from_rank.iter().sum(), counts.for_expert))
+    }
+
+    fn dispatch_recv(
+        &self,
+        py: Python<'_>,
+        routing: Routing,
+        mut handle: Raw,
+        mut side: Side,
+        how: Options,
+    ) -> PyResult<()> {
+        let routing = routing.get();
+        self.run_collective(
+            py,
+            work!(|it| it.dispatch_recv(
+                &routing,
+                &mut handle.tensor,
+                side.dispatch_out(),
+                how.call()
+            )),
+        )
+    }
+
+    fn combine_send(
+        &self,
+        py: Python<'_>,
+        routing: Routing,
+        handle: Raw,
+        side: Side,
+        how: Options,
+    ) -> PyResult<()> {
+        let routing = routing.get();
+        self.run_collective(
+            py,
+            work!(|it| it.combine_send(&routing, &handle.tensor, side.combine_in(), how.call())),
+        )
+    }
+
+    fn combine_recv(
+        &self,
+        py: Python<'_>,
+        routing: Routing,
+        handle: Raw,
+        mut side: Side,
+        how: Options,
+    ) -> PyResult<()> {
+        let routing = routing.get();
+        self.run_collective(
+            py,
+            work!(|it| it.combine_recv(&routing, &handle.tensor, side.combine_out(), how.call())),
+        )
     }
 }

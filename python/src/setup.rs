@@ -7,11 +7,12 @@ use elastic_buffer::{
     Transport, UniqueId,
 };
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyString};
 
 use crate::arguments::{choose, seconds};
 use crate::buffer::{Buffer, Either};
 use crate::error::{OrRaise, invalid};
+use crate::logging;
 use crate::waiting::abandonable;
 
 /// A rank, the number of ranks, and a function from this rank's bytes to every rank's.
@@ -38,17 +39,32 @@ impl Bootstrap for Callback {
 #[pyclass(frozen)]
 pub struct Group(Arc<elastic_buffer::Group>);
 
+impl Group {
+    fn form(
+        py: Python<'_>,
+        form: impl FnOnce() -> Result<elastic_buffer::Group> + Send + 'static,
+    ) -> PyResult<Self> {
+        Ok(Self(Arc::new(abandonable(py, form)?.or_raise()?)))
+    }
+}
+
 #[pymethods]
 impl Group {
     #[new]
     fn new(py: Python<'_>, rank: usize, num_ranks: usize, gather: Py<PyAny>) -> PyResult<Self> {
         let form = move || elastic_buffer::Group::from_bootstrap(Callback(rank, num_ranks, gather));
-        Ok(Self(Arc::new(abandonable(py, form)?.or_raise()?)))
+        Self::form(py, form)
     }
 
     #[staticmethod]
     fn from_env(py: Python<'_>) -> PyResult<Self> {
-        Ok(Self(Arc::new(abandonable(py, elastic_buffer::Group::from_env)?.or_raise()?)))
+        Self::form(py, elastic_buffer::Group::from_env)
+    }
+
+    /// Stands for the building of a buffer, which then fails on the other ranks.
+    fn refuse(&self, py: Python<'_>, reason: &Bound<'_, PyString>) -> PyResult<()> {
+        let (group, reason) = (self.0.clone(), reason.to_string_lossy().to_string());
+        abandonable(py, move || group.all_gather(reason.as_bytes()))?.map(drop).or_raise()
     }
 }
 
@@ -81,6 +97,8 @@ pub struct Settings {
     transport: Option<String>,
     #[pyo3(default)]
     rank_order: bool,
+    #[pyo3(default)]
+    stop_on_failure: bool,
 }
 
 /// DeepEP's calls follow each other on one stream, so one batch is enough.
@@ -117,6 +135,9 @@ impl Settings {
         if let Some(name) = self.transport {
             use Transport::*;
             builder = builder.transport(choose("transport", &name, &[Auto, Proxy, Tcp, Verbs])?);
+        }
+        if self.stop_on_failure {
+            builder = builder.stop_on_failure();
         }
         Ok(if self.rank_order { builder.reduction(Reduction::RankOrder) } else { builder })
     }
@@ -157,7 +178,9 @@ pub fn build(
         None => build_on(&origin, settings, Ok(Host::new())).map(Either::Host),
         Some(index) => build_on(&origin, settings, Cuda::new(index)).map(Either::Cuda),
     };
-    Buffer::of(abandonable(py, build)??)
+    let built = abandonable(py, build)?;
+    logging::flush(py);
+    Buffer::of(built?)
 }
 
 #[pyfunction]

@@ -4,6 +4,7 @@
 //! blocking call to another, and keeps asking.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use pyo3::exceptions::PyRuntimeError;
@@ -18,6 +19,10 @@ pub struct Worker(Sender<Work>);
 
 /// The result that a worker will give.
 pub struct Promise<T>(Receiver<T>);
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub fn is_main_thread() -> bool {
     rustix::thread::gettid() == rustix::process::getpid()

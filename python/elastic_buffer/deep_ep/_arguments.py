@@ -1,13 +1,14 @@
-"""The checks of dispatch's and combine's tensors. A refusal here changes nothing."""
+"""The checks of dispatch's and combine's tensors."""
 
 import torch
 
-from .._device import ANY, Device, DTypes, Raw, only
-from ..errors import InvalidArgumentError, NotContiguousError
+from .._device import Device, DTypes, Raw, only
+from ..errors import InvalidArgumentError
 
 BF16 = only(torch.bfloat16)
 FP8 = only(torch.float8_e4m3fn)
 F32 = only(torch.float32)
+I32 = only(torch.int32)
 INTEGERS = only(torch.int64, torch.int32)
 SCALES = only(torch.float32, torch.int32)
 
@@ -35,14 +36,8 @@ def shaped(
 
 def scales(device: Device, tensor: torch.Tensor, rows: int) -> tuple[Raw, int, bool]:
     """The scales, how many a row has, and whether they are column-major."""
-    device.check(tensor, SCALES, "the scales")
+    raw, is_column_major = device.lend_matrix(tensor, SCALES, "the scales")
     _check_shape("the scales", tensor, (rows, None))
-    columns, (row_stride, column_stride) = tensor.shape[1], tensor.stride()
+    columns = tensor.shape[1]
     require(columns > 0, "a row must have at least one scale")
-    if tensor.is_contiguous():
-        return device.lend(tensor), columns, False
-    if (row_stride != 1 and rows > 1) or column_stride < rows:
-        raise NotContiguousError(
-            f"the scales must be row-major or column-major, but have the strides {tensor.stride()}"
-        )
-    return (tensor.data_ptr(), columns * column_stride, ANY[tensor.dtype], False), columns, True
+    return raw, columns, is_column_major

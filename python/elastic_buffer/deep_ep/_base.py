@@ -8,7 +8,8 @@ import torch.distributed as dist
 from .. import _group, _native
 from .._buffer import Buffer, Pipeline
 from .._device import Device, DeviceLike
-from ..errors import InvalidArgumentError, OutOfMemoryError, UnsupportedError
+from .._refusals import collective
+from ..errors import Error, InvalidArgumentError, OutOfMemoryError, UnsupportedError
 from . import _slabs
 from ._arguments import require
 from ._events import EventHandle, Excursion
@@ -36,6 +37,7 @@ class Base:
         explicitly_destroy: bool = False,
         *,
         device: DeviceLike = None,
+        recoverable: bool = False,
     ) -> None:
         """Builds the buffer from `num_bytes`, or from tokens and hidden size. It is collective.
 
@@ -45,19 +47,30 @@ class Base:
         timeout ends those waits too) and `explicitly_destroy` (both ways work).
 
         `device` is by default the current GPU, or the CPU if there is none.
+
+        A failure stops this process's work on the GPU, before the host can read a failed output.
+        With `recoverable` such outputs are NaN or -1 instead, and the caller must ask each of
+        `buffers` for the status.
         """
-        if num_cpu_bytes:
-            raise UnsupportedError("num_cpu_bytes must be 0: there is no Engram storage")
         require(group is not None, "there is no group: call torch.distributed.init_process_group")
-        is_shaped = num_max_tokens_per_rank > 0 and hidden > 0
-        require(
-            is_shaped or (num_bytes is not None and num_bytes >= 0),
-            "give num_bytes, or num_max_tokens_per_rank and hidden",
-        )
-        self._device = Device(device)
+        with _group.checking_arguments(group):
+            if num_cpu_bytes:
+                raise UnsupportedError("num_cpu_bytes must be 0: there is no Engram storage")
+            is_shaped = num_max_tokens_per_rank > 0 and hidden > 0
+            require(
+                is_shaped or (num_bytes is not None and num_bytes >= 0),
+                "give num_bytes, or num_max_tokens_per_rank and hidden",
+            )
+            self._exact_sums = not allow_multiple_reduction
+            row_bytes = _slabs.combined_row_bytes(hidden, self._exact_sums)
+            needed = 0
+            if is_shaped:
+                needed = _slabs.size(group.size(), num_max_tokens_per_rank, row_bytes)
+            self.num_bytes = needed if num_bytes is None else num_bytes
+            self._check_room(needed, f"{num_max_tokens_per_rank} tokens of {row_bytes} bytes")
+            self._device = Device(device)
         self._group = _group.form(group, self._device.gpu)
-        self._timeout = num_gpu_timeout_secs
-        self._exact_sums = not allow_multiple_reduction
+        self._timeout, self._is_recoverable = num_gpu_timeout_secs, recoverable
         self._comm = None if self._device.gpu is None else torch.cuda.Stream(self._device.torch)
         self._slabs: list[Slabs] = []
         self._pipeline: tuple[Buffer, int] | None = None
@@ -71,10 +84,6 @@ class Base:
         self.buffers: list[Buffer] = []
         """What it is made of, for the profiler and for a failure's cause."""
 
-        row_bytes = _slabs.combined_row_bytes(hidden, self._exact_sums)
-        if num_bytes is None:
-            num_bytes = _slabs.size(self.num_ranks, num_max_tokens_per_rank, row_bytes)
-        self.num_bytes = num_bytes
         if is_shaped:
             self._slabs_for(num_max_tokens_per_rank, row_bytes, spare=False)
         else:
@@ -85,14 +94,28 @@ class Base:
 
     def _first(self) -> Buffer:
         require(self.buffers, "the buffer is destroyed")
+        self.buffers[0]._native.check_open()
         return self.buffers[0]
+
+    def _refuse(self, reason: str) -> None:
+        """The other ranks may be waiting in any of the parts."""
+        for buffer in self.buffers:
+            buffer._refuse(reason)
 
     def _build(self, **settings: object) -> Buffer:
         require(
             not self._device.is_capturing(),
             "this call has to allocate: make one of its shape before capturing a graph",
         )
-        settings |= {"timeout": self._timeout, "rank_order": self._exact_sums}
+        if self.buffers:
+            # A refusal does not end a set-up, so first see that every rank has come this far.
+            self.buffers[0].barrier()
+            self.buffers[0].synchronize()
+        settings |= {
+            "timeout": self._timeout,
+            "rank_order": self._exact_sums,
+            "stop_on_failure": not self._is_recoverable,
+        }
         self.buffers.append(Buffer._of(self._group, self._device, **settings))
         return self.buffers[-1]
 
@@ -115,11 +138,11 @@ class Base:
     def destroy(self) -> None:
         """Waits for the queued calls, frees the memory, and raises a failure that no call has."""
         buffers, self.buffers, self._slabs, self._pipeline = self.buffers, [], [], None
-        if buffers:
-            Excursion(self._device.torch, self._comm).end()
         with contextlib.ExitStack() as closing:
             for buffer in buffers:
                 closing.callback(buffer.close)
+            if buffers and buffers[0]._native.is_open() and not self._device.is_capturing():
+                Excursion(self._device.torch, self._comm).end()
 
     @staticmethod
     def get_buffer_size_hint(
@@ -158,8 +181,9 @@ class Base:
 
     def get_physical_domain_size(self) -> tuple[int, int]:
         """The hosts, and the ranks of this one."""
-        hosts = [host for host, _ in self._first()._native.ranks().values()]
-        return len(set(hosts)), hosts.count(hosts[self.rank_idx])
+        ranks = self._first()._native.ranks()
+        hosts = [host for host, _ in ranks.values()]
+        return len(set(hosts)), hosts.count(ranks[self.rank_idx][0])
 
     def get_theoretical_num_sms(
         self, num_experts: int, num_topk: int, *_: object, **__: object
@@ -171,6 +195,7 @@ class Base:
         """1, since queue pairs are not the caller's to choose."""
         return 1
 
+    @collective
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
@@ -183,9 +208,14 @@ class Base:
             buffer.barrier()
         excursion.end()
         if with_cpu_sync:
-            for part in self.buffers:
-                part.synchronize()
+            try:
+                for part in self.buffers:
+                    part.synchronize()
+            except Error as error:
+                error._needs_no_refusal = True  # this rank has done its part of the barrier
+                raise
 
+    @collective
     def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
         """Sets the window with the ring's neighbours. It is collective, with nothing under way."""
         self._first()

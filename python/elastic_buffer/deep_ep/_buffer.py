@@ -2,9 +2,10 @@
 
 import torch
 
+from .._refusals import collective
 from ..errors import InvalidArgumentError
 from . import _arguments, _dispatch, _slabs
-from ._arguments import BF16, F32, FP8, INTEGERS, require, shaped
+from ._arguments import BF16, F32, FP8, I32, INTEGERS, require, shaped
 from ._base import Base
 from ._dispatch import Layout, Tokens
 from ._events import EventHandle, EventOverlap, Excursion
@@ -15,6 +16,7 @@ from ._slabs import align
 class ElasticBuffer(Base):
     """A rank's end of expert-parallel and pipeline communication, over any process group."""
 
+    @collective
     def dispatch(
         self,
         x: Tokens,
@@ -36,12 +38,20 @@ class ElasticBuffer(Base):
         do_expand: bool = False,
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
+        *,
+        placement: torch.Tensor | None = None,
+        absent: torch.Tensor | None = None,
     ) -> tuple[Tokens, torch.Tensor | None, torch.Tensor | None, EPHandle, EventOverlap]:
         """Sends each token to the ranks of its experts.
 
         `x` is bf16, or a pair of fp8 and its scales. It returns the tokens that came, their local
         expert ids (None if expanded), their weights, the handle and the event. Rows are ordered by
         source rank and token. `num_qps` means nothing here.
+
+        A token whose expert is on a lost rank fails the call. `placement` moves experts: it has an
+        int32 slot for each, or -1 to drop it. Giving `absent`, an int32 tensor of one element, is
+        the choice to go on without lost experts: it gets the number of this rank's tokens that lost
+        one.
         """
         self._first()
         device, stats = self._device, cumulative_local_expert_recv_stats
@@ -73,7 +83,13 @@ class ElasticBuffer(Base):
             sent["scales"] = _arguments.scales(device, scales, tokens)
         if topk_weights is not None:
             sent["weights"] = shaped(device, "topk_weights", topk_weights, F32, tokens, top_k)
+        if placement is not None:
+            require(handle is None, "a handle keeps its routing, and takes no placement")
+            sent["placement"] = shaped(device, "placement", placement, I32, layout.num_experts)
         received: dict[str, object] = {"zero_padding": do_zero_padding}
+        if absent is not None:
+            received["absent"] = device.lend(absent, I32, "absent")
+            require(absent.numel() == 1, "absent must have one element")
         if stats is not None:
             received["load"] = shaped(device, "the stats", stats, INTEGERS, layout.local_experts)
 
@@ -86,7 +102,8 @@ class ElasticBuffer(Base):
         native, (num_words, _) = slabs.buffer._native, slabs.buffer._native.moe_handle(routing)
         trip = Excursion(device.torch, self._comm, previous_event, allocate_on_comm_stream)
         words = handle._words if handle else trip.empty(torch.int32, num_words)
-        trip.use(data, scales, topk_idx, topk_weights, stats, words if handle else None)
+        trip.use(data, scales, topk_idx, topk_weights, stats, placement, absent)
+        trip.use(words if handle else None)
         how, raw_words = trip.how(num_sms or None), device.lend(words)
         native.dispatch_send(routing, raw_words, sent, how)
 
@@ -143,6 +160,7 @@ class ElasticBuffer(Base):
         )
         return recv_x, recv_ids, recv_weights, handle, event
 
+    @collective
     def combine(
         self,
         x: torch.Tensor,

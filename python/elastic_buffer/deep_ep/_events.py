@@ -1,6 +1,7 @@
 """How calls on the communication stream are ordered against the caller's."""
 
 import contextlib
+import os
 from collections.abc import Sequence
 
 import torch
@@ -26,11 +27,13 @@ class EventHandle:
 
     def _keep(self, tensors: list[torch.Tensor], home: torch.cuda.Stream) -> None:
         """Keeps tensors of the stream `home`, until that has waited."""
-        self._tensors, self._home = tensors, home
+        self._tensors, self._home, self._pid = tensors, home, os.getpid()
 
     def __del__(self) -> None:
-        for tensor in getattr(self, "_tensors", ()):
-            tensor.record_stream(self._stream)
+        # `record_stream` is allowed during a graph's capture, but a forked child cannot use CUDA.
+        if getattr(self, "_tensors", None) and self._stream and self._pid == os.getpid():
+            for tensor in self._tensors:
+                tensor.record_stream(self._stream)
 
 
 class EventOverlap:
@@ -102,6 +105,9 @@ class Excursion:
     def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         if not (self._compute and self._allocates_on_comm):
             self._used.append(torch.empty(shape, dtype=dtype, device=self._device))
+            # In that mode `torch.empty` queues a fill, which must not overwrite what arrives.
+            if self._comm and self._compute and torch.are_deterministic_algorithms_enabled():
+                self._comm.wait_stream(self._compute)
             return self._used[-1]
         with self.on_comm():
             tensor = torch.empty(shape, dtype=dtype, device=self._device)

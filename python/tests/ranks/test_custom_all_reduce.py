@@ -23,10 +23,11 @@ def test_it_declines_or_sums_out_of_place(device, n):
 
 
 def test_every_algorithm_can_be_chosen(device, gather, rank):
-    reducer = CustomAllReduceV2(dist.group.WORLD, device, 1 << 20, 1 << 10)
+    reducer = CustomAllReduceV2(dist.group.WORLD, device, 1 << 20, 1 << 10, recoverable=True)
     x = torch.randn(1 << 18)
     for reducer.override_algo in [*AllReduceAlgo, None]:
         assert torch.equal(reducer.custom_all_reduce(x.to(device)).cpu(), sum(gather(x)))
+    dist.barrier()
     reducer.override_algo = list(AllReduceAlgo)[min(rank, 1)]
     with pytest.raises(errors.MismatchError):
         reducer.custom_all_reduce(x.to(device))

@@ -150,10 +150,11 @@ def round_trip(buffer, ours, device, n, bound=MOST, **options):
 
 def test_from_bytes_alone_it_takes_any_shape_that_fits(device, n):
     hint = deep_ep.ElasticBuffer.get_buffer_size_hint(dist.group.WORLD, MOST, 2 * HIDDEN)
-    buffer = build(device, num_bytes=hint)
+    buffer = build(device, num_bytes=hint, recoverable=True)
     for tokens, hidden, count in (3, HIDDEN, 2), (MOST, 128, 2), (MOST, 2 * HIDDEN, 3):
         round_trip(buffer, batch(tokens, n, hidden), device, n, tokens)
         assert len(buffer.buffers) == count
+    dist.barrier()
     with pytest.raises(errors.OutOfMemoryError, match=f"num_bytes is {hint}"):
         round_trip(buffer, batch(1, n), device, n, 100_000)
     buffer.destroy()
@@ -172,12 +173,13 @@ def test_without_multiple_reduction_a_sum_is_rounded_once(device, rank, n):
     assert buffer.combine(recv_x, handle)[0].eq(258).all()
 
 
-def test_a_refused_argument_changes_nothing(ep, device, n):
-    ours = batch(4, n)
+def test_an_argument_refused_on_one_rank_fails_on_all_until_recover(device, rank, n):
+    ep = build(device, num_max_tokens_per_rank=MOST, hidden=HIDDEN, recoverable=True)
+    (part,), ours = ep.buffers, batch(4, n)
     x, ids, good = ours.x.to(device), ours.ids.to(device), {"num_experts": n * LOCAL}
-    recv_x, _, _, handle, event = ep.dispatch(x, ids, **good)
+    slots = torch.arange(n * LOCAL, dtype=torch.int32, device=device)
     invalid = errors.InvalidArgumentError
-    for call, error in [
+    refused = [
         (lambda: ep.dispatch(x.float(), ids, **good), errors.DTypeError),
         (lambda: ep.dispatch(x, ids.float(), **good), errors.DTypeError),
         (lambda: ep.dispatch(x.to("meta"), ids, **good), errors.DeviceError),
@@ -189,25 +191,107 @@ def test_a_refused_argument_changes_nothing(ep, device, n):
         (lambda: ep.dispatch(x, ids, num_sms=-1, **good), invalid),
         (lambda: ep.dispatch(x, ids, do_zero_padding=True, **good), invalid),
         (lambda: ep.dispatch(x, ids, num_experts=1 << 20), invalid),
+        (lambda: ep.dispatch(x, ids, previous_event="no event", **good), AttributeError),
+        (lambda: ep.dispatch(x, ids, placement=slots[1:], **good), invalid),
+        (lambda: ep.dispatch(x, ids, placement=slots.long(), **good), errors.DTypeError),
+        (lambda: ep.dispatch(x, ids, absent=slots[:2], **good), invalid),
         (lambda: ep.dispatch(x, ids, handle=handle), invalid),
+        (lambda: ep.dispatch(x, handle=handle, placement=slots), invalid),
         (lambda: ep.dispatch(x, handle=handle, do_cpu_sync=True), invalid),
         (lambda: ep.dispatch(x, handle=handle, expert_alignment=2), invalid),
         (lambda: ep.dispatch(x, handle=handle, do_expand=True), errors.UnsupportedError),
         (lambda: ep.combine(recv_x.float(), handle), errors.DTypeError),
         (lambda: ep.combine(recv_x, handle, bias=x[1:]), invalid),
         (lambda: ep.combine(recv_x, None), invalid),
-        (lambda: ep.pp_send(x, 0), invalid),
-        (lambda: build(device, num_bytes=1 << 22, num_cpu_bytes=1), errors.UnsupportedError),
-        (lambda: build(device), invalid),
-        (event.current_stream_wait, invalid),
-    ]:
-        with pytest.raises(error):
+        (lambda: ep.pp_set_config(1 << 30, 1), errors.OutOfMemoryError),
+    ]
+    for call, error in refused:
+        recv_x, _, _, handle, _ = ep.dispatch(x, ids, **good)
+        part.synchronize()
+        dist.barrier()
+        with pytest.raises(error if rank == 1 else invalid) as caught:
+            call() if rank == 1 else ep.combine(recv_x, handle)
+            part.synchronize()
+        assert rank == 1 or caught.value.rank == 1
+        part.recover()
+    round_trip(ep, ours, device, n)
+
+
+def test_a_refusal_ends_the_wait_of_ranks_that_are_about_to_allocate(device, rank, n):
+    ep, ours = build(device, num_bytes=1 << 22, recoverable=True), batch(4, n)
+    with pytest.raises(errors.InvalidArgumentError, match="expert_alignment"):
+        round_trip(ep, ours, device, n, expert_alignment=0 if rank == 1 else 1)
+    ep.buffers[0].recover()
+    round_trip(ep, ours, device, n)
+
+
+def test_a_refused_local_call_or_set_up_changes_nothing(ep, device, rank, n):
+    ours = batch(4, n)
+    x, ids = ours.x.to(device), ours.ids.to(device)
+    recv_x, _, _, handle, event = ep.dispatch(x, ids, num_experts=n * LOCAL)
+    for call in lambda: ep.pp_send(x, 0), event.current_stream_wait, lambda: build(device):
+        with pytest.raises(errors.InvalidArgumentError):
             call()
+    error = errors.UnsupportedError if rank == 1 else errors.InvalidArgumentError
+    with pytest.raises(error, match="num_cpu_bytes"):
+        build(device, num_bytes=1 << 22, num_cpu_bytes=int(rank == 1))
     same(ep.combine(recv_x, handle)[0], ours.x * copies(ours, n, False))
 
 
+def test_a_placement_moves_and_drops_experts(ep, device, gather, rank, n):
+    ours, slots = batch(MOST, n), torch.arange(n * LOCAL, dtype=torch.int32).flip(0)
+    slots[0] = -1
+    absent = torch.tensor([7], dtype=torch.int32, device=device)
+    recv_x, recv_ids, _, handle, _ = ep.dispatch(
+        ours.x.to(device),
+        ours.ids.to(device),
+        num_experts=n * LOCAL,
+        placement=slots.to(device),
+        absent=absent,
+    )
+    ours.ids = torch.where(ours.ids < 0, -1, slots[ours.ids].long())
+    came = arrivals(gather(ours), rank)
+    same(recv_x, came.x)
+    same(recv_ids, came.ids)
+    same(ep.combine(recv_x, handle)[0], ours.x * copies(ours, n, False))
+    assert absent.item() == 0
+
+
+@pytest.mark.parametrize("sync", [None, False])
+@pytest.mark.parametrize("expand", [False, True])
+def test_the_deterministic_fill_of_a_new_tensor_precedes_its_rows(
+    ep, gpu, n, monkeypatch, expand, sync
+):
+    empty = torch.empty
+
+    def empty_with_a_late_fill(*args, **kwargs):
+        torch.cuda._sleep(20_000_000)
+        return empty(*args, **kwargs)
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert empty(4, device=gpu).isnan().all()
+        monkeypatch.setattr(torch, "empty", empty_with_a_late_fill)
+        for _ in range(2):  # the first may wait for the GPU, to load kernels or to allocate
+            round_trip(ep, batch(MOST, n), gpu, n, do_expand=expand, do_cpu_sync=sync)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_cpu_sync_is_refused_in_a_graph(gpu, n):
+    ep = build(gpu, num_max_tokens_per_rank=MOST, hidden=HIDDEN, recoverable=True)
+    ours, graph = batch(4, n), torch.cuda.CUDAGraph()
+    x, ids = ours.x.to(gpu), ours.ids.to(gpu)
+    dist.barrier()
+    with torch.cuda.graph(graph), pytest.raises(errors.InvalidArgumentError, match="do_cpu_sync"):
+        ep.dispatch(x + 1, ids, num_experts=n * LOCAL)
+    ep.buffers[0].recover()
+    round_trip(ep, ours, gpu, n)
+
+
 def test_a_bad_expert_fails_on_all_ranks(device, rank, n):
-    buffer, ours = build(device, num_max_tokens_per_rank=MOST, hidden=HIDDEN), batch(4, n)
+    buffer = build(device, num_max_tokens_per_rank=MOST, hidden=HIDDEN, recoverable=True)
+    ours = batch(4, n)
     ours.ids[2, 0] = n * LOCAL if rank == 1 else -1
     with pytest.raises(errors.InvalidArgumentError, match="rank 1: token 2"):
         round_trip(buffer, ours, device, n)
@@ -215,7 +299,7 @@ def test_a_bad_expert_fails_on_all_ranks(device, rank, n):
 
 def test_the_pipeline_and_the_barrier(device, gather, rank, n):
     hint = deep_ep.ElasticBuffer.get_pp_buffer_size_hint(1 << 20, 4)
-    buffer = build(device, num_bytes=hint)
+    buffer = build(device, num_bytes=hint, recoverable=True)
     assert (buffer.rank_idx, buffer.get_logical_domain_size()) == (rank, (1, n))
     assert buffer.get_physical_domain_size() == (1, n)
     for size, window in (1 << 10, 2), (1 << 20, 4), (1 << 21, 1):
@@ -229,12 +313,13 @@ def test_the_pipeline_and_the_barrier(device, gather, rank, n):
             for row in got:
                 buffer.pp_recv(row, (rank - step) % n, num_sms=1)
             same(got, gather(x)[(rank - step) % n])
+    dist.barrier()
     with pytest.raises(errors.OutOfMemoryError):
         buffer.pp_set_config(1 << 20, 5)
 
 
 def test_a_barrier_with_a_cpu_sync_reports_the_pipeline(device):
-    buffer = build(device, num_bytes=1 << 22)
+    buffer = build(device, num_bytes=1 << 22, recoverable=True)
     buffer.pp_set_config(1024, 1)
     torch.distributed.barrier()
     buffer.buffers[-1].abort()
@@ -248,8 +333,6 @@ def test_a_decode_step_in_a_graph(ep, gpu, n, expand, is_async):
     x, ids, graph = batch(MOST, n).x.to(gpu), batch(MOST, n).ids.to(gpu), torch.cuda.CUDAGraph()
     options = {"num_experts": n * LOCAL, "async_with_compute_stream": is_async}
     with torch.cuda.graph(graph):
-        with pytest.raises(errors.InvalidArgumentError, match="do_cpu_sync"):
-            ep.dispatch(x, ids, **options)
         recv_x, _, _, handle, event = ep.dispatch(
             x, ids, do_cpu_sync=False, do_expand=expand, expert_alignment=128, **options
         )

@@ -72,7 +72,7 @@ def test_a_message_of_another_size_is_kept(buffer, device, rank, n):
     assert (caught.value.kind, caught.value.peer) == ("SizeMismatch", previous)
     buffer.pp_clear_error(previous)
     buffer.pp_recv(got[:3], previous)
-    assert got.tolist() == [previous] * 3 + [0]
+    assert got.tolist() == [previous] * 3 + [-1]  # the refused receive wrote that
 
 
 def test_a_timeout_names_the_peer_and_closing_tells_those_who_have_not_heard(buffer, device, rank):

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -108,3 +110,24 @@ def test_a_subgroup_has_its_own_ranks(device, rank, n):
     with eb.Buffer(group, device, transport="tcp") as pair:
         assert (pair.rank, pair.num_ranks) == (min(rank, 1), 2)
         assert pair.all_gather(torch.tensor([rank], device=device)).tolist() == [0, n - 1]
+
+
+def test_an_average_of_finite_values_is_finite(buffer, device, n):
+    for dtype in torch.float16, torch.bfloat16, torch.float32, torch.float64:
+        largest_power_of_two = 2.0 ** math.floor(math.log2(torch.finfo(dtype).max / 1.5))
+        x = torch.full((n, 37), largest_power_of_two, dtype=dtype)
+        same(buffer.all_reduce(x.to(device, copy=True), "avg"), x)
+        same(buffer.reduce_scatter(x.to(device), "avg"), x[:1])
+
+
+def test_shares_may_be_stacked_as_in_torch_distributed(buffer, device, gather, rank, n):
+    x, whole = small(2, 5), torch.empty(n, 2, 5, device=device)
+    same(buffer.all_gather(x.to(device), out=whole), torch.stack(gather(x)))
+    same(buffer.reduce_scatter(whole, out=torch.empty_like(x, device=device)), n * x)
+
+
+def test_a_symmetric_tensor_can_be_written_outside_inference_mode(buffer, n):
+    with torch.inference_mode():
+        tensors = [buffer.empty((rows, 8), torch.bfloat16).fill_(2) for rows in (0, 4)]
+    for tensor in tensors:
+        assert buffer.all_reduce(tensor.sub_(1)).eq(n).all()

@@ -1,0 +1,162 @@
+//! The collectives. Each tells the library its tensor's shape, on which the ranks must agree.
+
+use elastic_buffer::{Along, RmsNorm};
+use pyo3::prelude::*;
+
+use crate::arguments::{Options, reduce_op};
+use crate::buffer::{Buffer, work};
+use crate::error::invalid;
+use crate::tensors::Raw;
+
+/// A dimension, and each rank's size along it if they differ.
+type Cut = (isize, Option<Vec<usize>>);
+
+fn along<'a>((dim, sizes): &'a Cut, shape: &'a [usize]) -> Along<'a> {
+    sizes.iter().fold(Along::dim(*dim, shape), |along, sizes| along.uneven(sizes))
+}
+
+/// Along dimension 0 the shares may also be stacked in the whole, as `torch.distributed` allows.
+fn is_stacked(whole: &Raw, share: &Raw, (dim, sizes): &Cut) -> bool {
+    *dim == 0 && sizes.is_none() && whole.shape[1..] == share.shape[..]
+}
+
+fn check_weight(weight: &[usize], input: &[usize]) -> PyResult<()> {
+    match weight.split_last() {
+        Some((row, outer)) if input.last() == Some(row) && outer.iter().all(|&n| n == 1) => Ok(()),
+        _ => Err(invalid(format!(
+            "the weight must be one row of the input, but their shapes are {weight:?} and {input:?}"
+        ))),
+    }
+}
+
+#[pymethods]
+impl Buffer {
+    fn barrier(&self, py: Python<'_>, how: Options) -> PyResult<()> {
+        self.run_collective(py, work!(|it| it.barrier(how.call())))
+    }
+
+    /// In place, without `to`.
+    fn all_reduce(
+        &self,
+        py: Python<'_>,
+        from: Raw,
+        to: Option<&Raw>,
+        op: &str,
+        how: Options,
+    ) -> PyResult<()> {
+        to.map_or(Ok(()), |to| to.check_shape("out", &from, None))?;
+        let (op, mut to) = (reduce_op(op)?, to.unwrap_or(&from).tensor);
+        self.run_collective(
+            py,
+            work!(|it| it.all_reduce(&from.tensor, &mut to, op, how.call().shape(&from.shape))),
+        )
+    }
+
+    fn all_reduce_rms_norm(
+        &self,
+        py: Python<'_>,
+        tensors: (Raw, Raw, Raw, Raw),
+        epsilon: f32,
+        how: Options,
+    ) -> PyResult<()> {
+        let (from, mut to, mut residual, weight) = tensors;
+        to.check_shape("out", &from, None)?;
+        residual.check_shape("residual", &from, None)?;
+        check_weight(&weight.shape, &from.shape)?;
+        self.run_collective(
+            py,
+            work!(|it| {
+                let norm = RmsNorm::new(&mut residual.tensor, &weight.tensor, epsilon);
+                let call = how.call().shape(&from.shape);
+                it.all_reduce_rms_norm(&from.tensor, &mut to.tensor, norm, call)
+            }),
+        )
+    }
+
+    fn all_gather(
+        &self,
+        py: Python<'_>,
+        from: Raw,
+        mut to: Raw,
+        cut: Cut,
+        how: Options,
+    ) -> PyResult<()> {
+        if !is_stacked(&to, &from, &cut) {
+            to.check_shape("out", &from, Some(cut.0))?;
+        }
+        self.run_collective(
+            py,
+            work!(|it| {
+                it.all_gather(&from.tensor, &mut to.tensor, along(&cut, &from.shape), how.call())
+            }),
+        )
+    }
+
+    fn reduce_scatter(
+        &self,
+        py: Python<'_>,
+        from: Raw,
+        mut to: Raw,
+        op: &str,
+        cut: Cut,
+        how: Options,
+    ) -> PyResult<()> {
+        if !is_stacked(&from, &to, &cut) {
+            to.check_shape("out", &from, Some(cut.0))?;
+        }
+        let op = reduce_op(op)?;
+        self.run_collective(
+            py,
+            work!(|it| {
+                let along = along(&cut, &from.shape);
+                it.reduce_scatter(&from.tensor, &mut to.tensor, op, along, how.call())
+            }),
+        )
+    }
+
+    fn broadcast(&self, py: Python<'_>, raw: Raw, root: usize, how: Options) -> PyResult<()> {
+        let Raw { mut tensor, shape } = raw;
+        self.run_collective(
+            py,
+            work!(|it| it.broadcast(&mut tensor, root, how.call().shape(&shape))),
+        )
+    }
+
+    fn reduce(
+        &self,
+        py: Python<'_>,
+        raw: Raw,
+        op: &str,
+        root: usize,
+        how: Options,
+    ) -> PyResult<()> {
+        let (Raw { mut tensor, shape }, op) = (raw, reduce_op(op)?);
+        self.run_collective(
+            py,
+            work!(|it| it.reduce(&mut tensor, op, root, how.call().shape(&shape))),
+        )
+    }
+
+    /// With `lens` the ranks' numbers of rows may differ, so they agree on a row's shape.
+    fn all_to_all(
+        &self,
+        py: Python<'_>,
+        from: Raw,
+        mut to: Raw,
+        lens: Option<[Vec<usize>; 2]>,
+        how: Options,
+    ) -> PyResult<()> {
+        to.check_shape("out", &from, Some(0))?;
+        let Raw { tensor: from, shape } = from;
+        self.run_collective(
+            py,
+            work!(|it| match &lens {
+                Some([sent, got]) => {
+                    let call = how.call().shape(&shape[1..]);
+                    it.all_to_all_uneven(&from, sent, &mut to.tensor, got, call)
+                }
+                None => it.all_to_all(&from, &mut to.tensor, how.call().shape(&shape)),
+            }),
+        )
+    }
+}

@@ -1,0 +1,61 @@
+//! Pipeline messages.
+
+use elastic_buffer::Result;
+use pyo3::prelude::*;
+
+use crate::arguments::Options;
+use crate::buffer::{AnyBuffer, Buffer, on, work};
+use crate::tensors::Raw;
+
+impl Buffer {
+    /// [`run`](Self::run), for a call that receives from `peer`.
+    fn run_receive(
+        &self,
+        py: Python<'_>,
+        peer: usize,
+        how: Options,
+        work: impl FnOnce(&AnyBuffer) -> Result<()> + Send + 'static,
+    ) -> PyResult<()> {
+        let inner = self.get()?;
+        self.update_receives(|receives| on!(&*inner, |it| receives.add(it, peer, how)))?;
+        self.run(py, work).inspect_err(|_| _ = self.update_receives(|receives| receives.undo(peer)))
+    }
+}
+
+#[pymethods]
+impl Buffer {
+    fn pp_send(&self, py: Python<'_>, send: Raw, to: usize, how: Options) -> PyResult<()> {
+        self.run(py, work!(|it| it.pp_send(&send.tensor, to, how.call())))
+    }
+
+    fn pp_recv(&self, py: Python<'_>, mut recv: Raw, from: usize, how: Options) -> PyResult<()> {
+        self.run_receive(py, from, how, work!(|it| it.pp_recv(&mut recv.tensor, from, how.call())))
+    }
+
+    fn send_recv(
+        &self,
+        py: Python<'_>,
+        send: Raw,
+        to: usize,
+        mut recv: Raw,
+        from: usize,
+        how: Options,
+    ) -> PyResult<()> {
+        let work = work!(|it| it.send_recv(&send.tensor, to, &mut recv.tensor, from, how.call()));
+        self.run_receive(py, from, how, work)
+    }
+
+    fn pp_clear_error(&self, py: Python<'_>, from: usize, how: Options) -> PyResult<()> {
+        self.wait(py, work!(|it| it.pp_clear_error(from, how.call())))?;
+        self.update_receives(|receives| receives.clear(from))
+    }
+
+    fn pp_set_config(
+        &self,
+        py: Python<'_>,
+        max_tensor_bytes: usize,
+        window: usize,
+    ) -> PyResult<()> {
+        self.wait_collective(py, work!(|it| it.pp_set_config(max_tensor_bytes, window)))
+    }
+}

@@ -1,0 +1,102 @@
+//! Which thread's receives are pending, so that `close` does not wait for another thread's.
+//!
+//! On a GPU a receive is a queued kernel, and threads share PyTorch's default stream. A wait for
+//! that stream would last until a message comes, which for an idle stage may be never.
+
+use std::collections::BTreeMap;
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
+
+use elastic_buffer::{Backend, CallState, Channel, ElasticBuffer, Result};
+
+use crate::arguments::Options;
+
+/// How long `close` waits for calls that are queued behind another thread's receive.
+const BLOCKED_WAIT: Duration = Duration::from_secs(1);
+
+/// How long it gives a receive that is counted here to reach the history. A captured one never does.
+const QUEUEING_WAIT: Duration = Duration::from_millis(100);
+
+/// The last receive from one peer.
+#[derive(Clone, Copy)]
+struct Last {
+    thread: ThreadId,
+    stream: usize,
+    /// What `completed` will give once it has run.
+    count: u64,
+}
+
+/// This epoch's, by peer.
+#[derive(Clone, Default)]
+pub struct Receives(BTreeMap<usize, Last>);
+
+impl Receives {
+    /// Call it before the receive is queued.
+    pub fn add<B: Backend>(&mut self, buffer: &ElasticBuffer<B>, peer: usize, how: Options) {
+        // If there is no such peer, the receive itself will say so.
+        let Ok(completed) = buffer.completed(Channel::RecvFrom(peer)) else { return };
+        let count = self.0.get(&peer).map_or(0, |last| last.count).max(completed) + 1;
+        self.0.insert(peer, Last { thread: thread::current().id(), stream: how.stream(), count });
+    }
+
+    /// Takes back a receive that was refused.
+    pub fn undo(&mut self, peer: usize) {
+        self.0.entry(peer).and_modify(|last| last.count = last.count.saturating_sub(1));
+    }
+
+    /// No receive from this peer is pending any more.
+    pub fn clear(&mut self, peer: usize) {
+        self.0.remove(&peer);
+    }
+
+    pub fn of_other_threads(&self) -> Self {
+        let (mut others, this) = (self.clone(), thread::current().id());
+        others.0.retain(|_, last| last.thread != this);
+        others
+    }
+
+    /// Waits for the stream, except for these receives. False if they hold up other calls.
+    pub fn await_other_calls<B: Backend>(
+        &self,
+        buffer: &ElasticBuffer<B>,
+        how: Options,
+    ) -> Result<bool> {
+        let is_receive = |name: &&str| matches!(*name, "pp_recv" | "send_recv");
+        let began = Instant::now();
+        let mut blocked_since = began;
+        loop {
+            let (mut num_pending, mut is_on_stream) = (0, false);
+            for (&peer, last) in &self.0 {
+                let pending = last.count.saturating_sub(buffer.completed(Channel::RecvFrom(peer))?);
+                num_pending += pending as usize;
+                is_on_stream |= pending > 0 && last.stream == how.stream();
+            }
+            let unfinished = unfinished_calls(buffer);
+            let is_queued = unfinished.iter().any(is_receive);
+            if !is_on_stream || (!is_queued && began.elapsed() > QUEUEING_WAIT) {
+                return buffer.synchronize(how.call()).map(|()| true);
+            }
+            buffer.status()?;
+            // The history has a line for each direction of a `send_recv`.
+            let num_halves = unfinished.iter().filter(|&&name| name == "send_recv").count();
+            let num_calls = unfinished.len() - num_halves / 2;
+            if is_queued && unfinished.iter().all(is_receive) && num_calls <= num_pending {
+                return Ok(true);
+            }
+            if !unfinished.first().is_some_and(is_receive) {
+                blocked_since = Instant::now(); // that call has a deadline of its own
+            } else if blocked_since.elapsed() > BLOCKED_WAIT {
+                return Ok(false);
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+/// Their names, the oldest first.
+fn unfinished_calls<B: Backend>(buffer: &ElasticBuffer<B>) -> Vec<&'static str> {
+    let (epoch, calls) = (buffer.epoch(), buffer.history().into_iter());
+    let unfinished =
+        calls.filter(|call| (call.epoch, call.state) == (epoch, CallState::Unfinished));
+    unfinished.map(|call| call.name).collect()
+}

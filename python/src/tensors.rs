@@ -1,0 +1,264 @@
+//! Checks PyTorch's tensors, and takes their addresses. No other code takes a tensor's address.
+//!
+//! Every call pays for this, so a good tensor is asked as little as will do.
+
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use elastic_buffer::{DType, RawTensor};
+use pyo3::exceptions::PyException;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple, PyType};
+use smallvec::SmallVec;
+
+use crate::error::{invalid, of_class};
+
+/// By code, with PyTorch's names.
+const DTYPES: [(&str, DType); 15] = [
+    ("float16", DType::F16),
+    ("bfloat16", DType::BF16),
+    ("float32", DType::F32),
+    ("float64", DType::F64),
+    ("int8", DType::I8),
+    ("int16", DType::I16),
+    ("int32", DType::I32),
+    ("int64", DType::I64),
+    ("uint8", DType::U8),
+    ("uint16", DType::U16),
+    ("uint32", DType::U32),
+    ("uint64", DType::U64),
+    ("float8_e4m3fn", DType::F8E4M3),
+    ("float8_e5m2", DType::F8E5M2),
+    ("bool", DType::Bool),
+];
+
+#[pyfunction]
+pub fn dtypes() -> Vec<&'static str> {
+    DTYPES.iter().map(|(name, _)| *name).collect()
+}
+
+type Shape = SmallVec<[usize; 4]>;
+
+/// A checked tensor's memory, for one call.
+#[pyclass(frozen, from_py_object)]
+#[derive(Clone)]
+pub struct Raw {
+    pub tensor: RawTensor,
+    /// Never empty: a scalar's is `[1]`.
+    pub shape: Shape,
+}
+
+impl Raw {
+    /// Refuses another shape than `input`'s. The size along `free_dim`, which counts from the end
+    /// if it is negative, is left to the library's check of the length.
+    pub fn check_shape(&self, name: &str, input: &Self, free_dim: Option<isize>) -> PyResult<()> {
+        let (ours, theirs) = (&self.shape, &input.shape);
+        let free = free_dim.map(|dim| if dim < 0 { dim + theirs.len() as isize } else { dim });
+        let fits = |dim: usize| ours[dim] == theirs[dim] || free == Some(dim as isize);
+        if ours.len() == theirs.len() && (0..ours.len()).all(fits) {
+            return Ok(());
+        }
+        let but = free_dim.map(|dim| format!(" but for dimension {dim}")).unwrap_or_default();
+        Err(invalid(format!("{name} must have the input's shape {theirs:?}{but}, not {ours:?}")))
+    }
+}
+
+/// Reads the tensors of one buffer. A `dtypes` argument maps each allowed type to its code.
+#[pyclass(frozen)]
+pub struct TensorReader {
+    tensor_class: Py<PyType>,
+    device: Py<PyAny>,
+    all_dtypes: Py<PyDict>,
+    /// All symmetric tensors so far lie between these addresses, and nothing else does. The GIL
+    /// orders their loads and stores.
+    heap_start: AtomicUsize,
+    heap_end: AtomicUsize,
+}
+
+#[pymethods]
+impl TensorReader {
+    #[new]
+    fn new(tensor_class: Py<PyType>, device: Py<PyAny>, all_dtypes: Py<PyDict>) -> Self {
+        let (heap_start, heap_end) = (usize::MAX.into(), 0.into());
+        Self { tensor_class, device, all_dtypes, heap_start, heap_end }
+    }
+
+    fn add_symmetric(&self, address: usize, bytes: usize) {
+        self.heap_start.fetch_min(address, Relaxed);
+        self.heap_end.fetch_max(address + bytes, Relaxed);
+    }
+
+    /// A contiguous tensor.
+    #[pyo3(signature = (tensor, dtypes = None, name = "the tensor", /))]
+    fn lend(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        dtypes: Option<&Bound<'_, PyDict>>,
+        name: &str,
+    ) -> PyResult<Raw> {
+        let dtype = self.check_type(tensor, dtypes, name)?;
+        let read = || {
+            if !tensor.call_method0(intern!(tensor.py(), "is_contiguous"))?.is_truthy()? {
+                return Err(bad_strides(tensor, name, "contiguous")?);
+            }
+            let shape = read_shape(tensor)?;
+            let len = shape.iter().fold(1usize, |len, &size| len.saturating_mul(size));
+            let address = read_address(tensor, name, dtype, len)?;
+            Ok(self.raw(address, len, dtype, shape))
+        };
+        read().map_err(|error| explain(tensor, name, error))
+    }
+
+    /// A matrix that is contiguous or column-major, and whether it is the latter. Its length then
+    /// includes the padding after each column, which is never accessed.
+    fn lend_matrix(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        dtypes: &Bound<'_, PyDict>,
+        name: &str,
+    ) -> PyResult<(Raw, bool)> {
+        let dtype = self.check_type(tensor, Some(dtypes), name)?;
+        let read = || {
+            let (py, shape) = (tensor.py(), read_shape(tensor)?);
+            let is_contiguous = tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?;
+            let (&[rows, columns], false) = (&shape[..], is_contiguous) else {
+                return Ok((self.lend(tensor, Some(dtypes), name)?, false));
+            };
+            let (row_stride, column_stride): (usize, usize) =
+                tensor.call_method0(intern!(py, "stride"))?.extract()?;
+            if (row_stride != 1 && rows > 1) || column_stride < rows {
+                return Err(bad_strides(tensor, name, "row-major or column-major")?);
+            }
+            let len = columns.saturating_mul(column_stride);
+            let address = read_address(tensor, name, dtype, len - (column_stride - rows))?;
+            Ok((self.raw(address, len, dtype, shape), true))
+        };
+        read().map_err(|error| explain(tensor, name, error))
+    }
+}
+
+impl TensorReader {
+    /// Checks the class, the device and the type of the elements, and gives the last.
+    fn check_type(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        dtypes: Option<&Bound<'_, PyDict>>,
+        name: &str,
+    ) -> PyResult<DType> {
+        let py = tensor.py();
+        if !tensor.is_exact_instance(self.tensor_class.bind(py)) {
+            self.check_subclass(&tensor.get_type(), name)?;
+        }
+        let (device, ours) = (tensor.getattr(intern!(py, "device"))?, self.device.bind(py));
+        if !device.eq(ours)? {
+            let reason = format!("{name} is on {device}, but the buffer is on {ours}");
+            return Err(of_class("DeviceError", reason));
+        }
+        let dtype = tensor.getattr(intern!(py, "dtype"))?;
+        let dtypes = dtypes.unwrap_or(self.all_dtypes.bind(py));
+        let Some(code) = dtypes.get_item(&dtype)? else {
+            let mut allowed = Vec::from_iter(dtypes.keys().iter().map(|it| it.to_string()));
+            if dtypes.is(&self.all_dtypes) {
+                allowed = vec!["of a real type".into()];
+            }
+            let reason = format!("{name} must be {}, not {dtype}", allowed.join(" or "));
+            return Err(of_class("DTypeError", reason));
+        };
+        let known = DTYPES.get(code.extract::<usize>()?);
+        known.map(|(_, dtype)| *dtype).ok_or_else(|| invalid(format!("{code} is no type")))
+    }
+
+    /// A subclass that implements PyTorch's operations itself keeps its values elsewhere.
+    fn check_subclass(&self, class: &Bound<'_, PyType>, name: &str) -> PyResult<()> {
+        let base = self.tensor_class.bind(class.py());
+        if !class.is_subclass(base)? {
+            let reason = format!("{name} must be a tensor, not {}", class.name()?);
+            return Err(of_class("DTypeError", reason));
+        }
+        let dispatch = intern!(class.py(), "__torch_dispatch__");
+        if class.getattr(dispatch)?.is(base.getattr(dispatch)?) {
+            return Ok(());
+        }
+        Err(invalid(format!(
+            "{name} has no memory of its own, since its class is {}: give the plain tensor that it \
+             wraps",
+            class.name()?
+        )))
+    }
+
+    fn raw(&self, address: usize, len: usize, dtype: DType, shape: Shape) -> Raw {
+        // SAFETY: `read_address` has found the elements within the tensor's storage. The package
+        // keeps the tensor until the call returns, and PyTorch's allocator then keeps its memory in
+        // the order of the stream.
+        let tensor = unsafe { RawTensor::new(with_exposed_provenance_mut(address), len, dtype) };
+        let heap = self.heap_start.load(Relaxed)..self.heap_end.load(Relaxed);
+        Raw { tensor: if heap.contains(&address) { tensor.symmetric() } else { tensor }, shape }
+    }
+}
+
+fn read_shape(tensor: &Bound<'_, PyAny>) -> PyResult<Shape> {
+    let sizes = tensor.getattr(intern!(tensor.py(), "shape"))?.cast_into::<PyTuple>()?;
+    let mut shape = Shape::new();
+    for size in sizes.iter_borrowed() {
+        shape.push(size.extract()?);
+    }
+    if shape.is_empty() {
+        shape.push(1);
+    }
+    Ok(shape)
+}
+
+/// The address of a tensor whose storage holds its values, in `span` elements from there.
+fn read_address(
+    tensor: &Bound<'_, PyAny>,
+    name: &str,
+    dtype: DType,
+    span: usize,
+) -> PyResult<usize> {
+    let py = tensor.py();
+    let refuse = |why: String| Err(invalid(format!("{name} has no memory of its own, {why}")));
+    if tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+        return refuse("since it is a lazily negated view: call resolve_neg()".into());
+    }
+    let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+    let held = tensor.call_method0(intern!(py, "untyped_storage"))?.len()?;
+    let needed = offset.saturating_add(span).saturating_mul(dtype.size());
+    if span > 0 && held < needed {
+        return refuse(format!(
+            "since its storage has been freed or shrunk: it needs {needed} bytes, and has {held}"
+        ));
+    }
+    let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    if span > 0 && address <= offset * dtype.size() {
+        return refuse("since its storage has no data".into());
+    }
+    Ok(address)
+}
+
+fn bad_strides(tensor: &Bound<'_, PyAny>, name: &str, wanted: &str) -> PyResult<PyErr> {
+    let (shape, strides) = (read_shape(tensor)?, tensor.call_method0("stride")?);
+    let reason =
+        format!("{name} must be {wanted}, but has the shape {shape:?} and the strides {strides}");
+    Ok(not_dense(tensor, name).unwrap_or_else(|| of_class("NotContiguousError", reason)))
+}
+
+fn not_dense(tensor: &Bound<'_, PyAny>, name: &str) -> Option<PyErr> {
+    let is_nested = tensor.getattr("is_nested").ok()?.is_truthy().ok()?;
+    let layout = tensor.getattr("layout").ok()?.to_string();
+    let kind = if is_nested { "nested" } else { &layout };
+    (kind != "torch.strided")
+        .then(|| of_class("NotContiguousError", format!("{name} must be dense, not {kind}")))
+}
+
+/// PyTorch raises when it is asked for the strides or the storage of a tensor that has none.
+fn explain(tensor: &Bound<'_, PyAny>, name: &str, error: PyErr) -> PyErr {
+    let (py, value) = (tensor.py(), error.value(tensor.py()));
+    let is_ours = value.hasattr("kind").unwrap_or(false);
+    if is_ours || !error.is_instance_of::<PyException>(py) {
+        return error;
+    }
+    not_dense(tensor, name)
+        .unwrap_or_else(|| invalid(format!("{name} has no memory of its own: {value}")))
+}
