@@ -7,8 +7,6 @@ the slowest rank. It exits with 1 if a result is wrong.
 """
 
 import functools
-import os
-import time
 from collections.abc import Callable
 
 import torch
@@ -16,16 +14,11 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 
 import elastic_buffer as eb
+import timing
 from elastic_buffer.custom_all_reduce import CustomAllreduce
 
 SIZES = [4 << 10, 64 << 10, 512 << 10, 8 << 20, 56 << 20]
 CALLS, REPLAYS = 20, 7
-
-
-def slowest(samples: list[float]) -> float:
-    worst = torch.tensor(samples)
-    dist.all_reduce(worst, dist.ReduceOp.MAX)
-    return float(worst.median())
 
 
 def in_graph(call: Callable[[], torch.Tensor], tensor: torch.Tensor, buffer: eb.Buffer) -> float:
@@ -34,35 +27,7 @@ def in_graph(call: Callable[[], torch.Tensor], tensor: torch.Tensor, buffer: eb.
     tensor.copy_(pattern + buffer.rank)
     if not torch.equal(call(), pattern * buffer.num_ranks + sum(range(buffer.num_ranks))):
         raise SystemExit(f"rank {buffer.rank}: a sum of {tensor.nbytes} bytes is wrong")
-    start, end = (torch.cuda.Event(enable_timing=True, external=True) for _ in range(2))
-    graph, samples = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
-        call()  # lines the ranks up
-        start.record()
-        for _ in range(CALLS):
-            call()
-        end.record()
-    for _ in range(REPLAYS):
-        tensor.normal_()
-        buffer.synchronize()
-        dist.barrier()
-        graph.replay()
-        buffer.synchronize()
-        samples.append(start.elapsed_time(end) * 1e3 / CALLS)
-    return slowest(samples)
-
-
-def on_host(call: Callable[[], object], buffer: eb.Buffer) -> float:
-    """Microseconds of the caller's time, for calls that fit in the stream's queue."""
-    samples = []
-    for _ in range(3 * REPLAYS):
-        buffer.synchronize()
-        dist.barrier()
-        start = time.perf_counter()
-        for _ in range(200):
-            call()
-        samples.append((time.perf_counter() - start) * 1e6 / 200)
-    return slowest(samples)
+    return timing.in_graph([call] * (1 + CALLS), REPLAYS, tensor.normal_)
 
 
 def report(label: str, times: dict[str, float]) -> None:
@@ -72,10 +37,7 @@ def report(label: str, times: dict[str, float]) -> None:
 
 
 def main() -> None:
-    dist.init_process_group("gloo")
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    world, most = dist.group.WORLD, max(SIZES) // 2
-    assert world is not None
+    world, most = timing.join_job(), max(SIZES) // 2
     buffer = eb.Buffer(heap_bytes=2 * max(SIZES))
     ours, our_out = (buffer.empty(most, torch.bfloat16) for _ in range(2))
     theirs = symm_mem.empty(most, dtype=torch.bfloat16, device=buffer.device)
@@ -107,7 +69,7 @@ def main() -> None:
     streams = {"the default": torch.cuda.default_stream(), "another": torch.cuda.Stream()}
     for which, stream in streams.items():
         with torch.cuda.stream(stream):
-            times = {name: on_host(call, buffer) for name, call in eager.items()}
+            times = {name: timing.on_host(call, 200, 3 * REPLAYS) for name, call in eager.items()}
         report(f"host time on {which} stream", times)
     dist.destroy_process_group()
 
