@@ -11,6 +11,71 @@ namespace ebuf {
 
 enum class Medium { kPackets1, kPackets2, kTiles, kDirect };
 
+// How a call's rows are cut into items, and those into tiles.
+class NormItems {
+ public:
+  // As they were planned.
+  EBUF_FN NormItems(const NormArgs& args, u32 num_ranks)
+      : args_(args),
+        num_ranks_(num_ranks),
+        slice_bytes_(args.stretch.slice_bytes),
+        item_tiles_(args.item_tiles),
+        num_tiles_(args.stretch.num_tiles) {}
+
+  template <bool kInCells>
+  EBUF_FN static NormItems fitted_to(const Table& table, const NormArgs& args) {
+    NormItems items(args, table.num_ranks);
+    if (!needs_fitting(table, args.stretch)) return items;
+    items.slice_bytes_ = fitted<kInCells>(table, args.stretch).slice_bytes;
+    const u32 full_items = args.stretch.bytes / items.item_bytes();
+    items.item_tiles_ = count_tiles(items.item_bytes(), items.tile_bytes());
+    items.num_tiles_ =
+        full_items * items.item_tiles_ +
+        count_tiles(args.stretch.bytes - full_items * items.item_bytes(), items.tile_bytes());
+    return items;
+  }
+
+  EBUF_FN u32 num_tiles() const { return num_tiles_; }
+
+  // The whole block calls this, and gets the same result. A team runs `reduce(stretch, tile,
+  // index)` for each of the item's tiles, and then all run `conclude(ok)`.
+  template <class T, class Reduce, class Conclude>
+  EBUF_FN bool run(Team team, u32 item, bool ok, Reduce reduce, Conclude conclude) const {
+    const u64 begin = item * item_bytes();
+    Stretch stretch = args_.stretch;
+    stretch.input += begin;
+    stretch.output += begin;
+    stretch.bytes = clip(begin, item_bytes(), stretch.bytes);
+    stretch.slice_bytes = slice_bytes_;
+    // With more ranks the exchange is long, and fetching many rows this early only slows it.
+    if (num_ranks_ <= 2 || args_.item_rows == 1)
+      prefetch_in_block(args_.residual + begin, stretch.bytes);
+    prefetch_in_block(args_.weight, args_.row_bytes);
+
+    EBUF_LOOP for (u32 tile = team.place(); ok && u64{tile} * tile_bytes() < stretch.bytes;
+                   tile += team.block_teams()) {
+      ok = reduce(stretch, tile, item * item_tiles_ + tile);
+    }
+    if (!conclude(team.all_in_block(ok))) return false;
+    if (team.num_blocks() >= args_.num_items) admit_next_kernel();
+    add_and_normalize<T>(team, {stretch.output, args_.residual + begin, args_.weight,
+                                static_cast<u32>(stretch.bytes), args_.row_bytes, args_.epsilon});
+    return true;
+  }
+
+ private:
+  EBUF_FN u64 item_bytes() const { return u64{args_.item_rows} * args_.row_bytes; }
+  EBUF_FN u32 tile_bytes() const {
+    return slice_bytes_ * (args_.stretch.method & kTwoShot ? num_ranks_ : 1);
+  }
+
+  const NormArgs& args_;
+  u32 num_ranks_;
+  u32 slice_bytes_;
+  u32 item_tiles_;
+  u32 num_tiles_;
+};
+
 // A team: waits until every peer has written its share of an item's rows to our tensor.
 EBUF_FN bool await_direct_rows(const Collective& collective, u32 item) {
   const Tile tile(collective, item);
@@ -20,65 +85,37 @@ EBUF_FN bool await_direct_rows(const Collective& collective, u32 item) {
 
 template <class T, Medium kMedium>
 EBUF_FN void all_reduce_norm(Team team, const NormArgs& args) {
-  constexpr bool kIsDirect = kMedium == Medium::kDirect;
-  if (kMedium == Medium::kPackets1 || kMedium == Medium::kPackets2) {
-    prefetch_share(args.stretch.input, args.stretch.bytes);
-  }
+  constexpr bool kIsDirect = kMedium == Medium::kDirect, kInCells = kMedium == Medium::kTiles;
+  if (!kIsDirect && !kInCells) prefetch_share(args.stretch.input, args.stretch.bytes);
   Collective collective(team, args.collective, kIsDirect, true);
-  const u64 item_bytes = u64{args.item_rows} * args.row_bytes;
-  Stretch whole = fitted<kMedium == Medium::kTiles>(collective.table(), args.stretch);
-  u32 item_tiles = args.item_tiles;
-  if (needs_fitting(collective.table(), whole)) {
-    const u32 tile_bytes = tile_bytes_of(collective.table(), whole);
-    const u32 full_items = whole.bytes / item_bytes;
-    item_tiles = count_tiles(item_bytes, tile_bytes);
-    whole.num_tiles =
-        full_items * item_tiles + count_tiles(whole.bytes - full_items * item_bytes, tile_bytes);
-  }
-
-  const auto work = [&](u32 item, bool ok) {
-    const u64 begin = item * item_bytes;
-    Stretch stretch = whole;
-    stretch.input += begin;
-    stretch.output += begin;
-    stretch.bytes = clip(begin, item_bytes, stretch.bytes);
-    // With more ranks the exchange is long, and fetching this early only slows it.
-    if (collective.table().num_ranks <= 2) prefetch_in_block(args.residual + begin, stretch.bytes);
-    prefetch_in_block(args.weight, args.row_bytes);
-
-    const u32 tile_bytes = tile_bytes_of(collective.table(), stretch);
-    EBUF_LOOP for (u32 i = team.place(); ok && u64{i} * tile_bytes < stretch.bytes;
-                   i += team.block_teams()) {
-      const u32 index = item * item_tiles + i;
-      if constexpr (kMedium == Medium::kTiles || kIsDirect) {
-        ok = reduce_tile<T, kIsDirect>(team, collective, stretch, i, index);
-      } else {
-        ok = reduce_packet_tile<T, kMedium == Medium::kPackets2>(team, collective.scope, stretch, i,
-                                                                 index);
-      }
+  const NormItems items = NormItems::fitted_to<kInCells>(collective.table(), args);
+  const auto reduce = [&](const Stretch& stretch, u32 tile, u32 index) {
+    if constexpr (kIsDirect || kInCells) {
+      return reduce_tile<T, kIsDirect>(team, collective, stretch, tile, index);
+    } else {
+      constexpr bool kTwoShots = kMedium == Medium::kPackets2;
+      return reduce_packet_tile<T, kTwoShots>(team, collective.scope, stretch, tile, index);
     }
-    ok = team.all_in_block(ok);
-    if (kIsDirect)
-      ok = team.all_in_block(ok && (team.place() != 0 || await_direct_rows(collective, item)));
-    if (!ok) return false;
-    if (team.num_blocks() >= args.num_items) admit_next_kernel();
-    add_and_normalize<T>(team, {stretch.output, args.residual + begin, args.weight,
-                                static_cast<u32>(stretch.bytes), args.row_bytes, args.epsilon});
-    return true;
   };
-  const u32 num_tiles = kMedium == Medium::kTiles ? whole.num_tiles : 0;
+  const auto work = [&](u32 item, bool ok) {
+    return items.run<T>(team, item, ok, reduce, [&](bool reduced) {
+      if (!kIsDirect) return reduced;
+      return team.all_in_block(reduced &&
+                               (team.place() != 0 || await_direct_rows(collective, item)));
+    });
+  };
+  const u32 num_tiles = kInCells ? items.num_tiles() : 0;
   collective.run_in_blocks(args.num_items, kIsDirect ? args.num_items : num_tiles, work);
 }
 
-#define EBUF_NORM_KERNEL(name, medium)                 \
-  template <class T>                                   \
-  EBUF_FN void name(Team team, const NormArgs& args) { \
-    all_reduce_norm<T, Medium::medium>(team, args);    \
-  }
-EBUF_NORM_KERNEL(norm_packets1, kPackets1)
-EBUF_NORM_KERNEL(norm_packets2, kPackets2)
-EBUF_NORM_KERNEL(norm_tiles, kTiles)
-EBUF_NORM_KERNEL(norm_direct, kDirect)
-#undef EBUF_NORM_KERNEL
+template <class T>
+EBUF_FN void norm_tiles(Team team, const NormArgs& args) {
+  all_reduce_norm<T, Medium::kTiles>(team, args);
+}
+
+template <class T>
+EBUF_FN void norm_direct(Team team, const NormArgs& args) {
+  all_reduce_norm<T, Medium::kDirect>(team, args);
+}
 
 }  // namespace ebuf

@@ -1,5 +1,5 @@
-// All-reduce of flagged packets, which are pushed. Each thread keeps to the same columns of a tile
-// in every phase, so it can work in place.
+// All-reduce of packets, which are pushed. Each thread keeps to the same columns of a tile in every
+// phase, so it can work in place.
 #pragma once
 
 #include "all_reduce.cuh"
@@ -7,90 +7,77 @@
 
 namespace ebuf {
 
-template <class T, bool kTwoShots, u32 kRanks>
+template <class T, bool kTwoShots>
 class PacketTile {
-  using Bank = PacketBank<kRanks>;
-
  public:
   // Tile `item` of the stretch, which is tile `index` of the collective.
   EBUF_FN PacketTile(const Scope& scope, const Stretch& stretch, u32 item, u32 index)
       : bank_(scope),
         stretch_(stretch),
         begin_(item * stretch.slice_bytes * (kTwoShots ? bank_.num_ranks() : 1)),
-        first_shot_(bank_.start() + index * stretch.slice_bytes * (kTwoShots ? 4 : 2)) {}
+        first_shot_(bank_.start() + index * stretch.slice_bytes * (kTwoShots ? 2 : 1)) {}
 
   EBUF_FN bool run(Team team) const {
     team.each(columns(0), [&](u32 i) {
-      if (!kTwoShots) return bank_.send_to_all(first_shot_ + 16 * i, input(0, i));
-      bank_.scatter(0, rows_with(i), first_shot_ + 16 * i,
-                    [&](u32 rank) { return input(rank, i); });
+      if (!kTwoShots) return bank_.send_to_all(first_shot_ + 8 * i, input(0, i));
+      bank_.scatter(0, rows_with(i), first_shot_ + 8 * i, [&](u32 rank) { return input(rank, i); });
     });
     bank_.wake(team);
     if (!team.all(columns(bank_.rank()), [&](u32 i) { return reduce(i); })) return false;
     if (!kTwoShots) return true;
     bank_.wake(team);
     return team.all(columns(0), [&](u32 i) {
-      return bank_.collect(0, rows_with(i), second_shot() + 16 * i,
+      return bank_.collect(0, rows_with(i), second_shot() + 8 * i,
                            [&](u32 rank, u64 payload) { output(rank, i, payload); });
     });
   }
 
  private:
-  EBUF_FN u32 second_shot() const { return first_shot_ + 2 * stretch_.slice_bytes; }
+  EBUF_FN u32 second_shot() const { return first_shot_ + stretch_.slice_bytes; }
   EBUF_FN u32 row(u32 rank) const { return begin_ + (kTwoShots ? rank * stretch_.slice_bytes : 0); }
   EBUF_FN u32 row_bytes(u32 rank) const {
-    return Bank::kWhole ? stretch_.slice_bytes
-                        : clip(row(rank), stretch_.slice_bytes, stretch_.bytes);
+    return clip(row(rank), stretch_.slice_bytes, stretch_.bytes);
   }
   EBUF_FN u32 columns(u32 rank) const { return (row_bytes(rank) + 7) / 8; }
 
   // Only the last rows can be short.
   EBUF_FN u32 rows_with(u32 column) const {
     u32 count = bank_.num_ranks();
-    while (!Bank::kWhole && column >= columns(count - 1)) --count;
+    while (column >= columns(count - 1)) --count;
     return count;
   }
 
   EBUF_FN u64 input(u32 rank, u32 i) const {
-    return Bank::load(stretch_.input + (row(rank) + 8 * i), i, row_bytes(rank));
+    return PacketBank::load(stretch_.input + (row(rank) + 8 * i), i, row_bytes(rank));
   }
 
   EBUF_FN void output(u32 rank, u32 i, u64 payload) const {
-    Bank::store(stretch_.output + (row(rank) + 8 * i), i, row_bytes(rank), payload);
+    PacketBank::store(stretch_.output + (row(rank) + 8 * i), i, row_bytes(rank), payload);
   }
 
   EBUF_FN bool reduce(u32 i) const {
     u64 payload = input(bank_.rank(), i);
-    if (!bank_.template reduce<T>(first_shot_ + 16 * i, stretch_.reduction, payload)) return false;
-    if (kTwoShots) bank_.send_to_all(second_shot() + 16 * i, payload);
+    if (!bank_.reduce<T>(first_shot_ + 8 * i, stretch_.reduction, payload)) return false;
+    if (kTwoShots) bank_.send_to_all(second_shot() + 8 * i, payload);
     output(bank_.rank(), i, payload);
     return true;
   }
 
-  Bank bank_;
+  PacketBank bank_;
   const Stretch& stretch_;
   u32 begin_;
   u32 first_shot_;
 };
 
 template <class T, bool kTwoShots>
-EBUF_COLD bool reduce_any_packet_tile(Team team, Scope scope, Stretch stretch, u32 item,
-                                      u32 index) {
-  return PacketTile<T, kTwoShots, 0>(scope, stretch, item, index).run(team);
+EBUF_COLD bool reduce_packet_tile(Team team, Scope scope, Stretch stretch, u32 item, u32 index) {
+  return PacketTile<T, kTwoShots>(scope, stretch, item, index).run(team);
 }
 
-template <class T, bool kTwoShots>
-EBUF_FN bool reduce_packet_tile(Team team, const Scope& scope, const Stretch& stretch, u32 item,
-                                u32 index) {
-  const u32 tile_bytes = stretch.slice_bytes * (kTwoShots ? scope.table->num_ranks : 1);
-  return with_ranks(
-      *scope.table,
-      (stretch.input | stretch.output) % 8 == 0 && stretch.reduction == kSum &&
-          (item + 1) * tile_bytes <= stretch.bytes,
-      [&](auto n) {
-        return PacketTile<T, kTwoShots, decltype(n)::value>(scope, stretch, item, index).run(team);
-      },
-      [&] { return reduce_any_packet_tile<T, kTwoShots>(team, scope, stretch, item, index); });
+// The banks have room for the further tiles that fewer ranks make.
+template <bool kTwoShots>
+EBUF_FN u32 count_packet_tiles(const Table& table, const Stretch& stretch) {
+  return kTwoShots ? fitted<false>(table, stretch).num_tiles : stretch.num_tiles;
 }
 
 template <class T, bool kTwoShots>
@@ -100,20 +87,8 @@ EBUF_FN void all_reduce_packets(Team team, const AllReduceArgs& args) {
   const auto work = [&](u32 item) {
     return reduce_packet_tile<T, kTwoShots>(team, collective.scope, args.stretch, item, item);
   };
-  // The banks have room for the further tiles that fewer ranks make.
-  const u32 num_tiles = kTwoShots ? fitted<false>(collective.table(), args.stretch).num_tiles
-                                  : args.stretch.num_tiles;
-  collective.run(num_tiles, 0, work, [] { return true; });
-}
-
-template <class T>
-EBUF_FN void all_reduce_packets1(Team team, const AllReduceArgs& args) {
-  all_reduce_packets<T, false>(team, args);
-}
-
-template <class T>
-EBUF_FN void all_reduce_packets2(Team team, const AllReduceArgs& args) {
-  all_reduce_packets<T, true>(team, args);
+  collective.run(count_packet_tiles<kTwoShots>(collective.table(), args.stretch), 0, work,
+                 [] { return true; });
 }
 
 }  // namespace ebuf

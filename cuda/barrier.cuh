@@ -5,14 +5,16 @@
 
 namespace ebuf {
 
-EBUF_FN void barrier(Team team, const CollectiveArgs& args) {
+// A team. The caller may drop the buffer next, so nothing stays behind in the proxy's queue.
+EBUF_FN bool drain_proxy(Team team, const Scope& scope) {
+  return team.one([&] { return quiet(scope); }) != 0;
+}
+
+EBUF_FN void general_barrier(Team team, const CollectiveArgs& args) {
   Collective collective(team, args, true);
   collective.run(
       0, 0, [](u32) { return true; },
-      // The caller may drop the buffer next, so nothing stays behind in the proxy's queue.
-      [&] {
-        return !collective.table().queue || team.one([&] { return quiet(collective.scope); }) != 0;
-      });
+      [&] { return !collective.table().queue || drain_proxy(team, collective.scope); });
 }
 
 }  // namespace ebuf

@@ -32,7 +32,7 @@ EBUF_COLD bool await_turn(Scope scope, const Channel* channel, u64 turn) {
 }
 
 EBUF_FN bool await_turn(const Scope& scope, const Claim& claim) {
-  return !claim.turn || await_turn(scope, &channel_of(claim), claim.turn);
+  return !EBUF_RARELY(claim.turn) || await_turn(scope, &channel_of(claim), claim.turn);
 }
 
 // A kernel of one team. It goes ahead of a collective whose turn may be far off, so that the
@@ -42,6 +42,11 @@ EBUF_FN void hold_until_turn(Team team, const CollectiveArgs& args) {
   const Scope scope{at<const Table>(args.table), 0, static_cast<u8>(args.header[0]),
                     Patience::kEndless};
   team.first([&] { await_turn(scope, args.claim); });
+}
+
+// Odd, and different for two calls or two instances of one graph.
+EBUF_FN u32 launch_token(const Claim& claim) {
+  return static_cast<u32>(claim.token) * 2 + 1 + launch_id() * 0x9e3779b2u;
 }
 
 EBUF_FN u64 seal(u64 sequence) { return sequence & 0xff; }
@@ -59,32 +64,26 @@ struct Knock {
         failed(load_flag(&local_at(table).failed)) {}
 };
 
-// What a block learns by counting itself out.
-enum Exit : u32 { kNotLast, kLast, kLastOfFailed };
+// What a block learns by counting itself out. An enum would be tested through a jump table.
+struct Exit {
+  bool is_last;
+  bool has_failed;  // any block
+};
 
 // The first team of each block whose call holds the gate, when the block is done or has `failed`.
 // The last block's first thread has acquired the writes of all the others, if `ordered` or if the
 // call is eager.
 EBUF_FN Exit count_out(Team team, const Claim& claim, bool ordered, bool failed = false) {
-  if (team.num_blocks() == 1) return failed ? kLastOfFailed : kLast;
-  return static_cast<Exit>(team.one([&] {
-    u64* exited = &channel_of(claim).exited;
+  if (team.num_blocks() == 1) return {true, failed};
+  u64* exited = &channel_of(claim).exited;
+  const u64 all = team.one([&] {
     const u64 ours = u64{failed} << 32 | 1;
-    const u64 all =
+    const u64 sum =
         ours + (ordered || claim.turn ? add_acq_rel(exited, ours) : add_flag(exited, ours));
-    if (static_cast<u32>(all) != team.num_blocks()) return kNotLast;
-    store_flag(exited, 0);
-    return all >> 32 ? kLastOfFailed : kLast;
-  }));
-}
-
-// The same for blocks that have written to peers. A flag that the last team stores next releases
-// the writes of all blocks: the counter carries them to its first thread, and its fence on from
-// there.
-EBUF_FN Exit count_out_and_release(Team team, const Claim& claim) {
-  const Exit exit = count_out(team, claim, true);
-  if (exit == kLast) release_next_flags();
-  return exit;
+    if (static_cast<u32>(sum) == team.num_blocks()) store_flag(exited, 0);
+    return sum;
+  });
+  return {static_cast<u32>(all) == team.num_blocks(), all >> 32 != 0};
 }
 
 EBUF_COLD void pass_turn(const Table* table, Channel* channel, Progress* progress, u64 turn) {

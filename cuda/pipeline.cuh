@@ -3,10 +3,10 @@
 // `window` slots; each named slot is a lane of one. A small message to a mapped peer goes as
 // flagged packets instead, in a ring of their own, and then neither side needs a fence.
 //
-// A wait may be long, so it takes one team. That team also moves a small message. A large one is
-// left to a second kernel with the whole SM budget, which never waits for a peer. A fused send and
-// receive takes whichever is ready first, so it runs that pair of kernels twice; if both messages
-// are small, a GPU gives each a team.
+// A wait may be long, so it takes one team. That team also moves a small message, and with the rest
+// of its block one of middling size. A large one is left to a second kernel with the whole SM
+// budget, which never waits for a peer. A fused send and receive takes whichever is ready first, so
+// it runs that pair of kernels twice; if both messages are small, a GPU gives each a team.
 #pragma once
 
 #include "elastic_buffer/packets.h"
@@ -126,6 +126,9 @@ EBUF_COLD void scrub_message_slot(Team team, Scope scope, u64 slot) {
   release_next_flags();  // ahead of the packets that other threads write there next
 }
 
+// Who moves a message that does not go as packets, once its slot is ready.
+enum class Mover { kTeam, kBlock, kNextKernel };
+
 // One direction of a call.
 template <bool kSend>
 class Side {
@@ -141,11 +144,25 @@ class Side {
         window_(table.window),
         port_(table.peers[call_.peer].port),
         max_packet_message_(table.max_packet_message),
+        tracing_(table.tracing),
+        is_proxied_(table.peers[call_.peer].proxied),
+        max_tensor_bytes_(table.max_tensor_bytes),
+        slot_stride_(table.slot_stride),
+        packet_ring_(table.num_packet_slots - 1),
+        packet_stride_(table.packet_stride),
         mailbox_(inbox(table, call_.peer, kControl, 0)),
+        peers_mailbox_(outbox(table, call_.peer, kControl, 0)),
+        slots_(table.peers[call_.peer].base[(kSend ? kOutbox : kInbox) + kPipeline]),
         packets_(table.peers[call_.peer].base[kSend ? kMessagesOut : kMessagesIn]) {}
 
   EBUF_FN const Scope& scope() const { return scope_; }
   EBUF_FN u32 peer() const { return call_.peer; }
+
+  // Lets `knock` take a first look at the receiver's count. That word is in the epoch's memory,
+  // which a failed rank may have given up.
+  EBUF_FN void prepare_to_look(const PipelineArgs& args) {
+    looks_early_ = present_ && !load_flag(&local_at(args.table).failed);
+  }
 
   // One thread, before `begin`. The call's first kernel takes the channel.
   EBUF_FN void knock(const PipelineArgs& args) {
@@ -156,6 +173,8 @@ class Side {
     }
     began_ = stamp(table());
     knock_ = Knock(args.table, call_.claim, args.first ? token() : 0);
+    // This word only grows, so a first look can share the trip.
+    if (kSend && looks_early_) seen_ = load_flag(watched());
   }
 
   // Finds out whether this call holds the channel, with work left to do.
@@ -166,7 +185,7 @@ class Side {
       scope_.sequence = knock_.sequence;
       const bool inside = !knock_.failed && (first ? enter() : knock_.gate == held_gate());
       if (!inside) return kNone;
-      recorder_ = Recorder(table(), call_.claim, place());
+      if (EBUF_RARELY(tracing_)) recorder_ = Recorder(table(), call_.claim, place());
       if (first) recorder_.begin(call_.claim, place(), began_, call_.mode, call_.bytes);
       if (!kSend && !kInline && first) store_flag(&channel().receiving, token());
       return scope_.sequence;
@@ -177,20 +196,22 @@ class Side {
 
   EBUF_FN void abandon(Team team) const { abandon_transfer(team, &table(), &call_, kSend); }
 
-  // One thread. It acquires nothing, since that would empty L1 and packets have no need of it.
-  EBUF_FN bool poll() {
+  // One thread. A receive's acquire pairs with the sender's fence. But it empties L1, and packets
+  // have no need of it. Nor has a sender, whose stores cannot pass the poll that they depend on.
+  EBUF_FN bool poll(bool acquires) {
     if (!pending) return false;
-    seen_ = load_flag(watched());
-    return kSend ? seen_ + (call_.lane ? 1 : window_) > scope_.sequence
-                 : (seen_ ^ tag()) >> 48 == 0;
+    if (kSend && looks_early_ && has_room()) return true;
+    seen_ = !kSend && acquires ? load_acquire(watched()) : load_flag(watched());
+    return kSend ? has_room() : (seen_ ^ tag()) >> 48 == 0;
   }
 
-  // The slot is ready: moves the message now, or leaves it to `copy_and_finish`.
-  template <bool kInline>
-  EBUF_FN void proceed(Team team) {
+  // The slot is ready: moves the message now, or is true and leaves it to the copy kernel.
+  template <Mover kMover>
+  EBUF_FN bool proceed(Team team) {
+    constexpr bool kInline = kMover != Mover::kNextKernel;
     pending = false;
     const u64 bytes = team.one([&] { return checked_length(); });
-    if (EBUF_RARELY(bytes == kNone)) return abandon(team);
+    if (EBUF_RARELY(bytes == kNone)) return abandon(team), false;
     if (EBUF_RARELY(kSend && is_scrub_due(scope_.sequence / kMaxWindow) && uses_packets())) {
       scrub_message_slot(team, scope_, packet_slot());
     }
@@ -201,16 +222,17 @@ class Side {
         store_flags(&channel().to, packets ? 0 : target(), 0);
         store_flag(&channel().gate, held_gate() | kSlotReady);
       }
-      // Pairs with the sender's fence. A sender's stores cannot pass the poll that they depend on.
-      if (!kSend && !as_packets(bytes)) load_acquire(watched());
+      if (kInline && !kSend && !as_packets(bytes)) load_acquire(watched());  // as in `poll`
     });
-    if (!kInline) return;
+    if (!kInline) return true;
     if (as_packets(bytes)) {
-      if (EBUF_RARELY(!move_packets(team, bytes))) return abandon(team);
+      if (EBUF_RARELY(!move_packets(team, bytes))) return abandon(team), false;
     } else if (is(kCopy)) {
-      copy_out_of_line(target(), source(), bytes);
+      kMover == Mover::kBlock ? copy_with_block(team, target(), source(), bytes)
+                              : copy_out_of_line(target(), source(), bytes);
     }
     if (EBUF_RARELY(!team.one([&] { return finish(team, bytes, false); }))) abandon(team);
+    return false;
   }
 
   // The copy kernel's last team. Only a fused call, or a receive with room to spare, leaves a
@@ -234,6 +256,7 @@ class Side {
  private:
   EBUF_FN bool is(u32 bit) const { return call_.mode & bit; }
   EBUF_FN const Table& table() const { return *scope_.table; }
+  EBUF_FN bool has_room() const { return seen_ + (call_.lane ? 1 : window_) > scope_.sequence; }
   EBUF_FN Channel& channel() const { return channel_of(call_.claim); }
   EBUF_FN u64 token() const { return call_.claim.token << kTokenShift; }
   EBUF_FN u64 held_gate() const { return token() | seal(scope_.sequence); }
@@ -255,26 +278,22 @@ class Side {
 
   EBUF_FN u64 offset() const {
     const u32 slot = call_.lane ? named_slot(window_, call_) : scope_.sequence % window_;
-    return slot * table().slot_stride;
+    return slot * slot_stride_;
   }
-  EBUF_FN u64 source() const {
-    return kSend ? call_.data : inbox(table(), peer(), kPipeline, offset());
-  }
-  EBUF_FN u64 target() const {
-    return kSend ? outbox(table(), peer(), kPipeline, offset()) : call_.data;
-  }
+  EBUF_FN u64 source() const { return kSend ? call_.data : slots_ + offset(); }
+  EBUF_FN u64 target() const { return kSend ? slots_ + offset() : call_.data; }
 
   EBUF_FN bool uses_packets() const { return packets_ && !call_.lane; }
   EBUF_FN bool as_packets(u64 bytes) const {
     return uses_packets() && bytes <= max_packet_message_;
   }
   EBUF_FN u64 packet_slot() const {
-    return packets_ + (scope_.sequence & (table().num_packet_slots - 1)) * table().packet_stride;
+    return packets_ + (scope_.sequence & packet_ring_) * packet_stride_;
   }
 
   // One thread. Packets carry their own flags, so they are announced beforehand.
   EBUF_FN void announce(u64 bytes) const {
-    store_flag(at<u64>(outbox(table(), peer(), kControl, announcement())), tag() | bytes);
+    store_flag(at<u64>(peers_mailbox_ + announcement()), tag() | bytes);
   }
 
   EBUF_FN bool move_packets(Team team, u32 bytes) const {
@@ -298,27 +317,30 @@ class Side {
     recorder_.describe(call_.mode | as_packets(bytes) * kAsPackets, bytes);
     if (kSend) recorder_.note(scope_.sequence - seen_);
     const bool welcome = is(kExact) ? bytes == call_.bytes : bytes <= call_.bytes;
-    if (!EBUF_RARELY(!welcome || bytes > table().max_tensor_bytes)) return bytes;
+    if (!EBUF_RARELY(!welcome || bytes > max_tensor_bytes_)) return bytes;
     refuse_length(scope_, &call_, bytes);
     return kNone;
   }
 
   EBUF_FN bool pass_on(u64 bytes, bool released) const {
     const u64 received = EBUF_SIGNAL(received, call_.lane);
-    if (kSend && !as_packets(bytes)) {
-      const bool proxied = table().peers[peer()].proxied;
-      if (proxied) announce(bytes);  // in staging, from where a recovery sends the message again
-      if (!released || proxied) {
-        return signal_after(scope_, peer(), {kPipeline, offset(), bytes}, announcement(),
-                            tag() | bytes);
-      }
-      announce(bytes);
+    if (EBUF_RARELY(is_proxied_)) {
+      if (!kSend) return signal(scope_, peer(), received, scope_.sequence + 1);
+      announce(bytes);  // in staging, from where a recovery sends the message again
+      return signal_after(scope_, peer(), {kPipeline, offset(), bytes}, announcement(),
+                          tag() | bytes);
     }
-    if (!kSend && call_.lane) return signal(scope_, peer(), received, scope_.sequence + 1);
+    if (kSend && !as_packets(bytes)) {
+      released ? announce(bytes)
+               : store_release(at<u64>(peers_mailbox_ + announcement()), tag() | bytes);
+    }
     // A receive that has copied needs no fence: each load has returned, since its value was stored.
-    const bool ok = kSend || put_word(scope_, peer(), received, scope_.sequence + 1);
+    u64* count = at<u64>(peers_mailbox_ + received);
+    if (!kSend)
+      call_.lane ? store_release(count, scope_.sequence + 1)
+                 : store_flag(count, scope_.sequence + 1);
     ring(table().peers[peer()].doorbell);
-    return ok;
+    return true;
   }
 
   // `released`: a fence has followed the message's bytes.
@@ -337,9 +359,18 @@ class Side {
   u32 window_;
   u32 port_;
   u32 max_packet_message_;
+  u32 tracing_;
+  u32 is_proxied_;
+  u64 max_tensor_bytes_;
+  u64 slot_stride_;
+  u32 packet_ring_;  // a mask
+  u32 packet_stride_;
   u64 mailbox_;
+  u64 peers_mailbox_;
+  u64 slots_;
   u64 packets_;  // 0 for a proxied peer
   // Only the team's first thread knows these.
+  bool looks_early_ = false;
   Knock knock_;
   Recorder recorder_;
   u64 began_ = 0;
@@ -353,15 +384,19 @@ EBUF_FN u64* fused_word(const PipelineArgs& args) {
   return fused && !args.send.claim.turn ? &channel_of(args.send.claim).fused : nullptr;
 }
 
+// A team: waits for the sides of a call, until all are done or one is left to the next kernel.
 // `shared`: another team has the call's other direction.
-template <bool kInline, bool kSends, bool kReceives>
+template <Mover kMover, bool kSends, bool kReceives>
 EBUF_FN void serve(Team team, const PipelineArgs& args, bool shared) {
-  Side<true> send(*at<const Table>(args.table), args, kSends);
-  Side<false> recv(*at<const Table>(args.table), args, kReceives);
+  const Table& table = *at<const Table>(args.table);
+  constexpr bool kInline = kMover != Mover::kNextKernel;
+  Side<true> send(table, args, kSends);
+  Side<false> recv(table, args, kReceives);
+  send.prepare_to_look(args);
   await_previous_kernel();
   if (u64* word = fused_word(args); kSends && kReceives && !kInline && word && args.first) {
     if (EBUF_RARELY(team.one([&] { return add_flag(word, 1); }))) {
-      team.first([&] { fail(send.scope(), kFaultConcurrent, send.scope().table->rank); });
+      team.first([&] { fail(send.scope(), kFaultConcurrent, table.rank); });
       return recv.abandon(team);
     }
   }
@@ -377,7 +412,10 @@ EBUF_FN void serve(Team team, const PipelineArgs& args, bool shared) {
       const Scope scope = send.pending ? send.scope() : recv.scope();
       u32 sides = 0;
       wait(scope, send.pending ? send.peer() : recv.peer(), [&] {
-        sides = u32{send.poll()} | u32{recv.poll()} << 1;
+        // The peer is waiting for our send, so one that can go does not wait for a look at the
+        // other.
+        sides = send.poll(false);
+        if (!sides || !kInline) sides |= u32{recv.poll(!kInline)} << 1;
         return sides != 0;
       });
       return sides;
@@ -389,22 +427,28 @@ EBUF_FN void serve(Team team, const PipelineArgs& args, bool shared) {
     }
     const bool last_wait = !shared && ready == (u32{send.pending} | u32{recv.pending} << 1);
     if (!kInline || last_wait) admit_next_kernel();
-    if (ready & 1) send.template proceed<kInline>(team);
-    if (ready & 2) recv.template proceed<kInline>(team);
-    if (!kInline) return;
+    bool handed_over = ready & 1 && send.template proceed<kMover>(team);
+    handed_over |= ready & 2 && recv.template proceed<kMover>(team);
+    if (handed_over) return;
   }
 }
 
-template <bool kInline>
+template <Mover kMover>
 EBUF_FN void pipeline_wait(Team team, const PipelineArgs& args) {
-  if (kInline) prefetch_share(args.send.data, args.send.mode & kCopy ? args.send.bytes : 0);
+  if (kMover != Mover::kNextKernel)
+    prefetch_share(args.send.data, args.send.mode & kCopy ? args.send.bytes : 0);
+  if (kMover == Mover::kBlock && team.place() != 0) return help_to_copy(team);
   const bool fused = args.send.mode & args.recv.mode & kPresent;
   // A GPU gives a small fused call two teams.
-  const bool shared = kInline && kTeamThreads > 1 && fused;
-  if (fused && !shared) return serve<kInline, true, true>(team, args, false);
-  if (args.send.mode & kPresent && team.place() == 0)
-    return serve<kInline, true, false>(team, args, shared);
-  serve<kInline, false, true>(team, args, shared);
+  const bool shared = kMover == Mover::kTeam && kTeamThreads > 1 && fused;
+  if (fused && !shared) {
+    serve<kMover, true, true>(team, args, false);
+  } else if (args.send.mode & kPresent && team.place() == 0) {
+    serve<kMover, true, false>(team, args, shared);
+  } else {
+    serve<kMover, false, true>(team, args, shared);
+  }
+  if (kMover == Mover::kBlock) dismiss_helpers(team);
 }
 
 // What a wait leaves to the kernel after it.
@@ -436,10 +480,13 @@ EBUF_FN void copy_message(Team team, const Table& table, const PipelineArgs& arg
   if (found.from) copy_share(team, found.to, found.from, found.bytes, &channel_of(claim).taken);
   if (!team.all_in_block(true) || team.place() != 0) return;
   admit_next_kernel();
-  const Exit exit = kSend ? count_out_and_release(team, claim) : count_out(team, claim, false);
-  if (exit == kNotLast) return;
-  if (EBUF_RARELY(exit != kLast)) return Side<kSend>(table, args).abandon(team);
-  Side<kSend>(table, args).conclude(team, found.sequence, found.bytes);
+  const Exit exit = count_out(team, claim, kSend);
+  if (!exit.is_last) return;
+  Side<kSend> side(table, args);
+  if (EBUF_RARELY(exit.has_failed)) return side.abandon(team);
+  // The counter has carried all blocks' writes to the first thread, and this takes them on.
+  if (kSend) release_next_flags();
+  side.conclude(team, found.sequence, found.bytes);
 }
 
 // The first team of a block of the copy kernel that finds the rank failed. Other blocks may not
@@ -449,7 +496,7 @@ EBUF_COLD void skip_copy(Team team, const Table* table, const Transfer* call, bo
   if (!(call->mode & kPresent)) return;
   const u64 token = call->claim.token << kTokenShift;
   const bool abandons =
-      handed_over ? count_out(team, call->claim, true, true) != kNotLast : !sends && team.one([&] {
+      handed_over ? count_out(team, call->claim, true, true).is_last : !sends && team.one([&] {
         return load_flag(&channel_of(call->claim).receiving) == token;
       });
   if (abandons) abandon_transfer(team, table, call, sends);
@@ -471,13 +518,13 @@ EBUF_FN void pipeline_copy(Team team, const PipelineArgs& args) {
     skip_copy(team, &table, &args.recv, false, found.recv.bytes != kNone);
     return skip_copy(team, &table, &args.send, true, found.send.bytes != kNone);
   }
-  u64* const word = args.first || team.place() != 0 ? nullptr : fused_word(args);
-  u64 counted = 0;
-  team.first([&] { counted = word ? add_flag(word, 1) : 0; });
   copy_message<true>(team, table, args, found.send);
   copy_message<false>(team, table, args, found.recv);
+  // The first team is busy ending the call.
+  if (args.first || team.place() != team.block_teams() - 1) return;
   team.first([&] {
-    if (counted == team.num_blocks()) store_flag(word, 0);
+    u64* const word = fused_word(args);
+    if (word && add_flag(word, 1) == team.num_blocks()) store_flag(word, 0);
   });
 }
 

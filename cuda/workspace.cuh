@@ -7,12 +7,16 @@
 
 namespace ebuf {
 
+struct EveryRank {
+  EBUF_FN bool operator()(u32) const { return true; }
+};
+
 class Tile {
  public:
   // `index` counts the tiles of this collective.
   EBUF_FN Tile(const Collective& collective, u32 index)
       : collective_(collective),
-        number_(collective.first_tile + index),
+        number_(collective.first_tile() + index),
         slot_(number_ % collective.table().num_tile_slots) {}
 
   EBUF_FN u64 cell() const { return u64{slot_} * table().cell_bytes; }
@@ -27,11 +31,8 @@ class Tile {
   // Waits until every rank, this one too, has consumed the slot's previous tile.
   EBUF_FN bool await_slot() const {
     const u64 lap = table().num_tile_slots;
-    return number_ < lap || collective_.each_rank([&](u32 peer) {
-      // Our own team on that tile has a deadline, and knows whom it waits for.
-      const Scope waiter = peer == table().rank ? scope().with(Patience::kEndless) : scope();
-      return wait_until(waiter, peer, EBUF_SIGNAL(tile_consumed, slot_), number_ - lap + 1);
-    });
+    return number_ < lap || collective_.await_signals(0, EBUF_SIGNAL(tile_consumed, slot_),
+                                                      number_ - lap + 1, EveryRank{});
   }
 
   // One thread: tells a peer that shot 1 or 2 is ready, in `bytes` at `offset` in the cell.
@@ -45,12 +46,18 @@ class Tile {
     return wait_until(scope(), peer, EBUF_SIGNAL(tile_ready, slot_), 2 * number_ + shot);
   }
 
+  // Waits for the peers that are `wanted(peer)`.
+  template <class Wanted>
+  EBUF_FN bool await_peers(u32 shot, Wanted wanted) const {
+    return collective_.await_signals(1, EBUF_SIGNAL(tile_ready, slot_), 2 * number_ + shot, wanted);
+  }
+
   // Announces `bytes(peer)` to every peer, and waits for them all.
   template <class Bytes>
   EBUF_FN bool exchange(u32 shot, u32 offset, Bytes bytes) const {
     return collective_.each_peer([&](u32 peer) {
       return announce(peer, shot, offset, bytes(peer));
-    }) && collective_.each_peer([&](u32 peer) { return await(peer, shot); });
+    }) && await_peers(shot, EveryRank{});
   }
 
   // For a tile whose end depends on every peer's having begun it.
@@ -97,8 +104,7 @@ EBUF_FN bool let_go_of_tensors(const Collective& collective) {
   const Scope& scope = collective.scope;
   const u64 finished = EBUF_SIGNAL(finished, 0), value = scope.sequence + 1;
   return collective.each_peer([&](u32 peer) { return signal(scope, peer, finished, value); }) &&
-         collective.each_peer([&](u32 peer) { return wait_until(scope, peer, finished, value); }) &&
-         none_has_given_up(collective);
+         collective.await_signals(1, finished, value, EveryRank{}) && none_has_given_up(collective);
 }
 
 }  // namespace ebuf

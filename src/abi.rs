@@ -34,8 +34,12 @@ constants! {
     MAX_TILE_SLOTS: usize = 512;
     HEADER_WORDS: usize = 4;
     TERM_WORDS: usize = 4;
+    MAX_REGISTRATIONS: usize = 256;
+    OFFSET_BITS: u32 = 48;
+    TENSOR_WORDS: usize = 4;
     MAX_NORM_ROW_BYTES: usize = 1 << 20;
     LONG_RUN_BYTES: usize = 256;
+    MAX_SPECIALISED_RANKS: usize = 8;
     NONE: u64 = u64::MAX;
     NO_PORT: u16 = u16::MAX;
     BARRED: u64 = 1;
@@ -111,6 +115,8 @@ constants! {
     POSTED: u32 = 0;
     FILLED: u32 = 1;
     EMPTIED: u32 = 2;
+    MOE_SCRATCH_BYTES: usize = 32 << 10;
+    MOE_RECORD_OF_COMBINE: u32 = 1 << 31;
     MOE_HEAD_BYTES: usize = 384;
     MOE_CHOICE_BYTES: usize = 16;
     PIECE_BYTES: usize = 4096;
@@ -211,6 +217,7 @@ structs! {
     #[derive(Clone, Copy)]
     Mailbox {
         header: [[u64; HEADER_WORDS]; 2],
+        tensors: [[u64; TENSOR_WORDS]; 2],
         finished: u64,
         failed: u64,
         received: [u64; 1 + MAX_NAMED_SLOTS],
@@ -320,6 +327,8 @@ structs! {
         header: [u64; HEADER_WORDS],
         size: u64,
         outputs: [Output; 2],
+        rank: u32,
+        capacity: u32,
     }
     #[derive(Clone, Copy)]
     Stretch {
@@ -337,6 +346,15 @@ structs! {
     AllReduceArgs {
         collective: CollectiveArgs,
         stretch: Stretch,
+    }
+    #[derive(Clone, Copy)]
+    RegisteredArgs {
+        call: AllReduceArgs,
+        mappings: u64,
+        input: u64,
+        output: u64,
+        slice_bytes: u32,
+        what: u32,
     }
     #[derive(Clone, Copy)]
     NormArgs {
@@ -424,7 +442,9 @@ structs! {
         sources: u64,
         counts: u64,
         offsets: u64,
+        ends: u64,
         rank_offsets: u64,
+        kept_ids: u64,
         load: u64,
         absent: u64,
         carried: u64,
@@ -480,5 +500,5 @@ macro_rules! mark {
 }
 
 mark!(Plain: u8, u64, Record, Table, Mailbox, Channel, ClockArgs, CollectiveArgs, AllReduceArgs, PipelineArgs, MoeArgs);
-mark!(Plain: NormArgs, ShareArgs, CutArgs, Hosts, Local);
+mark!(Plain: RegisteredArgs, NormArgs, ShareArgs, CutArgs, Hosts, Local);
 mark!(Atomic: Progress, Trap, Status, Command, Queue, AtomicU64);

@@ -67,12 +67,19 @@ pub struct Moe(Slabs);
 impl Moe {
     /// Up to 262,144 tokens from each rank, in rows of up to 1 MiB with their scales.
     pub fn new(max_tokens: usize, max_row_bytes: usize) -> Self {
-        Self(Slabs { max_tokens, max_row_bytes, max_experts: 4096, batches: 2 })
+        Self(Slabs { max_tokens, max_row_bytes, max_experts: 4096, batches: 2, shared: false })
     }
 
     /// How many batches can be between their halves at once, from 1 to 4; by default 2.
     pub fn batches(self, batches: usize) -> Self {
         Self(Slabs { batches, ..self.0 })
+    }
+
+    /// Halves the memory: a batch's dispatches and combines take turns in one slab. Neither may then
+    /// begin while the other is between its halves, and both count as one
+    /// [`Channel`](crate::Channel).
+    pub fn share_slabs(self) -> Self {
+        Self(Slabs { shared: true, ..self.0 })
     }
 
     /// The most experts of all ranks together, up to 16,384; by default 4,096.
@@ -415,18 +422,18 @@ impl<B: Backend> ElasticBuffer<B> {
         self.seat.control().mute(peers.iter().copied().collect());
     }
 
-    /// How many packets in this rank's memory have the flag of operation number `sequence`.
-    pub fn count_packets(&self, sequence: u32) -> Result<usize> {
+    /// How many packets in this rank's memory have the flag of message number `sequence`, and how
+    /// many words of the collectives' packets are not clear.
+    pub fn count_packets(&self, sequence: u32) -> Result<(usize, usize)> {
         use crate::memory::Region;
         let memory = &self.engine()?.memory;
-        let mut words = Vec::new();
-        for (region, first) in
-            [(Region::Control, memory.layout().message_packets_offset()), (Region::Packets, 0)]
-        {
+        let read = |region, first| {
             let [start, end] = [first, memory.layout().region_bytes(region)]
                 .map(|at| memory.at(self.rank(), region, at));
-            words.extend(memory.home.read::<u64>(start..end)?);
-        }
-        Ok(words.into_iter().filter(|word| (word >> 32) as u32 == sequence | 1 << 31).count())
+            memory.home.read::<u64>(start..end).map(Vec::into_iter)
+        };
+        let messages = read(Region::Control, memory.layout().message_packets_offset())?;
+        let flagged = messages.filter(|word| (word >> 32) as u32 == sequence | 1 << 31).count();
+        Ok((flagged, read(Region::Packets, 0)?.filter(|&word| word != 0).count()))
     }
 }

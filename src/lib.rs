@@ -72,6 +72,7 @@ mod ops;
 mod pipeline;
 mod profiler;
 mod ranks;
+mod registration;
 mod settings;
 mod setup;
 mod standing;

@@ -1,6 +1,7 @@
 //! What the operations accept as tensors.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -146,6 +147,15 @@ impl RawTensor {
     #[must_use]
     pub fn symmetric(self) -> Self {
         Self { symmetric: true, ..self }
+    }
+
+    /// Some of its elements, under the same promise.
+    pub fn slice(self, range: Range<usize>) -> Result<Self> {
+        if range.start > range.end || range.end > self.len {
+            return Err(Error::invalid(format!("{range:?} is not within {} elements", self.len)));
+        }
+        let skipped = Self { len: range.start, ..self }.bytes() as u64;
+        Ok(Self { address: self.address.saturating_add(skipped), len: range.len(), ..self })
     }
 
     pub(crate) fn plain(address: u64, len: usize, dtype: DType) -> Self {

@@ -9,19 +9,30 @@
 
 namespace ebuf {
 
-constexpr u32 kPieceValues = kPieceBytes / 2;
+// How rows are cut for the teams. Where there are few, the pieces are short enough for all to work.
+class Pieces {
+ public:
+  static constexpr u32 kMostValues = kPieceBytes / 2;
 
-EBUF_FN u32 num_pieces(const MoeArgs& args) {
-  return (args.hidden + kPieceValues - 1) / kPieceValues;
-}
+  EBUF_FN Pieces(Team team, const MoeArgs& args, u32 rows) : args_(args) {
+    constexpr u32 kShortest = 8, kLongest = 11;
+    static_assert(1 << kLongest == kMostValues);
+    shift_ = kShortest;
+    EBUF_UNROLL for (u32 shift = kShortest; shift < kLongest; ++shift) {
+      shift_ += u64{rows} * ((args.hidden >> shift) + 2) > team.count();
+    }
+  }
 
-EBUF_FN RowSum piece_of(const MoeArgs& args, u32 piece, u64 output) {
-  return {piece * kPieceValues,
-          lesser((piece + 1) * kPieceValues, args.hidden),
-          output,
-          row_policy(args),
-          {0, 0}};
-}
+  EBUF_FN u32 count() const { return ((args_.hidden - 1) >> shift_) + 1; }
+  EBUF_FN RowSum job(u32 piece, u64 output) const {
+    const u32 end = lesser((piece + 1) << shift_, args_.hidden);
+    return {piece << shift_, end, output, row_policy(args_), {0, 0}};
+  }
+
+ private:
+  const MoeArgs& args_;
+  u32 shift_;  // a piece has 2 to this power values
+};
 
 // A direct combine that carries no weights has no records.
 EBUF_FN bool has_records(const Stage& stage) {
@@ -32,47 +43,71 @@ EBUF_FN u32 arrivals_from(const MoeArgs& args, u32 source) {
   return word_at(args.handle.rank_offsets, source + 1) - word_at(args.handle.rank_offsets, source);
 }
 
+// One thread.
+EBUF_FN bool check_handle(const MoeArgs& args, const Stage& stage) {
+  const u32* seals = at<const u32>(args.handle.seals);
+  const u32 routed = seals[0], delivered = seals[1];
+  return stage.expect(routed == stage.handle_seal(0) && delivered == stage.handle_seal(1));
+}
+
+// A block: opens the send half. It waits for the slabs, and posts the heads.
+EBUF_FN bool open_push(Team team, const MoeArgs& args, Stage& stage) {
+  const Table& table = stage.table();
+  const bool free = stage.in_first_team([&] {
+    const u64 emptied = stage.look_at_slabs();
+    const u32 arrivals = num_arrivals(table, args);
+    const u32 rows =
+        stage.is(kMoeGrouped) ? word_at(args.handle.offsets, args.experts_per_rank) : arrivals;
+    if (!team.one([&] { return check_handle(args, stage); })) return false;
+    if (EBUF_RARELY(rows > args.room)) {
+      team.first([&] { fail_with(stage.scope, kFaultNoRoom, table.rank, rows, args.room, 0); });
+      return false;
+    }
+    if (!stage.await_slabs(emptied)) return false;
+    u32 link_rows = table.tracing ? arrivals - arrivals_from(args, table.rank) : 0;
+    if (EBUF_RARELY(stage.is(kMoeHostSums) && table.tracing)) {
+      link_rows += num_client_tokens(table, args);
+      for (u32 peer = 0; peer < table.num_ranks; ++peer)
+        link_rows -= stage.is_afar(peer) ? arrivals_from(args, peer) : 0;
+    }
+    return stage.hand_over(arrivals, link_rows);
+  });
+  if (free) stage.post_heads(0);
+  return free;
+}
+
+// A block: opens the receive half, which is to wait for the peers' sums.
+EBUF_FN bool open_sum(const MoeArgs& args, Stage& stage) {
+  const u64 calls = stage.scope.sequence + 1;
+  const auto await_sums = [&] {
+    // A slab is filled after its head is posted.
+    const bool filled = has_records(stage) && stage.has_come(kFilled, calls);
+    return (filled || stage.await_heads()) && stage.match_heads() &&
+           (filled || !has_records(stage) || stage.await(kFilled, calls)) &&
+           stage.hand_over(args.num_tokens, 0);
+  };
+  return stage.in_first_team_while([&] { return check_handle(args, stage); }, await_sums);
+}
+
 // Opens either half. It is one team.
 EBUF_FN void moe_open_combine(Team team, const MoeArgs& args) {
   Stage stage(team, args, Stage::kOpens);
-  const Table& table = stage.table();
-  const u64 calls = stage.scope.sequence;
-  const bool known = stage.ok && team.one([&] {
-    const u32* seals = at<const u32>(args.handle.seals);
-    return stage.expect(seals[0] == stage.handle_seal(0) && seals[1] == stage.handle_seal(1));
-  });
-  if (!known) return;
   if (stage.is(kMoeReceives)) {
-    if (!stage.match_heads() || (has_records(stage) && !stage.await(kFilled, calls + 1))) return;
-    stage.hand_over(args.num_tokens, 0);
-    return;
+    open_sum(args, stage);
+  } else if (open_push(team, args, stage) && !has_records(stage)) {
+    stage.close();
   }
-  const u32 arrivals = num_arrivals(table, args);
-  const u32 rows =
-      stage.is(kMoeGrouped) ? word_at(args.handle.offsets, args.experts_per_rank) : arrivals;
-  if (EBUF_RARELY(rows > args.room)) {
-    return team.first(
-        [&] { fail_with(stage.scope, kFaultNoRoom, table.rank, rows, args.room, 0); });
-  }
-  if (!stage.await(kEmptied, calls) || !stage.post_heads(0)) return;
-  u32 link_rows = arrivals - arrivals_from(args, table.rank);
-  if (EBUF_RARELY(stage.is(kMoeHostSums) && table.tracing)) {
-    link_rows += num_client_tokens(table, args);
-    for (u32 peer = 0; peer < table.num_ranks; ++peer)
-      link_rows -= stage.is_afar(peer) ? arrivals_from(args, peer) : 0;
-  }
-  stage.hand_over(arrivals, link_rows);
-  if (!has_records(stage)) stage.close();
 }
 
 // `Sent` is T, or f32 to spare the sums a rounding.
 template <class T, class Sent>
-EBUF_FN void push_sums(Team team, const MoeArgs& args, Stage& stage) {
+EBUF_FN void push_sums(Team team, const MoeArgs& args, const Stage& stage) {
   const Table& table = stage.table();
   const bool grouped = stage.is(kMoeGrouped), aligned = stage.is(kMoeAligned);
-  const u32 pieces = stage.is(kMoeDirect) ? 0 : num_pieces(args),
-            items = pieces + stage.is(kMoeCarries);
-  stage.each_item(num_arrivals(table, args) * items, [&](u32 item) {
+  const u32 arrivals = num_arrivals(table, args);
+  const Pieces cut(team, args, arrivals);
+  const u32 pieces = stage.is(kMoeDirect) ? 0 : cut.count(), items = pieces + stage.is(kMoeCarries);
+  stage.each_item(arrivals * items, [&](u32 item) {
     const u32 index = item / items, piece = item % items;
     const Arrival arrival(table, args, index);
     const u32 position = EBUF_RARELY(stage.is(kMoeHostSums)) ? word_at(args.handle.origins, index)
@@ -95,10 +130,10 @@ EBUF_FN void push_sums(Team team, const MoeArgs& args, Stage& stage) {
       return Place{args.rows + u64{row} * args.hidden * sizeof(T),
                    args.weights ? word_at(args.weights, row) : float_bits(1.0f)};
     });
-    const RowSum job = piece_of(args, piece, record + args.row_offset);
+    const RowSum job = cut.job(piece, record + args.row_offset);
     if (std::is_same_v<T, Sent> && list.count == 1 && !args.weights) {
       const Place to{job.output, 0};
-      EBUF_UNROLL for (u32 i = 0; i < kPieceValues * sizeof(T) / kPieceBytes; ++i) {
+      EBUF_UNROLL for (u32 i = 0; i < Pieces::kMostValues * sizeof(T) / kPieceBytes; ++i) {
         const u32 begin = job.begin * sizeof(T) + i * kPieceBytes;
         copy_to_list(team, {&to, 1}, begin, list[0].address + begin,
                      clip(begin, kPieceBytes, job.end * sizeof(T)), aligned, job.policy);
@@ -110,9 +145,7 @@ EBUF_FN void push_sums(Team team, const MoeArgs& args, Stage& stage) {
 }
 
 template <class T>
-EBUF_FN void moe_push(Team team, const MoeArgs& args) {
-  Stage stage(team, args, Stage::kWorks);
-  if (!stage.ok) return stage.skip();
+EBUF_FN void push(Team team, const MoeArgs& args, const Stage& stage) {
   stage.is(kMoeExact) ? push_sums<T, float>(team, args, stage) : push_sums<T, T>(team, args, stage);
   const auto last = [&] {
     // `moe_merge` goes on from there.
@@ -122,11 +155,18 @@ EBUF_FN void moe_push(Team team, const MoeArgs& args) {
   stage.finish(last, stage.is(kMoeHostSums));
 }
 
+template <class T>
+EBUF_FN void moe_push(Team team, const MoeArgs& args) {
+  const Stage stage(team, args, Stage::kWorks);
+  stage.ok ? push<T>(team, args, stage) : stage.skip();
+}
+
 template <class T, class Sent>
-EBUF_FN void add_sums(Team team, const MoeArgs& args, Stage& stage) {
+EBUF_FN void add_sums(Team team, const MoeArgs& args, const Stage& stage) {
   const Table& table = stage.table();
   const Routing routing(table, args);
-  const u32 pieces = num_pieces(args), items = pieces + stage.is(kMoeCarries);
+  const Pieces cut(team, args, args.num_tokens);
+  const u32 pieces = cut.count(), items = pieces + stage.is(kMoeCarries);
   const bool merged = EBUF_RARELY(stage.is(kMoeHostSums));
   const auto position = [&](u32 token, u32 peer) {
     const u32 found = routing.position(token, merged ? routing.records_bucket(peer) : peer);
@@ -154,7 +194,7 @@ EBUF_FN void add_sums(Team team, const MoeArgs& args, Stage& stage) {
                    float_bits(1.0f)};
     });
     const u64 offset = u64{token} * args.hidden * sizeof(T);
-    RowSum job = piece_of(args, piece, args.rows + offset);
+    RowSum job = cut.job(piece, args.rows + offset);
     EBUF_UNROLL for (u32 b = 0; b < 2; ++b) job.biases[b] =
         args.biases[b] ? args.biases[b] + offset : 0;
     sum_list<Sent, T>(team, list, job, stage.is(kMoeAligned));
@@ -162,9 +202,7 @@ EBUF_FN void add_sums(Team team, const MoeArgs& args, Stage& stage) {
 }
 
 template <class T>
-EBUF_FN void moe_sum(Team team, const MoeArgs& args) {
-  Stage stage(team, args, Stage::kWorks);
-  if (!stage.ok) return stage.skip();
+EBUF_FN void sum(Team team, const MoeArgs& args, const Stage& stage) {
   stage.is(kMoeExact) ? add_sums<T, float>(team, args, stage) : add_sums<T, T>(team, args, stage);
   // A direct combine ends once no peer reads our tensor, and only if none gave up while we read
   // its.
@@ -174,6 +212,12 @@ EBUF_FN void moe_sum(Team team, const MoeArgs& args) {
   stage.finish(
       [&] { return stage.empty() && (!stage.is(kMoeDirect) || let_go()) && stage.close(); },
       stage.is(kMoeDirect));
+}
+
+template <class T>
+EBUF_FN void moe_sum(Team team, const MoeArgs& args) {
+  const Stage stage(team, args, Stage::kWorks);
+  stage.ok ? sum<T>(team, args, stage) : stage.skip();
 }
 
 }  // namespace ebuf

@@ -6,47 +6,51 @@
 
 namespace ebuf {
 
-// Turns the heads into offsets: in the handle, and in the caller's tensors.
-EBUF_FN void moe_plan(Team team, const MoeArgs& args) {
-  Stage stage(team, args, Stage::kOpens);
+// A block: opens the receive half. It turns the heads into offsets, in the handle and in the
+// caller's tensors, and waits for the rows.
+EBUF_FN bool plan(Team team, const MoeArgs& args, Stage& stage) {
   const Table& table = stage.table();
   const MoeHandle& handle = args.handle;
   const u32 n = table.num_ranks, local = args.experts_per_rank;
   const bool peek = stage.is(kMoePeek);
-  if (stage.ok && peek && word_at(handle.seals, 1) == stage.handle_seal(1)) {
-    stage.in_first_team(
-        [&] { return stage.close(); });  // the receive half has left the counts there
-    return;
-  }
-  const bool posted = stage.in_first_team([&] {
-    return team.one([&] {
-      const u32 seal = word_at(handle.seals, 0), absent = word_at(handle.seals, 3);
-      if (!stage.expect(stage.is_between_halves() && seal == stage.handle_seal(0))) return false;
-      // A caller who asks for the count of such tokens has chosen to go on without those experts.
-      if (!EBUF_RARELY(absent && !args.absent && !peek)) return true;
-      fail_on_absent_expert(stage.scope, &args);
-      return false;
-    }) && stage.match_heads();
+  // The receive half has left the counts there.
+  if (stage.ok && peek && word_at(handle.seals, 1) == stage.handle_seal(1))
+    return stage.in_first_team([&] { return stage.close(); });
+  const auto check_handle = [&] {
+    const u32 seal = word_at(handle.seals, 0), absent = word_at(handle.seals, 3);
+    if (!stage.expect(stage.is_between_halves() && seal == stage.handle_seal(0))) return false;
+    // A caller who asks for the count of such tokens has chosen to go on without those experts.
+    if (!EBUF_RARELY(absent && !args.absent && !peek)) return true;
+    fail_on_absent_expert(stage.scope, &stage.args());
+    return false;
+  };
+  // A slab is filled after its head is posted.
+  bool filled = false;
+  const bool posted = stage.in_first_team_while(check_handle, [&] {
+    filled = stage.has_come(kFilled, stage.scope.sequence + 1);
+    return filled || stage.await_heads();
   });
 
-  // The rows are on their way meanwhile.
+  // Otherwise the rows are on their way meanwhile.
   if (posted) {
     const u32 first_slot = table.rank * local;
-    each_in_block(team, local + n + 1, [&](u32 i) {
-      if (i < local) {
-        const u32 count = sum_heads(stage, slot_word(first_slot + i), [&](u32 source, u32 sum) {
-          word_at(handle.starts, source * local + i) = sum;
-        });
-        word_at(handle.counts, i) = count;
-        word_at(handle.padded, first_slot + i) = with_padding(args, count);
-      } else if (i < local + n) {
-        sum_heads_to(stage, rank_word(i - local), word_at(handle.bases, i - local));
-      } else {
-        word_at(handle.rank_offsets, n) =
-            sum_heads(stage, rank_word(table.rank),
-                      [&](u32 source, u32 sum) { word_at(handle.rank_offsets, source) = sum; });
-      }
-    });
+    const auto add_up = [&](u32 i) {
+      const bool is_expert = i < local, is_ours = i == local + n;
+      const u32 word =
+          is_expert ? slot_word(first_slot + i) : rank_word(is_ours ? table.rank : i - local);
+      const u64 sums = is_expert ? handle.starts + 4 * i : handle.rank_offsets;
+      const u32 total = sum_heads(stage, word, [&](u32 source, u32 sum) {
+        if (is_expert || is_ours) word_at(sums, source * (is_expert ? local : 1)) = sum;
+        if (!is_expert && !is_ours && source == table.rank) word_at(handle.bases, i - local) = sum;
+      });
+      if (is_ours) word_at(handle.rank_offsets, n) = total;
+      if (!is_expert) return true;
+      word_at(handle.counts, i) = total;
+      word_at(handle.padded, first_slot + i) = with_padding(args, total);
+      return true;
+    };
+    stage.ok =
+        all_in_block(team, local + n + 1, add_up, !is_last_in_block(team) || stage.match_heads());
     if (EBUF_RARELY(stage.is(kMoeByHost))) {
       each_in_block(team, 1, [&](u32) {
         word_at(handle.client_offsets, n) =
@@ -54,12 +58,12 @@ EBUF_FN void moe_plan(Team team, const MoeArgs& args) {
                       [&](u32 source, u32 sum) { word_at(handle.client_offsets, source) = sum; });
       });
     }
-    each_in_block(team, local + 1, [&](u32 expert) {
-      word_at(handle.offsets, expert) = rows_between(args, first_slot, first_slot + expert);
-    });
     stage.in_first_team([&] {
-      const u32 rows =
-          stage.is(kMoeGrouped) ? word_at(handle.offsets, local) : word_at(handle.rank_offsets, n);
+      const u32 padded = each_offset(team, args, table.rank, [&](u32 expert, u32 offset) {
+        word_at(handle.offsets, expert) = offset;
+      });
+      team.first([&] { word_at(handle.offsets, local) = padded; });
+      const u32 rows = stage.is(kMoeGrouped) ? padded : word_at(handle.rank_offsets, n);
       if (peek) return stage.close();
       // A graph's handle may date from before the slabs grew.
       if (EBUF_RARELY(
@@ -72,23 +76,24 @@ EBUF_FN void moe_plan(Team team, const MoeArgs& args) {
         team.first([&] { fail_with(stage.scope, kFaultNoRoom, table.rank, rows, args.room, 0); });
         return false;
       }
-      if (!stage.await(kFilled, stage.scope.sequence + 1)) return false;
+      if (!filled && !stage.await(kFilled, stage.scope.sequence + 1)) return false;
       if (EBUF_RARELY(stage.is(kMoeByHost)) && !stage.await_agents()) return false;
-      team.first([&] { word_at(handle.seals, 1) = stage.handle_seal(1); });
+      if (stage.leads()) team.first([&] { word_at(handle.seals, 1) = stage.handle_seal(1); });
       return stage.hand_over(rows, 0);
     });
   }
 
-  if (!stage.ok) return;
+  if (!stage.ok || !stage.leads() || !is_last_in_block(team)) return stage.ok;
   const auto publish = [&](u64 to, u64 from, u32 i) {
     if (to) word_at(to, i) = word_at(from, i);
   };
-  each_in_block(team, (local > n ? local : n) + 1, [&](u32 i) {
+  team.each((local > n ? local : n) + 1, [&](u32 i) {
     if (i == 0) publish(args.absent, handle.seals + 8, 0);
     if (i <= n) publish(args.rank_offsets, handle.rank_offsets, i);
     if (i <= local) publish(args.offsets, handle.offsets, i);
     if (i >= local) return;
     publish(args.counts, handle.counts, i);
+    if (args.ends) word_at(args.ends, i) = word_at(handle.offsets, i) + word_at(handle.counts, i);
     if (!args.load) return;
     if (stage.is(kMoeWideLoad)) {
       at<u64>(args.load)[i] += word_at(handle.counts, i);
@@ -96,34 +101,53 @@ EBUF_FN void moe_plan(Team team, const MoeArgs& args) {
       word_at(args.load, i) += word_at(handle.counts, i);
     }
   });
+  return true;
+}
+
+EBUF_FN void moe_plan(Team team, const MoeArgs& args) {
+  Stage stage(team, args, Stage::kOpens);
+  plan(team, args, stage);
 }
 
 class Gatherer {
  public:
-  EBUF_FN Gatherer(Team team, const MoeArgs& args)
-      : team_(team), args_(args), stage_(team, args, Stage::kWorks) {}
+  EBUF_FN Gatherer(Team team, const MoeArgs& args, const Stage& stage)
+      : team_(team), args_(args), stage_(stage), labellers_(team.count()) {}
 
   EBUF_FN void run() {
-    if (!stage_.ok) return stage_.skip();
     const u32 arrivals = num_arrivals(table(), args_);
     const u32 pieces = stage_.is(kMoeDirect) && !grouped()
                            ? 0
                            : (args_.data_bytes + kPieceBytes - 1) / kPieceBytes;
-    clear_ids(grouped() ? word_at(args_.handle.offsets, args_.experts_per_rank)
-                        : u64{arrivals} * args_.top_k);
-    each_in_grid(team_, u64{arrivals} * args_.top_k,
-                 [&](u32 i) { place_choice(i / args_.top_k, i % args_.top_k); });
-    if (grouped()) pad();
-    if (EBUF_RARELY(stage_.is(kMoeHostSums))) note_the_way_back(arrivals);
-    if (!grouped() && args_.num_scales) place_token_scales(arrivals);
-    stage_.each_item(arrivals * pieces,
-                     [&](u32 item) { place_piece(item / pieces, item % pieces); });
+    // In a small batch the teams without rows label them meanwhile.
+    const u32 items = arrivals * pieces, teams = team_.count();
+    if (stage_.is_small()) labellers_ = items <= teams / 2 ? teams - items : (teams + 3) / 4;
+    if (labeller() < labellers_) label_rows(arrivals);
+    stage_.each_item(items, [&](u32 item) { place_piece(item / pieces, item % pieces); });
     stage_.finish([&] { return stage_.empty() && stage_.close(); });
   }
 
  private:
   EBUF_FN const Table& table() const { return stage_.table(); }
   EBUF_FN bool grouped() const { return stage_.is(kMoeGrouped); }
+
+  // They are the last teams.
+  EBUF_FN u32 labeller() const { return team_.count() - 1 - team_.index(); }
+  template <class F>
+  EBUF_FN void each_label(u64 n, F f) const {
+    each_in_teams(team_, labeller(), labellers_, n, f);
+  }
+
+  // Writes all outputs but the rows.
+  EBUF_FN void label_rows(u32 arrivals) const {
+    each_label(u64{arrivals} * args_.top_k,
+               [&](u32 i) { place_choice(i / args_.top_k, i % args_.top_k); });
+    if (!grouped() && args_.num_scales) place_token_scales(arrivals);
+    clear_ids(grouped() ? word_at(args_.handle.offsets, args_.experts_per_rank)
+                        : u64{arrivals} * args_.top_k);
+    if (grouped() && args_.alignment > 1) pad();
+    if (EBUF_RARELY(stage_.is(kMoeHostSums))) note_the_way_back(arrivals);
+  }
 
   // A token's record, or 0.
   EBUF_FN u64 record_of(const Arrival& arrival) const {
@@ -138,7 +162,7 @@ class Gatherer {
 
   // For combine: where each token is at its agent, and as an agent, which ranks have each.
   EBUF_FN void note_the_way_back(u32 arrivals) const {
-    each_in_grid(team_, arrivals, [&](u32 index) {
+    each_label(arrivals, [&](u32 index) {
       const Arrival arrival(table(), args_, index);
       if (!stage_.is_below(arrival.position, table().moe_tokens)) return;
       word_at(args_.handle.origins, index) =
@@ -146,7 +170,7 @@ class Gatherer {
               ? word_at(stage_.index_from(arrival.source), arrival.position)
               : arrival.position;
     });
-    each_in_grid(team_, u64{num_client_tokens(table(), args_)} * args_.top_k, [&](u32 i) {
+    each_label(u64{num_client_tokens(table(), args_)} * args_.top_k, [&](u32 i) {
       const Arrival token(table(), args_.handle.client_offsets, i / args_.top_k);
       if (!stage_.is_below(token.position, table().moe_tokens)) return;
       const u32 slot =
@@ -196,8 +220,7 @@ class Gatherer {
   }
 
   EBUF_FN void clear_ids(u64 first) const {
-    each_in_grid(team_, clip(first, kNone, args_.num_ids),
-                 [&](u64 i) { set_id(first + i, kNowhere); });
+    each_label(clip(first, kNone, args_.num_ids), [&](u64 i) { set_id(first + i, kNowhere); });
   }
 
   EBUF_FN void place_choice(u32 index, u32 k) const {
@@ -234,7 +257,7 @@ class Gatherer {
   EBUF_FN void place_token_scales(u32 arrivals) const {
     constexpr u32 kBatch = 8;
     const u32 threads = (args_.num_scales + kBatch - 1) / kBatch;
-    each_in_grid(team_, u64{lesser(arrivals, args_.room)} * threads, [&](u64 i) {
+    each_label(u64{lesser(arrivals, args_.room)} * threads, [&](u64 i) {
       const u32 index = i / threads, first = i - u64{index} * threads;
       const u64 record = record_of(Arrival(table(), args_, index));
       if (!record) return;
@@ -280,17 +303,23 @@ class Gatherer {
 
   // The rows between one expert's last and the next one's first.
   EBUF_FN void pad() const {
-    const u32 most = args_.alignment - 1;
-    EBUF_LOOP for (u32 i = team_.index(); i < args_.experts_per_rank * most; i += team_.count()) {
+    const u32 most = args_.alignment - 1, count = args_.experts_per_rank * most;
+    const auto padding_row = [&](u32 i) {
       const u32 expert = i / most;
       const u32 row =
           word_at(args_.handle.offsets, expert) + word_at(args_.handle.counts, expert) + i % most;
-      if (row >= lesser(word_at(args_.handle.offsets, expert + 1), args_.room)) continue;
-      team_.first([&] {
-        label(row, kNowhere, 0.0f);
-        set_source(row, kNowhere);
-      });
-      if (!stage_.is(kMoeZeroPadding)) continue;
+      return row < lesser(word_at(args_.handle.offsets, expert + 1), args_.room) ? row : kNowhere;
+    };
+    each_label(count, [&](u32 i) {
+      const u32 row = padding_row(i);
+      if (row == kNowhere) return;
+      label(row, kNowhere, 0.0f);
+      set_source(row, kNowhere);
+    });
+    if (!stage_.is(kMoeZeroPadding)) return;
+    EBUF_LOOP for (u32 i = labeller(); i < count; i += labellers_) {
+      const u32 row = padding_row(i);
+      if (row == kNowhere) continue;
       const u64 address = args_.rows + u64{row} * args_.data_bytes;
       if (stage_.is(kMoeAligned)) {
         team_.each(args_.data_bytes / 16, [&](u32 j) { store_vector(address + 16 * j, Vector{}); });
@@ -304,9 +333,13 @@ class Gatherer {
 
   Team team_;
   const MoeArgs& args_;
-  Stage stage_;
+  const Stage& stage_;
+  u32 labellers_;
 };
 
-EBUF_FN void moe_gather(Team team, const MoeArgs& args) { Gatherer(team, args).run(); }
+EBUF_FN void moe_gather(Team team, const MoeArgs& args) {
+  const Stage stage(team, args, Stage::kWorks);
+  stage.ok ? Gatherer(team, args, stage).run() : stage.skip();
+}
 
 }  // namespace ebuf

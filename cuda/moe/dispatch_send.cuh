@@ -74,54 +74,72 @@ EBUF_FN u32 with_padding(const MoeArgs& args, u32 rows) {
   return (rows + args.alignment - 1) / args.alignment * args.alignment;
 }
 
-// The padded rows of the slots from `first` to before `end`.
-EBUF_FN u32 rows_between(const MoeArgs& args, u32 first, u32 end) {
-  constexpr u32 kBatch = 8;
-  u32 sum = 0;
-  EBUF_LOOP for (; first < end; first += kBatch) {
-    u32 rows[kBatch];
-    EBUF_UNROLL for (u32 k = 0; k < kBatch; ++k) rows[k] =
-        word_at(args.handle.padded, lesser(first + k, end - 1));
-    EBUF_UNROLL for (u32 k = 0; k < kBatch; ++k) sum += first + k < end ? rows[k] : 0;
-  }
-  return sum;
+// A team: calls `f(expert, offset)` with where each of a rank's experts begins, and gives the end.
+template <class F>
+EBUF_FN u32 each_offset(Team team, const MoeArgs& args, u32 rank, F f) {
+  const u32 local = args.experts_per_rank;
+  return team.scan(
+      local, [&](u32 expert) { return word_at(args.handle.padded, rank * local + expert); }, f);
 }
 
 // A block, in a direct dispatch: works out where our rows begin on each rank, and whether all fit.
-EBUF_FN void find_places(Team team, const MoeArgs& args, const Stage& stage) {
+EBUF_FN bool find_places(Team team, const MoeArgs& args, const Stage& stage) {
   const u32 n = stage.table().num_ranks, local = args.experts_per_rank;
   const auto check_room = [&](u32 peer, u32 rows) {
     const u32 room = stage.head_from(peer).room;
     if (EBUF_RARELY(rows > room)) fail_with(stage.scope, kFaultNoRoom, peer, rows, room, 0);
+    return rows <= room;
   };
   if (!stage.is(kMoeGrouped)) {
-    return each_in_block(team, n, [&](u32 peer) {
-      check_room(peer, sum_heads_to(stage, rank_word(peer), word_at(args.handle.bases, peer)));
+    return all_in_block(team, n, [&](u32 peer) {
+      return check_room(peer,
+                        sum_heads_to(stage, rank_word(peer), word_at(args.handle.bases, peer)));
     });
   }
   each_in_block(team, n * local, [&](u32 slot) {
     const u32 rows = sum_heads_to(stage, slot_word(slot), word_at(args.handle.firsts, slot));
     word_at(args.handle.padded, slot) = with_padding(args, rows);
   });
-  each_in_block(team, n * local, [&](u32 slot) {
-    const u32 offset = rows_between(args, slot / local * local, slot);
-    word_at(args.handle.firsts, slot) += offset;
-    if (slot % local == local - 1)
-      check_room(slot / local, offset + word_at(args.handle.padded, slot));
+  bool fits = true;
+  EBUF_LOOP for (u32 peer = team.place(); peer < n; peer += team.block_teams()) {
+    const u32 rows = each_offset(team, args, peer, [&](u32 expert, u32 offset) {
+      word_at(args.handle.firsts, peer * local + expert) += offset;
+    });
+    fits &= team.one([&] { return check_room(peer, rows); });
+  }
+  return team.all_in_block(fits);
+}
+
+// A block: fills in the heads, except for what `post_heads` does.
+EBUF_FN void write_heads(Team team, const MoeArgs& args, const Stage& stage) {
+  const Routing routing(stage.table(), args);
+  const u32 n = stage.table().num_ranks, local = args.experts_per_rank;
+  if (routing.is_by_host()) {
+    each_in_block(team, n, [&](u32 peer) {
+      stage.head_to(peer).to_agent =
+          stage.is_afar(peer) ? routing.total(routing.records_bucket(peer)) : 0;
+    });
+  }
+  each_in_block(team, n + routing.num_slots(), [&](u32 bucket) {
+    const u32 total = routing.total(bucket), slot = bucket - n;
+    const bool to_all = bucket < n || (stage.is(kMoeDirect) && stage.is(kMoeGrouped));
+    const u32 first = to_all ? 0 : slot / local, end = to_all ? n : first + 1;
+    EBUF_LOOP for (u32 peer = first; peer < end; ++peer) {
+      reinterpret_cast<u32*>(
+          &stage.head_to(peer))[bucket < n ? rank_word(bucket) : slot_word(slot)] = total;
+    }
   });
 }
 
-EBUF_FN void moe_route(Team team, const MoeArgs& args) {
-  if (!(args.mode & kMoeMarked))
-    prefetch_share(args.ids, args.num_tokens * args.top_k * args.id_bytes);
-  Stage stage(team, args, Stage::kOpens);
-  if (!stage.ok) return;
+// A block: opens the send half. It routes the tokens, waits for the slabs, and posts the heads.
+EBUF_FN bool route(Team team, const MoeArgs& args, Stage& stage) {
   const Table& table = stage.table();
   const Routing routing(table, args);
-  const u32 n = table.num_ranks, local = args.experts_per_rank;
+  const u32 n = table.num_ranks;
   u32* seals = at<u32>(args.handle.seals);
+  const u64 emptied = stage.look_at_slabs();
   if (!stage.is(kMoeReplay)) {
-    if (!stage.is(kMoeMarked)) routing.mark(team, stage.scope, 0, routing.num_words());
+    if (!stage.is(kMoeMarked)) stage.ok = routing.mark(team, stage.scope, 0, routing.num_words());
     routing.count(team);
   }
 
@@ -133,43 +151,42 @@ EBUF_FN void moe_route(Team team, const MoeArgs& args) {
       seals[2] = absent;
       seals[3] = stage.is(kMoeReplay) ? 0 : absent;
       // The host has checked this, but a graph may date from before the slabs shrank.
-      if (EBUF_RARELY(args.num_tokens > table.moe_tokens))
+      const bool fits = args.num_tokens <= table.moe_tokens;
+      if (EBUF_RARELY(!fits))
         fail_with(stage.scope, kFaultTooManyTokens, table.rank, args.num_tokens, table.moe_tokens,
                   0);
-      return stage.expect(seals[0] == stage.handle_seal(0)) && !has_failed(table);
+      return fits && stage.expect(seals[0] == stage.handle_seal(0));
     });
-    return routed && stage.await(kEmptied, stage.scope.sequence);
+    return routed && stage.await_slabs(emptied);
   });
-  if (!free) return;
+  if (!free) return false;
   const bool direct = stage.is(kMoeDirect);
   if (!direct) admit_next_kernel();
-  if (routing.is_by_host()) {
-    each_in_block(team, n, [&](u32 peer) {
-      stage.head_to(peer).to_agent =
-          stage.is_afar(peer) ? routing.total(routing.records_bucket(peer)) : 0;
-    });
+  if (stage.leads()) write_heads(team, args, stage);
+  stage.post_heads(4 * n * args.experts_per_rank);
+  if (direct) {
+    if (!stage.in_first_team([&] {
+          return stage.await_heads() && stage.match_heads() && stage.none_has_given_up();
+        }) ||
+        !find_places(team, args, stage))
+      return false;
   }
-  each_in_block(team, n + routing.num_slots(), [&](u32 bucket) {
-    const u32 total = routing.total(bucket), slot = bucket - n;
-    const bool to_all = bucket < n || (direct && stage.is(kMoeGrouped));
-    const u32 first = to_all ? 0 : slot / local, end = to_all ? n : first + 1;
-    EBUF_LOOP for (u32 peer = first; peer < end; ++peer) {
-      reinterpret_cast<u32*>(
-          &stage.head_to(peer))[bucket < n ? rank_word(bucket) : slot_word(slot)] = total;
-    }
-  });
-  const bool posted = stage.in_first_team([&] {
-    return stage.post_heads(4 * n * local) &&
-           (!direct || (stage.match_heads() && stage.none_has_given_up()));
-  });
-  if (!posted) return;
-  // After a fault here, the next kernel finds that the rank has failed.
-  if (direct) find_places(team, args, stage);
-  if (team.place() != 0) return;
+  if (team.place() != 0) return true;
   u32 rows = 0;
   for (u32 peer = 0; table.tracing && peer < n; ++peer)
     rows += routing.total(routing.records_bucket(peer));
-  stage.hand_over(rows, rows - routing.total(table.rank));
+  return stage.hand_over(rows, rows - routing.total(table.rank));
+}
+
+EBUF_FN void prefetch_ids(const MoeArgs& args) {
+  prefetch_in_block(args.ids, args.num_tokens * args.top_k * args.id_bytes);
+}
+
+// After a fault here, the next kernel finds that the rank has failed.
+EBUF_FN void moe_route(Team team, const MoeArgs& args) {
+  if (!(args.mode & (kMoeMarked | kMoeReplay))) prefetch_ids(args);
+  Stage stage(team, args, Stage::kOpens);
+  if (stage.ok) route(team, args, stage);
 }
 
 // In a direct and grouped dispatch: the row of a token's first choice on a rank.
@@ -186,9 +203,7 @@ EBUF_FN u32 first_row(const Routing& routing, const MoeArgs& args, u32 token, u3
 
 // An item is a piece of a token's row, or what else goes in its records.
 template <bool kQuantize>
-EBUF_FN void moe_scatter(Team team, const MoeArgs& args) {
-  Stage stage(team, args, Stage::kWorks);
-  if (!stage.ok) return stage.skip();
+EBUF_FN void scatter(Team team, const MoeArgs& args, const Stage& stage) {
   const Table& table = stage.table();
   const Routing routing(table, args);
   const u32 row_bytes = kQuantize ? 2 * args.data_bytes : args.data_bytes;
@@ -224,6 +239,13 @@ EBUF_FN void moe_scatter(Team team, const MoeArgs& args) {
           slot, slot == kNowhere ? 0 : routing.position(token, routing.slot_bucket(slot)),
           args.weights ? at<const float>(args.weights)[u64{token} * args.top_k + k] : 0.0f, token};
       for (u32 i = 0; i < list.count; ++i) at<Choice>(list[i].extra - scales_at)[k] = choice;
+      if (!args.kept_ids) return;
+      const u32 index = token * args.top_k + k;
+      if (args.id_bytes == 8) {
+        at<int64_t>(args.kept_ids)[index] = routing.id_of(index);
+      } else {
+        word_at(args.kept_ids, index) = routing.id_of(index);
+      }
     });
     team.each(routing.is_by_host() ? table.num_ranks : 0, [&](u32 peer) {
       const u32 position = stage.is_afar(peer) ? routing.position(token, peer) : kNowhere;
@@ -244,6 +266,12 @@ EBUF_FN void moe_scatter(Team team, const MoeArgs& args) {
     return (!routing.is_by_host() || stage.send_indices(tokens)) && stage.fill(records) &&
            stage.close();
   });
+}
+
+template <bool kQuantize>
+EBUF_FN void moe_scatter(Team team, const MoeArgs& args) {
+  const Stage stage(team, args, Stage::kWorks);
+  stage.ok ? scatter<kQuantize>(team, args, stage) : stage.skip();
 }
 
 }  // namespace ebuf

@@ -11,7 +11,8 @@ template <class Sent>
 EBUF_FN void merge_sums(Team team, const MoeArgs& args, Stage& stage) {
   const Table& table = stage.table();
   const View& host = hosts_of(table).local;
-  const u32 pieces = num_pieces(args), items = pieces + stage.is(kMoeCarries);
+  const Pieces cut(team, args, num_client_tokens(table, args));
+  const u32 pieces = cut.count(), items = pieces + stage.is(kMoeCarries);
   stage.each_item(num_client_tokens(table, args) * items, [&](u32 item) {
     const u32 index = item / items, piece = item % items;
     const Arrival token(table, args.handle.client_offsets, index);
@@ -33,7 +34,7 @@ EBUF_FN void merge_sums(Team team, const MoeArgs& args, Stage& stage) {
       return has_it ? Place{record_of(host.members[i]) + args.row_offset, float_bits(1.0f)}
                     : Place{};
     });
-    const RowSum job = piece_of(args, piece, record_of(table.rank) + args.row_offset);
+    const RowSum job = cut.job(piece, record_of(table.rank) + args.row_offset);
     if (list.count != 1 || list[0].address != job.output)
       sum_list<Sent, Sent>(team, list, job, stage.is(kMoeAligned));
   });

@@ -65,23 +65,25 @@ class Routing {
     return bits & bit ? before + count_bits(bits & (bit - 1)) : kNowhere;
   }
 
-  // A block: sets the bits of some words.
-  EBUF_FN void mark(Team team, const Scope& scope, u32 first_word, u32 end_word) const {
+  // A block: sets the bits of some words. False after a fault.
+  EBUF_FN bool mark(Team team, const Scope& scope, u32 first_word, u32 end_word) const {
     u32* bits = &word_at(args_.handle.bits, u64{first_word} * num_buckets());
     each_in_block(team, (end_word - first_word) * num_buckets(), [&](u32 i) { bits[i] = 0; });
     const u32 first_token = 32 * first_word, end_token = lesser(32 * end_word, args_.num_tokens);
-    each_in_block(team, (end_token - first_token) * args_.top_k, [&](u32 i) {
+    return all_in_block(team, (end_token - first_token) * args_.top_k, [&](u32 i) {
       const u32 token = i / args_.top_k, choice = first_token * args_.top_k + i;
-      const u32 slot = look_up(scope, first_token + token, choice);
+      u32 slot = kNowhere;
+      const bool is_valid = look_up(scope, first_token + token, choice, slot);
       const u32 rank = slot / args_.experts_per_rank;
       const bool absent = EBUF_RARELY(slot != kNowhere && !is_active(table_, rank));
       word_at(args_.handle.slots, choice) = absent ? absent_choice(id_of(choice), rank) : slot;
-      if (slot == kNowhere) return;
+      if (slot == kNowhere) return is_valid;
       u32* word = bits + token / 32 * num_buckets();
-      if (absent) return set_bits(word + absent_bucket(), 1u << token % 32);
-      set_bits(word + rank, 1u << token % 32);
+      set_bits(word + (absent ? absent_bucket() : rank), 1u << token % 32);
+      if (absent) return true;
       set_bits(word + slot_bucket(slot), 1u << token % 32);
       if (is_by_host()) set_bits(word + records_bucket(agent_for(rank)), 1u << token % 32);
+      return true;
     });
   }
 
@@ -111,24 +113,28 @@ class Routing {
     });
   }
 
- private:
   EBUF_FN int64_t id_of(u32 choice) const {
     return args_.id_bytes == 8 ? at<const int64_t>(args_.ids)[choice]
                                : at<const int32_t>(args_.ids)[choice];
   }
 
-  EBUF_FN u32 look_up(const Scope& scope, u32 token, u32 choice) const {
+ private:
+  // Sets `found` if the choice has a slot. False after a fault.
+  EBUF_FN bool look_up(const Scope& scope, u32 token, u32 choice, u32& found) const {
     const int64_t id = id_of(choice);
-    if (id == -1) return kNowhere;
+    if (id == -1) return true;
     if (EBUF_RARELY(static_cast<u64>(id) >= args_.num_experts)) {
       fail_with(scope, kFaultBadExpert, scope.table->rank, token, id, args_.num_experts);
-      return kNowhere;
+      return false;
     }
     const u32 slot = args_.placement ? word_at(args_.placement, id) : id;
-    if (!EBUF_RARELY(slot >= num_slots_ && slot != kNowhere)) return slot;
-    fail_with(scope, kFaultBadPlacement, scope.table->rank, id, static_cast<int32_t>(slot),
-              num_slots_);
-    return kNowhere;
+    if (EBUF_RARELY(slot >= num_slots_ && slot != kNowhere)) {
+      fail_with(scope, kFaultBadPlacement, scope.table->rank, id, static_cast<int32_t>(slot),
+                num_slots_);
+      return false;
+    }
+    found = slot;
+    return true;
   }
 
   const Table& table_;

@@ -1,9 +1,10 @@
 // The frame of dispatch and combine.
 //
-// Each batch has a lane for either, and each lane a slab in every part of the MoE region: a head,
-// and then a record for each token. A call has a send half and a receive half, which take turns on
-// the lane's channel. A half is two kernels. One block opens it and does all the waiting; then the
-// whole SM budget moves the rows, and its last team closes it.
+// Each batch has a lane for either, or one for both, and each lane a slab in every part of the MoE
+// region: a head, and then a record for each token. A call has a send half and a receive half,
+// which take turns on the lane's channel. A half is two kernels. One block opens it and does all
+// the waiting; then the whole SM budget moves the rows, and its last team closes it. For a small
+// batch a half can be one kernel instead: see `small.cuh`.
 //
 // Three signals count a lane's calls: the head is `posted`, the records are `filled`, and the
 // reader has `emptied` the slab. Nothing that a kernel reads from a handle or a slab is trusted.
@@ -31,23 +32,31 @@ struct Head {
 };
 static_assert(sizeof(Head) <= kMoeHeadBytes);
 
-// The whole block calls this. It ends in a barrier.
+// The whole block calls these two. They end in a barrier, to which each thread brings `ok`.
 template <class F>
-EBUF_FN void each_in_block(Team team, u32 n, F f) {
+EBUF_FN bool all_in_block(Team team, u32 n, F f, bool ok = true) {
   const u32 threads = team.block_teams() * kTeamThreads;
   team.each(kTeamThreads, [&](u32 thread) {
-    EBUF_LOOP for (u32 i = team.place() * kTeamThreads + thread; i < n; i += threads) f(i);
+    EBUF_LOOP for (u32 i = team.place() * kTeamThreads + thread; i < n; i += threads) ok &= f(i);
   });
-  team.all_in_block(true);
+  return team.all_in_block(ok);
 }
 
 template <class F>
-EBUF_FN void each_in_grid(Team team, u64 n, F f) {
-  const u32 threads = team.count() * kTeamThreads;
+EBUF_FN void each_in_block(Team team, u32 n, F f) {
+  all_in_block(team, n, [&](u32 i) { return f(i), true; });
+}
+
+// Spreads `f` over the threads of `teams` teams, of which this one is number `index`.
+template <class F>
+EBUF_FN void each_in_teams(Team team, u32 index, u32 teams, u64 n, F f) {
   team.each(kTeamThreads, [&](u32 thread) {
-    EBUF_LOOP for (u64 i = team.index() * kTeamThreads + thread; i < n; i += threads) f(i);
+    EBUF_LOOP for (u64 i = index * kTeamThreads + thread; i < n; i += teams * kTeamThreads) f(i);
   });
 }
+
+// The last teams are the least likely to have rows to move.
+EBUF_FN bool is_last_in_block(Team team) { return team.place() == team.block_teams() - 1; }
 
 EBUF_FN u32& word_at(u64 address, u64 index) { return at<u32>(address)[index]; }
 
@@ -88,17 +97,20 @@ EBUF_COLD void abandon_half(Team team, const Table* table, const MoeArgs* call) 
       poison_words(args.sources, args.room);
       zero_words(args.absent, 1);
       zero_words(args.counts, args.experts_per_rank);
+      zero_words(args.ends, args.experts_per_rank);
       zero_words(args.offsets, args.experts_per_rank + 1);
       zero_words(args.rank_offsets, table->num_ranks + 1);
     }
   }
+  poison(team, args.kept_ids,
+         args.kept_ids ? u64{args.num_tokens} * args.top_k * args.id_bytes : 0);
   end_failed_call(team, *table, args.claim);
 }
 
 // One of a half's kernels.
 class Stage {
  public:
-  enum Role { kOpens, kWorks };
+  enum Role { kOpens, kWorks, kOpensAndWorks };
   Scope scope;
   bool ok;  // this call is inside its channel, and the rank has not failed
 
@@ -106,20 +118,24 @@ class Stage {
   EBUF_FN Stage(Team team, const MoeArgs& args, Role role)
       : scope{at<const Table>(args.table), 0, static_cast<u8>(args.header[0]), Patience::kTimeout},
         team_(team),
-        args_(args) {
+        args_(args),
+        role_(role) {
     scope.table = &enter_block(args.table, entry_, [&] {
-      Entry entry{kNone, 0};
-      team.first([&] { entry = role == kOpens ? open() : find_open(); });
+      Entry entry{kNone, 0, false};
+      team.first([&] { entry = role == kWorks ? find_open() : open(); });
       return entry;
     });
     ok = entry_.halves < kTurnedBack;
     scope.sequence = entry_.halves / 2;
-    if (role != kOpens || !ok || team.place() != 0) return;
-    team.first(
-        [&] { recorder().begin(args.claim, entry_.halves, entry_.began, args.data_bytes, 0); });
+    if (!leads() || !ok || team.place() != 0) return;
+    team.first([&] { recorder().begin(args.claim, entry_.halves, entry_.began, what(), 0); });
   }
 
   EBUF_FN const Table& table() const { return *scope.table; }
+  EBUF_FN const MoeArgs& args() const { return args_; }
+  EBUF_FN bool is_small() const { return role_ == kOpensAndWorks; }
+  // This block was the first through the gate. It does what an opening must do only once.
+  EBUF_FN bool leads() const { return role_ == kOpens || (role_ != kWorks && entry_.is_first); }
   EBUF_FN bool is(u32 bit) const { return has_mode(table(), args_, bit); }
   // A handle is good for one epoch. A seal is never 0.
   EBUF_FN u32 handle_seal(u32 which) const { return args_.seals[which] + 2 * table().epoch; }
@@ -166,6 +182,15 @@ class Stage {
     return ok;
   }
 
+  // The same with `check()` on one thread of the last team meanwhile, or first if there is one
+  // team.
+  template <class Check, class F>
+  EBUF_FN bool in_first_team_while(Check check, F f) {
+    const bool checked = !ok || !is_last_in_block(team_) || team_.one(check);
+    ok = team_.all_in_block(ok && checked && (team_.place() != 0 || f()));
+    return ok;
+  }
+
   // Spreads `f` over the active ranks.
   template <class F>
   EBUF_FN bool each_rank(F f) const {
@@ -175,9 +200,15 @@ class Stage {
     });
   }
 
-  // A team: waits until every rank has given this signal `calls` times.
+  // A team: whether every rank has given this signal `calls` times.
+  EBUF_FN bool has_come(u32 which, u64 calls) const {
+    return each_rank(
+        [&](u32 peer) { return read_signal(table(), peer, signal_word(which)) >= calls; });
+  }
+
+  // A team: waits for that.
   EBUF_FN bool await(u32 which, u64 calls) const {
-    const Recorder notes = recorder();
+    const Recorder notes = role_ == kWorks || leads() ? recorder() : Recorder();
     return each_rank([&](u32 peer) {
       return wait(scope, peer, [&] {
         const bool there = read_signal(table(), peer, signal_word(which)) >= calls;
@@ -185,6 +216,23 @@ class Stage {
         return there;
       });
     });
+  }
+
+  // The first team: begins to read whether the peers have emptied their slabs. Each thread gets one
+  // rank's count, and need not wait for it before `await_slabs`.
+  EBUF_FN u64 look_at_slabs() const {
+    u64 emptied = 0;
+    if (team_.place() != 0 || table().num_ranks > kTeamThreads) return emptied;
+    team_.each(table().num_ranks, [&](u32 step) {
+      emptied = read_word(table(), staggered(table(), step), signal_word(kEmptied));
+    });
+    return emptied;
+  }
+
+  // The first team. No acquire is needed: our stores cannot pass the loads that they depend on.
+  EBUF_FN bool await_slabs(u64 emptied) const {
+    return !EBUF_RARELY(!each_rank([&](u32) { return emptied >= scope.sequence; })) ||
+           await(kEmptied, scope.sequence);
   }
 
   // A team: waits until the other hosts' records of this dispatch are at their agents.
@@ -220,9 +268,11 @@ class Stage {
     });
   }
 
-  // A team: sends the heads, with `extra` bytes after each.
-  EBUF_FN bool post_heads(u32 extra) const {
-    return each_rank([&](u32 peer) {
+  // The whole block calls this. The leading block's last team sends the heads with `extra` bytes
+  // after each. A fault shows in the next wait, or in `finish`.
+  EBUF_FN void post_heads(u32 extra) const {
+    if (!leads() || !is_last_in_block(team_)) return;
+    each_rank([&](u32 peer) {
       EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) head_to(peer).header.words[i] =
           args_.header[i];
       head_to(peer).room = args_.room;
@@ -231,11 +281,14 @@ class Stage {
     });
   }
 
-  // A team: waits for all heads, and compares them with this call. Every rank has then begun, so no
-  // long wait lies ahead.
+  // A team: waits for all heads.
+  EBUF_FN bool await_heads() const { return await(kPosted, scope.sequence + 1); }
+
+  // A team: compares them with this call.
   EBUF_FN bool match_heads() const {
-    if (!await(kPosted, scope.sequence + 1)) return false;
-    admit_next_kernel();
+    // Every rank has begun, so no long wait lies ahead. But on a shared GPU, two kernels that each
+    // hold the whole budget could leave no SM to the peers.
+    if (role_ == kOpens) admit_next_kernel();
     return each_rank([&](u32 peer) {
       const Header theirs = head_from(peer).header;
       Header ours = theirs;
@@ -260,8 +313,8 @@ class Stage {
   EBUF_FN bool hand_over(u32 rows, u32 link_rows) const {
     admit_next_kernel();
     team_.first([&] {
-      store_flag(&channel().taken, 0);
-      recorder().describe(args_.data_bytes, u64{link_rows} << 32 | rows);
+      if (!leads()) return;
+      recorder().describe(what(), u64{link_rows} << 32 | rows);
       recorder().ready();
     });
     return true;
@@ -285,17 +338,20 @@ class Stage {
     team_.all_in_block(true);
     if (team_.place() != 0) return;
     if (!waits_next) admit_next_kernel();
-    const Exit exit = is(kMoeReceives) ? count_out(team_, args_.claim, false)
-                                       : count_out_and_release(team_, args_.claim);
-    if (exit == kNotLast) return;
-    const bool is_sound = exit == kLast && team_.one([&] { return !has_failed(table()); });
+    const Exit exit = count_out(team_, args_.claim, !is(kMoeReceives));
+    if (!exit.is_last) return;
+    u64 failed = 0;
+    team_.first([&] { failed = load_flag(&local_of(table()).failed); });
+    // The counter has carried all blocks' writes to the first thread, and this takes them on.
+    if (!is(kMoeReceives)) release_next_flags();
+    const bool is_sound = !exit.has_failed && !team_.one([&] { return failed; });
     if (EBUF_RARELY(!is_sound || !last())) abandon_half(team_, &table(), &args_);
   }
 
   // In place of the work, unless `ok`. If the call holds the gate, other blocks may be at work.
   EBUF_FN void skip() const {
     if (team_.place() != 0) return;
-    if (entry_.halves == kNone || count_out(team_, args_.claim, true, true) != kNotLast)
+    if (entry_.halves == kNone || count_out(team_, args_.claim, true, true).is_last)
       abandon_half(team_, &table(), &args_);
   }
 
@@ -321,6 +377,7 @@ class Stage {
     team_.first([&] {
       const u64 done = entry_.halves + !is(kMoePeek);
       recorder().end(team_);
+      store_flag(&channel().taken, 0);
       leave(table(), args_.claim, done, seal(done));
     });
     return true;
@@ -333,10 +390,17 @@ class Stage {
   struct Entry {
     u64 halves;  // completed on this lane
     u64 began;
+    bool is_first;
   };
 
   EBUF_FN Channel& channel() const { return channel_of(args_.claim); }
+  EBUF_FN u32 what() const {
+    return args_.data_bytes | (scope.operation == kOpCombine ? kMoeRecordOfCombine : 0);
+  }
   EBUF_FN u64 token() const { return args_.claim.token << 8; }
+  // Where every block opens the half, the gate counts them above its seal, and adds up their
+  // tokens.
+  EBUF_FN u64 block_ticket() const { return u64{launch_token(args_.claim)} << 24 | 1 << 8; }
   EBUF_FN u64 slab() const { return args_.lane * table().moe_slab_bytes; }
   EBUF_FN u64 index() const { return record(0) - u64{4} * table().moe_tokens; }
   EBUF_FN u64 record(u32 position) const {
@@ -353,26 +417,30 @@ class Stage {
   }
 
   EBUF_FN Entry open() const {
-    if (!await_turn(scope, args_.claim)) return {kNone, 0};
+    if (!await_turn(scope, args_.claim)) return {kNone, 0, false};
     const u64 began = stamp(table());
-    const Knock knock(args_.table, args_.claim, token());
-    const bool alone = knock.gate == seal(knock.sequence);
+    const u64 ticket = role_ == kOpens ? token() : block_ticket();
+    const Knock knock(args_.table, args_.claim, ticket);
+    const u32 blocks_before = role_ == kOpens ? 0 : static_cast<u16>(knock.gate >> 8);
+    const bool alone = knock.gate == seal(knock.sequence) + blocks_before * ticket;
     const bool in_order = is(kMoePeek) || knock.sequence % 2 == is(kMoeReceives);
-    if (!EBUF_RARELY(knock.failed || !alone || !in_order)) return {knock.sequence, began};
+    if (!EBUF_RARELY(!alone || !in_order))
+      return {knock.failed ? kTurnedBack : knock.sequence, began, blocks_before == 0};
     const Scope caller{scope.table, knock.sequence / 2, scope.operation, scope.patience};
     fail(caller, alone ? kFaultOutOfOrder : kFaultConcurrent, table().rank);
-    return {kNone, 0};
+    return {kNone, 0, false};
   }
 
   EBUF_FN Entry find_open() const {
     u64 gate, sequence;
     load_flags(&channel().gate, gate, sequence);
     const bool failed = load_flag(&local_at(args_.table).failed);
-    return {gate != (token() | seal(sequence)) ? kNone : failed ? kTurnedBack : sequence, 0};
+    return {gate != (token() | seal(sequence)) ? kNone : failed ? kTurnedBack : sequence, 0, false};
   }
 
   Team team_;
   const MoeArgs& args_;
+  Role role_;
   Entry entry_;
 };
 

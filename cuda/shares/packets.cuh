@@ -1,98 +1,74 @@
-// Shares as flagged packets, which are pushed. The shares are equal or all the root's, and no
-// payload spans two runs.
+// Shares as packets, which are pushed. The shares are equal or all the root's, and no payload spans
+// two runs.
 #pragma once
 
 #include "packet_bank.cuh"
 
 namespace ebuf {
 
+// Where a byte of the first share lies in the whole tensor.
+EBUF_FN u32 place_in_whole(const ShareArgs& args, u32 position) {
+  if (args.num_rows == 1) return position;
+  return position / args.run * static_cast<u32>(args.pitch) + position % args.run;
+}
+
 // `T` is what it reduces, or void for a gather.
-template <class T, u32 kRanks>
-class SharePackets {
-  using Bank = PacketBank<kRanks>;
+template <class T>
+EBUF_COLD bool share_packet_tile(Team team, Scope scope, const ShareArgs* call, u32 item) {
+  const ShareArgs& args = *call;
+  const bool rooted = args.method & kRooted;
+  if (rooted && !check_root(team, scope, args.root)) return false;
+  const PacketBank bank(scope);
+  const u32 begin = item * args.slice_bytes, bytes = clip(begin, args.slice_bytes, args.most_bytes);
+  // The ranks that have a share.
+  const u32 first = rooted ? bank.place_of(args.root) : 0,
+            end = rooted ? first + 1 : bank.num_ranks();
+  const bool has_share = !rooted || bank.rank() == first;
+  const u32 stride = rooted ? 0 : args.run, columns = (bytes + 7) / 8;
+  const auto packet = [&](u32 i) { return bank.start() + begin + 8 * i; };
+  const auto place = [&](u32 i, u32 rank) {
+    return place_in_whole(args, begin + 8 * i) + bank.number(rank) * stride;
+  };
 
- public:
-  EBUF_FN SharePackets(const Scope& scope, const ShareArgs& args, u32 item)
-      : bank_(scope),
-        args_(args),
-        begin_(item * args.slice_bytes),
-        bytes_(Bank::kWhole ? args.slice_bytes : clip(begin_, args.slice_bytes, args.most_bytes)) {}
-
-  EBUF_FN bool run(Team team) const {
-    // The ranks that have a share.
-    const bool rooted = !Bank::kWhole && args_.method & kRooted;
-    const u32 first = rooted ? bank_.place_of(args_.root) : 0,
-              end = rooted ? first + 1 : bank_.num_ranks();
-    const bool has_share = !rooted || bank_.rank() == first;
-    const u32 run = args_.run, stride = rooted ? 0 : run, columns = (bytes_ + 7) / 8;
-
-    const auto packet = [&](u32 i) { return bank_.start() + 2 * begin_ + 16 * i; };
-    // Where payload `i` of the first share lies in the whole tensor.
-    const auto place = [&](u32 i) {
-      const u32 position = begin_ + 8 * i;
-      return args_.num_rows == 1 ? position
-                                 : position / run * static_cast<u32>(args_.pitch) + position % run;
-    };
-
-    if constexpr (std::is_void_v<T>) {
-      team.each(has_share ? columns : 0, [&](u32 i) {
-        const u64 payload = Bank::load(args_.input + (begin_ + 8 * i), i, bytes_);
-        bank_.send_to_all(packet(i), payload);
-        if (!rooted)
-          Bank::store(args_.output + (place(i) + bank_.number(bank_.rank()) * stride), i, bytes_,
-                      payload);
+  if constexpr (std::is_void_v<T>) {
+    team.each(has_share ? columns : 0, [&](u32 i) {
+      const u64 payload = PacketBank::load(args.input + (begin + 8 * i), i, bytes);
+      bank.send_to_all(packet(i), payload);
+      if (!rooted) PacketBank::store(args.output + place(i, bank.rank()), i, bytes, payload);
+    });
+    bank.wake(team);
+    return team.all(columns, [&](u32 i) {
+      return bank.collect(first, end, packet(i), [&](u32 peer, u64 payload) {
+        PacketBank::store(args.output + place(i, peer), i, bytes, payload);
       });
-      bank_.wake(team);
-      return team.all(columns, [&](u32 i) {
-        const u64 output = args_.output + place(i);
-        return bank_.collect(first, end, packet(i), [&](u32 peer, u64 payload) {
-          Bank::store(output + bank_.number(peer) * stride, i, bytes_, payload);
-        });
+    });
+  } else {
+    team.each(columns, [&](u32 i) {
+      bank.scatter(first, end, packet(i), [&](u32 peer) {
+        return PacketBank::load(args.input + place(i, peer), i, bytes);
       });
-    } else {
-      team.each(columns, [&](u32 i) {
-        const u64 input = args_.input + place(i);
-        bank_.scatter(first, end, packet(i), [&](u32 peer) {
-          return Bank::load(input + bank_.number(peer) * stride, i, bytes_);
-        });
-      });
-      bank_.wake(team);
-      return team.all(has_share ? columns : 0, [&](u32 i) {
-        u64 payload =
-            Bank::load(args_.input + (place(i) + bank_.number(bank_.rank()) * stride), i, bytes_);
-        if (!bank_.template reduce<T>(packet(i), args_.reduction, payload)) return false;
-        Bank::store(args_.output + (begin_ + 8 * i), i, bytes_, payload);
-        return true;
-      });
-    }
+    });
+    bank.wake(team);
+    return team.all(has_share ? columns : 0, [&](u32 i) {
+      u64 payload = PacketBank::load(args.input + place(i, bank.rank()), i, bytes);
+      if (!bank.reduce<T>(packet(i), args.reduction, payload)) return false;
+      PacketBank::store(args.output + (begin + 8 * i), i, bytes, payload);
+      return true;
+    });
   }
-
- private:
-  Bank bank_;
-  const ShareArgs& args_;
-  u32 begin_;
-  u32 bytes_;
-};
+}
 
 template <class T>
-EBUF_COLD bool share_any_packets(Team team, Scope scope, const ShareArgs* args, u32 item) {
-  if (args->method & kRooted && !check_root(team, scope, args->root)) return false;
-  return SharePackets<T, 0>(scope, *args, item).run(team);
+EBUF_FN void prefetch_shares(const ShareArgs& args) {
+  prefetch_share(args.input, std::is_void_v<T> ? args.most_bytes : args.pitch * args.num_rows);
 }
 
 template <class T>
 EBUF_FN void share_packets(Team team, const ShareArgs& args) {
-  prefetch_share(args.input, std::is_void_v<T> ? args.most_bytes : args.pitch * args.num_rows);
+  prefetch_shares<T>(args);
   Collective collective(team, args.collective, false);
   const auto work = [&](u32 item) {
-    const Scope& scope = collective.scope;
-    return with_ranks(
-        collective.table(),
-        (args.input | args.output | args.run) % 8 == 0 && args.reduction == kSum &&
-            !(args.method & kRooted) && is_full(collective.table()) &&
-            (item + 1) * args.slice_bytes <= args.most_bytes,
-        [&](auto n) { return SharePackets<T, decltype(n)::value>(scope, args, item).run(team); },
-        [&] { return share_any_packets<T>(team, scope, &args, item); });
+    return share_packet_tile<T>(team, collective.scope, &args, item);
   };
   collective.run(args.num_tiles, 0, work, [] { return true; });
 }

@@ -165,9 +165,7 @@ class Sharer {
     const bool arrived = collective_.each_peer([&](u32 peer) {
       const u32 bytes = slice(to(peer), begin);
       return !bytes || tile.announce(peer, 1, 0, bytes);
-    }) && collective_.each_peer([&](u32 peer) {
-      return !slice(from(peer), begin) || tile.await(peer, 1);
-    });
+    }) && tile.await_peers(1, [&](u32 peer) { return slice(from(peer), begin) != 0; });
     if (!arrived) return false;
     deliver(tile, begin);
     return EBUF_RARELY(!is_regular()) ? tile.consume_in_order() : tile.consume();

@@ -55,6 +55,7 @@ kernels! {
     Turn "turn",
     Barrier "barrier",
     PipelineSmall "pipeline_small",
+    PipelineBlock "pipeline_block",
     PipelineWait "pipeline_wait",
     PipelineCopy "pipeline_copy",
     GatherPackets "gather_packets",
@@ -68,12 +69,16 @@ kernels! {
     MoePlan "moe_plan",
     MoeGather "moe_gather",
     MoeOpenCombine "moe_open_combine",
+    MoeDispatchSend "moe_dispatch_send",
+    MoeDispatchQuantize "moe_dispatch_quantize",
+    MoeDispatchRecv "moe_dispatch_recv",
     ;
     AllReducePackets1 "all_reduce_packets1" REDUCIBLE,
     AllReducePackets2 "all_reduce_packets2" REDUCIBLE,
     AllReduceDirect "all_reduce_direct" REDUCIBLE,
     AllReduceTiles "all_reduce_tiles" REDUCIBLE,
     AllReduceByHost "all_reduce_by_host" REDUCIBLE,
+    AllReduceRegistered "all_reduce_registered" MODEL_TYPES,
     ScatterPackets "scatter_packets" REDUCIBLE,
     ScatterDirect "scatter_direct" REDUCIBLE,
     ScatterTiles "scatter_tiles" REDUCIBLE,
@@ -84,6 +89,20 @@ kernels! {
     MoePush "moe_push" MODEL_TYPES,
     MoeMerge "moe_merge" MODEL_TYPES,
     MoeSum "moe_sum" MODEL_TYPES,
+    MoeCombineSend "moe_combine_send" MODEL_TYPES,
+    MoeCombineRecv "moe_combine_recv" MODEL_TYPES,
+}
+
+impl Kernel {
+    /// The shared memory that a block gets at its launch.
+    pub fn scratch_bytes(self) -> usize {
+        match self {
+            Self::MoeDispatchSend | Self::MoeDispatchQuantize | Self::MoeDispatchRecv => {
+                crate::abi::MOE_SCRATCH_BYTES
+            }
+            _ => 0,
+        }
+    }
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 mod block;
 mod cgroup;
 mod cuda;
+mod export;
 mod host;
 mod kernel;
 mod shared_memory;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use block::Block;
 pub use cuda::Cuda;
 pub(crate) use cuda::Guard;
+pub(crate) use export::{CallerMemory, Export};
 pub use host::{Host, HostStream};
 #[cfg(feature = "unstable")]
 pub use host::{HostGraph, TeamOrder};
@@ -26,7 +28,7 @@ pub(crate) use kernel::{Kernel, MODEL_TYPES, REDUCIBLE};
 pub(crate) use shared_memory::SharedMemory;
 
 use crate::Result;
-use crate::tensor::{Lent, Origin};
+use crate::tensor::{Lent, Origin, RawTensor};
 
 /// Where a buffer lives and its kernels run: [`Cuda`] or [`Host`].
 pub trait Backend: Open + Send + Sync + 'static {}
@@ -59,9 +61,9 @@ pub struct Shape {
     pub(crate) min_row_bytes: usize,
     /// How many tiles a tensor should give, to occupy a typical SM budget.
     pub(crate) target_tiles: usize,
-    /// The flagged packets of the collectives: their whole region, the least that a team takes of a
-    /// row, and how many tiles a tensor should give.
-    pub(crate) packet_region_bytes: usize,
+    /// The packets of the collectives: one bank of every rank's part, the least that a team takes
+    /// of a row, and how many tiles a tensor should give.
+    pub(crate) packet_banks_bytes: usize,
     pub(crate) packet_row_bytes: usize,
     pub(crate) target_packet_tiles: usize,
     /// The flagged packets of the pipeline: their room for all peers, and the largest message.
@@ -117,7 +119,7 @@ pub(crate) struct Description {
 
 pub(crate) type Owner = Arc<dyn Any + Send + Sync>;
 
-/// Host memory that kernels can reach at `address`, for as long as this lives.
+/// Another's memory that kernels can reach at `address`, for as long as this lives.
 pub(crate) struct Pinned {
     pub address: u64,
     pub owner: Owner,
@@ -176,6 +178,13 @@ pub(crate) trait Device: Send + Sync {
     /// Lets kernels reach host memory.
     fn pin(&self, memory: &Arc<SharedMemory>) -> Result<Pinned>;
 
+    /// The caller's allocation in which a tensor lies, if that can be exported.
+    fn allocation_of(&self, tensor: RawTensor) -> Option<CallerMemory>;
+
+    fn export(&self, allocation: CallerMemory) -> Result<Export>;
+
+    fn import(&self, export: &Export) -> Result<Pinned>;
+
     /// Drops `memory` once no kernel can be using it. Returns within a fraction of a second.
     fn retire(self: Arc<Self>, memory: Vec<Owner>);
 
@@ -201,8 +210,9 @@ pub(crate) trait Device: Send + Sync {
     /// Checks that kernels of this device can use the tensor, which is not empty.
     fn check_tensor(&self, tensor: &Lent<'_>, capturing: bool) -> Result<()>;
 
-    /// The largest message that the team that waited for it should copy itself.
-    fn inline_bytes(&self) -> usize;
+    /// The largest messages that the team that waited for one should copy: itself, and with its
+    /// block.
+    fn inline_bytes(&self) -> [usize; 2];
 
     /// # Safety
     /// `args` is the kernel's argument struct, aligned, and every address in it stays valid for

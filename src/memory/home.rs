@@ -13,7 +13,7 @@ use super::{Heap, Layout, ProgressPage, Region};
 use crate::Result;
 use crate::abi::{self, Plain};
 use crate::bootstrap::random;
-use crate::device::{Device, Owner, Pinned, Reservation, SharedMemory};
+use crate::device::{CallerMemory, Device, Owner, Pinned, Reservation, SharedMemory};
 use crate::fork::Process;
 use crate::ranks::RankSet;
 use crate::sync::lock;
@@ -53,6 +53,8 @@ pub(crate) struct Home {
     pub progress: ProgressPage,
     channels_offset: usize,
     pub heap: Heap,
+    /// The caller's allocations, by the numbers that graphs have for them.
+    pub registered: Mutex<Vec<Option<CallerMemory>>>,
     /// Another buffer's kernels have been given some of this memory, so draining our own channels
     /// does not show that a freed tensor is out of use.
     pub has_lent: AtomicBool,
@@ -79,6 +81,7 @@ impl Home {
             owners: vec![state.pages as Owner, pinned.owner],
             channels_offset: layout.channel_offset(0),
             heap: Heap::default(),
+            registered: Mutex::default(),
             process: Process::default(),
             has_lent: AtomicBool::default(),
             paging: RwLock::default(),

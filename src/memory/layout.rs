@@ -4,7 +4,8 @@
 //! device memory. `proxied.rs` places the others.
 //!
 //! ```text
-//! state     | local | table | hosts | table of the active | records | channels |    for good, private
+//! state     | local | table | hosts | table of the active | mappings | records | channels |
+//!                                                                                   for good, private
 //! progress  | clock | progress of each channel |                                    the same, pinned
 //! control   | a mailbox for each place | message packets |                          for an epoch
 //! status    | status | staging for dictionaries |                                   the same, pinned
@@ -181,8 +182,11 @@ impl Layout {
     pub const TABLE_OFFSET: usize = size_of::<abi::Local>();
     pub const HOSTS_OFFSET: usize = Self::TABLE_OFFSET + size_of::<abi::Table>();
     pub const ACTIVE_TABLE_OFFSET: usize = Self::HOSTS_OFFSET + size_of::<abi::Hosts>();
-    pub const RECORDS_OFFSET: usize =
+    pub const MAPPINGS_OFFSET: usize =
         (Self::ACTIVE_TABLE_OFFSET + size_of::<abi::Table>()).next_multiple_of(LINE);
+    pub const RECORDS_OFFSET: usize = Self::MAPPINGS_OFFSET + abi::MAX_RANKS * Self::MAPPINGS_BYTES;
+    /// Of each place's registered allocations.
+    pub const MAPPINGS_BYTES: usize = abi::MAX_REGISTRATIONS * size_of::<u64>();
 
     /// What a call may plan to use of a bank of packets; 0 if there is no use for them.
     pub fn packet_bank_bytes(&self) -> usize {
@@ -190,14 +194,15 @@ impl Layout {
         if !self.all_mapped || collectives_bytes == 0 {
             return 0;
         }
-        floor_power_of_two(shape.packet_region_bytes / num_ranks / 2)
+        // With their escapes, two banks are then whole lines.
+        shape.packet_banks_bytes / num_ranks / (4 * LINE) * (4 * LINE)
     }
 
     /// One of the two banks of a part of the packet region. With fewer ranks, each has a larger
     /// share of a two-shot all-reduce.
     pub fn packet_room_bytes(&self) -> usize {
         let shrinkage = self.demand.num_ranks.div_ceil(self.active.len().max(2));
-        self.packet_bank_bytes() * shrinkage.next_power_of_two()
+        self.packet_bank_bytes() * shrinkage
     }
 
     /// A peer's part of the message packets, in a job where no rank has more than `most_peers`.
@@ -213,7 +218,8 @@ impl Layout {
     pub fn part_bytes(&self, region: Region) -> usize {
         match region {
             Region::Control => size_of::<abi::Mailbox>().next_multiple_of(LINE),
-            Region::Packets => 2 * self.packet_room_bytes(),
+            // Two banks, and an escape for each of their words.
+            Region::Packets => 2 * (self.packet_room_bytes() + self.packet_room_bytes() / 8),
             Region::Collectives => self.demand.cells().0 * self.demand.cells().1,
             Region::Pipeline => self.demand.slots.bytes(),
             Region::Moe => self.demand.slabs.num_lanes() * self.demand.slabs.bytes(),
@@ -379,7 +385,7 @@ mod tests {
             let pick = |bits: u64| (0..num_ranks).filter(|rank| bits >> rank & 1 == 1).collect::<RankSet>();
             let shape = if gpu { Cuda::SHAPE } else { Host::SHAPE };
             let slots = Slots { max_tensor_bytes, window, named };
-            let demand = Demand { shape, num_ranks, slots, slabs: Slabs { max_tokens: window, max_row_bytes: named, max_experts: 9, batches: 2 }, collectives_bytes, heap_bytes: 0, trace_bytes: 0, queue_depth: 4 };
+            let demand = Demand { shape, num_ranks, slots, slabs: Slabs { max_tokens: window, max_row_bytes: named, max_experts: 9, batches: 2, shared: direct }, collectives_bytes, heap_bytes: 0, trace_bytes: 0, queue_depth: 4 };
             let mapped = pick(mapped | 1);
             let (active, afar) = (pick(active | 1), RankSet::all(num_ranks).without(mapped));
             let ports = Ports::default().grown_for(&pick(peers).to_vec(), 0).unwrap();

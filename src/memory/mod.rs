@@ -21,6 +21,6 @@ pub(crate) use ports::Ports;
 pub(crate) use proxied::Parts;
 #[cfg(any(test, feature = "unstable"))]
 pub(crate) use proxied::Span;
-pub(crate) use regions::{Memory, RankMemory};
+pub(crate) use regions::{Import, Memory, RankMemory};
 pub(crate) use slabs::Slabs;
 pub(crate) use status::{ProgressPage, StatusPage};

@@ -1,10 +1,11 @@
 //! The mappings of a whole job in one epoch, as one rank sees them.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
 use super::{Home, Hosts, Layout, Name, Piece, Region, StatusPage};
-use crate::device::{Device, Owner, Pages, Pinned, Reservation, SharedMemory};
+use crate::device::{Device, Export, Owner, Pages, Pinned, Reservation, SharedMemory};
+use crate::sync::lock;
 use crate::{Error, Result};
 
 /// What this rank has mapped of one rank's memory, which may be its own.
@@ -18,6 +19,13 @@ pub(crate) struct RankMemory {
     pub pinned_proxy: Option<Pinned>,
 }
 
+/// A peer's registered allocation, with its number there.
+pub(crate) struct Import {
+    pub rank: usize,
+    pub entry: (usize, Export),
+    pub mapping: Pinned,
+}
+
 pub(crate) struct Memory {
     pub device: Arc<dyn Device>,
     pub rank: usize,
@@ -26,6 +34,7 @@ pub(crate) struct Memory {
     pub ranks: Vec<RankMemory>,
     /// Our own status page, as kernels reach it.
     pub pinned_status: Option<Pinned>,
+    pub imports: Mutex<Vec<Import>>,
     pub hosts: Hosts,
     /// The hosts are those that MoE calls are planned for.
     pub moe_by_host: bool,
@@ -139,7 +148,10 @@ impl Drop for Memory {
             return;
         }
         let segments = self.ranks.iter_mut().filter_map(|rank| rank.pinned_proxy.take());
-        let pinned = Vec::from_iter(segments.chain(self.pinned_status.take())).into_iter();
+        let imports =
+            std::mem::take(&mut *lock(&self.imports)).into_iter().map(|import| import.mapping);
+        let pinned =
+            Vec::from_iter(segments.chain(self.pinned_status.take()).chain(imports)).into_iter();
         let regions = self.ranks.drain(..).flat_map(|rank| rank.regions).flatten();
         let owners =
             regions.map(|region| region.pages as Owner).chain(pinned.map(|pinned| pinned.owner));

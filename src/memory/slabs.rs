@@ -1,4 +1,4 @@
-//! How one peer's part of the MoE region is divided: a slab for each batch and direction.
+//! How one peer's part of the MoE region is divided: a slab for each lane.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +14,8 @@ pub(crate) struct Slabs {
     /// Of all ranks together.
     pub max_experts: usize,
     pub batches: usize,
+    /// A batch's dispatch and combine have one lane.
+    pub shared: bool,
 }
 
 impl Slabs {
@@ -43,7 +45,11 @@ impl Slabs {
     }
 
     pub fn num_lanes(&self) -> usize {
-        2 * self.batches
+        self.lanes_per_batch() * self.batches
+    }
+
+    pub fn lanes_per_batch(&self) -> usize {
+        if self.shared { 1 } else { 2 }
     }
 
     /// It has a count for each slot, of which a rank's share of the experts, rounded up, gives

@@ -129,6 +129,9 @@ impl Memory {
                 &[local.as_bytes(), table.as_bytes(), hosts.as_bytes(), active.as_bytes()].concat(),
             )?;
         }
+        // The last epoch's mappings of registered allocations go with it.
+        let no_mappings = vec![0; self.ranks.len() * Layout::MAPPINGS_BYTES];
+        home.write(home.at(Layout::MAPPINGS_OFFSET), &no_mappings)?;
         let mut channels = Vec::new();
         for (index, &start) in starts.iter().enumerate() {
             // Set-up's own barrier comes before the caller's first collective.
@@ -152,6 +155,7 @@ impl Memory {
         layout.active.iter().try_for_each(|peer| {
             let mailbox = abi::Mailbox {
                 header: Default::default(),
+                tensors: Default::default(),
                 finished: starts[0],
                 failed: 0,
                 received: std::array::from_fn(|lane| start(layout.send_channel(peer, lane))),

@@ -72,6 +72,11 @@ impl<'a, B> DispatchIn<'a, B> {
         Self(self.0.with(Part::Ids, ids.erase()))
     }
 
+    /// Copies the ids to a tensor of their type, for a caller who is about to overwrite them.
+    pub fn keep_ids(self, copy: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
+        Self(self.0.with(Part::KeptIds, copy.erase_mut()))
+    }
+
     /// An `f32` for each id.
     pub fn weights(self, weights: &'a (impl Tensor<B> + ?Sized)) -> Self {
         Self(self.0.with(Part::Weights, weights.erase()))
@@ -149,6 +154,17 @@ impl<'a, B> DispatchOut<'a, B> {
     /// it. In the grouped layout that is its first row, and the last is the padded total.
     pub fn offsets(self, offsets: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
         Self(self.0.with(Part::Offsets, offsets.erase_mut()))
+    }
+
+    /// Aligns the counts in those offsets as [`grouped`](super::Routing::grouped) would, for a caller
+    /// who groups the rows itself.
+    pub fn align_offsets(self, alignment: usize) -> Self {
+        Self(Tensors { alignment: Some(alignment), ..self.0 })
+    }
+
+    /// An `i32` for each of this rank's experts: its offset plus its count.
+    pub fn ends(self, ends: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
+        Self(self.0.with(Part::Ends, ends.erase_mut()))
     }
 
     /// An `i32` for each rank, and one more: the tokens from the ranks before it.

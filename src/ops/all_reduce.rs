@@ -8,8 +8,9 @@ use super::collective::{check_dtype, check_shape, count_items};
 use super::cost::Method;
 use super::engine::{Admitted, Engine, Options};
 use super::header::{Header, What};
-use crate::abi::{self, AllReduceArgs, Stretch};
-use crate::device::REDUCIBLE;
+use crate::abi::{self, AllReduceArgs, RegisteredArgs, Stretch};
+use crate::device::{Kernel, MODEL_TYPES, REDUCIBLE};
+use crate::memory::Layout;
 use crate::tensor::{Lent, RawTensor};
 use crate::{DType, Error, ErrorKind, Operation, Result};
 
@@ -162,17 +163,48 @@ impl Engine {
         let (stretch, method, checked) = self.or_fail(plan())?;
         let kernel = method.kernel(Operation::AllReduce, checked.input.dtype);
         let (header, size) = checked.header(Operation::AllReduce, op, method);
+        let may_skip_workspace =
+            options.algorithm == Algorithm::Auto && !method.is_packets() && !method.is_direct();
+        let locations = may_skip_workspace.then(|| self.registered_locations(&checked)).flatten();
         self.collective(
             (header.with_tensor_shape(checked.shape), size),
             &[checked.output],
             checked.call,
             |collective| {
                 let args = AllReduceArgs { collective, stretch };
-                // SAFETY: these are the kernel's arguments, and both tensors have been checked.
-                // The extra team exchanges the headers.
-                unsafe { self.launch(kernel, &args, stretch.num_tiles as usize + 1, checked.call) }
+                let Some([input, output]) = locations else {
+                    // The extra team exchanges the headers.
+                    let teams = stretch.num_tiles as usize + 1;
+                    // SAFETY: these are the kernel's arguments, and both tensors have been checked.
+                    return unsafe { self.launch(kernel, &args, teams, checked.call) };
+                };
+                let direct = self.cut(Method::TwoShotDirect, checked.input.bytes());
+                let args = RegisteredArgs {
+                    call: args,
+                    mappings: self.memory.home.at(Layout::MAPPINGS_OFFSET),
+                    input,
+                    output,
+                    slice_bytes: direct.slice as u32,
+                    what: checked.header(Operation::AllReduce, op, Method::TwoShotDirect).0.0[0]
+                        as u32,
+                };
+                let kernel = Kernel::AllReduceRegistered(checked.input.dtype);
+                let teams = direct.tiles.max(stretch.num_tiles as usize) + 1;
+                // SAFETY: as above, and whoever registered the tensors vouches for the peers' use.
+                unsafe { self.launch(kernel, &args, teams, checked.call) }
             },
         )
+    }
+
+    fn registered_locations(
+        &self,
+        Checked { input, output, .. }: &Checked<'_>,
+    ) -> Option<[u64; 2]> {
+        let is_usable = MODEL_TYPES.contains(&input.dtype)
+            && (input.address | output.address).is_multiple_of(16)
+            && self.memory.layout().all_mapped;
+        let input = is_usable.then(|| self.registered_location(*input))??;
+        Some([input, self.registered_location(*output)?])
     }
 
     pub(super) fn check_all_reduce<'a>(
@@ -211,11 +243,10 @@ impl Engine {
             (_, None) | (Method::ByHost, _) => false,
             (Method::OneShotPush | Method::TwoShotPush, _) => true,
             _ if !layout.all_mapped => false,
-            // Twice the bytes, for each shot.
             (
                 Method::OneShotPackets | Method::TwoShotPackets,
                 Some(Tiling { slice, tiles, .. }),
-            ) => 2 * method.shots() * slice * tiles <= layout.packet_bank_bytes(),
+            ) => method.shots() * slice * tiles <= layout.packet_bank_bytes(),
             (Method::OneShotPull | Method::TwoShotPull, _) => true,
             // Ranks may differ in working in place, so only a caller who asks for it gets this.
             (Method::OneShotDirect, _) => symmetric[0] && !in_place && algorithm != Algorithm::Auto,
@@ -266,7 +297,11 @@ impl Engine {
         let (shape, cell) = (demand.shape, demand.cells().1);
         let rows = if method.shots() == 1 { 1 } else { self.num_ranks() };
         let (least, most) = match method {
-            _ if method.is_packets() => (shape.packet_row_bytes, usize::MAX),
+            // A GPU has code for three lengths. In the longest, a thread has 128 bytes in flight.
+            _ if method.is_packets() => {
+                let longest = (16 / self.num_ranks().next_power_of_two()).max(2);
+                (shape.packet_row_bytes, longest * shape.packet_row_bytes)
+            }
             Method::OneShotDirect | Method::TwoShotDirect => {
                 (shape.min_row_bytes, shape.direct_row_bytes)
             }
@@ -274,7 +309,8 @@ impl Engine {
             _ => (shape.min_row_bytes, cell),
         };
         let wanted = bytes.div_ceil(rows * target_tiles).max(1).next_multiple_of(least);
-        let (slice, longest_slice) = (wanted.min(most), wanted.min(shape.max_cell_bytes));
+        let slice = if method.is_packets() && wanted > 2 * least { most } else { wanted.min(most) };
+        let longest_slice = wanted.min(shape.max_cell_bytes);
         Tiling { slice, longest_slice, cell, tiles: bytes.div_ceil(rows * slice) }
     }
 }

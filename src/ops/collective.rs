@@ -8,9 +8,6 @@ use crate::memory::Region;
 use crate::tensor::{Lent, Origin, RawTensor};
 use crate::{DType, Error, ErrorKind, Operation, Result};
 
-/// One handle, which means another stream on each thread.
-const PER_THREAD_STREAM: usize = 2;
-
 pub(super) fn check_dtype(operation: Operation, dtype: DType, allowed: &[DType]) -> Result<()> {
     if allowed.contains(&dtype) {
         return Ok(());
@@ -102,16 +99,13 @@ impl Engine {
             header: header.0,
             size: size as u64,
             outputs: [0, 1].map(|index| outputs.get(index).map(output).unwrap_or_default()),
+            rank: self.rank() as u32,
+            capacity: self.num_ranks() as u32,
         };
-        if !call.capturing && !call.skipped {
-            let handle = call.stream.handle;
-            let in_order = std::mem::replace(&mut *last_stream, handle) == handle
-                && handle != PER_THREAD_STREAM;
-            if !in_order && self.pending(0) > 1 {
-                // SAFETY: these are its arguments, and it takes no tensor.
-                let waiting = unsafe { self.launch(Kernel::Turn, &args, 1, call) };
-                return waiting.and(launch(args));
-            }
+        if self.may_await_turn(0, call, &mut last_stream) {
+            // SAFETY: these are its arguments, and it takes no tensor.
+            let waiting = unsafe { self.launch(Kernel::Turn, &args, 1, call) };
+            return waiting.and(launch(args));
         }
         launch(args)
     }

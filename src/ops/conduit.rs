@@ -246,7 +246,7 @@ impl<'a> Conduit<'a> {
     fn piece(&mut self, piece: RawTensor) -> Result<()> {
         let (engine, options, tensor) = (self.engine, self.options, self.lend(piece));
         let await_slot = |direction, peer| {
-            if self.expected.is_none() || piece.len <= engine.memory.device.inline_bytes() {
+            if self.expected.is_none() || piece.len <= engine.memory.device.inline_bytes()[0] {
                 return Ok(());
             }
             engine.await_slot(direction, peer, piece.len, &options)?;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Algorithm;
-use crate::abi::{PUSH, TWO_SHOT};
+use crate::abi::{MAX_SPECIALISED_RANKS, PUSH, TWO_SHOT};
 use crate::device::Kernel;
 use crate::{DType, Operation};
 
@@ -35,14 +35,15 @@ pub(crate) enum Link {
 }
 
 struct Parameters {
-    /// For a flagged packet to cross, for a fence and a signal, and to read a peer's memory.
+    /// For a packet to cross, for a fence and a signal, and to read a peer's memory.
     packet_us: f64,
     signal_us: f64,
     read_us: f64,
     /// In bytes a microsecond: out of a rank, and through its memory, reads and writes counted.
     link_rate: f64,
     memory_rate: f64,
-    /// A rank's share of the cache. Packets that fit in it go through memory twice as fast.
+    /// A rank's share of the cache. Packets that fit in it go through memory faster than
+    /// other data, and those that do not, slower.
     cache_bytes: f64,
 }
 
@@ -51,13 +52,17 @@ impl Link {
         let ([packet_us, signal_us, read_us], [link_rate, memory_rate, cache_bytes]) = match self {
             // Fitted to an H100.
             Self::OneGpu => {
-                ([1.0, 4.0, 0.2], [f64::INFINITY, 2.6e6 / num_ranks, 2.5e7 / num_ranks])
+                ([0.75, 4.0, 0.2], [f64::INFINITY, 2.6e6 / num_ranks, 2.5e7 / num_ranks])
             }
             // From NVLink 4's published rate and what 32 SMs can copy. Never measured on a link.
-            Self::PeerAccess => ([1.5, 5.0, 2.5], [3.0e5, 2.6e6, 2.5e7]),
+            Self::PeerAccess => ([1.0, 5.0, 2.5], [3.0e5, 2.6e6, 2.5e7]),
             Self::HostMemory => ([0.2, 0.4, 0.2], [1.0e4, 4.0e4, 0.0]),
             Self::Proxy => ([f64::INFINITY, 15.0, f64::INFINITY], [1.0e4, 4.0e4, 0.0]),
         };
+        // A GPU's general code for packets is slower to start, and moves one word at a time.
+        let is_general = cache_bytes > 0.0 && num_ranks > MAX_SPECIALISED_RANKS as f64;
+        let (packet_us, cache_bytes) =
+            if is_general { (packet_us + 1.5, 0.0) } else { (packet_us, cache_bytes) };
         Parameters { packet_us, signal_us, read_us, link_rate, memory_rate, cache_bytes }
     }
 }
@@ -148,8 +153,7 @@ impl Method {
     /// The bytes that leave a rank, for each byte of the tensor.
     pub fn link_factor(self, num_ranks: usize) -> f64 {
         let n = num_ranks as f64;
-        let data = if self.shots() == 1 { n - 1.0 } else { 2.0 * (n - 1.0) / n };
-        if self.is_packets() { 2.0 * data } else { data }
+        if self.shots() == 1 { n - 1.0 } else { 2.0 * (n - 1.0) / n }
     }
 
     /// Of an all-reduce.
@@ -158,8 +162,8 @@ impl Method {
         let p = link.parameters(n);
         let (peers, share) = (n - 1.0, (n - 1.0) / n);
         let (latency, through_memory) = match self {
-            Self::OneShotPackets => (p.packet_us, 2.0 + 4.0 * peers),
-            Self::TwoShotPackets => (2.0 * p.packet_us, 2.0 + 8.0 * share),
+            Self::OneShotPackets => (p.packet_us, 2.0 + 3.0 * peers),
+            Self::TwoShotPackets => (2.0 * p.packet_us, 2.0 + 6.0 * share),
             Self::OneShotPush => (p.signal_us, 2.0 + 3.0 * peers),
             Self::TwoShotPush | Self::ByHost => (2.0 * p.signal_us, 2.0 + 4.0 * share),
             Self::OneShotPull => (p.signal_us + p.read_us, 3.0 + n),
@@ -175,7 +179,7 @@ impl Method {
         let n = num_ranks as f64;
         let (p, peers) = (link.parameters(n), n - 1.0);
         let (latency, staging) = match self {
-            Self::OneShotPackets => (p.packet_us, 4.0 * peers),
+            Self::OneShotPackets => (p.packet_us, 3.0 * peers),
             Self::OneShotPull if gathers => (p.signal_us + p.read_us, n),
             Self::OneShotPull => (p.signal_us + p.read_us, 2.0 * peers),
             Self::OneShotDirect if gathers => (1.25 * p.signal_us, 0.0),
@@ -194,7 +198,33 @@ impl Method {
         bytes: usize,
     ) -> f64 {
         let cached = self.is_packets() && 2.0 * over_link * bytes as f64 <= p.cache_bytes;
-        let memory_rate = if cached { 2.0 * p.memory_rate } else { p.memory_rate };
+        let speed = match self.is_packets() {
+            true if cached => 1.6,
+            true => 0.8,
+            false => 1.0,
+        };
+        let memory_rate = speed * p.memory_rate;
         latency + bytes as f64 * (over_link / p.link_rate).max(through_memory / memory_rate)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// SGLang's authors measured these limits on eight H200s with NVLink.
+    #[test]
+    fn on_nvlink_one_shot_gives_way_to_two_within_twice_the_measured_size() {
+        for (num_ranks, measured) in [(3, 256 << 10), (4, 128 << 10), (6, 128 << 10), (8, 64 << 10)]
+        {
+            let prefers_one_shot = |bytes| {
+                let time = |method: Method| method.time_us(Link::PeerAccess, num_ranks, bytes);
+                time(Method::OneShotPackets) < time(Method::TwoShotPackets)
+            };
+            assert!(
+                prefers_one_shot(measured / 2) && !prefers_one_shot(2 * measured),
+                "{num_ranks}"
+            );
+        }
     }
 }

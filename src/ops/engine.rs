@@ -22,6 +22,9 @@ use crate::{Error, ErrorKind, Result};
 const EAGER: Duration = Duration::from_micros(500);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
+/// One handle, which means another stream on each thread.
+const PER_THREAD_STREAM: usize = 2;
+
 /// What a [`Call`](crate::Call) holds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Options<'a> {
@@ -77,8 +80,8 @@ pub(super) struct Admitted<'a> {
 /// The host's side of a channel.
 #[derive(Default)]
 pub(super) struct Channel {
-    /// Held across a call's launches, so that turns follow stream order. The collectives keep the
-    /// stream of their last eager call in it.
+    /// Held across a call's launches, so that turns follow stream order. It keeps the stream
+    /// of the last eager call.
     launching: Mutex<usize>,
     /// The eager calls so far.
     turns: AtomicU64,
@@ -248,6 +251,23 @@ impl Engine {
         (claim, launching)
     }
 
+    /// Whether a call that has its claim may start before an earlier one on another stream has
+    /// ended. It must not hold many SMs meanwhile. `last_stream` is from the claim's guard.
+    pub(super) fn may_await_turn(
+        &self,
+        channel: usize,
+        call: Admitted<'_>,
+        last_stream: &mut usize,
+    ) -> bool {
+        if call.capturing || call.skipped {
+            return false;
+        }
+        let handle = call.stream.handle;
+        let in_order =
+            std::mem::replace(last_stream, handle) == handle && handle != PER_THREAD_STREAM;
+        !in_order && self.pending(channel) > 1
+    }
+
     /// A failure to launch ends the epoch, since the call has taken its turn.
     ///
     /// # Safety
@@ -304,22 +324,27 @@ impl Engine {
 
     /// Waits for the eager calls made so far, on all streams, while they keep completing.
     pub fn drain(&self, call: &str, patience: Duration) -> Result<()> {
-        for (index, channel) in self.channels.iter().enumerate() {
-            let goal = channel.turns.load(Relaxed);
-            let (mut seen, mut deadline) = (0, Deadline::after(patience));
-            loop {
-                self.membership.check()?;
-                match self.progress(index).turn.load(Acquire) {
-                    done if done >= goal => break,
-                    done if done > seen => (seen, deadline) = (done, Deadline::after(patience)),
-                    _ if deadline.remaining().is_some() => {
-                        std::thread::sleep(Duration::from_micros(50))
-                    }
-                    _ => return Err(self.still_busy(call, patience)),
+        (0..self.channels.len()).try_for_each(|channel| self.drain_channel(channel, call, patience))
+    }
+
+    pub(super) fn drain_channel(
+        &self,
+        channel: usize,
+        call: &str,
+        patience: Duration,
+    ) -> Result<()> {
+        let (goal, mut seen, mut deadline) = (self.turns(channel), 0, Deadline::after(patience));
+        loop {
+            self.membership.check()?;
+            match self.progress(channel).turn.load(Acquire) {
+                done if done >= goal => return Ok(()),
+                done if done > seen => (seen, deadline) = (done, Deadline::after(patience)),
+                _ if deadline.remaining().is_some() => {
+                    std::thread::sleep(Duration::from_micros(50))
                 }
+                _ => return Err(self.still_busy(call, patience)),
             }
         }
-        Ok(())
     }
 
     /// Waits until no eager call can be using memory whose tensor has been dropped, on this buffer

@@ -20,6 +20,7 @@ mod pipeline_config;
 mod postbox;
 mod probe;
 mod records;
+mod registration;
 mod salvage;
 mod shares;
 mod suspend;

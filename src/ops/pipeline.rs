@@ -14,6 +14,7 @@ use crate::{DType, Error, ErrorKind, Result};
 
 /// What one team copies at a time.
 const TEAM_BYTES: usize = 5 << 10;
+const BLOCK_TEAMS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -224,17 +225,22 @@ impl Engine {
             if transfer.mode & COPY == 0 { 0 } else { transfer.bytes as usize }
         };
         let bytes = copied(send).max(copied(recv));
-        if bytes <= self.memory.device.inline_bytes() {
-            // A team for each direction, which must be resident together.
-            let (teams, one_block) =
-                (claimed.iter().flatten().count(), Admitted { num_sms: 1, ..call });
+        let ([team_bytes, block_bytes], sides) =
+            (self.memory.device.inline_bytes(), claimed.iter().flatten().count());
+        // A receive on its own often waits long, and then should hold no more than a warp.
+        if bytes <= if send.mode == 0 { team_bytes } else { block_bytes } {
+            let (kernel, teams) = match bytes <= team_bytes {
+                // A team for each direction, which must be resident together.
+                true => (Kernel::PipelineSmall, sides),
+                false => (Kernel::PipelineBlock, BLOCK_TEAMS),
+            };
             // SAFETY: as above.
-            unsafe { self.launch(Kernel::PipelineSmall, &args, teams, one_block) }
+            unsafe { self.launch(kernel, &args, teams, Admitted { num_sms: 1, ..call }) }
                 .or_else(unless_done)?;
         } else {
             // All of them after a failure too, since any may be the one to poison the tensor.
             let mut outcome = Ok(());
-            for _ in claimed.iter().flatten() {
+            for _ in 0..sides {
                 outcome = outcome.and(launch(Kernel::PipelineWait, &args, 1));
                 outcome =
                     outcome.and(launch(Kernel::PipelineCopy, &args, bytes.div_ceil(TEAM_BYTES)));

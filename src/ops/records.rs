@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Direction;
 use super::header::What;
 use super::moe::Way;
-use crate::abi::{AS_PACKETS, PASS_ON, Record};
+use crate::abi::{AS_PACKETS, MOE_RECORD_OF_COMBINE, PASS_ON, Record};
 use crate::memory::Layout;
 use crate::trace::Op;
 use crate::{DType, Operation};
@@ -20,7 +20,8 @@ pub(super) enum Purpose {
         lane: usize,
     },
     Moe {
-        way: Way,
+        /// `None` if it serves both.
+        way: Option<Way>,
         batch: usize,
     },
     /// Of a port that has never had a peer.
@@ -36,8 +37,11 @@ pub(super) fn purposes(layout: &Layout) -> Vec<Purpose> {
             peer.map_or(Purpose::Unused, |&peer| Purpose::Lane { direction, peer, lane })
         })
     });
-    let moe = (0..layout.demand.slabs.batches)
-        .flat_map(|batch| [Way::Dispatch, Way::Combine].map(|way| Purpose::Moe { way, batch }));
+    let slabs = layout.demand.slabs;
+    let ways: &[_] =
+        if slabs.shared { &[None] } else { &[Some(Way::Dispatch), Some(Way::Combine)] };
+    let moe = (0..slabs.batches)
+        .flat_map(|batch| ways.iter().map(move |&way| Purpose::Moe { way, batch }));
     [Purpose::Collectives].into_iter().chain(lanes).chain(moe).collect()
 }
 
@@ -103,7 +107,12 @@ impl Purpose {
         let (direction, peer, lane) = match self {
             Self::Collectives => return "collectives".into(),
             Self::Unused => return "unused".into(),
-            Self::Moe { way, batch } => return format!("{} of batch {batch}", way.name()),
+            Self::Moe { way, batch } => {
+                return format!(
+                    "{} of batch {batch}",
+                    way.map_or("dispatch and combine", Way::name)
+                );
+            }
             Self::Lane { direction, peer, lane } => (direction, peer, lane),
         };
         let way = if direction == Direction::Send { "to" } else { "from" };
@@ -138,15 +147,18 @@ impl Purpose {
                 let kernel = what.method.kernel(what.operation, what.dtype).symbol();
                 (what.operation.name(), kernel, collective_args(what, size, rank, num_ranks)?)
             }
-            Self::Moe { way, batch } => {
+            Self::Moe { batch, .. } => {
+                let way =
+                    if what & MOE_RECORD_OF_COMBINE == 0 { Way::Dispatch } else { Way::Combine };
+                let row_bytes = u64::from(what & !MOE_RECORD_OF_COMBINE);
                 let (name, rows) = (way.half_name(sequence % 2 == 1), size & u64::from(u32::MAX));
                 sequence /= 2;
                 let args = json!({
                     "Collective name": name,
                     "Batch": batch,
                     "Rows": rows,
-                    "Bytes": rows * u64::from(what),
-                    "Link bytes": (size >> 32) * u64::from(what),
+                    "Bytes": rows * row_bytes,
+                    "Link bytes": (size >> 32) * row_bytes,
                 });
                 (name, format!("ebuf_moe_{name}"), args)
             }

@@ -73,6 +73,7 @@ impl Venture<'_> {
                 .collect(),
             ranks: terms.places.iter().map(|_| RankMemory::default()).collect(),
             pinned_status: None,
+            imports: Default::default(),
             hosts: Hosts::default(),
             moe_by_host: false,
             is_idle: false.into(),

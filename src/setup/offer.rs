@@ -53,6 +53,7 @@ fn settings(charter: &Charter, device: &Description) -> Vec<(&'static str, Strin
         ("the MoE's max_row_bytes", demand.slabs.max_row_bytes.to_string()),
         ("the MoE's max_experts", demand.slabs.max_experts.to_string()),
         ("the MoE's batches", demand.slabs.batches.to_string()),
+        ("the MoE's share_slabs", demand.slabs.shared.to_string()),
         ("collectives", demand.collectives_bytes.to_string()),
         ("heap", demand.heap_bytes.to_string()),
         ("trace", demand.trace_bytes.to_string()),

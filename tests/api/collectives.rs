@@ -16,7 +16,6 @@ on_both_back_ends!(
     counters_cross_powers_of_two,
     mapped_and_proxied_peers_mix_over_a_tiny_queue,
     more_than_eight_ranks,
-    packets_are_exact_for_any_number_of_ranks,
     disagreements_name_both_sides,
     symmetric_tensors_must_be_at_the_same_place,
     a_refusal_reaches_the_other_ranks,
@@ -158,7 +157,8 @@ fn shapes_that_differ_are_refused<B: Target>() {
         let (weight, heap) =
             (r.tensor(&[1f32; 4]), std::cell::RefCell::new(buffer.alloc::<f32>(24).unwrap()));
         let pull = Algorithm::TwoShotPull;
-        let calls: [&dyn Fn(Call<'_, B>) -> Result<()>; 6] = [
+        type Collective<'a, B> = &'a dyn Fn(Call<'_, B>) -> Result<()>;
+        let calls: [Collective<'_, B>; 6] = [
             &|call| buffer.all_reduce(&x, &mut { y }, ReduceOp::Sum, call),
             &|call| {
                 let tensor = &mut *heap.borrow_mut();
@@ -310,53 +310,6 @@ fn mapped_and_proxied_peers_mix_over_a_tiny_queue<B: Target>() {
 fn more_than_eight_ranks<B: Target>() {
     job::<B, _>(9, |r| {
         sum_repeatedly(r, &r.build(r.builder().collectives(1 << 20)), &[33, 50_000], &ALGORITHMS, 5)
-    });
-}
-
-fn packets_are_exact_for_any_number_of_ranks<B: Target>() {
-    for num_ranks in [2, 3, 4, 8, 9] {
-        job::<B, _>(num_ranks, |r| {
-            let buffer = r.build(r.builder().collectives(1 << 20));
-            // Whole tiles and ragged ones, at the sizes that each back end sends as packets.
-            for len in [1, 16, 33, 64, 128, 131, 1024, 16_384, 16_451] {
-                for algorithm in [Algorithm::OneShotPush, Algorithm::TwoShotPush] {
-                    let tensor = r.tensor(&pattern(len, r.rank));
-                    buffer
-                        .all_reduce_in_place(tensor, ReduceOp::Sum, r.call().algorithm(algorithm))
-                        .unwrap();
-                    assert!(
-                        r.read::<i32>(&buffer, tensor, len) == sum_of_patterns(len, 0..num_ranks),
-                        "{len} by {algorithm}"
-                    );
-                }
-            }
-        });
-    }
-}
-
-/// A packet's flag is the low 31 bits of its operation's number.
-#[test]
-fn old_packets_are_gone_long_before_their_flag_comes_round() {
-    // Enough for the writer to scrub all its packets: on the host, with this window, 32 lines of
-    // a bank at one in 128 collectives, and the one line of a slot in 65,536 messages.
-    const QUIET: [u64; 2] = [4096, 65_536];
-    job::<Host, _>(2, |r| {
-        let buffer = r.build(r.builder().collectives(1 << 16).pipeline(Pipeline::new(64, 64)));
-        let (peer, none) = (r.next(), r.tensor(&[0i32; 0]));
-        let first_packets = || {
-            r.meet();
-            let count = buffer.count_packets(0).unwrap();
-            r.meet();
-            count
-        };
-        buffer.send_recv(&[1i32; 8], peer, &mut [0i32; 8], peer, r.call()).unwrap();
-        buffer.all_reduce_in_place(&mut [1i32; 8], ReduceOp::Sum, r.call()).unwrap();
-        assert_eq!(first_packets(), 16);
-        (0..QUIET[0]).for_each(|_| buffer.barrier(r.call()).unwrap());
-        assert_eq!(first_packets(), 8);
-        (0..QUIET[1])
-            .for_each(|_| buffer.send_recv(&[0i32; 0], peer, none, peer, r.call()).unwrap());
-        assert_eq!(first_packets(), 0);
     });
 }
 

@@ -84,11 +84,16 @@ fn a_buffer_dropped_during_a_capture_does_not_spoil_it() {
             old.broadcast_object(Some(&1), 0, r.call()).unwrap();
             old.synchronize(r.call()).unwrap();
             r.meet();
-            r.stream.begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+            // Rank 0's mode restricts every thread, so rank 1 can make its graph only after it.
+            let mode = [CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_RELAXED][r.rank];
+            r.stream.begin_capture(mode).unwrap();
+            r.meet();
             drop((old, symmetric));
             buffer.all_reduce_in_place(tensor, ReduceOp::Sum, r.call()).unwrap();
             r.meet();
-            let graph = end_capture(r).expect("the capture is spoilt");
+            let first = (r.rank == 0).then(|| end_capture(r));
+            r.meet();
+            let graph = first.unwrap_or_else(|| end_capture(r)).expect("the capture is spoilt");
             r.meet();
             graph.launch().unwrap();
             assert!(r.read::<i32>(&buffer, tensor, LEN) == sum_of_patterns(LEN, 0..2));

@@ -15,6 +15,8 @@ on_both_back_ends!(
     the_host_reads_counts_between_the_halves,
     a_slab_past_4_gib_is_reached,
     quantising_has_known_results,
+    shared_slabs_halve_the_memory_and_take_turns,
+    ends_aligned_offsets_and_kept_ids_follow_the_routing,
 );
 
 pub const HIDDEN: usize = 24;
@@ -338,5 +340,43 @@ fn quantising_has_known_results<B: Target>() {
                 r.read::<float8::F8E4M3>(&buffer, rows, 256).iter().map(|x| x.to_bits()).collect();
             assert_eq!(bits, [&expected[..], &[0; 247]].concat());
         }
+    });
+}
+
+fn shared_slabs_halve_the_memory_and_take_turns<B: Target>() {
+    let moe = Moe::new(MAX_TOKENS, 4 * HIDDEN);
+    assert_eq!(2 * moe.share_slabs().bytes_per_peer().unwrap(), moe.bytes_per_peer().unwrap());
+    for transport in TRANSPORTS {
+        job::<B, _>(3, |r| {
+            let buffer = r.build(r.builder().moe(moe.share_slabs()).transport(transport));
+            let mut layers = [5, MAX_TOKENS]
+                .map(|tokens| Layer::new(r, &buffer, &ids(tokens, 2, 6, r.rank), (6, 2, HIDDEN)));
+            layers.iter_mut().for_each(|layer| layer.check(r, &buffer));
+            r.meet();
+
+            let [first, second] = &mut layers;
+            let outcome = first
+                .dispatch_send(r, &buffer)
+                .and_then(|()| second.combine_send(r, &buffer))
+                .and_then(|()| buffer.synchronize(r.call()));
+            assert!(outcome.unwrap_err().to_string().contains("out of order"));
+        });
+    }
+}
+
+fn ends_aligned_offsets_and_kept_ids_follow_the_routing<B: Target>() {
+    job::<B, _>(2, |r| {
+        let buffer = build(r, Transport::Auto);
+        let (routing, chosen) = (Routing::new(3, 4, 2), [0i32, 3, 0, -1, 1, 0]);
+        let handle = r.tensor(&vec![0i32; buffer.moe_handle_len(&routing).unwrap()]);
+        let (x, rows) = (r.tensor(&[1f32; 3 * HIDDEN]), r.tensor(&[0f32; 6 * HIDDEN]));
+        let (kept, offsets, ends) =
+            (r.tensor(&[9i32; 6]), r.tensor(&[9i32; 3]), r.tensor(&[9i32; 2]));
+        let input = DispatchIn::new(x, HIDDEN).ids(r.tensor(&chosen)).keep_ids(kept);
+        let output = DispatchOut::new(rows, HIDDEN).offsets(offsets).align_offsets(4).ends(ends);
+        buffer.dispatch(&routing, handle, input, output, r.call()).unwrap();
+        assert_eq!(r.read::<i32>(&buffer, kept, 6), chosen);
+        assert_eq!(r.read::<i32>(&buffer, offsets, 3), [[0, 8, 12], [0, 0, 4]][r.rank]);
+        assert_eq!(r.read::<i32>(&buffer, ends, 2), [[6, 10], [0, 2]][r.rank]);
     });
 }

@@ -117,8 +117,8 @@ impl<'r, B: Target> Workload<'r, B> {
     /// The start of the memory that the cases use as inputs (`side` 0) or as outputs.
     fn backing(&self, symmetric: bool, side: usize, len: usize) -> RawTensor {
         match symmetric {
-            // SAFETY: it is within the tensor, which outlives the cases.
             true => {
+                // SAFETY: it is within the tensor, which outlives the cases.
                 unsafe { RawTensor::new(self.symmetric[side].as_ptr().cast(), len, DType::F32) }
                     .symmetric()
             }

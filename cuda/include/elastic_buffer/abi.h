@@ -22,8 +22,12 @@ constexpr u32 kMaxNamedSlots = 16;
 constexpr u32 kMaxTileSlots = 512;
 constexpr u32 kHeaderWords = 4;
 constexpr u32 kTermWords = 4;
+constexpr u32 kMaxRegistrations = 256;
+constexpr u32 kOffsetBits = 48;  // of a registered tensor's location, under its allocation's number
+constexpr u32 kTensorWords = 4;
 constexpr u32 kMaxNormRowBytes = 1 << 20;
 constexpr u32 kLongRunBytes = 256;  // enough of a share in one piece to keep a team busy
+constexpr u32 kMaxSpecialisedRanks = 8;
 constexpr u64 kNone = ~u64{0};
 constexpr u32 kNoPort = 0xffff;
 constexpr u64 kBarred = 1;  // `Local::failed` while the buffer is suspended or between epochs
@@ -107,7 +111,9 @@ constexpr u32 kMoeSignals = 3;   // of a lane:
 constexpr u32 kPosted = 0;
 constexpr u32 kFilled = 1;
 constexpr u32 kEmptied = 2;
-constexpr u32 kMoeHeadBytes = 384;  // before the experts' counts
+constexpr u32 kMoeScratchBytes = 32 << 10;
+constexpr u32 kMoeRecordOfCombine = 1u << 31;  // in `Record::what`, above a row's bytes
+constexpr u32 kMoeHeadBytes = 384;             // before the experts' counts
 constexpr u32 kMoeChoiceBytes = 16;
 constexpr u32 kPieceBytes = 4096;  // what a team moves of a row at a time
 
@@ -156,7 +162,7 @@ struct Table {
   u32 num_tile_slots;
   u32 cell_bytes;
   u64 part_bytes;    // of the collectives region
-  u64 packet_bytes;  // of one of a part's two banks; a power of two
+  u64 packet_bytes;  // of one of a part's two banks
   u64 local;         // Local*
   u64 status;        // Status*
   u64 queue;         // Queue*, followed by its commands; 0 without proxied peers
@@ -216,7 +222,8 @@ struct Local {
 // One peer's part of the control region.
 struct Mailbox {
   u64 header[2][kHeaderWords];
-  u64 finished;  // direct collectives that no longer touch our tensors
+  u64 tensors[2][kTensorWords];  // two registered ones' locations, and the calls so far
+  u64 finished;                  // direct collectives that no longer touch our tensors
   u64 failed;
   u64 received[1 + kMaxNamedSlots];
   u64 announced[kMaxWindow + kMaxNamedSlots];  // a message's length under its tag
@@ -341,6 +348,8 @@ struct CollectiveArgs {
   u64 header[kHeaderWords];  // 48 bits each, which all ranks must agree on
   u64 size;                  // for the record
   Output outputs[2];         // what a failure poisons
+  u32 rank;                  // these two are the table's while no place is vacant
+  u32 capacity;
 };
 
 // What an all-reduce works on.
@@ -359,6 +368,15 @@ struct Stretch {
 struct AllReduceArgs {
   CollectiveArgs collective;
   Stretch stretch;
+};
+
+struct RegisteredArgs {
+  AllReduceArgs call;  // through the workspace
+  u64 mappings;  // for each place, where this rank has each of its registered allocations, or 0
+  u64 input;     // locations
+  u64 output;
+  u32 slice_bytes;  // these two are for working directly; the second is for the record
+  u32 what;
 };
 
 struct NormArgs {
@@ -410,7 +428,7 @@ struct PipelineArgs {
   u64 table;
   Transfer send;
   Transfer recv;
-  u32 first;        // this kernel is the call's first
+  u32 first;        // this kernel is one of the call's first two
   u32 no_deadline;  // for the receive
 };
 
@@ -448,7 +466,9 @@ struct MoeArgs {
   u64 sources;
   u64 counts;
   u64 offsets;
+  u64 ends;
   u64 rank_offsets;
+  u64 kept_ids;
   u64 load;
   u64 absent;
   u64 carried;

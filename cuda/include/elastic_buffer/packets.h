@@ -1,8 +1,8 @@
-// Flagged packets, for mapped peers: one trip and no fence, for twice the bytes.
+// Flagged packets, for messages to mapped peers: one trip and no fence, for twice the bytes.
 //
 // A packet is 8 bytes, stored atomically: 4 of data under a flag, which is the operation's sequence
-// number. No data value is special and readers clear nothing. A flag comes round again after 2^31
-// operations, and long before that its writer has scrubbed it.
+// number. Readers clear nothing, so a recovery finds the message whole. A flag comes round again
+// after 2^31 operations, and long before that its writer has scrubbed it.
 #pragma once
 
 #include "one_sided.h"
@@ -72,32 +72,6 @@ EBUF_FN void each_below(u32 count, F f) {
   EBUF_UNROLL for (u32 k = 0; k < kMost; ++k) {
     if (k < count) f(k);
   }
-}
-
-// One thread: waits for a pair from each of up to `kMost` ranks from `first` on, at
-// `offset` in their parts, except from this rank. The pairs that it skips must have the flag.
-template <u32 kMost>
-EBUF_FN bool gather_pairs(const Scope& scope, u32 first, u32 count, u32 offset,
-                          Pair (&pairs)[kMost]) {
-  const Table& table = *scope.table;
-  const u64 flag = packet_flag(scope);
-  // Every peer is mapped, so the parts lie in a row.
-  const u32 part = 2 * table.packet_bytes;
-  const u64 address = inbox(table, first, kPackets, offset);
-  const u32 own = table.rank - first;
-  const auto arrived = [&] {
-    each_below<kMost>(count, [&](u32 k) {
-      if (k != own) pairs[k].load(address + k * part);
-    });
-    u32 lacking = 0;
-    each_below<kMost>(kMost, [&](u32 k) { lacking |= pairs[k].lacks(flag); });
-    return lacking == 0;
-  };
-  return wait_for_peers(scope, arrived, [&] {
-    u32 missing = 0;
-    each_below<kMost>(kMost, [&](u32 k) { missing = pairs[k].lacks(flag) ? first + k : missing; });
-    return missing;
-  });
 }
 
 // Payloads from number `first` on, of which the last may be short and any may be misaligned.

@@ -1,8 +1,9 @@
 // Selects the primitives that differ between a GPU and the host. Both targets offer:
 //
 // - `Team`: the threads that run shared code together. `each(n, f)` and `all(n, f)` spread
-//   indices over them, `first(f)` runs once, and `one(f)` also shares the result; all order the
-//   team's memory accesses before and after. The teams of a block are resident together.
+//   indices over them, `first(f)` runs once, and `one(f)` also shares the result; `find` gives the
+//   first index that passes a test, and `scan` running sums. All order the team's memory accesses
+//   before and after. The teams of a block are resident together.
 // - Loads and stores of 64-bit words: acquire and release at system scope, `flag` for words
 //   that carry their own tag, and `local` for words that stay on this device.
 // - `Pacer`, `ring` and `now_ns`, from which `wait` is built; and `nap` and `trap`, for failures.

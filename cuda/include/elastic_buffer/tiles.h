@@ -4,6 +4,8 @@
 //   copy_out_of_line(to, from, bytes)          the same, for where it is rare
 //   copy_share(team, to, from, bytes, taken)   this team's share of a copy that all teams make;
 //                                              `taken` is a word of theirs that starts at 0
+//   copy_with_block(team, to, from, bytes)     by a block's first team, while the others are in
+//                                              `help_to_copy(team)`, until `dismiss_helpers(team)`
 //   fill(team, to, bytes, value)               sets each byte
 //   copy_rows(team, table, to, from, rows)
 //   copy_to_ranks(team, table, to, steps, also, from, bytes)   and to `also`, unless that is 0

@@ -153,4 +153,26 @@ EBUF_FN bool wait(const Scope& scope, u32 peer, Ready ready) {
   return wait_for_peers(scope, ready, [=] { return peer; });
 }
 
+// A team: waits until `ready(peer)` for each rank from `first_step` ranks after this one on. Its
+// threads poll together. If each waited for a peer of its own, a warp could stay split afterwards,
+// and would then make every copy and fence once for each part.
+template <class Ready>
+EBUF_FN bool wait_for_ranks(Team team, const Scope& scope, u32 first_step, Ready ready) {
+  const Table& table = *scope.table;
+  const auto is_missing = [&](u32 step) { return !ready(staggered(table, step)); };
+  Pacer pacer;
+  Vigil vigil;
+  for (u32 step = first_step;
+       (step = team.find(step, table.num_ranks, is_missing)) < table.num_ranks;) {
+    if (!EBUF_RARELY(pacer.pause(table))) continue;
+    // This rank's own signal comes from a team that has a deadline, and knows whom it waits for.
+    const Scope waiter = step ? scope : scope.with(Patience::kEndless);
+    const auto check = [&] {
+      return (vigil = keep_vigil(waiter, staggered(table, step), vigil)).since;
+    };
+    if (team.one(check) == kNone) return false;
+  }
+  return true;
+}
+
 }  // namespace ebuf

@@ -10,14 +10,14 @@ use super::driver::{Checked, Current};
 use super::memory::GpuPages;
 use super::module::{self, Function, Module};
 use super::queue::{self, Event, OwnStream};
-use super::{Cuda, driver, memory};
+use super::{Cuda, driver, ipc, memory};
 use crate::device::{
-    Block, Description, Device, Grid, Kernel, Marker, Open, OwnedStream, Owner, Pinned,
-    Reservation, SharedMemory, Stream,
+    Block, CallerMemory, Description, Device, Export, Grid, Kernel, Marker, Open, OwnedStream,
+    Owner, Pinned, Reservation, SharedMemory, Stream,
 };
 use crate::error::Doing;
 use crate::sync::{Deadline, lock};
-use crate::tensor::{Lent, Origin};
+use crate::tensor::{Lent, Origin, RawTensor};
 use crate::{Error, ErrorKind, Result};
 
 const CAPTURED: &str = "another thread began a capture on the stream during a call";
@@ -56,7 +56,8 @@ impl Gpu {
             }
             other => other.checked("load the kernels")?,
         };
-        let functions = Kernel::all().map(|kernel| kernels.function(&kernel.symbol()));
+        let functions = Kernel::all()
+            .map(|kernel| kernels.function(&kernel.symbol())?.with_scratch(kernel.scratch_bytes()));
         Ok(Self {
             functions: functions.collect::<Result<_>>()?,
             traps: Mutex::new(vec![load_trap(&context)?, load_trap(&context)?]),
@@ -235,6 +236,21 @@ impl Device for Gpu {
         memory::pin(&self.context, memory)
     }
 
+    fn allocation_of(&self, tensor: RawTensor) -> Option<CallerMemory> {
+        let _current = self.enter().ok()?;
+        ipc::allocation_at(&self.context, tensor.address).filter(|found| found.holds(tensor))
+    }
+
+    fn export(&self, allocation: CallerMemory) -> Result<Export> {
+        let _current = Current::enter_relaxed(&self.context)?;
+        ipc::export(&self.context, allocation)
+    }
+
+    fn import(&self, export: &Export) -> Result<Pinned> {
+        let _current = Current::enter_relaxed(&self.context)?;
+        ipc::import(&self.context, export)
+    }
+
     fn retire(self: Arc<Self>, memory: Vec<Owner>) {
         // Only the whole device can say that no stream uses the memory, and it may be busy with
         // another buffer's wait. Unloading a module asks it, even while a graph is being captured.
@@ -322,8 +338,8 @@ impl Device for Gpu {
         }
     }
 
-    fn inline_bytes(&self) -> usize {
-        Cuda::SHAPE.max_packet_message
+    fn inline_bytes(&self) -> [usize; 2] {
+        [Cuda::SHAPE.max_packet_message, 128 << 10]
     }
 
     unsafe fn launch(

@@ -2,6 +2,7 @@
 
 mod driver;
 mod gpu;
+mod ipc;
 mod launch;
 mod memory;
 mod module;
@@ -77,7 +78,7 @@ impl Open for Cuda {
         max_cell_bytes: 1 << 20,
         min_row_bytes: 512,
         target_tiles: 256,
-        packet_region_bytes: 4 << 20,
+        packet_banks_bytes: 4 << 20,
         packet_row_bytes: 256,
         target_packet_tiles: 512,
         message_packets_bytes: 512 << 10,

@@ -21,8 +21,22 @@ pub(super) static TRAP: &Image = &Image(*include_bytes!(concat!(env!("OUT_DIR"),
 pub(super) struct Function {
     pub handle: sys::CUfunction,
     pub max_warps: usize,
+    pub scratch_bytes: u32,
     /// It was built to wait for the stream's previous kernel itself, and so may be launched early.
     pub starts_early: bool,
+}
+
+impl Function {
+    /// Gives each block this much shared memory beside what it declares.
+    pub fn with_scratch(self, bytes: usize) -> Result<Self> {
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        if bytes > 0 {
+            // SAFETY: the function is loaded.
+            unsafe { sys::cuFuncSetAttribute(self.handle, limit, bytes as i32) }
+                .checked("load a kernel")?;
+        }
+        Ok(Self { scratch_bytes: bytes as u32, ..self })
+    }
 }
 
 /// Dropping it waits for all work in the context. Unlike a synchronisation of the context, that
@@ -59,6 +73,7 @@ impl Module {
         };
         Ok(Function {
             handle,
+            scratch_bytes: 0,
             max_warps: get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as usize / WARP,
             // Graphs can capture such launches since CUDA 12.3.
             starts_early: get(Attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION)? >= 90

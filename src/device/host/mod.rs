@@ -16,9 +16,10 @@ use cudarc::driver::CudaStream;
 pub use {graph::HostGraph, team_order::TeamOrder};
 
 use self::pages::{Alias, HostPages};
+use super::export::AddressSpace;
 use super::{
-    Backend, Block, Description, Device, Grid, Kernel, Marker, Open, Opened, OwnedStream, Owner,
-    Pinned, Reservation, Shape, SharedMemory, Stream, shared_memory,
+    Backend, Block, CallerMemory, Description, Device, Export, Grid, Kernel, Marker, Open, Opened,
+    OwnedStream, Owner, Pinned, Reservation, Shape, SharedMemory, Stream, shared_memory,
 };
 use crate::fork::Process;
 use crate::sync::lock;
@@ -69,7 +70,7 @@ impl Open for Host {
         max_cell_bytes: 128 << 10,
         min_row_bytes: 256,
         target_tiles: 1,
-        packet_region_bytes: 64 << 10,
+        packet_banks_bytes: 32 << 10,
         packet_row_bytes: 64,
         target_packet_tiles: 4,
         message_packets_bytes: 16 << 10,
@@ -133,6 +134,19 @@ impl Device for HostDevice {
         Ok(Pinned { address: memory.address(), owner: memory.clone() })
     }
 
+    fn allocation_of(&self, tensor: RawTensor) -> Option<CallerMemory> {
+        Some(CallerMemory { address: tensor.address, bytes: tensor.bytes(), id: 0 })
+    }
+
+    fn export(&self, allocation: CallerMemory) -> Result<Export> {
+        Ok(Export { allocation, space: AddressSpace::of(0), handle: Vec::new() })
+    }
+
+    fn import(&self, export: &Export) -> Result<Pinned> {
+        let foreign = || Error::unsupported("another process's host memory cannot be mapped");
+        export.within(AddressSpace::of(0)).ok_or_else(foreign)
+    }
+
     fn retire(self: Arc<Self>, memory: Vec<Owner>) {
         drop(memory); // a running kernel's caller would still hold it
     }
@@ -177,12 +191,12 @@ impl Device for HostDevice {
         Err(ErrorKind::WrongDevice { found, expected: "the host".into() }.into())
     }
 
-    fn inline_bytes(&self) -> usize {
+    fn inline_bytes(&self) -> [usize; 2] {
         #[cfg(feature = "unstable")]
         if self.host.team_order.is_some() {
             return TeamOrder::INLINE_BYTES;
         }
-        usize::MAX
+        [usize::MAX; 2]
     }
 
     #[cfg_attr(not(feature = "unstable"), expect(unused_variables))]

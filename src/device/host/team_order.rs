@@ -22,8 +22,8 @@ impl Host {
 }
 
 impl TeamOrder {
-    /// Larger messages take the two kernels that they would on a GPU.
-    pub(super) const INLINE_BYTES: usize = 64;
+    /// Larger messages take the kernels that they would on a GPU.
+    pub(super) const INLINE_BYTES: [usize; 2] = [64, 128];
 
     pub(super) fn run(self, count: u32, run: impl Fn(u32, u32) + Sync) {
         let run = &run;

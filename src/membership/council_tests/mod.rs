@@ -80,7 +80,7 @@ fn one_cut_link_costs_one_of_its_ends() {
 fn schedule_with_resets(seed: u64, rule: Rule) -> World {
     let mut world = World::new(seed, 2 + seed as usize % 5);
     world.hosts = (0..world.nodes.len()).map(|_| world.below(3)).collect();
-    (world.one_kernel, world.rule) = (seed % 2 == 0, rule);
+    (world.one_kernel, world.rule) = (seed.is_multiple_of(2), rule);
     for _ in 0..6 {
         world.mishap_between_hosts();
         let steps = [1, 3, 8, 30][world.below(4)];

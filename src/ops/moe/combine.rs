@@ -83,6 +83,8 @@ impl Engine {
                 Some((Kernel::MoePush(dtype), check.room.min(plan.max_arrivals) * items, false))
             }
         };
+        let small = if receives { Kernel::MoeCombineRecv } else { Kernel::MoeCombineSend };
+        half.small = mover.map(|(_, items, _)| (small(dtype), items));
         let merges = !receives && half.args.mode & abi::MOE_HOST_SUMS != 0;
         let merger = (Kernel::MoeMerge(dtype), plan.client_room.unwrap_or(0) * items, false);
         half.kernels = [OPENER, mover, merges.then_some(merger)];

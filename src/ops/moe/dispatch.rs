@@ -1,8 +1,8 @@
 //! Dispatch.
 
-use super::routing::Plan;
+use super::routing::{MAX_ALIGNMENT, Plan};
 use super::side::{Checker, address};
-use super::{Counts, Format, Half, Part, Routing, Side, Way};
+use super::{Counts, FEW_CHOICES, Format, Half, Part, Routing, Side, Way};
 use crate::abi::{self, PIECE_BYTES};
 use crate::device::Kernel;
 use crate::ops::{Engine, Options, tensors};
@@ -11,8 +11,6 @@ use crate::{DType, Error, Result};
 
 const SCALE_GROUP: usize = 128;
 const WORDS: &[DType] = &[DType::I32, DType::U32];
-/// Up to this many choices, the block that opens the send half marks them itself.
-const FEW_CHOICES: usize = 2048;
 /// The threads of a GPU's team. On the host the number of teams does not matter.
 const THREADS: usize = 32;
 
@@ -84,6 +82,11 @@ impl Engine {
         args.placement = address(check.fixed(Part::Placement, WORDS, num_experts)?);
         check.ids(top_k, args)?;
         check.scales(args)?;
+        let id_type = input.parts[Part::Ids as usize].as_ref().map(|ids| ids.raw.dtype);
+        if input.has(Part::KeptIds) && id_type.is_none() {
+            return Err(Error::invalid("a dispatch that replays its handle has no ids to keep"));
+        }
+        args.kept_ids = address(check.per_row(Part::KeptIds, id_type.as_slice(), top_k)?);
         let (replays, slots) = (!input.has(Part::Ids), plan.num_ranks * plan.experts_per_rank);
         if !replays && !input.has(Part::Placement) && num_experts > slots {
             return Err(Error::invalid(format!(
@@ -96,11 +99,16 @@ impl Engine {
         half.set(abi::MOE_MARKED, marks);
         half.set(abi::MOE_POWER_OF_TWO, input.quantize == Some(true));
         half.set(abi::MOE_ALIGNED, (half.args.rows | row_bytes as u64).is_multiple_of(16));
-        let mover = if input.quantize.is_some() { Kernel::MoeQuantize } else { Kernel::MoeScatter };
+        let (mover, small) = match input.quantize {
+            Some(_) => (Kernel::MoeQuantize, Kernel::MoeDispatchQuantize),
+            None => (Kernel::MoeScatter, Kernel::MoeDispatchSend),
+        };
+        let items = num_tokens * (row_bytes.div_ceil(PIECE_BYTES) + 1);
+        half.small = (!replays && plan.fits_scratch()).then_some((small, items));
         half.kernels = [
             marks.then_some((Kernel::MoeMark, num_tokens * top_k / THREADS, false)),
             Some((Kernel::MoeRoute, (num_tokens * top_k).max(2 * slots).div_ceil(THREADS), true)),
-            Some((mover, num_tokens * (row_bytes.div_ceil(PIECE_BYTES) + 1), false)),
+            Some((mover, items, false)),
         ];
         Ok(half)
     }
@@ -123,6 +131,15 @@ impl Engine {
         args.sources = address(check.per_row(Part::Sources, WORDS, 1)?);
         args.counts = address(check.fixed(Part::Counts, WORDS, local)?);
         args.offsets = address(check.fixed(Part::Offsets, WORDS, local + 1)?);
+        args.ends = address(check.fixed(Part::Ends, WORDS, local)?);
+        if let Some(alignment) = output.alignment {
+            if plan.routing.alignment.is_some() || !(1..=MAX_ALIGNMENT).contains(&alignment) {
+                return Err(Error::invalid(format!(
+                    "align_offsets({alignment}) needs 1 to {MAX_ALIGNMENT}, and rows that are not grouped"
+                )));
+            }
+            args.alignment = alignment as u32;
+        }
         args.rank_offsets = address(check.fixed(Part::RankOffsets, WORDS, plan.num_ranks + 1)?);
         args.absent = address(check.fixed(Part::Absent, WORDS, 1)?);
         let load =
@@ -139,11 +156,9 @@ impl Engine {
         } else {
             format.data_bytes.div_ceil(PIECE_BYTES)
         };
-        half.kernels = [
-            Some(planner(plan)),
-            Some((Kernel::MoeGather, check.room.min(plan.max_rows()) * pieces, false)),
-            None,
-        ];
+        let items = check.room.min(plan.max_rows()) * pieces;
+        half.kernels = [Some(planner(plan)), Some((Kernel::MoeGather, items, false)), None];
+        half.small = plan.fits_scratch().then_some((Kernel::MoeDispatchRecv, items));
         Ok(half)
     }
 

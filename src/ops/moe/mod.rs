@@ -18,6 +18,10 @@ use crate::{DType, Error, Reduction, Result};
 
 /// In a header's last word, above any offset.
 const ALIGNMENT_SHIFT: u32 = 46;
+/// Up to this many choices, a batch is small: one block can route it.
+const FEW_CHOICES: usize = 2048;
+/// The most blocks of a small batch's kernel, which holds them while it waits, and their teams.
+const SMALL_GRID: (usize, usize) = (32, 16);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Way {
@@ -36,8 +40,13 @@ impl Way {
             batches if batch >= batches => Err(Error::invalid(format!(
                 "there is no batch {batch}: the MoE was built with batches({batches})"
             ))),
-            _ => Ok(layout.moe_channel(2 * batch + self as usize)),
+            _ => Ok(layout.moe_channel(self.lane(layout.demand.slabs, batch))),
         }
+    }
+
+    fn lane(self, slabs: Slabs, batch: usize) -> usize {
+        let lanes = slabs.lanes_per_batch();
+        lanes * batch + self as usize % lanes
     }
 
     pub(super) fn half_name(self, receives: bool) -> &'static str {
@@ -86,15 +95,35 @@ pub(super) fn describe([what, routing, bytes, place]: [u64; HEADER_WORDS]) -> St
 /// One half of a call, checked.
 struct Half<'a> {
     call: Admitted<'a>,
+    batch: usize,
     channel: usize,
     args: MoeArgs,
     /// In order: each with its teams, and whether they are one block.
     kernels: [Option<(Kernel, usize, bool)>; 3],
+    /// One kernel that can stand for all of them if the batch is small, with its items of work.
+    small: Option<(Kernel, usize)>,
 }
 
 impl Half<'_> {
     fn set(&mut self, bit: u32, on: bool) {
         self.args.mode |= if on { bit } else { 0 };
+    }
+
+    /// Its kernels in order, each with its teams and its SM budget. A caller who splits a call, or
+    /// uses a second batch, has other work for the SMs while a half waits.
+    fn launches(&self, may_hold_sms: bool) -> impl Iterator<Item = (Kernel, usize, usize)> {
+        let (MoeArgs { num_tokens, top_k, mode, .. }, budget) = (self.args, self.call.num_sms);
+        let is_small = (num_tokens * top_k) as usize <= FEW_CHOICES;
+        let is_usual = self.batch == 0 && mode & abi::MOE_BY_HOST == 0;
+        let small = self.small.filter(|_| may_hold_sms && is_small && is_usual);
+        let small = small.map(|(kernel, items)| {
+            let blocks = items.div_ceil(2).clamp(1, SMALL_GRID.0.min(budget));
+            (kernel, blocks * SMALL_GRID.1, blocks)
+        });
+        let general = self.kernels.into_iter().flatten().filter(move |_| small.is_none());
+        small.into_iter().chain(general.map(move |(kernel, teams, one_block)| {
+            (kernel, teams, if one_block { 1 } else { budget })
+        }))
     }
 }
 
@@ -164,7 +193,7 @@ impl Engine {
             handle: plan.handle(self.check_tensor(handle, call.capturing)?)?,
             seals: plan.seals(),
             heap_offset: direct.unwrap_or(0),
-            lane: (2 * routing.batch + way as usize) as u32,
+            lane: way.lane(self.slabs(), routing.batch) as u32,
             mode: shared_mode,
             num_tokens: routing.num_tokens as u32,
             num_experts: routing.num_experts as u32,
@@ -178,8 +207,14 @@ impl Engine {
             arrival_room: plan.max_arrivals as u32,
             ..Default::default()
         };
-        let mut half =
-            Half { call, channel: self.moe_channel(way, routing.batch)?, args, kernels: [None; 3] };
+        let mut half = Half {
+            call,
+            batch: routing.batch,
+            channel: self.moe_channel(way, routing.batch)?,
+            args,
+            kernels: [None; 3],
+            small: None,
+        };
         half.set(abi::MOE_RECEIVES, receives);
         half.set(abi::MOE_BY_HOST, plan.client_room.is_some());
         half.set(
@@ -201,12 +236,15 @@ impl Engine {
     /// A refusal of either half reaches the other ranks, and comes before anything is launched.
     fn run_halves(&self, halves: Result<[Option<Half<'_>>; 2]>) -> Result<()> {
         let mut outcome = Ok(());
-        for Half { call, channel, mut args, kernels } in self.or_fail(halves)?.into_iter().flatten()
-        {
-            let _turn;
-            (args.claim, _turn) = self.claim(channel, call);
-            for (kernel, teams, one_block) in kernels.into_iter().flatten() {
-                let call = if one_block { Admitted { num_sms: 1, ..call } } else { call };
+        let halves = self.or_fail(halves)?;
+        let is_whole = halves.iter().all(Option::is_some);
+        for half in halves.into_iter().flatten() {
+            let Half { call, channel, args, .. } = half;
+            let (claim, mut last_stream) = self.claim(channel, call);
+            let args = MoeArgs { claim, ..args };
+            let may_hold_sms = !self.may_await_turn(channel, call, &mut last_stream) && is_whole;
+            for (kernel, teams, num_sms) in half.launches(may_hold_sms) {
+                let call = Admitted { num_sms, ..call };
                 // Even after a failure, since the receive half then poisons the outputs.
                 // SAFETY: all MoE kernels take these arguments, and the half has checked its
                 // tensors.

@@ -9,7 +9,7 @@ use crate::memory::Slabs;
 use crate::tensor::RawTensor;
 use crate::{DType, Error, ErrorKind, Result};
 
-const MAX_ALIGNMENT: usize = 1 << 16;
+pub(super) const MAX_ALIGNMENT: usize = 1 << 16;
 const MAX_EXPERTS: usize = 1 << 30;
 
 /// The shape of one batch's routing. Every call on that batch's handle takes the same.
@@ -180,6 +180,11 @@ impl Plan {
         let (parts, index) = (self.parts(), offset_of!(MoeHandle, rows) / size_of::<u64>());
         let start = parts[..index].iter().sum();
         start..start + parts[index]
+    }
+
+    /// Whether a block's scratch memory can hold the handle's parts before the rows.
+    pub(super) fn fits_scratch(&self) -> bool {
+        4 * self.rows_in_handle().start <= crate::abi::MOE_SCRATCH_BYTES
     }
 
     pub(super) fn handle(&self, tensor: RawTensor) -> Result<MoeHandle> {

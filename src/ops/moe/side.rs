@@ -16,6 +16,8 @@ pub(crate) enum Part {
     Sources,
     Counts,
     Offsets,
+    Ends,
+    KeptIds,
     RankOffsets,
     Load,
     Absent,
@@ -34,6 +36,8 @@ impl Part {
             "sources",
             "counts",
             "offsets",
+            "ends",
+            "kept ids",
             "rank_offsets",
             "load",
             "count of the absent",
@@ -48,12 +52,14 @@ impl Part {
 pub(crate) struct Tensors<T> {
     pub rows: T,
     pub hidden: usize,
-    pub parts: [Option<T>; 13],
+    pub parts: [Option<T>; 15],
     /// The scales of a row, and whether they lie column by column.
     pub scales: (usize, bool),
     /// Whether to quantise, and then whether to powers of two.
     pub quantize: Option<bool>,
     pub zero_padding: bool,
+    /// Of the offsets, in a layout that is not grouped.
+    pub alignment: Option<usize>,
     pub extra_bias: bool,
 }
 
@@ -68,6 +74,7 @@ impl<T> Tensors<T> {
             scales: (0, false),
             quantize: None,
             zero_padding: false,
+            alignment: None,
             extra_bias: false,
         }
     }
@@ -82,7 +89,8 @@ impl<T> Tensors<T> {
     }
 
     pub fn map<U>(self, lend: impl Fn(T) -> U) -> Tensors<U> {
-        let Self { rows, hidden, parts, scales, quantize, zero_padding, extra_bias } = self;
+        let Self { rows, hidden, parts, scales, quantize, zero_padding, alignment, extra_bias } =
+            self;
         Tensors {
             rows: lend(rows),
             hidden,
@@ -90,6 +98,7 @@ impl<T> Tensors<T> {
             scales,
             quantize,
             zero_padding,
+            alignment,
             extra_bias,
         }
     }

@@ -258,7 +258,7 @@ impl Engine {
                     && !cut.uneven
                     && !is_empty_and_rooted
                     && whole_payloads
-                    && 2 * slice * tiles <= layout.packet_bank_bytes()
+                    && slice * tiles <= layout.packet_bank_bytes()
             }
             Method::OneShotDirect => request.offset.is_some() && request.has_long_runs(),
             _ => true,

@@ -11,6 +11,9 @@ use crate::rig::Rig;
 use crate::{Error, Result};
 
 const GROUP_ALIGNMENT: usize = 128;
+/// A profile for decoding also gets rows of a smaller batch, which is nearly all fixed cost.
+const FEW_TOKENS: usize = 8;
+const MOST_DECODE_TOKENS: usize = 256;
 const SM_BUDGETS: [usize; 4] = [4, 8, 16, 32];
 
 /// How many sets of tensors take turns, so that none is found in a cache.
@@ -26,8 +29,17 @@ pub(super) fn room_bytes<R: Rig>(limits: &Limits) -> (usize, usize) {
 
 impl<R: Rig> Lab<'_, R> {
     pub(super) fn moe(&self, room: Room) -> Result<()> {
-        let (profile, rank) = (&self.bench.profile, self.rank());
+        let profile = &self.bench.profile;
         let usual = Case::of(profile, self.num_ranks(), profile.seed);
+        if (FEW_TOKENS + 1..=MOST_DECODE_TOKENS).contains(&profile.num_tokens) {
+            let tokens = vec![FEW_TOKENS; self.num_ranks()];
+            self.moe_batch(&Case { tokens, ..usual.clone() }, room)?;
+        }
+        self.moe_batch(&usual, room)
+    }
+
+    fn moe_batch(&self, usual: &Case, room: Room) -> Result<()> {
+        let (profile, rank) = (&self.bench.profile, self.rank());
         let quantized = (profile.hidden % 128 == 0).then_some(Payload::Quantized(Scaling::Tight));
         for alignment in [None, Some(GROUP_ALIGNMENT)] {
             for payload in [Payload::Plain, Payload::Fp8]
@@ -50,6 +62,7 @@ impl<R: Rig> Lab<'_, R> {
         let sets = (0..num_sets::<R>(&case.limits)).map(fixture).collect::<Result<Vec<_>>>()?;
         let most = self.buffer.num_sms();
         let sweeps = case.symmetric
+            && case.tokens[0] == self.bench.profile.num_tokens
             && case.alignment.is_none()
             && case.payload == Payload::Plain
             && self.rig.raw_streams().is_some();

@@ -86,6 +86,60 @@ EBUF_FN void store_flags(u64* words, u64 first, u64 second) {
                : "memory");
 }
 
+// The same under a predicate. Under a branch, each load would wait for the one before.
+#define EBUF_IF(access) "{ .reg .pred wanted; setp.ne.u32 wanted, " access "; }"
+
+EBUF_FN void load_flag_if(bool wanted, const u64* word, u64& value) {
+  asm volatile(EBUF_IF("%2, 0; @wanted ld.relaxed.sys.global.u64 %0, [%1]")
+               : "+l"(value)
+               : "l"(word), "r"(u32{wanted})
+               : "memory");
+}
+
+EBUF_FN void load_flags_if(bool wanted, const u64* words, u64& first, u64& second) {
+  asm volatile(EBUF_IF("%3, 0; @wanted ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2]")
+               : "+l"(first), "+l"(second)
+               : "l"(words), "r"(u32{wanted})
+               : "memory");
+}
+
+EBUF_FN void store_flag_if(bool wanted, u64* word, u64 value) {
+  asm volatile(EBUF_IF("%2, 0; @wanted st.relaxed.sys.global.u64 [%0], %1")::"l"(word), "l"(value),
+               "r"(u32{wanted})
+               : "memory");
+}
+
+EBUF_FN void store_flags_if(bool wanted, u64* words, u64 first, u64 second) {
+  asm volatile(EBUF_IF("%3, 0; @wanted st.relaxed.sys.global.v2.u64 [%0], {%1, %2}")::"l"(words),
+               "l"(first), "l"(second), "r"(u32{wanted})
+               : "memory");
+}
+
+#undef EBUF_IF
+
+EBUF_FN u32 load_escape(const u8* byte) {
+  u32 value;
+  asm volatile("ld.relaxed.sys.global.u8 %0, [%1];" : "=r"(value) : "l"(byte) : "memory");
+  return value;
+}
+
+EBUF_FN void store_escape(u8* byte, u32 value) {
+  asm volatile("st.relaxed.sys.global.u8 [%0], %1;" ::"l"(byte), "r"(value) : "memory");
+}
+
+// A load that the compiler cannot put off until its value is needed.
+EBUF_FN u64 load_now(const u64* word) {
+  u64 value;
+  asm volatile("ld.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+EBUF_FN u32 load_now(const u32* word) {
+  u32 value;
+  asm volatile("ld.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
 // Bulk data is read once, so it skips L1. It never takes the non-coherent path: a peer wrote it.
 EBUF_FN uint4 load_vector(u64 address) {
   uint4 v;
@@ -124,6 +178,9 @@ EBUF_FN void store_vector(u64 address, uint4 v) {
                "r"(v.z), "r"(v.w)
                : "memory");
 }
+
+// As `__syncthreads`, but the warps may call it from different places.
+EBUF_FN void meet_block() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
 EBUF_FN void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

@@ -14,6 +14,12 @@ EBUF_FN Place* list_memory(Team team) {
   return lists[team.place()];
 }
 
+// `kMoeScratchBytes` of the block's own, in the kernels that are launched with them.
+EBUF_FN u64 block_scratch() {
+  extern __shared__ uint4 scratch[];
+  return reinterpret_cast<u64>(scratch);
+}
+
 template <class F>
 EBUF_FN List collect(Team team, u32 n, F f) {
   Place* items = list_memory(team);

@@ -45,11 +45,42 @@ struct Team {
     return __all_sync(~0u, ok);
   }
 
+  // The least i from `begin` to before `end` for which `f(i)` holds, or else `end`. It may call `f`
+  // for greater ones too.
+  template <class F>
+  EBUF_FN u32 find(u32 begin, u32 end, F f) const {
+    EBUF_LOOP for (; begin < end; begin += kWarp) {
+      const u32 found = __ballot_sync(~0u, begin + lane() < end && f(begin + lane()));
+      __syncwarp();
+      if (found) return begin + __ffs(found) - 1;
+    }
+    return end;
+  }
+
   template <class F>
   EBUF_FN u64 one(F f) const {
     u64 result = 0;
     first([&] { result = f(); });
     return __shfl_sync(~0u, result, 0);
+  }
+
+  // Calls `f(i, sum)` for each i below `n`, with the sum of `value` before it, and gives the total.
+  template <class Value, class F>
+  EBUF_FN u32 scan(u32 n, Value value, F f) const {
+    u32 total = 0;
+    __syncwarp();
+    EBUF_LOOP for (u32 i = lane(); i - lane() < n; i += kWarp) {
+      const u32 own = i < n ? value(i) : 0;
+      u32 sum = own;
+      EBUF_UNROLL for (u32 step = 1; step < kWarp; step *= 2) {
+        const u32 earlier = __shfl_up_sync(~0u, sum, step);
+        sum += lane() >= step ? earlier : 0;
+      }
+      if (i < n) f(i, total + sum - own);
+      total += __shfl_sync(~0u, sum, kWarp - 1);
+    }
+    __syncwarp();
+    return total;
   }
 
   // The whole block calls this, and gets what `f` gives on its first thread.
@@ -143,5 +174,8 @@ EBUF_FN const Table& enter_block(u64 address, Entry& entry, Lead lead) {
   entry = shared;
   return table;
 }
+
+// The table that `enter_block` gave. All teams of the block must make the same changes.
+EBUF_FN Table& writable_table(const Table& table) { return const_cast<Table&>(table); }
 
 }  // namespace ebuf

@@ -49,6 +49,38 @@ EBUF_FN void copy(Team team, u64 to, u64 from, u32 bytes) {
 
 EBUF_COLD void copy_out_of_line(u64 to, u64 from, u32 bytes) { copy(Team{}, to, from, bytes); }
 
+struct BlockCopy {
+  u64 to;  // 0 dismisses the helpers
+  u64 from;
+  u32 bytes;
+};
+
+// Every warp of the block, from any place in the code. The first gives `asked`.
+EBUF_FN bool join_copy(Team team, BlockCopy asked) {
+  __shared__ BlockCopy shared;
+  if (threadIdx.x == 0) shared = asked;
+  meet_block();
+  const BlockCopy job = shared;
+  if (!job.to) return false;
+  const u32 share = (job.bytes / team.block_teams() + kLineBytes - 1) / kLineBytes * kLineBytes;
+  const u32 first = team.place() * share;
+  const bool is_last = team.place() == team.block_teams() - 1;
+  copy(team, job.to + first, job.from + first, clip(first, is_last ? job.bytes : share, job.bytes));
+  meet_block();
+  return true;
+}
+
+EBUF_FN void copy_with_block(Team team, u64 to, u64 from, u32 bytes) {
+  if (bytes) join_copy(team, {to, from, bytes});
+}
+
+EBUF_FN void help_to_copy(Team team) {
+  while (join_copy(team, {})) {
+  }
+}
+
+EBUF_FN void dismiss_helpers(Team team) { join_copy(team, {}); }
+
 EBUF_COLD void fill(Team team, u64 to, u64 bytes, u8 value) {
   const u32 word = value * 0x01010101u;
   const u64 head = lesser(bytes, -to % 16), tail = head + (bytes - head) / 16 * 16;

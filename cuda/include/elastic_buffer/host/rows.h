@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <vector>
 
 namespace ebuf {
 
@@ -16,6 +17,11 @@ inline void store_vector(u64 address, Vector vector, u64 = 0) { *at<Vector>(addr
 inline Place* list_memory() {
   thread_local Place list[kMaxRanks];
   return list;
+}
+
+inline u64 block_scratch() {
+  thread_local std::vector<u32> scratch(kMoeScratchBytes / 4);
+  return reinterpret_cast<u64>(scratch.data());
 }
 
 template <class F>

@@ -55,8 +55,25 @@ struct Team {
   }
 
   template <class F>
+  u32 find(u32 begin, u32 end, F f) const {
+    while (begin < end && !f(begin)) ++begin;
+    return begin;
+  }
+
+  template <class F>
   u64 one(F f) const {
     return f();
+  }
+
+  template <class Value, class F>
+  u32 scan(u32 n, Value value, F f) const {
+    u32 total = 0;
+    for (u32 i = 0; i < n; ++i) {
+      const u32 own = value(i);
+      f(i, total);
+      total += own;
+    }
+    return total;
   }
 
   template <class F>
@@ -103,6 +120,25 @@ inline void store_flags(u64* words, u64 first, u64 second) {
   store_flag(words + 1, second);
 }
 
+inline void load_flag_if(bool wanted, const u64* word, u64& value) {
+  if (wanted) value = load_flag(word);
+}
+
+inline void load_flags_if(bool wanted, const u64* words, u64& first, u64& second) {
+  if (wanted) load_flags(words, first, second);
+}
+
+inline void store_flag_if(bool wanted, u64* word, u64 value) {
+  if (wanted) store_flag(word, value);
+}
+
+inline void store_flags_if(bool wanted, u64* words, u64 first, u64 second) {
+  if (wanted) store_flags(words, first, second);
+}
+
+inline u32 load_escape(const u8* byte) { return __atomic_load_n(byte, __ATOMIC_SEQ_CST); }
+inline void store_escape(u8* byte, u32 value) { __atomic_store_n(byte, value, __ATOMIC_RELEASE); }
+
 inline u64 add_acquire(u64* word, u64 value) {
   return __atomic_fetch_add(word, value, __ATOMIC_ACQUIRE);
 }
@@ -139,6 +175,11 @@ template <class Entry, class Lead>
 const Table& enter_block(u64 address, Entry& entry, Lead lead) {
   entry = lead();
   return *reinterpret_cast<const Table*>(address);
+}
+
+inline Table& writable_table(const Table& table) {
+  thread_local Table copy;
+  return copy = table;
 }
 
 inline void nap() { usleep(100); }

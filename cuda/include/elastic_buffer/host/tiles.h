@@ -20,6 +20,10 @@ inline void copy(Team, u64 to, u64 from, u64 bytes) {
 
 inline void copy_out_of_line(u64 to, u64 from, u64 bytes) { copy({}, to, from, bytes); }
 
+inline void copy_with_block(Team team, u64 to, u64 from, u32 bytes) { copy(team, to, from, bytes); }
+inline void help_to_copy(Team) {}
+inline void dismiss_helpers(Team) {}
+
 inline void fill(Team, u64 to, u64 bytes, u8 value) {
   if (bytes) std::memset(at<void>(to), value, bytes);
 }

@@ -1,0 +1,109 @@
+//! All-reduce on the caller's own registered memory.
+
+use elastic_buffer::*;
+
+use crate::harness::*;
+use crate::poison::fail_alone;
+use crate::profiler::{record, slices};
+
+on_both_back_ends!(
+    registered_tensors_skip_the_workspace_once_all_have_committed,
+    a_graph_follows_registrations_through_epochs,
+);
+
+/// Too long for packets, and no whole number of tiles.
+const LEN: usize = 700_001;
+
+fn values(rank: usize) -> Vec<f32> {
+    pattern(LEN, rank).into_iter().map(|value| value as f32).collect()
+}
+
+fn sum(num_ranks: usize) -> Vec<f32> {
+    let add = |sum: Vec<f32>, rank| sum.iter().zip(values(rank)).map(|(a, b)| a + b).collect();
+    (1..num_ranks).fold(values(0), add)
+}
+
+/// An input and an output in one allocation, at another place on each rank.
+fn tensors<B: Target>(r: &Rank<B>) -> [RawTensor; 3] {
+    let (first, stride) = (4 * r.rank, LEN.next_multiple_of(4));
+    let len = first + 2 * stride + 4;
+    let memory = r.tensor(&vec![0f32; len]);
+    let start = first + B::address(memory).align_offset(16);
+    [(0, len), (start, LEN), (start + stride, LEN)].map(|(at, len)| raw::<B, f32>(memory, at, len))
+}
+
+fn register<B: Target>(buffer: &ElasticBuffer<B>, tensor: RawTensor) {
+    // SAFETY: the tests free nothing, and evict nobody.
+    assert!(unsafe { buffer.register(tensor) }.unwrap());
+}
+
+/// Checks the sum that `run` leaves in `output`, and gives what the trace says it went through.
+fn medium_of<B: Target>(
+    r: &Rank<B>,
+    buffer: &ElasticBuffer<B>,
+    [mut input, mut output]: [RawTensor; 2],
+    run: impl FnOnce(),
+) -> String {
+    buffer.copy_from_host(&vec![0f32; LEN], &mut output, r.call()).unwrap();
+    buffer.copy_from_host(&values(r.rank), &mut input, r.call()).unwrap();
+    r.meet();
+    let trace = record(r, buffer, &Profiler::new().cupti(false), run);
+    assert!(r.read::<f32>(buffer, &output, LEN) == sum(r.group.num_ranks()));
+    slices(&trace, "ebuf_op")[0]["args"]["Through"].as_str().unwrap().into()
+}
+
+fn registered_tensors_skip_the_workspace_once_all_have_committed<B: Target>() {
+    for num_ranks in [2, 3, 8] {
+        job::<B, _>(num_ranks, |r| {
+            let buffer = &r.build(r.builder().collectives(4 << 20));
+            let [whole, input, output] = tensors(r);
+            let medium = |output: RawTensor| {
+                let call = r.call().num_sms(1 + r.rank % 3);
+                medium_of(r, buffer, [input, output], || {
+                    buffer.all_reduce(&input, &mut { output }, ReduceOp::Sum, call).unwrap()
+                })
+            };
+            let commit = || assert!(buffer.commit_registrations(r.call()).unwrap());
+            if r.rank != 1 {
+                register(buffer, whole);
+            }
+            assert_eq!(medium(output), "workspace");
+            commit();
+            assert_eq!(medium(output), "workspace");
+            register(buffer, whole);
+            assert_eq!(medium(output), "workspace");
+            commit();
+            assert_eq!(medium(output), "tensors");
+            assert_eq!(medium(if r.rank == 0 { input } else { output }), "tensors");
+            // What the peers said for earlier calls is still in the mailboxes.
+            if r.rank == 0 {
+                buffer.unregister(input).unwrap();
+            }
+            (0..2).for_each(|_| assert_eq!(medium(output), "workspace"));
+        });
+    }
+}
+
+fn a_graph_follows_registrations_through_epochs<B: Target>() {
+    job::<B, _>(2, |r| {
+        let buffer = &r.build_for_graphs(r.builder().collectives(4 << 20));
+        let [whole, input, output] = tensors(r);
+        let graph = B::capture(&r.stream, || {
+            register(buffer, whole);
+            buffer.all_reduce(&input, &mut { output }, ReduceOp::Sum, r.call()).unwrap();
+        });
+        let medium = || medium_of(r, buffer, [input, output], &graph);
+        for _ in 0..2 {
+            assert_eq!(medium(), "workspace");
+            assert!(buffer.commit_registrations(r.call()).unwrap());
+            assert_eq!(medium(), "tensors");
+            fail_alone(r, buffer, || {
+                graph();
+                assert!(r.peek::<f32>(buffer, &output, LEN).iter().all(|value| value.is_nan()));
+            });
+        }
+        buffer.unregister(whole).unwrap();
+        assert!(buffer.commit_registrations(r.call()).unwrap());
+        assert_eq!(medium(), "workspace");
+    });
+}
