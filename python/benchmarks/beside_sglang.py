@@ -1,6 +1,7 @@
 """Times `CustomAllreduce` beside SGLang's all-reduce kernels, on plain bf16 tensors in graphs.
 
-    TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES=1 torchrun --standalone --nproc-per-node 4 beside_sglang.py
+    export TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES=1
+    torchrun --standalone --nproc-per-node 4 beside_sglang.py
 
 It needs 2, 4 or 8 ranks, and SGLang or what `scripts/slim-sglang` unpacks. Both sides get the same
 number of blocks, and take their inputs in turn from 128 MiB. SGLang runs the algorithm that its own
@@ -60,7 +61,7 @@ class SGLang:
 
     def _share(self, *shape: int) -> list[torch.Tensor]:
         """Every rank's copy of new zeros."""
-        ours = symm_mem.empty(shape, dtype=torch.uint8, device="cuda").zero_()
+        ours = symm_mem.empty(shape, dtype=torch.uint8, device=torch.device("cuda")).zero_()
         handle = symm_mem.rendezvous(ours, self._group)
         self._kept += [ours, handle]
         return [handle.get_buffer(peer, shape, torch.uint8) for peer in range(self._group.size())]

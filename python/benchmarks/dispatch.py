@@ -33,7 +33,13 @@ def measure(buffer: Any, tokens: int, num_sms: int) -> Iterator[tuple[str, float
 
     def dispatch(rows: object, do_expand: bool = False) -> Any:
         return buffer.dispatch(
-            rows, ids, weights, num_experts=EXPERTS, do_cpu_sync=False, do_expand=do_expand, **budget
+            rows,
+            ids,
+            weights,
+            num_experts=EXPERTS,
+            do_cpu_sync=False,
+            do_expand=do_expand,
+            **budget,
         )
 
     def combine_call(do_expand: bool) -> timing.Call:

@@ -67,6 +67,7 @@ class Device:
         self.gpu: int | None = self.torch.index
         self._reader = _native.TensorReader(torch.Tensor, self.torch, ANY)
         self.lend, self.lend_matrix = self._reader.lend, self._reader.lend_matrix
+        self.lend_new = self._reader.lend_new
 
     def how(
         self, num_sms: int | None = None, algorithm: str | None = None, endless: bool = False

@@ -15,6 +15,9 @@ from .errors import InvalidArgumentError, UnsupportedError
 
 __all__ = ["AllReduceAlgo", "CustomAllReduceV2", "CustomAllreduce"]
 
+# Up to this size, tensors go as packets whatever memory they are in.
+_PACKET_BYTES = 256 << 10
+
 
 class AllReduceAlgo(enum.Enum):
     """How an all-reduce moves its data. All give the same bits."""
@@ -30,7 +33,7 @@ _shared: dict[int, tuple[Buffer, _native.Allocation]] = {}
 
 
 class CustomAllreduce:
-    """An out-of-place sum over a group. Nothing has to be registered, in graphs either."""
+    """An out-of-place sum over a group, eagerly or in graphs."""
 
     override_algo: AllReduceAlgo | None = None
     """In place of the cost model's choice. It must be the same on all ranks."""
@@ -62,6 +65,9 @@ class CustomAllreduce:
         self.device, self.rank = self.buffer.device, self.buffer.rank
         self.world_size = self.buffer.num_ranks
         self.disabled = self.world_size == 1
+        # After a failure a peer may still write a registered output, which no recovery undoes.
+        self._can_register = not recoverable and place.gpu is not None
+        self._is_registering = False
 
     def _refuse(self, reason: str) -> None:
         self.buffer._refuse(reason)
@@ -92,15 +98,37 @@ class CustomAllreduce:
         """`Buffer.all_reduce` would cost a second guard and two more frames."""
         device, algo = self.buffer._device, self.override_algo
         source = device.lend(inp, REDUCIBLE)
-        out = torch.empty_like(inp) if out is None else out
+        if out is None:
+            target = device.lend_new(out := torch.empty_like(inp))
+        else:
+            target = device.lend(out, REDUCIBLE, "out")
+        if self._is_registering and inp.nbytes > _PACKET_BYTES and device.is_capturing():
+            self.buffer._native.register(source)
+            self.buffer._native.register(target)
         how = device.how(None, algo.value if algo else None)
-        self.buffer._native.all_reduce(source, device.lend(out, REDUCIBLE, "out"), "sum", how)
+        self.buffer._native.all_reduce(source, target, "sum", how)
         return out
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[None]:
-        """Engines capture their graphs inside this. It has nothing to do."""
-        yield
+        """Registers the large tensors of the graphs that are captured within, which speeds them up.
+
+        It is collective. The peers keep such memory until it is freed and another capture has
+        ended, or until `close`. Graphs work without it too.
+        """
+        is_outermost = self._can_register and not self._is_registering
+        self._is_registering = self._can_register
+        try:
+            yield
+        finally:
+            if is_outermost:
+                self._is_registering = False
+                self._commit()
+
+    def _commit(self) -> None:
+        native, device = self.buffer._native, self.buffer._device
+        if native.is_open() and not device.is_capturing():
+            native.commit_registrations(device.how())
 
     def close(self) -> None:
         """Frees the buffer. From then on it declines every tensor."""

@@ -15,6 +15,7 @@ mod moe;
 mod pipeline;
 mod profiler;
 mod receives;
+mod registration;
 mod setup;
 mod tensors;
 mod waiting;

@@ -1,5 +1,6 @@
 //! Dispatch and combine.
 
+use elastic_buffer::RawTensor;
 use elastic_buffer::moe::{
     CombineIn, CombineOut, DispatchIn, DispatchOut, Routing as Library, ScaleOrder,
 };
@@ -25,6 +26,24 @@ impl Routing {
     }
 }
 
+/// Counts, offsets, ends, the ranks' offsets and sources; and an alignment for the offsets.
+struct Tables([RawTensor; 5], Option<usize>);
+
+/// From one tensor, where each begins in it, and the alignment.
+impl FromPyObject<'_, '_> for Tables {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (all, starts, alignment): (Raw, [usize; 5], _) = object.extract()?;
+        let mut tables = [all.tensor; 5];
+        for (index, table) in tables.iter_mut().enumerate() {
+            let end = starts.get(index + 1).copied().unwrap_or(all.shape[0]);
+            *table = all.tensor.slice(starts[index]..end).or_raise()?;
+        }
+        Ok(Self(tables, alignment))
+    }
+}
+
 /// The tensors of one half of a call.
 pub struct Side {
     rows: Raw,
@@ -33,8 +52,8 @@ pub struct Side {
     weights: Option<Raw>,
     /// With the scales of a row, and whether they are column-major.
     scales: Option<(Raw, usize, bool)>,
-    /// Sources, counts, offsets and the ranks' offsets.
-    layout: Option<[Raw; 4]>,
+    kept_ids: Option<Raw>,
+    tables: Option<Tables>,
     load: Option<Raw>,
     placement: Option<Raw>,
     absent: Option<Raw>,
@@ -54,7 +73,8 @@ impl FromPyObject<'_, '_> for Side {
             ids: optional(&dict, intern!(py, "ids"))?,
             weights: optional(&dict, intern!(py, "weights"))?,
             scales: optional(&dict, intern!(py, "scales"))?,
-            layout: optional(&dict, intern!(py, "layout"))?,
+            kept_ids: optional(&dict, intern!(py, "kept_ids"))?,
+            tables: optional(&dict, intern!(py, "tables"))?,
             load: optional(&dict, intern!(py, "load"))?,
             placement: optional(&dict, intern!(py, "placement"))?,
             absent: optional(&dict, intern!(py, "absent"))?,
@@ -78,9 +98,11 @@ fn order(column_major: bool) -> ScaleOrder {
 }
 
 impl Side {
-    pub fn dispatch_in<B>(&self) -> DispatchIn<'_, B> {
+    pub fn dispatch_in<B>(&mut self) -> DispatchIn<'_, B> {
         let side = DispatchIn::new(&self.rows.tensor, self.hidden);
         let side = self.ids.iter().fold(side, |side, ids| side.ids(&ids.tensor));
+        let side =
+            self.kept_ids.iter_mut().fold(side, |side, copy| side.keep_ids(&mut copy.tensor));
         let side = self.weights.iter().fold(side, |side, weights| side.weights(&weights.tensor));
         let side = self.placement.iter().fold(side, |side, slots| side.placement(&slots.tensor));
         self.scales.iter().fold(side, |side, (scales, per_row, column_major)| {
@@ -98,9 +120,14 @@ impl Side {
         if let Some((scales, per_row, column_major)) = &mut self.scales {
             side = side.scales(&mut scales.tensor, *per_row, order(*column_major));
         }
-        if let Some(layout) = &mut self.layout {
-            let [sources, counts, offsets, ranks] = layout.each_mut().map(|raw| &mut raw.tensor);
-            side = side.sources(sources).counts(counts).offsets(offsets).rank_offsets(ranks);
+        if let Some(Tables([counts, offsets, ends, ranks, sources], alignment)) = &mut self.tables {
+            side = side
+                .counts(counts)
+                .offsets(offsets)
+                .ends(ends)
+                .rank_offsets(ranks)
+                .sources(sources);
+            side = alignment.iter().fold(side, |side, &alignment| side.align_offsets(alignment));
         }
         if self.zero_padding { side.zero_padding() } else { side }
     }
@@ -128,23 +155,30 @@ impl Buffer {
         )))
     }
 
-    fn dispatch_send(
+    /// Either half, or the whole call.
+    fn dispatch(
         &self,
         py: Python<'_>,
         routing: Routing,
         mut handle: Raw,
-        side: Side,
+        mut sides: (Option<Side>, Option<Side>),
         how: Options,
     ) -> PyResult<()> {
         let routing = routing.get();
         self.run_collective(
             py,
-            work!(|it| it.dispatch_send(
-                &routing,
-                &mut handle.tensor,
-                side.dispatch_in(),
-                how.call()
-            )),
+            work!(|it| {
+                let (handle, call) = (&mut handle.tensor, how.call());
+                let input = sides.0.as_mut().map(Side::dispatch_in);
+                match (input, sides.1.as_mut().map(Side::dispatch_out)) {
+                    (Some(input), Some(output)) => {
+                        it.dispatch(&routing, handle, input, output, call)
+                    }
+                    (Some(input), None) => it.dispatch_send(&routing, handle, input, call),
+                    (None, Some(output)) => it.dispatch_recv(&routing, handle, output, call),
+                    (None, None) => Ok(()),
+                }
+            }),
         )
     }
 
@@ -164,53 +198,30 @@ impl Buffer {
         Ok((counts.from_rank.iter().sum(), counts.for_expert))
     }
 
-    fn dispatch_recv(
-        &self,
-        py: Python<'_>,
-        routing: Routing,
-        mut handle: Raw,
-        mut side: Side,
-        how: Options,
-    ) -> PyResult<()> {
-        let routing = routing.get();
-        self.run_collective(
-            py,
-            work!(|it| it.dispatch_recv(
-                &routing,
-                &mut handle.tensor,
-                side.dispatch_out(),
-                how.call()
-            )),
-        )
-    }
-
-    fn combine_send(
+    /// Either half, or the whole call.
+    fn combine(
         &self,
         py: Python<'_>,
         routing: Routing,
         handle: Raw,
-        side: Side,
+        mut sides: (Option<Side>, Option<Side>),
         how: Options,
     ) -> PyResult<()> {
         let routing = routing.get();
         self.run_collective(
             py,
-            work!(|it| it.combine_send(&routing, &handle.tensor, side.combine_in(), how.call())),
-        )
-    }
-
-    fn combine_recv(
-        &self,
-        py: Python<'_>,
-        routing: Routing,
-        handle: Raw,
-        mut side: Side,
-        how: Options,
-    ) -> PyResult<()> {
-        let routing = routing.get();
-        self.run_collective(
-            py,
-            work!(|it| it.combine_recv(&routing, &handle.tensor, side.combine_out(), how.call())),
+            work!(|it| {
+                let (handle, call) = (&handle.tensor, how.call());
+                let input = sides.0.as_ref().map(Side::combine_in);
+                match (input, sides.1.as_mut().map(Side::combine_out)) {
+                    (Some(input), Some(output)) => {
+                        it.combine(&routing, handle, input, output, call)
+                    }
+                    (Some(input), None) => it.combine_send(&routing, handle, input, call),
+                    (None, Some(output)) => it.combine_recv(&routing, handle, output, call),
+                    (None, None) => Ok(()),
+                }
+            }),
         )
     }
 }

@@ -103,7 +103,7 @@ pub struct Settings {
 
 /// DeepEP's calls follow each other on one stream, so one batch is enough.
 fn moe((max_tokens, max_row_bytes): (usize, usize)) -> Moe {
-    Moe::new(max_tokens, max_row_bytes).batches(1)
+    Moe::new(max_tokens, max_row_bytes).batches(1).share_slabs()
 }
 
 impl Settings {

@@ -111,6 +111,21 @@ impl TensorReader {
         read().map_err(|error| explain(tensor, name, error))
     }
 
+    /// A tensor that the package has made with `torch.empty`, which needs few checks.
+    #[pyo3(signature = (tensor, /))]
+    fn lend_new(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Raw> {
+        let (py, name) = (tensor.py(), "a new tensor");
+        // One of PyTorch's modes may have made something else of it.
+        if !tensor.is_exact_instance(self.tensor_class.bind(py)) {
+            return self.lend(tensor, None, name);
+        }
+        let (dtype, shape) = (self.read_dtype(tensor, None, name)?, read_shape(tensor)?);
+        match tensor.call_method0(intern!(py, "data_ptr"))?.extract()? {
+            0 => self.lend(tensor, None, name),
+            address => Ok(self.raw(address, shape.iter().product(), dtype, shape)),
+        }
+    }
+
     /// A matrix that is contiguous or column-major, and whether it is the latter. Its length then
     /// includes the padding after each column, which is never accessed.
     fn lend_matrix(
@@ -156,6 +171,16 @@ impl TensorReader {
             let reason = format!("{name} is on {device}, but the buffer is on {ours}");
             return Err(of_class("DeviceError", reason));
         }
+        self.read_dtype(tensor, dtypes, name)
+    }
+
+    fn read_dtype(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        dtypes: Option<&Bound<'_, PyDict>>,
+        name: &str,
+    ) -> PyResult<DType> {
+        let py = tensor.py();
         let dtype = tensor.getattr(intern!(py, "dtype"))?;
         let dtypes = dtypes.unwrap_or(self.all_dtypes.bind(py));
         let Some(code) = dtypes.get_item(&dtype)? else {
@@ -189,7 +214,7 @@ impl TensorReader {
     }
 
     fn raw(&self, address: usize, len: usize, dtype: DType, shape: Shape) -> Raw {
-        // SAFETY: `read_address` has found the elements within the tensor's storage. The package
+        // SAFETY: the elements are within the storage of a new or a checked tensor. The package
         // keeps the tensor until the call returns, and PyTorch's allocator then keeps its memory in
         // the order of the stream.
         let tensor = unsafe { RawTensor::new(with_exposed_provenance_mut(address), len, dtype) };

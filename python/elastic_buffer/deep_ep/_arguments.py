@@ -19,10 +19,12 @@ def require(condition: object, reason: str) -> None:
 
 
 def _check_shape(name: str, tensor: torch.Tensor, shape: tuple[int | None, ...]) -> None:
-    fits = (want in (None, have) for want, have in zip(shape, tensor.shape, strict=True))
-    if tensor.dim() != len(shape) or not all(fits):
-        wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise InvalidArgumentError(f"{name} must have the shape [{wanted}], not {[*tensor.shape]}")
+    """Of one or two sizes."""
+    sizes = tensor.shape
+    if len(sizes) == len(shape) and shape[0] in (None, sizes[0]) and shape[-1] in (None, sizes[-1]):
+        return
+    wanted = ", ".join("any" if size is None else str(size) for size in shape)
+    raise InvalidArgumentError(f"{name} must have the shape [{wanted}], not {[*sizes]}")
 
 
 def shaped(

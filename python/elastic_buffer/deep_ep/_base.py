@@ -12,8 +12,9 @@ from .._refusals import collective
 from ..errors import Error, InvalidArgumentError, OutOfMemoryError, UnsupportedError
 from . import _slabs
 from ._arguments import require
-from ._events import EventHandle, Excursion
+from ._events import EventHandle
 from ._slabs import GRANULE, Slabs, align
+from ._streams import Streams
 
 
 class Base:
@@ -71,7 +72,7 @@ class Base:
             self._device = Device(device)
         self._group = _group.form(group, self._device.gpu)
         self._timeout, self._is_recoverable = num_gpu_timeout_secs, recoverable
-        self._comm = None if self._device.gpu is None else torch.cuda.Stream(self._device.torch)
+        self._streams = Streams(self._device)
         self._slabs: list[Slabs] = []
         self._pipeline: tuple[Buffer, int] | None = None
 
@@ -142,7 +143,7 @@ class Base:
             for buffer in buffers:
                 closing.callback(buffer.close)
             if buffers and buffers[0]._native.is_open() and not self._device.is_capturing():
-                Excursion(self._device.torch, self._comm).end()
+                self._streams.begin(overlaps=True).end()
 
     @staticmethod
     def get_buffer_size_hint(
@@ -170,10 +171,10 @@ class Base:
         return EventHandle()
 
     def get_comm_stream(self) -> torch.cuda.Stream:
-        """The stream of dispatch and combine."""
-        if self._comm is None:
+        """The stream of all later dispatches and combines."""
+        if (comm := self._streams.comm()) is None:
             raise UnsupportedError("a buffer on the CPU has no stream")
-        return self._comm
+        return comm
 
     def get_logical_domain_size(self) -> tuple[int, int]:
         """One domain of all ranks, since results are laid out by rank on any network."""
@@ -201,12 +202,12 @@ class Base:
     ) -> None:
         """Holds the current stream until all ranks have come. `sequential` means nothing here."""
         buffer = self._first()
-        if with_cpu_sync and self._comm is not None:
+        if with_cpu_sync and self._device.gpu is not None:
             torch.cuda.synchronize(buffer.device)
-        excursion = Excursion(buffer.device, self._comm if use_comm_stream else None)
-        with excursion.on_comm():
+        stream = self._streams.for_barrier(use_comm_stream)
+        with stream.current():
             buffer.barrier()
-        excursion.end()
+        stream.end()
         if with_cpu_sync:
             try:
                 for part in self.buffers:

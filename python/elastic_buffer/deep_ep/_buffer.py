@@ -7,9 +7,10 @@ from ..errors import InvalidArgumentError
 from . import _arguments, _dispatch, _slabs
 from ._arguments import BF16, F32, FP8, I32, INTEGERS, require, shaped
 from ._base import Base
-from ._dispatch import Layout, Tokens
-from ._events import EventHandle, EventOverlap, Excursion
+from ._dispatch import Tokens
+from ._events import EventHandle, EventOverlap
 from ._handle import EPHandle
+from ._layout import SOURCES, layout_of
 from ._slabs import align
 
 
@@ -72,7 +73,7 @@ class ElasticBuffer(Base):
         ids = shaped(device, "topk_idx", topk_idx, INTEGERS, tokens, None)
         top_k, bound = topk_idx.shape[1], num_max_tokens_per_rank or self.num_max_tokens_per_rank
         alignment = 1 if expert_alignment is None else expert_alignment
-        layout = Layout(self.num_ranks, num_experts or 0, top_k, bound, alignment, do_expand)
+        layout = layout_of(self.num_ranks, num_experts or 0, top_k, bound, alignment)
         waits = handle is None and (do_cpu_sync is None or do_cpu_sync)
         require(tokens <= bound, f"x has {tokens} tokens, but num_max_tokens_per_rank is {bound}")
         require(hidden > 0 and num_sms >= 0, f"x has rows of {hidden}, and num_sms is {num_sms}")
@@ -99,15 +100,23 @@ class ElasticBuffer(Base):
             routing = tokens, layout.num_experts, top_k, grouping, self._exact_sums and do_expand
         else:
             slabs, routing = handle._slabs, handle._routing
-        native, (num_words, _) = slabs.buffer._native, slabs.buffer._native.moe_handle(routing)
-        trip = Excursion(device.torch, self._comm, previous_event, allocate_on_comm_stream)
-        words = handle._words if handle else trip.empty(torch.int32, num_words)
-        trip.use(data, scales, topk_idx, topk_weights, stats, placement, absent)
-        trip.use(words if handle else None)
-        how, raw_words = trip.how(num_sms or None), device.lend(words)
-        native.dispatch_send(routing, raw_words, sent, how)
+        native, lend = slabs.buffer._native, device.lend_new
+        overlaps = async_with_compute_stream or previous_event_before_epilogue is not None
+        stream = self._streams.begin(overlaps, previous_event, allocate_on_comm_stream)
+        stream.use(data, scales, topk_idx, topk_weights, stats, placement, absent)
+        if handle is None:
+            words = stream.empty(torch.int32, native.moe_handle(routing)[0])
+            if do_handle_copy:
+                topk_idx = stream.empty(topk_idx.dtype, tokens, top_k)
+                sent["kept_ids"] = lend(topk_idx)
+        else:
+            stream.use(words := handle._words)
+        how, raw_words = (stream.handle, num_sms or None, None, False), lend(words)
+        is_split = waits or previous_event_before_epilogue is not None
+        if is_split:
+            native.dispatch(routing, raw_words, (sent, None), how)
 
-        (arrivals, expanded), per_expert = layout.worst_case(), []
+        (arrivals, expanded), per_expert = layout.worst_case, []
         if handle is not None:
             arrivals, expanded = handle.num_recv_tokens, handle.num_expanded_tokens
         elif waits:
@@ -117,45 +126,38 @@ class ElasticBuffer(Base):
 
         shape = [expanded] if do_expand else [arrivals, top_k]
         recv_x, side = _dispatch.tokens_like(
-            x, shape[0], use_tma_aligned_col_major_sf, trip, device
+            x, shape[0], use_tma_aligned_col_major_sf, stream, device
         )
-        recv_ids = None if do_expand else trip.empty(topk_idx.dtype, *shape)
-        recv_weights = None if topk_weights is None else trip.empty(torch.float32, *shape)
-        tables = [] if handle else layout.tables(trip, shape[0])
-        received |= side | {
-            "ids": None if recv_ids is None else device.lend(recv_ids),
-            "weights": None if recv_weights is None else device.lend(recv_weights),
-            "layout": [device.lend(table) for table in tables] or None,
-        }
-        trip.wait(previous_event_before_epilogue)
-        native.dispatch_recv(routing, raw_words, received, how)
+        received |= side
+        recv_ids = recv_weights = None
+        if not do_expand:
+            received["ids"] = lend(recv_ids := stream.empty(topk_idx.dtype, *shape))
+        if topk_weights is not None:
+            received["weights"] = lend(recv_weights := stream.empty(torch.float32, *shape))
+        if handle is None:
+            tables = stream.empty(torch.int32, layout.table_starts[SOURCES] + shape[0])
+            received["tables"] = lend(tables), layout.table_starts, None if do_expand else alignment
+        stream.wait(previous_event_before_epilogue)
+        native.dispatch(routing, raw_words, (None if is_split else sent, received), how)
+        event = stream.end(async_with_compute_stream)
         if handle is not None:
-            return recv_x, recv_ids, recv_weights, handle, trip.end(async_with_compute_stream)
+            return recv_x, recv_ids, recv_weights, handle, event
 
-        sources, unaligned, offsets, rank_offsets = tables
-        kept_ids = trip.empty(topk_idx.dtype, tokens, top_k) if do_handle_copy else topk_idx
-        with trip.on_comm():
-            if do_handle_copy:
-                kept_ids.copy_(topk_idx)
-            expert_sums = layout.expert_sums(unaligned, offsets)
-        event = trip.end(async_with_compute_stream)
         handle = EPHandle(
             do_expand=do_expand,
             num_experts=layout.num_experts,
             expert_alignment=alignment,
             num_max_tokens_per_rank=bound,
             num_sms=num_sms or self.get_theoretical_num_sms(layout.num_experts, top_k),
-            topk_idx=kept_ids,
+            topk_idx=topk_idx,
             num_recv_tokens=arrivals,
             num_expanded_tokens=expanded,
             num_recv_tokens_per_expert_list=per_expert,
-            psum_num_recv_tokens_per_scaleup_rank=rank_offsets[1:],
-            psum_num_recv_tokens_per_expert=expert_sums,
-            num_unaligned_recv_tokens_per_expert=unaligned,
             _slabs=slabs,
             _routing=routing,
             _words=words,
-            _sources=sources,
+            _layout=layout,
+            _tables=tables,
             _event=event.event,
         )
         return recv_x, recv_ids, recv_weights, handle, event
@@ -192,22 +194,21 @@ class ElasticBuffer(Base):
         require(len(biases) <= 2 and num_sms >= 0, f"{len(biases)} biases, on {num_sms} SMs")
         raw_biases = [shaped(device, "a bias", one, BF16, tokens, hidden) for one in biases]
 
-        trip = Excursion(device.torch, self._comm, previous_event, allocate_on_comm_stream)
-        trip.use(x, topk_weights, handle._words, *biases)
-        sums = trip.empty(x.dtype, tokens, hidden)
-        carried = None if topk_weights is None else trip.empty(torch.float32, tokens, top_k)
-        received = {
-            "rows": device.lend(sums),
-            "hidden": hidden,
-            "weights": None if carried is None else device.lend(carried),
-            "biases": raw_biases,
-        }
-        native, words = handle._slabs.buffer._native, device.lend(handle._words)
-        how = trip.how(num_sms or handle.num_sms)
-        native.combine_send(handle._routing, words, sent, how)
-        trip.wait(previous_event_before_epilogue)
-        native.combine_recv(handle._routing, words, received, how)
-        return sums, carried, trip.end(async_with_compute_stream)
+        overlaps = async_with_compute_stream or previous_event_before_epilogue is not None
+        stream = self._streams.begin(overlaps, previous_event, allocate_on_comm_stream)
+        stream.use(x, topk_weights, handle._words, *biases)
+        sums, carried, lend = stream.empty(x.dtype, tokens, hidden), None, device.lend_new
+        received = {"rows": lend(sums), "hidden": hidden, "biases": raw_biases}
+        if topk_weights is not None:
+            received["weights"] = lend(carried := stream.empty(torch.float32, tokens, top_k))
+        native, words = handle._slabs.buffer._native, lend(handle._words)
+        how = stream.handle, num_sms or handle.num_sms, None, False
+        is_split = previous_event_before_epilogue is not None
+        if is_split:
+            native.combine(handle._routing, words, (sent, None), how)
+            stream.wait(previous_event_before_epilogue)
+        native.combine(handle._routing, words, (None if is_split else sent, received), how)
+        return sums, carried, stream.end(async_with_compute_stream)
 
     def _check_handle(self, handle: EPHandle, hidden: int) -> None:
         self._first()

@@ -1,10 +1,12 @@
 """What a dispatch remembers."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
 from ._events import EventHandle
+from ._layout import COUNTS, ENDS, OFFSETS, RANK_OFFSETS, SOURCES, Layout
 from ._slabs import Slabs
 
 
@@ -25,17 +27,31 @@ class EPHandle:
     num_expanded_tokens: int
     num_recv_tokens_per_expert_list: list[int]
     """Each local expert's tokens, rounded up to the alignment."""
-    psum_num_recv_tokens_per_scaleup_rank: torch.Tensor
-    """For each rank, the tokens from it and from those before it."""
-    psum_num_recv_tokens_per_expert: torch.Tensor
-    """The running sum of the aligned counts. Expanded: an expert's first row plus its count."""
-    num_unaligned_recv_tokens_per_expert: torch.Tensor
 
     _slabs: Slabs = field(repr=False)
     _routing: tuple[int, int, int, int | None, bool] = field(repr=False)
     _words: torch.Tensor = field(repr=False)
-    _sources: torch.Tensor = field(repr=False)
+    _layout: Layout = field(repr=False)
+    _tables: torch.Tensor = field(repr=False)
     _event: EventHandle | None = field(default=None, repr=False)
+
+    def _table(self, which: int) -> torch.Tensor:
+        start = self._layout.table_starts[which]
+        return self._tables[start : start + self._layout.table_sizes[which]]
+
+    @cached_property
+    def psum_num_recv_tokens_per_scaleup_rank(self) -> torch.Tensor:
+        """For each rank, the tokens from it and from those before it."""
+        return self._table(RANK_OFFSETS)[1:]
+
+    @cached_property
+    def psum_num_recv_tokens_per_expert(self) -> torch.Tensor:
+        """The running sum of the aligned counts. Expanded: an expert's first row plus its count."""
+        return self._table(ENDS) if self.do_expand else self._table(OFFSETS)[1:]
+
+    @cached_property
+    def num_unaligned_recv_tokens_per_expert(self) -> torch.Tensor:
+        return self._table(COUNTS)
 
     @property
     def recv_src_metadata(self) -> torch.Tensor:
@@ -46,7 +62,8 @@ class EPHandle:
         """
         if self._event is not None:
             self._event.current_stream_wait()
-        tokens, top_k, sources = self.num_recv_tokens, self.topk_idx.shape[1], self._sources
+        tokens, top_k = self.num_recv_tokens, self.topk_idx.shape[1]
+        sources = self._tables[self._layout.table_starts[SOURCES] :]
         table = sources.new_full((tokens, 2 + top_k), -1)
         came = torch.arange(tokens, device=table.device)
         came = came < self.psum_num_recv_tokens_per_scaleup_rank[-1]

@@ -65,3 +65,15 @@ def test_it_is_captured(gpu, n):
         graph.replay()
         assert out.eq((step + 1) * n * n).all()
     reducer.close()
+
+
+def test_a_capture_registers_large_tensors_wherever_each_rank_has_them(gpu, gather, rank):
+    reducer, graph = CustomAllreduce(dist.group.WORLD, gpu), torch.cuda.CUDAGraph()
+    x = torch.zeros((1 << 20) + 64 * rank, device=gpu)[64 * rank :]
+    with reducer.capture(), torch.cuda.graph(graph):
+        out = reducer.custom_all_reduce(reducer.custom_all_reduce(x))
+    for _ in range(2):
+        once = sum(gather(x.normal_().cpu()))
+        graph.replay()
+        assert torch.equal(out.cpu(), sum([once] * reducer.world_size))
+    reducer.close()
