@@ -2,7 +2,7 @@
 //! libibverbs.
 
 #[allow(dead_code)]
-#[path = "../src/abi.rs"]
+#[path = "../src/protocol/abi.rs"]
 mod abi;
 mod nvcc;
 
@@ -25,7 +25,7 @@ fn main() {
 }
 
 fn build() -> Result<()> {
-    for path in ["cpp", "cuda", "src/abi.rs", HOST_BRIDGE, VERBS_BRIDGE] {
+    for path in ["cpp", "cuda", "src/protocol/abi.rs", HOST_BRIDGE, VERBS_BRIDGE] {
         println!("cargo::rerun-if-changed={path}");
     }
     let out = PathBuf::from(env::var("OUT_DIR")?);

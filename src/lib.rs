@@ -51,60 +51,40 @@ compile_error!("elastic-buffer needs 64-bit little-endian Linux");
 
 // Below the public face, a module uses only those after it in this list:
 // setup, ops, membership, transport, memory, device, bootstrap, trace, settings, open_files, fork.
-#[allow(dead_code)] // some of it is used by the kernels alone
-mod abi;
+mod api;
+mod base;
 mod bootstrap;
-mod buffer;
-mod builder;
-mod call;
-mod collectives;
+mod coll;
+mod comm;
 mod device;
-pub mod dict;
-mod dtype;
-mod elastic;
-mod error;
-mod fork;
 mod membership;
 mod memory;
+mod message;
 pub mod moe;
-mod open_files;
-mod ops;
-mod pipeline;
-mod profiler;
-mod ranks;
-mod registration;
-mod settings;
-mod setup;
-mod standing;
-mod symmetric;
-mod sync;
-mod tensor;
-mod trace;
+mod p2p;
+mod profiling;
+mod protocol;
+mod runtime;
 mod transport;
+
+pub use api::{
+    Annotation, Builder, Call, Change, Channel, ElasticBuffer, Epoch, Footprint, Moe, Pipeline,
+    Position, Profiler, Queue, RankInfo, Recording, RecvSlot, RmsNorm, SendSlot, Symmetric,
+    SymmetricView, SymmetricViewMut, dict,
+};
+pub use base::{Bool, DType, Element, Error, ErrorKind, Operation, Result, Standing, Wait};
+pub use bootstrap::{Bootstrap, Grid, GridGroups, Group, Rendezvous, UniqueId};
+pub use coll::{Algorithm, Along, ReduceOp, Reduction};
+pub use device::{Backend, Cuda, Host, HostStream, RawTensor, Tensor, TensorMut};
+#[cfg(feature = "unstable")]
+pub use device::{HostGraph, TeamOrder};
+pub use runtime::{CallState, PastCall};
+#[cfg(feature = "unstable")]
+pub use transport::time_null_transport;
+pub use transport::{Route, Transport};
 
 // The crates whose types this one takes, in the versions that it does.
 pub use {cudarc, float8, half};
-
-pub use bootstrap::{Bootstrap, Grid, GridGroups, Group, Rendezvous, UniqueId};
-pub use buffer::{Channel, ElasticBuffer, RankInfo};
-pub use builder::{Builder, Footprint, Moe, Pipeline};
-pub use call::Call;
-pub use collectives::RmsNorm;
-pub use device::{Backend, Cuda, Host, HostStream};
-#[cfg(feature = "unstable")]
-pub use device::{HostGraph, TeamOrder};
-pub use dtype::{Bool, DType, Element};
-pub use elastic::{Change, Epoch, Position, Queue};
-pub use error::{Error, ErrorKind, Operation, Result};
-pub use ops::{Algorithm, Along, CallState, PastCall, ReduceOp, Reduction};
-pub use pipeline::{RecvSlot, SendSlot};
-pub use profiler::{Annotation, Profiler, Recording};
-pub use standing::{Standing, Wait};
-pub use symmetric::{Symmetric, SymmetricView, SymmetricViewMut};
-pub use tensor::{RawTensor, Tensor, TensorMut};
-#[cfg(feature = "unstable")]
-pub use transport::harness::time_null_transport;
-pub use transport::{Route, Transport};
 
 const DEFAULT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(100);
 

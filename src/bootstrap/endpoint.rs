@@ -10,13 +10,12 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
 
-use super::handshake::{self, Hello, WrongKey};
-use super::site::Site;
+use super::handshake::{Hello, WrongKey};
+use super::host_info::Site;
 use super::token::{Nonce, Token};
-use super::wire::{self, Connection};
-use crate::fork::CloseOnFork;
-use crate::sync::Deadline;
-use crate::{Error, ErrorKind, Result, open_files};
+use super::wire::Connection;
+use super::{handshake, wire};
+use crate::base::{CloseOnFork, Deadline, Error, ErrorKind, Result, open_files};
 
 /// Long enough for a lost SYN to be sent again.
 const CONNECT_LIMIT: Duration = Duration::from_millis(2500);

@@ -7,17 +7,16 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::hub::Hub;
-use super::site::Site;
+use super::address_book::Directory;
+use super::host_info::Site;
+use super::rendezvous::Rendezvous;
+use super::star::Hub;
 use super::token::Token;
-use super::wire::{self, MAX_PAYLOAD};
-use super::{Directory, Rendezvous};
-use crate::abi::MAX_RANKS;
-use crate::error::Doing;
-use crate::fork::ProcessLocal;
-use crate::ranks::{ByRank, check_rank};
-use crate::sync::lock;
-use crate::{DEFAULT_TIMEOUT, Error, ErrorKind, Result};
+use super::wire;
+use super::wire::MAX_PAYLOAD;
+use crate::DEFAULT_TIMEOUT;
+use crate::base::{ByRank, Doing, Error, ErrorKind, ProcessLocal, Result, check_rank, lock};
+use crate::protocol::abi::MAX_RANKS;
 
 /// An engine's own control plane, used for set-up in place of a [`Rendezvous`]. It carries the
 /// job's token, so whoever can read it can join.

@@ -9,8 +9,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::token::{Nonce, Proof, Token, random};
-use super::wire::{self, Connection, Kind};
-use crate::sync::Deadline;
+use super::wire;
+use super::wire::{Connection, Kind};
+use crate::base::Deadline;
 
 const MAX_MESSAGE: usize = 1024;
 /// What a listener says in place of its proof.

@@ -12,12 +12,10 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, sockopt};
 use super::endpoint::{Address, Contact, family_of, is_same_user, stream_socket};
 use super::handshake::{Hello, Stranger, WrongKey};
 use super::token::{Token, random};
-use super::wire::{self, Connection};
-use crate::abi::MAX_RANKS;
-use crate::fork::CloseOnFork;
-use crate::ranks::RankSet;
-use crate::sync::Deadline;
-use crate::{Error, Result};
+use super::wire;
+use super::wire::Connection;
+use crate::base::{CloseOnFork, Deadline, Error, RankSet, Result};
+use crate::protocol::abi::MAX_RANKS;
 
 /// Connections that have proved nothing yet. Beyond this many the oldest is closed.
 const MAX_STRANGERS: usize = 256;

@@ -5,14 +5,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::address_book::Directory;
+use super::group::Agree;
 use super::handshake::Hello;
 use super::listener::Listener;
 use super::wire::Connection;
-use super::{Agree, Directory};
-use crate::error::Doing;
-use crate::ranks::RankSet;
-use crate::sync::Deadline;
-use crate::{Error, ErrorKind, Result};
+use crate::base::{Deadline, Doing, Error, ErrorKind, RankSet, Result};
 
 /// Every rank listens before any dials, so this only has to outlast a busy machine.
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);

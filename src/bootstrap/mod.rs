@@ -1,25 +1,28 @@
 //! Launchers, rendezvous and control connections.
 
-mod directory;
-pub(crate) mod door;
+mod address_book;
 mod endpoint;
 mod group;
 mod handshake;
-mod hub;
+pub(crate) mod host_info;
+pub(crate) mod join;
 mod launcher;
 mod listener;
 pub(crate) mod mesh;
 mod rendezvous;
 mod secret;
 mod service;
-pub(crate) mod site;
 mod split;
+mod star;
 mod token;
 pub(crate) mod wire;
 
-pub(crate) use directory::Directory;
-pub(crate) use group::{Agree, check_place};
-pub use group::{Bootstrap, Group};
-pub use rendezvous::{Rendezvous, UniqueId};
-pub use split::{Grid, GridGroups};
-pub(crate) use token::random;
+pub(crate) use self::address_book::Directory;
+pub(crate) use self::group::{Agree, check_place};
+pub use self::group::{Bootstrap, Group};
+pub(crate) use self::host_info::{Site, Subnet, host_name};
+pub(crate) use self::join::listener::Visit;
+pub(crate) use self::mesh::Sockets;
+pub use self::rendezvous::{Rendezvous, UniqueId};
+pub use self::split::{Grid, GridGroups};
+pub(crate) use self::token::random;

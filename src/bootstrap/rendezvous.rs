@@ -5,17 +5,18 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use super::endpoint::{Address, Contact, Endpoint};
-use super::group::{self, Group};
+use super::group::Group;
 use super::handshake::Hello;
-use super::hub::{Hub, Mismatch};
-use super::launcher::{self, Spread};
+use super::host_info::Site;
+use super::launcher::Spread;
 use super::listener::{Listener, Reach};
 use super::secret::Secret;
 use super::service::Service;
-use super::site::Site;
+use super::star::{Hub, Mismatch};
 use super::token::{Token, random};
-use super::wire;
-use crate::{DEFAULT_TIMEOUT, Error, ErrorKind, Result, open_files};
+use super::{group, launcher, wire};
+use crate::DEFAULT_TIMEOUT;
+use crate::base::{Error, ErrorKind, Result, open_files};
 
 /// Names a group that is yet to form, or a [newcomer](crate::ElasticBuffer::newcomer). One rank
 /// makes it, and the engine passes it to the others. Treat it as a secret: whoever has it can join.

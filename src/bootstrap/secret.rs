@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::token::{Token, random};
 use super::wire;
-use crate::{Error, Result, settings};
+use crate::base::{Error, Result, env};
 
 const VARIABLE: &str = "EBUF_TOKEN";
 /// Stands for no token, in any case of letters.
@@ -31,7 +31,7 @@ impl Secret {
     }
 
     pub fn from_env() -> Option<Self> {
-        settings::text(VARIABLE).map(|text| Self::of(&text))
+        env::text(VARIABLE).map(|text| Self::of(&text))
     }
 
     /// From the user's configuration folder. The file is made if it is not there.

@@ -1,10 +1,10 @@
 //! Smaller groups out of a larger one.
 
+use super::group::{Agree, Group};
 use super::handshake::Hello;
-use super::hub::Hub;
 use super::mesh::Sockets;
-use super::{Agree, Group};
-use crate::{Error, Result};
+use super::star::Hub;
+use crate::base::{Error, Result};
 
 /// How many ranks share each kind of parallelism, for [`Group::grid`]. Each is 1 by default.
 ///

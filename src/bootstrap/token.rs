@@ -2,10 +2,10 @@
 
 use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
-use crate::Result;
-use crate::error::Doing;
+use crate::base::{Doing, Result};
+
+use sha2::{Digest, Sha256};
 
 pub(crate) type Nonce = [u8; 16];
 pub(crate) type Proof = [u8; 32];

@@ -16,10 +16,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::Doing;
-use crate::fork::CloseOnFork;
-use crate::sync::{Deadline, lock};
-use crate::{Error, Result};
+use crate::base::{CloseOnFork, Deadline, Doing, Error, Result, lock};
 
 /// The largest payload.
 pub(crate) const MAX_PAYLOAD: usize = 16 << 20;

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 
 use super::Pinned;
-use crate::DType;
-use crate::tensor::RawTensor;
+use super::tensor::RawTensor;
+use crate::base::DType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct CallerMemory {

@@ -1,6 +1,7 @@
 //! The kernels of `cuda/kernels.cuh`, by name.
 
-use crate::DType;
+use crate::base::DType;
+use crate::protocol::abi;
 
 /// The types that can be reduced, which are the first in `DType`.
 pub(crate) const REDUCIBLE: &[DType] =
@@ -98,7 +99,7 @@ impl Kernel {
     pub fn scratch_bytes(self) -> usize {
         match self {
             Self::MoeDispatchSend | Self::MoeDispatchQuantize | Self::MoeDispatchRecv => {
-                crate::abi::MOE_SCRATCH_BYTES
+                abi::MOE_SCRATCH_BYTES
             }
             _ => 0,
         }

@@ -1,12 +1,13 @@
 //! The two back ends: memory, streams and launches. Arguments are checked above this layer.
 
-mod block;
 mod cgroup;
 mod cuda;
 mod export;
 mod host;
 mod kernel;
 mod shared_memory;
+mod storage;
+mod tensor;
 
 use std::any::Any;
 use std::ops::Range;
@@ -17,18 +18,19 @@ use std::time::Duration;
 use cudarc::driver::CudaStream;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use block::Block;
-pub use cuda::Cuda;
-pub(crate) use cuda::Guard;
-pub(crate) use export::{CallerMemory, Export};
-pub use host::{Host, HostStream};
+pub use self::cuda::Cuda;
+pub(crate) use self::export::{CallerMemory, Export};
 #[cfg(feature = "unstable")]
-pub use host::{HostGraph, TeamOrder};
-pub(crate) use kernel::{Kernel, MODEL_TYPES, REDUCIBLE};
-pub(crate) use shared_memory::SharedMemory;
-
-use crate::Result;
-use crate::tensor::{Lent, Origin, RawTensor};
+pub use self::host::graph::HostGraph;
+#[cfg(feature = "unstable")]
+pub use self::host::team_order::TeamOrder;
+pub use self::host::{Host, HostStream};
+pub(crate) use self::kernel::{Kernel, MODEL_TYPES, REDUCIBLE};
+pub(crate) use self::shared_memory::SharedMemory;
+pub(crate) use self::storage::Block;
+pub(crate) use self::tensor::{Erased, Lent, Origin, Read, Write};
+pub use self::tensor::{RawTensor, Tensor, TensorMut};
+use crate::base::Result;
 
 /// Where a buffer lives and its kernels run: [`Cuda`] or [`Host`].
 pub trait Backend: Open + Send + Sync + 'static {}

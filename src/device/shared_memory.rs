@@ -8,9 +8,8 @@ use rustix::fs::{FallocateFlags, MemfdFlags};
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::thread::futex;
 
-use crate::abi::{Atomic, Doorbell};
-use crate::error::Doing;
-use crate::{Error, ErrorKind, Result, fork};
+use crate::base::{Doing, Error, ErrorKind, Result, fork};
+use crate::protocol::abi::{Atomic, Doorbell};
 
 pub(crate) struct SharedMemory {
     address: usize,

@@ -3,29 +3,27 @@
 //! A rank's first error ends the epoch. It stops that rank's kernels and is sent to all other
 //! ranks, where it does the same. `council.rs` settles who is in the next one.
 
-mod control;
-mod council;
+mod agreement;
 #[cfg(test)]
-mod council_tests;
-mod exchange;
-mod line;
+mod agreement_tests;
+mod all_gather;
+mod connection;
+mod control_plane;
+mod heartbeat;
 mod process;
-mod pulse;
 mod trap;
-mod watcher;
+mod watchdog;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-pub(crate) use control::{Control, Office};
-pub(crate) use council::View;
-pub(crate) use watcher::Watcher;
-
-use self::control::Term;
-use crate::abi::Fault;
+pub(crate) use self::agreement::View;
+use self::control_plane::Term;
+pub(crate) use self::control_plane::{Control, Office};
+pub(crate) use self::watchdog::Watcher;
+use crate::base::{Error, ErrorKind, Result, Wait, lock};
 use crate::memory::StatusPage;
-use crate::sync::lock;
-use crate::{Error, ErrorKind, Result, Wait};
+use crate::protocol::abi::Fault;
 
 /// Reads what kernels write: the record of a fault, and the word about a long wait.
 #[derive(Clone, Copy)]

@@ -6,10 +6,9 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use super::Control;
-use crate::abi::{NONE, Trap};
-use crate::sync::lock;
-use crate::{Error, ErrorKind};
+use super::control_plane::Control;
+use crate::base::{Error, ErrorKind, lock};
+use crate::protocol::abi::{NONE, Trap};
 
 impl Control {
     fn trap(&self) -> &Trap {

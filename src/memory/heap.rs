@@ -8,8 +8,7 @@ use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
-use crate::DType;
-use crate::sync::lock;
+use crate::base::{DType, lock};
 
 const ALIGNMENT: usize = 256;
 

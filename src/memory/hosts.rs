@@ -4,10 +4,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::table::narrow;
-use super::{Memory, Region};
-use crate::abi::{self, MAX_RANKS};
-use crate::ranks::RankSet;
+use super::device_comm::narrow;
+use super::layout::Region;
+use super::mappings::Memory;
+use crate::base::RankSet;
+use crate::protocol::abi;
+use crate::protocol::abi::MAX_RANKS;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Hosts {

@@ -15,11 +15,12 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ports, Slabs};
-use crate::abi::{self, MAX_NAMED_SLOTS, MAX_WINDOW};
+use super::moe_layout::Slabs;
+use super::p2p_peers::Ports;
+use crate::base::{Error, ErrorKind, RankSet, Result, check_rank};
 use crate::device::Shape;
-use crate::ranks::{RankSet, check_rank};
-use crate::{Error, ErrorKind, Result};
+use crate::protocol::abi;
+use crate::protocol::abi::{MAX_NAMED_SLOTS, MAX_WINDOW};
 
 /// The most that any one size may be, which keeps all sums of sizes far from overflow.
 pub(crate) const MAX_BYTES: usize = 1 << 44;

@@ -1,26 +1,24 @@
 //! A rank's memory: the layout of its regions, their mappings, and the symmetric heap.
 
+mod device_comm;
 mod heap;
-mod home;
 mod hosts;
 mod layout;
-mod ports;
-mod proxied;
-mod regions;
-mod slabs;
+mod mappings;
+mod moe_layout;
+mod p2p_peers;
+mod persistent;
+mod proxy_layout;
 mod status;
-mod table;
 
-pub(crate) use heap::{Allocation, Heap};
-pub(crate) use home::{Home, Name};
-pub(crate) use hosts::Hosts;
-pub(crate) use layout::{
-    DATA_REGIONS, Demand, Layout, MAX_BYTES, PAIR_REGIONS, Piece, Region, STAGING_BYTES, Slots,
+pub(crate) use self::heap::Allocation;
+pub(crate) use self::hosts::Hosts;
+pub(crate) use self::layout::{
+    DATA_REGIONS, Demand, Layout, MAX_BYTES, Piece, Region, STAGING_BYTES, Slots,
 };
-pub(crate) use ports::Ports;
-pub(crate) use proxied::Parts;
-#[cfg(any(test, feature = "unstable"))]
-pub(crate) use proxied::Span;
-pub(crate) use regions::{Import, Memory, RankMemory};
-pub(crate) use slabs::Slabs;
-pub(crate) use status::{ProgressPage, StatusPage};
+pub(crate) use self::mappings::{Import, Memory, RankMemory};
+pub(crate) use self::moe_layout::Slabs;
+pub(crate) use self::p2p_peers::Ports;
+pub(crate) use self::persistent::{Home, Name};
+pub(crate) use self::proxy_layout::{Parts, Span};
+pub(crate) use self::status::{ProgressPage, StatusPage};

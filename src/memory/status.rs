@@ -5,9 +5,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::Layout;
-use crate::abi::{Progress, Status, Trap};
+use super::layout::Layout;
 use crate::device::SharedMemory;
+use crate::protocol::abi::{Progress, Status, Trap};
 
 /// Of one epoch.
 #[derive(Clone)]

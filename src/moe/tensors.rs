@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use crate::ops::moe::{Part, Side, Tensors};
-use crate::tensor::Erased;
-use crate::{Call, Tensor, TensorMut};
+use super::operands::{Part, Side, Tensors};
+use crate::api::Call;
+use crate::device::{Erased, Tensor, TensorMut};
 
-pub(super) type Borrowed<'a, B> = Tensors<Erased<'a, B>>;
+pub(crate) type Borrowed<'a, B> = Tensors<Erased<'a, B>>;
 
-pub(super) fn lend<'a: 's, 's, B>(
+pub(crate) fn lend<'a: 's, 's, B>(
     tensors: Option<Borrowed<'a, B>>,
     call: Call<'s, B>,
 ) -> Option<Side<'s>> {
@@ -39,7 +39,7 @@ macro_rules! sides {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
         $(#[$doc])*
         #[must_use]
-        pub struct $name<'a, B>(pub(super) Borrowed<'a, B>);
+        pub struct $name<'a, B>(pub(crate) Borrowed<'a, B>);
 
         impl<B> fmt::Debug for $name<'_, B> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

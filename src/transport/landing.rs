@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use super::frame::{Destination, Frame, Kind, NO_SIGNAL, Sink};
 use super::link::{Board, Parcel, Payload};
-use super::relay::{self, PIECE_BYTES};
-use crate::abi::CONTROL;
+use super::relay;
+use super::relay::PIECE_BYTES;
 use crate::memory::Parts;
+use crate::protocol::abi::CONTROL;
 
 pub(crate) struct Landing {
     pub board: Arc<Board>,

@@ -8,11 +8,10 @@ use std::time::Duration;
 
 use super::frame::Frame;
 use super::landing::Landing;
-use crate::abi::{MAX_RANKS, Queue};
+use crate::base::{Deadline, Error, ErrorKind, lock};
 use crate::device::SharedMemory;
 use crate::memory::{Parts, StatusPage};
-use crate::sync::{Deadline, lock};
-use crate::{Error, ErrorKind};
+use crate::protocol::abi::{MAX_RANKS, Queue};
 
 /// A link also breaks when its peer dies or fails, which the watcher reports better. It gets this
 /// long.

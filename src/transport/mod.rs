@@ -1,15 +1,15 @@
 //! How bytes reach each peer.
 
 mod frame;
-#[cfg(any(test, feature = "unstable"))]
-pub(crate) mod harness;
 mod landing;
 mod link;
+#[cfg(any(test, feature = "unstable"))]
+pub(crate) mod null;
 mod proxy;
 mod relay;
 mod routes;
 mod sender;
-mod shared;
+mod shm;
 pub(crate) mod tcp;
 #[cfg(test)]
 mod tests;
@@ -17,11 +17,14 @@ pub(crate) mod verbs;
 
 use std::fmt;
 
-pub(crate) use link::{Board, Way};
-pub(crate) use proxy::{Links, Proxy};
-pub(crate) use routes::{Routes, mutual};
 use serde::{Deserialize, Serialize};
-pub(crate) use shared::SharedOutlet;
+
+pub(crate) use self::link::{Board, Way};
+#[cfg(feature = "unstable")]
+pub use self::null::time_null_transport;
+pub(crate) use self::proxy::{Links, Proxy};
+pub(crate) use self::routes::{Routes, mutual};
+pub(crate) use self::shm::SharedOutlet;
 
 /// Which routes a buffer may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,11 +13,9 @@ use rustix::event::EventfdFlags;
 use super::landing::Landing;
 use super::link::{Board, Inlet, Outlet};
 use super::sender::Sender;
-use crate::Result;
+use crate::base::{Doing, Result, lock};
 use crate::bootstrap::wire::wait_readable;
 use crate::device::Owner;
-use crate::error::Doing;
-use crate::sync::lock;
 
 /// A rank's links, ready for use.
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! Each pair's route, as a pure function of what all ranks know.
 
 use super::{Route, Transport};
-use crate::ranks::RankSet;
+use crate::base::RankSet;
 
 /// From whom each rank can reach, to the pairs that manage both ways. A rank reaches itself.
 pub(crate) fn mutual(reach: &[RankSet]) -> Vec<RankSet> {

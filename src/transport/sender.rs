@@ -11,10 +11,10 @@ use super::frame::{Frame, Kind, NO_SIGNAL};
 use super::landing::signal_address;
 use super::link::{BENEFIT_OF_DOUBT, Board, Outlet, Parcel, Payload};
 use super::relay::Detour;
-use crate::abi::{self, Command};
+use crate::base::{Error, ErrorKind, Result, lock};
 use crate::memory::Layout;
-use crate::sync::lock;
-use crate::{Error, ErrorKind, Result};
+use crate::protocol::abi;
+use crate::protocol::abi::Command;
 
 const MAX_BATCH: usize = 256;
 const MAX_BACKLOG: usize = 4096;

@@ -16,10 +16,8 @@ use super::frame::{Decoder, HEADER_BYTES};
 use super::landing::Landing;
 use super::link::{Inlet, Outlet, Parcel};
 use super::proxy::Links;
-use crate::Result;
-use crate::abi::MAX_RANKS;
-use crate::error::Doing;
-use crate::fork::CloseOnFork;
+use crate::base::{CloseOnFork, Doing, Result};
+use crate::protocol::abi::MAX_RANKS;
 
 /// The most that one system call moves, so that the links take turns.
 const TURN_BYTES: usize = 1 << 20;

@@ -13,13 +13,15 @@ use proptest::test_runner::RngSeed;
 use rustix::net::sockopt;
 
 use super::frame::{BadFrame, Decoder, Frame, Kind, NO_SIGNAL};
-use super::harness::{PART_BYTES, board, enqueue};
 use super::landing::Landing;
-use super::{Board, Links, Proxy, tcp};
-use crate::ErrorKind;
-use crate::abi::{CONTROL, PIPELINE};
+use super::link::Board;
+use super::null::{PART_BYTES, board, enqueue};
+use super::proxy::{Links, Proxy};
+use super::tcp;
+use crate::base::ErrorKind;
 use crate::device::SharedMemory;
 use crate::memory::Span;
+use crate::protocol::abi::{CONTROL, PIPELINE};
 
 const PART: u64 = PART_BYTES as u64;
 

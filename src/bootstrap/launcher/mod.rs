@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 
 use self::ancestors::Environment;
 use super::service::Service;
-use crate::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, PartialEq)]
 struct Launcher {

@@ -5,8 +5,7 @@ mod pmix;
 
 use std::time::Duration;
 
-use crate::Result;
-use crate::error::Doing;
+use crate::base::{Doing, Result};
 
 /// What rank 0's note is filed under.
 const KEY: &str = "elastic-buffer";

@@ -9,9 +9,8 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
 use super::KEY;
+use crate::base::{Deadline, Error, Result};
 use crate::bootstrap::wire;
-use crate::sync::Deadline;
-use crate::{Error, Result};
 
 /// Every server takes values this long.
 const PIECE: usize = 200;

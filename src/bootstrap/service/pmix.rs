@@ -9,8 +9,7 @@ use std::time::Duration;
 use libloading::Library;
 
 use super::KEY;
-use crate::error::Doing;
-use crate::{Error, Result};
+use crate::base::{Doing, Error, Result};
 
 const ASKING: &str = "ask the launcher's PMIx service";
 const LIBRARY: &str = "libpmix.so.2";
@@ -58,7 +57,7 @@ fn check(call: &str, status: c_int) -> Result<()> {
 }
 
 fn converse(note: Option<String>) -> Result<String> {
-    crate::open_files::check("start PMIx")?;
+    crate::base::open_files::check("start PMIx")?;
     // SAFETY: the launcher that set PMIx's variables expects its library to be loaded.
     let library = unsafe { Library::new(LIBRARY) }.map_err(|_| {
         Error::unsupported(format!(

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
-use crate::{Error, Result, open_files};
+use crate::base::{Error, Result, open_files};
 
 /// Checks for a driver that can load our kernels. cudarc would panic without one.
 pub(super) fn probe() -> Result<()> {

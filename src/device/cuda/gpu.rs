@@ -8,17 +8,18 @@ use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
 use super::driver::{Checked, Current};
 use super::memory::GpuPages;
-use super::module::{self, Function, Module};
-use super::queue::{self, Event, OwnStream};
-use super::{Cuda, driver, ipc, memory};
+use super::module::{Function, Module};
+use super::stream::{Event, OwnStream};
+use super::{Cuda, driver, ipc, memory, module, stream};
+use crate::base::{Deadline, Doing, Error, ErrorKind, Result, lock};
+use crate::device::export::{CallerMemory, Export};
+use crate::device::kernel::Kernel;
+use crate::device::shared_memory::SharedMemory;
+use crate::device::storage::Block;
+use crate::device::tensor::{Lent, Origin, RawTensor};
 use crate::device::{
-    Block, CallerMemory, Description, Device, Export, Grid, Kernel, Marker, Open, OwnedStream,
-    Owner, Pinned, Reservation, SharedMemory, Stream,
+    Description, Device, Grid, Marker, Open, OwnedStream, Owner, Pinned, Reservation, Stream,
 };
-use crate::error::Doing;
-use crate::sync::{Deadline, lock};
-use crate::tensor::{Lent, Origin, RawTensor};
-use crate::{Error, ErrorKind, Result};
 
 const CAPTURED: &str = "another thread began a capture on the stream during a call";
 const TRAP: &str = "ebuf_trap";
@@ -305,7 +306,7 @@ impl Device for Gpu {
     fn is_idle(&self, stream: Stream<'_>) -> Result<bool> {
         let _current = self.enter()?;
         // SAFETY: as in `is_capturing`.
-        queue::is_over(unsafe { sys::cuStreamQuery(handle(stream)) })
+        stream::is_over(unsafe { sys::cuStreamQuery(handle(stream)) })
     }
 
     fn is_capturing(&self, stream: Stream<'_>) -> Result<bool> {

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, sys};
 
 use super::driver::{Checked, Current};
-use crate::Result;
+use crate::base::{Doing, Result};
 use crate::device::Pinned;
 use crate::device::export::{AddressSpace, CallerMemory, Export};
-use crate::error::Doing;
 
 fn space_of(context: &CudaContext) -> AddressSpace {
     AddressSpace::of(context.cu_ctx().addr())

@@ -6,8 +6,8 @@ use cudarc::driver::sys;
 
 use super::driver::Checked;
 use super::module::Function;
-use super::queue::Event;
-use crate::Result;
+use super::stream::Event;
+use crate::base::Result;
 use crate::device::{Grid, Stream};
 
 pub(super) const WARP: usize = 32;

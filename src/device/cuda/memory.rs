@@ -8,11 +8,10 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::{CudaContext, result, sys};
 
 use super::driver::{Checked, Current};
-use super::queue::OwnStream;
-use crate::device::{Pages, Pinned, SharedMemory};
-use crate::error::Doing;
-use crate::sync::lock;
-use crate::{Error, ErrorKind, Result};
+use super::stream::OwnStream;
+use crate::base::{Doing, Error, ErrorKind, Result, lock};
+use crate::device::shared_memory::SharedMemory;
+use crate::device::{Pages, Pinned};
 
 const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;

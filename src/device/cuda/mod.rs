@@ -6,17 +6,17 @@ mod ipc;
 mod launch;
 mod memory;
 mod module;
-mod queue;
-mod slices;
+pub(crate) mod slices;
+pub(crate) mod stream;
 
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, sys};
-pub(crate) use slices::Guard;
 
 use self::driver::Checked;
 use super::{Backend, Open, Opened, Shape};
-use crate::{Error, Result};
+use crate::base::{Error, Result};
+use crate::protocol::abi;
 
 /// The back end for NVIDIA GPUs of compute capability 8.0 and later.
 #[derive(Clone, Debug)]
@@ -74,7 +74,7 @@ impl Open for Cuda {
         granule: 2 << 20,
         cell_bytes: 4 << 10,
         direct_row_bytes: 2 << 10,
-        max_cells: crate::abi::MAX_TILE_SLOTS,
+        max_cells: abi::MAX_TILE_SLOTS,
         max_cell_bytes: 1 << 20,
         min_row_bytes: 512,
         target_tiles: 256,

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
-use super::driver::{self, Checked, Current};
+use super::driver;
+use super::driver::{Checked, Current};
 use super::launch::WARP;
-use crate::Result;
-use crate::error::Doing;
+use crate::base::{Doing, Result};
 
 #[repr(C, align(16))]
 pub(super) struct Image<T: ?Sized = [u8]>(pub T);

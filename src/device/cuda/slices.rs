@@ -12,9 +12,8 @@ use cudarc::driver::{
 };
 
 use super::Cuda;
-use crate::sync::lock;
-use crate::tensor::{Erased, Lent, Origin, RawTensor, Read, Write};
-use crate::{DType, Element};
+use crate::base::{DType, Element, lock};
+use crate::device::tensor::{Erased, Lent, Origin, RawTensor, Read, Write};
 
 /// Held from the wait for an event until it is recorded again, since threads may share a slice.
 static RECORDING: Mutex<()> = Mutex::new(());

@@ -2,29 +2,31 @@
 
 mod bridge;
 #[cfg(feature = "unstable")]
-mod graph;
+pub(crate) mod graph;
 mod pages;
 #[cfg(feature = "unstable")]
-mod team_order;
+pub(crate) mod team_order;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use cudarc::driver::CudaStream;
-#[cfg(feature = "unstable")]
-pub use {graph::HostGraph, team_order::TeamOrder};
 
 use self::pages::{Alias, HostPages};
-use super::export::AddressSpace;
+use super::export::{AddressSpace, CallerMemory, Export};
+use super::kernel::Kernel;
+use super::shared_memory::SharedMemory;
+use super::storage::Block;
+use super::tensor::{Lent, Origin, RawTensor, Read, Write};
 use super::{
-    Backend, Block, CallerMemory, Description, Device, Export, Grid, Kernel, Marker, Open, Opened,
-    OwnedStream, Owner, Pinned, Reservation, Shape, SharedMemory, Stream, shared_memory,
+    Backend, Description, Device, Grid, Marker, Open, Opened, OwnedStream, Owner, Pinned,
+    Reservation, Shape, Stream, shared_memory,
 };
-use crate::fork::Process;
-use crate::sync::lock;
-use crate::tensor::{Lent, Origin, RawTensor, Read, Write};
-use crate::{Element, Error, ErrorKind, Result};
+use crate::base::{Element, Error, ErrorKind, Process, Result, lock, thread_id};
+
+#[cfg(feature = "unstable")]
+pub use {graph::HostGraph, team_order::TeamOrder};
 
 /// The back end for machines without a GPU. It runs the same kernel source in shared memory.
 ///
@@ -180,7 +182,7 @@ impl Device for HostDevice {
     }
 
     fn stream_id(&self, _: Stream<'_>) -> Option<u64> {
-        Some(crate::trace::thread_id())
+        Some(thread_id())
     }
 
     fn check_tensor(&self, tensor: &Lent<'_>, _: bool) -> Result<()> {

@@ -7,10 +7,9 @@ use std::sync::Arc;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
+use crate::base::{Doing, Error, ErrorKind, Result, fork};
 use crate::device::Pages;
 use crate::device::shared_memory::{check_size, create_file};
-use crate::error::Doing;
-use crate::{ErrorKind, Result, fork};
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const BLANK: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
@@ -76,7 +75,7 @@ pub(super) struct Alias(#[expect(dead_code)] pub Arc<HostPages>);
 
 impl Pages for Alias {
     fn create(&self, _: Range<usize>) -> Result<OwnedFd> {
-        Err(crate::Error::invalid("only its owner can allocate a rank's memory"))
+        Err(Error::invalid("only its owner can allocate a rank's memory"))
     }
 
     fn import(&self, _: Range<usize>, _: OwnedFd) -> Result<()> {

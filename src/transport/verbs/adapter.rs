@@ -7,7 +7,8 @@ use std::sync::atomic::AtomicU64;
 
 use cxx::{SharedPtr, UniquePtr};
 
-use super::bridge::{self, Nic, Registration};
+use super::bridge;
+use super::bridge::{Nic, Registration};
 use crate::device::{Owner, SharedMemory};
 
 /// Peers write this much to prove a rail: a packet of the largest size.

@@ -7,11 +7,11 @@ use cxx::UniquePtr;
 use serde::{Deserialize, Serialize};
 
 use super::adapter::{Adapter, Exposed, SCRATCH_BYTES, explain};
-use super::bridge::{self, Completion, Connection, Pair, Request, Verb};
+use super::bridge::{Completion, Connection, Pair, Request, Verb};
 use super::ports::{Overrides, Port};
-use super::{DEPTH, RECEIVES};
+use super::{DEPTH, RECEIVES, bridge};
+use crate::base::Deadline;
 use crate::bootstrap::random;
-use crate::sync::Deadline;
 
 /// What the other end needs to know of this one.
 #[derive(Clone, Copy, Serialize, Deserialize)]

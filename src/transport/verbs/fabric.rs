@@ -12,16 +12,14 @@ use super::adapter::{Adapter, Exposed, Exposure, SCRATCH_BYTES};
 use super::candidate::{Candidate, Trial, each};
 use super::inlet::{Credits, Mouth, VerbsInlet};
 use super::outlet::{Rail, Target, VerbsOutlet};
-use super::ports::{self, ANOTHER_ROOT, Overrides, Port};
-use super::rails::{self, Ends, Sources};
-use super::{RECEIVES, SLOT_BYTES, SLOTS};
+use super::ports::{ANOTHER_ROOT, Overrides, Port};
+use super::rails::{Ends, Sources};
+use super::{RECEIVES, SLOT_BYTES, SLOTS, ports, rails};
+use crate::base::{Deadline, RankSet, Result, open_files};
 use crate::bootstrap::Agree;
 use crate::device::SharedMemory;
 use crate::memory::Parts;
-use crate::ranks::RankSet;
-use crate::sync::Deadline;
-use crate::transport::Links;
-use crate::{Result, open_files};
+use crate::transport::proxy::Links;
 
 const PROOF_LIMIT: Duration = Duration::from_secs(5);
 /// A link's slots: for what it sends, and then for what it receives.

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use cxx::UniquePtr;
 
 use super::adapter::{Adapter, Exposed};
-use super::bridge::{self, Completion, Event, EventKind, Pair, Request, Verb};
+use super::bridge::{Completion, Event, EventKind, Pair, Request, Verb};
 use super::outlet::Rail;
-use super::{RECEIVES, SLOT_BYTES, SLOTS};
+use super::{RECEIVES, SLOT_BYTES, SLOTS, bridge};
 use crate::transport::frame::Decoder;
 use crate::transport::landing::Landing;
 use crate::transport::link::Inlet;

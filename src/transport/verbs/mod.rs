@@ -4,17 +4,14 @@
 //! writes from staging into the peer's inbox. Their frames follow as messages on the first rail,
 //! and the peer's receiver stores the signals.
 
-mod adapter;
+pub(crate) mod adapter;
 mod bridge;
 mod candidate;
-mod fabric;
+pub(crate) mod fabric;
 mod inlet;
 mod outlet;
 mod ports;
 mod rails;
-
-pub(crate) use adapter::Exposure;
-pub(crate) use fabric::{Fabric, Keys};
 
 /// Messages that a link may have under way, and the most bytes of one.
 const SLOTS: usize = 32;

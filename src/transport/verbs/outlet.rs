@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 use cxx::UniquePtr;
 
 use super::adapter::{Adapter, Exposed};
-use super::bridge::{self, Completion, Pair, Request, Verb};
+use super::bridge::{Completion, Pair, Request, Verb};
 use super::inlet::Credits;
 use super::ports::Port;
 use super::rails::MAX_RAILS;
-use super::{DEPTH, SLOT_BYTES, SLOTS};
+use super::{DEPTH, SLOT_BYTES, SLOTS, bridge};
 use crate::memory::Parts;
 use crate::transport::frame::Frame;
 use crate::transport::link::{Outlet, Parcel, Payload};

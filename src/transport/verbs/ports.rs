@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::bridge::{self, PortState};
-use crate::bootstrap::site::{self, Subnet};
-use crate::{Result, settings};
+use super::bridge;
+use super::bridge::PortState;
+use crate::base::{Result, env};
+use crate::bootstrap::{Subnet, host_info};
 
 /// The distance to a NIC that is not under the GPU's PCIe root, and twice that if not on its CPU.
 pub(super) const ANOTHER_ROOT: u32 = 100;
@@ -25,10 +26,10 @@ pub(crate) struct Overrides {
 impl Overrides {
     pub fn from_env() -> Result<Self> {
         Ok(Self {
-            devices: settings::list("EBUF_IB_DEVICES"),
-            gid_index: settings::number("EBUF_IB_GID_INDEX", 0..=255)?,
-            service_level: settings::number("EBUF_IB_SL", 0..=15)?.unwrap_or(0) as u8,
-            traffic_class: settings::number("EBUF_IB_TC", 0..=255)?.unwrap_or(0) as u8,
+            devices: env::list("EBUF_IB_DEVICES"),
+            gid_index: env::number("EBUF_IB_GID_INDEX", 0..=255)?,
+            service_level: env::number("EBUF_IB_SL", 0..=15)?.unwrap_or(0) as u8,
+            traffic_class: env::number("EBUF_IB_TC", 0..=255)?.unwrap_or(0) as u8,
         })
     }
 }
@@ -75,7 +76,7 @@ impl std::fmt::Display for Port {
 pub(crate) fn survey(overrides: &Overrides, gpu: Option<&str>) -> Result<Vec<Port>, String> {
     let states = bridge::list_ports().map_err(|error| error.to_string())?;
     let subnets: Vec<_> =
-        site::interfaces().unwrap_or_default().into_iter().map(|found| found.1).collect();
+        host_info::interfaces().unwrap_or_default().into_iter().map(|found| found.1).collect();
     let locate = |path: PathBuf| {
         let node = std::fs::read_to_string(path.join("numa_node")).ok();
         (path.canonicalize().unwrap_or_default(), node)
@@ -169,7 +170,7 @@ pub(crate) fn source_for(target: IpAddr) -> Option<IpAddr> {
 mod tests {
     use super::super::bridge::Gid;
     use super::*;
-    use crate::bootstrap::site::subnet;
+    use crate::bootstrap::host_info::subnet;
 
     fn roce(device: &str, table: &[(u8, &str, bool)]) -> PortState {
         let gid = |&(index, text, roce_v2): &(u8, &str, bool)| Gid {

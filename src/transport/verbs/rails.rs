@@ -74,7 +74,7 @@ pub(super) fn choose(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bootstrap::site::subnet;
+    use crate::bootstrap::host_info::subnet;
 
     fn ports(list: &[(&str, u32)]) -> Vec<Port> {
         let port = |(index, &(address, distance)): (usize, &(&str, u32))| Port {

@@ -1,0 +1,357 @@
+//! The buffer: its life, its memory and its state.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::builder::{Builder, Footprint};
+use super::call::Call;
+use super::symmetric::Symmetric;
+use crate::base::{Element, Error, ErrorKind, ProcessLocal, Result, lock};
+use crate::bootstrap::Group;
+use crate::comm::{Facts, Seat};
+use crate::device::{Backend, RawTensor, Tensor, TensorMut};
+use crate::message::{Limits, Running};
+use crate::moe::Way;
+use crate::p2p::Direction;
+use crate::protocol::abi;
+use crate::runtime::{PastCall, tensor_checks};
+use crate::transport::Route;
+
+/// One rank's end of a job's communication: memory that peers write into, and operations over it.
+///
+/// On the CUDA back end a call queues its work on the stream and returns, and a later failure
+/// shows in [`synchronize`](Self::synchronize), [`status`](Self::status) and the next call. On the
+/// host back end a call returns when its work is done.
+///
+/// A pipeline call that is refused for its arguments changes nothing. A refused collective, and
+/// any failure on the device other than a receive of the wrong size, ends the *epoch* on all ranks:
+/// every later call gives that error, until [`recover`](Self::recover).
+///
+/// Dropping the buffer needs no peer, and [closes](Self::close) it. [`destroy`](Self::destroy)
+/// first waits for the queued calls. A process that ends with the buffer open counts as dead.
+///
+/// In a forked child every call that can fail gives [`Forked`](ErrorKind::Forked), without taking a
+/// lock. The others, and a drop, do nothing.
+pub struct ElasticBuffer<B> {
+    pub(crate) seat: ProcessLocal<Seat>,
+    num_ranks: usize,
+    pub(crate) limits: Limits,
+    backend: PhantomData<B>,
+}
+
+/// Where a rank runs, and how this one reaches it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RankInfo {
+    /// The name of its host.
+    pub host: String,
+    /// The name of its GPU, or "host memory".
+    pub device: String,
+    /// Its GPU's UUID, in hexadecimal.
+    pub device_uuid: Option<String>,
+    /// The route between it and this rank.
+    pub route: Route,
+    /// The ranks that relay what this one sends it, in order.
+    pub relays: Vec<usize>,
+    /// Over a network, the two ends of the first link on the way, in words.
+    pub link: Option<String>,
+    /// Whether its NICs read and write its device's memory, and not pinned host memory.
+    pub gpudirect: bool,
+}
+
+/// A sequence of operations that run one after another. Different channels are independent, and
+/// may overlap on different streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Channel {
+    /// Barriers, all-reduces and the other collectives.
+    Collectives,
+    /// The queue of messages to a rank.
+    SendTo(usize),
+    /// The queue of messages from a rank.
+    RecvFrom(usize),
+    /// The dispatches of an MoE batch. Each counts when its receive half has completed.
+    Dispatch(usize),
+    /// Its combines, likewise.
+    Combine(usize),
+}
+
+impl<B: Backend> ElasticBuffer<B> {
+    /// Starts on the settings of a buffer for the ranks of `group`.
+    pub fn builder(group: &Group) -> Builder<'_, B> {
+        Builder::new(group)
+    }
+
+    pub(crate) fn new(seat: Seat, limits: Limits) -> Self {
+        let num_ranks = seat.home.layout().demand.num_ranks;
+        Self { seat: ProcessLocal::new(seat), num_ranks, limits, backend: PhantomData }
+    }
+
+    /// The current epoch's, for the length of a call.
+    pub(crate) fn engine(&self) -> Result<Arc<Running>> {
+        self.own_seat()?.running()
+    }
+
+    /// Fails in a forked child.
+    pub(crate) fn own_seat(&self) -> Result<&Seat> {
+        self.here(self.seat.get())
+    }
+
+    /// Fails once the buffer is closed, too.
+    pub(crate) fn open_seat(&self) -> Result<&Seat> {
+        self.own_seat().and_then(|seat| seat.check_open().map(|()| seat))
+    }
+
+    /// A forked child gets the default if one of its parent's threads held the lock.
+    fn fact<T: Default>(&self, read: impl FnOnce(&Facts) -> T) -> T {
+        match self.seat.get() {
+            Ok(seat) => read(&lock(&seat.facts)),
+            Err(_) => self.seat.facts.try_lock().map(|facts| read(&facts)).unwrap_or_default(),
+        }
+    }
+
+    /// Every error passes through this on its way to the caller, which counts as
+    /// [reporting](Builder::stop_on_failure) it. One that names no rank gets this one.
+    pub(crate) fn here<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| {
+            self.seat.get().into_iter().for_each(|seat| seat.control().report(&error));
+            error.on(self.rank())
+        })
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> usize {
+        self.seat.rank()
+    }
+
+    /// How many places the job has, [spare](Builder::capacity) and vacant ones included. Shapes
+    /// that have a part for each rank have this many.
+    pub fn num_ranks(&self) -> usize {
+        self.num_ranks
+    }
+
+    /// The active ranks, by number.
+    pub fn ranks(&self) -> BTreeMap<usize, RankInfo> {
+        self.fact(|facts| facts.ranks.clone())
+    }
+
+    /// The [number](crate::Epoch::number) of the last epoch that this rank has begun.
+    pub fn epoch(&self) -> u64 {
+        self.fact(|facts| facts.epoch)
+    }
+
+    /// The SM budget of calls that give none.
+    pub fn num_sms(&self) -> usize {
+        self.fact(|facts| facts.num_sms)
+    }
+
+    /// The memory that this rank's buffer holds now.
+    pub fn footprint(&self) -> Footprint {
+        let Ok(seat) = self.own_seat() else {
+            return Footprint { device_bytes: 0, pinned_bytes: 0 };
+        };
+        let whole = Footprint::of(&seat.home.layout());
+        let released = self.engine().map_or(0, |engine| engine.released_bytes());
+        Footprint { device_bytes: whole.device_bytes.saturating_sub(released), ..whole }
+    }
+
+    /// Takes a tensor from the [heap](Builder::heap), at the same place on every rank. Its
+    /// contents are unspecified.
+    ///
+    /// This is collective, and first waits for the calls that this rank has queued. If the ranks
+    /// ask for different tensors or the heap is too full, all get an error and nothing changes.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
+        let offset = self.here(self.engine()?.alloc(len, T::DTYPE))?;
+        Ok(Symmetric::new(self.seat.home.clone(), offset, len))
+    }
+
+    /// On a [newcomer](Self::newcomer): its copy of the oldest tensor of this type and length that
+    /// the others had when it joined, and that it has not adopted yet. Its contents are
+    /// unspecified.
+    ///
+    /// This involves no other rank. What is not adopted by the next [`alloc`](Self::alloc) is
+    /// forgone.
+    pub fn adopt<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
+        let missing =
+            || Error::invalid(format!("the job has no tensor of {len} {} to adopt", T::DTYPE));
+        let offset =
+            self.here(self.open_seat()?.home.heap.adopt((len, T::DTYPE)).ok_or_else(missing))?;
+        Ok(Symmetric::new(self.seat.home.clone(), offset, len))
+    }
+
+    /// Waits for the stream, and frees a tensor that the caller's own kernels may be using on it.
+    /// Dropping a tensor frees it too. Its place is used again once all ranks have freed it.
+    pub fn free<'a, T>(&self, tensor: Symmetric<T, B>, call: impl Into<Call<'a, B>>) -> Result<()> {
+        let outcome = self.synchronize(call).or_else(|error| match error.kind() {
+            ErrorKind::Suspended => Ok(()),
+            _ => Err(error),
+        });
+        drop(tensor);
+        outcome
+    }
+
+    /// The opaque context that the caller's own kernels give to the functions of the header
+    /// `elastic_buffer/device.h`. A dependent crate's build script finds its folder in
+    /// `DEP_ELASTIC_BUFFER_INCLUDE`.
+    ///
+    /// It is the same in every epoch, and good until the buffer is dropped.
+    pub fn device_context(&self) -> *const c_void {
+        let address = self.seat.home.at(offset_of!(abi::Local, context));
+        std::ptr::with_exposed_provenance(address as usize)
+    }
+
+    /// Fills a tensor from a host slice of the same length and type, in stream order, and waits.
+    pub fn copy_from_host<'a, T: Element>(
+        &self,
+        from: &[T],
+        to: &mut (impl TensorMut<B> + ?Sized),
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let (home, call) = (&self.own_seat()?.home, call.into());
+        let (tensor, host) = (to.lend_mut(call.cudarc()), RawTensor::of_host(from));
+        self.here(tensor_checks::copy_with_host(home, &tensor, host, false, call.options.stream))
+    }
+
+    /// Reads a tensor into a host slice of the same length and type, in stream order, and waits.
+    /// It works after a failure too, so ask [`status`](Self::status) before trusting the values.
+    pub fn copy_to_host<'a, T: Element>(
+        &self,
+        from: &(impl Tensor<B> + ?Sized),
+        to: &mut [T],
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let (home, call) = (&self.own_seat()?.home, call.into());
+        let (tensor, host) = (from.lend(call.cudarc()), RawTensor::of_host(&raw mut *to));
+        self.here(tensor_checks::copy_with_host(home, &tensor, host, true, call.options.stream))
+    }
+
+    /// Waits for the stream, and gives the [`status`](Self::status).
+    pub fn synchronize<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
+        let device = &*self.own_seat()?.home.device;
+        let waited = tensor_checks::await_stream(device, call.into().options.stream);
+        // After a trap, the driver's error is only a consequence.
+        self.here(waited.or_else(|error| self.engine()?.last_status().and(Err(error))))?;
+        let engine = self.engine()?;
+        self.here(engine.status()).inspect(|()| engine.couriers.reap())
+    }
+
+    /// Gives the device memory back, for a checkpoint or for other work, until
+    /// [`resume`](Self::resume). It keeps a few MiB of state, and each 32nd of the heap in which
+    /// any rank has a [`Symmetric`] tensor. Those tensors keep their values.
+    ///
+    /// This is collective, and waits for queued calls and for the stream. It is refused on all
+    /// ranks, with nothing changed, while a message is undelivered or a dispatch or combine is
+    /// between its halves. On a suspended buffer it does nothing.
+    ///
+    /// Meanwhile operations and [`status`](Self::status) give [`Suspended`](ErrorKind::Suspended).
+    /// A graph that is replayed poisons its outputs, and makes `resume` fail.
+    pub fn suspend<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
+        let engine = self.engine()?;
+        self.here(engine.suspend(call.into().options.stream)).inspect(|()| engine.couriers.reap())
+    }
+
+    /// Takes the memory again, at the same addresses, so that captured graphs still work.
+    ///
+    /// This is collective. If one rank has too little memory, all stay suspended and may try again.
+    /// On a buffer that is not suspended it does nothing.
+    pub fn resume(&self) -> Result<()> {
+        self.here(self.engine()?.resume())
+    }
+
+    /// The error of any work that has failed so far. It makes no CUDA call and does not wait.
+    pub fn status(&self) -> Result<()> {
+        self.here(self.engine()?.status())
+    }
+
+    /// How many operations have completed on a channel, which after a failure tells which of the
+    /// queued ones did. It makes no CUDA call.
+    pub fn completed(&self, channel: Channel) -> Result<u64> {
+        let layout = self.own_seat()?.home.layout();
+        let (index, halves) = match channel {
+            Channel::Collectives => (Ok(0), 1),
+            Channel::SendTo(peer) => (Direction::Send.channel(&layout, peer, 0), 1),
+            Channel::RecvFrom(peer) => (Direction::Recv.channel(&layout, peer, 0), 1),
+            Channel::Dispatch(batch) => (Way::Dispatch.channel(&layout, batch), 2),
+            Channel::Combine(batch) => (Way::Combine.channel(&layout, batch), 2),
+        };
+        Ok(self.seat.home.progress.channel(self.here(index)?).sequence.load(Relaxed) / halves)
+    }
+
+    /// This rank's last 256 calls, the oldest first, and how far each got. It is always kept, makes
+    /// no CUDA call, and works after a failure.
+    pub fn history(&self) -> Vec<PastCall> {
+        self.own_seat().map(|seat| seat.journal.read(&seat.home.progress)).unwrap_or_default()
+    }
+
+    /// Changes the longest that one wait may last, also for running calls and captured graphs.
+    pub fn set_timeout(&self, timeout: Duration) {
+        if let Ok(seat) = self.own_seat() {
+            seat.set_timeout(timeout);
+        }
+    }
+
+    /// Ends every wait, a recovery too, and the epoch on all ranks. Any thread may call it, any
+    /// number of times.
+    pub fn abort(&self) {
+        if let Ok(seat) = self.own_seat() {
+            seat.control().abort();
+        }
+    }
+
+    /// Stands for a collective call that this rank will not make, as when a layer above finds a bad
+    /// argument. The epoch ends on all ranks with an
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) that names this one. After another failure
+    /// it does nothing.
+    pub fn refuse(&self, reason: impl Into<String>) {
+        let refusal = Err(Error::invalid(reason));
+        let _ = self.here(self.engine().and_then(|engine| engine.or_fail::<()>(refusal)));
+    }
+
+    /// Leaves the job as a drop does, for callers that share the buffer between threads. It needs
+    /// no peer. Any thread may call it, any number of times.
+    ///
+    /// Calls that are queued or under way get a quarter of a second. Then they end with
+    /// [`Aborted`](ErrorKind::Aborted), on this rank alone, and so does a recovery. Later calls give
+    /// [`Closed`](ErrorKind::Closed), except for copies to and from the host.
+    ///
+    /// The peers can still receive every message whose send has completed. Only one that waits for
+    /// more gets [`PeerLeft`](ErrorKind::PeerLeft). Over a network this call sees the last bytes
+    /// arrive, unless nothing moves for 5 s.
+    pub fn close(&self) {
+        if let Ok(seat) = self.own_seat() {
+            seat.close();
+        }
+    }
+
+    /// Waits for the queued calls, releases the buffer, and gives its last status. It is not
+    /// collective, and messages that this rank has sent can still be received. The memory stays
+    /// until the last [`Symmetric`] tensor is dropped.
+    ///
+    /// A receive whose message does not come within the timeout, with or without a deadline, ends
+    /// as in [`close`](Self::close), and this gives [`Unresponsive`](ErrorKind::Unresponsive).
+    pub fn destroy(self) -> Result<()> {
+        let engine = match self.engine() {
+            Err(error) if matches!(error.kind(), ErrorKind::Inactive { peer } if *peer == self.rank()) =>
+            {
+                return Ok(());
+            }
+            engine => engine?,
+        };
+        self.here(engine.await_last_calls(self.seat.timeout()).and_then(|()| engine.last_status()))
+    }
+}
+
+impl<B> fmt::Debug for ElasticBuffer<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ElasticBuffer")
+            .field("rank", &self.seat.rank())
+            .field("num_ranks", &self.num_ranks)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,440 @@
+//! A buffer's settings.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use super::buffer::ElasticBuffer;
+use crate::DEFAULT_TIMEOUT;
+use crate::base::{Error, RankSet, Result, check_rank, env};
+use crate::bootstrap::{Group, UniqueId, check_place, random};
+use crate::coll::Reduction;
+use crate::comm::{Charter, Place, Preferences, Terms, init, join};
+use crate::device::Backend;
+use crate::memory::{Demand, Layout, Ports, Slabs, Slots};
+use crate::message::Limits;
+use crate::transport::Transport;
+
+const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(10);
+const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+/// Ten of the most frequent heartbeats.
+const LEAST_SILENCE_LIMIT: Duration = Duration::from_millis(100);
+
+/// The pipeline's share of a buffer.
+///
+/// Each rank holds `max_inflight_tensors` slots of `max_tensor_bytes` for each of its peers, and
+/// senders write straight into them.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Pipeline {
+    slots: Slots,
+    peers: Option<Vec<usize>>,
+}
+
+impl Pipeline {
+    /// A window of 1 to 1,024 messages in each direction, between neighbours on the ring of ranks.
+    pub fn new(max_tensor_bytes: usize, max_inflight_tensors: usize) -> Self {
+        Self {
+            slots: Slots { max_tensor_bytes, window: max_inflight_tensors, named: 0 },
+            peers: None,
+        }
+    }
+
+    /// The ranks that this one exchanges messages with, in place of its two neighbours. Each of
+    /// them must list this rank too. A rank may list itself, and spare places.
+    pub fn peers(self, peers: impl IntoIterator<Item = usize>) -> Self {
+        Self { peers: Some(peers.into_iter().collect()), ..self }
+    }
+
+    /// Adds up to 16 slots for each peer, for [`ElasticBuffer::pp_acquire`] and
+    /// [`ElasticBuffer::pp_wait`].
+    pub fn named_slots(mut self, count: usize) -> Self {
+        self.slots.named = count;
+        self
+    }
+
+    /// The bytes that a rank holds for each of its peers.
+    pub fn bytes_per_peer(&self) -> Result<usize> {
+        self.slots.check().map(|()| self.slots.bytes())
+    }
+}
+
+/// The share of a buffer that [dispatch and combine](crate::moe) get.
+///
+/// Each rank holds, for each batch and direction, `max_tokens` rows from every rank.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Moe(Slabs);
+
+impl Moe {
+    /// Up to 262,144 tokens from each rank, in rows of up to 1 MiB with their scales.
+    pub fn new(max_tokens: usize, max_row_bytes: usize) -> Self {
+        Self(Slabs { max_tokens, max_row_bytes, max_experts: 4096, batches: 2, shared: false })
+    }
+
+    /// How many batches can be between their halves at once, from 1 to 4; by default 2.
+    pub fn batches(self, batches: usize) -> Self {
+        Self(Slabs { batches, ..self.0 })
+    }
+
+    /// Halves the memory: a batch's dispatches and combines take turns in one slab. Neither may then
+    /// begin while the other is between its halves, and both count as one
+    /// [`Channel`](crate::Channel).
+    pub fn share_slabs(self) -> Self {
+        Self(Slabs { shared: true, ..self.0 })
+    }
+
+    /// The most experts of all ranks together, up to 16,384; by default 4,096.
+    pub fn max_experts(self, max_experts: usize) -> Self {
+        Self(Slabs { max_experts, ..self.0 })
+    }
+
+    /// The bytes that a rank holds for each rank, itself included.
+    pub fn bytes_per_peer(&self) -> Result<usize> {
+        self.0.check(1).map(|()| self.0.num_lanes() * self.0.bytes())
+    }
+}
+
+/// The memory that one rank's buffer takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// On the GPU; on the host back end, in shared memory. The driver's own needs come on top.
+    pub device_bytes: usize,
+    /// In host memory, which the CUDA back end pins.
+    pub pinned_bytes: usize,
+}
+
+impl Footprint {
+    pub(crate) fn of(layout: &Layout) -> Self {
+        Self { device_bytes: layout.device_bytes(), pinned_bytes: layout.pinned_bytes() }
+    }
+}
+
+/// The settings of an [`ElasticBuffer`]. All ranks must give the same, except where it says so.
+#[derive(Debug)]
+#[must_use]
+pub struct Builder<'g, B> {
+    origin: Origin<'g>,
+    capacity: Option<usize>,
+    pipeline: Option<Pipeline>,
+    moe: Option<Moe>,
+    collectives_bytes: usize,
+    heap_bytes: usize,
+    trace_bytes: usize,
+    limits: Limits,
+    transport: Transport,
+    reduction: Reduction,
+    silence_limit: Duration,
+    preferences: Preferences,
+    /// Only tests change these two.
+    first_count: u64,
+    queue_depth: usize,
+    backend: PhantomData<B>,
+}
+
+#[derive(Debug)]
+enum Origin<'g> {
+    Founder(&'g Group),
+    Newcomer(usize, UniqueId),
+}
+
+impl<'g, B: Backend> Builder<'g, B> {
+    pub(crate) fn new(group: &'g Group) -> Self {
+        Self::of(Origin::Founder(group))
+    }
+
+    pub(crate) fn for_newcomer(rank: usize, id: &UniqueId) -> Self {
+        Self::of(Origin::Newcomer(rank, *id))
+    }
+
+    fn of(origin: Origin<'g>) -> Self {
+        Self {
+            origin,
+            capacity: None,
+            pipeline: None,
+            moe: None,
+            collectives_bytes: 0,
+            heap_bytes: 0,
+            trace_bytes: 1 << 20,
+            limits: Limits::default(),
+            transport: Transport::default(),
+            reduction: Reduction::default(),
+            silence_limit: DEFAULT_SILENCE_LIMIT,
+            preferences: Preferences {
+                host: env::text("EBUF_HOST"),
+                num_sms: None,
+                allow_capture: false,
+                timeout: DEFAULT_TIMEOUT,
+                grace: DEFAULT_GRACE,
+                unmappable: RankSet::default(),
+            },
+            first_count: 0,
+            queue_depth: 4096,
+            backend: PhantomData,
+        }
+    }
+
+    /// How many places the job has, up to 64; by default the group's ranks. The further ones are
+    /// spare, for [newcomers](ElasticBuffer::newcomer).
+    pub fn capacity(self, num_ranks: usize) -> Self {
+        Self { capacity: Some(num_ranks), ..self }
+    }
+
+    /// Makes room for pipeline messages.
+    pub fn pipeline(self, pipeline: Pipeline) -> Self {
+        Self { pipeline: Some(pipeline), ..self }
+    }
+
+    /// Makes room for dispatch and combine.
+    pub fn moe(self, moe: Moe) -> Self {
+        Self { moe: Some(moe), ..self }
+    }
+
+    /// The workspace of the collectives. Larger tensors pass through it in chunks, so it limits
+    /// only speed. 16 MiB is plenty; a barrier needs none.
+    pub fn collectives(self, bytes: usize) -> Self {
+        Self { collectives_bytes: bytes, ..self }
+    }
+
+    /// The heap from which [`ElasticBuffer::alloc`] takes symmetric tensors, each at a multiple of
+    /// 256 bytes.
+    pub fn heap(self, bytes: usize) -> Self {
+        Self { heap_bytes: bytes, ..self }
+    }
+
+    /// The device memory in which a [`Profiler`](crate::Profiler) keeps the latest operations, 64
+    /// bytes each, shared equally among the channels. It is 1 MiB by default and at most 1 GiB.
+    pub fn trace(self, bytes: usize) -> Self {
+        Self { trace_bytes: bytes, ..self }
+    }
+
+    /// The most that a [dictionary or an object](crate::dict) may hold. Ranks may differ in it.
+    pub fn message_limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Which routes to use.
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport, ..self }
+    }
+
+    /// Has this rank play the host of that name, so that one machine can be several. Ranks with
+    /// different names reach each other only over the network. The default is `EBUF_HOST`, if set.
+    pub fn host(mut self, name: impl Into<String>) -> Self {
+        self.preferences.host = Some(name.into());
+        self
+    }
+
+    /// The promise about the order of sums.
+    pub fn reduction(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
+    }
+
+    /// The longest that one wait for a peer may last; 100 s by default. Ranks may differ in it.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.preferences.timeout = timeout;
+        self
+    }
+
+    /// How long a rank's heartbeats may cease before it is
+    /// [unreachable](crate::ErrorKind::PeerUnreachable): 10 s by default, and at least 0.1 s. A
+    /// rank that is only busy keeps sending them.
+    pub fn silence_limit(self, silence_limit: Duration) -> Self {
+        Self { silence_limit, ..self }
+    }
+
+    /// The SM budget of calls that give none. By default it is 32, or an equal share of the GPU
+    /// if ranks share one and that is less. Ranks may differ in it.
+    pub fn num_sms(mut self, num_sms: usize) -> Self {
+        self.preferences.num_sms = Some(num_sms);
+        self
+    }
+
+    /// For an interface whose callers never ask for the [status](ElasticBuffer::status): a queued
+    /// operation that fails stops all work in its CUDA context, with the cause in the log. So the
+    /// next synchronisation gives an error before the host can read the operation's outputs, and
+    /// the process cannot recover. Ranks may differ in it.
+    ///
+    /// By default that happens only once work has run on the failed buffer for 10 s, and no call
+    /// has returned the failure.
+    pub fn stop_on_failure(mut self) -> Self {
+        self.preferences.grace = Duration::ZERO;
+        self
+    }
+
+    /// Lets calls be captured in CUDA graphs. Ranks may differ in it.
+    ///
+    /// # Safety
+    /// A replay uses the tensors of the captured calls without borrowing them. They and the buffer
+    /// must outlive every replay, and during one they must meet the terms of
+    /// [`RawTensor::new`](crate::RawTensor::new). No thread may begin or end a capture on a stream
+    /// while another makes a call on it.
+    pub unsafe fn allow_capture(mut self) -> Self {
+        self.preferences.allow_capture = true;
+        self
+    }
+
+    /// The exact memory that [`build`](Self::build) would take on this rank. It allocates nothing
+    /// and needs no peer, so under [`Transport::Auto`] it assumes that every peer on this machine
+    /// can be mapped. With GPUDirect, the data of proxied peers moves from the pinned bytes to the
+    /// device's. A newcomer cannot know it.
+    pub fn size_hint(&self) -> Result<Footprint> {
+        let Origin::Founder(group) = self.origin else {
+            return Err(Error::unsupported("a newcomer gets its sizes from the job that it joins"));
+        };
+        let layout = self
+            .terms(group)
+            .map(|terms| terms.layout(group.rank(), RankSet::all(group.num_ranks())));
+        layout.map(|layout| Footprint::of(&layout)).map_err(|error| error.on(group.rank()))
+    }
+
+    /// Allocates the buffer and connects it to its peers. This is collective: it succeeds on all
+    /// ranks, or fails on all with the same error.
+    pub fn build(self, backend: B) -> Result<ElasticBuffer<B>> {
+        let preferences = self.preferences.clone();
+        let (rank, seat) = match &self.origin {
+            Origin::Founder(group) => {
+                (group.rank(), init::found(group, self.terms(group), preferences, backend))
+            }
+            Origin::Newcomer(rank, id) => {
+                let peers = self.pipeline.as_ref().and_then(|pipeline| pipeline.peers.as_deref());
+                let peers = self.check_preferences().map(|()| peers);
+                (*rank, join::join((*rank, id), peers, preferences, backend))
+            }
+        };
+        Ok(ElasticBuffer::new(seat.map_err(|error| error.on(rank))?, self.limits))
+    }
+
+    fn check_preferences(&self) -> Result<()> {
+        if self.preferences.num_sms == Some(0) {
+            return Err(Error::invalid("num_sms must be at least 1"));
+        }
+        self.limits.check()
+    }
+
+    /// Checks a founder's settings. Its routes are those that they lead one to expect.
+    fn terms(&self, group: &Group) -> Result<Terms> {
+        let (rank, founders) = (group.rank(), group.num_ranks());
+        let capacity = self.capacity.unwrap_or(founders);
+        self.check_preferences()?;
+        if capacity < founders {
+            return Err(Error::invalid(format!(
+                "a capacity of {capacity} is less than the group's {founders} ranks"
+            )));
+        }
+        check_place(rank, capacity)?;
+        if self.moe.is_some_and(|moe| moe.0.batches == 0) {
+            return Err(Error::invalid("the MoE's batches must be at least 1"));
+        }
+        if self.silence_limit < LEAST_SILENCE_LIMIT {
+            return Err(Error::invalid(format!(
+                "silence_limit must be at least {LEAST_SILENCE_LIMIT:?}"
+            )));
+        }
+        let mut places = vec![Place::default(); capacity];
+        if let Some(Pipeline { slots, peers }) = &self.pipeline {
+            slots.check()?;
+            let ring = [group.prev_rank(), group.next_rank()];
+            let peers = peers.as_deref().unwrap_or(&ring);
+            peers.iter().try_for_each(|&peer| check_rank(peer, capacity))?;
+            places[rank].ports = Ports::default().grown_for(peers, (capacity - 1).min(2))?;
+            places[rank].ports.keep_for(RankSet::all(capacity).without(RankSet::all(founders)));
+        }
+        let demand = Demand {
+            shape: B::SHAPE,
+            num_ranks: capacity,
+            slots: self.pipeline.as_ref().map(|pipeline| pipeline.slots).unwrap_or_default(),
+            slabs: self.moe.map(|moe| moe.0).unwrap_or_default(),
+            collectives_bytes: self.collectives_bytes,
+            heap_bytes: self.heap_bytes,
+            trace_bytes: self.trace_bytes,
+            queue_depth: self.queue_depth,
+        };
+        demand.check()?;
+        let mapped = if self.transport == Transport::Auto {
+            group.directory.beside()
+        } else {
+            RankSet::of(rank)
+        };
+        if mapped.len() < founders || (self.transport != Transport::Auto && capacity > 1) {
+            places[rank].afar = RankSet::all(capacity).without(mapped);
+        }
+        let Self { transport, reduction, silence_limit, first_count, .. } = *self;
+        let num_groups = group.job_size.div_ceil(founders);
+        Ok(Terms {
+            id: random()?,
+            charter: Charter {
+                demand,
+                transport,
+                reduction,
+                silence_limit,
+                first_count,
+                num_groups,
+            },
+            habits: None,
+            division: (0, demand.slots),
+            places,
+            members: RankSet::default(),
+        })
+    }
+}
+
+/// Hooks for this project's tests.
+#[cfg(feature = "unstable")]
+impl<B: Backend> Builder<'_, B> {
+    /// Starts every counter here, and not at 0.
+    pub fn first_count(mut self, count: u64) -> Self {
+        self.first_count = count;
+        self
+    }
+
+    /// How long work may run on a failed buffer, unreported, before it is stopped.
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.preferences.grace = grace;
+        self
+    }
+
+    /// The length of the proxy's queue, rounded up to a power of two.
+    pub fn queue_depth(mut self, depth: u16) -> Self {
+        self.queue_depth = usize::from(depth).next_power_of_two();
+        self
+    }
+
+    /// Acts as if this rank could not map these peers' memory.
+    pub fn unmappable(mut self, peers: &[usize]) -> Self {
+        self.preferences.unmappable = peers.iter().copied().collect();
+        self
+    }
+}
+
+/// More of them.
+#[cfg(feature = "unstable")]
+impl<B: Backend> ElasticBuffer<B> {
+    /// The payload that this rank has sent to a proxied peer.
+    pub fn proxied_bytes(&self, peer: usize) -> u64 {
+        self.engine()
+            .ok()
+            .and_then(|engine| Some(engine.proxy.as_ref()?.sent_bytes(peer)))
+            .unwrap_or(0)
+    }
+
+    /// Neither hears these peers' control connections nor speaks on them, until a later call.
+    pub fn cut_off(&self, peers: &[usize]) {
+        self.seat.control().mute(peers.iter().copied().collect());
+    }
+
+    /// How many packets in this rank's memory have the flag of message number `sequence`, and how
+    /// many words of the collectives' packets are not clear.
+    pub fn count_packets(&self, sequence: u32) -> Result<(usize, usize)> {
+        use crate::memory::Region;
+        let memory = &self.engine()?.memory;
+        let read = |region, first| {
+            let [start, end] = [first, memory.layout().region_bytes(region)]
+                .map(|at| memory.at(self.rank(), region, at));
+            memory.home.read::<u64>(start..end).map(Vec::into_iter)
+        };
+        let messages = read(Region::Control, memory.layout().message_packets_offset())?;
+        let flagged = messages.filter(|word| (word >> 32) as u32 == sequence | 1 << 31).count();
+        Ok((flagged, read(Region::Packets, 0)?.filter(|&word| word != 0).count()))
+    }
+}

@@ -1,0 +1,118 @@
+//! The last argument of every operation.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use crate::coll::Algorithm;
+use crate::device::{Cuda, Host, HostStream, Stream};
+use crate::runtime::Options;
+
+/// A stream, and options for one call on it. Wherever one is expected, a plain `&stream` will do.
+///
+/// ```
+/// # use elastic_buffer::{Algorithm, Call, HostStream};
+/// # let stream = HostStream::new();
+/// let call = Call::on(&stream).num_sms(8).algorithm(Algorithm::TwoShotPull);
+/// ```
+#[must_use]
+pub struct Call<'a, B> {
+    pub(crate) options: Options<'a>,
+    /// The stream again, if tensors that the call allocates can hold on to it.
+    pub(crate) home: Option<&'a Arc<CudaStream>>,
+    backend: PhantomData<B>,
+}
+
+impl<'a, B> Call<'a, B> {
+    pub(crate) fn new(stream: Stream<'a>) -> Self {
+        Self { options: Options::on(stream), home: None, backend: PhantomData }
+    }
+
+    /// On a cudarc stream or a [`HostStream`], with the buffer's defaults.
+    pub fn on(stream: impl Into<Self>) -> Self {
+        stream.into()
+    }
+
+    /// On a `CUstream` or `cudaStream_t`. Null is the legacy default stream and `0x2` the
+    /// per-thread one. The host back end ignores it.
+    ///
+    /// # Safety
+    /// The stream belongs to the buffer's context and outlives this value. cudarc cannot see it,
+    /// so a cudarc slice given to such a call must meet the terms of [`RawTensor::new`], and so
+    /// must the tensors of a dictionary that it receives. No other thread may begin or end a capture
+    /// on it during the call.
+    ///
+    /// [`RawTensor::new`]: crate::RawTensor::new
+    pub unsafe fn on_raw(stream: *mut c_void) -> Self {
+        Self::new(Stream::raw(stream.expose_provenance()))
+    }
+
+    /// The most SMs that this call may occupy. Ranks may differ in it.
+    pub fn num_sms(mut self, num_sms: usize) -> Self {
+        self.options.num_sms = Some(num_sms);
+        self
+    }
+
+    /// Overrides the choice of algorithm. All ranks must give the same.
+    pub fn algorithm(mut self, algorithm: Algorithm) -> Self {
+        self.options.algorithm = algorithm;
+        self
+    }
+
+    /// The tensor's shape, which all ranks must then give alike. Without it they compare only
+    /// lengths. For an [uneven all-to-all](crate::ElasticBuffer::all_to_all_uneven) it is the shape
+    /// of one row.
+    ///
+    /// All-gather and reduce-scatter have theirs in [`Along`](crate::Along). Calls other than
+    /// collectives on tensors ignore this.
+    pub fn shape(mut self, shape: &'a [usize]) -> Self {
+        self.options.shape = Some(shape);
+        self
+    }
+
+    /// Lets a receive wait past the timeout, for a stage that may be idle. An abort or a peer's
+    /// death still ends it. Other operations ignore this.
+    pub fn no_deadline(mut self) -> Self {
+        self.options.no_deadline = true;
+        self
+    }
+
+    pub(crate) fn cudarc(&self) -> Option<&'a CudaStream> {
+        self.options.stream.cudarc
+    }
+}
+
+impl<B> Clone for Call<'_, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B> Copy for Call<'_, B> {}
+
+impl<B> fmt::Debug for Call<'_, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Call").field(&self.options).finish()
+    }
+}
+
+impl<'a> From<&'a CudaStream> for Call<'a, Cuda> {
+    fn from(stream: &'a CudaStream) -> Self {
+        Self::new(Stream::of(stream))
+    }
+}
+
+impl<'a> From<&'a Arc<CudaStream>> for Call<'a, Cuda> {
+    fn from(stream: &'a Arc<CudaStream>) -> Self {
+        Self { home: Some(stream), ..(&**stream).into() }
+    }
+}
+
+impl<'a> From<&'a HostStream> for Call<'a, Host> {
+    fn from(_: &'a HostStream) -> Self {
+        Self::new(Stream::raw(0))
+    }
+}

@@ -1,0 +1,303 @@
+//! Dictionaries of tensors and values, and serde objects: messages that describe themselves.
+//!
+//! They go to [pipeline](crate::Pipeline) peers, in order with the other messages there and in
+//! pieces of a slot; or to all ranks, through the collectives' workspace. The receiver needs to
+//! know nothing beforehand, so the host takes part, and they cannot be captured in a graph.
+//!
+//! ```
+//! use elastic_buffer::dict::{Array, Dict};
+//! use elastic_buffer::*;
+//!
+//! # let group = Rendezvous::unique_id(0, 1, &UniqueId::new()?).join()?;
+//! # let (stream, next, previous) = (HostStream::new(), 0, 0);
+//! let buffer = ElasticBuffer::builder(&group).pipeline(Pipeline::new(4096, 2)).build(Host::new())?;
+//!
+//! let mut dict = Dict::new();
+//! dict.insert("hidden", Array::device(vec![0.5f32; 8 * 7168], &[8, 7168])?);
+//! dict.insert("step", 7);
+//! let mut sending = buffer.isend_dict(dict, next, &stream)?;
+//!
+//! let received = buffer.recv_dict(previous, &stream)?;
+//! assert_eq!(received.array("hidden").map(Array::shape), Some(&[8, 7168][..]));
+//! sending.wait()?;
+//! # Ok::<(), Error>(())
+//! ```
+
+mod pending;
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use self::pending::Desk;
+pub use self::pending::Pending;
+use super::buffer::ElasticBuffer;
+use super::call::Call;
+use crate::base::{Error, ErrorKind, Result};
+use crate::device::{Backend, Stream};
+pub use crate::message::{Array, Dict, Limits, Object, Value};
+use crate::message::{Conduit, Incoming, Outgoing, Path, Running};
+use crate::runtime::{Engine, Options};
+
+/// Where a dictionary comes from. Wherever one is expected, a plain rank will do.
+#[derive(Debug)]
+#[must_use]
+pub struct Source<'g, B> {
+    rank: usize,
+    gather: Gather<'g, B>,
+}
+
+/// How the replicated tensors of a dictionary are completed.
+#[derive(Debug)]
+struct Gather<'g, B> {
+    group: Option<&'g ElasticBuffer<B>>,
+    allow_absent: bool,
+}
+
+impl<B> Gather<'_, B> {
+    const NONE: Self = Self { group: None, allow_absent: false };
+}
+
+impl<'g, B> Source<'g, B> {
+    /// A pipeline peer.
+    pub fn rank(rank: usize) -> Self {
+        Self { rank, gather: Gather::NONE }
+    }
+
+    /// Completes [replicated](Dict::set_replicated) tensors by all-gathers over `group`, in which
+    /// this rank has the place that its sender has in its own. All of its ranks must receive them.
+    ///
+    /// If one of those is inactive, the receive gives [`Inactive`](ErrorKind::Inactive), and the
+    /// dictionary is gone.
+    pub fn gather_over(mut self, group: &'g ElasticBuffer<B>) -> Self {
+        self.gather.group = Some(group);
+        self
+    }
+
+    /// Goes on without the slices of the gathering group's inactive ranks, which become zeros. All
+    /// of its ranks must choose alike.
+    pub fn allow_absent(mut self) -> Self {
+        self.gather.allow_absent = true;
+        self
+    }
+}
+
+impl<B> From<usize> for Source<'_, B> {
+    fn from(rank: usize) -> Self {
+        Self::rank(rank)
+    }
+}
+
+impl<B: Backend> ElasticBuffer<B> {
+    /// Sends a dictionary to a pipeline peer. Each device tensor goes as one or more messages,
+    /// which are held back while the window is full. So is the thread, past 127 KiB of unread host
+    /// bytes.
+    pub fn send_dict<'a>(
+        &self,
+        dict: &Dict<B>,
+        to: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        self.here(self.send_on(Path::To(to), Some(dict), &call.into()))
+    }
+
+    /// Waits for a dictionary from a pipeline peer. Its device tensors are allocated on the stream,
+    /// and filled in its order.
+    pub fn recv_dict<'a, 'g>(
+        &self,
+        from: impl Into<Source<'g, B>>,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<Dict<B>> {
+        let from = from.into();
+        self.here(self.recv_on(Path::From(from.rank), from.gather, &call.into()))
+    }
+
+    /// Gives every rank the dictionary of rank `root`, which alone must give one. It is collective.
+    pub fn broadcast_dict<'a>(
+        &self,
+        dict: Option<&Dict<B>>,
+        root: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<Dict<B>> {
+        let (path, call) = (Path::Broadcast { root }, call.into());
+        self.here(self.engine()?.or_fail(match root == self.rank() {
+            true => self.send_on(path, dict, &call).map(|()| dict.cloned().unwrap_or_default()),
+            false => self.recv_on(path, Gather::NONE, &call),
+        }))
+    }
+
+    /// A [`send_dict`](Self::send_dict) that returns at once, and holds up neither the thread nor
+    /// the stream. It begins when the stream's work so far has run.
+    ///
+    /// A later call on the same [`Channel`](crate::Channel) first waits for it, unless that is
+    /// non-blocking too. No graph may be replayed there meanwhile.
+    pub fn isend_dict<'a>(
+        &self,
+        dict: Dict<B>,
+        to: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<Pending<'static, B>> {
+        self.here(self.start(Path::To(to), Some(dict), Gather::NONE, &call.into()))
+    }
+
+    /// A [`recv_dict`](Self::recv_dict) that returns at once, as [`isend_dict`](Self::isend_dict)
+    /// does.
+    pub fn irecv_dict<'a, 'g>(
+        &self,
+        from: impl Into<Source<'g, B>>,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<Pending<'g, B>> {
+        let from = from.into();
+        self.here(self.start(Path::From(from.rank), None, from.gather, &call.into()))
+    }
+
+    /// A [`broadcast_dict`](Self::broadcast_dict) that returns at once, likewise.
+    pub fn ibroadcast_dict<'a>(
+        &self,
+        dict: Option<Dict<B>>,
+        root: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<Pending<'static, B>> {
+        let started = self.start(Path::Broadcast { root }, dict, Gather::NONE, &call.into());
+        self.here(self.engine()?.or_fail(started))
+    }
+
+    /// Sends any serde value, as a dictionary that has its [`Object`] under the empty key.
+    pub fn send_object<'a>(
+        &self,
+        value: &(impl Serialize + ?Sized),
+        to: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        self.send_dict(&self.here(wrap(value))?, to, call)
+    }
+
+    /// Waits for what [`send_object`](Self::send_object) sent. A message of another type is an
+    /// error, and is gone.
+    pub fn recv_object<'a, T: DeserializeOwned>(
+        &self,
+        from: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<T> {
+        self.here(unwrap(&self.recv_dict(from, call)?))
+    }
+
+    /// Gives every rank the value of rank `root`, which alone must give one. It is collective.
+    pub fn broadcast_object<'a, T: Serialize + DeserializeOwned>(
+        &self,
+        value: Option<&T>,
+        root: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<T> {
+        let dict = value.filter(|_| root == self.rank()).map(wrap).transpose();
+        let dict = self.here(self.engine()?.or_fail(dict))?;
+        self.here(unwrap(&self.broadcast_dict(dict.as_ref(), root, call)?))
+    }
+
+    /// The engine, and the path's channel.
+    fn open_path(&self, path: Path, call: &Call<'_, B>) -> Result<(Arc<Running>, usize)> {
+        let engine = self.engine()?;
+        let channel = engine.message_channel(path, &call.options)?;
+        engine.couriers.reap();
+        Ok((engine, channel))
+    }
+
+    fn send_on(&self, path: Path, dict: Option<&Dict<B>>, call: &Call<'_, B>) -> Result<()> {
+        let (ref engine, channel) = self.open_path(path, call)?;
+        let (outgoing, _loans) = Outgoing::new(
+            engine,
+            dict.ok_or_else(no_dict)?,
+            path,
+            self.limits,
+            call.options.stream,
+        )?;
+        engine.or_fail(outgoing.send(&mut Conduit::open(engine, path, channel, &call.options)))
+    }
+
+    fn recv_on(&self, path: Path, gather: Gather<'_, B>, call: &Call<'_, B>) -> Result<Dict<B>> {
+        let (ref engine, channel) = self.open_path(path, call)?;
+        let mut incoming = Incoming::new(self.limits);
+        let conduit = &mut Conduit::open(engine, path, channel, &call.options);
+        incoming.receive(engine, conduit, (call.options.stream, call.home), |_| ())?;
+        let group = gather.group.filter(|_| incoming.has_slices()).map(Self::engine).transpose()?;
+        let group = group.as_deref().map(|group| &**group);
+        incoming.gather(engine, group, gather.allow_absent, &call.options)?;
+        incoming.into_dict()
+    }
+
+    fn start<'g>(
+        &self,
+        path: Path,
+        dict: Option<Dict<B>>,
+        gather: Gather<'g, B>,
+        call: &Call<'_, B>,
+    ) -> Result<Pending<'g, B>> {
+        let ((ref engine, channel), limits) = (self.open_path(path, call)?, self.limits);
+        let dict = engine.sends_on(path).then(|| dict.ok_or_else(no_dict)).transpose()?;
+        let check = |dict| {
+            Outgoing::new(engine, dict, path, limits, call.options.stream).map(|checked| checked.0)
+        };
+        let outgoing = dict.as_ref().map(check).transpose()?;
+        let marker = engine.memory.device.mark(call.options.stream)?;
+        let (desk, home) = (Arc::new(Desk::new(dict)), call.home.cloned());
+        let Options { num_sms, no_deadline, .. } = call.options;
+
+        let theirs = (desk.clone(), home.clone());
+        let errand = move |engine: &Engine, stream: Stream<'_>, done: &dyn Fn()| {
+            let ((desk, home), mut received) = (theirs, None);
+            let options = Options { num_sms, no_deadline, errand: true, ..Options::on(stream) };
+            let mut run = || {
+                engine.poll(|_| marker.as_ref().map_or(Ok(true), |marker| marker.is_reached()))?;
+                let conduit = &mut Conduit::open(engine, path, channel, &options);
+                conduit.one_at_a_time()?;
+                let announce =
+                    |header: &Arc<[u8]>| desk.post(|news| news.header = Some(header.clone()));
+                match &outgoing {
+                    Some(outgoing) => engine.or_fail(outgoing.send(conduit)),
+                    None => received.insert(Incoming::new(limits)).receive(
+                        engine,
+                        conduit,
+                        (stream, home.as_ref()),
+                        announce,
+                    ),
+                }
+            };
+            // After a failure too, no kernel may still use a tensor when it is handed over.
+            let outcome = run().and(engine.memory.device.synchronize(stream));
+            desk.post(|news| {
+                (news.received, news.outcome) =
+                    (received, Some(outcome.map_err(|error| error.on(engine.rank()))));
+                done();
+            });
+        };
+        engine.couriers.submit(channel, desk.clone(), Box::new(errand))?;
+        Ok(Pending {
+            desk,
+            engine: Arc::downgrade(engine),
+            limits,
+            gather,
+            home,
+            early: None,
+            result: None,
+            process: Default::default(),
+        })
+    }
+}
+
+fn no_dict() -> Error {
+    Error::invalid("the root of a broadcast must give a value")
+}
+
+fn wrap<B>(value: &(impl Serialize + ?Sized)) -> Result<Dict<B>> {
+    Ok(Dict::from_iter([("", Object::new(value)?)]))
+}
+
+fn unwrap<B, T: DeserializeOwned>(dict: &Dict<B>) -> Result<T> {
+    match dict.get("") {
+        Some(Value::Object(object)) if dict.len() == 1 => object.get(),
+        _ => {
+            Err(ErrorKind::BadMessage { reason: "it is a dictionary, not an object".into() }.into())
+        }
+    }
+}

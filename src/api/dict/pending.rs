@@ -1,0 +1,160 @@
+//! The handle of a non-blocking call.
+
+use std::fmt;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+
+use cudarc::driver::CudaStream;
+
+use super::Gather;
+use crate::api::buffer::ElasticBuffer;
+use crate::base::{Error, ErrorKind, Process, Result, lock, sanitizer};
+use crate::device::{Backend, Stream};
+use crate::message::{Dict, Header, Incoming, Limits, Running, Value};
+use crate::runtime::Options;
+
+/// What a courier hands to the handle.
+pub(crate) struct Desk<B> {
+    pub news: Mutex<News<B>>,
+    pub changed: Condvar,
+}
+
+pub(crate) struct News<B> {
+    /// Of a dictionary that is arriving.
+    pub header: Option<Arc<[u8]>>,
+    /// One of these two, which hold the tensors.
+    pub sent: Option<Dict<B>>,
+    pub received: Option<Incoming>,
+    pub outcome: Option<Result<()>>,
+}
+
+impl<B> Desk<B> {
+    pub fn new(sent: Option<Dict<B>>) -> Self {
+        let news = News { header: None, sent, received: None, outcome: None };
+        Self { news: Mutex::new(news), changed: Condvar::new() }
+    }
+
+    pub fn post(&self, change: impl FnOnce(&mut News<B>)) {
+        sanitizer::release(self);
+        change(&mut lock(&self.news));
+        self.changed.notify_all();
+    }
+
+    /// Every wait of the courier's has a deadline or has opted out, so this one has none.
+    fn wait_for(&self, ready: impl Fn(&News<B>) -> bool) -> MutexGuard<'_, News<B>> {
+        let waiting = |news: &mut News<B>| news.outcome.is_none() && !ready(news);
+        let news = self.changed.wait_while(lock(&self.news), waiting);
+        sanitizer::acquire(self);
+        news.unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A dictionary on its way out or in.
+///
+/// If the handle is dropped the call still completes, and its tensors are freed by a later call on
+/// the buffer. Only the [gathering](super::Source::gather_over) of slices needs the handle.
+#[must_use = "an error shows only in the handle, or in the buffer's status"]
+pub struct Pending<'g, B> {
+    pub(super) desk: Arc<Desk<B>>,
+    pub(super) engine: Weak<Running>,
+    pub(super) limits: Limits,
+    pub(super) gather: Gather<'g, B>,
+    pub(super) home: Option<Arc<CudaStream>>,
+    /// The entries without tensors, once they have been asked for.
+    pub(super) early: Option<Dict<B>>,
+    pub(super) result: Option<Result<Dict<B>>>,
+    pub(super) process: Process,
+}
+
+impl<B: Backend> Pending<'_, B> {
+    /// Whether the transfer is over, well or not, so that [`wait`](Self::wait) waits for no peer of
+    /// it.
+    pub fn is_done(&self) -> bool {
+        !self.process.is_current() || lock(&self.desk.news).outcome.is_some()
+    }
+
+    /// Waits, and gives the dictionary that was sent or received. Later calls give the same at
+    /// once.
+    ///
+    /// Its tensors are complete, for any stream. Gathered ones are so in the order of the stream
+    /// that the receive was given.
+    pub fn wait(&mut self) -> Result<&Dict<B>> {
+        self.process.check()?;
+        let result = self.result.take().unwrap_or_else(|| self.finish());
+        self.result.insert(result).as_ref().map_err(Error::clone)
+    }
+
+    /// A [`wait`](Self::wait) that gives the dictionary up.
+    pub fn into_dict(mut self) -> Result<Dict<B>> {
+        self.process.check()?;
+        self.result.take().unwrap_or_else(|| self.finish())
+    }
+
+    /// A key's value. One without a tensor comes as soon as it is known; the first use of any
+    /// other is the [`wait`](Self::wait).
+    pub fn get(&mut self, key: &str) -> Result<Option<&Value<B>>> {
+        self.process.check()?;
+        if self.early.is_none() && self.result.is_none() {
+            let news = self.desk.wait_for(|news| news.header.is_some() || news.sent.is_some());
+            let read = |bytes| Header::check(bytes, self.limits)?.build([]);
+            self.early = news.header.as_deref().map(read).transpose()?;
+        }
+        if self.result.is_none()
+            && self.early.as_ref().is_some_and(|early| early.get(key).is_some())
+        {
+            return Ok(self.early.as_ref().and_then(|early| early.get(key)));
+        }
+        self.wait().map(|dict| dict.get(key))
+    }
+
+    fn finish(&self) -> Result<Dict<B>> {
+        self.await_dict().inspect_err(|error| {
+            let group = self.gather.group.and_then(|group| group.engine().ok());
+            for engine in self.engine.upgrade().into_iter().chain(group) {
+                engine.membership.control.report(error);
+            }
+        })
+    }
+
+    fn await_dict(&self) -> Result<Dict<B>> {
+        let mut news = self.desk.wait_for(|_| false);
+        let (sent, received, outcome) =
+            (news.sent.take(), news.received.take(), news.outcome.clone());
+        drop(news);
+        outcome.transpose()?;
+        let Some(mut received) = received else { return Ok(sent.unwrap_or_default()) };
+        if received.has_slices() {
+            let group = self.gather.group.map(ElasticBuffer::engine).transpose()?;
+            // The receiver's own epoch may be over.
+            let engine = self.engine.upgrade().or(group.clone()).ok_or(ErrorKind::Aborted)?;
+            let group = group.as_deref().map(|group| &**group);
+            let device = &group.unwrap_or(&engine).memory.device;
+            let stream = self.home.as_deref().map_or_else(|| device.own_stream(), Stream::of);
+            engine.refuse_capture(stream, "the wait for a dictionary")?;
+            let gathered =
+                received.gather(&engine, group, self.gather.allow_absent, &Options::on(stream));
+            // After a failure too, since the tensors are freed on another stream.
+            let idle = group.filter(|_| self.home.is_none()).map(|group| group.synchronize(stream));
+            gathered.and(idle.unwrap_or(Ok(())))?;
+        }
+        received.into_dict()
+    }
+}
+
+impl<B> Drop for Pending<'_, B> {
+    fn drop(&mut self) {
+        if !self.process.is_current() {
+            // Freeing the tensors or the stream would call CUDA.
+            return std::mem::forget((self.desk.clone(), self.home.take(), self.result.take()));
+        }
+        let mut news = lock(&self.desk.news);
+        if news.outcome.is_some() {
+            (news.sent, news.received) = (None, None);
+        }
+    }
+}
+
+impl<B: Backend> fmt::Debug for Pending<'_, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("is_done", &self.is_done()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,22 @@
+//! The public face: `ElasticBuffer` and its calls, which forward to the layers below.
+
+mod buffer;
+mod builder;
+mod call;
+mod collectives;
+pub mod dict;
+mod elastic;
+mod moe;
+mod pipeline;
+mod profiler;
+mod registration;
+mod symmetric;
+
+pub use self::buffer::{Channel, ElasticBuffer, RankInfo};
+pub use self::builder::{Builder, Footprint, Moe, Pipeline};
+pub use self::call::Call;
+pub use self::collectives::RmsNorm;
+pub use self::elastic::{Change, Epoch, Position, Queue};
+pub use self::pipeline::{RecvSlot, SendSlot};
+pub use self::profiler::{Annotation, Profiler, Recording};
+pub use self::symmetric::{Symmetric, SymmetricView, SymmetricViewMut};

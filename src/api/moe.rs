@@ -1,0 +1,179 @@
+//! The buffer's dispatch and combine calls.
+
+use std::ops::Range;
+
+use super::buffer::ElasticBuffer;
+use super::call::Call;
+use crate::base::Result;
+use crate::device::{Backend, Lent, Tensor, TensorMut};
+use crate::moe::{Borrowed, CombineIn, CombineOut, Counts, DispatchIn, DispatchOut, Routing};
+
+impl<B: Backend> ElasticBuffer<B> {
+    /// How many `i32` a handle needs for this routing. It will do for fewer tokens too.
+    pub fn moe_handle_len(&self, routing: &Routing) -> Result<usize> {
+        self.here(self.engine()?.moe_plan(routing).map(|plan| plan.handle_len()))
+    }
+
+    /// The most rows that a dispatch can bring to one rank, if all have `max_tokens`.
+    pub fn moe_max_rows(&self, routing: &Routing) -> Result<usize> {
+        self.here(self.engine()?.moe_plan(routing).map(|plan| plan.max_rows()))
+    }
+
+    /// The part of a handle in which a [grouped](Routing::grouped) dispatch notes each token's
+    /// rows. It has top-k `i32` for each token that came here, by source rank and token: the row of
+    /// that choice, or a negative number if its expert is elsewhere or an earlier choice named it.
+    pub fn moe_handle_rows(&self, routing: &Routing) -> Result<Range<usize>> {
+        self.here(self.engine()?.moe_plan(routing).map(|plan| plan.rows_in_handle()))
+    }
+
+    /// Sends each token once to every rank that has one of its experts.
+    ///
+    /// If the output rows are [symmetric](Self::alloc), peers write straight into them. All ranks
+    /// must then give the same place and layout, and none may split the call.
+    ///
+    /// If it fails or is skipped, the counts and offsets are 0, and all else has all-one bits.
+    pub fn dispatch<'a>(
+        &self,
+        routing: &Routing,
+        handle: &mut (impl TensorMut<B> + ?Sized),
+        input: DispatchIn<'_, B>,
+        output: DispatchOut<'_, B>,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        self.dispatch_halves(
+            routing,
+            &handle.lend_mut(call.cudarc()),
+            Some(input.0),
+            Some(output.0),
+            call,
+        )
+    }
+
+    /// The first half of a [`dispatch`](Self::dispatch). It waits only until the peers have
+    /// received this batch's previous one. Once it has run on the stream, the input may be
+    /// overwritten.
+    pub fn dispatch_send<'a>(
+        &self,
+        routing: &Routing,
+        handle: &mut (impl TensorMut<B> + ?Sized),
+        input: DispatchIn<'_, B>,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        self.dispatch_halves(routing, &handle.lend_mut(call.cudarc()), Some(input.0), None, call)
+    }
+
+    /// The second half, with the same routing and handle.
+    pub fn dispatch_recv<'a>(
+        &self,
+        routing: &Routing,
+        handle: &mut (impl TensorMut<B> + ?Sized),
+        output: DispatchOut<'_, B>,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        self.dispatch_halves(routing, &handle.lend_mut(call.cudarc()), None, Some(output.0), call)
+    }
+
+    /// Waits on the host for a dispatch's counts, after it or between its halves. There it lets the
+    /// caller size the outputs exactly, and writes them to the handle. It cannot be captured.
+    pub fn dispatch_counts<'a>(
+        &self,
+        routing: &Routing,
+        handle: &mut (impl TensorMut<B> + ?Sized),
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<Counts> {
+        let call = call.into();
+        self.here(self.engine()?.dispatch_counts(
+            routing,
+            &handle.lend_mut(call.cudarc()),
+            &call.options,
+        ))
+    }
+
+    /// Sums each token's rows at its source, in f32. A rank first sums its own rows of the token,
+    /// in the order of the token's choices; the source adds those in rank order, and then the
+    /// biases.
+    ///
+    /// If the input rows are [symmetric](Self::alloc), not grouped and not weighted, peers read
+    /// them where they lie. All ranks must then give the same place, and none may split the call.
+    pub fn combine<'a>(
+        &self,
+        routing: &Routing,
+        handle: &(impl Tensor<B> + ?Sized),
+        input: CombineIn<'_, B>,
+        output: CombineOut<'_, B>,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        self.combine_halves(
+            routing,
+            &handle.lend(call.cudarc()),
+            Some(input.0),
+            Some(output.0),
+            call,
+        )
+    }
+
+    /// The first half of a [`combine`](Self::combine). It waits only until the peers have received
+    /// this batch's previous one. Once it has run on the stream, the input may be overwritten.
+    pub fn combine_send<'a>(
+        &self,
+        routing: &Routing,
+        handle: &(impl Tensor<B> + ?Sized),
+        input: CombineIn<'_, B>,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        self.combine_halves(routing, &handle.lend(call.cudarc()), Some(input.0), None, call)
+    }
+
+    /// The second half, with the same routing and handle.
+    pub fn combine_recv<'a>(
+        &self,
+        routing: &Routing,
+        handle: &(impl Tensor<B> + ?Sized),
+        output: CombineOut<'_, B>,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        self.combine_halves(routing, &handle.lend(call.cudarc()), None, Some(output.0), call)
+    }
+
+    fn dispatch_halves(
+        &self,
+        routing: &Routing,
+        handle: &Lent<'_>,
+        input: Option<Borrowed<'_, B>>,
+        output: Option<Borrowed<'_, B>>,
+        call: Call<'_, B>,
+    ) -> Result<()> {
+        let (input, output) =
+            (crate::moe::tensors::lend(input, call), crate::moe::tensors::lend(output, call));
+        self.here(self.engine()?.dispatch(
+            routing,
+            handle,
+            [input.as_ref(), output.as_ref()],
+            &call.options,
+        ))
+    }
+
+    fn combine_halves(
+        &self,
+        routing: &Routing,
+        handle: &Lent<'_>,
+        input: Option<Borrowed<'_, B>>,
+        output: Option<Borrowed<'_, B>>,
+        call: Call<'_, B>,
+    ) -> Result<()> {
+        let (input, output) =
+            (crate::moe::tensors::lend(input, call), crate::moe::tensors::lend(output, call));
+        self.here(self.engine()?.combine(
+            routing,
+            handle,
+            [input.as_ref(), output.as_ref()],
+            &call.options,
+        ))
+    }
+}

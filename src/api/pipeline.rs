@@ -1,0 +1,247 @@
+//! The buffer's pipeline calls.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use cudarc::driver::CudaStream;
+
+use super::buffer::ElasticBuffer;
+use super::call::Call;
+use crate::base::{Element, ProcessLocal, Result};
+use crate::device::{Backend, Lent, Read, Tensor, TensorMut, Write};
+use crate::p2p::{Direction, HeldSlot, Receive};
+
+impl<B: Backend> ElasticBuffer<B> {
+    /// Sends a tensor's bytes to a pipeline peer. Messages to one peer arrive in order.
+    ///
+    /// It waits for the receiver only while the window is full. Once it has run on the stream, the
+    /// tensor may be overwritten.
+    pub fn pp_send<'a>(
+        &self,
+        tensor: &(impl Tensor<B> + ?Sized),
+        to: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        self.here(self.engine()?.send_recv(
+            Some((tensor.lend(call.cudarc()), to)),
+            None,
+            &call.options,
+        ))
+    }
+
+    /// Receives the next message from a pipeline peer, which must have just as many bytes.
+    ///
+    /// If it has not, the error is [`SizeMismatch`](crate::ErrorKind::SizeMismatch). The message
+    /// stays queued, and receives from that peer are skipped until
+    /// [`pp_clear_error`](Self::pp_clear_error). Other channels carry on.
+    pub fn pp_recv<'a>(
+        &self,
+        tensor: &mut (impl TensorMut<B> + ?Sized),
+        from: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        let recv = Receive { into: tensor.lend_mut(call.cudarc()), from, length: None };
+        self.here(self.engine()?.send_recv(None, Some(recv), &call.options))
+    }
+
+    /// A [`pp_recv`](Self::pp_recv) that also takes a shorter message. `bytes`, one `u64` or `i64`,
+    /// gets the message's length in bytes, or 0 if the queued receive fails or is skipped.
+    pub fn pp_recv_up_to<'a>(
+        &self,
+        tensor: &mut (impl TensorMut<B> + ?Sized),
+        bytes: &mut (impl TensorMut<B> + ?Sized),
+        from: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        let recv = Receive {
+            into: tensor.lend_mut(call.cudarc()),
+            from,
+            length: Some(bytes.lend_mut(call.cudarc())),
+        };
+        self.here(self.engine()?.send_recv(None, Some(recv), &call.options))
+    }
+
+    /// A [`pp_send`](Self::pp_send) and a [`pp_recv`](Self::pp_recv), in whichever order they
+    /// become possible. Use it where either order of the two could deadlock.
+    ///
+    /// A receive of the wrong size does not hold back its own send:
+    /// [`completed`](Self::completed) tells whether that went.
+    pub fn send_recv<'a>(
+        &self,
+        send: &(impl Tensor<B> + ?Sized),
+        to: usize,
+        recv: &mut (impl TensorMut<B> + ?Sized),
+        from: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        let recv = Receive { into: recv.lend_mut(call.cudarc()), from, length: None };
+        self.here(self.engine()?.send_recv(
+            Some((send.lend(call.cudarc()), to)),
+            Some(recv),
+            &call.options,
+        ))
+    }
+
+    /// Lets receives from a peer run again after one of the wrong size, and waits for the stream.
+    /// It involves no other rank.
+    ///
+    /// If a dictionary was received behind the error, its tensors were skipped. Then this gives the
+    /// error again and ends the epoch, and after [`recover`](Self::recover) both come again.
+    pub fn pp_clear_error<'a>(&self, from: usize, call: impl Into<Call<'a, B>>) -> Result<()> {
+        self.here(self.engine()?.clear_error(from, &call.into().options))
+    }
+
+    /// Divides the bytes that the pipeline was built with into slots anew.
+    ///
+    /// This is collective, and waits for queued pipeline calls. It is refused on all ranks, with
+    /// nothing changed, if a message is undelivered or the slots do not fit. No graph with pipeline
+    /// calls may be queued or running. Graphs stay valid afterwards if their messages still fit,
+    /// except for those with named slots. [`change`](Self::change) can take more bytes.
+    pub fn pp_set_config(
+        &self,
+        max_tensor_bytes: usize,
+        max_inflight_tensors: usize,
+    ) -> Result<()> {
+        self.here(self.engine()?.set_pipeline_config(max_tensor_bytes, max_inflight_tensors))
+    }
+
+    /// Holds the stream until [named slot](crate::Pipeline::named_slots) `slot` at rank `to` is
+    /// free, and gives its first `len` elements to be filled in place.
+    ///
+    /// Each named slot is a channel of its own, with room for one message at a fixed address.
+    pub fn pp_acquire<'a, T: Element>(
+        &self,
+        slot: usize,
+        len: usize,
+        to: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<SendSlot<'_, T, B>> {
+        let held = self.engine()?.hold_slot(
+            (Direction::Send, to, slot),
+            (len, T::DTYPE),
+            None,
+            &call.into().options,
+        );
+        Ok(SendSlot(ProcessLocal::new(self.here(held)?), PhantomData))
+    }
+
+    /// Holds the stream until rank `from` has committed `len` elements to named slot `slot`, and
+    /// gives them to be read in place. Another size is an error, as in [`pp_recv`](Self::pp_recv).
+    pub fn pp_wait<'a, T: Element>(
+        &self,
+        slot: usize,
+        len: usize,
+        from: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<RecvSlot<'_, T, B>> {
+        let held = self.engine()?.hold_slot(
+            (Direction::Recv, from, slot),
+            (len, T::DTYPE),
+            None,
+            &call.into().options,
+        );
+        Ok(RecvSlot(ProcessLocal::new(self.here(held)?), PhantomData))
+    }
+
+    /// A [`pp_wait`](Self::pp_wait) that also takes a shorter message, and reports its length as
+    /// [`pp_recv_up_to`](Self::pp_recv_up_to) does.
+    pub fn pp_wait_up_to<'a, T: Element>(
+        &self,
+        slot: usize,
+        len: usize,
+        bytes: &mut (impl TensorMut<B> + ?Sized),
+        from: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<RecvSlot<'_, T, B>> {
+        let call = call.into();
+        let length = Some(bytes.lend_mut(call.cudarc()));
+        let held = self.engine()?.hold_slot(
+            (Direction::Recv, from, slot),
+            (len, T::DTYPE),
+            length,
+            &call.options,
+        );
+        Ok(RecvSlot(ProcessLocal::new(self.here(held)?), PhantomData))
+    }
+}
+
+/// A named slot, to be filled and committed. Dropping it sends nothing.
+///
+/// On a mapped route this is the receiver's memory.
+#[must_use = "nothing is sent until the slot is committed"]
+pub struct SendSlot<'b, T, B>(ProcessLocal<HeldSlot>, PhantomData<(&'b ElasticBuffer<B>, T)>);
+
+/// A message in a named slot, to be read and released. Dropping it leaves the message there.
+#[must_use = "the sender cannot use the slot again until it is released"]
+pub struct RecvSlot<'b, T, B>(ProcessLocal<HeldSlot>, PhantomData<(&'b ElasticBuffer<B>, T)>);
+
+fn pass_on<B>(slot: ProcessLocal<HeldSlot>, call: Call<'_, B>) -> Result<()> {
+    let rank = slot.engine.rank();
+    let outcome = slot.into_inner().and_then(|slot| {
+        let control = slot.engine.membership.control.clone();
+        slot.pass_on(&call.options).inspect_err(|error| control.report(error))
+    });
+    outcome.map_err(|error| error.on(rank))
+}
+
+fn lend(slot: &HeldSlot) -> Lent<'_> {
+    slot.engine.memory.home.lend(slot.tensor)
+}
+
+impl<T: Element, B: Backend> SendSlot<'_, T, B> {
+    /// Where the caller's kernels write the message, in stream order before the commit.
+    pub fn as_ptr(&self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.0.tensor.address as usize)
+    }
+
+    /// Hands the message to the receiver, in stream order.
+    pub fn commit<'a>(self, call: impl Into<Call<'a, B>>) -> Result<()> {
+        pass_on(self.0, call.into())
+    }
+}
+
+impl<T: Element, B: Backend> RecvSlot<'_, T, B> {
+    /// Where the caller's kernels read the message, in stream order before the release.
+    pub fn as_ptr(&self) -> *const T {
+        std::ptr::with_exposed_provenance(self.0.tensor.address as usize)
+    }
+
+    /// Hands the slot back to the sender, in stream order.
+    pub fn release<'a>(self, call: impl Into<Call<'a, B>>) -> Result<()> {
+        pass_on(self.0, call.into())
+    }
+}
+
+impl<T, B> Read<B> for SendSlot<'_, T, B> {
+    fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
+        lend(&self.0)
+    }
+}
+
+impl<T, B> Write<B> for SendSlot<'_, T, B> {
+    fn lend_mut<'a>(&'a mut self, _: Option<&'a CudaStream>) -> Lent<'a> {
+        lend(&self.0)
+    }
+}
+
+impl<T, B> Read<B> for RecvSlot<'_, T, B> {
+    fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
+        lend(&self.0)
+    }
+}
+
+impl<T, B> fmt::Debug for SendSlot<'_, T, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SendSlot").field(&self.0.tensor).finish()
+    }
+}
+
+impl<T, B> fmt::Debug for RecvSlot<'_, T, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RecvSlot").field(&self.0.tensor).finish()
+    }
+}

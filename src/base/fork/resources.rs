@@ -1,0 +1,145 @@
+//! The sockets and the shared mappings that a forked child releases before `fork` returns in it.
+//!
+//! An inherited socket would hide the parent's death from its peers, and an inherited mapping would
+//! keep a dead job's memory. Each is made and listed under one lock, which `fork` takes too, so a
+//! fork on another thread cannot miss one.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Mutex, MutexGuard};
+
+use rustix::mm::{MapFlags, ProtFlags};
+
+use super::{GENERATION, ProcessLocal};
+use crate::base::sync::lock;
+
+struct Resources {
+    sockets: Vec<RawFd>,
+    mappings: Vec<Range<usize>>,
+}
+
+static RESOURCES: Mutex<Resources> =
+    Mutex::new(Resources { sockets: Vec::new(), mappings: Vec::new() });
+
+thread_local! {
+    /// The lock, while this thread forks. Without a destructor it is there even as the thread ends.
+    static FORKING: Cell<Option<ManuallyDrop<MutexGuard<'static, Resources>>>> =
+        const { Cell::new(None) };
+}
+
+/// Threads that race here each install the handlers, which is harmless. With a `Once`, a fork
+/// during the first call would leave the child waiting for it.
+pub(super) fn install_handlers() {
+    static INSTALLED: AtomicBool = AtomicBool::new(false);
+    // SAFETY: the handlers do not unwind, and the child's makes only system calls.
+    let install = || unsafe { libc::pthread_atfork(Some(prepare), Some(parent), Some(child)) };
+    // Pairs with the release below, so that whoever skips this has the handlers.
+    if !INSTALLED.load(Acquire) && install() == 0 {
+        INSTALLED.store(true, Release);
+    }
+}
+
+extern "C" fn prepare() {
+    FORKING.set(FORKING.take().or_else(|| Some(ManuallyDrop::new(lock(&RESOURCES)))));
+}
+
+extern "C" fn parent() {
+    drop(FORKING.take().map(ManuallyDrop::into_inner));
+}
+
+extern "C" fn child() {
+    let Some(mut resources) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
+    GENERATION.fetch_add(1, Relaxed);
+    for socket in resources.sockets.drain(..) {
+        // SAFETY: it is open, and its owner neither uses nor closes it in a child.
+        unsafe { rustix::io::close(socket) };
+    }
+    // The addresses stay reserved, so that a stale pointer cannot reach a later allocation.
+    for range in resources.mappings.drain(..) {
+        let start = std::ptr::with_exposed_provenance_mut(range.start);
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+        // SAFETY: it replaces a mapping of ours, whose owner does not touch it in a child.
+        let _ =
+            unsafe { rustix::mm::mmap_anonymous(start, range.len(), ProtFlags::empty(), flags) };
+    }
+}
+
+fn resources() -> MutexGuard<'static, Resources> {
+    install_handlers();
+    lock(&RESOURCES)
+}
+
+/// A socket that is closed in a forked child.
+pub(crate) struct CloseOnFork(ProcessLocal<Listed>);
+
+struct Listed(ManuallyDrop<OwnedFd>);
+
+impl CloseOnFork {
+    /// `open` must not block, since a fork waits for it.
+    pub fn open<T: Into<OwnedFd>, E: Into<io::Error>>(
+        open: impl FnOnce() -> Result<T, E>,
+    ) -> io::Result<Self> {
+        let mut resources = resources();
+        let socket = open().map_err(Into::into)?;
+        Ok(Self::list(socket.into(), &mut resources))
+    }
+
+    fn list(socket: OwnedFd, resources: &mut Resources) -> Self {
+        resources.sockets.push(socket.as_raw_fd());
+        Self(ProcessLocal::new(Listed(ManuallyDrop::new(socket))))
+    }
+}
+
+#[cfg(test)]
+impl<T: Into<OwnedFd>> From<T> for CloseOnFork {
+    fn from(socket: T) -> Self {
+        Self::list(socket.into(), &mut resources())
+    }
+}
+
+impl AsFd for CloseOnFork {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.0.as_fd()
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        let mut resources = resources();
+        resources.sockets.retain(|&socket| socket != self.0.as_raw_fd());
+        // SAFETY: the descriptor is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+}
+
+/// Calls `mmap`, which maps `bytes` at a new address, and gives that. In a forked child all that is
+/// mapped in the range by then is inaccessible.
+pub(crate) fn map(
+    bytes: usize,
+    mmap: impl FnOnce() -> rustix::io::Result<*mut c_void>,
+) -> rustix::io::Result<usize> {
+    let mut resources = resources();
+    let start = mmap()?.expose_provenance();
+    resources.mappings.push(start..start + bytes);
+    Ok(start)
+}
+
+/// Leaves the mapping around `address`, if there is one, to forked children as it is.
+pub(crate) fn keep_mapped(address: usize) {
+    resources().mappings.retain(|range| !range.contains(&address));
+}
+
+/// # Safety
+/// The range is from [`map`], and is not used again.
+pub(crate) unsafe fn unmap(start: usize, bytes: usize) {
+    let mut resources = resources();
+    resources.mappings.retain(|range| range.start != start);
+    // SAFETY: the caller's contract.
+    let _ = unsafe { rustix::mm::munmap(std::ptr::with_exposed_provenance_mut(start), bytes) };
+}

@@ -1,0 +1,25 @@
+//! Errors, element types, sets of ranks, and what else all layers need.
+
+mod clock;
+mod dtype;
+pub(crate) mod env;
+mod error;
+pub(crate) mod fork;
+pub(crate) mod open_files;
+mod ranks;
+mod ring_buffer;
+pub(crate) mod sanitizer;
+mod sync;
+mod wait_graph;
+
+pub(crate) use self::clock::{now_ns, offset_from, read_clock, thread_id};
+pub use self::dtype::{Bool, DType, Element};
+pub(crate) use self::error::Doing;
+pub use self::error::{Error, ErrorKind, Operation, Result};
+pub(crate) use self::fork::resources::CloseOnFork;
+pub(crate) use self::fork::{Process, ProcessLocal};
+pub(crate) use self::ranks::{ByRank, RankSet, check_rank};
+pub(crate) use self::ring_buffer::Latest;
+pub(crate) use self::sync::{Deadline, lock};
+pub(crate) use self::wait_graph::root_of;
+pub use self::wait_graph::{Standing, Wait};

@@ -1,0 +1,33 @@
+//! Locks and deadlines that cannot panic.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+/// Locks even after another thread's panic: no state here is left half changed by one.
+pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A time limit of any length, `Duration::MAX` included.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Deadline {
+    start: Instant,
+    pub limit: Duration,
+}
+
+impl Deadline {
+    pub fn after(limit: Duration) -> Self {
+        Self { start: Instant::now(), limit }
+    }
+
+    /// For what is to be tried once, without waiting.
+    pub fn now() -> Self {
+        Self::after(Duration::ZERO)
+    }
+
+    /// How long to sleep before looking again; `None` once the time is up.
+    pub fn remaining(&self) -> Option<Duration> {
+        let left = self.limit.checked_sub(self.start.elapsed())?;
+        Some(left.min(Duration::from_secs(3600)))
+    }
+}

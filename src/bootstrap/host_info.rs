@@ -1,0 +1,176 @@
+//! Where a rank runs, and at which addresses others may find it.
+
+use std::cmp::Reverse;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+
+use serde::{Deserialize, Serialize};
+
+use super::group::Agree;
+use super::token::random;
+use crate::base::{Doing, Error, Result, env, open_files};
+
+const INTERFACES: &str = "EBUF_INTERFACES";
+
+/// An address of one of a host's interfaces.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Subnet {
+    pub address: IpAddr,
+    pub prefix: u8,
+}
+
+impl Subnet {
+    pub fn contains(&self, other: IpAddr) -> bool {
+        let difference = match (self.address, other) {
+            (IpAddr::V4(ours), IpAddr::V4(theirs)) => {
+                u128::from(ours.to_bits() ^ theirs.to_bits()) << 96
+            }
+            (IpAddr::V6(ours), IpAddr::V6(theirs)) => ours.to_bits() ^ theirs.to_bits(),
+            _ => return false,
+        };
+        difference.leading_zeros() >= self.prefix.into()
+    }
+}
+
+/// Each interface's name with each of its addresses that can reach another host.
+pub(crate) fn interfaces() -> Result<Vec<(String, Subnet)>> {
+    let all = if_addrs::get_if_addrs().doing("list the network interfaces")?;
+    let usable = |interface: &if_addrs::Interface| match interface.ip() {
+        IpAddr::V4(address) => !address.is_loopback(),
+        IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
+    };
+    let describe = |interface: if_addrs::Interface| {
+        let prefix = match &interface.addr {
+            if_addrs::IfAddr::V4(address) => address.prefixlen,
+            if_addrs::IfAddr::V6(address) => address.prefixlen,
+        };
+        let subnet = Subnet { address: interface.ip(), prefix };
+        (interface.name, subnet)
+    };
+    Ok(all.into_iter().filter(usable).map(describe).collect())
+}
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Site {
+    pub name: String,
+    /// Ranks alike in this share a network namespace. It is unknown until they have compared.
+    stack: Option<usize>,
+    user: u32,
+    /// The fastest interface first.
+    subnets: Vec<Subnet>,
+}
+
+impl Site {
+    pub fn here() -> Result<Self> {
+        // A sandbox may refuse the list, and a job on one host has no need of it.
+        let mut interfaces = match interfaces() {
+            Err(error) if error.is_about_open_files() => return Err(error),
+            listed => listed.unwrap_or_default(),
+        };
+        if let Some(chosen) = env::list(INTERFACES) {
+            interfaces.retain(|(name, _)| chosen.contains(name));
+            if interfaces.is_empty() && chosen != ["lo"] {
+                return Err(Error::invalid(format!(
+                    "{INTERFACES} names {chosen:?}, but no such interface has an address"
+                )));
+            }
+        }
+        interfaces.sort_by_cached_key(|(name, subnet)| {
+            let speed = std::fs::read_to_string(format!("/sys/class/net/{name}/speed"));
+            let speed = speed.ok().and_then(|text| text.trim().parse::<u32>().ok());
+            (Reverse(speed), subnet.address.is_ipv6())
+        });
+        Ok(Self {
+            name: host_name(),
+            stack: None,
+            user: rustix::process::geteuid().as_raw(),
+            subnets: interfaces.into_iter().map(|(_, subnet)| subnet).collect(),
+        })
+    }
+
+    /// Every place's site. This is collective.
+    ///
+    /// Names and boot ids mislead in containers and sandboxes, so each rank looks for the first
+    /// whose abstract socket it can reach.
+    pub fn of_all(ranks: &impl Agree) -> Result<Vec<Self>> {
+        let beacon = random::<16>().and_then(|nonce| {
+            let name = format!("elastic-buffer/beacon/{}", hex::encode(nonce));
+            let listener = SocketAddr::from_abstract_name(&name)
+                .and_then(|address| UnixListener::bind_addr(&address));
+            Ok((name, listener.doing("open a socket")?))
+        });
+        let names =
+            ranks.agree(beacon.as_ref().map(|(name, _)| name.clone()).map_err(Error::clone))?;
+        let reach = |(rank, name): (usize, &String)| {
+            let address = SocketAddr::from_abstract_name(name);
+            match address.and_then(|address| UnixStream::connect_addr(&address)) {
+                Ok(_) => Some(Ok(rank)),
+                Err(error) => open_files::check_cause("open a socket", &error).err().map(Err),
+            }
+        };
+        let stack = names.iter().find_map(reach).unwrap_or_else(|| {
+            Err(Error::system("reach this rank's own socket", "the connection was refused"))
+        });
+        let ours = stack.and_then(|stack| Ok(Self { stack: Some(stack), ..Self::here()? }));
+        Ok(ranks.agree(ours)?.or(Self::default()))
+    }
+
+    pub fn shares_loopback(&self, other: &Self) -> bool {
+        self.stack.is_some() && self.stack == other.stack
+    }
+
+    /// Whether Unix sockets, and so descriptors, can pass between the two.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        self.shares_loopback(other) && self.user == other.user
+    }
+
+    /// The other's addresses, the most promising first.
+    pub fn ways_to(&self, other: &Self) -> Vec<IpAddr> {
+        if self.shares_loopback(other) {
+            return vec![Ipv4Addr::LOCALHOST.into()];
+        }
+        // An address that both have, such as a container bridge's, would lead back here.
+        let is_ours = |address: &IpAddr| self.subnets.iter().any(|ours| ours.address == *address);
+        let mut ways: Vec<_> =
+            other.subnets.iter().map(|theirs| theirs.address).filter(|way| !is_ours(way)).collect();
+        ways.sort_by_key(|&way| !self.subnets.iter().any(|ours| ours.contains(way)));
+        ways
+    }
+}
+
+#[cfg(test)]
+pub(crate) fn subnet(text: &str) -> Subnet {
+    let (address, prefix) = text.split_once('/').unwrap();
+    Subnet { address: address.parse().unwrap(), prefix: prefix.parse().unwrap() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn site(stack: usize, subnets: &str) -> Site {
+        let subnets = subnets.split(' ').map(subnet).collect();
+        Site { stack: Some(stack), subnets, ..Site::default() }
+    }
+
+    #[test]
+    fn a_shared_subnet_comes_first_and_a_shared_address_never() {
+        let ours = site(0, "172.17.0.1/16 10.1.2.1/24 fd00::1/64");
+        let theirs = site(1, "172.17.0.1/16 10.2.3.2/24 fd00::2/64 10.1.2.2/24");
+        let ways: Vec<_> = ours.ways_to(&theirs).iter().map(IpAddr::to_string).collect();
+        assert_eq!(ways, ["fd00::2", "10.1.2.2", "10.2.3.2"]);
+        assert_eq!(ours.ways_to(&ours), [Ipv4Addr::LOCALHOST]);
+    }
+
+    #[test]
+    fn a_prefix_counts_bits() {
+        let has = |net, address: &str| subnet(net).contains(address.parse().unwrap());
+        assert!(has("10.0.0.4/31", "10.0.0.5") && !has("10.0.0.4/31", "10.0.0.6"));
+        assert!(has("10.0.0.4/32", "10.0.0.4") && !has("10.0.0.4/0", "::1"));
+    }
+}

@@ -1,0 +1,218 @@
+//! How newcomers and a running job find each other: each newcomer listens, and each of the job's
+//! ranks dials. Newcomers of one change also dial each other, at the addresses that the job gives.
+
+pub(crate) mod listener;
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use serde::{Deserialize, Serialize};
+
+use super::address_book::Directory;
+use super::endpoint::{Address, Endpoint, Unreached};
+use super::handshake::Hello;
+use super::rendezvous::UniqueId;
+use super::token::{Nonce, Token, random};
+use super::wire;
+use super::wire::{Connection, Kind};
+use crate::base::{Deadline, Error, ErrorKind, RankSet, Result};
+
+const RETRY: Duration = Duration::from_millis(10);
+
+/// The first message on a connection to a newcomer.
+#[derive(Serialize, Deserialize)]
+enum Opening<T> {
+    FromJob(Envelope<T>),
+    /// With the name of its [`Admission`].
+    FromNewcomer(String),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    admission: Admission,
+    /// The job's.
+    token: MaskedToken,
+    /// The other newcomers that this one dials. The rest dial it.
+    to_dial: Vec<(usize, Option<SocketAddr>, MaskedToken)>,
+    letter: T,
+}
+
+/// What all of the job's ranks tell one newcomer alike.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Admission {
+    /// See [`describe`].
+    name: String,
+    /// The job's ranks that will dial.
+    callers: RankSet,
+    newcomers: RankSet,
+    /// The rank that the job means this newcomer to have.
+    rank: usize,
+}
+
+/// A token that only the holders of a key can read.
+#[derive(Serialize, Deserialize)]
+struct MaskedToken(Token, Nonce);
+
+impl MaskedToken {
+    fn new(token: &Token, key: &Token) -> Result<Self> {
+        random().map(|nonce| Self(token.masked(key, &nonce), nonce))
+    }
+
+    fn unmask(&self, key: &Token) -> Token {
+        self.0.masked(key, &self.1)
+    }
+}
+
+/// The ranks of its own host need a Unix socket, to pass descriptors.
+fn endpoint(key: Token, address: Option<SocketAddr>) -> Endpoint {
+    let addresses = [Address::local(&key)].into_iter().chain(address.map(Address::Tcp)).collect();
+    Endpoint { addresses, key }
+}
+
+/// Names the newcomers and their ids, whatever their order, and without revealing an id.
+pub(crate) fn describe(newcomers: &[(usize, UniqueId)]) -> String {
+    let one = |(rank, id): &(usize, UniqueId)| {
+        format!("admit({rank}, id {})", hex::encode(&id.token().prove("label", &[])[..8]))
+    };
+    let mut all = Vec::from_iter(newcomers.iter().map(one));
+    all.sort();
+    all.join(", ")
+}
+
+/// Whether the other end is still there. This reads nothing.
+fn is_open(connection: &Connection) -> bool {
+    let mut source = [PollFd::new(connection, PollFlags::RDHUP)];
+    let _ = rustix::event::poll(&mut source, Some(&Timespec::default()));
+    source[0].revents().is_empty()
+}
+
+fn blame(peer: usize, error: &io::Error, deadline: Deadline) -> Error {
+    match error.kind() {
+        io::ErrorKind::TimedOut => {
+            ErrorKind::Unresponsive { call: "joining".into(), peer, waited: deadline.limit }
+        }
+        _ => ErrorKind::PeerLost { peer },
+    }
+    .into()
+}
+
+/// On each of the `callers`: hands each newcomer a letter, and waits until all have accepted.
+/// `go_on` can end the wait.
+pub(crate) fn knock(
+    newcomers: &[(usize, UniqueId)],
+    (directory, callers): (&Directory, RankSet),
+    letter: impl Serialize,
+    deadline: Deadline,
+    go_on: impl Fn() -> Result<()>,
+) -> Result<Vec<(usize, Connection)>> {
+    let hello = Hello { rank: directory.rank, num_ranks: directory.sites.len() };
+    let (mut missing, mut connections) = (newcomers.to_vec(), Vec::new());
+    loop {
+        for (rank, id) in std::mem::take(&mut missing) {
+            let endpoint = endpoint(id.token(), id.address());
+            match endpoint.dial(hello, deadline.limit, &mut 0, &|| go_on().is_ok())? {
+                Ok(connection) => {
+                    let envelope = envelope((rank, &id), newcomers, (directory, callers), &letter)?;
+                    connection
+                        .send(Kind::Data, &wire::encode(&Opening::FromJob(envelope)), &[], deadline)
+                        .map_err(|error| blame(rank, &error, deadline))?;
+                    connections.push((rank, connection));
+                }
+                Err(Unreached { taken: Some(error), .. }) => return Err(error),
+                Err(_) => missing.push((rank, id)),
+            }
+        }
+        if missing.is_empty() {
+            break;
+        }
+        go_on()?;
+        if deadline.remaining().is_none() {
+            let missing = RankSet::from_iter(missing.iter().map(|&(rank, _)| rank)).to_vec();
+            return Err(ErrorKind::NeverStarted { missing, waited: deadline.limit }.into());
+        }
+        std::thread::sleep(RETRY);
+    }
+    await_answers(&connections, deadline, go_on).map(|()| connections)
+}
+
+/// Newcomers wait for each other, so the others may never answer once one has gone.
+fn await_answers(
+    connections: &[(usize, Connection)],
+    deadline: Deadline,
+    go_on: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let mut awaited = Vec::from_iter(connections);
+    while let Some(&&(first, _)) = awaited.first() {
+        let limit = deadline
+            .remaining()
+            .ok_or_else(|| blame(first, &io::ErrorKind::TimedOut.into(), deadline))?;
+        wire::wait_readable(awaited.iter().map(|pair| pair.1.as_fd()), limit.min(RETRY));
+        go_on()?;
+        let gone = connections.iter().find(|(_, connection)| !is_open(connection));
+        for pair @ (rank, connection) in std::mem::take(&mut awaited) {
+            let answer = connection.try_recv(wire::MAX_PAYLOAD);
+            match answer.map_err(|error| blame(*rank, &error, deadline))? {
+                Some(frame) => drop(frame.into_data()?),
+                None => awaited.push(pair),
+            }
+        }
+        // After the answers, which may tell why. This one may have accepted before it went.
+        if let Some(&(peer, _)) = gone {
+            return Err(ErrorKind::PeerLost { peer }.into());
+        }
+    }
+    Ok(())
+}
+
+fn envelope<T>(
+    (rank, id): (usize, &UniqueId),
+    newcomers: &[(usize, UniqueId)],
+    (directory, callers): (&Directory, RankSet),
+    letter: T,
+) -> Result<Envelope<T>> {
+    // Of two newcomers the later in this order listens, so one that only its own host can reach
+    // dials one on another host.
+    let order = |rank: usize, id: &UniqueId| {
+        (id.address().is_some_and(|address| !address.ip().is_loopback()), rank)
+    };
+    let key = id.token();
+    let to_dial = newcomers
+        .iter()
+        .filter(|(other, theirs)| order(*other, theirs) > order(rank, id))
+        .map(|(other, id)| Ok((*other, id.address(), MaskedToken::new(&id.token(), &key)?)))
+        .collect::<Result<_>>()?;
+    let (name, newcomers) = (describe(newcomers), newcomers.iter().map(|pair| pair.0).collect());
+    Ok(Envelope {
+        admission: Admission { name, callers, newcomers, rank },
+        token: MaskedToken::new(&directory.token, &key)?,
+        to_dial,
+        letter,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+
+    pub(super) fn pair() -> (Connection, Connection) {
+        let (one, other) = UnixStream::pair().unwrap();
+        (Connection::new(one), Connection::new(other))
+    }
+
+    #[test]
+    fn the_job_stops_waiting_once_a_newcomer_that_had_accepted_is_gone() {
+        let ((to_first, first), (to_second, _silent)) = (pair(), pair());
+        first.send(Kind::Data, &[], &[], Deadline::now()).unwrap();
+        drop(first);
+        let connections = [(1, to_first), (2, to_second)];
+        let error = await_answers(&connections, Deadline::after(PATIENCE), || Ok(())).unwrap_err();
+        assert_eq!(*error.kind(), ErrorKind::PeerLost { peer: 1 });
+    }
+}

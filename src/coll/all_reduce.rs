@@ -1,0 +1,315 @@
+//! All-reduce.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::launch::{check_dtype, check_shape, count_items};
+use super::tuner::Method;
+use crate::base::{DType, Error, ErrorKind, Operation, Result};
+use crate::device::{Kernel, Lent, MODEL_TYPES, REDUCIBLE, RawTensor};
+use crate::memory::Layout;
+use crate::protocol::abi::{AllReduceArgs, RegisteredArgs, Stretch};
+use crate::protocol::{Header, What, abi};
+use crate::runtime::{Admitted, Engine, Options};
+
+/// How the ranks' elements are combined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// The sum. Integers wrap on overflow.
+    Sum = abi::SUM as isize,
+    /// The least; NaN if any is NaN.
+    Min = abi::MIN as isize,
+    /// The greatest; NaN if any is NaN.
+    Max = abi::MAX as isize,
+    /// The sum divided by the number of active ranks, before rounding. It is right even where the
+    /// sum would overflow. Integers truncate towards zero.
+    Avg = abi::AVG as isize,
+}
+
+impl ReduceOp {
+    pub(crate) const ALL: [Self; 4] = [Self::Sum, Self::Min, Self::Max, Self::Avg];
+}
+
+impl fmt::Display for ReduceOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["sum", "min", "max", "avg"][*self as usize])
+    }
+}
+
+/// How a collective moves its data. All give the same bits, except that `Auto` may use the freedom
+/// of [`Reduction::Fast`].
+///
+/// In one shot every rank reduces the whole tensor. In two, each reduces a share and hands it
+/// round, which takes a trip more and far fewer bytes. Pulling needs mapped peers.
+/// Collectives other than all-reduce have one shot, and heed only the choice of pushing or pulling.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Whichever a cost model expects to be fastest.
+    #[default]
+    Auto,
+    /// Every rank reads every input.
+    OneShotPull,
+    /// Every rank writes its input to all.
+    OneShotPush,
+    /// Every rank reads its share of every input.
+    TwoShotPull,
+    /// Every rank writes each share of its input to the rank that reduces it.
+    TwoShotPush,
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::OneShotPull => "one-shot-pull",
+            Self::OneShotPush => "one-shot-push",
+            Self::TwoShotPull => "two-shot-pull",
+            Self::TwoShotPush => "two-shot-push",
+        })
+    }
+}
+
+/// The promise that a buffer makes about the order of a sum.
+///
+/// 16-bit floats are summed in f32. Within one host the two agree, and round once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// The same on all ranks and from run to run, but free to follow the topology: across hosts, a
+    /// large all-reduce and a combine sum within each host first, and round there too.
+    #[default]
+    Fast,
+    /// In rank order: the same bits for every algorithm, size, route and back end, except for a
+    /// NaN's payload.
+    RankOrder,
+}
+
+/// How a tensor is cut into tiles, if every place has a rank.
+#[derive(Clone, Copy)]
+pub(crate) struct Tiling {
+    /// The bytes of a tile's row, in the workspace's cells as they are; and in the largest.
+    pub slice: usize,
+    pub longest_slice: usize,
+    pub cell: usize,
+    pub tiles: usize,
+}
+
+/// An all-reduce's arguments, checked.
+pub(crate) struct Checked<'a> {
+    pub call: Admitted<'a>,
+    pub input: RawTensor,
+    pub output: RawTensor,
+    /// Of the two in the symmetric heap.
+    offsets: [Option<u64>; 2],
+    pub shape: Option<&'a [usize]>,
+}
+
+impl Checked<'_> {
+    pub fn header(&self, operation: Operation, op: ReduceOp, method: Method) -> (Header, usize) {
+        let [input, output] = match method {
+            Method::OneShotDirect => [self.offsets[0], None],
+            Method::TwoShotDirect => self.offsets,
+            _ => [None; 2],
+        };
+        let what = What { op, ..What::new(operation, self.input.dtype, method) };
+        (Header::new(what, self.input.len, input).with_output(output), self.input.len)
+    }
+
+    pub fn stretch(&self, op: ReduceOp, method: Method, tiling: Tiling) -> Result<Stretch> {
+        Ok(Stretch {
+            input: self.input.address,
+            output: self.output.address,
+            bytes: self.input.bytes() as u64,
+            slice_bytes: tiling.slice as u32,
+            reduction: op as u32,
+            method: method.bits(),
+            num_tiles: count_items(tiling.tiles, self.input.bytes())?,
+            cell_bytes: tiling.cell as u32,
+            longest_slice: tiling.longest_slice as u32,
+        })
+    }
+}
+
+impl Engine {
+    pub fn all_reduce(
+        &self,
+        input: &Lent<'_>,
+        output: &Lent<'_>,
+        op: ReduceOp,
+        options: &Options<'_>,
+    ) -> Result<()> {
+        let plan = || {
+            let checked =
+                self.check_all_reduce(Operation::AllReduce, REDUCIBLE, [input, output], options)?;
+            let cut = |method| self.cut(method, checked.input.bytes());
+            let method =
+                self.choose_method(&checked, options.algorithm, |method| Some(cut(method)))?;
+            // Where a second trip pays, so does keeping most bytes off the network.
+            // A host's part of an average of integers would lose its remainder.
+            let is_integer = matches!(checked.input.dtype, DType::I32 | DType::I64);
+            let free = options.algorithm == Algorithm::Auto
+                && method == Method::TwoShotPush
+                && !(op == ReduceOp::Avg && is_integer);
+            let (method, cut) = match self.cut_by_host(checked.input.bytes()).filter(|_| free) {
+                Some(cut) => (Method::ByHost, cut),
+                None => (method, cut(method)),
+            };
+            Ok((checked.stretch(op, method, cut)?, method, checked))
+        };
+        let (stretch, method, checked) = self.or_fail(plan())?;
+        let kernel = method.kernel(Operation::AllReduce, checked.input.dtype);
+        let (header, size) = checked.header(Operation::AllReduce, op, method);
+        let may_skip_workspace =
+            options.algorithm == Algorithm::Auto && !method.is_packets() && !method.is_direct();
+        let locations = may_skip_workspace.then(|| self.registered_locations(&checked)).flatten();
+        self.collective(
+            (header.with_tensor_shape(checked.shape), size),
+            &[checked.output],
+            checked.call,
+            |collective| {
+                let args = AllReduceArgs { collective, stretch };
+                let Some([input, output]) = locations else {
+                    // The extra team exchanges the headers.
+                    let teams = stretch.num_tiles as usize + 1;
+                    // SAFETY: these are the kernel's arguments, and both tensors have been checked.
+                    return unsafe { self.launch(kernel, &args, teams, checked.call) };
+                };
+                let direct = self.cut(Method::TwoShotDirect, checked.input.bytes());
+                let args = RegisteredArgs {
+                    call: args,
+                    mappings: self.memory.home.at(Layout::MAPPINGS_OFFSET),
+                    input,
+                    output,
+                    slice_bytes: direct.slice as u32,
+                    what: checked.header(Operation::AllReduce, op, Method::TwoShotDirect).0.0[0]
+                        as u32,
+                };
+                let kernel = Kernel::AllReduceRegistered(checked.input.dtype);
+                let teams = direct.tiles.max(stretch.num_tiles as usize) + 1;
+                // SAFETY: as above, and whoever registered the tensors vouches for the peers' use.
+                unsafe { self.launch(kernel, &args, teams, checked.call) }
+            },
+        )
+    }
+
+    fn registered_locations(
+        &self,
+        Checked { input, output, .. }: &Checked<'_>,
+    ) -> Option<[u64; 2]> {
+        let is_usable = MODEL_TYPES.contains(&input.dtype)
+            && (input.address | output.address).is_multiple_of(16)
+            && self.memory.layout().all_mapped;
+        let input = is_usable.then(|| self.registered_location(*input))??;
+        Some([input, self.registered_location(*output)?])
+    }
+
+    pub(crate) fn check_all_reduce<'a>(
+        &self,
+        operation: Operation,
+        dtypes: &[DType],
+        [input, output]: [&Lent<'_>; 2],
+        options: &Options<'a>,
+    ) -> Result<Checked<'a>> {
+        let call = self.admit_collective(operation, options)?;
+        let offsets = [self.symmetric_offset(input)?, self.symmetric_offset(output)?];
+        let (input, output) =
+            (self.check_tensor(input, call.capturing)?, self.check_tensor(output, call.capturing)?);
+        input.check_like(&output)?;
+        check_dtype(operation, input.dtype, dtypes)?;
+        check_shape(options.shape, input.len)?;
+        if input.address != output.address && input.overlaps(&output) {
+            return Err(Error::invalid(format!("{operation}'s input and output partly overlap")));
+        }
+        Ok(Checked { call, input, output, offsets, shape: options.shape })
+    }
+
+    /// Depends only on what the ranks agree on: never on alignment, the SM budget, or what an
+    /// epoch can change. `cut` is as
+    /// below, or `None` for a method that the caller cannot use.
+    pub(crate) fn choose_method(
+        &self,
+        checked: &Checked<'_>,
+        algorithm: Algorithm,
+        cut: impl Fn(Method) -> Option<Tiling>,
+    ) -> Result<Method> {
+        let (layout, symmetric) =
+            (self.memory.layout(), checked.offsets.map(|offset| offset.is_some()));
+        let in_place = checked.input.address == checked.output.address;
+        let possible = |method: &Method| match (method, cut(*method)) {
+            (_, None) | (Method::ByHost, _) => false,
+            (Method::OneShotPush | Method::TwoShotPush, _) => true,
+            _ if !layout.all_mapped => false,
+            (
+                Method::OneShotPackets | Method::TwoShotPackets,
+                Some(Tiling { slice, tiles, .. }),
+            ) => method.shots() * slice * tiles <= layout.packet_bank_bytes(),
+            (Method::OneShotPull | Method::TwoShotPull, _) => true,
+            // Ranks may differ in working in place, so only a caller who asks for it gets this.
+            (Method::OneShotDirect, _) => symmetric[0] && !in_place && algorithm != Algorithm::Auto,
+            (Method::TwoShotDirect, _) => symmetric == [true; 2],
+        };
+        let bytes = checked.input.bytes();
+        Method::ALL
+            .into_iter()
+            .filter(|method| algorithm == Algorithm::Auto || algorithm == method.algorithm())
+            .filter(possible)
+            .map(|method| (method.time_us(self.tuning.link, self.num_ranks(), bytes), method))
+            .min_by(|a, b| a.0.total_cmp(&b.0))
+            .map(|(_, method)| method)
+            .ok_or_else(|| ErrorKind::NeedsMappedPeers { algorithm: algorithm.to_string() }.into())
+    }
+
+    /// If sums may go by host. A slice is then one host's share of a tile's row.
+    fn cut_by_host(&self, bytes: usize) -> Option<Tiling> {
+        let demand = &self.memory.layout().demand;
+        let hosts =
+            self.tuning.hosts.as_ref().filter(|_| self.tuning.reduction == Reduction::Fast)?;
+        let (shares, cell) = (hosts.lanes() * hosts.count(), demand.cells().1);
+        let longest_slice =
+            bytes.div_ceil(shares).next_multiple_of(16).min(demand.shape.max_cell_bytes);
+        let slice = longest_slice.min(cell / 2 / hosts.count() / 16 * 16);
+        (slice > 0 && demand.has_cells_for_hosts()).then(|| Tiling {
+            slice,
+            longest_slice,
+            cell,
+            tiles: bytes.div_ceil(shares * slice),
+        })
+    }
+
+    pub(crate) fn cut(&self, method: Method, bytes: usize) -> Tiling {
+        let layout = self.memory.layout();
+        let target_tiles = match method {
+            // Each signal to a proxied peer is a command, so there tiles are few and large.
+            _ if !layout.all_mapped => 1,
+            _ if method.is_packets() => layout.demand.shape.target_packet_tiles,
+            _ => layout.demand.shape.target_tiles,
+        };
+        self.cut_into(target_tiles, method, bytes)
+    }
+
+    /// The same, with no more than `target_tiles` unless the rows would be too long.
+    pub(crate) fn cut_into(&self, target_tiles: usize, method: Method, bytes: usize) -> Tiling {
+        let demand = &self.memory.layout().demand;
+        let (shape, cell) = (demand.shape, demand.cells().1);
+        let rows = if method.shots() == 1 { 1 } else { self.num_ranks() };
+        let (least, most) = match method {
+            // A GPU has code for three lengths. In the longest, a thread has 128 bytes in flight.
+            _ if method.is_packets() => {
+                let longest = (16 / self.num_ranks().next_power_of_two()).max(2);
+                (shape.packet_row_bytes, longest * shape.packet_row_bytes)
+            }
+            Method::OneShotDirect | Method::TwoShotDirect => {
+                (shape.min_row_bytes, shape.direct_row_bytes)
+            }
+            Method::TwoShotPush => (shape.min_row_bytes, cell / 2),
+            _ => (shape.min_row_bytes, cell),
+        };
+        let wanted = bytes.div_ceil(rows * target_tiles).max(1).next_multiple_of(least);
+        let slice = if method.is_packets() && wanted > 2 * least { most } else { wanted.min(most) };
+        let longest_slice = wanted.min(shape.max_cell_bytes);
+        Tiling { slice, longest_slice, cell, tiles: bytes.div_ceil(rows * slice) }
+    }
+}

@@ -1,0 +1,127 @@
+//! All-reduce fused with a residual add and RMSNorm.
+
+use super::all_reduce::{Algorithm, Checked, ReduceOp, Tiling};
+use super::launch::count_items;
+use super::tuner::Method;
+use crate::base::{Error, Operation, Result};
+use crate::device::{Lent, MODEL_TYPES, RawTensor};
+use crate::protocol::Header;
+use crate::protocol::abi::{MAX_NORM_ROW_BYTES, NormArgs};
+use crate::runtime::{Admitted, Engine, Options};
+
+const OPERATION: Operation = Operation::AllReduceRmsNorm;
+/// A block has 16 teams, of which one may be exchanging the headers.
+const BLOCK_TEAMS: usize = 16;
+/// The least that is worth a block, and the most that stays in the cache.
+const ITEM_BYTES: [usize; 2] = [8 << 10, 256 << 10];
+
+impl Engine {
+    pub fn all_reduce_norm(
+        &self,
+        tensors: [&Lent<'_>; 2],
+        [residual, weight]: [&Lent<'_>; 2],
+        epsilon: f32,
+        options: &Options<'_>,
+    ) -> Result<()> {
+        let checked =
+            self.or_fail(self.check_all_reduce(OPERATION, MODEL_TYPES, tensors, options))?;
+        let [residual, weight] =
+            self.or_fail(self.check_norm(&checked, [residual, weight], epsilon))?;
+
+        let (rows, row_bytes) = (checked.input.len / weight.len, weight.bytes());
+        let [least, most] = ITEM_BYTES.map(|bytes| (bytes / row_bytes).max(1));
+        // An item waits for the peers once or twice, so each SM should get as few as can be.
+        let waves = rows.div_ceil(most * self.tuning.typical_sms).max(1);
+        let item_rows = rows.div_ceil(waves * self.tuning.typical_sms).max(least).min(rows.max(1));
+        let (items, n) = (rows.div_ceil(item_rows), self.num_ranks());
+        let item_tiles = if self.memory.layout().all_mapped { BLOCK_TEAMS - 1 } else { 1 };
+        let cut_item = |method| self.cut_into(item_tiles, method, item_rows * row_bytes);
+        let cut = |method: Method| {
+            let tiling = cut_item(method);
+            let last = (rows - items.saturating_sub(1) * item_rows) * row_bytes;
+            let tile_bytes = tiling.slice * if method.shots() == 1 { 1 } else { n };
+            Tiling {
+                tiles: items.saturating_sub(1) * tiling.tiles + last.div_ceil(tile_bytes),
+                ..tiling
+            }
+        };
+        // One SM has a whole row, and would be slow to send all of it to many ranks.
+        let usable = |method: Method| match method {
+            Method::OneShotDirect => false,
+            _ => method.shots() == 2 || n <= 2 || options.algorithm != Algorithm::Auto,
+        };
+        let plan = || {
+            let method = self.choose_method(&checked, options.algorithm, |method| {
+                usable(method).then(|| cut(method))
+            })?;
+            let stretch = checked.stretch(ReduceOp::Sum, method, cut(method))?;
+            Ok((method, stretch, count_items(BLOCK_TEAMS * items, checked.input.bytes())?))
+        };
+        let (method, stretch, teams) = self.or_fail(plan())?;
+
+        let (header, size) = checked.header(OPERATION, ReduceOp::Sum, method);
+        let call = Admitted { num_sms: checked.call.num_sms.min(items.max(1)), ..checked.call };
+        // The length and the row tell the rest of a shape of two sizes.
+        let shape = checked.shape.filter(|shape| shape.len() > 2);
+        let header = shape.into_iter().fold(header.with_row(weight.len), Header::with_digest);
+        self.collective((header, size), &[checked.output, residual], call, |collective| {
+            let args = NormArgs {
+                collective,
+                stretch,
+                residual: residual.address,
+                weight: weight.address,
+                row_bytes: row_bytes as u32,
+                item_rows: item_rows as u32,
+                item_tiles: cut_item(method).tiles as u32,
+                num_items: items as u32,
+                epsilon,
+                padding: 0,
+            };
+            // SAFETY: these are the kernel's arguments, and all four tensors have been checked.
+            unsafe {
+                self.launch(
+                    method.kernel(OPERATION, weight.dtype),
+                    &args,
+                    teams.max(1) as usize,
+                    call,
+                )
+            }
+        })
+    }
+
+    fn check_norm(
+        &self,
+        checked: &Checked<'_>,
+        [residual, weight]: [&Lent<'_>; 2],
+        epsilon: f32,
+    ) -> Result<[RawTensor; 2]> {
+        let Checked { input, output, call, shape, .. } = checked;
+        let (residual, weight) = (
+            self.check_tensor(residual, call.capturing)?,
+            self.check_tensor(weight, call.capturing)?,
+        );
+        input.check_like(&residual)?;
+        let problem = if weight.dtype != input.dtype
+            || weight.len == 0
+            || input.len % weight.len != 0
+        {
+            format!(
+                "the weight must be one row of the input, but they hold {} {} and {} {}",
+                weight.len, weight.dtype, input.len, input.dtype
+            )
+        } else if let Some(shape) = shape.filter(|shape| shape.last() != Some(&weight.len)) {
+            format!("the weight has {} elements, so it is not one row of {shape:?}", weight.len)
+        } else if weight.bytes() > MAX_NORM_ROW_BYTES {
+            format!("a row of {} bytes exceeds the limit of {MAX_NORM_ROW_BYTES}", weight.bytes())
+        } else if [input, output, &weight].iter().any(|other| residual.overlaps(other))
+            || weight.overlaps(output)
+        {
+            "the residual or the weight overlaps another tensor".into()
+        } else if !(0.0..f32::INFINITY).contains(&epsilon) {
+            format!("epsilon is {epsilon}, but must be finite and not negative")
+        } else {
+            return Ok([residual, weight]);
+        };
+        Err(Error::invalid(format!("{OPERATION}: {problem}")))
+    }
+}

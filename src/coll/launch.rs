@@ -1,0 +1,119 @@
+//! What collectives share on the host, and the barrier, which is nothing more.
+
+use crate::base::{DType, Error, ErrorKind, Operation, Result};
+use crate::device::{Kernel, Lent, Origin, RawTensor};
+use crate::memory::Region;
+use crate::protocol::Header;
+use crate::protocol::abi::{CollectiveArgs, Output};
+use crate::runtime::{Admitted, Engine, Options};
+
+pub(crate) fn check_dtype(operation: Operation, dtype: DType, allowed: &[DType]) -> Result<()> {
+    if allowed.contains(&dtype) {
+        return Ok(());
+    }
+    let names: Vec<_> = allowed.iter().map(DType::to_string).collect();
+    Err(Error::invalid(format!("{operation} takes {}, not {dtype}", names.join(", "))))
+}
+
+/// The kernels count items in 32 bits.
+pub(crate) fn count_items(count: usize, bytes: usize) -> Result<u32> {
+    let too_many = |_| Error::invalid(format!("{bytes} bytes need a larger collectives workspace"));
+    i32::try_from(count).map(i32::cast_unsigned).map_err(too_many)
+}
+
+fn output(tensor: &RawTensor) -> Output {
+    Output { address: tensor.address, bytes: tensor.bytes() as u64 }
+}
+
+/// A [shape](crate::Call::shape) that the caller gave for a tensor of `len` elements.
+pub(crate) fn check_shape(shape: Option<&[usize]>, len: usize) -> Result<()> {
+    match shape.map(|shape| (shape, product(shape))) {
+        Some((shape, elements)) if elements != len => Err(Error::invalid(format!(
+            "the shape {shape:?} has {elements} elements, but the tensor has {len}"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// Saturates, so that an absurd size fails the next check against a tensor.
+pub(crate) fn product(sizes: &[usize]) -> usize {
+    sizes.iter().fold(1, |product, &size| product.saturating_mul(size))
+}
+
+impl Engine {
+    /// The peers are waiting for this rank's part, so a refusal ends the collective for them too.
+    pub fn or_fail<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| match error.kind() {
+            ErrorKind::Suspended => error.on(self.rank()), // and so are the peers
+            _ => self.membership.fail(error),
+        })
+    }
+
+    /// Admits a collective that moves data.
+    pub fn admit_collective<'a>(
+        &self,
+        operation: Operation,
+        options: &Options<'a>,
+    ) -> Result<Admitted<'a>> {
+        let call = self.admit_or_skip(operation.name(), options)?;
+        if self.memory.layout().demand.collectives_bytes == 0 {
+            return Err(Error::invalid(format!(
+                "{operation} needs a workspace: build the buffer with collectives(bytes)"
+            )));
+        }
+        Ok(call)
+    }
+
+    /// Where in our heap a symmetric tensor lies. One of another buffer counts as plain.
+    pub fn symmetric_offset(&self, tensor: &Lent<'_>) -> Result<Option<u64>> {
+        if !tensor.raw.symmetric {
+            return Ok(None);
+        }
+        let heap = self.memory.at(self.rank(), Region::Heap, 0);
+        let room = self.memory.layout().demand.heap_bytes.checked_sub(tensor.raw.bytes());
+        let offset = tensor.raw.address.checked_sub(heap);
+        match offset.filter(|&offset| room.is_some_and(|room| offset <= room as u64)) {
+            None if matches!(tensor.origin, Origin::Unknown) && tensor.raw.len > 0 => {
+                Err(Error::invalid(
+                    "a raw tensor is marked symmetric, but is not in this buffer's heap",
+                ))
+            }
+            offset => Ok(offset),
+        }
+    }
+
+    /// Takes the collectives' channel for the length of `launch`. `size` is for the profiler, and
+    /// a failure poisons the `outputs`.
+    pub fn collective(
+        &self,
+        (header, size): (Header, usize),
+        outputs: &[RawTensor],
+        call: Admitted<'_>,
+        launch: impl FnOnce(CollectiveArgs) -> Result<()>,
+    ) -> Result<()> {
+        let (claim, mut last_stream) = self.claim(0, call);
+        let args = CollectiveArgs {
+            table: self.memory.home.table_address(),
+            claim,
+            header: header.0,
+            size: size as u64,
+            outputs: [0, 1].map(|index| outputs.get(index).map(output).unwrap_or_default()),
+            rank: self.rank() as u32,
+            capacity: self.num_ranks() as u32,
+        };
+        if self.may_await_turn(0, call, &mut last_stream) {
+            // SAFETY: these are its arguments, and it takes no tensor.
+            let waiting = unsafe { self.launch(Kernel::Turn, &args, 1, call) };
+            return waiting.and(launch(args));
+        }
+        launch(args)
+    }
+
+    pub fn barrier(&self, options: &Options<'_>) -> Result<()> {
+        let call = self.or_fail(self.admit("barrier", options))?;
+        // SAFETY: these are the barrier's arguments, and it takes no tensor.
+        self.collective((Header::BARRIER, 0), &[], call, |args| unsafe {
+            self.launch(Kernel::Barrier, &args, 1, call)
+        })
+    }
+}

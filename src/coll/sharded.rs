@@ -1,0 +1,333 @@
+//! The collectives that cut a tensor into a share for each rank. `cuda/shares/cut.cuh` has the
+//! terms.
+
+use super::all_reduce::{Algorithm, ReduceOp};
+use super::launch::{check_dtype, check_shape, count_items, product};
+use super::split::{Along, Cut, Cuts, check_count};
+use super::tuner::Method;
+use crate::base::{Error, ErrorKind, Operation, Result};
+use crate::device::{Lent, REDUCIBLE, RawTensor};
+use crate::protocol::abi::{CutArgs, LONG_RUN_BYTES, ShareArgs};
+use crate::protocol::{Header, What, abi};
+use crate::runtime::{Admitted, Engine, Options};
+
+/// A call, checked.
+struct Request<'a> {
+    call: Admitted<'a>,
+    /// Its method is yet to be chosen.
+    what: What,
+    input: RawTensor,
+    output: RawTensor,
+    /// Of the whole tensor, if it is symmetric.
+    offset: Option<u64>,
+    cut: Cut,
+    /// An all-to-all's input.
+    sent: Cuts,
+}
+
+impl Request<'_> {
+    fn gathers(&self) -> bool {
+        matches!(self.what.operation, Operation::AllGather | Operation::Broadcast)
+    }
+
+    fn in_bytes(&self, len: usize) -> usize {
+        len.saturating_mul(self.what.dtype.size())
+    }
+
+    fn most_bytes(&self) -> usize {
+        let longest =
+            self.cut.cuts.shortest_and_longest().1.max(self.sent.shortest_and_longest().1);
+        self.in_bytes(longest.saturating_mul(self.cut.num_rows))
+    }
+
+    fn has_long_runs(&self) -> bool {
+        self.cut.num_rows == 1
+            || self.in_bytes(self.cut.cuts.shortest_and_longest().0) >= LONG_RUN_BYTES
+    }
+}
+
+/// An uneven all-to-all's lengths, where the caller has given the shape of a row.
+fn check_whole_rows(lens: [&[usize]; 2], row: &[usize]) -> Result<()> {
+    match lens.into_iter().flatten().find(|len| !len.is_multiple_of(product(row))) {
+        Some(len) => {
+            Err(Error::invalid(format!("{len} elements are not whole rows of the shape {row:?}")))
+        }
+        None => Ok(()),
+    }
+}
+
+impl Engine {
+    pub fn all_gather(
+        &self,
+        input: &Lent<'_>,
+        output: &Lent<'_>,
+        along: Along<'_>,
+        options: &Options<'_>,
+    ) -> Result<()> {
+        let request = self.cut_along(Operation::AllGather, [input, output], along, options);
+        self.share(request, options)
+    }
+
+    pub fn reduce_scatter(
+        &self,
+        input: &Lent<'_>,
+        output: &Lent<'_>,
+        op: ReduceOp,
+        along: Along<'_>,
+        options: &Options<'_>,
+    ) -> Result<()> {
+        let request = self.cut_along(Operation::ReduceScatter, [input, output], along, options);
+        self.share(
+            request.map(|request| Request { what: What { op, ..request.what }, ..request }),
+            options,
+        )
+    }
+
+    /// A broadcast, or with `op` a reduction.
+    pub fn rooted(
+        &self,
+        tensor: &Lent<'_>,
+        op: Option<ReduceOp>,
+        root: usize,
+        options: &Options<'_>,
+    ) -> Result<()> {
+        let operation = op.map_or(Operation::Broadcast, |_| Operation::Reduce);
+        let request = self.memory.layout().check_active(root).and_then(|()| {
+            let cuts =
+                Cuts::new(self.num_ranks(), |rank| if rank == root { tensor.raw.len } else { 0 });
+            let mut request =
+                self.request(operation, [tensor; 2], Cut::flat(cuts, false), options)?;
+            check_shape(options.shape, tensor.raw.len)?;
+            (request.what.op, request.what.root) = (op.unwrap_or(ReduceOp::Sum), root);
+            Ok(request)
+        });
+        self.share(request, options)
+    }
+
+    pub fn all_to_all(
+        &self,
+        tensors: [&Lent<'_>; 2],
+        lens: Option<[&[usize]; 2]>,
+        options: &Options<'_>,
+    ) -> Result<()> {
+        let (rank, n) = (self.rank(), self.num_ranks());
+        let cuts_of = |side: usize| {
+            let (name, len) = (["input", "output"][side], tensors[side].raw.len);
+            let lens = lens.map(|lens| lens[side]);
+            lens.map_or(Ok(()), |lens| check_count(&format!("{name}_lens"), lens, n))?;
+            let cuts = Cuts::new(n, |rank| lens.map_or(len / n, |lens| lens[rank]));
+            match lens {
+                _ if cuts.row() == len => Ok(cuts),
+                None => Err(Error::invalid(format!(
+                    "the {name} has {len} elements, which do not divide by {n} ranks"
+                ))),
+                Some(lens) => Err(Error::invalid(format!(
+                    "the {name} has {len} elements, but its lengths are {lens:?}"
+                ))),
+            }
+        };
+        let request = || {
+            let (sent, received) = (cuts_of(0)?, cuts_of(1)?);
+            if sent.run(rank) != received.run(rank) {
+                return Err(Error::invalid(format!(
+                    "this rank sends itself {} elements, but expects {}",
+                    sent.run(rank),
+                    received.run(rank)
+                )));
+            }
+            let request = self.request(
+                Operation::AllToAll,
+                tensors,
+                Cut::flat(received, lens.is_some()),
+                options,
+            )?;
+            if request.input.overlaps(&request.output) {
+                return Err(Error::invalid("all_to_all's input and output overlap"));
+            }
+            match (lens, options.shape) {
+                (Some(lens), Some(row)) => check_whole_rows(lens, row)?,
+                _ => check_shape(options.shape, request.input.len)?,
+            }
+            Ok(Request { sent, offset: None, ..request })
+        };
+        self.share(request(), options)
+    }
+
+    fn request<'a>(
+        &self,
+        operation: Operation,
+        [input, output]: [&Lent<'_>; 2],
+        cut: Cut,
+        options: &Options<'a>,
+    ) -> Result<Request<'a>> {
+        let call = self.admit_collective(operation, options)?;
+        let what = What {
+            uneven: cut.uneven,
+            ..What::new(operation, input.raw.dtype, Method::OneShotPush)
+        };
+        let offset = self.symmetric_offset(if what.reduces() { input } else { output })?;
+        let (input, output) =
+            (self.check_tensor(input, call.capturing)?, self.check_tensor(output, call.capturing)?);
+        if input.dtype != output.dtype {
+            return Err(Error::invalid(format!(
+                "the input is of {}, but the output of {}",
+                input.dtype, output.dtype
+            )));
+        }
+        if what.reduces() {
+            check_dtype(operation, input.dtype, REDUCIBLE)?;
+        }
+        Ok(Request { call, what, input, output, offset, sent: cut.cuts, cut })
+    }
+
+    fn cut_along<'a>(
+        &self,
+        operation: Operation,
+        tensors: [&Lent<'_>; 2],
+        along: Along<'_>,
+        options: &Options<'a>,
+    ) -> Result<Request<'a>> {
+        let (rank, gathers) = (self.rank(), operation == Operation::AllGather);
+        let cut = along.cut(tensors[0].raw.len, gathers, rank, self.num_ranks())?;
+        let request = self.request(operation, tensors, cut, options)?;
+        let Request { input, output, cut, .. } = &request;
+        let needed =
+            cut.num_rows.saturating_mul(if gathers { cut.cuts.row() } else { cut.cuts.run(rank) });
+        if output.len != needed {
+            return Err(Error::invalid(format!(
+                "{operation} of {} elements gives {needed}, but the output has {}",
+                input.len, output.len
+            )));
+        }
+        let (whole, share) = if gathers { (output, input) } else { (input, output) };
+        let in_place = || {
+            cut.num_rows == 1
+                && share.address == whole.address + request.in_bytes(cut.cuts.at[rank]) as u64
+        };
+        if share.overlaps(whole) && !in_place() {
+            return Err(Error::invalid(format!(
+                "{operation}'s input and output overlap, other than as this rank's share"
+            )));
+        }
+        Ok(request)
+    }
+
+    /// The bytes of a slice, of which the kernel uses no more than a cell if it goes through them;
+    /// and how many the largest share that this rank knows of has.
+    fn slices(&self, request: &Request<'_>, method: Method) -> (usize, usize) {
+        let (demand, bytes) = (&self.memory.layout().demand, request.most_bytes());
+        let slice = match request.what.operation {
+            // The ranks do not know each other's sizes yet.
+            Operation::AllToAll if request.cut.uneven => demand.shape.max_cell_bytes,
+            _ if method.is_direct() => {
+                // Eight ranks' rows of an all-reduce keep a team busy, and so do as many bytes
+                // here.
+                let most = demand.shape.direct_row_bytes * (8 / self.num_ranks()).clamp(2, 4);
+                bytes
+                    .div_ceil(demand.shape.target_tiles)
+                    .max(1)
+                    .next_multiple_of(demand.shape.min_row_bytes)
+                    .min(most)
+            }
+            _ if method.is_packets() => self.cut(method, bytes).slice,
+            _ => self.cut(method, bytes).longest_slice,
+        };
+        let in_cells = !method.is_direct() && !method.is_packets();
+        (slice, bytes.div_ceil(if in_cells { slice.min(demand.cells().1) } else { slice }))
+    }
+
+    /// Depends only on what the ranks agree on.
+    fn choose_for_shares(&self, request: &Request<'_>, algorithm: Algorithm) -> Result<Method> {
+        let (layout, cut) = (self.memory.layout(), &request.cut);
+        let to_all = request.what.operation == Operation::AllToAll;
+        let possible = |&method: &Method| match method {
+            Method::OneShotPush => true,
+            _ if !layout.all_mapped => false,
+            Method::OneShotPackets => {
+                let (slice, tiles) = self.slices(request, method);
+                let whole_payloads =
+                    cut.num_rows == 1 || request.in_bytes(cut.cuts.run(0)).is_multiple_of(8);
+                // That kernel checks the root in each tile, and there would be none.
+                let is_empty_and_rooted = request.what.is_rooted() && tiles == 0;
+                !to_all
+                    && !cut.uneven
+                    && !is_empty_and_rooted
+                    && whole_payloads
+                    && slice * tiles <= layout.packet_bank_bytes()
+            }
+            Method::OneShotDirect => request.offset.is_some() && request.has_long_runs(),
+            _ => true,
+        };
+        let asked = |&method: &Method| {
+            let pushes = What { method, ..request.what }.algorithm() == Algorithm::OneShotPush;
+            match algorithm {
+                Algorithm::Auto => !to_all || pushes,
+                _ => pushes == matches!(algorithm, Algorithm::OneShotPush | Algorithm::TwoShotPush),
+            }
+        };
+        let time = |method: Method| {
+            method.share_time_us(
+                self.tuning.link,
+                self.num_ranks(),
+                request.gathers(),
+                request.most_bytes(),
+            )
+        };
+        [Method::OneShotPackets, Method::OneShotPush, Method::OneShotPull, Method::OneShotDirect]
+            .into_iter()
+            .filter(asked)
+            .filter(possible)
+            .min_by(|&a, &b| time(a).total_cmp(&time(b)))
+            .ok_or_else(|| ErrorKind::NeedsMappedPeers { algorithm: algorithm.to_string() }.into())
+    }
+
+    fn share(&self, request: Result<Request<'_>>, options: &Options<'_>) -> Result<()> {
+        let request = self.or_fail(request)?;
+        let method = self.or_fail(self.choose_for_shares(&request, options.algorithm))?;
+        let (slice_bytes, tiles) = self.slices(&request, method);
+        let num_tiles = self.or_fail(count_items(tiles, request.most_bytes()))?;
+
+        let Request { call, what, input, output, cut, .. } = &request;
+        let (what, len) = (What { method, ..*what }, input.len.max(output.len));
+        let to_all = what.operation == Operation::AllToAll;
+        let agreed_len = if to_all && cut.uneven { options.shape.map_or(0, product) } else { len };
+        let header = Header::new(what, agreed_len, request.offset.filter(|_| method.is_direct()));
+        let header = match to_all || what.is_rooted() {
+            true => header.with_tensor_shape(options.shape),
+            false => header.with_shape(&cut.shape[..cut.dimensions], cut.dim),
+        };
+        // A broadcast only reads the root's tensor, and a reduction only writes that.
+        let writes = !what.is_rooted() || (what.root == self.rank()) == what.reduces();
+        let outputs = if writes { std::slice::from_ref(output) } else { &[] };
+        let regular = !cut.uneven && !what.is_rooted() && request.has_long_runs();
+        let bits =
+            [(regular, abi::REGULAR), (cut.uneven, abi::UNEVEN), (what.is_rooted(), abi::ROOTED)];
+        let kernel = method.kernel(what.operation, what.dtype);
+        self.collective((header, len), outputs, *call, |collective| {
+            let shares = ShareArgs {
+                collective,
+                input: input.address,
+                output: output.address,
+                num_rows: cut.num_rows as u64,
+                pitch: request.in_bytes(cut.cuts.row()) as u64,
+                most_bytes: request.most_bytes() as u64,
+                slice_bytes: slice_bytes as u32,
+                reduction: what.op as u32,
+                method: bits.iter().filter(|bit| bit.0).fold(method.bits(), |all, bit| all | bit.1),
+                num_tiles,
+                run: request.in_bytes(cut.cuts.run(what.root)) as u32,
+                root: what.root as u32,
+            };
+            // The extra team exchanges the headers.
+            let teams = tiles + 1;
+            if method.is_packets() {
+                // SAFETY: these are the kernel's arguments, and the tensors hold what the cut says.
+                return unsafe { self.launch(kernel, &shares, teams, *call) };
+            }
+            let [cuts, sent_cuts] = [&cut.cuts, &request.sent]
+                .map(|cuts| cuts.at.map(|len| request.in_bytes(len) as u64));
+            // SAFETY: as above.
+            unsafe { self.launch(kernel, &CutArgs { shares, cuts, sent_cuts }, teams, *call) }
+        })
+    }
+}

@@ -1,0 +1,152 @@
+//! How a whole tensor is cut into the ranks' shares.
+
+use super::launch::product;
+use crate::base::{Error, Result};
+use crate::protocol::MAX_DIMENSIONS;
+use crate::protocol::abi::MAX_RANKS;
+
+/// The dimension along which an all-gather joins, or a reduce-scatter cuts. Nothing is transposed.
+///
+/// ```
+/// # use elastic_buffer::Along;
+/// let logits = Along::dim(-1, &[16, 32_000]); // the last dimension of a 16 x 32,000 input
+/// let tokens = Along::dim(0, &[5, 7168]).uneven(&[5, 0, 9]); // as rank 0 of 3 gathers
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Along<'a> {
+    dim: isize,
+    shape: Option<&'a [usize]>,
+    sizes: Option<&'a [usize]>,
+}
+
+impl<'a> Along<'a> {
+    /// The shares lie one after another, as along the first dimension.
+    pub fn flat() -> Self {
+        Self { dim: 0, shape: None, sizes: None }
+    }
+
+    /// Dimension `dim` of this rank's *input*, which is row-major with up to 15 dimensions. A
+    /// negative one counts from the end.
+    pub fn dim(dim: isize, input_shape: &'a [usize]) -> Self {
+        Self { dim, shape: Some(input_shape), sizes: None }
+    }
+
+    /// Each rank's size along the dimension, where they differ. All ranks must give the same list.
+    pub fn uneven(self, sizes: &'a [usize]) -> Self {
+        Self { sizes: Some(sizes), ..self }
+    }
+}
+
+/// Where each rank's run begins in a row of the whole tensor, in elements; and the row's end.
+#[derive(Clone, Copy)]
+pub(crate) struct Cuts {
+    pub at: [usize; MAX_RANKS + 1],
+    num_ranks: usize,
+}
+
+impl Cuts {
+    /// Sums saturate, so that an absurd size fails the next check against a tensor.
+    pub fn new(num_ranks: usize, run: impl Fn(usize) -> usize) -> Self {
+        let mut at = [0usize; MAX_RANKS + 1];
+        (0..num_ranks).for_each(|rank| at[rank + 1] = at[rank].saturating_add(run(rank)));
+        Self { at, num_ranks }
+    }
+
+    pub fn run(&self, rank: usize) -> usize {
+        self.at[rank + 1] - self.at[rank]
+    }
+
+    pub fn row(&self) -> usize {
+        self.at[self.num_ranks]
+    }
+
+    /// Of the runs that are not empty.
+    pub fn shortest_and_longest(&self) -> (usize, usize) {
+        let runs = (0..self.num_ranks).map(|rank| self.run(rank)).filter(|&run| run > 0);
+        runs.fold((usize::MAX, 0), |(least, most), run| (least.min(run), most.max(run)))
+    }
+}
+
+pub(crate) struct Cut {
+    pub cuts: Cuts,
+    pub num_rows: usize,
+    pub uneven: bool,
+    /// The whole tensor's, in the first `dimensions` places.
+    pub shape: [usize; MAX_DIMENSIONS],
+    pub dimensions: usize,
+    pub dim: usize,
+}
+
+impl Cut {
+    pub fn flat(cuts: Cuts, uneven: bool) -> Self {
+        Self { cuts, num_rows: 1, uneven, shape: [0; _], dimensions: 1, dim: 0 }
+    }
+}
+
+pub(crate) fn check_count(name: &str, list: &[usize], num_ranks: usize) -> Result<()> {
+    if list.len() == num_ranks {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("there are {} {name} for {num_ranks} ranks", list.len())))
+}
+
+impl Along<'_> {
+    /// `gathers`: the input, of `len` elements, is this rank's share and not the whole.
+    pub(crate) fn cut(
+        &self,
+        len: usize,
+        gathers: bool,
+        rank: usize,
+        num_ranks: usize,
+    ) -> Result<Cut> {
+        let flat = [len];
+        let shape = self.shape.unwrap_or(&flat);
+        let dimensions = shape.len();
+        if dimensions > MAX_DIMENSIONS {
+            return Err(Error::invalid(format!(
+                "a shape has {dimensions} dimensions; the limit is {MAX_DIMENSIONS}"
+            )));
+        }
+        let refuse = |why: String| Err(Error::invalid(format!("the shape {shape:?} {why}")));
+        let from_end = dimensions.checked_add_signed(self.dim);
+        let dim = if self.dim < 0 { from_end } else { Some(self.dim.unsigned_abs()) };
+        let Some(dim) = dim.filter(|&dim| dim < dimensions) else {
+            return refuse(format!("has no dimension {}", self.dim));
+        };
+        if product(shape) != len {
+            return refuse(format!("has {} elements, but the input has {len}", product(shape)));
+        }
+
+        let (size, inner) = (shape[dim], product(&shape[dim + 1..]));
+        self.sizes.map_or(Ok(()), |sizes| check_count("sizes", sizes, num_ranks))?;
+        let equal = if gathers { size } else { size / num_ranks };
+        let size_of = |rank: usize| self.sizes.map_or(equal, |sizes| sizes[rank]);
+        let total = Cuts::new(num_ranks, size_of).row();
+        match self.sizes {
+            None if !gathers && total != size => {
+                return refuse(format!(
+                    "has {size} along dimension {dim}, which does not divide by {num_ranks} ranks"
+                ));
+            }
+            Some(sizes) if size != if gathers { sizes[rank] } else { total } => {
+                return refuse(format!(
+                    "has {size} along dimension {dim}, which does not fit rank {rank}'s view of the sizes {sizes:?}"
+                ));
+            }
+            _ => {}
+        }
+        let mut whole = [0; MAX_DIMENSIONS];
+        whole[..dimensions].copy_from_slice(shape);
+        whole[dim] = total;
+        Ok(Cut {
+            cuts: Cuts::new(num_ranks, |rank| size_of(rank).saturating_mul(inner)),
+            num_rows: product(&shape[..dim]),
+            // From the sizes, so that a rank that lists equal ones matches one that lists none.
+            uneven: (1..num_ranks).any(|rank| size_of(rank) != size_of(0)),
+            shape: whole,
+            dimensions,
+            dim,
+        })
+    }
+}

@@ -1,0 +1,117 @@
+//! Allocating the regions, and mapping the peers'.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use super::network::Network;
+use super::pages::{back, missing_descriptor};
+use crate::base::{RankSet, Result};
+use crate::comm::init::CALL;
+use crate::device::SharedMemory;
+use crate::membership::Membership;
+use crate::memory::{DATA_REGIONS, Memory, Name, Region, StatusPage};
+use crate::transport::mutual;
+
+/// Shares the status pages and the control regions with the neighbours on this host, and gives by
+/// place whom each rank has mapped. Trying to map is the one test of peer access that also works
+/// when each rank sees only its own GPU.
+pub(crate) fn find_mapped(
+    memory: &mut Memory,
+    network: &Network<'_>,
+    status: &OwnedFd,
+    to_try: RankSet,
+) -> Result<Vec<RankSet>> {
+    let (rank, membership, whole) =
+        (memory.rank, network.membership, 0..memory.layout().region_bytes(Region::Control));
+    let neighbours = network.neighbours(rank);
+    let control = memory.device.pin(&membership.status.0).and_then(|pinned| {
+        memory.pinned_status = Some(pinned);
+        let name = memory.reserve(rank, Region::Control, None)?;
+        Ok((name, memory.pages(rank, Region::Control)?.create(whole.clone())?))
+    });
+    let names =
+        membership.exchange(CALL, control.as_ref().map(|ours| ours.0).map_err(Clone::clone))?;
+    let (_, control) = control?;
+
+    let mut reach = Ok(Vec::new());
+    let mut take = |peer: usize, files: Vec<OwnedFd>| -> Result<bool> {
+        if !neighbours.contains(peer) {
+            return Ok(false);
+        }
+        let [status, control] = files.try_into().map_err(|_| missing_descriptor(peer))?;
+        let status = SharedMemory::map(status, memory.layouts[peer].status_bytes())?;
+        memory.ranks[peer].status = Some(StatusPage(Arc::new(status)));
+        if !to_try.contains(peer) {
+            return Ok(false);
+        }
+        let reserved = memory.reserve(peer, Region::Control, Some(names[peer]));
+        match reserved
+            .and_then(|_| memory.pages(peer, Region::Control)?.import(whole.clone(), control))
+        {
+            Ok(()) => Ok(true),
+            Err(error) if error.is_about_open_files() => Err(error),
+            Err(error) => {
+                tracing::warn!(%error, "rank {peer} cannot be mapped, and will be proxied");
+                Ok(false)
+            }
+        }
+    };
+    membership.pass_descriptors(
+        CALL,
+        |peer| {
+            [status, &control]
+                .into_iter()
+                .filter(|_| neighbours.contains(peer))
+                .map(AsFd::as_fd)
+                .collect()
+        },
+        |peer, files| match (take(peer, files), &mut reach) {
+            (Ok(true), Ok(reach)) => reach.push(peer),
+            (Err(error), _) => reach = Err(error),
+            _ => {}
+        },
+    )?;
+
+    Ok(mutual(&membership.exchange(CALL, reach.map(RankSet::from_iter))?.or(RankSet::default())))
+}
+
+/// Allocates the regions that come after the routes, and maps those of the mapped peers. The heap
+/// keeps its pages if it can on all ranks.
+pub(crate) fn map_regions(
+    memory: &mut Memory,
+    membership: &Membership,
+    keeps_heap: bool,
+) -> Result<()> {
+    let (rank, layout, home) = (memory.rank, memory.layout().clone(), memory.home.clone());
+    for peer in layout.proxied().iter() {
+        DATA_REGIONS.into_iter().for_each(|region| home.discard(peer, region)); // a predecessor's
+    }
+    let fresh = layout
+        .pieces()
+        .filter(|piece| piece.region != Region::Heap || membership.view().epoch == 0);
+    let names =
+        memory.device.check_room(fresh.map(|piece| piece.bytes.len()).sum()).and_then(|()| {
+            DATA_REGIONS
+                .into_iter()
+                .map(|region| memory.reserve(rank, region, None))
+                .collect::<Result<Vec<Name>>>()
+        });
+    let all = membership.exchange(CALL, names.map(|names| (names, keeps_heap)))?;
+    let reserve = |peer: usize| {
+        let mut regions = DATA_REGIONS.into_iter().zip(&all[peer].0);
+        regions.try_for_each(|(region, &name)| memory.reserve(peer, region, Some(name)).map(drop))
+    };
+    membership
+        .together(CALL, layout.mapped.without(RankSet::of(rank)).iter().try_for_each(reserve))?;
+
+    let keeps_heap = all.values().all(|(_, keeps_heap)| *keeps_heap);
+
+    back(
+        memory,
+        membership,
+        CALL,
+        &memory.pieces(|piece| piece.region != Region::Heap || !keeps_heap),
+    )?;
+    home.set_mapped_for(Some(layout.active));
+    Ok(())
+}

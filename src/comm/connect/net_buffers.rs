@@ -1,0 +1,179 @@
+//! The memory of a rank's proxied peers: allocating it, showing it to the NICs, and sharing it with
+//! the ranks of this host that use it.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::pages::missing_descriptor;
+use crate::base::{Error, RankSet, Result, env};
+use crate::bootstrap::random;
+use crate::comm::init::CALL;
+use crate::device::{Owner, Pinned, SharedMemory};
+use crate::membership::Membership;
+use crate::memory::{Memory, Name, Region};
+use crate::transport::verbs::adapter::Exposure;
+use crate::transport::verbs::fabric::{Fabric, Keys};
+
+const GPUDIRECT: &str = "EBUF_GPUDIRECT";
+
+/// What the other ranks need to know of it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Inboxes {
+    pub segment: u64,
+    /// The network region's address and name, if there is one.
+    pub network: Option<(u64, Name)>,
+    pub keys: Keys,
+}
+
+/// `only_cabled`: each proxied peer is at the far end of a rail. The descriptors are the segment's
+/// and the network region's. The inner error is a NIC's refusal.
+pub(crate) fn allocate(
+    memory: &mut Memory,
+    mut fabric: Option<&mut Fabric>,
+    only_cabled: bool,
+) -> Result<(Result<Inboxes, String>, Vec<OwnedFd>)> {
+    let rank = memory.rank;
+    let mut direct = None;
+    if let Some(fabric) = &mut fabric {
+        direct = match obstacle(memory, fabric, only_cabled)? {
+            Some(obstacle) => Err(obstacle.into()),
+            None => allocate_direct(memory, fabric).map_err(|error| error.to_string()),
+        }
+        .inspect_err(|reason| tell_of_staging(memory, reason))
+        .ok();
+    }
+    if direct.is_none() {
+        memory.layouts[rank].direct = false;
+        memory.ranks[rank].regions[Region::Network as usize] = None;
+        memory.home.discard(rank, Region::Network);
+    }
+    let layout = memory.layout().clone();
+    if layout.proxy_bytes() == 0 {
+        return Ok((Ok(Inboxes::default()), Vec::new()));
+    }
+    let (segment, address, file) = memory.home.segment(layout.proxy_bytes())?;
+    // The home keeps it pinned.
+    memory.ranks[rank].pinned_proxy = Some(Pinned { address, owner: Arc::new(()) });
+    memory.ranks[rank].proxy = Some(segment.clone());
+    let base = segment.address();
+    Ok(match direct {
+        Some((inboxes, network)) => (Ok(Inboxes { segment: base, ..inboxes }), vec![file, network]),
+        None => {
+            let [inboxes, staging] = layout.data_spans();
+            let exposure = Exposure { base, inboxes, staging, dma_buf: None, owner: segment };
+            let keys = fabric.map_or(Ok(Keys::new()), |fabric| fabric.expose(&exposure));
+            (keys.map(|keys| Inboxes { segment: base, network: None, keys }), vec![file])
+        }
+    })
+}
+
+/// Why NICs should not be given the device's memory.
+fn obstacle(memory: &Memory, fabric: &Fabric, only_cabled: bool) -> Result<Option<&'static str>> {
+    let always = match env::text(GPUDIRECT).map(|value| value.to_lowercase()).as_deref() {
+        None | Some("auto") => false,
+        Some("on") => true,
+        Some("off") => return Ok(Some("EBUF_GPUDIRECT is off")),
+        Some(other) => {
+            return Err(Error::invalid(format!("{GPUDIRECT} is {other:?}: use auto, on or off")));
+        }
+    };
+    Ok(match () {
+        _ if memory.layout().data_spans()[0].is_empty() => Some(""),
+        _ if !always && memory.device.description().uuid.is_none() => Some(""),
+        _ if !only_cabled => Some("not every proxied peer has an RDMA link of its own"),
+        _ if !always && !fabric.is_near_gpu() => {
+            Some("the NIC is under another PCIe root than the GPU")
+        }
+        _ => None,
+    })
+}
+
+fn tell_of_staging(memory: &Memory, reason: &str) {
+    if !reason.is_empty() {
+        tracing::warn!(
+            "rank {} has no GPUDirect, and goes through pinned host memory: {reason}",
+            memory.rank
+        );
+    }
+}
+
+fn allocate_direct(memory: &mut Memory, fabric: &mut Fabric) -> Result<(Inboxes, OwnedFd)> {
+    let rank = memory.rank;
+    memory.layouts[rank].direct = true;
+    let name = memory.reserve(rank, Region::Network, None)?;
+    let layout = memory.layout();
+    let (pages, whole) =
+        (memory.pages(rank, Region::Network)?, 0..layout.region_bytes(Region::Network));
+    pages.release(whole.clone());
+    let (file, dma_buf) = pages.create_for_nics(whole)?;
+    let region = memory.ranks[rank].regions[Region::Network as usize].as_ref();
+    let owner =
+        region.map_or_else(|| Arc::new(()) as Owner, |region| region.pages.clone() as Owner);
+    let (base, [inboxes, staging]) = (memory.at(rank, Region::Network, 0), layout.data_spans());
+    let exposure =
+        Exposure { base, inboxes, staging, dma_buf: dma_buf.as_ref().map(AsFd::as_fd), owner };
+    let keys = fabric.expose(&exposure).map_err(|reason| {
+        Error::unsupported(format!(
+            "{reason}; that takes NVIDIA's open kernel module or nvidia-peermem"
+        ))
+    })?;
+    prove_direct(memory, fabric)?;
+    Ok((Inboxes { segment: 0, network: Some((base, name)), keys }, file))
+}
+
+/// Registering can succeed where an IOMMU or ACS then keeps the bytes from arriving.
+fn prove_direct(memory: &Memory, fabric: &Fabric) -> Result<()> {
+    let [inbox, staging] = memory.layout().data_spans().map(|span| span.start);
+    let [to, from] = [inbox, staging].map(|offset| memory.at(memory.rank, Region::Network, offset));
+    for echo in fabric.echoes(from, to, size_of::<u64>()) {
+        let word = u64::from_ne_bytes(random()?);
+        memory.home.write(from, &word.to_ne_bytes())?;
+        echo().map_err(|cause| Error::system("copy the device's memory by RDMA", cause))?;
+        if memory.home.read_word(to)? != word {
+            return Err(Error::unsupported("a NIC's write did not arrive: see the IOMMU and ACS"));
+        }
+    }
+    Ok(())
+}
+
+/// The proxy writes the segments of `unmapped` neighbours. Kernels read all that `mates` have.
+pub(crate) fn share(
+    memory: &mut Memory,
+    membership: &Membership,
+    (files, all): (&[OwnedFd], &[Inboxes]),
+    unmapped: RankSet,
+    mates: RankSet,
+) -> Result<()> {
+    let is_wanted = |peer: usize| unmapped.contains(peer) || mates.contains(peer);
+    let mut take = |peer: usize, files: Vec<OwnedFd>| {
+        let mut files = files.into_iter();
+        let mut next = || files.next().ok_or_else(|| missing_descriptor(peer));
+        let layout = memory.layouts[peer].clone();
+        let segment = memory.ranks[peer]
+            .proxy
+            .insert(Arc::new(SharedMemory::map(next()?, layout.proxy_bytes())?));
+        if mates.contains(peer) {
+            memory.ranks[peer].pinned_proxy = Some(memory.device.pin(segment)?);
+            if let Some((_, name)) = all[peer].network {
+                memory.reserve(peer, Region::Network, Some(name))?;
+                memory
+                    .pages(peer, Region::Network)?
+                    .import(0..layout.region_bytes(Region::Network), next()?)?;
+            }
+        }
+        Ok(())
+    };
+    let mut outcome = Ok(());
+    membership.pass_descriptors(
+        CALL,
+        |peer| files.iter().filter(|_| is_wanted(peer)).map(AsFd::as_fd).collect(),
+        |peer, files| {
+            if outcome.is_ok() && is_wanted(peer) {
+                outcome = take(peer, files);
+            }
+        },
+    )?;
+    membership.together(CALL, outcome)
+}

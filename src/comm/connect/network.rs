@@ -1,0 +1,271 @@
+//! Settling the routes of the pairs that are not mapped, and connecting them.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::net_buffers;
+use super::net_buffers::Inboxes;
+use super::peer_info::Offer;
+use crate::base::{ByRank, Error, ErrorKind, RankSet, Result};
+use crate::bootstrap::{Agree, Directory, Sockets, mesh};
+use crate::comm::init::CALL;
+use crate::membership::Membership;
+use crate::memory::{Memory, Region};
+use crate::transport::verbs::fabric::Fabric;
+use crate::transport::{Board, Links, Route, Routes, SharedOutlet, Transport, Way, tcp};
+
+/// How long the proxy spins after its last work. Host kernels wake it, and need its core. A GPU
+/// cannot wake it, so there it spins through the gaps between a model's layers.
+const EAGER_ON_HOST: Duration = Duration::from_micros(50);
+const EAGER_ON_GPU: Duration = Duration::from_millis(5);
+
+pub(crate) struct Network<'a> {
+    pub directory: &'a Directory,
+    pub offers: &'a ByRank<Offer>,
+    pub transport: Transport,
+    pub membership: &'a Membership,
+}
+
+/// Within a set-up.
+impl Agree for Membership {
+    fn agree<T: Serialize + DeserializeOwned>(&self, ours: Result<T>) -> Result<ByRank<T>> {
+        self.exchange(CALL, ours)
+    }
+
+    fn is_sound(&self) -> bool {
+        self.check().is_ok()
+    }
+}
+
+/// What set-up hands to the proxy.
+pub(crate) struct Wiring {
+    pub routes: Routes,
+    pub proxy: Option<(Board, Links)>,
+}
+
+impl Network<'_> {
+    /// The ranks on this one's host, itself among them.
+    pub fn neighbours(&self, rank: usize) -> RankSet {
+        let sites = &self.directory.sites;
+        self.membership.view().members.filter(|peer| {
+            sites[peer].is_beside(&sites[rank])
+                && self.offers[peer].alias == self.offers[rank].alias
+        })
+    }
+
+    pub fn connect(&self, memory: &mut Memory) -> Result<Wiring> {
+        let (rank, count, active) = (memory.rank, memory.layouts.len(), memory.layout().active);
+        let by_place = |of: &dyn Fn(usize) -> RankSet| -> Vec<_> {
+            (0..count)
+                .map(|place| if active.contains(place) { of(place) } else { RankSet::default() })
+                .collect()
+        };
+        let mapped = by_place(&|rank| memory.layouts[rank].mapped);
+        let afar =
+            by_place(&|rank| Routes::afar(self.transport, rank, active, self.neighbours(rank)));
+        let uncabled = vec![RankSet::default(); count];
+        if memory.layout().all_mapped {
+            return Ok(Wiring {
+                routes: Routes::new(active, &mapped, &afar, &uncabled),
+                proxy: None,
+            });
+        }
+        let try_verbs =
+            self.transport != Transport::Tcp && afar.iter().any(|peers| peers.len() > 0);
+        let gpu = memory.device.description().pci.as_deref();
+        let mut fabric = try_verbs
+            .then(|| Fabric::connect(self.membership, rank, afar[rank], gpu))
+            .transpose()?;
+
+        // Each round that does not end this takes some rank's links away.
+        let (routes, files, all) = loop {
+            let cabled = fabric.as_ref().map_or(&uncabled, |fabric| &fabric.cabled);
+            let (routes, cables) = (Routes::new(active, &mapped, &afar, cabled), cabled[rank]);
+            let allocated = self.check_routes(&routes, fabric.as_ref()).and_then(|()| {
+                let only_cabled = cables == memory.layout().proxied();
+                net_buffers::allocate(
+                    memory,
+                    fabric.as_mut().filter(|_| cables.len() > 0),
+                    only_cabled,
+                )
+            });
+            let all = self
+                .membership
+                .exchange(
+                    CALL,
+                    allocated.as_ref().map(|(ours, _)| ours.clone()).map_err(Error::clone),
+                )?
+                .or(Ok(Inboxes::default()));
+            if let Ok(all) = all.iter().cloned().collect::<Result<Vec<_>, _>>() {
+                break (routes, allocated?.1, all);
+            }
+            for (peer, reason) in
+                all.into_iter().enumerate().filter_map(|(peer, theirs)| Some((peer, theirs.err()?)))
+            {
+                fabric.iter_mut().for_each(|fabric| fabric.cut_off(peer, reason.clone()));
+            }
+        };
+        self.tell_of_fallbacks(&routes, fabric.as_ref());
+        for (layout, theirs) in memory.layouts.iter_mut().zip(&all) {
+            layout.direct = theirs.network.is_some();
+        }
+        let has_moe = memory.layout().demand.slabs.batches > 0;
+        let mates = mapped[rank].filter(|mate| mate != rank && has_moe && memory.moe_by_host);
+        net_buffers::share(
+            memory,
+            self.membership,
+            (&files, &all),
+            routes.peers_by(rank, Route::Proxy),
+            mates,
+        )?;
+
+        let sockets = self.connect_tcp(&routes)?;
+        let linked = link(memory, &routes, sockets, fabric, &all);
+        let (links, names) = self.membership.together(CALL, linked)?;
+        Ok(Wiring {
+            proxy: self.board(memory, &routes, names, mates).map(|board| (board, links)),
+            routes,
+        })
+    }
+
+    /// This is collective. A pair's first connection carries the lower rank's frames.
+    fn connect_tcp(&self, routes: &Routes) -> Result<Vec<tcp::Pair>> {
+        if routes.pairs().all(|(source, target)| routes.route(source, target) != Route::Tcp) {
+            return Ok(Vec::new());
+        }
+        let rank = self.directory.rank;
+        let peers = routes.peers_by(rank, Route::Tcp);
+        let connect = || {
+            let mut links = mesh::connect(self.directory, self.membership, peers, Sockets::Tcp)?;
+            links.sort_by_key(|&(peer, _)| peer);
+            Ok::<_, Error>(links)
+        };
+        let pairs = connect()?.into_iter().zip(connect()?).map(|((peer, up), (_, down))| {
+            let [outgoing, incoming] =
+                if rank < peer { [up, down] } else { [down, up] }.map(Into::into);
+            tcp::Pair { peer, outgoing, incoming }
+        });
+        Ok(pairs.collect())
+    }
+
+    fn check_routes(&self, routes: &Routes, fabric: Option<&Fabric>) -> Result<()> {
+        let lacking = routes.peers_by(self.directory.rank, Route::Tcp).first();
+        match lacking.zip(fabric).filter(|_| self.transport == Transport::Verbs) {
+            None => Ok(()),
+            Some((peer, fabric)) => {
+                let (host, reason) = (self.offers[peer].host.clone(), fabric.reason(peer));
+                Err(ErrorKind::NoRoute { peer, host, reason }.into())
+            }
+        }
+    }
+
+    /// Of a host's ranks that fare alike, the first speaks.
+    fn tell_of_fallbacks(&self, routes: &Routes, fabric: Option<&Fabric>) {
+        let rank = self.directory.rank;
+        let by_tcp = routes.peers_by(rank, Route::Tcp);
+        let speaker = self
+            .neighbours(rank)
+            .iter()
+            .find(|&other| routes.peers_by(other, Route::Tcp) == by_tcp);
+        let Some(fabric) = fabric.filter(|_| speaker == Some(rank)) else {
+            return;
+        };
+        if let Some(first) = by_tcp.first() {
+            let (peers, reason) = (Vec::from_iter(by_tcp.iter()), fabric.reason(first));
+            tracing::warn!("rank {rank} reaches ranks {peers:?} over TCP, without RDMA: {reason}");
+        }
+        for (peer, _) in self.offers.iter() {
+            if let Some(relay) = routes.relays(rank, peer).next() {
+                tracing::info!(
+                    "rank {rank} reaches rank {peer} through rank {relay}: {}",
+                    fabric.reason(peer)
+                );
+            }
+        }
+    }
+
+    /// `None` if this rank has no proxied peer.
+    fn board(
+        &self,
+        memory: &Memory,
+        routes: &Routes,
+        names: Vec<(usize, String)>,
+        mates: RankSet,
+    ) -> Option<Board> {
+        let (rank, layout, reporter) = (memory.rank, memory.layout(), self.membership.clone());
+        let segment = memory.ranks[rank].proxy.clone()?;
+        let way = |peer: usize| Way {
+            parts: layout.proxied().contains(peer).then(|| {
+                layout.parts(peer, segment.address(), memory.at(rank, Region::Network, 0))
+            }),
+            hop: routes.relays(rank, peer).next().unwrap_or(peer),
+            onward: routes.hop(rank, peer).unwrap_or(peer),
+            last_hop: matches!(routes.route(peer, rank), Route::Tcp | Route::Verbs)
+                .then(|| routes.relays(peer, rank).last().unwrap_or(peer)),
+            relays: routes
+                .relays(rank, peer)
+                .chain(routes.relays(peer, rank))
+                .fold(0, |mask, relay| mask | 1 << relay),
+            name: String::new(),
+        };
+        let mut ways: Vec<_> = (0..memory.layouts.len()).map(way).collect();
+        names.into_iter().for_each(|(peer, name)| ways[peer].name = name);
+        let passes = |&(source, target): &(usize, usize)| {
+            routes.relays(source, target).any(|relay| relay == rank)
+        };
+        Some(Board {
+            rank,
+            ways,
+            relays: routes.pairs().filter(passes).collect(),
+            status: self.membership.status.clone(),
+            readers: mates.iter().filter_map(|mate| memory.ranks[mate].status.clone()).collect(),
+            segment,
+            queue_depth: layout.demand.queue_depth,
+            eager: if memory.device.description().uuid.is_some() {
+                EAGER_ON_GPU
+            } else {
+                EAGER_ON_HOST
+            },
+            on_error: Box::new(move |error| drop(reporter.fail(error))),
+            shared: Default::default(),
+        })
+    }
+}
+
+/// The links to all neighbours, and the names of those over a network.
+fn link(
+    memory: &Memory,
+    routes: &Routes,
+    sockets: Vec<tcp::Pair>,
+    fabric: Option<Fabric>,
+    all: &[Inboxes],
+) -> Result<(Links, Vec<(usize, String)>)> {
+    let rank = memory.rank;
+    let mut links = Links { outlets: all.iter().map(|_| None).collect(), inlets: Vec::new() };
+    for peer in routes.peers_by(rank, Route::Proxy).iter() {
+        if let Some((segment, status)) =
+            memory.ranks[peer].proxy.as_ref().zip(memory.ranks[peer].status.clone())
+        {
+            let theirs = memory.layouts[peer].parts(rank, segment.address(), 0);
+            links.outlets[peer] = Some(Box::new(SharedOutlet { theirs, status }));
+        }
+    }
+    let mut names = tcp::attach(sockets, &mut links)?;
+    if let Some(fabric) = fabric {
+        let theirs = |peer: usize| {
+            let Inboxes { segment, network, keys } = &all[peer];
+            (
+                memory.layouts[peer].parts(rank, *segment, network.map_or(0, |network| network.0)),
+                keys,
+            )
+        };
+        names.extend(
+            fabric
+                .attach(theirs, &mut links)
+                .map_err(|cause| Error::system("start the RDMA links", cause))?,
+        );
+    }
+    Ok((links, names))
+}

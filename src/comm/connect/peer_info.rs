@@ -1,0 +1,95 @@
+//! What ranks tell each other first, and the check that they belong together.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::base::{ByRank, Doing, Error, ErrorKind, RankSet, Result};
+use crate::bootstrap::{Agree, Group};
+use crate::comm::config::{Charter, Place};
+use crate::device::Description;
+use crate::memory::Slots;
+
+/// Raise this with any change to the kernels' protocol, the layout or the cost model.
+pub(crate) const PROTOCOL: u32 = 3;
+
+/// A rank's word at the start of each epoch.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub host: String,
+    /// The host that the rank plays, if not its own.
+    pub alias: Option<String>,
+    pub process: u32,
+    pub device: Description,
+    pub place: Place,
+    pub division: (u64, Slots),
+}
+
+/// A message whose form may depend on the version before it.
+pub(crate) fn versioned(message: impl Serialize) -> Result<(u32, Value)> {
+    Ok((PROTOCOL, serde_json::to_value(message).doing("write the settings")?))
+}
+
+pub(crate) fn read<T: DeserializeOwned>(message: &Value) -> Result<T> {
+    T::deserialize(message).doing("read a peer's settings")
+}
+
+pub(crate) fn backend_name(device: &Description) -> &'static str {
+    if device.uuid.is_some() { "cuda" } else { "host" }
+}
+
+/// By name.
+fn settings(charter: &Charter, device: &Description) -> Vec<(&'static str, String)> {
+    let demand = charter.demand;
+    vec![
+        ("the back end", backend_name(device).into()),
+        ("capacity", demand.num_ranks.to_string()),
+        ("max_tensor_bytes", demand.slots.max_tensor_bytes.to_string()),
+        ("max_inflight_tensors", demand.slots.window.to_string()),
+        ("named_slots", demand.slots.named.to_string()),
+        ("the MoE's max_tokens", demand.slabs.max_tokens.to_string()),
+        ("the MoE's max_row_bytes", demand.slabs.max_row_bytes.to_string()),
+        ("the MoE's max_experts", demand.slabs.max_experts.to_string()),
+        ("the MoE's batches", demand.slabs.batches.to_string()),
+        ("the MoE's share_slabs", demand.slabs.shared.to_string()),
+        ("collectives", demand.collectives_bytes.to_string()),
+        ("heap", demand.heap_bytes.to_string()),
+        ("trace", demand.trace_bytes.to_string()),
+        ("transport", format!("{:?}", charter.transport)),
+        ("reduction", format!("{:?}", charter.reduction)),
+        ("silence_limit", format!("{:?}", charter.silence_limit)),
+        ("first_count", charter.first_count.to_string()),
+        ("queue_depth", demand.queue_depth.to_string()),
+    ]
+}
+
+/// Checks that the founders have the same settings, and have declared each other. `ours` ends in
+/// this rank's pipeline peers.
+pub(crate) fn compare_founders(
+    group: &Group,
+    ours: Result<(&Charter, &Description, RankSet)>,
+) -> Result<()> {
+    let ours = ours.map(|(charter, device, peers)| (settings(charter, device), peers));
+    let all = group.agree(ours.clone().and_then(versioned))?;
+    all.check_setting("the protocol version", |(version, _)| version.to_string())?;
+    let all: ByRank<(Vec<(String, String)>, RankSet)> =
+        ByRank::of(all.values().map(|(_, message)| Some(read(message))))?;
+    for (index, (name, _)) in ours?.0.into_iter().enumerate() {
+        all.check_setting(name, |(settings, _)| {
+            settings.get(index).map(|pair| pair.1.clone()).unwrap_or_default()
+        })?;
+    }
+    check_mutual(&all, |(_, peers)| *peers)
+}
+
+/// Of any two ranks, both or neither must have the other among its pipeline `peers`.
+pub(crate) fn check_mutual<T>(all: &ByRank<T>, peers: impl Fn(&T) -> RankSet) -> Result<()> {
+    for (rank, ours) in all.iter() {
+        let ignores_us =
+            |&peer: &usize| all.get(peer).is_some_and(|theirs| !peers(theirs).contains(rank));
+        if let Some(other) = peers(ours).iter().find(ignores_us) {
+            return Err(Error::from(ErrorKind::UndeclaredPeer { peer: rank }).on(other));
+        }
+    }
+    Ok(())
+}

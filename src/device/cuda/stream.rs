@@ -1,0 +1,79 @@
+//! Streams and events of the library's own.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, result, sys};
+
+use super::driver::{Checked, Current};
+use crate::base::Result;
+use crate::device::Marker;
+
+/// Whether the work that a query asked about is over.
+pub(super) fn is_over(status: sys::CUresult) -> Result<bool> {
+    match status {
+        sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        other => other.checked("wait for the stream").map(|()| true),
+    }
+}
+
+// Handles are kept as numbers, since the driver's may be used from any thread.
+pub(super) struct OwnStream(Arc<CudaContext>, pub usize);
+pub(super) struct Event(Arc<CudaContext>, usize);
+
+impl OwnStream {
+    /// The context must be current, here and below.
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
+        let stream = result::stream::create(result::stream::StreamKind::NonBlocking)
+            .checked("create a stream")?;
+        Ok(Self(context.clone(), stream.expose_provenance()))
+    }
+}
+
+impl Drop for OwnStream {
+    fn drop(&mut self) {
+        let _current = Current::enter_relaxed(&self.0);
+        // SAFETY: it is ours, and the driver lets queued work finish.
+        unsafe { sys::cuStreamDestroy_v2(std::ptr::with_exposed_provenance_mut(self.1)) };
+    }
+}
+
+impl Event {
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
+        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
+            .checked("create an event")?;
+        Ok(Self(context.clone(), event.expose_provenance()))
+    }
+
+    /// # Safety
+    /// The stream is alive.
+    pub unsafe fn record(context: &Arc<CudaContext>, stream: sys::CUstream) -> Result<Self> {
+        let event = Self::new(context)?;
+        // SAFETY: the event is new, and the caller vouches for the stream.
+        unsafe { result::event::record(event.handle(), stream) }.checked("record an event")?;
+        Ok(event)
+    }
+
+    pub fn query(&self) -> sys::CUresult {
+        // SAFETY: the event is ours.
+        unsafe { sys::cuEventQuery(self.handle()) }
+    }
+
+    pub fn handle(&self) -> sys::CUevent {
+        std::ptr::with_exposed_provenance_mut(self.1)
+    }
+}
+
+impl Marker for Event {
+    fn is_reached(&self) -> Result<bool> {
+        let _current = Current::enter_relaxed(&self.0)?;
+        is_over(self.query())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let _current = Current::enter_relaxed(&self.0);
+        // SAFETY: it is ours, and the driver keeps it for as long as the stream needs it.
+        unsafe { sys::cuEventDestroy_v2(self.handle()) };
+    }
+}

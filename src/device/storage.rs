@@ -1,0 +1,46 @@
+//! Memory that a received tensor owns.
+
+use cudarc::driver::{CudaSlice, CudaStream};
+
+use super::cuda::Cuda;
+use super::tensor::{Lent, Origin, RawTensor, Read, Write};
+use crate::base::{DType, ErrorKind, Result};
+
+pub(crate) enum Block {
+    /// In words, which suit every element's alignment.
+    Host(Vec<u64>),
+    Gpu(CudaSlice<u8>),
+}
+
+impl Block {
+    pub fn on_host(bytes: usize) -> Result<Self> {
+        let (mut words, count) = (Vec::new(), bytes.div_ceil(size_of::<u64>()));
+        words
+            .try_reserve_exact(count)
+            .map_err(|_| ErrorKind::OutOfMemory { bytes, place: "host memory".into() })?;
+        words.resize(count, 0);
+        Ok(Self::Host(words))
+    }
+
+    /// To be written on `stream`. It may have more bytes than were asked for.
+    pub fn lend_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> Lent<'a> {
+        match self {
+            Self::Host(words) => Lent::new(as_bytes(&raw mut words[..]), Origin::Host),
+            Self::Gpu(slice) => Write::<Cuda>::lend_mut(slice, stream),
+        }
+    }
+}
+
+fn as_bytes(words: *const [u64]) -> RawTensor {
+    let words = RawTensor::of_host(words);
+    RawTensor::plain(words.address, words.bytes(), DType::U8)
+}
+
+impl<B> Read<B> for Block {
+    fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a> {
+        match self {
+            Self::Host(words) => Lent::new(as_bytes(&words[..]), Origin::Host),
+            Self::Gpu(slice) => Read::<Cuda>::lend(slice, stream),
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! What the operations accept as tensors.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use cudarc::driver::CudaStream;
+
+use super::cuda::slices::Guard;
+use crate::base::{DType, Element, Error, Process, Result};
+
+/// A contiguous tensor that back end `B` can read.
+///
+/// | Back end | Tensors |
+/// |--|--|
+/// | [`Cuda`](crate::Cuda) | cudarc's `CudaSlice`, `CudaView` and `CudaViewMut` |
+/// | [`Host`](crate::Host) | slices, arrays and vectors |
+/// | both | [`Symmetric`](crate::Symmetric) and its views, named slots, [`Array`](crate::dict::Array), [`RawTensor`], and an `Arc` of any |
+pub trait Tensor<B>: Read<B> {}
+impl<B, T: Read<B> + ?Sized> Tensor<B> for T {}
+
+/// A contiguous tensor that back end `B` can write.
+pub trait TensorMut<B>: Tensor<B> + Write<B> {}
+impl<B, T: Read<B> + Write<B> + ?Sized> TensorMut<B> for T {}
+
+// These two cannot be named outside the crate, which seals the two above. Their methods are no
+// supported interface.
+pub trait Read<B> {
+    #[doc(hidden)]
+    fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a>;
+
+    #[doc(hidden)]
+    fn erase(&self) -> Erased<'_, B> {
+        Erased::Lent(self.lend(None))
+    }
+
+    /// Its length and type.
+    #[doc(hidden)]
+    fn describe(&self) -> (usize, DType) {
+        let RawTensor { len, dtype, .. } = self.lend(None).raw;
+        (len, dtype)
+    }
+}
+
+impl<B, T: Read<B> + ?Sized> Read<B> for Arc<T> {
+    fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a> {
+        T::lend(self, stream)
+    }
+
+    fn erase(&self) -> Erased<'_, B> {
+        T::erase(self)
+    }
+
+    fn describe(&self) -> (usize, DType) {
+        T::describe(self)
+    }
+}
+
+pub trait Write<B> {
+    #[doc(hidden)]
+    fn lend_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> Lent<'a>;
+
+    #[doc(hidden)]
+    fn erase_mut(&mut self) -> Erased<'_, B> {
+        Erased::Lent(self.lend_mut(None))
+    }
+}
+
+/// A tensor of any type, borrowed before the call's stream is known. Only cudarc's need that.
+pub enum Erased<'a, B> {
+    Lent(Lent<'a>),
+    Read(&'a dyn Read<B>),
+    Write(&'a mut dyn Write<B>),
+}
+
+impl<'a, B> Erased<'a, B> {
+    pub(crate) fn lend<'s>(self, stream: Option<&'s CudaStream>) -> Lent<'s>
+    where
+        'a: 's,
+    {
+        match self {
+            Self::Lent(lent) => Lent {
+                owner: lent.owner,
+                process: lent.process,
+                ..Lent::new(lent.raw, lent.origin)
+            },
+            Self::Read(tensor) => tensor.lend(stream),
+            Self::Write(tensor) => tensor.lend_mut(stream),
+        }
+    }
+}
+
+/// How far a tensor's address can be trusted to be on the buffer's device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Origin {
+    Host,
+    Gpu {
+        ordinal: usize,
+    },
+    /// A cudarc slice whose context object is not the stream's, and so cannot order its drop.
+    Untracked,
+    Unknown,
+}
+
+/// A tensor on loan to one call, which holds it until its kernels are launched.
+pub struct Lent<'a> {
+    pub(crate) raw: RawTensor,
+    pub(crate) origin: Origin,
+    /// If the memory is a buffer's, that buffer's mark for having lent any to another.
+    pub(crate) owner: Option<&'a AtomicBool>,
+    /// And the process that the buffer belongs to.
+    pub(crate) process: Option<Process>,
+    /// Lets cudarc order the tensor's later uses after ours.
+    pub(crate) _guard: Option<Guard<'a>>,
+}
+
+impl Lent<'_> {
+    pub(crate) fn new(raw: RawTensor, origin: Origin) -> Self {
+        Self { raw, origin, owner: None, process: None, _guard: None }
+    }
+}
+
+/// A tensor given by its address, for memory that another framework owns.
+#[derive(Clone, Copy, Debug)]
+pub struct RawTensor {
+    pub(crate) address: u64,
+    pub(crate) len: usize,
+    pub(crate) dtype: DType,
+    pub(crate) symmetric: bool,
+}
+
+impl RawTensor {
+    /// `len` elements of `dtype` from `address`, which may be null if `len` is 0.
+    ///
+    /// # Safety
+    /// From each call that takes this tensor until that call has run on its stream, the memory
+    /// must stay allocated and nothing else may write it. If the call writes it, it must be
+    /// writable, and nothing else may read it either.
+    pub unsafe fn new(address: *mut c_void, len: usize, dtype: DType) -> Self {
+        Self { address: address.expose_provenance() as u64, len, dtype, symmetric: false }
+    }
+
+    /// Says that the tensor lies in a [`Symmetric`](crate::Symmetric) allocation, at the same
+    /// place on every rank, so that collectives may skip their copies.
+    #[must_use]
+    pub fn symmetric(self) -> Self {
+        Self { symmetric: true, ..self }
+    }
+
+    /// Some of its elements, under the same promise.
+    pub fn slice(self, range: Range<usize>) -> Result<Self> {
+        if range.start > range.end || range.end > self.len {
+            return Err(Error::invalid(format!("{range:?} is not within {} elements", self.len)));
+        }
+        let skipped = Self { len: range.start, ..self }.bytes() as u64;
+        Ok(Self { address: self.address.saturating_add(skipped), len: range.len(), ..self })
+    }
+
+    pub(crate) fn plain(address: u64, len: usize, dtype: DType) -> Self {
+        Self { address, len, dtype, symmetric: false }
+    }
+
+    pub(crate) fn of_host<T: Element>(slice: *const [T]) -> Self {
+        Self::plain(slice.cast::<T>().expose_provenance() as u64, slice.len(), T::DTYPE)
+    }
+
+    /// Saturates, so that an absurd length fails the next check against a limit.
+    pub(crate) fn bytes(&self) -> usize {
+        self.len.saturating_mul(self.dtype.size())
+    }
+
+    pub(crate) fn check_like(&self, other: &Self) -> Result<()> {
+        if (self.len, self.dtype) == (other.len, other.dtype) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "the two tensors must be alike, but hold {} {} and {} {}",
+            self.len, self.dtype, other.len, other.dtype
+        )))
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let end = |tensor: &Self| tensor.address.saturating_add(tensor.bytes() as u64);
+        self.address.max(other.address) < end(self).min(end(other))
+    }
+}
+
+impl<B> Read<B> for RawTensor {
+    fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
+        Lent::new(*self, Origin::Unknown)
+    }
+}
+
+impl<B> Write<B> for RawTensor {
+    fn lend_mut<'a>(&'a mut self, _: Option<&'a CudaStream>) -> Lent<'a> {
+        Lent::new(*self, Origin::Unknown)
+    }
+}

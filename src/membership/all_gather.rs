@@ -1,0 +1,164 @@
+//! Collective calls on the host, over the buffer's own connections.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::PoisonError;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::Membership;
+use super::agreement::View;
+use crate::base::{ByRank, Deadline, Doing, Error, ErrorKind, RankSet, Result, lock};
+use crate::bootstrap::wire;
+use crate::bootstrap::wire::{Connection, Frame, Kind};
+
+/// A payload ends in its view, so that nothing of one epoch is taken for another's.
+pub(super) fn address(view: View, payload: &[u8]) -> Vec<u8> {
+    [payload, &view.epoch.to_le_bytes(), &view.members.0.to_le_bytes()].concat()
+}
+
+pub(super) fn unaddress(payload: &mut Vec<u8>) -> Result<View> {
+    let mut pop = || {
+        let (rest, word) = payload.split_last_chunk().map(|(rest, word)| (rest.len(), *word))?;
+        payload.truncate(rest);
+        Some(u64::from_le_bytes(word))
+    };
+    let view = pop().zip(pop()).map(|(members, epoch)| View { epoch, members: RankSet(members) });
+    view.ok_or_else(|| Error::system("read a peer's message", "it names no epoch"))
+}
+
+impl Membership {
+    /// Every rank's value, or on all ranks the error of the lowest that has one. That error
+    /// changes nothing; a failure of the exchange itself ends the epoch. `call` names the caller.
+    pub fn exchange<T: Serialize + DeserializeOwned>(
+        &self,
+        call: &str,
+        ours: Result<T>,
+    ) -> Result<ByRank<T>> {
+        self.exchange_within(call, ours, self.status.timeout())
+    }
+
+    /// The same, with another limit than the buffer's timeout.
+    pub fn exchange_within<T: Serialize + DeserializeOwned>(
+        &self,
+        call: &str,
+        ours: Result<T>,
+        limit: Duration,
+    ) -> Result<ByRank<T>> {
+        let (rank, payload) = (self.control.office.rank, wire::encode(&(call, &ours)));
+        let peers = self.view().members.without(RankSet::of(rank));
+        let deadline = Deadline::after(limit);
+        peers.iter().try_for_each(|peer| self.send(peer, &payload, &[]))?;
+        let mut outcomes: Vec<_> = (0..self.control.office.capacity).map(|_| None).collect();
+        for peer in peers.iter() {
+            let frame = self.receive(call, peer, deadline)?;
+            outcomes[peer] = Some(open(call, peer, &frame).map_err(|error| self.fail(error))?);
+        }
+        outcomes[rank] = Some(ours);
+        ByRank::of(outcomes)
+    }
+
+    /// Does `local` on every rank, and goes on only if it worked on all.
+    pub fn together<T>(&self, call: &str, local: Result<T>) -> Result<T> {
+        self.exchange(call, local.as_ref().map(|_| ()).map_err(Error::clone))?;
+        local
+    }
+
+    /// The last word of a set-up. If it works on one rank, the epoch is installed; and then it
+    /// works on all that hear of this, whatever has gone wrong since.
+    pub fn install(&self, call: &str) -> Result<()> {
+        lock(&self.control.state).council.consent(self.view());
+        let outcome = self.together(call, Ok(()));
+        let mut state = lock(&self.control.state);
+        if outcome.is_err() && state.council.installed() != self.view() {
+            return outcome;
+        }
+        state.council.install(self.view());
+        state.publish(false);
+        Ok(())
+    }
+
+    /// Tells a newcomer, which has begun the next epoch with `members`, why this rank will not.
+    pub fn turn_away(&self, newcomer: &Connection, members: RankSet, error: &Error) {
+        let next = View { epoch: self.view().epoch + 1, members };
+        let _ = newcomer.send(
+            Kind::Failure,
+            &address(next, &wire::encode(error)),
+            &[],
+            Deadline::now(),
+        );
+    }
+
+    /// Hands each peer what `offer` has for it, and gives `take` what each has for us. One peer
+    /// at a time, so that few descriptors are open at once.
+    pub fn pass_descriptors<'a>(
+        &self,
+        call: &str,
+        offer: impl Fn(usize) -> Vec<BorrowedFd<'a>>,
+        mut take: impl FnMut(usize, Vec<OwnedFd>),
+    ) -> Result<()> {
+        let (members, rank) = (self.view().members, self.control.office.rank);
+        let (ring, place) = (members.to_vec(), members.position(rank).unwrap_or(0));
+        for step in 1..ring.len() {
+            let deadline = Deadline::after(self.status.timeout());
+            let [to, from] =
+                [step, ring.len() - step].map(|step| ring[(place + step) % ring.len()]);
+            self.send(to, &[], &offer(to))?;
+            take(from, self.receive(call, from, deadline)?.descriptors);
+        }
+        Ok(())
+    }
+
+    /// If the peer is gone, the watcher finds out whether it left or died.
+    fn send(&self, peer: usize, payload: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
+        let copies: std::io::Result<_> =
+            descriptors.iter().map(BorrowedFd::try_clone_to_owned).collect();
+        let copies = copies.doing("pass memory between ranks").map_err(|error| self.fail(error))?;
+        let mut state = lock(&self.control.state);
+        if let Some((_, line)) = state.lines().find(|(other, _)| *other == peer) {
+            line.post(Kind::Data, &address(self.view(), payload), copies);
+        }
+        Ok(())
+    }
+
+    fn receive(&self, call: &str, peer: usize, deadline: Deadline) -> Result<Frame> {
+        let mut state = lock(&self.control.state);
+        let is_ours =
+            |(view, frame): &(View, Frame)| *view == self.view() && frame.kind == Kind::Data;
+        let problem = loop {
+            let mail = &mut state.mail[peer];
+            if let Some((_, frame)) =
+                mail.iter().position(is_ours).and_then(|place| mail.remove(place))
+            {
+                return Ok(frame);
+            }
+            if let Some(error) = self.term.error.get() {
+                return Err(error.clone());
+            }
+            if self.has_left(peer) {
+                break ErrorKind::PeerLeft { peer, call: call.into() };
+            }
+            let Some(limit) = deadline.remaining() else {
+                break ErrorKind::Unresponsive { call: call.into(), peer, waited: deadline.limit };
+            };
+            state = self
+                .control
+                .changed
+                .wait_timeout(state, limit)
+                .unwrap_or_else(PoisonError::into_inner)
+                .0;
+        };
+        drop(state);
+        Err(self.fail(problem.into()))
+    }
+}
+
+fn open<T: DeserializeOwned>(call: &str, peer: usize, frame: &Frame) -> Result<Result<T>> {
+    let (theirs, outcome): (String, Value) = wire::decode(&frame.payload)?;
+    if theirs != call {
+        return Err(ErrorKind::CallMismatch { ours: call.into(), peer, theirs }.into());
+    }
+    serde_json::from_value(outcome).doing("read a peer's message")
+}

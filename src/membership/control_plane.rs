@@ -1,0 +1,310 @@
+//! A rank's connections to the others, which last from epoch to epoch, and all that they tell.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use super::agreement::{Council, Verdict, View};
+use super::connection::Line;
+use super::heartbeat::Pulse;
+use super::process::PeerProcess;
+use super::{Explain, Membership};
+use crate::base::{Deadline, Error, ErrorKind, RankSet, Result, lock};
+use crate::bootstrap::wire;
+use crate::bootstrap::wire::{Connection, Frame, Kind};
+use crate::memory::{ProgressPage, StatusPage};
+
+/// How long a goodbye may wait for room in a socket, and then to be read across a network.
+const PARTING_PATIENCE: Duration = Duration::from_millis(200);
+
+/// What stays the same.
+pub(crate) struct Office {
+    pub rank: usize,
+    pub capacity: usize,
+    pub silence_limit: Duration,
+    pub progress: ProgressPage,
+    pub explain: Explain,
+}
+
+pub(crate) struct Control {
+    pub(super) office: Office,
+    pub(super) state: Mutex<State>,
+    pub(super) changed: Condvar,
+}
+
+/// One epoch, or an attempt at one.
+pub(super) struct Term {
+    pub view: View,
+    pub status: StatusPage,
+    /// Set before the status says to stop.
+    pub error: OnceLock<Error>,
+}
+
+pub(super) struct State {
+    pub council: Council,
+    /// By place.
+    pub lines: Vec<Option<Line>>,
+    /// By place: a line that can no longer be read. It still carries our stance, since the peer
+    /// will take its closing for proof that it has heard all.
+    pub severed: Vec<Option<Line>>,
+    /// By place: of a peer over TCP whose process this rank can see.
+    pub processes: Vec<Option<PeerProcess>>,
+    /// To ranks that have been evicted. Closing one could look like our death, so that is theirs to
+    /// do.
+    pub parting: Vec<Line>,
+    /// From each rank, in order, with the view that each frame is for.
+    pub mail: Vec<VecDeque<(View, Frame)>>,
+    pub term: Option<Arc<Term>>,
+    pub pulse: Pulse,
+    /// Since the current recovery began.
+    aborted: bool,
+    /// This rank has said goodbye; and nothing had gone wrong until then.
+    pub gone: bool,
+    gone_in_peace: bool,
+    /// Peers that a test has cut off.
+    pub muted: RankSet,
+}
+
+impl State {
+    /// The lines in use, with their ranks.
+    pub fn lines(&mut self) -> impl Iterator<Item = (usize, &mut Line)> {
+        let muted = self.muted;
+        let lines =
+            self.lines.iter_mut().enumerate().filter(move |(peer, _)| !muted.contains(*peer));
+        lines.filter_map(|(peer, line)| Some((peer, line.as_mut()?)))
+    }
+
+    /// Tells the peers of any change in our stance, and then parts from those who no longer count.
+    pub fn publish(&mut self, due: bool) {
+        if self.gone {
+            return;
+        }
+        if let Some((payload, reason)) = self.pulse.beat(self.council.stance(), due) {
+            self.lines().for_each(|(_, line)| line.beat(&payload, reason));
+            self.severed.iter_mut().flatten().for_each(|line| line.beat(&payload, reason));
+        }
+        let outsiders = RankSet::all(self.lines.len()).without(self.council.roster());
+        for peer in outsiders.without(self.muted).iter() {
+            self.mail[peer].clear();
+            (self.severed[peer], self.processes[peer]) = (None, None);
+            self.parting.extend(self.lines[peer].take());
+        }
+        let excess = self.parting.len().saturating_sub(self.lines.len());
+        self.parting.drain(..excess);
+    }
+
+    /// Gives the error that stands, which may be an earlier one.
+    pub fn settle(&mut self, term: &Term, error: Error, tell_peers: bool) -> Error {
+        if term.error.set(error.clone()).is_ok() {
+            term.status.get().stop.store(1, SeqCst);
+            term.status.get().doorbell.ring();
+            if tell_peers && !self.gone {
+                // First, so that a peer which is still setting this view up knows if it is
+                // installed.
+                self.publish(false);
+                let payload = super::all_gather::address(term.view, &wire::encode(&error));
+                let members = self.lines().filter(|(peer, _)| term.view.members.contains(*peer));
+                members.for_each(|(_, line)| line.post(Kind::Failure, &payload, Vec::new()));
+            }
+        }
+        term.error.get().cloned().unwrap_or(error)
+    }
+}
+
+impl Control {
+    /// `view` is the founders' own, or the one that a newcomer finds.
+    pub fn new(office: Office, view: View, connections: Vec<(usize, Connection)>) -> Arc<Self> {
+        let Office { rank, capacity, silence_limit, .. } = office;
+        let mut lines: Vec<_> = (0..capacity).map(|_| None).collect();
+        let peers = connections.iter().map(|&(peer, _)| peer).collect();
+        for (peer, connection) in connections {
+            lines[peer] = Some(Line::new(connection, silence_limit));
+        }
+        let state = State {
+            council: Council::new(rank, capacity, view, peers, silence_limit),
+            lines,
+            severed: (0..capacity).map(|_| None).collect(),
+            processes: (0..capacity).map(|_| None).collect(),
+            parting: Vec::new(),
+            mail: (0..capacity).map(|_| VecDeque::new()).collect(),
+            term: None,
+            pulse: Pulse::new(rank, capacity),
+            aborted: false,
+            gone: false,
+            gone_in_peace: false,
+            muted: RankSet::default(),
+        };
+        Arc::new(Self { office, state: Mutex::new(state), changed: Condvar::new() })
+    }
+
+    pub fn installed(&self) -> View {
+        lock(&self.state).council.installed()
+    }
+
+    /// The ranks that may yet be in an epoch with this one.
+    pub fn living(&self) -> RankSet {
+        lock(&self.state).council.living()
+    }
+
+    /// Begins the founders' epoch.
+    pub fn found(self: &Arc<Self>, status: StatusPage) -> Membership {
+        let state = lock(&self.state);
+        let view = state.council.installed();
+        self.begin(state, view, status)
+    }
+
+    /// See [`Council::offer_to_leave`].
+    pub fn offer_to_leave(&self, stayers: Option<RankSet>) {
+        lock(&self.state).council.offer_to_leave(stayers);
+    }
+
+    /// Begins the next epoch with `members`, as all ranks of this one have agreed to.
+    pub fn advance(
+        self: &Arc<Self>,
+        members: RankSet,
+        newcomers: Vec<(usize, Connection)>,
+        status: StatusPage,
+    ) -> Membership {
+        let mut state = lock(&self.state);
+        let view = state.council.next(members);
+        state.council.enter(view);
+        for (peer, connection) in newcomers {
+            let former =
+                state.lines[peer].replace(Line::new(connection, self.office.silence_limit));
+            state.parting.extend(former);
+            state.muted = state.muted.without(RankSet::of(peer));
+            state.processes[peer] = None;
+            state.pulse.forget(peer);
+        }
+        self.begin(state, view, status)
+    }
+
+    /// Waits until the ranks that can go on have all come to recover, and begins their epoch.
+    pub fn convene(self: &Arc<Self>, status: StatusPage, deadline: Deadline) -> Result<Membership> {
+        let mut state = lock(&self.state);
+        state.council.set_voting(true);
+        let problem = loop {
+            if state.aborted || state.gone {
+                break if state.gone { ErrorKind::Evicted } else { ErrorKind::Aborted };
+            }
+            let peer = match state.council.deliberate() {
+                Verdict::Entered(view) => return Ok(self.begin(state, view, status)),
+                Verdict::Evicted => break ErrorKind::Evicted,
+                Verdict::NoMajority(silent) => {
+                    let (reachable, unreachable) =
+                        (state.council.hears().to_vec(), silent.to_vec());
+                    break ErrorKind::NoMajority { reachable, unreachable };
+                }
+                Verdict::Await(peer) => peer,
+            };
+            state.publish(false);
+            let Some(limit) = deadline.remaining() else {
+                break ErrorKind::Unresponsive {
+                    call: "recover".into(),
+                    peer,
+                    waited: deadline.limit,
+                };
+            };
+            state =
+                self.changed.wait_timeout(state, limit).unwrap_or_else(PoisonError::into_inner).0;
+        };
+        state.council.set_voting(false);
+        state.publish(false);
+        Err(Error::from(problem).on(self.office.rank))
+    }
+
+    fn begin(
+        self: &Arc<Self>,
+        mut state: MutexGuard<'_, State>,
+        view: View,
+        status: StatusPage,
+    ) -> Membership {
+        let term = Arc::new(Term { view, status: status.clone(), error: OnceLock::new() });
+        status.get().left.store(state.council.left().and(view.members).0, SeqCst);
+        state
+            .mail
+            .iter_mut()
+            .for_each(|mail| mail.retain(|(of, _)| *of == view || of.epoch > view.epoch));
+        state.term = Some(term.clone());
+        state.publish(false);
+        if state.aborted {
+            state.settle(&term, Error::from(ErrorKind::Aborted).on(self.office.rank), true);
+        }
+        self.review(&mut state);
+        Membership { control: self.clone(), term, status }
+    }
+
+    /// Ends the current epoch on all ranks, and any recovery on this one.
+    pub fn abort(&self) {
+        let mut state = lock(&self.state);
+        state.aborted = true;
+        self.end(&mut state, ErrorKind::Aborted, true);
+    }
+
+    /// The same without telling the peers, on a rank that is about to leave. Says whether the epoch
+    /// had no other error.
+    pub fn abort_locally(&self) -> bool {
+        let mut state = lock(&self.state);
+        state.aborted = true;
+        state.gone_in_peace |= self.end(&mut state, ErrorKind::Aborted, false);
+        state.gone_in_peace
+    }
+
+    /// Ends the current epoch, if nothing has yet, for a recovery or a change that begins now.
+    pub fn adjourn(&self, tell_peers: bool) {
+        let mut state = lock(&self.state);
+        state.aborted = false;
+        self.end(&mut state, ErrorKind::EpochEnded, tell_peers);
+    }
+
+    /// Says whether nothing else had ended it.
+    fn end(&self, state: &mut State, cause: ErrorKind, tell_peers: bool) -> bool {
+        let Some(term) = state.term.clone() else { return false };
+        self.note_fault(state, &term);
+        let sound = term.error.get().is_none();
+        state.settle(&term, Error::from(cause).on(self.office.rank), tell_peers);
+        self.changed.notify_all();
+        sound
+    }
+
+    /// The current epoch's error, unless it ended by the buffer's being dropped.
+    pub fn failure(&self) -> Option<Error> {
+        let state = lock(&self.state);
+        let error = state.term.as_ref().filter(|_| !state.gone_in_peace)?.error.get()?;
+        Some(error.clone()).filter(|error| *error.kind() != ErrorKind::EpochEnded)
+    }
+
+    /// Tells the peers that we leave on purpose, and ends any wait of ours that remains.
+    pub fn leave(&self) {
+        let mut state = lock(&self.state);
+        if state.gone {
+            return;
+        }
+        state.gone_in_peace |= self.end(&mut state, ErrorKind::Aborted, false);
+        state.publish(false);
+        state.gone = true;
+        state.lines().for_each(|(_, line)| line.post(Kind::Goodbye, &[], Vec::new()));
+        let deadline = Deadline::after(PARTING_PATIENCE);
+        while state.lines().any(|(_, line)| !line.flush()) && deadline.remaining().is_some() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        // Closing a TCP socket with unread bytes resets it, which may lose the goodbye. A peer
+        // closes its own end once it has read that.
+        let is_unread = |state: &mut State| {
+            let hears = state.council.hears();
+            state.lines().any(|(peer, line)| hears.contains(peer) && !line.connection.is_unix())
+        };
+        let patience = deadline.remaining().unwrap_or_default();
+        drop(self.changed.wait_timeout_while(state, patience, is_unread));
+    }
+
+    /// Neither hears these peers nor speaks to them, until they are left out of a later call.
+    #[cfg(feature = "unstable")]
+    pub fn mute(&self, peers: RankSet) {
+        let mut state = lock(&self.state);
+        state.muted = peers;
+        state.pulse.repeat();
+        state.publish(false);
+    }
+}

@@ -1,0 +1,221 @@
+//! The thread that listens to the peers, sends heartbeats, and looks out for faults of our own
+//! kernels. It makes no CUDA call, so nothing on the GPU can hold it up.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use super::agreement::{Proof, Trouble};
+use super::all_gather;
+use super::connection::{End, Line};
+use super::control_plane::{Control, State, Term};
+use super::process::PeerProcess;
+use crate::base::{Doing, Error, ErrorKind, RankSet, Result, Wait, lock, open_files, root_of};
+use crate::bootstrap::wire;
+use crate::bootstrap::wire::{Frame, Kind};
+
+/// The longest that a kernel's fault waits to be passed on.
+const PERIOD: Duration = Duration::from_millis(10);
+
+pub(crate) struct Watcher {
+    pub control: Arc<Control>,
+    quit: Arc<OwnedFd>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Watcher {
+    pub fn start(control: Arc<Control>) -> Result<Self> {
+        let quit = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+        let quit = Arc::new(quit.doing("create an event")?);
+        let theirs = (control.clone(), quit.clone());
+        let thread = std::thread::Builder::new()
+            .name("ebuf-watcher".into())
+            .spawn(move || theirs.0.watch(&theirs.1))
+            .doing("start the watcher thread")?;
+        Ok(Self { control, quit, thread: Some(thread) })
+    }
+}
+
+/// Says goodbye to the peers, and ends the thread.
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.control.leave();
+        let _ = rustix::io::write(&*self.quit, &1u64.to_ne_bytes());
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Control {
+    fn watch(&self, quit: &OwnedFd) {
+        let mut last_tick = Instant::now();
+        loop {
+            let open: Vec<_> = lock(&self.state)
+                .lines()
+                .map(|(peer, line)| (peer, line.connection.clone()))
+                .collect();
+            let sources = open.iter().map(|(_, connection)| connection.as_fd());
+            let ready = wire::wait_readable([quit.as_fd()].into_iter().chain(sources), PERIOD);
+            if ready[0] {
+                return;
+            }
+            let readable: RankSet = open
+                .iter()
+                .zip(&ready[1..])
+                .filter(|(_, ready)| **ready)
+                .map(|(open, _)| open.0)
+                .collect();
+            let mut state = lock(&self.state);
+            state.council.tick(std::mem::replace(&mut last_tick, Instant::now()).elapsed());
+            let has_news = |peer: usize, line: &mut Line| {
+                line.flush();
+                readable.contains(peer) || line.is_refused()
+            };
+            let peers: RankSet = state
+                .lines()
+                .filter_map(|(peer, line)| has_news(peer, line).then_some(peer))
+                .collect();
+            peers.iter().for_each(|peer| self.read(&mut state, peer));
+            state.parting.retain_mut(Line::ignore);
+            Self::check_processes(&mut state);
+            self.review(&mut state);
+            let due = self.take_pulse(&mut state);
+            state.publish(due);
+            self.changed.notify_all();
+            drop(state);
+            self.log_trap();
+        }
+    }
+
+    /// Only those of peers that are no longer heard, since a goodbye may be on its way.
+    fn check_processes(state: &mut State) {
+        for peer in state.council.living().without(state.council.hears()).iter() {
+            if state.processes[peer].as_ref().is_some_and(PeerProcess::has_ended) {
+                state.council.bury(peer, Proof::ProcessEnded);
+            }
+        }
+    }
+
+    fn take_pulse(&self, state: &mut State) -> bool {
+        let Some(Term { status, .. }) = state.term.as_deref() else { return false };
+        let wait = (self.office.explain.wait)(status.get().waiting.swap(0, Relaxed));
+        let collectives = self.office.progress.channel(0).sequence.load(Relaxed);
+        state.pulse.take(collectives, wait, [self.office.silence_limit, status.timeout()])
+    }
+
+    fn read(&self, state: &mut State, peer: usize) {
+        while let Some(line) = &mut state.lines[peer] {
+            match line.read() {
+                Ok(None) => return,
+                Ok(Some(frame)) => {
+                    if let Err(error) = Self::file(state, peer, frame) {
+                        self.sever(state, peer, Some(error));
+                    }
+                }
+                Err(End::Disconnected) => {
+                    state.council.disconnect(peer);
+                    state.lines[peer] = None;
+                }
+                Err(End::ClosedByPeer) => {
+                    state.council.bury(peer, Proof::LocalClose);
+                    state.lines[peer] = None;
+                }
+                Err(End::Broken(error)) => {
+                    // With any other cause the peer is unreachable, which `review` finds.
+                    let ours = open_files::check_cause("pass memory between ranks", &error).err();
+                    self.sever(state, peer, ours);
+                }
+            }
+        }
+    }
+
+    fn file(state: &mut State, peer: usize, mut frame: Frame) -> Result<()> {
+        match frame.kind {
+            Kind::Heartbeat => {
+                let (stance, process) = state.pulse.hear(peer, &frame.payload)?;
+                if let Some((id, line)) = process.zip(state.lines[peer].as_ref())
+                    && !line.connection.is_unix()
+                {
+                    state.processes[peer] = PeerProcess::find(id);
+                }
+                state.council.hear(peer, stance);
+            }
+            Kind::Goodbye => {
+                state.council.bury(peer, Proof::Goodbye);
+                state.lines[peer] = None;
+                if let Some(term) = &state.term {
+                    term.status.get().left.fetch_or(1 << peer, SeqCst); // pairs with `wait`
+                    term.status.get().doorbell.ring();
+                }
+            }
+            Kind::Data | Kind::Failure => {
+                let view = all_gather::unaddress(&mut frame.payload)?;
+                if state
+                    .term
+                    .as_ref()
+                    .is_none_or(|term| view == term.view || view.epoch > term.view.epoch)
+                {
+                    state.mail[peer].push_back((view, frame));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives up a line whose peer may be alive. It stays open, since a peer on this host would
+    /// take its closing for our death.
+    fn sever(&self, state: &mut State, peer: usize, cause: Option<Error>) {
+        if let Some((term, cause)) = state.term.clone().zip(cause) {
+            state.settle(&term, cause.on(self.office.rank), true);
+        }
+        state.council.sever(peer);
+        state.severed[peer] = state.lines[peer].take();
+    }
+
+    /// Ends the current epoch if anything calls for it. A cause that a rank has found and told
+    /// comes before its consequences.
+    pub(super) fn review(&self, state: &mut State) {
+        let Some(term) = state.term.clone().filter(|term| term.error.get().is_none()) else {
+            return;
+        };
+        self.note_fault(state, &term);
+        let mut told = state.mail.iter().flatten();
+        let told = told.find(|(view, frame)| *view == term.view && frame.kind == Kind::Failure);
+        let told = told
+            .map(|(_, frame)| wire::decode::<Error>(&frame.payload).unwrap_or_else(|error| error));
+        let found = || {
+            Some(Error::from(match state.council.trouble()? {
+                Trouble::Lost(peer) => ErrorKind::PeerLost { peer },
+                Trouble::Silent(peer) => {
+                    ErrorKind::PeerUnreachable { peer, silence: self.office.silence_limit }
+                }
+                Trouble::Superseded => ErrorKind::EpochEnded,
+                Trouble::Evicted => ErrorKind::Evicted,
+            }))
+        };
+        // Passed on, since its finder may be cut off from some of the others.
+        if let Some(error) = told.or_else(found) {
+            state.settle(&term, error.on(self.office.rank), true);
+        }
+    }
+
+    /// Ends the epoch if one of our kernels has failed.
+    pub(super) fn note_fault(&self, state: &mut State, term: &Term) {
+        let fault = &term.status.get().fault;
+        // Pairs with the release in the kernels' `publish_fault`.
+        if term.error.get().is_some() || fault.kind.load(Acquire) == 0 {
+            return;
+        }
+        let mut kind = (self.office.explain.fault)(fault);
+        if let ErrorKind::Timeout { operation, sequence, peer, root, standings } = &mut kind {
+            let wait = Wait { operation: *operation, sequence: *sequence, peer: *peer };
+            let members = term.view.members.without(state.council.left());
+            *standings = state.pulse.standings(members, wait, &state.council);
+            *root = root_of(*peer, standings);
+        }
+        state.settle(term, Error::from(kind).on(self.office.rank), true);
+    }
+}

@@ -1,0 +1,73 @@
+//! How one peer's part of the MoE region is divided: a slab for each lane.
+
+use serde::{Deserialize, Serialize};
+
+use super::layout::{LINE, MAX_BYTES};
+use crate::base::{Error, Result};
+use crate::protocol::abi::{MAX_MOE_LANES, MAX_RANKS, MOE_CHOICE_BYTES, MOE_HEAD_BYTES};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Slabs {
+    pub max_tokens: usize,
+    pub max_row_bytes: usize,
+    /// Of all ranks together.
+    pub max_experts: usize,
+    pub batches: usize,
+    /// A batch's dispatch and combine have one lane.
+    pub shared: bool,
+}
+
+impl Slabs {
+    pub const MAX_TOP_K: usize = 32;
+
+    /// The limits keep every row number and item of work within 31 bits.
+    pub fn check(&self, num_ranks: usize) -> Result<()> {
+        for (name, value, limit) in [
+            ("max_tokens", self.max_tokens, 1 << 18),
+            ("max_row_bytes", self.max_row_bytes, 1 << 20),
+            ("max_experts", self.max_experts, 1 << 14),
+            ("batches", self.batches, MAX_MOE_LANES / 2),
+        ] {
+            if value > limit {
+                return Err(Error::invalid(format!(
+                    "the MoE's {name} is {value}; the limit is {limit}"
+                )));
+            }
+        }
+        match num_ranks * self.bytes() {
+            bytes if bytes > MAX_BYTES >> 4 => Err(Error::invalid(format!(
+                "a batch of {bytes} bytes exceeds the limit of {}",
+                MAX_BYTES >> 4
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn num_lanes(&self) -> usize {
+        self.lanes_per_batch() * self.batches
+    }
+
+    pub fn lanes_per_batch(&self) -> usize {
+        if self.shared { 1 } else { 2 }
+    }
+
+    /// It has a count for each slot, of which a rank's share of the experts, rounded up, gives
+    /// more. It ends in an index, with a word for each token.
+    pub fn head_bytes(&self) -> usize {
+        (MOE_HEAD_BYTES + 4 * (self.max_experts + MAX_RANKS + self.max_tokens))
+            .next_multiple_of(LINE)
+    }
+
+    /// Where in a record the row begins, and the record's bytes.
+    pub fn record(before_row: usize, row_bytes: usize) -> (usize, usize) {
+        let offset = before_row.next_multiple_of(LINE);
+        (offset, offset + row_bytes.next_multiple_of(LINE))
+    }
+
+    /// Of one slab. A row's scales may cost it a line more.
+    pub fn bytes(&self) -> usize {
+        let (_, record) =
+            Self::record(Self::MAX_TOP_K * MOE_CHOICE_BYTES + LINE, self.max_row_bytes);
+        self.head_bytes() + self.max_tokens * record
+    }
+}

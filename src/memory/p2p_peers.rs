@@ -1,0 +1,101 @@
+//! A rank's places for pipeline peers. Channels and slots belong to a port and not to its holder,
+//! so they stay where they are when the peers change.
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::{Error, RankSet, Result};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Ports {
+    /// How many have channels.
+    pub count: usize,
+    /// Of each that has been used. A holder stays until another peer needs its port.
+    pub holders: Vec<usize>,
+    /// The holders that this rank has declared.
+    pub wanted: RankSet,
+    /// Ranks that have lost a port, and which.
+    ousted: Vec<(usize, usize)>,
+}
+
+impl Ports {
+    /// These, or as many more as `peers` need, of at least `count`.
+    pub fn grown_for(mut self, peers: &[usize], count: usize) -> Result<Self> {
+        self.count = self.count.max(count).max(RankSet::from_iter(peers.iter().copied()).len());
+        self.declare(peers).map(|()| self)
+    }
+
+    /// Gives the unused ports to `spare` places, so that no slot has to move when a rank joins.
+    pub fn keep_for(&mut self, spare: RankSet) {
+        let unheld = spare.filter(|place| self.of(place).is_none());
+        self.holders.extend(unheld.iter().take(self.count - self.holders.len()));
+    }
+
+    /// A peer keeps its port, or gets back the one that it had. The others take those that are
+    /// free, in order.
+    pub fn declare(&mut self, peers: &[usize]) -> Result<()> {
+        let wanted = RankSet::from_iter(peers.iter().copied());
+        if wanted.len() > self.count {
+            return Err(Error::invalid(format!(
+                "the pipeline was built with room for {} peers, not {}: declare spare places among them",
+                self.count,
+                wanted.len()
+            )));
+        }
+        self.wanted = wanted;
+        for returning in [true, false] {
+            for &peer in peers {
+                let is_free = |&port: &usize| {
+                    self.holders.get(port).is_none_or(|&holder| !wanted.contains(holder))
+                };
+                let port = match returning {
+                    _ if self.holders.contains(&peer) => None,
+                    true => self.former(peer).filter(is_free),
+                    false => (0..self.count).find(is_free),
+                };
+                port.into_iter().for_each(|port| self.hand_over(port, peer));
+            }
+        }
+        Ok(())
+    }
+
+    fn hand_over(&mut self, port: usize, peer: usize) {
+        self.ousted.retain(|&(rank, _)| rank != peer);
+        match self.holders.get_mut(port) {
+            Some(holder) => self.ousted.push((std::mem::replace(holder, peer), port)),
+            None => self.holders.push(peer),
+        }
+    }
+
+    pub fn of(&self, peer: usize) -> Option<usize> {
+        self.holders.iter().position(|&holder| holder == peer)
+    }
+
+    fn former(&self, peer: usize) -> Option<usize> {
+        self.ousted.iter().find(|ousted| ousted.0 == peer).map(|ousted| ousted.1)
+    }
+
+    /// Who now has the port that `peer` has lost.
+    pub fn heir(&self, peer: usize) -> Option<usize> {
+        self.former(peer).map(|port| self.holders[port])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ring_closes_round_its_gaps_and_opens_again() {
+        let mut ports = Ports::default().grown_for(&[7, 1], 2).unwrap();
+        ports.declare(&[6, 2]).unwrap();
+        assert_eq!((ports.heir(7), ports.heir(1)), (Some(6), Some(2)));
+        ports.declare(&[3, 7]).unwrap();
+        assert_eq!(
+            (&ports.holders[..], ports.heir(7), ports.heir(1)),
+            (&[7, 3][..], None, Some(3))
+        );
+        ports.declare(&[3, 3]).unwrap();
+        assert_eq!((ports.of(7), ports.wanted), (Some(0), RankSet::of(3)));
+        assert!(ports.declare(&[1, 2, 3]).is_err());
+    }
+}

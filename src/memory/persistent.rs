@@ -1,0 +1,286 @@
+//! The memory and the addresses that a rank keeps from epoch to epoch, because graphs and callers
+//! have them: its kernels' state, symmetric tensors, and named slots.
+
+use std::collections::HashMap;
+use std::mem::offset_of;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
+
+use super::heap::Heap;
+use super::layout::{Layout, Region};
+use super::status::ProgressPage;
+use crate::base::{Process, RankSet, Result, lock};
+use crate::bootstrap::random;
+use crate::device::{
+    CallerMemory, Device, Lent, Owner, Pinned, RawTensor, Reservation, SharedMemory,
+};
+use crate::protocol::abi;
+use crate::protocol::abi::Plain;
+
+/// Tells a reservation from all others, in any buffer.
+pub(crate) type Name = [u8; 16];
+
+#[derive(Clone)]
+struct Lot {
+    reservation: Reservation,
+    bytes: usize,
+    name: Name,
+}
+
+#[derive(Default)]
+struct Kept {
+    /// By rank and region.
+    lots: HashMap<(usize, usize), Lot>,
+    segment: Option<(Arc<SharedMemory>, Option<Pinned>)>,
+    /// The empty addresses of the sizes before, which a change that is undone goes back to.
+    former_lots: HashMap<(usize, usize), Lot>,
+    former_segment: Option<Arc<SharedMemory>>,
+    /// The ranks for which all lots have their memory, unless some may have none.
+    mapped_for: Option<RankSet>,
+}
+
+pub(crate) struct Home {
+    pub device: Arc<dyn Device>,
+    pub rank: usize,
+    process: Process,
+    /// The addresses of the state region, and of the progress page as kernels reach it.
+    state: u64,
+    pinned_progress: u64,
+    /// What is behind those two.
+    owners: Vec<Owner>,
+    pub progress: ProgressPage,
+    channels_offset: usize,
+    pub heap: Heap,
+    /// The caller's allocations, by the numbers that graphs have for them.
+    pub registered: Mutex<Vec<Option<CallerMemory>>>,
+    /// Another buffer's kernels have been given some of this memory, so draining our own channels
+    /// does not show that a freed tensor is out of use.
+    pub has_lent: AtomicBool,
+    /// Copies to and from the host hold this to read, and a change of pages to write.
+    pub paging: RwLock<()>,
+    /// Held while the tables are written.
+    pub(super) tracing: Mutex<bool>,
+    /// Of the last epoch that was installed.
+    layout: Mutex<Layout>,
+    kept: Mutex<Kept>,
+}
+
+impl Home {
+    pub fn new(device: Arc<dyn Device>, rank: usize, layout: Layout) -> Result<Self> {
+        let bytes = layout.region_bytes(Region::State);
+        let state = device.reserve(bytes, u128::from_ne_bytes(random()?), true)?;
+        state.pages.create(0..bytes)?;
+        let progress = ProgressPage(Arc::new(SharedMemory::create(layout.progress_bytes())?.0));
+        progress.trap().grace_ns.store(abi::NONE, Relaxed);
+        let pinned = device.pin(&progress.0)?;
+        Ok(Self {
+            state: state.address,
+            pinned_progress: pinned.address,
+            owners: vec![state.pages as Owner, pinned.owner],
+            channels_offset: layout.channel_offset(0),
+            heap: Heap::default(),
+            registered: Mutex::default(),
+            process: Process::default(),
+            has_lent: AtomicBool::default(),
+            paging: RwLock::default(),
+            tracing: Mutex::default(),
+            layout: Mutex::new(layout),
+            kept: Mutex::default(),
+            device,
+            rank,
+            progress,
+        })
+    }
+
+    pub fn layout(&self) -> MutexGuard<'_, Layout> {
+        lock(&self.layout)
+    }
+
+    /// A tensor in this memory, for a call on any buffer.
+    pub fn lend(&self, tensor: RawTensor) -> Lent<'_> {
+        Lent {
+            owner: Some(&self.has_lent),
+            process: Some(self.process),
+            ..Lent::new(tensor, self.device.origin())
+        }
+    }
+
+    /// An address in the state region.
+    pub fn at(&self, offset: usize) -> u64 {
+        self.state + offset as u64
+    }
+
+    pub fn table_address(&self) -> u64 {
+        self.at(Layout::TABLE_OFFSET)
+    }
+
+    pub fn channel_address(&self, channel: usize) -> u64 {
+        self.at(self.channels_offset + channel * size_of::<abi::Channel>())
+    }
+
+    pub fn progress_address(&self, channel: usize) -> u64 {
+        self.clock_address() + Layout::progress_offset(channel) as u64
+    }
+
+    pub fn clock_address(&self) -> u64 {
+        self.pinned_progress
+    }
+
+    pub fn trap_address(&self) -> u64 {
+        self.pinned_progress + ProgressPage::TRAP_OFFSET as u64
+    }
+
+    /// Of a mapped rank's heap.
+    pub fn heap_address(&self, rank: usize) -> Option<u64> {
+        let mapped = self.layout().mapped.contains(rank);
+        let kept = lock(&self.kept);
+        kept.lots
+            .get(&(rank, Region::Heap as usize))
+            .filter(|_| mapped)
+            .map(|lot| lot.reservation.address)
+    }
+
+    /// Addresses for a rank's region, and their name. `name` is the one that its owner gave, or
+    /// `None` on the owner. Where callers may have the addresses, they are the same as before if
+    /// the size is.
+    pub fn reserve(
+        &self,
+        rank: usize,
+        region: Region,
+        bytes: usize,
+        name: Option<Name>,
+    ) -> Result<(Reservation, Name)> {
+        let (mut kept, key) = (lock(&self.kept), (rank, region as usize));
+        let fits = |lot: &Lot| {
+            lot.bytes == bytes && (name == Some(lot.name) || !lot.reservation.pages.is_alias())
+        };
+        let mut last = kept.lots.remove(&key);
+        if let Some(resized) = last.take_if(|lot| lot.bytes != bytes) {
+            last = kept.former_lots.insert(key, resized);
+        }
+        let lot = match last.filter(fits) {
+            Some(lot) => Lot { name: name.unwrap_or(lot.name), ..lot },
+            None => {
+                let name = name.map_or_else(random, Ok)?;
+                let reservation =
+                    self.device.reserve(bytes, u128::from_ne_bytes(name), rank == self.rank)?;
+                Lot { reservation, bytes, name }
+            }
+        };
+        let ours = rank == self.rank;
+        if matches!(region, Region::Pipeline | Region::Heap) || (region == Region::Network && ours)
+        {
+            kept.lots.insert(key, lot.clone());
+        }
+        Ok((lot.reservation, lot.name))
+    }
+
+    /// A zeroed proxy segment, its address for kernels, and its descriptor.
+    pub fn segment(&self, bytes: usize) -> Result<(Arc<SharedMemory>, u64, OwnedFd)> {
+        let mut kept = lock(&self.kept);
+        let mut last = kept.segment.take().map(|(segment, _pinned)| segment);
+        if let Some(resized) = last.take_if(|segment| segment.bytes() != bytes) {
+            resized.vacate();
+            last = kept.former_segment.replace(resized);
+        }
+        let (segment, file) = match last.filter(|segment| segment.bytes() == bytes) {
+            Some(segment) => (segment.clone(), segment.refill()?),
+            None => SharedMemory::create(bytes).map(|(segment, file)| (Arc::new(segment), file))?,
+        };
+        let pinned = self.device.pin(&segment)?;
+        let address = pinned.address;
+        kept.segment = Some((segment.clone(), Some(pinned)));
+        Ok((segment, address, file))
+    }
+
+    pub fn set_mapped_for(&self, ranks: Option<RankSet>) {
+        lock(&self.kept).mapped_for = ranks;
+    }
+
+    /// Frees what the next epoch allocates anew, and says whether the heap can keep its pages,
+    /// which is only while the same ranks have them. No kernel and no proxy may be running.
+    ///
+    /// A rank that is no member keeps its heap mapped until it is replaced, and its named slots,
+    /// since a caller's kernel in a graph may still touch them.
+    pub fn vacate(&self, members: RankSet) -> bool {
+        let has_named_slots = self.layout().demand.slots.named > 0;
+        let mut kept = lock(&self.kept);
+        let mapped_for = kept.mapped_for.take();
+        kept.lots.retain(|&(rank, region), Lot { reservation, bytes, .. }| {
+            let (is_heap, is_member) = (region == Region::Heap as usize, members.contains(rank));
+            let (stays, lacks_pages) =
+                (is_heap || is_member || has_named_slots, !is_member && mapped_for.is_none());
+            if lacks_pages || (is_member && !is_heap) {
+                reservation.pages.release(0..*bytes);
+            }
+            if lacks_pages && stays {
+                let _ = reservation.pages.create(0..*bytes); // without room, such a kernel is out of luck
+            }
+            stays
+        });
+        if let Some((segment, pinned)) = &mut kept.segment {
+            *pinned = None;
+            segment.vacate();
+        }
+        mapped_for == Some(members)
+    }
+
+    /// Lets go of a region's addresses.
+    pub fn discard(&self, rank: usize, region: Region) {
+        lock(&self.kept).lots.remove(&(rank, region as usize));
+    }
+
+    /// `address` is a place for these bytes in the buffer's memory.
+    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        let from = bytes.as_ptr().expose_provenance() as u64;
+        // SAFETY: callers take the address from the layout.
+        unsafe { self.device.copy(address, from, bytes.len(), self.device.own_stream()) }
+    }
+
+    /// Some addresses of the buffer's memory, which kernels may be writing.
+    pub fn read<T: Plain + Default>(&self, addresses: Range<u64>) -> Result<Vec<T>> {
+        let mut items =
+            vec![T::default(); (addresses.end - addresses.start) as usize / size_of::<T>()];
+        let (to, bytes) = (items.as_mut_ptr().expose_provenance() as u64, size_of_val(&items[..]));
+        if bytes > 0 {
+            // SAFETY: callers take the addresses from the layout, and any bytes are valid items.
+            unsafe { self.device.copy(to, addresses.start, bytes, self.device.own_stream()) }?;
+        }
+        Ok(items)
+    }
+
+    pub fn read_word(&self, address: u64) -> Result<u64> {
+        Ok(self.read(address..address + size_of::<u64>() as u64)?[0])
+    }
+
+    pub fn set_tracing(&self, on: bool) -> Result<()> {
+        let mut tracing = lock(&self.tracing);
+        *tracing = on;
+        [Layout::TABLE_OFFSET, Layout::ACTIVE_TABLE_OFFSET].into_iter().try_for_each(|table| {
+            self.write(
+                self.at(table + offset_of!(abi::Table, tracing)),
+                &u32::from(on).to_ne_bytes(),
+            )
+        })
+    }
+
+    /// While they are barred, kernels turn back as they do after a failure.
+    pub fn bar_kernels(&self, barred: bool) -> Result<()> {
+        self.write(
+            self.at(offset_of!(abi::Local, failed)),
+            (u64::from(barred) * abi::BARRED).as_bytes(),
+        )
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        let Kept { lots, segment, .. } = std::mem::take(&mut *lock(&self.kept));
+        let regions = lots.into_values().map(|lot| lot.reservation.pages as Owner);
+        let segment = segment.and_then(|(_, pinned)| pinned).map(|pinned| pinned.owner);
+        self.device.clone().retire(regions.chain(segment).chain(self.owners.drain(..)).collect());
+    }
+}

@@ -1,0 +1,113 @@
+//! Where the parts of proxied peers lie.
+//!
+//! Each has an inbox, and staging that mirrors our inbox at that peer. Mailboxes are always in the
+//! proxy segment, which is pinned host memory. So is the rest, unless NICs reach the GPU directly:
+//!
+//! ```text
+//! proxy     | queue | commands | inboxes, by region | staging, alike |
+//! network   | inboxes, by region | staging, alike |
+//! ```
+
+use std::ops::Range;
+
+use super::layout::{HOST_PAGE, LINE, Layout, PAIR_REGIONS, Region};
+use crate::protocol::abi;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Span {
+    pub address: u64,
+    pub bytes: usize,
+}
+
+impl Span {
+    /// `None` unless all of these bytes are inside.
+    pub fn address_of(&self, offset: u64, bytes: u64) -> Option<u64> {
+        (offset.checked_add(bytes)? <= self.bytes as u64).then(|| self.address + offset)
+    }
+}
+
+/// One peer's parts on one rank, by region.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Parts {
+    pub inbox: [Span; PAIR_REGIONS.len()],
+    pub staging: [Span; PAIR_REGIONS.len()],
+    /// All but the mailbox are in the network region, where the CPU must not touch them.
+    pub direct: bool,
+}
+
+impl Layout {
+    pub fn command_offset(index: usize) -> usize {
+        size_of::<abi::Queue>() + index * size_of::<abi::Command>()
+    }
+
+    /// Whether this region's proxied parts are in the network region.
+    pub fn is_direct(&self, region: Region) -> bool {
+        self.direct && region != Region::Control
+    }
+
+    /// Of those `regions` that are in the network region, or of those that are not.
+    fn inbox_bytes(&self, direct: bool, regions: &[Region]) -> usize {
+        let there = regions.iter().filter(|&&region| self.is_direct(region) == direct);
+        there.map(|&region| self.proxied_writers(region).count() * self.part_bytes(region)).sum()
+    }
+
+    fn inboxes_offset(&self, region: Region) -> usize {
+        let direct = self.is_direct(region);
+        let queue = Self::command_offset(self.demand.queue_depth).next_multiple_of(LINE);
+        self.inbox_bytes(direct, &PAIR_REGIONS[..region as usize]) + if direct { 0 } else { queue }
+    }
+
+    /// Where a proxied peer's data lands, if it writes to this region.
+    pub fn inbox_part(&self, region: Region, peer: usize) -> Option<usize> {
+        let place = self.proxied_writers(region).position(|writer| writer == peer)?;
+        Some(self.inboxes_offset(region) + place * self.part_bytes(region))
+    }
+
+    /// Where data for a proxied peer is staged.
+    pub fn staging_part(&self, region: Region, peer: usize) -> Option<usize> {
+        Some(
+            self.inbox_part(region, peer)?
+                + self.inbox_bytes(self.is_direct(region), &PAIR_REGIONS),
+        )
+    }
+
+    /// All inboxes but the mailboxes, and their staging.
+    pub fn data_spans(&self) -> [Range<usize>; 2] {
+        let (start, bytes) = (
+            self.inboxes_offset(PAIR_REGIONS[1]),
+            self.inbox_bytes(self.direct, &PAIR_REGIONS[1..]),
+        );
+        [start, start + self.inbox_bytes(self.direct, &PAIR_REGIONS)]
+            .map(|start| start..start + bytes)
+    }
+
+    /// Given the addresses of this rank's proxy segment and network region.
+    pub fn parts(&self, peer: usize, segment: u64, network: u64) -> Parts {
+        let spans = |offset: fn(&Self, Region, usize) -> Option<usize>| {
+            PAIR_REGIONS.map(|region| {
+                let base = if self.is_direct(region) { network } else { segment };
+                let span =
+                    |offset| Span { address: base + offset as u64, bytes: self.part_bytes(region) };
+                offset(self, region, peer).map(span).unwrap_or_default()
+            })
+        };
+        Parts {
+            inbox: spans(Self::inbox_part),
+            staging: spans(Self::staging_part),
+            direct: self.direct,
+        }
+    }
+
+    pub(super) fn network_bytes(&self) -> usize {
+        2 * self.inbox_bytes(true, &PAIR_REGIONS)
+    }
+
+    pub fn proxy_bytes(&self) -> usize {
+        match self.inbox_bytes(false, &PAIR_REGIONS) {
+            0 => 0,
+            inboxes => {
+                (self.inboxes_offset(Region::Control) + 2 * inboxes).next_multiple_of(HOST_PAGE)
+            }
+        }
+    }
+}

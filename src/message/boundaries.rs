@@ -1,0 +1,114 @@
+//! Where the dictionaries lie among a queue's messages, so that a recovery keeps only whole ones.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+/// How far one end of a pair has got, not counting a dictionary that is torn.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    /// The messages of each lane.
+    pub lanes: Vec<u64>,
+    /// Those of the queue, with a torn dictionary's.
+    pub reached: u64,
+    pub dicts: u64,
+    /// The queue's messages that were pieces of those.
+    pub pieces: u64,
+    /// The bytes through the postbox.
+    pub post: u64,
+    /// The receiver has refused the next dictionary, and would do so again.
+    pub ruined: bool,
+}
+
+struct Entry {
+    /// The postbox's count before it.
+    post: u64,
+    /// Of the calls that carry its pieces.
+    turns: Vec<u64>,
+    /// The host has done its part.
+    ended: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Ledger {
+    /// Of those that are known to be whole.
+    dicts: u64,
+    pieces: u64,
+    /// The later ones.
+    open: VecDeque<Entry>,
+    pub ruined: bool,
+}
+
+impl Ledger {
+    pub fn at(mark: &Mark) -> Self {
+        Self { dicts: mark.dicts, pieces: mark.pieces, ..Self::default() }
+    }
+
+    /// `done` is the channel's last turn that has run.
+    pub fn begin(&mut self, post: u64, done: u64) {
+        self.close_whole(done);
+        self.open.push_back(Entry { post, turns: Vec::new(), ended: false });
+    }
+
+    pub fn add_piece(&mut self, turn: u64) {
+        self.open.back_mut().into_iter().for_each(|entry| entry.turns.push(turn));
+    }
+
+    pub fn end(&mut self) {
+        self.open.back_mut().into_iter().for_each(|entry| entry.ended = true);
+    }
+
+    /// The last one was refused before any of it moved.
+    pub fn withdraw(&mut self) {
+        self.open.pop_back();
+    }
+
+    /// Whether a dictionary has a piece with a later turn.
+    pub fn has_piece_after(&self, turn: u64) -> bool {
+        self.open.iter().any(|entry| entry.turns.last().is_some_and(|&last| last > turn))
+    }
+
+    fn close_whole(&mut self, done: u64) {
+        while let Some(entry) = self.open.front()
+            && entry.ended
+            && entry.turns.iter().all(|&turn| turn <= done)
+        {
+            (self.dicts, self.pieces) = (self.dicts + 1, self.pieces + entry.turns.len() as u64);
+            self.open.pop_front();
+        }
+    }
+
+    /// Once nothing runs any more. `lanes` and `post` are the counts as they stand.
+    pub fn mark(&mut self, mut lanes: Vec<u64>, post: u64, done: u64) -> Mark {
+        self.close_whole(done);
+        let torn = self.open.iter().flat_map(|entry| &entry.turns).filter(|&&turn| turn <= done);
+        let reached = lanes[0];
+        lanes[0] = reached.saturating_sub(torn.count() as u64);
+        let post = self.open.front().map_or(post, |entry| entry.post);
+        Mark { lanes, reached, dicts: self.dicts, pieces: self.pieces, post, ruined: self.ruined }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dictionary_is_whole_once_its_last_piece_has_run() {
+        // A tensor has turn 1. Then come dictionaries of two pieces, of three, and of none.
+        let after = |done: u64| {
+            let mut ledger = Ledger::default();
+            for (post, turns) in [(0, 2..4), (10, 4..7), (20, 7..7)] {
+                ledger.begin(post, 0);
+                turns.for_each(|turn| ledger.add_piece(turn));
+                ledger.end();
+            }
+            let mark = ledger.mark(vec![done], 30, done);
+            (mark.lanes[0], mark.dicts, mark.pieces, mark.post)
+        };
+        assert_eq!(
+            [2, 3, 5, 6].map(after),
+            [(1, 0, 0, 0), (3, 1, 2, 10), (3, 1, 2, 10), (6, 3, 5, 30)]
+        );
+    }
+}

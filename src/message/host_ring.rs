@@ -1,0 +1,129 @@
+//! A ring of bytes from one rank's host to a mapped peer's, in the receiver's staging. No kernel
+//! takes part, so a dictionary's header does not wait for either stream.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::base::{Deadline, ErrorKind, Result};
+use crate::device::SharedMemory;
+use crate::memory::STAGING_BYTES;
+use crate::runtime::Engine;
+
+/// The counts of bytes written and read come first, a cache line each.
+const COUNTS: [usize; 2] = [0, 128];
+const DATA: usize = 256;
+const CAPACITY: usize = STAGING_BYTES - DATA;
+/// Little enough that the two ends copy at the same time.
+const MOST_AT_ONCE: usize = CAPACITY / 4;
+
+pub(crate) struct Postbox<'a> {
+    engine: &'a Engine,
+    page: &'a SharedMemory,
+    start: usize,
+    peer: usize,
+}
+
+impl<'a> Postbox<'a> {
+    /// Of the messages between two ranks, one of which is this. `None` if the other is proxied.
+    pub fn between(engine: &'a Engine, from: usize, to: usize) -> Option<Self> {
+        let (layout, peer) =
+            (&engine.memory.layouts[to], if from == engine.rank() { to } else { from });
+        let page =
+            &engine.memory.ranks[to].status.as_ref().filter(|_| layout.mapped.contains(from))?.0;
+        Some(Self {
+            engine,
+            page,
+            start: layout.staging_offset(layout.send_channel(from, 0)? + 1),
+            peer,
+        })
+    }
+
+    /// The bytes that have been written, or those that have been read.
+    pub fn count(&self, written: bool) -> u64 {
+        self.page.atomic::<AtomicU64>(self.start + COUNTS[usize::from(!written)]).load(Acquire)
+    }
+
+    /// On the writer, which has stopped: what the ring still has of the bytes from `from` to before
+    /// `to`, and the number of the first. By default it begins where the reader is.
+    pub fn salvage(&self, from: Option<u64>, to: u64) -> (u64, Vec<u8>) {
+        let oldest = self.count(true).saturating_sub(CAPACITY as u64);
+        let first = from.unwrap_or_else(|| self.count(false)).max(oldest);
+        let place =
+            |position: u64| self.page.pointer(self.start + DATA + position as usize % CAPACITY, 1);
+        // SAFETY: it is in the ring, which only this rank writes.
+        (first, (first..to).map(|position| unsafe { place(position).read() }).collect())
+    }
+
+    /// On the writer, before the reader begins: the ring has `unread` from byte number `position`
+    /// on.
+    pub fn restore(&self, position: u64, unread: &[u8]) -> Result<()> {
+        COUNTS.into_iter().for_each(|offset| {
+            self.page.atomic::<AtomicU64>(self.start + offset).store(position, Release)
+        });
+        self.write(unread)
+    }
+
+    pub fn write(&self, bytes: &[u8]) -> Result<()> {
+        self.pass(true, bytes.len(), false, |ring, done, count| {
+            // SAFETY: both have that many bytes there, and the reader is done with the ring's.
+            unsafe { ring.copy_from_nonoverlapping(bytes[done..][..count].as_ptr(), count) }
+        })
+    }
+
+    pub fn read(&self, bytes: &mut [u8], no_deadline: bool) -> Result<()> {
+        self.pass(false, bytes.len(), no_deadline, |ring, done, count| {
+            // SAFETY: both have that many bytes there, and the writer is done with the ring's.
+            unsafe { ring.copy_to_nonoverlapping(bytes[done..][..count].as_mut_ptr(), count) }
+        })
+    }
+
+    fn pass(
+        &self,
+        writes: bool,
+        total: usize,
+        no_deadline: bool,
+        mut copy: impl FnMut(*mut u8, usize, usize),
+    ) -> Result<()> {
+        let [written, read] =
+            COUNTS.map(|offset| self.page.atomic::<AtomicU64>(self.start + offset));
+        let (ours, theirs, lead) =
+            if writes { (written, read, CAPACITY) } else { (read, written, 0) };
+        let mut done = 0;
+        while done < total {
+            let position = ours.load(Relaxed) as usize;
+            // Pairs with the other end's release below.
+            let ready =
+                || (theirs.load(Acquire) as usize).wrapping_add(lead).wrapping_sub(position);
+            self.wait(writes, no_deadline, || ready() > 0)?;
+            let offset = position % CAPACITY;
+            let count = ready().min(total - done).min(CAPACITY - offset).min(MOST_AT_ONCE);
+            copy(self.page.pointer(self.start + DATA + offset, count), done, count);
+            ours.store(position.wrapping_add(count) as u64, Release);
+            done += count;
+        }
+        Ok(())
+    }
+
+    fn wait(&self, writes: bool, no_deadline: bool, ready: impl Fn() -> bool) -> Result<()> {
+        if ready() {
+            return Ok(());
+        }
+        let (membership, peer, mut deadline) =
+            (&self.engine.membership, self.peer, Deadline::after(Default::default()));
+        let call = || if writes { "send_dict" } else { "recv_dict" }.to_string();
+        self.engine.poll(|slowly| {
+            // Read first, so that the peer's last words count.
+            let left = slowly && membership.has_left(peer);
+            deadline.limit = membership.status.timeout();
+            let problem = match ready() {
+                true => return Ok(true),
+                false if left => ErrorKind::PeerLeft { peer, call: call() },
+                false if !slowly || no_deadline || deadline.remaining().is_some() => {
+                    return Ok(false);
+                }
+                false => ErrorKind::Unresponsive { call: call(), peer, waited: deadline.limit },
+            };
+            Err(membership.fail(problem.into()))
+        })
+    }
+}

@@ -1,0 +1,22 @@
+//! Dictionaries and objects, carried by pipeline messages and broadcasts.
+
+mod array;
+mod boundaries;
+mod codec;
+#[cfg(test)]
+mod codec_tests;
+mod host_ring;
+mod stream;
+mod transfer;
+mod value;
+mod workers;
+
+pub use self::array::Array;
+pub(crate) use self::boundaries::{Ledger, Mark};
+pub(crate) use self::codec::Header;
+pub use self::codec::Limits;
+pub(crate) use self::host_ring::Postbox;
+pub(crate) use self::stream::{Conduit, Path};
+pub(crate) use self::transfer::{Incoming, Outgoing};
+pub use self::value::{Dict, Object, Value};
+pub(crate) use self::workers::{Running, make_streams};

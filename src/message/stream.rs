@@ -1,0 +1,332 @@
+//! Carries a message of any size through a pipeline queue or a broadcast, piece by piece.
+//!
+//! Host bytes for a mapped peer go by its postbox. Others pass through the channel's staging, which
+//! is pinned memory that kernels read and write. A sender fills that from the front, and waits only
+//! when it has to begin again.
+
+use std::sync::MutexGuard;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::boundaries::Ledger;
+use super::host_ring::Postbox;
+use crate::base::{DType, Error, ErrorKind, Operation, Result, lock};
+use crate::coll::Algorithm;
+use crate::device::{Lent, RawTensor};
+use crate::memory::STAGING_BYTES;
+use crate::p2p::{Direction, Receive};
+use crate::runtime::{Engine, Options};
+
+/// The most of a message's first piece, whose length the receiver does not know.
+const FIRST_BYTES: usize = 2 << 10;
+const LEAST_SLOT_BYTES: usize = 64;
+const ALIGNMENT: usize = 16;
+
+/// Where a message goes, or comes from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Path {
+    To(usize),
+    From(usize),
+    Broadcast { root: usize },
+}
+
+impl Engine {
+    /// Checks that the path can carry messages, and gives its channel.
+    pub fn message_channel(&self, path: Path, options: &Options<'_>) -> Result<usize> {
+        self.refuse_capture(options.stream, "a dictionary or an object")?;
+        let (direction, peer) = match path {
+            Path::To(peer) => (Direction::Send, peer),
+            Path::From(peer) => (Direction::Recv, peer),
+            Path::Broadcast { root } => {
+                self.check_awake()?;
+                self.admit_collective(Operation::Broadcast, options)?;
+                return self.memory.layout().check_active(root).map(|()| 0);
+            }
+        };
+        self.admit("message", options)?;
+        let channel = self.channel_index(direction, peer, 0)?;
+        match self.read_slots().max_tensor_bytes {
+            LEAST_SLOT_BYTES.. => Ok(channel),
+            bytes => Err(Error::invalid(format!(
+                "a dictionary needs pipeline slots of {LEAST_SLOT_BYTES} bytes or more, not {bytes}"
+            ))),
+        }
+    }
+
+    pub fn sends_on(&self, path: Path) -> bool {
+        match path {
+            Path::To(_) => true,
+            Path::From(_) => false,
+            Path::Broadcast { root } => root == self.rank(),
+        }
+    }
+}
+
+pub(crate) struct Conduit<'a> {
+    engine: &'a Engine,
+    path: Path,
+    channel: usize,
+    options: Options<'a>,
+    /// How much of the staging queued kernels may still read.
+    staged: MutexGuard<'a, usize>,
+    postbox: Option<Postbox<'a>>,
+    slot_bytes: usize,
+    /// On a courier's stream: the channel's count of operations, as it should be.
+    expected: Option<u64>,
+}
+
+impl<'a> Conduit<'a> {
+    /// `channel` is from `message_channel`.
+    pub fn open(engine: &'a Engine, path: Path, channel: usize, options: &Options<'a>) -> Self {
+        if !options.errand {
+            engine.await_errands(channel);
+        }
+        let staged = lock(&engine.channels[channel].staged);
+        let slot_bytes = match path {
+            Path::Broadcast { .. } => usize::MAX,
+            _ => engine.read_slots().max_tensor_bytes / ALIGNMENT * ALIGNMENT,
+        };
+        let options = Options { algorithm: Algorithm::Auto, errand: true, shape: None, ..*options };
+        let postbox = match path {
+            Path::To(to) => Postbox::between(engine, engine.rank(), to),
+            Path::From(from) => Postbox::between(engine, from, engine.rank()),
+            Path::Broadcast { .. } => None,
+        };
+        let conduit =
+            Self { engine, path, channel, options, staged, postbox, slot_bytes, expected: None };
+        let post =
+            conduit.postbox.as_ref().map_or(0, |postbox| postbox.count(engine.sends_on(path)));
+        let done = engine.effective_turn(channel);
+        conduit.book(|ledger| ledger.begin(post, done));
+        conduit
+    }
+
+    fn book(&self, change: impl FnOnce(&mut Ledger)) {
+        if !matches!(self.path, Path::Broadcast { .. }) {
+            change(&mut lock(&self.engine.channels[self.channel].ledger));
+        }
+    }
+
+    /// All of the message has moved, or is queued.
+    pub fn end(&self) {
+        self.book(Ledger::end);
+    }
+
+    /// The message has failed past its first piece. The two ends are then out of step, so that ends
+    /// the epoch.
+    pub fn abandon(&self, error: Error) -> Error {
+        // After a receive of the wrong size, the right calls can still take all that was sent.
+        let is_refusal = self.engine.membership.check().is_ok()
+            && !matches!(error.kind(), ErrorKind::SizeMismatch { .. });
+        self.book(|ledger| ledger.ruined |= is_refusal);
+        self.engine.membership.fail(error)
+    }
+
+    /// The message has failed at its first piece.
+    pub fn withdraw(&self, error: Error) -> Error {
+        if self.engine.membership.check().is_ok() {
+            self.book(Ledger::withdraw);
+        }
+        error
+    }
+
+    /// A piece through the queue. It is booked even if the call fails, since its kernel may have
+    /// run.
+    fn transfer(
+        &self,
+        send: Option<(Lent<'_>, usize)>,
+        recv: Option<Receive<'_>>,
+        options: &Options<'_>,
+    ) -> Result<()> {
+        let before = self.engine.turns(self.channel);
+        let outcome = self.engine.send_recv(send, recv, options);
+        if self.engine.turns(self.channel) > before {
+            self.book(|ledger| ledger.add_piece(before + 1));
+        }
+        outcome
+    }
+
+    /// Keeps to one kernel at a time on the stream. Streams can share a hardware queue, where a
+    /// kernel behind one that waits would hold up the others.
+    pub fn one_at_a_time(&mut self) -> Result<()> {
+        self.settle().map_err(|error| self.withdraw(error))?;
+        self.expected = Some(self.engine.progress(self.channel).sequence.load(Relaxed));
+        Ok(())
+    }
+
+    /// Moves as much of `bytes` as goes in a first piece, and gives the rest.
+    pub fn send_first<'b>(&mut self, bytes: &'b [u8]) -> Result<&'b [u8]> {
+        self.engine.membership.check()?; // a change may have held it up since it was admitted
+        self.engine.channels[self.channel].posted.fetch_add(1, Relaxed);
+        if self.postbox.is_some() {
+            return Ok(bytes);
+        }
+        let most = FIRST_BYTES.min(self.slot_bytes);
+        let (first, rest) = bytes.split_at(most.min(bytes.len()));
+        // A broadcast has one length on all ranks.
+        let padded = if matches!(self.path, Path::Broadcast { .. }) { most } else { first.len() };
+        let piece = self.stage(first, padded)?;
+        self.piece(piece).map(|()| rest)
+    }
+
+    /// A first piece, which may have padding. Every message has `least` bytes.
+    pub fn recv_first(&mut self, least: usize) -> Result<Vec<u8>> {
+        // Once the sender has begun, a long wait is a fault.
+        let options = self.options;
+        self.options.no_deadline = false;
+        if let Path::From(from) = self.path {
+            self.engine.check_receive(self.channel, from)?;
+        }
+        if let Some(postbox) = &self.postbox {
+            let mut bytes = vec![0; least];
+            postbox.read(&mut bytes, options.no_deadline)?;
+            self.engine.channels[self.channel].posted.fetch_add(1, Relaxed);
+            return Ok(bytes);
+        }
+        let room = self.reserve(ALIGNMENT + FIRST_BYTES.min(self.slot_bytes))?;
+        let (length, mut piece) = (part(room, 0, 8), part(room, ALIGNMENT, room.len - ALIGNMENT));
+        if let Path::From(from) = self.path {
+            let reported = RawTensor { len: 1, dtype: DType::U64, ..length };
+            let recv = Receive { into: self.lend(piece), from, length: Some(self.lend(reported)) };
+            self.transfer(None, Some(recv), &options)?;
+            self.count();
+            self.settle()?;
+            let mut word = [0; 8];
+            self.unstage(length, &mut word);
+            piece.len = piece.len.min(u64::from_ne_bytes(word) as usize);
+        } else {
+            self.piece(piece)?;
+            self.settle()?;
+        }
+        let mut bytes = vec![0; piece.len];
+        self.unstage(piece, &mut bytes);
+        self.engine.channels[self.channel].posted.fetch_add(1, Relaxed);
+        Ok(bytes)
+    }
+
+    pub fn send_host(&mut self, bytes: &[u8]) -> Result<()> {
+        if let Some(postbox) = &self.postbox {
+            return postbox.write(bytes);
+        }
+        bytes.chunks(self.host_piece_bytes()).try_for_each(|chunk| {
+            let piece = self.stage(chunk, chunk.len())?;
+            self.piece(piece)
+        })
+    }
+
+    pub fn recv_host(&mut self, bytes: &mut [u8]) -> Result<()> {
+        if let Some(postbox) = &self.postbox {
+            return postbox.read(bytes, false);
+        }
+        for chunk in bytes.chunks_mut(self.host_piece_bytes()) {
+            let piece = self.reserve(chunk.len())?;
+            self.piece(piece)?;
+            self.settle()?;
+            self.unstage(piece, chunk);
+        }
+        Ok(())
+    }
+
+    /// Sends or receives a tensor on the device, which has been checked, in stream order.
+    pub fn carry(&mut self, tensor: RawTensor) -> Result<()> {
+        let (bytes, most) = (tensor.bytes(), self.slot_bytes);
+        (0..bytes)
+            .step_by(most)
+            .try_for_each(|first| self.piece(part(tensor, first, most.min(bytes - first))))
+    }
+
+    fn host_piece_bytes(&self) -> usize {
+        self.slot_bytes.min(STAGING_BYTES / 2)
+    }
+
+    fn lend(&self, piece: RawTensor) -> Lent<'static> {
+        Lent::new(piece, self.engine.memory.device.origin())
+    }
+
+    fn piece(&mut self, piece: RawTensor) -> Result<()> {
+        let (engine, options, tensor) = (self.engine, self.options, self.lend(piece));
+        let await_slot = |direction, peer| {
+            if self.expected.is_none() || piece.len <= engine.memory.device.inline_bytes()[0] {
+                return Ok(());
+            }
+            engine.await_slot(direction, peer, piece.len, &options)?;
+            self.settle()
+        };
+        match self.path {
+            Path::To(peer) => {
+                await_slot(Direction::Send, peer)?;
+                self.transfer(Some((tensor, peer)), None, &options)?;
+            }
+            Path::From(from) => {
+                await_slot(Direction::Recv, from)?;
+                self.transfer(None, Some(Receive { into: tensor, from, length: None }), &options)?;
+            }
+            Path::Broadcast { root } => engine.rooted(&tensor, None, root, &options)?,
+        }
+        self.count();
+        self.expected.map_or(Ok(()), |_| self.settle())
+    }
+
+    fn count(&mut self) {
+        self.expected = self.expected.map(|count| count.wrapping_add(1));
+    }
+
+    /// Waits until the channel's calls have run.
+    fn settle(&self) -> Result<()> {
+        let Self { engine, channel, .. } = *self;
+        let device = &engine.memory.device;
+        // Asking the stream brings out an error that would keep the kernel from ever running.
+        engine.poll(|slowly| {
+            Ok(engine.pending(channel) == 0
+                || (slowly && device.is_idle(self.options.stream).map(|_| false)?))
+        })?;
+        if let Path::From(peer) = self.path {
+            engine.check_receive(channel, peer)?;
+        }
+        let operation = match self.path {
+            _ if self
+                .expected
+                .is_none_or(|count| count == engine.progress(channel).sequence.load(Relaxed)) =>
+            {
+                return Ok(());
+            }
+            Path::To(_) => Operation::Send,
+            Path::From(_) => Operation::Recv,
+            Path::Broadcast { .. } => Operation::Broadcast,
+        };
+        Err(engine.membership.fail(ErrorKind::ConcurrentUse { operation }.into()))
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Result<RawTensor> {
+        if *self.staged + bytes > STAGING_BYTES {
+            self.settle()?;
+        }
+        if self.engine.pending(self.channel) == 0 || *self.staged + bytes > STAGING_BYTES {
+            *self.staged = 0;
+        }
+        let address = self.engine.memory.staging_address(self.channel) + *self.staged as u64;
+        *self.staged += bytes.next_multiple_of(ALIGNMENT);
+        Ok(RawTensor::plain(address, bytes, DType::U8))
+    }
+
+    fn stage(&mut self, bytes: &[u8], padded: usize) -> Result<RawTensor> {
+        let piece = self.reserve(padded)?;
+        // SAFETY: the piece has room, and no kernel that is queued or running uses it.
+        unsafe { self.pointer(piece).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(piece)
+    }
+
+    fn unstage(&self, piece: RawTensor, bytes: &mut [u8]) {
+        // SAFETY: the piece has that many bytes, and the kernel that wrote them has ended.
+        unsafe { self.pointer(piece).copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
+    }
+
+    fn pointer(&self, piece: RawTensor) -> *mut u8 {
+        let offset = piece.address - self.engine.memory.staging_address(self.channel);
+        let start = self.engine.memory.layout().staging_offset(self.channel);
+        self.engine.membership.status.0.pointer(start + offset as usize, piece.len)
+    }
+}
+
+fn part(tensor: RawTensor, first: usize, bytes: usize) -> RawTensor {
+    RawTensor::plain(tensor.address + first as u64, bytes, DType::U8)
+}

@@ -1,0 +1,182 @@
+//! The two ends of a dictionary's journey, whichever thread runs them.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use super::array::{Array, Meta};
+use super::codec;
+use super::codec::{Header, Limits};
+use super::stream::{Conduit, Path};
+use super::value::Dict;
+use crate::base::{Error, ErrorKind, Result};
+use crate::coll::{Algorithm, Along};
+use crate::device::{Block, Lent, RawTensor, Read, Stream};
+use crate::runtime::{Engine, Options};
+
+fn slice_of(whole: RawTensor, meta: &Meta, index: usize) -> RawTensor {
+    let part = meta.part(index);
+    let address = whole.address + (part.start * meta.dtype.size()) as u64;
+    RawTensor::plain(address, part.len(), meta.dtype)
+}
+
+/// A dictionary that has been checked, as addresses. Its tensors must outlive it.
+pub(crate) struct Outgoing {
+    header: Vec<u8>,
+    host: Vec<RawTensor>,
+    device: Vec<RawTensor>,
+}
+
+impl Outgoing {
+    /// Also gives the loans of the tensors to the stream.
+    pub fn new<'d, B>(
+        engine: &Engine,
+        dict: &'d Dict<B>,
+        path: Path,
+        limits: Limits,
+        stream: Stream<'d>,
+    ) -> Result<(Self, Vec<Lent<'d>>)> {
+        let whole = matches!(path, Path::Broadcast { .. });
+        let (header, arrays) = codec::encode(dict, limits, whole)?;
+        let mut outgoing = Self { header, host: Vec::new(), device: Vec::new() };
+        let loans: Vec<_> = arrays.iter().map(|array| array.lend(stream.cudarc)).collect();
+        for (array, loan) in arrays.iter().zip(&loans) {
+            if array.is_on_host() {
+                outgoing.host.push(loan.raw);
+            } else {
+                let tensor = engine.check_tensor(loan, false)?;
+                let ours = slice_of(tensor, array.meta(), array.meta().slice.0);
+                outgoing.device.push(if whole { tensor } else { ours });
+            }
+        }
+        Ok((outgoing, loans))
+    }
+
+    pub fn send(&self, conduit: &mut Conduit<'_>) -> Result<()> {
+        let rest = conduit.send_first(&self.header)?;
+        conduit.send_host(rest)?;
+        for tensor in &self.host {
+            let start = std::ptr::with_exposed_provenance(tensor.address as usize);
+            // SAFETY: a host array's bytes are initialised and never written, and it is alive.
+            conduit.send_host(unsafe { std::slice::from_raw_parts(start, tensor.bytes()) })?;
+        }
+        self.device.iter().try_for_each(|&tensor| conduit.carry(tensor)).map(|()| conduit.end())
+    }
+}
+
+/// A dictionary whose tensors have arrived or are queued, apart from others' slices.
+pub(crate) struct Incoming {
+    pub header: Arc<[u8]>,
+    limits: Limits,
+    tensors: Vec<(Meta, Block)>,
+}
+
+impl Incoming {
+    /// The tensors are allocated on `stream`, and freed on `home`. `announce` gets the header
+    /// before they come.
+    pub fn receive(
+        &mut self,
+        engine: &Engine,
+        conduit: &mut Conduit<'_>,
+        (stream, home): (Stream<'_>, Option<&Arc<CudaStream>>),
+        announce: impl FnOnce(&Arc<[u8]>),
+    ) -> Result<()> {
+        let mut bytes =
+            conduit.recv_first(codec::PREAMBLE_BYTES).map_err(|error| conduit.withdraw(error))?;
+        let rest = || {
+            let (have, total) = (bytes.len(), codec::header_bytes(&bytes, self.limits)?);
+            bytes.resize(total, 0);
+            conduit.recv_host(&mut bytes[have.min(total)..])?;
+            self.header = bytes.into();
+            let metas = Header::check(&self.header, self.limits)?.tensors()?;
+            announce(&self.header);
+
+            for meta in metas {
+                let bytes = meta.len() * meta.dtype.size();
+                let block = match meta.on_host {
+                    true => Block::on_host(bytes),
+                    false => engine.memory.device.allocate(bytes, stream, home),
+                };
+                self.tensors.push((meta, block?));
+            }
+            for (meta, block) in self.tensors.iter_mut().filter(|(meta, _)| meta.on_host) {
+                let start = std::ptr::with_exposed_provenance_mut(
+                    block.lend_mut(None).raw.address as usize,
+                );
+                // SAFETY: the block is new and ours, with that many initialised bytes.
+                conduit.recv_host(unsafe {
+                    std::slice::from_raw_parts_mut(start, meta.len() * meta.dtype.size())
+                })?;
+            }
+            let mut on_device = self.tensors.iter_mut().filter(|(meta, _)| !meta.on_host);
+            on_device.try_for_each(|(meta, block)| {
+                conduit.carry(slice_of(block.lend_mut(stream.cudarc).raw, meta, meta.slice.0))
+            })
+        };
+        rest().map(|()| conduit.end()).map_err(|error| conduit.abandon(error))
+    }
+
+    pub fn new(limits: Limits) -> Self {
+        Self { header: Arc::default(), limits, tensors: Vec::new() }
+    }
+
+    pub fn has_slices(&self) -> bool {
+        self.tensors.iter().any(|(meta, _)| meta.slice.1 > 1)
+    }
+
+    /// Gathers the other slices over `group`. `engine` is the one that received.
+    pub fn gather(
+        &mut self,
+        engine: &Engine,
+        group: Option<&Engine>,
+        allow_absent: bool,
+        options: &Options<'_>,
+    ) -> Result<()> {
+        let options = Options { algorithm: Algorithm::Auto, ..*options };
+        for (meta, block) in self.tensors.iter_mut().filter(|(meta, _)| meta.slice.1 > 1) {
+            let place = group.map(|group| (group.rank(), group.num_ranks()));
+            let Some(group) = group.filter(|_| place == Some(meta.slice)) else {
+                let ours = place.map_or(
+                    "it is not received with Source::gather_over".into(),
+                    |(rank, count)| {
+                        format!("this is rank {rank} of {count} in the gathering buffer")
+                    },
+                );
+                let reason = format!(
+                    "it has slice {} of {} of a tensor, but {ours}",
+                    meta.slice.0, meta.slice.1
+                );
+                let error = Error::from(ErrorKind::BadMessage { reason });
+                // The rest of the group waits for this rank's slice.
+                group.inspect(|group| _ = group.membership.fail(error.clone()));
+                return Err(engine.membership.fail(error));
+            };
+            // Every rank of the group finds the same, so none waits for another.
+            let active = group.memory.layout().active;
+            let absent = Vec::from_iter((0..meta.slice.1).filter(|&rank| !active.contains(rank)));
+            if let Some(&peer) = absent.first().filter(|_| !allow_absent) {
+                return Err(ErrorKind::Inactive { peer }.into());
+            }
+            let mut whole = block.lend_mut(options.stream.cudarc);
+            whole.raw = RawTensor::plain(whole.raw.address, meta.len(), meta.dtype);
+            for rank in absent {
+                let slice = slice_of(whole.raw, meta, rank);
+                let mut zeros = Block::on_host(slice.bytes())?;
+                let from = zeros.lend_mut(None).raw.address;
+                // SAFETY: both have that many bytes, and the block is on loan to this stream.
+                unsafe {
+                    group.memory.device.copy(slice.address, from, slice.bytes(), options.stream)
+                }?;
+            }
+            let ours = Lent::new(slice_of(whole.raw, meta, meta.slice.0), whole.origin);
+            let sizes: Vec<_> = (0..meta.slice.1).map(|index| meta.part(index).len()).collect();
+            group.all_gather(&ours, &whole, Along::flat().uneven(&sizes), &options)?;
+        }
+        Ok(())
+    }
+
+    pub fn into_dict<B>(self) -> Result<Dict<B>> {
+        let arrays = self.tensors.into_iter().map(|(meta, block)| Array::received(meta, block));
+        Header::check(&self.header, self.limits)?.build(arrays)
+    }
+}

@@ -1,0 +1,204 @@
+//! Dispatch.
+
+use super::half::{FEW_CHOICES, Format, Half, Way};
+use super::operands::{Checker, Part, Side, address};
+use super::routing::{Counts, MAX_ALIGNMENT, Plan, Routing};
+use crate::base::{DType, Error, Result};
+use crate::device::{Kernel, Lent, RawTensor};
+use crate::protocol::abi;
+use crate::protocol::abi::PIECE_BYTES;
+use crate::runtime::{Engine, Options, tensor_checks};
+
+const SCALE_GROUP: usize = 128;
+const WORDS: &[DType] = &[DType::I32, DType::U32];
+/// The threads of a GPU's team. On the host the number of teams does not matter.
+const THREADS: usize = 32;
+
+fn format_of(side: &Side<'_>, direct: Option<u64>) -> Result<Format> {
+    let (dtype, (data_bytes, scale_bytes)) = (side.rows.raw.dtype, side.row_bytes()?);
+    let plain = Format { dtype, data_bytes, scale_bytes, shared_mode: 0, direct };
+    if side.quantize.is_none() {
+        return Ok(plain);
+    }
+    if dtype != DType::BF16
+        || !side.hidden.is_multiple_of(SCALE_GROUP)
+        || !side.rows.raw.address.is_multiple_of(16)
+        || scale_bytes != 0
+    {
+        return Err(Error::invalid(format!(
+            "quantising needs bf16 rows without scales, aligned to 16 bytes, with a multiple of {SCALE_GROUP} values"
+        )));
+    }
+    Ok(Format {
+        dtype: DType::F8E4M3,
+        data_bytes: side.hidden,
+        scale_bytes: side.hidden / SCALE_GROUP * 4,
+        ..plain
+    })
+}
+
+impl Engine {
+    /// Either half, or both. Only both together can place rows directly.
+    pub fn dispatch(
+        &self,
+        routing: &Routing,
+        handle: &Lent<'_>,
+        sides: [Option<&Side<'_>>; 2],
+        options: &Options<'_>,
+    ) -> Result<()> {
+        let halves = || {
+            let (plan, [input, output]) = (self.moe_plan(routing)?, sides);
+            let direct =
+                input.and(output).map(|output| self.direct_offset(output)).transpose()?.flatten();
+            let mut send = input
+                .map(|input| self.dispatch_send(&plan, handle, input, direct, options))
+                .transpose()?;
+            let recv = output
+                .map(|output| self.dispatch_recv(&plan, handle, output, direct, options))
+                .transpose()?;
+            if let Some((send, recv)) = send.as_mut().zip(recv.as_ref()) {
+                send.args.room = recv.args.room;
+            }
+            super::half::check_alike(send.as_ref(), recv.as_ref()).map(|()| [send, recv])
+        };
+        self.run_halves(halves())
+    }
+
+    fn dispatch_send<'a>(
+        &self,
+        plan: &Plan,
+        handle: &Lent<'_>,
+        input: &Side<'_>,
+        direct: Option<u64>,
+        options: &Options<'a>,
+    ) -> Result<Half<'a>> {
+        let Routing { num_tokens, num_experts, top_k, .. } = plan.routing;
+        let (format, (row_bytes, _)) = (format_of(input, direct)?, input.row_bytes()?);
+        let mut half = self.half((Way::Dispatch, false), plan, handle, format, options)?;
+        let (args, mut check) =
+            (&mut half.args, Checker::new(self, input, half.call.capturing, num_tokens));
+        args.rows = check.rows(DType::ALL)?;
+        args.weights = address(check.per_row(Part::Weights, &[DType::F32], top_k)?);
+        args.placement = address(check.fixed(Part::Placement, WORDS, num_experts)?);
+        check.ids(top_k, args)?;
+        check.scales(args)?;
+        let id_type = input.parts[Part::Ids as usize].as_ref().map(|ids| ids.raw.dtype);
+        if input.has(Part::KeptIds) && id_type.is_none() {
+            return Err(Error::invalid("a dispatch that replays its handle has no ids to keep"));
+        }
+        args.kept_ids = address(check.per_row(Part::KeptIds, id_type.as_slice(), top_k)?);
+        let (replays, slots) = (!input.has(Part::Ids), plan.num_ranks * plan.experts_per_rank);
+        if !replays && !input.has(Part::Placement) && num_experts > slots {
+            return Err(Error::invalid(format!(
+                "{num_experts} experts do not fit in the ranks' {slots} slots"
+            )));
+        }
+
+        let marks = !replays && num_tokens * top_k > FEW_CHOICES;
+        half.set(abi::MOE_REPLAY, replays);
+        half.set(abi::MOE_MARKED, marks);
+        half.set(abi::MOE_POWER_OF_TWO, input.quantize == Some(true));
+        half.set(abi::MOE_ALIGNED, (half.args.rows | row_bytes as u64).is_multiple_of(16));
+        let (mover, small) = match input.quantize {
+            Some(_) => (Kernel::MoeQuantize, Kernel::MoeDispatchQuantize),
+            None => (Kernel::MoeScatter, Kernel::MoeDispatchSend),
+        };
+        let items = num_tokens * (row_bytes.div_ceil(PIECE_BYTES) + 1);
+        half.small = (!replays && plan.fits_scratch()).then_some((small, items));
+        half.kernels = [
+            marks.then_some((Kernel::MoeMark, num_tokens * top_k / THREADS, false)),
+            Some((Kernel::MoeRoute, (num_tokens * top_k).max(2 * slots).div_ceil(THREADS), true)),
+            Some((mover, items, false)),
+        ];
+        Ok(half)
+    }
+
+    fn dispatch_recv<'a>(
+        &self,
+        plan: &Plan,
+        handle: &Lent<'_>,
+        output: &Side<'_>,
+        direct: Option<u64>,
+        options: &Options<'a>,
+    ) -> Result<Half<'a>> {
+        let (format, local) = (format_of(output, direct)?, plan.experts_per_rank);
+        let mut half = self.half((Way::Dispatch, true), plan, handle, format, options)?;
+        let (args, mut check) =
+            (&mut half.args, Checker::new(self, output, half.call.capturing, 0));
+        let width = if plan.routing.alignment.is_some() { 1 } else { plan.routing.top_k };
+        args.rows = check.rows(DType::ALL)?;
+        args.weights = address(check.per_row(Part::Weights, &[DType::F32], width)?);
+        args.sources = address(check.per_row(Part::Sources, WORDS, 1)?);
+        args.counts = address(check.fixed(Part::Counts, WORDS, local)?);
+        args.offsets = address(check.fixed(Part::Offsets, WORDS, local + 1)?);
+        args.ends = address(check.fixed(Part::Ends, WORDS, local)?);
+        if let Some(alignment) = output.alignment {
+            if plan.routing.alignment.is_some() || !(1..=MAX_ALIGNMENT).contains(&alignment) {
+                return Err(Error::invalid(format!(
+                    "align_offsets({alignment}) needs 1 to {MAX_ALIGNMENT}, and rows that are not grouped"
+                )));
+            }
+            args.alignment = alignment as u32;
+        }
+        args.rank_offsets = address(check.fixed(Part::RankOffsets, WORDS, plan.num_ranks + 1)?);
+        args.absent = address(check.fixed(Part::Absent, WORDS, 1)?);
+        let load =
+            check.fixed(Part::Load, &[DType::I32, DType::U32, DType::I64, DType::U64], local)?;
+        check.ids(width, args)?;
+        check.scales(args)?;
+        (args.load, args.room) = (address(load), check.room as u32);
+
+        half.set(abi::MOE_WIDE_LOAD, load.is_some_and(|load| load.dtype.size() == 8));
+        half.set(abi::MOE_ZERO_PADDING, output.zero_padding);
+        half.set(abi::MOE_ALIGNED, (half.args.rows | format.data_bytes as u64).is_multiple_of(16));
+        let pieces = if direct.is_some() && plan.routing.alignment.is_none() {
+            1
+        } else {
+            format.data_bytes.div_ceil(PIECE_BYTES)
+        };
+        let items = check.room.min(plan.max_rows()) * pieces;
+        half.kernels = [Some(planner(plan)), Some((Kernel::MoeGather, items, false)), None];
+        half.small = plan.fits_scratch().then_some((Kernel::MoeDispatchRecv, items));
+        Ok(half)
+    }
+
+    /// Waits for the counts of the dispatch that is between its halves, or else reads the handle's.
+    pub fn dispatch_counts(
+        &self,
+        routing: &Routing,
+        handle: &Lent<'_>,
+        options: &Options<'_>,
+    ) -> Result<Counts> {
+        self.refuse_capture(options.stream, "dispatch_counts")?;
+        let plan = self.moe_plan(routing)?;
+        let format = Format {
+            dtype: DType::U8,
+            data_bytes: 0,
+            scale_bytes: 0,
+            shared_mode: 0,
+            direct: None,
+        };
+        let mut half = self.half((Way::Dispatch, true), &plan, handle, format, options)?;
+        half.set(abi::MOE_PEEK, true);
+        (half.call.name, half.kernels[0]) = ("dispatch_counts", Some(planner(&plan)));
+        self.run_halves(Ok([Some(half), None]))?;
+
+        let mut words = vec![0u32; plan.counts_len()];
+        let first = Lent::new(
+            RawTensor { len: words.len(), dtype: DType::U32, ..handle.raw },
+            handle.origin,
+        );
+        tensor_checks::copy_with_host(
+            &self.memory.home,
+            &first,
+            RawTensor::of_host(&raw mut words[..]),
+            true,
+            options.stream,
+        )?;
+        self.membership.check().map(|()| plan.counts(&words))
+    }
+}
+
+fn planner(plan: &Plan) -> (Kernel, usize, bool) {
+    (Kernel::MoePlan, (plan.experts_per_rank + 2 * plan.num_ranks + 1).div_ceil(THREADS), true)
+}

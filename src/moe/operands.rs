@@ -1,0 +1,230 @@
+//! The tensors that one half of a call reads or writes, and their checks.
+
+use crate::base::{DType, Error, Result};
+use crate::device::{Lent, RawTensor};
+use crate::protocol::abi::MoeArgs;
+use crate::runtime::Engine;
+
+const MAX_HIDDEN: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Part {
+    Ids,
+    Weights,
+    Placement,
+    Scales,
+    Sources,
+    Counts,
+    Offsets,
+    Ends,
+    KeptIds,
+    RankOffsets,
+    Load,
+    Absent,
+    Carried,
+    Bias,
+    SecondBias,
+}
+
+impl Part {
+    fn name(self) -> &'static str {
+        [
+            "ids",
+            "weights",
+            "placement",
+            "scales",
+            "sources",
+            "counts",
+            "offsets",
+            "ends",
+            "kept ids",
+            "rank_offsets",
+            "load",
+            "count of the absent",
+            "carried weights",
+            "bias",
+            "second bias",
+        ][self as usize]
+    }
+}
+
+/// `T` is a borrowed tensor.
+pub(crate) struct Tensors<T> {
+    pub rows: T,
+    pub hidden: usize,
+    pub parts: [Option<T>; 15],
+    /// The scales of a row, and whether they lie column by column.
+    pub scales: (usize, bool),
+    /// Whether to quantise, and then whether to powers of two.
+    pub quantize: Option<bool>,
+    pub zero_padding: bool,
+    /// Of the offsets, in a layout that is not grouped.
+    pub alignment: Option<usize>,
+    pub extra_bias: bool,
+}
+
+pub(crate) type Side<'a> = Tensors<Lent<'a>>;
+
+impl<T> Tensors<T> {
+    pub fn new(rows: T, hidden: usize) -> Self {
+        Self {
+            rows,
+            hidden,
+            parts: Default::default(),
+            scales: (0, false),
+            quantize: None,
+            zero_padding: false,
+            alignment: None,
+            extra_bias: false,
+        }
+    }
+
+    pub fn with(mut self, part: Part, tensor: T) -> Self {
+        self.parts[part as usize] = Some(tensor);
+        self
+    }
+
+    pub fn has(&self, part: Part) -> bool {
+        self.parts[part as usize].is_some()
+    }
+
+    pub fn map<U>(self, lend: impl Fn(T) -> U) -> Tensors<U> {
+        let Self { rows, hidden, parts, scales, quantize, zero_padding, alignment, extra_bias } =
+            self;
+        Tensors {
+            rows: lend(rows),
+            hidden,
+            parts: parts.map(|part| part.map(&lend)),
+            scales,
+            quantize,
+            zero_padding,
+            alignment,
+            extra_bias,
+        }
+    }
+}
+
+impl Side<'_> {
+    /// The bytes of a row, and of its scales.
+    pub fn row_bytes(&self) -> Result<(usize, usize)> {
+        let scale =
+            self.parts[Part::Scales as usize].as_ref().map(|scales| scales.raw.dtype.size());
+        let sizes =
+            [Some(("hidden", self.hidden)), scale.map(|_| ("the scales of a row", self.scales.0))];
+        if let Some((name, len)) =
+            sizes.into_iter().flatten().find(|(_, len)| !(1..=MAX_HIDDEN).contains(len))
+        {
+            return Err(Error::invalid(format!("{name} must be 1 to {MAX_HIDDEN}, not {len}")));
+        }
+        Ok((self.hidden * self.rows.raw.dtype.size(), scale.map_or(0, |size| size * self.scales.0)))
+    }
+}
+
+/// Checks a side's tensors one by one. Each holds `least` rows or more, and `room` is the fewest.
+pub(crate) struct Checker<'a> {
+    pub engine: &'a Engine,
+    pub side: &'a Side<'a>,
+    pub capturing: bool,
+    pub least: usize,
+    pub room: usize,
+}
+
+impl<'a> Checker<'a> {
+    pub fn new(engine: &'a Engine, side: &'a Side<'a>, capturing: bool, least: usize) -> Self {
+        Self { engine, side, capturing, least, room: i32::MAX as usize }
+    }
+
+    fn check(
+        &self,
+        name: &str,
+        tensor: &Lent<'_>,
+        dtypes: &[DType],
+        len: usize,
+    ) -> Result<RawTensor> {
+        let tensor = self.engine.check_tensor(tensor, self.capturing)?;
+        if !dtypes.contains(&tensor.dtype) {
+            let allowed = dtypes.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
+            return Err(Error::invalid(format!(
+                "the {name} must be {allowed}, not {}",
+                tensor.dtype
+            )));
+        }
+        if tensor.len < len {
+            return Err(Error::invalid(format!(
+                "the {name} must have {len} elements or more, not {}",
+                tensor.len
+            )));
+        }
+        // So that no kernel is shown an address that was not checked.
+        Ok(if tensor.len == 0 { RawTensor { address: 0, ..tensor } } else { tensor })
+    }
+
+    fn per_row_of(
+        &mut self,
+        name: &str,
+        tensor: &Lent<'_>,
+        dtypes: &[DType],
+        width: usize,
+    ) -> Result<RawTensor> {
+        let tensor = self.check(name, tensor, dtypes, self.least * width)?;
+        self.room = self.room.min(tensor.len / width);
+        Ok(tensor)
+    }
+
+    pub fn rows(&mut self, dtypes: &[DType]) -> Result<u64> {
+        Ok(self.per_row_of("rows", &self.side.rows, dtypes, self.side.hidden)?.address)
+    }
+
+    /// A tensor with `width` elements for each row.
+    pub fn per_row(
+        &mut self,
+        part: Part,
+        dtypes: &[DType],
+        width: usize,
+    ) -> Result<Option<RawTensor>> {
+        let tensor = self.side.parts[part as usize].as_ref();
+        tensor.map(|tensor| self.per_row_of(part.name(), tensor, dtypes, width)).transpose()
+    }
+
+    /// A tensor of `len` elements or more.
+    pub fn fixed(&self, part: Part, dtypes: &[DType], len: usize) -> Result<Option<RawTensor>> {
+        self.side.parts[part as usize]
+            .as_ref()
+            .map(|tensor| self.check(part.name(), tensor, dtypes, len))
+            .transpose()
+    }
+
+    pub fn ids(&mut self, width: usize, args: &mut MoeArgs) -> Result<()> {
+        if let Some(ids) = self.per_row(Part::Ids, &[DType::I32, DType::U32, DType::I64], width)? {
+            (args.ids, args.num_ids, args.id_bytes) =
+                (ids.address, ids.len as u64, ids.dtype.size() as u32);
+        }
+        Ok(())
+    }
+
+    pub fn scales(&mut self, args: &mut MoeArgs) -> Result<()> {
+        let (count, column_major) = self.side.scales;
+        let Some(scales) = self.per_row(Part::Scales, DType::ALL, count)? else {
+            return Ok(());
+        };
+        let (size, row_bytes) = (scales.dtype.size(), count * scales.dtype.size());
+        if column_major && size > 4 {
+            return Err(Error::invalid(format!(
+                "column-major scales have 1 to 4 bytes each, not {size}"
+            )));
+        }
+        // A row of scales moves as words where it can.
+        let words = !column_major && row_bytes % 4 == 0 && scales.address % 4 == 0;
+        let size = if words { 4 } else { size };
+        let strides =
+            if column_major { (size, scales.len / count * size) } else { (row_bytes, size) };
+        (args.scales, args.num_scales, args.scale_bytes) =
+            (scales.address, (row_bytes / size) as u32, size as u32);
+        (args.scale_row_stride, args.scale_column_stride) = (strides.0 as u64, strides.1 as u64);
+        Ok(())
+    }
+}
+
+pub(crate) fn address(tensor: Option<RawTensor>) -> u64 {
+    tensor.map_or(0, |tensor| tensor.address)
+}

@@ -1,0 +1,185 @@
+//! A profiler's hold on a buffer: it switches the kernels' records on, and reads them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::records::purposes;
+use super::timeline::Timeline;
+use crate::base::{Deadline, Error, Result, now_ns};
+use crate::device::{Grid, Kernel, Origin};
+use crate::membership::Control;
+use crate::memory::{Home, Layout};
+use crate::protocol::abi::{ClockArgs, Plain, Record};
+use crate::runtime::Journal;
+
+const CLOCK_SAMPLES: usize = 8;
+/// A GPU that is shared or full may take this long to get to the clock's kernel.
+const CLOCK_PATIENCE: Duration = Duration::from_secs(10);
+/// A large message takes two kernels.
+const LAUNCHES_PER_RECORD: usize = 2;
+
+/// One moment on the device's clock, and what to add to get the host's.
+#[derive(Clone, Copy, Default)]
+struct Moment {
+    device: u64,
+    offset: u64,
+}
+
+/// Records until dropped.
+pub(crate) struct Probe {
+    home: Arc<Home>,
+    control: Arc<Control>,
+    journal: Arc<Journal>,
+    buffer_id: [u8; 16],
+    first_epoch: u64,
+    began: u64,
+    first: Moment,
+    /// The operations that each channel had completed.
+    completed: Vec<u64>,
+}
+
+impl Probe {
+    pub fn start(
+        buffer_id: [u8; 16],
+        home: &Arc<Home>,
+        control: &Arc<Control>,
+        journal: &Arc<Journal>,
+    ) -> Result<Self> {
+        let layout = home.layout().clone();
+        let (depth, channels) = (layout.num_records(), layout.num_channels());
+        if depth < 2 {
+            return Err(Error::invalid(format!(
+                "the buffer has no room for a trace: build it with trace({}) or more",
+                128 * channels
+            )));
+        }
+        if !journal.log.start(LAUNCHES_PER_RECORD * depth * channels) {
+            return Err(Error::invalid("the buffer is being recorded already"));
+        }
+        let mut probe = Self {
+            home: home.clone(),
+            control: control.clone(),
+            journal: journal.clone(),
+            buffer_id,
+            first_epoch: control.installed().epoch,
+            began: now_ns(),
+            first: Moment::default(),
+            completed: Vec::new(),
+        };
+        probe.first = probe.read_clock()?;
+        home.set_tracing(true)?;
+        probe.completed = (0..channels)
+            .map(|channel| home.progress.channel(channel).sequence.load(Relaxed))
+            .collect();
+        Ok(probe)
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        self.control.failure()
+    }
+
+    /// The GPU's ordinal, if it is one.
+    pub fn gpu(&self) -> Option<usize> {
+        match self.home.device.origin() {
+            Origin::Gpu { ordinal } => Some(ordinal),
+            _ => None,
+        }
+    }
+
+    /// The host sees the device's time a little late, so the least offset is the truest. What is
+    /// left of the error, about a microsecond on a GPU, makes kernels seem later and never earlier.
+    fn read_clock(&self) -> Result<Moment> {
+        let (device, word) = (&self.home.device, self.home.progress.clock());
+        let args = ClockArgs { word: self.home.clock_address() };
+        let sample = |_| {
+            word.store(0, Relaxed);
+            let (grid, deadline) = (Grid { teams: 1, num_sms: 1 }, Deadline::after(CLOCK_PATIENCE));
+            // SAFETY: these are its arguments, and it touches only the buffer's memory.
+            unsafe { device.launch(Kernel::Clock, args.as_bytes(), grid, device.own_stream()) }?;
+            loop {
+                match (word.load(Relaxed), now_ns()) {
+                    (0, _) if deadline.remaining().is_some() => std::hint::spin_loop(),
+                    (0, _) => return Err(Error::system("read the device's clock", "no answer")),
+                    (device, host) => {
+                        return Ok(Moment { device, offset: host.wrapping_sub(device) });
+                    }
+                }
+            }
+        };
+        let samples: Vec<_> = (0..CLOCK_SAMPLES).map(sample).collect::<Result<_>>()?;
+        let lateness = |moment: &&Moment| moment.offset.wrapping_sub(samples[0].offset) as i64;
+        Ok(*samples.iter().min_by_key(lateness).unwrap_or(&samples[0]))
+    }
+
+    /// A timeline without events.
+    pub fn header(&self) -> Timeline {
+        let (layout, description) = (self.home.layout().clone(), self.home.device.description());
+        let ordinal = self.gpu().unwrap_or(0);
+        Timeline {
+            span: self.began..self.began,
+            buffer_id: self.buffer_id,
+            first_epoch: self.first_epoch,
+            rank: self.home.rank,
+            num_ranks: layout.demand.num_ranks,
+            backend: if self.gpu().is_some() { "cuda" } else { "host" },
+            device: json!({"id": ordinal, "name": description.name, "numSms": description.num_sms, "uuid": description.uuid}),
+            ordinal: ordinal as u64,
+            channel_names: purposes(&layout).into_iter().map(|purpose| purpose.name()).collect(),
+            ..Default::default()
+        }
+    }
+
+    /// What has been recorded so far. If the device no longer answers, that is the host's part.
+    pub fn read(&self) -> Timeline {
+        let mut timeline = self.header();
+        if let Err(error) = self.read_device(&mut timeline) {
+            timeline.notes.push(format!("the device's records are missing: {error}"));
+        }
+        timeline.launches = self.journal.log.snapshot();
+        timeline.later_epochs = self.journal.log.epochs();
+        timeline.error = self.failure().map(|error| error.to_string());
+        timeline.span.end = now_ns();
+        timeline
+    }
+
+    fn read_device(&self, timeline: &mut Timeline) -> Result<()> {
+        let (layout, first) = (&self.home.layout().clone(), self.first);
+        let (start, count) = (Layout::RECORDS_OFFSET, layout.num_records() * layout.num_channels());
+        let records: Vec<Record> = self
+            .home
+            .read(self.home.at(start)..self.home.at(start + count * size_of::<Record>()))?;
+        let last = self.read_clock()?;
+        // The two clocks drift apart by some microseconds a second.
+        let drift = last.offset.wrapping_sub(first.offset) as i64 as f64;
+        let rate = drift / last.device.saturating_sub(first.device).max(1) as f64;
+        let time = |device: u64| {
+            let correction = (rate * (device - first.device) as f64) as i64;
+            device.wrapping_add(first.offset).wrapping_add_signed(correction)
+        };
+        let rings = records.chunks(layout.num_records()).zip(purposes(layout));
+        for (channel, (ring, purpose)) in rings.enumerate() {
+            let ours = || ring.iter().filter(|record| record.began >= first.device);
+            let job = (timeline.rank, timeline.num_ranks);
+            timeline
+                .ops
+                .extend(ours().filter_map(|record| purpose.describe(channel, record, job, time)));
+            if ours().count() == ring.len() {
+                let oldest =
+                    ours().map(|record| record.number.saturating_sub(1)).min().unwrap_or(0);
+                timeline.dropped_ops +=
+                    oldest.saturating_sub(self.completed[channel] * purpose.records_per_op());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        let _ = self.home.set_tracing(false);
+        self.journal.log.stop();
+    }
+}

@@ -1,0 +1,216 @@
+//! Turns the kernels' records into the profiler's operations.
+
+use serde_json::{Value, json};
+
+use super::timeline::Op;
+use crate::base::{DType, Operation};
+use crate::memory::Layout;
+use crate::moe::Way;
+use crate::p2p::Direction;
+use crate::protocol::What;
+use crate::protocol::abi::{AS_PACKETS, MOE_RECORD_OF_COMBINE, PASS_ON, Record};
+
+/// What a channel is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Collectives,
+    Lane {
+        direction: Direction,
+        peer: usize,
+        lane: usize,
+    },
+    Moe {
+        /// `None` if it serves both.
+        way: Option<Way>,
+        batch: usize,
+    },
+    /// Of a port that has never had a peer.
+    Unused,
+}
+
+/// By channel.
+pub(crate) fn purposes(layout: &Layout) -> Vec<Purpose> {
+    let lanes = (0..layout.ports.count * layout.num_lanes()).flat_map(|index| {
+        let (peer, lane) =
+            (layout.ports.holders.get(index / layout.num_lanes()), index % layout.num_lanes());
+        [Direction::Send, Direction::Recv].map(|direction| {
+            peer.map_or(Purpose::Unused, |&peer| Purpose::Lane { direction, peer, lane })
+        })
+    });
+    let slabs = layout.demand.slabs;
+    let ways: &[_] =
+        if slabs.shared { &[None] } else { &[Some(Way::Dispatch), Some(Way::Combine)] };
+    let moe = (0..slabs.batches)
+        .flat_map(|batch| ways.iter().map(move |&way| Purpose::Moe { way, batch }));
+    [Purpose::Collectives].into_iter().chain(lanes).chain(moe).collect()
+}
+
+/// As PyTorch calls it.
+fn torch_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F16 => "Half",
+        DType::BF16 => "BFloat16",
+        DType::F32 => "Float",
+        DType::F64 => "Double",
+        DType::I32 => "Int",
+        DType::I64 => "Long",
+        DType::I8 => "Char",
+        DType::I16 => "Short",
+        DType::U8 => "Byte",
+        DType::U16 => "UInt16",
+        DType::U32 => "UInt32",
+        DType::U64 => "UInt64",
+        DType::F8E4M3 => "Float8_e4m3fn",
+        DType::F8E5M2 => "Float8_e5m2",
+        DType::Bool => "Bool",
+    }
+}
+
+/// `len` is of the whole tensor. What depends on uneven shares is left out.
+fn collective_args(what: What, len: u64, rank: usize, num_ranks: usize) -> Option<Value> {
+    let What { operation, dtype, op, root, method, uneven } = what;
+    let (n, bytes) = (num_ranks as u64, len.checked_mul(dtype.size() as u64)?);
+    let is_root = u64::from(rank == root);
+    // Each is Kineto's name, the elements in and out, and the bytes that the link factor is of.
+    let (name, input, output, share) = match operation {
+        Operation::AllReduce | Operation::AllReduceRmsNorm => ("allreduce", len, len, bytes),
+        Operation::AllGather => ("_allgather_base", len / n, len, bytes / n),
+        Operation::ReduceScatter => ("_reduce_scatter_base", len, len / n, bytes / n),
+        Operation::AllToAll => ("all_to_allv", len, len, bytes / n),
+        Operation::Broadcast => ("broadcast", len, len, is_root * bytes),
+        Operation::Reduce => ("reduce", len, len, (1 - is_root) * bytes),
+        _ => return Some(json!({"Collective name": "barrier", "Bytes": 0, "Link bytes": 0})),
+    };
+    let mut args = json!({
+        "Collective name": name,
+        "dtype": torch_name(dtype),
+        "Bytes": bytes,
+        "Algorithm": what.algorithm().to_string(),
+        "Through": method.medium(),
+    });
+    if !uneven {
+        let factor = method.link_factor(if operation == Operation::Reduce { 2 } else { num_ranks });
+        args["Link bytes"] = ((share as f64 * factor).round() as u64).into();
+        (args["In msg nelems"], args["Out msg nelems"]) = (input.into(), output.into());
+    }
+    if what.reduces() {
+        args["Reduction"] = op.to_string().into();
+    }
+    if what.is_rooted() {
+        args["Root"] = root.into();
+    }
+    Some(args)
+}
+
+impl Purpose {
+    pub fn name(self) -> String {
+        let (direction, peer, lane) = match self {
+            Self::Collectives => return "collectives".into(),
+            Self::Unused => return "unused".into(),
+            Self::Moe { way, batch } => {
+                return format!(
+                    "{} of batch {batch}",
+                    way.map_or("dispatch and combine", Way::name)
+                );
+            }
+            Self::Lane { direction, peer, lane } => (direction, peer, lane),
+        };
+        let way = if direction == Direction::Send { "to" } else { "from" };
+        match lane.checked_sub(1) {
+            None => format!("{way} rank {peer}"),
+            Some(slot) => format!("slot {slot} {way} rank {peer}"),
+        }
+    }
+
+    /// How many records an operation makes.
+    pub fn records_per_op(self) -> u64 {
+        if matches!(self, Self::Lane { lane: 1.., .. }) { 2 } else { 1 }
+    }
+
+    /// `time` turns the device's into the host's. `None` for a record that was read half written.
+    pub fn describe(
+        self,
+        channel: usize,
+        record: &Record,
+        (rank, num_ranks): (usize, usize),
+        time: impl Fn(u64) -> u64,
+    ) -> Option<Op> {
+        let Record { number, call, began, ready, ended, size, detail, what, grid } = *record;
+        let mut sequence = number.checked_sub(1)? / self.records_per_op();
+        let is_set = |moment: &u64| *moment >= began;
+        let ready = Some(ready).filter(is_set);
+        let mut in_flight = None;
+        let (name, kernel, mut args) = match self {
+            Self::Unused => return None,
+            Self::Collectives => {
+                let what = What::read(what.into())?;
+                let kernel = what.method.kernel(what.operation, what.dtype).symbol();
+                (what.operation.name(), kernel, collective_args(what, size, rank, num_ranks)?)
+            }
+            Self::Moe { batch, .. } => {
+                let way =
+                    if what & MOE_RECORD_OF_COMBINE == 0 { Way::Dispatch } else { Way::Combine };
+                let row_bytes = u64::from(what & !MOE_RECORD_OF_COMBINE);
+                let (name, rows) = (way.half_name(sequence % 2 == 1), size & u64::from(u32::MAX));
+                sequence /= 2;
+                let args = json!({
+                    "Collective name": name,
+                    "Batch": batch,
+                    "Rows": rows,
+                    "Bytes": rows * row_bytes,
+                    "Link bytes": (size >> 32) * row_bytes,
+                });
+                (name, format!("ebuf_moe_{name}"), args)
+            }
+            Self::Lane { direction, peer, lane } => {
+                let sends = direction == Direction::Send;
+                let (kind, from, to) =
+                    if sends { ("send", rank, peer) } else { ("recv", peer, rank) };
+                let (passes_on, packets) = (what & PASS_ON != 0, what & AS_PACKETS != 0);
+                let mut args = json!({
+                    "Collective name": kind,
+                    "dtype": torch_name(DType::U8),
+                    "In msg nelems": size,
+                    "Out msg nelems": size,
+                    "Bytes": size,
+                    "Link bytes": if sends && passes_on { size << u32::from(packets) } else { 0 },
+                    "Src Rank": from,
+                    "Dst Rank": to,
+                    "Through": if packets { "packets" } else { "slot" },
+                    "Waited for": peer,
+                });
+                let name = match lane.checked_sub(1) {
+                    None if sends => {
+                        in_flight = ready.map(|_| detail);
+                        "pp_send"
+                    }
+                    None => "pp_recv",
+                    Some(slot) => {
+                        args["Slot"] = slot.into();
+                        direction.slot_call(passes_on)
+                    }
+                };
+                (name, format!("ebuf_pipeline_{kind}"), args)
+            }
+        };
+        args["Seq"] = sequence.into();
+        args["Group size"] = num_ranks.into();
+        if let (Self::Collectives | Self::Moe { .. }, Some(peer)) = (self, detail.checked_sub(1)) {
+            args["Waited for"] = peer.into();
+        }
+        let ended = Some(ended).filter(is_set);
+        Some(Op {
+            name,
+            kernel,
+            channel,
+            token: call / 2,
+            in_graph: call % 2 == 1,
+            began: time(began),
+            ready: ready.map(&time),
+            ended: ended.map(&time),
+            grid: ended.map_or((0, 0), |_| (grid >> 16, grid & 0xffff)),
+            in_flight,
+            args,
+        })
+    }
+}

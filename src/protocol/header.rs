@@ -1,0 +1,276 @@
+//! What the ranks of a collective must agree on, in four words of 48 bits.
+//!
+//! | Word | |
+//! |--|--|
+//! | 0 | a [`What`]; above it a shape's length, and the dimension that is cut |
+//! | 1 | the elements of the whole tensor |
+//! | 2 | where the tensor that peers use lies in the heap, plus one |
+//! | 3 | an all-reduce's second such place, or a shape's leading sizes, or a digest of both |
+
+use std::fmt;
+
+use super::abi;
+use super::abi::HEADER_WORDS;
+use crate::base::{DType, Operation};
+use crate::coll::{Algorithm, Method, ReduceOp};
+
+use sha2::{Digest, Sha256};
+
+pub(crate) const MAX_DIMENSIONS: usize = 15;
+const NO_DIMENSION: usize = MAX_DIMENSIONS;
+const WORD_BITS: u32 = 48;
+const PLACE_BITS: u32 = 45;
+/// Marks a digest, which stands for sizes that do not fit.
+const DIGEST: u64 = 1 << (WORD_BITS - 1);
+
+const OPERATIONS: [(u64, Operation); 13] = [
+    (abi::OP_BARRIER, Operation::Barrier),
+    (abi::OP_ALL_REDUCE, Operation::AllReduce),
+    (abi::OP_SEND, Operation::Send),
+    (abi::OP_RECV, Operation::Recv),
+    (abi::OP_DISPATCH, Operation::Dispatch),
+    (abi::OP_COMBINE, Operation::Combine),
+    (abi::OP_ALL_GATHER, Operation::AllGather),
+    (abi::OP_REDUCE_SCATTER, Operation::ReduceScatter),
+    (abi::OP_BROADCAST, Operation::Broadcast),
+    (abi::OP_REDUCE, Operation::Reduce),
+    (abi::OP_ALL_TO_ALL, Operation::AllToAll),
+    (abi::OP_ALL_REDUCE_NORM, Operation::AllReduceRmsNorm),
+    (abi::OP_WAIT_UNTIL, Operation::WaitUntil),
+];
+
+pub(crate) fn operation_of(code: u64) -> Option<Operation> {
+    OPERATIONS.iter().find(|known| known.0 == code).map(|known| known.1)
+}
+
+/// The first 32 bits, which the profiler's record keeps too.
+#[derive(Clone, Copy)]
+pub(crate) struct What {
+    pub operation: Operation,
+    pub dtype: DType,
+    pub op: ReduceOp,
+    pub root: usize,
+    pub method: Method,
+    pub uneven: bool,
+}
+
+impl What {
+    pub const fn new(operation: Operation, dtype: DType, method: Method) -> Self {
+        Self { operation, dtype, op: ReduceOp::Sum, root: 0, method, uneven: false }
+    }
+
+    fn bits(self) -> u64 {
+        let code =
+            OPERATIONS.iter().find(|known| known.1 == self.operation).map_or(0, |known| known.0);
+        let bytes = [
+            code as u8,
+            self.dtype as u8,
+            self.op as u8 | (self.root as u8) << 2,
+            self.method as u8 | u8::from(self.uneven) << 7,
+        ];
+        u32::from_le_bytes(bytes).into()
+    }
+
+    pub fn read(word: u64) -> Option<Self> {
+        let [code, dtype, op, method, ..] = word.to_le_bytes().map(usize::from);
+        Some(Self {
+            operation: operation_of(code as u64)?,
+            dtype: *DType::ALL.get(dtype)?,
+            op: ReduceOp::ALL[op & 3],
+            root: op >> 2,
+            method: *Method::ALL.get(method & 0x7f)?,
+            uneven: method >> 7 == 1,
+        })
+    }
+
+    pub fn reduces(self) -> bool {
+        use Operation::{AllReduce, AllReduceRmsNorm, Reduce, ReduceScatter};
+        matches!(self.operation, AllReduce | AllReduceRmsNorm | Reduce | ReduceScatter)
+    }
+
+    /// On symmetric tensors a reduction pulls, but a copy is pushed.
+    pub fn algorithm(self) -> Algorithm {
+        if self.method.is_direct() && !self.reduces() {
+            Algorithm::OneShotPush
+        } else {
+            self.method.algorithm()
+        }
+    }
+
+    pub fn is_rooted(self) -> bool {
+        matches!(self.operation, Operation::Broadcast | Operation::Reduce)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Header(pub [u64; HEADER_WORDS]);
+
+fn place(offset: Option<u64>) -> u64 {
+    offset.map_or(0, |offset| offset + 1)
+}
+
+/// Of an offset and some sizes. It leaves the bits above an offset free.
+fn digest(place: u64, sizes: &[usize]) -> u64 {
+    let hash = Sha256::new().chain_update(place.to_le_bytes());
+    let hash = sizes.iter().fold(hash, |hash, size| hash.chain_update(size.to_le_bytes()));
+    let bits = hash.finalize()[..8].iter().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+    DIGEST | (bits % (1 << PLACE_BITS))
+}
+
+/// Three bits to a digit, with a fourth that says that more follow.
+fn pack(sizes: &[usize]) -> u64 {
+    let (mut word, mut shift) = (0, 0);
+    for mut size in sizes.iter().copied() {
+        loop {
+            if shift + 4 >= WORD_BITS {
+                return digest(0, sizes);
+            }
+            word |= (size as u64 & 7 | u64::from(size > 7) << 3) << shift;
+            (size, shift) = (size >> 3, shift + 4);
+            if size == 0 {
+                break;
+            }
+        }
+    }
+    word
+}
+
+fn unpack(word: u64, count: usize) -> Option<Vec<u64>> {
+    let mut digits = (0..WORD_BITS).step_by(4).map(|shift| word >> shift & 15);
+    let next = |_| {
+        let mut size = 0;
+        for (digit, shift) in digits.by_ref().zip((0..).step_by(3)) {
+            size |= (digit & 7) << shift;
+            if digit < 8 {
+                return Some(size);
+            }
+        }
+        None
+    };
+    (word & DIGEST == 0).then(|| (0..count).map(next).collect())?
+}
+
+impl Header {
+    pub const BARRIER: Self = Self([abi::OP_BARRIER, 0, 0, 0]);
+
+    pub fn new(what: What, len: usize, offset: Option<u64>) -> Self {
+        Self([what.bits(), len as u64, place(offset), 0])
+    }
+
+    pub fn with_output(mut self, offset: Option<u64>) -> Self {
+        self.0[3] = place(offset);
+        self
+    }
+
+    /// The elements of a norm's row, which are below 2^20. Offsets leave three bits of a word free.
+    pub fn with_row(mut self, hidden: usize) -> Self {
+        self.0[0] |= (hidden as u64 & 0xffff) << 32;
+        self.0[2] |= (hidden as u64 >> 16 & 7) << PLACE_BITS;
+        self.0[3] |= (hidden as u64 >> 19) << PLACE_BITS;
+        self
+    }
+
+    /// The whole tensor's shape, whose last size follows from the others.
+    pub fn with_shape(mut self, shape: &[usize], dim: usize) -> Self {
+        self.0[0] |= (shape.len().min(MAX_DIMENSIONS) as u64) << 32 | (dim as u64) << 36;
+        self.0[3] = pack(&shape[..shape.len() - 1]);
+        self
+    }
+
+    /// The same for a call that cuts no dimension. A shape of one size says no more than the
+    /// length.
+    pub fn with_tensor_shape(self, shape: Option<&[usize]>) -> Self {
+        match shape.filter(|shape| shape.len() > 1) {
+            None => self,
+            Some(shape) if self.0[3] == 0 => self.with_shape(shape, NO_DIMENSION),
+            Some(shape) => self.with_digest(shape),
+        }
+    }
+
+    /// For a header whose last word is in use.
+    pub fn with_digest(mut self, shape: &[usize]) -> Self {
+        let place = self.0[3] % (1 << PLACE_BITS);
+        self.0[3] = (self.0[3] - place) | digest(place, shape);
+        self
+    }
+
+    fn shape(first: u64, len: u64, leading: u64) -> String {
+        let (count, dim) = ((first >> 32 & 15) as usize, (first >> 36 & 15) as usize);
+        if count < 2 {
+            return String::new();
+        }
+        let known = unpack(leading, count - 1).and_then(|mut sizes| {
+            sizes.push(sizes.iter().try_fold(len, |rest, &size| rest.checked_div(size))?);
+            Some(format!("the whole shape {sizes:?}"))
+        });
+        let shape = known.unwrap_or_else(|| format!("a shape with the digest {leading:#x}"));
+        match dim {
+            NO_DIMENSION => format!(", in {shape}"),
+            _ => format!(", along dimension {dim} of {shape}"),
+        }
+    }
+}
+
+impl fmt::Display for Header {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [first, len, offset, last] = self.0.map(|word| word & ((1 << WORD_BITS) - 1));
+        let Some(what) = What::read(first) else {
+            return write!(f, "an unknown operation ({first:#x})");
+        };
+        let What { operation, dtype, op, root, uneven, .. } = what;
+        if operation == Operation::Barrier {
+            return f.write_str("barrier");
+        }
+        write!(f, "{operation}(")?;
+        if what.reduces() {
+            write!(f, "{op} of ")?;
+        }
+        match operation {
+            Operation::AllToAll if uneven && len == 0 => write!(f, "{dtype}")?,
+            Operation::AllToAll if uneven => write!(f, "rows of {len} {dtype}")?,
+            _ => write!(f, "{len} {dtype}")?,
+        }
+        write!(f, " by {}", what.algorithm())?;
+        if uneven {
+            f.write_str(", in uneven shares")?;
+        }
+        if what.is_rooted() {
+            write!(f, ", with root {root}")?;
+        }
+        let mut show_place = |tensor: &str, word: u64| {
+            let offset = (word % (1 << PLACE_BITS)).checked_sub(1);
+            offset.map_or(Ok(()), |offset| write!(f, ", {tensor} at symmetric offset {offset}"))
+        };
+        show_place(if what.reduces() { "input" } else { "output" }, offset)?;
+        let is_norm = operation == Operation::AllReduceRmsNorm;
+        match is_norm || (operation == Operation::AllReduce && first >> 32 == 0) {
+            true if last & DIGEST == 0 => show_place("output", last)?,
+            true => write!(f, ", with the digest {last:#x} of its shape and its output's place")?,
+            false => f.write_str(&Self::shape(first, len, last))?,
+        }
+        if is_norm {
+            let row = first >> 32 | (offset >> PLACE_BITS) << 16 | (last >> PLACE_BITS & 1) << 19;
+            write!(f, ", in rows of {row}")?;
+        }
+        f.write_str(")")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn show(shape: &[usize]) -> String {
+        let what = What::new(Operation::AllGather, DType::F32, Method::OneShotPush);
+        Header::new(what, shape.iter().product(), None).with_shape(shape, 1).to_string()
+    }
+
+    #[test]
+    fn a_shape_is_read_back_or_else_told_apart() {
+        for shape in [&[1, 1][..], &[7, 8, 9], &[8, 4096, 64, 128], &[(1 << 33) - 1, 2]] {
+            assert!(show(shape).contains(&format!("{shape:?}")), "{}", show(shape));
+        }
+        let long = |at: usize| show(&Vec::from_iter((0..15).map(|i| if i == at { 2 } else { 1 })));
+        assert!(long(12).contains("digest") && long(12) != long(13));
+    }
+}

@@ -1,0 +1,11 @@
+//! What all operations share: admitting a call, ordering it on its channel, launching and waiting.
+
+mod history;
+mod launch;
+mod launch_log;
+pub(crate) mod tensor_checks;
+
+pub(crate) use self::history::Journal;
+pub use self::history::{CallState, PastCall};
+pub(crate) use self::launch::{Admitted, Engine, Options, Tuning};
+pub(crate) use self::launch_log::Launch;
