@@ -16,17 +16,17 @@
 namespace ebuf {
 
 template <class T>
-EBUF_COLD void reduce_among(Team team, const Table* ranks, Reduction job) {
+EBUF_COLD void reduce_among(Team team, const DevComm* ranks, Reduction job) {
   reduce<T>(team, *ranks, job);
 }
 
 // `Tile::exchange` within a view, whose numbers `bytes` takes.
 template <class Bytes>
-EBUF_FN bool exchange_within(Team team, const View& view, const Tile& tile, u32 shot, u32 offset,
+EBUF_FN bool exchange_within(Team team, const SubComm& view, const Tile& tile, u32 shot, u32 offset,
                              Bytes bytes) {
   const auto each_other = [&](auto f) {
-    return team.all(view.table.num_ranks - 1,
-                    [&](u32 i) { return f(staggered(view.table, i + 1)); });
+    return team.all(view.dev_comm.num_ranks - 1,
+                    [&](u32 i) { return f(staggered(view.dev_comm, i + 1)); });
   };
   return each_other(
              [&](u32 i) { return tile.announce(view.members[i], shot, offset, bytes(i)); }) &&
@@ -35,55 +35,55 @@ EBUF_FN bool exchange_within(Team team, const View& view, const Tile& tile, u32 
 
 // Step 2, on `bytes` at `row`.
 template <class T>
-EBUF_FN bool reduce_along_rail(Team team, const View& rail, const Tile& tile,
-                               const Stretch& stretch, u64 row, u32 bytes) {
-  const u32 half = rail.table.cell_bytes / 2, slice = stretch.slice_bytes;
-  const Rows shares{{1, rail.table.num_ranks}, slice, slice, bytes};
-  const u64 mine = row + rail.table.rank * slice;
+EBUF_FN bool reduce_along_rail(Team team, const SubComm& rail, const Tile& tile,
+                               const ReducePlan& plan, u64 row, u32 bytes) {
+  const u32 half = rail.dev_comm.cell_bytes / 2, slice = plan.slice_bytes;
+  const Rows shares{{1, rail.dev_comm.num_ranks}, slice, slice, bytes};
+  const u64 mine = row + rail.dev_comm.rank * slice;
   const Reduction job{tile.here(),      mine,         mine,
-                      tile.there(half), shares.steps, shares.bytes(rail.table.rank),
-                      stretch.reduction};
-  copy_rows(team, rail.table, tile.there(), {kNoBase, row, slice}, shares);
+                      tile.there(half), shares.steps, shares.bytes(rail.dev_comm.rank),
+                      plan.reduction};
+  copy_rows(team, rail.dev_comm, tile.there(), {kNoBase, row, slice}, shares);
   if (!exchange_within(team, rail, tile, 1, 0, [&](u32 i) { return shares.bytes(i); }))
     return false;
-  reduce_among<T>(team, &rail.table, job);
+  reduce_among<T>(team, &rail.dev_comm, job);
   if (!exchange_within(team, rail, tile, 2, half, [&](u32) { return job.bytes; })) return false;
-  copy_rows(team, rail.table, {kNoBase, row, slice}, tile.here(half), shares);
+  copy_rows(team, rail.dev_comm, {kNoBase, row, slice}, tile.here(half), shares);
   return true;
 }
 
 template <class T>
-EBUF_FN bool reduce_tile_by_host(Team team, const Collective& collective, const Stretch& stretch,
+EBUF_FN bool reduce_tile_by_host(Team team, const Collective& collective, const ReducePlan& plan,
                                  u32 item) {
-  const Hosts& hosts = hosts_of(collective.table());
-  const Table& local = hosts.local.table;
-  const u32 half = local.cell_bytes / 2, lanes = hosts.lanes;
-  const u32 row_bytes = stretch.slice_bytes * hosts.count;
-  const u64 begin = u64{item} * row_bytes * lanes, mine = begin + local.rank * row_bytes;
+  const Hosts& hosts = hosts_of(collective.dev_comm());
+  const DevComm& local = hosts.local.dev_comm;
+  const u32 half = local.cell_bytes / 2, num_rails = hosts.num_rails;
+  const u32 row_bytes = plan.slice_bytes * hosts.count;
+  const u64 begin = u64{item} * row_bytes * num_rails, mine = begin + local.rank * row_bytes;
   const Rows rows{{1, local.num_ranks},
                   row_bytes,
                   row_bytes,
-                  static_cast<u32>(clip(begin, row_bytes * lanes, stretch.bytes))};
+                  static_cast<u32>(clip(begin, row_bytes * num_rails, plan.bytes))};
   const Tile tile(collective, item);
   const auto meet = [&](u32 shot) {
     return exchange_within(team, hosts.local, tile, shot, 0, [](u32) { return 0u; });
   };
 
   if (!tile.await_slot()) return false;
-  copy_rows(team, local, tile.there(), {kNoBase, stretch.input + begin, row_bytes}, rows);
+  copy_rows(team, local, tile.there(), {kNoBase, plan.input + begin, row_bytes}, rows);
   if (!meet(1)) return false;
-  if (local.rank < lanes) {
-    const u64 row = stretch.output + mine;
+  if (local.rank < num_rails) {
+    const u64 row = plan.output + mine;
     const u32 bytes = rows.bytes(local.rank);
     reduce_among<T>(team, &local,
-                    {tile.here(), stretch.input + mine, row, {}, {}, bytes, stretch.reduction});
+                    {tile.here(), plan.input + mine, row, {}, {}, bytes, plan.reduction});
     team.sync();
-    if (!reduce_along_rail<T>(team, hosts.rail, tile, stretch, row, bytes)) return false;
+    if (!reduce_along_rail<T>(team, hosts.rail, tile, plan, row, bytes)) return false;
     team.sync();
     copy_to_ranks(team, local, tile.there(half), rows.steps, 0, row, bytes);
   }
   if (!meet(2)) return false;
-  copy_rows(team, local, {kNoBase, stretch.output + begin, row_bytes}, tile.here(half), rows);
+  copy_rows(team, local, {kNoBase, plan.output + begin, row_bytes}, tile.here(half), rows);
   return tile.consume();
 }
 
@@ -91,15 +91,14 @@ template <class T>
 EBUF_FN void all_reduce_by_host(Team team, const AllReduceArgs& args) {
   Collective collective(team, args.collective, false);
   // The hosts may not be those that the call was planned for.
-  const Hosts& hosts = hosts_of(collective.table());
-  const u32 count = hosts.count, lanes = hosts.lanes;
-  Stretch stretch = args.stretch;
-  stretch.slice_bytes =
-      lesser(stretch.longest_slice, collective.table().cell_bytes / 32 / count * 16);
-  const u32 num_tiles = count_tiles(stretch.bytes, stretch.slice_bytes * count * lanes);
+  const Hosts& hosts = hosts_of(collective.dev_comm());
+  const u32 count = hosts.count, num_rails = hosts.num_rails;
+  ReducePlan plan = args.plan;
+  plan.slice_bytes = lesser(plan.longest_slice, collective.dev_comm().cell_bytes / 32 / count * 16);
+  const u32 num_tiles = count_tiles(plan.bytes, plan.slice_bytes * count * num_rails);
   collective.run(
       num_tiles, num_tiles,
-      [&](u32 item) { return reduce_tile_by_host<T>(team, collective, stretch, item); },
+      [&](u32 item) { return reduce_tile_by_host<T>(team, collective, plan, item); },
       [] { return true; });
 }
 

@@ -18,20 +18,20 @@ class NormItems {
   EBUF_FN NormItems(const NormArgs& args, u32 num_ranks)
       : args_(args),
         num_ranks_(num_ranks),
-        slice_bytes_(args.stretch.slice_bytes),
+        slice_bytes_(args.plan.slice_bytes),
         item_tiles_(args.item_tiles),
-        num_tiles_(args.stretch.num_tiles) {}
+        num_tiles_(args.plan.num_tiles) {}
 
   template <bool kInCells>
-  EBUF_FN static NormItems fitted_to(const Table& table, const NormArgs& args) {
-    NormItems items(args, table.num_ranks);
-    if (!needs_fitting(table, args.stretch)) return items;
-    items.slice_bytes_ = fitted<kInCells>(table, args.stretch).slice_bytes;
-    const u32 full_items = args.stretch.bytes / items.item_bytes();
+  EBUF_FN static NormItems fitted_to(const DevComm& dev_comm, const NormArgs& args) {
+    NormItems items(args, dev_comm.num_ranks);
+    if (!needs_fitting(dev_comm, args.plan)) return items;
+    items.slice_bytes_ = fitted<kInCells>(dev_comm, args.plan).slice_bytes;
+    const u32 full_items = args.plan.bytes / items.item_bytes();
     items.item_tiles_ = count_tiles(items.item_bytes(), items.tile_bytes());
     items.num_tiles_ =
         full_items * items.item_tiles_ +
-        count_tiles(args.stretch.bytes - full_items * items.item_bytes(), items.tile_bytes());
+        count_tiles(args.plan.bytes - full_items * items.item_bytes(), items.tile_bytes());
     return items;
   }
 
@@ -42,31 +42,31 @@ class NormItems {
   template <class T, class Reduce, class Conclude>
   EBUF_FN bool run(Team team, u32 item, bool ok, Reduce reduce, Conclude conclude) const {
     const u64 begin = item * item_bytes();
-    Stretch stretch = args_.stretch;
-    stretch.input += begin;
-    stretch.output += begin;
-    stretch.bytes = clip(begin, item_bytes(), stretch.bytes);
-    stretch.slice_bytes = slice_bytes_;
+    ReducePlan plan = args_.plan;
+    plan.input += begin;
+    plan.output += begin;
+    plan.bytes = clip(begin, item_bytes(), plan.bytes);
+    plan.slice_bytes = slice_bytes_;
     // With more ranks the exchange is long, and fetching many rows this early only slows it.
     if (num_ranks_ <= 2 || args_.item_rows == 1)
-      prefetch_in_block(args_.residual + begin, stretch.bytes);
+      prefetch_in_block(args_.residual + begin, plan.bytes);
     prefetch_in_block(args_.weight, args_.row_bytes);
 
-    EBUF_LOOP for (u32 tile = team.place(); ok && u64{tile} * tile_bytes() < stretch.bytes;
+    EBUF_LOOP for (u32 tile = team.place(); ok && u64{tile} * tile_bytes() < plan.bytes;
                    tile += team.block_teams()) {
-      ok = reduce(stretch, tile, item * item_tiles_ + tile);
+      ok = reduce(plan, tile, item * item_tiles_ + tile);
     }
     if (!conclude(team.all_in_block(ok))) return false;
     if (team.num_blocks() >= args_.num_items) admit_next_kernel();
-    add_and_normalize<T>(team, {stretch.output, args_.residual + begin, args_.weight,
-                                static_cast<u32>(stretch.bytes), args_.row_bytes, args_.epsilon});
+    add_and_normalize<T>(team, {plan.output, args_.residual + begin, args_.weight,
+                                static_cast<u32>(plan.bytes), args_.row_bytes, args_.epsilon});
     return true;
   }
 
  private:
   EBUF_FN u64 item_bytes() const { return u64{args_.item_rows} * args_.row_bytes; }
   EBUF_FN u32 tile_bytes() const {
-    return slice_bytes_ * (args_.stretch.method & kTwoShot ? num_ranks_ : 1);
+    return slice_bytes_ * (args_.plan.method & kTwoShot ? num_ranks_ : 1);
   }
 
   const NormArgs& args_;
@@ -86,15 +86,15 @@ EBUF_FN bool await_direct_rows(const Collective& collective, u32 item) {
 template <class T, Medium kMedium>
 EBUF_FN void all_reduce_norm(Team team, const NormArgs& args) {
   constexpr bool kIsDirect = kMedium == Medium::kDirect, kInCells = kMedium == Medium::kTiles;
-  if (!kIsDirect && !kInCells) prefetch_share(args.stretch.input, args.stretch.bytes);
+  if (!kIsDirect && !kInCells) prefetch_share(args.plan.input, args.plan.bytes);
   Collective collective(team, args.collective, kIsDirect, true);
-  const NormItems items = NormItems::fitted_to<kInCells>(collective.table(), args);
-  const auto reduce = [&](const Stretch& stretch, u32 tile, u32 index) {
+  const NormItems items = NormItems::fitted_to<kInCells>(collective.dev_comm(), args);
+  const auto reduce = [&](const ReducePlan& plan, u32 tile, u32 index) {
     if constexpr (kIsDirect || kInCells) {
-      return reduce_tile<T, kIsDirect>(team, collective, stretch, tile, index);
+      return reduce_tile<T, kIsDirect>(team, collective, plan, tile, index);
     } else {
       constexpr bool kTwoShots = kMedium == Medium::kPackets2;
-      return reduce_packet_tile<T, kTwoShots>(team, collective.scope, stretch, tile, index);
+      return reduce_packet_tile<T, kTwoShots>(team, collective.scope, plan, tile, index);
     }
   };
   const auto work = [&](u32 item, bool ok) {

@@ -11,11 +11,11 @@ template <class T, bool kTwoShots>
 class PacketTile {
  public:
   // Tile `item` of the stretch, which is tile `index` of the collective.
-  EBUF_FN PacketTile(const Scope& scope, const Stretch& stretch, u32 item, u32 index)
+  EBUF_FN PacketTile(const Scope& scope, const ReducePlan& plan, u32 item, u32 index)
       : bank_(scope),
-        stretch_(stretch),
-        begin_(item * stretch.slice_bytes * (kTwoShots ? bank_.num_ranks() : 1)),
-        first_shot_(bank_.start() + index * stretch.slice_bytes * (kTwoShots ? 2 : 1)) {}
+        stretch_(plan),
+        begin_(item * plan.slice_bytes * (kTwoShots ? bank_.num_ranks() : 1)),
+        first_shot_(bank_.start() + index * plan.slice_bytes * (kTwoShots ? 2 : 1)) {}
 
   EBUF_FN bool run(Team team) const {
     team.each(columns(0), [&](u32 i) {
@@ -64,30 +64,30 @@ class PacketTile {
   }
 
   PacketBank bank_;
-  const Stretch& stretch_;
+  const ReducePlan& stretch_;
   u32 begin_;
   u32 first_shot_;
 };
 
 template <class T, bool kTwoShots>
-EBUF_COLD bool reduce_packet_tile(Team team, Scope scope, Stretch stretch, u32 item, u32 index) {
-  return PacketTile<T, kTwoShots>(scope, stretch, item, index).run(team);
+EBUF_COLD bool reduce_packet_tile(Team team, Scope scope, ReducePlan plan, u32 item, u32 index) {
+  return PacketTile<T, kTwoShots>(scope, plan, item, index).run(team);
 }
 
 // The banks have room for the further tiles that fewer ranks make.
 template <bool kTwoShots>
-EBUF_FN u32 count_packet_tiles(const Table& table, const Stretch& stretch) {
-  return kTwoShots ? fitted<false>(table, stretch).num_tiles : stretch.num_tiles;
+EBUF_FN u32 count_packet_tiles(const DevComm& dev_comm, const ReducePlan& plan) {
+  return kTwoShots ? fitted<false>(dev_comm, plan).num_tiles : plan.num_tiles;
 }
 
 template <class T, bool kTwoShots>
 EBUF_FN void all_reduce_packets(Team team, const AllReduceArgs& args) {
-  prefetch_share(args.stretch.input, args.stretch.bytes);
+  prefetch_share(args.plan.input, args.plan.bytes);
   Collective collective(team, args.collective, false);
   const auto work = [&](u32 item) {
-    return reduce_packet_tile<T, kTwoShots>(team, collective.scope, args.stretch, item, item);
+    return reduce_packet_tile<T, kTwoShots>(team, collective.scope, args.plan, item, item);
   };
-  collective.run(count_packet_tiles<kTwoShots>(collective.table(), args.stretch), 0, work,
+  collective.run(count_packet_tiles<kTwoShots>(collective.dev_comm(), args.plan), 0, work,
                  [] { return true; });
 }
 

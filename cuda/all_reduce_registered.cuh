@@ -24,16 +24,16 @@ EBUF_FN void all_reduce_registered(Team team, const RegisteredArgs& args) {
   const u64 input = mapped_address(args, call.collective.rank, args.input),
             output = mapped_address(args, call.collective.rank, args.output);
   Collective collective(team, call.collective, true, true);
-  const Table& table = collective.table();
+  const DevComm& dev_comm = collective.dev_comm();
   const u64 told = EBUF_SIGNAL(tensors, collective.bank() * kTensorWords);
   const u64 calls = collective.scope.sequence + 1;
-  bool is_direct = input == call.stretch.input && output == call.stretch.output;
+  bool is_direct = input == call.plan.input && output == call.plan.output;
 
   bool has_opened = false;
   const auto tell = [&] {
     has_opened = true;
     collective.each_peer([&](u32 peer) {
-      u64* words = at<u64>(outbox(table, peer, kControl, told));
+      u64* words = at<u64>(outbox(dev_comm, peer, kControl, told));
       store_flags(words, args.input, args.output);
       store_flag(words + 2, is_direct ? calls : 0);
       return true;
@@ -41,11 +41,11 @@ EBUF_FN void all_reduce_registered(Team team, const RegisteredArgs& args) {
     release_next_flags();  // the header
     return true;
   };
-  const Table* direct_table = nullptr;
+  const DevComm* direct_dev_comm = nullptr;
   const auto find_tensors = [&] {
     u64 locations[2] = {};
     const auto has_told = [&](u32 peer) {
-      const u64* words = at<u64>(inbox(table, peer, kControl, told));
+      const u64* words = at<u64>(inbox(dev_comm, peer, kControl, told));
       load_flags(words, locations[0], locations[1]);
       return load_flag(words + 2) == calls;
     };
@@ -53,9 +53,10 @@ EBUF_FN void all_reduce_registered(Team team, const RegisteredArgs& args) {
     if (!is_direct) return true;
     // The primitives find a rank's tensors through its bases, and these two are of no other use
     // here.
-    Table& own = writable_table(table);
+    DevComm& own = writable_dev_comm(dev_comm);
     collective.each_peer([&](u32 peer) {
-      if (table.num_ranks > kTeamThreads) has_told(peer);  // or else the thread has read just these
+      if (dev_comm.num_ranks > kTeamThreads)
+        has_told(peer);  // or else the thread has read just these
       Peer& entry = own.peers[peer];
       const u64 theirs[] = {mapped_address(args, entry.number, locations[0]),
                             mapped_address(args, entry.number, locations[1])};
@@ -63,37 +64,38 @@ EBUF_FN void all_reduce_registered(Team team, const RegisteredArgs& args) {
       entry.base[kWorkspace] = theirs[1];
       return true;
     });
-    direct_table = &own;
+    direct_dev_comm = &own;
     team.first([&] {
       if (!has_opened) return;
-      Recorder(table, call.collective.claim, calls - 1).describe(args.what, call.collective.size);
+      Recorder(dev_comm, call.collective.ticket, calls - 1)
+          .describe(args.what, call.collective.size);
     });
     return true;
   };
   collective.agree(tell, find_tensors);
 
-  if (!direct_table) {
-    const Stretch stretch = fitted<true>(table, call.stretch);
+  if (!direct_dev_comm) {
+    const ReducePlan plan = fitted<true>(dev_comm, call.plan);
     const auto work = [&](u32 item) {
-      return reduce_tile<T, false>(team, collective, stretch, item, item);
+      return reduce_tile<T, false>(team, collective, plan, item, item);
     };
-    return collective.run(stretch.num_tiles, stretch.num_tiles, work, [] { return true; });
+    return collective.run(plan.num_tiles, plan.num_tiles, work, [] { return true; });
   }
-  const u32 tile_bytes = args.slice_bytes * table.num_ranks;
+  const u32 tile_bytes = args.slice_bytes * dev_comm.num_ranks;
   const auto work = [&](u32 item) {
-    const u64 own = u64{item} * tile_bytes + table.rank * args.slice_bytes;
-    const u32 bytes = clip(own, args.slice_bytes, call.stretch.bytes);
-    reduce<T>(team, *direct_table,
+    const u64 own = u64{item} * tile_bytes + dev_comm.rank * args.slice_bytes;
+    const u32 bytes = clip(own, args.slice_bytes, call.plan.bytes);
+    reduce<T>(team, *direct_dev_comm,
               {{kHeap, own, 0},
                input + own,
                output + own,
                {kWorkspace, own, 0},
-               {1, table.num_ranks},
+               {1, dev_comm.num_ranks},
                bytes,
-               call.stretch.reduction});
+               call.plan.reduction});
     return true;
   };
-  collective.run(count_tiles(call.stretch.bytes, tile_bytes), 0, work,
+  collective.run(count_tiles(call.plan.bytes, tile_bytes), 0, work,
                  [&] { return let_go_of_tensors(collective); });
 }
 

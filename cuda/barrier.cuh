@@ -14,7 +14,7 @@ EBUF_FN void general_barrier(Team team, const CollectiveArgs& args) {
   Collective collective(team, args, true);
   collective.run(
       0, 0, [](u32) { return true; },
-      [&] { return !collective.table().queue || drain_proxy(team, collective.scope); });
+      [&] { return !collective.dev_comm().queue || drain_proxy(team, collective.scope); });
 }
 
 }  // namespace ebuf

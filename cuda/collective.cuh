@@ -15,8 +15,8 @@ namespace ebuf {
 
 // A graph may have a root that has become inactive since, which is a fault.
 EBUF_FN bool check_root(Team team, const Scope& scope, u32 root) {
-  if (!EBUF_RARELY(!is_active(*scope.table, root))) return true;
-  team.first([&] { fail_with(scope, kFaultNoPeer, scope.table->rank, root, false, 0); });
+  if (!EBUF_RARELY(!is_active(*scope.dev_comm, root))) return true;
+  team.first([&] { fail_with(scope, kFaultNoPeer, scope.dev_comm->rank, root, false, 0); });
   return false;
 }
 
@@ -30,14 +30,14 @@ EBUF_FN bool is_brief(Team team, u32 count) {
 // The work of a collective in which a whole block takes each item. `work(i, ok)` has a barrier, to
 // which it brings `ok`. The last team of the first item's block runs `open()` beforehand.
 template <class Open, class Work>
-EBUF_FN bool each_block_item(Team team, const CollectiveGate& gate, const Scope& scope, u32 taken,
+EBUF_FN bool each_block_item(Team team, const CollectiveGate& lock, const Scope& scope, u32 taken,
                              u32 count, Open open, Work work) {
   const u32 width = team.block_teams();
   bool ok = taken != 0 || team.place() != width - 1 || open();
   for (u32 item = taken / width; item < count;) {
     ok = work(item, ok);
     if (!ok || team.num_blocks() >= count) break;
-    const u64 next = team.one_in_block([&] { return gate.take(scope, width); });
+    const u64 next = team.one_in_block([&] { return lock.take(scope, width); });
     ok = next != kNone;
     item = ok ? static_cast<u32>(next) / width : count;
   }
@@ -54,7 +54,7 @@ class Collective {
   EBUF_FN Collective(Team team, const CollectiveArgs& args, bool ordered, bool defers_fence = false)
       : team_(team), args_(args), gate_(team, args, ordered), ordered_(ordered) {
     scope = gate_.first_scope();
-    scope.table = &enter_block(active_table_at(args.table), entry_, [&] {
+    scope.dev_comm = &enter_block(active_dev_comm_at(args.dev_comm), entry_, [&] {
       Entry entry;
       team.first([&] { gate_.knock(); });
       if (ordered && !defers_fence) release_next_flags();  // the header, if this team is to post it
@@ -64,7 +64,7 @@ class Collective {
     scope.sequence = entry_.sequence;
   }
 
-  EBUF_FN const Table& table() const { return *scope.table; }
+  EBUF_FN const DevComm& dev_comm() const { return *scope.dev_comm; }
   EBUF_FN u32 bank() const { return scope.sequence % 2; }
   // The tiles that earlier collectives put through the workspace.
   EBUF_FN u64 first_tile() const { return entry_.tiles; }
@@ -106,7 +106,7 @@ class Collective {
     // The barrier follows the loop at once. With code between them, ptxas wraps the loop in a
     // convergence region of its own, in which a warp that has split runs slowly.
     ok = team_.all_in_block(ok);
-    gate_.close(scope, ok, first_tile() + num_tiles, table().tracing, finish);
+    gate_.close(scope, ok, first_tile() + num_tiles, dev_comm().tracing, finish);
   }
 
   // The same through `each_block_item`.
@@ -119,7 +119,7 @@ class Collective {
     };
     const bool ok = team_.all_in_block(
         each_block_item(team_, gate_, scope, entry_.first_item, count, release_and_open, work));
-    gate_.close(scope, ok, first_tile() + num_tiles, table().tracing, [] { return true; });
+    gate_.close(scope, ok, first_tile() + num_tiles, dev_comm().tracing, [] { return true; });
   }
 
   // Waits for every peer's header, and compares it with ours.
@@ -133,20 +133,20 @@ class Collective {
   template <class Wanted>
   EBUF_FN bool await_signals(u32 first_step, u64 signal, u64 value, Wanted wanted) const {
     return wait_for_ranks(team_, scope, first_step, [&](u32 peer) {
-      return !wanted(peer) || read_signal(table(), peer, signal) >= value;
+      return !wanted(peer) || read_signal(dev_comm(), peer, signal) >= value;
     });
   }
 
   // Spreads `f` over the other ranks.
   template <class F>
   EBUF_FN bool each_peer(F f) const {
-    return ebuf::each_peer(team_, table(), f);
+    return ebuf::each_peer(team_, dev_comm(), f);
   }
 
   // Spreads `f` over all ranks.
   template <class F>
   EBUF_FN bool each_rank(F f) const {
-    return team_.all(table().num_ranks, [&](u32 i) { return f(staggered(table(), i)); });
+    return team_.all(dev_comm().num_ranks, [&](u32 i) { return f(staggered(dev_comm(), i)); });
   }
 
  private:

@@ -13,22 +13,22 @@ namespace ebuf {
 // from a tensor that is an output too, the poison would pass for data. So only the last block calls
 // this, or one whose call never held the gate. `shared`: peers were invited to use the tensors.
 EBUF_COLD void abandon_collective(Team team, Scope scope, const CollectiveArgs* args, bool shared) {
-  const Table& table = *scope.table;
+  const DevComm& dev_comm = *scope.dev_comm;
   if (args->outputs[0].bytes) {
     // Without our header, a peer that comes late leaves the tensors alone.
-    const bool withdraws = shared && load_flag(&local_of(table).failed) > kBarred;
-    team.each(withdraws ? table.num_ranks : 0, [&](u32 peer) {
-      store_flags(at<u64>(outbox(table, peer, kControl, header_signal(scope))), 0, 0);
+    const bool withdraws = shared && load_flag(&local_of(dev_comm).failed) > kPaused;
+    team.each(withdraws ? dev_comm.num_ranks : 0, [&](u32 peer) {
+      store_flags(at<u64>(outbox(dev_comm, peer, kControl, header_signal(scope))), 0, 0);
     });
-    await_drained(team, table);
+    await_drained(team, dev_comm);
     for (const Output& output : args->outputs) poison(team, output.address, output.bytes);
   }
-  end_failed_call(team, table, args->claim);
+  end_failed_call(team, dev_comm, args->ticket);
 }
 
 // The first team of a block that has failed, in a call that holds the gate.
 EBUF_COLD void fail_block(Team team, Scope scope, const CollectiveArgs* args, bool shared) {
-  if (count_out(team, args->claim, true, true).is_last)
+  if (count_out(team, args->ticket, true, true).is_last)
     abandon_collective(team, scope, args, shared);
 }
 
@@ -53,15 +53,16 @@ class CollectiveGate {
 
   // Until the block has entered.
   EBUF_FN Scope first_scope() const {
-    return {at<const Table>(args_.table), 0, static_cast<u8>(args_.header[0]), Patience::kLonger};
+    return {at<const DevComm>(args_.dev_comm), 0, static_cast<u8>(args_.header[0]),
+            Patience::kLonger};
   }
 
   // A block's first thread: takes an item for each of its teams. This does not wait for the result.
   EBUF_FN void knock() {
-    has_turn_ = await_turn(first_scope(), args_.claim);
+    has_turn_ = await_turn(first_scope(), args_.ticket);
     if (EBUF_RARELY(!has_turn_)) return;
-    began_ = stamp(*first_scope().table);
-    knock_ = Knock(args_.table, args_.claim, team_.block_teams() * ticket());
+    began_ = stamp(*first_scope().dev_comm);
+    knock_ = Knock(args_.dev_comm, args_.ticket, team_.block_teams() * lock_addend());
     tiles_ = load_flag(&channel().tiles);
   }
 
@@ -70,14 +71,14 @@ class CollectiveGate {
     if (EBUF_RARELY(!has_turn_)) return {kNone, 0, 0, 0};
     Scope taker = first_scope();
     taker.sequence = knock_.sequence;
-    const u64 item = admit(taker, knock_.gate, seal(tiles_) == seal(knock_.sequence));
+    const u64 item = admit(taker, knock_.lock, seal(tiles_) == seal(knock_.sequence));
     return {knock_.failed && item != kNone ? Entry::kTurnedBack : item, knock_.sequence,
             tiles_ >> 8, began_};
   }
 
   // One thread: the first of `count` more items, or kNone after a fault.
   EBUF_FN u64 take(const Scope& scope, u32 count = 1) const {
-    return admit(scope, add_flag(&channel().gate, count * ticket()), true);
+    return admit(scope, add_flag(&channel().lock, count * lock_addend()), true);
   }
 
   // The whole block calls this in place of its work, if the entry is skipped.
@@ -95,29 +96,29 @@ class CollectiveGate {
     if (team_.place() != 0) return;
     if (EBUF_RARELY(!ok)) return fail_block(team_, scope, &args_, ordered_);
     if (!ordered_) admit_next_kernel();  // an ordered one may yet wait in `finish`
-    const Exit exit = count_out(team_, args_.claim, ordered_);
+    const Exit exit = count_out(team_, args_.ticket, ordered_);
     if (!exit.is_last) return;
     if (EBUF_RARELY(exit.has_failed || !finish()))
       return abandon_collective(team_, scope, &args_, ordered_);
     if (ordered_) admit_next_kernel();
     team_.first([&] {
       const u64 done = scope.sequence + 1;
-      if (EBUF_RARELY(tracing)) Recorder(*scope.table, args_.claim, scope.sequence).end(team_);
+      if (EBUF_RARELY(tracing)) Recorder(*scope.dev_comm, args_.ticket, scope.sequence).end(team_);
       store_flag(&channel().tiles, tiles << 8 | seal(done));
-      leave(*scope.table, args_.claim, done, seal(done) << 32);
+      leave(*scope.dev_comm, args_.ticket, done, seal(done) << 32);
     });
   }
 
  private:
-  EBUF_FN Channel& channel() const { return channel_of(args_.claim); }
-  EBUF_FN u64 ticket() const { return u64{launch_token(args_.claim)} << 40 | 1; }
+  EBUF_FN ChannelState& channel() const { return channel_of(args_.ticket); }
+  EBUF_FN u64 lock_addend() const { return u64{launch_token(args_.ticket)} << 40 | 1; }
 
   // The first item that the taker of a ticket got, or kNone.
-  EBUF_FN u64 admit(const Scope& taker, u64 gate, bool sealed) const {
-    const u32 taken = static_cast<u32>(gate);
-    const bool alone = sealed & (gate == taken * ticket() + (seal(taker.sequence) << 32));
+  EBUF_FN u64 admit(const Scope& taker, u64 lock, bool sealed) const {
+    const u32 taken = static_cast<u32>(lock);
+    const bool alone = sealed & (lock == taken * lock_addend() + (seal(taker.sequence) << 32));
     if (!EBUF_RARELY(!alone)) return taken;
-    fail(taker, kFaultConcurrent, taker.table->rank);
+    fail(taker, kFaultConcurrent, taker.dev_comm->rank);
     return kNone;
   }
 

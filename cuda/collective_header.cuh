@@ -56,21 +56,22 @@ EBUF_COLD bool post_header_by_proxy(Scope scope, u32 peer, u64 signal, Header he
 
 // A team: spreads `f` over the other ranks.
 template <class F>
-EBUF_FN bool each_peer(Team team, const Table& table, F f) {
-  return team.all(table.num_ranks - 1, [&](u32 i) { return f(staggered(table, i + 1)); });
+EBUF_FN bool each_peer(Team team, const DevComm& dev_comm, F f) {
+  return team.all(dev_comm.num_ranks - 1, [&](u32 i) { return f(staggered(dev_comm, i + 1)); });
 }
 
 // A team: waits for every peer's header, and compares it with ours.
 EBUF_FN bool match_headers(Team team, const Scope& scope, const CollectiveArgs& args, bool acquires,
                            const Recorder& recorder) {
-  const Table& table = *scope.table;
-  const Header ours = tagged_header(args, table.epoch, scope.sequence);
+  const DevComm& dev_comm = *scope.dev_comm;
+  const Header ours = tagged_header(args, dev_comm.epoch, scope.sequence);
   bool differs = false;
   const bool arrived = wait_for_ranks(team, scope, 1, [&](u32 peer) {
     if (EBUF_RARELY(differs)) return true;
-    const Header theirs = load_header(inbox(table, peer, kControl, header_signal(scope)), acquires);
+    const Header theirs =
+        load_header(inbox(dev_comm, peer, kControl, header_signal(scope)), acquires);
     const u64 difference = difference_of(ours, theirs);
-    if (difference >> 48) return recorder.note_wait(table, peer), false;
+    if (difference >> 48) return recorder.note_wait(dev_comm, peer), false;
     differs = difference != 0;
     if (EBUF_RARELY(differs)) fail_on_mismatch(scope, peer, ours, theirs);
     return true;
@@ -82,18 +83,19 @@ EBUF_FN bool match_headers(Team team, const Scope& scope, const CollectiveArgs& 
 // it knows best who is missing.
 EBUF_FN bool exchange_headers(Team team, const Scope& scope, const CollectiveArgs& args,
                               bool acquires, u64 began) {
-  const Table& table = *scope.table;
-  const Header ours = tagged_header(args, table.epoch, scope.sequence);
-  const bool posted = each_peer(team, table, [&](u32 peer) {
-    if (EBUF_RARELY(table.peers[peer].proxied))
+  const DevComm& dev_comm = *scope.dev_comm;
+  const Header ours = tagged_header(args, dev_comm.epoch, scope.sequence);
+  const bool posted = each_peer(team, dev_comm, [&](u32 peer) {
+    if (EBUF_RARELY(dev_comm.peers[peer].proxied))
       return post_header_by_proxy(scope, peer, header_signal(scope), ours);
-    store_header(outbox(table, peer, kControl, header_signal(scope)), ours);
-    ring(table.peers[peer].doorbell);
+    store_header(outbox(dev_comm, peer, kControl, header_signal(scope)), ours);
+    ring(dev_comm.peers[peer].doorbell);
     return true;
   });
   if (!posted) return false;
-  const Recorder recorder(table, args.claim, scope.sequence);
-  team.first([&] { recorder.begin(args.claim, scope.sequence, began, args.header[0], args.size); });
+  const Recorder recorder(dev_comm, args.ticket, scope.sequence);
+  team.first(
+      [&] { recorder.begin(args.ticket, scope.sequence, began, args.header[0], args.size); });
   if (!match_headers(team, scope.with(Patience::kTimeout), args, acquires, recorder)) return false;
   team.first([&] { recorder.ready(); });
   return true;

@@ -16,9 +16,9 @@
   KERNEL(all_reduce_direct_##name, AllReduceArgs, 512, all_reduce_direct<T>)     \
   KERNEL(all_reduce_tiles_##name, AllReduceArgs, 512, all_reduce_tiles<T>)       \
   KERNEL(all_reduce_by_host_##name, AllReduceArgs, 512, all_reduce_by_host<T>)   \
-  KERNEL(scatter_packets_##name, ShareArgs, 512, share_by_packets<T>)            \
-  KERNEL(scatter_direct_##name, CutArgs, 640, scatter_direct<T>)                 \
-  KERNEL(scatter_tiles_##name, CutArgs, 512, scatter_tiles<T>)
+  KERNEL(scatter_packets_##name, ShardArgs, 512, share_by_packets<T>)            \
+  KERNEL(scatter_direct_##name, SplitArgs, 640, scatter_direct<T>)               \
+  KERNEL(scatter_tiles_##name, SplitArgs, 512, scatter_tiles<T>)
 
 #define EBUF_MODEL_KERNELS(KERNEL, name, T)                                           \
   KERNEL(all_reduce_registered_##name, RegisteredArgs, 512, all_reduce_registered<T>) \
@@ -40,10 +40,10 @@
   KERNEL(pipeline_block, PipelineArgs, 512, pipeline_wait<ebuf::Mover::kBlock>)    \
   KERNEL(pipeline_wait, PipelineArgs, 32, pipeline_wait<ebuf::Mover::kNextKernel>) \
   KERNEL(pipeline_copy, PipelineArgs, 1024, pipeline_copy)                         \
-  KERNEL(gather_packets, ShareArgs, 512, share_by_packets<void>)                   \
-  KERNEL(gather_direct, CutArgs, 640, gather_direct)                               \
-  KERNEL(gather_tiles, CutArgs, 512, gather_tiles)                                 \
-  KERNEL(all_to_all, CutArgs, 512, all_to_all)                                     \
+  KERNEL(gather_packets, ShardArgs, 512, share_by_packets<void>)                   \
+  KERNEL(gather_direct, SplitArgs, 640, gather_direct)                             \
+  KERNEL(gather_tiles, SplitArgs, 512, gather_tiles)                               \
+  KERNEL(all_to_all, SplitArgs, 512, all_to_all)                                   \
   KERNEL(moe_mark, MoeArgs, 1024, moe_mark)                                        \
   KERNEL(moe_route, MoeArgs, 512, moe_route)                                       \
   KERNEL(moe_scatter, MoeArgs, 768, moe_scatter<false>)                            \

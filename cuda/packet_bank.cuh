@@ -9,18 +9,20 @@ namespace ebuf {
 
 class PacketBank {
  public:
-  EBUF_FN explicit PacketBank(const Scope& scope) : scope_(scope), table_(*scope.table) {}
+  EBUF_FN explicit PacketBank(const Scope& scope) : scope_(scope), dev_comm_(*scope.dev_comm) {}
 
-  EBUF_FN u32 rank() const { return table_.rank; }
-  EBUF_FN u32 num_ranks() const { return table_.num_ranks; }
+  EBUF_FN u32 rank() const { return dev_comm_.rank; }
+  EBUF_FN u32 num_ranks() const { return dev_comm_.num_ranks; }
   // A rank's number in the job, and the reverse.
-  EBUF_FN u32 number(u32 peer) const { return table_.peers[peer].number; }
+  EBUF_FN u32 number(u32 peer) const { return dev_comm_.peers[peer].number; }
   EBUF_FN u32 place_of(u32 number) const {
-    const u64 before = table_.active & ((u64{1} << number) - 1);
+    const u64 before = dev_comm_.active & ((u64{1} << number) - 1);
     return count_bits(before) + count_bits(before >> 32);
   }
   // Where this operation's bank begins.
-  EBUF_FN u32 start() const { return scope_.sequence % 2 * static_cast<u32>(table_.packet_bytes); }
+  EBUF_FN u32 start() const {
+    return scope_.sequence % 2 * static_cast<u32>(dev_comm_.packet_bytes);
+  }
 
   // Payload `i` of a row of `bytes`, which is at `address`.
   EBUF_FN static u64 load(u64 address, u32 i, u32 bytes) {
@@ -33,7 +35,7 @@ class PacketBank {
 
   EBUF_FN void send_to_all(u32 offset, u64 payload) const {
     EBUF_LOOP for (u32 step = 1; step < num_ranks(); ++step) {
-      send(staggered(table_, step), offset, payload);
+      send(staggered(dev_comm_, step), offset, payload);
     }
   }
 
@@ -75,29 +77,30 @@ class PacketBank {
           if (reduction == kAvg)
             each_below<kGroup>(count, [&](u32 k) { average.add(payloads[k]); });
         });
-    if (reduction == kAvg) average.divide(sum, table_.divisor);
+    if (reduction == kAvg) average.divide(sum, dev_comm_.divisor);
     payload = sum.finish();
     return ok;
   }
 
   EBUF_FN void wake(Team team) const {
-    if (kSleeps) team.each(table_.num_ranks, [&](u32 peer) { ring(table_.peers[peer].doorbell); });
+    if (kSleeps)
+      team.each(dev_comm_.num_ranks, [&](u32 peer) { ring(dev_comm_.peers[peer].doorbell); });
   }
 
  private:
   static constexpr u32 kGroup = 8;  // ranks that are polled together
 
   EBUF_FN void send(u32 peer, u32 offset, u64 payload) const {
-    store_flag(at<u64>(outbox(table_, peer, kPackets, offset)), payload ^ kSentinel);
-    if (EBUF_RARELY(payload == kSentinel)) send_escape(&table_, peer, offset);
+    store_flag(at<u64>(outbox(dev_comm_, peer, kPackets, offset)), payload ^ kSentinel);
+    if (EBUF_RARELY(payload == kSentinel)) send_escape(&dev_comm_, peer, offset);
   }
 
   // Calls `f(first, payloads)` for each group of ranks, with `own` for this rank's.
   template <class F>
   EBUF_FN bool receive(u32 begin, u32 end, u32 offset, u64 own, F f) const {
     EBUF_LOOP for (u32 first = begin; first < end; first += kGroup) {
-      Arrivals<kGroup> arrivals(first, inbox(table_, first, kPackets, offset),
-                                packet_part_bytes(table_.packet_bytes));
+      Arrivals<kGroup> arrivals(first, inbox(dev_comm_, first, kPackets, offset),
+                                packet_part_bytes(dev_comm_.packet_bytes));
       const u32 others = ((1u << lesser(end - first, kGroup)) - 1) &
                          ~(rank() - first < kGroup ? 1u << (rank() - first) : 0);
       const auto awaited = [&](u32 k, u32) -> bool { return others >> k & 1; };
@@ -112,7 +115,7 @@ class PacketBank {
   }
 
   const Scope& scope_;
-  const Table& table_;
+  const DevComm& dev_comm_;
 };
 
 }  // namespace ebuf

@@ -1,6 +1,6 @@
 // Pipeline messages. A lane is a ring of slots in the receiver's memory. The sender announces each
 // message's length, and the receiver signals how many it has `received`. The queue is a lane of
-// `window` slots; each named slot is a lane of one. A small message to a mapped peer goes as
+// `max_inflight` slots; each named slot is a lane of one. A small message to a mapped peer goes as
 // flagged packets instead, in a ring of their own, and then neither side needs a fence.
 //
 // A wait may be long, so it takes one team. That team also moves a small message, and with the rest
@@ -21,29 +21,31 @@ constexpr u64 kSlotReady = 1 << 9;  // the copy kernel may go ahead
 constexpr u32 kTokenShift = 10;
 
 // Ends a call with nothing moved.
-EBUF_FN void stop_call(const Table& table, const Claim& claim, bool halted) {
-  const u64 sequence = load_flag(&channel_of(claim).sequence);
-  leave(table, claim, sequence, seal(sequence) | halted * kHalted);
+EBUF_FN void stop_call(const DevComm& dev_comm, const ChannelTicket& ticket, bool halted) {
+  const u64 sequence = load_flag(&channel_of(ticket).sequence);
+  leave(dev_comm, ticket, sequence, seal(sequence) | halted * kHalted);
 }
 
 // For a call that found the gate not open, or has come to open it.
-EBUF_COLD void turn_away(Scope scope, const Transfer* call, u64 gate) {
-  if ((gate & ~kHalted) != seal(scope.sequence))
-    return fail(scope, kFaultConcurrent, scope.table->rank);
+EBUF_COLD void turn_away(Scope scope, const Transfer* call, u64 lock) {
+  if ((lock & ~kHalted) != seal(scope.sequence))
+    return fail(scope, kFaultConcurrent, scope.dev_comm->rank);
   // Receives behind one of the wrong size are skipped: they would get the wrong message.
   if (!(call->mode & kResume)) return;
-  store_flag(&progress_of(call->claim).halted, 0);
-  store_flag(&trap_of(*scope.table).since_ns, 0);
-  stop_call(*scope.table, call->claim, false);
+  store_flag(&progress_of(call->ticket).halted, 0);
+  store_flag(&trap_of(*scope.dev_comm).since_ns, 0);
+  stop_call(*scope.dev_comm, call->ticket, false);
 }
 
 // Named slots lie after the window's.
-EBUF_FN u32 named_slot(u32 window, const Transfer& call) { return window + call.lane - 1; }
+EBUF_FN u32 named_slot(u32 max_inflight, const Transfer& call) {
+  return max_inflight + call.queue - 1;
+}
 
-EBUF_FN u64 named_slot_address(const Table& table, const Transfer& call, bool sends) {
-  const u64 offset = named_slot(table.window, call) * table.slot_stride;
-  return sends ? outbox(table, call.peer, kPipeline, offset)
-               : inbox(table, call.peer, kPipeline, offset);
+EBUF_FN u64 named_slot_address(const DevComm& dev_comm, const Transfer& call, bool sends) {
+  const u64 offset = named_slot(dev_comm.max_inflight, call) * dev_comm.slot_stride;
+  return sends ? outbox(dev_comm, call.peer, kPipeline, offset)
+               : inbox(dev_comm, call.peer, kPipeline, offset);
 }
 
 // An announcement has a message's length under this.
@@ -53,76 +55,79 @@ EBUF_FN u64 message_tag(u64 sequence) { return sequence << 48 | u64{1} << 63; }
 // A receiver's would read the last message again, so that is poisoned unless the next has come.
 // A sender's will write over a message that may not have been read, so that is withdrawn. Either
 // way the slot is marked, and a recovery sends nothing from it.
-EBUF_FN void abandon_named_slot(Team team, const Table& table, const Transfer& call, bool sends) {
-  if (load_flag(&local_of(table).failed) <= kBarred || table.peers[call.peer].port != call.port ||
-      named_slot_address(table, call, sends) != call.data)
+EBUF_FN void abandon_named_slot(Team team, const DevComm& dev_comm, const Transfer& call,
+                                bool sends) {
+  if (load_flag(&local_of(dev_comm).failed) <= kPaused ||
+      dev_comm.peers[call.peer].port != call.port ||
+      named_slot_address(dev_comm, call, sends) != call.data)
     return;
-  Mailbox& mailbox = *at<Mailbox>(sends ? outbox(table, call.peer, kControl, 0)
-                                        : inbox(table, call.peer, kControl, 0));
-  u64* announced = &mailbox.announced[kMaxWindow + call.lane - 1];
+  SignalPad& signal_pad = *at<SignalPad>(sends ? outbox(dev_comm, call.peer, kControl, 0)
+                                               : inbox(dev_comm, call.peer, kControl, 0));
+  u64* announced = &signal_pad.announced[kMaxInflight + call.queue - 1];
   const bool overwrites = team.one([&] {
-    const u64 tag = message_tag(load_flag(&channel_of(call.claim).sequence));
+    const u64 tag = message_tag(load_flag(&channel_of(call.ticket).sequence));
     if (!sends && (load_flag(announced) ^ tag) >> 48 == 0) return false;
-    store_flag(&mailbox.overwritten[call.lane - 1], 1);
+    store_flag(&signal_pad.overwritten[call.queue - 1], 1);
     if (sends) store_flag(announced, 0);
     return true;
   });
   release_next_flags();  // a recovery that reads what comes next finds the mark
-  if (overwrites && !sends) poison(team, call.data, lesser(call.bytes, table.max_tensor_bytes));
+  if (overwrites && !sends) poison(team, call.data, lesser(call.bytes, dev_comm.max_tensor_bytes));
 }
 
 // A team: ends one direction of a call that has failed or is skipped.
-EBUF_COLD void abandon_transfer(Team team, const Table* table, const Transfer* call, bool sends) {
+EBUF_COLD void abandon_transfer(Team team, const DevComm* dev_comm, const Transfer* call,
+                                bool sends) {
   if (!sends && call->length) team.first([&] { *at<u64>(call->length) = 0; });
   if (!sends && call->mode & kCopy) {
-    await_drained(team, *table);
+    await_drained(team, *dev_comm);
     poison(team, call->data, call->bytes);
   }
-  if (call->lane && !(call->mode & kPassOn) && is_queued(call->claim))
-    abandon_named_slot(team, *table, *call, sends);
+  if (call->queue && !(call->mode & kPassOn) && is_queued(call->ticket))
+    abandon_named_slot(team, *dev_comm, *call, sends);
   team.first([&] {
     // Without a fault it is a receive of the wrong size, or one behind that.
-    if (!sends && !has_failed(*table)) stop_call(*table, call->claim, true);
+    if (!sends && !has_failed(*dev_comm)) stop_call(*dev_comm, call->ticket, true);
   });
-  end_failed_call(team, *table, call->claim);
+  end_failed_call(team, *dev_comm, call->ticket);
 }
 
 // For a call on a named slot, or one that may have to be refused. True if it can go on.
-EBUF_COLD bool enter_unusual(Scope scope, const Transfer* call, u64 gate, bool sends) {
-  const Table& table = *scope.table;
+EBUF_COLD bool enter_unusual(Scope scope, const Transfer* call, u64 lock, bool sends) {
+  const DevComm& dev_comm = *scope.dev_comm;
   const u32 peer = call->peer;
   const bool resumes = call->mode & kResume;
   // The host has checked the peer and the slot, but a graph may date from other peers or sizes.
-  if (table.peers[peer].port != call->port) {
-    fail_with(scope, kFaultNoPeer, table.rank, peer, is_active(table, peer), 0);
+  if (dev_comm.peers[peer].port != call->port) {
+    fail_with(scope, kFaultNoPeer, dev_comm.rank, peer, is_active(dev_comm, peer), 0);
     return false;
   }
-  if (call->lane && !resumes && named_slot_address(table, *call, sends) != call->data) {
-    fail(scope, kFaultStale, table.rank);
+  if (call->queue && !resumes && named_slot_address(dev_comm, *call, sends) != call->data) {
+    fail(scope, kFaultStale, dev_comm.rank);
     return false;
   }
-  if (gate == seal(scope.sequence) && !resumes) return true;
-  turn_away(scope, call, gate);
+  if (lock == seal(scope.sequence) && !resumes) return true;
+  turn_away(scope, call, lock);
   return false;
 }
 
 EBUF_COLD void refuse_length(Scope scope, const Transfer* call, u64 bytes) {
-  const Table& table = *scope.table;
-  if (bytes <= table.max_tensor_bytes) {
-    Progress& progress = progress_of(call->claim);
+  const DevComm& dev_comm = *scope.dev_comm;
+  if (bytes <= dev_comm.max_tensor_bytes) {
+    Progress& progress = progress_of(call->ticket);
     store_flag(&progress.sent_bytes, bytes);
     store_flag(&progress.asked_bytes, call->bytes);
     // Pairs with the host's acquire.
-    return store_release(&progress.halted, load_local(&channel_of(call->claim).turn) + 1);
+    return store_release(&progress.halted, load_local(&channel_of(call->ticket).turn) + 1);
   }
   // The host has checked this, but a graph may date from before the slots shrank.
-  fail_with(scope, kFaultTooLarge, call->peer, bytes, table.max_tensor_bytes, 0);
+  fail_with(scope, kFaultTooLarge, call->peer, bytes, dev_comm.max_tensor_bytes, 0);
 }
 
 // Laps are counted in the largest window, in which every slot of packets gets one turn.
 EBUF_COLD void scrub_message_slot(Team team, Scope scope, u64 slot) {
-  if (scope.sequence % kMaxWindow >= scope.table->num_packet_slots) return;
-  scrub(team, slot, scope.table->packet_stride, scope.sequence / kMaxWindow);
+  if (scope.sequence % kMaxInflight >= scope.dev_comm->num_packet_slots) return;
+  scrub(team, slot, scope.dev_comm->packet_stride, scope.sequence / kMaxInflight);
   release_next_flags();  // ahead of the packets that other threads write there next
 }
 
@@ -136,24 +141,24 @@ class Side {
   bool pending = false;
 
   // Reads all that it needs of the table now, in one trip.
-  EBUF_FN Side(const Table& table, const PipelineArgs& args, bool present = true)
+  EBUF_FN Side(const DevComm& dev_comm, const PipelineArgs& args, bool present = true)
       : call_(kSend ? args.send : args.recv),
         present_(present),
-        scope_{&table, 0, kSend ? kOpSend : kOpRecv,
+        scope_{&dev_comm, 0, kSend ? kOpSend : kOpRecv,
                !kSend && args.no_deadline ? Patience::kEndless : Patience::kTimeout},
-        window_(table.window),
-        port_(table.peers[call_.peer].port),
-        max_packet_message_(table.max_packet_message),
-        tracing_(table.tracing),
-        is_proxied_(table.peers[call_.peer].proxied),
-        max_tensor_bytes_(table.max_tensor_bytes),
-        slot_stride_(table.slot_stride),
-        packet_ring_(table.num_packet_slots - 1),
-        packet_stride_(table.packet_stride),
-        mailbox_(inbox(table, call_.peer, kControl, 0)),
-        peers_mailbox_(outbox(table, call_.peer, kControl, 0)),
-        slots_(table.peers[call_.peer].base[(kSend ? kOutbox : kInbox) + kPipeline]),
-        packets_(table.peers[call_.peer].base[kSend ? kMessagesOut : kMessagesIn]) {}
+        max_inflight_(dev_comm.max_inflight),
+        port_(dev_comm.peers[call_.peer].port),
+        max_packet_message_(dev_comm.max_packet_message),
+        tracing_(dev_comm.tracing),
+        is_proxied_(dev_comm.peers[call_.peer].proxied),
+        max_tensor_bytes_(dev_comm.max_tensor_bytes),
+        slot_stride_(dev_comm.slot_stride),
+        packet_ring_(dev_comm.num_packet_slots - 1),
+        packet_stride_(dev_comm.packet_stride),
+        signal_pad_(inbox(dev_comm, call_.peer, kControl, 0)),
+        peers_signal_pad_(outbox(dev_comm, call_.peer, kControl, 0)),
+        slots_(dev_comm.peers[call_.peer].base[(kSend ? kOutbox : kInbox) + kPipeline]),
+        packets_(dev_comm.peers[call_.peer].base[kSend ? kMessagesOut : kMessagesIn]) {}
 
   EBUF_FN const Scope& scope() const { return scope_; }
   EBUF_FN u32 peer() const { return call_.peer; }
@@ -161,18 +166,18 @@ class Side {
   // Lets `knock` take a first look at the receiver's count. That word is in the epoch's memory,
   // which a failed rank may have given up.
   EBUF_FN void prepare_to_look(const PipelineArgs& args) {
-    looks_early_ = present_ && !load_flag(&local_at(args.table).failed);
+    looks_early_ = present_ && !load_flag(&local_at(args.dev_comm).failed);
   }
 
   // One thread, before `begin`. The call's first kernel takes the channel.
   EBUF_FN void knock(const PipelineArgs& args) {
     if (!present_) return;
     if (args.first) {
-      knock_.failed = !await_turn(scope_, call_.claim);
+      knock_.failed = !await_turn(scope_, call_.ticket);
       if (knock_.failed) return;
     }
-    began_ = stamp(table());
-    knock_ = Knock(args.table, call_.claim, args.first ? token() : 0);
+    began_ = stamp(dev_comm());
+    knock_ = Knock(args.dev_comm, call_.ticket, args.first ? token() : 0);
     // This word only grows, so a first look can share the trip.
     if (kSend && looks_early_) seen_ = load_flag(watched());
   }
@@ -183,10 +188,10 @@ class Side {
     if (!present_) return;
     scope_.sequence = team.one([&] {
       scope_.sequence = knock_.sequence;
-      const bool inside = !knock_.failed && (first ? enter() : knock_.gate == held_gate());
+      const bool inside = !knock_.failed && (first ? enter() : knock_.lock == held_gate());
       if (!inside) return kNone;
-      if (EBUF_RARELY(tracing_)) recorder_ = Recorder(table(), call_.claim, place());
-      if (first) recorder_.begin(call_.claim, place(), began_, call_.mode, call_.bytes);
+      if (EBUF_RARELY(tracing_)) recorder_ = Recorder(dev_comm(), call_.ticket, place());
+      if (first) recorder_.begin(call_.ticket, place(), began_, call_.mode, call_.bytes);
       if (!kSend && !kInline && first) store_flag(&channel().receiving, token());
       return scope_.sequence;
     });
@@ -194,7 +199,7 @@ class Side {
     if (EBUF_RARELY(!pending) && first && !is(kResume)) abandon(team);
   }
 
-  EBUF_FN void abandon(Team team) const { abandon_transfer(team, &table(), &call_, kSend); }
+  EBUF_FN void abandon(Team team) const { abandon_transfer(team, &dev_comm(), &call_, kSend); }
 
   // One thread. A receive's acquire pairs with the sender's fence. But it empties L1, and packets
   // have no need of it. Nor has a sender, whose stores cannot pass the poll that they depend on.
@@ -212,7 +217,7 @@ class Side {
     pending = false;
     const u64 bytes = team.one([&] { return checked_length(); });
     if (EBUF_RARELY(bytes == kNone)) return abandon(team), false;
-    if (EBUF_RARELY(kSend && is_scrub_due(scope_.sequence / kMaxWindow) && uses_packets())) {
+    if (EBUF_RARELY(kSend && is_scrub_due(scope_.sequence / kMaxInflight) && uses_packets())) {
       scrub_message_slot(team, scope_, packet_slot());
     }
     team.first([&] {
@@ -220,7 +225,7 @@ class Side {
         const bool packets = as_packets(bytes);
         store_flags(&channel().bytes, bytes, packets ? 0 : source());
         store_flags(&channel().to, packets ? 0 : target(), 0);
-        store_flag(&channel().gate, held_gate() | kSlotReady);
+        store_flag(&channel().lock, held_gate() | kSlotReady);
       }
       if (kInline && !kSend && !as_packets(bytes)) load_acquire(watched());  // as in `poll`
     });
@@ -246,7 +251,7 @@ class Side {
         return abandon(team);
     }
     const bool finished = team.one([&] {
-      recorder_ = Recorder(table(), call_.claim, place());
+      recorder_ = Recorder(dev_comm(), call_.ticket, place());
       if (!kSend) store_flag(&channel().receiving, 0);
       return finish(team, bytes, true);
     });
@@ -255,35 +260,38 @@ class Side {
 
  private:
   EBUF_FN bool is(u32 bit) const { return call_.mode & bit; }
-  EBUF_FN const Table& table() const { return *scope_.table; }
-  EBUF_FN bool has_room() const { return seen_ + (call_.lane ? 1 : window_) > scope_.sequence; }
-  EBUF_FN Channel& channel() const { return channel_of(call_.claim); }
-  EBUF_FN u64 token() const { return call_.claim.token << kTokenShift; }
+  EBUF_FN const DevComm& dev_comm() const { return *scope_.dev_comm; }
+  EBUF_FN bool has_room() const {
+    return seen_ + (call_.queue ? 1 : max_inflight_) > scope_.sequence;
+  }
+  EBUF_FN ChannelState& channel() const { return channel_of(call_.ticket); }
+  EBUF_FN u64 token() const { return call_.ticket.token << kTokenShift; }
   EBUF_FN u64 held_gate() const { return token() | seal(scope_.sequence); }
 
   // A named slot's message takes two calls, each with a record.
   EBUF_FN u64 place() const {
-    return call_.lane ? 2 * scope_.sequence + is(kPassOn) : scope_.sequence;
+    return call_.queue ? 2 * scope_.sequence + is(kPassOn) : scope_.sequence;
   }
 
   // The queue's announcements go round the largest window, so none stays long enough to go stale.
   EBUF_FN u64 announcement() const {
-    return EBUF_SIGNAL(announced,
-                       call_.lane ? kMaxWindow + call_.lane - 1 : scope_.sequence % kMaxWindow);
+    return EBUF_SIGNAL(
+        announced, call_.queue ? kMaxInflight + call_.queue - 1 : scope_.sequence % kMaxInflight);
   }
   EBUF_FN u64 tag() const { return message_tag(scope_.sequence); }
   EBUF_FN const u64* watched() const {
-    return at<u64>(mailbox_ + (kSend ? EBUF_SIGNAL(received, call_.lane) : announcement()));
+    return at<u64>(signal_pad_ + (kSend ? EBUF_SIGNAL(received, call_.queue) : announcement()));
   }
 
   EBUF_FN u64 offset() const {
-    const u32 slot = call_.lane ? named_slot(window_, call_) : scope_.sequence % window_;
+    const u32 slot =
+        call_.queue ? named_slot(max_inflight_, call_) : scope_.sequence % max_inflight_;
     return slot * slot_stride_;
   }
   EBUF_FN u64 source() const { return kSend ? call_.data : slots_ + offset(); }
   EBUF_FN u64 target() const { return kSend ? slots_ + offset() : call_.data; }
 
-  EBUF_FN bool uses_packets() const { return packets_ && !call_.lane; }
+  EBUF_FN bool uses_packets() const { return packets_ && !call_.queue; }
   EBUF_FN bool as_packets(u64 bytes) const {
     return uses_packets() && bytes <= max_packet_message_;
   }
@@ -293,7 +301,7 @@ class Side {
 
   // One thread. Packets carry their own flags, so they are announced beforehand.
   EBUF_FN void announce(u64 bytes) const {
-    store_flag(at<u64>(peers_mailbox_ + announcement()), tag() | bytes);
+    store_flag(at<u64>(peers_signal_pad_ + announcement()), tag() | bytes);
   }
 
   EBUF_FN bool move_packets(Team team, u32 bytes) const {
@@ -305,9 +313,9 @@ class Side {
 
   EBUF_FN bool enter() const {
     // A single branch, since each one here shows in the time of a small message.
-    const bool usual =
-        (port_ == call_.port) & !call_.lane & !is(kResume) & (knock_.gate == seal(scope_.sequence));
-    return !EBUF_RARELY(!usual) || enter_unusual(scope_, &call_, knock_.gate, kSend);
+    const bool usual = (port_ == call_.port) & !call_.queue & !is(kResume) &
+                       (knock_.lock == seal(scope_.sequence));
+    return !EBUF_RARELY(!usual) || enter_unusual(scope_, &call_, knock_.lock, kSend);
   }
 
   // The message's length, or kNone if the call ends here.
@@ -323,7 +331,7 @@ class Side {
   }
 
   EBUF_FN bool pass_on(u64 bytes, bool released) const {
-    const u64 received = EBUF_SIGNAL(received, call_.lane);
+    const u64 received = EBUF_SIGNAL(received, call_.queue);
     if (EBUF_RARELY(is_proxied_)) {
       if (!kSend) return signal(scope_, peer(), received, scope_.sequence + 1);
       announce(bytes);  // in staging, from where a recovery sends the message again
@@ -332,14 +340,14 @@ class Side {
     }
     if (kSend && !as_packets(bytes)) {
       released ? announce(bytes)
-               : store_release(at<u64>(peers_mailbox_ + announcement()), tag() | bytes);
+               : store_release(at<u64>(peers_signal_pad_ + announcement()), tag() | bytes);
     }
     // A receive that has copied needs no fence: each load has returned, since its value was stored.
-    u64* count = at<u64>(peers_mailbox_ + received);
+    u64* count = at<u64>(peers_signal_pad_ + received);
     if (!kSend)
-      call_.lane ? store_release(count, scope_.sequence + 1)
-                 : store_flag(count, scope_.sequence + 1);
-    ring(table().peers[peer()].doorbell);
+      call_.queue ? store_release(count, scope_.sequence + 1)
+                  : store_flag(count, scope_.sequence + 1);
+    ring(dev_comm().peers[peer()].doorbell);
     return true;
   }
 
@@ -349,14 +357,14 @@ class Side {
     if (is(kPassOn) && !pass_on(bytes, released)) return false;
     recorder_.end(team);
     const u64 done = scope_.sequence + is(kPassOn);
-    leave(table(), call_.claim, done, seal(done));
+    leave(dev_comm(), call_.ticket, done, seal(done));
     return true;
   }
 
   const Transfer& call_;
   bool present_;
   Scope scope_;
-  u32 window_;
+  u32 max_inflight_;
   u32 port_;
   u32 max_packet_message_;
   u32 tracing_;
@@ -365,8 +373,8 @@ class Side {
   u64 slot_stride_;
   u32 packet_ring_;  // a mask
   u32 packet_stride_;
-  u64 mailbox_;
-  u64 peers_mailbox_;
+  u64 signal_pad_;
+  u64 peers_signal_pad_;
   u64 slots_;
   u64 packets_;  // 0 for a proxied peer
   // Only the team's first thread knows these.
@@ -381,22 +389,22 @@ class Side {
 // token, so it is kept out by a word that counts the first kernel in and the last one's blocks out.
 EBUF_FN u64* fused_word(const PipelineArgs& args) {
   const bool fused = args.send.mode & args.recv.mode & kPresent;
-  return fused && !args.send.claim.turn ? &channel_of(args.send.claim).fused : nullptr;
+  return fused && !args.send.ticket.turn ? &channel_of(args.send.ticket).fused : nullptr;
 }
 
 // A team: waits for the sides of a call, until all are done or one is left to the next kernel.
 // `shared`: another team has the call's other direction.
 template <Mover kMover, bool kSends, bool kReceives>
 EBUF_FN void serve(Team team, const PipelineArgs& args, bool shared) {
-  const Table& table = *at<const Table>(args.table);
+  const DevComm& dev_comm = *at<const DevComm>(args.dev_comm);
   constexpr bool kInline = kMover != Mover::kNextKernel;
-  Side<true> send(table, args, kSends);
-  Side<false> recv(table, args, kReceives);
+  Side<true> send(dev_comm, args, kSends);
+  Side<false> recv(dev_comm, args, kReceives);
   send.prepare_to_look(args);
   await_previous_kernel();
   if (u64* word = fused_word(args); kSends && kReceives && !kInline && word && args.first) {
     if (EBUF_RARELY(team.one([&] { return add_flag(word, 1); }))) {
-      team.first([&] { fail(send.scope(), kFaultConcurrent, table.rank); });
+      team.first([&] { fail(send.scope(), kFaultConcurrent, dev_comm.rank); });
       return recv.abandon(team);
     }
   }
@@ -461,28 +469,28 @@ struct Handover {
   EBUF_FN static Handover of(const Transfer& call) {
     Handover found{0, kNone, 0, 0};
     if (!(call.mode & kPresent)) return found;
-    const Channel& channel = channel_of(call.claim);
-    u64 gate;
-    load_flags(&channel.gate, gate, found.sequence);
+    const ChannelState& channel = channel_of(call.ticket);
+    u64 lock;
+    load_flags(&channel.lock, lock, found.sequence);
     load_flags(&channel.bytes, found.bytes, found.from);
     found.to = load_flag(&channel.to);
-    if (gate != (call.claim.token << kTokenShift | kSlotReady | seal(found.sequence)))
+    if (lock != (call.ticket.token << kTokenShift | kSlotReady | seal(found.sequence)))
       found.bytes = kNone;
     return found;
   }
 };
 
 template <bool kSend>
-EBUF_FN void copy_message(Team team, const Table& table, const PipelineArgs& args,
+EBUF_FN void copy_message(Team team, const DevComm& dev_comm, const PipelineArgs& args,
                           const Handover& found) {
   if (found.bytes == kNone) return;
-  const Claim& claim = (kSend ? args.send : args.recv).claim;
-  if (found.from) copy_share(team, found.to, found.from, found.bytes, &channel_of(claim).taken);
+  const ChannelTicket& ticket = (kSend ? args.send : args.recv).ticket;
+  if (found.from) copy_share(team, found.to, found.from, found.bytes, &channel_of(ticket).taken);
   if (!team.all_in_block(true) || team.place() != 0) return;
   admit_next_kernel();
-  const Exit exit = count_out(team, claim, kSend);
+  const Exit exit = count_out(team, ticket, kSend);
   if (!exit.is_last) return;
-  Side<kSend> side(table, args);
+  Side<kSend> side(dev_comm, args);
   if (EBUF_RARELY(exit.has_failed)) return side.abandon(team);
   // The counter has carried all blocks' writes to the first thread, and this takes them on.
   if (kSend) release_next_flags();
@@ -491,15 +499,15 @@ EBUF_FN void copy_message(Team team, const Table& table, const PipelineArgs& arg
 
 // The first team of a block of the copy kernel that finds the rank failed. Other blocks may not
 // have, so where there was a message to copy, the last of them abandons it.
-EBUF_COLD void skip_copy(Team team, const Table* table, const Transfer* call, bool sends,
+EBUF_COLD void skip_copy(Team team, const DevComm* dev_comm, const Transfer* call, bool sends,
                          bool handed_over) {
   if (!(call->mode & kPresent)) return;
-  const u64 token = call->claim.token << kTokenShift;
+  const u64 token = call->ticket.token << kTokenShift;
   const bool abandons =
-      handed_over ? count_out(team, call->claim, true, true).is_last : !sends && team.one([&] {
-        return load_flag(&channel_of(call->claim).receiving) == token;
+      handed_over ? count_out(team, call->ticket, true, true).is_last : !sends && team.one([&] {
+        return load_flag(&channel_of(call->ticket).receiving) == token;
       });
-  if (abandons) abandon_transfer(team, table, call, sends);
+  if (abandons) abandon_transfer(team, dev_comm, call, sends);
 }
 
 EBUF_FN void pipeline_copy(Team team, const PipelineArgs& args) {
@@ -508,18 +516,18 @@ EBUF_FN void pipeline_copy(Team team, const PipelineArgs& args) {
     Handover recv;
     u64 failed;
   } found;
-  const Table& table = enter_block(args.table, found, [&] {
-    const u64 failed = load_flag(&local_at(args.table).failed);
+  const DevComm& dev_comm = enter_block(args.dev_comm, found, [&] {
+    const u64 failed = load_flag(&local_at(args.dev_comm).failed);
     return decltype(found){Handover::of(args.send), Handover::of(args.recv), failed};
   });
   // What was handed over may be an overlapping replay's.
   if (EBUF_RARELY(found.failed)) {
     if (team.place() != 0) return;
-    skip_copy(team, &table, &args.recv, false, found.recv.bytes != kNone);
-    return skip_copy(team, &table, &args.send, true, found.send.bytes != kNone);
+    skip_copy(team, &dev_comm, &args.recv, false, found.recv.bytes != kNone);
+    return skip_copy(team, &dev_comm, &args.send, true, found.send.bytes != kNone);
   }
-  copy_message<true>(team, table, args, found.send);
-  copy_message<false>(team, table, args, found.recv);
+  copy_message<true>(team, dev_comm, args, found.send);
+  copy_message<false>(team, dev_comm, args, found.recv);
   // The first team is busy ending the call.
   if (args.first || team.place() != team.block_teams() - 1) return;
   team.first([&] {

@@ -11,10 +11,10 @@ namespace ebuf {
 constexpr u64 kDrainNs = 5000000;
 
 // A team.
-EBUF_FN void await_drained(Team team, const Table& table) {
+EBUF_FN void await_drained(Team team, const DevComm& dev_comm) {
   team.first([&] {
-    const u64 failed_at = load_flag(&local_of(table).failed);
-    while (failed_at > kBarred && now_ns() - failed_at < kDrainNs) nap();
+    const u64 failed_at = load_flag(&local_of(dev_comm).failed);
+    while (failed_at > kPaused && now_ns() - failed_at < kDrainNs) nap();
   });
   release_next_flags();  // a peer that reads the poison then sees that this rank has given up
 }
@@ -23,9 +23,9 @@ EBUF_FN void await_drained(Team team, const Table& table) {
 EBUF_FN void poison(Team team, u64 address, u64 bytes) { fill(team, address, bytes, 0xff); }
 
 // A team, last of all. A call that returns the error itself has reported it.
-EBUF_FN void end_failed_call(Team team, const Table& table, const Claim& claim) {
-  if (!is_queued(claim)) return;
-  team.first([&] { trap_if_unreported(&table, claim.index); });
+EBUF_FN void end_failed_call(Team team, const DevComm& dev_comm, const ChannelTicket& ticket) {
+  if (!is_queued(ticket)) return;
+  team.first([&] { trap_if_unreported(&dev_comm, ticket.index); });
 }
 
 }  // namespace ebuf

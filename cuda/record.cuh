@@ -15,21 +15,22 @@ EBUF_COLD void begin_record(Record* record, u64 place, u64 call, u64 time, u32 w
   record->what = what;
 }
 
-EBUF_COLD Record* find_record(const Table* table, u32 channel, u64 place) {
-  return at<Record>(table->records) + channel * table->num_records +
-         (place & (table->num_records - 1));
+EBUF_COLD Record* find_record(const DevComm* dev_comm, u32 channel, u64 place) {
+  return at<Record>(dev_comm->records) + channel * dev_comm->num_records +
+         (place & (dev_comm->num_records - 1));
 }
 
 // Each function is for one thread, and does nothing while the profiler is off.
 class Recorder {
  public:
   Recorder() = default;
-  EBUF_FN Recorder(const Table& table, const Claim& claim, u64 place)
-      : record_(EBUF_RARELY(table.tracing) ? find_record(&table, claim.index, place) : nullptr) {}
+  EBUF_FN Recorder(const DevComm& dev_comm, const ChannelTicket& ticket, u64 place)
+      : record_(EBUF_RARELY(dev_comm.tracing) ? find_record(&dev_comm, ticket.index, place)
+                                              : nullptr) {}
 
-  EBUF_FN void begin(const Claim& claim, u64 place, u64 time, u32 what, u64 size) const {
+  EBUF_FN void begin(const ChannelTicket& ticket, u64 place, u64 time, u32 what, u64 size) const {
     if (EBUF_RARELY(record_))
-      begin_record(record_, place, 2 * claim.token + !claim.turn, time, what, size);
+      begin_record(record_, place, 2 * ticket.token + !ticket.turn, time, what, size);
   }
 
   // Of several notes the last stands.
@@ -37,8 +38,8 @@ class Recorder {
     if (record_) store_flag(&record_->detail, detail);
   }
 
-  EBUF_FN void note_wait(const Table& table, u32 peer) const {
-    if (record_) note(table.peers[peer].number + 1);
+  EBUF_FN void note_wait(const DevComm& dev_comm, u32 peer) const {
+    if (record_) note(dev_comm.peers[peer].number + 1);
   }
   EBUF_FN void describe(u32 what, u64 size) const {
     if (!record_) return;

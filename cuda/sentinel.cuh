@@ -22,13 +22,13 @@ EBUF_FN constexpr u32 packet_part_bytes(u32 bank_bytes) {
 }
 
 // Where a word's escape is.
-EBUF_FN u32 escape_offset(const Table& table, u32 offset) {
-  return 2 * static_cast<u32>(table.packet_bytes) + offset / 8;
+EBUF_FN u32 escape_offset(const DevComm& dev_comm, u32 offset) {
+  return 2 * static_cast<u32>(dev_comm.packet_bytes) + offset / 8;
 }
 
 // One thread, which has sent the peer a word of 0.
-EBUF_COLD void send_escape(const Table* table, u32 peer, u32 offset) {
-  store_escape(at<u8>(outbox(*table, peer, kPackets, escape_offset(*table, offset))), 1);
+EBUF_COLD void send_escape(const DevComm* dev_comm, u32 peer, u32 offset) {
+  store_escape(at<u8>(outbox(*dev_comm, peer, kPackets, escape_offset(*dev_comm, offset))), 1);
 }
 
 template <u32 kWords>
@@ -73,17 +73,17 @@ struct WordLayout {
   }
 
   // Sets the escapes of some words. Ranks count from this one.
-  EBUF_COLD static void send_escapes(const Table* table, u32 offset, u32 words) {
+  EBUF_COLD static void send_escapes(const DevComm* dev_comm, u32 offset, u32 words) {
     each_word(offset, words, [&](u32 step, u32 word) {
-      return send_escape(table, staggered(*table, step), word), true;
+      return send_escape(dev_comm, staggered(*dev_comm, step), word), true;
     });
   }
 
   // If all of some words have their escapes set, this clears those and is true. Ranks count from
   // `first`.
-  EBUF_COLD static bool take_escapes(const Table* table, u32 first, u32 offset, u32 words) {
+  EBUF_COLD static bool take_escapes(const DevComm* dev_comm, u32 first, u32 offset, u32 words) {
     const auto escape = [&](u32 k, u32 word) {
-      return at<u8>(inbox(*table, first + k, kPackets, escape_offset(*table, word)));
+      return at<u8>(inbox(*dev_comm, first + k, kPackets, escape_offset(*dev_comm, word)));
     };
     const auto is_set = [&](u32 k, u32 word) { return load_escape(escape(k, word)) != 0; };
     const auto clear = [&](u32 k, u32 word) { return store_escape(escape(k, word), 0), true; };
@@ -137,11 +137,12 @@ class Arrivals {
         scope,
         [&] {
           return arrived() || (EBUF_RARELY(++polls % kEscapePeriod == 0) &&
-                               Layout::take_escapes(scope.table, first_, offset, missing()));
+                               Layout::take_escapes(scope.dev_comm, first_, offset, missing()));
         },
         [&] {
           const u32 bits = missing();
-          return bits ? first_ + count_bits((bits & -bits) - 1) / Layout::kEach : scope.table->rank;
+          return bits ? first_ + count_bits((bits & -bits) - 1) / Layout::kEach
+                      : scope.dev_comm->rank;
         });
   }
 

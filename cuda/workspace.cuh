@@ -17,20 +17,20 @@ class Tile {
   EBUF_FN Tile(const Collective& collective, u32 index)
       : collective_(collective),
         number_(collective.first_tile() + index),
-        slot_(number_ % collective.table().num_tile_slots) {}
+        slot_(number_ % collective.dev_comm().num_tile_slots) {}
 
-  EBUF_FN u64 cell() const { return u64{slot_} * table().cell_bytes; }
+  EBUF_FN u64 cell() const { return u64{slot_} * dev_comm().cell_bytes; }
   // Our cell at each rank, and each rank's here.
   EBUF_FN Places there(u64 offset = 0) const {
     return {kOutbox + kCollectives, cell() + offset, 0};
   }
   EBUF_FN Places here(u64 offset = 0) const { return {kInbox + kCollectives, cell() + offset, 0}; }
   // Each rank's cell in its own part of its own workspace.
-  EBUF_FN Places at_home() const { return {kWorkspace, cell(), table().part_bytes}; }
+  EBUF_FN Places at_home() const { return {kWorkspace, cell(), dev_comm().part_bytes}; }
 
   // Waits until every rank, this one too, has consumed the slot's previous tile.
   EBUF_FN bool await_slot() const {
-    const u64 lap = table().num_tile_slots;
+    const u64 lap = dev_comm().num_tile_slots;
     return number_ < lap || collective_.await_signals(0, EBUF_SIGNAL(tile_consumed, slot_),
                                                       number_ - lap + 1, EveryRank{});
   }
@@ -74,20 +74,20 @@ class Tile {
       return signal(scope(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
     };
     return collective_.each_peer(tell) &&
-           collective_.each_rank([&](u32 peer) { return peer != table().rank || tell(peer); });
+           collective_.each_rank([&](u32 peer) { return peer != dev_comm().rank || tell(peer); });
   }
 
   // The same where the cells were not used, which needs no fence.
   EBUF_FN bool pass() const {
     return collective_.each_rank([&](u32 peer) {
       const bool told = put_word(scope(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
-      ring(table().peers[peer].doorbell);
+      ring(dev_comm().peers[peer].doorbell);
       return told;
     });
   }
 
  private:
-  EBUF_FN const Table& table() const { return collective_.table(); }
+  EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
   EBUF_FN const Scope& scope() const { return collective_.scope; }
 
   const Collective& collective_;

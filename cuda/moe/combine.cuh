@@ -36,7 +36,7 @@ class Pieces {
 
 // A direct combine that carries no weights has no records.
 EBUF_FN bool has_records(const Stage& stage) {
-  return !stage.is(kMoeDirect) || stage.is(kMoeCarries);
+  return !stage.is(kMoeZeroCopy) || stage.is(kMoeCarries);
 }
 
 EBUF_FN u32 arrivals_from(const MoeArgs& args, u32 source) {
@@ -45,29 +45,29 @@ EBUF_FN u32 arrivals_from(const MoeArgs& args, u32 source) {
 
 // One thread.
 EBUF_FN bool check_handle(const MoeArgs& args, const Stage& stage) {
-  const u32* seals = at<const u32>(args.handle.seals);
-  const u32 routed = seals[0], delivered = seals[1];
+  const u32* handle_tags = at<const u32>(args.handle.handle_tags);
+  const u32 routed = handle_tags[0], delivered = handle_tags[1];
   return stage.expect(routed == stage.handle_seal(0) && delivered == stage.handle_seal(1));
 }
 
 // A block: opens the send half. It waits for the slabs, and posts the heads.
 EBUF_FN bool open_push(Team team, const MoeArgs& args, Stage& stage) {
-  const Table& table = stage.table();
+  const DevComm& dev_comm = stage.dev_comm();
   const bool free = stage.in_first_team([&] {
     const u64 emptied = stage.look_at_slabs();
-    const u32 arrivals = num_arrivals(table, args);
+    const u32 arrivals = num_arrivals(dev_comm, args);
     const u32 rows =
         stage.is(kMoeGrouped) ? word_at(args.handle.offsets, args.experts_per_rank) : arrivals;
     if (!team.one([&] { return check_handle(args, stage); })) return false;
     if (EBUF_RARELY(rows > args.room)) {
-      team.first([&] { fail_with(stage.scope, kFaultNoRoom, table.rank, rows, args.room, 0); });
+      team.first([&] { fail_with(stage.scope, kFaultNoRoom, dev_comm.rank, rows, args.room, 0); });
       return false;
     }
     if (!stage.await_slabs(emptied)) return false;
-    u32 link_rows = table.tracing ? arrivals - arrivals_from(args, table.rank) : 0;
-    if (EBUF_RARELY(stage.is(kMoeHostSums) && table.tracing)) {
-      link_rows += num_client_tokens(table, args);
-      for (u32 peer = 0; peer < table.num_ranks; ++peer)
+    u32 link_rows = dev_comm.tracing ? arrivals - arrivals_from(args, dev_comm.rank) : 0;
+    if (EBUF_RARELY(stage.is(kMoeHostSums) && dev_comm.tracing)) {
+      link_rows += num_client_tokens(dev_comm, args);
+      for (u32 peer = 0; peer < dev_comm.num_ranks; ++peer)
         link_rows -= stage.is_afar(peer) ? arrivals_from(args, peer) : 0;
     }
     return stage.hand_over(arrivals, link_rows);
@@ -102,17 +102,18 @@ EBUF_FN void moe_open_combine(Team team, const MoeArgs& args) {
 // `Sent` is T, or f32 to spare the sums a rounding.
 template <class T, class Sent>
 EBUF_FN void push_sums(Team team, const MoeArgs& args, const Stage& stage) {
-  const Table& table = stage.table();
+  const DevComm& dev_comm = stage.dev_comm();
   const bool grouped = stage.is(kMoeGrouped), aligned = stage.is(kMoeAligned);
-  const u32 arrivals = num_arrivals(table, args);
+  const u32 arrivals = num_arrivals(dev_comm, args);
   const Pieces cut(team, args, arrivals);
-  const u32 pieces = stage.is(kMoeDirect) ? 0 : cut.count(), items = pieces + stage.is(kMoeCarries);
+  const u32 pieces = stage.is(kMoeZeroCopy) ? 0 : cut.count(),
+            items = pieces + stage.is(kMoeCarries);
   stage.each_item(arrivals * items, [&](u32 item) {
     const u32 index = item / items, piece = item % items;
-    const Arrival arrival(table, args, index);
+    const Arrival arrival(dev_comm, args, index);
     const u32 position = EBUF_RARELY(stage.is(kMoeHostSums)) ? word_at(args.handle.origins, index)
                                                              : arrival.position;
-    if (!stage.is_below(position, table.moe_tokens)) return;
+    if (!stage.is_below(position, dev_comm.moe_tokens)) return;
     const u64 record = stage.record_to(arrival.source, position);
     const auto row_of = [&](u32 k) {
       return grouped ? word_at(args.handle.rows, u64{index} * args.top_k + k) : index;
@@ -163,14 +164,14 @@ EBUF_FN void moe_push(Team team, const MoeArgs& args) {
 
 template <class T, class Sent>
 EBUF_FN void add_sums(Team team, const MoeArgs& args, const Stage& stage) {
-  const Table& table = stage.table();
-  const Routing routing(table, args);
+  const DevComm& dev_comm = stage.dev_comm();
+  const Routing routing(dev_comm, args);
   const Pieces cut(team, args, args.num_tokens);
   const u32 pieces = cut.count(), items = pieces + stage.is(kMoeCarries);
   const bool merged = EBUF_RARELY(stage.is(kMoeHostSums));
   const auto position = [&](u32 token, u32 peer) {
     const u32 found = routing.position(token, merged ? routing.records_bucket(peer) : peer);
-    return found != kNowhere && stage.is_below(found, table.moe_tokens) ? found : kNowhere;
+    return found != kNowhere && stage.is_below(found, dev_comm.moe_tokens) ? found : kNowhere;
   };
   stage.each_item(args.num_tokens * items, [&](u32 item) {
     const u32 token = item / items, piece = item % items;
@@ -183,14 +184,14 @@ EBUF_FN void add_sums(Team team, const MoeArgs& args, const Stage& stage) {
             found == kNowhere ? 0 : word_at(stage.record_from(peer, found), k);
       });
     }
-    const List list = collect(team, table.num_ranks, [&](u32 peer) {
+    const List list = collect(team, dev_comm.num_ranks, [&](u32 peer) {
       const u32 found = position(token, peer);
       if (found == kNowhere) return Place{};
-      if (!stage.is(kMoeDirect))
+      if (!stage.is(kMoeZeroCopy))
         return Place{stage.record_from(peer, found) + args.row_offset, float_bits(1.0f)};
       const u32 row = word_at(args.handle.bases, peer) + found;
       if (!stage.is_below(row, stage.head_from(peer).room)) return Place{};
-      return Place{peer_ptr(table, peer, args.heap_offset) + u64{row} * args.data_bytes,
+      return Place{peer_ptr(dev_comm, peer, args.heap_offset) + u64{row} * args.data_bytes,
                    float_bits(1.0f)};
     });
     const u64 offset = u64{token} * args.hidden * sizeof(T);
@@ -210,8 +211,8 @@ EBUF_FN void sum(Team team, const MoeArgs& args, const Stage& stage) {
     return stage.await(kEmptied, stage.scope.sequence + 1) && stage.none_has_given_up();
   };
   stage.finish(
-      [&] { return stage.empty() && (!stage.is(kMoeDirect) || let_go()) && stage.close(); },
-      stage.is(kMoeDirect));
+      [&] { return stage.empty() && (!stage.is(kMoeZeroCopy) || let_go()) && stage.close(); },
+      stage.is(kMoeZeroCopy));
 }
 
 template <class T>

@@ -9,15 +9,15 @@ namespace ebuf {
 // A block: opens the receive half. It turns the heads into offsets, in the handle and in the
 // caller's tensors, and waits for the rows.
 EBUF_FN bool plan(Team team, const MoeArgs& args, Stage& stage) {
-  const Table& table = stage.table();
+  const DevComm& dev_comm = stage.dev_comm();
   const MoeHandle& handle = args.handle;
-  const u32 n = table.num_ranks, local = args.experts_per_rank;
+  const u32 n = dev_comm.num_ranks, local = args.experts_per_rank;
   const bool peek = stage.is(kMoePeek);
   // The receive half has left the counts there.
-  if (stage.ok && peek && word_at(handle.seals, 1) == stage.handle_seal(1))
+  if (stage.ok && peek && word_at(handle.handle_tags, 1) == stage.handle_seal(1))
     return stage.in_first_team([&] { return stage.close(); });
   const auto check_handle = [&] {
-    const u32 seal = word_at(handle.seals, 0), absent = word_at(handle.seals, 3);
+    const u32 seal = word_at(handle.handle_tags, 0), absent = word_at(handle.handle_tags, 3);
     if (!stage.expect(stage.is_between_halves() && seal == stage.handle_seal(0))) return false;
     // A caller who asks for the count of such tokens has chosen to go on without those experts.
     if (!EBUF_RARELY(absent && !args.absent && !peek)) return true;
@@ -33,15 +33,16 @@ EBUF_FN bool plan(Team team, const MoeArgs& args, Stage& stage) {
 
   // Otherwise the rows are on their way meanwhile.
   if (posted) {
-    const u32 first_slot = table.rank * local;
+    const u32 first_slot = dev_comm.rank * local;
     const auto add_up = [&](u32 i) {
       const bool is_expert = i < local, is_ours = i == local + n;
       const u32 word =
-          is_expert ? slot_word(first_slot + i) : rank_word(is_ours ? table.rank : i - local);
+          is_expert ? slot_word(first_slot + i) : rank_word(is_ours ? dev_comm.rank : i - local);
       const u64 sums = is_expert ? handle.starts + 4 * i : handle.rank_offsets;
       const u32 total = sum_heads(stage, word, [&](u32 source, u32 sum) {
         if (is_expert || is_ours) word_at(sums, source * (is_expert ? local : 1)) = sum;
-        if (!is_expert && !is_ours && source == table.rank) word_at(handle.bases, i - local) = sum;
+        if (!is_expert && !is_ours && source == dev_comm.rank)
+          word_at(handle.bases, i - local) = sum;
       });
       if (is_ours) word_at(handle.rank_offsets, n) = total;
       if (!is_expert) return true;
@@ -51,34 +52,35 @@ EBUF_FN bool plan(Team team, const MoeArgs& args, Stage& stage) {
     };
     stage.ok =
         all_in_block(team, local + n + 1, add_up, !is_last_in_block(team) || stage.match_heads());
-    if (EBUF_RARELY(stage.is(kMoeByHost))) {
+    if (EBUF_RARELY(stage.is(kMoeHierarchical))) {
       each_in_block(team, 1, [&](u32) {
-        word_at(handle.client_offsets, n) =
-            sum_heads(stage, offsetof(Head, to_agent) / 4,
-                      [&](u32 source, u32 sum) { word_at(handle.client_offsets, source) = sum; });
+        word_at(handle.forwarded_offsets, n) = sum_heads(
+            stage, offsetof(Head, to_agent) / 4,
+            [&](u32 source, u32 sum) { word_at(handle.forwarded_offsets, source) = sum; });
       });
     }
     stage.in_first_team([&] {
-      const u32 padded = each_offset(team, args, table.rank, [&](u32 expert, u32 offset) {
+      const u32 padded = each_offset(team, args, dev_comm.rank, [&](u32 expert, u32 offset) {
         word_at(handle.offsets, expert) = offset;
       });
       team.first([&] { word_at(handle.offsets, local) = padded; });
       const u32 rows = stage.is(kMoeGrouped) ? padded : word_at(handle.rank_offsets, n);
       if (peek) return stage.close();
       // A graph's handle may date from before the slabs grew.
-      if (EBUF_RARELY(
-              word_at(handle.rank_offsets, n) > args.arrival_room ||
-              (stage.is(kMoeByHost) && word_at(handle.client_offsets, n) > args.client_room))) {
-        team.first([&] { fail(stage.scope, kFaultStale, table.rank); });
+      if (EBUF_RARELY(word_at(handle.rank_offsets, n) > args.max_arrivals ||
+                      (stage.is(kMoeHierarchical) &&
+                       word_at(handle.forwarded_offsets, n) > args.max_forwarded))) {
+        team.first([&] { fail(stage.scope, kFaultStale, dev_comm.rank); });
         return false;
       }
       if (EBUF_RARELY(rows > args.room)) {
-        team.first([&] { fail_with(stage.scope, kFaultNoRoom, table.rank, rows, args.room, 0); });
+        team.first(
+            [&] { fail_with(stage.scope, kFaultNoRoom, dev_comm.rank, rows, args.room, 0); });
         return false;
       }
       if (!filled && !stage.await(kFilled, stage.scope.sequence + 1)) return false;
-      if (EBUF_RARELY(stage.is(kMoeByHost)) && !stage.await_agents()) return false;
-      if (stage.leads()) team.first([&] { word_at(handle.seals, 1) = stage.handle_seal(1); });
+      if (EBUF_RARELY(stage.is(kMoeHierarchical)) && !stage.await_agents()) return false;
+      if (stage.leads()) team.first([&] { word_at(handle.handle_tags, 1) = stage.handle_seal(1); });
       return stage.hand_over(rows, 0);
     });
   }
@@ -88,7 +90,7 @@ EBUF_FN bool plan(Team team, const MoeArgs& args, Stage& stage) {
     if (to) word_at(to, i) = word_at(from, i);
   };
   team.each((local > n ? local : n) + 1, [&](u32 i) {
-    if (i == 0) publish(args.absent, handle.seals + 8, 0);
+    if (i == 0) publish(args.absent, handle.handle_tags + 8, 0);
     if (i <= n) publish(args.rank_offsets, handle.rank_offsets, i);
     if (i <= local) publish(args.offsets, handle.offsets, i);
     if (i >= local) return;
@@ -115,8 +117,8 @@ class Gatherer {
       : team_(team), args_(args), stage_(stage), labellers_(team.count()) {}
 
   EBUF_FN void run() {
-    const u32 arrivals = num_arrivals(table(), args_);
-    const u32 pieces = stage_.is(kMoeDirect) && !grouped()
+    const u32 arrivals = num_arrivals(dev_comm(), args_);
+    const u32 pieces = stage_.is(kMoeZeroCopy) && !grouped()
                            ? 0
                            : (args_.data_bytes + kPieceBytes - 1) / kPieceBytes;
     // In a small batch the teams without rows label them meanwhile.
@@ -128,7 +130,7 @@ class Gatherer {
   }
 
  private:
-  EBUF_FN const Table& table() const { return stage_.table(); }
+  EBUF_FN const DevComm& dev_comm() const { return stage_.dev_comm(); }
   EBUF_FN bool grouped() const { return stage_.is(kMoeGrouped); }
 
   // They are the last teams.
@@ -151,11 +153,11 @@ class Gatherer {
 
   // A token's record, or 0.
   EBUF_FN u64 record_of(const Arrival& arrival) const {
-    if (!stage_.is_below(arrival.position, table().moe_tokens)) return 0;
-    if (!EBUF_RARELY(stage_.is(kMoeByHost) && stage_.is_afar(arrival.source)))
+    if (!stage_.is_below(arrival.position, dev_comm().moe_tokens)) return 0;
+    if (!EBUF_RARELY(stage_.is(kMoeHierarchical) && stage_.is_afar(arrival.source)))
       return stage_.record_from(arrival.source, arrival.position);
     const u32 origin = word_at(stage_.index_from(arrival.source), arrival.position);
-    return stage_.is_below(origin, table().moe_tokens)
+    return stage_.is_below(origin, dev_comm().moe_tokens)
                ? stage_.record_at_agent(arrival.source, origin)
                : 0;
   }
@@ -163,16 +165,16 @@ class Gatherer {
   // For combine: where each token is at its agent, and as an agent, which ranks have each.
   EBUF_FN void note_the_way_back(u32 arrivals) const {
     each_label(arrivals, [&](u32 index) {
-      const Arrival arrival(table(), args_, index);
-      if (!stage_.is_below(arrival.position, table().moe_tokens)) return;
+      const Arrival arrival(dev_comm(), args_, index);
+      if (!stage_.is_below(arrival.position, dev_comm().moe_tokens)) return;
       word_at(args_.handle.origins, index) =
           stage_.is_afar(arrival.source)
               ? word_at(stage_.index_from(arrival.source), arrival.position)
               : arrival.position;
     });
-    each_label(u64{num_client_tokens(table(), args_)} * args_.top_k, [&](u32 i) {
-      const Arrival token(table(), args_.handle.client_offsets, i / args_.top_k);
-      if (!stage_.is_below(token.position, table().moe_tokens)) return;
+    each_label(u64{num_client_tokens(dev_comm(), args_)} * args_.top_k, [&](u32 i) {
+      const Arrival token(dev_comm(), args_.handle.forwarded_offsets, i / args_.top_k);
+      if (!stage_.is_below(token.position, dev_comm().moe_tokens)) return;
       const u32 slot =
           at<const Choice>(stage_.record_from(token.source, token.position))[i % args_.top_k].slot;
       word_at(args_.handle.owners, i) = slot == kNowhere ? kNowhere : slot / args_.experts_per_rank;
@@ -181,7 +183,7 @@ class Gatherer {
 
   // A slot's expert on this rank, or kNowhere.
   EBUF_FN u32 expert_of(u32 slot) const {
-    const u32 expert = slot - table().rank * args_.experts_per_rank;
+    const u32 expert = slot - dev_comm().rank * args_.experts_per_rank;
     return expert < args_.experts_per_rank && slot != kNowhere ? expert : kNowhere;
   }
 
@@ -224,12 +226,12 @@ class Gatherer {
   }
 
   EBUF_FN void place_choice(u32 index, u32 k) const {
-    const Arrival arrival(table(), args_, index);
+    const Arrival arrival(dev_comm(), args_, index);
     const Choice* choices = at<const Choice>(record_of(arrival));
     if (!choices) return;
     const Choice choice = choices[k];
     const u32 expert = expert_of(choice.slot),
-              source = arrival.source * table().moe_tokens + choice.token;
+              source = arrival.source * dev_comm().moe_tokens + choice.token;
     if (!grouped()) {
       if (!stage_.is_below(index, args_.room)) return;
       label(u64{index} * args_.top_k + k, expert, expert == kNowhere ? 0.0f : choice.weight);
@@ -259,7 +261,7 @@ class Gatherer {
     const u32 threads = (args_.num_scales + kBatch - 1) / kBatch;
     each_label(u64{lesser(arrivals, args_.room)} * threads, [&](u64 i) {
       const u32 index = i / threads, first = i - u64{index} * threads;
-      const u64 record = record_of(Arrival(table(), args_, index));
+      const u64 record = record_of(Arrival(dev_comm(), args_, index));
       if (!record) return;
       const auto column = [&](u32 k) { return lesser(first + k * threads, args_.num_scales - 1); };
       u32 values[kBatch];
@@ -272,7 +274,7 @@ class Gatherer {
   }
 
   EBUF_FN void place_piece(u32 index, u32 piece) const {
-    const Arrival arrival(table(), args_, index);
+    const Arrival arrival(dev_comm(), args_, index);
     const u64 record = record_of(arrival);
     const Choice* choices = at<const Choice>(record);
     // Each place has a row's address, and its number.
@@ -289,7 +291,7 @@ class Gatherer {
         });
     const u32 begin = piece * kPieceBytes;
     // In a direct dispatch the source has written the first row.
-    const bool placed = stage_.is(kMoeDirect) && list.count;
+    const bool placed = stage_.is(kMoeZeroCopy) && list.count;
     const u64 from = placed ? list[0].address : record + args_.row_offset;
     copy_to_list(team_, list.without_first(placed), begin, from + begin,
                  clip(begin, kPieceBytes, args_.data_bytes), stage_.is(kMoeAligned),

@@ -47,7 +47,7 @@ EBUF_FN u32 slot_word(u32 slot) { return kMoeHeadBytes / 4 + slot; }
 template <class F>
 EBUF_FN u32 sum_heads(const Stage& stage, u32 word, F f) {
   constexpr u32 kBatch = 8;
-  const u32 n = stage.table().num_ranks, most = stage.table().moe_tokens;
+  const u32 n = stage.dev_comm().num_ranks, most = stage.dev_comm().moe_tokens;
   u32 sum = 0;
   EBUF_LOOP for (u32 first = 0; first < n; first += kBatch) {
     u32 counts[kBatch];
@@ -57,7 +57,7 @@ EBUF_FN u32 sum_heads(const Stage& stage, u32 word, F f) {
     EBUF_UNROLL for (u32 k = 0; k < kBatch; ++k) {
       if (first + k >= n) break;
       f(first + k, sum);
-      sum += is_active(stage.table(), first + k) ? lesser(counts[k], most) : 0;
+      sum += is_active(stage.dev_comm(), first + k) ? lesser(counts[k], most) : 0;
     }
   }
   return sum;
@@ -66,7 +66,7 @@ EBUF_FN u32 sum_heads(const Stage& stage, u32 word, F f) {
 // The same, storing the sum before this rank.
 EBUF_FN u32 sum_heads_to(const Stage& stage, u32 word, u32& before) {
   return sum_heads(stage, word, [&](u32 source, u32 sum) {
-    if (source == stage.table().rank) before = sum;
+    if (source == stage.dev_comm().rank) before = sum;
   });
 }
 
@@ -84,7 +84,7 @@ EBUF_FN u32 each_offset(Team team, const MoeArgs& args, u32 rank, F f) {
 
 // A block, in a direct dispatch: works out where our rows begin on each rank, and whether all fit.
 EBUF_FN bool find_places(Team team, const MoeArgs& args, const Stage& stage) {
-  const u32 n = stage.table().num_ranks, local = args.experts_per_rank;
+  const u32 n = stage.dev_comm().num_ranks, local = args.experts_per_rank;
   const auto check_room = [&](u32 peer, u32 rows) {
     const u32 room = stage.head_from(peer).room;
     if (EBUF_RARELY(rows > room)) fail_with(stage.scope, kFaultNoRoom, peer, rows, room, 0);
@@ -112,8 +112,8 @@ EBUF_FN bool find_places(Team team, const MoeArgs& args, const Stage& stage) {
 
 // A block: fills in the heads, except for what `post_heads` does.
 EBUF_FN void write_heads(Team team, const MoeArgs& args, const Stage& stage) {
-  const Routing routing(stage.table(), args);
-  const u32 n = stage.table().num_ranks, local = args.experts_per_rank;
+  const Routing routing(stage.dev_comm(), args);
+  const u32 n = stage.dev_comm().num_ranks, local = args.experts_per_rank;
   if (routing.is_by_host()) {
     each_in_block(team, n, [&](u32 peer) {
       stage.head_to(peer).to_agent =
@@ -122,7 +122,7 @@ EBUF_FN void write_heads(Team team, const MoeArgs& args, const Stage& stage) {
   }
   each_in_block(team, n + routing.num_slots(), [&](u32 bucket) {
     const u32 total = routing.total(bucket), slot = bucket - n;
-    const bool to_all = bucket < n || (stage.is(kMoeDirect) && stage.is(kMoeGrouped));
+    const bool to_all = bucket < n || (stage.is(kMoeZeroCopy) && stage.is(kMoeGrouped));
     const u32 first = to_all ? 0 : slot / local, end = to_all ? n : first + 1;
     EBUF_LOOP for (u32 peer = first; peer < end; ++peer) {
       reinterpret_cast<u32*>(
@@ -133,10 +133,10 @@ EBUF_FN void write_heads(Team team, const MoeArgs& args, const Stage& stage) {
 
 // A block: opens the send half. It routes the tokens, waits for the slabs, and posts the heads.
 EBUF_FN bool route(Team team, const MoeArgs& args, Stage& stage) {
-  const Table& table = stage.table();
-  const Routing routing(table, args);
-  const u32 n = table.num_ranks;
-  u32* seals = at<u32>(args.handle.seals);
+  const DevComm& dev_comm = stage.dev_comm();
+  const Routing routing(dev_comm, args);
+  const u32 n = dev_comm.num_ranks;
+  u32* handle_tags = at<u32>(args.handle.handle_tags);
   const u64 emptied = stage.look_at_slabs();
   if (!stage.is(kMoeReplay)) {
     if (!stage.is(kMoeMarked)) stage.ok = routing.mark(team, stage.scope, 0, routing.num_words());
@@ -145,22 +145,22 @@ EBUF_FN bool route(Team team, const MoeArgs& args, Stage& stage) {
 
   const bool free = stage.in_first_team([&] {
     const bool routed = team.one([&] {
-      if (!stage.is(kMoeReplay)) seals[0] = stage.handle_seal(0);
-      seals[1] = 0;
+      if (!stage.is(kMoeReplay)) handle_tags[0] = stage.handle_seal(0);
+      handle_tags[1] = 0;
       const u32 absent = routing.total(routing.absent_bucket());
-      seals[2] = absent;
-      seals[3] = stage.is(kMoeReplay) ? 0 : absent;
+      handle_tags[2] = absent;
+      handle_tags[3] = stage.is(kMoeReplay) ? 0 : absent;
       // The host has checked this, but a graph may date from before the slabs shrank.
-      const bool fits = args.num_tokens <= table.moe_tokens;
+      const bool fits = args.num_tokens <= dev_comm.moe_tokens;
       if (EBUF_RARELY(!fits))
-        fail_with(stage.scope, kFaultTooManyTokens, table.rank, args.num_tokens, table.moe_tokens,
-                  0);
-      return fits && stage.expect(seals[0] == stage.handle_seal(0));
+        fail_with(stage.scope, kFaultTooManyTokens, dev_comm.rank, args.num_tokens,
+                  dev_comm.moe_tokens, 0);
+      return fits && stage.expect(handle_tags[0] == stage.handle_seal(0));
     });
     return routed && stage.await_slabs(emptied);
   });
   if (!free) return false;
-  const bool direct = stage.is(kMoeDirect);
+  const bool direct = stage.is(kMoeZeroCopy);
   if (!direct) admit_next_kernel();
   if (stage.leads()) write_heads(team, args, stage);
   stage.post_heads(4 * n * args.experts_per_rank);
@@ -173,9 +173,9 @@ EBUF_FN bool route(Team team, const MoeArgs& args, Stage& stage) {
   }
   if (team.place() != 0) return true;
   u32 rows = 0;
-  for (u32 peer = 0; table.tracing && peer < n; ++peer)
+  for (u32 peer = 0; dev_comm.tracing && peer < n; ++peer)
     rows += routing.total(routing.records_bucket(peer));
-  return stage.hand_over(rows, rows - routing.total(table.rank));
+  return stage.hand_over(rows, rows - routing.total(dev_comm.rank));
 }
 
 EBUF_FN void prefetch_ids(const MoeArgs& args) {
@@ -204,8 +204,8 @@ EBUF_FN u32 first_row(const Routing& routing, const MoeArgs& args, u32 token, u3
 // An item is a piece of a token's row, or what else goes in its records.
 template <bool kQuantize>
 EBUF_FN void scatter(Team team, const MoeArgs& args, const Stage& stage) {
-  const Table& table = stage.table();
-  const Routing routing(table, args);
+  const DevComm& dev_comm = stage.dev_comm();
+  const Routing routing(dev_comm, args);
   const u32 row_bytes = kQuantize ? 2 * args.data_bytes : args.data_bytes;
   const u32 pieces = (row_bytes + kPieceBytes - 1) / kPieceBytes;
   const u32 scales_at = args.top_k * sizeof(Choice);
@@ -213,16 +213,16 @@ EBUF_FN void scatter(Team team, const MoeArgs& args, const Stage& stage) {
   stage.each_item(args.num_tokens * (pieces + 1), [&](u32 item) {
     const u32 token = item / (pieces + 1), piece = item % (pieces + 1);
     // Each place has the row's address, and the scales'.
-    const List list = collect(team, table.num_ranks, [&](u32 step) {
-      const u32 peer = staggered(table, step),
+    const List list = collect(team, dev_comm.num_ranks, [&](u32 step) {
+      const u32 peer = staggered(dev_comm, step),
                 position = routing.position(token, routing.records_bucket(peer));
-      if (position == kNowhere || !stage.is_below(position, table.moe_tokens)) return Place{};
+      if (position == kNowhere || !stage.is_below(position, dev_comm.moe_tokens)) return Place{};
       const u64 record = stage.record_to(peer, position);
-      if (!stage.is(kMoeDirect)) return Place{record + args.row_offset, record + scales_at};
+      if (!stage.is(kMoeZeroCopy)) return Place{record + args.row_offset, record + scales_at};
       const u32 row = stage.is(kMoeGrouped) ? first_row(routing, args, token, peer)
                                             : word_at(args.handle.bases, peer) + position;
       if (!stage.is_below(row, stage.head_from(peer).room)) return Place{};
-      return Place{peer_ptr(table, peer, args.heap_offset) + u64{row} * args.data_bytes,
+      return Place{peer_ptr(dev_comm, peer, args.heap_offset) + u64{row} * args.data_bytes,
                    record + scales_at};
     });
     const u64 row = args.rows + u64{token} * row_bytes;
@@ -247,9 +247,9 @@ EBUF_FN void scatter(Team team, const MoeArgs& args, const Stage& stage) {
         word_at(args.kept_ids, index) = routing.id_of(index);
       }
     });
-    team.each(routing.is_by_host() ? table.num_ranks : 0, [&](u32 peer) {
+    team.each(routing.is_by_host() ? dev_comm.num_ranks : 0, [&](u32 peer) {
       const u32 position = stage.is_afar(peer) ? routing.position(token, peer) : kNowhere;
-      if (position == kNowhere || !stage.is_below(position, table.moe_tokens)) return;
+      if (position == kNowhere || !stage.is_below(position, dev_comm.moe_tokens)) return;
       word_at(stage.index_to(peer), position) =
           routing.position(token, routing.records_bucket(routing.agent_for(peer)));
     });

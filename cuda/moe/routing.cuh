@@ -23,17 +23,17 @@ EBUF_COLD void fail_on_absent_expert(Scope scope, const MoeArgs* args) {
   const u32 choices = args->num_tokens * args->top_k;
   u32 first = 0;
   while (first < choices && (slots[first] < kAbsent || slots[first] == kNowhere)) ++first;
-  if (first == choices) return fail(scope, kFaultBadHandle, scope.table->rank);
-  fail_with(scope, kFaultAbsentExpert, scope.table->rank, first / args->top_k,
+  if (first == choices) return fail(scope, kFaultBadHandle, scope.dev_comm->rank);
+  fail_with(scope, kFaultAbsentExpert, scope.dev_comm->rank, first / args->top_k,
             slots[first] & 0xffff, (slots[first] - kAbsent) >> 16);
 }
 
 class Routing {
  public:
-  EBUF_FN Routing(const Table& table, const MoeArgs& args)
-      : table_(table),
+  EBUF_FN Routing(const DevComm& dev_comm, const MoeArgs& args)
+      : dev_comm_(dev_comm),
         args_(args),
-        num_ranks_(table.num_ranks),
+        num_ranks_(dev_comm.num_ranks),
         num_slots_(num_ranks_ * args.experts_per_rank) {}
 
   EBUF_FN u32 num_words() const { return (args_.num_tokens + 31) / 32; }
@@ -42,8 +42,12 @@ class Routing {
   // The tokens that have an expert on an inactive rank.
   EBUF_FN u32 absent_bucket() const { return num_slots_ + (is_by_host() ? 2 : 1) * num_ranks_; }
   EBUF_FN u32 slot_bucket(u32 slot) const { return num_ranks_ + slot; }
-  EBUF_FN bool is_by_host() const { return EBUF_RARELY(has_mode(table_, args_, kMoeByHost)); }
-  EBUF_FN u32 agent_for(u32 rank) const { return hosts_of(table_).liaisons[rank].our_agent; }
+  EBUF_FN bool is_by_host() const {
+    return EBUF_RARELY(has_mode(dev_comm_, args_, kMoeHierarchical));
+  }
+  EBUF_FN u32 agent_for(u32 rank) const {
+    return hosts_of(dev_comm_).forward_routes[rank].our_forwarder;
+  }
   // The tokens whose records go to a rank itself.
   EBUF_FN u32 records_bucket(u32 rank) const {
     return is_by_host() ? num_ranks_ + num_slots_ + rank : rank;
@@ -75,7 +79,7 @@ class Routing {
       u32 slot = kNowhere;
       const bool is_valid = look_up(scope, first_token + token, choice, slot);
       const u32 rank = slot / args_.experts_per_rank;
-      const bool absent = EBUF_RARELY(slot != kNowhere && !is_active(table_, rank));
+      const bool absent = EBUF_RARELY(slot != kNowhere && !is_active(dev_comm_, rank));
       word_at(args_.handle.slots, choice) = absent ? absent_choice(id_of(choice), rank) : slot;
       if (slot == kNowhere) return is_valid;
       u32* word = bits + token / 32 * num_buckets();
@@ -124,12 +128,12 @@ class Routing {
     const int64_t id = id_of(choice);
     if (id == -1) return true;
     if (EBUF_RARELY(static_cast<u64>(id) >= args_.num_experts)) {
-      fail_with(scope, kFaultBadExpert, scope.table->rank, token, id, args_.num_experts);
+      fail_with(scope, kFaultBadExpert, scope.dev_comm->rank, token, id, args_.num_experts);
       return false;
     }
     const u32 slot = args_.placement ? word_at(args_.placement, id) : id;
     if (EBUF_RARELY(slot >= num_slots_ && slot != kNowhere)) {
-      fail_with(scope, kFaultBadPlacement, scope.table->rank, id, static_cast<int32_t>(slot),
+      fail_with(scope, kFaultBadPlacement, scope.dev_comm->rank, id, static_cast<int32_t>(slot),
                 num_slots_);
       return false;
     }
@@ -137,7 +141,7 @@ class Routing {
     return true;
   }
 
-  const Table& table_;
+  const DevComm& dev_comm_;
   const MoeArgs& args_;
   u32 num_ranks_;
   u32 num_slots_;
@@ -146,13 +150,13 @@ class Routing {
 // Marks a large batch with the whole SM budget, ahead of its send half.
 EBUF_FN void moe_mark(Team team, const MoeArgs& args) {
   u64 halves;
-  const Table& table =
-      enter_block(args.table, halves, [&] { return load_flag(&channel_of(args.claim).sequence); });
-  const Routing routing(table, args);
+  const DevComm& dev_comm = enter_block(
+      args.dev_comm, halves, [&] { return load_flag(&channel_of(args.ticket).sequence); });
+  const Routing routing(dev_comm, args);
   const u32 share = (routing.num_words() + team.num_blocks() - 1) / team.num_blocks();
   const u32 first = team.block() * share;
   if (first >= routing.num_words()) return;
-  routing.mark(team, {&table, halves / 2, kOpDispatch, Patience::kTimeout}, first,
+  routing.mark(team, {&dev_comm, halves / 2, kOpDispatch, Patience::kTimeout}, first,
                lesser(first + share, routing.num_words()));
 }
 
@@ -161,13 +165,13 @@ struct Arrival {
   u32 source = 0;
   u32 position;  // among the source's
 
-  EBUF_FN Arrival(const Table& table, const MoeArgs& args, u32 index)
-      : Arrival(table, args.handle.rank_offsets, index) {}
+  EBUF_FN Arrival(const DevComm& dev_comm, const MoeArgs& args, u32 index)
+      : Arrival(dev_comm, args.handle.rank_offsets, index) {}
 
   // Among the tokens that `offsets` divides.
-  EBUF_FN Arrival(const Table& table, u64 offsets, u32 index) {
+  EBUF_FN Arrival(const DevComm& dev_comm, u64 offsets, u32 index) {
     EBUF_LOOP for (u32 step = kMaxRanks / 2; step; step /= 2) {
-      if (source + step < table.num_ranks && word_at(offsets, source + step) <= index)
+      if (source + step < dev_comm.num_ranks && word_at(offsets, source + step) <= index)
         source += step;
     }
     position = index - word_at(offsets, source);
@@ -175,12 +179,12 @@ struct Arrival {
 };
 
 // By host: the tokens of all sources whose agent this rank is.
-EBUF_FN u32 num_client_tokens(const Table& table, const MoeArgs& args) {
-  return lesser(word_at(args.handle.client_offsets, table.num_ranks), args.client_room);
+EBUF_FN u32 num_client_tokens(const DevComm& dev_comm, const MoeArgs& args) {
+  return lesser(word_at(args.handle.forwarded_offsets, dev_comm.num_ranks), args.max_forwarded);
 }
 
-EBUF_FN u32 num_arrivals(const Table& table, const MoeArgs& args) {
-  return lesser(word_at(args.handle.rank_offsets, table.num_ranks), args.arrival_room);
+EBUF_FN u32 num_arrivals(const DevComm& dev_comm, const MoeArgs& args) {
+  return lesser(word_at(args.handle.rank_offsets, dev_comm.num_ranks), args.max_arrivals);
 }
 
 }  // namespace ebuf

@@ -20,7 +20,7 @@ class ScratchHandle {
 
   template <class... Parts>
   EBUF_FN explicit ScratchHandle(const MoeArgs& call, Parts... parts)
-      : args(call), shift_(block_scratch() - call.handle.seals) {
+      : args(call), shift_(block_scratch() - call.handle.handle_tags) {
     ((args.handle.*parts += shift_), ...);
   }
 
@@ -45,10 +45,10 @@ EBUF_FN void moe_dispatch_send(Team team, const MoeArgs& call) {
   prefetch_share(call.weights, call.weights ? call.num_tokens * call.top_k * 4 : 0);
   prefetch_share(call.scales, call.num_tokens * call.num_scales * call.scale_bytes);
   Stage stage(team, call, Stage::kOpensAndWorks);
-  const ScratchHandle scratch(call, &H::seals, &H::bases, &H::padded, &H::firsts, &H::totals,
+  const ScratchHandle scratch(call, &H::handle_tags, &H::bases, &H::padded, &H::firsts, &H::totals,
                               &H::bits, &H::before, &H::slots);
   if (!stage.ok || !route(team, scratch.args, stage)) return stage.skip();
-  scratch.publish(team, call.handle.seals, call.handle.rank_offsets);
+  scratch.publish(team, call.handle.handle_tags, call.handle.rank_offsets);
   scratch.publish(team, call.handle.totals, call.handle.rows);
   scatter<kQuantize>(team, scratch.args, stage);
 }

@@ -61,8 +61,9 @@ EBUF_FN bool is_last_in_block(Team team) { return team.place() == team.block_tea
 EBUF_FN u32& word_at(u64 address, u64 index) { return at<u32>(address)[index]; }
 
 // A call that was planned by host goes rank by rank while the hosts are not as planned.
-EBUF_FN bool has_mode(const Table& table, const MoeArgs& args, u32 bit) {
-  return args.mode & bit && (!(bit & (kMoeByHost | kMoeHostSums)) || table.moe_by_host);
+EBUF_FN bool has_mode(const DevComm& dev_comm, const MoeArgs& args, u32 bit) {
+  return args.mode & bit &&
+         (!(bit & (kMoeHierarchical | kMoeHostSums)) || dev_comm.moe_hierarchical);
 }
 
 // The rows of a small batch leave the L2 cache first, which spares what its short kernels look up.
@@ -73,7 +74,7 @@ EBUF_FN u64 row_policy(const MoeArgs& args) {
 
 // A team: ends a half that has failed or is skipped. A dispatch leaves counts of 0, so that the
 // kernels behind it stay in bounds.
-EBUF_COLD void abandon_half(Team team, const Table* table, const MoeArgs* call) {
+EBUF_COLD void abandon_half(Team team, const DevComm* dev_comm, const MoeArgs* call) {
   const MoeArgs& args = *call;
   const auto poison_words = [&](u64 words, u64 count) {
     poison(team, words, words ? 4 * count : 0);
@@ -82,7 +83,7 @@ EBUF_COLD void abandon_half(Team team, const Table* table, const MoeArgs* call) 
     fill(team, words, words ? 4 * count : 0, 0);
   };
   if (args.mode & kMoeReceives) {
-    await_drained(team, *table);
+    await_drained(team, *dev_comm);
     if (static_cast<u8>(args.header[0]) == kOpCombine) {
       poison(team, args.rows, u64{args.num_tokens} * args.hidden * args.element_bytes);
       poison_words(args.carried, u64{args.num_tokens} * args.top_k);
@@ -99,12 +100,12 @@ EBUF_COLD void abandon_half(Team team, const Table* table, const MoeArgs* call) 
       zero_words(args.counts, args.experts_per_rank);
       zero_words(args.ends, args.experts_per_rank);
       zero_words(args.offsets, args.experts_per_rank + 1);
-      zero_words(args.rank_offsets, table->num_ranks + 1);
+      zero_words(args.rank_offsets, dev_comm->num_ranks + 1);
     }
   }
   poison(team, args.kept_ids,
          args.kept_ids ? u64{args.num_tokens} * args.top_k * args.id_bytes : 0);
-  end_failed_call(team, *table, args.claim);
+  end_failed_call(team, *dev_comm, args.ticket);
 }
 
 // One of a half's kernels.
@@ -116,11 +117,12 @@ class Stage {
 
   // The whole block calls this.
   EBUF_FN Stage(Team team, const MoeArgs& args, Role role)
-      : scope{at<const Table>(args.table), 0, static_cast<u8>(args.header[0]), Patience::kTimeout},
+      : scope{at<const DevComm>(args.dev_comm), 0, static_cast<u8>(args.header[0]),
+              Patience::kTimeout},
         team_(team),
         args_(args),
         role_(role) {
-    scope.table = &enter_block(args.table, entry_, [&] {
+    scope.dev_comm = &enter_block(args.dev_comm, entry_, [&] {
       Entry entry{kNone, 0, false};
       team.first([&] { entry = role == kWorks ? find_open() : open(); });
       return entry;
@@ -128,38 +130,44 @@ class Stage {
     ok = entry_.halves < kTurnedBack;
     scope.sequence = entry_.halves / 2;
     if (!leads() || !ok || team.place() != 0) return;
-    team.first([&] { recorder().begin(args.claim, entry_.halves, entry_.began, what(), 0); });
+    team.first([&] { recorder().begin(args.ticket, entry_.halves, entry_.began, what(), 0); });
   }
 
-  EBUF_FN const Table& table() const { return *scope.table; }
+  EBUF_FN const DevComm& dev_comm() const { return *scope.dev_comm; }
   EBUF_FN const MoeArgs& args() const { return args_; }
   EBUF_FN bool is_small() const { return role_ == kOpensAndWorks; }
   // This block was the first through the gate. It does what an opening must do only once.
   EBUF_FN bool leads() const { return role_ == kOpens || (role_ != kWorks && entry_.is_first); }
-  EBUF_FN bool is(u32 bit) const { return has_mode(table(), args_, bit); }
+  EBUF_FN bool is(u32 bit) const { return has_mode(dev_comm(), args_, bit); }
   // A handle is good for one epoch. A seal is never 0.
-  EBUF_FN u32 handle_seal(u32 which) const { return args_.seals[which] + 2 * table().epoch; }
+  EBUF_FN u32 handle_seal(u32 which) const {
+    return args_.handle_tags[which] + 2 * dev_comm().epoch;
+  }
   EBUF_FN bool is_between_halves() const { return entry_.halves % 2; }
   EBUF_FN Recorder recorder() const {
-    return is(kMoePeek) ? Recorder() : Recorder(table(), args_.claim, entry_.halves);
+    return is(kMoePeek) ? Recorder() : Recorder(dev_comm(), args_.ticket, entry_.halves);
   }
 
-  EBUF_FN Head& head_to(u32 peer) const { return *at<Head>(outbox(table(), peer, kMoe, slab())); }
+  EBUF_FN Head& head_to(u32 peer) const {
+    return *at<Head>(outbox(dev_comm(), peer, kMoe, slab()));
+  }
   EBUF_FN const Head& head_from(u32 peer) const {
-    return *at<Head>(inbox(table(), peer, kMoe, slab()));
+    return *at<Head>(inbox(dev_comm(), peer, kMoe, slab()));
   }
   EBUF_FN u64 record_to(u32 peer, u32 position) const {
-    return outbox(table(), peer, kMoe, record(position));
+    return outbox(dev_comm(), peer, kMoe, record(position));
   }
   EBUF_FN u64 record_from(u32 peer, u32 position) const {
-    return inbox(table(), peer, kMoe, record(position));
+    return inbox(dev_comm(), peer, kMoe, record(position));
   }
 
   // By host: where among the agent's records each token of a rank is.
-  EBUF_FN u64 index_to(u32 peer) const { return outbox(table(), peer, kMoe, index()); }
-  EBUF_FN u64 index_from(u32 peer) const { return inbox(table(), peer, kMoe, index()); }
-  EBUF_FN const Liaison& liaison(u32 peer) const { return hosts_of(table()).liaisons[peer]; }
-  EBUF_FN bool is_afar(u32 peer) const { return table().peers[peer].proxied; }
+  EBUF_FN u64 index_to(u32 peer) const { return outbox(dev_comm(), peer, kMoe, index()); }
+  EBUF_FN u64 index_from(u32 peer) const { return inbox(dev_comm(), peer, kMoe, index()); }
+  EBUF_FN const ForwardRoute& liaison(u32 peer) const {
+    return hosts_of(dev_comm()).forward_routes[peer];
+  }
+  EBUF_FN bool is_afar(u32 peer) const { return dev_comm().peers[peer].proxied; }
   EBUF_FN u64 record_at_agent(u32 source, u32 position) const {
     return liaison(source).slabs + record(position);
   }
@@ -170,7 +178,7 @@ class Stage {
 
   // These check what came from a handle or a peer.
   EBUF_FN bool expect(bool holds) const {
-    if (EBUF_RARELY(!holds)) fail(scope, kFaultBadHandle, table().rank);
+    if (EBUF_RARELY(!holds)) fail(scope, kFaultBadHandle, dev_comm().rank);
     return holds;
   }
   EBUF_FN bool is_below(u32 value, u32 limit) const { return expect(value < limit); }
@@ -194,16 +202,16 @@ class Stage {
   // Spreads `f` over the active ranks.
   template <class F>
   EBUF_FN bool each_rank(F f) const {
-    return team_.all(table().num_ranks, [&](u32 step) {
-      const u32 peer = staggered(table(), step);
-      return !is_active(table(), peer) || f(peer);
+    return team_.all(dev_comm().num_ranks, [&](u32 step) {
+      const u32 peer = staggered(dev_comm(), step);
+      return !is_active(dev_comm(), peer) || f(peer);
     });
   }
 
   // A team: whether every rank has given this signal `calls` times.
   EBUF_FN bool has_come(u32 which, u64 calls) const {
     return each_rank(
-        [&](u32 peer) { return read_signal(table(), peer, signal_word(which)) >= calls; });
+        [&](u32 peer) { return read_signal(dev_comm(), peer, signal_word(which)) >= calls; });
   }
 
   // A team: waits for that.
@@ -211,7 +219,7 @@ class Stage {
     const Recorder notes = role_ == kWorks || leads() ? recorder() : Recorder();
     return each_rank([&](u32 peer) {
       return wait(scope, peer, [&] {
-        const bool there = read_signal(table(), peer, signal_word(which)) >= calls;
+        const bool there = read_signal(dev_comm(), peer, signal_word(which)) >= calls;
         if (!there) notes.note(peer + 1);
         return there;
       });
@@ -222,9 +230,9 @@ class Stage {
   // rank's count, and need not wait for it before `await_slabs`.
   EBUF_FN u64 look_at_slabs() const {
     u64 emptied = 0;
-    if (team_.place() != 0 || table().num_ranks > kTeamThreads) return emptied;
-    team_.each(table().num_ranks, [&](u32 step) {
-      emptied = read_word(table(), staggered(table(), step), signal_word(kEmptied));
+    if (team_.place() != 0 || dev_comm().num_ranks > kTeamThreads) return emptied;
+    team_.each(dev_comm().num_ranks, [&](u32 step) {
+      emptied = read_word(dev_comm(), staggered(dev_comm(), step), signal_word(kEmptied));
     });
     return emptied;
   }
@@ -238,7 +246,7 @@ class Stage {
   // A team: waits until the other hosts' records of this dispatch are at their agents.
   EBUF_FN bool await_agents() const {
     return each_rank([&](u32 peer) {
-      const u64* filled = at<u64>(liaison(peer).mailbox + signal_word(kFilled));
+      const u64* filled = at<u64>(liaison(peer).signal_pad + signal_word(kFilled));
       // Pairs with the release of the agent's proxy.
       return !is_afar(peer) ||
              wait(scope, peer, [&] { return load_acquire(filled) > scope.sequence; });
@@ -262,7 +270,7 @@ class Stage {
   template <class F>
   EBUF_FN bool send_indices(F tokens) const {
     return each_rank([&](u32 peer) {
-      const u64 bytes = u64{lesser(tokens(peer), table().moe_tokens)} * 4;
+      const u64 bytes = u64{lesser(tokens(peer), dev_comm().moe_tokens)} * 4;
       return !is_afar(peer) || !bytes ||
              signal_after(scope, peer, {kMoe, index(), bytes}, kNone, 0);
     });
@@ -338,29 +346,29 @@ class Stage {
     team_.all_in_block(true);
     if (team_.place() != 0) return;
     if (!waits_next) admit_next_kernel();
-    const Exit exit = count_out(team_, args_.claim, !is(kMoeReceives));
+    const Exit exit = count_out(team_, args_.ticket, !is(kMoeReceives));
     if (!exit.is_last) return;
     u64 failed = 0;
-    team_.first([&] { failed = load_flag(&local_of(table()).failed); });
+    team_.first([&] { failed = load_flag(&local_of(dev_comm()).failed); });
     // The counter has carried all blocks' writes to the first thread, and this takes them on.
     if (!is(kMoeReceives)) release_next_flags();
     const bool is_sound = !exit.has_failed && !team_.one([&] { return failed; });
-    if (EBUF_RARELY(!is_sound || !last())) abandon_half(team_, &table(), &args_);
+    if (EBUF_RARELY(!is_sound || !last())) abandon_half(team_, &dev_comm(), &args_);
   }
 
   // In place of the work, unless `ok`. If the call holds the gate, other blocks may be at work.
   EBUF_FN void skip() const {
     if (team_.place() != 0) return;
-    if (entry_.halves == kNone || count_out(team_, args_.claim, true, true).is_last)
-      abandon_half(team_, &table(), &args_);
+    if (entry_.halves == kNone || count_out(team_, args_.ticket, true, true).is_last)
+      abandon_half(team_, &dev_comm(), &args_);
   }
 
   // A team: sends the first `records(peer)` records to each rank.
   template <class F>
   EBUF_FN bool fill(F records) const {
     return each_rank([&](u32 peer) {
-      if (!EBUF_RARELY(table().peers[peer].proxied)) return tell(peer, kFilled);
-      const u64 bytes = u64{lesser(records(peer), table().moe_tokens)} * args_.record_bytes;
+      if (!EBUF_RARELY(dev_comm().peers[peer].proxied)) return tell(peer, kFilled);
+      const u64 bytes = u64{lesser(records(peer), dev_comm().moe_tokens)} * args_.record_bytes;
       return signal_after(scope, peer, {kMoe, record(0), bytes}, signal_word(kFilled),
                           scope.sequence + 1);
     });
@@ -378,7 +386,7 @@ class Stage {
       const u64 done = entry_.halves + !is(kMoePeek);
       recorder().end(team_);
       store_flag(&channel().taken, 0);
-      leave(table(), args_.claim, done, seal(done));
+      leave(dev_comm(), args_.ticket, done, seal(done));
     });
     return true;
   }
@@ -393,49 +401,49 @@ class Stage {
     bool is_first;
   };
 
-  EBUF_FN Channel& channel() const { return channel_of(args_.claim); }
+  EBUF_FN ChannelState& channel() const { return channel_of(args_.ticket); }
   EBUF_FN u32 what() const {
     return args_.data_bytes | (scope.operation == kOpCombine ? kMoeRecordOfCombine : 0);
   }
-  EBUF_FN u64 token() const { return args_.claim.token << 8; }
+  EBUF_FN u64 token() const { return args_.ticket.token << 8; }
   // Where every block opens the half, the gate counts them above its seal, and adds up their
   // tokens.
-  EBUF_FN u64 block_ticket() const { return u64{launch_token(args_.claim)} << 24 | 1 << 8; }
-  EBUF_FN u64 slab() const { return args_.lane * table().moe_slab_bytes; }
-  EBUF_FN u64 index() const { return record(0) - u64{4} * table().moe_tokens; }
+  EBUF_FN u64 block_ticket() const { return u64{launch_token(args_.ticket)} << 24 | 1 << 8; }
+  EBUF_FN u64 slab() const { return args_.slab_index * dev_comm().moe_slab_bytes; }
+  EBUF_FN u64 index() const { return record(0) - u64{4} * dev_comm().moe_tokens; }
   EBUF_FN u64 record(u32 position) const {
-    return slab() + table().moe_head_bytes + u64{position} * args_.record_bytes;
+    return slab() + dev_comm().moe_head_bytes + u64{position} * args_.record_bytes;
   }
   EBUF_FN u64 signal_word(u32 which) const {
-    return EBUF_SIGNAL(moe, args_.lane * kMoeSignals + which);
+    return EBUF_SIGNAL(moe, args_.slab_index * kMoeSignals + which);
   }
 
   EBUF_FN bool tell(u32 peer, u32 which) const {
     const bool told = put_word(scope, peer, signal_word(which), scope.sequence + 1);
-    ring(table().peers[peer].doorbell);
+    ring(dev_comm().peers[peer].doorbell);
     return told;
   }
 
   EBUF_FN Entry open() const {
-    if (!await_turn(scope, args_.claim)) return {kNone, 0, false};
-    const u64 began = stamp(table());
-    const u64 ticket = role_ == kOpens ? token() : block_ticket();
-    const Knock knock(args_.table, args_.claim, ticket);
-    const u32 blocks_before = role_ == kOpens ? 0 : static_cast<u16>(knock.gate >> 8);
-    const bool alone = knock.gate == seal(knock.sequence) + blocks_before * ticket;
+    if (!await_turn(scope, args_.ticket)) return {kNone, 0, false};
+    const u64 began = stamp(dev_comm());
+    const u64 lock_addend = role_ == kOpens ? token() : block_ticket();
+    const Knock knock(args_.dev_comm, args_.ticket, lock_addend);
+    const u32 blocks_before = role_ == kOpens ? 0 : static_cast<u16>(knock.lock >> 8);
+    const bool alone = knock.lock == seal(knock.sequence) + blocks_before * lock_addend;
     const bool in_order = is(kMoePeek) || knock.sequence % 2 == is(kMoeReceives);
     if (!EBUF_RARELY(!alone || !in_order))
       return {knock.failed ? kTurnedBack : knock.sequence, began, blocks_before == 0};
-    const Scope caller{scope.table, knock.sequence / 2, scope.operation, scope.patience};
-    fail(caller, alone ? kFaultOutOfOrder : kFaultConcurrent, table().rank);
+    const Scope caller{scope.dev_comm, knock.sequence / 2, scope.operation, scope.patience};
+    fail(caller, alone ? kFaultOutOfOrder : kFaultConcurrent, dev_comm().rank);
     return {kNone, 0, false};
   }
 
   EBUF_FN Entry find_open() const {
-    u64 gate, sequence;
-    load_flags(&channel().gate, gate, sequence);
-    const bool failed = load_flag(&local_at(args_.table).failed);
-    return {gate != (token() | seal(sequence)) ? kNone : failed ? kTurnedBack : sequence, 0, false};
+    u64 lock, sequence;
+    load_flags(&channel().lock, lock, sequence);
+    const bool failed = load_flag(&local_at(args_.dev_comm).failed);
+    return {lock != (token() | seal(sequence)) ? kNone : failed ? kTurnedBack : sequence, 0, false};
   }
 
   Team team_;

@@ -17,7 +17,7 @@ struct Share {
   u64 pitch;
   u64 bytes;
 
-  EBUF_FN static Share of(const ShareArgs& args, const u64* cuts, u32 rank) {
+  EBUF_FN static Share of(const ShardArgs& args, const u64* cuts, u32 rank) {
     const u64 run = cuts[rank + 1] - cuts[rank];
     return {cuts[rank], run, args.pitch, run * args.num_rows};
   }
@@ -71,12 +71,12 @@ EBUF_COLD void copy_share_part(Team team, Share share, u64 whole, u64 begin, u64
 template <class Sent, class Expected>
 EBUF_FN bool post_terms(const Collective& collective, Sent sent, Expected expected, u64 most) {
   const Scope& scope = collective.scope;
-  const u64 terms = EBUF_SIGNAL(terms, collective.bank() * kTermWords);
+  const u64 split_sizes = EBUF_SIGNAL(split_sizes, collective.bank() * kSplitWords);
   return collective.each_peer([&](u32 peer) {
-    return put_word(scope, peer, terms, sent(peer)) &&
-           put_word(scope, peer, terms + 8, expected(peer)) &&
-           put_word(scope, peer, terms + 16, most) &&
-           signal(scope, peer, terms + 24, scope.sequence + 1);
+    return put_word(scope, peer, split_sizes, sent(peer)) &&
+           put_word(scope, peer, split_sizes + 8, expected(peer)) &&
+           put_word(scope, peer, split_sizes + 16, most) &&
+           signal(scope, peer, split_sizes + 24, scope.sequence + 1);
   });
 }
 
@@ -84,17 +84,19 @@ EBUF_FN bool post_terms(const Collective& collective, Sent sent, Expected expect
 template <class Sent, class Expected>
 EBUF_FN bool match_terms(const Collective& collective, Sent sent, Expected expected, u64& most) {
   const Scope& scope = collective.scope;
-  const u64 terms = EBUF_SIGNAL(terms, collective.bank() * kTermWords);
-  const auto term = [&](u32 peer, u32 i) { return read_word(*scope.table, peer, terms + 8 * i); };
+  const u64 split_sizes = EBUF_SIGNAL(split_sizes, collective.bank() * kSplitWords);
+  const auto term = [&](u32 peer, u32 i) {
+    return read_word(*scope.dev_comm, peer, split_sizes + 8 * i);
+  };
   const bool ok = collective.each_peer([&](u32 peer) {
-    if (!wait_until(scope, peer, terms + 24, scope.sequence + 1)) return false;
+    if (!wait_until(scope, peer, split_sizes + 24, scope.sequence + 1)) return false;
     const Header ours{{sent(peer), expected(peer)}}, theirs{{term(peer, 0), term(peer, 1)}};
     if (ours.words[0] == theirs.words[1] && ours.words[1] == theirs.words[0]) return true;
     fail_on_mismatch(scope, peer, ours, theirs, kFaultShares);
     return false;
   });
-  for (u32 step = 1; ok && step < scope.table->num_ranks; ++step) {
-    const u64 theirs = term(staggered(*scope.table, step), 2);
+  for (u32 step = 1; ok && step < scope.dev_comm->num_ranks; ++step) {
+    const u64 theirs = term(staggered(*scope.dev_comm, step), 2);
     most = theirs > most ? theirs : most;
   }
   return ok;

@@ -7,15 +7,15 @@
 namespace ebuf {
 
 // Where a byte of the first share lies in the whole tensor.
-EBUF_FN u32 place_in_whole(const ShareArgs& args, u32 position) {
+EBUF_FN u32 place_in_whole(const ShardArgs& args, u32 position) {
   if (args.num_rows == 1) return position;
   return position / args.run * static_cast<u32>(args.pitch) + position % args.run;
 }
 
 // `T` is what it reduces, or void for a gather.
 template <class T>
-EBUF_COLD bool share_packet_tile(Team team, Scope scope, const ShareArgs* call, u32 item) {
-  const ShareArgs& args = *call;
+EBUF_COLD bool share_packet_tile(Team team, Scope scope, const ShardArgs* call, u32 item) {
+  const ShardArgs& args = *call;
   const bool rooted = args.method & kRooted;
   if (rooted && !check_root(team, scope, args.root)) return false;
   const PacketBank bank(scope);
@@ -59,12 +59,12 @@ EBUF_COLD bool share_packet_tile(Team team, Scope scope, const ShareArgs* call, 
 }
 
 template <class T>
-EBUF_FN void prefetch_shares(const ShareArgs& args) {
+EBUF_FN void prefetch_shares(const ShardArgs& args) {
   prefetch_share(args.input, std::is_void_v<T> ? args.most_bytes : args.pitch * args.num_rows);
 }
 
 template <class T>
-EBUF_FN void share_packets(Team team, const ShareArgs& args) {
+EBUF_FN void share_packets(Team team, const ShardArgs& args) {
   prefetch_shares<T>(args);
   Collective collective(team, args.collective, false);
   const auto work = [&](u32 item) {

@@ -15,14 +15,14 @@ enum class Flow { kGather, kScatter, kAllToAll };
 template <Flow kFlow, bool kIsDirect, class T = void>
 class Sharer {
  public:
-  EBUF_FN Sharer(Team team, const CutArgs& args)
+  EBUF_FN Sharer(Team team, const SplitArgs& args)
       : team_(team),
         args_(args.shares),
         cuts_(args.cuts),
-        sent_cuts_(kFlow == Flow::kAllToAll ? args.sent_cuts : args.cuts),
+        sent_cuts_(kFlow == Flow::kAllToAll ? args.sent_offsets : args.cuts),
         collective_(team, args.shares.collective, kIsDirect),
         slice_bytes_(kIsDirect ? args_.slice_bytes
-                               : lesser(args_.slice_bytes, table().cell_bytes)) {}
+                               : lesser(args_.slice_bytes, dev_comm().cell_bytes)) {}
 
   EBUF_FN void run() {
     u64 most = args_.most_bytes;
@@ -34,7 +34,7 @@ class Sharer {
                         [&] { return match_terms(collective_, sent, expected, most); });
     }
     // A direct item waits for no peer's, so there each rank has only its own.
-    const u64 bytes = kIsDirect ? share(cuts_, table().rank).bytes : most;
+    const u64 bytes = kIsDirect ? share(cuts_, dev_comm().rank).bytes : most;
     const u32 count = (bytes + slice_bytes_ - 1) / slice_bytes_;
     collective_.run(
         count, kIsDirect ? 0 : count,
@@ -44,20 +44,20 @@ class Sharer {
 
  private:
   EBUF_FN bool is(u32 bit) const { return args_.method & bit; }
-  EBUF_FN const Table& table() const { return collective_.table(); }
-  EBUF_FN Steps others() const { return {1, table().num_ranks}; }
+  EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
+  EBUF_FN Steps others() const { return {1, dev_comm().num_ranks}; }
 
-  EBUF_FN bool is_regular() const { return is(kRegular) && is_full(table()); }
+  EBUF_FN bool is_regular() const { return is(kRegular) && is_full(dev_comm()); }
   EBUF_FN Share share(const u64* cuts, u32 peer) const {
-    return Share::of(args_, cuts, table().peers[peer].number);
+    return Share::of(args_, cuts, dev_comm().peers[peer].number);
   }
 
   // What we send to a rank, and what it sends to us.
   EBUF_FN Share to(u32 peer) const {
-    return share(sent_cuts_, kFlow == Flow::kGather ? table().rank : peer);
+    return share(sent_cuts_, kFlow == Flow::kGather ? dev_comm().rank : peer);
   }
   EBUF_FN Share from(u32 peer) const {
-    return share(cuts_, kFlow == Flow::kScatter ? table().rank : peer);
+    return share(cuts_, kFlow == Flow::kScatter ? dev_comm().rank : peer);
   }
   EBUF_FN u32 slice(const Share& whole, u64 begin) const {
     return clip(begin, slice_bytes_, whole.bytes);
@@ -66,12 +66,12 @@ class Sharer {
   EBUF_FN bool move_directly(u32 item) {
     // The match says that the peers' tensors are ready, and are the ones we mean.
     if (!collective_.match()) return false;
-    const u64 begin = u64{item} * slice_bytes_, heap = peer_ptr(table(), table().rank, 0);
-    const Share ours = share(cuts_, table().rank);
+    const u64 begin = u64{item} * slice_bytes_, heap = peer_ptr(dev_comm(), dev_comm().rank, 0);
+    const Share ours = share(cuts_, dev_comm().rank);
     ours.each_run(begin, slice(ours, begin), [&](u32 done, u64 offset, u32 bytes) {
       if constexpr (kFlow == Flow::kScatter) {
         const u64 input = args_.input + offset;
-        reduce<T>(team_, table(),
+        reduce<T>(team_, dev_comm(),
                   {{kHeap, input - heap, 0},
                    input,
                    args_.output + begin + done,
@@ -81,7 +81,7 @@ class Sharer {
                    args_.reduction});
       } else {
         const u64 input = args_.input + begin + done, output = args_.output + offset;
-        copy_to_ranks(team_, table(), {kHeap, output - heap, 0}, others(),
+        copy_to_ranks(team_, dev_comm(), {kHeap, output - heap, 0}, others(),
                       output == input ? 0 : output, input, bytes);
       }
     });
@@ -92,11 +92,11 @@ class Sharer {
   template <bool kToWhole>
   EBUF_FN void copy_slices(Places cells, u64 whole, const u64* cuts, u64 begin) const {
     if (EBUF_RARELY(!is_regular())) {
-      EBUF_LOOP for (u32 step = 1; step < table().num_ranks; ++step) {
-        const u32 peer = staggered(table(), step);
+      EBUF_LOOP for (u32 step = 1; step < dev_comm().num_ranks; ++step) {
+        const u32 peer = staggered(dev_comm(), step);
         const Share theirs = share(cuts, peer);
-        copy_share_part(team_, theirs, whole, begin, cells.of(table(), peer), slice(theirs, begin),
-                        kToWhole);
+        copy_share_part(team_, theirs, whole, begin, cells.of(dev_comm(), peer),
+                        slice(theirs, begin), kToWhole);
       }
       return;
     }
@@ -104,35 +104,35 @@ class Sharer {
     first.each_run(begin, slice(first, begin), [&](u32 done, u64 offset, u32 bytes) {
       const Places apart{kNoBase, whole + offset, first.run};
       const Places together{cells.base, cells.offset + done, cells.stride};
-      copy_rows(team_, table(), kToWhole ? apart : together, kToWhole ? together : apart,
+      copy_rows(team_, dev_comm(), kToWhole ? apart : together, kToWhole ? together : apart,
                 {others(), bytes, 0, bytes});
     });
   }
 
   EBUF_FN void stage(const Tile& tile, u64 begin) const {
-    const Share ours = to(table().rank);
+    const Share ours = to(dev_comm().rank);
     const u32 bytes = slice(ours, begin);
     if constexpr (kFlow == Flow::kGather) {
       const u64 input = args_.input + begin;
       const Places cells = is(kPush) ? tile.there() : tile.here();
       const Steps readers = is(kPush) ? others() : Steps{0, 1};
       if (EBUF_RARELY(!is_regular())) {
-        copy_to_ranks(team_, table(), cells, readers, 0, input, bytes);
+        copy_to_ranks(team_, dev_comm(), cells, readers, 0, input, bytes);
         return copy_share_part(team_, ours, args_.output, begin, input, bytes, true);
       }
       ours.each_run(begin, bytes, [&](u32 done, u64 offset, u32 part) {
         const u64 output = args_.output + offset;
-        copy_to_ranks(team_, table(), {cells.base, cells.offset + done, 0}, readers,
+        copy_to_ranks(team_, dev_comm(), {cells.base, cells.offset + done, 0}, readers,
                       output == input + done ? 0 : output, input + done, part);
       });
     } else {
       copy_slices<false>(is(kPush) ? tile.there() : tile.here(), args_.input, sent_cuts_, begin);
       if (kFlow == Flow::kAllToAll) {
-        const u64 output = args_.output + from(table().rank).offset + begin;
+        const u64 output = args_.output + from(dev_comm().rank).offset + begin;
         copy_share_part(team_, ours, args_.input, begin, output, bytes, false);
       } else if (EBUF_RARELY(!is_regular())) {
-        copy_share_part(team_, ours, args_.input, begin, tile.here().of(table(), table().rank),
-                        bytes, false);
+        copy_share_part(team_, ours, args_.input, begin,
+                        tile.here().of(dev_comm(), dev_comm().rank), bytes, false);
       }
     }
   }
@@ -143,13 +143,14 @@ class Sharer {
                                                   : tile.there();
     if constexpr (kFlow == Flow::kScatter) {
       // Our own slice is still in the input, unless `stage` has put its runs together.
-      Share ours = from(table().rank);
+      Share ours = from(dev_comm().rank);
       const u32 bytes = slice(ours, begin);
       if (!is_regular()) ours.run = ours.bytes;
       ours.each_run(begin, bytes, [&](u32 done, u64 offset, u32 part) {
         const Places sources{cells.base, cells.offset + done, 0};
-        const u64 own = is_regular() ? args_.input + offset : sources.of(table(), table().rank);
-        reduce<T>(team_, table(),
+        const u64 own =
+            is_regular() ? args_.input + offset : sources.of(dev_comm(), dev_comm().rank);
+        reduce<T>(team_, dev_comm(),
                   {sources, own, args_.output + begin + done, {}, {}, part, args_.reduction});
       });
     } else {
@@ -172,32 +173,32 @@ class Sharer {
   }
 
   Team team_;
-  const ShareArgs& args_;
+  const ShardArgs& args_;
   const u64* cuts_;
   const u64* sent_cuts_;
   Collective collective_;
   u32 slice_bytes_;
 };
 
-EBUF_FN void gather_tiles(Team team, const CutArgs& args) {
+EBUF_FN void gather_tiles(Team team, const SplitArgs& args) {
   Sharer<Flow::kGather, false>(team, args).run();
 }
 
-EBUF_FN void gather_direct(Team team, const CutArgs& args) {
+EBUF_FN void gather_direct(Team team, const SplitArgs& args) {
   Sharer<Flow::kGather, true>(team, args).run();
 }
 
 template <class T>
-EBUF_FN void scatter_tiles(Team team, const CutArgs& args) {
+EBUF_FN void scatter_tiles(Team team, const SplitArgs& args) {
   Sharer<Flow::kScatter, false, T>(team, args).run();
 }
 
 template <class T>
-EBUF_FN void scatter_direct(Team team, const CutArgs& args) {
+EBUF_FN void scatter_direct(Team team, const SplitArgs& args) {
   Sharer<Flow::kScatter, true, T>(team, args).run();
 }
 
-EBUF_FN void all_to_all(Team team, const CutArgs& args) {
+EBUF_FN void all_to_all(Team team, const SplitArgs& args) {
   Sharer<Flow::kAllToAll, false>(team, args).run();
 }
 

@@ -69,7 +69,7 @@ class PacketColumn {
     each([&](u32 step, u32 line, bool wanted, Data packet) {
       zeros |= wanted ? Layout::zeros_of(packet, step, line) : 0;
     });
-    Layout::send_escapes(collective_.scope.table, start, zeros);
+    Layout::send_escapes(collective_.scope.dev_comm, start, zeros);
   }
 
   // Waits for the peers' rows, and calls `f(rows)`, in which `own` stands for all that do not come.

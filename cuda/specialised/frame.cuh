@@ -25,20 +25,20 @@ class SpecialisedCollective {
   // The whole block calls this.
   EBUF_FN SpecialisedCollective(Team team, const CollectiveArgs& args)
       : team_(team), args_(args), gate_(team, args, kIsBarrier) {
-    const Table& table = *at<const Table>(active_table_at(args.table));
+    const DevComm& dev_comm = *at<const DevComm>(active_dev_comm_at(args.dev_comm));
     if constexpr (!kIsBarrier) {
       EBUF_UNROLL for (u32 step = 1; step < kRanks; ++step) {
-        outboxes_[step - 1] = load_now(&table.peers[peer(step)].base[kOutbox + kPackets]);
+        outboxes_[step - 1] = load_now(&dev_comm.peers[peer(step)].base[kOutbox + kPackets]);
       }
-      inboxes_ = load_now(&table.peers[0].base[kInbox + kPackets]);
-      bank_bytes_ = load_now(&table.packet_bytes);
+      inboxes_ = load_now(&dev_comm.peers[0].base[kInbox + kPackets]);
+      bank_bytes_ = load_now(&dev_comm.packet_bytes);
     }
-    has_proxy_ = kIsBarrier && load_now(&table.queue);
-    header_out_ = load_now(&table.peers[peer(team.lane() % kRanks)].base[kOutbox + kControl]);
-    header_in_ = load_now(&table.peers[peer(team.lane() % kRanks)].base[kInbox + kControl]);
-    const u32 num_ranks = load_now(&table.num_ranks);
-    epoch_ = load_now(&table.epoch);
-    tracing_ = load_now(&table.tracing);
+    has_proxy_ = kIsBarrier && load_now(&dev_comm.queue);
+    header_out_ = load_now(&dev_comm.peers[peer(team.lane() % kRanks)].base[kOutbox + kControl]);
+    header_in_ = load_now(&dev_comm.peers[peer(team.lane() % kRanks)].base[kInbox + kControl]);
+    const u32 num_ranks = load_now(&dev_comm.num_ranks);
+    epoch_ = load_now(&dev_comm.epoch);
+    tracing_ = load_now(&dev_comm.tracing);
 
     __shared__ Entry shared;
     await_previous_kernel();
@@ -53,7 +53,7 @@ class SpecialisedCollective {
     __syncthreads();
     entry_ = &shared;
     scope = gate_.first_scope();
-    scope.table = &table;
+    scope.dev_comm = &dev_comm;
     scope.sequence = shared.sequence;
     is_as_planned_ = num_ranks == this->num_ranks();
   }

@@ -29,14 +29,14 @@ EBUF_FN bool specialise(const CollectiveArgs& args, bool is_usual, F f) {
 // As `reduce_packet_tile`, but it gives each thread's own result.
 template <class T, bool kTwoShots, u32 kRanks>
 EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collective,
-                                     const Stretch& stretch, u32 item, u32 index) {
+                                     const ReducePlan& plan, u32 item, u32 index) {
   if (!collective.is_as_planned())
-    return reduce_packet_tile<T, kTwoShots>(Team{}, collective.scope, stretch, item, index);
-  return with_column(collective, stretch.slice_bytes, [&](auto column) {
+    return reduce_packet_tile<T, kTwoShots>(Team{}, collective.scope, plan, item, index);
+  return with_column(collective, plan.slice_bytes, [&](auto column) {
     using Column = decltype(column);
     constexpr u32 kSlice = Column::kSliceBytes, kStride = kTwoShots ? kSlice : 0;
     const u32 begin = item * kSlice * (kTwoShots ? collective.num_ranks() : 1) + Column::offset();
-    const u32 bytes = stretch.bytes, rank = collective.rank();
+    const u32 bytes = plan.bytes, rank = collective.rank();
     const u32 first_shot = index * (kSlice + kStride);
     if (begin >= bytes) return true;
     const auto place = [&](u32 row, u32 line) {
@@ -52,27 +52,27 @@ EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collec
       const u32 row = collective.peer(step);
       Column::each_line([&](u32 line) {
         rows[step][line] = Column::load_if(collective.exists(step) & has(row, line),
-                                           stretch.input + place(row, line));
+                                           plan.input + place(row, line));
       });
     }
     column.send(first_shot, has,
                 [&](u32 step, u32 line) { return rows[kTwoShots ? step : 0][line]; });
     const bool summed = column.receive(first_shot, we_have, rows[0], [&](auto received) {
       Column::each_line([&](u32 line) {
-        sums[line] = column.template reduce<T>(received, line, stretch.reduction);
+        sums[line] = column.template reduce<T>(received, line, plan.reduction);
       });
       if (kTwoShots)
         return column.send(first_shot + kSlice, we_have, [&](u32, u32 line) { return sums[line]; });
       Column::each_line([&](u32 line) {
-        Column::store_if(has(0, line), stretch.output + place(0, line), sums[line]);
+        Column::store_if(has(0, line), plan.output + place(0, line), sums[line]);
       });
     });
     if (!kTwoShots || !summed) return summed;
     return column.receive(first_shot + kSlice, has, sums, [&](auto received) {
       EBUF_UNROLL for (u32 row = 0; row < kRanks; ++row) {
         Column::each_line([&](u32 line) {
-          Column::store_if(collective.exists(row) & has(row, line),
-                           stretch.output + place(row, line), received(row, line));
+          Column::store_if(collective.exists(row) & has(row, line), plan.output + place(row, line),
+                           received(row, line));
         });
       }
     });
@@ -82,7 +82,7 @@ EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collec
 // As `share_packet_tile`, likewise.
 template <class T, u32 kRanks>
 EBUF_FN bool specialised_share_tile(const SpecialisedCollective<kRanks>& collective,
-                                    const ShareArgs& args, u32 item) {
+                                    const ShardArgs& args, u32 item) {
   if (!collective.is_as_planned())
     return share_packet_tile<T>(Team{}, collective.scope, &args, item);
   return with_column(collective, args.slice_bytes, [&](auto column) {
@@ -137,8 +137,8 @@ EBUF_FN bool specialised_share_tile(const SpecialisedCollective<kRanks>& collect
   });
 }
 
-EBUF_FN bool is_aligned(const Stretch& stretch) {
-  return (stretch.input | stretch.output | stretch.bytes) % 16 == 0;
+EBUF_FN bool is_aligned(const ReducePlan& plan) {
+  return (plan.input | plan.output | plan.bytes) % 16 == 0;
 }
 
 // Each of these four is false if it has no code for the call.
@@ -151,21 +151,21 @@ EBUF_FN bool specialised_barrier(Team team, const CollectiveArgs& args) {
 
 template <class T, bool kTwoShots>
 EBUF_FN bool specialised_all_reduce(Team team, const AllReduceArgs& args) {
-  const Stretch& stretch = args.stretch;
-  return specialise(args.collective, is_aligned(stretch), [&](auto ranks) {
-    prefetch_share(stretch.input, stretch.bytes);
+  const ReducePlan& plan = args.plan;
+  return specialise(args.collective, is_aligned(plan), [&](auto ranks) {
+    prefetch_share(plan.input, plan.bytes);
     const SpecialisedCollective<decltype(ranks)::value> collective(team, args.collective);
     const u32 count = collective.is_as_planned()
-                          ? stretch.num_tiles
-                          : count_packet_tiles<kTwoShots>(*collective.scope.table, stretch);
+                          ? plan.num_tiles
+                          : count_packet_tiles<kTwoShots>(*collective.scope.dev_comm, plan);
     collective.run(count, [&](u32 item) {
-      return specialised_reduce_tile<T, kTwoShots>(collective, stretch, item, item);
+      return specialised_reduce_tile<T, kTwoShots>(collective, plan, item, item);
     });
   });
 }
 
 template <class T>
-EBUF_FN bool specialised_shares(Team team, const ShareArgs& args) {
+EBUF_FN bool specialised_shares(Team team, const ShardArgs& args) {
   const bool is_usual = (args.input | args.output | args.run) % 16 == 0;
   return specialise(args.collective, is_usual, [&](auto ranks) {
     prefetch_shares<T>(args);
@@ -177,16 +177,16 @@ EBUF_FN bool specialised_shares(Team team, const ShareArgs& args) {
 
 template <class T, bool kTwoShots>
 EBUF_FN bool specialised_norm(Team team, const NormArgs& args) {
-  const bool is_usual = is_aligned(args.stretch) && args.row_bytes % 16 == 0;
+  const bool is_usual = is_aligned(args.plan) && args.row_bytes % 16 == 0;
   return specialise(args.collective, is_usual, [&](auto ranks) {
-    prefetch_share(args.stretch.input, args.stretch.bytes);
+    prefetch_share(args.plan.input, args.plan.bytes);
     const SpecialisedCollective<decltype(ranks)::value> collective(team, args.collective);
     const NormItems items = collective.is_as_planned()
                                 ? NormItems(args, collective.num_ranks())
-                                : NormItems::fitted_to<false>(*collective.scope.table, args);
+                                : NormItems::fitted_to<false>(*collective.scope.dev_comm, args);
     collective.run_in_blocks(args.num_items, [&](u32 item, bool ok) {
-      const auto reduce = [&](const Stretch& stretch, u32 tile, u32 index) {
-        Stretch sum = stretch;
+      const auto reduce = [&](const ReducePlan& plan, u32 tile, u32 index) {
+        ReducePlan sum = plan;
         sum.reduction = kSum;  // as it is, but now the compiler knows
         return __all_sync(~0u, specialised_reduce_tile<T, kTwoShots>(collective, sum, tile, index));
       };
@@ -205,7 +205,7 @@ bool specialised_all_reduce(Team, const AllReduceArgs&) {
 }
 
 template <class T>
-bool specialised_shares(Team, const ShareArgs&) {
+bool specialised_shares(Team, const ShardArgs&) {
   return false;
 }
 
@@ -231,7 +231,7 @@ EBUF_FN void all_reduce_packets2(Team team, const AllReduceArgs& args) {
 }
 
 template <class T>
-EBUF_FN void share_by_packets(Team team, const ShareArgs& args) {
+EBUF_FN void share_by_packets(Team team, const ShardArgs& args) {
   if (!specialised_shares<T>(team, args)) share_packets<T>(team, args);
 }
 

@@ -14,10 +14,10 @@ use super::call::Call;
 use super::symmetric::Symmetric;
 use crate::base::{Element, Error, ErrorKind, ProcessLocal, Result, lock};
 use crate::bootstrap::Group;
-use crate::comm::{Facts, Seat};
+use crate::comm::{Communicator, EpochInfo};
 use crate::device::{Backend, RawTensor, Tensor, TensorMut};
-use crate::message::{Limits, Running};
-use crate::moe::Way;
+use crate::message::{EpochState, Limits};
+use crate::moe::MoeOp;
 use crate::p2p::Direction;
 use crate::protocol::abi;
 use crate::runtime::{PastCall, tensor_checks};
@@ -39,7 +39,7 @@ use crate::transport::Route;
 /// In a forked child every call that can fail gives [`Forked`](ErrorKind::Forked), without taking a
 /// lock. The others, and a drop, do nothing.
 pub struct ElasticBuffer<B> {
-    pub(crate) seat: ProcessLocal<Seat>,
+    pub(crate) comm: ProcessLocal<Communicator>,
     num_ranks: usize,
     pub(crate) limits: Limits,
     backend: PhantomData<B>,
@@ -88,31 +88,36 @@ impl<B: Backend> ElasticBuffer<B> {
         Builder::new(group)
     }
 
-    pub(crate) fn new(seat: Seat, limits: Limits) -> Self {
-        let num_ranks = seat.home.layout().demand.num_ranks;
-        Self { seat: ProcessLocal::new(seat), num_ranks, limits, backend: PhantomData }
+    pub(crate) fn new(comm: Communicator, limits: Limits) -> Self {
+        let num_ranks = comm.persistent.layout().sizes.num_ranks;
+        Self { comm: ProcessLocal::new(comm), num_ranks, limits, backend: PhantomData }
     }
 
     /// The current epoch's, for the length of a call.
-    pub(crate) fn engine(&self) -> Result<Arc<Running>> {
-        self.own_seat()?.running()
+    pub(crate) fn runtime(&self) -> Result<Arc<EpochState>> {
+        self.own_comm()?.running()
     }
 
     /// Fails in a forked child.
-    pub(crate) fn own_seat(&self) -> Result<&Seat> {
-        self.here(self.seat.get())
+    pub(crate) fn own_comm(&self) -> Result<&Communicator> {
+        self.here(self.comm.get())
     }
 
     /// Fails once the buffer is closed, too.
-    pub(crate) fn open_seat(&self) -> Result<&Seat> {
-        self.own_seat().and_then(|seat| seat.check_open().map(|()| seat))
+    pub(crate) fn open_comm(&self) -> Result<&Communicator> {
+        self.own_comm().and_then(|comm| comm.check_open().map(|()| comm))
     }
 
     /// A forked child gets the default if one of its parent's threads held the lock.
-    fn fact<T: Default>(&self, read: impl FnOnce(&Facts) -> T) -> T {
-        match self.seat.get() {
-            Ok(seat) => read(&lock(&seat.facts)),
-            Err(_) => self.seat.facts.try_lock().map(|facts| read(&facts)).unwrap_or_default(),
+    fn fact<T: Default>(&self, read: impl FnOnce(&EpochInfo) -> T) -> T {
+        match self.comm.get() {
+            Ok(comm) => read(&lock(&comm.epoch_info)),
+            Err(_) => self
+                .comm
+                .epoch_info
+                .try_lock()
+                .map(|epoch_info| read(&epoch_info))
+                .unwrap_or_default(),
         }
     }
 
@@ -120,14 +125,14 @@ impl<B: Backend> ElasticBuffer<B> {
     /// [reporting](Builder::stop_on_failure) it. One that names no rank gets this one.
     pub(crate) fn here<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| {
-            self.seat.get().into_iter().for_each(|seat| seat.control().report(&error));
+            self.comm.get().into_iter().for_each(|comm| comm.control().report(&error));
             error.on(self.rank())
         })
     }
 
     /// This rank's number.
     pub fn rank(&self) -> usize {
-        self.seat.rank()
+        self.comm.rank()
     }
 
     /// How many places the job has, [spare](Builder::capacity) and vacant ones included. Shapes
@@ -138,26 +143,26 @@ impl<B: Backend> ElasticBuffer<B> {
 
     /// The active ranks, by number.
     pub fn ranks(&self) -> BTreeMap<usize, RankInfo> {
-        self.fact(|facts| facts.ranks.clone())
+        self.fact(|epoch_info| epoch_info.ranks.clone())
     }
 
     /// The [number](crate::Epoch::number) of the last epoch that this rank has begun.
     pub fn epoch(&self) -> u64 {
-        self.fact(|facts| facts.epoch)
+        self.fact(|epoch_info| epoch_info.epoch)
     }
 
     /// The SM budget of calls that give none.
     pub fn num_sms(&self) -> usize {
-        self.fact(|facts| facts.num_sms)
+        self.fact(|epoch_info| epoch_info.num_sms)
     }
 
     /// The memory that this rank's buffer holds now.
     pub fn footprint(&self) -> Footprint {
-        let Ok(seat) = self.own_seat() else {
+        let Ok(comm) = self.own_comm() else {
             return Footprint { device_bytes: 0, pinned_bytes: 0 };
         };
-        let whole = Footprint::of(&seat.home.layout());
-        let released = self.engine().map_or(0, |engine| engine.released_bytes());
+        let whole = Footprint::of(&comm.persistent.layout());
+        let released = self.runtime().map_or(0, |runtime| runtime.released_bytes());
         Footprint { device_bytes: whole.device_bytes.saturating_sub(released), ..whole }
     }
 
@@ -167,8 +172,8 @@ impl<B: Backend> ElasticBuffer<B> {
     /// This is collective, and first waits for the calls that this rank has queued. If the ranks
     /// ask for different tensors or the heap is too full, all get an error and nothing changes.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
-        let offset = self.here(self.engine()?.alloc(len, T::DTYPE))?;
-        Ok(Symmetric::new(self.seat.home.clone(), offset, len))
+        let offset = self.here(self.runtime()?.alloc(len, T::DTYPE))?;
+        Ok(Symmetric::new(self.comm.persistent.clone(), offset, len))
     }
 
     /// On a [newcomer](Self::newcomer): its copy of the oldest tensor of this type and length that
@@ -180,9 +185,9 @@ impl<B: Backend> ElasticBuffer<B> {
     pub fn adopt<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
         let missing =
             || Error::invalid(format!("the job has no tensor of {len} {} to adopt", T::DTYPE));
-        let offset =
-            self.here(self.open_seat()?.home.heap.adopt((len, T::DTYPE)).ok_or_else(missing))?;
-        Ok(Symmetric::new(self.seat.home.clone(), offset, len))
+        let offset = self
+            .here(self.open_comm()?.persistent.heap.adopt((len, T::DTYPE)).ok_or_else(missing))?;
+        Ok(Symmetric::new(self.comm.persistent.clone(), offset, len))
     }
 
     /// Waits for the stream, and frees a tensor that the caller's own kernels may be using on it.
@@ -202,7 +207,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ///
     /// It is the same in every epoch, and good until the buffer is dropped.
     pub fn device_context(&self) -> *const c_void {
-        let address = self.seat.home.at(offset_of!(abi::Local, context));
+        let address = self.comm.persistent.at(offset_of!(abi::LocalState, context));
         std::ptr::with_exposed_provenance(address as usize)
     }
 
@@ -213,9 +218,15 @@ impl<B: Backend> ElasticBuffer<B> {
         to: &mut (impl TensorMut<B> + ?Sized),
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
-        let (home, call) = (&self.own_seat()?.home, call.into());
-        let (tensor, host) = (to.lend_mut(call.cudarc()), RawTensor::of_host(from));
-        self.here(tensor_checks::copy_with_host(home, &tensor, host, false, call.options.stream))
+        let (persistent, call) = (&self.own_comm()?.persistent, call.into());
+        let (tensor, host) = (to.borrow_raw_mut(call.cudarc()), RawTensor::of_host(from));
+        self.here(tensor_checks::copy_with_host(
+            persistent,
+            &tensor,
+            host,
+            false,
+            call.options.stream,
+        ))
     }
 
     /// Reads a tensor into a host slice of the same length and type, in stream order, and waits.
@@ -226,19 +237,25 @@ impl<B: Backend> ElasticBuffer<B> {
         to: &mut [T],
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
-        let (home, call) = (&self.own_seat()?.home, call.into());
-        let (tensor, host) = (from.lend(call.cudarc()), RawTensor::of_host(&raw mut *to));
-        self.here(tensor_checks::copy_with_host(home, &tensor, host, true, call.options.stream))
+        let (persistent, call) = (&self.own_comm()?.persistent, call.into());
+        let (tensor, host) = (from.borrow_raw(call.cudarc()), RawTensor::of_host(&raw mut *to));
+        self.here(tensor_checks::copy_with_host(
+            persistent,
+            &tensor,
+            host,
+            true,
+            call.options.stream,
+        ))
     }
 
     /// Waits for the stream, and gives the [`status`](Self::status).
     pub fn synchronize<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
-        let device = &*self.own_seat()?.home.device;
+        let device = &*self.own_comm()?.persistent.device;
         let waited = tensor_checks::await_stream(device, call.into().options.stream);
         // After a trap, the driver's error is only a consequence.
-        self.here(waited.or_else(|error| self.engine()?.last_status().and(Err(error))))?;
-        let engine = self.engine()?;
-        self.here(engine.status()).inspect(|()| engine.couriers.reap())
+        self.here(waited.or_else(|error| self.runtime()?.last_status().and(Err(error))))?;
+        let runtime = self.runtime()?;
+        self.here(runtime.status()).inspect(|()| runtime.workers.reap())
     }
 
     /// Gives the device memory back, for a checkpoint or for other work, until
@@ -252,8 +269,8 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Meanwhile operations and [`status`](Self::status) give [`Suspended`](ErrorKind::Suspended).
     /// A graph that is replayed poisons its outputs, and makes `resume` fail.
     pub fn suspend<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
-        let engine = self.engine()?;
-        self.here(engine.suspend(call.into().options.stream)).inspect(|()| engine.couriers.reap())
+        let runtime = self.runtime()?;
+        self.here(runtime.suspend(call.into().options.stream)).inspect(|()| runtime.workers.reap())
     }
 
     /// Takes the memory again, at the same addresses, so that captured graphs still work.
@@ -261,46 +278,48 @@ impl<B: Backend> ElasticBuffer<B> {
     /// This is collective. If one rank has too little memory, all stay suspended and may try again.
     /// On a buffer that is not suspended it does nothing.
     pub fn resume(&self) -> Result<()> {
-        self.here(self.engine()?.resume())
+        self.here(self.runtime()?.resume())
     }
 
     /// The error of any work that has failed so far. It makes no CUDA call and does not wait.
     pub fn status(&self) -> Result<()> {
-        self.here(self.engine()?.status())
+        self.here(self.runtime()?.status())
     }
 
     /// How many operations have completed on a channel, which after a failure tells which of the
     /// queued ones did. It makes no CUDA call.
     pub fn completed(&self, channel: Channel) -> Result<u64> {
-        let layout = self.own_seat()?.home.layout();
+        let layout = self.own_comm()?.persistent.layout();
         let (index, halves) = match channel {
             Channel::Collectives => (Ok(0), 1),
             Channel::SendTo(peer) => (Direction::Send.channel(&layout, peer, 0), 1),
             Channel::RecvFrom(peer) => (Direction::Recv.channel(&layout, peer, 0), 1),
-            Channel::Dispatch(batch) => (Way::Dispatch.channel(&layout, batch), 2),
-            Channel::Combine(batch) => (Way::Combine.channel(&layout, batch), 2),
+            Channel::Dispatch(batch) => (MoeOp::Dispatch.channel(&layout, batch), 2),
+            Channel::Combine(batch) => (MoeOp::Combine.channel(&layout, batch), 2),
         };
-        Ok(self.seat.home.progress.channel(self.here(index)?).sequence.load(Relaxed) / halves)
+        Ok(self.comm.persistent.progress.channel(self.here(index)?).sequence.load(Relaxed) / halves)
     }
 
     /// This rank's last 256 calls, the oldest first, and how far each got. It is always kept, makes
     /// no CUDA call, and works after a failure.
     pub fn history(&self) -> Vec<PastCall> {
-        self.own_seat().map(|seat| seat.journal.read(&seat.home.progress)).unwrap_or_default()
+        self.own_comm()
+            .map(|comm| comm.call_history.read(&comm.persistent.progress))
+            .unwrap_or_default()
     }
 
     /// Changes the longest that one wait may last, also for running calls and captured graphs.
     pub fn set_timeout(&self, timeout: Duration) {
-        if let Ok(seat) = self.own_seat() {
-            seat.set_timeout(timeout);
+        if let Ok(comm) = self.own_comm() {
+            comm.set_timeout(timeout);
         }
     }
 
     /// Ends every wait, a recovery too, and the epoch on all ranks. Any thread may call it, any
     /// number of times.
     pub fn abort(&self) {
-        if let Ok(seat) = self.own_seat() {
-            seat.control().abort();
+        if let Ok(comm) = self.own_comm() {
+            comm.control().abort();
         }
     }
 
@@ -310,7 +329,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// it does nothing.
     pub fn refuse(&self, reason: impl Into<String>) {
         let refusal = Err(Error::invalid(reason));
-        let _ = self.here(self.engine().and_then(|engine| engine.or_fail::<()>(refusal)));
+        let _ = self.here(self.runtime().and_then(|runtime| runtime.or_fail::<()>(refusal)));
     }
 
     /// Leaves the job as a drop does, for callers that share the buffer between threads. It needs
@@ -324,8 +343,8 @@ impl<B: Backend> ElasticBuffer<B> {
     /// more gets [`PeerLeft`](ErrorKind::PeerLeft). Over a network this call sees the last bytes
     /// arrive, unless nothing moves for 5 s.
     pub fn close(&self) {
-        if let Ok(seat) = self.own_seat() {
-            seat.close();
+        if let Ok(comm) = self.own_comm() {
+            comm.close();
         }
     }
 
@@ -336,21 +355,23 @@ impl<B: Backend> ElasticBuffer<B> {
     /// A receive whose message does not come within the timeout, with or without a deadline, ends
     /// as in [`close`](Self::close), and this gives [`Unresponsive`](ErrorKind::Unresponsive).
     pub fn destroy(self) -> Result<()> {
-        let engine = match self.engine() {
+        let runtime = match self.runtime() {
             Err(error) if matches!(error.kind(), ErrorKind::Inactive { peer } if *peer == self.rank()) =>
             {
                 return Ok(());
             }
-            engine => engine?,
+            runtime => runtime?,
         };
-        self.here(engine.await_last_calls(self.seat.timeout()).and_then(|()| engine.last_status()))
+        self.here(
+            runtime.await_last_calls(self.comm.timeout()).and_then(|()| runtime.last_status()),
+        )
     }
 }
 
 impl<B> fmt::Debug for ElasticBuffer<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ElasticBuffer")
-            .field("rank", &self.seat.rank())
+            .field("rank", &self.comm.rank())
             .field("num_ranks", &self.num_ranks)
             .finish_non_exhaustive()
     }

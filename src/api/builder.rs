@@ -6,11 +6,11 @@ use std::time::Duration;
 use super::buffer::ElasticBuffer;
 use crate::DEFAULT_TIMEOUT;
 use crate::base::{Error, RankSet, Result, check_rank, env};
-use crate::bootstrap::{Group, UniqueId, check_place, random};
+use crate::bootstrap::{Group, UniqueId, check_rank_slot, random};
 use crate::coll::Reduction;
-use crate::comm::{Charter, Place, Preferences, Terms, init, join};
+use crate::comm::{EpochConfig, LocalConfig, RankRoutes, SharedConfig, init, join};
 use crate::device::Backend;
-use crate::memory::{Demand, Layout, Ports, Slabs, Slots};
+use crate::memory::{BufferSizes, Layout, P2pPeers, Slabs, Slots};
 use crate::message::Limits;
 use crate::transport::Transport;
 
@@ -34,7 +34,7 @@ impl Pipeline {
     /// A window of 1 to 1,024 messages in each direction, between neighbours on the ring of ranks.
     pub fn new(max_tensor_bytes: usize, max_inflight_tensors: usize) -> Self {
         Self {
-            slots: Slots { max_tensor_bytes, window: max_inflight_tensors, named: 0 },
+            slots: Slots { max_tensor_bytes, max_inflight: max_inflight_tensors, named: 0 },
             peers: None,
         }
     }
@@ -90,7 +90,7 @@ impl Moe {
 
     /// The bytes that a rank holds for each rank, itself included.
     pub fn bytes_per_peer(&self) -> Result<usize> {
-        self.0.check(1).map(|()| self.0.num_lanes() * self.0.bytes())
+        self.0.check(1).map(|()| self.0.count() * self.0.bytes())
     }
 }
 
@@ -125,7 +125,7 @@ pub struct Builder<'g, B> {
     transport: Transport,
     reduction: Reduction,
     silence_limit: Duration,
-    preferences: Preferences,
+    local_config: LocalConfig,
     /// Only tests change these two.
     first_count: u64,
     queue_depth: usize,
@@ -134,13 +134,13 @@ pub struct Builder<'g, B> {
 
 #[derive(Debug)]
 enum Origin<'g> {
-    Founder(&'g Group),
+    Initial(&'g Group),
     Newcomer(usize, UniqueId),
 }
 
 impl<'g, B: Backend> Builder<'g, B> {
     pub(crate) fn new(group: &'g Group) -> Self {
-        Self::of(Origin::Founder(group))
+        Self::of(Origin::Initial(group))
     }
 
     pub(crate) fn for_newcomer(rank: usize, id: &UniqueId) -> Self {
@@ -160,7 +160,7 @@ impl<'g, B: Backend> Builder<'g, B> {
             transport: Transport::default(),
             reduction: Reduction::default(),
             silence_limit: DEFAULT_SILENCE_LIMIT,
-            preferences: Preferences {
+            local_config: LocalConfig {
                 host: env::text("EBUF_HOST"),
                 num_sms: None,
                 allow_capture: false,
@@ -221,7 +221,7 @@ impl<'g, B: Backend> Builder<'g, B> {
     /// Has this rank play the host of that name, so that one machine can be several. Ranks with
     /// different names reach each other only over the network. The default is `EBUF_HOST`, if set.
     pub fn host(mut self, name: impl Into<String>) -> Self {
-        self.preferences.host = Some(name.into());
+        self.local_config.host = Some(name.into());
         self
     }
 
@@ -232,7 +232,7 @@ impl<'g, B: Backend> Builder<'g, B> {
 
     /// The longest that one wait for a peer may last; 100 s by default. Ranks may differ in it.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.preferences.timeout = timeout;
+        self.local_config.timeout = timeout;
         self
     }
 
@@ -246,7 +246,7 @@ impl<'g, B: Backend> Builder<'g, B> {
     /// The SM budget of calls that give none. By default it is 32, or an equal share of the GPU
     /// if ranks share one and that is less. Ranks may differ in it.
     pub fn num_sms(mut self, num_sms: usize) -> Self {
-        self.preferences.num_sms = Some(num_sms);
+        self.local_config.num_sms = Some(num_sms);
         self
     }
 
@@ -258,7 +258,7 @@ impl<'g, B: Backend> Builder<'g, B> {
     /// By default that happens only once work has run on the failed buffer for 10 s, and no call
     /// has returned the failure.
     pub fn stop_on_failure(mut self) -> Self {
-        self.preferences.grace = Duration::ZERO;
+        self.local_config.grace = Duration::ZERO;
         self
     }
 
@@ -270,7 +270,7 @@ impl<'g, B: Backend> Builder<'g, B> {
     /// [`RawTensor::new`](crate::RawTensor::new). No thread may begin or end a capture on a stream
     /// while another makes a call on it.
     pub unsafe fn allow_capture(mut self) -> Self {
-        self.preferences.allow_capture = true;
+        self.local_config.allow_capture = true;
         self
     }
 
@@ -279,50 +279,50 @@ impl<'g, B: Backend> Builder<'g, B> {
     /// can be mapped. With GPUDirect, the data of proxied peers moves from the pinned bytes to the
     /// device's. A newcomer cannot know it.
     pub fn size_hint(&self) -> Result<Footprint> {
-        let Origin::Founder(group) = self.origin else {
+        let Origin::Initial(group) = self.origin else {
             return Err(Error::unsupported("a newcomer gets its sizes from the job that it joins"));
         };
         let layout = self
-            .terms(group)
-            .map(|terms| terms.layout(group.rank(), RankSet::all(group.num_ranks())));
+            .config(group)
+            .map(|config| config.layout(group.rank(), RankSet::all(group.num_ranks())));
         layout.map(|layout| Footprint::of(&layout)).map_err(|error| error.on(group.rank()))
     }
 
     /// Allocates the buffer and connects it to its peers. This is collective: it succeeds on all
     /// ranks, or fails on all with the same error.
     pub fn build(self, backend: B) -> Result<ElasticBuffer<B>> {
-        let preferences = self.preferences.clone();
-        let (rank, seat) = match &self.origin {
-            Origin::Founder(group) => {
-                (group.rank(), init::found(group, self.terms(group), preferences, backend))
+        let local_config = self.local_config.clone();
+        let (rank, comm) = match &self.origin {
+            Origin::Initial(group) => {
+                (group.rank(), init::init(group, self.config(group), local_config, backend))
             }
             Origin::Newcomer(rank, id) => {
                 let peers = self.pipeline.as_ref().and_then(|pipeline| pipeline.peers.as_deref());
-                let peers = self.check_preferences().map(|()| peers);
-                (*rank, join::join((*rank, id), peers, preferences, backend))
+                let peers = self.check_local_config().map(|()| peers);
+                (*rank, join::join((*rank, id), peers, local_config, backend))
             }
         };
-        Ok(ElasticBuffer::new(seat.map_err(|error| error.on(rank))?, self.limits))
+        Ok(ElasticBuffer::new(comm.map_err(|error| error.on(rank))?, self.limits))
     }
 
-    fn check_preferences(&self) -> Result<()> {
-        if self.preferences.num_sms == Some(0) {
+    fn check_local_config(&self) -> Result<()> {
+        if self.local_config.num_sms == Some(0) {
             return Err(Error::invalid("num_sms must be at least 1"));
         }
         self.limits.check()
     }
 
     /// Checks a founder's settings. Its routes are those that they lead one to expect.
-    fn terms(&self, group: &Group) -> Result<Terms> {
-        let (rank, founders) = (group.rank(), group.num_ranks());
-        let capacity = self.capacity.unwrap_or(founders);
-        self.check_preferences()?;
-        if capacity < founders {
+    fn config(&self, group: &Group) -> Result<EpochConfig> {
+        let (rank, num_initial) = (group.rank(), group.num_ranks());
+        let capacity = self.capacity.unwrap_or(num_initial);
+        self.check_local_config()?;
+        if capacity < num_initial {
             return Err(Error::invalid(format!(
-                "a capacity of {capacity} is less than the group's {founders} ranks"
+                "a capacity of {capacity} is less than the group's {num_initial} ranks"
             )));
         }
-        check_place(rank, capacity)?;
+        check_rank_slot(rank, capacity)?;
         if self.moe.is_some_and(|moe| moe.0.batches == 0) {
             return Err(Error::invalid("the MoE's batches must be at least 1"));
         }
@@ -331,17 +331,17 @@ impl<'g, B: Backend> Builder<'g, B> {
                 "silence_limit must be at least {LEAST_SILENCE_LIMIT:?}"
             )));
         }
-        let mut places = vec![Place::default(); capacity];
+        let mut places = vec![RankRoutes::default(); capacity];
         if let Some(Pipeline { slots, peers }) = &self.pipeline {
             slots.check()?;
             let ring = [group.prev_rank(), group.next_rank()];
             let peers = peers.as_deref().unwrap_or(&ring);
             peers.iter().try_for_each(|&peer| check_rank(peer, capacity))?;
-            places[rank].ports = Ports::default().grown_for(peers, (capacity - 1).min(2))?;
-            places[rank].ports.keep_for(RankSet::all(capacity).without(RankSet::all(founders)));
+            places[rank].ports = P2pPeers::default().grown_for(peers, (capacity - 1).min(2))?;
+            places[rank].ports.keep_for(RankSet::all(capacity).without(RankSet::all(num_initial)));
         }
-        let demand = Demand {
-            shape: B::SHAPE,
+        let sizes = BufferSizes {
+            shape: B::TUNING,
             num_ranks: capacity,
             slots: self.pipeline.as_ref().map(|pipeline| pipeline.slots).unwrap_or_default(),
             slabs: self.moe.map(|moe| moe.0).unwrap_or_default(),
@@ -350,29 +350,29 @@ impl<'g, B: Backend> Builder<'g, B> {
             trace_bytes: self.trace_bytes,
             queue_depth: self.queue_depth,
         };
-        demand.check()?;
+        sizes.check()?;
         let mapped = if self.transport == Transport::Auto {
-            group.directory.beside()
+            group.address_book.beside()
         } else {
             RankSet::of(rank)
         };
-        if mapped.len() < founders || (self.transport != Transport::Auto && capacity > 1) {
-            places[rank].afar = RankSet::all(capacity).without(mapped);
+        if mapped.len() < num_initial || (self.transport != Transport::Auto && capacity > 1) {
+            places[rank].proxied = RankSet::all(capacity).without(mapped);
         }
         let Self { transport, reduction, silence_limit, first_count, .. } = *self;
-        let num_groups = group.job_size.div_ceil(founders);
-        Ok(Terms {
+        let num_groups = group.job_size.div_ceil(num_initial);
+        Ok(EpochConfig {
             id: random()?,
-            charter: Charter {
-                demand,
+            shared_config: SharedConfig {
+                sizes,
                 transport,
                 reduction,
                 silence_limit,
                 first_count,
                 num_groups,
             },
-            habits: None,
-            division: (0, demand.slots),
+            topology: None,
+            slot_config: (0, sizes.slots),
             places,
             members: RankSet::default(),
         })
@@ -390,7 +390,7 @@ impl<B: Backend> Builder<'_, B> {
 
     /// How long work may run on a failed buffer, unreported, before it is stopped.
     pub fn grace(mut self, grace: Duration) -> Self {
-        self.preferences.grace = grace;
+        self.local_config.grace = grace;
         self
     }
 
@@ -402,7 +402,7 @@ impl<B: Backend> Builder<'_, B> {
 
     /// Acts as if this rank could not map these peers' memory.
     pub fn unmappable(mut self, peers: &[usize]) -> Self {
-        self.preferences.unmappable = peers.iter().copied().collect();
+        self.local_config.unmappable = peers.iter().copied().collect();
         self
     }
 }
@@ -412,26 +412,26 @@ impl<B: Backend> Builder<'_, B> {
 impl<B: Backend> ElasticBuffer<B> {
     /// The payload that this rank has sent to a proxied peer.
     pub fn proxied_bytes(&self, peer: usize) -> u64 {
-        self.engine()
+        self.runtime()
             .ok()
-            .and_then(|engine| Some(engine.proxy.as_ref()?.sent_bytes(peer)))
+            .and_then(|runtime| Some(runtime.proxy.as_ref()?.sent_bytes(peer)))
             .unwrap_or(0)
     }
 
     /// Neither hears these peers' control connections nor speaks on them, until a later call.
     pub fn cut_off(&self, peers: &[usize]) {
-        self.seat.control().mute(peers.iter().copied().collect());
+        self.comm.control().mute(peers.iter().copied().collect());
     }
 
     /// How many packets in this rank's memory have the flag of message number `sequence`, and how
     /// many words of the collectives' packets are not clear.
     pub fn count_packets(&self, sequence: u32) -> Result<(usize, usize)> {
         use crate::memory::Region;
-        let memory = &self.engine()?.memory;
+        let memory = &self.runtime()?.memory;
         let read = |region, first| {
             let [start, end] = [first, memory.layout().region_bytes(region)]
                 .map(|at| memory.at(self.rank(), region, at));
-            memory.home.read::<u64>(start..end).map(Vec::into_iter)
+            memory.persistent.read::<u64>(start..end).map(Vec::into_iter)
         };
         let messages = read(Region::Control, memory.layout().message_packets_offset())?;
         let flagged = messages.filter(|word| (word >> 32) as u32 == sequence | 1 << 31).count();

@@ -9,7 +9,7 @@ use cudarc::driver::CudaStream;
 
 use crate::coll::Algorithm;
 use crate::device::{Cuda, Host, HostStream, Stream};
-use crate::runtime::Options;
+use crate::runtime::CallOptions;
 
 /// A stream, and options for one call on it. Wherever one is expected, a plain `&stream` will do.
 ///
@@ -20,15 +20,15 @@ use crate::runtime::Options;
 /// ```
 #[must_use]
 pub struct Call<'a, B> {
-    pub(crate) options: Options<'a>,
+    pub(crate) options: CallOptions<'a>,
     /// The stream again, if tensors that the call allocates can hold on to it.
-    pub(crate) home: Option<&'a Arc<CudaStream>>,
+    pub(crate) alloc_stream: Option<&'a Arc<CudaStream>>,
     backend: PhantomData<B>,
 }
 
 impl<'a, B> Call<'a, B> {
     pub(crate) fn new(stream: Stream<'a>) -> Self {
-        Self { options: Options::on(stream), home: None, backend: PhantomData }
+        Self { options: CallOptions::on(stream), alloc_stream: None, backend: PhantomData }
     }
 
     /// On a cudarc stream or a [`HostStream`], with the buffer's defaults.
@@ -107,7 +107,7 @@ impl<'a> From<&'a CudaStream> for Call<'a, Cuda> {
 
 impl<'a> From<&'a Arc<CudaStream>> for Call<'a, Cuda> {
     fn from(stream: &'a Arc<CudaStream>) -> Self {
-        Self { home: Some(stream), ..(&**stream).into() }
+        Self { alloc_stream: Some(stream), ..(&**stream).into() }
     }
 }
 

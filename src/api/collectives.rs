@@ -36,14 +36,16 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Holds the stream until every rank's stream has reached its barrier. What a rank wrote
     /// before the barrier, to its own or a peer's symmetric tensors, can be read after it.
     pub fn barrier<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
-        self.here(self.engine()?.barrier(&call.into().options))
+        self.here(self.runtime()?.barrier(&call.into().options))
     }
 
     /// A [`barrier`](Self::barrier) that holds the calling thread as well. It cannot be captured.
     pub fn barrier_blocking<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
         let call = call.into();
-        let engine = self.engine()?;
-        self.here(engine.or_fail(engine.refuse_capture(call.options.stream, "barrier_blocking")))?;
+        let runtime = self.runtime()?;
+        self.here(
+            runtime.or_fail(runtime.refuse_capture(call.options.stream, "barrier_blocking")),
+        )?;
         self.barrier(call)?;
         self.synchronize(call)
     }
@@ -61,9 +63,9 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.here(self.engine()?.all_reduce(
-            &input.lend(call.cudarc()),
-            &output.lend_mut(call.cudarc()),
+        self.here(self.runtime()?.all_reduce(
+            &input.borrow_raw(call.cudarc()),
+            &output.borrow_raw_mut(call.cudarc()),
             op,
             &call.options,
         ))
@@ -77,8 +79,8 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        let tensor = tensor.lend_mut(call.cudarc());
-        self.here(self.engine()?.all_reduce(&tensor, &tensor, op, &call.options))
+        let tensor = tensor.borrow_raw_mut(call.cudarc());
+        self.here(self.runtime()?.all_reduce(&tensor, &tensor, op, &call.options))
     }
 
     /// Sums every rank's `input` and adds that to the residual, in one kernel with what follows:
@@ -96,9 +98,9 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let stream = call.cudarc();
-        self.here(self.engine()?.all_reduce_norm(
-            [&input.lend(stream), &output.lend_mut(stream)],
-            [&norm.residual.lend(stream), &norm.weight.lend(stream)],
+        self.here(self.runtime()?.all_reduce_norm(
+            [&input.borrow_raw(stream), &output.borrow_raw_mut(stream)],
+            [&norm.residual.borrow_raw(stream), &norm.weight.borrow_raw(stream)],
             norm.epsilon,
             &call.options,
         ))
@@ -118,8 +120,9 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        let (input, output) = (input.lend(call.cudarc()), output.lend_mut(call.cudarc()));
-        self.here(self.engine()?.all_gather(&input, &output, along, &call.options))
+        let (input, output) =
+            (input.borrow_raw(call.cudarc()), output.borrow_raw_mut(call.cudarc()));
+        self.here(self.runtime()?.all_gather(&input, &output, along, &call.options))
     }
 
     /// Combines every rank's `input` as [`all_reduce`](Self::all_reduce) does, and leaves each
@@ -137,8 +140,9 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        let (input, output) = (input.lend(call.cudarc()), output.lend_mut(call.cudarc()));
-        self.here(self.engine()?.reduce_scatter(&input, &output, op, along, &call.options))
+        let (input, output) =
+            (input.borrow_raw(call.cudarc()), output.borrow_raw_mut(call.cudarc()));
+        self.here(self.runtime()?.reduce_scatter(&input, &output, op, along, &call.options))
     }
 
     /// Copies rank `root`'s tensor to every other's. A symmetric one must be so on all ranks.
@@ -149,7 +153,12 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.here(self.engine()?.rooted(&tensor.lend_mut(call.cudarc()), None, root, &call.options))
+        self.here(self.runtime()?.broadcast_or_reduce(
+            &tensor.borrow_raw_mut(call.cudarc()),
+            None,
+            root,
+            &call.options,
+        ))
     }
 
     /// Combines every rank's tensor into rank `root`'s, and leaves the others as they are. A
@@ -162,8 +171,8 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.here(self.engine()?.rooted(
-            &tensor.lend_mut(call.cudarc()),
+        self.here(self.runtime()?.broadcast_or_reduce(
+            &tensor.borrow_raw_mut(call.cudarc()),
             Some(op),
             root,
             &call.options,
@@ -179,8 +188,9 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        let (input, output) = (input.lend(call.cudarc()), output.lend_mut(call.cudarc()));
-        self.here(self.engine()?.all_to_all([&input, &output], None, &call.options))
+        let (input, output) =
+            (input.borrow_raw(call.cudarc()), output.borrow_raw_mut(call.cudarc()));
+        self.here(self.runtime()?.all_to_all([&input, &output], None, &call.options))
     }
 
     /// An [`all_to_all`](Self::all_to_all) that sends `input_lens[r]` elements to rank `r`, and
@@ -194,8 +204,9 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        let (input, output) = (input.lend(call.cudarc()), output.lend_mut(call.cudarc()));
-        self.here(self.engine()?.all_to_all(
+        let (input, output) =
+            (input.borrow_raw(call.cudarc()), output.borrow_raw_mut(call.cudarc()));
+        self.here(self.runtime()?.all_to_all(
             [&input, &output],
             Some([input_lens, output_lens]),
             &call.options,

@@ -4,9 +4,9 @@ use super::buffer::ElasticBuffer;
 use super::builder::Builder;
 use crate::base::Result;
 use crate::bootstrap::UniqueId;
-use crate::comm::Wish;
+use crate::comm::ChangeRequest;
 use crate::device::Backend;
-use crate::message::Mark;
+use crate::message::Cursor;
 
 /// The epoch that a [recovery](ElasticBuffer::recover) or a [change](ElasticBuffer::change) has
 /// begun.
@@ -56,9 +56,9 @@ pub struct Position {
 }
 
 impl Position {
-    pub(crate) fn at(mark: &Mark) -> Self {
+    pub(crate) fn at(mark: &Cursor) -> Self {
         let (tensors, named) =
-            (mark.lanes[0].saturating_sub(mark.pieces), mark.lanes[1..].to_vec());
+            (mark.queues[0].saturating_sub(mark.pieces), mark.queues[1..].to_vec());
         Self { tensors, dicts: mark.dicts, named }
     }
 }
@@ -67,7 +67,7 @@ impl Position {
 /// it says so.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Change(Wish);
+pub struct Change(ChangeRequest);
 
 impl Change {
     /// Nothing, so far.
@@ -105,18 +105,18 @@ impl Change {
     /// Other sizes for the [pipeline](crate::Pipeline::new). Graphs stay valid if their messages
     /// fit, except for those with named slots.
     pub fn pipeline(self, max_tensor_bytes: usize, max_inflight_tensors: usize) -> Self {
-        Self(Wish { slots: Some((max_tensor_bytes, max_inflight_tensors)), ..self.0 })
+        Self(ChangeRequest { slots: Some((max_tensor_bytes, max_inflight_tensors)), ..self.0 })
     }
 
     /// Another [workspace](Builder::collectives). Graphs stay valid.
     pub fn collectives(self, bytes: usize) -> Self {
-        Self(Wish { collectives_bytes: Some(bytes), ..self.0 })
+        Self(ChangeRequest { collectives_bytes: Some(bytes), ..self.0 })
     }
 
     /// Another [`max_tokens`](crate::Moe::new). A graph stays valid while its own tokens fit, and
     /// no more come to it than could when it was captured.
     pub fn moe_max_tokens(self, max_tokens: usize) -> Self {
-        Self(Wish { max_tokens: Some(max_tokens), ..self.0 })
+        Self(ChangeRequest { max_tokens: Some(max_tokens), ..self.0 })
     }
 }
 
@@ -148,7 +148,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// - Messages between the ranks that remain are kept: see [`Epoch::queues`].
     /// - Symmetric tensors keep their values, and a suspended buffer is resumed.
     pub fn recover(&self) -> Result<Epoch> {
-        self.here(self.own_seat()?.recover())
+        self.here(self.own_comm()?.recover())
     }
 
     /// Changes the ranks, the pipeline's peers or the sizes. This is collective, and waits for all
@@ -159,6 +159,6 @@ impl<B: Backend> ElasticBuffer<B> {
     /// halves. If a rank is lost meanwhile, `recover` completes the change or undoes it, on all
     /// alike.
     pub fn change(&self, change: &Change) -> Result<Epoch> {
-        self.here(self.own_seat()?.change(&change.0))
+        self.here(self.own_comm()?.change(&change.0))
     }
 }

@@ -5,25 +5,25 @@ use std::ops::Range;
 use super::buffer::ElasticBuffer;
 use super::call::Call;
 use crate::base::Result;
-use crate::device::{Backend, Lent, Tensor, TensorMut};
+use crate::device::{Backend, Tensor, TensorMut, TensorRef};
 use crate::moe::{Borrowed, CombineIn, CombineOut, Counts, DispatchIn, DispatchOut, Routing};
 
 impl<B: Backend> ElasticBuffer<B> {
     /// How many `i32` a handle needs for this routing. It will do for fewer tokens too.
     pub fn moe_handle_len(&self, routing: &Routing) -> Result<usize> {
-        self.here(self.engine()?.moe_plan(routing).map(|plan| plan.handle_len()))
+        self.here(self.runtime()?.moe_plan(routing).map(|plan| plan.handle_len()))
     }
 
     /// The most rows that a dispatch can bring to one rank, if all have `max_tokens`.
     pub fn moe_max_rows(&self, routing: &Routing) -> Result<usize> {
-        self.here(self.engine()?.moe_plan(routing).map(|plan| plan.max_rows()))
+        self.here(self.runtime()?.moe_plan(routing).map(|plan| plan.max_rows()))
     }
 
     /// The part of a handle in which a [grouped](Routing::grouped) dispatch notes each token's
     /// rows. It has top-k `i32` for each token that came here, by source rank and token: the row of
     /// that choice, or a negative number if its expert is elsewhere or an earlier choice named it.
     pub fn moe_handle_rows(&self, routing: &Routing) -> Result<Range<usize>> {
-        self.here(self.engine()?.moe_plan(routing).map(|plan| plan.rows_in_handle()))
+        self.here(self.runtime()?.moe_plan(routing).map(|plan| plan.rows_in_handle()))
     }
 
     /// Sends each token once to every rank that has one of its experts.
@@ -43,7 +43,7 @@ impl<B: Backend> ElasticBuffer<B> {
         let call = call.into();
         self.dispatch_halves(
             routing,
-            &handle.lend_mut(call.cudarc()),
+            &handle.borrow_raw_mut(call.cudarc()),
             Some(input.0),
             Some(output.0),
             call,
@@ -61,7 +61,13 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.dispatch_halves(routing, &handle.lend_mut(call.cudarc()), Some(input.0), None, call)
+        self.dispatch_halves(
+            routing,
+            &handle.borrow_raw_mut(call.cudarc()),
+            Some(input.0),
+            None,
+            call,
+        )
     }
 
     /// The second half, with the same routing and handle.
@@ -73,7 +79,13 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.dispatch_halves(routing, &handle.lend_mut(call.cudarc()), None, Some(output.0), call)
+        self.dispatch_halves(
+            routing,
+            &handle.borrow_raw_mut(call.cudarc()),
+            None,
+            Some(output.0),
+            call,
+        )
     }
 
     /// Waits on the host for a dispatch's counts, after it or between its halves. There it lets the
@@ -85,9 +97,9 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Counts> {
         let call = call.into();
-        self.here(self.engine()?.dispatch_counts(
+        self.here(self.runtime()?.dispatch_counts(
             routing,
-            &handle.lend_mut(call.cudarc()),
+            &handle.borrow_raw_mut(call.cudarc()),
             &call.options,
         ))
     }
@@ -109,7 +121,7 @@ impl<B: Backend> ElasticBuffer<B> {
         let call = call.into();
         self.combine_halves(
             routing,
-            &handle.lend(call.cudarc()),
+            &handle.borrow_raw(call.cudarc()),
             Some(input.0),
             Some(output.0),
             call,
@@ -126,7 +138,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.combine_halves(routing, &handle.lend(call.cudarc()), Some(input.0), None, call)
+        self.combine_halves(routing, &handle.borrow_raw(call.cudarc()), Some(input.0), None, call)
     }
 
     /// The second half, with the same routing and handle.
@@ -138,20 +150,22 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.combine_halves(routing, &handle.lend(call.cudarc()), None, Some(output.0), call)
+        self.combine_halves(routing, &handle.borrow_raw(call.cudarc()), None, Some(output.0), call)
     }
 
     fn dispatch_halves(
         &self,
         routing: &Routing,
-        handle: &Lent<'_>,
+        handle: &TensorRef<'_>,
         input: Option<Borrowed<'_, B>>,
         output: Option<Borrowed<'_, B>>,
         call: Call<'_, B>,
     ) -> Result<()> {
-        let (input, output) =
-            (crate::moe::tensors::lend(input, call), crate::moe::tensors::lend(output, call));
-        self.here(self.engine()?.dispatch(
+        let (input, output) = (
+            crate::moe::tensors::borrow_raw(input, call),
+            crate::moe::tensors::borrow_raw(output, call),
+        );
+        self.here(self.runtime()?.dispatch(
             routing,
             handle,
             [input.as_ref(), output.as_ref()],
@@ -162,14 +176,16 @@ impl<B: Backend> ElasticBuffer<B> {
     fn combine_halves(
         &self,
         routing: &Routing,
-        handle: &Lent<'_>,
+        handle: &TensorRef<'_>,
         input: Option<Borrowed<'_, B>>,
         output: Option<Borrowed<'_, B>>,
         call: Call<'_, B>,
     ) -> Result<()> {
-        let (input, output) =
-            (crate::moe::tensors::lend(input, call), crate::moe::tensors::lend(output, call));
-        self.here(self.engine()?.combine(
+        let (input, output) = (
+            crate::moe::tensors::borrow_raw(input, call),
+            crate::moe::tensors::borrow_raw(output, call),
+        );
+        self.here(self.runtime()?.combine(
             routing,
             handle,
             [input.as_ref(), output.as_ref()],

@@ -8,7 +8,7 @@ use cudarc::driver::CudaStream;
 use super::buffer::ElasticBuffer;
 use super::call::Call;
 use crate::base::{Element, ProcessLocal, Result};
-use crate::device::{Backend, Lent, Read, Tensor, TensorMut, Write};
+use crate::device::{Backend, Read, Tensor, TensorMut, TensorRef, Write};
 use crate::p2p::{Direction, HeldSlot, Receive};
 
 impl<B: Backend> ElasticBuffer<B> {
@@ -23,8 +23,8 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.here(self.engine()?.send_recv(
-            Some((tensor.lend(call.cudarc()), to)),
+        self.here(self.runtime()?.send_recv(
+            Some((tensor.borrow_raw(call.cudarc()), to)),
             None,
             &call.options,
         ))
@@ -42,8 +42,8 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        let recv = Receive { into: tensor.lend_mut(call.cudarc()), from, length: None };
-        self.here(self.engine()?.send_recv(None, Some(recv), &call.options))
+        let recv = Receive { into: tensor.borrow_raw_mut(call.cudarc()), from, length: None };
+        self.here(self.runtime()?.send_recv(None, Some(recv), &call.options))
     }
 
     /// A [`pp_recv`](Self::pp_recv) that also takes a shorter message. `bytes`, one `u64` or `i64`,
@@ -57,11 +57,11 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let recv = Receive {
-            into: tensor.lend_mut(call.cudarc()),
+            into: tensor.borrow_raw_mut(call.cudarc()),
             from,
-            length: Some(bytes.lend_mut(call.cudarc())),
+            length: Some(bytes.borrow_raw_mut(call.cudarc())),
         };
-        self.here(self.engine()?.send_recv(None, Some(recv), &call.options))
+        self.here(self.runtime()?.send_recv(None, Some(recv), &call.options))
     }
 
     /// A [`pp_send`](Self::pp_send) and a [`pp_recv`](Self::pp_recv), in whichever order they
@@ -78,9 +78,9 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        let recv = Receive { into: recv.lend_mut(call.cudarc()), from, length: None };
-        self.here(self.engine()?.send_recv(
-            Some((send.lend(call.cudarc()), to)),
+        let recv = Receive { into: recv.borrow_raw_mut(call.cudarc()), from, length: None };
+        self.here(self.runtime()?.send_recv(
+            Some((send.borrow_raw(call.cudarc()), to)),
             Some(recv),
             &call.options,
         ))
@@ -92,7 +92,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// If a dictionary was received behind the error, its tensors were skipped. Then this gives the
     /// error again and ends the epoch, and after [`recover`](Self::recover) both come again.
     pub fn pp_clear_error<'a>(&self, from: usize, call: impl Into<Call<'a, B>>) -> Result<()> {
-        self.here(self.engine()?.clear_error(from, &call.into().options))
+        self.here(self.runtime()?.clear_error(from, &call.into().options))
     }
 
     /// Divides the bytes that the pipeline was built with into slots anew.
@@ -106,7 +106,7 @@ impl<B: Backend> ElasticBuffer<B> {
         max_tensor_bytes: usize,
         max_inflight_tensors: usize,
     ) -> Result<()> {
-        self.here(self.engine()?.set_pipeline_config(max_tensor_bytes, max_inflight_tensors))
+        self.here(self.runtime()?.set_pipeline_config(max_tensor_bytes, max_inflight_tensors))
     }
 
     /// Holds the stream until [named slot](crate::Pipeline::named_slots) `slot` at rank `to` is
@@ -120,7 +120,7 @@ impl<B: Backend> ElasticBuffer<B> {
         to: usize,
         call: impl Into<Call<'a, B>>,
     ) -> Result<SendSlot<'_, T, B>> {
-        let held = self.engine()?.hold_slot(
+        let held = self.runtime()?.hold_slot(
             (Direction::Send, to, slot),
             (len, T::DTYPE),
             None,
@@ -138,7 +138,7 @@ impl<B: Backend> ElasticBuffer<B> {
         from: usize,
         call: impl Into<Call<'a, B>>,
     ) -> Result<RecvSlot<'_, T, B>> {
-        let held = self.engine()?.hold_slot(
+        let held = self.runtime()?.hold_slot(
             (Direction::Recv, from, slot),
             (len, T::DTYPE),
             None,
@@ -158,8 +158,8 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<RecvSlot<'_, T, B>> {
         let call = call.into();
-        let length = Some(bytes.lend_mut(call.cudarc()));
-        let held = self.engine()?.hold_slot(
+        let length = Some(bytes.borrow_raw_mut(call.cudarc()));
+        let held = self.runtime()?.hold_slot(
             (Direction::Recv, from, slot),
             (len, T::DTYPE),
             length,
@@ -180,16 +180,16 @@ pub struct SendSlot<'b, T, B>(ProcessLocal<HeldSlot>, PhantomData<(&'b ElasticBu
 pub struct RecvSlot<'b, T, B>(ProcessLocal<HeldSlot>, PhantomData<(&'b ElasticBuffer<B>, T)>);
 
 fn pass_on<B>(slot: ProcessLocal<HeldSlot>, call: Call<'_, B>) -> Result<()> {
-    let rank = slot.engine.rank();
+    let rank = slot.runtime.rank();
     let outcome = slot.into_inner().and_then(|slot| {
-        let control = slot.engine.membership.control.clone();
+        let control = slot.runtime.membership.control.clone();
         slot.pass_on(&call.options).inspect_err(|error| control.report(error))
     });
     outcome.map_err(|error| error.on(rank))
 }
 
-fn lend(slot: &HeldSlot) -> Lent<'_> {
-    slot.engine.memory.home.lend(slot.tensor)
+fn borrow_raw(slot: &HeldSlot) -> TensorRef<'_> {
+    slot.runtime.memory.persistent.borrow_raw(slot.tensor)
 }
 
 impl<T: Element, B: Backend> SendSlot<'_, T, B> {
@@ -217,20 +217,20 @@ impl<T: Element, B: Backend> RecvSlot<'_, T, B> {
 }
 
 impl<T, B> Read<B> for SendSlot<'_, T, B> {
-    fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        lend(&self.0)
+    fn borrow_raw<'a>(&'a self, _: Option<&'a CudaStream>) -> TensorRef<'a> {
+        borrow_raw(&self.0)
     }
 }
 
 impl<T, B> Write<B> for SendSlot<'_, T, B> {
-    fn lend_mut<'a>(&'a mut self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        lend(&self.0)
+    fn borrow_raw_mut<'a>(&'a mut self, _: Option<&'a CudaStream>) -> TensorRef<'a> {
+        borrow_raw(&self.0)
     }
 }
 
 impl<T, B> Read<B> for RecvSlot<'_, T, B> {
-    fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        lend(&self.0)
+    fn borrow_raw<'a>(&'a self, _: Option<&'a CudaStream>) -> TensorRef<'a> {
+        borrow_raw(&self.0)
     }
 }
 

@@ -12,9 +12,9 @@ use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::registry::LookupSpan;
 
 use super::buffer::ElasticBuffer;
-use crate::base::{Doing, Error, ErrorKind, ProcessLocal, Result, thread_id};
+use crate::base::{Error, ErrorContext, ErrorKind, ProcessLocal, Result, thread_id};
 use crate::device::Backend;
-use crate::profiling::{Annotations, Cupti, Label, Probe, Timeline};
+use crate::profiling::{Annotations, Collector, Cupti, Label, Timeline};
 
 /// How often a recording looks whether its buffer has failed.
 const WATCH_PERIOD: Duration = Duration::from_millis(20);
@@ -79,8 +79,9 @@ impl Profiler {
     ) -> Result<Recording> {
         let start = || {
             self.annotations.process.check()?;
-            let seat = buffer.open_seat()?;
-            let probe = Probe::start(seat.id, &seat.home, seat.control(), &seat.journal)?;
+            let comm = buffer.open_comm()?;
+            let probe =
+                Collector::start(comm.id, &comm.persistent, comm.control(), &comm.call_history)?;
             let cupti = probe.gpu().filter(|_| self.cupti).map(Cupti::start);
             let first_annotation = self.annotations.listen();
             let recorder = Recorder {
@@ -99,7 +100,7 @@ impl Profiler {
                 rank: buffer.rank(),
                 running: Some(ProcessLocal::new((
                     stop,
-                    thread.doing("start the profiler's thread")?,
+                    thread.context("start the profiler's thread")?,
                 ))),
             })
         };
@@ -168,7 +169,7 @@ impl Drop for Recording {
 /// What the recording's thread owns.
 struct Recorder {
     profiler: Profiler,
-    probe: Probe,
+    probe: Collector,
     cupti: Option<Result<Cupti, String>>,
     first_annotation: u64,
     path: PathBuf,
@@ -203,7 +204,7 @@ impl Recorder {
     }
 
     fn save(&self, timeline: Timeline) -> Result<()> {
-        timeline.write(&self.path).doing(&format!("write {}", self.path.display()))
+        timeline.write(&self.path).context(&format!("write {}", self.path.display()))
     }
 }
 

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use crate::base::{Element, Error, ProcessLocal, Result, fork};
-use crate::device::{Lent, RawTensor, Read, Write};
-use crate::memory::Home;
+use crate::device::{RawTensor, Read, TensorRef, Write};
+use crate::memory::PersistentMemory;
 
 /// A tensor from [`ElasticBuffer::alloc`](crate::ElasticBuffer::alloc). It keeps the
 /// heap mapped, and dropping it frees its place.
@@ -20,7 +20,7 @@ use crate::memory::Home;
 /// No operation takes it in a forked child. On the host back end its address stays good there, and
 /// still is the parent's memory.
 pub struct Symmetric<T, B> {
-    home: ProcessLocal<Arc<Home>>,
+    persistent: ProcessLocal<Arc<PersistentMemory>>,
     /// Of this rank's copy, and its place in the heap.
     address: u64,
     offset: usize,
@@ -35,10 +35,16 @@ pub struct SymmetricView<'a, T, B>(RawTensor, &'a Symmetric<T, B>);
 pub struct SymmetricViewMut<'a, T, B>(RawTensor, &'a mut Symmetric<T, B>);
 
 impl<T: Element, B> Symmetric<T, B> {
-    pub(crate) fn new(home: Arc<Home>, offset: usize, len: usize) -> Self {
-        let address = home.heap_address(home.rank).unwrap_or(0) + offset as u64;
+    pub(crate) fn new(persistent: Arc<PersistentMemory>, offset: usize, len: usize) -> Self {
+        let address = persistent.heap_address(persistent.rank).unwrap_or(0) + offset as u64;
         fork::keep_mapped(address as usize);
-        Self { home: ProcessLocal::new(home), address, offset, len, marker: PhantomData }
+        Self {
+            persistent: ProcessLocal::new(persistent),
+            address,
+            offset,
+            len,
+            marker: PhantomData,
+        }
     }
 
     /// The number of elements.
@@ -60,7 +66,7 @@ impl<T: Element, B> Symmetric<T, B> {
     /// `None` if that rank is inactive or proxied. It is the same for each rank that the place has.
     pub fn peer_ptr(&self, rank: usize) -> Option<*mut T> {
         Some(std::ptr::with_exposed_provenance_mut(
-            self.home.get().ok()?.heap_address(rank)? as usize + self.offset,
+            self.persistent.get().ok()?.heap_address(rank)? as usize + self.offset,
         ))
     }
 
@@ -81,7 +87,7 @@ impl<T: Element, B> Symmetric<T, B> {
     fn part(&self, range: Range<usize>) -> Result<RawTensor> {
         if range.start > range.end || range.end > self.len {
             let reason = format!("{range:?} is not within a tensor of {} elements", self.len);
-            return Err(Error::invalid(reason).on(self.home.rank));
+            return Err(Error::invalid(reason).on(self.persistent.rank));
         }
         let whole = self.whole();
         Ok(RawTensor {
@@ -94,8 +100,8 @@ impl<T: Element, B> Symmetric<T, B> {
 
 impl<T, B> Drop for Symmetric<T, B> {
     fn drop(&mut self) {
-        if let Ok(home) = self.home.get() {
-            home.heap.free(self.offset);
+        if let Ok(persistent) = self.persistent.get() {
+            persistent.heap.free(self.offset);
         }
     }
 }
@@ -119,31 +125,31 @@ impl<T, B> fmt::Debug for SymmetricViewMut<'_, T, B> {
 }
 
 impl<T: Element, B> Read<B> for Symmetric<T, B> {
-    fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        self.home.lend(self.whole())
+    fn borrow_raw<'a>(&'a self, _: Option<&'a CudaStream>) -> TensorRef<'a> {
+        self.persistent.borrow_raw(self.whole())
     }
 }
 
 impl<T: Element, B> Write<B> for Symmetric<T, B> {
-    fn lend_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> Lent<'a> {
-        self.lend(stream)
+    fn borrow_raw_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> TensorRef<'a> {
+        self.borrow_raw(stream)
     }
 }
 
 impl<T, B> Read<B> for SymmetricView<'_, T, B> {
-    fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        self.1.home.lend(self.0)
+    fn borrow_raw<'a>(&'a self, _: Option<&'a CudaStream>) -> TensorRef<'a> {
+        self.1.persistent.borrow_raw(self.0)
     }
 }
 
 impl<T, B> Read<B> for SymmetricViewMut<'_, T, B> {
-    fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        self.1.home.lend(self.0)
+    fn borrow_raw<'a>(&'a self, _: Option<&'a CudaStream>) -> TensorRef<'a> {
+        self.1.persistent.borrow_raw(self.0)
     }
 }
 
 impl<T, B> Write<B> for SymmetricViewMut<'_, T, B> {
-    fn lend_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> Lent<'a> {
-        self.lend(stream)
+    fn borrow_raw_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> TensorRef<'a> {
+        self.borrow_raw(stream)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::open_files;
-use super::wait_graph::{Account, Standing};
+use super::wait_graph::{Standing, WaitGraphDisplay};
 
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -76,12 +76,12 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {}
 
 /// Turns an operating system's or a library's error into ours.
-pub(crate) trait Doing<T> {
-    fn doing(self, action: &str) -> Result<T>;
+pub(crate) trait ErrorContext<T> {
+    fn context(self, action: &str) -> Result<T>;
 }
 
-impl<T, E: fmt::Display> Doing<T> for Result<T, E> {
-    fn doing(self, action: &str) -> Result<T> {
+impl<T, E: fmt::Display> ErrorContext<T> for Result<T, E> {
+    fn context(self, action: &str) -> Result<T> {
         self.map_err(|cause| Error::system(action, cause))
     }
 }
@@ -287,7 +287,7 @@ pub enum ErrorKind {
     /// A wait on the device lasted longer than the timeout, though no rank is known to be dead.
     /// The chain of waits that begins at `peer` ends at `root`.
     #[error(
-        "{operation} number {sequence} timed out waiting for rank {peer}{}", Account(*root, standings)
+        "{operation} number {sequence} timed out waiting for rank {peer}{}", WaitGraphDisplay(*root, standings)
     )]
     #[non_exhaustive]
     Timeout {

@@ -14,12 +14,12 @@ mod wait_graph;
 
 pub(crate) use self::clock::{now_ns, offset_from, read_clock, thread_id};
 pub use self::dtype::{Bool, DType, Element};
-pub(crate) use self::error::Doing;
+pub(crate) use self::error::ErrorContext;
 pub use self::error::{Error, ErrorKind, Operation, Result};
 pub(crate) use self::fork::resources::CloseOnFork;
 pub(crate) use self::fork::{Process, ProcessLocal};
 pub(crate) use self::ranks::{ByRank, RankSet, check_rank};
-pub(crate) use self::ring_buffer::Latest;
+pub(crate) use self::ring_buffer::RingBuffer;
 pub(crate) use self::sync::{Deadline, lock};
 pub(crate) use self::wait_graph::root_of;
 pub use self::wait_graph::{Standing, Wait};

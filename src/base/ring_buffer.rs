@@ -4,19 +4,19 @@ use std::collections::VecDeque;
 
 /// The latest items of a series, each known by its place in the whole of it.
 #[derive(Clone, Debug)]
-pub(crate) struct Latest<T> {
+pub(crate) struct RingBuffer<T> {
     pub items: VecDeque<T>,
     pub dropped: u64,
     capacity: usize,
 }
 
-impl<T> Default for Latest<T> {
+impl<T> Default for RingBuffer<T> {
     fn default() -> Self {
         Self::new(0)
     }
 }
 
-impl<T> Latest<T> {
+impl<T> RingBuffer<T> {
     pub fn new(capacity: usize) -> Self {
         Self { items: VecDeque::new(), dropped: 0, capacity }
     }

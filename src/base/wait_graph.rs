@@ -44,9 +44,9 @@ pub(crate) fn root_of(mut rank: usize, standings: &[Standing]) -> usize {
 }
 
 /// The end of a timeout's message: the root, and the standings with like ones together.
-pub(crate) struct Account<'a>(pub usize, pub &'a [Standing]);
+pub(crate) struct WaitGraphDisplay<'a>(pub usize, pub &'a [Standing]);
 
-impl fmt::Display for Account<'_> {
+impl fmt::Display for WaitGraphDisplay<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(root, standings) = *self;
         let mut groups: Vec<(String, Vec<usize>)> = Vec::new();
@@ -96,7 +96,7 @@ mod tests {
     fn a_chain_ends_at_an_idle_or_silent_rank() {
         let mut all = standings(&[Some(1), Some(3), Some(1), None]);
         assert_eq!(
-            Account(root_of(1, &all), &all).to_string(),
+            WaitGraphDisplay(root_of(1, &all), &all).to_string(),
             "; the waits lead to rank 3; ranks [0, 2] are waiting for rank 1 in pp_recv number 7; \
              rank 1 is waiting for rank 3 in pp_recv number 7; rank 3 is in no wait, after 2 collectives"
         );
@@ -107,6 +107,8 @@ mod tests {
     #[test]
     fn a_deadlock_is_told_as_a_circle() {
         let all = standings(&[Some(1), Some(2), Some(1)]);
-        assert!(Account(root_of(0, &all), &all).to_string().contains("circle through rank 1"));
+        assert!(
+            WaitGraphDisplay(root_of(0, &all), &all).to_string().contains("circle through rank 1")
+        );
     }
 }

@@ -1,21 +1,21 @@
 //! What a rank needs to connect to the others of its job.
 
 use super::endpoint::{Contact, Endpoint};
-use super::host_info::Site;
+use super::host_info::HostInfo;
 use super::listener::{Listener, Reach};
 use super::mesh::Sockets;
 use super::token::Token;
 use crate::base::{Error, ErrorKind, RankSet, Result};
 
 #[derive(Clone)]
-pub(crate) struct Directory {
+pub(crate) struct AddressBook {
     pub rank: usize,
     /// By place.
-    pub sites: Vec<Site>,
+    pub sites: Vec<HostInfo>,
     pub token: Token,
 }
 
-impl Directory {
+impl AddressBook {
     /// Those that Unix sockets reach, this rank among them.
     pub fn beside(&self) -> RankSet {
         RankSet::all(self.sites.len())

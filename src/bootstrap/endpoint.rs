@@ -11,7 +11,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockop
 use serde::{Deserialize, Serialize};
 
 use super::handshake::{Hello, WrongKey};
-use super::host_info::Site;
+use super::host_info::HostInfo;
 use super::token::{Nonce, Token};
 use super::wire::Connection;
 use super::{handshake, wire};
@@ -112,7 +112,7 @@ pub(crate) struct Contact {
 
 impl Contact {
     /// As seen from `ours`, if the listener is at `theirs`.
-    pub(super) fn endpoint(&self, token: &Token, ours: &Site, theirs: &Site) -> Endpoint {
+    pub(super) fn endpoint(&self, token: &Token, ours: &HostInfo, theirs: &HostInfo) -> Endpoint {
         let key = token.derive(&self.nonce);
         let addresses = match self.port {
             Some(port) if !(self.unix && ours.is_beside(theirs)) => {

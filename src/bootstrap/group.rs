@@ -7,15 +7,15 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::address_book::Directory;
-use super::host_info::Site;
+use super::address_book::AddressBook;
+use super::host_info::HostInfo;
 use super::rendezvous::Rendezvous;
 use super::star::Hub;
 use super::token::Token;
 use super::wire;
 use super::wire::MAX_PAYLOAD;
 use crate::DEFAULT_TIMEOUT;
-use crate::base::{ByRank, Doing, Error, ErrorKind, ProcessLocal, Result, check_rank, lock};
+use crate::base::{ByRank, Error, ErrorContext, ErrorKind, ProcessLocal, Result, check_rank, lock};
 use crate::protocol::abi::MAX_RANKS;
 
 /// An engine's own control plane, used for set-up in place of a [`Rendezvous`]. It carries the
@@ -52,7 +52,7 @@ pub struct Group {
     /// Each rank's number in the job, which is the group that no split made; and the job's size.
     global_ranks: Vec<usize>,
     pub(crate) job_size: usize,
-    pub(crate) directory: Directory,
+    pub(crate) address_book: AddressBook,
     link: ProcessLocal<Mutex<Link>>,
 }
 
@@ -74,7 +74,7 @@ impl Agree for Group {
     }
 }
 
-pub(crate) fn check_place(rank: usize, num_ranks: usize) -> Result<()> {
+pub(crate) fn check_rank_slot(rank: usize, num_ranks: usize) -> Result<()> {
     if !(1..=MAX_RANKS).contains(&num_ranks) {
         return Err(Error::invalid(format!("a group has 1 to {MAX_RANKS} ranks, not {num_ranks}")));
     }
@@ -92,9 +92,9 @@ impl Group {
         let (rank, num_ranks) = (bootstrap.rank(), bootstrap.num_ranks());
         let mut group =
             Self::whole(rank, num_ranks, Token::of(&[]), Link::Callers(Box::new(bootstrap)));
-        let ours = check_place(rank, num_ranks).and_then(|()| Ok((rank, Token::new()?)));
+        let ours = check_rank_slot(rank, num_ranks).and_then(|()| Ok((rank, Token::new()?)));
         let (claims, mut tokens): (Vec<_>, Vec<_>) = group.agree(ours)?.values().cloned().unzip();
-        group.directory.token = tokens.swap_remove(0);
+        group.address_book.token = tokens.swap_remove(0);
         match claims.iter().enumerate().find(|(place, claim)| place != *claim) {
             None => group.locate(None),
             Some((_, &claim)) if claims.iter().filter(|&&other| other == claim).count() > 1 => {
@@ -125,27 +125,27 @@ impl Group {
             local_rank: rank,
             global_ranks: (0..num_ranks.min(MAX_RANKS)).collect(),
             job_size: num_ranks,
-            directory: Directory { rank, sites: Vec::new(), token },
+            address_book: AddressBook { rank, sites: Vec::new(), token },
             link: ProcessLocal::new(Mutex::new(link)),
         }
     }
 
     fn locate(self, local_rank: Option<usize>) -> Result<Self> {
-        let sites = Site::of_all(&self)?;
-        let beside = |site: &&Site| site.is_beside(&sites[self.rank]);
+        let sites = HostInfo::of_all(&self)?;
+        let beside = |site: &&HostInfo| site.is_beside(&sites[self.rank]);
         let local_rank = local_rank.unwrap_or(sites[..self.rank].iter().filter(beside).count());
-        Ok(Self { local_rank, directory: Directory { sites, ..self.directory }, ..self })
+        Ok(Self { local_rank, address_book: AddressBook { sites, ..self.address_book }, ..self })
     }
 
     /// The group of some `members` of this one.
     pub(super) fn part(&self, rank: usize, members: &[usize], hub: Hub) -> Self {
-        let Directory { sites, token, .. } = &self.directory;
+        let AddressBook { sites, token, .. } = &self.address_book;
         let sites = members.iter().map(|&member| sites[member].clone()).collect();
         Self {
             local_rank: self.local_rank,
             global_ranks: members.iter().map(|&member| self.global_ranks[member]).collect(),
             job_size: self.job_size,
-            directory: Directory { rank, sites, token: token.clone() },
+            address_book: AddressBook { rank, sites, token: token.clone() },
             ..Self::whole(rank, members.len(), token.clone(), Link::Hub(hub))
         }
     }
@@ -223,7 +223,7 @@ impl Group {
             )))),
             Link::Hub(hub) => hub.all_gather(bytes),
             Link::Callers(bootstrap) => {
-                bootstrap.all_gather(bytes).doing("gather through the bootstrap")
+                bootstrap.all_gather(bytes).context("gather through the bootstrap")
             }
         };
         match parts.map_err(|error| error.on(self.rank))? {

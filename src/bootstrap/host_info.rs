@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::group::Agree;
 use super::token::random;
-use crate::base::{Doing, Error, Result, env, open_files};
+use crate::base::{Error, ErrorContext, Result, env, open_files};
 
 const INTERFACES: &str = "EBUF_INTERFACES";
 
@@ -35,7 +35,7 @@ impl Subnet {
 
 /// Each interface's name with each of its addresses that can reach another host.
 pub(crate) fn interfaces() -> Result<Vec<(String, Subnet)>> {
-    let all = if_addrs::get_if_addrs().doing("list the network interfaces")?;
+    let all = if_addrs::get_if_addrs().context("list the network interfaces")?;
     let usable = |interface: &if_addrs::Interface| match interface.ip() {
         IpAddr::V4(address) => !address.is_loopback(),
         IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
@@ -56,7 +56,7 @@ pub(crate) fn host_name() -> String {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Site {
+pub(crate) struct HostInfo {
     pub name: String,
     /// Ranks alike in this share a network namespace. It is unknown until they have compared.
     stack: Option<usize>,
@@ -65,7 +65,7 @@ pub(crate) struct Site {
     subnets: Vec<Subnet>,
 }
 
-impl Site {
+impl HostInfo {
     pub fn here() -> Result<Self> {
         // A sandbox may refuse the list, and a job on one host has no need of it.
         let mut interfaces = match interfaces() {
@@ -102,7 +102,7 @@ impl Site {
             let name = format!("elastic-buffer/beacon/{}", hex::encode(nonce));
             let listener = SocketAddr::from_abstract_name(&name)
                 .and_then(|address| UnixListener::bind_addr(&address));
-            Ok((name, listener.doing("open a socket")?))
+            Ok((name, listener.context("open a socket")?))
         });
         let names =
             ranks.agree(beacon.as_ref().map(|(name, _)| name.clone()).map_err(Error::clone))?;
@@ -153,9 +153,9 @@ pub(crate) fn subnet(text: &str) -> Subnet {
 mod tests {
     use super::*;
 
-    fn site(stack: usize, subnets: &str) -> Site {
+    fn site(stack: usize, subnets: &str) -> HostInfo {
         let subnets = subnets.split(' ').map(subnet).collect();
-        Site { stack: Some(stack), subnets, ..Site::default() }
+        HostInfo { stack: Some(stack), subnets, ..HostInfo::default() }
     }
 
     #[test]

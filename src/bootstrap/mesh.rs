@@ -5,12 +5,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::address_book::Directory;
+use super::address_book::AddressBook;
 use super::group::Agree;
 use super::handshake::Hello;
 use super::listener::Listener;
 use super::wire::Connection;
-use crate::base::{Deadline, Doing, Error, ErrorKind, RankSet, Result};
+use crate::base::{Deadline, Error, ErrorContext, ErrorKind, RankSet, Result};
 
 /// Every rank listens before any dials, so this only has to outlast a busy machine.
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
@@ -26,14 +26,14 @@ pub(crate) enum Sockets {
 
 /// A connection to each of `peers`, who must name this rank too. This is collective.
 pub(crate) fn connect(
-    directory: &Directory,
+    address_book: &AddressBook,
     ranks: &impl Agree,
     peers: RankSet,
     sockets: Sockets,
 ) -> Result<Vec<(usize, Connection)>> {
-    let (rank, num_ranks) = (directory.rank, directory.sites.len());
+    let (rank, num_ranks) = (address_book.rank, address_book.sites.len());
     let (lower, higher) = (peers.and(RankSet::all(rank)), peers.without(RankSet::all(rank + 1)));
-    let listening = directory.listen(higher, sockets);
+    let listening = address_book.listen(higher, sockets);
     let contacts =
         ranks.agree(listening.as_ref().map(|(_, ours)| ours.clone()).map_err(Error::clone))?;
     let (listener, _) = listening?;
@@ -42,7 +42,7 @@ pub(crate) fn connect(
     // Hosts are much alike, so an address that is filtered on one costs its wait only once.
     let mut first = 0;
     let dial = |peer: usize| {
-        let dialled = directory.endpoint(peer, &contacts[peer]).dial(
+        let dialled = address_book.endpoint(peer, &contacts[peer]).dial(
             hello,
             ANSWER_LIMIT,
             &mut first,
@@ -50,7 +50,7 @@ pub(crate) fn connect(
         )?;
         dialled
             .map(|link| (peer, link))
-            .map_err(|unreached| directory.no_route(peer, unreached.attempts))
+            .map_err(|unreached| address_book.no_route(peer, unreached.attempts))
     };
     let over = AtomicBool::new(false);
     // All pairs connect at once, so a rank must answer while it dials.
@@ -58,7 +58,7 @@ pub(crate) fn connect(
         let accepting = std::thread::Builder::new()
             .name("ebuf-accept".into())
             .spawn_scoped(scope, || accept(listener, higher, &over))
-            .doing("start a thread");
+            .context("start a thread");
         let dialled: Result<Vec<_>> =
             accepting.as_ref().map_err(Error::clone).and_then(|_| lower.iter().map(dial).collect());
         let all_dialled = ranks.agree(Ok(dialled.is_ok()));

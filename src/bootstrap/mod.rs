@@ -17,11 +17,11 @@ mod star;
 mod token;
 pub(crate) mod wire;
 
-pub(crate) use self::address_book::Directory;
-pub(crate) use self::group::{Agree, check_place};
+pub(crate) use self::address_book::AddressBook;
+pub(crate) use self::group::{Agree, check_rank_slot};
 pub use self::group::{Bootstrap, Group};
-pub(crate) use self::host_info::{Site, Subnet, host_name};
-pub(crate) use self::join::listener::Visit;
+pub(crate) use self::host_info::{HostInfo, Subnet, host_name};
+pub(crate) use self::join::listener::JoinListener;
 pub(crate) use self::mesh::Sockets;
 pub use self::rendezvous::{Rendezvous, UniqueId};
 pub use self::split::{Grid, GridGroups};

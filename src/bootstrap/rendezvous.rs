@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::endpoint::{Address, Contact, Endpoint};
 use super::group::Group;
 use super::handshake::Hello;
-use super::host_info::Site;
+use super::host_info::HostInfo;
 use super::launcher::Spread;
 use super::listener::{Listener, Reach};
 use super::secret::Secret;
@@ -199,7 +199,7 @@ impl Rendezvous {
     /// Waits for all ranks.
     pub fn join(self) -> Result<Group> {
         let Self { rank, num_ranks, local_rank, .. } = self;
-        group::check_place(rank, num_ranks)
+        group::check_rank_slot(rank, num_ranks)
             .and_then(|()| self.meet())
             .and_then(|(token, hub)| Group::over_hub(rank, num_ranks, local_rank, token, hub))
             .map_err(|error| error.on(rank))
@@ -239,7 +239,7 @@ impl Rendezvous {
             Meeting::Through(service) if rank == 0 => {
                 let opened = Token::new().and_then(|token| {
                     let (listener, contact) = Listener::open(&token, true, Reach::Anywhere)?;
-                    Ok((listener, (token, contact, Site::here()?)))
+                    Ok((listener, (token, contact, HostInfo::here()?)))
                 });
                 service
                     .share(Some(&wire::encode(&opened.as_ref().map(|(_, note)| note))), timeout)?;
@@ -247,10 +247,10 @@ impl Rendezvous {
                 Ok((token, Hub::host(listener, num_ranks, timeout, None)?))
             }
             Meeting::Through(service) => {
-                let note: Result<(Token, Contact, Site)> =
+                let note: Result<(Token, Contact, HostInfo)> =
                     wire::decode(&service.share(None, timeout)?)?;
                 let (token, contact, theirs) = note.map_err(|error| error.on(0))?;
-                let mut endpoint = contact.endpoint(&token, &Site::here()?, &theirs);
+                let mut endpoint = contact.endpoint(&token, &HostInfo::here()?, &theirs);
                 // Rank 0 may be on this host.
                 endpoint.addresses.insert(0, Address::local(&endpoint.key));
                 Ok((token, Hub::join(&endpoint, hello, timeout, None)?))

@@ -65,14 +65,14 @@ impl Group {
         members.sort_by_key(|&rank| all[rank].1);
         let rank = members.iter().take_while(|&&member| member != self.rank()).count();
         let callers = members[1..].iter().copied().filter(|_| rank == 0).collect();
-        let listening = self.directory.listen(callers, Sockets::Nearest);
+        let listening = self.address_book.listen(callers, Sockets::Nearest);
         let contacts =
             self.agree(listening.as_ref().map(|(_, ours)| ours.clone()).map_err(Error::clone))?;
         let (first, num_ranks) = (members[0], members.len());
         let hub = match rank {
             0 => Hub::host(listening?.0, num_ranks, self.timeout(), None),
             _ => Hub::join(
-                &self.directory.endpoint(first, &contacts[first]),
+                &self.address_book.endpoint(first, &contacts[first]),
                 Hello { rank, num_ranks },
                 self.timeout(),
                 None,

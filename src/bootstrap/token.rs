@@ -3,7 +3,7 @@
 use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
 
-use crate::base::{Doing, Result};
+use crate::base::{ErrorContext, Result};
 
 use sha2::{Digest, Sha256};
 
@@ -14,7 +14,7 @@ pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
     // Requests of up to 256 bytes are always filled.
     let mut bytes = [0; N];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .doing("get random bytes")?;
+        .context("get random bytes")?;
     Ok(bytes)
 }
 

@@ -16,7 +16,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::base::{CloseOnFork, Deadline, Doing, Error, Result, lock};
+use crate::base::{CloseOnFork, Deadline, Error, ErrorContext, Result, lock};
 
 /// The largest payload.
 pub(crate) const MAX_PAYLOAD: usize = 16 << 20;
@@ -64,7 +64,7 @@ pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(bytes).doing("read a peer's message")
+    serde_json::from_slice(bytes).context("read a peer's message")
 }
 
 #[derive(Default)]

@@ -5,13 +5,13 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::launch::{check_dtype, check_shape, count_items};
-use super::tuner::Method;
+use super::tuner::AlgoProto;
 use crate::base::{DType, Error, ErrorKind, Operation, Result};
-use crate::device::{Kernel, Lent, MODEL_TYPES, REDUCIBLE, RawTensor};
+use crate::device::{Kernel, MODEL_TYPES, REDUCIBLE, RawTensor, TensorRef};
 use crate::memory::Layout;
-use crate::protocol::abi::{AllReduceArgs, RegisteredArgs, Stretch};
-use crate::protocol::{Header, What, abi};
-use crate::runtime::{Admitted, Engine, Options};
+use crate::protocol::abi::{AllReduceArgs, ReducePlan, RegisteredArgs};
+use crate::protocol::{Header, OpDescriptor, abi};
+use crate::runtime::{CallOptions, CheckedCall, Runtime};
 
 /// How the ranks' elements are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -99,7 +99,7 @@ pub(crate) struct Tiling {
 
 /// An all-reduce's arguments, checked.
 pub(crate) struct Checked<'a> {
-    pub call: Admitted<'a>,
+    pub call: CheckedCall<'a>,
     pub input: RawTensor,
     pub output: RawTensor,
     /// Of the two in the symmetric heap.
@@ -108,18 +108,18 @@ pub(crate) struct Checked<'a> {
 }
 
 impl Checked<'_> {
-    pub fn header(&self, operation: Operation, op: ReduceOp, method: Method) -> (Header, usize) {
+    pub fn header(&self, operation: Operation, op: ReduceOp, method: AlgoProto) -> (Header, usize) {
         let [input, output] = match method {
-            Method::OneShotDirect => [self.offsets[0], None],
-            Method::TwoShotDirect => self.offsets,
+            AlgoProto::OneShotZeroCopy => [self.offsets[0], None],
+            AlgoProto::TwoShotZeroCopy => self.offsets,
             _ => [None; 2],
         };
-        let what = What { op, ..What::new(operation, self.input.dtype, method) };
+        let what = OpDescriptor { op, ..OpDescriptor::new(operation, self.input.dtype, method) };
         (Header::new(what, self.input.len, input).with_output(output), self.input.len)
     }
 
-    pub fn stretch(&self, op: ReduceOp, method: Method, tiling: Tiling) -> Result<Stretch> {
-        Ok(Stretch {
+    pub fn plan(&self, op: ReduceOp, method: AlgoProto, tiling: Tiling) -> Result<ReducePlan> {
+        Ok(ReducePlan {
             input: self.input.address,
             output: self.output.address,
             bytes: self.input.bytes() as u64,
@@ -133,13 +133,13 @@ impl Checked<'_> {
     }
 }
 
-impl Engine {
+impl Runtime {
     pub fn all_reduce(
         &self,
-        input: &Lent<'_>,
-        output: &Lent<'_>,
+        input: &TensorRef<'_>,
+        output: &TensorRef<'_>,
         op: ReduceOp,
-        options: &Options<'_>,
+        options: &CallOptions<'_>,
     ) -> Result<()> {
         let plan = || {
             let checked =
@@ -151,44 +151,45 @@ impl Engine {
             // A host's part of an average of integers would lose its remainder.
             let is_integer = matches!(checked.input.dtype, DType::I32 | DType::I64);
             let free = options.algorithm == Algorithm::Auto
-                && method == Method::TwoShotPush
+                && method == AlgoProto::TwoShotPush
                 && !(op == ReduceOp::Avg && is_integer);
-            let (method, cut) = match self.cut_by_host(checked.input.bytes()).filter(|_| free) {
-                Some(cut) => (Method::ByHost, cut),
+            let (method, cut) = match self.cut_hierarchical(checked.input.bytes()).filter(|_| free)
+            {
+                Some(cut) => (AlgoProto::Hierarchical, cut),
                 None => (method, cut(method)),
             };
-            Ok((checked.stretch(op, method, cut)?, method, checked))
+            Ok((checked.plan(op, method, cut)?, method, checked))
         };
-        let (stretch, method, checked) = self.or_fail(plan())?;
+        let (plan, method, checked) = self.or_fail(plan())?;
         let kernel = method.kernel(Operation::AllReduce, checked.input.dtype);
         let (header, size) = checked.header(Operation::AllReduce, op, method);
         let may_skip_workspace =
-            options.algorithm == Algorithm::Auto && !method.is_packets() && !method.is_direct();
+            options.algorithm == Algorithm::Auto && !method.is_packets() && !method.is_zero_copy();
         let locations = may_skip_workspace.then(|| self.registered_locations(&checked)).flatten();
         self.collective(
             (header.with_tensor_shape(checked.shape), size),
             &[checked.output],
             checked.call,
             |collective| {
-                let args = AllReduceArgs { collective, stretch };
+                let args = AllReduceArgs { collective, plan };
                 let Some([input, output]) = locations else {
                     // The extra team exchanges the headers.
-                    let teams = stretch.num_tiles as usize + 1;
+                    let teams = plan.num_tiles as usize + 1;
                     // SAFETY: these are the kernel's arguments, and both tensors have been checked.
                     return unsafe { self.launch(kernel, &args, teams, checked.call) };
                 };
-                let direct = self.cut(Method::TwoShotDirect, checked.input.bytes());
+                let zero_copy = self.cut(AlgoProto::TwoShotZeroCopy, checked.input.bytes());
                 let args = RegisteredArgs {
                     call: args,
-                    mappings: self.memory.home.at(Layout::MAPPINGS_OFFSET),
+                    mappings: self.memory.persistent.at(Layout::MAPPINGS_OFFSET),
                     input,
                     output,
-                    slice_bytes: direct.slice as u32,
-                    what: checked.header(Operation::AllReduce, op, Method::TwoShotDirect).0.0[0]
-                        as u32,
+                    slice_bytes: zero_copy.slice as u32,
+                    what: checked.header(Operation::AllReduce, op, AlgoProto::TwoShotZeroCopy).0.0
+                        [0] as u32,
                 };
                 let kernel = Kernel::AllReduceRegistered(checked.input.dtype);
-                let teams = direct.tiles.max(stretch.num_tiles as usize) + 1;
+                let teams = zero_copy.tiles.max(plan.num_tiles as usize) + 1;
                 // SAFETY: as above, and whoever registered the tensors vouches for the peers' use.
                 unsafe { self.launch(kernel, &args, teams, checked.call) }
             },
@@ -210,8 +211,8 @@ impl Engine {
         &self,
         operation: Operation,
         dtypes: &[DType],
-        [input, output]: [&Lent<'_>; 2],
-        options: &Options<'a>,
+        [input, output]: [&TensorRef<'_>; 2],
+        options: &CallOptions<'a>,
     ) -> Result<Checked<'a>> {
         let call = self.admit_collective(operation, options)?;
         let offsets = [self.symmetric_offset(input)?, self.symmetric_offset(output)?];
@@ -233,26 +234,28 @@ impl Engine {
         &self,
         checked: &Checked<'_>,
         algorithm: Algorithm,
-        cut: impl Fn(Method) -> Option<Tiling>,
-    ) -> Result<Method> {
+        cut: impl Fn(AlgoProto) -> Option<Tiling>,
+    ) -> Result<AlgoProto> {
         let (layout, symmetric) =
             (self.memory.layout(), checked.offsets.map(|offset| offset.is_some()));
         let in_place = checked.input.address == checked.output.address;
-        let possible = |method: &Method| match (method, cut(*method)) {
-            (_, None) | (Method::ByHost, _) => false,
-            (Method::OneShotPush | Method::TwoShotPush, _) => true,
+        let possible = |method: &AlgoProto| match (method, cut(*method)) {
+            (_, None) | (AlgoProto::Hierarchical, _) => false,
+            (AlgoProto::OneShotPush | AlgoProto::TwoShotPush, _) => true,
             _ if !layout.all_mapped => false,
             (
-                Method::OneShotPackets | Method::TwoShotPackets,
+                AlgoProto::OneShotPackets | AlgoProto::TwoShotPackets,
                 Some(Tiling { slice, tiles, .. }),
             ) => method.shots() * slice * tiles <= layout.packet_bank_bytes(),
-            (Method::OneShotPull | Method::TwoShotPull, _) => true,
+            (AlgoProto::OneShotPull | AlgoProto::TwoShotPull, _) => true,
             // Ranks may differ in working in place, so only a caller who asks for it gets this.
-            (Method::OneShotDirect, _) => symmetric[0] && !in_place && algorithm != Algorithm::Auto,
-            (Method::TwoShotDirect, _) => symmetric == [true; 2],
+            (AlgoProto::OneShotZeroCopy, _) => {
+                symmetric[0] && !in_place && algorithm != Algorithm::Auto
+            }
+            (AlgoProto::TwoShotZeroCopy, _) => symmetric == [true; 2],
         };
         let bytes = checked.input.bytes();
-        Method::ALL
+        AlgoProto::ALL
             .into_iter()
             .filter(|method| algorithm == Algorithm::Auto || algorithm == method.algorithm())
             .filter(possible)
@@ -263,15 +266,15 @@ impl Engine {
     }
 
     /// If sums may go by host. A slice is then one host's share of a tile's row.
-    fn cut_by_host(&self, bytes: usize) -> Option<Tiling> {
-        let demand = &self.memory.layout().demand;
+    fn cut_hierarchical(&self, bytes: usize) -> Option<Tiling> {
+        let sizes = &self.memory.layout().sizes;
         let hosts =
             self.tuning.hosts.as_ref().filter(|_| self.tuning.reduction == Reduction::Fast)?;
-        let (shares, cell) = (hosts.lanes() * hosts.count(), demand.cells().1);
+        let (shares, cell) = (hosts.num_rails() * hosts.count(), sizes.cells().1);
         let longest_slice =
-            bytes.div_ceil(shares).next_multiple_of(16).min(demand.shape.max_cell_bytes);
+            bytes.div_ceil(shares).next_multiple_of(16).min(sizes.shape.max_cell_bytes);
         let slice = longest_slice.min(cell / 2 / hosts.count() / 16 * 16);
-        (slice > 0 && demand.has_cells_for_hosts()).then(|| Tiling {
+        (slice > 0 && sizes.has_cells_for_hosts()).then(|| Tiling {
             slice,
             longest_slice,
             cell,
@@ -279,21 +282,21 @@ impl Engine {
         })
     }
 
-    pub(crate) fn cut(&self, method: Method, bytes: usize) -> Tiling {
+    pub(crate) fn cut(&self, method: AlgoProto, bytes: usize) -> Tiling {
         let layout = self.memory.layout();
         let target_tiles = match method {
             // Each signal to a proxied peer is a command, so there tiles are few and large.
             _ if !layout.all_mapped => 1,
-            _ if method.is_packets() => layout.demand.shape.target_packet_tiles,
-            _ => layout.demand.shape.target_tiles,
+            _ if method.is_packets() => layout.sizes.shape.target_packet_tiles,
+            _ => layout.sizes.shape.target_tiles,
         };
         self.cut_into(target_tiles, method, bytes)
     }
 
     /// The same, with no more than `target_tiles` unless the rows would be too long.
-    pub(crate) fn cut_into(&self, target_tiles: usize, method: Method, bytes: usize) -> Tiling {
-        let demand = &self.memory.layout().demand;
-        let (shape, cell) = (demand.shape, demand.cells().1);
+    pub(crate) fn cut_into(&self, target_tiles: usize, method: AlgoProto, bytes: usize) -> Tiling {
+        let sizes = &self.memory.layout().sizes;
+        let (shape, cell) = (sizes.shape, sizes.cells().1);
         let rows = if method.shots() == 1 { 1 } else { self.num_ranks() };
         let (least, most) = match method {
             // A GPU has code for three lengths. In the longest, a thread has 128 bytes in flight.
@@ -301,10 +304,10 @@ impl Engine {
                 let longest = (16 / self.num_ranks().next_power_of_two()).max(2);
                 (shape.packet_row_bytes, longest * shape.packet_row_bytes)
             }
-            Method::OneShotDirect | Method::TwoShotDirect => {
-                (shape.min_row_bytes, shape.direct_row_bytes)
+            AlgoProto::OneShotZeroCopy | AlgoProto::TwoShotZeroCopy => {
+                (shape.min_row_bytes, shape.zero_copy_row_bytes)
             }
-            Method::TwoShotPush => (shape.min_row_bytes, cell / 2),
+            AlgoProto::TwoShotPush => (shape.min_row_bytes, cell / 2),
             _ => (shape.min_row_bytes, cell),
         };
         let wanted = bytes.div_ceil(rows * target_tiles).max(1).next_multiple_of(least);

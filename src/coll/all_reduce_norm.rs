@@ -2,12 +2,12 @@
 
 use super::all_reduce::{Algorithm, Checked, ReduceOp, Tiling};
 use super::launch::count_items;
-use super::tuner::Method;
+use super::tuner::AlgoProto;
 use crate::base::{Error, Operation, Result};
-use crate::device::{Lent, MODEL_TYPES, RawTensor};
+use crate::device::{MODEL_TYPES, RawTensor, TensorRef};
 use crate::protocol::Header;
 use crate::protocol::abi::{MAX_NORM_ROW_BYTES, NormArgs};
-use crate::runtime::{Admitted, Engine, Options};
+use crate::runtime::{CallOptions, CheckedCall, Runtime};
 
 const OPERATION: Operation = Operation::AllReduceRmsNorm;
 /// A block has 16 teams, of which one may be exchanging the headers.
@@ -15,13 +15,13 @@ const BLOCK_TEAMS: usize = 16;
 /// The least that is worth a block, and the most that stays in the cache.
 const ITEM_BYTES: [usize; 2] = [8 << 10, 256 << 10];
 
-impl Engine {
+impl Runtime {
     pub fn all_reduce_norm(
         &self,
-        tensors: [&Lent<'_>; 2],
-        [residual, weight]: [&Lent<'_>; 2],
+        tensors: [&TensorRef<'_>; 2],
+        [residual, weight]: [&TensorRef<'_>; 2],
         epsilon: f32,
-        options: &Options<'_>,
+        options: &CallOptions<'_>,
     ) -> Result<()> {
         let checked =
             self.or_fail(self.check_all_reduce(OPERATION, MODEL_TYPES, tensors, options))?;
@@ -36,7 +36,7 @@ impl Engine {
         let (items, n) = (rows.div_ceil(item_rows), self.num_ranks());
         let item_tiles = if self.memory.layout().all_mapped { BLOCK_TEAMS - 1 } else { 1 };
         let cut_item = |method| self.cut_into(item_tiles, method, item_rows * row_bytes);
-        let cut = |method: Method| {
+        let cut = |method: AlgoProto| {
             let tiling = cut_item(method);
             let last = (rows - items.saturating_sub(1) * item_rows) * row_bytes;
             let tile_bytes = tiling.slice * if method.shots() == 1 { 1 } else { n };
@@ -46,28 +46,28 @@ impl Engine {
             }
         };
         // One SM has a whole row, and would be slow to send all of it to many ranks.
-        let usable = |method: Method| match method {
-            Method::OneShotDirect => false,
+        let usable = |method: AlgoProto| match method {
+            AlgoProto::OneShotZeroCopy => false,
             _ => method.shots() == 2 || n <= 2 || options.algorithm != Algorithm::Auto,
         };
         let plan = || {
             let method = self.choose_method(&checked, options.algorithm, |method| {
                 usable(method).then(|| cut(method))
             })?;
-            let stretch = checked.stretch(ReduceOp::Sum, method, cut(method))?;
-            Ok((method, stretch, count_items(BLOCK_TEAMS * items, checked.input.bytes())?))
+            let plan = checked.plan(ReduceOp::Sum, method, cut(method))?;
+            Ok((method, plan, count_items(BLOCK_TEAMS * items, checked.input.bytes())?))
         };
-        let (method, stretch, teams) = self.or_fail(plan())?;
+        let (method, plan, teams) = self.or_fail(plan())?;
 
         let (header, size) = checked.header(OPERATION, ReduceOp::Sum, method);
-        let call = Admitted { num_sms: checked.call.num_sms.min(items.max(1)), ..checked.call };
+        let call = CheckedCall { num_sms: checked.call.num_sms.min(items.max(1)), ..checked.call };
         // The length and the row tell the rest of a shape of two sizes.
         let shape = checked.shape.filter(|shape| shape.len() > 2);
         let header = shape.into_iter().fold(header.with_row(weight.len), Header::with_digest);
         self.collective((header, size), &[checked.output, residual], call, |collective| {
             let args = NormArgs {
                 collective,
-                stretch,
+                plan,
                 residual: residual.address,
                 weight: weight.address,
                 row_bytes: row_bytes as u32,
@@ -92,7 +92,7 @@ impl Engine {
     fn check_norm(
         &self,
         checked: &Checked<'_>,
-        [residual, weight]: [&Lent<'_>; 2],
+        [residual, weight]: [&TensorRef<'_>; 2],
         epsilon: f32,
     ) -> Result<[RawTensor; 2]> {
         let Checked { input, output, call, shape, .. } = checked;

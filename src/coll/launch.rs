@@ -1,11 +1,11 @@
 //! What collectives share on the host, and the barrier, which is nothing more.
 
 use crate::base::{DType, Error, ErrorKind, Operation, Result};
-use crate::device::{Kernel, Lent, Origin, RawTensor};
+use crate::device::{Kernel, Origin, RawTensor, TensorRef};
 use crate::memory::Region;
 use crate::protocol::Header;
 use crate::protocol::abi::{CollectiveArgs, Output};
-use crate::runtime::{Admitted, Engine, Options};
+use crate::runtime::{CallOptions, CheckedCall, Runtime};
 
 pub(crate) fn check_dtype(operation: Operation, dtype: DType, allowed: &[DType]) -> Result<()> {
     if allowed.contains(&dtype) {
@@ -40,7 +40,7 @@ pub(crate) fn product(sizes: &[usize]) -> usize {
     sizes.iter().fold(1, |product, &size| product.saturating_mul(size))
 }
 
-impl Engine {
+impl Runtime {
     /// The peers are waiting for this rank's part, so a refusal ends the collective for them too.
     pub fn or_fail<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| match error.kind() {
@@ -53,10 +53,10 @@ impl Engine {
     pub fn admit_collective<'a>(
         &self,
         operation: Operation,
-        options: &Options<'a>,
-    ) -> Result<Admitted<'a>> {
+        options: &CallOptions<'a>,
+    ) -> Result<CheckedCall<'a>> {
         let call = self.admit_or_skip(operation.name(), options)?;
-        if self.memory.layout().demand.collectives_bytes == 0 {
+        if self.memory.layout().sizes.collectives_bytes == 0 {
             return Err(Error::invalid(format!(
                 "{operation} needs a workspace: build the buffer with collectives(bytes)"
             )));
@@ -65,12 +65,12 @@ impl Engine {
     }
 
     /// Where in our heap a symmetric tensor lies. One of another buffer counts as plain.
-    pub fn symmetric_offset(&self, tensor: &Lent<'_>) -> Result<Option<u64>> {
+    pub fn symmetric_offset(&self, tensor: &TensorRef<'_>) -> Result<Option<u64>> {
         if !tensor.raw.symmetric {
             return Ok(None);
         }
         let heap = self.memory.at(self.rank(), Region::Heap, 0);
-        let room = self.memory.layout().demand.heap_bytes.checked_sub(tensor.raw.bytes());
+        let room = self.memory.layout().sizes.heap_bytes.checked_sub(tensor.raw.bytes());
         let offset = tensor.raw.address.checked_sub(heap);
         match offset.filter(|&offset| room.is_some_and(|room| offset <= room as u64)) {
             None if matches!(tensor.origin, Origin::Unknown) && tensor.raw.len > 0 => {
@@ -88,13 +88,13 @@ impl Engine {
         &self,
         (header, size): (Header, usize),
         outputs: &[RawTensor],
-        call: Admitted<'_>,
+        call: CheckedCall<'_>,
         launch: impl FnOnce(CollectiveArgs) -> Result<()>,
     ) -> Result<()> {
-        let (claim, mut last_stream) = self.claim(0, call);
+        let (ticket, mut last_stream) = self.take_ticket(0, call);
         let args = CollectiveArgs {
-            table: self.memory.home.table_address(),
-            claim,
+            dev_comm: self.memory.persistent.dev_comm_address(),
+            ticket,
             header: header.0,
             size: size as u64,
             outputs: [0, 1].map(|index| outputs.get(index).map(output).unwrap_or_default()),
@@ -109,7 +109,7 @@ impl Engine {
         launch(args)
     }
 
-    pub fn barrier(&self, options: &Options<'_>) -> Result<()> {
+    pub fn barrier(&self, options: &CallOptions<'_>) -> Result<()> {
         let call = self.or_fail(self.admit("barrier", options))?;
         // SAFETY: these are the barrier's arguments, and it takes no tensor.
         self.collective((Header::BARRIER, 0), &[], call, |args| unsafe {

@@ -10,4 +10,4 @@ mod tuner;
 
 pub use self::all_reduce::{Algorithm, ReduceOp, Reduction};
 pub use self::split::Along;
-pub(crate) use self::tuner::{Link, Method};
+pub(crate) use self::tuner::{AlgoProto, LinkKind};

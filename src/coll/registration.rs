@@ -4,17 +4,17 @@ use crate::base::{Error, Result, lock};
 use crate::device::{CallerMemory, Export, RawTensor, Stream};
 use crate::memory::{Import, Layout};
 use crate::protocol::abi::{MAX_REGISTRATIONS, OFFSET_BITS};
-use crate::runtime::{Engine, Options};
+use crate::runtime::{CallOptions, Runtime};
 
 const CALL: &str = "commit_registrations";
 
-impl Engine {
+impl Runtime {
     pub fn register(&self, tensor: RawTensor) -> bool {
         let found = self.memory.device.allocation_of(tensor);
         let Some(allocation) = found.filter(|_| self.memory.layout().all_mapped) else {
             return false;
         };
-        let mut registered = lock(&self.memory.home.registered);
+        let mut registered = lock(&self.memory.persistent.registered);
         if registered.contains(&Some(allocation)) {
             return true;
         }
@@ -24,7 +24,7 @@ impl Engine {
     }
 
     pub fn unregister(&self, tensor: RawTensor) {
-        for entry in lock(&self.memory.home.registered).iter_mut() {
+        for entry in lock(&self.memory.persistent.registered).iter_mut() {
             entry.take_if(|allocation| allocation.holds(tensor));
         }
     }
@@ -36,7 +36,7 @@ impl Engine {
 
     /// A tensor's place as kernels take it: its allocation's number, over its offset in that.
     pub fn registered_location(&self, tensor: RawTensor) -> Option<u64> {
-        let registered = lock(&self.memory.home.registered);
+        let registered = lock(&self.memory.persistent.registered);
         registered.iter().zip(0u64..).find_map(|(entry, number)| {
             let allocation = entry.filter(|it| it.holds(tensor) && self.is_allocated(*it))?;
             Some(number << OFFSET_BITS | (tensor.address - allocation.address))
@@ -44,34 +44,36 @@ impl Engine {
     }
 
     /// This is collective. False, on all ranks, if any allocation could not be mapped.
-    pub fn commit_registrations(&self, options: &Options<'_>) -> Result<bool> {
+    pub fn commit_registrations(&self, options: &CallOptions<'_>) -> Result<bool> {
         let _one_at_a_time = lock(&self.host_call);
         self.check_awake()?;
         let exports = self.become_idle(options.stream).map(|()| self.export_all());
-        let all = self.membership.exchange(CALL, exports)?;
+        let all = self.membership.all_gather(CALL, exports)?;
         let (rank, mut imports) = (self.rank(), lock(&self.memory.imports));
         // Each rank is idle, so no kernel uses a mapping that goes.
         imports.retain(|import| all.get(import.rank).is_some_and(|it| it.contains(&import.entry)));
-        let mut table = vec![0; self.num_ranks() * MAX_REGISTRATIONS];
+        let mut dev_comm = vec![0; self.num_ranks() * MAX_REGISTRATIONS];
         let mapped = all.iter().try_for_each(|(owner, entries)| {
             entries.iter().try_for_each(|entry| {
-                table[owner * MAX_REGISTRATIONS + entry.0 % MAX_REGISTRATIONS] = match owner == rank
-                {
-                    true => entry.1.allocation.address,
-                    false => self.import(&mut imports, owner, entry)?,
-                };
+                dev_comm[owner * MAX_REGISTRATIONS + entry.0 % MAX_REGISTRATIONS] =
+                    match owner == rank {
+                        true => entry.1.allocation.address,
+                        false => self.import(&mut imports, owner, entry)?,
+                    };
                 Ok(())
             })
         });
-        let outcome = self.membership.together(CALL, mapped);
+        let outcome = self.membership.all_ok(CALL, mapped);
         self.membership.check()?;
         if let Err(error) = &outcome {
             tracing::warn!(%error, "registered tensors go through the workspace");
             imports.clear();
-            table.fill(0);
+            dev_comm.fill(0);
         }
-        let (home, bytes) = (&self.memory.home, table.iter().flat_map(|base| base.to_ne_bytes()));
-        let written = home.write(home.at(Layout::MAPPINGS_OFFSET), &Vec::from_iter(bytes));
+        let (persistent, bytes) =
+            (&self.memory.persistent, dev_comm.iter().flat_map(|base| base.to_ne_bytes()));
+        let written =
+            persistent.write(persistent.at(Layout::MAPPINGS_OFFSET), &Vec::from_iter(bytes));
         written.map(|()| outcome.is_ok()).map_err(|error| self.membership.fail(error))
     }
 
@@ -83,7 +85,7 @@ impl Engine {
 
     /// With their numbers. It forgets those that have been freed, or cannot be exported.
     fn export_all(&self) -> Vec<(usize, Export)> {
-        let mut registered = lock(&self.memory.home.registered);
+        let mut registered = lock(&self.memory.persistent.registered);
         let export = |(number, entry): (usize, &mut Option<CallerMemory>)| {
             let allocation = entry.take().filter(|&it| self.is_allocated(it))?;
             let warn = |error: &Error| tracing::warn!(%error, "an allocation is not registered");

@@ -3,26 +3,26 @@
 
 use super::all_reduce::{Algorithm, ReduceOp};
 use super::launch::{check_dtype, check_shape, count_items, product};
-use super::split::{Along, Cut, Cuts, check_count};
-use super::tuner::Method;
+use super::split::{Along, Split, SplitOffsets, check_count};
+use super::tuner::AlgoProto;
 use crate::base::{Error, ErrorKind, Operation, Result};
-use crate::device::{Lent, REDUCIBLE, RawTensor};
-use crate::protocol::abi::{CutArgs, LONG_RUN_BYTES, ShareArgs};
-use crate::protocol::{Header, What, abi};
-use crate::runtime::{Admitted, Engine, Options};
+use crate::device::{REDUCIBLE, RawTensor, TensorRef};
+use crate::protocol::abi::{LONG_RUN_BYTES, ShardArgs, SplitArgs};
+use crate::protocol::{Header, OpDescriptor, abi};
+use crate::runtime::{CallOptions, CheckedCall, Runtime};
 
 /// A call, checked.
 struct Request<'a> {
-    call: Admitted<'a>,
+    call: CheckedCall<'a>,
     /// Its method is yet to be chosen.
-    what: What,
+    what: OpDescriptor,
     input: RawTensor,
     output: RawTensor,
     /// Of the whole tensor, if it is symmetric.
     offset: Option<u64>,
-    cut: Cut,
+    cut: Split,
     /// An all-to-all's input.
-    sent: Cuts,
+    sent: SplitOffsets,
 }
 
 impl Request<'_> {
@@ -56,13 +56,13 @@ fn check_whole_rows(lens: [&[usize]; 2], row: &[usize]) -> Result<()> {
     }
 }
 
-impl Engine {
+impl Runtime {
     pub fn all_gather(
         &self,
-        input: &Lent<'_>,
-        output: &Lent<'_>,
+        input: &TensorRef<'_>,
+        output: &TensorRef<'_>,
         along: Along<'_>,
-        options: &Options<'_>,
+        options: &CallOptions<'_>,
     ) -> Result<()> {
         let request = self.cut_along(Operation::AllGather, [input, output], along, options);
         self.share(request, options)
@@ -70,52 +70,54 @@ impl Engine {
 
     pub fn reduce_scatter(
         &self,
-        input: &Lent<'_>,
-        output: &Lent<'_>,
+        input: &TensorRef<'_>,
+        output: &TensorRef<'_>,
         op: ReduceOp,
         along: Along<'_>,
-        options: &Options<'_>,
+        options: &CallOptions<'_>,
     ) -> Result<()> {
         let request = self.cut_along(Operation::ReduceScatter, [input, output], along, options);
         self.share(
-            request.map(|request| Request { what: What { op, ..request.what }, ..request }),
+            request.map(|request| Request { what: OpDescriptor { op, ..request.what }, ..request }),
             options,
         )
     }
 
     /// A broadcast, or with `op` a reduction.
-    pub fn rooted(
+    pub fn broadcast_or_reduce(
         &self,
-        tensor: &Lent<'_>,
+        tensor: &TensorRef<'_>,
         op: Option<ReduceOp>,
         root: usize,
-        options: &Options<'_>,
+        options: &CallOptions<'_>,
     ) -> Result<()> {
         let operation = op.map_or(Operation::Broadcast, |_| Operation::Reduce);
-        let request = self.memory.layout().check_active(root).and_then(|()| {
-            let cuts =
-                Cuts::new(self.num_ranks(), |rank| if rank == root { tensor.raw.len } else { 0 });
-            let mut request =
-                self.request(operation, [tensor; 2], Cut::flat(cuts, false), options)?;
-            check_shape(options.shape, tensor.raw.len)?;
-            (request.what.op, request.what.root) = (op.unwrap_or(ReduceOp::Sum), root);
-            Ok(request)
-        });
+        let request =
+            self.memory.layout().check_active(root).and_then(|()| {
+                let cuts = SplitOffsets::new(self.num_ranks(), |rank| {
+                    if rank == root { tensor.raw.len } else { 0 }
+                });
+                let mut request =
+                    self.request(operation, [tensor; 2], Split::flat(cuts, false), options)?;
+                check_shape(options.shape, tensor.raw.len)?;
+                (request.what.op, request.what.root) = (op.unwrap_or(ReduceOp::Sum), root);
+                Ok(request)
+            });
         self.share(request, options)
     }
 
     pub fn all_to_all(
         &self,
-        tensors: [&Lent<'_>; 2],
+        tensors: [&TensorRef<'_>; 2],
         lens: Option<[&[usize]; 2]>,
-        options: &Options<'_>,
+        options: &CallOptions<'_>,
     ) -> Result<()> {
         let (rank, n) = (self.rank(), self.num_ranks());
         let cuts_of = |side: usize| {
             let (name, len) = (["input", "output"][side], tensors[side].raw.len);
             let lens = lens.map(|lens| lens[side]);
             lens.map_or(Ok(()), |lens| check_count(&format!("{name}_lens"), lens, n))?;
-            let cuts = Cuts::new(n, |rank| lens.map_or(len / n, |lens| lens[rank]));
+            let cuts = SplitOffsets::new(n, |rank| lens.map_or(len / n, |lens| lens[rank]));
             match lens {
                 _ if cuts.row() == len => Ok(cuts),
                 None => Err(Error::invalid(format!(
@@ -138,7 +140,7 @@ impl Engine {
             let request = self.request(
                 Operation::AllToAll,
                 tensors,
-                Cut::flat(received, lens.is_some()),
+                Split::flat(received, lens.is_some()),
                 options,
             )?;
             if request.input.overlaps(&request.output) {
@@ -156,14 +158,14 @@ impl Engine {
     fn request<'a>(
         &self,
         operation: Operation,
-        [input, output]: [&Lent<'_>; 2],
-        cut: Cut,
-        options: &Options<'a>,
+        [input, output]: [&TensorRef<'_>; 2],
+        cut: Split,
+        options: &CallOptions<'a>,
     ) -> Result<Request<'a>> {
         let call = self.admit_collective(operation, options)?;
-        let what = What {
+        let what = OpDescriptor {
             uneven: cut.uneven,
-            ..What::new(operation, input.raw.dtype, Method::OneShotPush)
+            ..OpDescriptor::new(operation, input.raw.dtype, AlgoProto::OneShotPush)
         };
         let offset = self.symmetric_offset(if what.reduces() { input } else { output })?;
         let (input, output) =
@@ -183,9 +185,9 @@ impl Engine {
     fn cut_along<'a>(
         &self,
         operation: Operation,
-        tensors: [&Lent<'_>; 2],
+        tensors: [&TensorRef<'_>; 2],
         along: Along<'_>,
-        options: &Options<'a>,
+        options: &CallOptions<'a>,
     ) -> Result<Request<'a>> {
         let (rank, gathers) = (self.rank(), operation == Operation::AllGather);
         let cut = along.cut(tensors[0].raw.len, gathers, rank, self.num_ranks())?;
@@ -214,36 +216,36 @@ impl Engine {
 
     /// The bytes of a slice, of which the kernel uses no more than a cell if it goes through them;
     /// and how many the largest share that this rank knows of has.
-    fn slices(&self, request: &Request<'_>, method: Method) -> (usize, usize) {
-        let (demand, bytes) = (&self.memory.layout().demand, request.most_bytes());
+    fn slices(&self, request: &Request<'_>, method: AlgoProto) -> (usize, usize) {
+        let (sizes, bytes) = (&self.memory.layout().sizes, request.most_bytes());
         let slice = match request.what.operation {
             // The ranks do not know each other's sizes yet.
-            Operation::AllToAll if request.cut.uneven => demand.shape.max_cell_bytes,
-            _ if method.is_direct() => {
+            Operation::AllToAll if request.cut.uneven => sizes.shape.max_cell_bytes,
+            _ if method.is_zero_copy() => {
                 // Eight ranks' rows of an all-reduce keep a team busy, and so do as many bytes
                 // here.
-                let most = demand.shape.direct_row_bytes * (8 / self.num_ranks()).clamp(2, 4);
+                let most = sizes.shape.zero_copy_row_bytes * (8 / self.num_ranks()).clamp(2, 4);
                 bytes
-                    .div_ceil(demand.shape.target_tiles)
+                    .div_ceil(sizes.shape.target_tiles)
                     .max(1)
-                    .next_multiple_of(demand.shape.min_row_bytes)
+                    .next_multiple_of(sizes.shape.min_row_bytes)
                     .min(most)
             }
             _ if method.is_packets() => self.cut(method, bytes).slice,
             _ => self.cut(method, bytes).longest_slice,
         };
-        let in_cells = !method.is_direct() && !method.is_packets();
-        (slice, bytes.div_ceil(if in_cells { slice.min(demand.cells().1) } else { slice }))
+        let in_cells = !method.is_zero_copy() && !method.is_packets();
+        (slice, bytes.div_ceil(if in_cells { slice.min(sizes.cells().1) } else { slice }))
     }
 
     /// Depends only on what the ranks agree on.
-    fn choose_for_shares(&self, request: &Request<'_>, algorithm: Algorithm) -> Result<Method> {
+    fn choose_for_shares(&self, request: &Request<'_>, algorithm: Algorithm) -> Result<AlgoProto> {
         let (layout, cut) = (self.memory.layout(), &request.cut);
         let to_all = request.what.operation == Operation::AllToAll;
-        let possible = |&method: &Method| match method {
-            Method::OneShotPush => true,
+        let possible = |&method: &AlgoProto| match method {
+            AlgoProto::OneShotPush => true,
             _ if !layout.all_mapped => false,
-            Method::OneShotPackets => {
+            AlgoProto::OneShotPackets => {
                 let (slice, tiles) = self.slices(request, method);
                 let whole_payloads =
                     cut.num_rows == 1 || request.in_bytes(cut.cuts.run(0)).is_multiple_of(8);
@@ -255,17 +257,18 @@ impl Engine {
                     && whole_payloads
                     && slice * tiles <= layout.packet_bank_bytes()
             }
-            Method::OneShotDirect => request.offset.is_some() && request.has_long_runs(),
+            AlgoProto::OneShotZeroCopy => request.offset.is_some() && request.has_long_runs(),
             _ => true,
         };
-        let asked = |&method: &Method| {
-            let pushes = What { method, ..request.what }.algorithm() == Algorithm::OneShotPush;
+        let asked = |&method: &AlgoProto| {
+            let pushes =
+                OpDescriptor { method, ..request.what }.algorithm() == Algorithm::OneShotPush;
             match algorithm {
                 Algorithm::Auto => !to_all || pushes,
                 _ => pushes == matches!(algorithm, Algorithm::OneShotPush | Algorithm::TwoShotPush),
             }
         };
-        let time = |method: Method| {
+        let time = |method: AlgoProto| {
             method.share_time_us(
                 self.tuning.link,
                 self.num_ranks(),
@@ -273,25 +276,31 @@ impl Engine {
                 request.most_bytes(),
             )
         };
-        [Method::OneShotPackets, Method::OneShotPush, Method::OneShotPull, Method::OneShotDirect]
-            .into_iter()
-            .filter(asked)
-            .filter(possible)
-            .min_by(|&a, &b| time(a).total_cmp(&time(b)))
-            .ok_or_else(|| ErrorKind::NeedsMappedPeers { algorithm: algorithm.to_string() }.into())
+        [
+            AlgoProto::OneShotPackets,
+            AlgoProto::OneShotPush,
+            AlgoProto::OneShotPull,
+            AlgoProto::OneShotZeroCopy,
+        ]
+        .into_iter()
+        .filter(asked)
+        .filter(possible)
+        .min_by(|&a, &b| time(a).total_cmp(&time(b)))
+        .ok_or_else(|| ErrorKind::NeedsMappedPeers { algorithm: algorithm.to_string() }.into())
     }
 
-    fn share(&self, request: Result<Request<'_>>, options: &Options<'_>) -> Result<()> {
+    fn share(&self, request: Result<Request<'_>>, options: &CallOptions<'_>) -> Result<()> {
         let request = self.or_fail(request)?;
         let method = self.or_fail(self.choose_for_shares(&request, options.algorithm))?;
         let (slice_bytes, tiles) = self.slices(&request, method);
         let num_tiles = self.or_fail(count_items(tiles, request.most_bytes()))?;
 
         let Request { call, what, input, output, cut, .. } = &request;
-        let (what, len) = (What { method, ..*what }, input.len.max(output.len));
+        let (what, len) = (OpDescriptor { method, ..*what }, input.len.max(output.len));
         let to_all = what.operation == Operation::AllToAll;
         let agreed_len = if to_all && cut.uneven { options.shape.map_or(0, product) } else { len };
-        let header = Header::new(what, agreed_len, request.offset.filter(|_| method.is_direct()));
+        let header =
+            Header::new(what, agreed_len, request.offset.filter(|_| method.is_zero_copy()));
         let header = match to_all || what.is_rooted() {
             true => header.with_tensor_shape(options.shape),
             false => header.with_shape(&cut.shape[..cut.dimensions], cut.dim),
@@ -304,7 +313,7 @@ impl Engine {
             [(regular, abi::REGULAR), (cut.uneven, abi::UNEVEN), (what.is_rooted(), abi::ROOTED)];
         let kernel = method.kernel(what.operation, what.dtype);
         self.collective((header, len), outputs, *call, |collective| {
-            let shares = ShareArgs {
+            let shares = ShardArgs {
                 collective,
                 input: input.address,
                 output: output.address,
@@ -324,10 +333,10 @@ impl Engine {
                 // SAFETY: these are the kernel's arguments, and the tensors hold what the cut says.
                 return unsafe { self.launch(kernel, &shares, teams, *call) };
             }
-            let [cuts, sent_cuts] = [&cut.cuts, &request.sent]
+            let [cuts, sent_offsets] = [&cut.cuts, &request.sent]
                 .map(|cuts| cuts.at.map(|len| request.in_bytes(len) as u64));
             // SAFETY: as above.
-            unsafe { self.launch(kernel, &CutArgs { shares, cuts, sent_cuts }, teams, *call) }
+            unsafe { self.launch(kernel, &SplitArgs { shares, cuts, sent_offsets }, teams, *call) }
         })
     }
 }

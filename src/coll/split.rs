@@ -40,12 +40,12 @@ impl<'a> Along<'a> {
 
 /// Where each rank's run begins in a row of the whole tensor, in elements; and the row's end.
 #[derive(Clone, Copy)]
-pub(crate) struct Cuts {
+pub(crate) struct SplitOffsets {
     pub at: [usize; MAX_RANKS + 1],
     num_ranks: usize,
 }
 
-impl Cuts {
+impl SplitOffsets {
     /// Sums saturate, so that an absurd size fails the next check against a tensor.
     pub fn new(num_ranks: usize, run: impl Fn(usize) -> usize) -> Self {
         let mut at = [0usize; MAX_RANKS + 1];
@@ -68,8 +68,8 @@ impl Cuts {
     }
 }
 
-pub(crate) struct Cut {
-    pub cuts: Cuts,
+pub(crate) struct Split {
+    pub cuts: SplitOffsets,
     pub num_rows: usize,
     pub uneven: bool,
     /// The whole tensor's, in the first `dimensions` places.
@@ -78,8 +78,8 @@ pub(crate) struct Cut {
     pub dim: usize,
 }
 
-impl Cut {
-    pub fn flat(cuts: Cuts, uneven: bool) -> Self {
+impl Split {
+    pub fn flat(cuts: SplitOffsets, uneven: bool) -> Self {
         Self { cuts, num_rows: 1, uneven, shape: [0; _], dimensions: 1, dim: 0 }
     }
 }
@@ -99,7 +99,7 @@ impl Along<'_> {
         gathers: bool,
         rank: usize,
         num_ranks: usize,
-    ) -> Result<Cut> {
+    ) -> Result<Split> {
         let flat = [len];
         let shape = self.shape.unwrap_or(&flat);
         let dimensions = shape.len();
@@ -122,7 +122,7 @@ impl Along<'_> {
         self.sizes.map_or(Ok(()), |sizes| check_count("sizes", sizes, num_ranks))?;
         let equal = if gathers { size } else { size / num_ranks };
         let size_of = |rank: usize| self.sizes.map_or(equal, |sizes| sizes[rank]);
-        let total = Cuts::new(num_ranks, size_of).row();
+        let total = SplitOffsets::new(num_ranks, size_of).row();
         match self.sizes {
             None if !gathers && total != size => {
                 return refuse(format!(
@@ -139,8 +139,8 @@ impl Along<'_> {
         let mut whole = [0; MAX_DIMENSIONS];
         whole[..dimensions].copy_from_slice(shape);
         whole[dim] = total;
-        Ok(Cut {
-            cuts: Cuts::new(num_ranks, |rank| size_of(rank).saturating_mul(inner)),
+        Ok(Split {
+            cuts: SplitOffsets::new(num_ranks, |rank| size_of(rank).saturating_mul(inner)),
             num_rows: product(&shape[..dim]),
             // From the sizes, so that a rank that lists equal ones matches one that lists none.
             uneven: (1..num_ranks).any(|rank| size_of(rank) != size_of(0)),

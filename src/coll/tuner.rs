@@ -9,22 +9,22 @@ use crate::protocol::abi::{MAX_SPECIALISED_RANKS, PUSH, TWO_SHOT};
 
 /// An algorithm, and how its data travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Method {
+pub(crate) enum AlgoProto {
     OneShotPackets,
     TwoShotPackets,
     OneShotPush,
     TwoShotPush,
     OneShotPull,
     TwoShotPull,
-    OneShotDirect,
-    TwoShotDirect,
+    OneShotZeroCopy,
+    TwoShotZeroCopy,
     /// An all-reduce that sums within each host first.
-    ByHost,
+    Hierarchical,
 }
 
 /// The slowest kind of link in the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Link {
+pub(crate) enum LinkKind {
     /// All ranks are on one GPU.
     OneGpu,
     /// GPUs with peer access.
@@ -47,7 +47,7 @@ struct Parameters {
     cache_bytes: f64,
 }
 
-impl Link {
+impl LinkKind {
     fn parameters(self, num_ranks: f64) -> Parameters {
         let ([packet_us, signal_us, read_us], [link_rate, memory_rate, cache_bytes]) = match self {
             // Fitted to an H100.
@@ -67,7 +67,7 @@ impl Link {
     }
 }
 
-impl Method {
+impl AlgoProto {
     /// In the order of their numbers.
     pub const ALL: [Self; 9] = [
         Self::OneShotPackets,
@@ -76,17 +76,17 @@ impl Method {
         Self::TwoShotPush,
         Self::OneShotPull,
         Self::TwoShotPull,
-        Self::OneShotDirect,
-        Self::TwoShotDirect,
-        Self::ByHost,
+        Self::OneShotZeroCopy,
+        Self::TwoShotZeroCopy,
+        Self::Hierarchical,
     ];
 
     pub fn algorithm(self) -> Algorithm {
         match self {
             Self::OneShotPackets | Self::OneShotPush => Algorithm::OneShotPush,
-            Self::TwoShotPackets | Self::TwoShotPush | Self::ByHost => Algorithm::TwoShotPush,
-            Self::OneShotPull | Self::OneShotDirect => Algorithm::OneShotPull,
-            Self::TwoShotPull | Self::TwoShotDirect => Algorithm::TwoShotPull,
+            Self::TwoShotPackets | Self::TwoShotPush | Self::Hierarchical => Algorithm::TwoShotPush,
+            Self::OneShotPull | Self::OneShotZeroCopy => Algorithm::OneShotPull,
+            Self::TwoShotPull | Self::TwoShotZeroCopy => Algorithm::TwoShotPull,
         }
     }
 
@@ -94,9 +94,9 @@ impl Method {
     pub fn bits(self) -> u32 {
         match self {
             Self::OneShotPackets | Self::OneShotPush => PUSH,
-            Self::TwoShotPackets | Self::TwoShotPush | Self::ByHost => TWO_SHOT | PUSH,
-            Self::OneShotPull | Self::OneShotDirect => 0,
-            Self::TwoShotPull | Self::TwoShotDirect => TWO_SHOT,
+            Self::TwoShotPackets | Self::TwoShotPush | Self::Hierarchical => TWO_SHOT | PUSH,
+            Self::OneShotPull | Self::OneShotZeroCopy => 0,
+            Self::TwoShotPull | Self::TwoShotZeroCopy => TWO_SHOT,
         }
     }
 
@@ -104,16 +104,16 @@ impl Method {
         matches!(self, Self::OneShotPackets | Self::TwoShotPackets)
     }
 
-    pub fn is_direct(self) -> bool {
-        matches!(self, Self::OneShotDirect | Self::TwoShotDirect)
+    pub fn is_zero_copy(self) -> bool {
+        matches!(self, Self::OneShotZeroCopy | Self::TwoShotZeroCopy)
     }
 
     /// What the data goes through.
     pub fn medium(self) -> &'static str {
         match self {
             _ if self.is_packets() => "packets",
-            _ if self.is_direct() => "tensors",
-            Self::ByHost => "workspace, by host",
+            _ if self.is_zero_copy() => "tensors",
+            Self::Hierarchical => "workspace, by host",
             _ => "workspace",
         }
     }
@@ -124,7 +124,7 @@ impl Method {
 
     pub fn kernel(self, operation: Operation, dtype: DType) -> Kernel {
         use Kernel::*;
-        let [packets1, packets2, direct, tiles] = match operation {
+        let [packets1, packets2, zero_copy, tiles] = match operation {
             Operation::AllReduce => {
                 [AllReducePackets1, AllReducePackets2, AllReduceDirect, AllReduceTiles]
                     .map(|of| of(dtype))
@@ -144,8 +144,8 @@ impl Method {
         match self {
             Self::OneShotPackets => packets1,
             Self::TwoShotPackets => packets2,
-            Self::ByHost => AllReduceByHost(dtype),
-            _ if self.is_direct() => direct,
+            Self::Hierarchical => AllReduceByHost(dtype),
+            _ if self.is_zero_copy() => zero_copy,
             _ => tiles,
         }
     }
@@ -157,7 +157,7 @@ impl Method {
     }
 
     /// Of an all-reduce.
-    pub fn time_us(self, link: Link, num_ranks: usize, bytes: usize) -> f64 {
+    pub fn time_us(self, link: LinkKind, num_ranks: usize, bytes: usize) -> f64 {
         let n = num_ranks as f64;
         let p = link.parameters(n);
         let (peers, share) = (n - 1.0, (n - 1.0) / n);
@@ -165,25 +165,31 @@ impl Method {
             Self::OneShotPackets => (p.packet_us, 2.0 + 3.0 * peers),
             Self::TwoShotPackets => (2.0 * p.packet_us, 2.0 + 6.0 * share),
             Self::OneShotPush => (p.signal_us, 2.0 + 3.0 * peers),
-            Self::TwoShotPush | Self::ByHost => (2.0 * p.signal_us, 2.0 + 4.0 * share),
+            Self::TwoShotPush | Self::Hierarchical => (2.0 * p.signal_us, 2.0 + 4.0 * share),
             Self::OneShotPull => (p.signal_us + p.read_us, 3.0 + n),
             Self::TwoShotPull => (2.0 * (p.signal_us + p.read_us), 3.0 + 2.0 * share),
-            Self::OneShotDirect => (1.25 * p.signal_us + p.read_us, 1.0 + n),
-            Self::TwoShotDirect => (1.25 * p.signal_us + p.read_us, 2.0),
+            Self::OneShotZeroCopy => (1.25 * p.signal_us + p.read_us, 1.0 + n),
+            Self::TwoShotZeroCopy => (1.25 * p.signal_us + p.read_us, 2.0),
         };
         self.total_us(&p, latency, [self.link_factor(num_ranks), through_memory], bytes)
     }
 
     /// Of a collective in which each rank has a share of `bytes`. It has one shot.
-    pub fn share_time_us(self, link: Link, num_ranks: usize, gathers: bool, bytes: usize) -> f64 {
+    pub fn share_time_us(
+        self,
+        link: LinkKind,
+        num_ranks: usize,
+        gathers: bool,
+        bytes: usize,
+    ) -> f64 {
         let n = num_ranks as f64;
         let (p, peers) = (link.parameters(n), n - 1.0);
         let (latency, staging) = match self {
             Self::OneShotPackets => (p.packet_us, 3.0 * peers),
             Self::OneShotPull if gathers => (p.signal_us + p.read_us, n),
             Self::OneShotPull => (p.signal_us + p.read_us, 2.0 * peers),
-            Self::OneShotDirect if gathers => (1.25 * p.signal_us, 0.0),
-            Self::OneShotDirect => (1.25 * p.signal_us + p.read_us, 0.0),
+            Self::OneShotZeroCopy if gathers => (1.25 * p.signal_us, 0.0),
+            Self::OneShotZeroCopy => (1.25 * p.signal_us + p.read_us, 0.0),
             _ => (p.signal_us, 2.0 * peers),
         };
         self.total_us(&p, latency, [self.link_factor(num_ranks), 1.0 + n + staging], bytes)
@@ -218,8 +224,9 @@ mod tests {
         for (num_ranks, measured) in [(3, 256 << 10), (4, 128 << 10), (6, 128 << 10), (8, 64 << 10)]
         {
             let prefers_one_shot = |bytes| {
-                let time = |method: Method| method.time_us(Link::PeerAccess, num_ranks, bytes);
-                time(Method::OneShotPackets) < time(Method::TwoShotPackets)
+                let time =
+                    |method: AlgoProto| method.time_us(LinkKind::PeerAccess, num_ranks, bytes);
+                time(AlgoProto::OneShotPackets) < time(AlgoProto::TwoShotPackets)
             };
             assert!(
                 prefers_one_shot(measured / 2) && !prefers_one_shot(2 * measured),

@@ -1,27 +1,27 @@
 //! Allocation from the symmetric heap.
 
 use crate::base::{DType, ErrorKind, Result, lock};
-use crate::runtime::Engine;
+use crate::runtime::Runtime;
 
-impl Engine {
+impl Runtime {
     /// The offset of `len` elements, which is the same on all ranks. This is collective.
     pub fn alloc(&self, len: usize, dtype: DType) -> Result<usize> {
         let _one_at_a_time = lock(&self.host_call);
         self.check_awake()?;
         // Calls on a tensor that is now freed must be over before its place is given out again.
         // They were made before the free, and so before this list was read.
-        let heap = &self.memory.home.heap;
+        let heap = &self.memory.persistent.heap;
         heap.inherit(Vec::new());
         let live = heap.live();
         let drained = self.await_users("alloc");
         let request = format!("alloc of {len} {dtype}");
-        let all = self.membership.exchange("alloc", drained.map(|()| (request, live)))?;
+        let all = self.membership.all_gather("alloc", drained.map(|()| (request, live)))?;
         all.check_alike(
             |(request, _)| request.clone(),
             |ours, peer, theirs| ErrorKind::CallMismatch { ours, peer, theirs },
         )?;
         let (bytes, capacity) =
-            (len.saturating_mul(dtype.size()), self.memory.layout().demand.heap_bytes);
+            (len.saturating_mul(dtype.size()), self.memory.layout().sizes.heap_bytes);
         let taken = all.values().flat_map(|(_, live)| live.clone()).collect();
         heap.take(taken, (len, dtype), capacity).ok_or_else(|| {
             let place = format!(

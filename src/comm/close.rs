@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::base::{Deadline, ErrorKind, Result};
-use crate::message::Running;
-use crate::runtime::Engine;
+use crate::message::EpochState;
+use crate::runtime::Runtime;
 use crate::transport::Proxy;
 
 /// How long a closing buffer lets its calls run before it aborts them.
@@ -22,11 +22,11 @@ fn wait_while(limit: Duration, condition: impl Fn() -> bool) {
     }
 }
 
-impl Engine {
+impl Runtime {
     /// The channels with a call that is queued or running.
     fn busy_channels(&self) -> impl Iterator<Item = usize> {
         (0..self.channels.len())
-            .filter(|&channel| self.has_errands(channel) || self.pending(channel) > 0)
+            .filter(|&channel| self.has_async_calls(channel) || self.pending(channel) > 0)
     }
 
     fn is_busy(&self) -> bool {
@@ -35,8 +35,8 @@ impl Engine {
 
     /// The peer that a channel receives messages from, if that is its job.
     fn sender_of(&self, channel: usize) -> Option<usize> {
-        let mut lanes = self.memory.layout().lanes();
-        lanes.find(|&(_, _, send_channel)| send_channel + 1 == channel).map(|(peer, ..)| peer)
+        let mut queues = self.memory.layout().queues();
+        queues.find(|&(_, _, send_channel)| send_channel + 1 == channel).map(|(peer, ..)| peer)
     }
 
     /// Waits for the queued calls, blocking or not, while one of them moves within each `patience`.
@@ -54,7 +54,7 @@ impl Engine {
             }
             let counts = |&channel: &usize| {
                 let turn = self.progress(channel).turn.load(Relaxed);
-                (channel, turn, self.channels[channel].errands.load(Relaxed))
+                (channel, turn, self.channels[channel].async_calls.load(Relaxed))
             };
             let progress: Vec<_> = busy.iter().map(counts).collect();
             if progress != seen {
@@ -80,7 +80,7 @@ impl Engine {
     }
 }
 
-impl Running {
+impl EpochState {
     /// Ends the calls that remain, and delivers all that completed calls have sent. No new call may
     /// be able to get the engine.
     pub fn close(self: &Arc<Self>) {
@@ -90,8 +90,9 @@ impl Running {
         if has_callers() || slots() > 0 || self.is_busy() {
             self.abort_locally();
             // A send that still completes must have its commands queued before the proxy ends.
-            let has_errands = || (0..self.channels.len()).any(|channel| self.has_errands(channel));
-            wait_while(RETURN_LIMIT, || has_callers() || has_errands());
+            let has_async_calls =
+                || (0..self.channels.len()).any(|channel| self.has_async_calls(channel));
+            wait_while(RETURN_LIMIT, || has_callers() || has_async_calls());
         }
         self.proxy.iter().for_each(Proxy::close);
     }

@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, TryLockError};
 use std::time::Duration;
 
-use super::recover::Past;
+use super::recover::RecoveryState;
 use crate::api::RankInfo;
 use crate::base::{Error, ErrorKind, RankSet, Result, lock};
 use crate::bootstrap::wire::Connection;
-use crate::membership::{Control, Office, View, Watcher};
-use crate::memory::Home;
-use crate::message::Running;
+use crate::membership::{ControlConfig, ControlPlane, View, Watchdog};
+use crate::memory::PersistentMemory;
+use crate::message::EpochState;
 use crate::protocol::EXPLAIN;
-use crate::runtime::Journal;
+use crate::runtime::CallHistory;
 
 /// The settings in which ranks may differ.
 #[derive(Clone, Debug)]
-pub(crate) struct Preferences {
+pub(crate) struct LocalConfig {
     pub host: Option<String>,
     pub num_sms: Option<usize>,
     pub allow_capture: bool,
@@ -28,75 +28,75 @@ pub(crate) struct Preferences {
 
 /// What callers can ask about the last epoch that was installed.
 #[derive(Default)]
-pub(crate) struct Facts {
+pub(crate) struct EpochInfo {
     pub epoch: u64,
     pub ranks: BTreeMap<usize, RankInfo>,
     pub num_sms: usize,
 }
 
-pub(crate) struct Seat {
+pub(crate) struct Communicator {
     /// Between epochs, the error that ended the last.
-    running: RwLock<Result<Arc<Running>>>,
+    running: RwLock<Result<Arc<EpochState>>>,
     /// Held throughout a recovery or a change.
-    pub past: Mutex<Past>,
+    pub recovery: Mutex<RecoveryState>,
     /// Held throughout `close`.
     closing: Mutex<()>,
-    watcher: Watcher,
+    watcher: Watchdog,
     /// Tells this buffer from all others, and is the same on all its ranks.
     pub id: [u8; 16],
-    pub home: Arc<Home>,
-    pub journal: Arc<Journal>,
-    pub preferences: Mutex<Preferences>,
-    pub facts: Mutex<Facts>,
+    pub persistent: Arc<PersistentMemory>,
+    pub call_history: Arc<CallHistory>,
+    pub local_config: Mutex<LocalConfig>,
+    pub epoch_info: Mutex<EpochInfo>,
 }
 
-impl Seat {
+impl Communicator {
     /// `view` is the founders' own, or the one that a newcomer finds.
     pub fn new(
-        home: Home,
-        preferences: Preferences,
-        past: Past,
+        persistent: PersistentMemory,
+        local_config: LocalConfig,
+        recovery: RecoveryState,
         view: View,
         connections: Vec<(usize, Connection)>,
     ) -> Result<Self> {
-        let office = Office {
-            rank: home.rank,
-            capacity: past.terms.places.len(),
-            silence_limit: past.terms.charter.silence_limit,
-            progress: home.progress.clone(),
+        let office = ControlConfig {
+            rank: persistent.rank,
+            capacity: recovery.config.places.len(),
+            silence_limit: recovery.config.shared_config.silence_limit,
+            progress: persistent.progress.clone(),
             explain: EXPLAIN,
         };
         Ok(Self {
-            id: past.terms.id,
+            id: recovery.config.id,
             running: RwLock::new(Err(ErrorKind::EpochEnded.into())),
-            past: Mutex::new(past),
+            recovery: Mutex::new(recovery),
             closing: Mutex::default(),
-            watcher: Watcher::start(Control::new(office, view, connections))?,
-            home: Arc::new(home),
-            journal: Arc::default(),
-            preferences: Mutex::new(preferences),
-            facts: Mutex::default(),
+            watcher: Watchdog::start(ControlPlane::new(office, view, connections))?,
+            persistent: Arc::new(persistent),
+            call_history: Arc::default(),
+            local_config: Mutex::new(local_config),
+            epoch_info: Mutex::default(),
         })
     }
 
     pub fn rank(&self) -> usize {
-        self.home.rank
+        self.persistent.rank
     }
 
-    pub fn control(&self) -> &Arc<Control> {
+    pub fn control(&self) -> &Arc<ControlPlane> {
         &self.watcher.control
     }
 
-    pub fn running(&self) -> Result<Arc<Running>> {
+    pub fn running(&self) -> Result<Arc<EpochState>> {
         self.running.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// Hands later calls this epoch's engine, or this error. Gives the engine that they had.
-    pub fn switch(&self, next: Result<Arc<Running>>) -> Option<Arc<Running>> {
-        let preferences = lock(&self.preferences);
+    pub fn switch(&self, next: Result<Arc<EpochState>>) -> Option<Arc<EpochState>> {
+        let local_config = lock(&self.local_config);
         if let Ok(next) = &next {
-            next.membership.status.set_timeout(preferences.timeout);
-            self.control().arm_trap(preferences.grace);
+            next.membership.status.set_timeout(local_config.timeout);
+            self.control().arm_trap(local_config.grace);
         }
         let former = std::mem::replace(
             &mut *self.running.write().unwrap_or_else(PoisonError::into_inner),
@@ -111,7 +111,7 @@ impl Seat {
         self.running().into_iter().for_each(|running| running.await_calls_briefly());
         let _no_new_epoch = self.interrupt_set_up();
         let running = self.switch(Err(Error::from(ErrorKind::Closed).on(self.rank())));
-        running.iter().for_each(Running::close);
+        running.iter().for_each(EpochState::close);
         self.control().leave();
     }
 
@@ -123,11 +123,11 @@ impl Seat {
     }
 
     /// Ends a recovery or a change that another thread is in, and keeps later ones out.
-    fn interrupt_set_up(&self) -> MutexGuard<'_, Past> {
+    fn interrupt_set_up(&self) -> MutexGuard<'_, RecoveryState> {
         loop {
-            match self.past.try_lock() {
-                Ok(past) => return past,
-                Err(TryLockError::Poisoned(past)) => return past.into_inner(),
+            match self.recovery.try_lock() {
+                Ok(recovery) => return recovery,
+                Err(TryLockError::Poisoned(recovery)) => return recovery.into_inner(),
                 Err(TryLockError::WouldBlock) => {}
             }
             match self.running() {
@@ -139,19 +139,19 @@ impl Seat {
     }
 
     pub fn timeout(&self) -> Duration {
-        lock(&self.preferences).timeout
+        lock(&self.local_config).timeout
     }
 
     pub fn set_timeout(&self, timeout: Duration) {
-        let mut preferences = lock(&self.preferences);
-        preferences.timeout = timeout;
+        let mut local_config = lock(&self.local_config);
+        local_config.timeout = timeout;
         self.running()
             .into_iter()
             .for_each(|running| running.membership.status.set_timeout(timeout));
     }
 }
 
-impl Drop for Seat {
+impl Drop for Communicator {
     fn drop(&mut self) {
         self.close();
     }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::base::RankSet;
-use crate::coll::{Link, Reduction};
-use crate::memory::{Demand, Hosts, Layout, Ports, Slots};
+use crate::coll::{LinkKind, Reduction};
+use crate::memory::{BufferSizes, Hosts, Layout, P2pPeers, Slots};
 use crate::transport::Transport;
 
 /// The settings that all ranks share.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Charter {
-    pub demand: Demand,
+pub(crate) struct SharedConfig {
+    pub sizes: BufferSizes,
     pub transport: Transport,
     pub reduction: Reduction,
     pub silence_limit: Duration,
@@ -24,50 +24,53 @@ pub(crate) struct Charter {
 /// What the founders found, and calls are planned by ever after. So an eager call matches a graph
 /// on another rank, whenever that was captured.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Habits {
+pub(crate) struct PlannedTopology {
     pub all_mapped: bool,
-    pub link: Link,
+    pub link: LinkKind,
     pub typical_sms: usize,
     pub hosts: Option<Hosts>,
 }
 
 /// What decides the addresses of a place's named slots. Its next rank inherits this.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Place {
-    pub ports: Ports,
-    pub afar: RankSet,
+pub(crate) struct RankRoutes {
+    pub ports: P2pPeers,
+    pub proxied: RankSet,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Terms {
+pub(crate) struct EpochConfig {
     /// Random, and the same on all ranks once the founders have met. It is no secret.
     pub id: [u8; 16],
-    pub charter: Charter,
+    pub shared_config: SharedConfig,
     /// `None` until the founders have settled their routes.
-    pub habits: Option<Habits>,
+    pub topology: Option<PlannedTopology>,
     /// The pipeline's slots as they are divided now, after how many divisions.
-    pub division: (u64, Slots),
-    pub places: Vec<Place>,
+    pub slot_config: (u64, Slots),
+    pub places: Vec<RankRoutes>,
     /// The ranks between which the routes in `places` were settled.
     pub members: RankSet,
 }
 
-impl Terms {
+impl EpochConfig {
     /// A rank's layout, with the routes that it had before.
     pub fn layout(&self, rank: usize, active: RankSet) -> Layout {
-        let Place { ports, afar } = self.places[rank].clone();
+        let RankRoutes { ports, proxied } = self.places[rank].clone();
         Layout {
-            demand: self.charter.demand,
+            sizes: self.shared_config.sizes,
             linked: ports
                 .wanted
                 .and(active)
                 .filter(|peer| self.places[peer].ports.wanted.contains(rank)),
-            mapped: active.without(afar),
-            all_mapped: self.habits.as_ref().map_or(afar.len() == 0, |habits| habits.all_mapped),
-            direct: false,
+            mapped: active.without(proxied),
+            all_mapped: self
+                .topology
+                .as_ref()
+                .map_or(proxied.len() == 0, |topology| topology.all_mapped),
+            gpudirect: false,
             ports,
             active,
-            afar,
+            proxied,
         }
     }
 }

@@ -6,16 +6,16 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::communicator::{Preferences, Seat};
-use super::config::Terms;
-use super::connect::epoch_builder::Venture;
-use super::connect::peer_info::compare_founders;
-use super::recover::Past;
+use super::communicator::{Communicator, LocalConfig};
+use super::config::EpochConfig;
+use super::connect::epoch_builder::EpochBuilder;
+use super::connect::peer_info::compare_initial_ranks;
+use super::recover::RecoveryState;
 use crate::base::{Error, RankSet, Result, lock};
-use crate::bootstrap::{Agree, Directory, Group, Sockets, mesh};
+use crate::bootstrap::{AddressBook, Agree, Group, Sockets, mesh};
 use crate::device::{Backend, SharedMemory};
 use crate::membership::View;
-use crate::memory::{Home, Layout, StatusPage};
+use crate::memory::{Layout, PersistentMemory, StatusPage};
 
 pub(crate) const CALL: &str = "set-up";
 /// Allocating and mapping take their time, however short the caller's limit for operations.
@@ -30,48 +30,49 @@ pub(crate) fn status_page(layout: &Layout, timeout: Duration) -> Result<(StatusP
 }
 
 /// Sets up the first epoch, whose ranks are the group's.
-pub(crate) fn found(
+pub(crate) fn init(
     group: &Group,
-    terms: Result<Terms>,
-    preferences: Preferences,
+    config: Result<EpochConfig>,
+    local_config: LocalConfig,
     backend: impl Backend,
-) -> Result<Seat> {
+) -> Result<Communicator> {
     group.check_process()?;
     let (rank, members) = (group.rank(), RankSet::all(group.num_ranks()));
-    let prepared = terms.and_then(|terms| {
-        let layout = terms.layout(rank, members);
-        let status = status_page(&layout, preferences.timeout)?;
-        Ok((Home::new(backend.open()?.0, rank, layout)?, terms, status))
+    let prepared = config.and_then(|config| {
+        let layout = config.layout(rank, members);
+        let status = status_page(&layout, local_config.timeout)?;
+        Ok((PersistentMemory::new(backend.open()?.0, rank, layout)?, config, status))
     });
-    let ours = prepared.as_ref().map_err(Error::clone).map(|(home, terms, _)| {
-        (&terms.charter, home.device.description(), terms.places[rank].ports.wanted)
+    let ours = prepared.as_ref().map_err(Error::clone).map(|(persistent, config, _)| {
+        (&config.shared_config, persistent.device.description(), config.places[rank].ports.wanted)
     });
-    compare_founders(group, ours)?;
-    let (home, mut terms, (status, status_file)) = prepared?;
-    terms.id = group.agree(Ok(terms.id))?[0];
+    compare_initial_ranks(group, ours)?;
+    let (persistent, mut config, (status, status_file)) = prepared?;
+    config.id = group.agree(Ok(config.id))?[0];
 
-    let links = mesh::connect(&group.directory, group, members, Sockets::Nearest)?;
-    let mut sites = group.directory.sites.clone();
-    sites.resize(terms.places.len(), Default::default());
-    let directory = Directory { sites, ..group.directory.clone() };
-    let past = Past::new(terms.clone(), directory.clone());
-    let seat = Seat::new(home, preferences, past, View { epoch: 0, members }, links);
-    let built = seat.and_then(|seat| {
-        let membership = seat.control().found(status);
-        let venture = Venture {
-            seat: &seat,
+    let links = mesh::connect(&group.address_book, group, members, Sockets::Nearest)?;
+    let mut sites = group.address_book.sites.clone();
+    sites.resize(config.places.len(), Default::default());
+    let address_book = AddressBook { sites, ..group.address_book.clone() };
+    let recovery = RecoveryState::new(config.clone(), address_book.clone());
+    let comm =
+        Communicator::new(persistent, local_config, recovery, View { epoch: 0, members }, links);
+    let built = comm.and_then(|comm| {
+        let membership = comm.control().found(status);
+        let epoch_builder = EpochBuilder {
+            comm: &comm,
             membership,
             status_file,
-            directory: &directory,
+            address_book: &address_book,
             keeps_heap: false,
         };
-        let built = venture.build(terms, &[], &[])?;
-        Ok((built, seat))
+        let built = epoch_builder.build(config, &[], &[])?;
+        Ok((built, comm))
     });
     // The last word goes through the group. On the buffer's own connections, the first error of a
     // rank that is already running could overtake it.
     group.agree(built.as_ref().map(|_| ()).map_err(Error::clone))?;
-    let (built, seat) = built?;
-    seat.commit(&mut lock(&seat.past), built);
-    Ok(seat)
+    let (built, comm) = built?;
+    comm.commit(&mut lock(&comm.recovery), built);
+    Ok(comm)
 }

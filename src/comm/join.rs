@@ -3,42 +3,47 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::communicator::{Preferences, Seat};
-use super::config::Terms;
+use super::communicator::{Communicator, LocalConfig};
+use super::config::EpochConfig;
 use super::connect::peer_info;
 use super::connect::peer_info::{PROTOCOL, backend_name};
 use super::init::status_page;
-use super::recover::Past;
+use super::recover::RecoveryState;
 use crate::base::{Deadline, Error, ErrorKind, RankSet, Result, check_rank, lock};
-use crate::bootstrap::{Directory, UniqueId, Visit};
+use crate::bootstrap::{AddressBook, JoinListener, UniqueId};
 use crate::device::{Backend, Device};
 use crate::membership::View;
-use crate::memory::{Home, Region};
+use crate::memory::{PersistentMemory, Region};
 
 /// What each of the job's ranks tells it.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Welcome {
+pub(crate) struct JoinInfo {
     view: View,
     /// Of the next epoch.
     members: RankSet,
-    terms: Terms,
+    config: EpochConfig,
     backend: String,
 }
 
-impl Welcome {
-    pub fn new(view: View, members: RankSet, terms: &Terms, home: &Home) -> Self {
+impl JoinInfo {
+    pub fn new(
+        view: View,
+        members: RankSet,
+        config: &EpochConfig,
+        persistent: &PersistentMemory,
+    ) -> Self {
         Self {
             view,
             members,
-            terms: terms.clone(),
-            backend: backend_name(home.device.description()).into(),
+            config: config.clone(),
+            backend: backend_name(persistent.device.description()).into(),
         }
     }
 
     /// The first one, with all ranks' ports and the newcomer's own. By default its `peers` are the
     /// ranks that have declared it.
     fn merge(
-        visit: &Visit<(u32, Value)>,
+        visit: &JoinListener<(u32, Value)>,
         rank: usize,
         peers: Option<&[usize]>,
         device: &dyn Device,
@@ -70,18 +75,18 @@ impl Welcome {
                 let theirs = visit.rank.to_string();
                 return mismatch("the newcomer's rank", rank.to_string(), peer, theirs);
             }
-            let place = theirs.terms.places[peer].clone();
-            merged.get_or_insert(theirs).terms.places[peer] = place;
+            let place = theirs.config.places[peer].clone();
+            merged.get_or_insert(theirs).config.places[peer] = place;
         }
         let mut merged = merged.ok_or_else(|| Error::system("join a job", "it has no rank"))?;
-        let Self { view, members, terms, .. } = &mut merged;
-        let (capacity, others) = (terms.places.len(), members.and(view.members));
+        let Self { view, members, config, .. } = &mut merged;
+        let (capacity, others) = (config.places.len(), members.and(view.members));
         let declared =
-            others.filter(|peer| terms.places[peer].ports.wanted.contains(rank)).to_vec();
+            others.filter(|peer| config.places[peer].ports.wanted.contains(rank)).to_vec();
         let peers = peers.unwrap_or(&declared);
         peers.iter().try_for_each(|&peer| check_rank(peer, capacity))?;
-        let place = &mut terms.places[rank];
-        if terms.charter.demand.slots.window > 0 {
+        let place = &mut config.places[rank];
+        if config.shared_config.sizes.slots.max_inflight > 0 {
             place.ports = place.ports.clone().grown_for(peers, (capacity - 1).min(2))?;
             place.ports.keep_for(RankSet::all(capacity).without(*members));
         }
@@ -93,26 +98,29 @@ impl Welcome {
 pub(crate) fn join(
     (rank, id): (usize, &UniqueId),
     peers: Result<Option<&[usize]>>,
-    preferences: Preferences,
+    local_config: LocalConfig,
     backend: impl Backend,
-) -> Result<Seat> {
+) -> Result<Communicator> {
     // Before the job comes to a halt for us.
     let (peers, device) = (peers?, backend.open()?.0);
-    let visit = Visit::receive(id, Deadline::after(preferences.timeout))?;
-    let prepared = Welcome::merge(&visit, rank, peers, &*device).and_then(|welcome| {
-        let layout = welcome.terms.layout(rank, welcome.members);
+    let visit = JoinListener::receive(id, Deadline::after(local_config.timeout))?;
+    let prepared = JoinInfo::merge(&visit, rank, peers, &*device).and_then(|join_info| {
+        let layout = join_info.config.layout(rank, join_info.members);
         // The others may still hold a predecessor's heap and pipeline on this GPU.
         let inherited = layout.region_bytes(Region::Heap) + layout.region_bytes(Region::Pipeline);
         device.check_room(layout.device_bytes() - inherited)?;
-        let status = status_page(&layout, preferences.timeout)?;
-        Ok((Home::new(device, rank, layout)?, welcome, status))
+        let status = status_page(&layout, local_config.timeout)?;
+        Ok((PersistentMemory::new(device, rank, layout)?, join_info, status))
     });
     let token = visit.token.clone();
-    let ((home, welcome, (status, status_file)), connections) = visit
-        .answer(prepared.map_err(|error| error.on(rank)), Deadline::after(preferences.timeout))?;
-    let past = Past::new(welcome.terms.clone(), Directory { rank, sites: Vec::new(), token });
-    let seat = Seat::new(home, preferences, past, welcome.view, connections)?;
-    let membership = seat.control().advance(welcome.members, Vec::new(), status);
-    seat.attempt(&mut lock(&seat.past), membership, status_file, Ok(Some(welcome.terms)))?;
-    Ok(seat)
+    let ((persistent, join_info, (status, status_file)), connections) = visit
+        .answer(prepared.map_err(|error| error.on(rank)), Deadline::after(local_config.timeout))?;
+    let recovery = RecoveryState::new(
+        join_info.config.clone(),
+        AddressBook { rank, sites: Vec::new(), token },
+    );
+    let comm = Communicator::new(persistent, local_config, recovery, join_info.view, connections)?;
+    let membership = comm.control().advance(join_info.members, Vec::new(), status);
+    comm.attempt(&mut lock(&comm.recovery), membership, status_file, Ok(Some(join_info.config)))?;
+    Ok(comm)
 }

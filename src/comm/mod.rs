@@ -12,6 +12,6 @@ mod recover;
 mod redeliver;
 mod suspend;
 
-pub(crate) use self::communicator::{Facts, Preferences, Seat};
-pub(crate) use self::config::{Charter, Place, Terms};
-pub(crate) use self::reconfigure::Wish;
+pub(crate) use self::communicator::{Communicator, EpochInfo, LocalConfig};
+pub(crate) use self::config::{EpochConfig, RankRoutes, SharedConfig};
+pub(crate) use self::reconfigure::ChangeRequest;

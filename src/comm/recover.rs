@@ -12,70 +12,70 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::communicator::{Facts, Seat};
-use super::config::Terms;
-use super::connect::epoch_builder::{Built, Venture};
+use super::communicator::{Communicator, EpochInfo};
+use super::config::EpochConfig;
+use super::connect::epoch_builder::{EpochBuilder, PendingEpoch};
 use super::init::{CALL, LEAST_TIMEOUT, status_page};
-use super::redeliver::{Cargo, Tally};
+use super::redeliver::{CompletedCounts, Undelivered};
 use crate::api::Epoch;
 use crate::base::{ByRank, Deadline, Error, ErrorKind, RankSet, Result, lock};
-use crate::bootstrap::{Directory, Site};
+use crate::bootstrap::{AddressBook, HostInfo};
 use crate::membership::Membership;
 use crate::memory::{Allocation, DATA_REGIONS};
-use crate::message::Running;
-use crate::runtime::Engine;
+use crate::message::EpochState;
+use crate::runtime::Runtime;
 
 /// What is left of the last epoch that this rank installed.
-enum Remains {
+enum Teardown {
     /// Calls may still be in it.
-    InUse(Arc<Running>),
+    InUse(Arc<EpochState>),
     /// Kernels may still be running.
-    Stopping(Arc<Engine>),
-    Still(Arc<Engine>),
-    Cargo(Vec<Cargo>),
+    Stopping(Arc<Runtime>),
+    Stopped(Arc<Runtime>),
+    Undelivered(Vec<Undelivered>),
 }
 
-pub(crate) struct Past {
+pub(crate) struct RecoveryState {
     /// Of the last epoch that this rank installed.
-    pub terms: Terms,
-    pub directory: Directory,
+    pub config: EpochConfig,
+    pub address_book: AddressBook,
     /// The ranks of the last epoch that the caller has been told of.
     pub reported: RankSet,
     /// By epoch, those of later attempts that others may have installed.
-    tried: Vec<(u64, Terms)>,
-    remains: Remains,
+    tried: Vec<(u64, EpochConfig)>,
+    teardown: Teardown,
     /// `None` on a newcomer.
-    tally: Option<Tally>,
+    counts: Option<CompletedCounts>,
 }
 
-impl Past {
-    pub fn new(terms: Terms, directory: Directory) -> Self {
+impl RecoveryState {
+    pub fn new(config: EpochConfig, address_book: AddressBook) -> Self {
         Self {
-            reported: terms.members,
-            terms,
-            directory,
+            reported: config.members,
+            config,
+            address_book,
             tried: Vec::new(),
-            remains: Remains::Cargo(Vec::new()),
-            tally: None,
+            teardown: Teardown::Undelivered(Vec::new()),
+            counts: None,
         }
     }
 }
 
 /// A rank's first word in an attempt.
 #[derive(Serialize, Deserialize)]
-struct Note {
+struct RecoveryHello {
     changes: bool,
     installed: u64,
-    tally: Option<Tally>,
+    counts: Option<CompletedCounts>,
     allocations: Vec<Allocation>,
 }
 
 struct Prepared {
-    terms: Terms,
+    config: EpochConfig,
     /// By place.
-    tallies: Vec<Option<Tally>>,
+    all_counts: Vec<Option<CompletedCounts>>,
     /// What a newcomer can adopt.
-    heritage: Vec<Allocation>,
+    adoptable: Vec<Allocation>,
     keeps_heap: bool,
 }
 
@@ -94,27 +94,28 @@ pub(crate) fn is_about_members(error: &Error) -> bool {
     )
 }
 
-impl Seat {
+impl Communicator {
     pub fn recover(&self) -> Result<Epoch> {
-        let mut past = lock(&self.past);
+        let mut recovery = lock(&self.recovery);
         self.check_open()?;
         if self.running().is_ok_and(|running| running.holds_a_slot()) {
             return Err(Error::invalid("a named slot is held: drop it before recover"));
         }
-        self.control().adjourn(true);
-        self.convene(&mut past)
+        self.control().end_epoch(true);
+        self.agree_on_view(&mut recovery)
     }
 
     /// Makes attempts with whichever ranks can go on, until one is installed.
-    pub fn convene(&self, past: &mut Past) -> Result<Epoch> {
-        self.wind_up(past)?;
+    pub fn agree_on_view(&self, recovery: &mut RecoveryState) -> Result<Epoch> {
+        self.quiesce_epoch(recovery)?;
         // A rank that has just fallen silent gets its whole limit.
-        let patience = || self.timeout().saturating_add(past.terms.charter.silence_limit);
+        let patience =
+            || self.timeout().saturating_add(recovery.config.shared_config.silence_limit);
         let (patience, overall) = (patience(), Deadline::after(patience().max(LEAST_TIMEOUT)));
         loop {
-            let (status, file) = status_page(&self.home.layout(), self.timeout())?;
-            let membership = self.control().convene(status, Deadline::after(patience))?;
-            match self.attempt(past, membership, file, Ok(None)) {
+            let (status, file) = status_page(&self.persistent.layout(), self.timeout())?;
+            let membership = self.control().agree_on_view(status, Deadline::after(patience))?;
+            match self.attempt(recovery, membership, file, Ok(None)) {
                 Err(error) if is_about_members(&error) && overall.remaining().is_some() => {
                     tracing::info!(%error, "rank {} begins its recovery again", self.rank());
                 }
@@ -124,11 +125,12 @@ impl Seat {
     }
 
     /// Brings the ended epoch to rest, and notes what it had completed.
-    pub fn wind_up(&self, past: &mut Past) -> Result<()> {
+    pub fn quiesce_epoch(&self, recovery: &mut RecoveryState) -> Result<()> {
         self.control().disarm_trap();
         if let Ok(running) = self.running() {
             let error = running.membership.fail(ErrorKind::EpochEnded.into());
-            past.remains = self.switch(Err(error)).map_or(Remains::InUse(running), Remains::InUse);
+            recovery.teardown =
+                self.switch(Err(error)).map_or(Teardown::InUse(running), Teardown::InUse);
         }
         let deadline = Deadline::after(self.timeout().max(LEAST_TIMEOUT));
         let busy = |what: &str| {
@@ -136,30 +138,31 @@ impl Seat {
             Error::from(ErrorKind::Unresponsive { call, peer: self.rank(), waited })
         };
         loop {
-            match std::mem::replace(&mut past.remains, Remains::Cargo(Vec::new())) {
-                Remains::InUse(running) => {
-                    past.remains = Arc::try_unwrap(running)
-                        .map_or_else(Remains::InUse, |running| {
-                            Remains::Stopping(running.into_engine())
+            match std::mem::replace(&mut recovery.teardown, Teardown::Undelivered(Vec::new())) {
+                Teardown::InUse(running) => {
+                    recovery.teardown = Arc::try_unwrap(running)
+                        .map_or_else(Teardown::InUse, |running| {
+                            Teardown::Stopping(running.into_runtime())
                         });
-                    if let Remains::InUse(_) = past.remains {
+                    if let Teardown::InUse(_) = recovery.teardown {
                         deadline.remaining().ok_or_else(|| busy("calls"))?;
                         std::thread::sleep(Duration::from_micros(100));
                     }
                 }
-                Remains::Stopping(engine) => {
-                    past.remains = Remains::Stopping(engine.clone());
-                    if !self.home.device.quiesce(deadline.limit)? {
+                Teardown::Stopping(runtime) => {
+                    recovery.teardown = Teardown::Stopping(runtime.clone());
+                    if !self.persistent.device.quiesce(deadline.limit)? {
                         return Err(busy("kernels, and all other work on its GPU,"));
                     }
-                    self.home.bar_kernels(true)?;
-                    engine.memory.is_idle.store(true, Relaxed);
-                    self.journal.close_epoch(&self.home.progress);
-                    (past.terms.division, past.tally) = (engine.division(), Some(engine.tally()));
-                    past.remains = Remains::Still(engine);
+                    self.persistent.pause_kernels(true)?;
+                    runtime.memory.is_idle.store(true, Relaxed);
+                    self.call_history.close_epoch(&self.persistent.progress);
+                    (recovery.config.slot_config, recovery.counts) =
+                        (runtime.slot_config(), Some(runtime.counts()));
+                    recovery.teardown = Teardown::Stopped(runtime);
                 }
                 at_rest => {
-                    past.remains = at_rest;
+                    recovery.teardown = at_rest;
                     return Ok(());
                 }
             }
@@ -167,46 +170,49 @@ impl Seat {
     }
 
     /// On a rank that leaves: lets go of all but its own heap, and of the job.
-    pub fn withdraw(&self, past: &mut Past) -> Result<()> {
-        let (rank, at_rest) = (self.rank(), self.wind_up(past));
+    pub fn leave(&self, recovery: &mut RecoveryState) -> Result<()> {
+        let (rank, at_rest) = (self.rank(), self.quiesce_epoch(recovery));
         if at_rest.is_ok() {
-            past.remains = Remains::Cargo(Vec::new());
-            for peer in (0..past.terms.places.len()).filter(|&peer| peer != rank) {
-                DATA_REGIONS.into_iter().for_each(|region| self.home.discard(peer, region));
+            recovery.teardown = Teardown::Undelivered(Vec::new());
+            for peer in (0..recovery.config.places.len()).filter(|&peer| peer != rank) {
+                DATA_REGIONS.into_iter().for_each(|region| self.persistent.discard(peer, region));
             }
-            self.home.vacate(RankSet::of(rank));
+            self.persistent.vacate(RankSet::of(rank));
         }
         self.control().leave();
         self.switch(Err(Error::from(ErrorKind::Inactive { peer: rank }).on(rank)));
         at_rest
     }
 
-    /// Sets up the epoch that `membership` has entered. A change gives its terms as the `wish`.
+    /// Sets up the epoch that `membership` has entered. A change gives its terms as the `request`.
     pub fn attempt(
         &self,
-        past: &mut Past,
+        recovery: &mut RecoveryState,
         membership: Membership,
         status_file: OwnedFd,
-        wish: Result<Option<Terms>>,
+        request: Result<Option<EpochConfig>>,
     ) -> Result<Epoch> {
         let view = membership.view();
-        self.journal.log.begin_epoch(view.epoch);
-        let built = self.prepare(past, &membership, wish).and_then(
-            |Prepared { terms, tallies, heritage, keeps_heap }| {
-                let cargo =
-                    if let Remains::Cargo(cargo) = &past.remains { &cargo[..] } else { &[] };
-                let venture = Venture {
-                    seat: self,
+        self.call_history.log.begin_epoch(view.epoch);
+        let built = self.prepare(recovery, &membership, request).and_then(
+            |Prepared { config, all_counts, adoptable, keeps_heap }| {
+                let undelivered = if let Teardown::Undelivered(undelivered) = &recovery.teardown {
+                    &undelivered[..]
+                } else {
+                    &[]
+                };
+                let epoch_builder = EpochBuilder {
+                    comm: self,
                     membership: membership.clone(),
                     status_file,
-                    directory: &past.directory,
+                    address_book: &recovery.address_book,
                     keeps_heap,
                 };
-                let mut built = venture.build(terms, &tallies, cargo)?;
-                past.tried.push((view.epoch, built.terms.clone()));
+                let mut built = epoch_builder.build(config, &all_counts, undelivered)?;
+                recovery.tried.push((view.epoch, built.config.clone()));
                 membership.install(CALL)?;
-                if past.tally.is_none() {
-                    self.home.heap.inherit(heritage);
+                if recovery.counts.is_none() {
+                    self.persistent.heap.inherit(adoptable);
                 }
                 let queues = std::mem::take(&mut built.queues);
                 Ok((built, queues))
@@ -215,14 +221,17 @@ impl Seat {
         let (built, queues) = built.map_err(|error| {
             // A death can show as another error first, such as a refused connection. So that stands
             // only once every rank has answered it.
-            let _ = membership.exchange::<serde_json::Value>(CALL, Err(error.clone()));
+            let _ = membership.all_gather::<serde_json::Value>(CALL, Err(error.clone()));
             let error = membership.fail(error);
-            let _ = self.home.bar_kernels(true).and(self.home.device.quiesce(LEAST_TIMEOUT));
-            self.journal.close_epoch(&self.home.progress);
+            let _ = self
+                .persistent
+                .pause_kernels(true)
+                .and(self.persistent.device.quiesce(LEAST_TIMEOUT));
+            self.call_history.close_epoch(&self.persistent.progress);
             error
         })?;
-        let before = past.reported;
-        self.commit(past, built);
+        let before = recovery.reported;
+        self.commit(recovery, built);
         Ok(Epoch {
             number: view.epoch,
             active: view.members.to_vec(),
@@ -235,50 +244,55 @@ impl Seat {
     /// Settles the terms, saves what is undelivered, and frees the old memory.
     fn prepare(
         &self,
-        past: &mut Past,
+        recovery: &mut RecoveryState,
         membership: &Membership,
-        wish: Result<Option<Terms>>,
+        request: Result<Option<EpochConfig>>,
     ) -> Result<Prepared> {
-        let note = wish.as_ref().map_err(Error::clone).map(|wish| Note {
-            changes: wish.is_some(),
+        let note = request.as_ref().map_err(Error::clone).map(|request| RecoveryHello {
+            changes: request.is_some(),
             installed: self.control().installed().epoch,
-            tally: past.tally.clone(),
-            allocations: self.home.heap.live(),
+            counts: recovery.counts.clone(),
+            allocations: self.persistent.heap.live(),
         });
-        let (notes, wish) = (membership.exchange(CALL, note)?, wish?);
-        if notes.values().any(|note| note.changes != wish.is_some()) {
+        let (notes, request) = (membership.all_gather(CALL, note)?, request?);
+        if notes.values().any(|note| note.changes != request.is_some()) {
             return Err(ErrorKind::EpochEnded.into());
         }
         // An attempt that any rank has installed stands for all.
         let latest = notes.values().map(|note| note.installed).max();
-        let adopted =
-            past.tried.iter().find(|(epoch, _)| Some(*epoch) == latest).map(|(_, terms)| terms);
-        let terms = wish.unwrap_or_else(|| adopted.unwrap_or(&past.terms).clone());
-        let heritage = notes.values().flat_map(|note| note.allocations.clone()).collect();
+        let adopted = recovery
+            .tried
+            .iter()
+            .find(|(epoch, _)| Some(*epoch) == latest)
+            .map(|(_, config)| config);
+        let config = request.unwrap_or_else(|| adopted.unwrap_or(&recovery.config).clone());
+        let adoptable = notes.values().flat_map(|note| note.allocations.clone()).collect();
 
-        let places = 0..terms.places.len();
-        let tallies = ByRank::of(places.map(|place| Some(Ok(notes.get(place)?.tally.clone()))))?;
-        let salvaged = match (&past.remains, &past.tally) {
-            (Remains::Still(engine), Some(ours)) => {
-                engine.salvage(ours, &tallies, self.control().living()).map(Some)
+        let places = 0..config.places.len();
+        let all_counts =
+            ByRank::of(places.map(|place| Some(Ok(notes.get(place)?.counts.clone()))))?;
+        let salvaged = match (&recovery.teardown, &recovery.counts) {
+            (Teardown::Stopped(runtime), Some(ours)) => {
+                runtime.read_undelivered(ours, &all_counts, self.control().living()).map(Some)
             }
             _ => Ok(None),
         };
         // A sender reads its receivers' memory, so none may be freed before all have done so.
-        if let Some(cargo) = membership.together(CALL, salvaged)? {
-            past.remains = Remains::Cargo(cargo);
+        if let Some(undelivered) = membership.all_ok(CALL, salvaged)? {
+            recovery.teardown = Teardown::Undelivered(undelivered);
         }
-        let keeps_heap = self.home.vacate(membership.view().members);
-        past.directory.sites = Site::of_all(membership)?;
-        Ok(Prepared { terms, tallies: tallies.or(None), heritage, keeps_heap })
+        let keeps_heap = self.persistent.vacate(membership.view().members);
+        recovery.address_book.sites = HostInfo::of_all(membership)?;
+        Ok(Prepared { config, all_counts: all_counts.or(None), adoptable, keeps_heap })
     }
 
     /// Hands the callers an epoch that is installed.
-    pub fn commit(&self, past: &mut Past, built: Built) {
-        let Built { running, terms, ranks, num_sms, .. } = built;
-        *past = Past::new(terms, past.directory.clone());
-        *self.home.layout() = running.memory.layout().clone();
-        *lock(&self.facts) = Facts { epoch: running.membership.view().epoch, ranks, num_sms };
+    pub fn commit(&self, recovery: &mut RecoveryState, built: PendingEpoch) {
+        let PendingEpoch { running, config, ranks, num_sms, .. } = built;
+        *recovery = RecoveryState::new(config, recovery.address_book.clone());
+        *self.persistent.layout() = running.memory.layout().clone();
+        *lock(&self.epoch_info) =
+            EpochInfo { epoch: running.membership.view().epoch, ranks, num_sms };
         self.switch(Ok(running));
     }
 }

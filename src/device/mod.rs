@@ -27,8 +27,8 @@ pub use self::host::team_order::TeamOrder;
 pub use self::host::{Host, HostStream};
 pub(crate) use self::kernel::{Kernel, MODEL_TYPES, REDUCIBLE};
 pub(crate) use self::shared_memory::SharedMemory;
-pub(crate) use self::storage::Block;
-pub(crate) use self::tensor::{Erased, Lent, Origin, Read, Write};
+pub(crate) use self::storage::TensorStorage;
+pub(crate) use self::tensor::{Erased, Origin, Read, TensorRef, Write};
 pub use self::tensor::{RawTensor, Tensor, TensorMut};
 use crate::base::Result;
 
@@ -38,7 +38,7 @@ pub trait Backend: Open + Send + Sync + 'static {}
 /// Cannot be named outside the crate, which seals [`Backend`].
 pub trait Open {
     #[doc(hidden)]
-    const SHAPE: Shape;
+    const TUNING: BackendTuning;
 
     /// Loads every kernel.
     #[doc(hidden)]
@@ -49,13 +49,13 @@ pub struct Opened(pub(crate) Arc<dyn Device>);
 
 /// The sizes that suit a back end. They are part of the protocol, so no setting changes them.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Shape {
+pub struct BackendTuning {
     /// Regions are multiples of this.
     pub(crate) granule: usize,
     /// A row of a tile that keeps one team busy.
     pub(crate) cell_bytes: usize,
     /// And of one on symmetric tensors, which costs no signals.
-    pub(crate) direct_row_bytes: usize,
+    pub(crate) zero_copy_row_bytes: usize,
     /// The most of the workspace that a peer's part uses: cells, and bytes in each.
     pub(crate) max_cells: usize,
     pub(crate) max_cell_bytes: usize,
@@ -169,13 +169,13 @@ pub(crate) trait Device: Send + Sync {
     /// and its owner comes first.
     fn reserve(&self, bytes: usize, name: u128, ours: bool) -> Result<Reservation>;
 
-    /// A tensor's memory, usable in the order of `stream` and freed in that of `home`.
+    /// A tensor's memory, usable in the order of `stream` and freed in that of `alloc_stream`.
     fn allocate(
         &self,
         bytes: usize,
         stream: Stream<'_>,
-        home: Option<&Arc<CudaStream>>,
-    ) -> Result<Block>;
+        alloc_stream: Option<&Arc<CudaStream>>,
+    ) -> Result<TensorStorage>;
 
     /// Lets kernels reach host memory.
     fn pin(&self, memory: &Arc<SharedMemory>) -> Result<Pinned>;
@@ -210,7 +210,7 @@ pub(crate) trait Device: Send + Sync {
     fn stream_id(&self, stream: Stream<'_>) -> Option<u64>;
 
     /// Checks that kernels of this device can use the tensor, which is not empty.
-    fn check_tensor(&self, tensor: &Lent<'_>, capturing: bool) -> Result<()>;
+    fn check_tensor(&self, tensor: &TensorRef<'_>, capturing: bool) -> Result<()>;
 
     /// The largest messages that the team that waited for one should copy: itself, and with its
     /// block.

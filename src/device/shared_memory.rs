@@ -8,7 +8,7 @@ use rustix::fs::{FallocateFlags, MemfdFlags};
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::thread::futex;
 
-use crate::base::{Doing, Error, ErrorKind, Result, fork};
+use crate::base::{Error, ErrorContext, ErrorKind, Result, fork};
 use crate::protocol::abi::{Atomic, Doorbell};
 
 pub(crate) struct SharedMemory {
@@ -32,7 +32,7 @@ pub(super) fn check_room(bytes: usize) -> Result<()> {
 pub(super) fn create_file(bytes: usize) -> Result<OwnedFd> {
     const STEP: usize = 64 << 20;
     let file = rustix::fs::memfd_create("elastic-buffer", MemfdFlags::CLOEXEC)
-        .doing("create shared memory")?;
+        .context("create shared memory")?;
     // The kernel would sooner kill a process than refuse these pages, so ask it first, and again at
     // each step, because the other ranks are allocating too.
     for offset in (0..bytes).step_by(STEP) {
@@ -47,7 +47,7 @@ pub(super) fn create_file(bytes: usize) -> Result<OwnedFd> {
 }
 
 pub(super) fn check_size(file: impl AsFd, bytes: usize) -> Result<()> {
-    match rustix::fs::fstat(file).doing("examine shared memory")?.st_size {
+    match rustix::fs::fstat(file).context("examine shared memory")?.st_size {
         size if size == bytes as i64 => Ok(()),
         size => {
             Err(Error::system("map shared memory", format!("it has {size} bytes, not {bytes}")))
@@ -68,7 +68,7 @@ impl SharedMemory {
         let start = fork::map(bytes, || unsafe {
             rustix::mm::mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, file, 0)
         });
-        Ok(Self { address: start.doing("map shared memory")?, bytes })
+        Ok(Self { address: start.context("map shared memory")?, bytes })
     }
 
     /// Frees the memory, and leaves blank pages of this process alone at its addresses.
@@ -93,7 +93,7 @@ impl SharedMemory {
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: as in `vacate`.
         unsafe { rustix::mm::mmap(self.pointer(0, 0).cast(), self.bytes, access, flags, &file, 0) }
-            .doing("map shared memory")?;
+            .context("map shared memory")?;
         Ok(file)
     }
 

@@ -3,16 +3,16 @@
 use cudarc::driver::{CudaSlice, CudaStream};
 
 use super::cuda::Cuda;
-use super::tensor::{Lent, Origin, RawTensor, Read, Write};
+use super::tensor::{Origin, RawTensor, Read, TensorRef, Write};
 use crate::base::{DType, ErrorKind, Result};
 
-pub(crate) enum Block {
+pub(crate) enum TensorStorage {
     /// In words, which suit every element's alignment.
     Host(Vec<u64>),
     Gpu(CudaSlice<u8>),
 }
 
-impl Block {
+impl TensorStorage {
     pub fn on_host(bytes: usize) -> Result<Self> {
         let (mut words, count) = (Vec::new(), bytes.div_ceil(size_of::<u64>()));
         words
@@ -23,10 +23,10 @@ impl Block {
     }
 
     /// To be written on `stream`. It may have more bytes than were asked for.
-    pub fn lend_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> Lent<'a> {
+    pub fn borrow_raw_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> TensorRef<'a> {
         match self {
-            Self::Host(words) => Lent::new(as_bytes(&raw mut words[..]), Origin::Host),
-            Self::Gpu(slice) => Write::<Cuda>::lend_mut(slice, stream),
+            Self::Host(words) => TensorRef::new(as_bytes(&raw mut words[..]), Origin::Host),
+            Self::Gpu(slice) => Write::<Cuda>::borrow_raw_mut(slice, stream),
         }
     }
 }
@@ -36,11 +36,11 @@ fn as_bytes(words: *const [u64]) -> RawTensor {
     RawTensor::plain(words.address, words.bytes(), DType::U8)
 }
 
-impl<B> Read<B> for Block {
-    fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a> {
+impl<B> Read<B> for TensorStorage {
+    fn borrow_raw<'a>(&'a self, stream: Option<&'a CudaStream>) -> TensorRef<'a> {
         match self {
-            Self::Host(words) => Lent::new(as_bytes(&words[..]), Origin::Host),
-            Self::Gpu(slice) => Read::<Cuda>::lend(slice, stream),
+            Self::Host(words) => TensorRef::new(as_bytes(&words[..]), Origin::Host),
+            Self::Gpu(slice) => Read::<Cuda>::borrow_raw(slice, stream),
         }
     }
 }

@@ -28,24 +28,24 @@ impl<B, T: Read<B> + Write<B> + ?Sized> TensorMut<B> for T {}
 // supported interface.
 pub trait Read<B> {
     #[doc(hidden)]
-    fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a>;
+    fn borrow_raw<'a>(&'a self, stream: Option<&'a CudaStream>) -> TensorRef<'a>;
 
     #[doc(hidden)]
     fn erase(&self) -> Erased<'_, B> {
-        Erased::Lent(self.lend(None))
+        Erased::TensorRef(self.borrow_raw(None))
     }
 
     /// Its length and type.
     #[doc(hidden)]
     fn describe(&self) -> (usize, DType) {
-        let RawTensor { len, dtype, .. } = self.lend(None).raw;
+        let RawTensor { len, dtype, .. } = self.borrow_raw(None).raw;
         (len, dtype)
     }
 }
 
 impl<B, T: Read<B> + ?Sized> Read<B> for Arc<T> {
-    fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a> {
-        T::lend(self, stream)
+    fn borrow_raw<'a>(&'a self, stream: Option<&'a CudaStream>) -> TensorRef<'a> {
+        T::borrow_raw(self, stream)
     }
 
     fn erase(&self) -> Erased<'_, B> {
@@ -59,34 +59,34 @@ impl<B, T: Read<B> + ?Sized> Read<B> for Arc<T> {
 
 pub trait Write<B> {
     #[doc(hidden)]
-    fn lend_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> Lent<'a>;
+    fn borrow_raw_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> TensorRef<'a>;
 
     #[doc(hidden)]
     fn erase_mut(&mut self) -> Erased<'_, B> {
-        Erased::Lent(self.lend_mut(None))
+        Erased::TensorRef(self.borrow_raw_mut(None))
     }
 }
 
 /// A tensor of any type, borrowed before the call's stream is known. Only cudarc's need that.
 pub enum Erased<'a, B> {
-    Lent(Lent<'a>),
+    TensorRef(TensorRef<'a>),
     Read(&'a dyn Read<B>),
     Write(&'a mut dyn Write<B>),
 }
 
 impl<'a, B> Erased<'a, B> {
-    pub(crate) fn lend<'s>(self, stream: Option<&'s CudaStream>) -> Lent<'s>
+    pub(crate) fn borrow_raw<'s>(self, stream: Option<&'s CudaStream>) -> TensorRef<'s>
     where
         'a: 's,
     {
         match self {
-            Self::Lent(lent) => Lent {
+            Self::TensorRef(lent) => TensorRef {
                 owner: lent.owner,
                 process: lent.process,
-                ..Lent::new(lent.raw, lent.origin)
+                ..TensorRef::new(lent.raw, lent.origin)
             },
-            Self::Read(tensor) => tensor.lend(stream),
-            Self::Write(tensor) => tensor.lend_mut(stream),
+            Self::Read(tensor) => tensor.borrow_raw(stream),
+            Self::Write(tensor) => tensor.borrow_raw_mut(stream),
         }
     }
 }
@@ -104,7 +104,7 @@ pub(crate) enum Origin {
 }
 
 /// A tensor on loan to one call, which holds it until its kernels are launched.
-pub struct Lent<'a> {
+pub struct TensorRef<'a> {
     pub(crate) raw: RawTensor,
     pub(crate) origin: Origin,
     /// If the memory is a buffer's, that buffer's mark for having lent any to another.
@@ -115,7 +115,7 @@ pub struct Lent<'a> {
     pub(crate) _guard: Option<Guard<'a>>,
 }
 
-impl Lent<'_> {
+impl TensorRef<'_> {
     pub(crate) fn new(raw: RawTensor, origin: Origin) -> Self {
         Self { raw, origin, owner: None, process: None, _guard: None }
     }
@@ -187,13 +187,13 @@ impl RawTensor {
 }
 
 impl<B> Read<B> for RawTensor {
-    fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        Lent::new(*self, Origin::Unknown)
+    fn borrow_raw<'a>(&'a self, _: Option<&'a CudaStream>) -> TensorRef<'a> {
+        TensorRef::new(*self, Origin::Unknown)
     }
 }
 
 impl<B> Write<B> for RawTensor {
-    fn lend_mut<'a>(&'a mut self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        Lent::new(*self, Origin::Unknown)
+    fn borrow_raw_mut<'a>(&'a mut self, _: Option<&'a CudaStream>) -> TensorRef<'a> {
+        TensorRef::new(*self, Origin::Unknown)
     }
 }

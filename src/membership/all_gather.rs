@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::Membership;
 use super::agreement::View;
-use crate::base::{ByRank, Deadline, Doing, Error, ErrorKind, RankSet, Result, lock};
+use crate::base::{ByRank, Deadline, Error, ErrorContext, ErrorKind, RankSet, Result, lock};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Frame, Kind};
 
@@ -32,16 +32,16 @@ pub(super) fn unaddress(payload: &mut Vec<u8>) -> Result<View> {
 impl Membership {
     /// Every rank's value, or on all ranks the error of the lowest that has one. That error
     /// changes nothing; a failure of the exchange itself ends the epoch. `call` names the caller.
-    pub fn exchange<T: Serialize + DeserializeOwned>(
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         call: &str,
         ours: Result<T>,
     ) -> Result<ByRank<T>> {
-        self.exchange_within(call, ours, self.status.timeout())
+        self.all_gather_within(call, ours, self.status.timeout())
     }
 
     /// The same, with another limit than the buffer's timeout.
-    pub fn exchange_within<T: Serialize + DeserializeOwned>(
+    pub fn all_gather_within<T: Serialize + DeserializeOwned>(
         &self,
         call: &str,
         ours: Result<T>,
@@ -61,8 +61,8 @@ impl Membership {
     }
 
     /// Does `local` on every rank, and goes on only if it worked on all.
-    pub fn together<T>(&self, call: &str, local: Result<T>) -> Result<T> {
-        self.exchange(call, local.as_ref().map(|_| ()).map_err(Error::clone))?;
+    pub fn all_ok<T>(&self, call: &str, local: Result<T>) -> Result<T> {
+        self.all_gather(call, local.as_ref().map(|_| ()).map_err(Error::clone))?;
         local
     }
 
@@ -70,7 +70,7 @@ impl Membership {
     /// works on all that hear of this, whatever has gone wrong since.
     pub fn install(&self, call: &str) -> Result<()> {
         lock(&self.control.state).council.consent(self.view());
-        let outcome = self.together(call, Ok(()));
+        let outcome = self.all_ok(call, Ok(()));
         let mut state = lock(&self.control.state);
         if outcome.is_err() && state.council.installed() != self.view() {
             return outcome;
@@ -115,7 +115,8 @@ impl Membership {
     fn send(&self, peer: usize, payload: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
         let copies: std::io::Result<_> =
             descriptors.iter().map(BorrowedFd::try_clone_to_owned).collect();
-        let copies = copies.doing("pass memory between ranks").map_err(|error| self.fail(error))?;
+        let copies =
+            copies.context("pass memory between ranks").map_err(|error| self.fail(error))?;
         let mut state = lock(&self.control.state);
         if let Some((_, line)) = state.lines().find(|(other, _)| *other == peer) {
             line.post(Kind::Data, &address(self.view(), payload), copies);
@@ -160,5 +161,5 @@ fn open<T: DeserializeOwned>(call: &str, peer: usize, frame: &Frame) -> Result<R
     if theirs != call {
         return Err(ErrorKind::CallMismatch { ours: call.into(), peer, theirs }.into());
     }
-    serde_json::from_value(outcome).doing("read a peer's message")
+    serde_json::from_value(outcome).context("read a peer's message")
 }

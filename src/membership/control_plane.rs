@@ -19,7 +19,7 @@ use crate::memory::{ProgressPage, StatusPage};
 const PARTING_PATIENCE: Duration = Duration::from_millis(200);
 
 /// What stays the same.
-pub(crate) struct Office {
+pub(crate) struct ControlConfig {
     pub rank: usize,
     pub capacity: usize,
     pub silence_limit: Duration,
@@ -27,8 +27,8 @@ pub(crate) struct Office {
     pub explain: Explain,
 }
 
-pub(crate) struct Control {
-    pub(super) office: Office,
+pub(crate) struct ControlPlane {
+    pub(super) office: ControlConfig,
     pub(super) state: Mutex<State>,
     pub(super) changed: Condvar,
 }
@@ -112,10 +112,14 @@ impl State {
     }
 }
 
-impl Control {
+impl ControlPlane {
     /// `view` is the founders' own, or the one that a newcomer finds.
-    pub fn new(office: Office, view: View, connections: Vec<(usize, Connection)>) -> Arc<Self> {
-        let Office { rank, capacity, silence_limit, .. } = office;
+    pub fn new(
+        office: ControlConfig,
+        view: View,
+        connections: Vec<(usize, Connection)>,
+    ) -> Arc<Self> {
+        let ControlConfig { rank, capacity, silence_limit, .. } = office;
         let mut lines: Vec<_> = (0..capacity).map(|_| None).collect();
         let peers = connections.iter().map(|&(peer, _)| peer).collect();
         for (peer, connection) in connections {
@@ -181,7 +185,11 @@ impl Control {
     }
 
     /// Waits until the ranks that can go on have all come to recover, and begins their epoch.
-    pub fn convene(self: &Arc<Self>, status: StatusPage, deadline: Deadline) -> Result<Membership> {
+    pub fn agree_on_view(
+        self: &Arc<Self>,
+        status: StatusPage,
+        deadline: Deadline,
+    ) -> Result<Membership> {
         let mut state = lock(&self.state);
         state.council.set_voting(true);
         let problem = loop {
@@ -252,7 +260,7 @@ impl Control {
     }
 
     /// Ends the current epoch, if nothing has yet, for a recovery or a change that begins now.
-    pub fn adjourn(&self, tell_peers: bool) {
+    pub fn end_epoch(&self, tell_peers: bool) {
         let mut state = lock(&self.state);
         state.aborted = false;
         self.end(&mut state, ErrorKind::EpochEnded, tell_peers);

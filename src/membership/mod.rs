@@ -19,8 +19,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 pub(crate) use self::agreement::View;
 use self::control_plane::Term;
-pub(crate) use self::control_plane::{Control, Office};
-pub(crate) use self::watchdog::Watcher;
+pub(crate) use self::control_plane::{ControlConfig, ControlPlane};
+pub(crate) use self::watchdog::Watchdog;
 use crate::base::{Error, ErrorKind, Result, Wait, lock};
 use crate::memory::StatusPage;
 use crate::protocol::abi::Fault;
@@ -35,7 +35,7 @@ pub(crate) struct Explain {
 /// A rank's part in one epoch.
 #[derive(Clone)]
 pub(crate) struct Membership {
-    pub control: Arc<Control>,
+    pub control: Arc<ControlPlane>,
     term: Arc<Term>,
     pub status: StatusPage,
 }

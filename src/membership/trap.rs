@@ -6,11 +6,11 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use super::control_plane::Control;
+use super::control_plane::ControlPlane;
 use crate::base::{Error, ErrorKind, lock};
 use crate::protocol::abi::{NONE, Trap};
 
-impl Control {
+impl ControlPlane {
     fn trap(&self) -> &Trap {
         self.office.progress.trap()
     }

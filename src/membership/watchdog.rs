@@ -10,36 +10,38 @@ use std::time::{Duration, Instant};
 use super::agreement::{Proof, Trouble};
 use super::all_gather;
 use super::connection::{End, Line};
-use super::control_plane::{Control, State, Term};
+use super::control_plane::{ControlPlane, State, Term};
 use super::process::PeerProcess;
-use crate::base::{Doing, Error, ErrorKind, RankSet, Result, Wait, lock, open_files, root_of};
+use crate::base::{
+    Error, ErrorContext, ErrorKind, RankSet, Result, Wait, lock, open_files, root_of,
+};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Frame, Kind};
 
 /// The longest that a kernel's fault waits to be passed on.
 const PERIOD: Duration = Duration::from_millis(10);
 
-pub(crate) struct Watcher {
-    pub control: Arc<Control>,
+pub(crate) struct Watchdog {
+    pub control: Arc<ControlPlane>,
     quit: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Watcher {
-    pub fn start(control: Arc<Control>) -> Result<Self> {
+impl Watchdog {
+    pub fn start(control: Arc<ControlPlane>) -> Result<Self> {
         let quit = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
-        let quit = Arc::new(quit.doing("create an event")?);
+        let quit = Arc::new(quit.context("create an event")?);
         let theirs = (control.clone(), quit.clone());
         let thread = std::thread::Builder::new()
             .name("ebuf-watcher".into())
             .spawn(move || theirs.0.watch(&theirs.1))
-            .doing("start the watcher thread")?;
+            .context("start the watcher thread")?;
         Ok(Self { control, quit, thread: Some(thread) })
     }
 }
 
 /// Says goodbye to the peers, and ends the thread.
-impl Drop for Watcher {
+impl Drop for Watchdog {
     fn drop(&mut self) {
         self.control.leave();
         let _ = rustix::io::write(&*self.quit, &1u64.to_ne_bytes());
@@ -49,7 +51,7 @@ impl Drop for Watcher {
     }
 }
 
-impl Control {
+impl ControlPlane {
     fn watch(&self, quit: &OwnedFd) {
         let mut last_tick = Instant::now();
         loop {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::device_comm::narrow;
 use super::layout::Region;
-use super::mappings::Memory;
+use super::mappings::EpochMemory;
 use crate::base::RankSet;
 use crate::protocol::abi;
 use crate::protocol::abi::MAX_RANKS;
@@ -39,7 +39,7 @@ impl Hosts {
     }
 
     /// How many ranks every host has at least.
-    pub fn lanes(&self) -> usize {
+    pub fn num_rails(&self) -> usize {
         self.all.iter().map(Vec::len).min().unwrap_or(1)
     }
 
@@ -56,13 +56,13 @@ impl Hosts {
     }
 
     /// How many ranks of other hosts have this one as their agent.
-    pub fn num_clients(&self, rank: usize) -> usize {
+    pub fn num_forwarded_sources(&self, rank: usize) -> usize {
         let others = self.all.iter().filter(|host| !host.contains(&rank)).flatten();
         others.filter(|&&source| self.agent(source, rank) == rank).count()
     }
 
-    /// What the kernels read. `table` is that of the active ranks.
-    pub(super) fn for_kernels(&self, memory: &Memory, table: &abi::Table) -> abi::Hosts {
+    /// What the kernels read. `dev_comm` is that of the active ranks.
+    pub(super) fn for_kernels(&self, memory: &EpochMemory, dev_comm: &abi::DevComm) -> abi::Hosts {
         let (rank, layout) = (memory.rank, memory.layout());
         let (here, place) = self.find(rank);
         let rail: Vec<_> = self.all.iter().filter_map(|host| host.get(place).copied()).collect();
@@ -71,13 +71,16 @@ impl Hosts {
                 members.iter().filter_map(|&member| layout.active.position(member)).collect();
             let members =
                 std::array::from_fn(|index| places.get(index).map_or(0, |&place| place as u32));
-            abi::View { table: abi::Table { divisor, ..narrow(table, &places) }, members }
+            abi::SubComm {
+                dev_comm: abi::DevComm { divisor, ..narrow(dev_comm, &places) },
+                members,
+            }
         };
         let staging = |owner: usize, peer| memory.layouts[owner].staging_part(Region::Moe, peer);
-        let first_afar = layout.proxied().first().unwrap_or(0);
-        let mut liaisons = [abi::Liaison::default(); MAX_RANKS];
-        let num_liaisons = if memory.moe_by_host { memory.ranks.len() } else { 0 };
-        for (peer, liaison) in liaisons.iter_mut().enumerate().take(num_liaisons) {
+        let first_afar = layout.active_proxied().first().unwrap_or(0);
+        let mut forward_routes = [abi::ForwardRoute::default(); MAX_RANKS];
+        let num_liaisons = if memory.moe_hierarchical { memory.ranks.len() } else { 0 };
+        for (peer, liaison) in forward_routes.iter_mut().enumerate().take(num_liaisons) {
             let agent = self.agent(peer, rank);
             let inbox = |region| {
                 memory.proxied_address(
@@ -86,11 +89,11 @@ impl Hosts {
                     memory.layouts[agent].inbox_part(region, peer),
                 )
             };
-            *liaison = abi::Liaison {
-                our_agent: self.agent(rank, peer) as u32,
-                its_agent: agent as u32,
+            *liaison = abi::ForwardRoute {
+                our_forwarder: self.agent(rank, peer) as u32,
+                its_forwarder: agent as u32,
                 slabs: inbox(Region::Moe),
-                mailbox: inbox(Region::Control),
+                signal_pad: inbox(Region::Control),
                 staging: match staging(rank, peer).zip(staging(rank, first_afar)) {
                     Some((its, first)) => (its - first) as u64,
                     None => memory.proxied_address(peer, Region::Moe, staging(peer, first_afar)),
@@ -103,9 +106,9 @@ impl Hosts {
         let headroom = largest.next_power_of_two() as f32;
         abi::Hosts {
             local: view(here, headroom),
-            rail: view(&rail, table.divisor / headroom),
-            liaisons,
-            lanes: self.lanes() as u64,
+            rail: view(&rail, dev_comm.divisor / headroom),
+            forward_routes,
+            num_rails: self.num_rails() as u64,
             count: self.count() as u64,
         }
     }

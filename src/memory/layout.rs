@@ -16,11 +16,11 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::moe_layout::Slabs;
-use super::p2p_peers::Ports;
+use super::p2p_peers::P2pPeers;
 use crate::base::{Error, ErrorKind, RankSet, Result, check_rank};
-use crate::device::Shape;
+use crate::device::BackendTuning;
 use crate::protocol::abi;
-use crate::protocol::abi::{MAX_NAMED_SLOTS, MAX_WINDOW};
+use crate::protocol::abi::{MAX_INFLIGHT, MAX_NAMED_SLOTS};
 
 /// The most that any one size may be, which keeps all sums of sizes far from overflow.
 pub(crate) const MAX_BYTES: usize = 1 << 44;
@@ -70,16 +70,16 @@ pub(crate) struct Piece {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Slots {
     pub max_tensor_bytes: usize,
-    pub window: usize,
+    pub max_inflight: usize,
     pub named: usize,
 }
 
 impl Slots {
     pub fn check(&self) -> Result<()> {
-        let Self { max_tensor_bytes, window, named } = *self;
-        if !(1..=MAX_WINDOW).contains(&window) {
+        let Self { max_tensor_bytes, max_inflight, named } = *self;
+        if !(1..=MAX_INFLIGHT).contains(&max_inflight) {
             return Err(Error::invalid(format!(
-                "max_inflight_tensors must be 1 to {MAX_WINDOW}, not {window}"
+                "max_inflight_tensors must be 1 to {MAX_INFLIGHT}, not {max_inflight}"
             )));
         }
         if named > MAX_NAMED_SLOTS {
@@ -87,10 +87,10 @@ impl Slots {
                 "named_slots must be at most {MAX_NAMED_SLOTS}, not {named}"
             )));
         }
-        if max_tensor_bytes > MAX_BYTES / (window + named) {
+        if max_tensor_bytes > MAX_BYTES / (max_inflight + named) {
             return Err(Error::invalid(format!(
                 "{} slots of {max_tensor_bytes} bytes exceed the limit of {MAX_BYTES} bytes",
-                window + named
+                max_inflight + named
             )));
         }
         Ok(())
@@ -101,18 +101,18 @@ impl Slots {
     }
 
     pub fn bytes(&self) -> usize {
-        (self.window + self.named) * self.stride()
+        (self.max_inflight + self.named) * self.stride()
     }
 
     pub fn named_offset(&self, slot: usize) -> usize {
-        (self.window + slot) * self.stride()
+        (self.max_inflight + slot) * self.stride()
     }
 }
 
 /// The settings that decide sizes. They are the same on all ranks.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Demand {
-    pub shape: Shape,
+pub(crate) struct BufferSizes {
+    pub shape: BackendTuning,
     /// The places, active or not.
     pub num_ranks: usize,
     pub slots: Slots,
@@ -123,7 +123,7 @@ pub(crate) struct Demand {
     pub queue_depth: usize,
 }
 
-impl Demand {
+impl BufferSizes {
     pub fn check(&self) -> Result<()> {
         for (name, bytes, limit) in [
             ("collectives", self.collectives_bytes, MAX_BYTES),
@@ -163,35 +163,35 @@ impl Demand {
 /// One rank's layout in one epoch.
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
-    pub demand: Demand,
-    pub ports: Ports,
+    pub sizes: BufferSizes,
+    pub ports: P2pPeers,
     pub active: RankSet,
     /// The active ranks with which it exchanges messages, since each has declared the other.
     pub linked: RankSet,
     /// The active ranks that it reaches by loads and stores, itself among them.
     pub mapped: RankSet,
     /// The other active ranks, and the vacant places that keep proxied parts for their next rank.
-    pub afar: RankSet,
+    pub proxied: RankSet,
     /// No pair in the whole job is proxied, nor ever will be.
     pub all_mapped: bool,
     /// There is a network region.
-    pub direct: bool,
+    pub gpudirect: bool,
 }
 
 impl Layout {
     /// In the state region.
-    pub const TABLE_OFFSET: usize = size_of::<abi::Local>();
-    pub const HOSTS_OFFSET: usize = Self::TABLE_OFFSET + size_of::<abi::Table>();
-    pub const ACTIVE_TABLE_OFFSET: usize = Self::HOSTS_OFFSET + size_of::<abi::Hosts>();
+    pub const DEV_COMM_OFFSET: usize = size_of::<abi::LocalState>();
+    pub const HOSTS_OFFSET: usize = Self::DEV_COMM_OFFSET + size_of::<abi::DevComm>();
+    pub const ACTIVE_DEV_COMM_OFFSET: usize = Self::HOSTS_OFFSET + size_of::<abi::Hosts>();
     pub const MAPPINGS_OFFSET: usize =
-        (Self::ACTIVE_TABLE_OFFSET + size_of::<abi::Table>()).next_multiple_of(LINE);
+        (Self::ACTIVE_DEV_COMM_OFFSET + size_of::<abi::DevComm>()).next_multiple_of(LINE);
     pub const RECORDS_OFFSET: usize = Self::MAPPINGS_OFFSET + abi::MAX_RANKS * Self::MAPPINGS_BYTES;
     /// Of each place's registered allocations.
     pub const MAPPINGS_BYTES: usize = abi::MAX_REGISTRATIONS * size_of::<u64>();
 
     /// What a call may plan to use of a bank of packets; 0 if there is no use for them.
     pub fn packet_bank_bytes(&self) -> usize {
-        let Demand { shape, num_ranks, collectives_bytes, .. } = self.demand;
+        let BufferSizes { shape, num_ranks, collectives_bytes, .. } = self.sizes;
         if !self.all_mapped || collectives_bytes == 0 {
             return 0;
         }
@@ -202,28 +202,28 @@ impl Layout {
     /// One of the two banks of a part of the packet region. With fewer ranks, each has a larger
     /// share of a two-shot all-reduce.
     pub fn packet_room_bytes(&self) -> usize {
-        let shrinkage = self.demand.num_ranks.div_ceil(self.active.len().max(2));
+        let shrinkage = self.sizes.num_ranks.div_ceil(self.active.len().max(2));
         self.packet_bank_bytes() * shrinkage
     }
 
     /// A peer's part of the message packets, in a job where no rank has more than `most_peers`.
     pub fn message_packets_part(&self, most_peers: usize) -> usize {
-        floor_power_of_two(self.demand.shape.message_packets_bytes / most_peers.max(1))
+        floor_power_of_two(self.sizes.shape.message_packets_bytes / most_peers.max(1))
     }
 
     /// How many records each channel's ring holds.
     pub fn num_records(&self) -> usize {
-        floor_power_of_two(self.demand.trace_bytes / size_of::<abi::Record>() / self.num_channels())
+        floor_power_of_two(self.sizes.trace_bytes / size_of::<abi::Record>() / self.num_channels())
     }
 
     pub fn part_bytes(&self, region: Region) -> usize {
         match region {
-            Region::Control => size_of::<abi::Mailbox>().next_multiple_of(LINE),
+            Region::Control => size_of::<abi::SignalPad>().next_multiple_of(LINE),
             // Two banks, and an escape for each of their words.
             Region::Packets => 2 * (self.packet_room_bytes() + self.packet_room_bytes() / 8),
-            Region::Collectives => self.demand.cells().0 * self.demand.cells().1,
-            Region::Pipeline => self.demand.slots.bytes(),
-            Region::Moe => self.demand.slabs.num_lanes() * self.demand.slabs.bytes(),
+            Region::Collectives => self.sizes.cells().0 * self.sizes.cells().1,
+            Region::Pipeline => self.sizes.slots.bytes(),
+            Region::Moe => self.sizes.slabs.count() * self.sizes.slabs.bytes(),
             Region::Heap | Region::Network | Region::State => 0,
         }
     }
@@ -232,21 +232,21 @@ impl Layout {
     fn writers(&self, region: Region) -> impl Iterator<Item = usize> {
         let (holders, ranks) = match region {
             Region::Pipeline => (&self.ports.holders[..], RankSet::default()),
-            _ => (&[][..], self.active.or(self.afar)),
+            _ => (&[][..], self.active.or(self.proxied)),
         };
         holders.iter().copied().chain(ranks.iter())
     }
 
     fn device_writers(&self, region: Region) -> impl Iterator<Item = usize> {
-        self.writers(region).filter(|&peer| !self.afar.contains(peer))
+        self.writers(region).filter(|&peer| !self.proxied.contains(peer))
     }
 
     pub(super) fn proxied_writers(&self, region: Region) -> impl Iterator<Item = usize> {
-        self.writers(region).filter(|&peer| self.afar.contains(peer))
+        self.writers(region).filter(|&peer| self.proxied.contains(peer))
     }
 
     pub fn check_active(&self, rank: usize) -> Result<()> {
-        check_rank(rank, self.demand.num_ranks)?;
+        check_rank(rank, self.sizes.num_ranks)?;
         if self.active.contains(rank) {
             Ok(())
         } else {
@@ -254,8 +254,8 @@ impl Layout {
         }
     }
 
-    pub fn proxied(&self) -> RankSet {
-        self.active.and(self.afar)
+    pub fn active_proxied(&self) -> RankSet {
+        self.active.and(self.proxied)
     }
 
     /// Where in the region a mapped peer writes, if it does.
@@ -272,13 +272,13 @@ impl Layout {
         let bytes = match region {
             Region::State => self.channel_offset(self.num_channels()),
             Region::Control => {
-                self.message_packets_offset() + self.demand.shape.message_packets_bytes
+                self.message_packets_offset() + self.sizes.shape.message_packets_bytes
             }
-            Region::Heap => self.demand.heap_bytes,
+            Region::Heap => self.sizes.heap_bytes,
             Region::Network => self.network_bytes(),
             _ => self.device_writers(region).count() * self.part_bytes(region),
         };
-        bytes.next_multiple_of(self.demand.shape.granule)
+        bytes.next_multiple_of(self.sizes.shape.granule)
     }
 
     /// Of the data regions.
@@ -286,7 +286,7 @@ impl Layout {
         DATA_REGIONS.into_iter().flat_map(|region| {
             let (total, count) =
                 (self.region_bytes(region), if region == Region::Heap { HEAP_PIECES } else { 1 });
-            let size = total.div_ceil(count).max(1).next_multiple_of(self.demand.shape.granule);
+            let size = total.div_ceil(count).max(1).next_multiple_of(self.sizes.shape.granule);
             (0..total)
                 .step_by(size)
                 .map(move |start| Piece { region, bytes: start..total.min(start + size) })
@@ -294,38 +294,39 @@ impl Layout {
     }
 
     pub fn message_packets_offset(&self) -> usize {
-        self.demand.num_ranks * self.part_bytes(Region::Control)
+        self.sizes.num_ranks * self.part_bytes(Region::Control)
     }
 
     /// Each channel has a cache line to itself, since different streams work on them.
     pub fn channel_offset(&self, channel: usize) -> usize {
-        const _: () = assert!(size_of::<abi::Channel>() == LINE && size_of::<abi::Local>() == LINE);
-        Self::RECORDS_OFFSET + self.demand.trace_bytes.next_multiple_of(LINE) + channel * LINE
+        const _: () =
+            assert!(size_of::<abi::ChannelState>() == LINE && size_of::<abi::LocalState>() == LINE);
+        Self::RECORDS_OFFSET + self.sizes.trace_bytes.next_multiple_of(LINE) + channel * LINE
     }
 
-    pub fn num_lanes(&self) -> usize {
-        1 + self.demand.slots.named
+    pub fn num_queues(&self) -> usize {
+        1 + self.sizes.slots.named
     }
 
     /// The collectives, both directions of each lane of each port, and the MoE lanes.
     pub fn num_channels(&self) -> usize {
-        self.moe_channel(self.demand.slabs.num_lanes())
+        self.moe_channel(self.sizes.slabs.count())
     }
 
-    pub fn moe_channel(&self, lane: usize) -> usize {
-        1 + 2 * self.num_lanes() * self.ports.count + lane
+    pub fn moe_channel(&self, queue: usize) -> usize {
+        1 + 2 * self.num_queues() * self.ports.count + queue
     }
 
     /// The channel for sends on a lane. The next is for its receives.
-    pub fn send_channel(&self, peer: usize, lane: usize) -> Option<usize> {
-        Some(1 + 2 * (self.ports.of(peer)? * self.num_lanes() + lane))
+    pub fn send_channel(&self, peer: usize, queue: usize) -> Option<usize> {
+        Some(1 + 2 * (self.ports.of(peer)? * self.num_queues() + queue))
     }
 
     /// Each linked peer and lane, with its channel for sends.
-    pub fn lanes(&self) -> impl Iterator<Item = (usize, usize, usize)> {
+    pub fn queues(&self) -> impl Iterator<Item = (usize, usize, usize)> {
         self.linked.iter().flat_map(move |peer| {
-            (0..self.num_lanes())
-                .filter_map(move |lane| Some((peer, lane, self.send_channel(peer, lane)?)))
+            (0..self.num_queues())
+                .filter_map(move |queue| Some((peer, queue, self.send_channel(peer, queue)?)))
         })
     }
 
@@ -346,9 +347,9 @@ impl Layout {
     /// Of the collectives' channel, or of one of a queue.
     pub fn staging_offset(&self, channel: usize) -> usize {
         let queues =
-            channel.checked_sub(1).map(|index| index / (2 * self.num_lanes()) * 2 + index % 2);
+            channel.checked_sub(1).map(|index| index / (2 * self.num_queues()) * 2 + index % 2);
         let before =
-            queues.map_or(0, |queues| queues + usize::from(self.demand.collectives_bytes > 0));
+            queues.map_or(0, |queues| queues + usize::from(self.sizes.collectives_bytes > 0));
         HOST_PAGE + before * STAGING_BYTES
     }
 
@@ -379,19 +380,19 @@ mod tests {
 
         #[test]
         fn parts_are_aligned_apart_and_inside(
-            gpu: bool, direct: bool, num_ranks in 1..=64usize, peers: u64, mapped: u64, active: u64,
-            max_tensor_bytes in 0..1usize << 33, window in 1..=8usize, named in 0..3usize,
+            gpu: bool, gpudirect: bool, num_ranks in 1..=64usize, peers: u64, mapped: u64, active: u64,
+            max_tensor_bytes in 0..1usize << 33, max_inflight in 1..=8usize, named in 0..3usize,
             collectives_bytes in 16384..1usize << 28,
         ) {
             let pick = |bits: u64| (0..num_ranks).filter(|rank| bits >> rank & 1 == 1).collect::<RankSet>();
-            let shape = if gpu { Cuda::SHAPE } else { Host::SHAPE };
-            let slots = Slots { max_tensor_bytes, window, named };
-            let demand = Demand { shape, num_ranks, slots, slabs: Slabs { max_tokens: window, max_row_bytes: named, max_experts: 9, batches: 2, shared: direct }, collectives_bytes, heap_bytes: 0, trace_bytes: 0, queue_depth: 4 };
+            let shape = if gpu { Cuda::TUNING } else { Host::TUNING };
+            let slots = Slots { max_tensor_bytes, max_inflight, named };
+            let sizes = BufferSizes { shape, num_ranks, slots, slabs: Slabs { max_tokens: max_inflight, max_row_bytes: named, max_experts: 9, batches: 2, shared: gpudirect }, collectives_bytes, heap_bytes: 0, trace_bytes: 0, queue_depth: 4 };
             let mapped = pick(mapped | 1);
-            let (active, afar) = (pick(active | 1), RankSet::all(num_ranks).without(mapped));
-            let ports = Ports::default().grown_for(&pick(peers).to_vec(), 0).unwrap();
-            let (linked, all_mapped) = (ports.wanted.and(active), afar.len() == 0);
-            let layout = Layout { demand, ports, active, linked, mapped: mapped.and(active), afar, all_mapped, direct };
+            let (active, proxied) = (pick(active | 1), RankSet::all(num_ranks).without(mapped));
+            let ports = P2pPeers::default().grown_for(&pick(peers).to_vec(), 0).unwrap();
+            let (linked, all_mapped) = (ports.wanted.and(active), proxied.len() == 0);
+            let layout = Layout { sizes, ports, active, linked, mapped: mapped.and(active), proxied, all_mapped, gpudirect };
             let check = |mut spans: Vec<(usize, usize)>, mut end: usize, size: usize| {
                 spans.sort();
                 for (offset, bytes) in spans.into_iter().filter(|span| span.1 > 0) {
@@ -406,7 +407,7 @@ mod tests {
                 check(parts.collect(), 0, layout.region_bytes(region));
                 for peer in 0..num_ranks {
                     let spans = [span(layout.inbox_part(region, peer)), span(layout.staging_part(region, peer))];
-                    proxied[usize::from(layout.is_direct(region))].extend(spans.into_iter().flatten());
+                    proxied[usize::from(layout.uses_gpudirect(region))].extend(spans.into_iter().flatten());
                     for (span, exposed) in spans.into_iter().zip(layout.data_spans()) {
                         let inside = |(offset, bytes)| exposed.start <= offset && offset + bytes <= exposed.end;
                         prop_assert!(region == Region::Control || span.is_none_or(inside));
@@ -416,7 +417,7 @@ mod tests {
             let [pinned, network] = proxied;
             check(pinned, Layout::command_offset(4), layout.proxy_bytes());
             check(network, 0, layout.region_bytes(Region::Network));
-            prop_assert!(demand.cells().1 >= MIN_CELL);
+            prop_assert!(sizes.cells().1 >= MIN_CELL);
             prop_assert!(layout.part_bytes(Region::Collectives) * num_ranks <= collectives_bytes);
         }
     }

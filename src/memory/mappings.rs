@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::hosts::Hosts;
 use super::layout::{Layout, Piece, Region};
-use super::persistent::{Home, Name};
+use super::persistent::{Name, PersistentMemory};
 use super::status::StatusPage;
 use crate::base::{Error, Result, lock};
 use crate::device::{Device, Export, Owner, Pages, Pinned, Reservation, SharedMemory};
@@ -28,7 +28,7 @@ pub(crate) struct Import {
     pub mapping: Pinned,
 }
 
-pub(crate) struct Memory {
+pub(crate) struct EpochMemory {
     pub device: Arc<dyn Device>,
     pub rank: usize,
     /// By place, as is the next. A vacant place's mean nothing.
@@ -39,8 +39,8 @@ pub(crate) struct Memory {
     pub imports: Mutex<Vec<Import>>,
     pub hosts: Hosts,
     /// The hosts are those that MoE calls are planned for.
-    pub moe_by_host: bool,
-    pub home: Arc<Home>,
+    pub moe_hierarchical: bool,
+    pub persistent: Arc<PersistentMemory>,
     /// No kernel is using it, and none will.
     pub is_idle: AtomicBool,
 }
@@ -57,7 +57,7 @@ pub(super) fn pinned(memory: &Option<Pinned>, offset: Option<usize>) -> u64 {
     add(memory.as_ref().map(|memory| memory.address), offset)
 }
 
-impl Memory {
+impl EpochMemory {
     pub fn layout(&self) -> &Layout {
         &self.layouts[self.rank]
     }
@@ -84,7 +84,7 @@ impl Memory {
         if bytes == 0 {
             return Ok(Name::default());
         }
-        let (reservation, name) = self.home.reserve(rank, region, bytes, name)?;
+        let (reservation, name) = self.persistent.reserve(rank, region, bytes, name)?;
         self.ranks[rank].regions[region as usize] = Some(reservation);
         Ok(name)
     }
@@ -99,7 +99,7 @@ impl Memory {
 
     /// Where kernels find one of a rank's parts for proxied peers; 0 if that is not mapped.
     pub(super) fn proxied_address(&self, rank: usize, region: Region, part: Option<usize>) -> u64 {
-        match self.layouts[rank].is_direct(region) {
+        match self.layouts[rank].uses_gpudirect(region) {
             true => address(&self.ranks[rank].regions[Region::Network as usize], part),
             false => pinned(&self.ranks[rank].pinned_proxy, part),
         }
@@ -144,7 +144,7 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for EpochMemory {
     fn drop(&mut self) {
         if *self.is_idle.get_mut() {
             return;

@@ -14,11 +14,11 @@ mod status;
 pub(crate) use self::heap::Allocation;
 pub(crate) use self::hosts::Hosts;
 pub(crate) use self::layout::{
-    DATA_REGIONS, Demand, Layout, MAX_BYTES, Piece, Region, STAGING_BYTES, Slots,
+    BufferSizes, DATA_REGIONS, Layout, MAX_BYTES, Piece, Region, STAGING_BYTES, Slots,
 };
-pub(crate) use self::mappings::{Import, Memory, RankMemory};
+pub(crate) use self::mappings::{EpochMemory, Import, RankMemory};
 pub(crate) use self::moe_layout::Slabs;
-pub(crate) use self::p2p_peers::Ports;
-pub(crate) use self::persistent::{Home, Name};
+pub(crate) use self::p2p_peers::P2pPeers;
+pub(crate) use self::persistent::{Name, PersistentMemory};
 pub(crate) use self::proxy_layout::{Parts, Span};
 pub(crate) use self::status::{ProgressPage, StatusPage};

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::{LINE, MAX_BYTES};
 use crate::base::{Error, Result};
-use crate::protocol::abi::{MAX_MOE_LANES, MAX_RANKS, MOE_CHOICE_BYTES, MOE_HEAD_BYTES};
+use crate::protocol::abi::{MAX_MOE_SLABS, MAX_RANKS, MOE_CHOICE_BYTES, MOE_HEAD_BYTES};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Slabs {
@@ -26,7 +26,7 @@ impl Slabs {
             ("max_tokens", self.max_tokens, 1 << 18),
             ("max_row_bytes", self.max_row_bytes, 1 << 20),
             ("max_experts", self.max_experts, 1 << 14),
-            ("batches", self.batches, MAX_MOE_LANES / 2),
+            ("batches", self.batches, MAX_MOE_SLABS / 2),
         ] {
             if value > limit {
                 return Err(Error::invalid(format!(
@@ -43,11 +43,11 @@ impl Slabs {
         }
     }
 
-    pub fn num_lanes(&self) -> usize {
-        self.lanes_per_batch() * self.batches
+    pub fn count(&self) -> usize {
+        self.per_batch() * self.batches
     }
 
-    pub fn lanes_per_batch(&self) -> usize {
+    pub fn per_batch(&self) -> usize {
         if self.shared { 1 } else { 2 }
     }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::{Error, RankSet, Result};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Ports {
+pub(crate) struct P2pPeers {
     /// How many have channels.
     pub count: usize,
     /// Of each that has been used. A holder stays until another peer needs its port.
@@ -14,10 +14,10 @@ pub(crate) struct Ports {
     /// The holders that this rank has declared.
     pub wanted: RankSet,
     /// Ranks that have lost a port, and which.
-    ousted: Vec<(usize, usize)>,
+    replaced: Vec<(usize, usize)>,
 }
 
-impl Ports {
+impl P2pPeers {
     /// These, or as many more as `peers` need, of at least `count`.
     pub fn grown_for(mut self, peers: &[usize], count: usize) -> Result<Self> {
         self.count = self.count.max(count).max(RankSet::from_iter(peers.iter().copied()).len());
@@ -59,9 +59,9 @@ impl Ports {
     }
 
     fn hand_over(&mut self, port: usize, peer: usize) {
-        self.ousted.retain(|&(rank, _)| rank != peer);
+        self.replaced.retain(|&(rank, _)| rank != peer);
         match self.holders.get_mut(port) {
-            Some(holder) => self.ousted.push((std::mem::replace(holder, peer), port)),
+            Some(holder) => self.replaced.push((std::mem::replace(holder, peer), port)),
             None => self.holders.push(peer),
         }
     }
@@ -71,11 +71,11 @@ impl Ports {
     }
 
     fn former(&self, peer: usize) -> Option<usize> {
-        self.ousted.iter().find(|ousted| ousted.0 == peer).map(|ousted| ousted.1)
+        self.replaced.iter().find(|replaced| replaced.0 == peer).map(|replaced| replaced.1)
     }
 
     /// Who now has the port that `peer` has lost.
-    pub fn heir(&self, peer: usize) -> Option<usize> {
+    pub fn replacement(&self, peer: usize) -> Option<usize> {
         self.former(peer).map(|port| self.holders[port])
     }
 }
@@ -86,12 +86,12 @@ mod tests {
 
     #[test]
     fn a_ring_closes_round_its_gaps_and_opens_again() {
-        let mut ports = Ports::default().grown_for(&[7, 1], 2).unwrap();
+        let mut ports = P2pPeers::default().grown_for(&[7, 1], 2).unwrap();
         ports.declare(&[6, 2]).unwrap();
-        assert_eq!((ports.heir(7), ports.heir(1)), (Some(6), Some(2)));
+        assert_eq!((ports.replacement(7), ports.replacement(1)), (Some(6), Some(2)));
         ports.declare(&[3, 7]).unwrap();
         assert_eq!(
-            (&ports.holders[..], ports.heir(7), ports.heir(1)),
+            (&ports.holders[..], ports.replacement(7), ports.replacement(1)),
             (&[7, 3][..], None, Some(3))
         );
         ports.declare(&[3, 3]).unwrap();

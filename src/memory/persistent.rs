@@ -15,7 +15,7 @@ use super::status::ProgressPage;
 use crate::base::{Process, RankSet, Result, lock};
 use crate::bootstrap::random;
 use crate::device::{
-    CallerMemory, Device, Lent, Owner, Pinned, RawTensor, Reservation, SharedMemory,
+    CallerMemory, Device, Owner, Pinned, RawTensor, Reservation, SharedMemory, TensorRef,
 };
 use crate::protocol::abi;
 use crate::protocol::abi::Plain;
@@ -24,25 +24,25 @@ use crate::protocol::abi::Plain;
 pub(crate) type Name = [u8; 16];
 
 #[derive(Clone)]
-struct Lot {
+struct AddressRange {
     reservation: Reservation,
     bytes: usize,
     name: Name,
 }
 
 #[derive(Default)]
-struct Kept {
+struct Reservations {
     /// By rank and region.
-    lots: HashMap<(usize, usize), Lot>,
+    lots: HashMap<(usize, usize), AddressRange>,
     segment: Option<(Arc<SharedMemory>, Option<Pinned>)>,
     /// The empty addresses of the sizes before, which a change that is undone goes back to.
-    former_lots: HashMap<(usize, usize), Lot>,
+    former_lots: HashMap<(usize, usize), AddressRange>,
     former_segment: Option<Arc<SharedMemory>>,
     /// The ranks for which all lots have their memory, unless some may have none.
     mapped_for: Option<RankSet>,
 }
 
-pub(crate) struct Home {
+pub(crate) struct PersistentMemory {
     pub device: Arc<dyn Device>,
     pub rank: usize,
     process: Process,
@@ -58,17 +58,17 @@ pub(crate) struct Home {
     pub registered: Mutex<Vec<Option<CallerMemory>>>,
     /// Another buffer's kernels have been given some of this memory, so draining our own channels
     /// does not show that a freed tensor is out of use.
-    pub has_lent: AtomicBool,
+    pub is_used_elsewhere: AtomicBool,
     /// Copies to and from the host hold this to read, and a change of pages to write.
     pub paging: RwLock<()>,
     /// Held while the tables are written.
     pub(super) tracing: Mutex<bool>,
     /// Of the last epoch that was installed.
     layout: Mutex<Layout>,
-    kept: Mutex<Kept>,
+    kept: Mutex<Reservations>,
 }
 
-impl Home {
+impl PersistentMemory {
     pub fn new(device: Arc<dyn Device>, rank: usize, layout: Layout) -> Result<Self> {
         let bytes = layout.region_bytes(Region::State);
         let state = device.reserve(bytes, u128::from_ne_bytes(random()?), true)?;
@@ -84,7 +84,7 @@ impl Home {
             heap: Heap::default(),
             registered: Mutex::default(),
             process: Process::default(),
-            has_lent: AtomicBool::default(),
+            is_used_elsewhere: AtomicBool::default(),
             paging: RwLock::default(),
             tracing: Mutex::default(),
             layout: Mutex::new(layout),
@@ -100,11 +100,11 @@ impl Home {
     }
 
     /// A tensor in this memory, for a call on any buffer.
-    pub fn lend(&self, tensor: RawTensor) -> Lent<'_> {
-        Lent {
-            owner: Some(&self.has_lent),
+    pub fn borrow_raw(&self, tensor: RawTensor) -> TensorRef<'_> {
+        TensorRef {
+            owner: Some(&self.is_used_elsewhere),
             process: Some(self.process),
-            ..Lent::new(tensor, self.device.origin())
+            ..TensorRef::new(tensor, self.device.origin())
         }
     }
 
@@ -113,12 +113,12 @@ impl Home {
         self.state + offset as u64
     }
 
-    pub fn table_address(&self) -> u64 {
-        self.at(Layout::TABLE_OFFSET)
+    pub fn dev_comm_address(&self) -> u64 {
+        self.at(Layout::DEV_COMM_OFFSET)
     }
 
     pub fn channel_address(&self, channel: usize) -> u64 {
-        self.at(self.channels_offset + channel * size_of::<abi::Channel>())
+        self.at(self.channels_offset + channel * size_of::<abi::ChannelState>())
     }
 
     pub fn progress_address(&self, channel: usize) -> u64 {
@@ -154,7 +154,7 @@ impl Home {
         name: Option<Name>,
     ) -> Result<(Reservation, Name)> {
         let (mut kept, key) = (lock(&self.kept), (rank, region as usize));
-        let fits = |lot: &Lot| {
+        let fits = |lot: &AddressRange| {
             lot.bytes == bytes && (name == Some(lot.name) || !lot.reservation.pages.is_alias())
         };
         let mut last = kept.lots.remove(&key);
@@ -162,12 +162,12 @@ impl Home {
             last = kept.former_lots.insert(key, resized);
         }
         let lot = match last.filter(fits) {
-            Some(lot) => Lot { name: name.unwrap_or(lot.name), ..lot },
+            Some(lot) => AddressRange { name: name.unwrap_or(lot.name), ..lot },
             None => {
                 let name = name.map_or_else(random, Ok)?;
                 let reservation =
                     self.device.reserve(bytes, u128::from_ne_bytes(name), rank == self.rank)?;
-                Lot { reservation, bytes, name }
+                AddressRange { reservation, bytes, name }
             }
         };
         let ours = rank == self.rank;
@@ -206,10 +206,10 @@ impl Home {
     /// A rank that is no member keeps its heap mapped until it is replaced, and its named slots,
     /// since a caller's kernel in a graph may still touch them.
     pub fn vacate(&self, members: RankSet) -> bool {
-        let has_named_slots = self.layout().demand.slots.named > 0;
+        let has_named_slots = self.layout().sizes.slots.named > 0;
         let mut kept = lock(&self.kept);
         let mapped_for = kept.mapped_for.take();
-        kept.lots.retain(|&(rank, region), Lot { reservation, bytes, .. }| {
+        kept.lots.retain(|&(rank, region), AddressRange { reservation, bytes, .. }| {
             let (is_heap, is_member) = (region == Region::Heap as usize, members.contains(rank));
             let (stays, lacks_pages) =
                 (is_heap || is_member || has_named_slots, !is_member && mapped_for.is_none());
@@ -259,26 +259,28 @@ impl Home {
     pub fn set_tracing(&self, on: bool) -> Result<()> {
         let mut tracing = lock(&self.tracing);
         *tracing = on;
-        [Layout::TABLE_OFFSET, Layout::ACTIVE_TABLE_OFFSET].into_iter().try_for_each(|table| {
-            self.write(
-                self.at(table + offset_of!(abi::Table, tracing)),
-                &u32::from(on).to_ne_bytes(),
-            )
-        })
+        [Layout::DEV_COMM_OFFSET, Layout::ACTIVE_DEV_COMM_OFFSET].into_iter().try_for_each(
+            |dev_comm| {
+                self.write(
+                    self.at(dev_comm + offset_of!(abi::DevComm, tracing)),
+                    &u32::from(on).to_ne_bytes(),
+                )
+            },
+        )
     }
 
     /// While they are barred, kernels turn back as they do after a failure.
-    pub fn bar_kernels(&self, barred: bool) -> Result<()> {
+    pub fn pause_kernels(&self, barred: bool) -> Result<()> {
         self.write(
-            self.at(offset_of!(abi::Local, failed)),
-            (u64::from(barred) * abi::BARRED).as_bytes(),
+            self.at(offset_of!(abi::LocalState, failed)),
+            (u64::from(barred) * abi::PAUSED).as_bytes(),
         )
     }
 }
 
-impl Drop for Home {
+impl Drop for PersistentMemory {
     fn drop(&mut self) {
-        let Kept { lots, segment, .. } = std::mem::take(&mut *lock(&self.kept));
+        let Reservations { lots, segment, .. } = std::mem::take(&mut *lock(&self.kept));
         let regions = lots.into_values().map(|lot| lot.reservation.pages as Owner);
         let segment = segment.and_then(|(_, pinned)| pinned).map(|pinned| pinned.owner);
         self.device.clone().retire(regions.chain(segment).chain(self.owners.drain(..)).collect());

@@ -32,29 +32,30 @@ pub(crate) struct Parts {
     pub inbox: [Span; PAIR_REGIONS.len()],
     pub staging: [Span; PAIR_REGIONS.len()],
     /// All but the mailbox are in the network region, where the CPU must not touch them.
-    pub direct: bool,
+    pub gpudirect: bool,
 }
 
 impl Layout {
     pub fn command_offset(index: usize) -> usize {
-        size_of::<abi::Queue>() + index * size_of::<abi::Command>()
+        size_of::<abi::ProxyQueue>() + index * size_of::<abi::Command>()
     }
 
     /// Whether this region's proxied parts are in the network region.
-    pub fn is_direct(&self, region: Region) -> bool {
-        self.direct && region != Region::Control
+    pub fn uses_gpudirect(&self, region: Region) -> bool {
+        self.gpudirect && region != Region::Control
     }
 
     /// Of those `regions` that are in the network region, or of those that are not.
-    fn inbox_bytes(&self, direct: bool, regions: &[Region]) -> usize {
-        let there = regions.iter().filter(|&&region| self.is_direct(region) == direct);
+    fn inbox_bytes(&self, gpudirect: bool, regions: &[Region]) -> usize {
+        let there = regions.iter().filter(|&&region| self.uses_gpudirect(region) == gpudirect);
         there.map(|&region| self.proxied_writers(region).count() * self.part_bytes(region)).sum()
     }
 
     fn inboxes_offset(&self, region: Region) -> usize {
-        let direct = self.is_direct(region);
-        let queue = Self::command_offset(self.demand.queue_depth).next_multiple_of(LINE);
-        self.inbox_bytes(direct, &PAIR_REGIONS[..region as usize]) + if direct { 0 } else { queue }
+        let gpudirect = self.uses_gpudirect(region);
+        let queue = Self::command_offset(self.sizes.queue_depth).next_multiple_of(LINE);
+        self.inbox_bytes(gpudirect, &PAIR_REGIONS[..region as usize])
+            + if gpudirect { 0 } else { queue }
     }
 
     /// Where a proxied peer's data lands, if it writes to this region.
@@ -67,7 +68,7 @@ impl Layout {
     pub fn staging_part(&self, region: Region, peer: usize) -> Option<usize> {
         Some(
             self.inbox_part(region, peer)?
-                + self.inbox_bytes(self.is_direct(region), &PAIR_REGIONS),
+                + self.inbox_bytes(self.uses_gpudirect(region), &PAIR_REGIONS),
         )
     }
 
@@ -75,9 +76,9 @@ impl Layout {
     pub fn data_spans(&self) -> [Range<usize>; 2] {
         let (start, bytes) = (
             self.inboxes_offset(PAIR_REGIONS[1]),
-            self.inbox_bytes(self.direct, &PAIR_REGIONS[1..]),
+            self.inbox_bytes(self.gpudirect, &PAIR_REGIONS[1..]),
         );
-        [start, start + self.inbox_bytes(self.direct, &PAIR_REGIONS)]
+        [start, start + self.inbox_bytes(self.gpudirect, &PAIR_REGIONS)]
             .map(|start| start..start + bytes)
     }
 
@@ -85,7 +86,7 @@ impl Layout {
     pub fn parts(&self, peer: usize, segment: u64, network: u64) -> Parts {
         let spans = |offset: fn(&Self, Region, usize) -> Option<usize>| {
             PAIR_REGIONS.map(|region| {
-                let base = if self.is_direct(region) { network } else { segment };
+                let base = if self.uses_gpudirect(region) { network } else { segment };
                 let span =
                     |offset| Span { address: base + offset as u64, bytes: self.part_bytes(region) };
                 offset(self, region, peer).map(span).unwrap_or_default()
@@ -94,7 +95,7 @@ impl Layout {
         Parts {
             inbox: spans(Self::inbox_part),
             staging: spans(Self::staging_part),
-            direct: self.direct,
+            gpudirect: self.gpudirect,
         }
     }
 

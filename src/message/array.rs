@@ -9,7 +9,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut};
 
 use crate::base::{DType, Element, Error, Result};
-use crate::device::{Block, Cuda, Erased, Lent, Origin, RawTensor, Read, Tensor};
+use crate::device::{Cuda, Erased, Origin, RawTensor, Read, Tensor, TensorRef, TensorStorage};
 
 pub(crate) const MAX_DIMENSIONS: usize = 64;
 
@@ -48,8 +48,8 @@ impl<B, T: Read<B> + Any + Send + Sync> Memory<B> for T {}
 struct HostVec<T>(Vec<T>);
 
 impl<B, T: Element> Read<B> for HostVec<T> {
-    fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
-        Lent::new(RawTensor::of_host(&self.0[..]), Origin::Host)
+    fn borrow_raw<'a>(&'a self, _: Option<&'a CudaStream>) -> TensorRef<'a> {
+        TensorRef::new(RawTensor::of_host(&self.0[..]), Origin::Host)
     }
 }
 
@@ -92,8 +92,8 @@ impl<B> Array<B> {
         Ok(Self { meta: Box::new(meta), memory, private: on_host })
     }
 
-    pub(crate) fn received(meta: Meta, block: Block) -> Self {
-        let private = matches!(block, Block::Host(_));
+    pub(crate) fn received(meta: Meta, block: TensorStorage) -> Self {
+        let private = matches!(block, TensorStorage::Host(_));
         Self { meta: Box::new(Meta { slice: (0, 1), ..meta }), memory: Arc::new(block), private }
     }
 
@@ -122,7 +122,7 @@ impl<B> Array<B> {
 
     /// Its address, for reading.
     pub fn as_ptr(&self) -> *const c_void {
-        std::ptr::with_exposed_provenance(self.lend(None).raw.address as usize)
+        std::ptr::with_exposed_provenance(self.borrow_raw(None).raw.address as usize)
     }
 
     /// The elements of a host tensor, or of any that the host back end has received.
@@ -146,7 +146,8 @@ impl Array<Cuda> {
         let memory = Arc::get_mut(&mut self.memory).map(|memory| memory as &mut dyn Any);
         let fits = memory.is_some_and(|memory| {
             memory.is::<CudaSlice<T>>()
-                || (dtype == T::DTYPE && matches!(memory.downcast_ref(), Some(Block::Gpu(_))))
+                || (dtype == T::DTYPE
+                    && matches!(memory.downcast_ref(), Some(TensorStorage::Gpu(_))))
         });
         if !fits {
             return Err(self);
@@ -157,7 +158,7 @@ impl Array<Cuda> {
             Ok(None) => None,
             Err(memory) => memory.downcast().ok().and_then(Arc::into_inner),
         };
-        let Some(Block::Gpu(bytes)) = block else {
+        let Some(TensorStorage::Gpu(bytes)) = block else {
             unreachable!("checked above, and no other has it")
         };
         let stream = bytes.stream().clone();
@@ -170,8 +171,8 @@ impl Array<Cuda> {
 }
 
 impl<B> Read<B> for Array<B> {
-    fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a> {
-        let mut lent = self.memory.lend(stream);
+    fn borrow_raw<'a>(&'a self, stream: Option<&'a CudaStream>) -> TensorRef<'a> {
+        let mut lent = self.memory.borrow_raw(stream);
         (lent.raw.len, lent.raw.dtype) = (self.meta.len(), self.meta.dtype);
         lent
     }

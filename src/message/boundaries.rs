@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 /// How far one end of a pair has got, not counting a dictionary that is torn.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Mark {
+pub(crate) struct Cursor {
     /// The messages of each lane.
-    pub lanes: Vec<u64>,
+    pub queues: Vec<u64>,
     /// Those of the queue, with a torn dictionary's.
     pub reached: u64,
     pub dicts: u64,
@@ -17,7 +17,7 @@ pub(crate) struct Mark {
     /// The bytes through the postbox.
     pub post: u64,
     /// The receiver has refused the next dictionary, and would do so again.
-    pub ruined: bool,
+    pub rejected: bool,
 }
 
 struct Entry {
@@ -30,17 +30,17 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct MessageBoundaries {
     /// Of those that are known to be whole.
     dicts: u64,
     pieces: u64,
     /// The later ones.
     open: VecDeque<Entry>,
-    pub ruined: bool,
+    pub rejected: bool,
 }
 
-impl Ledger {
-    pub fn at(mark: &Mark) -> Self {
+impl MessageBoundaries {
+    pub fn at(mark: &Cursor) -> Self {
         Self { dicts: mark.dicts, pieces: mark.pieces, ..Self::default() }
     }
 
@@ -78,14 +78,21 @@ impl Ledger {
         }
     }
 
-    /// Once nothing runs any more. `lanes` and `post` are the counts as they stand.
-    pub fn mark(&mut self, mut lanes: Vec<u64>, post: u64, done: u64) -> Mark {
+    /// Once nothing runs any more. `queues` and `post` are the counts as they stand.
+    pub fn mark(&mut self, mut queues: Vec<u64>, post: u64, done: u64) -> Cursor {
         self.close_whole(done);
         let torn = self.open.iter().flat_map(|entry| &entry.turns).filter(|&&turn| turn <= done);
-        let reached = lanes[0];
-        lanes[0] = reached.saturating_sub(torn.count() as u64);
+        let reached = queues[0];
+        queues[0] = reached.saturating_sub(torn.count() as u64);
         let post = self.open.front().map_or(post, |entry| entry.post);
-        Mark { lanes, reached, dicts: self.dicts, pieces: self.pieces, post, ruined: self.ruined }
+        Cursor {
+            queues,
+            reached,
+            dicts: self.dicts,
+            pieces: self.pieces,
+            post,
+            rejected: self.rejected,
+        }
     }
 }
 
@@ -97,14 +104,14 @@ mod tests {
     fn a_dictionary_is_whole_once_its_last_piece_has_run() {
         // A tensor has turn 1. Then come dictionaries of two pieces, of three, and of none.
         let after = |done: u64| {
-            let mut ledger = Ledger::default();
+            let mut boundaries = MessageBoundaries::default();
             for (post, turns) in [(0, 2..4), (10, 4..7), (20, 7..7)] {
-                ledger.begin(post, 0);
-                turns.for_each(|turn| ledger.add_piece(turn));
-                ledger.end();
+                boundaries.begin(post, 0);
+                turns.for_each(|turn| boundaries.add_piece(turn));
+                boundaries.end();
             }
-            let mark = ledger.mark(vec![done], 30, done);
-            (mark.lanes[0], mark.dicts, mark.pieces, mark.post)
+            let mark = boundaries.mark(vec![done], 30, done);
+            (mark.queues[0], mark.dicts, mark.pieces, mark.post)
         };
         assert_eq!(
             [2, 3, 5, 6].map(after),

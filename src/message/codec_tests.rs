@@ -40,7 +40,7 @@ fn decode(bytes: &[u8], limits: Limits) -> Result<Vec<u8>> {
     let header = Header::check(bytes, limits)?;
     let arrays = header.tensors()?.into_iter().map(|meta| {
         let (slice, block) =
-            (meta.slice, crate::device::Block::on_host(meta.len() * meta.dtype.size()));
+            (meta.slice, crate::device::TensorStorage::on_host(meta.len() * meta.dtype.size()));
         let mut array = Array::<Host>::received(meta, block.unwrap());
         array.set_slice(slice.0, slice.1);
         array

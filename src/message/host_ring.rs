@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::base::{Deadline, ErrorKind, Result};
 use crate::device::SharedMemory;
 use crate::memory::STAGING_BYTES;
-use crate::runtime::Engine;
+use crate::runtime::Runtime;
 
 /// The counts of bytes written and read come first, a cache line each.
 const COUNTS: [usize; 2] = [0, 128];
@@ -16,22 +16,22 @@ const CAPACITY: usize = STAGING_BYTES - DATA;
 /// Little enough that the two ends copy at the same time.
 const MOST_AT_ONCE: usize = CAPACITY / 4;
 
-pub(crate) struct Postbox<'a> {
-    engine: &'a Engine,
+pub(crate) struct HostRing<'a> {
+    runtime: &'a Runtime,
     page: &'a SharedMemory,
     start: usize,
     peer: usize,
 }
 
-impl<'a> Postbox<'a> {
+impl<'a> HostRing<'a> {
     /// Of the messages between two ranks, one of which is this. `None` if the other is proxied.
-    pub fn between(engine: &'a Engine, from: usize, to: usize) -> Option<Self> {
+    pub fn between(runtime: &'a Runtime, from: usize, to: usize) -> Option<Self> {
         let (layout, peer) =
-            (&engine.memory.layouts[to], if from == engine.rank() { to } else { from });
+            (&runtime.memory.layouts[to], if from == runtime.rank() { to } else { from });
         let page =
-            &engine.memory.ranks[to].status.as_ref().filter(|_| layout.mapped.contains(from))?.0;
+            &runtime.memory.ranks[to].status.as_ref().filter(|_| layout.mapped.contains(from))?.0;
         Some(Self {
-            engine,
+            runtime,
             page,
             start: layout.staging_offset(layout.send_channel(from, 0)? + 1),
             peer,
@@ -45,7 +45,7 @@ impl<'a> Postbox<'a> {
 
     /// On the writer, which has stopped: what the ring still has of the bytes from `from` to before
     /// `to`, and the number of the first. By default it begins where the reader is.
-    pub fn salvage(&self, from: Option<u64>, to: u64) -> (u64, Vec<u8>) {
+    pub fn read_undelivered(&self, from: Option<u64>, to: u64) -> (u64, Vec<u8>) {
         let oldest = self.count(true).saturating_sub(CAPACITY as u64);
         let first = from.unwrap_or_else(|| self.count(false)).max(oldest);
         let place =
@@ -109,9 +109,9 @@ impl<'a> Postbox<'a> {
             return Ok(());
         }
         let (membership, peer, mut deadline) =
-            (&self.engine.membership, self.peer, Deadline::after(Default::default()));
+            (&self.runtime.membership, self.peer, Deadline::after(Default::default()));
         let call = || if writes { "send_dict" } else { "recv_dict" }.to_string();
-        self.engine.poll(|slowly| {
+        self.runtime.poll(|slowly| {
             // Read first, so that the peer's last words count.
             let left = slowly && membership.has_left(peer);
             deadline.limit = membership.status.timeout();

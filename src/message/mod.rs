@@ -12,11 +12,11 @@ mod value;
 mod workers;
 
 pub use self::array::Array;
-pub(crate) use self::boundaries::{Ledger, Mark};
+pub(crate) use self::boundaries::{Cursor, MessageBoundaries};
 pub(crate) use self::codec::Header;
 pub use self::codec::Limits;
-pub(crate) use self::host_ring::Postbox;
-pub(crate) use self::stream::{Conduit, Path};
+pub(crate) use self::host_ring::HostRing;
+pub(crate) use self::stream::{MessageStream, Path};
 pub(crate) use self::transfer::{Incoming, Outgoing};
 pub use self::value::{Dict, Object, Value};
-pub(crate) use self::workers::{Running, make_streams};
+pub(crate) use self::workers::{EpochState, make_streams};

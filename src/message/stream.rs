@@ -7,14 +7,14 @@
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::boundaries::Ledger;
-use super::host_ring::Postbox;
+use super::boundaries::MessageBoundaries;
+use super::host_ring::HostRing;
 use crate::base::{DType, Error, ErrorKind, Operation, Result, lock};
 use crate::coll::Algorithm;
-use crate::device::{Lent, RawTensor};
+use crate::device::{RawTensor, TensorRef};
 use crate::memory::STAGING_BYTES;
 use crate::p2p::{Direction, Receive};
-use crate::runtime::{Engine, Options};
+use crate::runtime::{CallOptions, Runtime};
 
 /// The most of a message's first piece, whose length the receiver does not know.
 const FIRST_BYTES: usize = 2 << 10;
@@ -29,9 +29,9 @@ pub(crate) enum Path {
     Broadcast { root: usize },
 }
 
-impl Engine {
+impl Runtime {
     /// Checks that the path can carry messages, and gives its channel.
-    pub fn message_channel(&self, path: Path, options: &Options<'_>) -> Result<usize> {
+    pub fn message_channel(&self, path: Path, options: &CallOptions<'_>) -> Result<usize> {
         self.refuse_capture(options.stream, "a dictionary or an object")?;
         let (direction, peer) = match path {
             Path::To(peer) => (Direction::Send, peer),
@@ -61,70 +61,78 @@ impl Engine {
     }
 }
 
-pub(crate) struct Conduit<'a> {
-    engine: &'a Engine,
+pub(crate) struct MessageStream<'a> {
+    runtime: &'a Runtime,
     path: Path,
     channel: usize,
-    options: Options<'a>,
+    options: CallOptions<'a>,
     /// How much of the staging queued kernels may still read.
     staged: MutexGuard<'a, usize>,
-    postbox: Option<Postbox<'a>>,
+    host_ring: Option<HostRing<'a>>,
     slot_bytes: usize,
     /// On a courier's stream: the channel's count of operations, as it should be.
     expected: Option<u64>,
 }
 
-impl<'a> Conduit<'a> {
+impl<'a> MessageStream<'a> {
     /// `channel` is from `message_channel`.
-    pub fn open(engine: &'a Engine, path: Path, channel: usize, options: &Options<'a>) -> Self {
-        if !options.errand {
-            engine.await_errands(channel);
+    pub fn open(
+        runtime: &'a Runtime,
+        path: Path,
+        channel: usize,
+        options: &CallOptions<'a>,
+    ) -> Self {
+        if !options.async_call {
+            runtime.await_async_calls(channel);
         }
-        let staged = lock(&engine.channels[channel].staged);
+        let staged = lock(&runtime.channels[channel].staged);
         let slot_bytes = match path {
             Path::Broadcast { .. } => usize::MAX,
-            _ => engine.read_slots().max_tensor_bytes / ALIGNMENT * ALIGNMENT,
+            _ => runtime.read_slots().max_tensor_bytes / ALIGNMENT * ALIGNMENT,
         };
-        let options = Options { algorithm: Algorithm::Auto, errand: true, shape: None, ..*options };
-        let postbox = match path {
-            Path::To(to) => Postbox::between(engine, engine.rank(), to),
-            Path::From(from) => Postbox::between(engine, from, engine.rank()),
+        let options =
+            CallOptions { algorithm: Algorithm::Auto, async_call: true, shape: None, ..*options };
+        let host_ring = match path {
+            Path::To(to) => HostRing::between(runtime, runtime.rank(), to),
+            Path::From(from) => HostRing::between(runtime, from, runtime.rank()),
             Path::Broadcast { .. } => None,
         };
-        let conduit =
-            Self { engine, path, channel, options, staged, postbox, slot_bytes, expected: None };
-        let post =
-            conduit.postbox.as_ref().map_or(0, |postbox| postbox.count(engine.sends_on(path)));
-        let done = engine.effective_turn(channel);
-        conduit.book(|ledger| ledger.begin(post, done));
-        conduit
+        let message_stream =
+            Self { runtime, path, channel, options, staged, host_ring, slot_bytes, expected: None };
+        let post = message_stream
+            .host_ring
+            .as_ref()
+            .map_or(0, |host_ring| host_ring.count(runtime.sends_on(path)));
+        let done = runtime.effective_turn(channel);
+        message_stream.book(|boundaries| boundaries.begin(post, done));
+        message_stream
     }
 
-    fn book(&self, change: impl FnOnce(&mut Ledger)) {
+    fn book(&self, change: impl FnOnce(&mut MessageBoundaries)) {
         if !matches!(self.path, Path::Broadcast { .. }) {
-            change(&mut lock(&self.engine.channels[self.channel].ledger));
+            change(&mut lock(&self.runtime.channels[self.channel].boundaries));
         }
     }
 
     /// All of the message has moved, or is queued.
     pub fn end(&self) {
-        self.book(Ledger::end);
+        self.book(MessageBoundaries::end);
     }
 
     /// The message has failed past its first piece. The two ends are then out of step, so that ends
     /// the epoch.
     pub fn abandon(&self, error: Error) -> Error {
         // After a receive of the wrong size, the right calls can still take all that was sent.
-        let is_refusal = self.engine.membership.check().is_ok()
+        let is_refusal = self.runtime.membership.check().is_ok()
             && !matches!(error.kind(), ErrorKind::SizeMismatch { .. });
-        self.book(|ledger| ledger.ruined |= is_refusal);
-        self.engine.membership.fail(error)
+        self.book(|boundaries| boundaries.rejected |= is_refusal);
+        self.runtime.membership.fail(error)
     }
 
     /// The message has failed at its first piece.
     pub fn withdraw(&self, error: Error) -> Error {
-        if self.engine.membership.check().is_ok() {
-            self.book(Ledger::withdraw);
+        if self.runtime.membership.check().is_ok() {
+            self.book(MessageBoundaries::withdraw);
         }
         error
     }
@@ -133,14 +141,14 @@ impl<'a> Conduit<'a> {
     /// run.
     fn transfer(
         &self,
-        send: Option<(Lent<'_>, usize)>,
+        send: Option<(TensorRef<'_>, usize)>,
         recv: Option<Receive<'_>>,
-        options: &Options<'_>,
+        options: &CallOptions<'_>,
     ) -> Result<()> {
-        let before = self.engine.turns(self.channel);
-        let outcome = self.engine.send_recv(send, recv, options);
-        if self.engine.turns(self.channel) > before {
-            self.book(|ledger| ledger.add_piece(before + 1));
+        let before = self.runtime.turns(self.channel);
+        let outcome = self.runtime.send_recv(send, recv, options);
+        if self.runtime.turns(self.channel) > before {
+            self.book(|boundaries| boundaries.add_piece(before + 1));
         }
         outcome
     }
@@ -149,15 +157,15 @@ impl<'a> Conduit<'a> {
     /// kernel behind one that waits would hold up the others.
     pub fn one_at_a_time(&mut self) -> Result<()> {
         self.settle().map_err(|error| self.withdraw(error))?;
-        self.expected = Some(self.engine.progress(self.channel).sequence.load(Relaxed));
+        self.expected = Some(self.runtime.progress(self.channel).sequence.load(Relaxed));
         Ok(())
     }
 
     /// Moves as much of `bytes` as goes in a first piece, and gives the rest.
     pub fn send_first<'b>(&mut self, bytes: &'b [u8]) -> Result<&'b [u8]> {
-        self.engine.membership.check()?; // a change may have held it up since it was admitted
-        self.engine.channels[self.channel].posted.fetch_add(1, Relaxed);
-        if self.postbox.is_some() {
+        self.runtime.membership.check()?; // a change may have held it up since it was admitted
+        self.runtime.channels[self.channel].posted.fetch_add(1, Relaxed);
+        if self.host_ring.is_some() {
             return Ok(bytes);
         }
         let most = FIRST_BYTES.min(self.slot_bytes);
@@ -174,19 +182,23 @@ impl<'a> Conduit<'a> {
         let options = self.options;
         self.options.no_deadline = false;
         if let Path::From(from) = self.path {
-            self.engine.check_receive(self.channel, from)?;
+            self.runtime.check_receive(self.channel, from)?;
         }
-        if let Some(postbox) = &self.postbox {
+        if let Some(host_ring) = &self.host_ring {
             let mut bytes = vec![0; least];
-            postbox.read(&mut bytes, options.no_deadline)?;
-            self.engine.channels[self.channel].posted.fetch_add(1, Relaxed);
+            host_ring.read(&mut bytes, options.no_deadline)?;
+            self.runtime.channels[self.channel].posted.fetch_add(1, Relaxed);
             return Ok(bytes);
         }
         let room = self.reserve(ALIGNMENT + FIRST_BYTES.min(self.slot_bytes))?;
         let (length, mut piece) = (part(room, 0, 8), part(room, ALIGNMENT, room.len - ALIGNMENT));
         if let Path::From(from) = self.path {
             let reported = RawTensor { len: 1, dtype: DType::U64, ..length };
-            let recv = Receive { into: self.lend(piece), from, length: Some(self.lend(reported)) };
+            let recv = Receive {
+                into: self.borrow_raw(piece),
+                from,
+                length: Some(self.borrow_raw(reported)),
+            };
             self.transfer(None, Some(recv), &options)?;
             self.count();
             self.settle()?;
@@ -199,13 +211,13 @@ impl<'a> Conduit<'a> {
         }
         let mut bytes = vec![0; piece.len];
         self.unstage(piece, &mut bytes);
-        self.engine.channels[self.channel].posted.fetch_add(1, Relaxed);
+        self.runtime.channels[self.channel].posted.fetch_add(1, Relaxed);
         Ok(bytes)
     }
 
     pub fn send_host(&mut self, bytes: &[u8]) -> Result<()> {
-        if let Some(postbox) = &self.postbox {
-            return postbox.write(bytes);
+        if let Some(host_ring) = &self.host_ring {
+            return host_ring.write(bytes);
         }
         bytes.chunks(self.host_piece_bytes()).try_for_each(|chunk| {
             let piece = self.stage(chunk, chunk.len())?;
@@ -214,8 +226,8 @@ impl<'a> Conduit<'a> {
     }
 
     pub fn recv_host(&mut self, bytes: &mut [u8]) -> Result<()> {
-        if let Some(postbox) = &self.postbox {
-            return postbox.read(bytes, false);
+        if let Some(host_ring) = &self.host_ring {
+            return host_ring.read(bytes, false);
         }
         for chunk in bytes.chunks_mut(self.host_piece_bytes()) {
             let piece = self.reserve(chunk.len())?;
@@ -238,17 +250,17 @@ impl<'a> Conduit<'a> {
         self.slot_bytes.min(STAGING_BYTES / 2)
     }
 
-    fn lend(&self, piece: RawTensor) -> Lent<'static> {
-        Lent::new(piece, self.engine.memory.device.origin())
+    fn borrow_raw(&self, piece: RawTensor) -> TensorRef<'static> {
+        TensorRef::new(piece, self.runtime.memory.device.origin())
     }
 
     fn piece(&mut self, piece: RawTensor) -> Result<()> {
-        let (engine, options, tensor) = (self.engine, self.options, self.lend(piece));
+        let (runtime, options, tensor) = (self.runtime, self.options, self.borrow_raw(piece));
         let await_slot = |direction, peer| {
-            if self.expected.is_none() || piece.len <= engine.memory.device.inline_bytes()[0] {
+            if self.expected.is_none() || piece.len <= runtime.memory.device.inline_bytes()[0] {
                 return Ok(());
             }
-            engine.await_slot(direction, peer, piece.len, &options)?;
+            runtime.await_slot(direction, peer, piece.len, &options)?;
             self.settle()
         };
         match self.path {
@@ -260,7 +272,9 @@ impl<'a> Conduit<'a> {
                 await_slot(Direction::Recv, from)?;
                 self.transfer(None, Some(Receive { into: tensor, from, length: None }), &options)?;
             }
-            Path::Broadcast { root } => engine.rooted(&tensor, None, root, &options)?,
+            Path::Broadcast { root } => {
+                runtime.broadcast_or_reduce(&tensor, None, root, &options)?
+            }
         }
         self.count();
         self.expected.map_or(Ok(()), |_| self.settle())
@@ -272,20 +286,20 @@ impl<'a> Conduit<'a> {
 
     /// Waits until the channel's calls have run.
     fn settle(&self) -> Result<()> {
-        let Self { engine, channel, .. } = *self;
-        let device = &engine.memory.device;
+        let Self { runtime, channel, .. } = *self;
+        let device = &runtime.memory.device;
         // Asking the stream brings out an error that would keep the kernel from ever running.
-        engine.poll(|slowly| {
-            Ok(engine.pending(channel) == 0
+        runtime.poll(|slowly| {
+            Ok(runtime.pending(channel) == 0
                 || (slowly && device.is_idle(self.options.stream).map(|_| false)?))
         })?;
         if let Path::From(peer) = self.path {
-            engine.check_receive(channel, peer)?;
+            runtime.check_receive(channel, peer)?;
         }
         let operation = match self.path {
             _ if self
                 .expected
-                .is_none_or(|count| count == engine.progress(channel).sequence.load(Relaxed)) =>
+                .is_none_or(|count| count == runtime.progress(channel).sequence.load(Relaxed)) =>
             {
                 return Ok(());
             }
@@ -293,17 +307,17 @@ impl<'a> Conduit<'a> {
             Path::From(_) => Operation::Recv,
             Path::Broadcast { .. } => Operation::Broadcast,
         };
-        Err(engine.membership.fail(ErrorKind::ConcurrentUse { operation }.into()))
+        Err(runtime.membership.fail(ErrorKind::ConcurrentUse { operation }.into()))
     }
 
     fn reserve(&mut self, bytes: usize) -> Result<RawTensor> {
         if *self.staged + bytes > STAGING_BYTES {
             self.settle()?;
         }
-        if self.engine.pending(self.channel) == 0 || *self.staged + bytes > STAGING_BYTES {
+        if self.runtime.pending(self.channel) == 0 || *self.staged + bytes > STAGING_BYTES {
             *self.staged = 0;
         }
-        let address = self.engine.memory.staging_address(self.channel) + *self.staged as u64;
+        let address = self.runtime.memory.staging_address(self.channel) + *self.staged as u64;
         *self.staged += bytes.next_multiple_of(ALIGNMENT);
         Ok(RawTensor::plain(address, bytes, DType::U8))
     }
@@ -321,9 +335,9 @@ impl<'a> Conduit<'a> {
     }
 
     fn pointer(&self, piece: RawTensor) -> *mut u8 {
-        let offset = piece.address - self.engine.memory.staging_address(self.channel);
-        let start = self.engine.memory.layout().staging_offset(self.channel);
-        self.engine.membership.status.0.pointer(start + offset as usize, piece.len)
+        let offset = piece.address - self.runtime.memory.staging_address(self.channel);
+        let start = self.runtime.memory.layout().staging_offset(self.channel);
+        self.runtime.membership.status.0.pointer(start + offset as usize, piece.len)
     }
 }
 

@@ -7,12 +7,12 @@ use cudarc::driver::CudaStream;
 use super::array::{Array, Meta};
 use super::codec;
 use super::codec::{Header, Limits};
-use super::stream::{Conduit, Path};
+use super::stream::{MessageStream, Path};
 use super::value::Dict;
 use crate::base::{Error, ErrorKind, Result};
 use crate::coll::{Algorithm, Along};
-use crate::device::{Block, Lent, RawTensor, Read, Stream};
-use crate::runtime::{Engine, Options};
+use crate::device::{RawTensor, Read, Stream, TensorRef, TensorStorage};
+use crate::runtime::{CallOptions, Runtime};
 
 fn slice_of(whole: RawTensor, meta: &Meta, index: usize) -> RawTensor {
     let part = meta.part(index);
@@ -30,21 +30,21 @@ pub(crate) struct Outgoing {
 impl Outgoing {
     /// Also gives the loans of the tensors to the stream.
     pub fn new<'d, B>(
-        engine: &Engine,
+        runtime: &Runtime,
         dict: &'d Dict<B>,
         path: Path,
         limits: Limits,
         stream: Stream<'d>,
-    ) -> Result<(Self, Vec<Lent<'d>>)> {
+    ) -> Result<(Self, Vec<TensorRef<'d>>)> {
         let whole = matches!(path, Path::Broadcast { .. });
         let (header, arrays) = codec::encode(dict, limits, whole)?;
         let mut outgoing = Self { header, host: Vec::new(), device: Vec::new() };
-        let loans: Vec<_> = arrays.iter().map(|array| array.lend(stream.cudarc)).collect();
+        let loans: Vec<_> = arrays.iter().map(|array| array.borrow_raw(stream.cudarc)).collect();
         for (array, loan) in arrays.iter().zip(&loans) {
             if array.is_on_host() {
                 outgoing.host.push(loan.raw);
             } else {
-                let tensor = engine.check_tensor(loan, false)?;
+                let tensor = runtime.check_tensor(loan, false)?;
                 let ours = slice_of(tensor, array.meta(), array.meta().slice.0);
                 outgoing.device.push(if whole { tensor } else { ours });
             }
@@ -52,15 +52,19 @@ impl Outgoing {
         Ok((outgoing, loans))
     }
 
-    pub fn send(&self, conduit: &mut Conduit<'_>) -> Result<()> {
-        let rest = conduit.send_first(&self.header)?;
-        conduit.send_host(rest)?;
+    pub fn send(&self, message_stream: &mut MessageStream<'_>) -> Result<()> {
+        let rest = message_stream.send_first(&self.header)?;
+        message_stream.send_host(rest)?;
         for tensor in &self.host {
             let start = std::ptr::with_exposed_provenance(tensor.address as usize);
             // SAFETY: a host array's bytes are initialised and never written, and it is alive.
-            conduit.send_host(unsafe { std::slice::from_raw_parts(start, tensor.bytes()) })?;
+            message_stream
+                .send_host(unsafe { std::slice::from_raw_parts(start, tensor.bytes()) })?;
         }
-        self.device.iter().try_for_each(|&tensor| conduit.carry(tensor)).map(|()| conduit.end())
+        self.device
+            .iter()
+            .try_for_each(|&tensor| message_stream.carry(tensor))
+            .map(|()| message_stream.end())
     }
 }
 
@@ -68,25 +72,26 @@ impl Outgoing {
 pub(crate) struct Incoming {
     pub header: Arc<[u8]>,
     limits: Limits,
-    tensors: Vec<(Meta, Block)>,
+    tensors: Vec<(Meta, TensorStorage)>,
 }
 
 impl Incoming {
-    /// The tensors are allocated on `stream`, and freed on `home`. `announce` gets the header
+    /// The tensors are allocated on `stream`, and freed on `alloc_stream`. `announce` gets the header
     /// before they come.
     pub fn receive(
         &mut self,
-        engine: &Engine,
-        conduit: &mut Conduit<'_>,
-        (stream, home): (Stream<'_>, Option<&Arc<CudaStream>>),
+        runtime: &Runtime,
+        message_stream: &mut MessageStream<'_>,
+        (stream, alloc_stream): (Stream<'_>, Option<&Arc<CudaStream>>),
         announce: impl FnOnce(&Arc<[u8]>),
     ) -> Result<()> {
-        let mut bytes =
-            conduit.recv_first(codec::PREAMBLE_BYTES).map_err(|error| conduit.withdraw(error))?;
+        let mut bytes = message_stream
+            .recv_first(codec::PREAMBLE_BYTES)
+            .map_err(|error| message_stream.withdraw(error))?;
         let rest = || {
             let (have, total) = (bytes.len(), codec::header_bytes(&bytes, self.limits)?);
             bytes.resize(total, 0);
-            conduit.recv_host(&mut bytes[have.min(total)..])?;
+            message_stream.recv_host(&mut bytes[have.min(total)..])?;
             self.header = bytes.into();
             let metas = Header::check(&self.header, self.limits)?.tensors()?;
             announce(&self.header);
@@ -94,26 +99,30 @@ impl Incoming {
             for meta in metas {
                 let bytes = meta.len() * meta.dtype.size();
                 let block = match meta.on_host {
-                    true => Block::on_host(bytes),
-                    false => engine.memory.device.allocate(bytes, stream, home),
+                    true => TensorStorage::on_host(bytes),
+                    false => runtime.memory.device.allocate(bytes, stream, alloc_stream),
                 };
                 self.tensors.push((meta, block?));
             }
             for (meta, block) in self.tensors.iter_mut().filter(|(meta, _)| meta.on_host) {
                 let start = std::ptr::with_exposed_provenance_mut(
-                    block.lend_mut(None).raw.address as usize,
+                    block.borrow_raw_mut(None).raw.address as usize,
                 );
                 // SAFETY: the block is new and ours, with that many initialised bytes.
-                conduit.recv_host(unsafe {
+                message_stream.recv_host(unsafe {
                     std::slice::from_raw_parts_mut(start, meta.len() * meta.dtype.size())
                 })?;
             }
             let mut on_device = self.tensors.iter_mut().filter(|(meta, _)| !meta.on_host);
             on_device.try_for_each(|(meta, block)| {
-                conduit.carry(slice_of(block.lend_mut(stream.cudarc).raw, meta, meta.slice.0))
+                message_stream.carry(slice_of(
+                    block.borrow_raw_mut(stream.cudarc).raw,
+                    meta,
+                    meta.slice.0,
+                ))
             })
         };
-        rest().map(|()| conduit.end()).map_err(|error| conduit.abandon(error))
+        rest().map(|()| message_stream.end()).map_err(|error| message_stream.abandon(error))
     }
 
     pub fn new(limits: Limits) -> Self {
@@ -124,15 +133,15 @@ impl Incoming {
         self.tensors.iter().any(|(meta, _)| meta.slice.1 > 1)
     }
 
-    /// Gathers the other slices over `group`. `engine` is the one that received.
+    /// Gathers the other slices over `group`. `runtime` is the one that received.
     pub fn gather(
         &mut self,
-        engine: &Engine,
-        group: Option<&Engine>,
+        runtime: &Runtime,
+        group: Option<&Runtime>,
         allow_absent: bool,
-        options: &Options<'_>,
+        options: &CallOptions<'_>,
     ) -> Result<()> {
-        let options = Options { algorithm: Algorithm::Auto, ..*options };
+        let options = CallOptions { algorithm: Algorithm::Auto, ..*options };
         for (meta, block) in self.tensors.iter_mut().filter(|(meta, _)| meta.slice.1 > 1) {
             let place = group.map(|group| (group.rank(), group.num_ranks()));
             let Some(group) = group.filter(|_| place == Some(meta.slice)) else {
@@ -149,7 +158,7 @@ impl Incoming {
                 let error = Error::from(ErrorKind::BadMessage { reason });
                 // The rest of the group waits for this rank's slice.
                 group.inspect(|group| _ = group.membership.fail(error.clone()));
-                return Err(engine.membership.fail(error));
+                return Err(runtime.membership.fail(error));
             };
             // Every rank of the group finds the same, so none waits for another.
             let active = group.memory.layout().active;
@@ -157,18 +166,18 @@ impl Incoming {
             if let Some(&peer) = absent.first().filter(|_| !allow_absent) {
                 return Err(ErrorKind::Inactive { peer }.into());
             }
-            let mut whole = block.lend_mut(options.stream.cudarc);
+            let mut whole = block.borrow_raw_mut(options.stream.cudarc);
             whole.raw = RawTensor::plain(whole.raw.address, meta.len(), meta.dtype);
             for rank in absent {
                 let slice = slice_of(whole.raw, meta, rank);
-                let mut zeros = Block::on_host(slice.bytes())?;
-                let from = zeros.lend_mut(None).raw.address;
+                let mut zeros = TensorStorage::on_host(slice.bytes())?;
+                let from = zeros.borrow_raw_mut(None).raw.address;
                 // SAFETY: both have that many bytes, and the block is on loan to this stream.
                 unsafe {
                     group.memory.device.copy(slice.address, from, slice.bytes(), options.stream)
                 }?;
             }
-            let ours = Lent::new(slice_of(whole.raw, meta, meta.slice.0), whole.origin);
+            let ours = TensorRef::new(slice_of(whole.raw, meta, meta.slice.0), whole.origin);
             let sizes: Vec<_> = (0..meta.slice.1).map(|index| meta.part(index).len()).collect();
             group.all_gather(&ours, &whole, Along::flat().uneven(&sizes), &options)?;
         }

@@ -1,24 +1,24 @@
 //! Combine.
 
-use super::half::{Format, Half, Way};
-use super::operands::{Checker, Part, Side, address};
+use super::half::{Format, Half, MoeOp};
+use super::operands::{Checker, Operands, Part, address};
 use super::routing::{Plan, Routing};
 use crate::base::{DType, Error, Result};
-use crate::device::{Kernel, Lent, MODEL_TYPES};
+use crate::device::{Kernel, MODEL_TYPES, TensorRef};
 use crate::protocol::abi;
 use crate::protocol::abi::PIECE_BYTES;
-use crate::runtime::{Engine, Options};
+use crate::runtime::{CallOptions, Runtime};
 
 const OPENER: Option<(Kernel, usize, bool)> = Some((Kernel::MoeOpenCombine, 1, true));
 
-impl Engine {
+impl Runtime {
     /// Either half, or both. Only both together can read the peers' rows directly.
     pub fn combine(
         &self,
         routing: &Routing,
-        handle: &Lent<'_>,
-        sides: [Option<&Side<'_>>; 2],
-        options: &Options<'_>,
+        handle: &TensorRef<'_>,
+        sides: [Option<&Operands<'_>>; 2],
+        options: &CallOptions<'_>,
     ) -> Result<()> {
         let halves = || {
             let (plan, [input, output]) = (self.moe_plan(routing)?, sides);
@@ -26,9 +26,9 @@ impl Engine {
             let ready = output
                 .and(input)
                 .filter(|input| !input.has(Part::Weights) && routing.alignment.is_none());
-            let direct = ready.map(|input| self.direct_offset(input)).transpose()?.flatten();
+            let zero_copy = ready.map(|input| self.zero_copy_offset(input)).transpose()?.flatten();
             let half = |side, receives| {
-                self.combine_half(&plan, handle, (side, receives), direct, options)
+                self.combine_half(&plan, handle, (side, receives), zero_copy, options)
             };
             let send = input.map(|input| half(input, false)).transpose()?;
             let recv = output.map(|output| half(output, true)).transpose()?;
@@ -40,10 +40,10 @@ impl Engine {
     fn combine_half<'a>(
         &self,
         plan: &Plan,
-        handle: &Lent<'_>,
-        (side, receives): (&Side<'_>, bool),
-        direct: Option<u64>,
-        options: &Options<'a>,
+        handle: &TensorRef<'_>,
+        (side, receives): (&Operands<'_>, bool),
+        zero_copy: Option<u64>,
+        options: &CallOptions<'a>,
     ) -> Result<Half<'a>> {
         let Routing { num_tokens, top_k, alignment, exact_sums, .. } = plan.routing;
         let (dtype, (row_bytes, _), carries) =
@@ -52,12 +52,12 @@ impl Engine {
             return Err(Error::invalid("combine takes at most two biases"));
         }
         // Rows that are read where they lie are not rounded on the way.
-        let exact = exact_sums && direct.is_none();
+        let exact = exact_sums && zero_copy.is_none();
         let shared_mode =
             if exact { abi::MOE_EXACT } else { 0 } | if carries { abi::MOE_CARRIES } else { 0 };
         let data_bytes = if exact { 4 * side.hidden } else { row_bytes };
-        let format = Format { dtype, data_bytes, scale_bytes: 0, shared_mode, direct };
-        let mut half = self.half((Way::Combine, receives), plan, handle, format, options)?;
+        let format = Format { dtype, data_bytes, scale_bytes: 0, shared_mode, zero_copy };
+        let mut half = self.half((MoeOp::Combine, receives), plan, handle, format, options)?;
 
         let least = if receives { num_tokens } else { 0 };
         let (args, mut check) =
@@ -78,7 +78,7 @@ impl Engine {
         let items = side.hidden.div_ceil(PIECE_BYTES / 2) + usize::from(carries);
         let mover = match receives {
             true => Some((Kernel::MoeSum(dtype), num_tokens * items, false)),
-            false if direct.is_some() && !carries => None,
+            false if zero_copy.is_some() && !carries => None,
             false => {
                 Some((Kernel::MoePush(dtype), check.room.min(plan.max_arrivals) * items, false))
             }
@@ -86,7 +86,7 @@ impl Engine {
         let small = if receives { Kernel::MoeCombineRecv } else { Kernel::MoeCombineSend };
         half.small = mover.map(|(_, items, _)| (small(dtype), items));
         let merges = !receives && half.args.mode & abi::MOE_HOST_SUMS != 0;
-        let merger = (Kernel::MoeMerge(dtype), plan.client_room.unwrap_or(0) * items, false);
+        let merger = (Kernel::MoeMerge(dtype), plan.max_forwarded.unwrap_or(0) * items, false);
         half.kernels = [OPENER, mover, merges.then_some(merger)];
         Ok(half)
     }

@@ -1,22 +1,22 @@
 //! Dispatch.
 
-use super::half::{FEW_CHOICES, Format, Half, Way};
-use super::operands::{Checker, Part, Side, address};
+use super::half::{FEW_CHOICES, Format, Half, MoeOp};
+use super::operands::{Checker, Operands, Part, address};
 use super::routing::{Counts, MAX_ALIGNMENT, Plan, Routing};
 use crate::base::{DType, Error, Result};
-use crate::device::{Kernel, Lent, RawTensor};
+use crate::device::{Kernel, RawTensor, TensorRef};
 use crate::protocol::abi;
 use crate::protocol::abi::PIECE_BYTES;
-use crate::runtime::{Engine, Options, tensor_checks};
+use crate::runtime::{CallOptions, Runtime, tensor_checks};
 
 const SCALE_GROUP: usize = 128;
 const WORDS: &[DType] = &[DType::I32, DType::U32];
 /// The threads of a GPU's team. On the host the number of teams does not matter.
 const THREADS: usize = 32;
 
-fn format_of(side: &Side<'_>, direct: Option<u64>) -> Result<Format> {
+fn format_of(side: &Operands<'_>, zero_copy: Option<u64>) -> Result<Format> {
     let (dtype, (data_bytes, scale_bytes)) = (side.rows.raw.dtype, side.row_bytes()?);
-    let plain = Format { dtype, data_bytes, scale_bytes, shared_mode: 0, direct };
+    let plain = Format { dtype, data_bytes, scale_bytes, shared_mode: 0, zero_copy };
     if side.quantize.is_none() {
         return Ok(plain);
     }
@@ -37,24 +37,27 @@ fn format_of(side: &Side<'_>, direct: Option<u64>) -> Result<Format> {
     })
 }
 
-impl Engine {
+impl Runtime {
     /// Either half, or both. Only both together can place rows directly.
     pub fn dispatch(
         &self,
         routing: &Routing,
-        handle: &Lent<'_>,
-        sides: [Option<&Side<'_>>; 2],
-        options: &Options<'_>,
+        handle: &TensorRef<'_>,
+        sides: [Option<&Operands<'_>>; 2],
+        options: &CallOptions<'_>,
     ) -> Result<()> {
         let halves = || {
             let (plan, [input, output]) = (self.moe_plan(routing)?, sides);
-            let direct =
-                input.and(output).map(|output| self.direct_offset(output)).transpose()?.flatten();
+            let zero_copy = input
+                .and(output)
+                .map(|output| self.zero_copy_offset(output))
+                .transpose()?
+                .flatten();
             let mut send = input
-                .map(|input| self.dispatch_send(&plan, handle, input, direct, options))
+                .map(|input| self.dispatch_send(&plan, handle, input, zero_copy, options))
                 .transpose()?;
             let recv = output
-                .map(|output| self.dispatch_recv(&plan, handle, output, direct, options))
+                .map(|output| self.dispatch_recv(&plan, handle, output, zero_copy, options))
                 .transpose()?;
             if let Some((send, recv)) = send.as_mut().zip(recv.as_ref()) {
                 send.args.room = recv.args.room;
@@ -67,14 +70,14 @@ impl Engine {
     fn dispatch_send<'a>(
         &self,
         plan: &Plan,
-        handle: &Lent<'_>,
-        input: &Side<'_>,
-        direct: Option<u64>,
-        options: &Options<'a>,
+        handle: &TensorRef<'_>,
+        input: &Operands<'_>,
+        zero_copy: Option<u64>,
+        options: &CallOptions<'a>,
     ) -> Result<Half<'a>> {
         let Routing { num_tokens, num_experts, top_k, .. } = plan.routing;
-        let (format, (row_bytes, _)) = (format_of(input, direct)?, input.row_bytes()?);
-        let mut half = self.half((Way::Dispatch, false), plan, handle, format, options)?;
+        let (format, (row_bytes, _)) = (format_of(input, zero_copy)?, input.row_bytes()?);
+        let mut half = self.half((MoeOp::Dispatch, false), plan, handle, format, options)?;
         let (args, mut check) =
             (&mut half.args, Checker::new(self, input, half.call.capturing, num_tokens));
         args.rows = check.rows(DType::ALL)?;
@@ -116,13 +119,13 @@ impl Engine {
     fn dispatch_recv<'a>(
         &self,
         plan: &Plan,
-        handle: &Lent<'_>,
-        output: &Side<'_>,
-        direct: Option<u64>,
-        options: &Options<'a>,
+        handle: &TensorRef<'_>,
+        output: &Operands<'_>,
+        zero_copy: Option<u64>,
+        options: &CallOptions<'a>,
     ) -> Result<Half<'a>> {
-        let (format, local) = (format_of(output, direct)?, plan.experts_per_rank);
-        let mut half = self.half((Way::Dispatch, true), plan, handle, format, options)?;
+        let (format, local) = (format_of(output, zero_copy)?, plan.experts_per_rank);
+        let mut half = self.half((MoeOp::Dispatch, true), plan, handle, format, options)?;
         let (args, mut check) =
             (&mut half.args, Checker::new(self, output, half.call.capturing, 0));
         let width = if plan.routing.alignment.is_some() { 1 } else { plan.routing.top_k };
@@ -151,7 +154,7 @@ impl Engine {
         half.set(abi::MOE_WIDE_LOAD, load.is_some_and(|load| load.dtype.size() == 8));
         half.set(abi::MOE_ZERO_PADDING, output.zero_padding);
         half.set(abi::MOE_ALIGNED, (half.args.rows | format.data_bytes as u64).is_multiple_of(16));
-        let pieces = if direct.is_some() && plan.routing.alignment.is_none() {
+        let pieces = if zero_copy.is_some() && plan.routing.alignment.is_none() {
             1
         } else {
             format.data_bytes.div_ceil(PIECE_BYTES)
@@ -166,8 +169,8 @@ impl Engine {
     pub fn dispatch_counts(
         &self,
         routing: &Routing,
-        handle: &Lent<'_>,
-        options: &Options<'_>,
+        handle: &TensorRef<'_>,
+        options: &CallOptions<'_>,
     ) -> Result<Counts> {
         self.refuse_capture(options.stream, "dispatch_counts")?;
         let plan = self.moe_plan(routing)?;
@@ -176,20 +179,20 @@ impl Engine {
             data_bytes: 0,
             scale_bytes: 0,
             shared_mode: 0,
-            direct: None,
+            zero_copy: None,
         };
-        let mut half = self.half((Way::Dispatch, true), &plan, handle, format, options)?;
+        let mut half = self.half((MoeOp::Dispatch, true), &plan, handle, format, options)?;
         half.set(abi::MOE_PEEK, true);
         (half.call.name, half.kernels[0]) = ("dispatch_counts", Some(planner(&plan)));
         self.run_halves(Ok([Some(half), None]))?;
 
         let mut words = vec![0u32; plan.counts_len()];
-        let first = Lent::new(
+        let first = TensorRef::new(
             RawTensor { len: words.len(), dtype: DType::U32, ..handle.raw },
             handle.origin,
         );
         tensor_checks::copy_with_host(
-            &self.memory.home,
+            &self.memory.persistent,
             &first,
             RawTensor::of_host(&raw mut words[..]),
             true,

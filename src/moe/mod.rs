@@ -38,7 +38,7 @@ mod operands;
 mod routing;
 pub(crate) mod tensors;
 
-pub(crate) use self::half::Way;
+pub(crate) use self::half::MoeOp;
 pub use self::routing::{Counts, Routing};
 pub(crate) use self::tensors::Borrowed;
 pub use self::tensors::{CombineIn, CombineOut, DispatchIn, DispatchOut, ScaleOrder, Scaling};

@@ -1,9 +1,9 @@
 //! The tensors that one half of a call reads or writes, and their checks.
 
 use crate::base::{DType, Error, Result};
-use crate::device::{Lent, RawTensor};
+use crate::device::{RawTensor, TensorRef};
 use crate::protocol::abi::MoeArgs;
-use crate::runtime::Engine;
+use crate::runtime::Runtime;
 
 const MAX_HIDDEN: usize = 1 << 20;
 
@@ -63,7 +63,7 @@ pub(crate) struct Tensors<T> {
     pub extra_bias: bool,
 }
 
-pub(crate) type Side<'a> = Tensors<Lent<'a>>;
+pub(crate) type Operands<'a> = Tensors<TensorRef<'a>>;
 
 impl<T> Tensors<T> {
     pub fn new(rows: T, hidden: usize) -> Self {
@@ -88,13 +88,13 @@ impl<T> Tensors<T> {
         self.parts[part as usize].is_some()
     }
 
-    pub fn map<U>(self, lend: impl Fn(T) -> U) -> Tensors<U> {
+    pub fn map<U>(self, borrow_raw: impl Fn(T) -> U) -> Tensors<U> {
         let Self { rows, hidden, parts, scales, quantize, zero_padding, alignment, extra_bias } =
             self;
         Tensors {
-            rows: lend(rows),
+            rows: borrow_raw(rows),
             hidden,
-            parts: parts.map(|part| part.map(&lend)),
+            parts: parts.map(|part| part.map(&borrow_raw)),
             scales,
             quantize,
             zero_padding,
@@ -104,7 +104,7 @@ impl<T> Tensors<T> {
     }
 }
 
-impl Side<'_> {
+impl Operands<'_> {
     /// The bytes of a row, and of its scales.
     pub fn row_bytes(&self) -> Result<(usize, usize)> {
         let scale =
@@ -122,26 +122,31 @@ impl Side<'_> {
 
 /// Checks a side's tensors one by one. Each holds `least` rows or more, and `room` is the fewest.
 pub(crate) struct Checker<'a> {
-    pub engine: &'a Engine,
-    pub side: &'a Side<'a>,
+    pub runtime: &'a Runtime,
+    pub side: &'a Operands<'a>,
     pub capturing: bool,
     pub least: usize,
     pub room: usize,
 }
 
 impl<'a> Checker<'a> {
-    pub fn new(engine: &'a Engine, side: &'a Side<'a>, capturing: bool, least: usize) -> Self {
-        Self { engine, side, capturing, least, room: i32::MAX as usize }
+    pub fn new(
+        runtime: &'a Runtime,
+        side: &'a Operands<'a>,
+        capturing: bool,
+        least: usize,
+    ) -> Self {
+        Self { runtime, side, capturing, least, room: i32::MAX as usize }
     }
 
     fn check(
         &self,
         name: &str,
-        tensor: &Lent<'_>,
+        tensor: &TensorRef<'_>,
         dtypes: &[DType],
         len: usize,
     ) -> Result<RawTensor> {
-        let tensor = self.engine.check_tensor(tensor, self.capturing)?;
+        let tensor = self.runtime.check_tensor(tensor, self.capturing)?;
         if !dtypes.contains(&tensor.dtype) {
             let allowed = dtypes.iter().map(DType::to_string).collect::<Vec<_>>().join(" or ");
             return Err(Error::invalid(format!(
@@ -162,7 +167,7 @@ impl<'a> Checker<'a> {
     fn per_row_of(
         &mut self,
         name: &str,
-        tensor: &Lent<'_>,
+        tensor: &TensorRef<'_>,
         dtypes: &[DType],
         width: usize,
     ) -> Result<RawTensor> {

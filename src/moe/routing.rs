@@ -91,7 +91,7 @@ pub(crate) struct Plan {
     /// The most tokens that can come to one rank.
     pub(crate) max_arrivals: usize,
     /// Where tokens go by host: the most that can come to this rank as an agent.
-    pub(crate) client_room: Option<usize>,
+    pub(crate) max_forwarded: Option<usize>,
 }
 
 impl Plan {
@@ -99,7 +99,7 @@ impl Plan {
         routing: Routing,
         slabs: Slabs,
         num_ranks: usize,
-        num_clients: Option<usize>,
+        num_forwarded_sources: Option<usize>,
     ) -> Result<Self> {
         let Routing { num_tokens, num_experts, top_k, alignment, .. } = routing;
         let experts_per_rank = routing.experts_per_rank.unwrap_or(num_experts.div_ceil(num_ranks));
@@ -125,7 +125,7 @@ impl Plan {
             experts_per_rank,
             num_ranks,
             max_arrivals: num_ranks * slabs.max_tokens,
-            client_room: num_clients.map(|count| count * slabs.max_tokens),
+            max_forwarded: num_forwarded_sources.map(|count| count * slabs.max_tokens),
         };
         if plan.handle_len() > i32::MAX as usize {
             return Err(Error::invalid(format!(
@@ -149,8 +149,8 @@ impl Plan {
     fn parts(&self) -> [usize; 16] {
         let (Routing { num_tokens, top_k, alignment, .. }, n, local) =
             (self.routing, self.num_ranks, self.experts_per_rank);
-        let by_host = |words| self.client_room.map_or(0, |_| words);
-        let buckets = n + n * local + by_host(n) + 1;
+        let hierarchical = |words| self.max_forwarded.map_or(0, |_| words);
+        let buckets = n + n * local + hierarchical(n) + 1;
         let words = num_tokens.div_ceil(32) * buckets;
         let rows = alignment.map_or(0, |_| self.max_arrivals * top_k);
         [
@@ -167,9 +167,9 @@ impl Plan {
             words,
             num_tokens * top_k,
             rows,
-            by_host(self.max_arrivals),
-            by_host(n + 1),
-            self.client_room.unwrap_or(0) * top_k,
+            hierarchical(self.max_arrivals),
+            hierarchical(n + 1),
+            self.max_forwarded.unwrap_or(0) * top_k,
         ]
     }
 
@@ -205,7 +205,7 @@ impl Plan {
             start
         };
         Ok(MoeHandle {
-            seals: part(),
+            handle_tags: part(),
             rank_offsets: part(),
             counts: part(),
             offsets: part(),
@@ -219,17 +219,17 @@ impl Plan {
             slots: part(),
             rows: part(),
             origins: part(),
-            client_offsets: part(),
+            forwarded_offsets: part(),
             owners: part(),
         })
     }
 
     /// What the send half and the receive half of a dispatch leave in the handle. Neither is 0.
-    pub(crate) fn seals(&self) -> [u32; 2] {
+    pub(crate) fn handle_tags(&self) -> [u32; 2] {
         let Routing { num_tokens, top_k, alignment, .. } = self.routing;
         [None, Some(alignment)].map(|layout| {
             let mut hasher = DefaultHasher::new();
-            (num_tokens, top_k, self.experts_per_rank, self.num_ranks, self.client_room, layout)
+            (num_tokens, top_k, self.experts_per_rank, self.num_ranks, self.max_forwarded, layout)
                 .hash(&mut hasher);
             hasher.finish() as u32 | 1
         })

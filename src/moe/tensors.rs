@@ -2,17 +2,17 @@
 
 use std::fmt;
 
-use super::operands::{Part, Side, Tensors};
+use super::operands::{Operands, Part, Tensors};
 use crate::api::Call;
 use crate::device::{Erased, Tensor, TensorMut};
 
 pub(crate) type Borrowed<'a, B> = Tensors<Erased<'a, B>>;
 
-pub(crate) fn lend<'a: 's, 's, B>(
+pub(crate) fn borrow_raw<'a: 's, 's, B>(
     tensors: Option<Borrowed<'a, B>>,
     call: Call<'s, B>,
-) -> Option<Side<'s>> {
-    tensors.map(|tensors| tensors.map(|tensor| tensor.lend(call.cudarc())))
+) -> Option<Operands<'s>> {
+    tensors.map(|tensors| tensors.map(|tensor| tensor.borrow_raw(call.cudarc())))
 }
 
 /// How a tensor of scales lies in memory.

@@ -4,11 +4,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, PoisonError, RwLockReadGuard};
 
 use crate::base::{DType, Error, ErrorKind, Result, lock};
-use crate::device::{Kernel, Lent, RawTensor};
+use crate::device::{Kernel, RawTensor, TensorRef};
 use crate::memory::{Layout, Region, Slots};
-use crate::message::Running;
+use crate::message::EpochState;
 use crate::protocol::abi::{COPY, EXACT, PASS_ON, PRESENT, PipelineArgs, RESUME, Transfer};
-use crate::runtime::{Admitted, Engine, Options};
+use crate::runtime::{CallOptions, CheckedCall, Runtime};
 
 /// What one team copies at a time.
 const TEAM_BYTES: usize = 5 << 10;
@@ -21,9 +21,9 @@ pub(crate) enum Direction {
 }
 
 impl Direction {
-    pub fn channel(self, layout: &Layout, peer: usize, lane: usize) -> Result<usize> {
+    pub fn channel(self, layout: &Layout, peer: usize, queue: usize) -> Result<usize> {
         layout.check_active(peer)?;
-        let first = layout.send_channel(peer, lane).filter(|_| layout.linked.contains(peer));
+        let first = layout.send_channel(peer, queue).filter(|_| layout.linked.contains(peer));
         Ok(first.ok_or(ErrorKind::UndeclaredPeer { peer })? + self as usize)
     }
 
@@ -35,34 +35,34 @@ impl Direction {
 
 /// The receiving half of a call.
 pub(crate) struct Receive<'a> {
-    pub into: Lent<'a>,
+    pub into: TensorRef<'a>,
     pub from: usize,
     /// If present, a shorter message is welcome and its length goes here.
-    pub length: Option<Lent<'a>>,
+    pub length: Option<TensorRef<'a>>,
 }
 
 /// One direction of a call, checked.
 #[derive(Clone, Copy)]
-struct Side {
+struct CheckedTransfer {
     channel: usize,
     transfer: Transfer,
 }
 
 /// A named slot in which the caller works. Dropping it leaves the slot as it was.
 pub(crate) struct HeldSlot {
-    pub engine: Arc<Running>,
+    pub runtime: Arc<EpochState>,
     pub tensor: RawTensor,
     direction: Direction,
-    side: Side,
+    side: CheckedTransfer,
 }
 
-impl Engine {
+impl Runtime {
     /// A send, a receive, or both in whichever order they become possible.
     pub fn send_recv(
         &self,
-        send: Option<(Lent<'_>, usize)>,
+        send: Option<(TensorRef<'_>, usize)>,
         recv: Option<Receive<'_>>,
-        options: &Options<'_>,
+        options: &CallOptions<'_>,
     ) -> Result<()> {
         let name = match (&send, &recv) {
             (Some(_), Some(_)) => "send_recv",
@@ -71,7 +71,7 @@ impl Engine {
         };
         let slots = self.read_slots();
         let call = self.admit_or_skip(name, options)?;
-        let queued = |direction, peer, tensor: &Lent<'_>, mode| -> Result<Side> {
+        let queued = |direction, peer, tensor: &TensorRef<'_>, mode| -> Result<CheckedTransfer> {
             let mut side = self.side(direction, peer, 0, PRESENT | COPY | PASS_ON | mode)?;
             let tensor = self.check_tensor(tensor, call.capturing)?;
             // Room for more than a slot holds is harmless; insisting on that much is not.
@@ -87,7 +87,7 @@ impl Engine {
             .as_ref()
             .map(|(tensor, to)| queued(Direction::Send, *to, tensor, EXACT))
             .transpose();
-        let receiving = recv.as_ref().map(|recv| -> Result<Side> {
+        let receiving = recv.as_ref().map(|recv| -> Result<CheckedTransfer> {
             let mode = if recv.length.is_some() { 0 } else { EXACT };
             let mut side = queued(Direction::Recv, recv.from, &recv.into, mode)?;
             side.transfer.length = self.length_address(recv.length.as_ref(), call)?;
@@ -109,7 +109,7 @@ impl Engine {
         direction: Direction,
         peer: usize,
         bytes: usize,
-        options: &Options<'_>,
+        options: &CallOptions<'_>,
     ) -> Result<()> {
         let call = self.admit(["pp_send", "pp_recv"][direction as usize], options)?;
         let mut side = self.side(direction, peer, 0, PRESENT | EXACT)?;
@@ -118,16 +118,16 @@ impl Engine {
     }
 
     /// Lets receives from `peer` run again after one of the wrong size.
-    pub fn clear_error(&self, peer: usize, options: &Options<'_>) -> Result<()> {
+    pub fn clear_error(&self, peer: usize, options: &CallOptions<'_>) -> Result<()> {
         self.refuse_capture(options.stream, "pp_clear_error")?;
         let call = self.admit("pp_clear_error", options)?;
-        for lane in 0..self.memory.layout().num_lanes() {
-            let side = self.side(Direction::Recv, peer, lane, PRESENT | RESUME)?;
+        for queue in 0..self.memory.layout().num_queues() {
+            let side = self.side(Direction::Recv, peer, queue, PRESENT | RESUME)?;
             let Err(error) = self.check_receive(side.channel, peer) else { continue };
             // The host has taken the header of a dictionary whose pieces were skipped, so the next
             // header would get those pieces.
             let turn = self.effective_turn(side.channel);
-            if lock(&self.channels[side.channel].ledger).has_piece_after(turn) {
+            if lock(&self.channels[side.channel].boundaries).has_piece_after(turn) {
                 return Err(self.membership.fail(error));
             }
             self.run_one(Direction::Recv, side, false, call)?;
@@ -136,23 +136,29 @@ impl Engine {
         self.membership.check()
     }
 
-    pub fn channel_index(&self, direction: Direction, peer: usize, lane: usize) -> Result<usize> {
-        direction.channel(self.memory.layout(), peer, lane)
+    pub fn channel_index(&self, direction: Direction, peer: usize, queue: usize) -> Result<usize> {
+        direction.channel(self.memory.layout(), peer, queue)
     }
 
-    fn side(&self, direction: Direction, peer: usize, lane: usize, mode: u32) -> Result<Side> {
-        let channel = self.channel_index(direction, peer, lane)?;
+    fn side(
+        &self,
+        direction: Direction,
+        peer: usize,
+        queue: usize,
+        mode: u32,
+    ) -> Result<CheckedTransfer> {
+        let channel = self.channel_index(direction, peer, queue)?;
         let port = self.memory.layout().ports.of(peer).unwrap_or(0) as u32;
         let transfer =
-            Transfer { mode, peer: peer as u32, lane: lane as u32, port, ..Default::default() };
-        Ok(Side { channel, transfer })
+            Transfer { mode, peer: peer as u32, queue: queue as u32, port, ..Default::default() };
+        Ok(CheckedTransfer { channel, transfer })
     }
 
     pub fn read_slots(&self) -> RwLockReadGuard<'_, Slots> {
         self.slots.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn length_address(&self, length: Option<&Lent<'_>>, call: Admitted<'_>) -> Result<u64> {
+    fn length_address(&self, length: Option<&TensorRef<'_>>, call: CheckedCall<'_>) -> Result<u64> {
         match length.map(|length| self.check_tensor(length, call.capturing)).transpose()? {
             None => Ok(0),
             Some(RawTensor { address, len: 1, dtype: DType::U64 | DType::I64, .. }) => Ok(address),
@@ -165,9 +171,9 @@ impl Engine {
     fn run_one(
         &self,
         direction: Direction,
-        side: Side,
+        side: CheckedTransfer,
         no_deadline: bool,
-        call: Admitted<'_>,
+        call: CheckedCall<'_>,
     ) -> Result<()> {
         match direction {
             Direction::Send => self.run(Some(side), None, no_deadline, call),
@@ -177,10 +183,10 @@ impl Engine {
 
     fn run(
         &self,
-        send: Option<Side>,
-        recv: Option<Side>,
+        send: Option<CheckedTransfer>,
+        recv: Option<CheckedTransfer>,
         no_deadline: bool,
-        call: Admitted<'_>,
+        call: CheckedCall<'_>,
     ) -> Result<()> {
         let check_halt = || match recv {
             Some(side) if side.transfer.mode & RESUME == 0 => {
@@ -190,30 +196,30 @@ impl Engine {
         };
         // A receive behind one of the wrong size is launched only to poison its tensor.
         let halt = check_halt();
-        if halt.is_err() && (call.capturing || call.errand) {
+        if halt.is_err() && (call.capturing || call.async_call) {
             return halt;
         }
         let send = send.filter(|_| halt.is_ok());
         // Always the send's channel first, so two fused calls cannot deadlock here.
-        let claimed = [send, recv].map(|side| {
-            side.map(|Side { channel, transfer }| {
-                let (claim, turn) = self.claim(channel, call);
-                (Transfer { claim, ..transfer }, turn)
+        let ticketed = [send, recv].map(|side| {
+            side.map(|CheckedTransfer { channel, transfer }| {
+                let (ticket, turn) = self.take_ticket(channel, call);
+                (Transfer { ticket, ..transfer }, turn)
             })
         });
         let [send, recv] =
-            claimed.each_ref().map(|side| side.as_ref().map(|side| side.0).unwrap_or_default());
-        let table = self.memory.home.table_address();
+            ticketed.each_ref().map(|side| side.as_ref().map(|side| side.0).unwrap_or_default());
+        let dev_comm = self.memory.persistent.dev_comm_address();
         let mut args =
-            PipelineArgs { table, send, recv, first: 1, no_deadline: no_deadline.into() };
+            PipelineArgs { dev_comm, send, recv, first: 1, no_deadline: no_deadline.into() };
         // SAFETY: all pipeline kernels take these arguments, and our callers check the tensors.
         let launch =
             |kernel, args: &PipelineArgs, teams| unsafe { self.launch(kernel, args, teams, call) };
 
         // A message that has moved is no failure, whatever has happened since.
         let unless_done = |error| {
-            let is_done = |side: &(Transfer, _)| self.pending(side.0.claim.index as usize) == 0;
-            if !call.capturing && !call.skipped && claimed.iter().flatten().all(is_done) {
+            let is_done = |side: &(Transfer, _)| self.pending(side.0.ticket.index as usize) == 0;
+            if !call.capturing && !call.skipped && ticketed.iter().flatten().all(is_done) {
                 Ok(())
             } else {
                 Err(error)
@@ -224,7 +230,7 @@ impl Engine {
         };
         let bytes = copied(send).max(copied(recv));
         let ([team_bytes, block_bytes], sides) =
-            (self.memory.device.inline_bytes(), claimed.iter().flatten().count());
+            (self.memory.device.inline_bytes(), ticketed.iter().flatten().count());
         // A receive on its own often waits long, and then should hold no more than a warp.
         if bytes <= if send.mode == 0 { team_bytes } else { block_bytes } {
             let (kernel, teams) = match bytes <= team_bytes {
@@ -233,7 +239,7 @@ impl Engine {
                 false => (Kernel::PipelineBlock, BLOCK_TEAMS),
             };
             // SAFETY: as above.
-            unsafe { self.launch(kernel, &args, teams, Admitted { num_sms: 1, ..call }) }
+            unsafe { self.launch(kernel, &args, teams, CheckedCall { num_sms: 1, ..call }) }
                 .or_else(unless_done)?;
         } else {
             // All of them after a failure too, since any may be the one to poison the tensor.
@@ -269,7 +275,7 @@ impl Engine {
     pub fn check_receives(&self) -> Result<()> {
         self.memory
             .layout()
-            .lanes()
+            .queues()
             .try_for_each(|(peer, _, send_channel)| self.check_receive(send_channel + 1, peer))
     }
 }
@@ -281,14 +287,14 @@ fn fitting(bytes: usize, slots: &Slots) -> Result<u64> {
     Ok(bytes as u64)
 }
 
-impl Running {
+impl EpochState {
     /// Waits, in stream order, until a named slot is ours to fill or to read.
     pub fn hold_slot(
         self: &Arc<Self>,
         (direction, peer, slot): (Direction, usize, usize),
         (len, dtype): (usize, DType),
-        length: Option<Lent<'_>>,
-        options: &Options<'_>,
+        length: Option<TensorRef<'_>>,
+        options: &CallOptions<'_>,
     ) -> Result<HeldSlot> {
         let slots = self.read_slots();
         let call = self.admit(direction.slot_call(false), options)?;
@@ -313,7 +319,7 @@ impl Running {
                 "named slot {slot} with rank {peer} is already held"
             )));
         }
-        let held = HeldSlot { engine: self.clone(), tensor, direction, side };
+        let held = HeldSlot { runtime: self.clone(), tensor, direction, side };
         side.transfer.length = self.length_address(length.as_ref(), call)?;
         self.run_one(direction, side, options.no_deadline, call).map(|()| held)
     }
@@ -321,16 +327,16 @@ impl Running {
 
 impl HeldSlot {
     /// Commits or releases the slot.
-    pub fn pass_on(self, options: &Options<'_>) -> Result<()> {
-        let call = self.engine.admit(self.direction.slot_call(true), options)?;
+    pub fn pass_on(self, options: &CallOptions<'_>) -> Result<()> {
+        let call = self.runtime.admit(self.direction.slot_call(true), options)?;
         let mut side = self.side;
         side.transfer.mode |= PASS_ON;
-        self.engine.run_one(self.direction, side, options.no_deadline, call)
+        self.runtime.run_one(self.direction, side, options.no_deadline, call)
     }
 }
 
 impl Drop for HeldSlot {
     fn drop(&mut self) {
-        self.engine.channels[self.side.channel].held.store(false, Release);
+        self.runtime.channels[self.side.channel].held.store(false, Release);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tracing::field::{Field, Visit};
 
-use crate::base::{Latest, Process, lock, now_ns, thread_id};
+use crate::base::{Process, RingBuffer, lock, now_ns, thread_id};
 
 const CAPACITY: usize = 1 << 16;
 /// Longer names and values are cut, which bounds an annotation's memory.
@@ -68,7 +68,7 @@ pub(crate) struct Span {
 pub(crate) struct Annotations {
     pub process: Process,
     listeners: AtomicUsize,
-    spans: Mutex<Latest<Span>>,
+    spans: Mutex<RingBuffer<Span>>,
 }
 
 impl Default for Annotations {
@@ -76,7 +76,7 @@ impl Default for Annotations {
         Self {
             process: Process::default(),
             listeners: AtomicUsize::new(0),
-            spans: Mutex::new(Latest::new(CAPACITY)),
+            spans: Mutex::new(RingBuffer::new(CAPACITY)),
         }
     }
 }
@@ -96,7 +96,7 @@ impl Annotations {
         self.listeners.fetch_sub(1, Relaxed);
     }
 
-    pub fn read(&self, place: u64) -> Latest<Span> {
+    pub fn read(&self, place: u64) -> RingBuffer<Span> {
         lock(&self.spans).since(place)
     }
 

@@ -10,10 +10,10 @@ use super::records::purposes;
 use super::timeline::Timeline;
 use crate::base::{Deadline, Error, Result, now_ns};
 use crate::device::{Grid, Kernel, Origin};
-use crate::membership::Control;
-use crate::memory::{Home, Layout};
+use crate::membership::ControlPlane;
+use crate::memory::{Layout, PersistentMemory};
 use crate::protocol::abi::{ClockArgs, Plain, Record};
-use crate::runtime::Journal;
+use crate::runtime::CallHistory;
 
 const CLOCK_SAMPLES: usize = 8;
 /// A GPU that is shared or full may take this long to get to the clock's kernel.
@@ -29,10 +29,10 @@ struct Moment {
 }
 
 /// Records until dropped.
-pub(crate) struct Probe {
-    home: Arc<Home>,
-    control: Arc<Control>,
-    journal: Arc<Journal>,
+pub(crate) struct Collector {
+    persistent: Arc<PersistentMemory>,
+    control: Arc<ControlPlane>,
+    call_history: Arc<CallHistory>,
     buffer_id: [u8; 16],
     first_epoch: u64,
     began: u64,
@@ -41,14 +41,14 @@ pub(crate) struct Probe {
     completed: Vec<u64>,
 }
 
-impl Probe {
+impl Collector {
     pub fn start(
         buffer_id: [u8; 16],
-        home: &Arc<Home>,
-        control: &Arc<Control>,
-        journal: &Arc<Journal>,
+        persistent: &Arc<PersistentMemory>,
+        control: &Arc<ControlPlane>,
+        call_history: &Arc<CallHistory>,
     ) -> Result<Self> {
-        let layout = home.layout().clone();
+        let layout = persistent.layout().clone();
         let (depth, channels) = (layout.num_records(), layout.num_channels());
         if depth < 2 {
             return Err(Error::invalid(format!(
@@ -56,13 +56,13 @@ impl Probe {
                 128 * channels
             )));
         }
-        if !journal.log.start(LAUNCHES_PER_RECORD * depth * channels) {
+        if !call_history.log.start(LAUNCHES_PER_RECORD * depth * channels) {
             return Err(Error::invalid("the buffer is being recorded already"));
         }
         let mut probe = Self {
-            home: home.clone(),
+            persistent: persistent.clone(),
             control: control.clone(),
-            journal: journal.clone(),
+            call_history: call_history.clone(),
             buffer_id,
             first_epoch: control.installed().epoch,
             began: now_ns(),
@@ -70,9 +70,9 @@ impl Probe {
             completed: Vec::new(),
         };
         probe.first = probe.read_clock()?;
-        home.set_tracing(true)?;
+        persistent.set_tracing(true)?;
         probe.completed = (0..channels)
-            .map(|channel| home.progress.channel(channel).sequence.load(Relaxed))
+            .map(|channel| persistent.progress.channel(channel).sequence.load(Relaxed))
             .collect();
         Ok(probe)
     }
@@ -83,7 +83,7 @@ impl Probe {
 
     /// The GPU's ordinal, if it is one.
     pub fn gpu(&self) -> Option<usize> {
-        match self.home.device.origin() {
+        match self.persistent.device.origin() {
             Origin::Gpu { ordinal } => Some(ordinal),
             _ => None,
         }
@@ -92,8 +92,8 @@ impl Probe {
     /// The host sees the device's time a little late, so the least offset is the truest. What is
     /// left of the error, about a microsecond on a GPU, makes kernels seem later and never earlier.
     fn read_clock(&self) -> Result<Moment> {
-        let (device, word) = (&self.home.device, self.home.progress.clock());
-        let args = ClockArgs { word: self.home.clock_address() };
+        let (device, word) = (&self.persistent.device, self.persistent.progress.clock());
+        let args = ClockArgs { word: self.persistent.clock_address() };
         let sample = |_| {
             word.store(0, Relaxed);
             let (grid, deadline) = (Grid { teams: 1, num_sms: 1 }, Deadline::after(CLOCK_PATIENCE));
@@ -116,14 +116,15 @@ impl Probe {
 
     /// A timeline without events.
     pub fn header(&self) -> Timeline {
-        let (layout, description) = (self.home.layout().clone(), self.home.device.description());
+        let (layout, description) =
+            (self.persistent.layout().clone(), self.persistent.device.description());
         let ordinal = self.gpu().unwrap_or(0);
         Timeline {
             span: self.began..self.began,
             buffer_id: self.buffer_id,
             first_epoch: self.first_epoch,
-            rank: self.home.rank,
-            num_ranks: layout.demand.num_ranks,
+            rank: self.persistent.rank,
+            num_ranks: layout.sizes.num_ranks,
             backend: if self.gpu().is_some() { "cuda" } else { "host" },
             device: json!({"id": ordinal, "name": description.name, "numSms": description.num_sms, "uuid": description.uuid}),
             ordinal: ordinal as u64,
@@ -138,19 +139,19 @@ impl Probe {
         if let Err(error) = self.read_device(&mut timeline) {
             timeline.notes.push(format!("the device's records are missing: {error}"));
         }
-        timeline.launches = self.journal.log.snapshot();
-        timeline.later_epochs = self.journal.log.epochs();
+        timeline.launches = self.call_history.log.snapshot();
+        timeline.later_epochs = self.call_history.log.epochs();
         timeline.error = self.failure().map(|error| error.to_string());
         timeline.span.end = now_ns();
         timeline
     }
 
     fn read_device(&self, timeline: &mut Timeline) -> Result<()> {
-        let (layout, first) = (&self.home.layout().clone(), self.first);
+        let (layout, first) = (&self.persistent.layout().clone(), self.first);
         let (start, count) = (Layout::RECORDS_OFFSET, layout.num_records() * layout.num_channels());
-        let records: Vec<Record> = self
-            .home
-            .read(self.home.at(start)..self.home.at(start + count * size_of::<Record>()))?;
+        let records: Vec<Record> = self.persistent.read(
+            self.persistent.at(start)..self.persistent.at(start + count * size_of::<Record>()),
+        )?;
         let last = self.read_clock()?;
         // The two clocks drift apart by some microseconds a second.
         let drift = last.offset.wrapping_sub(first.offset) as i64 as f64;
@@ -177,9 +178,9 @@ impl Probe {
     }
 }
 
-impl Drop for Probe {
+impl Drop for Collector {
     fn drop(&mut self) {
-        let _ = self.home.set_tracing(false);
-        self.journal.log.stop();
+        let _ = self.persistent.set_tracing(false);
+        self.call_history.log.stop();
     }
 }

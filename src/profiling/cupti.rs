@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::base::{Latest, lock, offset_from};
+use crate::base::{RingBuffer, lock, offset_from};
 
 const CONCURRENT_KERNEL: u32 = 10;
 const FLUSH_FORCED: u32 = 1;
@@ -80,7 +80,7 @@ pub(crate) struct ForeignKernel {
 struct Listener {
     device: usize,
     clock_offset: u64,
-    kernels: Mutex<Latest<ForeignKernel>>,
+    kernels: Mutex<RingBuffer<ForeignKernel>>,
 }
 
 /// Collects one GPU's kernels until dropped.
@@ -113,14 +113,14 @@ impl Cupti {
             unsafe { (library.timestamp)(&mut time) };
             time
         });
-        let kernels = Mutex::new(Latest::new(CAPACITY));
+        let kernels = Mutex::new(RingBuffer::new(CAPACITY));
         let listener = Arc::new(Listener { device, clock_offset, kernels });
         lock(&LISTENERS).push(listener.clone());
         Ok(Self { library, listener })
     }
 
     /// The kernels that have ended so far.
-    pub fn read(&self) -> Latest<ForeignKernel> {
+    pub fn read(&self) -> RingBuffer<ForeignKernel> {
         // SAFETY: it takes a plain number.
         unsafe { (self.library.flush)(FLUSH_FORCED) };
         let mut kernels = lock(&self.listener.kernels).clone();

@@ -5,23 +5,23 @@ use serde_json::{Value, json};
 use super::timeline::Op;
 use crate::base::{DType, Operation};
 use crate::memory::Layout;
-use crate::moe::Way;
+use crate::moe::MoeOp;
 use crate::p2p::Direction;
-use crate::protocol::What;
+use crate::protocol::OpDescriptor;
 use crate::protocol::abi::{AS_PACKETS, MOE_RECORD_OF_COMBINE, PASS_ON, Record};
 
 /// What a channel is for.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     Collectives,
-    Lane {
+    QueueCounts {
         direction: Direction,
         peer: usize,
-        lane: usize,
+        queue: usize,
     },
     Moe {
         /// `None` if it serves both.
-        way: Option<Way>,
+        way: Option<MoeOp>,
         batch: usize,
     },
     /// Of a port that has never had a peer.
@@ -30,19 +30,19 @@ pub(crate) enum Purpose {
 
 /// By channel.
 pub(crate) fn purposes(layout: &Layout) -> Vec<Purpose> {
-    let lanes = (0..layout.ports.count * layout.num_lanes()).flat_map(|index| {
-        let (peer, lane) =
-            (layout.ports.holders.get(index / layout.num_lanes()), index % layout.num_lanes());
+    let queues = (0..layout.ports.count * layout.num_queues()).flat_map(|index| {
+        let (peer, queue) =
+            (layout.ports.holders.get(index / layout.num_queues()), index % layout.num_queues());
         [Direction::Send, Direction::Recv].map(|direction| {
-            peer.map_or(Purpose::Unused, |&peer| Purpose::Lane { direction, peer, lane })
+            peer.map_or(Purpose::Unused, |&peer| Purpose::QueueCounts { direction, peer, queue })
         })
     });
-    let slabs = layout.demand.slabs;
+    let slabs = layout.sizes.slabs;
     let ways: &[_] =
-        if slabs.shared { &[None] } else { &[Some(Way::Dispatch), Some(Way::Combine)] };
+        if slabs.shared { &[None] } else { &[Some(MoeOp::Dispatch), Some(MoeOp::Combine)] };
     let moe = (0..slabs.batches)
         .flat_map(|batch| ways.iter().map(move |&way| Purpose::Moe { way, batch }));
-    [Purpose::Collectives].into_iter().chain(lanes).chain(moe).collect()
+    [Purpose::Collectives].into_iter().chain(queues).chain(moe).collect()
 }
 
 /// As PyTorch calls it.
@@ -67,8 +67,8 @@ fn torch_name(dtype: DType) -> &'static str {
 }
 
 /// `len` is of the whole tensor. What depends on uneven shares is left out.
-fn collective_args(what: What, len: u64, rank: usize, num_ranks: usize) -> Option<Value> {
-    let What { operation, dtype, op, root, method, uneven } = what;
+fn collective_args(what: OpDescriptor, len: u64, rank: usize, num_ranks: usize) -> Option<Value> {
+    let OpDescriptor { operation, dtype, op, root, method, uneven } = what;
     let (n, bytes) = (num_ranks as u64, len.checked_mul(dtype.size() as u64)?);
     let is_root = u64::from(rank == root);
     // Each is Kineto's name, the elements in and out, and the bytes that the link factor is of.
@@ -104,19 +104,19 @@ fn collective_args(what: What, len: u64, rank: usize, num_ranks: usize) -> Optio
 
 impl Purpose {
     pub fn name(self) -> String {
-        let (direction, peer, lane) = match self {
+        let (direction, peer, queue) = match self {
             Self::Collectives => return "collectives".into(),
             Self::Unused => return "unused".into(),
             Self::Moe { way, batch } => {
                 return format!(
                     "{} of batch {batch}",
-                    way.map_or("dispatch and combine", Way::name)
+                    way.map_or("dispatch and combine", MoeOp::name)
                 );
             }
-            Self::Lane { direction, peer, lane } => (direction, peer, lane),
+            Self::QueueCounts { direction, peer, queue } => (direction, peer, queue),
         };
         let way = if direction == Direction::Send { "to" } else { "from" };
-        match lane.checked_sub(1) {
+        match queue.checked_sub(1) {
             None => format!("{way} rank {peer}"),
             Some(slot) => format!("slot {slot} {way} rank {peer}"),
         }
@@ -124,7 +124,7 @@ impl Purpose {
 
     /// How many records an operation makes.
     pub fn records_per_op(self) -> u64 {
-        if matches!(self, Self::Lane { lane: 1.., .. }) { 2 } else { 1 }
+        if matches!(self, Self::QueueCounts { queue: 1.., .. }) { 2 } else { 1 }
     }
 
     /// `time` turns the device's into the host's. `None` for a record that was read half written.
@@ -143,13 +143,16 @@ impl Purpose {
         let (name, kernel, mut args) = match self {
             Self::Unused => return None,
             Self::Collectives => {
-                let what = What::read(what.into())?;
+                let what = OpDescriptor::read(what.into())?;
                 let kernel = what.method.kernel(what.operation, what.dtype).symbol();
                 (what.operation.name(), kernel, collective_args(what, size, rank, num_ranks)?)
             }
             Self::Moe { batch, .. } => {
-                let way =
-                    if what & MOE_RECORD_OF_COMBINE == 0 { Way::Dispatch } else { Way::Combine };
+                let way = if what & MOE_RECORD_OF_COMBINE == 0 {
+                    MoeOp::Dispatch
+                } else {
+                    MoeOp::Combine
+                };
                 let row_bytes = u64::from(what & !MOE_RECORD_OF_COMBINE);
                 let (name, rows) = (way.half_name(sequence % 2 == 1), size & u64::from(u32::MAX));
                 sequence /= 2;
@@ -162,7 +165,7 @@ impl Purpose {
                 });
                 (name, format!("ebuf_moe_{name}"), args)
             }
-            Self::Lane { direction, peer, lane } => {
+            Self::QueueCounts { direction, peer, queue } => {
                 let sends = direction == Direction::Send;
                 let (kind, from, to) =
                     if sends { ("send", rank, peer) } else { ("recv", peer, rank) };
@@ -179,7 +182,7 @@ impl Purpose {
                     "Through": if packets { "packets" } else { "slot" },
                     "Waited for": peer,
                 });
-                let name = match lane.checked_sub(1) {
+                let name = match queue.checked_sub(1) {
                     None if sends => {
                         in_flight = ready.map(|_| detail);
                         "pp_send"

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::annotations::Span;
 use super::chrome::{Arrow, Document, Slice, Track};
 use super::cupti::ForeignKernel;
-use crate::base::{Latest, offset_from, read_clock};
+use crate::base::{RingBuffer, offset_from, read_clock};
 use crate::runtime::Launch;
 
 /// Raise this, and keep reading the old ones, when a change would mislead `ebuf trace`.
@@ -56,9 +56,9 @@ pub(crate) struct Timeline {
     pub channel_names: Vec<String>,
     pub ops: Vec<Op>,
     pub dropped_ops: u64,
-    pub launches: Latest<Launch>,
-    pub annotations: Latest<Span>,
-    pub foreign: Latest<ForeignKernel>,
+    pub launches: RingBuffer<Launch>,
+    pub annotations: RingBuffer<Span>,
+    pub foreign: RingBuffer<ForeignKernel>,
     /// Why some events are missing.
     pub notes: Vec<String>,
     pub error: Option<String>,
@@ -223,10 +223,10 @@ impl Layout<'_> {
         let timeline = self.timeline;
         let mut ops: Vec<_> = timeline.ops.iter().collect();
         ops.sort_by_key(|op| (op.token, op.began));
-        let together = |a: &&Op, b: &&Op| {
+        let all_ok = |a: &&Op, b: &&Op| {
             a.token == b.token && a.channel != b.channel && b.began <= timeline.span_of(a).end
         };
-        for call in ops.chunk_by(together) {
+        for call in ops.chunk_by(all_ok) {
             let (first, ends) = (call[0], call.iter().map(|op| timeline.span_of(op).end));
             let span = first.began..ends.max().unwrap_or(first.began);
             let launch = launched.get(&first.token).filter(|_| !first.in_graph);

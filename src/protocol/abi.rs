@@ -29,11 +29,11 @@ constants! {
     LAYOUT_VERSION: u64 = 2;
 
     MAX_RANKS: usize = 64;
-    MAX_WINDOW: usize = 1024;
+    MAX_INFLIGHT: usize = 1024;
     MAX_NAMED_SLOTS: usize = 16;
     MAX_TILE_SLOTS: usize = 512;
     HEADER_WORDS: usize = 4;
-    TERM_WORDS: usize = 4;
+    SPLIT_WORDS: usize = 4;
     MAX_REGISTRATIONS: usize = 256;
     OFFSET_BITS: u32 = 48;
     TENSOR_WORDS: usize = 4;
@@ -42,7 +42,7 @@ constants! {
     MAX_SPECIALISED_RANKS: usize = 8;
     NONE: u64 = u64::MAX;
     NO_PORT: u16 = u16::MAX;
-    BARRED: u64 = 1;
+    PAUSED: u64 = 1;
 
     CONTROL: usize = 0;
     PACKETS: usize = 1;
@@ -110,7 +110,7 @@ constants! {
     RESUME: u32 = 16;
     AS_PACKETS: u32 = 32;
 
-    MAX_MOE_LANES: usize = 8;
+    MAX_MOE_SLABS: usize = 8;
     MOE_SIGNALS: usize = 3;
     POSTED: u32 = 0;
     FILLED: u32 = 1;
@@ -125,7 +125,7 @@ constants! {
     MOE_PEEK: u32 = 2;
     MOE_REPLAY: u32 = 4;
     MOE_MARKED: u32 = 8;
-    MOE_DIRECT: u32 = 16;
+    MOE_ZERO_COPY: u32 = 16;
     MOE_GROUPED: u32 = 32;
     MOE_ZERO_PADDING: u32 = 64;
     MOE_ALIGNED: u32 = 128;
@@ -133,7 +133,7 @@ constants! {
     MOE_WIDE_LOAD: u32 = 512;
     MOE_EXACT: u32 = 1024;
     MOE_CARRIES: u32 = 2048;
-    MOE_BY_HOST: u32 = 4096;
+    MOE_HIERARCHICAL: u32 = 4096;
     MOE_HOST_SUMS: u32 = 8192;
 }
 
@@ -147,11 +147,11 @@ structs! {
         number: u32,
     }
     #[derive(Clone, Copy)]
-    Table {
+    DevComm {
         rank: u32,
         num_ranks: u32,
         epoch: u32,
-        window: u32,
+        max_inflight: u32,
         max_tensor_bytes: u64,
         slot_stride: u64,
         num_packet_slots: u32,
@@ -174,29 +174,29 @@ structs! {
         divisor: f32,
         capacity: u32,
         active: u64,
-        moe_by_host: u32,
+        moe_hierarchical: u32,
         padding: u32,
         peers: [Peer; MAX_RANKS],
     }
     #[derive(Clone, Copy)]
-    View {
-        table: Table,
+    SubComm {
+        dev_comm: DevComm,
         members: [u32; MAX_RANKS],
     }
     #[derive(Clone, Copy, Default)]
-    Liaison {
-        our_agent: u32,
-        its_agent: u32,
+    ForwardRoute {
+        our_forwarder: u32,
+        its_forwarder: u32,
         slabs: u64,
-        mailbox: u64,
+        signal_pad: u64,
         staging: u64,
     }
     #[derive(Clone, Copy)]
     Hosts {
-        local: View,
-        rail: View,
-        liaisons: [Liaison; MAX_RANKS],
-        lanes: u64,
+        local: SubComm,
+        rail: SubComm,
+        forward_routes: [ForwardRoute; MAX_RANKS],
+        num_rails: u64,
         count: u64,
     }
     #[derive(Clone, Copy, Default)]
@@ -206,7 +206,7 @@ structs! {
         heap_bytes: u64,
     }
     #[derive(Clone, Copy, Default)]
-    Local {
+    LocalState {
         failed: u64,
         queue_head: u64,
         queue_tail: u64,
@@ -215,22 +215,22 @@ structs! {
         context: Context,
     }
     #[derive(Clone, Copy)]
-    Mailbox {
+    SignalPad {
         header: [[u64; HEADER_WORDS]; 2],
         tensors: [[u64; TENSOR_WORDS]; 2],
         finished: u64,
         failed: u64,
         received: [u64; 1 + MAX_NAMED_SLOTS],
-        announced: [u64; MAX_WINDOW + MAX_NAMED_SLOTS],
-        moe: [u64; MAX_MOE_LANES * MOE_SIGNALS],
+        announced: [u64; MAX_INFLIGHT + MAX_NAMED_SLOTS],
+        moe: [u64; MAX_MOE_SLABS * MOE_SIGNALS],
         tile_ready: [u64; MAX_TILE_SLOTS],
         tile_consumed: [u64; MAX_TILE_SLOTS],
-        terms: [[u64; TERM_WORDS]; 2],
+        split_sizes: [[u64; SPLIT_WORDS]; 2],
         overwritten: [u64; MAX_NAMED_SLOTS],
     }
     #[derive(Clone, Copy, Default)]
-    Channel {
-        gate: u64,
+    ChannelState {
+        lock: u64,
         sequence: u64,
         tiles: u64,
         turn: u64,
@@ -298,13 +298,13 @@ structs! {
         signal: AtomicU64,
         value: AtomicU64,
     }
-    Queue {
+    ProxyQueue {
         tail: AtomicU64,
         doorbell: Doorbell,
         padding: [AtomicU64; 14],
     }
     #[derive(Clone, Copy, Default)]
-    Claim {
+    ChannelTicket {
         channel: u64,
         progress: u64,
         turn: u64,
@@ -322,8 +322,8 @@ structs! {
     }
     #[derive(Clone, Copy)]
     CollectiveArgs {
-        table: u64,
-        claim: Claim,
+        dev_comm: u64,
+        ticket: ChannelTicket,
         header: [u64; HEADER_WORDS],
         size: u64,
         outputs: [Output; 2],
@@ -331,7 +331,7 @@ structs! {
         capacity: u32,
     }
     #[derive(Clone, Copy)]
-    Stretch {
+    ReducePlan {
         input: u64,
         output: u64,
         bytes: u64,
@@ -345,7 +345,7 @@ structs! {
     #[derive(Clone, Copy)]
     AllReduceArgs {
         collective: CollectiveArgs,
-        stretch: Stretch,
+        plan: ReducePlan,
     }
     #[derive(Clone, Copy)]
     RegisteredArgs {
@@ -359,7 +359,7 @@ structs! {
     #[derive(Clone, Copy)]
     NormArgs {
         collective: CollectiveArgs,
-        stretch: Stretch,
+        plan: ReducePlan,
         residual: u64,
         weight: u64,
         row_bytes: u32,
@@ -370,7 +370,7 @@ structs! {
         padding: u32,
     }
     #[derive(Clone, Copy)]
-    ShareArgs {
+    ShardArgs {
         collective: CollectiveArgs,
         input: u64,
         output: u64,
@@ -385,25 +385,25 @@ structs! {
         root: u32,
     }
     #[derive(Clone, Copy)]
-    CutArgs {
-        shares: ShareArgs,
+    SplitArgs {
+        shares: ShardArgs,
         cuts: [u64; MAX_RANKS + 1],
-        sent_cuts: [u64; MAX_RANKS + 1],
+        sent_offsets: [u64; MAX_RANKS + 1],
     }
     #[derive(Clone, Copy, Default)]
     Transfer {
-        claim: Claim,
+        ticket: ChannelTicket,
         data: u64,
         bytes: u64,
         length: u64,
         mode: u32,
         peer: u32,
-        lane: u32,
+        queue: u32,
         port: u32,
     }
     #[derive(Clone, Copy)]
     PipelineArgs {
-        table: u64,
+        dev_comm: u64,
         send: Transfer,
         recv: Transfer,
         first: u32,
@@ -411,7 +411,7 @@ structs! {
     }
     #[derive(Clone, Copy, Default)]
     MoeHandle {
-        seals: u64,
+        handle_tags: u64,
         rank_offsets: u64,
         counts: u64,
         offsets: u64,
@@ -425,13 +425,13 @@ structs! {
         slots: u64,
         rows: u64,
         origins: u64,
-        client_offsets: u64,
+        forwarded_offsets: u64,
         owners: u64,
     }
     #[derive(Clone, Copy, Default)]
     MoeArgs {
-        table: u64,
-        claim: Claim,
+        dev_comm: u64,
+        ticket: ChannelTicket,
         header: [u64; HEADER_WORDS],
         handle: MoeHandle,
         rows: u64,
@@ -453,8 +453,8 @@ structs! {
         scale_row_stride: u64,
         scale_column_stride: u64,
         biases: [u64; 2],
-        seals: [u32; 2],
-        lane: u32,
+        handle_tags: [u32; 2],
+        slab_index: u32,
         mode: u32,
         num_tokens: u32,
         num_experts: u32,
@@ -469,8 +469,8 @@ structs! {
         num_scales: u32,
         scale_bytes: u32,
         id_bytes: u32,
-        client_room: u32,
-        arrival_room: u32,
+        max_forwarded: u32,
+        max_arrivals: u32,
         element_bytes: u32,
     }
 }
@@ -499,6 +499,6 @@ macro_rules! mark {
     )*};
 }
 
-mark!(Plain: u8, u64, Record, Table, Mailbox, Channel, ClockArgs, CollectiveArgs, AllReduceArgs, PipelineArgs, MoeArgs);
-mark!(Plain: RegisteredArgs, NormArgs, ShareArgs, CutArgs, Hosts, Local);
-mark!(Atomic: Progress, Trap, Status, Command, Queue, AtomicU64);
+mark!(Plain: u8, u64, Record, DevComm, SignalPad, ChannelState, ClockArgs, CollectiveArgs, AllReduceArgs, PipelineArgs, MoeArgs);
+mark!(Plain: RegisteredArgs, NormArgs, ShardArgs, SplitArgs, Hosts, LocalState);
+mark!(Atomic: Progress, Trap, Status, Command, ProxyQueue, AtomicU64);

@@ -2,7 +2,7 @@
 //!
 //! | Word | |
 //! |--|--|
-//! | 0 | a [`What`]; above it a shape's length, and the dimension that is cut |
+//! | 0 | a [`OpDescriptor`]; above it a shape's length, and the dimension that is cut |
 //! | 1 | the elements of the whole tensor |
 //! | 2 | where the tensor that peers use lies in the heap, plus one |
 //! | 3 | an all-reduce's second such place, or a shape's leading sizes, or a digest of both |
@@ -12,7 +12,7 @@ use std::fmt;
 use super::abi;
 use super::abi::HEADER_WORDS;
 use crate::base::{DType, Operation};
-use crate::coll::{Algorithm, Method, ReduceOp};
+use crate::coll::{AlgoProto, Algorithm, ReduceOp};
 
 use sha2::{Digest, Sha256};
 
@@ -45,17 +45,17 @@ pub(crate) fn operation_of(code: u64) -> Option<Operation> {
 
 /// The first 32 bits, which the profiler's record keeps too.
 #[derive(Clone, Copy)]
-pub(crate) struct What {
+pub(crate) struct OpDescriptor {
     pub operation: Operation,
     pub dtype: DType,
     pub op: ReduceOp,
     pub root: usize,
-    pub method: Method,
+    pub method: AlgoProto,
     pub uneven: bool,
 }
 
-impl What {
-    pub const fn new(operation: Operation, dtype: DType, method: Method) -> Self {
+impl OpDescriptor {
+    pub const fn new(operation: Operation, dtype: DType, method: AlgoProto) -> Self {
         Self { operation, dtype, op: ReduceOp::Sum, root: 0, method, uneven: false }
     }
 
@@ -78,7 +78,7 @@ impl What {
             dtype: *DType::ALL.get(dtype)?,
             op: ReduceOp::ALL[op & 3],
             root: op >> 2,
-            method: *Method::ALL.get(method & 0x7f)?,
+            method: *AlgoProto::ALL.get(method & 0x7f)?,
             uneven: method >> 7 == 1,
         })
     }
@@ -90,7 +90,7 @@ impl What {
 
     /// On symmetric tensors a reduction pulls, but a copy is pushed.
     pub fn algorithm(self) -> Algorithm {
-        if self.method.is_direct() && !self.reduces() {
+        if self.method.is_zero_copy() && !self.reduces() {
             Algorithm::OneShotPush
         } else {
             self.method.algorithm()
@@ -153,7 +153,7 @@ fn unpack(word: u64, count: usize) -> Option<Vec<u64>> {
 impl Header {
     pub const BARRIER: Self = Self([abi::OP_BARRIER, 0, 0, 0]);
 
-    pub fn new(what: What, len: usize, offset: Option<u64>) -> Self {
+    pub fn new(what: OpDescriptor, len: usize, offset: Option<u64>) -> Self {
         Self([what.bits(), len as u64, place(offset), 0])
     }
 
@@ -214,10 +214,10 @@ impl Header {
 impl fmt::Display for Header {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [first, len, offset, last] = self.0.map(|word| word & ((1 << WORD_BITS) - 1));
-        let Some(what) = What::read(first) else {
+        let Some(what) = OpDescriptor::read(first) else {
             return write!(f, "an unknown operation ({first:#x})");
         };
-        let What { operation, dtype, op, root, uneven, .. } = what;
+        let OpDescriptor { operation, dtype, op, root, uneven, .. } = what;
         if operation == Operation::Barrier {
             return f.write_str("barrier");
         }
@@ -261,7 +261,7 @@ mod tests {
     use super::*;
 
     fn show(shape: &[usize]) -> String {
-        let what = What::new(Operation::AllGather, DType::F32, Method::OneShotPush);
+        let what = OpDescriptor::new(Operation::AllGather, DType::F32, AlgoProto::OneShotPush);
         Header::new(what, shape.iter().product(), None).with_shape(shape, 1).to_string()
     }
 

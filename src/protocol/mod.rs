@@ -6,4 +6,4 @@ mod fault;
 mod header;
 
 pub(crate) use self::fault::EXPLAIN;
-pub(crate) use self::header::{Header, MAX_DIMENSIONS, What};
+pub(crate) use self::header::{Header, MAX_DIMENSIONS, OpDescriptor};

@@ -7,11 +7,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
-use super::launch_log::CallLog;
+use super::launch_log::LaunchLog;
 use crate::base::lock;
 use crate::memory::ProgressPage;
 use crate::profiling::Purpose;
-use crate::protocol::abi::Claim;
+use crate::protocol::abi::ChannelTicket;
 
 const MOST_CALLS: usize = 256;
 
@@ -56,7 +56,7 @@ struct Entry {
     epoch: u64,
     when: Instant,
     /// The channel and the turn, while the state may change.
-    claim: Option<(usize, u64)>,
+    ticket: Option<(usize, u64)>,
     state: CallState,
 }
 
@@ -64,44 +64,44 @@ impl Entry {
     fn state(&self, progress: &ProgressPage) -> CallState {
         // Pairs with the kernels' `leave`.
         let is_done = |(channel, turn)| progress.channel(channel).turn.load(Acquire) >= turn;
-        if self.claim.is_some_and(is_done) { CallState::Finished } else { self.state }
+        if self.ticket.is_some_and(is_done) { CallState::Finished } else { self.state }
     }
 }
 
-pub(crate) struct Journal {
+pub(crate) struct CallHistory {
     tokens: AtomicU64,
     /// The profiler's.
-    pub log: CallLog,
+    pub log: LaunchLog,
     recent: Mutex<VecDeque<Entry>>,
 }
 
-impl Default for Journal {
+impl Default for CallHistory {
     fn default() -> Self {
         let recent = Mutex::new(VecDeque::with_capacity(MOST_CALLS));
-        Self { tokens: AtomicU64::new(1), log: CallLog::default(), recent }
+        Self { tokens: AtomicU64::new(1), log: LaunchLog::default(), recent }
     }
 }
 
-impl Journal {
+impl CallHistory {
     /// Tells a call from all others on the buffer.
     pub fn next_token(&self) -> u64 {
         self.tokens.fetch_add(1, Relaxed)
     }
 
-    pub fn note(&self, name: &'static str, purpose: Purpose, epoch: u64, claim: &Claim) {
-        let claim = (claim.turn != 0).then_some((claim.index as usize, claim.turn));
-        let state = claim.map_or(CallState::Captured, |_| CallState::Unfinished);
+    pub fn note(&self, name: &'static str, purpose: Purpose, epoch: u64, ticket: &ChannelTicket) {
+        let ticket = (ticket.turn != 0).then_some((ticket.index as usize, ticket.turn));
+        let state = ticket.map_or(CallState::Captured, |_| CallState::Unfinished);
         let (when, mut recent) = (Instant::now(), lock(&self.recent));
         if recent.len() == MOST_CALLS {
             recent.pop_front();
         }
-        recent.push_back(Entry { name, purpose, epoch, when, claim, state });
+        recent.push_back(Entry { name, purpose, epoch, when, ticket, state });
     }
 
     /// No kernel of the calls so far will run any more, and the channels' turns begin again.
     pub fn close_epoch(&self, progress: &ProgressPage) {
         for entry in &mut *lock(&self.recent) {
-            (entry.state, entry.claim) = (entry.state(progress), None);
+            (entry.state, entry.ticket) = (entry.state(progress), None);
         }
     }
 

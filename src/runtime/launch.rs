@@ -5,18 +5,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 use std::time::{Duration, Instant};
 
-use super::history::Journal;
+use super::history::CallHistory;
 use super::launch_log::Launch;
 use super::tensor_checks;
 use crate::base::{Deadline, Error, ErrorKind, Result, lock, now_ns, thread_id};
-use crate::coll::{Algorithm, Link, Reduction};
-use crate::device::{Grid, Kernel, Lent, OwnedStream, RawTensor, Stream};
+use crate::coll::{Algorithm, LinkKind, Reduction};
+use crate::device::{Grid, Kernel, OwnedStream, RawTensor, Stream, TensorRef};
 use crate::membership::Membership;
-use crate::memory::{Hosts, Memory, Piece, Slots};
-use crate::message::{Ledger, make_streams};
+use crate::memory::{EpochMemory, Hosts, Piece, Slots};
+use crate::message::{MessageBoundaries, make_streams};
 use crate::profiling::{Purpose, purposes};
-use crate::protocol::abi::{Claim, NONE, Plain, Progress};
-use crate::transport::{Board, Links, Proxy};
+use crate::protocol::abi::{ChannelTicket, NONE, Plain, Progress};
+use crate::transport::{Links, Proxy, ProxyState};
 
 /// A wait on the host spins for this long, and then naps for ever longer, up to the next.
 const EAGER: Duration = Duration::from_micros(500);
@@ -27,17 +27,17 @@ const PER_THREAD_STREAM: usize = 2;
 
 /// What a [`Call`](crate::Call) holds.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Options<'a> {
+pub(crate) struct CallOptions<'a> {
     pub stream: Stream<'a>,
     pub num_sms: Option<usize>,
     pub algorithm: Algorithm,
     pub no_deadline: bool,
     pub shape: Option<&'a [usize]>,
     /// The call is part of a dictionary, which has waited for those before it.
-    pub errand: bool,
+    pub async_call: bool,
 }
 
-impl<'a> Options<'a> {
+impl<'a> CallOptions<'a> {
     pub fn on(stream: Stream<'a>) -> Self {
         Self {
             stream,
@@ -45,17 +45,17 @@ impl<'a> Options<'a> {
             algorithm: Algorithm::Auto,
             no_deadline: false,
             shape: None,
-            errand: false,
+            async_call: false,
         }
     }
 }
 
-pub(crate) struct Tuning {
+pub(crate) struct PlanInputs {
     pub num_sms: usize,
     /// The least of the ranks' default budgets, which all know.
     pub typical_sms: usize,
     pub allow_capture: bool,
-    pub link: Link,
+    pub link: LinkKind,
     pub reduction: Reduction,
     /// Those that calls are planned for, if they are to go by host.
     pub hosts: Option<Hosts>,
@@ -63,11 +63,11 @@ pub(crate) struct Tuning {
 
 /// A call whose stream and budget have been checked.
 #[derive(Clone, Copy)]
-pub(crate) struct Admitted<'a> {
+pub(crate) struct CheckedCall<'a> {
     pub stream: Stream<'a>,
     pub num_sms: usize,
     pub capturing: bool,
-    pub errand: bool,
+    pub async_call: bool,
     /// The buffer has failed, so the call is launched only to poison its outputs.
     pub skipped: bool,
     pub name: &'static str,
@@ -79,7 +79,7 @@ pub(crate) struct Admitted<'a> {
 
 /// The host's side of a channel.
 #[derive(Default)]
-pub(crate) struct Channel {
+pub(crate) struct ChannelHandle {
     /// Held across a call's launches, so that turns follow stream order. It keeps the stream
     /// of the last eager call.
     launching: Mutex<usize>,
@@ -88,24 +88,24 @@ pub(crate) struct Channel {
     /// The caller is working in this named slot.
     pub held: AtomicBool,
     /// Non-blocking calls that have not ended.
-    pub errands: AtomicUsize,
+    pub async_calls: AtomicUsize,
     /// Dictionaries whose first bytes have passed.
     pub posted: AtomicU64,
     /// Held while a dictionary passes. It has the bytes of the staging that are in use.
     pub staged: Mutex<usize>,
-    pub ledger: Mutex<Ledger>,
+    pub boundaries: Mutex<MessageBoundaries>,
 }
 
-pub(crate) struct Engine {
+pub(crate) struct Runtime {
     // Dropped first, since its threads use the memory.
     pub proxy: Option<Proxy>,
     pub membership: Membership,
-    pub memory: Arc<Memory>,
-    pub tuning: Tuning,
-    pub channels: Vec<Channel>,
-    pub courier_streams: Vec<Option<OwnedStream>>,
+    pub memory: Arc<EpochMemory>,
+    pub tuning: PlanInputs,
+    pub channels: Vec<ChannelHandle>,
+    pub worker_streams: Vec<Option<OwnedStream>>,
     purposes: Vec<Purpose>,
-    journal: Arc<Journal>,
+    call_history: Arc<CallHistory>,
     /// Pipeline calls hold this to read, and `pp_set_config` to write.
     pub slots: RwLock<Slots>,
     /// How often they have been divided anew.
@@ -117,28 +117,30 @@ pub(crate) struct Engine {
     pub released: Mutex<Vec<Vec<Piece>>>,
 }
 
-impl Engine {
+impl Runtime {
     pub fn start(
-        memory: Memory,
+        memory: EpochMemory,
         membership: Membership,
-        links: Option<(Board, Links)>,
-        tuning: Tuning,
+        links: Option<(ProxyState, Links)>,
+        tuning: PlanInputs,
         (revision, slots): (u64, Slots),
-        journal: Arc<Journal>,
+        call_history: Arc<CallHistory>,
     ) -> Result<Self> {
         let memory = Arc::new(memory);
         let proxy = links.map(|(board, links)| Proxy::start(board, links, memory.clone()));
         Ok(Self {
             proxy: proxy.transpose().map_err(|error| membership.fail(error))?,
-            channels: (0..memory.layout().num_channels()).map(|_| Channel::default()).collect(),
-            courier_streams: make_streams(&memory).map_err(|error| membership.fail(error))?,
+            channels: (0..memory.layout().num_channels())
+                .map(|_| ChannelHandle::default())
+                .collect(),
+            worker_streams: make_streams(&memory).map_err(|error| membership.fail(error))?,
             slots: RwLock::new(slots),
             revision: revision.into(),
             host_call: Mutex::default(),
             suspended: AtomicBool::new(false),
             released: Mutex::default(),
             purposes: purposes(memory.layout()),
-            journal,
+            call_history,
             membership,
             memory,
             tuning,
@@ -154,7 +156,7 @@ impl Engine {
     }
 
     pub fn progress(&self, channel: usize) -> &Progress {
-        self.memory.home.progress.channel(channel)
+        self.memory.persistent.progress.channel(channel)
     }
 
     /// The eager calls on a channel so far.
@@ -163,7 +165,11 @@ impl Engine {
     }
 
     /// Checks a call that has no outputs to poison.
-    pub fn admit<'a>(&self, name: &'static str, options: &Options<'a>) -> Result<Admitted<'a>> {
+    pub fn admit<'a>(
+        &self,
+        name: &'static str,
+        options: &CallOptions<'a>,
+    ) -> Result<CheckedCall<'a>> {
         self.check_awake()?;
         self.check_options(name, options)
     }
@@ -173,19 +179,23 @@ impl Engine {
     pub fn admit_or_skip<'a>(
         &self,
         name: &'static str,
-        options: &Options<'a>,
-    ) -> Result<Admitted<'a>> {
+        options: &CallOptions<'a>,
+    ) -> Result<CheckedCall<'a>> {
         let Err(error) = self.check_awake() else { return self.check_options(name, options) };
         // A suspended buffer's tensors may have no memory, and a dictionary's are not handed out.
-        if self.suspended.load(Relaxed) || options.errand {
+        if self.suspended.load(Relaxed) || options.async_call {
             return Err(error);
         }
         let call = self.check_options(name, options).ok().filter(|call| !call.capturing);
-        call.map(|call| Admitted { skipped: true, began: None, ..call }).ok_or(error)
+        call.map(|call| CheckedCall { skipped: true, began: None, ..call }).ok_or(error)
     }
 
-    fn check_options<'a>(&self, name: &'static str, options: &Options<'a>) -> Result<Admitted<'a>> {
-        let began = self.journal.log.is_on().then(now_ns);
+    fn check_options<'a>(
+        &self,
+        name: &'static str,
+        options: &CallOptions<'a>,
+    ) -> Result<CheckedCall<'a>> {
+        let began = self.call_history.log.is_on().then(now_ns);
         let num_sms = options.num_sms.unwrap_or(self.tuning.num_sms);
         if num_sms == 0 {
             return Err(Error::invalid("num_sms must be at least 1"));
@@ -194,12 +204,12 @@ impl Engine {
         if capturing && !self.tuning.allow_capture {
             return Err(ErrorKind::CaptureNotAllowed.into());
         }
-        let token = self.journal.next_token();
-        Ok(Admitted {
+        let token = self.call_history.next_token();
+        Ok(CheckedCall {
             stream: options.stream,
             num_sms,
             capturing,
-            errand: options.errand,
+            async_call: options.async_call,
             skipped: false,
             name,
             token,
@@ -212,28 +222,32 @@ impl Engine {
         if self.suspended.load(Relaxed) { Err(ErrorKind::Suspended.into()) } else { Ok(()) }
     }
 
-    pub fn check_tensor(&self, tensor: &Lent<'_>, capturing: bool) -> Result<RawTensor> {
-        if let Some(has_lent) = tensor.owner
-            && !std::ptr::eq(has_lent, &self.memory.home.has_lent)
+    pub fn check_tensor(&self, tensor: &TensorRef<'_>, capturing: bool) -> Result<RawTensor> {
+        if let Some(is_used_elsewhere) = tensor.owner
+            && !std::ptr::eq(is_used_elsewhere, &self.memory.persistent.is_used_elsewhere)
         {
-            has_lent.store(true, Relaxed); // whatever orders the tensor's drop after this call orders this
+            is_used_elsewhere.store(true, Relaxed); // whatever orders the tensor's drop after this call orders this
         }
         tensor_checks::check(&*self.memory.device, tensor, capturing)
     }
 
     /// Gives a call its place on a channel. Launch its kernels before dropping the guard.
-    pub fn claim(&self, index: usize, call: Admitted<'_>) -> (Claim, MutexGuard<'_, usize>) {
-        if !call.capturing && !call.errand && !call.skipped {
-            self.await_errands(index);
+    pub fn take_ticket(
+        &self,
+        index: usize,
+        call: CheckedCall<'_>,
+    ) -> (ChannelTicket, MutexGuard<'_, usize>) {
+        if !call.capturing && !call.async_call && !call.skipped {
+            self.await_async_calls(index);
         }
         let channel = &self.channels[index];
         let launching = lock(&channel.launching);
-        let claim = Claim {
-            channel: self.memory.home.channel_address(index),
-            progress: self.memory.home.progress_address(index),
+        let ticket = ChannelTicket {
+            channel: self.memory.persistent.channel_address(index),
+            progress: self.memory.persistent.progress_address(index),
             turn: match call {
-                Admitted { skipped: true, .. } => NONE,
-                Admitted { capturing: true, .. } => 0,
+                CheckedCall { skipped: true, .. } => NONE,
+                CheckedCall { capturing: true, .. } => 0,
                 _ => channel.turns.fetch_add(1, Relaxed) + 1,
             },
             token: call.token,
@@ -241,9 +255,9 @@ impl Engine {
         };
         if !call.skipped {
             let epoch = self.membership.view().epoch;
-            self.journal.note(call.name, self.purposes[index], epoch, &claim);
+            self.call_history.note(call.name, self.purposes[index], epoch, &ticket);
         }
-        (claim, launching)
+        (ticket, launching)
     }
 
     /// Whether a call that has its claim may start before an earlier one on another stream has
@@ -251,7 +265,7 @@ impl Engine {
     pub fn may_await_turn(
         &self,
         channel: usize,
-        call: Admitted<'_>,
+        call: CheckedCall<'_>,
         last_stream: &mut usize,
     ) -> bool {
         if call.capturing || call.skipped {
@@ -272,11 +286,11 @@ impl Engine {
         kernel: Kernel,
         args: &impl Plain,
         teams: usize,
-        call: Admitted<'_>,
+        call: CheckedCall<'_>,
     ) -> Result<()> {
         let grid = Grid { teams, num_sms: call.num_sms };
         let launching = call.began.map(|_| now_ns());
-        self.proxy.iter().for_each(Proxy::rouse);
+        self.proxy.iter().for_each(Proxy::wake);
         let (device, args) = (&self.memory.device, args.as_bytes());
         // SAFETY: the caller's contract; all other addresses are the buffer's own.
         let outcome = unsafe {
@@ -287,8 +301,8 @@ impl Engine {
             }
         };
         if let Some((began, launching)) = call.began.zip(launching) {
-            let Admitted { name, token, capturing, stream, .. } = call;
-            self.journal.log.push(Launch {
+            let CheckedCall { name, token, capturing, stream, .. } = call;
+            self.call_history.log.push(Launch {
                 span: launching..now_ns(),
                 thread: thread_id(),
                 stream: if capturing { None } else { self.memory.device.stream_id(stream) },
@@ -342,7 +356,9 @@ impl Engine {
     pub fn await_users(&self, call: &str) -> Result<()> {
         let patience = self.membership.status.timeout();
         self.drain(call, patience)?;
-        if self.memory.home.has_lent.load(Relaxed) && !self.memory.device.quiesce(patience)? {
+        if self.memory.persistent.is_used_elsewhere.load(Relaxed)
+            && !self.memory.device.quiesce(patience)?
+        {
             return Err(self.still_busy(call, patience));
         }
         Ok(())

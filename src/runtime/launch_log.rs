@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::base::{Latest, lock, now_ns};
+use crate::base::{RingBuffer, lock, now_ns};
 
 /// The launch of one of a call's kernels.
 #[derive(Clone, Debug)]
@@ -21,14 +21,14 @@ pub(crate) struct Launch {
 
 /// A buffer's launches and epochs, while a profiler is on.
 #[derive(Default)]
-pub(crate) struct CallLog {
+pub(crate) struct LaunchLog {
     on: AtomicBool,
-    launches: Mutex<Latest<Launch>>,
+    launches: Mutex<RingBuffer<Launch>>,
     /// When each epoch began, and its number.
     epochs: Mutex<Vec<(u64, u64)>>,
 }
 
-impl CallLog {
+impl LaunchLog {
     pub fn is_on(&self) -> bool {
         self.on.load(Relaxed)
     }
@@ -39,7 +39,7 @@ impl CallLog {
         if self.is_on() {
             return false;
         }
-        *launches = Latest::new(capacity);
+        *launches = RingBuffer::new(capacity);
         lock(&self.epochs).clear();
         self.on.store(true, Relaxed);
         true
@@ -60,13 +60,13 @@ impl CallLog {
         lock(&self.epochs).clone()
     }
 
-    pub fn snapshot(&self) -> Latest<Launch> {
+    pub fn snapshot(&self) -> RingBuffer<Launch> {
         lock(&self.launches).clone()
     }
 
     pub fn stop(&self) {
         let mut launches = lock(&self.launches);
-        *launches = Latest::default();
+        *launches = RingBuffer::default();
         self.on.store(false, Relaxed);
     }
 }

@@ -5,7 +5,7 @@ mod launch;
 mod launch_log;
 pub(crate) mod tensor_checks;
 
-pub(crate) use self::history::Journal;
+pub(crate) use self::history::CallHistory;
 pub use self::history::{CallState, PastCall};
-pub(crate) use self::launch::{Admitted, Engine, Options, Tuning};
+pub(crate) use self::launch::{CallOptions, CheckedCall, PlanInputs, Runtime};
 pub(crate) use self::launch_log::Launch;

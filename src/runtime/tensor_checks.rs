@@ -3,10 +3,14 @@
 use std::sync::PoisonError;
 
 use crate::base::{Error, Process, Result};
-use crate::device::{Device, Lent, RawTensor, Stream};
-use crate::memory::{Home, MAX_BYTES};
+use crate::device::{Device, RawTensor, Stream, TensorRef};
+use crate::memory::{MAX_BYTES, PersistentMemory};
 
-pub(crate) fn check(device: &dyn Device, tensor: &Lent<'_>, capturing: bool) -> Result<RawTensor> {
+pub(crate) fn check(
+    device: &dyn Device,
+    tensor: &TensorRef<'_>,
+    capturing: bool,
+) -> Result<RawTensor> {
     tensor.process.map_or(Ok(()), Process::check)?;
     let RawTensor { address, len, dtype, .. } = tensor.raw;
     if len == 0 {
@@ -37,20 +41,20 @@ pub(crate) fn await_stream(device: &dyn Device, stream: Stream<'_>) -> Result<()
 
 /// Copies between a tensor and a host slice, and waits for it.
 pub(crate) fn copy_with_host(
-    home: &Home,
-    tensor: &Lent<'_>,
+    persistent: &PersistentMemory,
+    tensor: &TensorRef<'_>,
     host: RawTensor,
     to_host: bool,
     stream: Stream<'_>,
 ) -> Result<()> {
-    let _in_place = home.paging.read().unwrap_or_else(PoisonError::into_inner);
-    refuse_capture(&*home.device, stream, "a copy to or from the host")?;
-    let tensor = check(&*home.device, tensor, false)?;
+    let _in_place = persistent.paging.read().unwrap_or_else(PoisonError::into_inner);
+    refuse_capture(&*persistent.device, stream, "a copy to or from the host")?;
+    let tensor = check(&*persistent.device, tensor, false)?;
     tensor.check_like(&host)?;
     let (to, from) = if to_host { (host, tensor) } else { (tensor, host) };
     if to.len == 0 {
         return Ok(());
     }
     // SAFETY: both are on loan, one of them exclusively, and they have the same size.
-    unsafe { home.device.copy(to.address, from.address, to.bytes(), stream) }
+    unsafe { persistent.device.copy(to.address, from.address, to.bytes(), stream) }
 }

@@ -65,12 +65,12 @@ impl Frame {
 /// Where a payload goes.
 pub(super) enum Destination {
     /// An address with room for all of it, which only this decoder writes meanwhile.
-    Memory(usize),
+    EpochMemory(usize),
     Held(Vec<u8>),
 }
 
 /// # Safety
-/// `admit` keeps the promise of [`Destination::Memory`].
+/// `admit` keeps the promise of [`Destination::EpochMemory`].
 pub(super) unsafe trait Sink {
     /// Checks a header that came from `neighbour`, before any of its payload is read.
     fn admit(&self, neighbour: usize, frame: &Frame) -> Option<Destination>;
@@ -114,7 +114,7 @@ impl Decoder {
             None => &mut self.header[..],
             Some((_, Destination::Held(bytes))) => bytes,
             // SAFETY: the sink's promise.
-            Some((frame, Destination::Memory(address))) => unsafe {
+            Some((frame, Destination::EpochMemory(address))) => unsafe {
                 let start = std::ptr::with_exposed_provenance_mut(*address);
                 std::slice::from_raw_parts_mut(start, frame.bytes as usize)
             },

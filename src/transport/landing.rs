@@ -5,14 +5,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use super::frame::{Destination, Frame, Kind, NO_SIGNAL, Sink};
-use super::link::{Board, Parcel, Payload};
+use super::link::{Parcel, Payload, ProxyState};
 use super::relay;
 use super::relay::PIECE_BYTES;
 use crate::memory::Parts;
 use crate::protocol::abi::CONTROL;
 
 pub(crate) struct Landing {
-    pub board: Arc<Board>,
+    pub board: Arc<ProxyState>,
     /// By source: relayed bytes that have landed, and that it has not been told of.
     owed: Vec<u64>,
     signalled: bool,
@@ -33,14 +33,14 @@ pub(super) unsafe fn store_signal(address: u64, value: u64) {
 }
 
 impl Landing {
-    pub fn new(board: Arc<Board>) -> Self {
+    pub fn new(board: Arc<ProxyState>) -> Self {
         Self { owed: vec![0; board.ways.len()], board, signalled: false }
     }
 
     /// Wakes the host kernels that may wait for what has landed.
     pub fn announce(&mut self) {
         if std::mem::take(&mut self.signalled) {
-            let Board { status, readers, .. } = &*self.board;
+            let ProxyState { status, readers, .. } = &*self.board;
             [status].into_iter().chain(readers).for_each(|page| page.get().doorbell.ring());
         }
     }
@@ -88,10 +88,10 @@ unsafe impl Sink for Landing {
         if frame.bytes == 0 {
             return Some(Destination::Held(Vec::new()));
         }
-        let region =
-            Some(usize::from(frame.region)).filter(|&region| region != CONTROL && !parts.direct)?;
+        let region = Some(usize::from(frame.region))
+            .filter(|&region| region != CONTROL && !parts.gpudirect)?;
         let address = parts.inbox.get(region)?.address_of(frame.offset, frame.bytes)?;
-        Some(Destination::Memory(address as usize))
+        Some(Destination::EpochMemory(address as usize))
     }
 
     fn complete(&mut self, frame: Frame, destination: Destination) {

@@ -11,7 +11,7 @@ use super::landing::Landing;
 use crate::base::{Deadline, Error, ErrorKind, lock};
 use crate::device::SharedMemory;
 use crate::memory::{Parts, StatusPage};
-use crate::protocol::abi::{MAX_RANKS, Queue};
+use crate::protocol::abi::{MAX_RANKS, ProxyQueue};
 
 /// A link also breaks when its peer dies or fails, which the watcher reports better. It gets this
 /// long.
@@ -71,7 +71,7 @@ pub(crate) trait Inlet: Send {
 
 /// How this rank reaches one other.
 #[derive(Clone, Default)]
-pub(crate) struct Way {
+pub(crate) struct PeerRoute {
     /// Absent unless it is proxied.
     pub parts: Option<Parts>,
     /// The neighbour that gets its parcels: itself, or a relay.
@@ -87,9 +87,9 @@ pub(crate) struct Way {
 }
 
 /// What the sender and the receiver both know.
-pub(crate) struct Board {
+pub(crate) struct ProxyState {
     pub rank: usize,
-    pub ways: Vec<Way>,
+    pub ways: Vec<PeerRoute>,
     /// The sources and targets whose frames pass through this rank.
     pub relays: Vec<(usize, usize)>,
     /// Ours, and those of the others whose kernels read our inboxes.
@@ -138,8 +138,8 @@ impl Default for Shared {
     }
 }
 
-impl Board {
-    pub fn queue(&self) -> &Queue {
+impl ProxyState {
+    pub fn queue(&self) -> &ProxyQueue {
         self.segment.atomic(0)
     }
 
@@ -163,7 +163,7 @@ impl Board {
         self.queue().doorbell.ring();
     }
 
-    pub fn rouse(&self) {
+    pub fn wake(&self) {
         self.shared.roused.store(true, SeqCst); // as above
         self.queue().doorbell.ring();
     }

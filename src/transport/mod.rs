@@ -19,7 +19,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::link::{Board, Way};
+pub(crate) use self::link::{PeerRoute, ProxyState};
 #[cfg(feature = "unstable")]
 pub use self::null::time_null_transport;
 pub(crate) use self::proxy::{Links, Proxy};

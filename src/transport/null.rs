@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::link::{Board, Outlet, Parcel, Way};
+use super::link::{Outlet, Parcel, PeerRoute, ProxyState};
 use super::proxy::{Links, Proxy};
 use crate::base::{Error, Result};
 use crate::device::SharedMemory;
@@ -20,7 +20,7 @@ pub(super) fn board(
     rank: usize,
     num_ranks: usize,
     on_error: impl Fn(Error) + Send + Sync + 'static,
-) -> Result<Board> {
+) -> Result<ProxyState> {
     let first = Layout::command_offset(QUEUE_DEPTH);
     let segment = Arc::new(SharedMemory::create(first + num_ranks * 10 * PART_BYTES)?.0);
     let way = |peer: usize| {
@@ -32,8 +32,8 @@ pub(super) fn board(
             })
         };
         let parts =
-            (peer != rank).then(|| Parts { inbox: spans(0), staging: spans(1), direct: false });
-        Way {
+            (peer != rank).then(|| Parts { inbox: spans(0), staging: spans(1), gpudirect: false });
+        PeerRoute {
             last_hop: parts.map(|_| peer),
             parts,
             hop: peer,
@@ -42,7 +42,7 @@ pub(super) fn board(
             name: "test".into(),
         }
     };
-    Ok(Board {
+    Ok(ProxyState {
         rank,
         ways: (0..num_ranks).map(way).collect(),
         relays: Vec::new(),
@@ -63,7 +63,7 @@ pub(super) fn enqueue(
     peer: usize,
     data: std::ops::Range<u64>,
 ) {
-    let queue: &abi::Queue = segment.atomic(0);
+    let queue: &abi::ProxyQueue = segment.atomic(0);
     while queue.tail.load(Acquire) + QUEUE_DEPTH as u64 <= position {
         std::thread::yield_now();
     }

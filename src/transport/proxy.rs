@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use rustix::event::EventfdFlags;
 
 use super::landing::Landing;
-use super::link::{Board, Inlet, Outlet};
+use super::link::{Inlet, Outlet, ProxyState};
 use super::sender::Sender;
-use crate::base::{Doing, Result, lock};
+use crate::base::{ErrorContext, Result, lock};
 use crate::bootstrap::wire::wait_readable;
 use crate::device::Owner;
 
@@ -26,7 +26,7 @@ pub(crate) struct Links {
 }
 
 pub(crate) struct Proxy {
-    board: Arc<Board>,
+    board: Arc<ProxyState>,
     quit: Arc<OwnedFd>,
     threads: Mutex<Threads>,
     /// All that the board's addresses point into.
@@ -44,13 +44,17 @@ fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Option<Join
         .name(name.into())
         .spawn(body)
         .map(Some)
-        .doing("start a proxy thread")
+        .context("start a proxy thread")
 }
 
 impl Proxy {
-    pub fn start(board: Board, Links { outlets, inlets }: Links, memory: Owner) -> Result<Self> {
+    pub fn start(
+        board: ProxyState,
+        Links { outlets, inlets }: Links,
+        memory: Owner,
+    ) -> Result<Self> {
         let quit =
-            Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC).doing("create an event")?);
+            Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC).context("create an event")?);
         let proxy =
             Self { board: Arc::new(board), quit, threads: Mutex::default(), _memory: memory };
         if !inlets.is_empty() {
@@ -64,8 +68,8 @@ impl Proxy {
     }
 
     /// A kernel has been launched, so commands are likely to follow.
-    pub fn rouse(&self) {
-        self.board.rouse();
+    pub fn wake(&self) {
+        self.board.wake();
     }
 
     #[cfg(feature = "unstable")]

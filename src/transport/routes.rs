@@ -35,7 +35,12 @@ fn distances(cabled: &[RankSet], target: usize) -> Vec<Option<usize>> {
 
 impl Routes {
     /// By rank: whom it has mapped, whom it needs a network for, and to whom verbs work directly.
-    pub fn new(active: RankSet, mapped: &[RankSet], afar: &[RankSet], cabled: &[RankSet]) -> Self {
+    pub fn new(
+        active: RankSet,
+        mapped: &[RankSet],
+        proxied: &[RankSet],
+        cabled: &[RankSet],
+    ) -> Self {
         let count = mapped.len();
         let to: Vec<_> = (0..count).map(|target| distances(cabled, target)).collect();
         let hop = |source: usize, target: usize| {
@@ -47,7 +52,7 @@ impl Routes {
         };
         let route = |source: usize, target: usize| match to[target][source] {
             _ if mapped[source].contains(target) => Route::Mapped,
-            _ if !afar[source].contains(target) => Route::Proxy,
+            _ if !proxied[source].contains(target) => Route::Proxy,
             None => Route::Tcp,
             Some(_) => Route::Verbs,
         };
@@ -58,7 +63,7 @@ impl Routes {
     }
 
     /// Those with whom `rank` needs a network, if `neighbours` share its host.
-    pub fn afar(
+    pub fn proxied(
         transport: Transport,
         rank: usize,
         active: RankSet,
@@ -107,9 +112,9 @@ mod tests {
 
     fn over(cabled: &[RankSet]) -> Routes {
         let alone: Vec<_> = (0..cabled.len()).map(|rank| RankSet::from_iter([rank])).collect();
-        let afar: Vec<_> =
+        let proxied: Vec<_> =
             alone.iter().map(|&own| RankSet::all(cabled.len()).without(own)).collect();
-        Routes::new(RankSet::all(cabled.len()), &alone, &afar, cabled)
+        Routes::new(RankSet::all(cabled.len()), &alone, &proxied, cabled)
     }
 
     #[test]

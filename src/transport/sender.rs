@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::frame::{Frame, Kind, NO_SIGNAL};
 use super::landing::signal_address;
-use super::link::{BENEFIT_OF_DOUBT, Board, Outlet, Parcel, Payload};
+use super::link::{BENEFIT_OF_DOUBT, Outlet, Parcel, Payload, ProxyState};
 use super::relay::Detour;
 use crate::base::{Error, ErrorKind, Result, lock};
 use crate::memory::Layout;
@@ -33,7 +33,7 @@ struct Writes {
 }
 
 pub(super) struct Sender {
-    board: Arc<Board>,
+    board: Arc<ProxyState>,
     /// By neighbour, while the link works.
     outlets: Vec<Option<Box<dyn Outlet>>>,
     detours: Vec<Detour>,
@@ -51,7 +51,7 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    pub fn new(board: Arc<Board>, outlets: Vec<Option<Box<dyn Outlet>>>) -> Self {
+    pub fn new(board: Arc<ProxyState>, outlets: Vec<Option<Box<dyn Outlet>>>) -> Self {
         Self {
             detours: outlets.iter().map(|_| Detour::default()).collect(),
             counts: vec![Writes::default(); outlets.len()],

@@ -16,7 +16,7 @@ use super::frame::{Decoder, HEADER_BYTES};
 use super::landing::Landing;
 use super::link::{Inlet, Outlet, Parcel};
 use super::proxy::Links;
-use crate::base::{CloseOnFork, Doing, Result};
+use crate::base::{CloseOnFork, ErrorContext, Result};
 use crate::protocol::abi::MAX_RANKS;
 
 /// The most that one system call moves, so that the links take turns.
@@ -35,7 +35,7 @@ pub(crate) struct Pair {
 
 /// Adds a link over each pair to `links`, and gives each one's name.
 pub(crate) fn attach(pairs: Vec<Pair>, links: &mut Links) -> Result<Vec<(usize, String)>> {
-    let events = epoll::create(epoll::CreateFlags::CLOEXEC).doing("create an epoll")?;
+    let events = epoll::create(epoll::CreateFlags::CLOEXEC).context("create an epoll")?;
     let mut inlet = TcpInlet {
         events,
         streams: links.outlets.iter().map(|_| None).collect(),
@@ -50,12 +50,13 @@ pub(crate) fn attach(pairs: Vec<Pair>, links: &mut Links) -> Result<Vec<(usize, 
         let [ours, theirs] = ends.map(|end| {
             end.and_then(SocketAddr::try_from)
                 .map(|end| end.ip().to_canonical())
-                .doing("examine a socket")
+                .context("examine a socket")
         });
         let (ours, theirs) = (ours?, theirs?);
         names.push((peer, format!("{ours} to {theirs}")));
         let tag = epoll::EventData::new_u64(peer as u64);
-        epoll::add(&inlet.events, &incoming, tag, epoll::EventFlags::IN).doing("watch a socket")?;
+        epoll::add(&inlet.events, &incoming, tag, epoll::EventFlags::IN)
+            .context("watch a socket")?;
         let socket = Arc::new(outgoing);
         inlet.streams[peer] = Some(Stream {
             socket: incoming,

@@ -14,7 +14,7 @@ use rustix::net::sockopt;
 
 use super::frame::{BadFrame, Decoder, Frame, Kind, NO_SIGNAL};
 use super::landing::Landing;
-use super::link::Board;
+use super::link::ProxyState;
 use super::null::{PART_BYTES, board, enqueue};
 use super::proxy::{Links, Proxy};
 use super::tcp;
@@ -47,7 +47,7 @@ fn write(region: usize, offset: u64, bytes: u64, signal: u32) -> Frame {
 }
 
 /// Rank 0's segment after these bytes have come from rank 1, in pieces of these sizes.
-fn land(stream: &[u8], pieces: &[usize]) -> (Result<(), BadFrame>, Arc<Board>) {
+fn land(stream: &[u8], pieces: &[usize]) -> (Result<(), BadFrame>, Arc<ProxyState>) {
     let board = Arc::new(board(0, 3, drop).unwrap());
     let (mut landing, mut decoder, mut rest) =
         (Landing::new(board.clone()), Decoder::new(1), stream);
@@ -134,7 +134,7 @@ fn cable() -> [TcpStream; 2] {
     ends
 }
 
-fn start(board: Board, sockets: Vec<(usize, TcpStream)>) -> Proxy {
+fn start(board: ProxyState, sockets: Vec<(usize, TcpStream)>) -> Proxy {
     let mut links =
         Links { outlets: board.ways.iter().map(|_| None).collect(), inlets: Vec::new() };
     let pair = |(peer, incoming): (usize, TcpStream)| tcp::Pair {
@@ -176,37 +176,39 @@ fn a_ring_relays_200_000_commands_with_all_ranks_sending() {
         ];
         (start(board, sockets), segment, ways)
     });
-    let run =
-        |(rank, (proxy, segment, ways)): (usize, (Proxy, Arc<SharedMemory>, Vec<super::Way>))| {
-            std::thread::spawn(move || {
-                for position in 0..EACH {
-                    let data = if position % 1000 == 0 {
-                        0..PART
-                    } else {
-                        position..position + position % 300
-                    };
-                    enqueue(&segment, position, (rank + 1 + position as usize % 3) % 4, data);
-                }
-                for step in 1..4 {
-                    let source = (rank + 4 - step) % 4;
-                    let inbox = ways[source].parts.unwrap().inbox.map(|span| range(&segment, span));
-                    let signal: &AtomicU64 = segment.atomic(inbox[CONTROL].start);
-                    let began = std::time::Instant::now();
-                    while signal.load(SeqCst) != EACH - 3 + step as u64 {
-                        assert!(
-                            began.elapsed() < Duration::from_secs(120),
-                            "rank {source} never got through to {rank}"
-                        );
-                        std::thread::sleep(Duration::from_millis(1));
-                    }
+    let run = |(rank, (proxy, segment, ways)): (
+        usize,
+        (Proxy, Arc<SharedMemory>, Vec<super::PeerRoute>),
+    )| {
+        std::thread::spawn(move || {
+            for position in 0..EACH {
+                let data = if position % 1000 == 0 {
+                    0..PART
+                } else {
+                    position..position + position % 300
+                };
+                enqueue(&segment, position, (rank + 1 + position as usize % 3) % 4, data);
+            }
+            for step in 1..4 {
+                let source = (rank + 4 - step) % 4;
+                let inbox = ways[source].parts.unwrap().inbox.map(|span| range(&segment, span));
+                let signal: &AtomicU64 = segment.atomic(inbox[CONTROL].start);
+                let began = std::time::Instant::now();
+                while signal.load(SeqCst) != EACH - 3 + step as u64 {
                     assert!(
-                        contents(&segment)[inbox[PIPELINE].clone()]
-                            == [(1 + 4 * source + rank) as u8; PART_BYTES]
+                        began.elapsed() < Duration::from_secs(120),
+                        "rank {source} never got through to {rank}"
                     );
+                    std::thread::sleep(Duration::from_millis(1));
                 }
-                drop(proxy);
-            })
-        };
+                assert!(
+                    contents(&segment)[inbox[PIPELINE].clone()]
+                        == [(1 + 4 * source + rank) as u8; PART_BYTES]
+                );
+            }
+            drop(proxy);
+        })
+    };
     let threads: Vec<_> = ranks.into_iter().enumerate().map(run).collect();
     threads.into_iter().for_each(|thread| thread.join().unwrap());
     assert_eq!(heard.try_recv().ok(), None);

@@ -12,16 +12,16 @@ using u16 = uint16_t;
 using u32 = uint32_t;
 using u64 = uint64_t;
 
-// Of what `device.h` reaches: `Context`, `Local`, `Table`, `Status` and the faults. Raise it with
-// any change to those, so that a caller's kernel from another release is refused.
+// Of what `device.h` reaches: `Context`, `LocalState`, `DevComm`, `Status` and the faults. Raise it
+// with any change to those, so that a caller's kernel from another release is refused.
 constexpr u64 kLayoutVersion = 2;
 
 constexpr u32 kMaxRanks = 64;
-constexpr u32 kMaxWindow = 1024;
+constexpr u32 kMaxInflight = 1024;
 constexpr u32 kMaxNamedSlots = 16;
 constexpr u32 kMaxTileSlots = 512;
 constexpr u32 kHeaderWords = 4;
-constexpr u32 kTermWords = 4;
+constexpr u32 kSplitWords = 4;
 constexpr u32 kMaxRegistrations = 256;
 constexpr u32 kOffsetBits = 48;  // of a registered tensor's location, under its allocation's number
 constexpr u32 kTensorWords = 4;
@@ -30,7 +30,7 @@ constexpr u32 kLongRunBytes = 256;  // enough of a share in one piece to keep a 
 constexpr u32 kMaxSpecialisedRanks = 8;
 constexpr u64 kNone = ~u64{0};
 constexpr u32 kNoPort = 0xffff;
-constexpr u64 kBarred = 1;  // `Local::failed` while the buffer is suspended or between epochs
+constexpr u64 kPaused = 1;  // `LocalState::failed` while the buffer is suspended or between epochs
 
 // In each of these regions a rank keeps one part for every peer, which only that peer writes.
 constexpr u32 kControl = 0;
@@ -106,7 +106,7 @@ constexpr u32 kResume = 16;     // instead, lift the halt that a wrong size caus
 constexpr u32 kAsPackets = 32;  // only in a record: how the message went
 
 // Dispatch and combine.
-constexpr u32 kMaxMoeLanes = 8;  // a dispatch and a combine for each batch
+constexpr u32 kMaxMoeSlabs = 8;  // a dispatch and a combine for each batch
 constexpr u32 kMoeSignals = 3;   // of a lane:
 constexpr u32 kPosted = 0;
 constexpr u32 kFilled = 1;
@@ -118,20 +118,20 @@ constexpr u32 kMoeChoiceBytes = 16;
 constexpr u32 kPieceBytes = 4096;  // what a team moves of a row at a time
 
 // Bits of `MoeArgs::mode`.
-constexpr u32 kMoeReceives = 1;  // the second half
-constexpr u32 kMoePeek = 2;      // only the counts, between the halves
-constexpr u32 kMoeReplay = 4;    // the handle has the routing
-constexpr u32 kMoeMarked = 8;    // an earlier kernel has marked the tokens
-constexpr u32 kMoeDirect = 16;   // rows go to or come from the peers' symmetric tensors
+constexpr u32 kMoeReceives = 1;   // the second half
+constexpr u32 kMoePeek = 2;       // only the counts, between the halves
+constexpr u32 kMoeReplay = 4;     // the handle has the routing
+constexpr u32 kMoeMarked = 8;     // an earlier kernel has marked the tokens
+constexpr u32 kMoeZeroCopy = 16;  // rows go to or come from the peers' symmetric tensors
 constexpr u32 kMoeGrouped = 32;
 constexpr u32 kMoeZeroPadding = 64;
 constexpr u32 kMoeAligned = 128;  // every row starts and ends on 16 bytes
 constexpr u32 kMoePowerOfTwo = 256;
-constexpr u32 kMoeWideLoad = 512;   // the load has 64 bits
-constexpr u32 kMoeExact = 1024;     // sums cross as f32
-constexpr u32 kMoeCarries = 2048;   // weights go back too
-constexpr u32 kMoeByHost = 4096;    // tokens go to other hosts through agents
-constexpr u32 kMoeHostSums = 8192;  // and the agents add up what comes back
+constexpr u32 kMoeWideLoad = 512;       // the load has 64 bits
+constexpr u32 kMoeExact = 1024;         // sums cross as f32
+constexpr u32 kMoeCarries = 2048;       // weights go back too
+constexpr u32 kMoeHierarchical = 4096;  // tokens go to other hosts through agents
+constexpr u32 kMoeHostSums = 8192;      // and the agents add up what comes back
 
 struct Peer {
   u64 base[kNumBases];
@@ -146,11 +146,11 @@ struct Peer {
 //
 // There are two. The first has every place of the job, active or not, and is for the pipeline and
 // MoE. The collectives have one of the active ranks alone, numbered from 0.
-struct Table {
+struct DevComm {
   u32 rank;
   u32 num_ranks;
   u32 epoch;
-  u32 window;
+  u32 max_inflight;
   u64 max_tensor_bytes;
   u64 slot_stride;
   u32 num_packet_slots;  // for small messages: a power of two, and at least the window
@@ -169,36 +169,36 @@ struct Table {
   u64 queue_depth;   // a power of two
   u64 moe_slab_bytes;
   u32 moe_head_bytes;
-  u32 moe_tokens;   // the most of one rank
-  float divisor;    // of an average
-  u32 capacity;     // the job's places
-  u64 active;       // a mask of them
-  u32 moe_by_host;  // the hosts are those that MoE calls were planned for
+  u32 moe_tokens;        // the most of one rank
+  float divisor;         // of an average
+  u32 capacity;          // the job's places
+  u64 active;            // a mask of them
+  u32 moe_hierarchical;  // the hosts are those that MoE calls were planned for
   u32 padding;
   Peer peers[kMaxRanks];
 };
 
 // Some of the ranks, as a job of their own for the bulk primitives.
-struct View {
-  Table table;
+struct SubComm {
+  DevComm dev_comm;
   u32 members[kMaxRanks];  // their numbers in the collectives' table
 };
 
 // A rank's tokens cross to each other host once, to its *agent* there. This is about one rank.
-struct Liaison {
-  u32 our_agent;  // on its host; on ours, itself
-  u32 its_agent;  // on our host; if it is here, this rank
-  u64 slabs;      // if it is elsewhere: its parts at its agent
-  u64 mailbox;
+struct ForwardRoute {
+  u32 our_forwarder;  // on its host; on ours, itself
+  u32 its_forwarder;  // on our host; if it is here, this rank
+  u64 slabs;          // if it is elsewhere: its parts at its agent
+  u64 signal_pad;
   u64 staging;  // here: its MoE staging; elsewhere: how far into any such staging its part is
 };
 
 // It lies between the two tables. A host is a set of ranks that have mapped each other.
 struct Hosts {
-  View local;  // the ranks of our host
-  View rail;   // those in our place on each host
-  Liaison liaisons[kMaxRanks];
-  u64 lanes;  // the ranks of the smallest host
+  SubComm local;  // the ranks of our host
+  SubComm rail;   // those in our place on each host
+  ForwardRoute forward_routes[kMaxRanks];
+  u64 num_rails;  // the ranks of the smallest host
   u64 count;
 };
 
@@ -210,34 +210,34 @@ struct Context {
 };
 
 // Device memory that all of a rank's kernels share. It lies just before the table.
-struct Local {
+struct LocalState {
   u64 failed;  // 0, kBarred, or the time of the rank's first fault
   u64 queue_head;
-  u64 queue_tail;  // a copy of `Queue::tail`, which is slow to read from a GPU
+  u64 queue_tail;  // a copy of `ProxyQueue::tail`, which is slow to read from a GPU
   u64 trap;        // Trap*
   u64 padding[9];
   Context context;
 };
 
 // One peer's part of the control region.
-struct Mailbox {
+struct SignalPad {
   u64 header[2][kHeaderWords];
   u64 tensors[2][kTensorWords];  // two registered ones' locations, and the calls so far
   u64 finished;                  // direct collectives that no longer touch our tensors
   u64 failed;
   u64 received[1 + kMaxNamedSlots];
-  u64 announced[kMaxWindow + kMaxNamedSlots];  // a message's length under its tag
-  u64 moe[kMaxMoeLanes * kMoeSignals];
+  u64 announced[kMaxInflight + kMaxNamedSlots];  // a message's length under its tag
+  u64 moe[kMaxMoeSlabs * kMoeSignals];
   u64 tile_ready[kMaxTileSlots];
   u64 tile_consumed[kMaxTileSlots];
-  u64 terms[2][kTermWords];  // of uneven shares
+  u64 split_sizes[2][kSplitWords];  // of uneven shares
   // Either end sets this if a failure lets a named slot be written out of turn.
   u64 overwritten[kMaxNamedSlots];
 };
 
 // The device state of the collectives, or of one direction of one pipeline lane.
-struct Channel {
-  u64 gate;      // who is inside, over the low byte of `sequence`
+struct ChannelState {
+  u64 lock;      // who is inside, over the low byte of `sequence`
   u64 sequence;  // operations completed
   u64 tiles;     // workspace tiles used by them, over the same byte
   u64 turn;      // eager calls completed
@@ -318,14 +318,14 @@ struct Command {
   u64 value;
 };
 
-struct Queue {
+struct ProxyQueue {
   u64 tail;  // commands taken
   Doorbell doorbell;
   u64 padding[14];
 };
 
 // One call's claim on a channel.
-struct Claim {
+struct ChannelTicket {
   u64 channel;   // Channel*
   u64 progress;  // Progress*
   u64 turn;      // place among the channel's eager calls, from 1; 0 in a graph; kNone to skip
@@ -343,8 +343,8 @@ struct Output {
 };
 
 struct CollectiveArgs {
-  u64 table;
-  Claim claim;
+  u64 dev_comm;
+  ChannelTicket ticket;
   u64 header[kHeaderWords];  // 48 bits each, which all ranks must agree on
   u64 size;                  // for the record
   Output outputs[2];         // what a failure poisons
@@ -353,7 +353,7 @@ struct CollectiveArgs {
 };
 
 // What an all-reduce works on.
-struct Stretch {
+struct ReducePlan {
   u64 input;
   u64 output;
   u64 bytes;
@@ -367,7 +367,7 @@ struct Stretch {
 
 struct AllReduceArgs {
   CollectiveArgs collective;
-  Stretch stretch;
+  ReducePlan plan;
 };
 
 struct RegisteredArgs {
@@ -381,7 +381,7 @@ struct RegisteredArgs {
 
 struct NormArgs {
   CollectiveArgs collective;
-  Stretch stretch;
+  ReducePlan plan;
   u64 residual;
   u64 weight;
   u32 row_bytes;
@@ -392,7 +392,7 @@ struct NormArgs {
   u32 padding;
 };
 
-struct ShareArgs {
+struct ShardArgs {
   CollectiveArgs collective;
   u64 input;
   u64 output;
@@ -407,25 +407,25 @@ struct ShareArgs {
   u32 root;
 };
 
-struct CutArgs {
-  ShareArgs shares;
-  u64 cuts[kMaxRanks + 1];       // where in a row each rank's run begins, and the end
-  u64 sent_cuts[kMaxRanks + 1];  // the same in an all-to-all's input
+struct SplitArgs {
+  ShardArgs shares;
+  u64 cuts[kMaxRanks + 1];          // where in a row each rank's run begins, and the end
+  u64 sent_offsets[kMaxRanks + 1];  // the same in an all-to-all's input
 };
 
 struct Transfer {
-  Claim claim;
+  ChannelTicket ticket;
   u64 data;  // the tensor, or where the caller takes a named slot to be
   u64 bytes;
   u64 length;  // where to report the length received, or 0
   u32 mode;
   u32 peer;
-  u32 lane;  // 0 is the queue; n + 1 is named slot n
+  u32 queue;  // 0 is the queue; n + 1 is named slot n
   u32 port;
 };
 
 struct PipelineArgs {
-  u64 table;
+  u64 dev_comm;
   Transfer send;
   Transfer recv;
   u32 first;        // this kernel is one of the call's first two
@@ -434,7 +434,7 @@ struct PipelineArgs {
 
 // The addresses of the parts of a caller's handle, which are all of 32-bit words.
 struct MoeHandle {
-  u64 seals;         // of the routing and of the delivery; then the tokens that lost an expert,
+  u64 handle_tags;   // of the routing and of the delivery; then the tokens that lost an expert,
                      // and those again unless the dispatch is a replay
   u64 rank_offsets;  // where each source's tokens begin here, and their end
   u64 counts;        // for each expert here
@@ -446,16 +446,16 @@ struct MoeHandle {
   u64 totals;        // for each bucket
   u64 bits;
   u64 before;
-  u64 slots;           // for each token and k
-  u64 rows;            // grouped: for each token that came here, and k
-  u64 origins;         // by host: for each token that came here, its position at its agent
-  u64 client_offsets;  // where the tokens begin of each source whose agent we are, and their end
-  u64 owners;          // for each of those and k: the expert's rank
+  u64 slots;              // for each token and k
+  u64 rows;               // grouped: for each token that came here, and k
+  u64 origins;            // by host: for each token that came here, its position at its agent
+  u64 forwarded_offsets;  // where the tokens begin of each source whose agent we are, and their end
+  u64 owners;             // for each of those and k: the expert's rank
 };
 
 struct MoeArgs {
-  u64 table;
-  Claim claim;
+  u64 dev_comm;
+  ChannelTicket ticket;
   u64 header[kHeaderWords];
   MoeHandle handle;
   u64 rows;  // the caller's tensors, or 0
@@ -477,8 +477,8 @@ struct MoeArgs {
   u64 scale_row_stride;  // in bytes
   u64 scale_column_stride;
   u64 biases[2];
-  u32 seals[2];  // what the handle's must be
-  u32 lane;
+  u32 handle_tags[2];  // what the handle's must be
+  u32 slab_index;
   u32 mode;
   u32 num_tokens;
   u32 num_experts;
@@ -493,8 +493,8 @@ struct MoeArgs {
   u32 num_scales;  // of a row
   u32 scale_bytes;
   u32 id_bytes;
-  u32 client_room;    // tokens in `MoeHandle::owners`
-  u32 arrival_room;   // and in `MoeHandle::rows`
+  u32 max_forwarded;  // tokens in `MoeHandle::owners`
+  u32 max_arrivals;   // and in `MoeHandle::rows`
   u32 element_bytes;  // of a combine's rows
 };
 

@@ -25,36 +25,36 @@ struct Context;
 namespace ebuf::device {
 
 // The table, or null if this kernel was built from the headers of a release with another layout.
-EBUF_FN const Table* table_of(const elastic_buffer::Context* opaque) {
+EBUF_FN const DevComm* dev_comm_of(const elastic_buffer::Context* opaque) {
   const auto* context = reinterpret_cast<const Context*>(opaque);
-  if (context->layout == kLayoutVersion) return reinterpret_cast<const Table*>(context + 1);
+  if (context->layout == kLayoutVersion) return reinterpret_cast<const DevComm*>(context + 1);
   if (!load_flag(at<u64>(context->fault))) store_release(at<u64>(context->fault), kFaultLayout);
   return nullptr;
 }
 
 // Where in the heap `count` items of `size` bytes begin, or kNone if they are not all in it.
-EBUF_FN u64 heap_offset(const Table& table, const void* address, u64 count, u64 size) {
-  const u64 offset = reinterpret_cast<u64>(address) - table.peers[table.rank].base[kHeap];
-  const u64 heap_bytes = local_of(table).context.heap_bytes;
+EBUF_FN u64 heap_offset(const DevComm& dev_comm, const void* address, u64 count, u64 size) {
+  const u64 offset = reinterpret_cast<u64>(address) - dev_comm.peers[dev_comm.rank].base[kHeap];
+  const u64 heap_bytes = local_of(dev_comm).context.heap_bytes;
   return offset <= heap_bytes && count <= (heap_bytes - offset) / size ? offset : kNone;
 }
 
-EBUF_FN bool is_mapped(const Table& table, u32 rank) {
-  return rank < table.num_ranks && is_active(table, rank) && table.peers[rank].base[kHeap];
+EBUF_FN bool is_mapped(const DevComm& dev_comm, u32 rank) {
+  return rank < dev_comm.num_ranks && is_active(dev_comm, rank) && dev_comm.peers[rank].base[kHeap];
 }
 
 // The address of a rank's copy of some items, or 0 after a fault. A team calls it.
-EBUF_FN u64 reach(const Table* table, u32 rank, const void* address, u64 count, u64 size) {
+EBUF_FN u64 reach(const DevComm* dev_comm, u32 rank, const void* address, u64 count, u64 size) {
   return Team{}.one([&]() -> u64 {
-    if (!table) return 0;
-    const u64 offset = heap_offset(*table, address, count, size);
-    if (!has_failed(*table) && offset != kNone && is_mapped(*table, rank))
-      return ebuf::peer_ptr(*table, rank, offset);
-    const u32 kind = offset == kNone                                      ? kFaultOutsideHeap
-                     : rank < table->num_ranks && is_active(*table, rank) ? kFaultUnmapped
-                                                                          : kFaultNoPeer;
-    fail_with({table, 0, kOpWaitUntil, Patience::kTimeout}, kind, table->rank, rank, 0, 0);
-    trap_if_unreported(table, 0);
+    if (!dev_comm) return 0;
+    const u64 offset = heap_offset(*dev_comm, address, count, size);
+    if (!has_failed(*dev_comm) && offset != kNone && is_mapped(*dev_comm, rank))
+      return ebuf::peer_ptr(*dev_comm, rank, offset);
+    const u32 kind = offset == kNone                                            ? kFaultOutsideHeap
+                     : rank < dev_comm->num_ranks && is_active(*dev_comm, rank) ? kFaultUnmapped
+                                                                                : kFaultNoPeer;
+    fail_with({dev_comm, 0, kOpWaitUntil, Patience::kTimeout}, kind, dev_comm->rank, rank, 0, 0);
+    trap_if_unreported(dev_comm, 0);
     return 0;
   });
 }
@@ -65,24 +65,24 @@ namespace elastic_buffer {
 
 // This rank's number.
 EBUF_FN uint32_t rank(const Context* context) {
-  const ebuf::Table* table = ebuf::device::table_of(context);
-  return table ? table->rank : 0;
+  const ebuf::DevComm* dev_comm = ebuf::device::dev_comm_of(context);
+  return dev_comm ? dev_comm->rank : 0;
 }
 
 // How many places the job has, vacant ones included.
 EBUF_FN uint32_t num_ranks(const Context* context) {
-  const ebuf::Table* table = ebuf::device::table_of(context);
-  return table ? table->num_ranks : 1;
+  const ebuf::DevComm* dev_comm = ebuf::device::dev_comm_of(context);
+  return dev_comm ? dev_comm->num_ranks : 1;
 }
 
 // The address of a rank's copy of `*address`, for plain loads and stores. It is null if that rank
 // is inactive or proxied, or the address is not symmetric, and that is no failure.
 template <class T>
 EBUF_FN T* peer_ptr(const Context* context, uint32_t rank, T* address) {
-  const ebuf::Table* table = ebuf::device::table_of(context);
-  if (!table || !ebuf::device::is_mapped(*table, rank)) return nullptr;
-  const uint64_t offset = ebuf::device::heap_offset(*table, address, 1, sizeof(T));
-  return offset == ebuf::kNone ? nullptr : ebuf::at<T>(ebuf::peer_ptr(*table, rank, offset));
+  const ebuf::DevComm* dev_comm = ebuf::device::dev_comm_of(context);
+  if (!dev_comm || !ebuf::device::is_mapped(*dev_comm, rank)) return nullptr;
+  const uint64_t offset = ebuf::device::heap_offset(*dev_comm, address, 1, sizeof(T));
+  return offset == ebuf::kNone ? nullptr : ebuf::at<T>(ebuf::peer_ptr(*dev_comm, rank, offset));
 }
 
 // Copies `count` items from any memory of this rank to a rank's copy of `to`.
@@ -90,7 +90,7 @@ template <class T>
 EBUF_FN bool put(const Context* context, uint32_t rank, T* to, const T* from, uint64_t count) {
   constexpr uint64_t kMostBytes = 1 << 30;  // of one copy
   const uint64_t there =
-      ebuf::device::reach(ebuf::device::table_of(context), rank, to, count, sizeof(T));
+      ebuf::device::reach(ebuf::device::dev_comm_of(context), rank, to, count, sizeof(T));
   for (uint64_t done = 0; there && done < count * sizeof(T); done += kMostBytes) {
     ebuf::copy(ebuf::Team{}, there + done, reinterpret_cast<uint64_t>(from) + done,
                ebuf::clip(done, kMostBytes, count * sizeof(T)));
@@ -100,12 +100,12 @@ EBUF_FN bool put(const Context* context, uint32_t rank, T* to, const T* from, ui
 
 // Stores `value` in a rank's copy of the signal `word`, after all that this warp has written.
 EBUF_FN bool signal(const Context* context, uint32_t rank, uint64_t* word, uint64_t value) {
-  const ebuf::Table* table = ebuf::device::table_of(context);
-  const uint64_t there = ebuf::device::reach(table, rank, word, 1, sizeof(*word));
+  const ebuf::DevComm* dev_comm = ebuf::device::dev_comm_of(context);
+  const uint64_t there = ebuf::device::reach(dev_comm, rank, word, 1, sizeof(*word));
   if (!there) return false;
   ebuf::Team{}.first([&] {
     ebuf::store_release(ebuf::at<uint64_t>(there), value);  // pairs with `wait_until`
-    ebuf::ring(table->peers[rank].doorbell);
+    ebuf::ring(dev_comm->peers[rank].doorbell);
   });
   return true;
 }
@@ -121,12 +121,12 @@ EBUF_FN bool put_signal(const Context* context, uint32_t rank, T* to, const T* f
 // then read what was put before it, though not through a `const __restrict__` pointer or `__ldg`.
 EBUF_FN bool wait_until(const Context* context, uint32_t rank, const uint64_t* word,
                         uint64_t value) {
-  const ebuf::Table* table = ebuf::device::table_of(context);
-  if (!ebuf::device::reach(table, rank, word, 1, sizeof(*word))) return false;
-  const ebuf::Scope scope{table, value, ebuf::kOpWaitUntil, ebuf::Patience::kTimeout};
+  const ebuf::DevComm* dev_comm = ebuf::device::dev_comm_of(context);
+  if (!ebuf::device::reach(dev_comm, rank, word, 1, sizeof(*word))) return false;
+  const ebuf::Scope scope{dev_comm, value, ebuf::kOpWaitUntil, ebuf::Patience::kTimeout};
   return ebuf::Team{}.one([&] {
     const bool arrived = ebuf::wait(scope, rank, [&] { return ebuf::load_acquire(word) >= value; });
-    if (!arrived) ebuf::trap_if_unreported(table, 0);
+    if (!arrived) ebuf::trap_if_unreported(dev_comm, 0);
     return arrived;
   });
 }

@@ -4,14 +4,14 @@
 // part is written directly. For a proxied peer the bytes go to staging that mirrors the part, and
 // the proxy carries them. So staging may be written again exactly when the part may.
 //
-// Signals are words of the `Mailbox`, each with one writer. A signal arrives after all that its
+// Signals are words of the `SignalPad`, each with one writer. A signal arrives after all that its
 // team put before it. Every function that returns false has recorded a fault.
 #pragma once
 
 #include "tiles.h"
 #include "wait.h"
 
-#define EBUF_SIGNAL(field, index) (offsetof(::ebuf::Mailbox, field) + ::ebuf::u64{8} * (index))
+#define EBUF_SIGNAL(field, index) (offsetof(::ebuf::SignalPad, field) + ::ebuf::u64{8} * (index))
 
 namespace ebuf {
 
@@ -22,29 +22,29 @@ struct Extent {
 };
 
 // Where to write what is bound for `peer`. `signal_after` sends it.
-EBUF_FN u64 outbox(const Table& table, u32 peer, u32 region, u64 offset) {
-  return table.peers[peer].base[kOutbox + region] + offset;
+EBUF_FN u64 outbox(const DevComm& dev_comm, u32 peer, u32 region, u64 offset) {
+  return dev_comm.peers[peer].base[kOutbox + region] + offset;
 }
 
 // Where to read what `peer` put. It is always local memory.
-EBUF_FN u64 inbox(const Table& table, u32 peer, u32 region, u64 offset) {
-  return table.peers[peer].base[kInbox + region] + offset;
+EBUF_FN u64 inbox(const DevComm& dev_comm, u32 peer, u32 region, u64 offset) {
+  return dev_comm.peers[peer].base[kInbox + region] + offset;
 }
 
 // A peer's copy of the symmetric heap at `offset`, or 0 if loads and stores do not reach it.
-EBUF_FN u64 peer_ptr(const Table& table, u32 peer, u64 offset) {
-  const u64 heap = table.peers[peer].base[kHeap];
+EBUF_FN u64 peer_ptr(const DevComm& dev_comm, u32 peer, u64 offset) {
+  const u64 heap = dev_comm.peers[peer].base[kHeap];
   return heap ? heap + offset : 0;
 }
 
 // Waits until the proxy has taken `count` commands.
 EBUF_COLD bool wait_for_proxy(Scope scope, u64 count) {
-  const Table& table = *scope.table;
-  Local& local = local_of(table);
+  const DevComm& dev_comm = *scope.dev_comm;
+  LocalState& local = local_of(dev_comm);
   if (load_local(&local.queue_tail) >= count) return true;
   u64 tail = 0;
-  const bool ok = wait(scope, table.rank, [&] {
-    tail = load_acquire(&at<Queue>(table.queue)->tail);  // pairs with the proxy's release
+  const bool ok = wait(scope, dev_comm.rank, [&] {
+    tail = load_acquire(&at<ProxyQueue>(dev_comm.queue)->tail);  // pairs with the proxy's release
     return tail >= count;
   });
   store_local(&local.queue_tail, tail);  // an older value only costs another look
@@ -52,28 +52,29 @@ EBUF_COLD bool wait_for_proxy(Scope scope, u64 count) {
 }
 
 EBUF_COLD bool enqueue(Scope scope, u32 peer, Extent data, u64 signal, u64 value) {
-  const Table& table = *scope.table;
-  const u64 position = add_acquire(&local_of(table).queue_head, 1);
-  const u64 depth = table.queue_depth;
+  const DevComm& dev_comm = *scope.dev_comm;
+  const u64 position = add_acquire(&local_of(dev_comm).queue_head, 1);
+  const u64 depth = dev_comm.queue_depth;
   if (position >= depth && !wait_for_proxy(scope, position - depth + 1)) return false;
-  Command& command = at<Command>(table.queue + sizeof(Queue))[position & (depth - 1)];
-  command.peer = table.peers[peer].number;
+  Command& command = at<Command>(dev_comm.queue + sizeof(ProxyQueue))[position & (depth - 1)];
+  command.peer = dev_comm.peers[peer].number;
   command.region = data.region;
   command.offset = data.offset;
   command.bytes = data.bytes;
   command.signal = signal;
   command.value = value;
   store_release(&command.number, position + 1);  // pairs with the proxy's acquire
-  ring(table.queue + offsetof(Queue, doorbell));
+  ring(dev_comm.queue + offsetof(ProxyQueue, doorbell));
   return true;
 }
 
 // One thread: sends `data`, which is already in the outbox, and then the signal.
 EBUF_FN bool signal_after(const Scope& scope, u32 peer, Extent data, u64 signal, u64 value) {
-  const Table& table = *scope.table;
-  if (EBUF_RARELY(table.peers[peer].proxied)) return enqueue(scope, peer, data, signal, value);
-  store_release(at<u64>(outbox(table, peer, kControl, signal)), value);  // pairs with `read_signal`
-  ring(table.peers[peer].doorbell);
+  const DevComm& dev_comm = *scope.dev_comm;
+  if (EBUF_RARELY(dev_comm.peers[peer].proxied)) return enqueue(scope, peer, data, signal, value);
+  store_release(at<u64>(outbox(dev_comm, peer, kControl, signal)),
+                value);  // pairs with `read_signal`
+  ring(dev_comm.peers[peer].doorbell);
   return true;
 }
 
@@ -84,9 +85,10 @@ EBUF_FN bool signal(const Scope& scope, u32 peer, u64 signal, u64 value) {
 
 // One thread: a mailbox word that orders nothing before it, and so costs no fence.
 EBUF_FN bool put_word(const Scope& scope, u32 peer, u64 signal, u64 value) {
-  const Table& table = *scope.table;
-  if (EBUF_RARELY(table.peers[peer].proxied)) return enqueue(scope, peer, Extent{}, signal, value);
-  store_flag(at<u64>(outbox(table, peer, kControl, signal)), value);
+  const DevComm& dev_comm = *scope.dev_comm;
+  if (EBUF_RARELY(dev_comm.peers[peer].proxied))
+    return enqueue(scope, peer, Extent{}, signal, value);
+  store_flag(at<u64>(outbox(dev_comm, peer, kControl, signal)), value);
   return true;
 }
 
@@ -94,9 +96,9 @@ EBUF_FN bool put_word(const Scope& scope, u32 peer, u64 signal, u64 value) {
 // kNone. The source is free on return.
 EBUF_FN bool put_signal(Team team, const Scope& scope, u32 peer, Extent data, u64 from, u64 signal,
                         u64 value) {
-  const Table& table = *scope.table;
-  copy(team, outbox(table, peer, data.region, data.offset), from, data.bytes);
-  if (signal == kNone && !table.peers[peer].proxied) return true;
+  const DevComm& dev_comm = *scope.dev_comm;
+  copy(team, outbox(dev_comm, peer, data.region, data.offset), from, data.bytes);
+  if (signal == kNone && !dev_comm.peers[peer].proxied) return true;
   return team.one([&] { return signal_after(scope, peer, data, signal, value); });
 }
 
@@ -106,31 +108,33 @@ EBUF_FN bool put(Team team, const Scope& scope, u32 peer, Extent data, u64 from)
 }
 
 // A word that `put_word` wrote.
-EBUF_FN u64 read_word(const Table& table, u32 peer, u64 signal) {
-  return load_flag(at<u64>(inbox(table, peer, kControl, signal)));
+EBUF_FN u64 read_word(const DevComm& dev_comm, u32 peer, u64 signal) {
+  return load_flag(at<u64>(inbox(dev_comm, peer, kControl, signal)));
 }
 
 // A signal's value. What the peer put before it can be read afterwards.
-EBUF_FN u64 read_signal(const Table& table, u32 peer, u64 signal) {
-  return load_acquire(at<u64>(inbox(table, peer, kControl, signal)));  // pairs with `signal_after`
+EBUF_FN u64 read_signal(const DevComm& dev_comm, u32 peer, u64 signal) {
+  return load_acquire(
+      at<u64>(inbox(dev_comm, peer, kControl, signal)));  // pairs with `signal_after`
 }
 
 // One thread: waits until the peer's signal is at least `value`.
 EBUF_FN bool wait_until(const Scope& scope, u32 peer, u64 signal, u64 value) {
-  return wait(scope, peer, [&] { return read_signal(*scope.table, peer, signal) >= value; });
+  return wait(scope, peer, [&] { return read_signal(*scope.dev_comm, peer, signal) >= value; });
 }
 
 // One thread, after reading a mapped peer's tensor. A peer that gave up may have reused the tensor
 // meanwhile. Then this wait lasts until the host hears why.
 EBUF_FN bool has_not_given_up(const Scope& scope, u32 peer) {
-  return wait(scope, peer, [&] { return !read_word(*scope.table, peer, EBUF_SIGNAL(failed, 0)); });
+  return wait(scope, peer,
+              [&] { return !read_word(*scope.dev_comm, peer, EBUF_SIGNAL(failed, 0)); });
 }
 
 // One thread: waits until the proxy has taken all that this rank has queued. Each peer gets that
 // before anything later, even if the buffer is dropped next.
 EBUF_FN bool quiet(const Scope& scope) {
-  const Table& table = *scope.table;
-  return !table.queue || wait_for_proxy(scope, load_local(&local_of(table).queue_head));
+  const DevComm& dev_comm = *scope.dev_comm;
+  return !dev_comm.queue || wait_for_proxy(scope, load_local(&local_of(dev_comm).queue_head));
 }
 
 }  // namespace ebuf

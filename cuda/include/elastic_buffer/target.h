@@ -50,15 +50,15 @@ EBUF_FN u64 clip(u64 begin, u64 size, u64 end) {
   return begin < end ? lesser(size, end - begin) : 0;
 }
 
-EBUF_FN bool is_active(const Table& table, u32 rank) { return table.active >> rank & 1; }
+EBUF_FN bool is_active(const DevComm& dev_comm, u32 rank) { return dev_comm.active >> rank & 1; }
 
 // Of the collectives' table: whether every place has a rank, as calls are planned for.
-EBUF_FN bool is_full(const Table& table) { return table.num_ranks == table.capacity; }
+EBUF_FN bool is_full(const DevComm& dev_comm) { return dev_comm.num_ranks == dev_comm.capacity; }
 
 // The rank `step` places after ours. Visiting peers in this order spreads the load over links.
-EBUF_FN u32 staggered(const Table& table, u32 step) {
-  const u32 peer = table.rank + step;
-  return peer < table.num_ranks ? peer : peer - table.num_ranks;
+EBUF_FN u32 staggered(const DevComm& dev_comm, u32 step) {
+  const u32 peer = dev_comm.rank + step;
+  return peer < dev_comm.num_ranks ? peer : peer - dev_comm.num_ranks;
 }
 
 }  // namespace ebuf

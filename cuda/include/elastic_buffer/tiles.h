@@ -24,12 +24,12 @@ struct Places {
   u64 offset;  // from that base
   u64 stride;  // added once for each rank number
 
-  EBUF_FN u64 of(const Table& table, u32 peer) const {
-    return (base == kNoBase ? 0 : table.peers[peer].base[base]) + offset + peer * stride;
+  EBUF_FN u64 of(const DevComm& dev_comm, u32 peer) const {
+    return (base == kNoBase ? 0 : dev_comm.peers[peer].base[base]) + offset + peer * stride;
   }
 };
 
-// Some of the ranks: `staggered(table, step)` for each step in [begin, end).
+// Some of the ranks: `staggered(dev_comm, step)` for each step in [begin, end).
 struct Steps {
   u32 begin;
   u32 end;
@@ -56,8 +56,8 @@ struct Reduction {
   u32 bytes;
   u32 reduction;
 
-  EBUF_FN u64 source(const Table& table, u32 peer) const {
-    return peer == table.rank ? input : sources.of(table, peer);
+  EBUF_FN u64 source(const DevComm& dev_comm, u32 peer) const {
+    return peer == dev_comm.rank ? input : sources.of(dev_comm, peer);
   }
   EBUF_FN bool is_aligned() const { return (sources.offset | input | output) % 16 == 0; }
 };

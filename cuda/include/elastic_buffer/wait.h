@@ -11,52 +11,56 @@ enum class Patience : u32 { kTimeout, kLonger, kEndless };
 
 // The operation on whose behalf a thread acts.
 struct Scope {
-  const Table* table;
+  const DevComm* dev_comm;
   u64 sequence;
   u32 operation;
   Patience patience;
 
-  EBUF_FN Scope with(Patience other) const { return {table, sequence, operation, other}; }
+  EBUF_FN Scope with(Patience other) const { return {dev_comm, sequence, operation, other}; }
 };
 
-EBUF_FN Local& local_of(const Table& table) { return *at<Local>(table.local); }
+EBUF_FN LocalState& local_of(const DevComm& dev_comm) { return *at<LocalState>(dev_comm.local); }
 // The same from the table's address, without reading it.
-EBUF_FN Local& local_at(u64 table) { return *at<Local>(table - sizeof(Local)); }
-EBUF_FN const Hosts& hosts_of(const Table& table) {
-  return *at<const Hosts>(table.local + sizeof(Local) + sizeof(Table));
+EBUF_FN LocalState& local_at(u64 dev_comm) {
+  return *at<LocalState>(dev_comm - sizeof(LocalState));
+}
+EBUF_FN const Hosts& hosts_of(const DevComm& dev_comm) {
+  return *at<const Hosts>(dev_comm.local + sizeof(LocalState) + sizeof(DevComm));
 }
 // From the first table's address, that of the collectives'.
-EBUF_FN u64 active_table_at(u64 table) { return table + sizeof(Table) + sizeof(Hosts); }
-EBUF_FN Status& status_of(const Table& table) { return *at<Status>(table.status); }
-EBUF_FN bool has_failed(const Table& table) { return load_flag(&local_of(table).failed) != 0; }
+EBUF_FN u64 active_dev_comm_at(u64 dev_comm) { return dev_comm + sizeof(DevComm) + sizeof(Hosts); }
+EBUF_FN Status& status_of(const DevComm& dev_comm) { return *at<Status>(dev_comm.status); }
+EBUF_FN bool has_failed(const DevComm& dev_comm) {
+  return load_flag(&local_of(dev_comm).failed) != 0;
+}
 
 // Only a rank's first fault is recorded. Its finder gets the record to fill in; others get null.
-EBUF_FN Fault* claim_fault(const Table& table) {
-  return try_take(&local_of(table).failed, now_ns()) ? &status_of(table).fault : nullptr;
+EBUF_FN Fault* claim_fault(const DevComm& dev_comm) {
+  return try_take(&local_of(dev_comm).failed, now_ns()) ? &status_of(dev_comm).fault : nullptr;
 }
 
 // Hands the record to the host, which passes it on to the other ranks. Mapped peers are also told
 // at once: they may be reading a tensor that our caller is about to reuse.
 EBUF_COLD void publish_fault(Scope scope, Fault* fault, u32 kind, u32 peer) {
-  const Table& table = *scope.table;
-  for (u32 other = 0; other < table.num_ranks; ++other) {
-    if (table.peers[other].proxied) continue;
-    store_flag(&at<Mailbox>(table.peers[other].base[kOutbox + kControl])->failed, 1);
+  const DevComm& dev_comm = *scope.dev_comm;
+  for (u32 other = 0; other < dev_comm.num_ranks; ++other) {
+    if (dev_comm.peers[other].proxied) continue;
+    store_flag(&at<SignalPad>(dev_comm.peers[other].base[kOutbox + kControl])->failed, 1);
   }
   fault->operation = scope.operation;
   fault->sequence = scope.sequence;
-  fault->peer = table.peers[peer].number;
+  fault->peer = dev_comm.peers[peer].number;
   store_release(&fault->kind, kind);  // pairs with the host's acquire of `kind`
-  ring(table.peers[table.rank].doorbell);
+  ring(dev_comm.peers[dev_comm.rank].doorbell);
 }
 
 EBUF_COLD void fail(Scope scope, u32 kind, u32 peer) {
-  if (Fault* fault = claim_fault(*scope.table)) publish_fault(scope, fault, kind, peer);
+  if (Fault* fault = claim_fault(*scope.dev_comm)) publish_fault(scope, fault, kind, peer);
 }
 
 // A fault that three numbers explain.
 EBUF_COLD void fail_with(Scope scope, u32 kind, u32 peer, u64 first, u64 second, u64 third) {
-  Fault* fault = claim_fault(*scope.table);
+  Fault* fault = claim_fault(*scope.dev_comm);
   if (!fault) return;
   fault->ours[0] = first;
   fault->ours[1] = second;
@@ -71,7 +75,7 @@ struct Header {
 
 EBUF_COLD void fail_on_mismatch(Scope scope, u32 peer, Header ours, Header theirs,
                                 u32 kind = kFaultMismatch) {
-  Fault* fault = claim_fault(*scope.table);
+  Fault* fault = claim_fault(*scope.dev_comm);
   if (!fault) return;
   EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) {
     fault->ours[i] = ours.words[i];
@@ -80,13 +84,13 @@ EBUF_COLD void fail_on_mismatch(Scope scope, u32 peer, Header ours, Header their
   publish_fault(scope, fault, kind, peer);
 }
 
-EBUF_FN Trap& trap_of(const Table& table) { return *at<Trap>(local_of(table).trap); }
+EBUF_FN Trap& trap_of(const DevComm& dev_comm) { return *at<Trap>(local_of(dev_comm).trap); }
 
 // One thread, after work that has failed or was skipped. If such work has gone on for the grace
 // period, the caller is not asking for the status, and must be kept from taking it for results.
-EBUF_COLD void trap_if_unreported(const Table* table, u64 channel) {
+EBUF_COLD void trap_if_unreported(const DevComm* dev_comm, u64 channel) {
   constexpr u64 kLongestLogNs = 1000000000;
-  Trap& state = trap_of(*table);
+  Trap& state = trap_of(*dev_comm);
   const u64 grace = load_flag(&state.grace_ns), since = load_flag(&state.since_ns), now = now_ns();
   if (grace == kNone) return;
   if (!since) store_flag(&state.since_ns, now);
@@ -101,15 +105,15 @@ constexpr u64 kLongWaitNs = 1000000;
 
 // The fault that ends a wait for `peer` that began at `since`, or 0 to wait on.
 EBUF_FN u32 reason_to_give_up(const Scope& scope, u32 peer, u64 since) {
-  const Table& table = *scope.table;
-  Status& status = status_of(table);
-  if (has_failed(table) || load_flag(&status.stop)) return kFaultStopped;
+  const DevComm& dev_comm = *scope.dev_comm;
+  Status& status = status_of(dev_comm);
+  if (has_failed(dev_comm) || load_flag(&status.stop)) return kFaultStopped;
   // Pairs with the host's release, which follows all that the peer wrote before it left.
-  const u32 number = table.peers[peer].number;
+  const u32 number = dev_comm.peers[peer].number;
   if (load_acquire(&status.left) >> number & 1) return kFaultPeerLeft;
   const u64 now = now_ns();
   u64 waited = now > since ? now - since : 0;
-  if (waited > kLongWaitNs && peer != table.rank)
+  if (waited > kLongWaitNs && peer != dev_comm.rank)
     store_flag(&status.waiting, scope.sequence << 16 | number << 8 | scope.operation);
   if (scope.patience == Patience::kLonger) waited -= lesser(waited, waited / 8 + 10000000);
   const bool late = scope.patience != Patience::kEndless && waited > load_flag(&status.timeout_ns);
@@ -140,7 +144,7 @@ EBUF_FN bool wait_for_peers(const Scope& scope, Ready ready, Missing missing) {
   Pacer pacer;
   Vigil vigil;
   while (!ready()) {
-    if (EBUF_RARELY(pacer.pause(*scope.table))) {
+    if (EBUF_RARELY(pacer.pause(*scope.dev_comm))) {
       vigil = keep_vigil(scope, missing(), vigil);
       if (vigil.since == kNone) return false;
     }
@@ -158,17 +162,17 @@ EBUF_FN bool wait(const Scope& scope, u32 peer, Ready ready) {
 // and would then make every copy and fence once for each part.
 template <class Ready>
 EBUF_FN bool wait_for_ranks(Team team, const Scope& scope, u32 first_step, Ready ready) {
-  const Table& table = *scope.table;
-  const auto is_missing = [&](u32 step) { return !ready(staggered(table, step)); };
+  const DevComm& dev_comm = *scope.dev_comm;
+  const auto is_missing = [&](u32 step) { return !ready(staggered(dev_comm, step)); };
   Pacer pacer;
   Vigil vigil;
   for (u32 step = first_step;
-       (step = team.find(step, table.num_ranks, is_missing)) < table.num_ranks;) {
-    if (!EBUF_RARELY(pacer.pause(table))) continue;
+       (step = team.find(step, dev_comm.num_ranks, is_missing)) < dev_comm.num_ranks;) {
+    if (!EBUF_RARELY(pacer.pause(dev_comm))) continue;
     // This rank's own signal comes from a team that has a deadline, and knows whom it waits for.
     const Scope waiter = step ? scope : scope.with(Patience::kEndless);
     const auto check = [&] {
-      return (vigil = keep_vigil(waiter, staggered(table, step), vigil)).since;
+      return (vigil = keep_vigil(waiter, staggered(dev_comm, step), vigil)).since;
     };
     if (team.one(check) == kNone) return false;
   }

@@ -30,15 +30,15 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::pending::Desk;
+use self::pending::Completion;
 pub use self::pending::Pending;
 use super::buffer::ElasticBuffer;
 use super::call::Call;
 use crate::base::{Error, ErrorKind, Result};
 use crate::device::{Backend, Stream};
 pub use crate::message::{Array, Dict, Limits, Object, Value};
-use crate::message::{Conduit, Incoming, Outgoing, Path, Running};
-use crate::runtime::{Engine, Options};
+use crate::message::{EpochState, Incoming, MessageStream, Outgoing, Path};
+use crate::runtime::{CallOptions, Runtime};
 
 /// Where a dictionary comes from. Wherever one is expected, a plain rank will do.
 #[derive(Debug)]
@@ -121,7 +121,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Dict<B>> {
         let (path, call) = (Path::Broadcast { root }, call.into());
-        self.here(self.engine()?.or_fail(match root == self.rank() {
+        self.here(self.runtime()?.or_fail(match root == self.rank() {
             true => self.send_on(path, dict, &call).map(|()| dict.cloned().unwrap_or_default()),
             false => self.recv_on(path, Gather::NONE, &call),
         }))
@@ -160,7 +160,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Pending<'static, B>> {
         let started = self.start(Path::Broadcast { root }, dict, Gather::NONE, &call.into());
-        self.here(self.engine()?.or_fail(started))
+        self.here(self.runtime()?.or_fail(started))
     }
 
     /// Sends any serde value, as a dictionary that has its [`Object`] under the empty key.
@@ -191,38 +191,49 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<T> {
         let dict = value.filter(|_| root == self.rank()).map(wrap).transpose();
-        let dict = self.here(self.engine()?.or_fail(dict))?;
+        let dict = self.here(self.runtime()?.or_fail(dict))?;
         self.here(unwrap(&self.broadcast_dict(dict.as_ref(), root, call)?))
     }
 
     /// The engine, and the path's channel.
-    fn open_path(&self, path: Path, call: &Call<'_, B>) -> Result<(Arc<Running>, usize)> {
-        let engine = self.engine()?;
-        let channel = engine.message_channel(path, &call.options)?;
-        engine.couriers.reap();
-        Ok((engine, channel))
+    fn open_path(&self, path: Path, call: &Call<'_, B>) -> Result<(Arc<EpochState>, usize)> {
+        let runtime = self.runtime()?;
+        let channel = runtime.message_channel(path, &call.options)?;
+        runtime.workers.reap();
+        Ok((runtime, channel))
     }
 
     fn send_on(&self, path: Path, dict: Option<&Dict<B>>, call: &Call<'_, B>) -> Result<()> {
-        let (ref engine, channel) = self.open_path(path, call)?;
+        let (ref runtime, channel) = self.open_path(path, call)?;
         let (outgoing, _loans) = Outgoing::new(
-            engine,
+            runtime,
             dict.ok_or_else(no_dict)?,
             path,
             self.limits,
             call.options.stream,
         )?;
-        engine.or_fail(outgoing.send(&mut Conduit::open(engine, path, channel, &call.options)))
+        runtime.or_fail(outgoing.send(&mut MessageStream::open(
+            runtime,
+            path,
+            channel,
+            &call.options,
+        )))
     }
 
     fn recv_on(&self, path: Path, gather: Gather<'_, B>, call: &Call<'_, B>) -> Result<Dict<B>> {
-        let (ref engine, channel) = self.open_path(path, call)?;
+        let (ref runtime, channel) = self.open_path(path, call)?;
         let mut incoming = Incoming::new(self.limits);
-        let conduit = &mut Conduit::open(engine, path, channel, &call.options);
-        incoming.receive(engine, conduit, (call.options.stream, call.home), |_| ())?;
-        let group = gather.group.filter(|_| incoming.has_slices()).map(Self::engine).transpose()?;
+        let message_stream = &mut MessageStream::open(runtime, path, channel, &call.options);
+        incoming.receive(
+            runtime,
+            message_stream,
+            (call.options.stream, call.alloc_stream),
+            |_| (),
+        )?;
+        let group =
+            gather.group.filter(|_| incoming.has_slices()).map(Self::runtime).transpose()?;
         let group = group.as_deref().map(|group| &**group);
-        incoming.gather(engine, group, gather.allow_absent, &call.options)?;
+        incoming.gather(runtime, group, gather.allow_absent, &call.options)?;
         incoming.into_dict()
     }
 
@@ -233,51 +244,53 @@ impl<B: Backend> ElasticBuffer<B> {
         gather: Gather<'g, B>,
         call: &Call<'_, B>,
     ) -> Result<Pending<'g, B>> {
-        let ((ref engine, channel), limits) = (self.open_path(path, call)?, self.limits);
-        let dict = engine.sends_on(path).then(|| dict.ok_or_else(no_dict)).transpose()?;
+        let ((ref runtime, channel), limits) = (self.open_path(path, call)?, self.limits);
+        let dict = runtime.sends_on(path).then(|| dict.ok_or_else(no_dict)).transpose()?;
         let check = |dict| {
-            Outgoing::new(engine, dict, path, limits, call.options.stream).map(|checked| checked.0)
+            Outgoing::new(runtime, dict, path, limits, call.options.stream).map(|checked| checked.0)
         };
         let outgoing = dict.as_ref().map(check).transpose()?;
-        let marker = engine.memory.device.mark(call.options.stream)?;
-        let (desk, home) = (Arc::new(Desk::new(dict)), call.home.cloned());
-        let Options { num_sms, no_deadline, .. } = call.options;
+        let marker = runtime.memory.device.mark(call.options.stream)?;
+        let (completion, alloc_stream) =
+            (Arc::new(Completion::new(dict)), call.alloc_stream.cloned());
+        let CallOptions { num_sms, no_deadline, .. } = call.options;
 
-        let theirs = (desk.clone(), home.clone());
-        let errand = move |engine: &Engine, stream: Stream<'_>, done: &dyn Fn()| {
-            let ((desk, home), mut received) = (theirs, None);
-            let options = Options { num_sms, no_deadline, errand: true, ..Options::on(stream) };
+        let theirs = (completion.clone(), alloc_stream.clone());
+        let async_call = move |runtime: &Runtime, stream: Stream<'_>, done: &dyn Fn()| {
+            let ((completion, alloc_stream), mut received) = (theirs, None);
+            let options =
+                CallOptions { num_sms, no_deadline, async_call: true, ..CallOptions::on(stream) };
             let mut run = || {
-                engine.poll(|_| marker.as_ref().map_or(Ok(true), |marker| marker.is_reached()))?;
-                let conduit = &mut Conduit::open(engine, path, channel, &options);
-                conduit.one_at_a_time()?;
+                runtime.poll(|_| marker.as_ref().map_or(Ok(true), |marker| marker.is_reached()))?;
+                let message_stream = &mut MessageStream::open(runtime, path, channel, &options);
+                message_stream.one_at_a_time()?;
                 let announce =
-                    |header: &Arc<[u8]>| desk.post(|news| news.header = Some(header.clone()));
+                    |header: &Arc<[u8]>| completion.post(|news| news.header = Some(header.clone()));
                 match &outgoing {
-                    Some(outgoing) => engine.or_fail(outgoing.send(conduit)),
+                    Some(outgoing) => runtime.or_fail(outgoing.send(message_stream)),
                     None => received.insert(Incoming::new(limits)).receive(
-                        engine,
-                        conduit,
-                        (stream, home.as_ref()),
+                        runtime,
+                        message_stream,
+                        (stream, alloc_stream.as_ref()),
                         announce,
                     ),
                 }
             };
             // After a failure too, no kernel may still use a tensor when it is handed over.
-            let outcome = run().and(engine.memory.device.synchronize(stream));
-            desk.post(|news| {
+            let outcome = run().and(runtime.memory.device.synchronize(stream));
+            completion.post(|news| {
                 (news.received, news.outcome) =
-                    (received, Some(outcome.map_err(|error| error.on(engine.rank()))));
+                    (received, Some(outcome.map_err(|error| error.on(runtime.rank()))));
                 done();
             });
         };
-        engine.couriers.submit(channel, desk.clone(), Box::new(errand))?;
+        runtime.workers.submit(channel, completion.clone(), Box::new(async_call))?;
         Ok(Pending {
-            desk,
-            engine: Arc::downgrade(engine),
+            completion,
+            runtime: Arc::downgrade(runtime),
             limits,
             gather,
-            home,
+            alloc_stream,
             early: None,
             result: None,
             process: Default::default(),

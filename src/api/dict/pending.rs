@@ -9,16 +9,16 @@ use super::Gather;
 use crate::api::buffer::ElasticBuffer;
 use crate::base::{Error, ErrorKind, Process, Result, lock, sanitizer};
 use crate::device::{Backend, Stream};
-use crate::message::{Dict, Header, Incoming, Limits, Running, Value};
-use crate::runtime::Options;
+use crate::message::{Dict, EpochState, Header, Incoming, Limits, Value};
+use crate::runtime::CallOptions;
 
 /// What a courier hands to the handle.
-pub(crate) struct Desk<B> {
-    pub news: Mutex<News<B>>,
+pub(crate) struct Completion<B> {
+    pub news: Mutex<CompletionState<B>>,
     pub changed: Condvar,
 }
 
-pub(crate) struct News<B> {
+pub(crate) struct CompletionState<B> {
     /// Of a dictionary that is arriving.
     pub header: Option<Arc<[u8]>>,
     /// One of these two, which hold the tensors.
@@ -27,21 +27,24 @@ pub(crate) struct News<B> {
     pub outcome: Option<Result<()>>,
 }
 
-impl<B> Desk<B> {
+impl<B> Completion<B> {
     pub fn new(sent: Option<Dict<B>>) -> Self {
-        let news = News { header: None, sent, received: None, outcome: None };
+        let news = CompletionState { header: None, sent, received: None, outcome: None };
         Self { news: Mutex::new(news), changed: Condvar::new() }
     }
 
-    pub fn post(&self, change: impl FnOnce(&mut News<B>)) {
+    pub fn post(&self, change: impl FnOnce(&mut CompletionState<B>)) {
         sanitizer::release(self);
         change(&mut lock(&self.news));
         self.changed.notify_all();
     }
 
     /// Every wait of the courier's has a deadline or has opted out, so this one has none.
-    fn wait_for(&self, ready: impl Fn(&News<B>) -> bool) -> MutexGuard<'_, News<B>> {
-        let waiting = |news: &mut News<B>| news.outcome.is_none() && !ready(news);
+    fn wait_for(
+        &self,
+        ready: impl Fn(&CompletionState<B>) -> bool,
+    ) -> MutexGuard<'_, CompletionState<B>> {
+        let waiting = |news: &mut CompletionState<B>| news.outcome.is_none() && !ready(news);
         let news = self.changed.wait_while(lock(&self.news), waiting);
         sanitizer::acquire(self);
         news.unwrap_or_else(PoisonError::into_inner)
@@ -54,11 +57,11 @@ impl<B> Desk<B> {
 /// the buffer. Only the [gathering](super::Source::gather_over) of slices needs the handle.
 #[must_use = "an error shows only in the handle, or in the buffer's status"]
 pub struct Pending<'g, B> {
-    pub(super) desk: Arc<Desk<B>>,
-    pub(super) engine: Weak<Running>,
+    pub(super) completion: Arc<Completion<B>>,
+    pub(super) runtime: Weak<EpochState>,
     pub(super) limits: Limits,
     pub(super) gather: Gather<'g, B>,
-    pub(super) home: Option<Arc<CudaStream>>,
+    pub(super) alloc_stream: Option<Arc<CudaStream>>,
     /// The entries without tensors, once they have been asked for.
     pub(super) early: Option<Dict<B>>,
     pub(super) result: Option<Result<Dict<B>>>,
@@ -69,7 +72,7 @@ impl<B: Backend> Pending<'_, B> {
     /// Whether the transfer is over, well or not, so that [`wait`](Self::wait) waits for no peer of
     /// it.
     pub fn is_done(&self) -> bool {
-        !self.process.is_current() || lock(&self.desk.news).outcome.is_some()
+        !self.process.is_current() || lock(&self.completion.news).outcome.is_some()
     }
 
     /// Waits, and gives the dictionary that was sent or received. Later calls give the same at
@@ -94,7 +97,8 @@ impl<B: Backend> Pending<'_, B> {
     pub fn get(&mut self, key: &str) -> Result<Option<&Value<B>>> {
         self.process.check()?;
         if self.early.is_none() && self.result.is_none() {
-            let news = self.desk.wait_for(|news| news.header.is_some() || news.sent.is_some());
+            let news =
+                self.completion.wait_for(|news| news.header.is_some() || news.sent.is_some());
             let read = |bytes| Header::check(bytes, self.limits)?.build([]);
             self.early = news.header.as_deref().map(read).transpose()?;
         }
@@ -108,32 +112,39 @@ impl<B: Backend> Pending<'_, B> {
 
     fn finish(&self) -> Result<Dict<B>> {
         self.await_dict().inspect_err(|error| {
-            let group = self.gather.group.and_then(|group| group.engine().ok());
-            for engine in self.engine.upgrade().into_iter().chain(group) {
-                engine.membership.control.report(error);
+            let group = self.gather.group.and_then(|group| group.runtime().ok());
+            for runtime in self.runtime.upgrade().into_iter().chain(group) {
+                runtime.membership.control.report(error);
             }
         })
     }
 
     fn await_dict(&self) -> Result<Dict<B>> {
-        let mut news = self.desk.wait_for(|_| false);
+        let mut news = self.completion.wait_for(|_| false);
         let (sent, received, outcome) =
             (news.sent.take(), news.received.take(), news.outcome.clone());
         drop(news);
         outcome.transpose()?;
         let Some(mut received) = received else { return Ok(sent.unwrap_or_default()) };
         if received.has_slices() {
-            let group = self.gather.group.map(ElasticBuffer::engine).transpose()?;
+            let group = self.gather.group.map(ElasticBuffer::runtime).transpose()?;
             // The receiver's own epoch may be over.
-            let engine = self.engine.upgrade().or(group.clone()).ok_or(ErrorKind::Aborted)?;
+            let runtime = self.runtime.upgrade().or(group.clone()).ok_or(ErrorKind::Aborted)?;
             let group = group.as_deref().map(|group| &**group);
-            let device = &group.unwrap_or(&engine).memory.device;
-            let stream = self.home.as_deref().map_or_else(|| device.own_stream(), Stream::of);
-            engine.refuse_capture(stream, "the wait for a dictionary")?;
-            let gathered =
-                received.gather(&engine, group, self.gather.allow_absent, &Options::on(stream));
+            let device = &group.unwrap_or(&runtime).memory.device;
+            let stream =
+                self.alloc_stream.as_deref().map_or_else(|| device.own_stream(), Stream::of);
+            runtime.refuse_capture(stream, "the wait for a dictionary")?;
+            let gathered = received.gather(
+                &runtime,
+                group,
+                self.gather.allow_absent,
+                &CallOptions::on(stream),
+            );
             // After a failure too, since the tensors are freed on another stream.
-            let idle = group.filter(|_| self.home.is_none()).map(|group| group.synchronize(stream));
+            let idle = group
+                .filter(|_| self.alloc_stream.is_none())
+                .map(|group| group.synchronize(stream));
             gathered.and(idle.unwrap_or(Ok(())))?;
         }
         received.into_dict()
@@ -144,9 +155,13 @@ impl<B> Drop for Pending<'_, B> {
     fn drop(&mut self) {
         if !self.process.is_current() {
             // Freeing the tensors or the stream would call CUDA.
-            return std::mem::forget((self.desk.clone(), self.home.take(), self.result.take()));
+            return std::mem::forget((
+                self.completion.clone(),
+                self.alloc_stream.take(),
+                self.result.take(),
+            ));
         }
-        let mut news = lock(&self.desk.news);
+        let mut news = lock(&self.completion.news);
         if news.outcome.is_some() {
             (news.sent, news.received) = (None, None);
         }

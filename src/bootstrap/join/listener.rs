@@ -117,7 +117,7 @@ impl<T: DeserializeOwned> Arrivals<T> {
 }
 
 /// The job's ranks at a newcomer's door, waiting for its answer.
-pub(crate) struct Visit<T> {
+pub(crate) struct JoinListener<T> {
     pub token: Token,
     /// The rank that the job means this newcomer to have.
     pub rank: usize,
@@ -127,7 +127,7 @@ pub(crate) struct Visit<T> {
     newcomers: Vec<(usize, Connection)>,
 }
 
-impl<T: DeserializeOwned> Visit<T> {
+impl<T: DeserializeOwned> JoinListener<T> {
     /// On a newcomer: waits until it is connected to the job's ranks and to the other newcomers. A
     /// job that gives up meanwhile may try again.
     pub fn receive(id: &UniqueId, deadline: Deadline) -> Result<Self> {
@@ -200,7 +200,7 @@ mod tests {
     fn a_newcomer_stops_waiting_for_another_once_the_job_has_given_up() {
         let ((to_job, job), (to_other, _silent)) = (pair(), pair());
         drop(job);
-        let visit = Visit::<()> {
+        let visit = JoinListener::<()> {
             token: UniqueId::new().unwrap().token(),
             rank: 1,
             letters: Vec::new(),

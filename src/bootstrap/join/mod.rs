@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::{Deserialize, Serialize};
 
-use super::address_book::Directory;
+use super::address_book::AddressBook;
 use super::endpoint::{Address, Endpoint, Unreached};
 use super::handshake::Hello;
 use super::rendezvous::UniqueId;
@@ -103,19 +103,20 @@ fn blame(peer: usize, error: &io::Error, deadline: Deadline) -> Error {
 /// `go_on` can end the wait.
 pub(crate) fn knock(
     newcomers: &[(usize, UniqueId)],
-    (directory, callers): (&Directory, RankSet),
+    (address_book, callers): (&AddressBook, RankSet),
     letter: impl Serialize,
     deadline: Deadline,
     go_on: impl Fn() -> Result<()>,
 ) -> Result<Vec<(usize, Connection)>> {
-    let hello = Hello { rank: directory.rank, num_ranks: directory.sites.len() };
+    let hello = Hello { rank: address_book.rank, num_ranks: address_book.sites.len() };
     let (mut missing, mut connections) = (newcomers.to_vec(), Vec::new());
     loop {
         for (rank, id) in std::mem::take(&mut missing) {
             let endpoint = endpoint(id.token(), id.address());
             match endpoint.dial(hello, deadline.limit, &mut 0, &|| go_on().is_ok())? {
                 Ok(connection) => {
-                    let envelope = envelope((rank, &id), newcomers, (directory, callers), &letter)?;
+                    let envelope =
+                        envelope((rank, &id), newcomers, (address_book, callers), &letter)?;
                     connection
                         .send(Kind::Data, &wire::encode(&Opening::FromJob(envelope)), &[], deadline)
                         .map_err(|error| blame(rank, &error, deadline))?;
@@ -170,7 +171,7 @@ fn await_answers(
 fn envelope<T>(
     (rank, id): (usize, &UniqueId),
     newcomers: &[(usize, UniqueId)],
-    (directory, callers): (&Directory, RankSet),
+    (address_book, callers): (&AddressBook, RankSet),
     letter: T,
 ) -> Result<Envelope<T>> {
     // Of two newcomers the later in this order listens, so one that only its own host can reach
@@ -187,7 +188,7 @@ fn envelope<T>(
     let (name, newcomers) = (describe(newcomers), newcomers.iter().map(|pair| pair.0).collect());
     Ok(Envelope {
         admission: Admission { name, callers, newcomers, rank },
-        token: MaskedToken::new(&directory.token, &key)?,
+        token: MaskedToken::new(&address_book.token, &key)?,
         to_dial,
         letter,
     })

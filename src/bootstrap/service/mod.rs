@@ -5,7 +5,7 @@ mod pmix;
 
 use std::time::Duration;
 
-use crate::base::{Doing, Result};
+use crate::base::{ErrorContext, Result};
 
 /// What rank 0's note is filed under.
 const KEY: &str = "elastic-buffer";
@@ -25,6 +25,6 @@ impl Service {
             Self::Pmix => pmix::share(text, timeout),
             Self::Pmi(descriptor) => pmi::share(descriptor, text, timeout),
         }?;
-        hex::decode(text).doing("read rank 0's address")
+        hex::decode(text).context("read rank 0's address")
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use libloading::Library;
 
 use super::KEY;
-use crate::base::{Doing, Error, Result};
+use crate::base::{Error, ErrorContext, Result};
 
 const ASKING: &str = "ask the launcher's PMIx service";
 const LIBRARY: &str = "libpmix.so.2";
@@ -44,7 +44,7 @@ pub(super) fn share(note: Option<String>, timeout: Duration) -> Result<String> {
     std::thread::Builder::new()
         .name("ebuf-pmix".into())
         .spawn(move || sender.send(converse(note)))
-        .doing(ASKING)?;
+        .context(ASKING)?;
     let late = |_| Error::system(ASKING, format!("some rank did not start within {timeout:?}"));
     receiver.recv_timeout(timeout).map_err(late)?
 }
@@ -69,17 +69,17 @@ fn converse(note: Option<String>) -> Result<String> {
     macro_rules! call {
         ($name:literal, $($argument:expr => $type:ty),*) => {{
             let function = library.get::<unsafe extern "C" fn($($type),*) -> c_int>(concat!("PMIx_", $name));
-            function.doing(ASKING).and_then(|function| check($name, function($($argument),*)))
+            function.context(ASKING).and_then(|function| check($name, function($($argument),*)))
         }};
     }
-    let key = CString::new(KEY).doing(ASKING)?;
-    let note = note.map(CString::new).transpose().doing(ASKING)?;
+    let key = CString::new(KEY).context(ASKING)?;
+    let note = note.map(CString::new).transpose().context(ASKING)?;
     let mut process = Process { namespace: [0; _], rank: 0 };
     // SAFETY: these are the signatures and layouts of the PMIx standard, since its version 2. Put
     // copies its value, and Get gives one from `malloc`, as is its string.
     unsafe {
         call!("Init", &raw mut process => *mut Process, null() => Info, 0 => usize)?;
-        let mut exchange = || {
+        let mut all_gather = || {
             if let Some(note) = &note {
                 let mut value =
                     Value { kind: STRING, string: note.as_ptr().cast_mut(), rest: [0; _] };
@@ -101,7 +101,7 @@ fn converse(note: Option<String>) -> Result<String> {
             // Rank 0's note must outlast the others' reading it.
             fence().map(|()| text)
         };
-        let outcome = exchange();
+        let outcome = all_gather();
         call!("Finalize", null() => Info, 0 => usize).and(outcome)
     }
 }

@@ -9,14 +9,14 @@ use crate::base::{RankSet, Result};
 use crate::comm::init::CALL;
 use crate::device::SharedMemory;
 use crate::membership::Membership;
-use crate::memory::{DATA_REGIONS, Memory, Name, Region, StatusPage};
+use crate::memory::{DATA_REGIONS, EpochMemory, Name, Region, StatusPage};
 use crate::transport::mutual;
 
 /// Shares the status pages and the control regions with the neighbours on this host, and gives by
 /// place whom each rank has mapped. Trying to map is the one test of peer access that also works
 /// when each rank sees only its own GPU.
 pub(crate) fn find_mapped(
-    memory: &mut Memory,
+    memory: &mut EpochMemory,
     network: &Network<'_>,
     status: &OwnedFd,
     to_try: RankSet,
@@ -30,7 +30,7 @@ pub(crate) fn find_mapped(
         Ok((name, memory.pages(rank, Region::Control)?.create(whole.clone())?))
     });
     let names =
-        membership.exchange(CALL, control.as_ref().map(|ours| ours.0).map_err(Clone::clone))?;
+        membership.all_gather(CALL, control.as_ref().map(|ours| ours.0).map_err(Clone::clone))?;
     let (_, control) = control?;
 
     let mut reach = Ok(Vec::new());
@@ -72,19 +72,20 @@ pub(crate) fn find_mapped(
         },
     )?;
 
-    Ok(mutual(&membership.exchange(CALL, reach.map(RankSet::from_iter))?.or(RankSet::default())))
+    Ok(mutual(&membership.all_gather(CALL, reach.map(RankSet::from_iter))?.or(RankSet::default())))
 }
 
 /// Allocates the regions that come after the routes, and maps those of the mapped peers. The heap
 /// keeps its pages if it can on all ranks.
 pub(crate) fn map_regions(
-    memory: &mut Memory,
+    memory: &mut EpochMemory,
     membership: &Membership,
     keeps_heap: bool,
 ) -> Result<()> {
-    let (rank, layout, home) = (memory.rank, memory.layout().clone(), memory.home.clone());
-    for peer in layout.proxied().iter() {
-        DATA_REGIONS.into_iter().for_each(|region| home.discard(peer, region)); // a predecessor's
+    let (rank, layout, persistent) =
+        (memory.rank, memory.layout().clone(), memory.persistent.clone());
+    for peer in layout.active_proxied().iter() {
+        DATA_REGIONS.into_iter().for_each(|region| persistent.discard(peer, region)); // a predecessor's
     }
     let fresh = layout
         .pieces()
@@ -96,13 +97,13 @@ pub(crate) fn map_regions(
                 .map(|region| memory.reserve(rank, region, None))
                 .collect::<Result<Vec<Name>>>()
         });
-    let all = membership.exchange(CALL, names.map(|names| (names, keeps_heap)))?;
+    let all = membership.all_gather(CALL, names.map(|names| (names, keeps_heap)))?;
     let reserve = |peer: usize| {
         let mut regions = DATA_REGIONS.into_iter().zip(&all[peer].0);
         regions.try_for_each(|(region, &name)| memory.reserve(peer, region, Some(name)).map(drop))
     };
     membership
-        .together(CALL, layout.mapped.without(RankSet::of(rank)).iter().try_for_each(reserve))?;
+        .all_ok(CALL, layout.mapped.without(RankSet::of(rank)).iter().try_for_each(reserve))?;
 
     let keeps_heap = all.values().all(|(_, keeps_heap)| *keeps_heap);
 
@@ -112,6 +113,6 @@ pub(crate) fn map_regions(
         CALL,
         &memory.pieces(|piece| piece.region != Region::Heap || !keeps_heap),
     )?;
-    home.set_mapped_for(Some(layout.active));
+    persistent.set_mapped_for(Some(layout.active));
     Ok(())
 }

@@ -12,7 +12,7 @@ use crate::bootstrap::random;
 use crate::comm::init::CALL;
 use crate::device::{Owner, Pinned, SharedMemory};
 use crate::membership::Membership;
-use crate::memory::{Memory, Name, Region};
+use crate::memory::{EpochMemory, Name, Region};
 use crate::transport::verbs::adapter::Exposure;
 use crate::transport::verbs::fabric::{Fabric, Keys};
 
@@ -30,35 +30,35 @@ pub(crate) struct Inboxes {
 /// `only_cabled`: each proxied peer is at the far end of a rail. The descriptors are the segment's
 /// and the network region's. The inner error is a NIC's refusal.
 pub(crate) fn allocate(
-    memory: &mut Memory,
+    memory: &mut EpochMemory,
     mut fabric: Option<&mut Fabric>,
     only_cabled: bool,
 ) -> Result<(Result<Inboxes, String>, Vec<OwnedFd>)> {
     let rank = memory.rank;
-    let mut direct = None;
+    let mut gpudirect = None;
     if let Some(fabric) = &mut fabric {
-        direct = match obstacle(memory, fabric, only_cabled)? {
+        gpudirect = match obstacle(memory, fabric, only_cabled)? {
             Some(obstacle) => Err(obstacle.into()),
             None => allocate_direct(memory, fabric).map_err(|error| error.to_string()),
         }
         .inspect_err(|reason| tell_of_staging(memory, reason))
         .ok();
     }
-    if direct.is_none() {
-        memory.layouts[rank].direct = false;
+    if gpudirect.is_none() {
+        memory.layouts[rank].gpudirect = false;
         memory.ranks[rank].regions[Region::Network as usize] = None;
-        memory.home.discard(rank, Region::Network);
+        memory.persistent.discard(rank, Region::Network);
     }
     let layout = memory.layout().clone();
     if layout.proxy_bytes() == 0 {
         return Ok((Ok(Inboxes::default()), Vec::new()));
     }
-    let (segment, address, file) = memory.home.segment(layout.proxy_bytes())?;
+    let (segment, address, file) = memory.persistent.segment(layout.proxy_bytes())?;
     // The home keeps it pinned.
     memory.ranks[rank].pinned_proxy = Some(Pinned { address, owner: Arc::new(()) });
     memory.ranks[rank].proxy = Some(segment.clone());
     let base = segment.address();
-    Ok(match direct {
+    Ok(match gpudirect {
         Some((inboxes, network)) => (Ok(Inboxes { segment: base, ..inboxes }), vec![file, network]),
         None => {
             let [inboxes, staging] = layout.data_spans();
@@ -70,7 +70,11 @@ pub(crate) fn allocate(
 }
 
 /// Why NICs should not be given the device's memory.
-fn obstacle(memory: &Memory, fabric: &Fabric, only_cabled: bool) -> Result<Option<&'static str>> {
+fn obstacle(
+    memory: &EpochMemory,
+    fabric: &Fabric,
+    only_cabled: bool,
+) -> Result<Option<&'static str>> {
     let always = match env::text(GPUDIRECT).map(|value| value.to_lowercase()).as_deref() {
         None | Some("auto") => false,
         Some("on") => true,
@@ -90,7 +94,7 @@ fn obstacle(memory: &Memory, fabric: &Fabric, only_cabled: bool) -> Result<Optio
     })
 }
 
-fn tell_of_staging(memory: &Memory, reason: &str) {
+fn tell_of_staging(memory: &EpochMemory, reason: &str) {
     if !reason.is_empty() {
         tracing::warn!(
             "rank {} has no GPUDirect, and goes through pinned host memory: {reason}",
@@ -99,9 +103,9 @@ fn tell_of_staging(memory: &Memory, reason: &str) {
     }
 }
 
-fn allocate_direct(memory: &mut Memory, fabric: &mut Fabric) -> Result<(Inboxes, OwnedFd)> {
+fn allocate_direct(memory: &mut EpochMemory, fabric: &mut Fabric) -> Result<(Inboxes, OwnedFd)> {
     let rank = memory.rank;
-    memory.layouts[rank].direct = true;
+    memory.layouts[rank].gpudirect = true;
     let name = memory.reserve(rank, Region::Network, None)?;
     let layout = memory.layout();
     let (pages, whole) =
@@ -124,14 +128,14 @@ fn allocate_direct(memory: &mut Memory, fabric: &mut Fabric) -> Result<(Inboxes,
 }
 
 /// Registering can succeed where an IOMMU or ACS then keeps the bytes from arriving.
-fn prove_direct(memory: &Memory, fabric: &Fabric) -> Result<()> {
+fn prove_direct(memory: &EpochMemory, fabric: &Fabric) -> Result<()> {
     let [inbox, staging] = memory.layout().data_spans().map(|span| span.start);
     let [to, from] = [inbox, staging].map(|offset| memory.at(memory.rank, Region::Network, offset));
     for echo in fabric.echoes(from, to, size_of::<u64>()) {
         let word = u64::from_ne_bytes(random()?);
-        memory.home.write(from, &word.to_ne_bytes())?;
+        memory.persistent.write(from, &word.to_ne_bytes())?;
         echo().map_err(|cause| Error::system("copy the device's memory by RDMA", cause))?;
-        if memory.home.read_word(to)? != word {
+        if memory.persistent.read_word(to)? != word {
             return Err(Error::unsupported("a NIC's write did not arrive: see the IOMMU and ACS"));
         }
     }
@@ -140,7 +144,7 @@ fn prove_direct(memory: &Memory, fabric: &Fabric) -> Result<()> {
 
 /// The proxy writes the segments of `unmapped` neighbours. Kernels read all that `mates` have.
 pub(crate) fn share(
-    memory: &mut Memory,
+    memory: &mut EpochMemory,
     membership: &Membership,
     (files, all): (&[OwnedFd], &[Inboxes]),
     unmapped: RankSet,
@@ -175,5 +179,5 @@ pub(crate) fn share(
             }
         },
     )?;
-    membership.together(CALL, outcome)
+    membership.all_ok(CALL, outcome)
 }

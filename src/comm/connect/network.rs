@@ -7,14 +7,14 @@ use serde::de::DeserializeOwned;
 
 use super::net_buffers;
 use super::net_buffers::Inboxes;
-use super::peer_info::Offer;
+use super::peer_info::PeerInfo;
 use crate::base::{ByRank, Error, ErrorKind, RankSet, Result};
-use crate::bootstrap::{Agree, Directory, Sockets, mesh};
+use crate::bootstrap::{AddressBook, Agree, Sockets, mesh};
 use crate::comm::init::CALL;
 use crate::membership::Membership;
-use crate::memory::{Memory, Region};
+use crate::memory::{EpochMemory, Region};
 use crate::transport::verbs::fabric::Fabric;
-use crate::transport::{Board, Links, Route, Routes, SharedOutlet, Transport, Way, tcp};
+use crate::transport::{Links, PeerRoute, ProxyState, Route, Routes, SharedOutlet, Transport, tcp};
 
 /// How long the proxy spins after its last work. Host kernels wake it, and need its core. A GPU
 /// cannot wake it, so there it spins through the gaps between a model's layers.
@@ -22,8 +22,8 @@ const EAGER_ON_HOST: Duration = Duration::from_micros(50);
 const EAGER_ON_GPU: Duration = Duration::from_millis(5);
 
 pub(crate) struct Network<'a> {
-    pub directory: &'a Directory,
-    pub offers: &'a ByRank<Offer>,
+    pub address_book: &'a AddressBook,
+    pub peer_infos: &'a ByRank<PeerInfo>,
     pub transport: Transport,
     pub membership: &'a Membership,
 }
@@ -31,7 +31,7 @@ pub(crate) struct Network<'a> {
 /// Within a set-up.
 impl Agree for Membership {
     fn agree<T: Serialize + DeserializeOwned>(&self, ours: Result<T>) -> Result<ByRank<T>> {
-        self.exchange(CALL, ours)
+        self.all_gather(CALL, ours)
     }
 
     fn is_sound(&self) -> bool {
@@ -42,20 +42,20 @@ impl Agree for Membership {
 /// What set-up hands to the proxy.
 pub(crate) struct Wiring {
     pub routes: Routes,
-    pub proxy: Option<(Board, Links)>,
+    pub proxy: Option<(ProxyState, Links)>,
 }
 
 impl Network<'_> {
     /// The ranks on this one's host, itself among them.
     pub fn neighbours(&self, rank: usize) -> RankSet {
-        let sites = &self.directory.sites;
+        let sites = &self.address_book.sites;
         self.membership.view().members.filter(|peer| {
             sites[peer].is_beside(&sites[rank])
-                && self.offers[peer].alias == self.offers[rank].alias
+                && self.peer_infos[peer].alias == self.peer_infos[rank].alias
         })
     }
 
-    pub fn connect(&self, memory: &mut Memory) -> Result<Wiring> {
+    pub fn connect(&self, memory: &mut EpochMemory) -> Result<Wiring> {
         let (rank, count, active) = (memory.rank, memory.layouts.len(), memory.layout().active);
         let by_place = |of: &dyn Fn(usize) -> RankSet| -> Vec<_> {
             (0..count)
@@ -63,28 +63,28 @@ impl Network<'_> {
                 .collect()
         };
         let mapped = by_place(&|rank| memory.layouts[rank].mapped);
-        let afar =
-            by_place(&|rank| Routes::afar(self.transport, rank, active, self.neighbours(rank)));
+        let proxied =
+            by_place(&|rank| Routes::proxied(self.transport, rank, active, self.neighbours(rank)));
         let uncabled = vec![RankSet::default(); count];
         if memory.layout().all_mapped {
             return Ok(Wiring {
-                routes: Routes::new(active, &mapped, &afar, &uncabled),
+                routes: Routes::new(active, &mapped, &proxied, &uncabled),
                 proxy: None,
             });
         }
         let try_verbs =
-            self.transport != Transport::Tcp && afar.iter().any(|peers| peers.len() > 0);
+            self.transport != Transport::Tcp && proxied.iter().any(|peers| peers.len() > 0);
         let gpu = memory.device.description().pci.as_deref();
         let mut fabric = try_verbs
-            .then(|| Fabric::connect(self.membership, rank, afar[rank], gpu))
+            .then(|| Fabric::connect(self.membership, rank, proxied[rank], gpu))
             .transpose()?;
 
         // Each round that does not end this takes some rank's links away.
         let (routes, files, all) = loop {
             let cabled = fabric.as_ref().map_or(&uncabled, |fabric| &fabric.cabled);
-            let (routes, cables) = (Routes::new(active, &mapped, &afar, cabled), cabled[rank]);
+            let (routes, cables) = (Routes::new(active, &mapped, &proxied, cabled), cabled[rank]);
             let allocated = self.check_routes(&routes, fabric.as_ref()).and_then(|()| {
-                let only_cabled = cables == memory.layout().proxied();
+                let only_cabled = cables == memory.layout().active_proxied();
                 net_buffers::allocate(
                     memory,
                     fabric.as_mut().filter(|_| cables.len() > 0),
@@ -93,7 +93,7 @@ impl Network<'_> {
             });
             let all = self
                 .membership
-                .exchange(
+                .all_gather(
                     CALL,
                     allocated.as_ref().map(|(ours, _)| ours.clone()).map_err(Error::clone),
                 )?
@@ -109,10 +109,10 @@ impl Network<'_> {
         };
         self.tell_of_fallbacks(&routes, fabric.as_ref());
         for (layout, theirs) in memory.layouts.iter_mut().zip(&all) {
-            layout.direct = theirs.network.is_some();
+            layout.gpudirect = theirs.network.is_some();
         }
-        let has_moe = memory.layout().demand.slabs.batches > 0;
-        let mates = mapped[rank].filter(|mate| mate != rank && has_moe && memory.moe_by_host);
+        let has_moe = memory.layout().sizes.slabs.batches > 0;
+        let mates = mapped[rank].filter(|mate| mate != rank && has_moe && memory.moe_hierarchical);
         net_buffers::share(
             memory,
             self.membership,
@@ -123,7 +123,7 @@ impl Network<'_> {
 
         let sockets = self.connect_tcp(&routes)?;
         let linked = link(memory, &routes, sockets, fabric, &all);
-        let (links, names) = self.membership.together(CALL, linked)?;
+        let (links, names) = self.membership.all_ok(CALL, linked)?;
         Ok(Wiring {
             proxy: self.board(memory, &routes, names, mates).map(|board| (board, links)),
             routes,
@@ -135,10 +135,10 @@ impl Network<'_> {
         if routes.pairs().all(|(source, target)| routes.route(source, target) != Route::Tcp) {
             return Ok(Vec::new());
         }
-        let rank = self.directory.rank;
+        let rank = self.address_book.rank;
         let peers = routes.peers_by(rank, Route::Tcp);
         let connect = || {
-            let mut links = mesh::connect(self.directory, self.membership, peers, Sockets::Tcp)?;
+            let mut links = mesh::connect(self.address_book, self.membership, peers, Sockets::Tcp)?;
             links.sort_by_key(|&(peer, _)| peer);
             Ok::<_, Error>(links)
         };
@@ -151,11 +151,11 @@ impl Network<'_> {
     }
 
     fn check_routes(&self, routes: &Routes, fabric: Option<&Fabric>) -> Result<()> {
-        let lacking = routes.peers_by(self.directory.rank, Route::Tcp).first();
+        let lacking = routes.peers_by(self.address_book.rank, Route::Tcp).first();
         match lacking.zip(fabric).filter(|_| self.transport == Transport::Verbs) {
             None => Ok(()),
             Some((peer, fabric)) => {
-                let (host, reason) = (self.offers[peer].host.clone(), fabric.reason(peer));
+                let (host, reason) = (self.peer_infos[peer].host.clone(), fabric.reason(peer));
                 Err(ErrorKind::NoRoute { peer, host, reason }.into())
             }
         }
@@ -163,7 +163,7 @@ impl Network<'_> {
 
     /// Of a host's ranks that fare alike, the first speaks.
     fn tell_of_fallbacks(&self, routes: &Routes, fabric: Option<&Fabric>) {
-        let rank = self.directory.rank;
+        let rank = self.address_book.rank;
         let by_tcp = routes.peers_by(rank, Route::Tcp);
         let speaker = self
             .neighbours(rank)
@@ -176,7 +176,7 @@ impl Network<'_> {
             let (peers, reason) = (Vec::from_iter(by_tcp.iter()), fabric.reason(first));
             tracing::warn!("rank {rank} reaches ranks {peers:?} over TCP, without RDMA: {reason}");
         }
-        for (peer, _) in self.offers.iter() {
+        for (peer, _) in self.peer_infos.iter() {
             if let Some(relay) = routes.relays(rank, peer).next() {
                 tracing::info!(
                     "rank {rank} reaches rank {peer} through rank {relay}: {}",
@@ -189,15 +189,15 @@ impl Network<'_> {
     /// `None` if this rank has no proxied peer.
     fn board(
         &self,
-        memory: &Memory,
+        memory: &EpochMemory,
         routes: &Routes,
         names: Vec<(usize, String)>,
         mates: RankSet,
-    ) -> Option<Board> {
+    ) -> Option<ProxyState> {
         let (rank, layout, reporter) = (memory.rank, memory.layout(), self.membership.clone());
         let segment = memory.ranks[rank].proxy.clone()?;
-        let way = |peer: usize| Way {
-            parts: layout.proxied().contains(peer).then(|| {
+        let way = |peer: usize| PeerRoute {
+            parts: layout.active_proxied().contains(peer).then(|| {
                 layout.parts(peer, segment.address(), memory.at(rank, Region::Network, 0))
             }),
             hop: routes.relays(rank, peer).next().unwrap_or(peer),
@@ -215,14 +215,14 @@ impl Network<'_> {
         let passes = |&(source, target): &(usize, usize)| {
             routes.relays(source, target).any(|relay| relay == rank)
         };
-        Some(Board {
+        Some(ProxyState {
             rank,
             ways,
             relays: routes.pairs().filter(passes).collect(),
             status: self.membership.status.clone(),
             readers: mates.iter().filter_map(|mate| memory.ranks[mate].status.clone()).collect(),
             segment,
-            queue_depth: layout.demand.queue_depth,
+            queue_depth: layout.sizes.queue_depth,
             eager: if memory.device.description().uuid.is_some() {
                 EAGER_ON_GPU
             } else {
@@ -236,7 +236,7 @@ impl Network<'_> {
 
 /// The links to all neighbours, and the names of those over a network.
 fn link(
-    memory: &Memory,
+    memory: &EpochMemory,
     routes: &Routes,
     sockets: Vec<tcp::Pair>,
     fabric: Option<Fabric>,

@@ -3,11 +3,11 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::PoisonError;
 
-use crate::base::{Doing, Error, Result};
+use crate::base::{Error, ErrorContext, Result};
 use crate::bootstrap::random;
 use crate::bootstrap::wire::MAX_DESCRIPTORS;
 use crate::membership::Membership;
-use crate::memory::{Memory, Piece, Region};
+use crate::memory::{EpochMemory, Piece, Region};
 
 pub(crate) fn missing_descriptor(peer: usize) -> Error {
     Error::system(format!("map rank {peer}'s memory"), "its descriptor did not arrive")
@@ -16,7 +16,7 @@ pub(crate) fn missing_descriptor(peer: usize) -> Error {
 /// Allocates this rank's pieces, and maps those of its mapped peers, in place of what is there.
 /// `pieces` is by place. Symmetric tensors keep their values.
 pub(crate) fn back(
-    memory: &Memory,
+    memory: &EpochMemory,
     membership: &Membership,
     call: &str,
     pieces: &[Vec<Piece>],
@@ -24,7 +24,7 @@ pub(crate) fn back(
     let (rank, mapped) = (memory.rank, memory.layout().mapped);
     // First, so that old pages are free as soon as their owner lets go.
     release(memory, pieces.iter().enumerate().filter(|(owner, _)| *owner != rank));
-    membership.together(call, Ok(()))?;
+    membership.all_ok(call, Ok(()))?;
     // A few at a time, so that few descriptors are open at once.
     let rounds =
         pieces.iter().map(|pieces| pieces.len().div_ceil(MAX_DESCRIPTORS)).max().unwrap_or(0);
@@ -32,7 +32,7 @@ pub(crate) fn back(
         let batch =
             |rank: usize| pieces[rank].iter().skip(round * MAX_DESCRIPTORS).take(MAX_DESCRIPTORS);
         let files: Vec<OwnedFd> =
-            membership.together(call, batch(rank).map(|piece| renew(memory, piece)).collect())?;
+            membership.all_ok(call, batch(rank).map(|piece| renew(memory, piece)).collect())?;
 
         let mut outcome = Ok(());
         membership.pass_descriptors(
@@ -49,17 +49,18 @@ pub(crate) fn back(
                 }
             },
         )?;
-        membership.together(call, outcome)?;
+        membership.all_ok(call, outcome)?;
     }
     Ok(())
 }
 
 /// Puts fresh pages behind one of our pieces. Whoever has the old ones can no longer reach us.
-fn renew(memory: &Memory, piece: &Piece) -> Result<OwnedFd> {
+fn renew(memory: &EpochMemory, piece: &Piece) -> Result<OwnedFd> {
     let (device, pages, range) =
         (&memory.device, memory.pages(memory.rank, piece.region)?, piece.bytes.clone());
-    let _moving = memory.home.paging.write().unwrap_or_else(PoisonError::into_inner);
-    let live = if piece.region == Region::Heap { memory.home.heap.live() } else { Vec::new() };
+    let _moving = memory.persistent.paging.write().unwrap_or_else(PoisonError::into_inner);
+    let live =
+        if piece.region == Region::Heap { memory.persistent.heap.live() } else { Vec::new() };
     let inside =
         live.iter().map(|used| used.bytes.start.max(range.start)..used.bytes.end.min(range.end));
     let inside: Vec<_> = inside.filter(|used| !used.is_empty()).collect();
@@ -77,13 +78,16 @@ fn renew(memory: &Memory, piece: &Piece) -> Result<OwnedFd> {
         // SAFETY: both are mapped, since a piece with a tensor in it always is.
         unsafe { device.copy(to, from, used.len(), device.own_stream()) }?;
     }
-    let copy = file.try_clone().doing("keep a descriptor")?;
+    let copy = file.try_clone().context("keep a descriptor")?;
     pages.release(range.clone());
     pages.import(range, copy).map(|()| file)
 }
 
 /// Unmaps whatever this rank has of these ranks' pieces. Memory is free once all ranks have.
-pub(crate) fn release<'a>(memory: &Memory, pieces: impl Iterator<Item = (usize, &'a Vec<Piece>)>) {
+pub(crate) fn release<'a>(
+    memory: &EpochMemory,
+    pieces: impl Iterator<Item = (usize, &'a Vec<Piece>)>,
+) {
     for (rank, pieces) in pieces {
         for piece in pieces {
             if let Ok(pages) = memory.pages(rank, piece.region) {

@@ -4,9 +4,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::base::{ByRank, Doing, Error, ErrorKind, RankSet, Result};
+use crate::base::{ByRank, Error, ErrorContext, ErrorKind, RankSet, Result};
 use crate::bootstrap::{Agree, Group};
-use crate::comm::config::{Charter, Place};
+use crate::comm::config::{RankRoutes, SharedConfig};
 use crate::device::Description;
 use crate::memory::Slots;
 
@@ -15,23 +15,23 @@ pub(crate) const PROTOCOL: u32 = 3;
 
 /// A rank's word at the start of each epoch.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Offer {
+pub(crate) struct PeerInfo {
     pub host: String,
     /// The host that the rank plays, if not its own.
     pub alias: Option<String>,
     pub process: u32,
     pub device: Description,
-    pub place: Place,
-    pub division: (u64, Slots),
+    pub place: RankRoutes,
+    pub slot_config: (u64, Slots),
 }
 
 /// A message whose form may depend on the version before it.
 pub(crate) fn versioned(message: impl Serialize) -> Result<(u32, Value)> {
-    Ok((PROTOCOL, serde_json::to_value(message).doing("write the settings")?))
+    Ok((PROTOCOL, serde_json::to_value(message).context("write the settings")?))
 }
 
 pub(crate) fn read<T: DeserializeOwned>(message: &Value) -> Result<T> {
-    T::deserialize(message).doing("read a peer's settings")
+    T::deserialize(message).context("read a peer's settings")
 }
 
 pub(crate) fn backend_name(device: &Description) -> &'static str {
@@ -39,37 +39,37 @@ pub(crate) fn backend_name(device: &Description) -> &'static str {
 }
 
 /// By name.
-fn settings(charter: &Charter, device: &Description) -> Vec<(&'static str, String)> {
-    let demand = charter.demand;
+fn settings(shared_config: &SharedConfig, device: &Description) -> Vec<(&'static str, String)> {
+    let sizes = shared_config.sizes;
     vec![
         ("the back end", backend_name(device).into()),
-        ("capacity", demand.num_ranks.to_string()),
-        ("max_tensor_bytes", demand.slots.max_tensor_bytes.to_string()),
-        ("max_inflight_tensors", demand.slots.window.to_string()),
-        ("named_slots", demand.slots.named.to_string()),
-        ("the MoE's max_tokens", demand.slabs.max_tokens.to_string()),
-        ("the MoE's max_row_bytes", demand.slabs.max_row_bytes.to_string()),
-        ("the MoE's max_experts", demand.slabs.max_experts.to_string()),
-        ("the MoE's batches", demand.slabs.batches.to_string()),
-        ("the MoE's share_slabs", demand.slabs.shared.to_string()),
-        ("collectives", demand.collectives_bytes.to_string()),
-        ("heap", demand.heap_bytes.to_string()),
-        ("trace", demand.trace_bytes.to_string()),
-        ("transport", format!("{:?}", charter.transport)),
-        ("reduction", format!("{:?}", charter.reduction)),
-        ("silence_limit", format!("{:?}", charter.silence_limit)),
-        ("first_count", charter.first_count.to_string()),
-        ("queue_depth", demand.queue_depth.to_string()),
+        ("capacity", sizes.num_ranks.to_string()),
+        ("max_tensor_bytes", sizes.slots.max_tensor_bytes.to_string()),
+        ("max_inflight_tensors", sizes.slots.max_inflight.to_string()),
+        ("named_slots", sizes.slots.named.to_string()),
+        ("the MoE's max_tokens", sizes.slabs.max_tokens.to_string()),
+        ("the MoE's max_row_bytes", sizes.slabs.max_row_bytes.to_string()),
+        ("the MoE's max_experts", sizes.slabs.max_experts.to_string()),
+        ("the MoE's batches", sizes.slabs.batches.to_string()),
+        ("the MoE's share_slabs", sizes.slabs.shared.to_string()),
+        ("collectives", sizes.collectives_bytes.to_string()),
+        ("heap", sizes.heap_bytes.to_string()),
+        ("trace", sizes.trace_bytes.to_string()),
+        ("transport", format!("{:?}", shared_config.transport)),
+        ("reduction", format!("{:?}", shared_config.reduction)),
+        ("silence_limit", format!("{:?}", shared_config.silence_limit)),
+        ("first_count", shared_config.first_count.to_string()),
+        ("queue_depth", sizes.queue_depth.to_string()),
     ]
 }
 
 /// Checks that the founders have the same settings, and have declared each other. `ours` ends in
 /// this rank's pipeline peers.
-pub(crate) fn compare_founders(
+pub(crate) fn compare_initial_ranks(
     group: &Group,
-    ours: Result<(&Charter, &Description, RankSet)>,
+    ours: Result<(&SharedConfig, &Description, RankSet)>,
 ) -> Result<()> {
-    let ours = ours.map(|(charter, device, peers)| (settings(charter, device), peers));
+    let ours = ours.map(|(shared_config, device, peers)| (settings(shared_config, device), peers));
     let all = group.agree(ours.clone().and_then(versioned))?;
     all.check_setting("the protocol version", |(version, _)| version.to_string())?;
     let all: ByRank<(Vec<(String, String)>, RankSet)> =

@@ -41,24 +41,24 @@ pub(super) fn version() -> Result<c_int> {
 }
 
 pub(super) trait Checked<T> {
-    /// Says what we were `doing` if the driver refused.
-    fn checked(self, doing: &str) -> Result<T>;
+    /// Says what we were `context` if the driver refused.
+    fn checked(self, context: &str) -> Result<T>;
 }
 
 impl<T> Checked<T> for Result<T, DriverError> {
-    fn checked(self, doing: &str) -> Result<T> {
+    fn checked(self, context: &str) -> Result<T> {
         self.map_err(|error| {
             let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
             // The driver has no code for a shortage of descriptors.
-            let shortage = open_files::check(&format!("{doing} ({:?})", error.0)).err();
-            shortage.unwrap_or_else(|| Error::system(doing, format!("{text} ({:?})", error.0)))
+            let shortage = open_files::check(&format!("{context} ({:?})", error.0)).err();
+            shortage.unwrap_or_else(|| Error::system(context, format!("{text} ({:?})", error.0)))
         })
     }
 }
 
 impl Checked<()> for sys::CUresult {
-    fn checked(self, doing: &str) -> Result<()> {
-        self.result().checked(doing)
+    fn checked(self, context: &str) -> Result<()> {
+        self.result().checked(context)
     }
 }
 

@@ -11,12 +11,12 @@ use super::memory::GpuPages;
 use super::module::{Function, Module};
 use super::stream::{Event, OwnStream};
 use super::{Cuda, driver, ipc, memory, module, stream};
-use crate::base::{Deadline, Doing, Error, ErrorKind, Result, lock};
+use crate::base::{Deadline, Error, ErrorContext, ErrorKind, Result, lock};
 use crate::device::export::{CallerMemory, Export};
 use crate::device::kernel::Kernel;
 use crate::device::shared_memory::SharedMemory;
-use crate::device::storage::Block;
-use crate::device::tensor::{Lent, Origin, RawTensor};
+use crate::device::storage::TensorStorage;
+use crate::device::tensor::{Origin, RawTensor, TensorRef};
 use crate::device::{
     Description, Device, Grid, Marker, Open, OwnedStream, Owner, Pinned, Reservation, Stream,
 };
@@ -207,12 +207,12 @@ impl Device for Gpu {
         &self,
         bytes: usize,
         stream: Stream<'_>,
-        home: Option<&Arc<CudaStream>>,
-    ) -> Result<Block> {
+        alloc_stream: Option<&Arc<CudaStream>>,
+    ) -> Result<TensorStorage> {
         let _current = self.enter()?;
         let context = stream.cudarc.map_or(&self.context, |stream| stream.context());
-        let (home, bytes) =
-            (home.cloned().unwrap_or_else(|| context.default_stream()), bytes.max(1));
+        let (alloc_stream, bytes) =
+            (alloc_stream.cloned().unwrap_or_else(|| context.default_stream()), bytes.max(1));
         let pools = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
         // SAFETY: the stream is alive, as in `is_capturing`. The slice gets a new allocation of its
         // length, which is written before it is read.
@@ -225,8 +225,8 @@ impl Device for Gpu {
                 Err(error) if error.0 == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
                     Err(memory::out_of_memory(&self.context, bytes))
                 }
-                address => Ok(Block::Gpu(
-                    home.upgrade_device_ptr(address.checked("allocate a tensor")?, bytes),
+                address => Ok(TensorStorage::Gpu(
+                    alloc_stream.upgrade_device_ptr(address.checked("allocate a tensor")?, bytes),
                 )),
             }
         }
@@ -283,7 +283,7 @@ impl Device for Gpu {
         std::thread::Builder::new()
             .name("ebuf-quiesce".into())
             .spawn(wait)
-            .doing("start a thread")?;
+            .context("start a thread")?;
         finished.recv_timeout(limit).map_or(Ok(false), |idle| idle.map(|()| true))
     }
 
@@ -326,7 +326,7 @@ impl Device for Gpu {
         unsafe { sys::cuStreamGetId(handle(stream), &mut id) }.result().ok().map(|()| id)
     }
 
-    fn check_tensor(&self, tensor: &Lent<'_>, capturing: bool) -> Result<()> {
+    fn check_tensor(&self, tensor: &TensorRef<'_>, capturing: bool) -> Result<()> {
         match tensor.origin {
             Origin::Gpu { ordinal } => self.check_ordinal("tensor", ordinal),
             Origin::Untracked => Err(Error::invalid(
@@ -340,7 +340,7 @@ impl Device for Gpu {
     }
 
     fn inline_bytes(&self) -> [usize; 2] {
-        [Cuda::SHAPE.max_packet_message, 128 << 10]
+        [Cuda::TUNING.max_packet_message, 128 << 10]
     }
 
     unsafe fn launch(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, sys};
 
 use super::driver::{Checked, Current};
-use crate::base::{Doing, Result};
+use crate::base::{ErrorContext, Result};
 use crate::device::Pinned;
 use crate::device::export::{AddressSpace, CallerMemory, Export};
 
@@ -65,7 +65,7 @@ pub(super) fn import(context: &Arc<CudaContext>, export: &Export) -> Result<Pinn
     if let Some(same) = export.within(space_of(context)) {
         return Ok(same);
     }
-    let bytes: [u8; _] = export.handle[..].try_into().doing(DOING)?;
+    let bytes: [u8; _] = export.handle[..].try_into().context(DOING)?;
     let handle = sys::CUipcMemHandle { reserved: bytes.map(|byte| byte as _) };
     let (mut address, flags) = (0, sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     // SAFETY: writes only `address`.

@@ -9,7 +9,7 @@ use cudarc::driver::{CudaContext, result, sys};
 
 use super::driver::{Checked, Current};
 use super::stream::OwnStream;
-use crate::base::{Doing, Error, ErrorKind, Result, lock};
+use crate::base::{Error, ErrorContext, ErrorKind, Result, lock};
 use crate::device::shared_memory::SharedMemory;
 use crate::device::{Pages, Pinned};
 
@@ -113,7 +113,7 @@ impl GpuPages {
             OwnedFd::from_raw_fd(number)
         };
         rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::CLOEXEC)
-            .doing("export GPU memory")?;
+            .context("export GPU memory")?;
         let (start, stream) =
             (self.map(&range, &physical)?, std::ptr::with_exposed_provenance_mut(self.stream.1));
         // SAFETY: just mapped, and finished before it can be released.

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, sys};
 
 use self::driver::Checked;
-use super::{Backend, Open, Opened, Shape};
+use super::{Backend, BackendTuning, Open, Opened};
 use crate::base::{Error, Result};
 use crate::protocol::abi;
 
@@ -70,10 +70,10 @@ fn check_kernels() -> Result<()> {
 impl Backend for Cuda {}
 
 impl Open for Cuda {
-    const SHAPE: Shape = Shape {
+    const TUNING: BackendTuning = BackendTuning {
         granule: 2 << 20,
         cell_bytes: 4 << 10,
-        direct_row_bytes: 2 << 10,
+        zero_copy_row_bytes: 2 << 10,
         max_cells: abi::MAX_TILE_SLOTS,
         max_cell_bytes: 1 << 20,
         min_row_bytes: 512,

@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, DriverError, result, sys};
 use super::driver;
 use super::driver::{Checked, Current};
 use super::launch::WARP;
-use crate::base::{Doing, Result};
+use crate::base::{ErrorContext, Result};
 
 #[repr(C, align(16))]
 pub(super) struct Image<T: ?Sized = [u8]>(pub T);
@@ -60,7 +60,7 @@ impl Module {
     /// This also defeats lazy loading, under which a first launch could wait for a spinning kernel.
     pub fn function(&self, name: &str) -> Result<Function> {
         use sys::CUfunction_attribute as Attribute;
-        let name = CString::new(name).doing("name a kernel")?;
+        let name = CString::new(name).context("name a kernel")?;
         // SAFETY: the module is loaded.
         let handle =
             unsafe { result::module::get_function(self.handle, name) }.checked("find a kernel")?;

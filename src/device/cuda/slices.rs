@@ -13,13 +13,13 @@ use cudarc::driver::{
 
 use super::Cuda;
 use crate::base::{DType, Element, lock};
-use crate::device::tensor::{Erased, Lent, Origin, RawTensor, Read, Write};
+use crate::device::tensor::{Erased, Origin, RawTensor, Read, TensorRef, Write};
 
 /// Held from the wait for an event until it is recorded again, since threads may share a slice.
 static RECORDING: Mutex<()> = Mutex::new(());
 
 trait Slice {
-    fn home(&self) -> &CudaStream;
+    fn alloc_stream(&self) -> &CudaStream;
 
     /// Keeps the slice from being freed until the work that `stream` has now is done.
     fn outlast(&self, stream: &CudaStream);
@@ -44,7 +44,7 @@ impl Drop for Guard<'_> {
             return;
         }
         let _recording = lock(&RECORDING);
-        if stream.cu_stream() == slice.home().cu_stream() {
+        if stream.cu_stream() == slice.alloc_stream().cu_stream() {
             // The free comes after this call anyway, and must still come after the last reader.
             context.record_err(stream.wait(readers));
             self.event = None;
@@ -69,22 +69,32 @@ fn hold_home_stream<T>(view: &CudaView<'_, T>, stream: &CudaStream) {
 }
 
 /// cudarc keeps track of streams for each context object, not for each GPU.
-fn origin(home: &CudaStream, stream: &CudaStream) -> Origin {
-    let ordinal = home.context().ordinal();
-    match Arc::ptr_eq(home.context(), stream.context()) || ordinal != stream.context().ordinal() {
+fn origin(alloc_stream: &CudaStream, stream: &CudaStream) -> Origin {
+    let ordinal = alloc_stream.context().ordinal();
+    match Arc::ptr_eq(alloc_stream.context(), stream.context())
+        || ordinal != stream.context().ordinal()
+    {
         true => Origin::Gpu { ordinal },
         false => Origin::Untracked,
     }
 }
 
-fn lend<T: Element>(address: u64, len: usize, origin: Origin, guard: Guard<'_>) -> Lent<'_> {
-    Lent { _guard: Some(guard), ..Lent::new(RawTensor::plain(address, len, T::DTYPE), origin) }
+fn borrow_raw<T: Element>(
+    address: u64,
+    len: usize,
+    origin: Origin,
+    guard: Guard<'_>,
+) -> TensorRef<'_> {
+    TensorRef {
+        _guard: Some(guard),
+        ..TensorRef::new(RawTensor::plain(address, len, T::DTYPE), origin)
+    }
 }
 
 macro_rules! readable {
     ($($type:ty => $outlast:ident),*) => {$(
         impl<T: Element> Slice for $type {
-            fn home(&self) -> &CudaStream {
+            fn alloc_stream(&self) -> &CudaStream {
                 DeviceSlice::stream(self)
             }
 
@@ -94,14 +104,14 @@ macro_rules! readable {
         }
 
         impl<T: Element> Read<Cuda> for $type {
-            fn lend<'a>(&'a self, stream: Option<&'a CudaStream>) -> Lent<'a> {
-                let shown = stream.unwrap_or(self.home());
+            fn borrow_raw<'a>(&'a self, stream: Option<&'a CudaStream>) -> TensorRef<'a> {
+                let shown = stream.unwrap_or(self.alloc_stream());
                 let (address, event) = self.device_ptr(shown);
                 let mut event = Some(event);
                 // With a raw stream the caller orders the slice's uses.
                 std::mem::forget(event.take_if(|_| stream.is_none()));
                 let guard = Guard { event, read: Some(self) };
-                lend::<T>(address, self.len(), origin(self.home(), shown), guard)
+                borrow_raw::<T>(address, self.len(), origin(self.alloc_stream(), shown), guard)
             }
 
             fn erase(&self) -> Erased<'_, Cuda> {
@@ -118,13 +128,13 @@ macro_rules! readable {
 macro_rules! writable {
     ($($type:ty),*) => {$(
         impl<T: Element> Write<Cuda> for $type {
-            fn lend_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> Lent<'a> {
+            fn borrow_raw_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> TensorRef<'a> {
                 let Some(stream) = stream else {
-                    return Read::<Cuda>::lend(self, None);
+                    return Read::<Cuda>::borrow_raw(self, None);
                 };
-                let (len, origin) = (self.len(), origin(self.home(), stream));
+                let (len, origin) = (self.len(), origin(self.alloc_stream(), stream));
                 let (address, event) = self.device_ptr_mut(stream);
-                lend::<T>(address, len, origin, Guard { event: Some(event), read: None })
+                borrow_raw::<T>(address, len, origin, Guard { event: Some(event), read: None })
             }
 
             fn erase_mut(&mut self) -> Erased<'_, Cuda> {

@@ -17,11 +17,11 @@ use self::pages::{Alias, HostPages};
 use super::export::{AddressSpace, CallerMemory, Export};
 use super::kernel::Kernel;
 use super::shared_memory::SharedMemory;
-use super::storage::Block;
-use super::tensor::{Lent, Origin, RawTensor, Read, Write};
+use super::storage::TensorStorage;
+use super::tensor::{Origin, RawTensor, Read, TensorRef, Write};
 use super::{
-    Backend, Description, Device, Grid, Marker, Open, Opened, OwnedStream, Owner, Pinned,
-    Reservation, Shape, Stream, shared_memory,
+    Backend, BackendTuning, Description, Device, Grid, Marker, Open, Opened, OwnedStream, Owner,
+    Pinned, Reservation, Stream, shared_memory,
 };
 use crate::base::{Element, Error, ErrorKind, Process, Result, lock, thread_id};
 
@@ -64,10 +64,10 @@ impl HostStream {
 impl Backend for Host {}
 
 impl Open for Host {
-    const SHAPE: Shape = Shape {
+    const TUNING: BackendTuning = BackendTuning {
         granule: 64 << 10, // the largest page of any host
         cell_bytes: 128 << 10,
-        direct_row_bytes: 256 << 10,
+        zero_copy_row_bytes: 256 << 10,
         max_cells: 4, // which stay in a core's cache
         max_cell_bytes: 128 << 10,
         min_row_bytes: 256,
@@ -128,8 +128,13 @@ impl Device for HostDevice {
         Ok(Reservation { address: pages.address as u64, pages })
     }
 
-    fn allocate(&self, bytes: usize, _: Stream<'_>, _: Option<&Arc<CudaStream>>) -> Result<Block> {
-        Block::on_host(bytes)
+    fn allocate(
+        &self,
+        bytes: usize,
+        _: Stream<'_>,
+        _: Option<&Arc<CudaStream>>,
+    ) -> Result<TensorStorage> {
+        TensorStorage::on_host(bytes)
     }
 
     fn pin(&self, memory: &Arc<SharedMemory>) -> Result<Pinned> {
@@ -185,7 +190,7 @@ impl Device for HostDevice {
         Some(thread_id())
     }
 
-    fn check_tensor(&self, tensor: &Lent<'_>, _: bool) -> Result<()> {
+    fn check_tensor(&self, tensor: &TensorRef<'_>, _: bool) -> Result<()> {
         let Origin::Gpu { ordinal } = tensor.origin else {
             return Ok(());
         };
@@ -238,14 +243,14 @@ impl Device for HostDevice {
 macro_rules! host_tensors {
     ($([$($generics:tt)*] $type:ty;)*) => {$(
         impl<T: Element, $($generics)*> Read<Host> for $type {
-            fn lend<'a>(&'a self, _: Option<&'a CudaStream>) -> Lent<'a> {
-                Lent::new(RawTensor::of_host(&self[..]), Origin::Host)
+            fn borrow_raw<'a>(&'a self, _: Option<&'a CudaStream>) -> TensorRef<'a> {
+                TensorRef::new(RawTensor::of_host(&self[..]), Origin::Host)
             }
         }
 
         impl<T: Element, $($generics)*> Write<Host> for $type {
-            fn lend_mut<'a>(&'a mut self, _: Option<&'a CudaStream>) -> Lent<'a> {
-                Lent::new(RawTensor::of_host(&raw mut self[..]), Origin::Host)
+            fn borrow_raw_mut<'a>(&'a mut self, _: Option<&'a CudaStream>) -> TensorRef<'a> {
+                TensorRef::new(RawTensor::of_host(&raw mut self[..]), Origin::Host)
             }
         }
     )*};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
-use crate::base::{Doing, Error, ErrorKind, Result, fork};
+use crate::base::{Error, ErrorContext, ErrorKind, Result, fork};
 use crate::device::Pages;
 use crate::device::shared_memory::{check_size, create_file};
 
@@ -38,7 +38,7 @@ impl HostPages {
         let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: it replaces part of our own reservation, to which no reference exists.
         unsafe { mmap(self.start_of(&range), range.len(), ACCESS, flags, file, 0) }
-            .doing("map shared memory")
+            .context("map shared memory")
             .map(drop)
     }
 }

@@ -48,18 +48,18 @@ fn deaths_need_no_majority_and_cost_no_living_rank_its_place() {
 
 #[test]
 fn only_a_strict_majority_goes_on_through_a_cut() {
-    for (founders, side) in
+    for (num_initial, side) in
         (2..7).flat_map(|count| (1..(1 << count) - 1).map(move |side| (count, RankSet(side))))
     {
         let (mut world, other) =
-            (World::new(side.0, founders), RankSet::all(founders).without(side));
+            (World::new(side.0, num_initial), RankSet::all(num_initial).without(side));
         world.split(side);
         world.run(60, true);
-        let majority = [side, other].into_iter().find(|side| 2 * side.len() > founders);
+        let majority = [side, other].into_iter().find(|side| 2 * side.len() > num_initial);
         assert_eq!(world.running(), majority.unwrap_or_default());
         world.heal();
         world.run(30, true);
-        assert_eq!(world.settled().unwrap().members, majority.unwrap_or(RankSet::all(founders)));
+        assert_eq!(world.settled().unwrap().members, majority.unwrap_or(RankSet::all(num_initial)));
     }
 }
 
@@ -111,12 +111,12 @@ fn the_same_schedules_split_the_job_under_weaker_rules() {
 
 #[test]
 fn only_a_strict_majority_goes_on_through_resets() {
-    for (founders, side) in
+    for (num_initial, side) in
         (2..7).flat_map(|count| (1..(1 << count) - 1).map(move |side| (count, RankSet(side))))
     {
-        let other = RankSet::all(founders).without(side);
-        let majority = [side, other].into_iter().find(|side| 2 * side.len() > founders);
-        let hosts = Vec::from_iter((0..founders).map(|rank| usize::from(side.contains(rank))));
+        let other = RankSet::all(num_initial).without(side);
+        let majority = [side, other].into_iter().find(|side| 2 * side.len() > num_initial);
+        let hosts = Vec::from_iter((0..num_initial).map(|rank| usize::from(side.contains(rank))));
         for delay in [Some(0), Some(5), None] {
             let mut world = World::on_hosts(side.0, &hosts);
             world.reset(side, delay);

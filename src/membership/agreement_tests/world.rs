@@ -36,7 +36,7 @@ pub(super) enum Rule {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Phase {
-    Running(View),
+    EpochState(View),
     Forming(View),
     /// Its caller has an error, and has yet to recover.
     Failed,
@@ -80,11 +80,11 @@ pub(super) struct World {
 
 impl World {
     /// The last place is spare.
-    pub fn new(seed: u64, founders: usize) -> Self {
-        let view = View { epoch: 0, members: RankSet::all(founders) };
+    pub fn new(seed: u64, num_initial: usize) -> Self {
+        let view = View { epoch: 0, members: RankSet::all(num_initial) };
         let node = |rank| Node {
-            council: Council::new(rank, founders + 1, view, view.members, LIMIT),
-            phase: if rank < founders { Phase::Running(view) } else { Phase::Dead },
+            council: Council::new(rank, num_initial + 1, view, view.members, LIMIT),
+            phase: if rank < num_initial { Phase::EpochState(view) } else { Phase::Dead },
             told: None,
             mail: Vec::new(),
             is_new: false,
@@ -92,15 +92,15 @@ impl World {
         };
         Self {
             rng: TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4)),
-            nodes: (0..=founders).map(node).collect(),
+            nodes: (0..=num_initial).map(node).collect(),
             links: BTreeMap::new(),
-            cut: vec![RankSet::default(); founders + 1],
+            cut: vec![RankSet::default(); num_initial + 1],
             installed: BTreeMap::from([(0, view.members)]),
             consenting: RankSet::default(),
-            hosts: vec![0; founders + 1],
+            hosts: vec![0; num_initial + 1],
             one_kernel: false,
             rule: Rule::Sound,
-            reset: vec![RankSet::default(); founders + 1],
+            reset: vec![RankSet::default(); num_initial + 1],
             notices: Vec::new(),
             has_split: false,
         }
@@ -182,7 +182,7 @@ impl World {
 
     fn fail(&mut self, rank: usize) {
         let node = &mut self.nodes[rank];
-        let (Phase::Running(view) | Phase::Forming(view)) = node.phase else { return };
+        let (Phase::EpochState(view) | Phase::Forming(view)) = node.phase else { return };
         let gives_up = node.is_new;
         node.phase = Phase::Failed;
         self.publish(rank, false);
@@ -203,7 +203,7 @@ impl World {
     fn install(&mut self, rank: usize, view: View) {
         let node = &mut self.nodes[rank];
         node.council.install(view);
-        (node.phase, node.is_new) = (Phase::Running(view), false);
+        (node.phase, node.is_new) = (Phase::EpochState(view), false);
         self.has_split |= *self.installed.entry(view.epoch).or_insert(view.members) != view.members;
         let living = self.ranks(|node| node.phase != Phase::Dead && !node.council.is_evicted());
         let views = Vec::from_iter(self.installed.values().copied());
@@ -255,7 +255,7 @@ impl World {
         let recovers = hasty || self.below(4) == 0;
         let node = &mut self.nodes[rank];
         match node.phase {
-            Phase::Running(view) | Phase::Forming(view) => {
+            Phase::EpochState(view) | Phase::Forming(view) => {
                 let has_word = |peer| {
                     node.mail.iter().any(|mail| matches!(*mail, (from, Message::Word(of)) if (from, of) == (peer, view)))
                 };
@@ -293,8 +293,8 @@ impl World {
 
     /// The view that all ranks run, if there is one.
     fn healthy_view(&self) -> Option<View> {
-        let Phase::Running(view) = self.nodes[self.living().first()?].phase else { return None };
-        let is_well = |node: &Node| node.phase == Phase::Running(view) && !node.stopped;
+        let Phase::EpochState(view) = self.nodes[self.living().first()?].phase else { return None };
+        let is_well = |node: &Node| node.phase == Phase::EpochState(view) && !node.stopped;
         (self.ranks(is_well) == view.members).then_some(view)
     }
 
@@ -391,7 +391,7 @@ impl World {
     }
 
     pub fn running(&self) -> RankSet {
-        self.ranks(|node| matches!(node.phase, Phase::Running(_)))
+        self.ranks(|node| matches!(node.phase, Phase::EpochState(_)))
     }
 
     pub fn split(&mut self, side: RankSet) {
@@ -411,7 +411,7 @@ impl World {
         let (&epoch, &members) = self.installed.last_key_value()?;
         let view = View { epoch, members };
         let others = self.living().without(members);
-        let is_settled = self.ranks(|node| node.phase == Phase::Running(view)) == members
+        let is_settled = self.ranks(|node| node.phase == Phase::EpochState(view)) == members
             && others == self.ranks(|node| node.phase == Phase::Evicted);
         (is_settled && !self.has_split).then_some(view)
     }

@@ -220,7 +220,8 @@ impl VerbsOutlet {
             0,
         );
         self.written += bytes;
-        rail.unconfirmed = (index > 0 || self.theirs.direct).then_some(remote + self.written - 1);
+        rail.unconfirmed =
+            (index > 0 || self.theirs.gpudirect).then_some(remote + self.written - 1);
         (self.turn.1, self.waiting_bytes) = (self.turn.1 + bytes, self.waiting_bytes - bytes);
         Ok(true)
     }

@@ -99,7 +99,7 @@ struct Team {
 // returns true when it is time for the slow checks, which cross PCIe.
 class Pacer {
  public:
-  EBUF_FN bool pause(const Table&) {
+  EBUF_FN bool pause(const DevComm&) {
     if (polls_ >= kPeriod) __nanosleep(256);
     return ++polls_ % kPeriod == 0;
   }
@@ -123,7 +123,7 @@ EBUF_FN u32 count_bits(u32 bits) { return __popc(bits); }
 EBUF_FN void set_bits(u32* word, u32 bits) { atomicOr(word, bits); }
 
 // The time, for a record that may turn out not to be wanted.
-EBUF_FN u64 stamp(const Table&) { return now_ns(); }
+EBUF_FN u64 stamp(const DevComm&) { return now_ns(); }
 
 // Brings the start of a tensor into the L2 cache, a line for each thread of the grid.
 EBUF_FN void prefetch_share(u64 address, u32 bytes) {
@@ -140,12 +140,12 @@ EBUF_FN void prefetch_in_block(u64 address, u32 bytes) {
 // acquire empties L1, and what `lead()`, which its first team runs, returns on the first thread.
 // Both take the same trip to memory.
 template <class Entry, class Lead>
-EBUF_FN const Table& enter_block(u64 address, Entry& entry, Lead lead) {
-  __shared__ uint4 copy[sizeof(Table) / 16];
+EBUF_FN const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
+  __shared__ uint4 copy[sizeof(DevComm) / 16];
   __shared__ Entry shared;
-  static_assert(offsetof(Table, peers) % 16 == 0 && sizeof(Peer) % 16 == 0);
+  static_assert(offsetof(DevComm, peers) % 16 == 0 && sizeof(Peer) % 16 == 0);
   const auto vectors = [](u32 ranks) {
-    return (offsetof(Table, peers) + ranks * sizeof(Peer)) / 16;
+    return (offsetof(DevComm, peers) + ranks * sizeof(Peer)) / 16;
   };
   constexpr u32 kEach = 3;
   constexpr u32 kFirst = kEach * kWarp;  // enough for ten ranks
@@ -164,18 +164,20 @@ EBUF_FN const Table& enter_block(u64 address, Entry& entry, Lead lead) {
     EBUF_UNROLL for (u32 k = 0; k < kEach; ++k) copy[k * kWarp + threadIdx.x] = loaded[k];
   }
   __syncthreads();
-  const Table& table = *static_cast<const Table*>(__cvta_shared_to_generic(place));
-  if (const u32 count = vectors(table.num_ranks); EBUF_RARELY(count > kFirst)) {
+  const DevComm& dev_comm = *static_cast<const DevComm*>(__cvta_shared_to_generic(place));
+  if (const u32 count = vectors(dev_comm.num_ranks); EBUF_RARELY(count > kFirst)) {
     EBUF_LOOP for (u32 i = kFirst + threadIdx.x; i < count; i += blockDim.x) {
       copy[i] = load_vector(address + i * 16);
     }
     __syncthreads();
   }
   entry = shared;
-  return table;
+  return dev_comm;
 }
 
 // The table that `enter_block` gave. All teams of the block must make the same changes.
-EBUF_FN Table& writable_table(const Table& table) { return const_cast<Table&>(table); }
+EBUF_FN DevComm& writable_dev_comm(const DevComm& dev_comm) {
+  return const_cast<DevComm&>(dev_comm);
+}
 
 }  // namespace ebuf

@@ -121,14 +121,14 @@ EBUF_FN void copy_share(Team team, u64 to, u64 from, u64 bytes, u64* taken) {
   }
 }
 
-EBUF_FN void copy_rows(Team team, const Table& table, Places to, Places from, Rows rows) {
+EBUF_FN void copy_rows(Team team, const DevComm& dev_comm, Places to, Places from, Rows rows) {
   const u32 num_rows = rows.steps.end - rows.steps.begin;
   const bool aligned =
       (to.offset | to.stride | from.offset | from.stride | rows.tile_bytes) % 16 == 0;
   if (!aligned || rows.row_bytes >= lesser(num_rows, kDepth) * kLineBytes) {
     EBUF_LOOP for (u32 step = rows.steps.begin; step < rows.steps.end; ++step) {
-      const u32 peer = staggered(table, step);
-      copy(team, to.of(table, peer), from.of(table, peer), rows.bytes(peer));
+      const u32 peer = staggered(dev_comm, step);
+      copy(team, to.of(dev_comm, peer), from.of(dev_comm, peer), rows.bytes(peer));
     }
     return;
   }
@@ -138,22 +138,22 @@ EBUF_FN void copy_rows(Team team, const Table& table, Places to, Places from, Ro
       uint4 vectors[kDepth] = {};
       const auto visit = [&](auto f) {
         EBUF_UNROLL for (u32 k = 0; k < kDepth; ++k) {
-          const u32 peer = staggered(table, step + k);
+          const u32 peer = staggered(dev_comm, step + k);
           if (step + k < rows.steps.end && peer * rows.stride + offset < rows.tile_bytes)
             f(k, peer);
         }
       };
-      visit([&](u32 k, u32 peer) { vectors[k] = load_vector(from.of(table, peer) + offset); });
-      visit([&](u32 k, u32 peer) { store_vector(to.of(table, peer) + offset, vectors[k]); });
+      visit([&](u32 k, u32 peer) { vectors[k] = load_vector(from.of(dev_comm, peer) + offset); });
+      visit([&](u32 k, u32 peer) { store_vector(to.of(dev_comm, peer) + offset, vectors[k]); });
     }
   }
 }
 
-EBUF_FN void copy_to_ranks(Team team, const Table& table, Places to, Steps steps, u64 also,
+EBUF_FN void copy_to_ranks(Team team, const DevComm& dev_comm, Places to, Steps steps, u64 also,
                            u64 from, u32 bytes) {
   const auto each_target = [&](auto f) {
     EBUF_LOOP for (u32 step = steps.begin; step < steps.end; ++step)
-        f(to.of(table, staggered(table, step)));
+        f(to.of(dev_comm, staggered(dev_comm, step)));
     if (also) f(also);
   };
   const u32 body = (to.offset | to.stride | also | from) % 16 == 0 ? bytes & ~15u : 0;
@@ -191,9 +191,10 @@ EBUF_FN void store_bits(u64 address, Bits bits) {
 
 // Reduces bytes [begin, end), loading kWidth `Bits` from each of kGroup ranks at a time.
 template <class T, class Bits, u32 kReduction, u32 kGroup, u32 kWidth>
-EBUF_FN void reduce_range(Team team, const Table& table, const Reduction& job, u32 begin, u32 end) {
+EBUF_FN void reduce_range(Team team, const DevComm& dev_comm, const Reduction& job, u32 begin,
+                          u32 end) {
   constexpr u32 kLine = kWarp * sizeof(Bits);
-  const u32 num_ranks = table.num_ranks;
+  const u32 num_ranks = dev_comm.num_ranks;
   const bool is_average = kReduction == kSum && job.reduction == kAvg;
   EBUF_LOOP for (u32 first = begin + team.lane() * sizeof(Bits); first < end;
                  first += kWidth * kLine) {
@@ -208,7 +209,7 @@ EBUF_FN void reduce_range(Team team, const Table& table, const Reduction& job, u
       Bits loaded[kGroup][kWidth] = {};
       EBUF_UNROLL for (u32 g = 0; g < kGroup; ++g) {
         if (group + g >= num_ranks) break;
-        const u64 source = job.source(table, group + g) + first;
+        const u64 source = job.source(dev_comm, group + g) + first;
         across([&](u32 w) { loaded[g][w] = load_bits<Bits>(source + w * kLine); });
       }
       EBUF_UNROLL for (u32 g = 0; g < kGroup; ++g) {
@@ -221,44 +222,44 @@ EBUF_FN void reduce_range(Team team, const Table& table, const Reduction& job, u
     }
     Bits results[kWidth];
     EBUF_UNROLL for (u32 w = 0; w < kWidth; ++w) {
-      if (is_average) averages[w].divide(sums[w], table.divisor);
+      if (is_average) averages[w].divide(sums[w], dev_comm.divisor);
       results[w] = sums[w].finish();
     }
     const auto store = [&](u64 target) {
       across([&](u32 w) { store_bits(target + first + w * kLine, results[w]); });
     };
     EBUF_LOOP for (u32 step = job.copy_steps.begin; step < job.copy_steps.end; ++step) {
-      store(job.copies.of(table, staggered(table, step)));
+      store(job.copies.of(dev_comm, staggered(dev_comm, step)));
     }
     store(job.output);
   }
 }
 
 template <class T>
-EBUF_COLD void reduce_anything(const Table* table, Reduction job, u32 begin) {
+EBUF_COLD void reduce_anything(const DevComm* dev_comm, Reduction job, u32 begin) {
   const u32 body = job.is_aligned() ? job.bytes & ~15u : 0;
   with_combiner(job.reduction, [&](auto how) {
     constexpr u32 kHow = decltype(how)::value;
-    reduce_range<T, uint4, kHow, 4, 2>(Team{}, *table, job, begin, body);
-    reduce_range<T, T, kHow, 4, 4>(Team{}, *table, job, body, job.bytes);
+    reduce_range<T, uint4, kHow, 4, 2>(Team{}, *dev_comm, job, begin, body);
+    reduce_range<T, T, kHow, 4, 4>(Team{}, *dev_comm, job, body, job.bytes);
   });
 }
 
 // Aligned sums are what models run, so they alone get a shape for each number of ranks.
 template <class T>
-EBUF_FN void reduce(Team team, const Table& table, const Reduction& job) {
+EBUF_FN void reduce(Team team, const DevComm& dev_comm, const Reduction& job) {
   const bool usual = job.is_aligned() && job.reduction == kSum;
   const u32 body = usual ? job.bytes & ~15u : 0;
   Reduction sum = job;
   sum.reduction = kSum;
-  if (table.num_ranks <= 2) {
-    reduce_range<T, uint4, kSum, 2, 4>(team, table, sum, 0, body);
-  } else if (table.num_ranks <= 4) {
-    reduce_range<T, uint4, kSum, 4, 2>(team, table, sum, 0, body);
+  if (dev_comm.num_ranks <= 2) {
+    reduce_range<T, uint4, kSum, 2, 4>(team, dev_comm, sum, 0, body);
+  } else if (dev_comm.num_ranks <= 4) {
+    reduce_range<T, uint4, kSum, 4, 2>(team, dev_comm, sum, 0, body);
   } else {
-    reduce_range<T, uint4, kSum, 8, 1>(team, table, sum, 0, body);
+    reduce_range<T, uint4, kSum, 8, 1>(team, dev_comm, sum, 0, body);
   }
-  if (EBUF_RARELY(body != job.bytes)) reduce_anything<T>(&table, job, body);
+  if (EBUF_RARELY(body != job.bytes)) reduce_anything<T>(&dev_comm, job, body);
 }
 
 }  // namespace ebuf

@@ -160,7 +160,7 @@ inline u64 now_ns() {
   return static_cast<u64>(now.tv_sec) * 1000000000 + static_cast<u64>(now.tv_nsec);
 }
 
-inline u64 stamp(const Table& table) { return table.tracing ? now_ns() : 0; }
+inline u64 stamp(const DevComm& dev_comm) { return dev_comm.tracing ? now_ns() : 0; }
 
 inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline void set_bits(u32* word, u32 bits) { *word |= bits; }
@@ -172,14 +172,14 @@ inline void await_previous_kernel() {}
 inline void admit_next_kernel() {}
 
 template <class Entry, class Lead>
-const Table& enter_block(u64 address, Entry& entry, Lead lead) {
+const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
   entry = lead();
-  return *reinterpret_cast<const Table*>(address);
+  return *reinterpret_cast<const DevComm*>(address);
 }
 
-inline Table& writable_table(const Table& table) {
-  thread_local Table copy;
-  return copy = table;
+inline DevComm& writable_dev_comm(const DevComm& dev_comm) {
+  thread_local DevComm copy;
+  return copy = dev_comm;
 }
 
 inline void nap() { usleep(100); }
@@ -209,7 +209,7 @@ class Pacer {
     if (bell_) __atomic_fetch_sub(&bell_->sleepers, 1, __ATOMIC_RELAXED);
   }
 
-  bool pause(const Table& table) {
+  bool pause(const DevComm& dev_comm) {
     if (polls_ < kSpins + kYields) {
       if (polls_++ < kSpins) {
         relax();
@@ -223,7 +223,7 @@ class Pacer {
       const timespec limit{0, 5000000};
       syscall(SYS_futex, &bell_->rings, FUTEX_WAIT, rings_, &limit, nullptr, 0);
     } else {
-      bell_ = reinterpret_cast<Doorbell*>(table.peers[table.rank].doorbell);
+      bell_ = reinterpret_cast<Doorbell*>(dev_comm.peers[dev_comm.rank].doorbell);
       __atomic_fetch_add(&bell_->sleepers, 1, __ATOMIC_SEQ_CST);  // pairs with `ring`
     }
     // The caller looks once more between this read and the sleep that depends on it.

@@ -34,16 +34,16 @@ inline void copy_share(Team team, u64 to, u64 from, u64 bytes, u64*) {
   copy(team, to + first, from + first, clip(first, share, bytes));
 }
 
-inline void copy_rows(Team team, const Table& table, Places to, Places from, Rows rows) {
+inline void copy_rows(Team team, const DevComm& dev_comm, Places to, Places from, Rows rows) {
   for (u32 step = rows.steps.begin; step < rows.steps.end; ++step) {
-    const u32 peer = staggered(table, step);
-    copy(team, to.of(table, peer), from.of(table, peer), rows.bytes(peer));
+    const u32 peer = staggered(dev_comm, step);
+    copy(team, to.of(dev_comm, peer), from.of(dev_comm, peer), rows.bytes(peer));
   }
 }
 
-inline void copy_to_ranks(Team team, const Table& table, Places to, Steps steps, u64 also, u64 from,
-                          u32 bytes) {
-  copy_rows(team, table, to, {kNoBase, from, 0}, {steps, bytes, 0, bytes});
+inline void copy_to_ranks(Team team, const DevComm& dev_comm, Places to, Steps steps, u64 also,
+                          u64 from, u32 bytes) {
+  copy_rows(team, dev_comm, to, {kNoBase, from, 0}, {steps, bytes, 0, bytes});
   if (also) copy(team, also, from, bytes);
 }
 
@@ -77,13 +77,13 @@ void reduce_block(const u64* sources, u32 num_ranks, float divisor, u64 output, 
 }
 
 template <class T, u32 kReduction>
-void reduce_all(const Table& table, const Reduction& job) {
+void reduce_all(const DevComm& dev_comm, const Reduction& job) {
   constexpr u32 kCount = 256 / sizeof(Wide<T>);
   constexpr u32 kStretchBytes = 8192;  // copied on while it is in the L1 cache
-  const u32 num_ranks = table.num_ranks;
-  const float divisor = job.reduction == kAvg ? table.divisor : 0;
+  const u32 num_ranks = dev_comm.num_ranks;
+  const float divisor = job.reduction == kAvg ? dev_comm.divisor : 0;
   u64 sources[kMaxRanks] = {};
-  for (u32 peer = 0; peer < num_ranks; ++peer) sources[peer] = job.source(table, peer);
+  for (u32 peer = 0; peer < num_ranks; ++peer) sources[peer] = job.source(dev_comm, peer);
   for (u32 begin = 0; begin < job.bytes; begin += kStretchBytes) {
     const u32 end = lesser(begin + kStretchBytes, job.bytes);
     u32 offset = begin;
@@ -94,7 +94,7 @@ void reduce_all(const Table& table, const Reduction& job) {
       reduce_block<T, kReduction, 1>(sources, num_ranks, divisor, job.output, offset);
     }
     for (u32 step = job.copy_steps.begin; step < job.copy_steps.end; ++step) {
-      copy({}, job.copies.of(table, staggered(table, step)) + begin, job.output + begin,
+      copy({}, job.copies.of(dev_comm, staggered(dev_comm, step)) + begin, job.output + begin,
            end - begin);
     }
   }
@@ -102,19 +102,19 @@ void reduce_all(const Table& table, const Reduction& job) {
 
 #ifdef __x86_64__
 template <class T>
-__attribute__((target("avx2"), flatten)) void sum_with_avx2(const Table& table,
+__attribute__((target("avx2"), flatten)) void sum_with_avx2(const DevComm& dev_comm,
                                                             const Reduction& job) {
-  reduce_all<T, kSum>(table, job);
+  reduce_all<T, kSum>(dev_comm, job);
 }
 #endif
 
 template <class T>
-void reduce(Team, const Table& table, const Reduction& job) {
+void reduce(Team, const DevComm& dev_comm, const Reduction& job) {
   with_combiner(job.reduction, [&](auto how) {
 #ifdef __x86_64__
-    if (how == kSum && __builtin_cpu_supports("avx2")) return sum_with_avx2<T>(table, job);
+    if (how == kSum && __builtin_cpu_supports("avx2")) return sum_with_avx2<T>(dev_comm, job);
 #endif
-    reduce_all<T, decltype(how)::value>(table, job);
+    reduce_all<T, decltype(how)::value>(dev_comm, job);
   });
 }
 
