@@ -13,7 +13,7 @@
 namespace ebuf {
 
 EBUF_FN u32 tile_bytes_of(const DevComm& dev_comm, const ReducePlan& plan) {
-  return plan.slice_bytes * (plan.method & kTwoShot ? dev_comm.num_ranks : 1);
+  return plan.slice_bytes * (plan.method & kAlgoTwoShot ? dev_comm.num_ranks : 1);
 }
 
 // A call may date from other ranks or another workspace. Then its tiles are cut anew.
@@ -26,7 +26,7 @@ EBUF_FN u32 count_tiles(u64 bytes, u32 tile_bytes) { return (bytes + tile_bytes 
 template <bool kInCells>
 EBUF_FN ReducePlan fitted(const DevComm& dev_comm, ReducePlan plan) {
   if (!needs_fitting(dev_comm, plan)) return plan;
-  const u32 room = dev_comm.cell_bytes / (plan.method == (kTwoShot | kPush) ? 2 : 1);
+  const u32 room = dev_comm.cell_bytes / (plan.method == (kAlgoTwoShot | kAlgoPush) ? 2 : 1);
   if (kInCells) plan.slice_bytes = lesser(plan.longest_slice, room);
   plan.num_tiles = count_tiles(plan.bytes, tile_bytes_of(dev_comm, plan));
   return plan;
@@ -37,7 +37,7 @@ template <class T, bool kIsDirect>
 EBUF_FN bool reduce_tile(Team team, Collective& collective, const ReducePlan& plan, u32 item,
                          u32 index) {
   const DevComm& dev_comm = collective.dev_comm();
-  const bool two_shots = plan.method & kTwoShot, pushes = plan.method & kPush;
+  const bool two_shots = plan.method & kAlgoTwoShot, pushes = plan.method & kAlgoPush;
   const u32 tile_bytes = tile_bytes_of(dev_comm, plan);
   const u64 begin = u64{item} * tile_bytes;
   const Steps others{1, dev_comm.num_ranks};

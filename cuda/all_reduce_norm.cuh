@@ -66,7 +66,7 @@ class NormItems {
  private:
   EBUF_FN u64 item_bytes() const { return u64{args_.item_rows} * args_.row_bytes; }
   EBUF_FN u32 tile_bytes() const {
-    return slice_bytes_ * (args_.plan.method & kTwoShot ? num_ranks_ : 1);
+    return slice_bytes_ * (args_.plan.method & kAlgoTwoShot ? num_ranks_ : 1);
   }
 
   const NormArgs& args_;

@@ -13,8 +13,8 @@ namespace ebuf {
 // Where this rank has mapped a rank's tensor, or 0.
 EBUF_FN u64 mapped_address(const RegisteredArgs& args, u32 number, u64 location) {
   const u64 base =
-      at<const u64>(args.mappings)[number * kMaxRegistrations + (location >> kOffsetBits)];
-  return base ? base + location % (u64{1} << kOffsetBits) : 0;
+      at<const u64>(args.mappings)[number * kMaxRegistrations + registration_of(location)];
+  return base ? base + offset_in_registration(location) : 0;
 }
 
 template <class T>

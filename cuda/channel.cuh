@@ -53,8 +53,6 @@ EBUF_FN u32 launch_token(const ChannelTicket& ticket) {
   return static_cast<u32>(ticket.token) * 2 + 1 + launch_id() * 0x9e3779b2u;
 }
 
-EBUF_FN u64 seal(u64 sequence) { return sequence & 0xff; }
-
 // One thread: adds to the gate, and reads the state without waiting for that.
 struct Knock {
   u64 lock = 0;  // as it was

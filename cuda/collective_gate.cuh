@@ -71,9 +71,9 @@ class CollectiveGate {
     if (EBUF_RARELY(!has_turn_)) return {kNone, 0, 0, 0};
     Scope taker = first_scope();
     taker.sequence = knock_.sequence;
-    const u64 item = admit(taker, knock_.lock, seal(tiles_) == seal(knock_.sequence));
+    const u64 item = admit(taker, knock_.lock, seq_tag(tiles_) == seq_tag(knock_.sequence));
     return {knock_.failed && item != kNone ? Entry::kTurnedBack : item, knock_.sequence,
-            tiles_ >> 8, began_};
+            tiles_of(tiles_), began_};
   }
 
   // One thread: the first of `count` more items, or kNone after a fault.
@@ -104,8 +104,8 @@ class CollectiveGate {
     team_.first([&] {
       const u64 done = scope.sequence + 1;
       if (EBUF_RARELY(tracing)) Recorder(*scope.dev_comm, args_.ticket, scope.sequence).end(team_);
-      store_flag(&channel().tiles, tiles << 8 | seal(done));
-      leave(*scope.dev_comm, args_.ticket, done, seal(done) << 32);
+      store_flag(&channel().tiles, tiles_word(tiles, done));
+      leave(*scope.dev_comm, args_.ticket, done, free_collective_lock(done));
     });
   }
 
@@ -116,7 +116,7 @@ class CollectiveGate {
   // The first item that the taker of a ticket got, or kNone.
   EBUF_FN u64 admit(const Scope& taker, u64 lock, bool sealed) const {
     const u32 taken = static_cast<u32>(lock);
-    const bool alone = sealed & (lock == taken * lock_addend() + (seal(taker.sequence) << 32));
+    const bool alone = sealed & (lock == taken * lock_addend() + free_collective_lock(taker.sequence));
     if (!EBUF_RARELY(!alone)) return taken;
     fail(taker, kFaultConcurrent, taker.dev_comm->rank);
     return kNone;

@@ -18,7 +18,7 @@ EBUF_FN u32 header_signal(const Scope& scope) {
 EBUF_FN Header tagged_header(const CollectiveArgs& args, u32 epoch, u64 sequence) {
   const u64 tag = 1u << 15 | (epoch & 0x7f) << 8 | (sequence & 0xff);
   Header header;
-  EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) header.words[i] = tag << 48 | args.header[i];
+  EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) header.words[i] = tag << kHeaderWordBits | args.header[i];
   return header;
 }
 
@@ -71,7 +71,7 @@ EBUF_FN bool match_headers(Team team, const Scope& scope, const CollectiveArgs& 
     const Header theirs =
         load_header(inbox(dev_comm, peer, kControl, header_signal(scope)), acquires);
     const u64 difference = difference_of(ours, theirs);
-    if (difference >> 48) return recorder.note_wait(dev_comm, peer), false;
+    if (difference >> kHeaderWordBits) return recorder.note_wait(dev_comm, peer), false;
     differs = difference != 0;
     if (EBUF_RARELY(differs)) fail_on_mismatch(scope, peer, ours, theirs);
     return true;

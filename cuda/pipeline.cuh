@@ -23,33 +23,26 @@ constexpr u32 kTokenShift = 10;
 // Ends a call with nothing moved.
 EBUF_FN void stop_call(const DevComm& dev_comm, const ChannelTicket& ticket, bool halted) {
   const u64 sequence = load_flag(&channel_of(ticket).sequence);
-  leave(dev_comm, ticket, sequence, seal(sequence) | halted * kHalted);
+  leave(dev_comm, ticket, sequence, seq_tag(sequence) | halted * kHalted);
 }
 
 // For a call that found the gate not open, or has come to open it.
 EBUF_COLD void turn_away(Scope scope, const Transfer* call, u64 lock) {
-  if ((lock & ~kHalted) != seal(scope.sequence))
+  if ((lock & ~kHalted) != seq_tag(scope.sequence))
     return fail(scope, kFaultConcurrent, scope.dev_comm->rank);
   // Receives behind one of the wrong size are skipped: they would get the wrong message.
-  if (!(call->mode & kResume)) return;
+  if (!(call->mode & kTransferResume)) return;
   store_flag(&progress_of(call->ticket).halted, 0);
   store_flag(&trap_of(*scope.dev_comm).since_ns, 0);
   stop_call(*scope.dev_comm, call->ticket, false);
 }
 
 // Named slots lie after the window's.
-EBUF_FN u32 named_slot(u32 max_inflight, const Transfer& call) {
-  return max_inflight + call.queue - 1;
-}
-
 EBUF_FN u64 named_slot_address(const DevComm& dev_comm, const Transfer& call, bool sends) {
-  const u64 offset = named_slot(dev_comm.max_inflight, call) * dev_comm.slot_stride;
+  const u64 offset = message_slot(call.queue, 0, dev_comm.max_inflight) * dev_comm.slot_stride;
   return sends ? outbox(dev_comm, call.peer, kPipeline, offset)
                : inbox(dev_comm, call.peer, kPipeline, offset);
 }
-
-// An announcement has a message's length under this.
-EBUF_FN u64 message_tag(u64 sequence) { return sequence << 48 | u64{1} << 63; }
 
 // A team, when the wait for a named slot has failed. The caller's kernels go on to use the slot.
 // A receiver's would read the last message again, so that is poisoned unless the next has come.
@@ -63,10 +56,10 @@ EBUF_FN void abandon_named_slot(Team team, const DevComm& dev_comm, const Transf
     return;
   SignalPad& signal_pad = *at<SignalPad>(sends ? outbox(dev_comm, call.peer, kControl, 0)
                                                : inbox(dev_comm, call.peer, kControl, 0));
-  u64* announced = &signal_pad.announced[kMaxInflight + call.queue - 1];
+  u64* announced = &signal_pad.announced[announcement_index(call.queue, 0)];
   const bool overwrites = team.one([&] {
-    const u64 tag = message_tag(load_flag(&channel_of(call.ticket).sequence));
-    if (!sends && (load_flag(announced) ^ tag) >> 48 == 0) return false;
+    const u64 sequence = load_flag(&channel_of(call.ticket).sequence);
+    if (!sends && announces(load_flag(announced), sequence)) return false;
     store_flag(&signal_pad.overwritten[call.queue - 1], 1);
     if (sends) store_flag(announced, 0);
     return true;
@@ -79,11 +72,11 @@ EBUF_FN void abandon_named_slot(Team team, const DevComm& dev_comm, const Transf
 EBUF_COLD void abandon_transfer(Team team, const DevComm* dev_comm, const Transfer* call,
                                 bool sends) {
   if (!sends && call->length) team.first([&] { *at<u64>(call->length) = 0; });
-  if (!sends && call->mode & kCopy) {
+  if (!sends && call->mode & kTransferCopy) {
     await_drained(team, *dev_comm);
     poison(team, call->data, call->bytes);
   }
-  if (call->queue && !(call->mode & kPassOn) && is_queued(call->ticket))
+  if (call->queue && !(call->mode & kTransferPassOn) && is_queued(call->ticket))
     abandon_named_slot(team, *dev_comm, *call, sends);
   team.first([&] {
     // Without a fault it is a receive of the wrong size, or one behind that.
@@ -96,7 +89,7 @@ EBUF_COLD void abandon_transfer(Team team, const DevComm* dev_comm, const Transf
 EBUF_COLD bool enter_unusual(Scope scope, const Transfer* call, u64 lock, bool sends) {
   const DevComm& dev_comm = *scope.dev_comm;
   const u32 peer = call->peer;
-  const bool resumes = call->mode & kResume;
+  const bool resumes = call->mode & kTransferResume;
   // The host has checked the peer and the slot, but a graph may date from other peers or sizes.
   if (dev_comm.peers[peer].port != call->port) {
     fail_with(scope, kFaultNoPeer, dev_comm.rank, peer, is_active(dev_comm, peer), 0);
@@ -106,7 +99,7 @@ EBUF_COLD bool enter_unusual(Scope scope, const Transfer* call, u64 lock, bool s
     fail(scope, kFaultStale, dev_comm.rank);
     return false;
   }
-  if (lock == seal(scope.sequence) && !resumes) return true;
+  if (lock == seq_tag(scope.sequence) && !resumes) return true;
   turn_away(scope, call, lock);
   return false;
 }
@@ -153,7 +146,7 @@ class Side {
         is_proxied_(dev_comm.peers[call_.peer].proxied),
         max_tensor_bytes_(dev_comm.max_tensor_bytes),
         slot_stride_(dev_comm.slot_stride),
-        packet_ring_(dev_comm.num_packet_slots - 1),
+        num_packet_slots_(dev_comm.num_packet_slots),
         packet_stride_(dev_comm.packet_stride),
         signal_pad_(inbox(dev_comm, call_.peer, kControl, 0)),
         peers_signal_pad_(outbox(dev_comm, call_.peer, kControl, 0)),
@@ -196,7 +189,7 @@ class Side {
       return scope_.sequence;
     });
     pending = scope_.sequence != kNone;
-    if (EBUF_RARELY(!pending) && first && !is(kResume)) abandon(team);
+    if (EBUF_RARELY(!pending) && first && !is(kTransferResume)) abandon(team);
   }
 
   EBUF_FN void abandon(Team team) const { abandon_transfer(team, &dev_comm(), &call_, kSend); }
@@ -207,7 +200,7 @@ class Side {
     if (!pending) return false;
     if (kSend && looks_early_ && has_room()) return true;
     seen_ = !kSend && acquires ? load_acquire(watched()) : load_flag(watched());
-    return kSend ? has_room() : (seen_ ^ tag()) >> 48 == 0;
+    return kSend ? has_room() : announces(seen_, scope_.sequence);
   }
 
   // The slot is ready: moves the message now, or is true and leaves it to the copy kernel.
@@ -232,7 +225,7 @@ class Side {
     if (!kInline) return true;
     if (as_packets(bytes)) {
       if (EBUF_RARELY(!move_packets(team, bytes))) return abandon(team), false;
-    } else if (is(kCopy)) {
+    } else if (is(kTransferCopy)) {
       kMover == Mover::kBlock ? copy_with_block(team, target(), source(), bytes)
                               : copy_out_of_line(target(), source(), bytes);
     }
@@ -246,7 +239,7 @@ class Side {
     scope_.sequence = sequence;
     if (EBUF_RARELY(as_packets(bytes))) {
       if (kSend) team.first([&] { announce(bytes); });
-      if (kSend) pack_ragged(team, packet_flag(scope_), packet_slot(), call_.data, 0, bytes);
+      if (kSend) pack_ragged(team, packet_flag(scope_.sequence), packet_slot(), call_.data, 0, bytes);
       if (!kSend && !unpack_ragged(team, scope_, peer(), call_.data, packet_slot(), 0, bytes))
         return abandon(team);
     }
@@ -266,27 +259,22 @@ class Side {
   }
   EBUF_FN ChannelState& channel() const { return channel_of(call_.ticket); }
   EBUF_FN u64 token() const { return call_.ticket.token << kTokenShift; }
-  EBUF_FN u64 held_gate() const { return token() | seal(scope_.sequence); }
+  EBUF_FN u64 held_gate() const { return token() | seq_tag(scope_.sequence); }
 
   // A named slot's message takes two calls, each with a record.
   EBUF_FN u64 place() const {
-    return call_.queue ? 2 * scope_.sequence + is(kPassOn) : scope_.sequence;
+    return call_.queue ? 2 * scope_.sequence + is(kTransferPassOn) : scope_.sequence;
   }
 
-  // The queue's announcements go round the largest window, so none stays long enough to go stale.
-  EBUF_FN u64 announcement() const {
-    return EBUF_SIGNAL(
-        announced, call_.queue ? kMaxInflight + call_.queue - 1 : scope_.sequence % kMaxInflight);
+  EBUF_FN u64 announcement_signal() const {
+    return EBUF_SIGNAL(announced, announcement_index(call_.queue, scope_.sequence));
   }
-  EBUF_FN u64 tag() const { return message_tag(scope_.sequence); }
   EBUF_FN const u64* watched() const {
-    return at<u64>(signal_pad_ + (kSend ? EBUF_SIGNAL(received, call_.queue) : announcement()));
+    return at<u64>(signal_pad_ + (kSend ? EBUF_SIGNAL(received, call_.queue) : announcement_signal()));
   }
 
   EBUF_FN u64 offset() const {
-    const u32 slot =
-        call_.queue ? named_slot(max_inflight_, call_) : scope_.sequence % max_inflight_;
-    return slot * slot_stride_;
+    return message_slot(call_.queue, scope_.sequence, max_inflight_) * slot_stride_;
   }
   EBUF_FN u64 source() const { return kSend ? call_.data : slots_ + offset(); }
   EBUF_FN u64 target() const { return kSend ? slots_ + offset() : call_.data; }
@@ -296,12 +284,12 @@ class Side {
     return uses_packets() && bytes <= max_packet_message_;
   }
   EBUF_FN u64 packet_slot() const {
-    return packets_ + (scope_.sequence & packet_ring_) * packet_stride_;
+    return packets_ + packet_slot_offset(scope_.sequence, num_packet_slots_, packet_stride_);
   }
 
   // One thread. Packets carry their own flags, so they are announced beforehand.
   EBUF_FN void announce(u64 bytes) const {
-    store_flag(at<u64>(peers_signal_pad_ + announcement()), tag() | bytes);
+    store_flag(at<u64>(peers_signal_pad_ + announcement_signal()), announcement(scope_.sequence, bytes));
   }
 
   EBUF_FN bool move_packets(Team team, u32 bytes) const {
@@ -313,18 +301,18 @@ class Side {
 
   EBUF_FN bool enter() const {
     // A single branch, since each one here shows in the time of a small message.
-    const bool usual = (port_ == call_.port) & !call_.queue & !is(kResume) &
-                       (knock_.lock == seal(scope_.sequence));
+    const bool usual = (port_ == call_.port) & !call_.queue & !is(kTransferResume) &
+                       (knock_.lock == seq_tag(scope_.sequence));
     return !EBUF_RARELY(!usual) || enter_unusual(scope_, &call_, knock_.lock, kSend);
   }
 
   // The message's length, or kNone if the call ends here.
   EBUF_FN u64 checked_length() const {
-    const u64 bytes = kSend ? call_.bytes : seen_ ^ tag();
+    const u64 bytes = kSend ? call_.bytes : announced_bytes(seen_, scope_.sequence);
     recorder_.ready();
-    recorder_.describe(call_.mode | as_packets(bytes) * kAsPackets, bytes);
+    recorder_.describe(call_.mode | as_packets(bytes) * kTransferAsPackets, bytes);
     if (kSend) recorder_.note(scope_.sequence - seen_);
-    const bool welcome = is(kExact) ? bytes == call_.bytes : bytes <= call_.bytes;
+    const bool welcome = is(kTransferExact) ? bytes == call_.bytes : bytes <= call_.bytes;
     if (!EBUF_RARELY(!welcome || bytes > max_tensor_bytes_)) return bytes;
     refuse_length(scope_, &call_, bytes);
     return kNone;
@@ -335,12 +323,12 @@ class Side {
     if (EBUF_RARELY(is_proxied_)) {
       if (!kSend) return signal(scope_, peer(), received, scope_.sequence + 1);
       announce(bytes);  // in staging, from where a recovery sends the message again
-      return signal_after(scope_, peer(), {kPipeline, offset(), bytes}, announcement(),
-                          tag() | bytes);
+      return signal_after(scope_, peer(), {kPipeline, offset(), bytes}, announcement_signal(),
+                          announcement(scope_.sequence, bytes));
     }
     if (kSend && !as_packets(bytes)) {
       released ? announce(bytes)
-               : store_release(at<u64>(peers_signal_pad_ + announcement()), tag() | bytes);
+               : store_release(at<u64>(peers_signal_pad_ + announcement_signal()), announcement(scope_.sequence, bytes));
     }
     // A receive that has copied needs no fence: each load has returned, since its value was stored.
     u64* count = at<u64>(peers_signal_pad_ + received);
@@ -354,10 +342,10 @@ class Side {
   // `released`: a fence has followed the message's bytes.
   EBUF_FN bool finish(Team team, u64 bytes, bool released) const {
     if (!kSend && call_.length) *at<u64>(call_.length) = bytes;
-    if (is(kPassOn) && !pass_on(bytes, released)) return false;
+    if (is(kTransferPassOn) && !pass_on(bytes, released)) return false;
     recorder_.end(team);
-    const u64 done = scope_.sequence + is(kPassOn);
-    leave(dev_comm(), call_.ticket, done, seal(done));
+    const u64 done = scope_.sequence + is(kTransferPassOn);
+    leave(dev_comm(), call_.ticket, done, seq_tag(done));
     return true;
   }
 
@@ -371,7 +359,7 @@ class Side {
   u32 is_proxied_;
   u64 max_tensor_bytes_;
   u64 slot_stride_;
-  u32 packet_ring_;  // a mask
+  u32 num_packet_slots_;
   u32 packet_stride_;
   u64 signal_pad_;
   u64 peers_signal_pad_;
@@ -388,7 +376,7 @@ class Side {
 // A large fused call may open a gate two kernels before it ends. Another replay of it has the same
 // token, so it is kept out by a word that counts the first kernel in and the last one's blocks out.
 EBUF_FN u64* fused_word(const PipelineArgs& args) {
-  const bool fused = args.send.mode & args.recv.mode & kPresent;
+  const bool fused = args.send.mode & args.recv.mode & kTransferPresent;
   return fused && !args.send.ticket.turn ? &channel_of(args.send.ticket).fused : nullptr;
 }
 
@@ -444,14 +432,14 @@ EBUF_FN void serve(Team team, const PipelineArgs& args, bool shared) {
 template <Mover kMover>
 EBUF_FN void pipeline_wait(Team team, const PipelineArgs& args) {
   if (kMover != Mover::kNextKernel)
-    prefetch_share(args.send.data, args.send.mode & kCopy ? args.send.bytes : 0);
+    prefetch_share(args.send.data, args.send.mode & kTransferCopy ? args.send.bytes : 0);
   if (kMover == Mover::kBlock && team.place() != 0) return help_to_copy(team);
-  const bool fused = args.send.mode & args.recv.mode & kPresent;
+  const bool fused = args.send.mode & args.recv.mode & kTransferPresent;
   // A GPU gives a small fused call two teams.
   const bool shared = kMover == Mover::kTeam && kTeamThreads > 1 && fused;
   if (fused && !shared) {
     serve<kMover, true, true>(team, args, false);
-  } else if (args.send.mode & kPresent && team.place() == 0) {
+  } else if (args.send.mode & kTransferPresent && team.place() == 0) {
     serve<kMover, true, false>(team, args, shared);
   } else {
     serve<kMover, false, true>(team, args, shared);
@@ -468,13 +456,13 @@ struct Handover {
 
   EBUF_FN static Handover of(const Transfer& call) {
     Handover found{0, kNone, 0, 0};
-    if (!(call.mode & kPresent)) return found;
+    if (!(call.mode & kTransferPresent)) return found;
     const ChannelState& channel = channel_of(call.ticket);
     u64 lock;
     load_flags(&channel.lock, lock, found.sequence);
     load_flags(&channel.bytes, found.bytes, found.from);
     found.to = load_flag(&channel.to);
-    if (lock != (call.ticket.token << kTokenShift | kSlotReady | seal(found.sequence)))
+    if (lock != (call.ticket.token << kTokenShift | kSlotReady | seq_tag(found.sequence)))
       found.bytes = kNone;
     return found;
   }
@@ -501,7 +489,7 @@ EBUF_FN void copy_message(Team team, const DevComm& dev_comm, const PipelineArgs
 // have, so where there was a message to copy, the last of them abandons it.
 EBUF_COLD void skip_copy(Team team, const DevComm* dev_comm, const Transfer* call, bool sends,
                          bool handed_over) {
-  if (!(call->mode & kPresent)) return;
+  if (!(call->mode & kTransferPresent)) return;
   const u64 token = call->ticket.token << kTokenShift;
   const bool abandons =
       handed_over ? count_out(team, call->ticket, true, true).is_last : !sends && team.one([&] {

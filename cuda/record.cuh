@@ -30,7 +30,7 @@ class Recorder {
 
   EBUF_FN void begin(const ChannelTicket& ticket, u64 place, u64 time, u32 what, u64 size) const {
     if (EBUF_RARELY(record_))
-      begin_record(record_, place, 2 * ticket.token + !ticket.turn, time, what, size);
+      begin_record(record_, place, record_call(ticket.token, !ticket.turn), time, what, size);
   }
 
   // Of several notes the last stands.
@@ -53,7 +53,7 @@ class Recorder {
 
   EBUF_FN void end(Team team) const {
     if (!record_) return;
-    record_->grid = team.num_blocks() << 16 | team.block_teams() * kTeamThreads;
+    record_->grid = record_grid(team.num_blocks(), team.block_teams() * kTeamThreads);
     record_->ended = now_ns();
   }
 

@@ -16,11 +16,6 @@ namespace ebuf {
 // a kernel need not undo it for every other bf16.
 constexpr u64 kSentinel = 0xfff500007fc30000;
 
-// Every peer is mapped, so the parts lie in a row.
-EBUF_FN constexpr u32 packet_part_bytes(u32 bank_bytes) {
-  return 2 * (bank_bytes + bank_bytes / 8);
-}
-
 // Where a word's escape is.
 EBUF_FN u32 escape_offset(const DevComm& dev_comm, u32 offset) {
   return 2 * static_cast<u32>(dev_comm.packet_bytes) + offset / 8;

@@ -49,8 +49,9 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
 compile_error!("elastic-buffer needs 64-bit little-endian Linux");
 
-// Below the public face, a module uses only those after it in this list:
-// setup, ops, membership, transport, memory, device, bootstrap, trace, settings, open_files, fork.
+// The layers, of which each uses only those after it. `scripts/check-layers` checks that.
+// api, comm, message, profiling, (coll, p2p, moe), runtime, membership, transport, memory,
+// (device, bootstrap), protocol, base.
 mod api;
 mod base;
 mod bootstrap;
@@ -68,13 +69,16 @@ mod runtime;
 mod transport;
 
 pub use api::{
-    Annotation, Builder, Call, Change, Channel, ElasticBuffer, Epoch, Footprint, Moe, Pipeline,
-    Position, Profiler, Queue, RankInfo, Recording, RecvSlot, RmsNorm, SendSlot, Symmetric,
-    SymmetricView, SymmetricViewMut, dict,
+    Annotation, Builder, Call, Change, Channel, ElasticBuffer, Footprint, Moe, Pipeline, Profiler,
+    Recording, RecvSlot, RmsNorm, SendSlot, Symmetric, SymmetricView, SymmetricViewMut, dict,
 };
-pub use base::{Bool, DType, Element, Error, ErrorKind, Operation, Result, Standing, Wait};
+pub use base::{
+    Algorithm, Bool, DType, Element, Error, ErrorKind, Operation, ReduceOp, Reduction, Result,
+    Standing, Wait,
+};
 pub use bootstrap::{Bootstrap, Grid, GridGroups, Group, Rendezvous, UniqueId};
-pub use coll::{Algorithm, Along, ReduceOp, Reduction};
+pub use coll::Along;
+pub use comm::{Epoch, Position, Queue, RankInfo};
 pub use device::{Backend, Cuda, Host, HostStream, RawTensor, Tensor, TensorMut};
 #[cfg(feature = "unstable")]
 pub use device::{HostGraph, TeamOrder};
@@ -85,8 +89,6 @@ pub use transport::{Route, Transport};
 
 // The crates whose types this one takes, in the versions that it does.
 pub use {cudarc, float8, half};
-
-const DEFAULT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(100);
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

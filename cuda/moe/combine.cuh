@@ -59,8 +59,8 @@ EBUF_FN bool open_push(Team team, const MoeArgs& args, Stage& stage) {
     const u32 rows =
         stage.is(kMoeGrouped) ? word_at(args.handle.offsets, args.experts_per_rank) : arrivals;
     if (!team.one([&] { return check_handle(args, stage); })) return false;
-    if (EBUF_RARELY(rows > args.room)) {
-      team.first([&] { fail_with(stage.scope, kFaultNoRoom, dev_comm.rank, rows, args.room, 0); });
+    if (EBUF_RARELY(rows > args.max_rows)) {
+      team.first([&] { fail_with(stage.scope, kFaultNoRoom, dev_comm.rank, rows, args.max_rows, 0); });
       return false;
     }
     if (!stage.await_slabs(emptied)) return false;
@@ -122,12 +122,12 @@ EBUF_FN void push_sums(Team team, const MoeArgs& args, const Stage& stage) {
       return team.each(args.top_k, [&](u32 k) {
         const u32 row = row_of(k) & ~(1u << 31);
         const u64 at_weight = grouped ? row : u64{row} * args.top_k + k;
-        word_at(record, k) = row < args.room ? word_at(args.carried, at_weight) : 0;
+        word_at(record, k) = row < args.max_rows ? word_at(args.carried, at_weight) : 0;
       });
     }
     const List list = collect(team, grouped ? args.top_k : 1, [&](u32 k) {
       const u32 row = row_of(k);
-      if (row >> 31 || !stage.is_below(row, args.room)) return Place{};
+      if (row >> 31 || !stage.is_below(row, args.max_rows)) return Place{};
       return Place{args.rows + u64{row} * args.hidden * sizeof(T),
                    args.weights ? word_at(args.weights, row) : float_bits(1.0f)};
     });

@@ -73,9 +73,9 @@ EBUF_FN bool plan(Team team, const MoeArgs& args, Stage& stage) {
         team.first([&] { fail(stage.scope, kFaultStale, dev_comm.rank); });
         return false;
       }
-      if (EBUF_RARELY(rows > args.room)) {
+      if (EBUF_RARELY(rows > args.max_rows)) {
         team.first(
-            [&] { fail_with(stage.scope, kFaultNoRoom, dev_comm.rank, rows, args.room, 0); });
+            [&] { fail_with(stage.scope, kFaultNoRoom, dev_comm.rank, rows, args.max_rows, 0); });
         return false;
       }
       if (!filled && !stage.await(kFilled, stage.scope.sequence + 1)) return false;
@@ -193,7 +193,7 @@ class Gatherer {
     if (expert == kNowhere) return kNowhere;
     const u32 row = word_at(args_.handle.offsets, expert) + choice.position +
                     word_at(args_.handle.starts, arrival.source * args_.experts_per_rank + expert);
-    return stage_.is_below(row, args_.room) ? row : kNowhere;
+    return stage_.is_below(row, args_.max_rows) ? row : kNowhere;
   }
 
   EBUF_FN static bool is_repeat(const Choice* choices, u32 k) {
@@ -233,7 +233,7 @@ class Gatherer {
     const u32 expert = expert_of(choice.slot),
               source = arrival.source * dev_comm().moe_tokens + choice.token;
     if (!grouped()) {
-      if (!stage_.is_below(index, args_.room)) return;
+      if (!stage_.is_below(index, args_.max_rows)) return;
       label(u64{index} * args_.top_k + k, expert, expert == kNowhere ? 0.0f : choice.weight);
       if (k == 0) set_source(index, source);
       return;
@@ -259,7 +259,7 @@ class Gatherer {
   EBUF_FN void place_token_scales(u32 arrivals) const {
     constexpr u32 kBatch = 8;
     const u32 threads = (args_.num_scales + kBatch - 1) / kBatch;
-    each_label(u64{lesser(arrivals, args_.room)} * threads, [&](u64 i) {
+    each_label(u64{lesser(arrivals, args_.max_rows)} * threads, [&](u64 i) {
       const u32 index = i / threads, first = i - u64{index} * threads;
       const u64 record = record_of(Arrival(dev_comm(), args_, index));
       if (!record) return;
@@ -287,7 +287,7 @@ class Gatherer {
           const u32 row = !grouped()              ? index
                           : is_repeat(choices, k) ? kNowhere
                                                   : row_of(arrival, choices[k]);
-          return row < args_.room ? Place{args_.rows + u64{row} * args_.data_bytes, row} : Place{};
+          return row < args_.max_rows ? Place{args_.rows + u64{row} * args_.data_bytes, row} : Place{};
         });
     const u32 begin = piece * kPieceBytes;
     // In a direct dispatch the source has written the first row.
@@ -310,7 +310,7 @@ class Gatherer {
       const u32 expert = i / most;
       const u32 row =
           word_at(args_.handle.offsets, expert) + word_at(args_.handle.counts, expert) + i % most;
-      return row < lesser(word_at(args_.handle.offsets, expert + 1), args_.room) ? row : kNowhere;
+      return row < lesser(word_at(args_.handle.offsets, expert + 1), args_.max_rows) ? row : kNowhere;
     };
     each_label(count, [&](u32 i) {
       const u32 row = padding_row(i);

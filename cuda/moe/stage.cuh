@@ -88,14 +88,14 @@ EBUF_COLD void abandon_half(Team team, const DevComm* dev_comm, const MoeArgs* c
       poison(team, args.rows, u64{args.num_tokens} * args.hidden * args.element_bytes);
       poison_words(args.carried, u64{args.num_tokens} * args.top_k);
     } else {
-      poison(team, args.rows, u64{args.room} * args.data_bytes);
+      poison(team, args.rows, u64{args.max_rows} * args.data_bytes);
       poison(team, args.ids, args.num_ids * args.id_bytes);
       poison(team, args.scales,
              args.scale_column_stride > args.scale_row_stride
                  ? args.num_scales * args.scale_column_stride
-                 : u64{args.room} * args.num_scales * args.scale_bytes);
-      poison_words(args.weights, u64{args.room} * (args.mode & kMoeGrouped ? 1 : args.top_k));
-      poison_words(args.sources, args.room);
+                 : u64{args.max_rows} * args.num_scales * args.scale_bytes);
+      poison_words(args.weights, u64{args.max_rows} * (args.mode & kMoeGrouped ? 1 : args.top_k));
+      poison_words(args.sources, args.max_rows);
       zero_words(args.absent, 1);
       zero_words(args.counts, args.experts_per_rank);
       zero_words(args.ends, args.experts_per_rank);
@@ -283,7 +283,7 @@ class Stage {
     each_rank([&](u32 peer) {
       EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) head_to(peer).header.words[i] =
           args_.header[i];
-      head_to(peer).room = args_.room;
+      head_to(peer).room = args_.max_rows;
       const Extent head{kMoe, slab(), kMoeHeadBytes + extra};
       return signal_after(scope, peer, head, signal_word(kPosted), scope.sequence + 1);
     });
@@ -322,7 +322,7 @@ class Stage {
     admit_next_kernel();
     team_.first([&] {
       if (!leads()) return;
-      recorder().describe(what(), u64{link_rows} << 32 | rows);
+      recorder().describe(what(), moe_record_size(rows, link_rows));
       recorder().ready();
     });
     return true;
@@ -386,7 +386,7 @@ class Stage {
       const u64 done = entry_.halves + !is(kMoePeek);
       recorder().end(team_);
       store_flag(&channel().taken, 0);
-      leave(dev_comm(), args_.ticket, done, seal(done));
+      leave(dev_comm(), args_.ticket, done, seq_tag(done));
     });
     return true;
   }
@@ -430,7 +430,7 @@ class Stage {
     const u64 lock_addend = role_ == kOpens ? token() : block_ticket();
     const Knock knock(args_.dev_comm, args_.ticket, lock_addend);
     const u32 blocks_before = role_ == kOpens ? 0 : static_cast<u16>(knock.lock >> 8);
-    const bool alone = knock.lock == seal(knock.sequence) + blocks_before * lock_addend;
+    const bool alone = knock.lock == seq_tag(knock.sequence) + blocks_before * lock_addend;
     const bool in_order = is(kMoePeek) || knock.sequence % 2 == is(kMoeReceives);
     if (!EBUF_RARELY(!alone || !in_order))
       return {knock.failed ? kTurnedBack : knock.sequence, began, blocks_before == 0};
@@ -443,7 +443,7 @@ class Stage {
     u64 lock, sequence;
     load_flags(&channel().lock, lock, sequence);
     const bool failed = load_flag(&local_at(args_.dev_comm).failed);
-    return {lock != (token() | seal(sequence)) ? kNone : failed ? kTurnedBack : sequence, 0, false};
+    return {lock != (token() | seq_tag(sequence)) ? kNone : failed ? kTurnedBack : sequence, 0, false};
   }
 
   Team team_;

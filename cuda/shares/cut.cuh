@@ -92,7 +92,7 @@ EBUF_FN bool match_terms(const Collective& collective, Sent sent, Expected expec
     if (!wait_until(scope, peer, split_sizes + 24, scope.sequence + 1)) return false;
     const Header ours{{sent(peer), expected(peer)}}, theirs{{term(peer, 0), term(peer, 1)}};
     if (ours.words[0] == theirs.words[1] && ours.words[1] == theirs.words[0]) return true;
-    fail_on_mismatch(scope, peer, ours, theirs, kFaultShares);
+    fail_on_mismatch(scope, peer, ours, theirs, kFaultSplitSizes);
     return false;
   });
   for (u32 step = 1; ok && step < scope.dev_comm->num_ranks; ++step) {

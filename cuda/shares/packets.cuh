@@ -16,7 +16,7 @@ EBUF_FN u32 place_in_whole(const ShardArgs& args, u32 position) {
 template <class T>
 EBUF_COLD bool share_packet_tile(Team team, Scope scope, const ShardArgs* call, u32 item) {
   const ShardArgs& args = *call;
-  const bool rooted = args.method & kRooted;
+  const bool rooted = args.method & kAlgoRooted;
   if (rooted && !check_root(team, scope, args.root)) return false;
   const PacketBank bank(scope);
   const u32 begin = item * args.slice_bytes, bytes = clip(begin, args.slice_bytes, args.most_bytes);

@@ -17,17 +17,17 @@ class Sharer {
  public:
   EBUF_FN Sharer(Team team, const SplitArgs& args)
       : team_(team),
-        args_(args.shares),
-        cuts_(args.cuts),
-        sent_cuts_(kFlow == Flow::kAllToAll ? args.sent_offsets : args.cuts),
-        collective_(team, args.shares.collective, kIsDirect),
+        args_(args.shards),
+        cuts_(args.offsets),
+        sent_cuts_(kFlow == Flow::kAllToAll ? args.sent_offsets : args.offsets),
+        collective_(team, args.shards.collective, kIsDirect),
         slice_bytes_(kIsDirect ? args_.slice_bytes
                                : lesser(args_.slice_bytes, dev_comm().cell_bytes)) {}
 
   EBUF_FN void run() {
     u64 most = args_.most_bytes;
-    if (is(kRooted)) collective_.require_active(args_.root);
-    if (EBUF_RARELY(is(kUneven))) {
+    if (is(kAlgoRooted)) collective_.require_active(args_.root);
+    if (EBUF_RARELY(is(kAlgoUneven))) {
       const auto sent = [&](u32 peer) { return to(peer).bytes; };
       const auto expected = [&](u32 peer) { return from(peer).bytes; };
       collective_.agree([&] { return post_terms(collective_, sent, expected, most); },
@@ -47,7 +47,7 @@ class Sharer {
   EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
   EBUF_FN Steps others() const { return {1, dev_comm().num_ranks}; }
 
-  EBUF_FN bool is_regular() const { return is(kRegular) && is_full(dev_comm()); }
+  EBUF_FN bool is_regular() const { return is(kAlgoRegular) && is_full(dev_comm()); }
   EBUF_FN Share share(const u64* cuts, u32 peer) const {
     return Share::of(args_, cuts, dev_comm().peers[peer].number);
   }
@@ -114,8 +114,8 @@ class Sharer {
     const u32 bytes = slice(ours, begin);
     if constexpr (kFlow == Flow::kGather) {
       const u64 input = args_.input + begin;
-      const Places cells = is(kPush) ? tile.there() : tile.here();
-      const Steps readers = is(kPush) ? others() : Steps{0, 1};
+      const Places cells = is(kAlgoPush) ? tile.there() : tile.here();
+      const Steps readers = is(kAlgoPush) ? others() : Steps{0, 1};
       if (EBUF_RARELY(!is_regular())) {
         copy_to_ranks(team_, dev_comm(), cells, readers, 0, input, bytes);
         return copy_share_part(team_, ours, args_.output, begin, input, bytes, true);
@@ -126,7 +126,7 @@ class Sharer {
                       output == input + done ? 0 : output, input + done, part);
       });
     } else {
-      copy_slices<false>(is(kPush) ? tile.there() : tile.here(), args_.input, sent_cuts_, begin);
+      copy_slices<false>(is(kAlgoPush) ? tile.there() : tile.here(), args_.input, sent_cuts_, begin);
       if (kFlow == Flow::kAllToAll) {
         const u64 output = args_.output + from(dev_comm().rank).offset + begin;
         copy_share_part(team_, ours, args_.input, begin, output, bytes, false);
@@ -138,7 +138,7 @@ class Sharer {
   }
 
   EBUF_FN void deliver(const Tile& tile, u64 begin) const {
-    const Places cells = is(kPush)                ? tile.here()
+    const Places cells = is(kAlgoPush)                ? tile.here()
                          : kFlow == Flow::kGather ? tile.at_home()
                                                   : tile.there();
     if constexpr (kFlow == Flow::kScatter) {

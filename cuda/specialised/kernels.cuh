@@ -92,7 +92,7 @@ EBUF_FN bool specialised_share_tile(const SpecialisedCollective<kRanks>& collect
     if (begin >= bytes) return true;
     const auto position = [&](u32 line) { return begin + line * Column::kLineBytes; };
     // Of a broadcast or a reduction, only the root has a share.
-    const bool is_rooted = args.method & kRooted;
+    const bool is_rooted = args.method & kAlgoRooted;
     const u32 stride = is_rooted ? 0 : args.run;
     const auto has = [&](u32 rank, u32 line) {
       return collective.exists(rank) & (!is_rooted | (rank == args.root)) &

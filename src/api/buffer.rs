@@ -9,19 +9,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::builder::{Builder, Footprint};
 use super::call::Call;
+use super::footprint::Footprint;
 use super::symmetric::Symmetric;
-use crate::base::{Element, Error, ErrorKind, ProcessLocal, Result, lock};
-use crate::bootstrap::Group;
-use crate::comm::{Communicator, EpochInfo};
+use crate::base::{Element, Error, ErrorKind, ProcessLocal, Result};
+use crate::comm::{Communicator, EpochInfo, EpochState, RankInfo};
 use crate::device::{Backend, RawTensor, Tensor, TensorMut};
-use crate::message::{EpochState, Limits};
-use crate::moe::MoeOp;
-use crate::p2p::Direction;
-use crate::protocol::abi;
+use crate::memory::ChannelId;
+use crate::message::Limits;
+use crate::protocol::{MoeOp, abi};
 use crate::runtime::{PastCall, tensor_checks};
-use crate::transport::Route;
 
 /// One rank's end of a job's communication: memory that peers write into, and operations over it.
 ///
@@ -45,26 +42,6 @@ pub struct ElasticBuffer<B> {
     backend: PhantomData<B>,
 }
 
-/// Where a rank runs, and how this one reaches it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RankInfo {
-    /// The name of its host.
-    pub host: String,
-    /// The name of its GPU, or "host memory".
-    pub device: String,
-    /// Its GPU's UUID, in hexadecimal.
-    pub device_uuid: Option<String>,
-    /// The route between it and this rank.
-    pub route: Route,
-    /// The ranks that relay what this one sends it, in order.
-    pub relays: Vec<usize>,
-    /// Over a network, the two ends of the first link on the way, in words.
-    pub link: Option<String>,
-    /// Whether its NICs read and write its device's memory, and not pinned host memory.
-    pub gpudirect: bool,
-}
-
 /// A sequence of operations that run one after another. Different channels are independent, and
 /// may overlap on different streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,19 +60,14 @@ pub enum Channel {
 }
 
 impl<B: Backend> ElasticBuffer<B> {
-    /// Starts on the settings of a buffer for the ranks of `group`.
-    pub fn builder(group: &Group) -> Builder<'_, B> {
-        Builder::new(group)
-    }
-
     pub(crate) fn new(comm: Communicator, limits: Limits) -> Self {
         let num_ranks = comm.persistent.layout().sizes.num_ranks;
         Self { comm: ProcessLocal::new(comm), num_ranks, limits, backend: PhantomData }
     }
 
     /// The current epoch's, for the length of a call.
-    pub(crate) fn runtime(&self) -> Result<Arc<EpochState>> {
-        self.own_comm()?.running()
+    pub(crate) fn epoch_state(&self) -> Result<Arc<EpochState>> {
+        self.own_comm()?.epoch_state()
     }
 
     /// Fails in a forked child.
@@ -111,7 +83,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// A forked child gets the default if one of its parent's threads held the lock.
     fn fact<T: Default>(&self, read: impl FnOnce(&EpochInfo) -> T) -> T {
         match self.comm.get() {
-            Ok(comm) => read(&lock(&comm.epoch_info)),
+            Ok(comm) => read(&comm.epoch_info.lock()),
             Err(_) => self
                 .comm
                 .epoch_info
@@ -122,7 +94,7 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// Every error passes through this on its way to the caller, which counts as
-    /// [reporting](Builder::stop_on_failure) it. One that names no rank gets this one.
+    /// [reporting](crate::Builder::stop_on_failure) it. One that names no rank gets this one.
     pub(crate) fn here<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| {
             self.comm.get().into_iter().for_each(|comm| comm.control().report(&error));
@@ -135,7 +107,7 @@ impl<B: Backend> ElasticBuffer<B> {
         self.comm.rank()
     }
 
-    /// How many places the job has, [spare](Builder::capacity) and vacant ones included. Shapes
+    /// How many places the job has, [spare](crate::Builder::capacity) and vacant ones included. Shapes
     /// that have a part for each rank have this many.
     pub fn num_ranks(&self) -> usize {
         self.num_ranks
@@ -162,17 +134,17 @@ impl<B: Backend> ElasticBuffer<B> {
             return Footprint { device_bytes: 0, pinned_bytes: 0 };
         };
         let whole = Footprint::of(&comm.persistent.layout());
-        let released = self.runtime().map_or(0, |runtime| runtime.released_bytes());
+        let released = self.epoch_state().map_or(0, |epoch| epoch.released_bytes());
         Footprint { device_bytes: whole.device_bytes.saturating_sub(released), ..whole }
     }
 
-    /// Takes a tensor from the [heap](Builder::heap), at the same place on every rank. Its
+    /// Takes a tensor from the [heap](crate::Builder::heap), at the same place on every rank. Its
     /// contents are unspecified.
     ///
     /// This is collective, and first waits for the calls that this rank has queued. If the ranks
     /// ask for different tensors or the heap is too full, all get an error and nothing changes.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
-        let offset = self.here(self.runtime()?.alloc(len, T::DTYPE))?;
+        let offset = self.here(self.epoch_state()?.alloc(len, T::DTYPE))?;
         Ok(Symmetric::new(self.comm.persistent.clone(), offset, len))
     }
 
@@ -253,9 +225,11 @@ impl<B: Backend> ElasticBuffer<B> {
         let device = &*self.own_comm()?.persistent.device;
         let waited = tensor_checks::await_stream(device, call.into().options.stream);
         // After a trap, the driver's error is only a consequence.
-        self.here(waited.or_else(|error| self.runtime()?.last_status().and(Err(error))))?;
-        let runtime = self.runtime()?;
-        self.here(runtime.status()).inspect(|()| runtime.workers.reap())
+        self.here(
+            waited.or_else(|error| self.epoch_state()?.runtime.last_status().and(Err(error))),
+        )?;
+        let epoch = self.epoch_state()?;
+        self.here(epoch.runtime.status()).inspect(|()| epoch.workers.reap())
     }
 
     /// Gives the device memory back, for a checkpoint or for other work, until
@@ -269,8 +243,8 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Meanwhile operations and [`status`](Self::status) give [`Suspended`](ErrorKind::Suspended).
     /// A graph that is replayed poisons its outputs, and makes `resume` fail.
     pub fn suspend<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
-        let runtime = self.runtime()?;
-        self.here(runtime.suspend(call.into().options.stream)).inspect(|()| runtime.workers.reap())
+        let epoch = self.epoch_state()?;
+        self.here(epoch.suspend(call.into().options.stream)).inspect(|()| epoch.workers.reap())
     }
 
     /// Takes the memory again, at the same addresses, so that captured graphs still work.
@@ -278,12 +252,12 @@ impl<B: Backend> ElasticBuffer<B> {
     /// This is collective. If one rank has too little memory, all stay suspended and may try again.
     /// On a buffer that is not suspended it does nothing.
     pub fn resume(&self) -> Result<()> {
-        self.here(self.runtime()?.resume())
+        self.here(self.epoch_state()?.resume())
     }
 
     /// The error of any work that has failed so far. It makes no CUDA call and does not wait.
     pub fn status(&self) -> Result<()> {
-        self.here(self.runtime()?.status())
+        self.here(self.epoch_state()?.runtime.status())
     }
 
     /// How many operations have completed on a channel, which after a failure tells which of the
@@ -291,11 +265,11 @@ impl<B: Backend> ElasticBuffer<B> {
     pub fn completed(&self, channel: Channel) -> Result<u64> {
         let layout = self.own_comm()?.persistent.layout();
         let (index, halves) = match channel {
-            Channel::Collectives => (Ok(0), 1),
-            Channel::SendTo(peer) => (Direction::Send.channel(&layout, peer, 0), 1),
-            Channel::RecvFrom(peer) => (Direction::Recv.channel(&layout, peer, 0), 1),
-            Channel::Dispatch(batch) => (MoeOp::Dispatch.channel(&layout, batch), 2),
-            Channel::Combine(batch) => (MoeOp::Combine.channel(&layout, batch), 2),
+            Channel::Collectives => (Ok(ChannelId::COLLECTIVES), 1),
+            Channel::SendTo(peer) => (layout.linked_queue(peer, 0).map(|fifo| fifo.send), 1),
+            Channel::RecvFrom(peer) => (layout.linked_queue(peer, 0).map(|fifo| fifo.recv), 1),
+            Channel::Dispatch(batch) => (layout.moe_channel(MoeOp::Dispatch, batch), 2),
+            Channel::Combine(batch) => (layout.moe_channel(MoeOp::Combine, batch), 2),
         };
         Ok(self.comm.persistent.progress.channel(self.here(index)?).sequence.load(Relaxed) / halves)
     }
@@ -329,7 +303,8 @@ impl<B: Backend> ElasticBuffer<B> {
     /// it does nothing.
     pub fn refuse(&self, reason: impl Into<String>) {
         let refusal = Err(Error::invalid(reason));
-        let _ = self.here(self.runtime().and_then(|runtime| runtime.or_fail::<()>(refusal)));
+        let _ =
+            self.here(self.epoch_state().and_then(|epoch| epoch.runtime.or_fail::<()>(refusal)));
     }
 
     /// Leaves the job as a drop does, for callers that share the buffer between threads. It needs
@@ -355,15 +330,15 @@ impl<B: Backend> ElasticBuffer<B> {
     /// A receive whose message does not come within the timeout, with or without a deadline, ends
     /// as in [`close`](Self::close), and this gives [`Unresponsive`](ErrorKind::Unresponsive).
     pub fn destroy(self) -> Result<()> {
-        let runtime = match self.runtime() {
+        let epoch = match self.epoch_state() {
             Err(error) if matches!(error.kind(), ErrorKind::Inactive { peer } if *peer == self.rank()) =>
             {
                 return Ok(());
             }
-            runtime => runtime?,
+            epoch => epoch?,
         };
         self.here(
-            runtime.await_last_calls(self.comm.timeout()).and_then(|()| runtime.last_status()),
+            epoch.await_last_calls(self.comm.timeout()).and_then(|()| epoch.runtime.last_status()),
         )
     }
 }

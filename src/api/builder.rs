@@ -4,13 +4,12 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use super::buffer::ElasticBuffer;
-use crate::DEFAULT_TIMEOUT;
-use crate::base::{Error, RankSet, Result, check_rank, env};
+use super::footprint::Footprint;
+use crate::base::{DEFAULT_TIMEOUT, Error, RankSet, Reduction, Result, check_rank, env};
 use crate::bootstrap::{Group, UniqueId, check_rank_slot, random};
-use crate::coll::Reduction;
 use crate::comm::{EpochConfig, LocalConfig, RankRoutes, SharedConfig, init, join};
 use crate::device::Backend;
-use crate::memory::{BufferSizes, Layout, P2pPeers, Slabs, Slots};
+use crate::memory::{BufferSizes, P2pPeers, Slabs, Slots};
 use crate::message::Limits;
 use crate::transport::Transport;
 
@@ -94,22 +93,6 @@ impl Moe {
     }
 }
 
-/// The memory that one rank's buffer takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Footprint {
-    /// On the GPU; on the host back end, in shared memory. The driver's own needs come on top.
-    pub device_bytes: usize,
-    /// In host memory, which the CUDA back end pins.
-    pub pinned_bytes: usize,
-}
-
-impl Footprint {
-    pub(crate) fn of(layout: &Layout) -> Self {
-        Self { device_bytes: layout.device_bytes(), pinned_bytes: layout.pinned_bytes() }
-    }
-}
-
 /// The settings of an [`ElasticBuffer`]. All ranks must give the same, except where it says so.
 #[derive(Debug)]
 #[must_use]
@@ -125,10 +108,10 @@ pub struct Builder<'g, B> {
     transport: Transport,
     reduction: Reduction,
     silence_limit: Duration,
-    local_config: LocalConfig,
+    pub(super) local_config: LocalConfig,
     /// Only tests change these two.
-    first_count: u64,
-    queue_depth: usize,
+    pub(super) first_count: u64,
+    pub(super) queue_depth: usize,
     backend: PhantomData<B>,
 }
 
@@ -379,62 +362,9 @@ impl<'g, B: Backend> Builder<'g, B> {
     }
 }
 
-/// Hooks for this project's tests.
-#[cfg(feature = "unstable")]
-impl<B: Backend> Builder<'_, B> {
-    /// Starts every counter here, and not at 0.
-    pub fn first_count(mut self, count: u64) -> Self {
-        self.first_count = count;
-        self
-    }
-
-    /// How long work may run on a failed buffer, unreported, before it is stopped.
-    pub fn grace(mut self, grace: Duration) -> Self {
-        self.local_config.grace = grace;
-        self
-    }
-
-    /// The length of the proxy's queue, rounded up to a power of two.
-    pub fn queue_depth(mut self, depth: u16) -> Self {
-        self.queue_depth = usize::from(depth).next_power_of_two();
-        self
-    }
-
-    /// Acts as if this rank could not map these peers' memory.
-    pub fn unmappable(mut self, peers: &[usize]) -> Self {
-        self.local_config.unmappable = peers.iter().copied().collect();
-        self
-    }
-}
-
-/// More of them.
-#[cfg(feature = "unstable")]
 impl<B: Backend> ElasticBuffer<B> {
-    /// The payload that this rank has sent to a proxied peer.
-    pub fn proxied_bytes(&self, peer: usize) -> u64 {
-        self.runtime()
-            .ok()
-            .and_then(|runtime| Some(runtime.proxy.as_ref()?.sent_bytes(peer)))
-            .unwrap_or(0)
-    }
-
-    /// Neither hears these peers' control connections nor speaks on them, until a later call.
-    pub fn cut_off(&self, peers: &[usize]) {
-        self.comm.control().mute(peers.iter().copied().collect());
-    }
-
-    /// How many packets in this rank's memory have the flag of message number `sequence`, and how
-    /// many words of the collectives' packets are not clear.
-    pub fn count_packets(&self, sequence: u32) -> Result<(usize, usize)> {
-        use crate::memory::Region;
-        let memory = &self.runtime()?.memory;
-        let read = |region, first| {
-            let [start, end] = [first, memory.layout().region_bytes(region)]
-                .map(|at| memory.at(self.rank(), region, at));
-            memory.persistent.read::<u64>(start..end).map(Vec::into_iter)
-        };
-        let messages = read(Region::Control, memory.layout().message_packets_offset())?;
-        let flagged = messages.filter(|word| (word >> 32) as u32 == sequence | 1 << 31).count();
-        Ok((flagged, read(Region::Packets, 0)?.filter(|&word| word != 0).count()))
+    /// Starts on the settings of a buffer for the ranks of `group`.
+    pub fn builder(group: &Group) -> Builder<'_, B> {
+        Builder::new(group)
     }
 }

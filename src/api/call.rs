@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-use crate::coll::Algorithm;
+use crate::base::Algorithm;
 use crate::device::{Cuda, Host, HostStream, Stream};
 use crate::runtime::CallOptions;
 

@@ -4,64 +4,8 @@ use super::buffer::ElasticBuffer;
 use super::builder::Builder;
 use crate::base::Result;
 use crate::bootstrap::UniqueId;
-use crate::comm::ChangeRequest;
+use crate::comm::{ChangeRequest, Epoch};
 use crate::device::Backend;
-use crate::message::Cursor;
-
-/// The epoch that a [recovery](ElasticBuffer::recover) or a [change](ElasticBuffer::change) has
-/// begun.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Epoch {
-    /// The same on all ranks. It is 0 at first, and may skip numbers.
-    pub number: u64,
-    /// Its ranks, in order.
-    pub active: Vec<usize>,
-    /// Those of this rank's last epoch that are not among them.
-    pub lost: Vec<usize>,
-    /// Those that are new.
-    pub joined: Vec<usize>,
-    /// For each pipeline peer, where its messages go on.
-    pub queues: Vec<Queue>,
-}
-
-/// Where the messages between this rank and a peer go on. Counts begin when the two became peers.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Queue {
-    /// The peer.
-    pub peer: usize,
-    /// What the peer has received or will, each exactly once. Whatever came after is to be sent
-    /// again.
-    ///
-    /// It counts every send that completed, with one exception. If the peer had received part of a
-    /// dictionary, and that part's slots have been used again or it refused the rest, this ends
-    /// before that dictionary, even if an earlier epoch said more.
-    pub sent: Position,
-    /// What this rank has received. The next receive gets what comes after.
-    pub received: Position,
-}
-
-/// A count of messages in one direction.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Position {
-    /// Through the queue, by [`pp_send`](ElasticBuffer::pp_send) and its like.
-    pub tensors: u64,
-    /// Dictionaries and objects. One that has arrived counts even if
-    /// [gathering](crate::dict::Source::gather_over) it then fails.
-    pub dicts: u64,
-    /// Through each named slot.
-    pub named: Vec<u64>,
-}
-
-impl Position {
-    pub(crate) fn at(mark: &Cursor) -> Self {
-        let (tensors, named) =
-            (mark.queues[0].saturating_sub(mark.pieces), mark.queues[1..].to_vec());
-        Self { tensors, dicts: mark.dicts, named }
-    }
-}
 
 /// What a [`change`](ElasticBuffer::change) is to do. All ranks must give the same, except where
 /// it says so.

@@ -6,17 +6,21 @@ mod call;
 mod collectives;
 pub mod dict;
 mod elastic;
+mod footprint;
 mod moe;
 mod pipeline;
 mod profiler;
 mod registration;
 mod symmetric;
+#[cfg(feature = "unstable")]
+mod test_hooks;
 
-pub use self::buffer::{Channel, ElasticBuffer, RankInfo};
-pub use self::builder::{Builder, Footprint, Moe, Pipeline};
+pub use self::buffer::{Channel, ElasticBuffer};
+pub use self::builder::{Builder, Moe, Pipeline};
 pub use self::call::Call;
 pub use self::collectives::RmsNorm;
-pub use self::elastic::{Change, Epoch, Position, Queue};
+pub use self::elastic::Change;
+pub use self::footprint::Footprint;
 pub use self::pipeline::{RecvSlot, SendSlot};
 pub use self::profiler::{Annotation, Profiler, Recording};
 pub use self::symmetric::{Symmetric, SymmetricView, SymmetricViewMut};

@@ -6,24 +6,26 @@ use super::buffer::ElasticBuffer;
 use super::call::Call;
 use crate::base::Result;
 use crate::device::{Backend, Tensor, TensorMut, TensorRef};
-use crate::moe::{Borrowed, CombineIn, CombineOut, Counts, DispatchIn, DispatchOut, Routing};
+use crate::moe::{
+    Borrowed, CombineIn, CombineOut, Counts, DispatchIn, DispatchOut, Operands, Routing,
+};
 
 impl<B: Backend> ElasticBuffer<B> {
     /// How many `i32` a handle needs for this routing. It will do for fewer tokens too.
     pub fn moe_handle_len(&self, routing: &Routing) -> Result<usize> {
-        self.here(self.runtime()?.moe_plan(routing).map(|plan| plan.handle_len()))
+        self.here(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.handle_len()))
     }
 
     /// The most rows that a dispatch can bring to one rank, if all have `max_tokens`.
     pub fn moe_max_rows(&self, routing: &Routing) -> Result<usize> {
-        self.here(self.runtime()?.moe_plan(routing).map(|plan| plan.max_rows()))
+        self.here(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.max_rows()))
     }
 
     /// The part of a handle in which a [grouped](Routing::grouped) dispatch notes each token's
     /// rows. It has top-k `i32` for each token that came here, by source rank and token: the row of
     /// that choice, or a negative number if its expert is elsewhere or an earlier choice named it.
     pub fn moe_handle_rows(&self, routing: &Routing) -> Result<Range<usize>> {
-        self.here(self.runtime()?.moe_plan(routing).map(|plan| plan.rows_in_handle()))
+        self.here(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.rows_in_handle()))
     }
 
     /// Sends each token once to every rank that has one of its experts.
@@ -97,7 +99,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Counts> {
         let call = call.into();
-        self.here(self.runtime()?.dispatch_counts(
+        self.here(self.epoch_state()?.moe.dispatch_counts(
             routing,
             &handle.borrow_raw_mut(call.cudarc()),
             &call.options,
@@ -161,11 +163,8 @@ impl<B: Backend> ElasticBuffer<B> {
         output: Option<Borrowed<'_, B>>,
         call: Call<'_, B>,
     ) -> Result<()> {
-        let (input, output) = (
-            crate::moe::tensors::borrow_raw(input, call),
-            crate::moe::tensors::borrow_raw(output, call),
-        );
-        self.here(self.runtime()?.dispatch(
+        let (input, output) = (borrow_raw(input, call), borrow_raw(output, call));
+        self.here(self.epoch_state()?.moe.dispatch(
             routing,
             handle,
             [input.as_ref(), output.as_ref()],
@@ -181,15 +180,19 @@ impl<B: Backend> ElasticBuffer<B> {
         output: Option<Borrowed<'_, B>>,
         call: Call<'_, B>,
     ) -> Result<()> {
-        let (input, output) = (
-            crate::moe::tensors::borrow_raw(input, call),
-            crate::moe::tensors::borrow_raw(output, call),
-        );
-        self.here(self.runtime()?.combine(
+        let (input, output) = (borrow_raw(input, call), borrow_raw(output, call));
+        self.here(self.epoch_state()?.moe.combine(
             routing,
             handle,
             [input.as_ref(), output.as_ref()],
             &call.options,
         ))
     }
+}
+
+fn borrow_raw<'a: 's, 's, B>(
+    tensors: Option<Borrowed<'a, B>>,
+    call: Call<'s, B>,
+) -> Option<Operands<'s>> {
+    tensors.map(|tensors| tensors.map(|tensor| tensor.borrow_raw(call.cudarc())))
 }

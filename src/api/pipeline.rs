@@ -2,14 +2,18 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
 use super::buffer::ElasticBuffer;
 use super::call::Call;
-use crate::base::{Element, ProcessLocal, Result};
+use crate::base::{DType, Element, ProcessLocal, Result};
+use crate::comm::EpochState;
 use crate::device::{Backend, Read, Tensor, TensorMut, TensorRef, Write};
-use crate::p2p::{Direction, HeldSlot, Receive};
+use crate::memory::Direction;
+use crate::p2p::{HeldSlot, Receive};
+use crate::runtime::CallOptions;
 
 impl<B: Backend> ElasticBuffer<B> {
     /// Sends a tensor's bytes to a pipeline peer. Messages to one peer arrive in order.
@@ -23,7 +27,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.here(self.runtime()?.send_recv(
+        self.here(self.epoch_state()?.p2p.send_recv(
             Some((tensor.borrow_raw(call.cudarc()), to)),
             None,
             &call.options,
@@ -43,7 +47,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let recv = Receive { into: tensor.borrow_raw_mut(call.cudarc()), from, length: None };
-        self.here(self.runtime()?.send_recv(None, Some(recv), &call.options))
+        self.here(self.epoch_state()?.p2p.send_recv(None, Some(recv), &call.options))
     }
 
     /// A [`pp_recv`](Self::pp_recv) that also takes a shorter message. `bytes`, one `u64` or `i64`,
@@ -61,7 +65,7 @@ impl<B: Backend> ElasticBuffer<B> {
             from,
             length: Some(bytes.borrow_raw_mut(call.cudarc())),
         };
-        self.here(self.runtime()?.send_recv(None, Some(recv), &call.options))
+        self.here(self.epoch_state()?.p2p.send_recv(None, Some(recv), &call.options))
     }
 
     /// A [`pp_send`](Self::pp_send) and a [`pp_recv`](Self::pp_recv), in whichever order they
@@ -79,7 +83,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let recv = Receive { into: recv.borrow_raw_mut(call.cudarc()), from, length: None };
-        self.here(self.runtime()?.send_recv(
+        self.here(self.epoch_state()?.p2p.send_recv(
             Some((send.borrow_raw(call.cudarc()), to)),
             Some(recv),
             &call.options,
@@ -92,7 +96,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// If a dictionary was received behind the error, its tensors were skipped. Then this gives the
     /// error again and ends the epoch, and after [`recover`](Self::recover) both come again.
     pub fn pp_clear_error<'a>(&self, from: usize, call: impl Into<Call<'a, B>>) -> Result<()> {
-        self.here(self.runtime()?.clear_error(from, &call.into().options))
+        self.here(self.epoch_state()?.messages.clear_error(from, &call.into().options))
     }
 
     /// Divides the bytes that the pipeline was built with into slots anew.
@@ -106,7 +110,7 @@ impl<B: Backend> ElasticBuffer<B> {
         max_tensor_bytes: usize,
         max_inflight_tensors: usize,
     ) -> Result<()> {
-        self.here(self.runtime()?.set_pipeline_config(max_tensor_bytes, max_inflight_tensors))
+        self.here(self.epoch_state()?.set_pipeline_config(max_tensor_bytes, max_inflight_tensors))
     }
 
     /// Holds the stream until [named slot](crate::Pipeline::named_slots) `slot` at rank `to` is
@@ -120,13 +124,13 @@ impl<B: Backend> ElasticBuffer<B> {
         to: usize,
         call: impl Into<Call<'a, B>>,
     ) -> Result<SendSlot<'_, T, B>> {
-        let held = self.runtime()?.hold_slot(
+        let held = self.hold_slot(
             (Direction::Send, to, slot),
             (len, T::DTYPE),
             None,
             &call.into().options,
-        );
-        Ok(SendSlot(ProcessLocal::new(self.here(held)?), PhantomData))
+        )?;
+        Ok(SendSlot(held, PhantomData))
     }
 
     /// Holds the stream until rank `from` has committed `len` elements to named slot `slot`, and
@@ -138,13 +142,13 @@ impl<B: Backend> ElasticBuffer<B> {
         from: usize,
         call: impl Into<Call<'a, B>>,
     ) -> Result<RecvSlot<'_, T, B>> {
-        let held = self.runtime()?.hold_slot(
+        let held = self.hold_slot(
             (Direction::Recv, from, slot),
             (len, T::DTYPE),
             None,
             &call.into().options,
-        );
-        Ok(RecvSlot(ProcessLocal::new(self.here(held)?), PhantomData))
+        )?;
+        Ok(RecvSlot(held, PhantomData))
     }
 
     /// A [`pp_wait`](Self::pp_wait) that also takes a shorter message, and reports its length as
@@ -159,43 +163,57 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<RecvSlot<'_, T, B>> {
         let call = call.into();
         let length = Some(bytes.borrow_raw_mut(call.cudarc()));
-        let held = self.runtime()?.hold_slot(
-            (Direction::Recv, from, slot),
-            (len, T::DTYPE),
-            length,
-            &call.options,
-        );
-        Ok(RecvSlot(ProcessLocal::new(self.here(held)?), PhantomData))
+        let held =
+            self.hold_slot((Direction::Recv, from, slot), (len, T::DTYPE), length, &call.options)?;
+        Ok(RecvSlot(held, PhantomData))
     }
+
+    fn hold_slot(
+        &self,
+        which: (Direction, usize, usize),
+        shape: (usize, DType),
+        length: Option<TensorRef<'_>>,
+        options: &CallOptions<'_>,
+    ) -> Result<ProcessLocal<Held>> {
+        let epoch = self.epoch_state()?;
+        let slot = self.here(epoch.p2p.hold_slot(which, shape, length, options))?;
+        Ok(ProcessLocal::new(Held { slot, epoch }))
+    }
+}
+
+/// A held slot counts as a call that is under way, so it holds the epoch too.
+struct Held {
+    slot: HeldSlot,
+    epoch: Arc<EpochState>,
 }
 
 /// A named slot, to be filled and committed. Dropping it sends nothing.
 ///
 /// On a mapped route this is the receiver's memory.
 #[must_use = "nothing is sent until the slot is committed"]
-pub struct SendSlot<'b, T, B>(ProcessLocal<HeldSlot>, PhantomData<(&'b ElasticBuffer<B>, T)>);
+pub struct SendSlot<'b, T, B>(ProcessLocal<Held>, PhantomData<(&'b ElasticBuffer<B>, T)>);
 
 /// A message in a named slot, to be read and released. Dropping it leaves the message there.
 #[must_use = "the sender cannot use the slot again until it is released"]
-pub struct RecvSlot<'b, T, B>(ProcessLocal<HeldSlot>, PhantomData<(&'b ElasticBuffer<B>, T)>);
+pub struct RecvSlot<'b, T, B>(ProcessLocal<Held>, PhantomData<(&'b ElasticBuffer<B>, T)>);
 
-fn pass_on<B>(slot: ProcessLocal<HeldSlot>, call: Call<'_, B>) -> Result<()> {
-    let rank = slot.runtime.rank();
-    let outcome = slot.into_inner().and_then(|slot| {
-        let control = slot.runtime.membership.control.clone();
-        slot.pass_on(&call.options).inspect_err(|error| control.report(error))
+fn pass_on<B>(held: ProcessLocal<Held>, call: Call<'_, B>) -> Result<()> {
+    let rank = held.epoch.runtime.rank();
+    let outcome = held.into_inner().and_then(|Held { slot, epoch }| {
+        slot.pass_on(&call.options)
+            .inspect_err(|error| epoch.runtime.membership.control.report(error))
     });
     outcome.map_err(|error| error.on(rank))
 }
 
-fn borrow_raw(slot: &HeldSlot) -> TensorRef<'_> {
-    slot.runtime.memory.persistent.borrow_raw(slot.tensor)
+fn borrow_raw(held: &Held) -> TensorRef<'_> {
+    held.epoch.runtime.memory.persistent.borrow_raw(held.slot.tensor)
 }
 
 impl<T: Element, B: Backend> SendSlot<'_, T, B> {
     /// Where the caller's kernels write the message, in stream order before the commit.
     pub fn as_ptr(&self) -> *mut T {
-        std::ptr::with_exposed_provenance_mut(self.0.tensor.address as usize)
+        std::ptr::with_exposed_provenance_mut(self.0.slot.tensor.address as usize)
     }
 
     /// Hands the message to the receiver, in stream order.
@@ -207,7 +225,7 @@ impl<T: Element, B: Backend> SendSlot<'_, T, B> {
 impl<T: Element, B: Backend> RecvSlot<'_, T, B> {
     /// Where the caller's kernels read the message, in stream order before the release.
     pub fn as_ptr(&self) -> *const T {
-        std::ptr::with_exposed_provenance(self.0.tensor.address as usize)
+        std::ptr::with_exposed_provenance(self.0.slot.tensor.address as usize)
     }
 
     /// Hands the slot back to the sender, in stream order.
@@ -236,12 +254,12 @@ impl<T, B> Read<B> for RecvSlot<'_, T, B> {
 
 impl<T, B> fmt::Debug for SendSlot<'_, T, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("SendSlot").field(&self.0.tensor).finish()
+        f.debug_tuple("SendSlot").field(&self.0.slot.tensor).finish()
     }
 }
 
 impl<T, B> fmt::Debug for RecvSlot<'_, T, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("RecvSlot").field(&self.0.tensor).finish()
+        f.debug_tuple("RecvSlot").field(&self.0.slot.tensor).finish()
     }
 }

@@ -26,13 +26,13 @@ impl<B: Backend> ElasticBuffer<B> {
     ///   and one that was evicted while alive, until it hears of that.
     /// - No graph of this buffer may run during a commit, except on the stream that it is given.
     pub unsafe fn register(&self, tensor: RawTensor) -> Result<bool> {
-        Ok(self.runtime()?.register(tensor))
+        Ok(self.epoch_state()?.collectives.register(tensor))
     }
 
     /// Takes back the allocation in which a tensor lies. The peers keep its memory until the next
     /// commit, even if it is freed. A commit also takes back all GPU memory that has been freed.
     pub fn unregister(&self, tensor: RawTensor) -> Result<()> {
-        self.runtime().map(|runtime| runtime.unregister(tensor))
+        self.epoch_state().map(|epoch| epoch.collectives.unregister(tensor))
     }
 
     /// Maps what the peers have [registered](Self::register), and unmaps the rest. Mappings last for
@@ -41,6 +41,6 @@ impl<B: Backend> ElasticBuffer<B> {
     /// This is collective, and first waits for the stream and for the collectives that this rank has
     /// queued. If a rank cannot map something, it is false on all, and all calls use the workspace.
     pub fn commit_registrations<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<bool> {
-        self.here(self.runtime()?.commit_registrations(&call.into().options))
+        self.here(self.epoch_state()?.collectives.commit_registrations(&call.into().options))
     }
 }

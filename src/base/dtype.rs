@@ -88,5 +88,5 @@ dtypes! {
     U64 = "u64", u64;
     F8E4M3 = "f8e4m3", float8::F8E4M3;
     F8E5M2 = "f8e5m2", float8::F8E5M2;
-    Bool = "bool", crate::Bool;
+    Bool = "bool", self::Bool;
 }

@@ -1,25 +1,27 @@
 //! Errors, element types, sets of ranks, and what else all layers need.
 
 mod clock;
+mod deadline;
 mod dtype;
 pub(crate) mod env;
 mod error;
 pub(crate) mod fork;
 pub(crate) mod open_files;
 mod ranks;
+mod reduce;
 mod ring_buffer;
 pub(crate) mod sanitizer;
-mod sync;
 mod wait_graph;
 
 pub(crate) use self::clock::{now_ns, offset_from, read_clock, thread_id};
+pub(crate) use self::deadline::{DEFAULT_TIMEOUT, Deadline};
 pub use self::dtype::{Bool, DType, Element};
 pub(crate) use self::error::ErrorContext;
 pub use self::error::{Error, ErrorKind, Operation, Result};
 pub(crate) use self::fork::resources::CloseOnFork;
 pub(crate) use self::fork::{Process, ProcessLocal};
 pub(crate) use self::ranks::{ByRank, RankSet, check_rank};
+pub use self::reduce::{Algorithm, ReduceOp, Reduction};
 pub(crate) use self::ring_buffer::RingBuffer;
-pub(crate) use self::sync::{Deadline, lock};
 pub(crate) use self::wait_graph::root_of;
 pub use self::wait_graph::{Standing, Wait};

@@ -1,7 +1,7 @@
 //! The ranks of a job.
 
+use rustix_futex_sync::Mutex;
 use std::fmt;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -14,8 +14,9 @@ use super::star::Hub;
 use super::token::Token;
 use super::wire;
 use super::wire::MAX_PAYLOAD;
-use crate::DEFAULT_TIMEOUT;
-use crate::base::{ByRank, Error, ErrorContext, ErrorKind, ProcessLocal, Result, check_rank, lock};
+use crate::base::{
+    ByRank, DEFAULT_TIMEOUT, Error, ErrorContext, ErrorKind, ProcessLocal, Result, check_rank,
+};
 use crate::protocol::abi::MAX_RANKS;
 
 /// An engine's own control plane, used for set-up in place of a [`Rendezvous`]. It carries the
@@ -156,7 +157,7 @@ impl Group {
     }
 
     pub(super) fn timeout(&self) -> Duration {
-        match &*lock(&self.link) {
+        match &*self.link.lock() {
             Link::Hub(hub) => hub.timeout,
             Link::Callers(_) => DEFAULT_TIMEOUT,
         }
@@ -216,7 +217,7 @@ impl Group {
     /// is meant for set-up and reports.
     pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.check_process()?;
-        let parts = match &mut *lock(&self.link) {
+        let parts = match &mut *self.link.lock() {
             Link::Hub(hub) if bytes.len() > MAX_PAYLOAD => hub.share(Err(Error::invalid(format!(
                 "a group gathers at most {MAX_PAYLOAD} bytes from a rank, not {}",
                 bytes.len()

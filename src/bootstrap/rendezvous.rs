@@ -15,8 +15,7 @@ use super::service::Service;
 use super::star::{Hub, Mismatch};
 use super::token::{Token, random};
 use super::{group, launcher, wire};
-use crate::DEFAULT_TIMEOUT;
-use crate::base::{Error, ErrorKind, Result, open_files};
+use crate::base::{DEFAULT_TIMEOUT, Error, ErrorKind, Result, open_files};
 
 /// Names a group that is yet to form, or a [newcomer](crate::ElasticBuffer::newcomer). One rank
 /// makes it, and the engine passes it to the others. Treat it as a secret: whoever has it can join.

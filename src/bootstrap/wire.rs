@@ -1,10 +1,10 @@
 //! Frames over a stream socket: a length, a kind and a payload, with descriptors beside them.
 
+use rustix_futex_sync::Mutex;
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -16,7 +16,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::base::{CloseOnFork, Deadline, Error, ErrorContext, Result, lock};
+use crate::base::{CloseOnFork, Deadline, Error, ErrorContext, Result};
 
 /// The largest payload.
 pub(crate) const MAX_PAYLOAD: usize = 16 << 20;
@@ -114,7 +114,7 @@ impl Connection {
         deadline: Deadline,
     ) -> io::Result<()> {
         let frame = frame_of(kind, payload, descriptors.len());
-        let _sending = lock(&self.sending);
+        let _sending = self.sending.lock();
         let mut rest = &frame[..];
         while !rest.is_empty() {
             match self.send_some(rest, descriptors)? {
@@ -153,7 +153,7 @@ impl Connection {
 
     /// The next frame if all of it has arrived. One of more than `limit` bytes is an error.
     pub fn try_recv(&self, limit: usize) -> io::Result<Option<Frame>> {
-        let mut arrivals = lock(&self.arrivals);
+        let mut arrivals = self.arrivals.lock();
         loop {
             let mut wanted = HEADER;
             if let Some(&[a, b, c, d, kind, count]) = arrivals.bytes.first_chunk() {

@@ -1,91 +1,13 @@
 //! All-reduce.
 
-use std::fmt;
-
-use serde::{Deserialize, Serialize};
-
+use super::Collectives;
 use super::launch::{check_dtype, check_shape, count_items};
-use super::tuner::AlgoProto;
-use crate::base::{DType, Error, ErrorKind, Operation, Result};
-use crate::device::{Kernel, MODEL_TYPES, REDUCIBLE, RawTensor, TensorRef};
+use crate::base::{Algorithm, DType, Error, ErrorKind, Operation, ReduceOp, Reduction, Result};
+use crate::device::{RawTensor, TensorRef};
 use crate::memory::Layout;
 use crate::protocol::abi::{AllReduceArgs, ReducePlan, RegisteredArgs};
-use crate::protocol::{Header, OpDescriptor, abi};
-use crate::runtime::{CallOptions, CheckedCall, Runtime};
-
-/// How the ranks' elements are combined.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ReduceOp {
-    /// The sum. Integers wrap on overflow.
-    Sum = abi::SUM as isize,
-    /// The least; NaN if any is NaN.
-    Min = abi::MIN as isize,
-    /// The greatest; NaN if any is NaN.
-    Max = abi::MAX as isize,
-    /// The sum divided by the number of active ranks, before rounding. It is right even where the
-    /// sum would overflow. Integers truncate towards zero.
-    Avg = abi::AVG as isize,
-}
-
-impl ReduceOp {
-    pub(crate) const ALL: [Self; 4] = [Self::Sum, Self::Min, Self::Max, Self::Avg];
-}
-
-impl fmt::Display for ReduceOp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["sum", "min", "max", "avg"][*self as usize])
-    }
-}
-
-/// How a collective moves its data. All give the same bits, except that `Auto` may use the freedom
-/// of [`Reduction::Fast`].
-///
-/// In one shot every rank reduces the whole tensor. In two, each reduces a share and hands it
-/// round, which takes a trip more and far fewer bytes. Pulling needs mapped peers.
-/// Collectives other than all-reduce have one shot, and heed only the choice of pushing or pulling.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Algorithm {
-    /// Whichever a cost model expects to be fastest.
-    #[default]
-    Auto,
-    /// Every rank reads every input.
-    OneShotPull,
-    /// Every rank writes its input to all.
-    OneShotPush,
-    /// Every rank reads its share of every input.
-    TwoShotPull,
-    /// Every rank writes each share of its input to the rank that reduces it.
-    TwoShotPush,
-}
-
-impl fmt::Display for Algorithm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::OneShotPull => "one-shot-pull",
-            Self::OneShotPush => "one-shot-push",
-            Self::TwoShotPull => "two-shot-pull",
-            Self::TwoShotPush => "two-shot-push",
-        })
-    }
-}
-
-/// The promise that a buffer makes about the order of a sum.
-///
-/// 16-bit floats are summed in f32. Within one host the two agree, and round once.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Reduction {
-    /// The same on all ranks and from run to run, but free to follow the topology: across hosts, a
-    /// large all-reduce and a combine sum within each host first, and round there too.
-    #[default]
-    Fast,
-    /// In rank order: the same bits for every algorithm, size, route and back end, except for a
-    /// NaN's payload.
-    RankOrder,
-}
+use crate::protocol::{AlgoProto, Header, Kernel, MODEL_TYPES, OpDescriptor, REDUCIBLE};
+use crate::runtime::{CallOptions, CheckedCall};
 
 /// How a tensor is cut into tiles, if every place has a rank.
 #[derive(Clone, Copy)]
@@ -125,7 +47,7 @@ impl Checked<'_> {
             bytes: self.input.bytes() as u64,
             slice_bytes: tiling.slice as u32,
             reduction: op as u32,
-            method: method.bits(),
+            method: method.mode(),
             num_tiles: count_items(tiling.tiles, self.input.bytes())?,
             cell_bytes: tiling.cell as u32,
             longest_slice: tiling.longest_slice as u32,
@@ -133,7 +55,7 @@ impl Checked<'_> {
     }
 }
 
-impl Runtime {
+impl Collectives {
     pub fn all_reduce(
         &self,
         input: &TensorRef<'_>,
@@ -160,7 +82,7 @@ impl Runtime {
             };
             Ok((checked.plan(op, method, cut)?, method, checked))
         };
-        let (plan, method, checked) = self.or_fail(plan())?;
+        let (plan, method, checked) = self.runtime.or_fail(plan())?;
         let kernel = method.kernel(Operation::AllReduce, checked.input.dtype);
         let (header, size) = checked.header(Operation::AllReduce, op, method);
         let may_skip_workspace =
@@ -176,12 +98,12 @@ impl Runtime {
                     // The extra team exchanges the headers.
                     let teams = plan.num_tiles as usize + 1;
                     // SAFETY: these are the kernel's arguments, and both tensors have been checked.
-                    return unsafe { self.launch(kernel, &args, teams, checked.call) };
+                    return unsafe { self.runtime.launch(kernel, &args, teams, checked.call) };
                 };
                 let zero_copy = self.cut(AlgoProto::TwoShotZeroCopy, checked.input.bytes());
                 let args = RegisteredArgs {
                     call: args,
-                    mappings: self.memory.persistent.at(Layout::MAPPINGS_OFFSET),
+                    mappings: self.runtime.memory.persistent.at(Layout::MAPPINGS_OFFSET),
                     input,
                     output,
                     slice_bytes: zero_copy.slice as u32,
@@ -191,7 +113,7 @@ impl Runtime {
                 let kernel = Kernel::AllReduceRegistered(checked.input.dtype);
                 let teams = zero_copy.tiles.max(plan.num_tiles as usize) + 1;
                 // SAFETY: as above, and whoever registered the tensors vouches for the peers' use.
-                unsafe { self.launch(kernel, &args, teams, checked.call) }
+                unsafe { self.runtime.launch(kernel, &args, teams, checked.call) }
             },
         )
     }
@@ -202,7 +124,7 @@ impl Runtime {
     ) -> Option<[u64; 2]> {
         let is_usable = MODEL_TYPES.contains(&input.dtype)
             && (input.address | output.address).is_multiple_of(16)
-            && self.memory.layout().all_mapped;
+            && self.runtime.memory.layout().all_mapped;
         let input = is_usable.then(|| self.registered_location(*input))??;
         Some([input, self.registered_location(*output)?])
     }
@@ -215,9 +137,12 @@ impl Runtime {
         options: &CallOptions<'a>,
     ) -> Result<Checked<'a>> {
         let call = self.admit_collective(operation, options)?;
-        let offsets = [self.symmetric_offset(input)?, self.symmetric_offset(output)?];
-        let (input, output) =
-            (self.check_tensor(input, call.capturing)?, self.check_tensor(output, call.capturing)?);
+        let offsets =
+            [self.runtime.symmetric_offset(input)?, self.runtime.symmetric_offset(output)?];
+        let (input, output) = (
+            self.runtime.check_tensor(input, call.capturing)?,
+            self.runtime.check_tensor(output, call.capturing)?,
+        );
         input.check_like(&output)?;
         check_dtype(operation, input.dtype, dtypes)?;
         check_shape(options.shape, input.len)?;
@@ -237,7 +162,7 @@ impl Runtime {
         cut: impl Fn(AlgoProto) -> Option<Tiling>,
     ) -> Result<AlgoProto> {
         let (layout, symmetric) =
-            (self.memory.layout(), checked.offsets.map(|offset| offset.is_some()));
+            (self.runtime.memory.layout(), checked.offsets.map(|offset| offset.is_some()));
         let in_place = checked.input.address == checked.output.address;
         let possible = |method: &AlgoProto| match (method, cut(*method)) {
             (_, None) | (AlgoProto::Hierarchical, _) => false,
@@ -259,7 +184,7 @@ impl Runtime {
             .into_iter()
             .filter(|method| algorithm == Algorithm::Auto || algorithm == method.algorithm())
             .filter(possible)
-            .map(|method| (method.time_us(self.tuning.link, self.num_ranks(), bytes), method))
+            .map(|method| (method.time_us(self.link, self.runtime.num_ranks(), bytes), method))
             .min_by(|a, b| a.0.total_cmp(&b.0))
             .map(|(_, method)| method)
             .ok_or_else(|| ErrorKind::NeedsMappedPeers { algorithm: algorithm.to_string() }.into())
@@ -267,9 +192,8 @@ impl Runtime {
 
     /// If sums may go by host. A slice is then one host's share of a tile's row.
     fn cut_hierarchical(&self, bytes: usize) -> Option<Tiling> {
-        let sizes = &self.memory.layout().sizes;
-        let hosts =
-            self.tuning.hosts.as_ref().filter(|_| self.tuning.reduction == Reduction::Fast)?;
+        let sizes = &self.runtime.memory.layout().sizes;
+        let hosts = self.hosts.as_ref().filter(|_| self.reduction == Reduction::Fast)?;
         let (shares, cell) = (hosts.num_rails() * hosts.count(), sizes.cells().1);
         let longest_slice =
             bytes.div_ceil(shares).next_multiple_of(16).min(sizes.shape.max_cell_bytes);
@@ -283,7 +207,7 @@ impl Runtime {
     }
 
     pub(crate) fn cut(&self, method: AlgoProto, bytes: usize) -> Tiling {
-        let layout = self.memory.layout();
+        let layout = self.runtime.memory.layout();
         let target_tiles = match method {
             // Each signal to a proxied peer is a command, so there tiles are few and large.
             _ if !layout.all_mapped => 1,
@@ -295,13 +219,13 @@ impl Runtime {
 
     /// The same, with no more than `target_tiles` unless the rows would be too long.
     pub(crate) fn cut_into(&self, target_tiles: usize, method: AlgoProto, bytes: usize) -> Tiling {
-        let sizes = &self.memory.layout().sizes;
+        let sizes = &self.runtime.memory.layout().sizes;
         let (shape, cell) = (sizes.shape, sizes.cells().1);
-        let rows = if method.shots() == 1 { 1 } else { self.num_ranks() };
+        let rows = if method.shots() == 1 { 1 } else { self.runtime.num_ranks() };
         let (least, most) = match method {
             // A GPU has code for three lengths. In the longest, a thread has 128 bytes in flight.
             _ if method.is_packets() => {
-                let longest = (16 / self.num_ranks().next_power_of_two()).max(2);
+                let longest = (16 / self.runtime.num_ranks().next_power_of_two()).max(2);
                 (shape.packet_row_bytes, longest * shape.packet_row_bytes)
             }
             AlgoProto::OneShotZeroCopy | AlgoProto::TwoShotZeroCopy => {

@@ -1,13 +1,13 @@
 //! All-reduce fused with a residual add and RMSNorm.
 
-use super::all_reduce::{Algorithm, Checked, ReduceOp, Tiling};
+use super::Collectives;
+use super::all_reduce::{Checked, Tiling};
 use super::launch::count_items;
-use super::tuner::AlgoProto;
-use crate::base::{Error, Operation, Result};
-use crate::device::{MODEL_TYPES, RawTensor, TensorRef};
-use crate::protocol::Header;
+use crate::base::{Algorithm, Error, Operation, ReduceOp, Result};
+use crate::device::{RawTensor, TensorRef};
 use crate::protocol::abi::{MAX_NORM_ROW_BYTES, NormArgs};
-use crate::runtime::{CallOptions, CheckedCall, Runtime};
+use crate::protocol::{AlgoProto, Header, MODEL_TYPES};
+use crate::runtime::{CallOptions, CheckedCall};
 
 const OPERATION: Operation = Operation::AllReduceRmsNorm;
 /// A block has 16 teams, of which one may be exchanging the headers.
@@ -15,7 +15,7 @@ const BLOCK_TEAMS: usize = 16;
 /// The least that is worth a block, and the most that stays in the cache.
 const ITEM_BYTES: [usize; 2] = [8 << 10, 256 << 10];
 
-impl Runtime {
+impl Collectives {
     pub fn all_reduce_norm(
         &self,
         tensors: [&TensorRef<'_>; 2],
@@ -23,18 +23,22 @@ impl Runtime {
         epsilon: f32,
         options: &CallOptions<'_>,
     ) -> Result<()> {
-        let checked =
-            self.or_fail(self.check_all_reduce(OPERATION, MODEL_TYPES, tensors, options))?;
+        let checked = self.runtime.or_fail(self.check_all_reduce(
+            OPERATION,
+            MODEL_TYPES,
+            tensors,
+            options,
+        ))?;
         let [residual, weight] =
-            self.or_fail(self.check_norm(&checked, [residual, weight], epsilon))?;
+            self.runtime.or_fail(self.check_norm(&checked, [residual, weight], epsilon))?;
 
         let (rows, row_bytes) = (checked.input.len / weight.len, weight.bytes());
         let [least, most] = ITEM_BYTES.map(|bytes| (bytes / row_bytes).max(1));
         // An item waits for the peers once or twice, so each SM should get as few as can be.
-        let waves = rows.div_ceil(most * self.tuning.typical_sms).max(1);
-        let item_rows = rows.div_ceil(waves * self.tuning.typical_sms).max(least).min(rows.max(1));
-        let (items, n) = (rows.div_ceil(item_rows), self.num_ranks());
-        let item_tiles = if self.memory.layout().all_mapped { BLOCK_TEAMS - 1 } else { 1 };
+        let waves = rows.div_ceil(most * self.typical_sms).max(1);
+        let item_rows = rows.div_ceil(waves * self.typical_sms).max(least).min(rows.max(1));
+        let (items, n) = (rows.div_ceil(item_rows), self.runtime.num_ranks());
+        let item_tiles = if self.runtime.memory.layout().all_mapped { BLOCK_TEAMS - 1 } else { 1 };
         let cut_item = |method| self.cut_into(item_tiles, method, item_rows * row_bytes);
         let cut = |method: AlgoProto| {
             let tiling = cut_item(method);
@@ -57,7 +61,7 @@ impl Runtime {
             let plan = checked.plan(ReduceOp::Sum, method, cut(method))?;
             Ok((method, plan, count_items(BLOCK_TEAMS * items, checked.input.bytes())?))
         };
-        let (method, plan, teams) = self.or_fail(plan())?;
+        let (method, plan, teams) = self.runtime.or_fail(plan())?;
 
         let (header, size) = checked.header(OPERATION, ReduceOp::Sum, method);
         let call = CheckedCall { num_sms: checked.call.num_sms.min(items.max(1)), ..checked.call };
@@ -79,7 +83,7 @@ impl Runtime {
             };
             // SAFETY: these are the kernel's arguments, and all four tensors have been checked.
             unsafe {
-                self.launch(
+                self.runtime.launch(
                     method.kernel(OPERATION, weight.dtype),
                     &args,
                     teams.max(1) as usize,
@@ -97,8 +101,8 @@ impl Runtime {
     ) -> Result<[RawTensor; 2]> {
         let Checked { input, output, call, shape, .. } = checked;
         let (residual, weight) = (
-            self.check_tensor(residual, call.capturing)?,
-            self.check_tensor(weight, call.capturing)?,
+            self.runtime.check_tensor(residual, call.capturing)?,
+            self.runtime.check_tensor(weight, call.capturing)?,
         );
         input.check_like(&residual)?;
         let problem = if weight.dtype != input.dtype

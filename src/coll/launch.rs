@@ -1,11 +1,12 @@
 //! What collectives share on the host, and the barrier, which is nothing more.
 
-use crate::base::{DType, Error, ErrorKind, Operation, Result};
-use crate::device::{Kernel, Origin, RawTensor, TensorRef};
-use crate::memory::Region;
-use crate::protocol::Header;
+use super::Collectives;
+use crate::base::{DType, Error, Operation, Result};
+use crate::device::RawTensor;
+use crate::memory::ChannelId;
 use crate::protocol::abi::{CollectiveArgs, Output};
-use crate::runtime::{CallOptions, CheckedCall, Runtime};
+use crate::protocol::{Header, Kernel};
+use crate::runtime::{CallOptions, CheckedCall};
 
 pub(crate) fn check_dtype(operation: Operation, dtype: DType, allowed: &[DType]) -> Result<()> {
     if allowed.contains(&dtype) {
@@ -21,7 +22,7 @@ pub(crate) fn count_items(count: usize, bytes: usize) -> Result<u32> {
     i32::try_from(count).map(i32::cast_unsigned).map_err(too_many)
 }
 
-fn output(tensor: &RawTensor) -> Output {
+fn as_output(tensor: &RawTensor) -> Output {
     Output { address: tensor.address, bytes: tensor.bytes() as u64 }
 }
 
@@ -40,46 +41,20 @@ pub(crate) fn product(sizes: &[usize]) -> usize {
     sizes.iter().fold(1, |product, &size| product.saturating_mul(size))
 }
 
-impl Runtime {
-    /// The peers are waiting for this rank's part, so a refusal ends the collective for them too.
-    pub fn or_fail<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| match error.kind() {
-            ErrorKind::Suspended => error.on(self.rank()), // and so are the peers
-            _ => self.membership.fail(error),
-        })
-    }
-
+impl Collectives {
     /// Admits a collective that moves data.
     pub fn admit_collective<'a>(
         &self,
         operation: Operation,
         options: &CallOptions<'a>,
     ) -> Result<CheckedCall<'a>> {
-        let call = self.admit_or_skip(operation.name(), options)?;
-        if self.memory.layout().sizes.collectives_bytes == 0 {
+        let call = self.runtime.admit_or_skip(operation.name(), options)?;
+        if self.runtime.memory.layout().sizes.collectives_bytes == 0 {
             return Err(Error::invalid(format!(
                 "{operation} needs a workspace: build the buffer with collectives(bytes)"
             )));
         }
         Ok(call)
-    }
-
-    /// Where in our heap a symmetric tensor lies. One of another buffer counts as plain.
-    pub fn symmetric_offset(&self, tensor: &TensorRef<'_>) -> Result<Option<u64>> {
-        if !tensor.raw.symmetric {
-            return Ok(None);
-        }
-        let heap = self.memory.at(self.rank(), Region::Heap, 0);
-        let room = self.memory.layout().sizes.heap_bytes.checked_sub(tensor.raw.bytes());
-        let offset = tensor.raw.address.checked_sub(heap);
-        match offset.filter(|&offset| room.is_some_and(|room| offset <= room as u64)) {
-            None if matches!(tensor.origin, Origin::Unknown) && tensor.raw.len > 0 => {
-                Err(Error::invalid(
-                    "a raw tensor is marked symmetric, but is not in this buffer's heap",
-                ))
-            }
-            offset => Ok(offset),
-        }
     }
 
     /// Takes the collectives' channel for the length of `launch`. `size` is for the profiler, and
@@ -91,29 +66,29 @@ impl Runtime {
         call: CheckedCall<'_>,
         launch: impl FnOnce(CollectiveArgs) -> Result<()>,
     ) -> Result<()> {
-        let (ticket, mut last_stream) = self.take_ticket(0, call);
+        let (ticket, mut last_stream) = self.runtime.take_ticket(ChannelId::COLLECTIVES, call);
         let args = CollectiveArgs {
-            dev_comm: self.memory.persistent.dev_comm_address(),
+            dev_comm: self.runtime.memory.persistent.dev_comm_address(),
             ticket,
             header: header.0,
             size: size as u64,
-            outputs: [0, 1].map(|index| outputs.get(index).map(output).unwrap_or_default()),
-            rank: self.rank() as u32,
-            capacity: self.num_ranks() as u32,
+            outputs: [0, 1].map(|index| outputs.get(index).map(as_output).unwrap_or_default()),
+            rank: self.runtime.rank() as u32,
+            capacity: self.runtime.num_ranks() as u32,
         };
-        if self.may_await_turn(0, call, &mut last_stream) {
+        if self.runtime.may_await_turn(ChannelId::COLLECTIVES, call, &mut last_stream) {
             // SAFETY: these are its arguments, and it takes no tensor.
-            let waiting = unsafe { self.launch(Kernel::Turn, &args, 1, call) };
+            let waiting = unsafe { self.runtime.launch(Kernel::Turn, &args, 1, call) };
             return waiting.and(launch(args));
         }
         launch(args)
     }
 
     pub fn barrier(&self, options: &CallOptions<'_>) -> Result<()> {
-        let call = self.or_fail(self.admit("barrier", options))?;
+        let call = self.runtime.or_fail(self.runtime.admit("barrier", options))?;
         // SAFETY: these are the barrier's arguments, and it takes no tensor.
         self.collective((Header::BARRIER, 0), &[], call, |args| unsafe {
-            self.launch(Kernel::Barrier, &args, 1, call)
+            self.runtime.launch(Kernel::Barrier, &args, 1, call)
         })
     }
 }

@@ -1,20 +1,22 @@
 //! The caller's own allocations, which peers map so that an all-reduce needs no workspace.
 
-use crate::base::{Error, Result, lock};
+use super::Collectives;
+use crate::base::{Error, Result};
 use crate::device::{CallerMemory, Export, RawTensor, Stream};
-use crate::memory::{Import, Layout};
-use crate::protocol::abi::{MAX_REGISTRATIONS, OFFSET_BITS};
-use crate::runtime::{CallOptions, Runtime};
+use crate::memory::{ChannelId, Import, Layout};
+use crate::protocol::abi;
+use crate::protocol::abi::MAX_REGISTRATIONS;
+use crate::runtime::CallOptions;
 
 const CALL: &str = "commit_registrations";
 
-impl Runtime {
+impl Collectives {
     pub fn register(&self, tensor: RawTensor) -> bool {
-        let found = self.memory.device.allocation_of(tensor);
-        let Some(allocation) = found.filter(|_| self.memory.layout().all_mapped) else {
+        let found = self.runtime.memory.device.allocation_of(tensor);
+        let Some(allocation) = found.filter(|_| self.runtime.memory.layout().all_mapped) else {
             return false;
         };
-        let mut registered = lock(&self.memory.persistent.registered);
+        let mut registered = self.runtime.memory.persistent.registered.lock();
         if registered.contains(&Some(allocation)) {
             return true;
         }
@@ -24,38 +26,38 @@ impl Runtime {
     }
 
     pub fn unregister(&self, tensor: RawTensor) {
-        for entry in lock(&self.memory.persistent.registered).iter_mut() {
+        for entry in self.runtime.memory.persistent.registered.lock().iter_mut() {
             entry.take_if(|allocation| allocation.holds(tensor));
         }
     }
 
     /// False if the caller has freed it, even if another allocation has its addresses now.
     fn is_allocated(&self, allocation: CallerMemory) -> bool {
-        self.memory.device.allocation_of(allocation.tensor()) == Some(allocation)
+        self.runtime.memory.device.allocation_of(allocation.tensor()) == Some(allocation)
     }
 
     /// A tensor's place as kernels take it: its allocation's number, over its offset in that.
     pub fn registered_location(&self, tensor: RawTensor) -> Option<u64> {
-        let registered = lock(&self.memory.persistent.registered);
+        let registered = self.runtime.memory.persistent.registered.lock();
         registered.iter().zip(0u64..).find_map(|(entry, number)| {
             let allocation = entry.filter(|it| it.holds(tensor) && self.is_allocated(*it))?;
-            Some(number << OFFSET_BITS | (tensor.address - allocation.address))
+            Some(abi::registered_location(number, tensor.address - allocation.address))
         })
     }
 
     /// This is collective. False, on all ranks, if any allocation could not be mapped.
     pub fn commit_registrations(&self, options: &CallOptions<'_>) -> Result<bool> {
-        let _one_at_a_time = lock(&self.host_call);
-        self.check_awake()?;
+        let _one_at_a_time = self.runtime.host_call.lock();
+        self.runtime.check_awake()?;
         let exports = self.become_idle(options.stream).map(|()| self.export_all());
-        let all = self.membership.all_gather(CALL, exports)?;
-        let (rank, mut imports) = (self.rank(), lock(&self.memory.imports));
+        let all = self.runtime.membership.all_gather(CALL, exports)?;
+        let (rank, mut imports) = (self.runtime.rank(), self.runtime.memory.imports.lock());
         // Each rank is idle, so no kernel uses a mapping that goes.
         imports.retain(|import| all.get(import.rank).is_some_and(|it| it.contains(&import.entry)));
-        let mut dev_comm = vec![0; self.num_ranks() * MAX_REGISTRATIONS];
+        let mut addresses = vec![0; self.runtime.num_ranks() * MAX_REGISTRATIONS];
         let mapped = all.iter().try_for_each(|(owner, entries)| {
             entries.iter().try_for_each(|entry| {
-                dev_comm[owner * MAX_REGISTRATIONS + entry.0 % MAX_REGISTRATIONS] =
+                addresses[owner * MAX_REGISTRATIONS + entry.0 % MAX_REGISTRATIONS] =
                     match owner == rank {
                         true => entry.1.allocation.address,
                         false => self.import(&mut imports, owner, entry)?,
@@ -63,33 +65,36 @@ impl Runtime {
                 Ok(())
             })
         });
-        let outcome = self.membership.all_ok(CALL, mapped);
-        self.membership.check()?;
+        let outcome = self.runtime.membership.all_ok(CALL, mapped);
+        self.runtime.membership.check()?;
         if let Err(error) = &outcome {
             tracing::warn!(%error, "registered tensors go through the workspace");
             imports.clear();
-            dev_comm.fill(0);
+            addresses.fill(0);
         }
-        let (persistent, bytes) =
-            (&self.memory.persistent, dev_comm.iter().flat_map(|base| base.to_ne_bytes()));
-        let written =
-            persistent.write(persistent.at(Layout::MAPPINGS_OFFSET), &Vec::from_iter(bytes));
-        written.map(|()| outcome.is_ok()).map_err(|error| self.membership.fail(error))
+        let persistent = &self.runtime.memory.persistent;
+        let written = persistent
+            .write(persistent.at(Layout::MAPPINGS_OFFSET), bytemuck::cast_slice(&addresses));
+        written.map(|()| outcome.is_ok()).map_err(|error| self.runtime.membership.fail(error))
     }
 
     fn become_idle(&self, stream: Stream<'_>) -> Result<()> {
-        self.refuse_capture(stream, CALL)?;
-        self.drain_channel(0, CALL, self.membership.status.timeout())?;
-        self.synchronize(stream)
+        self.runtime.refuse_capture(stream, CALL)?;
+        self.runtime.drain_channel(
+            ChannelId::COLLECTIVES,
+            CALL,
+            self.runtime.membership.status.timeout(),
+        )?;
+        self.runtime.synchronize(stream)
     }
 
     /// With their numbers. It forgets those that have been freed, or cannot be exported.
     fn export_all(&self) -> Vec<(usize, Export)> {
-        let mut registered = lock(&self.memory.persistent.registered);
+        let mut registered = self.runtime.memory.persistent.registered.lock();
         let export = |(number, entry): (usize, &mut Option<CallerMemory>)| {
             let allocation = entry.take().filter(|&it| self.is_allocated(it))?;
             let warn = |error: &Error| tracing::warn!(%error, "an allocation is not registered");
-            let export = self.memory.device.export(allocation).inspect_err(warn).ok()?;
+            let export = self.runtime.memory.device.export(allocation).inspect_err(warn).ok()?;
             *entry = Some(allocation);
             Some((number, export))
         };
@@ -105,7 +110,7 @@ impl Runtime {
         if let Some(known) = imports.iter().find(|it| it.rank == rank && it.entry == *entry) {
             return Ok(known.mapping.address);
         }
-        let mapping = self.memory.device.import(&entry.1)?;
+        let mapping = self.runtime.memory.device.import(&entry.1)?;
         let address = mapping.address;
         imports.push(Import { rank, entry: entry.clone(), mapping });
         Ok(address)

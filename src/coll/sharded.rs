@@ -1,15 +1,14 @@
 //! The collectives that cut a tensor into a share for each rank. `cuda/shares/cut.cuh` has the
 //! terms.
 
-use super::all_reduce::{Algorithm, ReduceOp};
+use super::Collectives;
 use super::launch::{check_dtype, check_shape, count_items, product};
 use super::split::{Along, Split, SplitOffsets, check_count};
-use super::tuner::AlgoProto;
-use crate::base::{Error, ErrorKind, Operation, Result};
-use crate::device::{REDUCIBLE, RawTensor, TensorRef};
-use crate::protocol::abi::{LONG_RUN_BYTES, ShardArgs, SplitArgs};
-use crate::protocol::{Header, OpDescriptor, abi};
-use crate::runtime::{CallOptions, CheckedCall, Runtime};
+use crate::base::{Algorithm, Error, ErrorKind, Operation, ReduceOp, Result};
+use crate::device::{RawTensor, TensorRef};
+use crate::protocol::abi::{AlgoMode, LONG_RUN_BYTES, ShardArgs, SplitArgs};
+use crate::protocol::{AlgoProto, Header, OpDescriptor, REDUCIBLE};
+use crate::runtime::{CallOptions, CheckedCall};
 
 /// A call, checked.
 struct Request<'a> {
@@ -56,7 +55,7 @@ fn check_whole_rows(lens: [&[usize]; 2], row: &[usize]) -> Result<()> {
     }
 }
 
-impl Runtime {
+impl Collectives {
     pub fn all_gather(
         &self,
         input: &TensorRef<'_>,
@@ -92,17 +91,16 @@ impl Runtime {
         options: &CallOptions<'_>,
     ) -> Result<()> {
         let operation = op.map_or(Operation::Broadcast, |_| Operation::Reduce);
-        let request =
-            self.memory.layout().check_active(root).and_then(|()| {
-                let cuts = SplitOffsets::new(self.num_ranks(), |rank| {
-                    if rank == root { tensor.raw.len } else { 0 }
-                });
-                let mut request =
-                    self.request(operation, [tensor; 2], Split::flat(cuts, false), options)?;
-                check_shape(options.shape, tensor.raw.len)?;
-                (request.what.op, request.what.root) = (op.unwrap_or(ReduceOp::Sum), root);
-                Ok(request)
+        let request = self.runtime.memory.layout().check_active(root).and_then(|()| {
+            let cuts = SplitOffsets::new(self.runtime.num_ranks(), |rank| {
+                if rank == root { tensor.raw.len } else { 0 }
             });
+            let mut request =
+                self.request(operation, [tensor; 2], Split::flat(cuts, false), options)?;
+            check_shape(options.shape, tensor.raw.len)?;
+            (request.what.op, request.what.root) = (op.unwrap_or(ReduceOp::Sum), root);
+            Ok(request)
+        });
         self.share(request, options)
     }
 
@@ -112,7 +110,7 @@ impl Runtime {
         lens: Option<[&[usize]; 2]>,
         options: &CallOptions<'_>,
     ) -> Result<()> {
-        let (rank, n) = (self.rank(), self.num_ranks());
+        let (rank, n) = (self.runtime.rank(), self.runtime.num_ranks());
         let cuts_of = |side: usize| {
             let (name, len) = (["input", "output"][side], tensors[side].raw.len);
             let lens = lens.map(|lens| lens[side]);
@@ -167,9 +165,11 @@ impl Runtime {
             uneven: cut.uneven,
             ..OpDescriptor::new(operation, input.raw.dtype, AlgoProto::OneShotPush)
         };
-        let offset = self.symmetric_offset(if what.reduces() { input } else { output })?;
-        let (input, output) =
-            (self.check_tensor(input, call.capturing)?, self.check_tensor(output, call.capturing)?);
+        let offset = self.runtime.symmetric_offset(if what.reduces() { input } else { output })?;
+        let (input, output) = (
+            self.runtime.check_tensor(input, call.capturing)?,
+            self.runtime.check_tensor(output, call.capturing)?,
+        );
         if input.dtype != output.dtype {
             return Err(Error::invalid(format!(
                 "the input is of {}, but the output of {}",
@@ -189,8 +189,8 @@ impl Runtime {
         along: Along<'_>,
         options: &CallOptions<'a>,
     ) -> Result<Request<'a>> {
-        let (rank, gathers) = (self.rank(), operation == Operation::AllGather);
-        let cut = along.cut(tensors[0].raw.len, gathers, rank, self.num_ranks())?;
+        let (rank, gathers) = (self.runtime.rank(), operation == Operation::AllGather);
+        let cut = along.cut(tensors[0].raw.len, gathers, rank, self.runtime.num_ranks())?;
         let request = self.request(operation, tensors, cut, options)?;
         let Request { input, output, cut, .. } = &request;
         let needed =
@@ -217,14 +217,15 @@ impl Runtime {
     /// The bytes of a slice, of which the kernel uses no more than a cell if it goes through them;
     /// and how many the largest share that this rank knows of has.
     fn slices(&self, request: &Request<'_>, method: AlgoProto) -> (usize, usize) {
-        let (sizes, bytes) = (&self.memory.layout().sizes, request.most_bytes());
+        let (sizes, bytes) = (&self.runtime.memory.layout().sizes, request.most_bytes());
         let slice = match request.what.operation {
             // The ranks do not know each other's sizes yet.
             Operation::AllToAll if request.cut.uneven => sizes.shape.max_cell_bytes,
             _ if method.is_zero_copy() => {
                 // Eight ranks' rows of an all-reduce keep a team busy, and so do as many bytes
                 // here.
-                let most = sizes.shape.zero_copy_row_bytes * (8 / self.num_ranks()).clamp(2, 4);
+                let most =
+                    sizes.shape.zero_copy_row_bytes * (8 / self.runtime.num_ranks()).clamp(2, 4);
                 bytes
                     .div_ceil(sizes.shape.target_tiles)
                     .max(1)
@@ -240,7 +241,7 @@ impl Runtime {
 
     /// Depends only on what the ranks agree on.
     fn choose_for_shares(&self, request: &Request<'_>, algorithm: Algorithm) -> Result<AlgoProto> {
-        let (layout, cut) = (self.memory.layout(), &request.cut);
+        let (layout, cut) = (self.runtime.memory.layout(), &request.cut);
         let to_all = request.what.operation == Operation::AllToAll;
         let possible = |&method: &AlgoProto| match method {
             AlgoProto::OneShotPush => true,
@@ -270,8 +271,8 @@ impl Runtime {
         };
         let time = |method: AlgoProto| {
             method.share_time_us(
-                self.tuning.link,
-                self.num_ranks(),
+                self.link,
+                self.runtime.num_ranks(),
                 request.gathers(),
                 request.most_bytes(),
             )
@@ -290,10 +291,10 @@ impl Runtime {
     }
 
     fn share(&self, request: Result<Request<'_>>, options: &CallOptions<'_>) -> Result<()> {
-        let request = self.or_fail(request)?;
-        let method = self.or_fail(self.choose_for_shares(&request, options.algorithm))?;
+        let request = self.runtime.or_fail(request)?;
+        let method = self.runtime.or_fail(self.choose_for_shares(&request, options.algorithm))?;
         let (slice_bytes, tiles) = self.slices(&request, method);
-        let num_tiles = self.or_fail(count_items(tiles, request.most_bytes()))?;
+        let num_tiles = self.runtime.or_fail(count_items(tiles, request.most_bytes()))?;
 
         let Request { call, what, input, output, cut, .. } = &request;
         let (what, len) = (OpDescriptor { method, ..*what }, input.len.max(output.len));
@@ -306,14 +307,16 @@ impl Runtime {
             false => header.with_shape(&cut.shape[..cut.dimensions], cut.dim),
         };
         // A broadcast only reads the root's tensor, and a reduction only writes that.
-        let writes = !what.is_rooted() || (what.root == self.rank()) == what.reduces();
+        let writes = !what.is_rooted() || (what.root == self.runtime.rank()) == what.reduces();
         let outputs = if writes { std::slice::from_ref(output) } else { &[] };
         let regular = !cut.uneven && !what.is_rooted() && request.has_long_runs();
-        let bits =
-            [(regular, abi::REGULAR), (cut.uneven, abi::UNEVEN), (what.is_rooted(), abi::ROOTED)];
+        let mut mode = method.mode();
+        mode.set(AlgoMode::REGULAR, regular);
+        mode.set(AlgoMode::UNEVEN, cut.uneven);
+        mode.set(AlgoMode::ROOTED, what.is_rooted());
         let kernel = method.kernel(what.operation, what.dtype);
         self.collective((header, len), outputs, *call, |collective| {
-            let shares = ShardArgs {
+            let shards = ShardArgs {
                 collective,
                 input: input.address,
                 output: output.address,
@@ -322,7 +325,7 @@ impl Runtime {
                 most_bytes: request.most_bytes() as u64,
                 slice_bytes: slice_bytes as u32,
                 reduction: what.op as u32,
-                method: bits.iter().filter(|bit| bit.0).fold(method.bits(), |all, bit| all | bit.1),
+                method: mode,
                 num_tiles,
                 run: request.in_bytes(cut.cuts.run(what.root)) as u32,
                 root: what.root as u32,
@@ -331,12 +334,19 @@ impl Runtime {
             let teams = tiles + 1;
             if method.is_packets() {
                 // SAFETY: these are the kernel's arguments, and the tensors hold what the cut says.
-                return unsafe { self.launch(kernel, &shares, teams, *call) };
+                return unsafe { self.runtime.launch(kernel, &shards, teams, *call) };
             }
-            let [cuts, sent_offsets] = [&cut.cuts, &request.sent]
+            let [offsets, sent_offsets] = [&cut.cuts, &request.sent]
                 .map(|cuts| cuts.at.map(|len| request.in_bytes(len) as u64));
             // SAFETY: as above.
-            unsafe { self.launch(kernel, &SplitArgs { shares, cuts, sent_offsets }, teams, *call) }
+            unsafe {
+                self.runtime.launch(
+                    kernel,
+                    &SplitArgs { shards, offsets, sent_offsets },
+                    teams,
+                    *call,
+                )
+            }
         })
     }
 }

@@ -1,26 +1,9 @@
-//! The ways to run a collective, and a model of what each costs on each kind of link.
+//! A model of what each way to run a collective costs on each kind of link.
 
 use serde::{Deserialize, Serialize};
 
-use super::all_reduce::Algorithm;
-use crate::base::{DType, Operation};
-use crate::device::Kernel;
-use crate::protocol::abi::{MAX_SPECIALISED_RANKS, PUSH, TWO_SHOT};
-
-/// An algorithm, and how its data travels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum AlgoProto {
-    OneShotPackets,
-    TwoShotPackets,
-    OneShotPush,
-    TwoShotPush,
-    OneShotPull,
-    TwoShotPull,
-    OneShotZeroCopy,
-    TwoShotZeroCopy,
-    /// An all-reduce that sums within each host first.
-    Hierarchical,
-}
+use crate::protocol::AlgoProto;
+use crate::protocol::abi::MAX_SPECIALISED_RANKS;
 
 /// The slowest kind of link in the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,94 +51,6 @@ impl LinkKind {
 }
 
 impl AlgoProto {
-    /// In the order of their numbers.
-    pub const ALL: [Self; 9] = [
-        Self::OneShotPackets,
-        Self::TwoShotPackets,
-        Self::OneShotPush,
-        Self::TwoShotPush,
-        Self::OneShotPull,
-        Self::TwoShotPull,
-        Self::OneShotZeroCopy,
-        Self::TwoShotZeroCopy,
-        Self::Hierarchical,
-    ];
-
-    pub fn algorithm(self) -> Algorithm {
-        match self {
-            Self::OneShotPackets | Self::OneShotPush => Algorithm::OneShotPush,
-            Self::TwoShotPackets | Self::TwoShotPush | Self::Hierarchical => Algorithm::TwoShotPush,
-            Self::OneShotPull | Self::OneShotZeroCopy => Algorithm::OneShotPull,
-            Self::TwoShotPull | Self::TwoShotZeroCopy => Algorithm::TwoShotPull,
-        }
-    }
-
-    /// As the kernel reads it.
-    pub fn bits(self) -> u32 {
-        match self {
-            Self::OneShotPackets | Self::OneShotPush => PUSH,
-            Self::TwoShotPackets | Self::TwoShotPush | Self::Hierarchical => TWO_SHOT | PUSH,
-            Self::OneShotPull | Self::OneShotZeroCopy => 0,
-            Self::TwoShotPull | Self::TwoShotZeroCopy => TWO_SHOT,
-        }
-    }
-
-    pub fn is_packets(self) -> bool {
-        matches!(self, Self::OneShotPackets | Self::TwoShotPackets)
-    }
-
-    pub fn is_zero_copy(self) -> bool {
-        matches!(self, Self::OneShotZeroCopy | Self::TwoShotZeroCopy)
-    }
-
-    /// What the data goes through.
-    pub fn medium(self) -> &'static str {
-        match self {
-            _ if self.is_packets() => "packets",
-            _ if self.is_zero_copy() => "tensors",
-            Self::Hierarchical => "workspace, by host",
-            _ => "workspace",
-        }
-    }
-
-    pub fn shots(self) -> usize {
-        if self.bits() & TWO_SHOT == 0 { 1 } else { 2 }
-    }
-
-    pub fn kernel(self, operation: Operation, dtype: DType) -> Kernel {
-        use Kernel::*;
-        let [packets1, packets2, zero_copy, tiles] = match operation {
-            Operation::AllReduce => {
-                [AllReducePackets1, AllReducePackets2, AllReduceDirect, AllReduceTiles]
-                    .map(|of| of(dtype))
-            }
-            Operation::AllReduceRmsNorm => {
-                [NormPackets1, NormPackets2, NormDirect, NormTiles].map(|of| of(dtype))
-            }
-            Operation::ReduceScatter | Operation::Reduce => {
-                [ScatterPackets, ScatterPackets, ScatterDirect, ScatterTiles].map(|of| of(dtype))
-            }
-            Operation::AllGather | Operation::Broadcast => {
-                [GatherPackets, GatherPackets, GatherDirect, GatherTiles]
-            }
-            Operation::AllToAll => return AllToAll,
-            _ => return Barrier,
-        };
-        match self {
-            Self::OneShotPackets => packets1,
-            Self::TwoShotPackets => packets2,
-            Self::Hierarchical => AllReduceByHost(dtype),
-            _ if self.is_zero_copy() => zero_copy,
-            _ => tiles,
-        }
-    }
-
-    /// The bytes that leave a rank, for each byte of the tensor.
-    pub fn link_factor(self, num_ranks: usize) -> f64 {
-        let n = num_ranks as f64;
-        if self.shots() == 1 { n - 1.0 } else { 2.0 * (n - 1.0) / n }
-    }
-
     /// Of an all-reduce.
     pub fn time_us(self, link: LinkKind, num_ranks: usize, bytes: usize) -> f64 {
         let n = num_ranks as f64;

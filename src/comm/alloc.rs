@@ -1,27 +1,27 @@
 //! Allocation from the symmetric heap.
 
-use crate::base::{DType, ErrorKind, Result, lock};
-use crate::runtime::Runtime;
+use super::epoch::EpochState;
+use crate::base::{DType, ErrorKind, Result};
 
-impl Runtime {
+impl EpochState {
     /// The offset of `len` elements, which is the same on all ranks. This is collective.
     pub fn alloc(&self, len: usize, dtype: DType) -> Result<usize> {
-        let _one_at_a_time = lock(&self.host_call);
-        self.check_awake()?;
+        let _one_at_a_time = self.runtime.host_call.lock();
+        self.runtime.check_awake()?;
         // Calls on a tensor that is now freed must be over before its place is given out again.
         // They were made before the free, and so before this list was read.
-        let heap = &self.memory.persistent.heap;
+        let heap = &self.runtime.memory.persistent.heap;
         heap.inherit(Vec::new());
         let live = heap.live();
-        let drained = self.await_users("alloc");
+        let drained = self.runtime.await_users("alloc");
         let request = format!("alloc of {len} {dtype}");
-        let all = self.membership.all_gather("alloc", drained.map(|()| (request, live)))?;
+        let all = self.runtime.membership.all_gather("alloc", drained.map(|()| (request, live)))?;
         all.check_alike(
             |(request, _)| request.clone(),
             |ours, peer, theirs| ErrorKind::CallMismatch { ours, peer, theirs },
         )?;
         let (bytes, capacity) =
-            (len.saturating_mul(dtype.size()), self.memory.layout().sizes.heap_bytes);
+            (len.saturating_mul(dtype.size()), self.runtime.memory.layout().sizes.heap_bytes);
         let taken = all.values().flat_map(|(_, live)| live.clone()).collect();
         heap.take(taken, (len, dtype), capacity).ok_or_else(|| {
             let place = format!(

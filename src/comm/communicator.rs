@@ -1,17 +1,17 @@
 //! What a buffer is from its first epoch to its last.
 
+use rustix_futex_sync::{Mutex, MutexGuard, RwLock};
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, TryLockError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::recover::RecoveryState;
-use crate::api::RankInfo;
-use crate::base::{Error, ErrorKind, RankSet, Result, lock};
+use super::epoch::EpochState;
+use super::recovery_state::RecoveryState;
+use super::report::RankInfo;
+use crate::base::{Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire::Connection;
 use crate::membership::{ControlConfig, ControlPlane, View, Watchdog};
 use crate::memory::PersistentMemory;
-use crate::message::EpochState;
-use crate::protocol::EXPLAIN;
 use crate::runtime::CallHistory;
 
 /// The settings in which ranks may differ.
@@ -36,7 +36,7 @@ pub(crate) struct EpochInfo {
 
 pub(crate) struct Communicator {
     /// Between epochs, the error that ended the last.
-    running: RwLock<Result<Arc<EpochState>>>,
+    epoch_state: RwLock<Result<Arc<EpochState>>>,
     /// Held throughout a recovery or a change.
     pub recovery: Mutex<RecoveryState>,
     /// Held throughout `close`.
@@ -64,11 +64,10 @@ impl Communicator {
             capacity: recovery.config.places.len(),
             silence_limit: recovery.config.shared_config.silence_limit,
             progress: persistent.progress.clone(),
-            explain: EXPLAIN,
         };
         Ok(Self {
             id: recovery.config.id,
-            running: RwLock::new(Err(ErrorKind::EpochEnded.into())),
+            epoch_state: RwLock::new(Err(ErrorKind::EpochEnded.into())),
             recovery: Mutex::new(recovery),
             closing: Mutex::default(),
             watcher: Watchdog::start(ControlPlane::new(office, view, connections))?,
@@ -87,36 +86,33 @@ impl Communicator {
         &self.watcher.control
     }
 
-    pub fn running(&self) -> Result<Arc<EpochState>> {
-        self.running.read().unwrap_or_else(PoisonError::into_inner).clone()
+    pub fn epoch_state(&self) -> Result<Arc<EpochState>> {
+        self.epoch_state.read().clone()
     }
 
     /// Hands later calls this epoch's engine, or this error. Gives the engine that they had.
     pub fn switch(&self, next: Result<Arc<EpochState>>) -> Option<Arc<EpochState>> {
-        let local_config = lock(&self.local_config);
+        let local_config = self.local_config.lock();
         if let Ok(next) = &next {
-            next.membership.status.set_timeout(local_config.timeout);
+            next.runtime.membership.status.set_timeout(local_config.timeout);
             self.control().arm_trap(local_config.grace);
         }
-        let former = std::mem::replace(
-            &mut *self.running.write().unwrap_or_else(PoisonError::into_inner),
-            next,
-        );
+        let former = std::mem::replace(&mut *self.epoch_state.write(), next);
         former.ok()
     }
 
     /// Ends this rank's calls, delivers what it has sent, and says goodbye, in that order.
     pub fn close(&self) {
-        let _closing = lock(&self.closing);
-        self.running().into_iter().for_each(|running| running.await_calls_briefly());
+        let _closing = self.closing.lock();
+        self.epoch_state().into_iter().for_each(|epoch_state| epoch_state.await_calls_briefly());
         let _no_new_epoch = self.interrupt_set_up();
-        let running = self.switch(Err(Error::from(ErrorKind::Closed).on(self.rank())));
-        running.iter().for_each(EpochState::close);
+        let epoch_state = self.switch(Err(Error::from(ErrorKind::Closed).on(self.rank())));
+        epoch_state.iter().for_each(EpochState::close);
         self.control().leave();
     }
 
     pub fn check_open(&self) -> Result<()> {
-        match self.running() {
+        match self.epoch_state() {
             Err(error) if *error.kind() == ErrorKind::Closed => Err(error),
             _ => Ok(()),
         }
@@ -125,13 +121,11 @@ impl Communicator {
     /// Ends a recovery or a change that another thread is in, and keeps later ones out.
     fn interrupt_set_up(&self) -> MutexGuard<'_, RecoveryState> {
         loop {
-            match self.recovery.try_lock() {
-                Ok(recovery) => return recovery,
-                Err(TryLockError::Poisoned(recovery)) => return recovery.into_inner(),
-                Err(TryLockError::WouldBlock) => {}
+            if let Some(recovery) = self.recovery.try_lock() {
+                return recovery;
             }
-            match self.running() {
-                Ok(running) => running.abort_locally(),
+            match self.epoch_state() {
+                Ok(epoch_state) => epoch_state.abort_locally(),
                 Err(_) => _ = self.control().abort_locally(),
             }
             std::thread::sleep(Duration::from_millis(1));
@@ -139,15 +133,15 @@ impl Communicator {
     }
 
     pub fn timeout(&self) -> Duration {
-        lock(&self.local_config).timeout
+        self.local_config.lock().timeout
     }
 
     pub fn set_timeout(&self, timeout: Duration) {
-        let mut local_config = lock(&self.local_config);
+        let mut local_config = self.local_config.lock();
         local_config.timeout = timeout;
-        self.running()
+        self.epoch_state()
             .into_iter()
-            .for_each(|running| running.membership.status.set_timeout(timeout));
+            .for_each(|epoch_state| epoch_state.runtime.membership.status.set_timeout(timeout));
     }
 }
 

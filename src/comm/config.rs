@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::RankSet;
-use crate::coll::{LinkKind, Reduction};
+use crate::base::{RankSet, Reduction};
+use crate::coll::LinkKind;
 use crate::memory::{BufferSizes, Hosts, Layout, P2pPeers, Slots};
 use crate::transport::Transport;
 

@@ -1,33 +1,16 @@
-//! Setting up an epoch: the first, and each that a recovery or a change begins.
-//!
-//! After each step the ranks agree on its outcome, so all succeed or all fail with the same error.
-
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::time::Duration;
+//! Setting up a buffer's first epoch.
 
 use super::communicator::{Communicator, LocalConfig};
 use super::config::EpochConfig;
 use super::connect::epoch_builder::EpochBuilder;
 use super::connect::peer_info::compare_initial_ranks;
-use super::recover::RecoveryState;
-use crate::base::{Error, RankSet, Result, lock};
+use super::connect::status_page;
+use super::recovery_state::RecoveryState;
+use crate::base::{Error, RankSet, Result};
 use crate::bootstrap::{AddressBook, Agree, Group, Sockets, mesh};
-use crate::device::{Backend, SharedMemory};
+use crate::device::Backend;
 use crate::membership::View;
-use crate::memory::{Layout, PersistentMemory, StatusPage};
-
-pub(crate) const CALL: &str = "set-up";
-/// Allocating and mapping take their time, however short the caller's limit for operations.
-pub(crate) const LEAST_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// A status page for an epoch, and its descriptor.
-pub(crate) fn status_page(layout: &Layout, timeout: Duration) -> Result<(StatusPage, OwnedFd)> {
-    let (memory, file) = SharedMemory::create(layout.status_bytes())?;
-    let status = StatusPage(Arc::new(memory));
-    status.set_timeout(timeout.max(LEAST_TIMEOUT));
-    Ok((status, file))
-}
+use crate::memory::PersistentMemory;
 
 /// Sets up the first epoch, whose ranks are the group's.
 pub(crate) fn init(
@@ -73,6 +56,6 @@ pub(crate) fn init(
     // rank that is already running could overtake it.
     group.agree(built.as_ref().map(|_| ()).map_err(Error::clone))?;
     let (built, comm) = built?;
-    comm.commit(&mut lock(&comm.recovery), built);
+    comm.commit(&mut comm.recovery.lock(), built);
     Ok(comm)
 }

@@ -5,11 +5,10 @@ use serde_json::Value;
 
 use super::communicator::{Communicator, LocalConfig};
 use super::config::EpochConfig;
-use super::connect::peer_info;
 use super::connect::peer_info::{PROTOCOL, backend_name};
-use super::init::status_page;
-use super::recover::RecoveryState;
-use crate::base::{Deadline, Error, ErrorKind, RankSet, Result, check_rank, lock};
+use super::connect::{peer_info, status_page};
+use super::recovery_state::RecoveryState;
+use crate::base::{Deadline, Error, ErrorKind, RankSet, Result, check_rank};
 use crate::bootstrap::{AddressBook, JoinListener, UniqueId};
 use crate::device::{Backend, Device};
 use crate::membership::View;
@@ -121,6 +120,6 @@ pub(crate) fn join(
     );
     let comm = Communicator::new(persistent, local_config, recovery, join_info.view, connections)?;
     let membership = comm.control().advance(join_info.members, Vec::new(), status);
-    comm.attempt(&mut lock(&comm.recovery), membership, status_file, Ok(Some(join_info.config)))?;
+    comm.attempt(&mut comm.recovery.lock(), membership, status_file, Ok(Some(join_info.config)))?;
     Ok(comm)
 }

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use super::communicator::Communicator;
 use super::config::EpochConfig;
 use super::connect::peer_info::{check_mutual, versioned};
-use super::init::status_page;
+use super::connect::status_page;
+use super::epoch::EpochState;
 use super::join::JoinInfo;
-use super::recover::{RecoveryState, is_about_members};
-use crate::api::Epoch;
-use crate::base::{Deadline, Error, ErrorKind, RankSet, Result, check_rank, lock};
+use super::recover::is_about_members;
+use super::recovery_state::RecoveryState;
+use super::report::Epoch;
+use crate::base::{Deadline, Error, ErrorKind, RankSet, Result, check_rank};
 use crate::bootstrap::wire::Connection;
 use crate::bootstrap::{AddressBook, UniqueId, join, random};
 use crate::device::SharedMemory;
 use crate::membership::Membership;
 use crate::memory::{Layout, Slots};
-use crate::message::EpochState;
 
 const CHANGE: &str = "change";
 
@@ -116,14 +117,20 @@ impl ChangeRequest {
 
 impl Communicator {
     pub fn change(&self, request: &ChangeRequest) -> Result<Epoch> {
-        let (mut recovery, running, rank) = (lock(&self.recovery), self.running()?, self.rank());
-        let (membership, layout, active) =
-            (&running.membership, running.memory.layout(), running.memory.layout().active);
-        let one_at_a_time = lock(&running.host_call);
-        running.check_awake()?;
-        let current = EpochConfig { slot_config: running.slot_config(), ..recovery.config.clone() };
-        let applied =
-            running.await_dictionaries(CHANGE).and_then(|()| request.apply(current, layout, rank));
+        let (mut recovery, epoch_state, rank) =
+            (self.recovery.lock(), self.epoch_state()?, self.rank());
+        let (membership, layout, active) = (
+            &epoch_state.runtime.membership,
+            epoch_state.runtime.memory.layout(),
+            epoch_state.runtime.memory.layout().active,
+        );
+        let one_at_a_time = epoch_state.runtime.host_call.lock();
+        epoch_state.runtime.check_awake()?;
+        let current =
+            EpochConfig { slot_config: epoch_state.p2p.slot_config(), ..recovery.config.clone() };
+        let applied = epoch_state
+            .await_dictionaries(CHANGE)
+            .and_then(|()| request.apply(current, layout, rank));
         let ours = applied.as_ref().map_err(Error::clone).map(|(config, members)| {
             (
                 request.words(),
@@ -141,10 +148,11 @@ impl Communicator {
         // Messages go along with their pair, unless that or the slots change.
         let would_be_lost =
             |from: usize, to: usize| request.slots.is_some() || !all[from].1.contains(to);
-        running.await_empty_queues(CHANGE, would_be_lost)?;
-        let at_rest = self.drain_for_change(&running).and_then(|()| running.hold_pipeline(CHANGE));
+        epoch_state.await_empty_queues(CHANGE, would_be_lost)?;
+        let at_rest =
+            self.drain_for_change(&epoch_state).and_then(|()| epoch_state.hold_pipeline(CHANGE));
         let no_messages = membership.all_ok(CHANGE, at_rest)?;
-        running.await_empty_queues(CHANGE, would_be_lost)?;
+        epoch_state.await_empty_queues(CHANGE, would_be_lost)?;
         let stays = members.contains(rank);
         let next = Layout { gpudirect: layout.gpudirect, ..config.layout(rank, members) };
         let trial = if stays { self.trial_allocation(layout, &next) } else { Ok(Vec::new()) };
@@ -157,7 +165,7 @@ impl Communicator {
         let (number, control) = (membership.view().epoch + 1, self.control());
         control.end_epoch(false);
         drop((one_at_a_time, no_messages));
-        drop(running);
+        drop(epoch_state);
         if !stays {
             self.leave(&mut recovery)?;
             let (lost, joined) =
@@ -227,16 +235,16 @@ impl Communicator {
             true => ErrorKind::PeerLeft { peer, call: "undoing a change".into() },
             false => ErrorKind::PeerLost { peer },
         };
-        Err(self.running()?.membership.fail(loss.into()))
+        Err(self.epoch_state()?.runtime.membership.fail(loss.into()))
     }
 
     /// Waits for the queued calls, and for graphs.
-    fn drain_for_change(&self, running: &EpochState) -> Result<()> {
-        running.drain(CHANGE, self.timeout())?;
+    fn drain_for_change(&self, epoch_state: &EpochState) -> Result<()> {
+        epoch_state.runtime.drain(CHANGE, self.timeout())?;
         if !self.persistent.device.quiesce(self.timeout())? {
-            return Err(running.still_busy(CHANGE, self.timeout()));
+            return Err(epoch_state.runtime.still_busy(CHANGE, self.timeout()));
         }
-        running.check_batches(CHANGE)
+        epoch_state.check_batches(CHANGE)
     }
 
     /// As much memory as the next epoch needs beyond this one's, to show that it is there.

@@ -15,51 +15,14 @@ use serde::{Deserialize, Serialize};
 use super::communicator::{Communicator, EpochInfo};
 use super::config::EpochConfig;
 use super::connect::epoch_builder::{EpochBuilder, PendingEpoch};
-use super::init::{CALL, LEAST_TIMEOUT, status_page};
-use super::redeliver::{CompletedCounts, Undelivered};
-use crate::api::Epoch;
-use crate::base::{ByRank, Deadline, Error, ErrorKind, RankSet, Result, lock};
-use crate::bootstrap::{AddressBook, HostInfo};
+use super::connect::{CALL, LEAST_TIMEOUT, status_page};
+use super::recovery_state::{RecoveryState, Teardown};
+use super::redeliver::CompletedCounts;
+use super::report::Epoch;
+use crate::base::{ByRank, Deadline, Error, ErrorKind, RankSet, Result};
+use crate::bootstrap::HostInfo;
 use crate::membership::Membership;
 use crate::memory::{Allocation, DATA_REGIONS};
-use crate::message::EpochState;
-use crate::runtime::Runtime;
-
-/// What is left of the last epoch that this rank installed.
-enum Teardown {
-    /// Calls may still be in it.
-    InUse(Arc<EpochState>),
-    /// Kernels may still be running.
-    Stopping(Arc<Runtime>),
-    Stopped(Arc<Runtime>),
-    Undelivered(Vec<Undelivered>),
-}
-
-pub(crate) struct RecoveryState {
-    /// Of the last epoch that this rank installed.
-    pub config: EpochConfig,
-    pub address_book: AddressBook,
-    /// The ranks of the last epoch that the caller has been told of.
-    pub reported: RankSet,
-    /// By epoch, those of later attempts that others may have installed.
-    tried: Vec<(u64, EpochConfig)>,
-    teardown: Teardown,
-    /// `None` on a newcomer.
-    counts: Option<CompletedCounts>,
-}
-
-impl RecoveryState {
-    pub fn new(config: EpochConfig, address_book: AddressBook) -> Self {
-        Self {
-            reported: config.members,
-            config,
-            address_book,
-            tried: Vec::new(),
-            teardown: Teardown::Undelivered(Vec::new()),
-            counts: None,
-        }
-    }
-}
 
 /// A rank's first word in an attempt.
 #[derive(Serialize, Deserialize)]
@@ -96,9 +59,9 @@ pub(crate) fn is_about_members(error: &Error) -> bool {
 
 impl Communicator {
     pub fn recover(&self) -> Result<Epoch> {
-        let mut recovery = lock(&self.recovery);
+        let mut recovery = self.recovery.lock();
         self.check_open()?;
-        if self.running().is_ok_and(|running| running.holds_a_slot()) {
+        if self.epoch_state().is_ok_and(|epoch_state| epoch_state.p2p.num_held_slots() > 0) {
             return Err(Error::invalid("a named slot is held: drop it before recover"));
         }
         self.control().end_epoch(true);
@@ -127,10 +90,10 @@ impl Communicator {
     /// Brings the ended epoch to rest, and notes what it had completed.
     pub fn quiesce_epoch(&self, recovery: &mut RecoveryState) -> Result<()> {
         self.control().disarm_trap();
-        if let Ok(running) = self.running() {
-            let error = running.membership.fail(ErrorKind::EpochEnded.into());
+        if let Ok(epoch_state) = self.epoch_state() {
+            let error = epoch_state.runtime.membership.fail(ErrorKind::EpochEnded.into());
             recovery.teardown =
-                self.switch(Err(error)).map_or(Teardown::InUse(running), Teardown::InUse);
+                self.switch(Err(error)).map_or(Teardown::InUse(epoch_state), Teardown::InUse);
         }
         let deadline = Deadline::after(self.timeout().max(LEAST_TIMEOUT));
         let busy = |what: &str| {
@@ -139,27 +102,31 @@ impl Communicator {
         };
         loop {
             match std::mem::replace(&mut recovery.teardown, Teardown::Undelivered(Vec::new())) {
-                Teardown::InUse(running) => {
-                    recovery.teardown = Arc::try_unwrap(running)
-                        .map_or_else(Teardown::InUse, |running| {
-                            Teardown::Stopping(running.into_runtime())
+                Teardown::InUse(epoch_state) => {
+                    recovery.teardown =
+                        Arc::try_unwrap(epoch_state).map_or_else(Teardown::InUse, |epoch_state| {
+                            epoch_state.workers.stop();
+                            Teardown::Stopping(Box::new(epoch_state))
                         });
                     if let Teardown::InUse(_) = recovery.teardown {
                         deadline.remaining().ok_or_else(|| busy("calls"))?;
                         std::thread::sleep(Duration::from_micros(100));
                     }
                 }
-                Teardown::Stopping(runtime) => {
-                    recovery.teardown = Teardown::Stopping(runtime.clone());
-                    if !self.persistent.device.quiesce(deadline.limit)? {
-                        return Err(busy("kernels, and all other work on its GPU,"));
+                Teardown::Stopping(epoch) => {
+                    let stopped = match self.persistent.device.quiesce(deadline.limit) {
+                        Ok(true) => self.persistent.pause_kernels(true),
+                        other => other.and(Err(busy("kernels, and all other work on its GPU,"))),
+                    };
+                    if stopped.is_err() {
+                        recovery.teardown = Teardown::Stopping(epoch);
+                        return stopped;
                     }
-                    self.persistent.pause_kernels(true)?;
-                    runtime.memory.is_idle.store(true, Relaxed);
+                    epoch.runtime.memory.is_idle.store(true, Relaxed);
                     self.call_history.close_epoch(&self.persistent.progress);
-                    (recovery.config.slot_config, recovery.counts) =
-                        (runtime.slot_config(), Some(runtime.counts()));
-                    recovery.teardown = Teardown::Stopped(runtime);
+                    recovery.config.slot_config = epoch.p2p.slot_config();
+                    recovery.counts = Some(epoch.completed_counts());
+                    recovery.teardown = Teardown::Stopped(epoch);
                 }
                 at_rest => {
                     recovery.teardown = at_rest;
@@ -272,8 +239,8 @@ impl Communicator {
         let all_counts =
             ByRank::of(places.map(|place| Some(Ok(notes.get(place)?.counts.clone()))))?;
         let salvaged = match (&recovery.teardown, &recovery.counts) {
-            (Teardown::Stopped(runtime), Some(ours)) => {
-                runtime.read_undelivered(ours, &all_counts, self.control().living()).map(Some)
+            (Teardown::Stopped(epoch), Some(ours)) => {
+                epoch.read_undelivered(ours, &all_counts, self.control().living()).map(Some)
             }
             _ => Ok(None),
         };
@@ -288,11 +255,11 @@ impl Communicator {
 
     /// Hands the callers an epoch that is installed.
     pub fn commit(&self, recovery: &mut RecoveryState, built: PendingEpoch) {
-        let PendingEpoch { running, config, ranks, num_sms, .. } = built;
+        let PendingEpoch { epoch_state, config, ranks, num_sms, .. } = built;
         *recovery = RecoveryState::new(config, recovery.address_book.clone());
-        *self.persistent.layout() = running.memory.layout().clone();
-        *lock(&self.epoch_info) =
-            EpochInfo { epoch: running.membership.view().epoch, ranks, num_sms };
-        self.switch(Ok(running));
+        *self.persistent.layout() = epoch_state.runtime.memory.layout().clone();
+        *self.epoch_info.lock() =
+            EpochInfo { epoch: epoch_state.runtime.membership.view().epoch, ranks, num_sms };
+        self.switch(Ok(epoch_state));
     }
 }

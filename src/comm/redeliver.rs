@@ -10,16 +10,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::{ByRank, DType, Error, RankSet, Result, lock};
+use super::epoch::EpochState;
+use crate::base::{ByRank, DType, Error, RankSet, Result};
 use crate::device::{RawTensor, SharedMemory, TensorRef};
-use crate::memory::{Layout, Region};
-use crate::message::{Cursor, EpochState, HostRing, MessageBoundaries};
-use crate::p2p::Direction;
-use crate::protocol::abi::{MAX_INFLIGHT, SignalPad};
-use crate::runtime::{CallOptions, Runtime};
-
-/// An announcement has a message's length under its tag.
-const LENGTH_BITS: u32 = 48;
+use crate::memory::{ChannelId, Direction, Layout, PerChannel, QueueChannels, Region};
+use crate::message::{Cursor, HostRing, MessageBoundaries};
+use crate::protocol::abi;
+use crate::protocol::abi::SignalPad;
+use crate::runtime::CallOptions;
 
 /// What a rank had completed when its epoch ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -116,57 +114,46 @@ impl<'a> RedeliveryPlan<'a> {
         layout: &Layout,
         all_counts: &[Option<CompletedCounts>],
         first_count: u64,
-    ) -> Vec<u64> {
+    ) -> PerChannel<u64> {
         let least =
             |count: &dyn Fn(&CompletedCounts) -> u64| all_counts.iter().flatten().map(count).min();
-        let mut starts = vec![0; layout.num_channels()];
-        starts[0] = least(&|counts| counts.collectives).unwrap_or(first_count);
-        for queue in 0..layout.sizes.slabs.count() {
-            starts[layout.moe_channel(queue)] = 2 * least(&|counts| counts.moe[queue]).unwrap_or(0);
+        let mut starts = PerChannel::new(layout, |_| 0);
+        starts[ChannelId::COLLECTIVES] = least(&|counts| counts.collectives).unwrap_or(first_count);
+        for (slab_index, channel) in layout.slab_channels().enumerate() {
+            starts[channel] = 2 * least(&|counts| counts.moe[slab_index]).unwrap_or(0);
         }
-        for (delivery, (_, queue, channel)) in all.iter().flat_map(|delivery| {
-            layout
-                .queues()
-                .filter(|queue| queue.0 == delivery.peer)
-                .map(move |queue| (delivery, queue))
-        }) {
-            starts[channel] = delivery.arrived.queues[queue];
-            starts[channel + 1] = delivery.received.queues[queue];
+        for plan in all {
+            for channels in layout.linked_queues().filter(|channels| channels.peer == plan.peer) {
+                starts[channels.send] = plan.arrived.queues[channels.queue];
+                starts[channels.recv] = plan.received.queues[channels.queue];
+            }
         }
         starts
     }
 }
 
-impl Runtime {
-    fn count(&self, channel: usize) -> u64 {
-        self.progress(channel).sequence.load(Relaxed)
-    }
-
-    /// No kernel may be running, here and in `read_undelivered`.
-    pub fn counts(&self) -> CompletedCounts {
-        let (layout, rank) = (self.memory.layout(), self.rank());
-        let pair = |(peer, _, first): (usize, usize, usize)| {
-            let mark = |direction: Direction| {
-                let (channel, sends) = (first + direction as usize, direction == Direction::Send);
-                let queues =
-                    (0..layout.num_queues()).map(|queue| self.count(channel + 2 * queue)).collect();
-                let host_ring = if sends {
-                    HostRing::between(self, rank, peer)
-                } else {
-                    HostRing::between(self, peer, rank)
-                };
-                let post = host_ring.map_or(0, |host_ring| host_ring.count(sends));
-                let done = self.effective_turn(channel);
-                lock(&self.channels[channel].boundaries).mark(queues, post, done)
+impl EpochState {
+    /// What this rank has completed. No kernel may be running, here and in `read_undelivered`.
+    pub fn completed_counts(&self) -> CompletedCounts {
+        let runtime = &*self.runtime;
+        let (layout, rank) = (runtime.layout(), runtime.rank());
+        let pair = |fifo: QueueChannels| {
+            let cursor = |direction: Direction| {
+                let (channel, sends) = (fifo.of(direction), direction == Direction::Send);
+                let queues = (0..layout.num_queues())
+                    .filter_map(|queue| layout.queue_channels(fifo.peer, queue));
+                let counts = queues.map(|queue| runtime.sequence(queue.of(direction))).collect();
+                let (from, to) = if sends { (rank, fifo.peer) } else { (fifo.peer, rank) };
+                let post = HostRing::between(runtime, from, to).map_or(0, |ring| ring.count(sends));
+                let boundaries = &self.messages.channels[channel].boundaries;
+                boundaries.lock().mark(counts, post, runtime.effective_turn(channel))
             };
-            (peer, [Direction::Send, Direction::Recv].map(mark))
+            (fifo.peer, [Direction::Send, Direction::Recv].map(cursor))
         };
         CompletedCounts {
-            collectives: self.count(0),
-            moe: (0..layout.sizes.slabs.count())
-                .map(|queue| self.count(layout.moe_channel(queue)) / 2)
-                .collect(),
-            pairs: layout.queues().filter(|queue| queue.1 == 0).map(pair).collect(),
+            collectives: runtime.sequence(ChannelId::COLLECTIVES),
+            moe: layout.slab_channels().map(|channel| runtime.sequence(channel) / 2).collect(),
+            pairs: layout.linked_fifos().map(pair).collect(),
         }
     }
 
@@ -180,12 +167,13 @@ impl Runtime {
         let undelivered = |(peer, [sent, _]): &(usize, [Cursor; 2])| {
             let theirs = all_counts
                 .get(*peer)
-                .and_then(|counts| counts.as_ref()?.mark(self.rank(), Direction::Recv));
+                .and_then(|counts| counts.as_ref()?.mark(self.runtime.rank(), Direction::Recv));
             let queues = (0..sent.queues.len())
                 .map(|queue| self.read_undelivered_queue(*peer, queue, sent, theirs));
-            let post = HostRing::between(self, self.rank(), *peer).map(|host_ring| {
-                host_ring.read_undelivered(theirs.map(|theirs| theirs.post), sent.post)
-            });
+            let post =
+                HostRing::between(&self.runtime, self.runtime.rank(), *peer).map(|host_ring| {
+                    host_ring.read_undelivered(theirs.map(|theirs| theirs.post), sent.post)
+                });
             Ok(Undelivered {
                 peer: *peer,
                 queues: queues.collect::<Result<_>>()?,
@@ -203,7 +191,7 @@ impl Runtime {
         theirs: Option<&Cursor>,
     ) -> Result<Run<Vec<u8>>> {
         let (memory, persistent, slots) =
-            (&self.memory, &self.memory.persistent, *self.read_slots());
+            (&self.runtime.memory, &self.runtime.memory.persistent, *self.p2p.slots.read());
         let word = |field: usize, index: usize| (field + index * size_of::<u64>()) as u64;
         let first = match theirs {
             None => persistent.read_word(
@@ -216,15 +204,13 @@ impl Runtime {
             ),
         };
         let (dev_comm, packets) =
-            (memory.dev_comm(slots), memory.message_packets(self.rank(), peer));
+            (memory.dev_comm(slots), memory.message_packets(self.runtime.rank(), peer));
         let message = |sequence: u64| {
-            let (announcement, slot) = match queue.checked_sub(1) {
-                Some(named) => (MAX_INFLIGHT + named, slots.max_inflight + named),
-                None => (sequence as usize % MAX_INFLIGHT, sequence as usize % slots.max_inflight),
-            };
+            let announcement = abi::announcement_index(queue as u32, sequence) as usize;
+            let slot = abi::message_slot(queue as u32, sequence, dev_comm.max_inflight) as usize;
             let announced = memory.outbox(peer, Region::Control)
                 + word(offset_of!(SignalPad, announced), announcement);
-            let bytes = persistent.read_word(announced)? ^ (sequence << LENGTH_BITS | 1 << 63);
+            let bytes = abi::announced_bytes(persistent.read_word(announced)?, sequence);
             if bytes > dev_comm.max_tensor_bytes {
                 return Err(Error::system(
                     format!("keep message {sequence} to rank {peer}"),
@@ -236,8 +222,11 @@ impl Runtime {
                 return persistent.read(start..start + bytes);
             }
             let start = packets
-                + sequence % u64::from(dev_comm.num_packet_slots)
-                    * u64::from(dev_comm.packet_stride);
+                + abi::packet_slot_offset(
+                    sequence,
+                    dev_comm.num_packet_slots,
+                    dev_comm.packet_stride,
+                );
             let words: Vec<u64> = persistent.read(start..start + 2 * bytes.next_multiple_of(8))?;
             Ok(words
                 .iter()
@@ -255,12 +244,10 @@ impl Runtime {
             _ => Ok((first, messages?)),
         }
     }
-}
 
-impl EpochState {
     /// Sends the cargo again. It all fits in the window, so this waits for no receiver.
-    pub fn replay(self: &Arc<Self>, deliveries: &[RedeliveryPlan<'_>]) -> Result<()> {
-        let (device, persistent) = (&self.memory.device, &self.memory.persistent);
+    pub fn replay(&self, deliveries: &[RedeliveryPlan<'_>]) -> Result<()> {
+        let (device, persistent) = (&self.runtime.memory.device, &self.runtime.memory.persistent);
         let options = CallOptions::on(device.own_stream());
         let queued = deliveries.iter().flat_map(|delivery| delivery.queues[0]);
         let staging = queued
@@ -276,9 +263,9 @@ impl EpochState {
                     RawTensor::plain(address, message.len(), DType::U8),
                     device.origin(),
                 );
-                return self.send_recv(Some((tensor, peer)), None, &options);
+                return self.p2p.send_recv(Some((tensor, peer)), None, &options);
             };
-            let held = self.hold_slot(
+            let held = self.p2p.hold_slot(
                 (Direction::Send, peer, slot),
                 (message.len(), DType::U8),
                 None,
@@ -291,12 +278,15 @@ impl EpochState {
             |RedeliveryPlan { peer, arrived, sent, received, queues, post }: &RedeliveryPlan<
                 '_,
             >| {
-                let channel = self.channel_index(Direction::Send, *peer, 0)?;
-                for (channel, mark) in self.channels[channel..].iter().zip([sent, received]) {
-                    *lock(&channel.boundaries) = MessageBoundaries::at(mark);
+                let fifo = self.runtime.layout().linked_queue(*peer, 0)?;
+                for (channel, mark) in [(fifo.send, sent), (fifo.recv, received)] {
+                    let channel = &self.messages.channels[channel];
+                    *channel.boundaries.lock() = MessageBoundaries::at(mark);
                     channel.posted.store(mark.dicts, Relaxed);
                 }
-                if let Some(host_ring) = HostRing::between(self, self.rank(), *peer) {
+                if let Some(host_ring) =
+                    HostRing::between(&self.runtime, self.runtime.rank(), *peer)
+                {
                     host_ring.restore(arrived.post, post)?;
                 }
                 let mut queues = queues.iter().enumerate();
@@ -305,6 +295,6 @@ impl EpochState {
                 })
             };
         // After a failure too, no kernel may still read the staging when it goes.
-        deliveries.iter().try_for_each(replay).and(self.synchronize(device.own_stream()))
+        deliveries.iter().try_for_each(replay).and(self.runtime.synchronize(device.own_stream()))
     }
 }

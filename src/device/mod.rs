@@ -4,7 +4,6 @@ mod cgroup;
 mod cuda;
 mod export;
 mod host;
-mod kernel;
 mod shared_memory;
 mod storage;
 mod tensor;
@@ -25,12 +24,12 @@ pub use self::host::graph::HostGraph;
 #[cfg(feature = "unstable")]
 pub use self::host::team_order::TeamOrder;
 pub use self::host::{Host, HostStream};
-pub(crate) use self::kernel::{Kernel, MODEL_TYPES, REDUCIBLE};
 pub(crate) use self::shared_memory::SharedMemory;
 pub(crate) use self::storage::TensorStorage;
 pub(crate) use self::tensor::{Erased, Origin, Read, TensorRef, Write};
 pub use self::tensor::{RawTensor, Tensor, TensorMut};
 use crate::base::Result;
+use crate::protocol::Kernel;
 
 /// Where a buffer lives and its kernels run: [`Cuda`] or [`Host`].
 pub trait Backend: Open + Send + Sync + 'static {}

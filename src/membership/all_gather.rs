@@ -1,7 +1,6 @@
 //! Collective calls on the host, over the buffer's own connections.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::PoisonError;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -10,7 +9,7 @@ use serde_json::Value;
 
 use super::Membership;
 use super::agreement::View;
-use crate::base::{ByRank, Deadline, Error, ErrorContext, ErrorKind, RankSet, Result, lock};
+use crate::base::{ByRank, Deadline, Error, ErrorContext, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Frame, Kind};
 
@@ -69,9 +68,9 @@ impl Membership {
     /// The last word of a set-up. If it works on one rank, the epoch is installed; and then it
     /// works on all that hear of this, whatever has gone wrong since.
     pub fn install(&self, call: &str) -> Result<()> {
-        lock(&self.control.state).council.consent(self.view());
+        self.control.state.lock().council.consent(self.view());
         let outcome = self.all_ok(call, Ok(()));
-        let mut state = lock(&self.control.state);
+        let mut state = self.control.state.lock();
         if outcome.is_err() && state.council.installed() != self.view() {
             return outcome;
         }
@@ -117,7 +116,7 @@ impl Membership {
             descriptors.iter().map(BorrowedFd::try_clone_to_owned).collect();
         let copies =
             copies.context("pass memory between ranks").map_err(|error| self.fail(error))?;
-        let mut state = lock(&self.control.state);
+        let mut state = self.control.state.lock();
         if let Some((_, line)) = state.lines().find(|(other, _)| *other == peer) {
             line.post(Kind::Data, &address(self.view(), payload), copies);
         }
@@ -125,7 +124,7 @@ impl Membership {
     }
 
     fn receive(&self, call: &str, peer: usize, deadline: Deadline) -> Result<Frame> {
-        let mut state = lock(&self.control.state);
+        let mut state = self.control.state.lock();
         let is_ours =
             |(view, frame): &(View, Frame)| *view == self.view() && frame.kind == Kind::Data;
         let problem = loop {
@@ -144,12 +143,7 @@ impl Membership {
             let Some(limit) = deadline.remaining() else {
                 break ErrorKind::Unresponsive { call: call.into(), peer, waited: deadline.limit };
             };
-            state = self
-                .control
-                .changed
-                .wait_timeout(state, limit)
-                .unwrap_or_else(PoisonError::into_inner)
-                .0;
+            state = self.control.changed.wait_timeout(state, limit).0;
         };
         drop(state);
         Err(self.fail(problem.into()))

@@ -1,16 +1,17 @@
 //! A rank's connections to the others, which last from epoch to epoch, and all that they tell.
 
+use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::Membership;
 use super::agreement::{Council, Verdict, View};
 use super::connection::Line;
 use super::heartbeat::Pulse;
 use super::process::PeerProcess;
-use super::{Explain, Membership};
-use crate::base::{Deadline, Error, ErrorKind, RankSet, Result, lock};
+use crate::base::{Deadline, Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Frame, Kind};
 use crate::memory::{ProgressPage, StatusPage};
@@ -24,7 +25,6 @@ pub(crate) struct ControlConfig {
     pub capacity: usize,
     pub silence_limit: Duration,
     pub progress: ProgressPage,
-    pub explain: Explain,
 }
 
 pub(crate) struct ControlPlane {
@@ -143,24 +143,24 @@ impl ControlPlane {
     }
 
     pub fn installed(&self) -> View {
-        lock(&self.state).council.installed()
+        self.state.lock().council.installed()
     }
 
     /// The ranks that may yet be in an epoch with this one.
     pub fn living(&self) -> RankSet {
-        lock(&self.state).council.living()
+        self.state.lock().council.living()
     }
 
     /// Begins the founders' epoch.
     pub fn found(self: &Arc<Self>, status: StatusPage) -> Membership {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         let view = state.council.installed();
         self.begin(state, view, status)
     }
 
     /// See [`Council::offer_to_leave`].
     pub fn offer_to_leave(&self, stayers: Option<RankSet>) {
-        lock(&self.state).council.offer_to_leave(stayers);
+        self.state.lock().council.offer_to_leave(stayers);
     }
 
     /// Begins the next epoch with `members`, as all ranks of this one have agreed to.
@@ -170,7 +170,7 @@ impl ControlPlane {
         newcomers: Vec<(usize, Connection)>,
         status: StatusPage,
     ) -> Membership {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let view = state.council.next(members);
         state.council.enter(view);
         for (peer, connection) in newcomers {
@@ -190,7 +190,7 @@ impl ControlPlane {
         status: StatusPage,
         deadline: Deadline,
     ) -> Result<Membership> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.council.set_voting(true);
         let problem = loop {
             if state.aborted || state.gone {
@@ -214,8 +214,7 @@ impl ControlPlane {
                     waited: deadline.limit,
                 };
             };
-            state =
-                self.changed.wait_timeout(state, limit).unwrap_or_else(PoisonError::into_inner).0;
+            state = self.changed.wait_timeout(state, limit).0;
         };
         state.council.set_voting(false);
         state.publish(false);
@@ -245,7 +244,7 @@ impl ControlPlane {
 
     /// Ends the current epoch on all ranks, and any recovery on this one.
     pub fn abort(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.aborted = true;
         self.end(&mut state, ErrorKind::Aborted, true);
     }
@@ -253,7 +252,7 @@ impl ControlPlane {
     /// The same without telling the peers, on a rank that is about to leave. Says whether the epoch
     /// had no other error.
     pub fn abort_locally(&self) -> bool {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.aborted = true;
         state.gone_in_peace |= self.end(&mut state, ErrorKind::Aborted, false);
         state.gone_in_peace
@@ -261,7 +260,7 @@ impl ControlPlane {
 
     /// Ends the current epoch, if nothing has yet, for a recovery or a change that begins now.
     pub fn end_epoch(&self, tell_peers: bool) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.aborted = false;
         self.end(&mut state, ErrorKind::EpochEnded, tell_peers);
     }
@@ -278,14 +277,14 @@ impl ControlPlane {
 
     /// The current epoch's error, unless it ended by the buffer's being dropped.
     pub fn failure(&self) -> Option<Error> {
-        let state = lock(&self.state);
+        let state = self.state.lock();
         let error = state.term.as_ref().filter(|_| !state.gone_in_peace)?.error.get()?;
         Some(error.clone()).filter(|error| *error.kind() != ErrorKind::EpochEnded)
     }
 
     /// Tells the peers that we leave on purpose, and ends any wait of ours that remains.
     pub fn leave(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.gone {
             return;
         }
@@ -310,7 +309,7 @@ impl ControlPlane {
     /// Neither hears these peers nor speaks to them, until they are left out of a later call.
     #[cfg(feature = "unstable")]
     pub fn mute(&self, peers: RankSet) {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         state.muted = peers;
         state.pulse.repeat();
         state.publish(false);

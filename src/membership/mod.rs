@@ -21,16 +21,8 @@ pub(crate) use self::agreement::View;
 use self::control_plane::Term;
 pub(crate) use self::control_plane::{ControlConfig, ControlPlane};
 pub(crate) use self::watchdog::Watchdog;
-use crate::base::{Error, ErrorKind, Result, Wait, lock};
+use crate::base::{Error, ErrorKind, Result};
 use crate::memory::StatusPage;
-use crate::protocol::abi::Fault;
-
-/// Reads what kernels write: the record of a fault, and the word about a long wait.
-#[derive(Clone, Copy)]
-pub(crate) struct Explain {
-    pub fault: fn(&Fault) -> ErrorKind,
-    pub wait: fn(u64) -> Option<Wait>,
-}
 
 /// A rank's part in one epoch.
 #[derive(Clone)]
@@ -57,7 +49,7 @@ impl Membership {
     /// Ends the epoch on all ranks. Gives the error that stands, which may be an earlier one.
     pub fn fail(&self, error: Error) -> Error {
         // Under the lock, so that no thread can see the error and say goodbye before it is sent.
-        let (control, mut state) = (&self.control, lock(&self.control.state));
+        let (control, mut state) = (&self.control, self.control.state.lock());
         control.note_fault(&mut state, &self.term);
         control.changed.notify_all();
         state.settle(&self.term, error.on(control.office.rank), true)

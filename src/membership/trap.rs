@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use super::control_plane::ControlPlane;
-use crate::base::{Error, ErrorKind, lock};
+use crate::base::{Error, ErrorKind};
 use crate::protocol::abi::{NONE, Trap};
 
 impl ControlPlane {
@@ -32,7 +32,7 @@ impl ControlPlane {
     /// Notes an error that a call is giving to its caller.
     pub fn report(&self, error: &Error) {
         // Held throughout, so that a later epoch's trap stays armed.
-        let state = lock(&self.state);
+        let state = self.state.lock();
         let standing = state.term.as_ref().and_then(|term| term.error.get());
         if standing.is_some_and(|standing| standing.kind() == error.kind()) {
             self.disarm_trap();
@@ -50,7 +50,7 @@ impl ControlPlane {
             return;
         }
         let cause = {
-            let mut state = lock(&self.state);
+            let mut state = self.state.lock();
             self.review(&mut state);
             state.term.as_ref().and_then(|term| term.error.get().map(Error::to_string))
         };

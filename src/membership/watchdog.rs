@@ -12,11 +12,11 @@ use super::all_gather;
 use super::connection::{End, Line};
 use super::control_plane::{ControlPlane, State, Term};
 use super::process::PeerProcess;
-use crate::base::{
-    Error, ErrorContext, ErrorKind, RankSet, Result, Wait, lock, open_files, root_of,
-};
+use crate::base::{Error, ErrorContext, ErrorKind, RankSet, Result, Wait, open_files, root_of};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Frame, Kind};
+use crate::memory::ChannelId;
+use crate::protocol::{read_fault, read_long_wait};
 
 /// The longest that a kernel's fault waits to be passed on.
 const PERIOD: Duration = Duration::from_millis(10);
@@ -55,7 +55,9 @@ impl ControlPlane {
     fn watch(&self, quit: &OwnedFd) {
         let mut last_tick = Instant::now();
         loop {
-            let open: Vec<_> = lock(&self.state)
+            let open: Vec<_> = self
+                .state
+                .lock()
                 .lines()
                 .map(|(peer, line)| (peer, line.connection.clone()))
                 .collect();
@@ -70,7 +72,7 @@ impl ControlPlane {
                 .filter(|(_, ready)| **ready)
                 .map(|(open, _)| open.0)
                 .collect();
-            let mut state = lock(&self.state);
+            let mut state = self.state.lock();
             state.council.tick(std::mem::replace(&mut last_tick, Instant::now()).elapsed());
             let has_news = |peer: usize, line: &mut Line| {
                 line.flush();
@@ -103,8 +105,9 @@ impl ControlPlane {
 
     fn take_pulse(&self, state: &mut State) -> bool {
         let Some(Term { status, .. }) = state.term.as_deref() else { return false };
-        let wait = (self.office.explain.wait)(status.get().waiting.swap(0, Relaxed));
-        let collectives = self.office.progress.channel(0).sequence.load(Relaxed);
+        let wait = read_long_wait(status.get().waiting.swap(0, Relaxed));
+        let collectives =
+            self.office.progress.channel(ChannelId::COLLECTIVES).sequence.load(Relaxed);
         state.pulse.take(collectives, wait, [self.office.silence_limit, status.timeout()])
     }
 
@@ -211,7 +214,7 @@ impl ControlPlane {
         if term.error.get().is_some() || fault.kind.load(Acquire) == 0 {
             return;
         }
-        let mut kind = (self.office.explain.fault)(fault);
+        let mut kind = read_fault(fault);
         if let ErrorKind::Timeout { operation, sequence, peer, root, standings } = &mut kind {
             let wait = Wait { operation: *operation, sequence: *sequence, peer: *peer };
             let members = term.view.members.without(state.council.left());

@@ -3,14 +3,17 @@
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bytemuck::{Zeroable, bytes_of, cast_slice};
+
+use super::channel_id::{ChannelId, PerChannel};
 use super::layout::{Layout, PAIR_REGIONS, Region, Slots};
 use super::mappings::{EpochMemory, pinned};
-use crate::base::{Result, lock};
+use crate::base::Result;
 use crate::protocol::abi;
-use crate::protocol::abi::{MAX_RANKS, MOE_SIGNALS, NO_PORT, Plain};
+use crate::protocol::abi::{MAX_RANKS, MOE_SIGNALS, NO_PORT};
 
 /// The table of some of another's ranks, numbered from 0.
-pub(super) fn narrow(dev_comm: &abi::DevComm, members: &[usize]) -> abi::DevComm {
+fn narrow(dev_comm: &abi::DevComm, members: &[usize]) -> abi::DevComm {
     let mut narrow = *dev_comm;
     members
         .iter()
@@ -19,6 +22,14 @@ pub(super) fn narrow(dev_comm: &abi::DevComm, members: &[usize]) -> abi::DevComm
     let rank = members.iter().position(|&member| member == dev_comm.rank as usize);
     (narrow.rank, narrow.num_ranks) = (rank.unwrap_or(0) as u32, members.len() as u32);
     narrow
+}
+
+/// A channel's lock while no call is running.
+fn free_lock(channel: ChannelId, sequence: u64) -> u64 {
+    match channel {
+        ChannelId::COLLECTIVES => abi::free_collective_lock(sequence),
+        _ => abi::seq_tag(sequence),
+    }
 }
 
 impl EpochMemory {
@@ -114,17 +125,17 @@ impl EpochMemory {
 
     /// Writes the tables, and starts each channel at its count in `starts`. No rank may be running
     /// a kernel.
-    pub fn initialise(&self, epoch: u64, slots: Slots, starts: &[u64]) -> Result<()> {
+    pub fn initialise(&self, epoch: u64, slots: Slots, starts: &PerChannel<u64>) -> Result<()> {
         let (persistent, layout) = (&self.persistent, self.layout());
         {
-            let tracing = lock(&persistent.tracing);
+            let tracing = persistent.tracing.lock();
             let dev_comm = abi::DevComm {
                 epoch: epoch as u32,
                 tracing: (*tracing).into(),
                 ..self.dev_comm(slots)
             };
             let active = narrow(&dev_comm, &layout.active.to_vec());
-            let hosts = self.hosts.for_kernels(self, &active);
+            let hosts = self.hosts_for_kernels(&active);
             let context = abi::Context {
                 layout: abi::LAYOUT_VERSION,
                 fault: dev_comm.status + offset_of!(abi::Status, fault.kind) as u64,
@@ -132,54 +143,62 @@ impl EpochMemory {
             };
             let local =
                 abi::LocalState { context, trap: persistent.trap_address(), ..Default::default() };
-            persistent.write(
-                persistent.at(0),
-                &[local.as_bytes(), dev_comm.as_bytes(), hosts.as_bytes(), active.as_bytes()]
-                    .concat(),
-            )?;
+            let state = abi::StateRegion { local, all: dev_comm, hosts, active };
+            persistent.write(persistent.at(0), bytes_of(&state))?;
         }
         // The last epoch's mappings of registered allocations go with it.
         let no_mappings = vec![0; self.ranks.len() * Layout::MAPPINGS_BYTES];
         persistent.write(persistent.at(Layout::MAPPINGS_OFFSET), &no_mappings)?;
-        let mut channels = Vec::new();
-        for (index, &start) in starts.iter().enumerate() {
-            // Set-up's own barrier comes before the caller's first collective.
-            let sequence = start.wrapping_sub((index == 0).into());
-            let seal = sequence & 0xff;
-            let (lock, tiles) =
-                if index == 0 { (seal << 32, start << 8 | seal) } else { (seal, 0) };
-            channels.extend(
-                abi::ChannelState { lock, sequence, tiles, ..Default::default() }.as_bytes(),
-            );
-            let progress = persistent.progress.channel(index);
+        let start_channel = |channel: ChannelId| {
+            let (start, progress) = (starts[channel], persistent.progress.channel(channel));
             progress.sequence.store(start, Relaxed);
             [&progress.turn, &progress.halted].into_iter().for_each(|word| word.store(0, Relaxed));
-        }
-        persistent.write(persistent.channel_address(0), &channels)?;
-        if starts.iter().all(|&start| start == 0) {
-            return Ok(()); // as the mailboxes are
-        }
-        let start = |channel: Option<usize>| {
-            channel.and_then(|channel| starts.get(channel)).copied().unwrap_or(0)
+            let is_collectives = channel == ChannelId::COLLECTIVES;
+            // Set-up's own barrier comes before the caller's first collective.
+            let sequence = start.wrapping_sub(is_collectives.into());
+            let tiles = if is_collectives { abi::tiles_word(start, sequence) } else { 0 };
+            abi::ChannelState {
+                lock: free_lock(channel, sequence),
+                sequence,
+                tiles,
+                ..Default::default()
+            }
         };
+        let states = Vec::from_iter(layout.channels().map(start_channel));
+        persistent
+            .write(persistent.channel_address(ChannelId::COLLECTIVES), cast_slice(&states))?;
+        if starts.values().all(|&start| start == 0) {
+            return Ok(()); // as the signal pads are
+        }
         layout.active.iter().try_for_each(|peer| {
-            let signal_pad = abi::SignalPad {
-                header: Default::default(),
-                tensors: Default::default(),
-                finished: starts[0],
-                failed: 0,
-                received: std::array::from_fn(|queue| start(layout.send_channel(peer, queue))),
-                announced: [0; _],
-                moe: std::array::from_fn(|word| {
-                    start(Some(layout.moe_channel(word / MOE_SIGNALS))) / 2
-                }),
-                tile_ready: [0; _],
-                tile_consumed: [starts[0]; _],
-                split_sizes: Default::default(),
-                overwritten: Default::default(),
+            let collectives = starts[ChannelId::COLLECTIVES];
+            let mut pad = abi::SignalPad {
+                finished: collectives,
+                tile_consumed: [collectives; _],
+                ..Zeroable::zeroed()
             };
-            persistent.write(self.inbox(peer, Region::Control), signal_pad.as_bytes())
+            for channels in
+                (0..layout.num_queues()).filter_map(|queue| layout.queue_channels(peer, queue))
+            {
+                pad.received[channels.queue] = starts[channels.send];
+            }
+            for (signals, channel) in pad.moe.chunks_mut(MOE_SIGNALS).zip(layout.slab_channels()) {
+                signals.fill(starts[channel] / 2); // a call has two halves
+            }
+            persistent.write(self.inbox(peer, Region::Control), bytes_of(&pad))
         })
+    }
+
+    /// False if a call is inside a channel, or has been turned back at its lock.
+    pub fn are_locks_free(&self) -> Result<bool> {
+        let (layout, first) =
+            (self.layout(), self.persistent.channel_address(ChannelId::COLLECTIVES));
+        let bytes = layout.num_channels() * size_of::<abi::ChannelState>();
+        let states: Vec<abi::ChannelState> = self.persistent.read(first..first + bytes as u64)?;
+        Ok(layout
+            .channels()
+            .zip(states)
+            .all(|(channel, state)| state.lock == free_lock(channel, state.sequence)))
     }
 
     /// Changes the table's slot fields and no others, since a dispatch may be reading those.
@@ -187,7 +206,59 @@ impl EpochMemory {
         let fields = offset_of!(abi::DevComm, max_inflight)..offset_of!(abi::DevComm, tracing);
         self.persistent.write(
             self.persistent.dev_comm_address() + fields.start as u64,
-            &self.dev_comm(slots).as_bytes()[fields],
+            &bytes_of(&self.dev_comm(slots))[fields],
         )
+    }
+
+    /// The hosts, as the kernels read them. `dev_comm` is that of the active ranks.
+    fn hosts_for_kernels(&self, dev_comm: &abi::DevComm) -> abi::Hosts {
+        let (hosts, rank, layout) = (&self.hosts, self.rank, self.layout());
+        let (here, place) = hosts.find(rank);
+        let rail: Vec<_> = hosts.all.iter().filter_map(|host| host.get(place).copied()).collect();
+        let view = |members: &[usize], divisor: f32| {
+            let places: Vec<_> =
+                members.iter().filter_map(|&member| layout.active.position(member)).collect();
+            let members =
+                std::array::from_fn(|index| places.get(index).map_or(0, |&place| place as u32));
+            abi::SubComm {
+                dev_comm: abi::DevComm { divisor, ..narrow(dev_comm, &places) },
+                members,
+            }
+        };
+        let staging = |owner: usize, peer| self.layouts[owner].staging_part(Region::Moe, peer);
+        let first_proxied = layout.active_proxied().first().unwrap_or(0);
+        let mut forward_routes = [abi::ForwardRoute::default(); MAX_RANKS];
+        let num_routes = if self.moe_hierarchical { self.ranks.len() } else { 0 };
+        for (peer, route) in forward_routes.iter_mut().enumerate().take(num_routes) {
+            let forwarder = hosts.forwarder(peer, rank);
+            let inbox = |region| {
+                self.proxied_address(
+                    forwarder,
+                    region,
+                    self.layouts[forwarder].inbox_part(region, peer),
+                )
+            };
+            *route = abi::ForwardRoute {
+                our_forwarder: hosts.forwarder(rank, peer) as u32,
+                its_forwarder: forwarder as u32,
+                slabs: inbox(Region::Moe),
+                signal_pad: inbox(Region::Control),
+                staging: match staging(rank, peer).zip(staging(rank, first_proxied)) {
+                    Some((its, first)) => (its - first) as u64,
+                    None => self.proxied_address(peer, Region::Moe, staging(peer, first_proxied)),
+                },
+            };
+        }
+        // A host's part of an average is rounded to the tensor's type. Divided by a power of two,
+        // it has the same digits as the sum, and cannot overflow.
+        let largest = hosts.all.iter().map(Vec::len).max().unwrap_or(1);
+        let headroom = largest.next_power_of_two() as f32;
+        abi::Hosts {
+            local: view(here, headroom),
+            rail: view(&rail, dev_comm.divisor / headroom),
+            forward_routes,
+            num_rails: hosts.num_rails() as u64,
+            count: hosts.count() as u64,
+        }
     }
 }

@@ -3,12 +3,12 @@
 //! Each rank frees on its own. An allocation takes the first gap that is free on all ranks, so
 //! they arrive at one offset with no shared state.
 
+use rustix_futex_sync::Mutex;
 use std::ops::Range;
-use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::{DType, lock};
+use crate::base::DType;
 
 const ALIGNMENT: usize = 256;
 
@@ -30,7 +30,7 @@ pub(crate) struct Heap {
 
 impl Heap {
     pub fn live(&self) -> Vec<Allocation> {
-        [lock(&self.live).clone(), lock(&self.orphans).clone()].concat()
+        [self.live.lock().clone(), self.orphans.lock().clone()].concat()
     }
 
     /// Takes room below `capacity` that misses all of `taken`, and gives its offset.
@@ -52,7 +52,7 @@ impl Heap {
             offset = offset.max(range.end.checked_next_multiple_of(ALIGNMENT)?);
         }
         let end = offset.checked_add(bytes).filter(|&end| end <= capacity)?;
-        lock(&self.live).push(Allocation {
+        self.live.lock().push(Allocation {
             bytes: offset..end,
             contents: (len, dtype as u8),
             serial,
@@ -61,19 +61,19 @@ impl Heap {
     }
 
     pub fn free(&self, offset: usize) {
-        lock(&self.live).retain(|allocation| allocation.bytes.start != offset);
+        self.live.lock().retain(|allocation| allocation.bytes.start != offset);
     }
 
     /// Replaces the allocations that can be adopted.
     pub fn inherit(&self, mut orphans: Vec<Allocation>) {
         orphans.sort_by_key(|orphan| orphan.serial);
         orphans.dedup();
-        *lock(&self.orphans) = orphans;
+        *self.orphans.lock() = orphans;
     }
 
     /// The offset of the oldest such one.
     pub fn adopt(&self, (len, dtype): (usize, DType)) -> Option<usize> {
-        let (mut live, mut orphans) = (lock(&self.live), lock(&self.orphans));
+        let (mut live, mut orphans) = (self.live.lock(), self.orphans.lock());
         let place = orphans.iter().position(|orphan| orphan.contents == (len, dtype as u8))?;
         live.push(orphans.remove(place));
         live.last().map(|adopted| adopted.bytes.start)

@@ -179,12 +179,9 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// In the state region.
-    pub const DEV_COMM_OFFSET: usize = size_of::<abi::LocalState>();
-    pub const HOSTS_OFFSET: usize = Self::DEV_COMM_OFFSET + size_of::<abi::DevComm>();
-    pub const ACTIVE_DEV_COMM_OFFSET: usize = Self::HOSTS_OFFSET + size_of::<abi::Hosts>();
-    pub const MAPPINGS_OFFSET: usize =
-        (Self::ACTIVE_DEV_COMM_OFFSET + size_of::<abi::DevComm>()).next_multiple_of(LINE);
+    /// In the state region, the registered allocations' addresses and then the profiler's records
+    /// follow the `abi::StateRegion`.
+    pub const MAPPINGS_OFFSET: usize = size_of::<abi::StateRegion>().next_multiple_of(LINE);
     pub const RECORDS_OFFSET: usize = Self::MAPPINGS_OFFSET + abi::MAX_RANKS * Self::MAPPINGS_BYTES;
     /// Of each place's registered allocations.
     pub const MAPPINGS_BYTES: usize = abi::MAX_REGISTRATIONS * size_of::<u64>();
@@ -219,8 +216,7 @@ impl Layout {
     pub fn part_bytes(&self, region: Region) -> usize {
         match region {
             Region::Control => size_of::<abi::SignalPad>().next_multiple_of(LINE),
-            // Two banks, and an escape for each of their words.
-            Region::Packets => 2 * (self.packet_room_bytes() + self.packet_room_bytes() / 8),
+            Region::Packets => abi::packet_part_bytes(self.packet_room_bytes() as u32) as usize,
             Region::Collectives => self.sizes.cells().0 * self.sizes.cells().1,
             Region::Pipeline => self.sizes.slots.bytes(),
             Region::Moe => self.sizes.slabs.count() * self.sizes.slabs.bytes(),
@@ -270,7 +266,7 @@ impl Layout {
 
     pub fn region_bytes(&self, region: Region) -> usize {
         let bytes = match region {
-            Region::State => self.channel_offset(self.num_channels()),
+            Region::State => self.channels_offset() + self.num_channels() * LINE,
             Region::Control => {
                 self.message_packets_offset() + self.sizes.shape.message_packets_bytes
             }
@@ -297,60 +293,36 @@ impl Layout {
         self.sizes.num_ranks * self.part_bytes(Region::Control)
     }
 
-    /// Each channel has a cache line to itself, since different streams work on them.
-    pub fn channel_offset(&self, channel: usize) -> usize {
+    /// Where the channels' states begin in the state region. Each has a cache line to itself, since
+    /// different streams work on them.
+    pub fn channels_offset(&self) -> usize {
         const _: () =
             assert!(size_of::<abi::ChannelState>() == LINE && size_of::<abi::LocalState>() == LINE);
-        Self::RECORDS_OFFSET + self.sizes.trace_bytes.next_multiple_of(LINE) + channel * LINE
+        Self::RECORDS_OFFSET + self.sizes.trace_bytes.next_multiple_of(LINE)
     }
 
+    /// The queues to each pipeline peer: its FIFO, and one for each named slot.
     pub fn num_queues(&self) -> usize {
         1 + self.sizes.slots.named
     }
 
-    /// The collectives, both directions of each lane of each port, and the MoE lanes.
+    /// The collectives' channel, both directions of each queue of each port, and the MoE slabs'.
     pub fn num_channels(&self) -> usize {
-        self.moe_channel(self.sizes.slabs.count())
+        1 + 2 * self.num_queues() * self.ports.count + self.sizes.slabs.count()
     }
 
-    pub fn moe_channel(&self, queue: usize) -> usize {
-        1 + 2 * self.num_queues() * self.ports.count + queue
-    }
-
-    /// The channel for sends on a lane. The next is for its receives.
-    pub fn send_channel(&self, peer: usize, queue: usize) -> Option<usize> {
-        Some(1 + 2 * (self.ports.of(peer)? * self.num_queues() + queue))
-    }
-
-    /// Each linked peer and lane, with its channel for sends.
-    pub fn queues(&self) -> impl Iterator<Item = (usize, usize, usize)> {
-        self.linked.iter().flat_map(move |peer| {
-            (0..self.num_queues())
-                .filter_map(move |queue| Some((peer, queue, self.send_channel(peer, queue)?)))
-        })
-    }
-
-    pub fn progress_offset(channel: usize) -> usize {
-        const _: () = assert!(size_of::<abi::Progress>() <= LINE);
-        const _: () = assert!(super::ProgressPage::TRAP_OFFSET + size_of::<abi::Trap>() <= LINE);
-        (1 + channel) * LINE
-    }
-
+    /// The progress page has a line for the clock and the trap, and then one for each channel.
     pub fn progress_bytes(&self) -> usize {
-        Self::progress_offset(self.num_channels()).next_multiple_of(HOST_PAGE)
+        ((1 + self.num_channels()) * LINE).next_multiple_of(HOST_PAGE)
     }
 
+    /// The status page ends in staging for the collectives and for both directions of each FIFO.
     pub fn status_bytes(&self) -> usize {
-        self.staging_offset(self.moe_channel(0))
+        self.fifo_staging_offset(2 * self.ports.count)
     }
 
-    /// Of the collectives' channel, or of one of a queue.
-    pub fn staging_offset(&self, channel: usize) -> usize {
-        let queues =
-            channel.checked_sub(1).map(|index| index / (2 * self.num_queues()) * 2 + index % 2);
-        let before =
-            queues.map_or(0, |queues| queues + usize::from(self.sizes.collectives_bytes > 0));
-        HOST_PAGE + before * STAGING_BYTES
+    pub(super) fn fifo_staging_offset(&self, index: usize) -> usize {
+        HOST_PAGE + (usize::from(self.sizes.collectives_bytes > 0) + index) * STAGING_BYTES
     }
 
     pub fn device_bytes(&self) -> usize {

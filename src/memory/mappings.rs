@@ -1,13 +1,15 @@
 //! The mappings of a whole job in one epoch, as one rank sees them.
 
+use rustix_futex_sync::Mutex;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
 
+use super::channel_id::ChannelId;
 use super::hosts::Hosts;
 use super::layout::{Layout, Piece, Region};
 use super::persistent::{Name, PersistentMemory};
 use super::status::StatusPage;
-use crate::base::{Error, Result, lock};
+use crate::base::{Error, Result};
 use crate::device::{Device, Export, Owner, Pages, Pinned, Reservation, SharedMemory};
 
 /// What this rank has mapped of one rank's memory, which may be its own.
@@ -74,7 +76,7 @@ impl EpochMemory {
             .ok_or_else(|| Error::system("map memory", "it has no addresses"))
     }
 
-    pub fn staging_address(&self, channel: usize) -> u64 {
+    pub fn staging_address(&self, channel: ChannelId) -> u64 {
         pinned(&self.pinned_status, Some(self.layout().staging_offset(channel)))
     }
 
@@ -151,7 +153,7 @@ impl Drop for EpochMemory {
         }
         let segments = self.ranks.iter_mut().filter_map(|rank| rank.pinned_proxy.take());
         let imports =
-            std::mem::take(&mut *lock(&self.imports)).into_iter().map(|import| import.mapping);
+            std::mem::take(&mut *self.imports.lock()).into_iter().map(|import| import.mapping);
         let pinned =
             Vec::from_iter(segments.chain(self.pinned_status.take()).chain(imports)).into_iter();
         let regions = self.ranks.drain(..).flat_map(|rank| rank.regions).flatten();

@@ -1,5 +1,6 @@
 //! A rank's memory: the layout of its regions, their mappings, and the symmetric heap.
 
+mod channel_id;
 mod device_comm;
 mod heap;
 mod hosts;
@@ -11,6 +12,7 @@ mod persistent;
 mod proxy_layout;
 mod status;
 
+pub(crate) use self::channel_id::{ChannelId, ChannelRole, Direction, PerChannel, QueueChannels};
 pub(crate) use self::heap::Allocation;
 pub(crate) use self::hosts::Hosts;
 pub(crate) use self::layout::{

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::{LINE, MAX_BYTES};
 use crate::base::{Error, Result};
+use crate::protocol::MoeOp;
 use crate::protocol::abi::{MAX_MOE_SLABS, MAX_RANKS, MOE_CHOICE_BYTES, MOE_HEAD_BYTES};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +46,11 @@ impl Slabs {
 
     pub fn count(&self) -> usize {
         self.per_batch() * self.batches
+    }
+
+    /// The slab that an operation of a batch uses.
+    pub fn index(&self, op: MoeOp, batch: usize) -> usize {
+        self.per_batch() * batch + op as usize % self.per_batch()
     }
 
     pub fn per_batch(&self) -> usize {

@@ -1,24 +1,27 @@
 //! The memory and the addresses that a rank keeps from epoch to epoch, because graphs and callers
 //! have them: its kernels' state, symmetric tensors, and named slots.
 
+use bytemuck::{Pod, bytes_of};
+use rustix_futex_sync::{Mutex, MutexGuard, RwLock};
 use std::collections::HashMap;
 use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
+use super::channel_id::ChannelId;
 use super::heap::Heap;
 use super::layout::{Layout, Region};
 use super::status::ProgressPage;
-use crate::base::{Process, RankSet, Result, lock};
+use crate::base::{Process, RankSet, Result};
 use crate::bootstrap::random;
 use crate::device::{
-    CallerMemory, Device, Owner, Pinned, RawTensor, Reservation, SharedMemory, TensorRef,
+    CallerMemory, Device, Grid, Owner, Pinned, RawTensor, Reservation, SharedMemory, Stream,
+    TensorRef,
 };
-use crate::protocol::abi;
-use crate::protocol::abi::Plain;
+use crate::protocol::{Kernel, abi};
 
 /// Tells a reservation from all others, in any buffer.
 pub(crate) type Name = [u8; 16];
@@ -80,7 +83,7 @@ impl PersistentMemory {
             state: state.address,
             pinned_progress: pinned.address,
             owners: vec![state.pages as Owner, pinned.owner],
-            channels_offset: layout.channel_offset(0),
+            channels_offset: layout.channels_offset(),
             heap: Heap::default(),
             registered: Mutex::default(),
             process: Process::default(),
@@ -96,7 +99,7 @@ impl PersistentMemory {
     }
 
     pub fn layout(&self) -> MutexGuard<'_, Layout> {
-        lock(&self.layout)
+        self.layout.lock()
     }
 
     /// A tensor in this memory, for a call on any buffer.
@@ -114,19 +117,23 @@ impl PersistentMemory {
     }
 
     pub fn dev_comm_address(&self) -> u64 {
-        self.at(Layout::DEV_COMM_OFFSET)
+        self.at(offset_of!(abi::StateRegion, all))
     }
 
-    pub fn channel_address(&self, channel: usize) -> u64 {
-        self.at(self.channels_offset + channel * size_of::<abi::ChannelState>())
+    pub fn channel_address(&self, channel: ChannelId) -> u64 {
+        self.at(self.channels_offset + channel.index() * size_of::<abi::ChannelState>())
     }
 
-    pub fn progress_address(&self, channel: usize) -> u64 {
-        self.clock_address() + Layout::progress_offset(channel) as u64
+    pub fn progress_address(&self, channel: ChannelId) -> u64 {
+        self.pinned_progress + ProgressPage::offset(channel) as u64
     }
 
-    pub fn clock_address(&self) -> u64 {
-        self.pinned_progress
+    /// Launches the kernel that stores the device's time in `ProgressPage::clock`.
+    pub fn launch_clock(&self, stream: Stream<'_>) -> Result<()> {
+        let (args, grid) =
+            (abi::ClockArgs { word: self.pinned_progress }, Grid { teams: 1, num_sms: 1 });
+        // SAFETY: these are its arguments, and it touches only the buffer's memory.
+        unsafe { self.device.launch(Kernel::Clock, bytes_of(&args), grid, stream) }
     }
 
     pub fn trap_address(&self) -> u64 {
@@ -136,7 +143,7 @@ impl PersistentMemory {
     /// Of a mapped rank's heap.
     pub fn heap_address(&self, rank: usize) -> Option<u64> {
         let mapped = self.layout().mapped.contains(rank);
-        let kept = lock(&self.kept);
+        let kept = self.kept.lock();
         kept.lots
             .get(&(rank, Region::Heap as usize))
             .filter(|_| mapped)
@@ -153,7 +160,7 @@ impl PersistentMemory {
         bytes: usize,
         name: Option<Name>,
     ) -> Result<(Reservation, Name)> {
-        let (mut kept, key) = (lock(&self.kept), (rank, region as usize));
+        let (mut kept, key) = (self.kept.lock(), (rank, region as usize));
         let fits = |lot: &AddressRange| {
             lot.bytes == bytes && (name == Some(lot.name) || !lot.reservation.pages.is_alias())
         };
@@ -180,7 +187,7 @@ impl PersistentMemory {
 
     /// A zeroed proxy segment, its address for kernels, and its descriptor.
     pub fn segment(&self, bytes: usize) -> Result<(Arc<SharedMemory>, u64, OwnedFd)> {
-        let mut kept = lock(&self.kept);
+        let mut kept = self.kept.lock();
         let mut last = kept.segment.take().map(|(segment, _pinned)| segment);
         if let Some(resized) = last.take_if(|segment| segment.bytes() != bytes) {
             resized.vacate();
@@ -197,7 +204,7 @@ impl PersistentMemory {
     }
 
     pub fn set_mapped_for(&self, ranks: Option<RankSet>) {
-        lock(&self.kept).mapped_for = ranks;
+        self.kept.lock().mapped_for = ranks;
     }
 
     /// Frees what the next epoch allocates anew, and says whether the heap can keep its pages,
@@ -207,7 +214,7 @@ impl PersistentMemory {
     /// since a caller's kernel in a graph may still touch them.
     pub fn vacate(&self, members: RankSet) -> bool {
         let has_named_slots = self.layout().sizes.slots.named > 0;
-        let mut kept = lock(&self.kept);
+        let mut kept = self.kept.lock();
         let mapped_for = kept.mapped_for.take();
         kept.lots.retain(|&(rank, region), AddressRange { reservation, bytes, .. }| {
             let (is_heap, is_member) = (region == Region::Heap as usize, members.contains(rank));
@@ -230,7 +237,7 @@ impl PersistentMemory {
 
     /// Lets go of a region's addresses.
     pub fn discard(&self, rank: usize, region: Region) {
-        lock(&self.kept).lots.remove(&(rank, region as usize));
+        self.kept.lock().lots.remove(&(rank, region as usize));
     }
 
     /// `address` is a place for these bytes in the buffer's memory.
@@ -241,9 +248,9 @@ impl PersistentMemory {
     }
 
     /// Some addresses of the buffer's memory, which kernels may be writing.
-    pub fn read<T: Plain + Default>(&self, addresses: Range<u64>) -> Result<Vec<T>> {
+    pub fn read<T: Pod>(&self, addresses: Range<u64>) -> Result<Vec<T>> {
         let mut items =
-            vec![T::default(); (addresses.end - addresses.start) as usize / size_of::<T>()];
+            vec![T::zeroed(); (addresses.end - addresses.start) as usize / size_of::<T>()];
         let (to, bytes) = (items.as_mut_ptr().expose_provenance() as u64, size_of_val(&items[..]));
         if bytes > 0 {
             // SAFETY: callers take the addresses from the layout, and any bytes are valid items.
@@ -257,30 +264,30 @@ impl PersistentMemory {
     }
 
     pub fn set_tracing(&self, on: bool) -> Result<()> {
-        let mut tracing = lock(&self.tracing);
+        let mut tracing = self.tracing.lock();
         *tracing = on;
-        [Layout::DEV_COMM_OFFSET, Layout::ACTIVE_DEV_COMM_OFFSET].into_iter().try_for_each(
-            |dev_comm| {
+        [offset_of!(abi::StateRegion, all), offset_of!(abi::StateRegion, active)]
+            .into_iter()
+            .try_for_each(|dev_comm| {
                 self.write(
                     self.at(dev_comm + offset_of!(abi::DevComm, tracing)),
                     &u32::from(on).to_ne_bytes(),
                 )
-            },
-        )
+            })
     }
 
     /// While they are barred, kernels turn back as they do after a failure.
     pub fn pause_kernels(&self, barred: bool) -> Result<()> {
         self.write(
             self.at(offset_of!(abi::LocalState, failed)),
-            (u64::from(barred) * abi::PAUSED).as_bytes(),
+            bytes_of(&(u64::from(barred) * abi::PAUSED)),
         )
     }
 }
 
 impl Drop for PersistentMemory {
     fn drop(&mut self) {
-        let Reservations { lots, segment, .. } = std::mem::take(&mut *lock(&self.kept));
+        let Reservations { lots, segment, .. } = std::mem::take(&mut *self.kept.lock());
         let regions = lots.into_values().map(|lot| lot.reservation.pages as Owner);
         let segment = segment.and_then(|(_, pinned)| pinned).map(|pinned| pinned.owner);
         self.device.clone().retire(regions.chain(segment).chain(self.owners.drain(..)).collect());

@@ -5,7 +5,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::layout::Layout;
+use super::channel_id::ChannelId;
+use super::layout::LINE;
 use crate::device::SharedMemory;
 use crate::protocol::abi::{Progress, Status, Trap};
 
@@ -44,7 +45,14 @@ impl ProgressPage {
         self.0.atomic(0)
     }
 
-    pub fn channel(&self, channel: usize) -> &Progress {
-        self.0.atomic(Layout::progress_offset(channel))
+    /// Each channel has a cache line, after the line of the clock and the trap.
+    pub(super) fn offset(channel: ChannelId) -> usize {
+        const _: () = assert!(size_of::<Progress>() <= LINE);
+        const _: () = assert!(ProgressPage::TRAP_OFFSET + size_of::<Trap>() <= LINE);
+        (1 + channel.index()) * LINE
+    }
+
+    pub fn channel(&self, channel: ChannelId) -> &Progress {
+        self.0.atomic(Self::offset(channel))
     }
 }

@@ -33,7 +33,7 @@ impl<'a> HostRing<'a> {
         Some(Self {
             runtime,
             page,
-            start: layout.staging_offset(layout.send_channel(from, 0)? + 1),
+            start: layout.staging_offset(layout.queue_channels(from, 0)?.recv),
             peer,
         })
     }

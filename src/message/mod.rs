@@ -2,6 +2,7 @@
 
 mod array;
 mod boundaries;
+mod channels;
 mod codec;
 #[cfg(test)]
 mod codec_tests;
@@ -13,10 +14,11 @@ mod workers;
 
 pub use self::array::Array;
 pub(crate) use self::boundaries::{Cursor, MessageBoundaries};
+pub(crate) use self::channels::{Messages, Path};
 pub(crate) use self::codec::Header;
 pub use self::codec::Limits;
 pub(crate) use self::host_ring::HostRing;
-pub(crate) use self::stream::{MessageStream, Path};
+pub(crate) use self::stream::MessageStream;
 pub(crate) use self::transfer::{Incoming, Outgoing};
 pub use self::value::{Dict, Object, Value};
-pub(crate) use self::workers::{EpochState, make_streams};
+pub(crate) use self::workers::AsyncWorkers;

@@ -4,67 +4,27 @@
 //! is pinned memory that kernels read and write. A sender fills that from the front, and waits only
 //! when it has to begin again.
 
-use std::sync::MutexGuard;
+use rustix_futex_sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::boundaries::MessageBoundaries;
+use super::channels::{Messages, Path};
 use super::host_ring::HostRing;
-use crate::base::{DType, Error, ErrorKind, Operation, Result, lock};
-use crate::coll::Algorithm;
+use crate::base::{Algorithm, DType, Error, ErrorKind, Operation, Result};
 use crate::device::{RawTensor, TensorRef};
-use crate::memory::STAGING_BYTES;
-use crate::p2p::{Direction, Receive};
+use crate::memory::{ChannelId, Direction, STAGING_BYTES};
+use crate::p2p::Receive;
 use crate::runtime::{CallOptions, Runtime};
 
 /// The most of a message's first piece, whose length the receiver does not know.
 const FIRST_BYTES: usize = 2 << 10;
-const LEAST_SLOT_BYTES: usize = 64;
 const ALIGNMENT: usize = 16;
 
-/// Where a message goes, or comes from.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Path {
-    To(usize),
-    From(usize),
-    Broadcast { root: usize },
-}
-
-impl Runtime {
-    /// Checks that the path can carry messages, and gives its channel.
-    pub fn message_channel(&self, path: Path, options: &CallOptions<'_>) -> Result<usize> {
-        self.refuse_capture(options.stream, "a dictionary or an object")?;
-        let (direction, peer) = match path {
-            Path::To(peer) => (Direction::Send, peer),
-            Path::From(peer) => (Direction::Recv, peer),
-            Path::Broadcast { root } => {
-                self.check_awake()?;
-                self.admit_collective(Operation::Broadcast, options)?;
-                return self.memory.layout().check_active(root).map(|()| 0);
-            }
-        };
-        self.admit("message", options)?;
-        let channel = self.channel_index(direction, peer, 0)?;
-        match self.read_slots().max_tensor_bytes {
-            LEAST_SLOT_BYTES.. => Ok(channel),
-            bytes => Err(Error::invalid(format!(
-                "a dictionary needs pipeline slots of {LEAST_SLOT_BYTES} bytes or more, not {bytes}"
-            ))),
-        }
-    }
-
-    pub fn sends_on(&self, path: Path) -> bool {
-        match path {
-            Path::To(_) => true,
-            Path::From(_) => false,
-            Path::Broadcast { root } => root == self.rank(),
-        }
-    }
-}
-
 pub(crate) struct MessageStream<'a> {
+    messages: &'a Messages,
     runtime: &'a Runtime,
     path: Path,
-    channel: usize,
+    channel: ChannelId,
     options: CallOptions<'a>,
     /// How much of the staging queued kernels may still read.
     staged: MutexGuard<'a, usize>,
@@ -77,18 +37,19 @@ pub(crate) struct MessageStream<'a> {
 impl<'a> MessageStream<'a> {
     /// `channel` is from `message_channel`.
     pub fn open(
-        runtime: &'a Runtime,
+        messages: &'a Messages,
         path: Path,
-        channel: usize,
+        channel: ChannelId,
         options: &CallOptions<'a>,
     ) -> Self {
+        let runtime = &*messages.runtime;
         if !options.async_call {
             runtime.await_async_calls(channel);
         }
-        let staged = lock(&runtime.channels[channel].staged);
+        let staged = messages.channels[channel].staged.lock();
         let slot_bytes = match path {
             Path::Broadcast { .. } => usize::MAX,
-            _ => runtime.read_slots().max_tensor_bytes / ALIGNMENT * ALIGNMENT,
+            _ => messages.p2p.slots.read().max_tensor_bytes / ALIGNMENT * ALIGNMENT,
         };
         let options =
             CallOptions { algorithm: Algorithm::Auto, async_call: true, shape: None, ..*options };
@@ -97,12 +58,21 @@ impl<'a> MessageStream<'a> {
             Path::From(from) => HostRing::between(runtime, from, runtime.rank()),
             Path::Broadcast { .. } => None,
         };
-        let message_stream =
-            Self { runtime, path, channel, options, staged, host_ring, slot_bytes, expected: None };
+        let message_stream = Self {
+            messages,
+            runtime,
+            path,
+            channel,
+            options,
+            staged,
+            host_ring,
+            slot_bytes,
+            expected: None,
+        };
         let post = message_stream
             .host_ring
             .as_ref()
-            .map_or(0, |host_ring| host_ring.count(runtime.sends_on(path)));
+            .map_or(0, |host_ring| host_ring.count(messages.sends_on(path)));
         let done = runtime.effective_turn(channel);
         message_stream.book(|boundaries| boundaries.begin(post, done));
         message_stream
@@ -110,7 +80,7 @@ impl<'a> MessageStream<'a> {
 
     fn book(&self, change: impl FnOnce(&mut MessageBoundaries)) {
         if !matches!(self.path, Path::Broadcast { .. }) {
-            change(&mut lock(&self.runtime.channels[self.channel].boundaries));
+            change(&mut self.messages.channels[self.channel].boundaries.lock());
         }
     }
 
@@ -146,7 +116,7 @@ impl<'a> MessageStream<'a> {
         options: &CallOptions<'_>,
     ) -> Result<()> {
         let before = self.runtime.turns(self.channel);
-        let outcome = self.runtime.send_recv(send, recv, options);
+        let outcome = self.messages.p2p.send_recv(send, recv, options);
         if self.runtime.turns(self.channel) > before {
             self.book(|boundaries| boundaries.add_piece(before + 1));
         }
@@ -157,14 +127,14 @@ impl<'a> MessageStream<'a> {
     /// kernel behind one that waits would hold up the others.
     pub fn one_at_a_time(&mut self) -> Result<()> {
         self.settle().map_err(|error| self.withdraw(error))?;
-        self.expected = Some(self.runtime.progress(self.channel).sequence.load(Relaxed));
+        self.expected = Some(self.runtime.sequence(self.channel));
         Ok(())
     }
 
     /// Moves as much of `bytes` as goes in a first piece, and gives the rest.
     pub fn send_first<'b>(&mut self, bytes: &'b [u8]) -> Result<&'b [u8]> {
         self.runtime.membership.check()?; // a change may have held it up since it was admitted
-        self.runtime.channels[self.channel].posted.fetch_add(1, Relaxed);
+        self.messages.channels[self.channel].posted.fetch_add(1, Relaxed);
         if self.host_ring.is_some() {
             return Ok(bytes);
         }
@@ -187,7 +157,7 @@ impl<'a> MessageStream<'a> {
         if let Some(host_ring) = &self.host_ring {
             let mut bytes = vec![0; least];
             host_ring.read(&mut bytes, options.no_deadline)?;
-            self.runtime.channels[self.channel].posted.fetch_add(1, Relaxed);
+            self.messages.channels[self.channel].posted.fetch_add(1, Relaxed);
             return Ok(bytes);
         }
         let room = self.reserve(ALIGNMENT + FIRST_BYTES.min(self.slot_bytes))?;
@@ -211,7 +181,7 @@ impl<'a> MessageStream<'a> {
         }
         let mut bytes = vec![0; piece.len];
         self.unstage(piece, &mut bytes);
-        self.runtime.channels[self.channel].posted.fetch_add(1, Relaxed);
+        self.messages.channels[self.channel].posted.fetch_add(1, Relaxed);
         Ok(bytes)
     }
 
@@ -260,7 +230,7 @@ impl<'a> MessageStream<'a> {
             if self.expected.is_none() || piece.len <= runtime.memory.device.inline_bytes()[0] {
                 return Ok(());
             }
-            runtime.await_slot(direction, peer, piece.len, &options)?;
+            self.messages.p2p.await_slot(direction, peer, piece.len, &options)?;
             self.settle()
         };
         match self.path {
@@ -273,7 +243,7 @@ impl<'a> MessageStream<'a> {
                 self.transfer(None, Some(Receive { into: tensor, from, length: None }), &options)?;
             }
             Path::Broadcast { root } => {
-                runtime.broadcast_or_reduce(&tensor, None, root, &options)?
+                self.messages.collectives.broadcast_or_reduce(&tensor, None, root, &options)?
             }
         }
         self.count();
@@ -297,10 +267,7 @@ impl<'a> MessageStream<'a> {
             runtime.check_receive(channel, peer)?;
         }
         let operation = match self.path {
-            _ if self
-                .expected
-                .is_none_or(|count| count == runtime.progress(channel).sequence.load(Relaxed)) =>
-            {
+            _ if self.expected.is_none_or(|count| count == runtime.sequence(channel)) => {
                 return Ok(());
             }
             Path::To(_) => Operation::Send,

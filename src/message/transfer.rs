@@ -5,12 +5,13 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::array::{Array, Meta};
+use super::channels::Path;
 use super::codec;
 use super::codec::{Header, Limits};
-use super::stream::{MessageStream, Path};
+use super::stream::MessageStream;
 use super::value::Dict;
-use crate::base::{Error, ErrorKind, Result};
-use crate::coll::{Algorithm, Along};
+use crate::base::{Algorithm, Error, ErrorKind, Result};
+use crate::coll::{Along, Collectives};
 use crate::device::{RawTensor, Read, Stream, TensorRef, TensorStorage};
 use crate::runtime::{CallOptions, Runtime};
 
@@ -58,8 +59,8 @@ impl Outgoing {
         for tensor in &self.host {
             let start = std::ptr::with_exposed_provenance(tensor.address as usize);
             // SAFETY: a host array's bytes are initialised and never written, and it is alive.
-            message_stream
-                .send_host(unsafe { std::slice::from_raw_parts(start, tensor.bytes()) })?;
+            let bytes = unsafe { std::slice::from_raw_parts(start, tensor.bytes()) };
+            message_stream.send_host(bytes)?;
         }
         self.device
             .iter()
@@ -137,13 +138,13 @@ impl Incoming {
     pub fn gather(
         &mut self,
         runtime: &Runtime,
-        group: Option<&Runtime>,
+        group: Option<&Collectives>,
         allow_absent: bool,
         options: &CallOptions<'_>,
     ) -> Result<()> {
         let options = CallOptions { algorithm: Algorithm::Auto, ..*options };
         for (meta, block) in self.tensors.iter_mut().filter(|(meta, _)| meta.slice.1 > 1) {
-            let place = group.map(|group| (group.rank(), group.num_ranks()));
+            let place = group.map(|group| (group.runtime.rank(), group.runtime.num_ranks()));
             let Some(group) = group.filter(|_| place == Some(meta.slice)) else {
                 let ours = place.map_or(
                     "it is not received with Source::gather_over".into(),
@@ -157,11 +158,11 @@ impl Incoming {
                 );
                 let error = Error::from(ErrorKind::BadMessage { reason });
                 // The rest of the group waits for this rank's slice.
-                group.inspect(|group| _ = group.membership.fail(error.clone()));
+                group.inspect(|group| _ = group.runtime.membership.fail(error.clone()));
                 return Err(runtime.membership.fail(error));
             };
             // Every rank of the group finds the same, so none waits for another.
-            let active = group.memory.layout().active;
+            let active = group.runtime.memory.layout().active;
             let absent = Vec::from_iter((0..meta.slice.1).filter(|&rank| !active.contains(rank)));
             if let Some(&peer) = absent.first().filter(|_| !allow_absent) {
                 return Err(ErrorKind::Inactive { peer }.into());
@@ -174,7 +175,12 @@ impl Incoming {
                 let from = zeros.borrow_raw_mut(None).raw.address;
                 // SAFETY: both have that many bytes, and the block is on loan to this stream.
                 unsafe {
-                    group.memory.device.copy(slice.address, from, slice.bytes(), options.stream)
+                    group.runtime.memory.device.copy(
+                        slice.address,
+                        from,
+                        slice.bytes(),
+                        options.stream,
+                    )
                 }?;
             }
             let ours = TensorRef::new(slice_of(whole.raw, meta, meta.slice.0), whole.origin);

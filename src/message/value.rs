@@ -8,12 +8,10 @@ use serde::de::DeserializeOwned;
 
 use super::array::Array;
 use super::codec::Limits;
-use crate::api::ElasticBuffer;
 use crate::base::{Error, ErrorKind, Result};
-use crate::device::Backend;
 
 /// Values by name, in the order of their insertion. A clone shares the tensors.
-pub struct Dict<B>(pub IndexMap<String, Value<B>>);
+pub struct Dict<B>(pub(crate) IndexMap<String, Value<B>>);
 
 /// What a [`Dict`] holds.
 #[non_exhaustive]
@@ -117,20 +115,6 @@ impl<B> Dict<B> {
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
-    }
-}
-
-impl<B: Backend> Dict<B> {
-    /// Says that every rank of `group` has the same device tensor under `key`. A send then carries
-    /// only this rank's slice, and the receivers [gather](super::Source::gather_over) the rest.
-    pub fn set_replicated(&mut self, key: &str, group: &ElasticBuffer<B>) -> Result<()> {
-        match self.0.get_mut(key) {
-            Some(Value::Array(array)) if !array.is_on_host() => {
-                array.set_slice(group.rank(), group.num_ranks());
-                Ok(())
-            }
-            _ => Err(Error::invalid(format!("the dictionary has no device tensor {key:?}"))),
-        }
     }
 }
 

@@ -1,150 +1,99 @@
-//! The threads that run non-blocking calls, as *errands*. A channel gets one when it first needs
-//! it. Each has a stream of its own, so a send never holds up a receive.
+//! The threads that run async dictionary calls. A channel gets one when it first needs it. Each has a
+//! stream of its own, so a send never holds up a receive.
 
 use std::any::Any;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::ops::Deref;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use crate::base::{ErrorContext, Result, lock, sanitizer};
-use crate::device::{Grid, Kernel, OwnedStream, Stream};
-use crate::memory::EpochMemory;
-use crate::protocol::abi::{ClockArgs, Plain};
+use rustix_futex_sync::Mutex;
+
+use crate::base::{ErrorContext, Result, sanitizer};
+use crate::device::{OwnedStream, Stream};
+use crate::memory::ChannelId;
 use crate::runtime::Runtime;
 
-/// It calls its last argument when the channel is free for the next call.
-type Task = Box<dyn FnOnce(&Runtime, Stream<'_>, &dyn Fn()) + Send>;
+/// It gets the worker's stream, and a function to call when the channel is free for the next call.
+type Task = Box<dyn FnOnce(Stream<'_>, &dyn Fn()) + Send>;
 
 type Worker = (mpsc::Sender<Task>, JoinHandle<()>);
 
-/// An epoch's engine with its couriers. Whoever makes a call holds it meanwhile.
-pub(crate) struct EpochState {
-    // Dropped first, since they use the engine.
-    pub workers: AsyncWorkers,
-    runtime: Arc<Runtime>,
-}
-
-impl EpochState {
-    pub fn new(runtime: Runtime) -> Self {
-        let runtime = Arc::new(runtime);
-        let workers = AsyncWorkers {
-            runtime: runtime.clone(),
-            threads: Mutex::default(),
-            outcomes: Mutex::default(),
-        };
-        Self { workers, runtime }
-    }
-
-    /// Ends the couriers.
-    pub fn into_runtime(self) -> Arc<Runtime> {
-        self.runtime
-    }
-}
-
-impl Deref for EpochState {
-    type Target = Runtime;
-
-    fn deref(&self) -> &Runtime {
-        &self.runtime
-    }
-}
-
 pub(crate) struct AsyncWorkers {
     runtime: Arc<Runtime>,
-    /// By channel.
-    threads: Mutex<HashMap<usize, Worker>>,
-    /// What errands leave. A courier must not be the last to hold a caller's tensor, since freeing
-    /// one uses the caller's stream, which may be capturing.
+    /// For each channel that carries dictionaries.
+    streams: HashMap<ChannelId, Arc<OwnedStream>>,
+    threads: Mutex<HashMap<ChannelId, Worker>>,
+    /// What tasks leave. A worker must not be the last to hold a caller's tensor, since freeing one
+    /// uses the caller's stream, which may be capturing.
     outcomes: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
-/// By channel, for those that carry dictionaries. They are made and used once at set-up, since the
-/// driver may then allocate, and wait for a kernel that waits for the new stream.
-pub(crate) fn make_streams(memory: &EpochMemory) -> Result<Vec<Option<OwnedStream>>> {
-    let (layout, device) = (memory.layout(), &memory.device);
-    let mut streams: Vec<_> = (0..layout.num_channels()).map(|_| None).collect();
-    let queues =
-        layout.queues().filter(|queue| queue.1 == 0).flat_map(|queue| [queue.2, queue.2 + 1]);
-    for channel in queues.chain((layout.sizes.collectives_bytes > 0).then_some(0)) {
-        let stream = Stream::raw(streams[channel].insert(device.new_stream()?).handle);
-        let args = ClockArgs { word: memory.persistent.clock_address() };
-        // SAFETY: these are its arguments, and it touches only the buffer's memory.
-        unsafe {
-            device.launch(Kernel::Clock, args.as_bytes(), Grid { teams: 1, num_sms: 1 }, stream)
-        }?;
-        device.synchronize(stream)?;
-    }
-    Ok(streams)
-}
-
 impl AsyncWorkers {
+    /// Makes the streams, and uses each once. The driver may allocate for a new stream, and so wait
+    /// for a kernel that waits for that stream, which must not happen after set-up.
+    pub fn new(runtime: Arc<Runtime>) -> Result<Self> {
+        let (layout, persistent) = (runtime.layout(), &runtime.memory.persistent);
+        let fifos = layout.linked_fifos().flat_map(|fifo| [fifo.send, fifo.recv]);
+        let broadcasts = (layout.sizes.collectives_bytes > 0).then_some(ChannelId::COLLECTIVES);
+        let make_stream = |channel| {
+            let stream = persistent.device.new_stream()?;
+            persistent.launch_clock(Stream::raw(stream.handle))?;
+            persistent.device.synchronize(Stream::raw(stream.handle))?;
+            Ok((channel, Arc::new(stream)))
+        };
+        let streams = fifos.chain(broadcasts).map(make_stream).collect::<Result<_>>()?;
+        Ok(Self { runtime, streams, threads: Mutex::default(), outcomes: Mutex::default() })
+    }
+
+    /// `channel` is from `Messages::message_channel`.
     pub fn submit(
         &self,
-        channel: usize,
+        channel: ChannelId,
         outcome: Arc<dyn Any + Send + Sync>,
-        async_call: Task,
+        task: Task,
     ) -> Result<()> {
-        let mut threads = lock(&self.threads);
-        let (async_calls, _) = match threads.entry(channel) {
+        let mut threads = self.threads.lock();
+        let (tasks, _) = match threads.entry(channel) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(self.spawn_worker(channel)?),
+            Entry::Vacant(entry) => entry.insert(self.spawn(channel)?),
         };
-        lock(&self.outcomes).push(outcome);
-        self.runtime.channels[channel].async_calls.fetch_add(1, Release);
-        sanitizer::release(&self.runtime.worker_streams[channel]);
-        async_calls.send(async_call).context("reach a courier thread")
+        self.outcomes.lock().push(outcome);
+        self.runtime.begin_async_call(channel);
+        sanitizer::release(&*self.streams[&channel]);
+        tasks.send(task).context("reach a worker thread")
     }
 
-    fn spawn_worker(&self, channel: usize) -> Result<Worker> {
-        let runtime = self.runtime.clone();
-        let (sender, async_calls) = mpsc::channel::<Task>();
+    fn spawn(&self, channel: ChannelId) -> Result<Worker> {
+        let (runtime, stream) = (self.runtime.clone(), self.streams[&channel].clone());
+        let (sender, tasks) = mpsc::channel::<Task>();
         let work = move || {
-            let Some(stream) = &runtime.worker_streams[channel] else { return };
-            // Pairs with the acquire in `has_async_calls`.
-            let done = || {
-                sanitizer::release(&runtime.channels[channel].async_calls);
-                runtime.channels[channel].async_calls.fetch_sub(1, Release);
-            };
-            for async_call in async_calls {
-                sanitizer::acquire(&runtime.worker_streams[channel]);
-                async_call(&runtime, Stream::raw(stream.handle), &done);
+            for task in tasks {
+                sanitizer::acquire(&*stream);
+                task(Stream::raw(stream.handle), &|| runtime.end_async_call(channel));
             }
         };
-        let thread = std::thread::Builder::new().name("ebuf-courier".into()).spawn(work);
-        Ok((sender, thread.context("start a courier thread")?))
+        let thread = std::thread::Builder::new().name("ebuf-worker".into()).spawn(work);
+        Ok((sender, thread.context("start a worker thread")?))
     }
 
-    /// Frees what finished errands have left, if their handles are gone.
+    /// Frees what finished tasks have left, if their handles are gone.
     pub fn reap(&self) {
-        lock(&self.outcomes).retain(|outcome| Arc::strong_count(outcome) > 1);
+        self.outcomes.lock().retain(|outcome| Arc::strong_count(outcome) > 1);
     }
-}
 
-/// The epoch has ended by now, and with it every errand's wait.
-impl Drop for AsyncWorkers {
-    fn drop(&mut self) {
-        for (_, (async_calls, thread)) in lock(&self.threads).drain() {
-            drop(async_calls);
+    /// Ends the threads. The epoch must have ended, and with it every task's wait.
+    pub fn stop(&self) {
+        for (_, (tasks, thread)) in self.threads.lock().drain() {
+            drop(tasks);
             let _ = thread.join();
         }
+        self.outcomes.lock().clear();
     }
 }
 
-impl Runtime {
-    pub fn has_async_calls(&self, channel: usize) -> bool {
-        let count = self.channels[channel].async_calls.load(Acquire);
-        sanitizer::acquire(&self.channels[channel].async_calls);
-        count > 0
-    }
-
-    /// Keeps a call behind the non-blocking ones that were made before it on its channel.
-    pub fn await_async_calls(&self, channel: usize) {
-        if self.has_async_calls(channel) {
-            // After a failure the call does nothing anyway.
-            let _ = self.poll(|_| Ok(!self.has_async_calls(channel)));
-        }
+impl Drop for AsyncWorkers {
+    fn drop(&mut self) {
+        self.stop();
     }
 }

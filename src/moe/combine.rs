@@ -1,17 +1,17 @@
 //! Combine.
 
-use super::half::{Format, Half, MoeOp};
+use super::half::{Half, MoeCalls, check_alike};
 use super::operands::{Checker, Operands, Part, address};
 use super::routing::{Plan, Routing};
 use crate::base::{DType, Error, Result};
-use crate::device::{Kernel, MODEL_TYPES, TensorRef};
-use crate::protocol::abi;
-use crate::protocol::abi::PIECE_BYTES;
-use crate::runtime::{CallOptions, Runtime};
+use crate::device::TensorRef;
+use crate::protocol::abi::{MoeMode, PIECE_BYTES};
+use crate::protocol::{Kernel, MODEL_TYPES, MoeOp, RowFormat};
+use crate::runtime::CallOptions;
 
 const OPENER: Option<(Kernel, usize, bool)> = Some((Kernel::MoeOpenCombine, 1, true));
 
-impl Runtime {
+impl MoeCalls {
     /// Either half, or both. Only both together can read the peers' rows directly.
     pub fn combine(
         &self,
@@ -32,7 +32,7 @@ impl Runtime {
             };
             let send = input.map(|input| half(input, false)).transpose()?;
             let recv = output.map(|output| half(output, true)).transpose()?;
-            super::half::check_alike(send.as_ref(), recv.as_ref()).map(|()| [send, recv])
+            check_alike(send.as_ref(), recv.as_ref()).map(|()| [send, recv])
         };
         self.run_halves(halves())
     }
@@ -53,15 +53,16 @@ impl Runtime {
         }
         // Rows that are read where they lie are not rounded on the way.
         let exact = exact_sums && zero_copy.is_none();
-        let shared_mode =
-            if exact { abi::MOE_EXACT } else { 0 } | if carries { abi::MOE_CARRIES } else { 0 };
+        let mut shared_mode = MoeMode::empty();
+        shared_mode.set(MoeMode::EXACT, exact);
+        shared_mode.set(MoeMode::CARRIES, carries);
         let data_bytes = if exact { 4 * side.hidden } else { row_bytes };
-        let format = Format { dtype, data_bytes, scale_bytes: 0, shared_mode, zero_copy };
+        let format = RowFormat { dtype, data_bytes, scale_bytes: 0, shared_mode, zero_copy };
         let mut half = self.half((MoeOp::Combine, receives), plan, handle, format, options)?;
 
         let least = if receives { num_tokens } else { 0 };
         let (args, mut check) =
-            (&mut half.args, Checker::new(self, side, half.call.capturing, least));
+            (&mut half.args, Checker::new(&self.runtime, side, half.call.capturing, least));
         let carried = if receives || alignment.is_none() { top_k } else { 1 };
         args.rows = check.rows(MODEL_TYPES)?;
         args.weights = address(check.per_row(Part::Weights, &[DType::F32], 1)?);
@@ -69,11 +70,11 @@ impl Runtime {
         for (bias, part) in args.biases.iter_mut().zip([Part::Bias, Part::SecondBias]) {
             *bias = address(check.per_row(part, &[dtype], side.hidden)?);
         }
-        (args.hidden, args.room) = (side.hidden as u32, check.room as u32);
+        (args.hidden, args.max_rows) = (side.hidden as u32, check.room as u32);
         args.element_bytes = dtype.size() as u32;
         let aligned =
             (args.rows | args.biases[0] | args.biases[1] | row_bytes as u64).is_multiple_of(16);
-        half.set(abi::MOE_ALIGNED, aligned);
+        half.set(MoeMode::ALIGNED, aligned);
 
         let items = side.hidden.div_ceil(PIECE_BYTES / 2) + usize::from(carries);
         let mover = match receives {
@@ -85,7 +86,7 @@ impl Runtime {
         };
         let small = if receives { Kernel::MoeCombineRecv } else { Kernel::MoeCombineSend };
         half.small = mover.map(|(_, items, _)| (small(dtype), items));
-        let merges = !receives && half.args.mode & abi::MOE_HOST_SUMS != 0;
+        let merges = !receives && half.args.mode.contains(MoeMode::HOST_SUMS);
         let merger = (Kernel::MoeMerge(dtype), plan.max_forwarded.unwrap_or(0) * items, false);
         half.kernels = [OPENER, mover, merges.then_some(merger)];
         Ok(half)

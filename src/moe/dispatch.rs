@@ -1,22 +1,23 @@
 //! Dispatch.
 
-use super::half::{FEW_CHOICES, Format, Half, MoeOp};
+use super::half::{FEW_CHOICES, Half, MoeCalls, check_alike};
 use super::operands::{Checker, Operands, Part, address};
 use super::routing::{Counts, MAX_ALIGNMENT, Plan, Routing};
 use crate::base::{DType, Error, Result};
-use crate::device::{Kernel, RawTensor, TensorRef};
-use crate::protocol::abi;
-use crate::protocol::abi::PIECE_BYTES;
-use crate::runtime::{CallOptions, Runtime, tensor_checks};
+use crate::device::{RawTensor, TensorRef};
+use crate::protocol::abi::{MoeMode, PIECE_BYTES};
+use crate::protocol::{Kernel, MoeOp, RowFormat};
+use crate::runtime::{CallOptions, tensor_checks};
 
 const SCALE_GROUP: usize = 128;
 const WORDS: &[DType] = &[DType::I32, DType::U32];
 /// The threads of a GPU's team. On the host the number of teams does not matter.
 const THREADS: usize = 32;
 
-fn format_of(side: &Operands<'_>, zero_copy: Option<u64>) -> Result<Format> {
+fn format_of(side: &Operands<'_>, zero_copy: Option<u64>) -> Result<RowFormat> {
     let (dtype, (data_bytes, scale_bytes)) = (side.rows.raw.dtype, side.row_bytes()?);
-    let plain = Format { dtype, data_bytes, scale_bytes, shared_mode: 0, zero_copy };
+    let plain =
+        RowFormat { dtype, data_bytes, scale_bytes, shared_mode: MoeMode::empty(), zero_copy };
     if side.quantize.is_none() {
         return Ok(plain);
     }
@@ -29,7 +30,7 @@ fn format_of(side: &Operands<'_>, zero_copy: Option<u64>) -> Result<Format> {
             "quantising needs bf16 rows without scales, aligned to 16 bytes, with a multiple of {SCALE_GROUP} values"
         )));
     }
-    Ok(Format {
+    Ok(RowFormat {
         dtype: DType::F8E4M3,
         data_bytes: side.hidden,
         scale_bytes: side.hidden / SCALE_GROUP * 4,
@@ -37,7 +38,7 @@ fn format_of(side: &Operands<'_>, zero_copy: Option<u64>) -> Result<Format> {
     })
 }
 
-impl Runtime {
+impl MoeCalls {
     /// Either half, or both. Only both together can place rows directly.
     pub fn dispatch(
         &self,
@@ -60,9 +61,9 @@ impl Runtime {
                 .map(|output| self.dispatch_recv(&plan, handle, output, zero_copy, options))
                 .transpose()?;
             if let Some((send, recv)) = send.as_mut().zip(recv.as_ref()) {
-                send.args.room = recv.args.room;
+                send.args.max_rows = recv.args.max_rows;
             }
-            super::half::check_alike(send.as_ref(), recv.as_ref()).map(|()| [send, recv])
+            check_alike(send.as_ref(), recv.as_ref()).map(|()| [send, recv])
         };
         self.run_halves(halves())
     }
@@ -79,7 +80,7 @@ impl Runtime {
         let (format, (row_bytes, _)) = (format_of(input, zero_copy)?, input.row_bytes()?);
         let mut half = self.half((MoeOp::Dispatch, false), plan, handle, format, options)?;
         let (args, mut check) =
-            (&mut half.args, Checker::new(self, input, half.call.capturing, num_tokens));
+            (&mut half.args, Checker::new(&self.runtime, input, half.call.capturing, num_tokens));
         args.rows = check.rows(DType::ALL)?;
         args.weights = address(check.per_row(Part::Weights, &[DType::F32], top_k)?);
         args.placement = address(check.fixed(Part::Placement, WORDS, num_experts)?);
@@ -98,10 +99,10 @@ impl Runtime {
         }
 
         let marks = !replays && num_tokens * top_k > FEW_CHOICES;
-        half.set(abi::MOE_REPLAY, replays);
-        half.set(abi::MOE_MARKED, marks);
-        half.set(abi::MOE_POWER_OF_TWO, input.quantize == Some(true));
-        half.set(abi::MOE_ALIGNED, (half.args.rows | row_bytes as u64).is_multiple_of(16));
+        half.set(MoeMode::REPLAY, replays);
+        half.set(MoeMode::MARKED, marks);
+        half.set(MoeMode::POWER_OF_TWO, input.quantize == Some(true));
+        half.set(MoeMode::ALIGNED, (half.args.rows | row_bytes as u64).is_multiple_of(16));
         let (mover, small) = match input.quantize {
             Some(_) => (Kernel::MoeQuantize, Kernel::MoeDispatchQuantize),
             None => (Kernel::MoeScatter, Kernel::MoeDispatchSend),
@@ -127,7 +128,7 @@ impl Runtime {
         let (format, local) = (format_of(output, zero_copy)?, plan.experts_per_rank);
         let mut half = self.half((MoeOp::Dispatch, true), plan, handle, format, options)?;
         let (args, mut check) =
-            (&mut half.args, Checker::new(self, output, half.call.capturing, 0));
+            (&mut half.args, Checker::new(&self.runtime, output, half.call.capturing, 0));
         let width = if plan.routing.alignment.is_some() { 1 } else { plan.routing.top_k };
         args.rows = check.rows(DType::ALL)?;
         args.weights = address(check.per_row(Part::Weights, &[DType::F32], width)?);
@@ -149,11 +150,11 @@ impl Runtime {
             check.fixed(Part::Load, &[DType::I32, DType::U32, DType::I64, DType::U64], local)?;
         check.ids(width, args)?;
         check.scales(args)?;
-        (args.load, args.room) = (address(load), check.room as u32);
+        (args.load, args.max_rows) = (address(load), check.room as u32);
 
-        half.set(abi::MOE_WIDE_LOAD, load.is_some_and(|load| load.dtype.size() == 8));
-        half.set(abi::MOE_ZERO_PADDING, output.zero_padding);
-        half.set(abi::MOE_ALIGNED, (half.args.rows | format.data_bytes as u64).is_multiple_of(16));
+        half.set(MoeMode::WIDE_LOAD, load.is_some_and(|load| load.dtype.size() == 8));
+        half.set(MoeMode::ZERO_PADDING, output.zero_padding);
+        half.set(MoeMode::ALIGNED, (half.args.rows | format.data_bytes as u64).is_multiple_of(16));
         let pieces = if zero_copy.is_some() && plan.routing.alignment.is_none() {
             1
         } else {
@@ -172,17 +173,17 @@ impl Runtime {
         handle: &TensorRef<'_>,
         options: &CallOptions<'_>,
     ) -> Result<Counts> {
-        self.refuse_capture(options.stream, "dispatch_counts")?;
+        self.runtime.refuse_capture(options.stream, "dispatch_counts")?;
         let plan = self.moe_plan(routing)?;
-        let format = Format {
+        let format = RowFormat {
             dtype: DType::U8,
             data_bytes: 0,
             scale_bytes: 0,
-            shared_mode: 0,
+            shared_mode: MoeMode::empty(),
             zero_copy: None,
         };
         let mut half = self.half((MoeOp::Dispatch, true), &plan, handle, format, options)?;
-        half.set(abi::MOE_PEEK, true);
+        half.set(MoeMode::PEEK, true);
         (half.call.name, half.kernels[0]) = ("dispatch_counts", Some(planner(&plan)));
         self.run_halves(Ok([Some(half), None]))?;
 
@@ -192,13 +193,13 @@ impl Runtime {
             handle.origin,
         );
         tensor_checks::copy_with_host(
-            &self.memory.persistent,
+            &self.runtime.memory.persistent,
             &first,
             RawTensor::of_host(&raw mut words[..]),
             true,
             options.stream,
         )?;
-        self.membership.check().map(|()| plan.counts(&words))
+        self.runtime.membership.check().map(|()| plan.counts(&words))
     }
 }
 

@@ -38,7 +38,8 @@ mod operands;
 mod routing;
 pub(crate) mod tensors;
 
-pub(crate) use self::half::MoeOp;
+pub(crate) use self::half::MoeCalls;
+pub(crate) use self::operands::Operands;
 pub use self::routing::{Counts, Routing};
 pub(crate) use self::tensors::Borrowed;
 pub use self::tensors::{CombineIn, CombineOut, DispatchIn, DispatchOut, ScaleOrder, Scaling};

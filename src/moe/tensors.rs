@@ -2,18 +2,10 @@
 
 use std::fmt;
 
-use super::operands::{Operands, Part, Tensors};
-use crate::api::Call;
+use super::operands::{Part, Tensors};
 use crate::device::{Erased, Tensor, TensorMut};
 
 pub(crate) type Borrowed<'a, B> = Tensors<Erased<'a, B>>;
-
-pub(crate) fn borrow_raw<'a: 's, 's, B>(
-    tensors: Option<Borrowed<'a, B>>,
-    call: Call<'s, B>,
-) -> Option<Operands<'s>> {
-    tensors.map(|tensors| tensors.map(|tensor| tensor.borrow_raw(call.cudarc())))
-}
 
 /// How a tensor of scales lies in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

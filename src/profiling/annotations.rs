@@ -1,13 +1,13 @@
 //! The embedder's own spans.
 
+use rustix_futex_sync::Mutex;
 use std::fmt::{self, Write};
-use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tracing::field::{Field, Visit};
 
-use crate::base::{Process, RingBuffer, lock, now_ns, thread_id};
+use crate::base::{Process, RingBuffer, now_ns, thread_id};
 
 const CAPACITY: usize = 1 << 16;
 /// Longer names and values are cut, which bounds an annotation's memory.
@@ -89,7 +89,7 @@ impl Annotations {
     /// Gives the place from which to [`read`](Self::read).
     pub fn listen(&self) -> u64 {
         self.listeners.fetch_add(1, Relaxed);
-        lock(&self.spans).end()
+        self.spans.lock().end()
     }
 
     pub fn unlisten(&self) {
@@ -97,12 +97,12 @@ impl Annotations {
     }
 
     pub fn read(&self, place: u64) -> RingBuffer<Span> {
-        lock(&self.spans).since(place)
+        self.spans.lock().since(place)
     }
 
     /// Gives the place to [`close`](Self::close).
     pub fn open(&self, label: Label) -> u64 {
-        let mut spans = lock(&self.spans);
+        let mut spans = self.spans.lock();
         spans.push(Span { label, thread: thread_id(), began: now_ns(), ended: None });
         spans.end() - 1
     }
@@ -110,7 +110,7 @@ impl Annotations {
     pub fn close(&self, place: u64) {
         let now = now_ns();
         if self.process.is_current()
-            && let Some(span) = lock(&self.spans).get_mut(place)
+            && let Some(span) = self.spans.lock().get_mut(place)
         {
             span.ended = Some(now);
         }

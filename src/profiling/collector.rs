@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::records::purposes;
+use super::records::{describe, records_per_op};
 use super::timeline::Timeline;
 use crate::base::{Deadline, Error, Result, now_ns};
-use crate::device::{Grid, Kernel, Origin};
+use crate::device::Origin;
 use crate::membership::ControlPlane;
 use crate::memory::{Layout, PersistentMemory};
-use crate::protocol::abi::{ClockArgs, Plain, Record};
+use crate::protocol::abi::Record;
 use crate::runtime::CallHistory;
 
 const CLOCK_SAMPLES: usize = 8;
@@ -71,7 +71,8 @@ impl Collector {
         };
         probe.first = probe.read_clock()?;
         persistent.set_tracing(true)?;
-        probe.completed = (0..channels)
+        probe.completed = layout
+            .channels()
             .map(|channel| persistent.progress.channel(channel).sequence.load(Relaxed))
             .collect();
         Ok(probe)
@@ -93,12 +94,10 @@ impl Collector {
     /// left of the error, about a microsecond on a GPU, makes kernels seem later and never earlier.
     fn read_clock(&self) -> Result<Moment> {
         let (device, word) = (&self.persistent.device, self.persistent.progress.clock());
-        let args = ClockArgs { word: self.persistent.clock_address() };
         let sample = |_| {
             word.store(0, Relaxed);
-            let (grid, deadline) = (Grid { teams: 1, num_sms: 1 }, Deadline::after(CLOCK_PATIENCE));
-            // SAFETY: these are its arguments, and it touches only the buffer's memory.
-            unsafe { device.launch(Kernel::Clock, args.as_bytes(), grid, device.own_stream()) }?;
+            let deadline = Deadline::after(CLOCK_PATIENCE);
+            self.persistent.launch_clock(device.own_stream())?;
             loop {
                 match (word.load(Relaxed), now_ns()) {
                     (0, _) if deadline.remaining().is_some() => std::hint::spin_loop(),
@@ -128,7 +127,10 @@ impl Collector {
             backend: if self.gpu().is_some() { "cuda" } else { "host" },
             device: json!({"id": ordinal, "name": description.name, "numSms": description.num_sms, "uuid": description.uuid}),
             ordinal: ordinal as u64,
-            channel_names: purposes(&layout).into_iter().map(|purpose| purpose.name()).collect(),
+            channel_names: layout
+                .channels()
+                .map(|channel| layout.role(channel).to_string())
+                .collect(),
             ..Default::default()
         }
     }
@@ -160,18 +162,20 @@ impl Collector {
             let correction = (rate * (device - first.device) as f64) as i64;
             device.wrapping_add(first.offset).wrapping_add_signed(correction)
         };
-        let rings = records.chunks(layout.num_records()).zip(purposes(layout));
-        for (channel, (ring, purpose)) in rings.enumerate() {
+        let rings = records
+            .chunks(layout.num_records())
+            .zip(layout.channels().map(|channel| layout.role(channel)));
+        for (channel, (ring, role)) in rings.enumerate() {
             let ours = || ring.iter().filter(|record| record.began >= first.device);
             let job = (timeline.rank, timeline.num_ranks);
             timeline
                 .ops
-                .extend(ours().filter_map(|record| purpose.describe(channel, record, job, time)));
+                .extend(ours().filter_map(|record| describe(role, channel, record, job, time)));
             if ours().count() == ring.len() {
                 let oldest =
                     ours().map(|record| record.number.saturating_sub(1)).min().unwrap_or(0);
                 timeline.dropped_ops +=
-                    oldest.saturating_sub(self.completed[channel] * purpose.records_per_op());
+                    oldest.saturating_sub(self.completed[channel] * records_per_op(role));
             }
         }
         Ok(())

@@ -3,12 +3,13 @@
 //! CUPTI has one pair of callbacks for the process, and passes them no context. So this is the one
 //! place where the crate keeps process-wide state.
 
+use rustix_futex_sync::Mutex;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
-use crate::base::{RingBuffer, lock, offset_from};
+use crate::base::{RingBuffer, offset_from};
 
 const CONCURRENT_KERNEL: u32 = 10;
 const FLUSH_FORCED: u32 = 1;
@@ -95,8 +96,8 @@ impl Cupti {
         let names = ["libcupti.so", "libcupti.so.13", "libcupti.so.12"];
         let library = LIBRARY.get_or_init(|| names.into_iter().find_map(|name| open(name).ok()));
         let library = library.as_ref().ok_or("libcupti is not on the library path")?;
-        let _switch = lock(&SWITCH);
-        if lock(&LISTENERS).is_empty() {
+        let _switch = SWITCH.lock();
+        if LISTENERS.lock().is_empty() {
             // SAFETY: the callbacks keep CUPTI's contract, and last as long as the process.
             let status = match unsafe { (library.register)(request, complete) } {
                 // SAFETY: it takes a plain number.
@@ -115,7 +116,7 @@ impl Cupti {
         });
         let kernels = Mutex::new(RingBuffer::new(CAPACITY));
         let listener = Arc::new(Listener { device, clock_offset, kernels });
-        lock(&LISTENERS).push(listener.clone());
+        LISTENERS.lock().push(listener.clone());
         Ok(Self { library, listener })
     }
 
@@ -123,7 +124,7 @@ impl Cupti {
     pub fn read(&self) -> RingBuffer<ForeignKernel> {
         // SAFETY: it takes a plain number.
         unsafe { (self.library.flush)(FLUSH_FORCED) };
-        let mut kernels = lock(&self.listener.kernels).clone();
+        let mut kernels = self.listener.kernels.lock().clone();
         kernels.items.iter_mut().for_each(|kernel| demangle(&mut kernel.name));
         kernels
     }
@@ -131,9 +132,9 @@ impl Cupti {
 
 impl Drop for Cupti {
     fn drop(&mut self) {
-        let _switch = lock(&SWITCH);
-        lock(&LISTENERS).retain(|listener| !Arc::ptr_eq(listener, &self.listener));
-        if lock(&LISTENERS).is_empty() {
+        let _switch = SWITCH.lock();
+        LISTENERS.lock().retain(|listener| !Arc::ptr_eq(listener, &self.listener));
+        if LISTENERS.lock().is_empty() {
             // SAFETY: it takes a plain number.
             unsafe { (self.library.disable)(CONCURRENT_KERNEL) };
         }
@@ -155,7 +156,7 @@ unsafe extern "C" fn request(buffer: *mut *mut u8, bytes: *mut usize, max_record
 
 unsafe extern "C" fn complete(_: *mut c_void, _: u32, buffer: *mut u8, _: usize, filled: usize) {
     let Some(Some(library)) = LIBRARY.get() else { return };
-    let listeners = lock(&LISTENERS);
+    let listeners = LISTENERS.lock();
     let mut record = null_mut();
     // SAFETY: the buffer is from `request`, and ours again. A record is at least its kind, a
     // kernel's begins as `Activity` does, and CUPTI keeps its name.
@@ -174,7 +175,7 @@ unsafe extern "C" fn complete(_: *mut c_void, _: u32, buffer: *mut u8, _: usize,
                 let ours = |time: u64| time.wrapping_add(listener.clock_offset);
                 let (name, span) =
                     (name.chars().take(MAX_NAME_CHARS).collect(), ours(start)..ours(end));
-                lock(&listener.kernels).push(ForeignKernel { name, span, stream, grid, block });
+                listener.kernels.lock().push(ForeignKernel { name, span, stream, grid, block });
             }
         }
         drop(Box::from_raw(std::ptr::slice_from_raw_parts_mut(buffer.cast::<u64>(), BUFFER_WORDS)));

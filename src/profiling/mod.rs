@@ -10,5 +10,4 @@ mod timeline;
 pub(crate) use self::annotations::{Annotations, Label};
 pub(crate) use self::collector::Collector;
 pub(crate) use self::cupti::Cupti;
-pub(crate) use self::records::{Purpose, purposes};
 pub(crate) use self::timeline::Timeline;

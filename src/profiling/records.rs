@@ -4,46 +4,9 @@ use serde_json::{Value, json};
 
 use super::timeline::Op;
 use crate::base::{DType, Operation};
-use crate::memory::Layout;
-use crate::moe::MoeOp;
-use crate::p2p::Direction;
-use crate::protocol::OpDescriptor;
-use crate::protocol::abi::{AS_PACKETS, MOE_RECORD_OF_COMBINE, PASS_ON, Record};
-
-/// What a channel is for.
-#[derive(Clone, Copy)]
-pub(crate) enum Purpose {
-    Collectives,
-    QueueCounts {
-        direction: Direction,
-        peer: usize,
-        queue: usize,
-    },
-    Moe {
-        /// `None` if it serves both.
-        way: Option<MoeOp>,
-        batch: usize,
-    },
-    /// Of a port that has never had a peer.
-    Unused,
-}
-
-/// By channel.
-pub(crate) fn purposes(layout: &Layout) -> Vec<Purpose> {
-    let queues = (0..layout.ports.count * layout.num_queues()).flat_map(|index| {
-        let (peer, queue) =
-            (layout.ports.holders.get(index / layout.num_queues()), index % layout.num_queues());
-        [Direction::Send, Direction::Recv].map(|direction| {
-            peer.map_or(Purpose::Unused, |&peer| Purpose::QueueCounts { direction, peer, queue })
-        })
-    });
-    let slabs = layout.sizes.slabs;
-    let ways: &[_] =
-        if slabs.shared { &[None] } else { &[Some(MoeOp::Dispatch), Some(MoeOp::Combine)] };
-    let moe = (0..slabs.batches)
-        .flat_map(|batch| ways.iter().map(move |&way| Purpose::Moe { way, batch }));
-    [Purpose::Collectives].into_iter().chain(queues).chain(moe).collect()
-}
+use crate::memory::{ChannelRole, Direction};
+use crate::protocol::abi::{MOE_RECORD_OF_COMBINE, Record, TransferMode};
+use crate::protocol::{MoeOp, OpDescriptor, abi};
 
 /// As PyTorch calls it.
 fn torch_name(dtype: DType) -> &'static str {
@@ -102,118 +65,98 @@ fn collective_args(what: OpDescriptor, len: u64, rank: usize, num_ranks: usize) 
     Some(args)
 }
 
-impl Purpose {
-    pub fn name(self) -> String {
-        let (direction, peer, queue) = match self {
-            Self::Collectives => return "collectives".into(),
-            Self::Unused => return "unused".into(),
-            Self::Moe { way, batch } => {
-                return format!(
-                    "{} of batch {batch}",
-                    way.map_or("dispatch and combine", MoeOp::name)
-                );
-            }
-            Self::QueueCounts { direction, peer, queue } => (direction, peer, queue),
-        };
-        let way = if direction == Direction::Send { "to" } else { "from" };
-        match queue.checked_sub(1) {
-            None => format!("{way} rank {peer}"),
-            Some(slot) => format!("slot {slot} {way} rank {peer}"),
-        }
-    }
+/// How many records an operation makes.
+pub(super) fn records_per_op(role: ChannelRole) -> u64 {
+    if matches!(role, ChannelRole::Queue { queue: 1.., .. }) { 2 } else { 1 }
+}
 
-    /// How many records an operation makes.
-    pub fn records_per_op(self) -> u64 {
-        if matches!(self, Self::QueueCounts { queue: 1.., .. }) { 2 } else { 1 }
-    }
-
-    /// `time` turns the device's into the host's. `None` for a record that was read half written.
-    pub fn describe(
-        self,
-        channel: usize,
-        record: &Record,
-        (rank, num_ranks): (usize, usize),
-        time: impl Fn(u64) -> u64,
-    ) -> Option<Op> {
-        let Record { number, call, began, ready, ended, size, detail, what, grid } = *record;
-        let mut sequence = number.checked_sub(1)? / self.records_per_op();
-        let is_set = |moment: &u64| *moment >= began;
-        let ready = Some(ready).filter(is_set);
-        let mut in_flight = None;
-        let (name, kernel, mut args) = match self {
-            Self::Unused => return None,
-            Self::Collectives => {
-                let what = OpDescriptor::read(what.into())?;
-                let kernel = what.method.kernel(what.operation, what.dtype).symbol();
-                (what.operation.name(), kernel, collective_args(what, size, rank, num_ranks)?)
-            }
-            Self::Moe { batch, .. } => {
-                let way = if what & MOE_RECORD_OF_COMBINE == 0 {
-                    MoeOp::Dispatch
-                } else {
-                    MoeOp::Combine
-                };
-                let row_bytes = u64::from(what & !MOE_RECORD_OF_COMBINE);
-                let (name, rows) = (way.half_name(sequence % 2 == 1), size & u64::from(u32::MAX));
-                sequence /= 2;
-                let args = json!({
-                    "Collective name": name,
-                    "Batch": batch,
-                    "Rows": rows,
-                    "Bytes": rows * row_bytes,
-                    "Link bytes": (size >> 32) * row_bytes,
-                });
-                (name, format!("ebuf_moe_{name}"), args)
-            }
-            Self::QueueCounts { direction, peer, queue } => {
-                let sends = direction == Direction::Send;
-                let (kind, from, to) =
-                    if sends { ("send", rank, peer) } else { ("recv", peer, rank) };
-                let (passes_on, packets) = (what & PASS_ON != 0, what & AS_PACKETS != 0);
-                let mut args = json!({
-                    "Collective name": kind,
-                    "dtype": torch_name(DType::U8),
-                    "In msg nelems": size,
-                    "Out msg nelems": size,
-                    "Bytes": size,
-                    "Link bytes": if sends && passes_on { size << u32::from(packets) } else { 0 },
-                    "Src Rank": from,
-                    "Dst Rank": to,
-                    "Through": if packets { "packets" } else { "slot" },
-                    "Waited for": peer,
-                });
-                let name = match queue.checked_sub(1) {
-                    None if sends => {
-                        in_flight = ready.map(|_| detail);
-                        "pp_send"
-                    }
-                    None => "pp_recv",
-                    Some(slot) => {
-                        args["Slot"] = slot.into();
-                        direction.slot_call(passes_on)
-                    }
-                };
-                (name, format!("ebuf_pipeline_{kind}"), args)
-            }
-        };
-        args["Seq"] = sequence.into();
-        args["Group size"] = num_ranks.into();
-        if let (Self::Collectives | Self::Moe { .. }, Some(peer)) = (self, detail.checked_sub(1)) {
-            args["Waited for"] = peer.into();
+/// `time` turns the device's into the host's. `None` for a record that was read half written.
+pub(super) fn describe(
+    role: ChannelRole,
+    channel: usize,
+    record: &Record,
+    (rank, num_ranks): (usize, usize),
+    time: impl Fn(u64) -> u64,
+) -> Option<Op> {
+    let Record { number, call, began, ready, ended, size, detail, what, grid } = *record;
+    let mut sequence = number.checked_sub(1)? / records_per_op(role);
+    let is_set = |moment: &u64| *moment >= began;
+    let ready = Some(ready).filter(is_set);
+    let mut in_flight = None;
+    let (name, kernel, mut args) = match role {
+        ChannelRole::Unused => return None,
+        ChannelRole::Collectives => {
+            let what = OpDescriptor::read(what.into())?;
+            let kernel = what.method.kernel(what.operation, what.dtype).symbol();
+            (what.operation.name(), kernel, collective_args(what, size, rank, num_ranks)?)
         }
-        let ended = Some(ended).filter(is_set);
-        Some(Op {
-            name,
-            kernel,
-            channel,
-            token: call / 2,
-            in_graph: call % 2 == 1,
-            began: time(began),
-            ready: ready.map(&time),
-            ended: ended.map(&time),
-            grid: ended.map_or((0, 0), |_| (grid >> 16, grid & 0xffff)),
-            in_flight,
-            args,
-        })
+        ChannelRole::Moe { batch, .. } => {
+            let op =
+                if what & MOE_RECORD_OF_COMBINE == 0 { MoeOp::Dispatch } else { MoeOp::Combine };
+            let row_bytes = u64::from(what & !MOE_RECORD_OF_COMBINE);
+            let (name, rows) =
+                (op.half_name(sequence % 2 == 1), u64::from(abi::moe_record_rows(size)));
+            sequence /= 2;
+            let args = json!({
+                "Collective name": name,
+                "Batch": batch,
+                "Rows": rows,
+                "Bytes": rows * row_bytes,
+                "Link bytes": u64::from(abi::moe_record_link_rows(size)) * row_bytes,
+            });
+            (name, format!("ebuf_moe_{name}"), args)
+        }
+        ChannelRole::Queue { direction, peer, queue } => {
+            let sends = direction == Direction::Send;
+            let (kind, from, to) = if sends { ("send", rank, peer) } else { ("recv", peer, rank) };
+            let mode = TransferMode::from_bits_retain(what);
+            let (passes_on, packets) =
+                (mode.contains(TransferMode::PASS_ON), mode.contains(TransferMode::AS_PACKETS));
+            let mut args = json!({
+                "Collective name": kind,
+                "dtype": torch_name(DType::U8),
+                "In msg nelems": size,
+                "Out msg nelems": size,
+                "Bytes": size,
+                "Link bytes": if sends && passes_on { size << u32::from(packets) } else { 0 },
+                "Src Rank": from,
+                "Dst Rank": to,
+                "Through": if packets { "packets" } else { "slot" },
+                "Waited for": peer,
+            });
+            let name = match queue.checked_sub(1) {
+                None if sends => {
+                    in_flight = ready.map(|_| detail);
+                    "pp_send"
+                }
+                None => "pp_recv",
+                Some(slot) => {
+                    args["Slot"] = slot.into();
+                    direction.slot_call(passes_on)
+                }
+            };
+            (name, format!("ebuf_pipeline_{kind}"), args)
+        }
+    };
+    args["Seq"] = sequence.into();
+    args["Group size"] = num_ranks.into();
+    if let (ChannelRole::Collectives | ChannelRole::Moe { .. }, Some(peer)) =
+        (role, detail.checked_sub(1))
+    {
+        args["Waited for"] = peer.into();
     }
+    let ended = Some(ended).filter(is_set);
+    Some(Op {
+        name,
+        kernel,
+        channel,
+        token: abi::record_token(call),
+        in_graph: abi::record_is_in_graph(call),
+        began: time(began),
+        ready: ready.map(&time),
+        ended: ended.map(&time),
+        grid: ended.map_or((0, 0), |_| (abi::record_blocks(grid), abi::record_threads(grid))),
+        in_flight,
+        args,
+    })
 }

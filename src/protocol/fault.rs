@@ -6,26 +6,26 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::abi;
 use super::abi::Fault;
 use super::header::{Header, operation_of};
+use super::moe_header::MoeHeader;
 use crate::base::{ErrorKind, Operation, Wait};
-use crate::membership::Explain;
-use crate::moe::half as moe;
 
-pub(crate) const EXPLAIN: Explain = Explain { fault: explain, wait: read_wait };
-
-/// `Status::waiting`, which is 0 unless a kernel has written it.
-fn read_wait(word: u64) -> Option<Wait> {
-    let operation = operation_of(word & 0xff)?;
-    Some(Wait { operation, sequence: word >> 16, peer: (word >> 8 & 0xff) as usize })
+/// Reads `Status::waiting`, which is 0 unless a kernel has written it.
+pub(crate) fn read_long_wait(word: u64) -> Option<Wait> {
+    Some(Wait {
+        operation: operation_of(abi::long_wait_operation(word))?,
+        sequence: abi::long_wait_sequence(word),
+        peer: abi::long_wait_peer(word).into(),
+    })
 }
 
-/// The caller has acquired `kind`, which the kernel released after the rest.
-fn explain(fault: &Fault) -> ErrorKind {
+/// The caller has acquired `kind`, which the kernel released after the other fields.
+pub(crate) fn read_fault(fault: &Fault) -> ErrorKind {
     let get = |word: &AtomicU64| word.load(Relaxed);
     let (peer, sequence) = (get(&fault.peer) as usize, get(&fault.sequence));
     let (ours, theirs) = (fault.ours.each_ref().map(get), fault.theirs.each_ref().map(get));
-    let operation = operation_of(get(&fault.operation)).unwrap_or(Operation::Recv);
+    let operation = operation_of(get(&fault.operation) as u8).unwrap_or(Operation::Recv);
     let invalid = |reason| ErrorKind::InvalidArgument { reason };
-    match get(&fault.kind) {
+    match get(&fault.kind) as u32 {
         // Set-up's barrier has the number before 0.
         abi::FAULT_TIMEOUT if sequence == u64::MAX && operation != Operation::WaitUntil => {
             ErrorKind::System {
@@ -41,9 +41,9 @@ fn explain(fault: &Fault) -> ErrorKind {
         }
         abi::FAULT_MISMATCH if matches!(operation, Operation::Dispatch | Operation::Combine) => {
             ErrorKind::CallMismatch {
-                ours: format!("{} as number {sequence}", moe::describe(ours)),
+                ours: format!("{} as number {sequence}", MoeHeader(ours)),
                 peer,
-                theirs: moe::describe(theirs),
+                theirs: MoeHeader(theirs).to_string(),
             }
         }
         abi::FAULT_MISMATCH => ErrorKind::CallMismatch {
@@ -51,7 +51,7 @@ fn explain(fault: &Fault) -> ErrorKind {
             peer,
             theirs: Header(theirs).to_string(),
         },
-        abi::FAULT_SHARES => ErrorKind::CallMismatch {
+        abi::FAULT_SPLIT_SIZES => ErrorKind::CallMismatch {
             ours: format!(
                 "{operation}(sending that rank {} bytes, and expecting {} of it) as collective number {sequence}",
                 ours[0], ours[1]

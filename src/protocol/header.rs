@@ -10,20 +10,26 @@
 use std::fmt;
 
 use super::abi;
-use super::abi::HEADER_WORDS;
-use crate::base::{DType, Operation};
-use crate::coll::{AlgoProto, Algorithm, ReduceOp};
+use super::abi::{HEADER_WORD_BITS, HEADER_WORDS};
+use super::algo_proto::AlgoProto;
+use crate::base::{Algorithm, DType, Operation, ReduceOp};
 
 use sha2::{Digest, Sha256};
 
 pub(crate) const MAX_DIMENSIONS: usize = 15;
 const NO_DIMENSION: usize = MAX_DIMENSIONS;
-const WORD_BITS: u32 = 48;
 const PLACE_BITS: u32 = 45;
 /// Marks a digest, which stands for sizes that do not fit.
-const DIGEST: u64 = 1 << (WORD_BITS - 1);
+const DIGEST: u64 = 1 << (HEADER_WORD_BITS - 1);
 
-const OPERATIONS: [(u64, Operation); 13] = [
+// The kernels take a `ReduceOp` as its number.
+const _: () = {
+    use ReduceOp::*;
+    assert!(Sum as u32 == abi::SUM && Min as u32 == abi::MIN);
+    assert!(Max as u32 == abi::MAX && Avg as u32 == abi::AVG);
+};
+
+const OPERATIONS: [(u8, Operation); 13] = [
     (abi::OP_BARRIER, Operation::Barrier),
     (abi::OP_ALL_REDUCE, Operation::AllReduce),
     (abi::OP_SEND, Operation::Send),
@@ -39,7 +45,7 @@ const OPERATIONS: [(u64, Operation); 13] = [
     (abi::OP_WAIT_UNTIL, Operation::WaitUntil),
 ];
 
-pub(crate) fn operation_of(code: u64) -> Option<Operation> {
+pub(crate) fn operation_of(code: u8) -> Option<Operation> {
     OPERATIONS.iter().find(|known| known.0 == code).map(|known| known.1)
 }
 
@@ -63,7 +69,7 @@ impl OpDescriptor {
         let code =
             OPERATIONS.iter().find(|known| known.1 == self.operation).map_or(0, |known| known.0);
         let bytes = [
-            code as u8,
+            code,
             self.dtype as u8,
             self.op as u8 | (self.root as u8) << 2,
             self.method as u8 | u8::from(self.uneven) << 7,
@@ -74,7 +80,7 @@ impl OpDescriptor {
     pub fn read(word: u64) -> Option<Self> {
         let [code, dtype, op, method, ..] = word.to_le_bytes().map(usize::from);
         Some(Self {
-            operation: operation_of(code as u64)?,
+            operation: operation_of(code as u8)?,
             dtype: *DType::ALL.get(dtype)?,
             op: ReduceOp::ALL[op & 3],
             root: op >> 2,
@@ -122,7 +128,7 @@ fn pack(sizes: &[usize]) -> u64 {
     let (mut word, mut shift) = (0, 0);
     for mut size in sizes.iter().copied() {
         loop {
-            if shift + 4 >= WORD_BITS {
+            if shift + 4 >= HEADER_WORD_BITS {
                 return digest(0, sizes);
             }
             word |= (size as u64 & 7 | u64::from(size > 7) << 3) << shift;
@@ -136,7 +142,7 @@ fn pack(sizes: &[usize]) -> u64 {
 }
 
 fn unpack(word: u64, count: usize) -> Option<Vec<u64>> {
-    let mut digits = (0..WORD_BITS).step_by(4).map(|shift| word >> shift & 15);
+    let mut digits = (0..HEADER_WORD_BITS).step_by(4).map(|shift| word >> shift & 15);
     let next = |_| {
         let mut size = 0;
         for (digit, shift) in digits.by_ref().zip((0..).step_by(3)) {
@@ -151,7 +157,7 @@ fn unpack(word: u64, count: usize) -> Option<Vec<u64>> {
 }
 
 impl Header {
-    pub const BARRIER: Self = Self([abi::OP_BARRIER, 0, 0, 0]);
+    pub const BARRIER: Self = Self([abi::OP_BARRIER as u64, 0, 0, 0]);
 
     pub fn new(what: OpDescriptor, len: usize, offset: Option<u64>) -> Self {
         Self([what.bits(), len as u64, place(offset), 0])
@@ -213,7 +219,7 @@ impl Header {
 
 impl fmt::Display for Header {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [first, len, offset, last] = self.0.map(|word| word & ((1 << WORD_BITS) - 1));
+        let [first, len, offset, last] = self.0.map(|word| word & ((1 << HEADER_WORD_BITS) - 1));
         let Some(what) = OpDescriptor::read(first) else {
             return write!(f, "an unknown operation ({first:#x})");
         };

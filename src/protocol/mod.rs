@@ -1,9 +1,14 @@
 //! Every struct, constant and bit field that the host and the kernels share.
 
-#[allow(dead_code)] // some of it is used by the kernels alone
 pub(crate) mod abi;
+mod algo_proto;
 mod fault;
 mod header;
+mod kernels;
+mod moe_header;
 
-pub(crate) use self::fault::EXPLAIN;
+pub(crate) use self::algo_proto::AlgoProto;
+pub(crate) use self::fault::{read_fault, read_long_wait};
 pub(crate) use self::header::{Header, MAX_DIMENSIONS, OpDescriptor};
+pub(crate) use self::kernels::{Kernel, MODEL_TYPES, REDUCIBLE};
+pub(crate) use self::moe_header::{MoeHeader, MoeOp, RowFormat};

@@ -1,16 +1,14 @@
 //! What a buffer remembers of its calls, from epoch to epoch.
 
+use rustix_futex_sync::Mutex;
 use std::collections::VecDeque;
 use std::fmt;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use super::launch_log::LaunchLog;
-use crate::base::lock;
-use crate::memory::ProgressPage;
-use crate::profiling::Purpose;
+use crate::memory::{ChannelId, ChannelRole, ProgressPage};
 use crate::protocol::abi::ChannelTicket;
 
 const MOST_CALLS: usize = 256;
@@ -52,11 +50,11 @@ impl fmt::Display for PastCall {
 
 struct Entry {
     name: &'static str,
-    purpose: Purpose,
+    role: ChannelRole,
     epoch: u64,
     when: Instant,
     /// The channel and the turn, while the state may change.
-    ticket: Option<(usize, u64)>,
+    ticket: Option<(ChannelId, u64)>,
     state: CallState,
 }
 
@@ -88,19 +86,25 @@ impl CallHistory {
         self.tokens.fetch_add(1, Relaxed)
     }
 
-    pub fn note(&self, name: &'static str, purpose: Purpose, epoch: u64, ticket: &ChannelTicket) {
-        let ticket = (ticket.turn != 0).then_some((ticket.index as usize, ticket.turn));
+    pub fn note(
+        &self,
+        name: &'static str,
+        (channel, role): (ChannelId, ChannelRole),
+        epoch: u64,
+        ticket: &ChannelTicket,
+    ) {
+        let ticket = (ticket.turn != 0).then_some((channel, ticket.turn));
         let state = ticket.map_or(CallState::Captured, |_| CallState::Unfinished);
-        let (when, mut recent) = (Instant::now(), lock(&self.recent));
+        let (when, mut recent) = (Instant::now(), self.recent.lock());
         if recent.len() == MOST_CALLS {
             recent.pop_front();
         }
-        recent.push_back(Entry { name, purpose, epoch, when, ticket, state });
+        recent.push_back(Entry { name, role, epoch, when, ticket, state });
     }
 
     /// No kernel of the calls so far will run any more, and the channels' turns begin again.
     pub fn close_epoch(&self, progress: &ProgressPage) {
-        for entry in &mut *lock(&self.recent) {
+        for entry in &mut *self.recent.lock() {
             (entry.state, entry.ticket) = (entry.state(progress), None);
         }
     }
@@ -108,11 +112,11 @@ impl CallHistory {
     pub fn read(&self, progress: &ProgressPage) -> Vec<PastCall> {
         let describe = |entry: &Entry| PastCall {
             name: entry.name,
-            channel: entry.purpose.name(),
+            channel: entry.role.to_string(),
             epoch: entry.epoch,
             age: entry.when.elapsed(),
             state: entry.state(progress),
         };
-        lock(&self.recent).iter().map(describe).collect()
+        self.recent.lock().iter().map(describe).collect()
     }
 }

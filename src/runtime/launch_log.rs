@@ -1,11 +1,11 @@
 //! The host's log of kernel launches, which is kept while a profiler is on.
 
+use rustix_futex_sync::Mutex;
 use std::ops::Range;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::base::{RingBuffer, lock, now_ns};
+use crate::base::{RingBuffer, now_ns};
 
 /// The launch of one of a call's kernels.
 #[derive(Clone, Debug)]
@@ -35,37 +35,37 @@ impl LaunchLog {
 
     /// False if it is on already.
     pub fn start(&self, capacity: usize) -> bool {
-        let mut launches = lock(&self.launches);
+        let mut launches = self.launches.lock();
         if self.is_on() {
             return false;
         }
         *launches = RingBuffer::new(capacity);
-        lock(&self.epochs).clear();
+        self.epochs.lock().clear();
         self.on.store(true, Relaxed);
         true
     }
 
     pub fn push(&self, launch: Launch) {
-        lock(&self.launches).push(launch);
+        self.launches.lock().push(launch);
     }
 
     /// Call it after the last kernel of the old epoch, and before the first of the new.
     pub fn begin_epoch(&self, number: u64) {
         if self.is_on() {
-            lock(&self.epochs).push((now_ns(), number));
+            self.epochs.lock().push((now_ns(), number));
         }
     }
 
     pub fn epochs(&self) -> Vec<(u64, u64)> {
-        lock(&self.epochs).clone()
+        self.epochs.lock().clone()
     }
 
     pub fn snapshot(&self) -> RingBuffer<Launch> {
-        lock(&self.launches).clone()
+        self.launches.lock().clone()
     }
 
     pub fn stop(&self) {
-        let mut launches = lock(&self.launches);
+        let mut launches = self.launches.lock();
         *launches = RingBuffer::default();
         self.on.store(false, Relaxed);
     }

@@ -1,7 +1,5 @@
 //! Checks and copies that need only the device, and so work between epochs too.
 
-use std::sync::PoisonError;
-
 use crate::base::{Error, Process, Result};
 use crate::device::{Device, RawTensor, Stream, TensorRef};
 use crate::memory::{MAX_BYTES, PersistentMemory};
@@ -47,7 +45,7 @@ pub(crate) fn copy_with_host(
     to_host: bool,
     stream: Stream<'_>,
 ) -> Result<()> {
-    let _in_place = persistent.paging.read().unwrap_or_else(PoisonError::into_inner);
+    let _in_place = persistent.paging.read();
     refuse_capture(&*persistent.device, stream, "a copy to or from the host")?;
     let tensor = check(&*persistent.device, tensor, false)?;
     tensor.check_like(&host)?;

@@ -1,14 +1,15 @@
 //! What the proxy asks of a way to carry bytes, and what its two threads share.
 
+use rustix_futex_sync::Mutex;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::frame::Frame;
 use super::landing::Landing;
-use crate::base::{Deadline, Error, ErrorKind, lock};
+use crate::base::{Deadline, Error, ErrorKind};
 use crate::device::SharedMemory;
 use crate::memory::{Parts, StatusPage};
 use crate::protocol::abi::{MAX_RANKS, ProxyQueue};
@@ -158,7 +159,7 @@ impl ProxyState {
     }
 
     pub fn tell_sender(&self, parcel: Parcel) {
-        lock(&self.shared.news).push(parcel);
+        self.shared.news.lock().push(parcel);
         self.shared.has_news.store(true, SeqCst); // pairs with the sender's check before it sleeps
         self.queue().doorbell.ring();
     }

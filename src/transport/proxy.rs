@@ -2,9 +2,10 @@
 //!
 //! They make no CUDA call, since that could queue behind the kernel that waits for them.
 
+use rustix_futex_sync::Mutex;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use rustix::event::EventfdFlags;
 use super::landing::Landing;
 use super::link::{Inlet, Outlet, ProxyState};
 use super::sender::Sender;
-use crate::base::{ErrorContext, Result, lock};
+use crate::base::{ErrorContext, Result};
 use crate::bootstrap::wire::wait_readable;
 use crate::device::Owner;
 
@@ -59,11 +60,11 @@ impl Proxy {
             Self { board: Arc::new(board), quit, threads: Mutex::default(), _memory: memory };
         if !inlets.is_empty() {
             let (landing, quit) = (Landing::new(proxy.board.clone()), proxy.quit.clone());
-            lock(&proxy.threads).receiver =
+            proxy.threads.lock().receiver =
                 spawn("ebuf-receiver", move || receive(inlets, landing, &quit))?;
         }
         let sender = Sender::new(proxy.board.clone(), outlets);
-        lock(&proxy.threads).sender = spawn("ebuf-sender", move || sender.run())?;
+        proxy.threads.lock().sender = spawn("ebuf-sender", move || sender.run())?;
         Ok(proxy)
     }
 
@@ -84,7 +85,7 @@ impl Proxy {
 
     /// Delivers what is queued, and then ends the threads.
     pub fn close(&self) {
-        let mut threads = lock(&self.threads);
+        let mut threads = self.threads.lock();
         self.board.shared.closing.store(true, SeqCst); // the sender then sees every command
         self.board.queue().doorbell.ring();
         let _ = threads.sender.take().map(JoinHandle::join);

@@ -11,7 +11,7 @@ use super::frame::{Frame, Kind, NO_SIGNAL};
 use super::landing::signal_address;
 use super::link::{BENEFIT_OF_DOUBT, Outlet, Parcel, Payload, ProxyState};
 use super::relay::Detour;
-use crate::base::{Error, ErrorKind, Result, lock};
+use crate::base::{Error, ErrorKind, Result};
 use crate::memory::Layout;
 use crate::protocol::abi;
 use crate::protocol::abi::Command;
@@ -258,7 +258,7 @@ impl Sender {
         if !shared.has_news.load(Relaxed) || !shared.has_news.swap(false, SeqCst) {
             return false;
         }
-        let news = std::mem::take(&mut *lock(&shared.news));
+        let news = std::mem::take(&mut *shared.news.lock());
         for parcel in news {
             let Frame { kind, source, target, value, .. } = parcel.frame;
             let (source, target) = (usize::from(source), usize::from(target));

@@ -9,7 +9,6 @@
 
 namespace ebuf {
 
-EBUF_FN u64 packet_flag(const Scope& scope) { return scope.sequence << 32 | u64{1} << 63; }
 
 // Packets travel in pairs, with 8 bytes of payload.
 struct Pair {
@@ -89,7 +88,7 @@ EBUF_COLD bool unpack_ragged(Team team, Scope scope, u32 peer, u64 to, u64 from,
     Pair pair;
     const bool arrived = wait(scope, peer, [&] {
       pair.load(from + 16 * i);
-      return !pair.lacks(packet_flag(scope));
+      return !pair.lacks(packet_flag(scope.sequence));
     });
     if (arrived) store_payload(to + 8 * i, payload_bytes(i, bytes), pair.payload());
     return arrived;
@@ -112,7 +111,7 @@ EBUF_FN bool each_batch(Team team, u32 whole, F f) {
 EBUF_FN void pack(Team team, const Scope& scope, u64 to, u64 from, u32 bytes) {
   constexpr u32 kMost = 2 * kPairsInFlight;
   const u32 whole = from % 8 == 0 ? bytes / 8 : 0;
-  const u64 flag = packet_flag(scope);
+  const u64 flag = packet_flag(scope.sequence);
   each_batch<kMost>(team, whole, [&](u32 first, u32 count) {
     const u64* source = at<const u64>(from) + first;
     const u64 target = to + 16 * first;
@@ -128,7 +127,7 @@ EBUF_FN void pack(Team team, const Scope& scope, u64 to, u64 from, u32 bytes) {
 // A team: waits for the packets that `peer` has packed at `from`, and writes their bytes to `to`.
 EBUF_FN bool unpack(Team team, const Scope& scope, u32 peer, u64 to, u64 from, u32 bytes) {
   const u32 whole = to % 8 == 0 ? bytes / 8 : 0;
-  const u64 flag = packet_flag(scope);
+  const u64 flag = packet_flag(scope.sequence);
   const bool ok = each_batch<kPairsInFlight>(team, whole, [&](u32 first, u32 count) {
     const u64 source = from + 16 * first;
     u64* target = at<u64>(to) + first;

@@ -14,7 +14,7 @@
 // or more. So whatever is rare goes in an `EBUF_COLD` function, which takes its arguments by value.
 #pragma once
 
-#include "abi.h"
+#include "detail/abi.h"
 
 #define EBUF_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
 

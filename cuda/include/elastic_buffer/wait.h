@@ -22,13 +22,13 @@ struct Scope {
 EBUF_FN LocalState& local_of(const DevComm& dev_comm) { return *at<LocalState>(dev_comm.local); }
 // The same from the table's address, without reading it.
 EBUF_FN LocalState& local_at(u64 dev_comm) {
-  return *at<LocalState>(dev_comm - sizeof(LocalState));
+  return *at<LocalState>(dev_comm - offsetof(StateRegion, all));
 }
 EBUF_FN const Hosts& hosts_of(const DevComm& dev_comm) {
-  return *at<const Hosts>(dev_comm.local + sizeof(LocalState) + sizeof(DevComm));
+  return at<const StateRegion>(dev_comm.local)->hosts;
 }
 // From the first table's address, that of the collectives'.
-EBUF_FN u64 active_dev_comm_at(u64 dev_comm) { return dev_comm + sizeof(DevComm) + sizeof(Hosts); }
+EBUF_FN u64 active_dev_comm_at(u64 dev_comm) { return dev_comm + (offsetof(StateRegion, active) - offsetof(StateRegion, all)); }
 EBUF_FN Status& status_of(const DevComm& dev_comm) { return *at<Status>(dev_comm.status); }
 EBUF_FN bool has_failed(const DevComm& dev_comm) {
   return load_flag(&local_of(dev_comm).failed) != 0;
@@ -114,7 +114,7 @@ EBUF_FN u32 reason_to_give_up(const Scope& scope, u32 peer, u64 since) {
   const u64 now = now_ns();
   u64 waited = now > since ? now - since : 0;
   if (waited > kLongWaitNs && peer != dev_comm.rank)
-    store_flag(&status.waiting, scope.sequence << 16 | number << 8 | scope.operation);
+    store_flag(&status.waiting, long_wait_word(scope.sequence, number, scope.operation));
   if (scope.patience == Patience::kLonger) waited -= lesser(waited, waited / 8 + 10000000);
   const bool late = scope.patience != Patience::kEndless && waited > load_flag(&status.timeout_ns);
   return late ? kFaultTimeout : 0;

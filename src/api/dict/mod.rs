@@ -24,6 +24,7 @@
 //! ```
 
 mod pending;
+mod source;
 
 use std::sync::Arc;
 
@@ -32,62 +33,17 @@ use serde::de::DeserializeOwned;
 
 use self::pending::Completion;
 pub use self::pending::Pending;
+use self::source::Gather;
+pub use self::source::Source;
 use super::buffer::ElasticBuffer;
 use super::call::Call;
 use crate::base::{Error, ErrorKind, Result};
+use crate::comm::EpochState;
 use crate::device::{Backend, Stream};
+use crate::memory::ChannelId;
 pub use crate::message::{Array, Dict, Limits, Object, Value};
-use crate::message::{EpochState, Incoming, MessageStream, Outgoing, Path};
-use crate::runtime::{CallOptions, Runtime};
-
-/// Where a dictionary comes from. Wherever one is expected, a plain rank will do.
-#[derive(Debug)]
-#[must_use]
-pub struct Source<'g, B> {
-    rank: usize,
-    gather: Gather<'g, B>,
-}
-
-/// How the replicated tensors of a dictionary are completed.
-#[derive(Debug)]
-struct Gather<'g, B> {
-    group: Option<&'g ElasticBuffer<B>>,
-    allow_absent: bool,
-}
-
-impl<B> Gather<'_, B> {
-    const NONE: Self = Self { group: None, allow_absent: false };
-}
-
-impl<'g, B> Source<'g, B> {
-    /// A pipeline peer.
-    pub fn rank(rank: usize) -> Self {
-        Self { rank, gather: Gather::NONE }
-    }
-
-    /// Completes [replicated](Dict::set_replicated) tensors by all-gathers over `group`, in which
-    /// this rank has the place that its sender has in its own. All of its ranks must receive them.
-    ///
-    /// If one of those is inactive, the receive gives [`Inactive`](ErrorKind::Inactive), and the
-    /// dictionary is gone.
-    pub fn gather_over(mut self, group: &'g ElasticBuffer<B>) -> Self {
-        self.gather.group = Some(group);
-        self
-    }
-
-    /// Goes on without the slices of the gathering group's inactive ranks, which become zeros. All
-    /// of its ranks must choose alike.
-    pub fn allow_absent(mut self) -> Self {
-        self.gather.allow_absent = true;
-        self
-    }
-}
-
-impl<B> From<usize> for Source<'_, B> {
-    fn from(rank: usize) -> Self {
-        Self::rank(rank)
-    }
-}
+use crate::message::{Incoming, MessageStream, Outgoing, Path};
+use crate::runtime::CallOptions;
 
 impl<B: Backend> ElasticBuffer<B> {
     /// Sends a dictionary to a pipeline peer. Each device tensor goes as one or more messages,
@@ -121,7 +77,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Dict<B>> {
         let (path, call) = (Path::Broadcast { root }, call.into());
-        self.here(self.runtime()?.or_fail(match root == self.rank() {
+        self.here(self.epoch_state()?.runtime.or_fail(match root == self.rank() {
             true => self.send_on(path, dict, &call).map(|()| dict.cloned().unwrap_or_default()),
             false => self.recv_on(path, Gather::NONE, &call),
         }))
@@ -160,7 +116,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Pending<'static, B>> {
         let started = self.start(Path::Broadcast { root }, dict, Gather::NONE, &call.into());
-        self.here(self.runtime()?.or_fail(started))
+        self.here(self.epoch_state()?.runtime.or_fail(started))
     }
 
     /// Sends any serde value, as a dictionary that has its [`Object`] under the empty key.
@@ -191,20 +147,21 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<T> {
         let dict = value.filter(|_| root == self.rank()).map(wrap).transpose();
-        let dict = self.here(self.runtime()?.or_fail(dict))?;
+        let dict = self.here(self.epoch_state()?.runtime.or_fail(dict))?;
         self.here(unwrap(&self.broadcast_dict(dict.as_ref(), root, call)?))
     }
 
     /// The engine, and the path's channel.
-    fn open_path(&self, path: Path, call: &Call<'_, B>) -> Result<(Arc<EpochState>, usize)> {
-        let runtime = self.runtime()?;
-        let channel = runtime.message_channel(path, &call.options)?;
-        runtime.workers.reap();
-        Ok((runtime, channel))
+    fn open_path(&self, path: Path, call: &Call<'_, B>) -> Result<(Arc<EpochState>, ChannelId)> {
+        let epoch = self.epoch_state()?;
+        let channel = epoch.messages.message_channel(path, &call.options)?;
+        epoch.workers.reap();
+        Ok((epoch, channel))
     }
 
     fn send_on(&self, path: Path, dict: Option<&Dict<B>>, call: &Call<'_, B>) -> Result<()> {
-        let (ref runtime, channel) = self.open_path(path, call)?;
+        let (epoch, channel) = self.open_path(path, call)?;
+        let (messages, runtime) = (&epoch.messages, &*epoch.runtime);
         let (outgoing, _loans) = Outgoing::new(
             runtime,
             dict.ok_or_else(no_dict)?,
@@ -213,7 +170,7 @@ impl<B: Backend> ElasticBuffer<B> {
             call.options.stream,
         )?;
         runtime.or_fail(outgoing.send(&mut MessageStream::open(
-            runtime,
+            messages,
             path,
             channel,
             &call.options,
@@ -221,9 +178,10 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     fn recv_on(&self, path: Path, gather: Gather<'_, B>, call: &Call<'_, B>) -> Result<Dict<B>> {
-        let (ref runtime, channel) = self.open_path(path, call)?;
+        let (epoch, channel) = self.open_path(path, call)?;
+        let (messages, runtime) = (&epoch.messages, &*epoch.runtime);
         let mut incoming = Incoming::new(self.limits);
-        let message_stream = &mut MessageStream::open(runtime, path, channel, &call.options);
+        let message_stream = &mut MessageStream::open(messages, path, channel, &call.options);
         incoming.receive(
             runtime,
             message_stream,
@@ -231,8 +189,8 @@ impl<B: Backend> ElasticBuffer<B> {
             |_| (),
         )?;
         let group =
-            gather.group.filter(|_| incoming.has_slices()).map(Self::runtime).transpose()?;
-        let group = group.as_deref().map(|group| &**group);
+            gather.group.filter(|_| incoming.has_slices()).map(Self::epoch_state).transpose()?;
+        let group = group.as_deref().map(|group| &*group.collectives);
         incoming.gather(runtime, group, gather.allow_absent, &call.options)?;
         incoming.into_dict()
     }
@@ -244,8 +202,9 @@ impl<B: Backend> ElasticBuffer<B> {
         gather: Gather<'g, B>,
         call: &Call<'_, B>,
     ) -> Result<Pending<'g, B>> {
-        let ((ref runtime, channel), limits) = (self.open_path(path, call)?, self.limits);
-        let dict = runtime.sends_on(path).then(|| dict.ok_or_else(no_dict)).transpose()?;
+        let ((epoch, channel), limits) = (self.open_path(path, call)?, self.limits);
+        let (messages, runtime) = (epoch.messages.clone(), &*epoch.runtime);
+        let dict = messages.sends_on(path).then(|| dict.ok_or_else(no_dict)).transpose()?;
         let check = |dict| {
             Outgoing::new(runtime, dict, path, limits, call.options.stream).map(|checked| checked.0)
         };
@@ -256,13 +215,14 @@ impl<B: Backend> ElasticBuffer<B> {
         let CallOptions { num_sms, no_deadline, .. } = call.options;
 
         let theirs = (completion.clone(), alloc_stream.clone());
-        let async_call = move |runtime: &Runtime, stream: Stream<'_>, done: &dyn Fn()| {
+        let async_call = move |stream: Stream<'_>, done: &dyn Fn()| {
+            let runtime = &*messages.runtime;
             let ((completion, alloc_stream), mut received) = (theirs, None);
             let options =
                 CallOptions { num_sms, no_deadline, async_call: true, ..CallOptions::on(stream) };
             let mut run = || {
                 runtime.poll(|_| marker.as_ref().map_or(Ok(true), |marker| marker.is_reached()))?;
-                let message_stream = &mut MessageStream::open(runtime, path, channel, &options);
+                let message_stream = &mut MessageStream::open(&messages, path, channel, &options);
                 message_stream.one_at_a_time()?;
                 let announce =
                     |header: &Arc<[u8]>| completion.post(|news| news.header = Some(header.clone()));
@@ -284,10 +244,10 @@ impl<B: Backend> ElasticBuffer<B> {
                 done();
             });
         };
-        runtime.workers.submit(channel, completion.clone(), Box::new(async_call))?;
+        epoch.workers.submit(channel, completion.clone(), Box::new(async_call))?;
         Ok(Pending {
             completion,
-            runtime: Arc::downgrade(runtime),
+            epoch: Arc::downgrade(&epoch),
             limits,
             gather,
             alloc_stream,

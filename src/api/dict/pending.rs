@@ -1,15 +1,17 @@
 //! The handle of a non-blocking call.
 
+use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 use std::fmt;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::CudaStream;
 
-use super::Gather;
+use super::source::Gather;
 use crate::api::buffer::ElasticBuffer;
-use crate::base::{Error, ErrorKind, Process, Result, lock, sanitizer};
+use crate::base::{Error, ErrorKind, Process, Result, sanitizer};
+use crate::comm::EpochState;
 use crate::device::{Backend, Stream};
-use crate::message::{Dict, EpochState, Header, Incoming, Limits, Value};
+use crate::message::{Dict, Header, Incoming, Limits, Value};
 use crate::runtime::CallOptions;
 
 /// What a courier hands to the handle.
@@ -35,7 +37,7 @@ impl<B> Completion<B> {
 
     pub fn post(&self, change: impl FnOnce(&mut CompletionState<B>)) {
         sanitizer::release(self);
-        change(&mut lock(&self.news));
+        change(&mut self.news.lock());
         self.changed.notify_all();
     }
 
@@ -45,9 +47,9 @@ impl<B> Completion<B> {
         ready: impl Fn(&CompletionState<B>) -> bool,
     ) -> MutexGuard<'_, CompletionState<B>> {
         let waiting = |news: &mut CompletionState<B>| news.outcome.is_none() && !ready(news);
-        let news = self.changed.wait_while(lock(&self.news), waiting);
+        let news = self.changed.wait_while(self.news.lock(), waiting);
         sanitizer::acquire(self);
-        news.unwrap_or_else(PoisonError::into_inner)
+        news
     }
 }
 
@@ -58,7 +60,7 @@ impl<B> Completion<B> {
 #[must_use = "an error shows only in the handle, or in the buffer's status"]
 pub struct Pending<'g, B> {
     pub(super) completion: Arc<Completion<B>>,
-    pub(super) runtime: Weak<EpochState>,
+    pub(super) epoch: Weak<EpochState>,
     pub(super) limits: Limits,
     pub(super) gather: Gather<'g, B>,
     pub(super) alloc_stream: Option<Arc<CudaStream>>,
@@ -72,7 +74,7 @@ impl<B: Backend> Pending<'_, B> {
     /// Whether the transfer is over, well or not, so that [`wait`](Self::wait) waits for no peer of
     /// it.
     pub fn is_done(&self) -> bool {
-        !self.process.is_current() || lock(&self.completion.news).outcome.is_some()
+        !self.process.is_current() || self.completion.news.lock().outcome.is_some()
     }
 
     /// Waits, and gives the dictionary that was sent or received. Later calls give the same at
@@ -112,9 +114,9 @@ impl<B: Backend> Pending<'_, B> {
 
     fn finish(&self) -> Result<Dict<B>> {
         self.await_dict().inspect_err(|error| {
-            let group = self.gather.group.and_then(|group| group.runtime().ok());
-            for runtime in self.runtime.upgrade().into_iter().chain(group) {
-                runtime.membership.control.report(error);
+            let group = self.gather.group.and_then(|group| group.epoch_state().ok());
+            for epoch in self.epoch.upgrade().into_iter().chain(group) {
+                epoch.runtime.membership.control.report(error);
             }
         })
     }
@@ -127,24 +129,21 @@ impl<B: Backend> Pending<'_, B> {
         outcome.transpose()?;
         let Some(mut received) = received else { return Ok(sent.unwrap_or_default()) };
         if received.has_slices() {
-            let group = self.gather.group.map(ElasticBuffer::runtime).transpose()?;
+            let group = self.gather.group.map(ElasticBuffer::epoch_state).transpose()?;
             // The receiver's own epoch may be over.
-            let runtime = self.runtime.upgrade().or(group.clone()).ok_or(ErrorKind::Aborted)?;
-            let group = group.as_deref().map(|group| &**group);
-            let device = &group.unwrap_or(&runtime).memory.device;
+            let epoch = self.epoch.upgrade().or(group.clone()).ok_or(ErrorKind::Aborted)?;
+            let runtime = &*epoch.runtime;
+            let group = group.as_deref().map(|group| &*group.collectives);
+            let device = &group.map_or(runtime, |group| &group.runtime).memory.device;
             let stream =
                 self.alloc_stream.as_deref().map_or_else(|| device.own_stream(), Stream::of);
             runtime.refuse_capture(stream, "the wait for a dictionary")?;
-            let gathered = received.gather(
-                &runtime,
-                group,
-                self.gather.allow_absent,
-                &CallOptions::on(stream),
-            );
+            let gathered =
+                received.gather(runtime, group, self.gather.allow_absent, &CallOptions::on(stream));
             // After a failure too, since the tensors are freed on another stream.
             let idle = group
                 .filter(|_| self.alloc_stream.is_none())
-                .map(|group| group.synchronize(stream));
+                .map(|group| group.runtime.synchronize(stream));
             gathered.and(idle.unwrap_or(Ok(())))?;
         }
         received.into_dict()
@@ -161,7 +160,7 @@ impl<B> Drop for Pending<'_, B> {
                 self.result.take(),
             ));
         }
-        let mut news = lock(&self.completion.news);
+        let mut news = self.completion.news.lock();
         if news.outcome.is_some() {
             (news.sent, news.received) = (None, None);
         }

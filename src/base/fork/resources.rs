@@ -4,6 +4,7 @@
 //! keep a dead job's memory. Each is made and listed under one lock, which `fork` takes too, so a
 //! fork on another thread cannot miss one.
 
+use rustix_futex_sync::{Mutex, MutexGuard};
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::io;
@@ -12,12 +13,10 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Mutex, MutexGuard};
 
 use rustix::mm::{MapFlags, ProtFlags};
 
 use super::{GENERATION, ProcessLocal};
-use crate::base::sync::lock;
 
 struct Resources {
     sockets: Vec<RawFd>,
@@ -46,7 +45,7 @@ pub(super) fn install_handlers() {
 }
 
 extern "C" fn prepare() {
-    FORKING.set(FORKING.take().or_else(|| Some(ManuallyDrop::new(lock(&RESOURCES)))));
+    FORKING.set(FORKING.take().or_else(|| Some(ManuallyDrop::new(RESOURCES.lock()))));
 }
 
 extern "C" fn parent() {
@@ -72,7 +71,7 @@ extern "C" fn child() {
 
 fn resources() -> MutexGuard<'static, Resources> {
     install_handlers();
-    lock(&RESOURCES)
+    RESOURCES.lock()
 }
 
 /// A socket that is closed in a forked child.

@@ -4,21 +4,20 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::map_peers;
 use super::network::{Network, Wiring};
 use super::peer_info::PeerInfo;
-use crate::api::{Position, Queue, RankInfo};
-use crate::base::{ByRank, RankSet, Result, lock};
+use super::{CALL, map_peers};
+use crate::base::{ByRank, RankSet, Result};
 use crate::bootstrap::{AddressBook, host_name};
 use crate::coll::LinkKind;
 use crate::comm::communicator::Communicator;
 use crate::comm::config::{EpochConfig, PlannedTopology, RankRoutes};
-use crate::comm::init::CALL;
+use crate::comm::epoch::EpochState;
 use crate::comm::redeliver::{CompletedCounts, RedeliveryPlan, Undelivered};
+use crate::comm::report::{Position, Queue, RankInfo};
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, Hosts, RankMemory};
-use crate::message::EpochState;
-use crate::runtime::{CallOptions, PlanInputs, Runtime};
+use crate::runtime::{CallOptions, Runtime};
 use crate::transport::Transport;
 
 /// Enough to saturate a GPU's memory, or its links.
@@ -36,7 +35,7 @@ pub(crate) struct EpochBuilder<'a> {
 
 /// An epoch that lacks only the ranks' last word.
 pub(crate) struct PendingEpoch {
-    pub running: Arc<EpochState>,
+    pub epoch_state: Arc<EpochState>,
     pub config: EpochConfig,
     pub ranks: BTreeMap<usize, RankInfo>,
     pub num_sms: usize,
@@ -52,7 +51,7 @@ impl EpochBuilder<'_> {
         undelivered: &[Undelivered],
     ) -> Result<PendingEpoch> {
         let (membership, persistent, local_config) =
-            (&self.membership, &self.comm.persistent, lock(&self.comm.local_config).clone());
+            (&self.membership, &self.comm.persistent, self.comm.local_config.lock().clone());
         let (rank, view) = (persistent.rank, membership.view());
         let ours = PeerInfo {
             host: local_config.host.clone().unwrap_or_else(host_name),
@@ -116,32 +115,21 @@ impl EpochBuilder<'_> {
         membership.all_ok(CALL, memory.initialise(view.epoch, config.slot_config.1, &starts))?;
         let num_sms =
             local_config.num_sms.unwrap_or(share_of(&peer_infos[rank], &peer_infos, &config));
-        let PlannedTopology { link, typical_sms, hosts, .. } =
-            config.topology.clone().expect("the routes are settled");
-        let (allow_capture, reduction) =
-            (local_config.allow_capture, config.shared_config.reduction);
-        let tuning = PlanInputs { num_sms, typical_sms, allow_capture, link, reduction, hosts };
-        let call_history = self.comm.call_history.clone();
-        let runtime = Runtime::start(
-            memory,
-            membership.clone(),
-            wiring.proxy,
-            tuning,
-            config.slot_config,
-            call_history,
-        )?;
+        let (history, limits) =
+            (self.comm.call_history.clone(), (num_sms, local_config.allow_capture));
+        let runtime = Runtime::start(memory, membership.clone(), wiring.proxy, limits, history)?;
+        let epoch_state = Arc::new(EpochState::new(runtime, &config)?);
         // No rank may wait on the device while another still makes its streams.
         membership.all_ok(CALL, Ok(()))?;
 
         // A barrier writes to every peer, which proves every link.
-        let (running, stream) =
-            (Arc::new(EpochState::new(runtime)), persistent.device.own_stream());
-        running.barrier(&CallOptions::on(stream))?;
-        running.or_fail(running.synchronize(stream))?;
+        let stream = persistent.device.own_stream();
+        epoch_state.collectives.barrier(&CallOptions::on(stream))?;
+        epoch_state.runtime.or_fail(epoch_state.runtime.synchronize(stream))?;
         if view.epoch > 0 {
             // As above, since it pins memory.
             membership.all_ok(CALL, Ok(()))?;
-            running.or_fail(running.replay(&deliveries))?;
+            epoch_state.runtime.or_fail(epoch_state.replay(&deliveries))?;
         }
         let resume = |delivery: &RedeliveryPlan<'_>| Queue {
             peer: delivery.peer,
@@ -149,7 +137,7 @@ impl EpochBuilder<'_> {
             received: Position::at(&delivery.received),
         };
         Ok(PendingEpoch {
-            running,
+            epoch_state,
             config,
             ranks,
             num_sms,

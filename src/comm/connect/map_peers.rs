@@ -3,10 +3,10 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use super::CALL;
 use super::network::Network;
 use super::pages::{back, missing_descriptor};
 use crate::base::{RankSet, Result};
-use crate::comm::init::CALL;
 use crate::device::SharedMemory;
 use crate::membership::Membership;
 use crate::memory::{DATA_REGIONS, EpochMemory, Name, Region, StatusPage};

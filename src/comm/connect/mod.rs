@@ -1,4 +1,6 @@
 //! The steps of set-up that every epoch has.
+//!
+//! After each step the ranks agree on its outcome, so all succeed or all fail with the same error.
 
 pub(crate) mod epoch_builder;
 mod map_peers;
@@ -6,3 +8,23 @@ mod net_buffers;
 mod network;
 pub(crate) mod pages;
 pub(crate) mod peer_info;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::base::Result;
+use crate::device::SharedMemory;
+use crate::memory::{Layout, StatusPage};
+
+pub(crate) const CALL: &str = "set-up";
+/// Allocating and mapping take their time, however short the caller's limit for operations.
+pub(crate) const LEAST_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A status page for an epoch, and its descriptor.
+pub(crate) fn status_page(layout: &Layout, timeout: Duration) -> Result<(StatusPage, OwnedFd)> {
+    let (memory, file) = SharedMemory::create(layout.status_bytes())?;
+    let status = StatusPage(Arc::new(memory));
+    status.set_timeout(timeout.max(LEAST_TIMEOUT));
+    Ok((status, file))
+}

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::CALL;
 use super::pages::missing_descriptor;
 use crate::base::{Error, RankSet, Result, env};
 use crate::bootstrap::random;
-use crate::comm::init::CALL;
 use crate::device::{Owner, Pinned, SharedMemory};
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, Name, Region};

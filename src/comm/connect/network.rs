@@ -5,12 +5,11 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::net_buffers;
 use super::net_buffers::Inboxes;
 use super::peer_info::PeerInfo;
+use super::{CALL, net_buffers};
 use crate::base::{ByRank, Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::{AddressBook, Agree, Sockets, mesh};
-use crate::comm::init::CALL;
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, Region};
 use crate::transport::verbs::fabric::Fabric;

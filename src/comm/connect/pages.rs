@@ -1,7 +1,6 @@
 //! Putting memory behind the regions' addresses, on all ranks together, and taking it away.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::PoisonError;
 
 use crate::base::{Error, ErrorContext, Result};
 use crate::bootstrap::random;
@@ -58,7 +57,7 @@ pub(crate) fn back(
 fn renew(memory: &EpochMemory, piece: &Piece) -> Result<OwnedFd> {
     let (device, pages, range) =
         (&memory.device, memory.pages(memory.rank, piece.region)?, piece.bytes.clone());
-    let _moving = memory.persistent.paging.write().unwrap_or_else(PoisonError::into_inner);
+    let _moving = memory.persistent.paging.write();
     let live =
         if piece.region == Region::Heap { memory.persistent.heap.live() } else { Vec::new() };
     let inside =

@@ -1,7 +1,8 @@
 //! A GPU with our kernels loaded.
 
+use rustix_futex_sync::Mutex;
 use std::ffi::{c_int, c_uint, c_void};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
@@ -11,15 +12,15 @@ use super::memory::GpuPages;
 use super::module::{Function, Module};
 use super::stream::{Event, OwnStream};
 use super::{Cuda, driver, ipc, memory, module, stream};
-use crate::base::{Deadline, Error, ErrorContext, ErrorKind, Result, lock};
+use crate::base::{Deadline, Error, ErrorContext, ErrorKind, Result};
 use crate::device::export::{CallerMemory, Export};
-use crate::device::kernel::Kernel;
 use crate::device::shared_memory::SharedMemory;
 use crate::device::storage::TensorStorage;
 use crate::device::tensor::{Origin, RawTensor, TensorRef};
 use crate::device::{
     Description, Device, Grid, Marker, Open, OwnedStream, Owner, Pinned, Reservation, Stream,
 };
+use crate::protocol::Kernel;
 
 const CAPTURED: &str = "another thread began a capture on the stream during a call";
 const TRAP: &str = "ebuf_trap";
@@ -73,7 +74,7 @@ impl Gpu {
     /// Runs `f` on one of those, or else on a new one, whose loading may wait for the GPU.
     fn with_trap<T>(&self, f: impl FnOnce(Module) -> T) -> Result<T> {
         let _current = Current::enter_relaxed(&self.context)?;
-        let loaded = lock(&self.traps).pop();
+        let loaded = self.traps.lock().pop();
         loaded.map_or_else(|| load_trap(&self.context), Ok).map(f)
     }
 
@@ -368,7 +369,7 @@ impl Device for Gpu {
         let _current = Current::enter_relaxed(&self.context)?;
         let (function, grid) = (&self.functions[kernel.index()], (grid, self.description.num_sms));
         let spare = |events: &Mutex<Vec<_>>| {
-            lock(events).pop().map_or_else(|| Event::new(&self.context), Ok)
+            events.lock().pop().map_or_else(|| Event::new(&self.context), Ok)
         };
         let event = self.launch_events.as_ref().map(spare).transpose()?;
         // SAFETY: the caller's contract.
@@ -377,7 +378,10 @@ impl Device for Gpu {
         let query_stream = || unsafe { sys::cuStreamQuery(handle(stream)) };
         match event.as_ref().map_or_else(query_stream, Event::query) {
             CUDA_SUCCESS | CUDA_ERROR_NOT_READY => {
-                self.launch_events.iter().zip(event).for_each(|(all, event)| lock(all).push(event));
+                self.launch_events
+                    .iter()
+                    .zip(event)
+                    .for_each(|(all, event)| all.lock().push(event));
                 return Ok(());
             }
             // The capture is under way, and asking has spoilt it.

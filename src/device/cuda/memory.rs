@@ -1,15 +1,16 @@
 //! GPU memory that peers can map, and host memory that kernels can reach.
 
+use rustix_futex_sync::Mutex;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, result, sys};
 
 use super::driver::{Checked, Current};
 use super::stream::OwnStream;
-use crate::base::{Error, ErrorContext, ErrorKind, Result, lock};
+use crate::base::{Error, ErrorContext, ErrorKind, Result};
 use crate::device::shared_memory::SharedMemory;
 use crate::device::{Pages, Pinned};
 
@@ -82,7 +83,7 @@ impl GpuPages {
         // SAFETY: the range is ours; the driver checks that it is empty, and the allocation's size.
         unsafe {
             sys::cuMemMap(start, bytes, 0, physical.0, 0).checked("map GPU memory")?;
-            lock(&self.mapped).push(range.clone());
+            self.mapped.lock().push(range.clone());
             sys::cuMemSetAccess(start, bytes, &access, 1).checked("get access to GPU memory")?;
         }
         Ok(start)
@@ -184,7 +185,7 @@ impl Pages for GpuPages {
     }
 
     fn release(&self, range: Range<usize>) {
-        let (_current, mut mapped) = (Current::enter_relaxed(&self.context), lock(&self.mapped));
+        let (_current, mut mapped) = (Current::enter_relaxed(&self.context), self.mapped.lock());
         for known in
             mapped.extract_if(.., |known| known.start < range.end && range.start < known.end)
         {

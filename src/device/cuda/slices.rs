@@ -4,15 +4,16 @@
 //! writer and of its last reader. A later reader on any stream takes an earlier one's place, so a
 //! call that reads a slice must leave a mark that lasts.
 
+use rustix_futex_sync::Mutex;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop,
 };
 
 use super::Cuda;
-use crate::base::{DType, Element, lock};
+use crate::base::{DType, Element};
 use crate::device::tensor::{Erased, Origin, RawTensor, Read, TensorRef, Write};
 
 /// Held from the wait for an event until it is recorded again, since threads may share a slice.
@@ -43,7 +44,7 @@ impl Drop for Guard<'_> {
         if !context.is_managing_stream_synchronization() {
             return;
         }
-        let _recording = lock(&RECORDING);
+        let _recording = RECORDING.lock();
         if stream.cu_stream() == slice.alloc_stream().cu_stream() {
             // The free comes after this call anyway, and must still come after the last reader.
             context.record_err(stream.wait(readers));

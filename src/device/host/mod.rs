@@ -7,15 +7,15 @@ mod pages;
 #[cfg(feature = "unstable")]
 pub(crate) mod team_order;
 
+use rustix_futex_sync::Mutex;
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use cudarc::driver::CudaStream;
 
 use self::pages::{Alias, HostPages};
 use super::export::{AddressSpace, CallerMemory, Export};
-use super::kernel::Kernel;
 use super::shared_memory::SharedMemory;
 use super::storage::TensorStorage;
 use super::tensor::{Origin, RawTensor, Read, TensorRef, Write};
@@ -23,7 +23,8 @@ use super::{
     Backend, BackendTuning, Description, Device, Grid, Marker, Open, Opened, OwnedStream, Owner,
     Pinned, Reservation, Stream, shared_memory,
 };
-use crate::base::{Element, Error, ErrorKind, Process, Result, lock, thread_id};
+use crate::base::{Element, Error, ErrorKind, Process, Result, thread_id};
+use crate::protocol::Kernel;
 
 #[cfg(feature = "unstable")]
 pub use {graph::HostGraph, team_order::TeamOrder};
@@ -115,7 +116,7 @@ impl Device for HostDevice {
     }
 
     fn reserve(&self, bytes: usize, name: u128, ours: bool) -> Result<Reservation> {
-        let mut regions = lock(&self.host.regions);
+        let mut regions = self.host.regions.lock();
         regions.retain(|_, pages| pages.strong_count() > 0);
         if let Some(pages) = regions.get(&name).and_then(Weak::upgrade) {
             return Ok(Reservation {

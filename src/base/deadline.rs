@@ -1,12 +1,9 @@
-//! Locks and deadlines that cannot panic.
+//! Time limits.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-/// Locks even after another thread's panic: no state here is left half changed by one.
-pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+/// The longest that a wait lasts, unless the caller sets another limit.
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(100);
 
 /// A time limit of any length, `Duration::MAX` included.
 #[derive(Clone, Copy, Debug)]

@@ -1,18 +1,21 @@
 //! Builds the kernels for the host and, where nvcc is found, for GPUs; and the shim over
-//! libibverbs.
+//! libibverbs. It also keeps the generated C++ headers equal to their Rust sources.
 
-#[allow(dead_code)]
-#[path = "../src/protocol/abi.rs"]
-mod abi;
+#[path = "build/abi_header.rs"]
+mod abi_header;
+#[path = "build/kernel_list.rs"]
+mod kernel_list;
+#[path = "build/nvcc.rs"]
 mod nvcc;
 
 use std::error::Error;
-use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
+const ABI: &str = "src/protocol/abi";
+const KERNELS: &str = "src/protocol/kernels.rs";
 const HOST_BRIDGE: &str = "src/device/host/bridge.rs";
 const VERBS_BRIDGE: &str = "src/transport/verbs/bridge.rs";
 
@@ -25,24 +28,24 @@ fn main() {
 }
 
 fn build() -> Result<()> {
-    for path in ["cpp", "cuda", "src/protocol/abi.rs", HOST_BRIDGE, VERBS_BRIDGE] {
+    for path in ["cpp", "cuda", ABI, KERNELS, HOST_BRIDGE, VERBS_BRIDGE] {
         println!("cargo::rerun-if-changed={path}");
     }
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    fs::write(out.join("abi_check.h"), abi_check()?)?;
+    check_generated("cuda/include/elastic_buffer/detail/abi.h", ABI, abi_header::generate()?)?;
+    check_generated("cuda/kernel_list.h", KERNELS, kernel_list::generate()?)?;
     println!("cargo::metadata=include={}/cuda/include", env::var("CARGO_MANIFEST_DIR")?);
     let gpu = nvcc::start(&out)?;
-    build_for_host(&out)?;
+    build_for_host()?;
     build_verbs(&out)?;
     gpu.map_or(Ok(()), nvcc::Running::finish)
 }
 
-fn build_for_host(out: &Path) -> Result<()> {
+fn build_for_host() -> Result<()> {
     let mut build = cxx_build::bridge(HOST_BRIDGE);
     build
         .file("cpp/host_kernels.cc")
         .includes(["cpp", "cuda", "cuda/include"])
-        .include(out)
         .std("c++17")
         .opt_level(3)
         .flag("-ffp-contract=off")
@@ -94,18 +97,18 @@ fn build_verbs(out: &Path) -> Result<()> {
         .try_compile("ebuf_verbs")?)
 }
 
-/// A header that compiles only if C++ lays out the shared types as Rust does.
-fn abi_check() -> Result<String> {
-    let mut header = String::from("#include \"elastic_buffer/abi.h\"\nnamespace ebuf {\n");
-    for (name, value) in abi::CONSTANTS {
-        let camel: String = name
-            .split('_')
-            .map(|word| format!("{}{}", &word[..1], word[1..].to_lowercase()))
-            .collect();
-        writeln!(header, "static_assert(k{camel} == {value}ull);")?;
+/// Generated headers are kept in the repository, for editors and for kernels that are built without
+/// Cargo. This refuses one that is stale, or with `EBUF_GENERATE` rewrites it.
+fn check_generated(path: &str, source: &str, body: String) -> Result<()> {
+    let text = format!(
+        "// Generated from {source}. After changing that, build once with EBUF_GENERATE=1.\n\
+         // clang-format off\n#pragma once\n\n{body}"
+    );
+    if fs::read_to_string(path).is_ok_and(|current| current.lines().eq(text.lines())) {
+        return Ok(());
     }
-    for (expression, value) in abi::LAYOUT {
-        writeln!(header, "static_assert({expression} == {value});")?;
+    if env::var_os("EBUF_GENERATE").is_none() {
+        return Err(format!("{path} differs from {source}: build once with EBUF_GENERATE=1").into());
     }
-    Ok(header + "}\n")
+    Ok(fs::write(path, text)?)
 }

@@ -1,0 +1,839 @@
+// Generated from src/protocol/abi. After changing that, build once with EBUF_GENERATE=1.
+// clang-format off
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __CUDACC__
+#define EBUF_WORD_FN __host__ __device__ __forceinline__ constexpr
+#else
+#define EBUF_WORD_FN constexpr
+#endif
+
+namespace ebuf {
+
+using u8 = uint8_t;
+using u16 = uint16_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+
+// Limits, indices and codes.
+
+// The version of what `device.h` reaches: `Context`, `LocalState`, `DevComm`, `Status` and the
+// faults. Raise it with any change to those, so that a kernel from another release is refused.
+constexpr u64 kLayoutVersion = 2;
+constexpr u32 kMaxRanks = 64;
+// The most messages that may be in flight from one rank to another.
+constexpr u32 kMaxInflight = 1024;
+constexpr u32 kMaxNamedSlots = 16;
+// The most cells in a peer's part of the collectives' workspace.
+constexpr u32 kMaxTileSlots = 512;
+constexpr u32 kMaxRegistrations = 256;
+constexpr u32 kMaxNormRowBytes = 1 << 20;
+// Up to this many ranks, a GPU has specialised code for packets and for the barrier.
+constexpr u32 kMaxSpecialisedRanks = 8;
+// A contiguous run of a shard is long if it has this many bytes, which keep a coop busy.
+constexpr u32 kLongRunBytes = 256;
+// The words of a header, of `SignalPad::split_sizes`, and of `SignalPad::tensors`.
+constexpr u32 kHeaderWords = 4;
+constexpr u32 kSplitWords = 4;
+constexpr u32 kTensorWords = 4;
+// The bits of content in each word of a header. A tag lies above them.
+constexpr u32 kHeaderWordBits = 48;
+// No value.
+constexpr u64 kNone = static_cast<u64>(-1);
+// `Peer::port` of a rank that is no pipeline peer.
+constexpr u16 kNoPort = static_cast<u16>(-1);
+// `LocalState::failed` while the buffer is suspended or between epochs.
+constexpr u64 kPaused = 1;
+// The regions in which a rank keeps one part for every peer, which only that peer writes.
+constexpr u32 kControl = 0;
+constexpr u32 kPackets = 1;
+constexpr u32 kCollectives = 2;
+constexpr u32 kPipeline = 3;
+constexpr u32 kMoe = 4;
+// Indices into `Peer::base`. `OUTBOX` plus a region is this rank's part at the peer, or its
+// staging if the peer is proxied. `INBOX` plus a region is the peer's part here.
+constexpr u32 kOutbox = 0;
+constexpr u32 kInbox = 5;
+// A mapped peer's whole collectives region.
+constexpr u32 kWorkspace = 10;
+// A mapped peer's symmetric heap.
+constexpr u32 kHeap = 11;
+// This rank's part of a mapped peer's packets for small messages, and the peer's part here.
+constexpr u32 kMessagesOut = 12;
+constexpr u32 kMessagesIn = 13;
+constexpr u32 kNumBases = 14;
+// The operations, as headers and faults name them.
+constexpr u8 kOpBarrier = 1;
+constexpr u8 kOpAllReduce = 2;
+constexpr u8 kOpSend = 3;
+constexpr u8 kOpRecv = 4;
+constexpr u8 kOpDispatch = 5;
+constexpr u8 kOpCombine = 6;
+constexpr u8 kOpAllGather = 7;
+constexpr u8 kOpReduceScatter = 8;
+constexpr u8 kOpBroadcast = 9;
+constexpr u8 kOpReduce = 10;
+constexpr u8 kOpAllToAll = 11;
+constexpr u8 kOpAllReduceNorm = 12;
+// A wait in a kernel of the caller's.
+constexpr u8 kOpWaitUntil = 13;
+// The kinds of fault, which `protocol/fault.rs` turns into errors. With the first, the host has
+// asked the kernel to stop, and knows why.
+constexpr u32 kFaultStopped = 1;
+constexpr u32 kFaultTimeout = 2;
+constexpr u32 kFaultPeerLeft = 3;
+constexpr u32 kFaultMismatch = 4;
+constexpr u32 kFaultConcurrent = 5;
+constexpr u32 kFaultTooLarge = 6;
+constexpr u32 kFaultBadExpert = 7;
+constexpr u32 kFaultBadPlacement = 8;
+constexpr u32 kFaultNoRoom = 9;
+constexpr u32 kFaultBadHandle = 10;
+constexpr u32 kFaultOutOfOrder = 11;
+constexpr u32 kFaultSplitSizes = 12;
+// A graph names a rank that is inactive, or is no pipeline peer.
+constexpr u32 kFaultNoPeer = 13;
+// A graph does not fit the buffer's present sizes.
+constexpr u32 kFaultStale = 14;
+constexpr u32 kFaultTooManyTokens = 15;
+constexpr u32 kFaultOutsideHeap = 16;
+constexpr u32 kFaultUnmapped = 17;
+constexpr u32 kFaultAbsentExpert = 18;
+// A kernel was built for another `LAYOUT_VERSION`. This code is the same in every release.
+constexpr u32 kFaultLayout = 255;
+// The reductions.
+constexpr u32 kSum = 0;
+constexpr u32 kMin = 1;
+constexpr u32 kMax = 2;
+constexpr u32 kAvg = 3;
+// The most slabs in a peer's part of the MoE region: a dispatch's and a combine's for each batch.
+constexpr u32 kMaxMoeSlabs = 8;
+// A slab's signals: its counts are posted, its rows are filled in, and its reader has emptied it.
+constexpr u32 kMoeSignals = 3;
+constexpr u32 kPosted = 0;
+constexpr u32 kFilled = 1;
+constexpr u32 kEmptied = 2;
+// The shared memory in which a block of a small dispatch keeps its copy of the handle.
+constexpr u32 kMoeScratchBytes = 32 << 10;
+// Marks a combine in `Record::what`, whose other bits are a row's bytes.
+constexpr u32 kMoeRecordOfCombine = 1 << 31;
+// The bytes of a slab before the experts' counts.
+constexpr u32 kMoeHeadBytes = 384;
+// The bytes of one of a token's top-k entries, as it travels.
+constexpr u32 kMoeChoiceBytes = 16;
+// The bytes of a row that a coop moves at a time.
+constexpr u32 kPieceBytes = 4096;
+
+// The flags in the kernels' arguments.
+
+// How a collective moves its data.
+using AlgoMode = u32;
+constexpr AlgoMode kAlgoPush = 1;
+constexpr AlgoMode kAlgoTwoShot = 2;
+// The shards are equal, and in long runs.
+constexpr AlgoMode kAlgoRegular = 4;
+// The shards may differ, so the ranks compare their split sizes first.
+constexpr AlgoMode kAlgoUneven = 8;
+// Only the root has a shard.
+constexpr AlgoMode kAlgoRooted = 16;
+
+// What a send or a receive does once its slot is ready.
+using TransferMode = u32;
+// The call has this direction at all.
+constexpr TransferMode kTransferPresent = 1;
+// Copy between the slot and the caller's tensor.
+constexpr TransferMode kTransferCopy = 2;
+// Hand the slot to the peer.
+constexpr TransferMode kTransferPassOn = 4;
+// A shorter message is an error too.
+constexpr TransferMode kTransferExact = 8;
+// Move nothing, but let receives run again after one of the wrong size.
+constexpr TransferMode kTransferResume = 16;
+// Only in a profiler's record: the message went as packets.
+constexpr TransferMode kTransferAsPackets = 32;
+
+// The variant of a dispatch or a combine.
+using MoeMode = u32;
+// This is the receive half.
+constexpr MoeMode kMoeReceives = 1;
+// Read only the counts, between the halves.
+constexpr MoeMode kMoePeek = 2;
+// The handle already has the routing.
+constexpr MoeMode kMoeReplay = 4;
+// An earlier kernel has marked the tokens in the handle.
+constexpr MoeMode kMoeMarked = 8;
+// Rows go to or come from the peers' symmetric tensors.
+constexpr MoeMode kMoeZeroCopy = 16;
+// Rows are grouped by expert.
+constexpr MoeMode kMoeGrouped = 32;
+constexpr MoeMode kMoeZeroPadding = 64;
+// Every row starts and ends on 16 bytes.
+constexpr MoeMode kMoeAligned = 128;
+// Quantising rounds the scales up to a power of two.
+constexpr MoeMode kMoePowerOfTwo = 256;
+// The experts' load counters have 64 bits.
+constexpr MoeMode kMoeWideLoad = 512;
+// A combine's partial sums travel as f32.
+constexpr MoeMode kMoeExact = 1024;
+// A combine carries weights back too.
+constexpr MoeMode kMoeCarries = 2048;
+// Tokens go to other hosts through forwarders.
+constexpr MoeMode kMoeHierarchical = 4096;
+// The forwarders add up the rows that come back.
+constexpr MoeMode kMoeHostSums = 8192;
+
+
+// The state that kernels keep in device memory.
+
+// How kernels reach one rank.
+struct Peer {
+  // Addresses, indexed by `OUTBOX`, `INBOX` and the constants after them.
+  u64 base[kNumBases];
+  // The `Doorbell` on which the peer's kernels sleep, on the host back end.
+  u64 doorbell;
+  u16 proxied;
+  // Which set of pipeline channels serves this peer, or `NO_PORT`.
+  u16 port;
+  // The peer's rank in the buffer, even where `DevComm::peers` is renumbered.
+  u32 number;
+};
+
+// The device communicator: all that a kernel knows of the job. The host changes a field only
+// while no kernel uses it, except for `tracing`.
+struct DevComm {
+  u32 rank;
+  u32 num_ranks;
+  u32 epoch;
+  u32 max_inflight;
+  u64 max_tensor_bytes;
+  u64 slot_stride;
+  // The slots for messages that go as packets: a power of two, and at least `max_inflight`.
+  u32 num_packet_slots;
+  // The bytes of such a slot: a power of two.
+  u32 packet_stride;
+  u32 max_packet_message;
+  u32 tracing;
+  // The address of the profiler's `Record`s, which form a ring for each channel.
+  u64 records;
+  // The records in one ring: a power of two.
+  u64 num_records;
+  u32 num_tile_slots;
+  u32 cell_bytes;
+  // The bytes of a peer's part of the collectives region.
+  u64 part_bytes;
+  // The bytes of one of the two banks in a peer's part of the packets region.
+  u64 packet_bytes;
+  // The address of the `LocalState`.
+  u64 local;
+  // The address of the `Status`.
+  u64 status;
+  // The address of the `ProxyQueue`, or 0 without proxied peers.
+  u64 queue;
+  // A power of two.
+  u64 queue_depth;
+  u64 moe_slab_bytes;
+  u32 moe_head_bytes;
+  // The most tokens of one rank.
+  u32 moe_tokens;
+  // What an average divides by.
+  float divisor;
+  // The job's rank slots, vacant ones included.
+  u32 capacity;
+  // A bit for each rank slot that is active.
+  u64 active;
+  // Whether the hosts are still those that hierarchical MoE calls were planned for.
+  u32 moe_hierarchical;
+  u32 padding;
+  Peer peers[kMaxRanks];
+};
+
+// Some of the ranks, renumbered as a job of their own for the bulk primitives.
+struct SubComm {
+  DevComm dev_comm;
+  // Each member's number in `StateRegion::active`.
+  u32 members[kMaxRanks];
+};
+
+// How tokens pass between this rank and one other. A rank's tokens cross to each other host once,
+// to its *forwarder* there.
+struct ForwardRoute {
+  // This rank's forwarder on the other rank's host. On our own host, the other rank itself.
+  u32 our_forwarder;
+  // The other rank's forwarder on our host. If the other rank is here, this rank.
+  u32 its_forwarder;
+  // For a rank on another host: its slabs and its `SignalPad` at its forwarder.
+  u64 slabs;
+  u64 signal_pad;
+  // For a rank on our host, the address of its MoE staging. For another, the offset of its part
+  // in any such staging.
+  u64 staging;
+};
+
+// How the ranks are spread over hosts. A host is a set of ranks that have mapped each other.
+struct Hosts {
+  // The ranks of this host.
+  SubComm local;
+  // From each host, the rank that has the same local rank as this one.
+  SubComm rail;
+  ForwardRoute forward_routes[kMaxRanks];
+  // The number of ranks on the smallest host.
+  u64 num_rails;
+  u64 count;
+};
+
+// What a caller's kernel is given. The first two words are the same in every release.
+struct Context {
+  // `LAYOUT_VERSION`.
+  u64 layout;
+  // The address of `Fault::kind`.
+  u64 fault;
+  u64 heap_bytes;
+};
+
+// The words that all of a rank's kernels share, in one cache line.
+struct LocalState {
+  // 0, `PAUSED`, or the time of the rank's first fault.
+  u64 failed;
+  u64 queue_head;
+  // A copy of `ProxyQueue::tail`, which is slow to read from a GPU.
+  u64 queue_tail;
+  // The address of the `Trap`.
+  u64 trap;
+  u64 padding[9];
+  // Last, so that `device.h` finds the `DevComm` right behind it.
+  Context context;
+};
+
+// The start of a rank's state region. A kernel's arguments have the address of `all`.
+struct StateRegion {
+  LocalState local;
+  // Every rank slot, active or not, for messages and MoE.
+  DevComm all;
+  Hosts hosts;
+  // The active ranks alone, numbered from 0, for the collectives.
+  DevComm active;
+};
+
+// One peer's part of the control region: the words by which it signals to this rank. Arrays of two
+// are indexed by the parity of the collective's sequence number.
+struct SignalPad {
+  u64 header[2][kHeaderWords];
+  // The locations of an all-reduce's two registered tensors, and the number of calls so far.
+  u64 tensors[2][kTensorWords];
+  // The zero-copy collectives in which the peer is done with our tensors.
+  u64 finished;
+  u64 failed;
+  // For each queue, how many of our messages the peer has received.
+  u64 received[1 + kMaxNamedSlots];
+  // The peer's messages, as `announcement` gives them, at their `announcement_index`.
+  u64 announced[kMaxInflight + kMaxNamedSlots];
+  u64 moe[kMaxMoeSlabs * kMoeSignals];
+  u64 tile_ready[kMaxTileSlots];
+  u64 tile_consumed[kMaxTileSlots];
+  // The sizes that the peer has for a collective with uneven shards.
+  u64 split_sizes[2][kSplitWords];
+  // Either end sets this if a failure lets a named slot be written out of turn.
+  u64 overwritten[kMaxNamedSlots];
+};
+
+// The device state of one channel, in one cache line.
+struct ChannelState {
+  // Which call is running, beside the `seq_tag` of `sequence`.
+  u64 lock;
+  // The operations completed.
+  u64 sequence;
+  // The workspace tiles that they have used, as `tiles_word` gives them.
+  u64 tiles;
+  // The eager calls completed.
+  u64 turn;
+  // The blocks of the running kernel that are done, and in the high half those that failed.
+  u64 exited;
+  // Not 0 while a replay of a large `send_recv` is between its first kernel and its end.
+  u64 fused;
+  u64 padding[2];
+  // From a message's wait kernel to its copy kernel: the length, the source and the target.
+  u64 bytes;
+  u64 from;
+  u64 to;
+  // The counter from which the copy kernel's coops take their work.
+  u64 taken;
+  // The token of a call of several kernels, until it has received its message.
+  u64 receiving;
+  u64 rest[3];
+};
+
+// The profiler's record of an operation. A time before `began` is left from an earlier record.
+struct Record {
+  // The record's position among all that its channel has made, plus one.
+  u64 number;
+  // As `record_call` gives it.
+  u64 call;
+  u64 began;
+  // When the wait for peers was over.
+  u64 ready;
+  u64 ended;
+  // A collective's elements, a message's bytes, or what `moe_record_size` gives.
+  u64 size;
+  // The last rank that the operation waited for, plus one; or the messages in flight.
+  u64 detail;
+  // The low half of a collective's first header word, a `TransferMode`, or an MoE row's bytes.
+  u32 what;
+  // As `record_grid` gives it.
+  u32 grid;
+};
+
+
+// The state in pinned host memory, which the host reads and writes without a CUDA call.
+
+// What a channel publishes to the host.
+struct Progress {
+  // Copies of the fields of `ChannelState`.
+  u64 sequence;
+  u64 turn;
+  // 0, or the turn of a receive of the wrong size. It is set after the two sizes.
+  u64 halted;
+  u64 sent_bytes;
+  u64 asked_bytes;
+};
+
+// When work on a failed buffer is stopped by a trap. It outlives epochs.
+struct Trap {
+  // How long such work may go on, or `NONE`.
+  u64 grace_ns;
+  // When the first of it ran, by the device's clock.
+  u64 since_ns;
+  // Set by a kernel that is about to trap: its channel's index, plus one.
+  u64 requested;
+  // Set once the host has logged the cause.
+  u64 logged;
+};
+
+// A futex on which CPU threads sleep until there is something new.
+struct Doorbell {
+  u32 rings;
+  u32 sleepers;
+};
+
+// The record of a rank's first fault.
+struct Fault {
+  // Set last.
+  u64 kind;
+  u64 operation;
+  u64 sequence;
+  u64 peer;
+  // The two headers of a mismatch, or the details of another kind of fault.
+  u64 ours[kHeaderWords];
+  u64 theirs[kHeaderWords];
+};
+
+// What the host and the kernels tell each other about one epoch.
+struct Status {
+  // The abort flag, which ends every wait.
+  u64 stop;
+  // A bit for each rank that has closed its buffer.
+  u64 left;
+  u64 timeout_ns;
+  // A long wait keeps writing its `long_wait_word` here.
+  u64 waiting;
+  Doorbell doorbell;
+  Fault fault;
+};
+
+// A request to the proxy: copy `bytes` from staging to the same offset in the peer's inbox, and
+// then store `value` at the offset `signal` of our `SignalPad` there, unless that is `NONE`.
+struct Command {
+  // The command's position in the queue, plus one. It is set last.
+  u64 number;
+  u32 peer;
+  u32 region;
+  u64 offset;
+  u64 bytes;
+  u64 signal;
+  u64 value;
+};
+
+// The head of the proxy's queue. A ring of `Command`s follows it.
+struct ProxyQueue {
+  // The commands that the proxy has taken.
+  u64 tail;
+  Doorbell doorbell;
+  u64 padding[14];
+};
+
+
+// The kernels' arguments. Each kernel takes one of these structs, in which `dev_comm` is the
+// address of `StateRegion::all`.
+
+// One call's position on its channel.
+struct ChannelTicket {
+  // The addresses of the channel's `ChannelState` and `Progress`.
+  u64 channel;
+  u64 progress;
+  // The call's number among the channel's eager calls, from 1. It is 0 in a graph, and `NONE`
+  // for a call that only poisons its outputs.
+  u64 turn;
+  // Tells this call from any other in flight.
+  u64 token;
+  // The channel's index.
+  u64 index;
+};
+
+struct ClockArgs {
+  // Where to store the device's time.
+  u64 word;
+};
+
+// A tensor that a failure poisons.
+struct Output {
+  u64 address;
+  u64 bytes;
+};
+
+// What every collective takes.
+struct CollectiveArgs {
+  u64 dev_comm;
+  ChannelTicket ticket;
+  // What all ranks must agree on. Its lowest byte is the operation.
+  u64 header[kHeaderWords];
+  // The elements, for the profiler's record.
+  u64 size;
+  Output outputs[2];
+  // The rank and the number of ranks, which hold while no rank slot is vacant.
+  u32 rank;
+  u32 capacity;
+};
+
+// An all-reduce's tensors, and how they are cut into tiles.
+struct ReducePlan {
+  u64 input;
+  u64 output;
+  u64 bytes;
+  // The bytes of one row of a tile.
+  u32 slice_bytes;
+  u32 reduction;
+  AlgoMode method;
+  u32 num_tiles;
+  // The size of the workspace's cells for which the slices were cut.
+  u32 cell_bytes;
+  // The slice to use if a change has made the cells larger.
+  u32 longest_slice;
+};
+
+struct AllReduceArgs {
+  CollectiveArgs collective;
+  ReducePlan plan;
+};
+
+// An all-reduce that needs no workspace if every rank's tensors are registered.
+struct RegisteredArgs {
+  // The call through the workspace, which runs otherwise.
+  AllReduceArgs call;
+  // The address of an array by rank slot and registration: where it is mapped here, or 0.
+  u64 mappings;
+  // The two tensors, as `registered_location` gives them.
+  u64 input;
+  u64 output;
+  // The slice and the `Record::what` of the zero-copy call.
+  u32 slice_bytes;
+  u32 what;
+};
+
+// An all-reduce fused with a residual add and RMSNorm. A block takes an item of whole rows.
+struct NormArgs {
+  CollectiveArgs collective;
+  ReducePlan plan;
+  u64 residual;
+  u64 weight;
+  u32 row_bytes;
+  u32 item_rows;
+  u32 item_tiles;
+  u32 num_items;
+  float epsilon;
+  u32 padding;
+};
+
+// A collective that cuts a tensor into a shard for each rank.
+struct ShardArgs {
+  CollectiveArgs collective;
+  u64 input;
+  u64 output;
+  // The rows of the whole tensor, each of which has one run of every shard.
+  u64 num_rows;
+  // The bytes of such a row.
+  u64 pitch;
+  // The bytes of the largest shard that this rank knows of.
+  u64 most_bytes;
+  // The bytes of a shard in one tile. Through the workspace, at most a cell of this is used.
+  u32 slice_bytes;
+  u32 reduction;
+  AlgoMode method;
+  // For packets only: the tiles, and the bytes of a run.
+  u32 num_tiles;
+  u32 run;
+  u32 root;
+};
+
+// `ShardArgs` for shards of any sizes.
+struct SplitArgs {
+  ShardArgs shards;
+  // Where in a row each rank's run begins, and the row's end.
+  u64 offsets[kMaxRanks + 1];
+  // The offsets in an all-to-all's input.
+  u64 sent_offsets[kMaxRanks + 1];
+};
+
+// One direction of a pipeline call.
+struct Transfer {
+  ChannelTicket ticket;
+  // The tensor, or where the caller takes a named slot to be.
+  u64 data;
+  u64 bytes;
+  // Where to report the length received, or 0.
+  u64 length;
+  TransferMode mode;
+  u32 peer;
+  // 0 for the peer's FIFO, and n + 1 for named slot n.
+  u32 queue;
+  // The peer's port when the call was made.
+  u32 port;
+};
+
+struct PipelineArgs {
+  u64 dev_comm;
+  Transfer send;
+  Transfer recv;
+  // Whether this is the call's first wait kernel, or the copy kernel after it.
+  u32 first;
+  // Whether the receive may wait past the timeout.
+  u32 no_deadline;
+};
+
+// The addresses of the parts of a caller's MoE handle, which are all of 32-bit words.
+struct MoeHandle {
+  // Check words of the routing and of the delivery. Then come the tokens that lost an expert,
+  // and that number again unless the dispatch is a replay.
+  u64 handle_tags;
+  // Where each source rank's tokens begin here, and their end.
+  u64 rank_offsets;
+  // The tokens of each expert here.
+  u64 counts;
+  // Where each expert's rows begin, and their end.
+  u64 offsets;
+  // Where this rank's tokens begin on each rank.
+  u64 bases;
+  // Where each source rank's rows begin within each expert's.
+  u64 starts;
+  // The rows of each physical expert, with padding.
+  u64 padded;
+  // For a grouped zero-copy dispatch: where this rank's rows begin in each physical expert's.
+  u64 firsts;
+  // For each bucket of `cuda/moe/routing.cuh`: its tokens, a bit for each token, and for each
+  // word of those bits the count before it.
+  u64 totals;
+  u64 bits;
+  u64 before;
+  // The physical expert of each of this rank's tokens and top-k entries.
+  u64 slots;
+  // If grouped: the row of each token that came here, for each top-k entry.
+  u64 rows;
+  // If hierarchical: for each token that came here, its position at its forwarder.
+  u64 origins;
+  // Where the tokens begin of each source that this rank forwards for, and their end.
+  u64 forwarded_offsets;
+  // For each forwarded token and top-k entry, the expert's rank.
+  u64 owners;
+};
+
+// One half of a dispatch or a combine.
+struct MoeArgs {
+  u64 dev_comm;
+  ChannelTicket ticket;
+  u64 header[kHeaderWords];
+  MoeHandle handle;
+  // From here to `carried`: the addresses of the caller's tensors, or 0.
+  u64 rows;
+  u64 ids;
+  u64 weights;
+  u64 placement;
+  u64 scales;
+  u64 sources;
+  u64 counts;
+  u64 offsets;
+  u64 ends;
+  u64 rank_offsets;
+  u64 kept_ids;
+  u64 load;
+  u64 absent;
+  u64 carried;
+  // The length of an output of ids.
+  u64 num_ids;
+  // Where the peers' rows lie in their heaps, if the call is zero-copy.
+  u64 heap_offset;
+  // The strides of the scales, in bytes.
+  u64 scale_row_stride;
+  u64 scale_column_stride;
+  u64 biases[2];
+  // What the handle's check words must be.
+  u32 handle_tags[2];
+  u32 slab_index;
+  MoeMode mode;
+  u32 num_tokens;
+  u32 num_experts;
+  u32 experts_per_rank;
+  u32 top_k;
+  u32 alignment;
+  u32 hidden;
+  // The rows that the tensors on the experts' side can hold.
+  u32 max_rows;
+  // The bytes of a row as it travels.
+  u32 data_bytes;
+  // The bytes of a token's record in a slab, and where in that its row begins.
+  u32 record_bytes;
+  u32 row_offset;
+  // The scales of one row.
+  u32 num_scales;
+  u32 scale_bytes;
+  u32 id_bytes;
+  // The tokens that `MoeHandle::owners` and `MoeHandle::rows` can hold.
+  u32 max_forwarded;
+  u32 max_arrivals;
+  // The bytes of an element of a combine's rows.
+  u32 element_bytes;
+};
+
+
+// The bit fields and the address arithmetic that both the host and the kernels need.
+
+// The low byte of a sequence number. Each word of a channel's state carries it, so a kernel can
+// tell that it has read the words while another call was changing them.
+EBUF_WORD_FN u64 seq_tag(u64 sequence) {
+  return sequence & 0xff;
+}
+
+// The collectives' `ChannelState::lock` while no call runs. Any other channel's is the `seq_tag`.
+EBUF_WORD_FN u64 free_collective_lock(u64 sequence) {
+  return seq_tag(sequence) << 32;
+}
+
+// `ChannelState::tiles`.
+EBUF_WORD_FN u64 tiles_word(u64 tiles, u64 sequence) {
+  return (tiles << 8) | seq_tag(sequence);
+}
+
+EBUF_WORD_FN u64 tiles_of(u64 word) {
+  return word >> 8;
+}
+
+// The bytes of a peer's part of the packets region: two banks, and an escape byte for each word.
+EBUF_WORD_FN u32 packet_part_bytes(u32 bank_bytes) {
+  return 2 * (bank_bytes + (bank_bytes / 8));
+}
+
+// A registered tensor's location: its allocation's number, over its offset in that allocation.
+EBUF_WORD_FN u64 registered_location(u64 number, u64 offset) {
+  return (number << 48) | offset;
+}
+
+EBUF_WORD_FN u64 registration_of(u64 location) {
+  return location >> 48;
+}
+
+EBUF_WORD_FN u64 offset_in_registration(u64 location) {
+  return location % (u64{1} << 48);
+}
+
+// The word by which a sender announces a message: a tag of its sequence number, over its length.
+EBUF_WORD_FN u64 announcement(u64 sequence, u64 bytes) {
+  return ((sequence << 48) | (u64{1} << 63)) | bytes;
+}
+
+// The length in an announcement. It is 2^48 or more if the word announces another message.
+EBUF_WORD_FN u64 announced_bytes(u64 word, u64 sequence) {
+  return word ^ announcement(sequence, 0);
+}
+
+EBUF_WORD_FN bool announces(u64 word, u64 sequence) {
+  return (announced_bytes(word, sequence) >> 48) == 0;
+}
+
+// Where in `SignalPad::announced` a message is announced. The FIFO's announcements go round all
+// `MAX_INFLIGHT` words, so none stays long enough for its tag to recur.
+EBUF_WORD_FN u64 announcement_index(u32 queue, u64 sequence) {
+  return (queue != 0) ? static_cast<u64>((static_cast<u32>(kMaxInflight) + queue) - 1) : (sequence % static_cast<u64>(kMaxInflight));
+}
+
+// A message's slot in its sender's part of the pipeline region. Named slots follow the FIFO's.
+EBUF_WORD_FN u32 message_slot(u32 queue, u64 sequence, u32 max_inflight) {
+  return (queue != 0) ? ((max_inflight + queue) - 1) : static_cast<u32>(sequence % static_cast<u64>(max_inflight));
+}
+
+// Where a message that goes as packets lies in its sender's part of the message packets.
+EBUF_WORD_FN u64 packet_slot_offset(u64 sequence, u32 num_slots, u32 stride) {
+  return (sequence & static_cast<u64>(num_slots - 1)) * static_cast<u64>(stride);
+}
+
+// The flag in the high half of each packet of a message. The low half has 4 bytes of its data.
+EBUF_WORD_FN u64 packet_flag(u64 sequence) {
+  return (sequence << 32) | (u64{1} << 63);
+}
+
+// `Status::waiting`.
+EBUF_WORD_FN u64 long_wait_word(u64 sequence, u32 peer, u8 operation) {
+  return ((sequence << 16) | static_cast<u64>(peer << 8)) | static_cast<u64>(operation);
+}
+
+EBUF_WORD_FN u64 long_wait_sequence(u64 word) {
+  return word >> 16;
+}
+
+EBUF_WORD_FN u8 long_wait_peer(u64 word) {
+  return static_cast<u8>(word >> 8);
+}
+
+EBUF_WORD_FN u8 long_wait_operation(u64 word) {
+  return static_cast<u8>(word);
+}
+
+// `Record::call`.
+EBUF_WORD_FN u64 record_call(u64 token, bool in_graph) {
+  return (2 * token) + static_cast<u64>(in_graph);
+}
+
+EBUF_WORD_FN u64 record_token(u64 call) {
+  return call / 2;
+}
+
+EBUF_WORD_FN bool record_is_in_graph(u64 call) {
+  return (call & 1) == 1;
+}
+
+// `Record::grid`.
+EBUF_WORD_FN u32 record_grid(u32 blocks, u32 threads) {
+  return (blocks << 16) | threads;
+}
+
+EBUF_WORD_FN u32 record_blocks(u32 grid) {
+  return grid >> 16;
+}
+
+EBUF_WORD_FN u32 record_threads(u32 grid) {
+  return grid & 0xffff;
+}
+
+// `Record::size` of a dispatch or a combine: its rows, of which `link_rows` went to other ranks.
+EBUF_WORD_FN u64 moe_record_size(u32 rows, u32 link_rows) {
+  return (static_cast<u64>(link_rows) << 32) | static_cast<u64>(rows);
+}
+
+EBUF_WORD_FN u32 moe_record_rows(u64 size) {
+  return static_cast<u32>(size);
+}
+
+EBUF_WORD_FN u32 moe_record_link_rows(u64 size) {
+  return static_cast<u32>(size >> 32);
+}
+
+}  // namespace ebuf

@@ -1,0 +1,66 @@
+//! Hooks for this project's tests. Nothing here is a supported interface.
+
+use std::time::Duration;
+
+use super::buffer::ElasticBuffer;
+use super::builder::Builder;
+use crate::base::Result;
+use crate::device::Backend;
+use crate::memory::Region;
+use crate::protocol::abi;
+
+impl<B: Backend> Builder<'_, B> {
+    /// Starts every counter here, and not at 0.
+    pub fn first_count(mut self, count: u64) -> Self {
+        self.first_count = count;
+        self
+    }
+
+    /// How long work may run on a failed buffer, unreported, before it is stopped.
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.local_config.grace = grace;
+        self
+    }
+
+    /// The length of the proxy's queue, rounded up to a power of two.
+    pub fn queue_depth(mut self, depth: u16) -> Self {
+        self.queue_depth = usize::from(depth).next_power_of_two();
+        self
+    }
+
+    /// Acts as if this rank could not map these peers' memory.
+    pub fn unmappable(mut self, peers: &[usize]) -> Self {
+        self.local_config.unmappable = peers.iter().copied().collect();
+        self
+    }
+}
+
+impl<B: Backend> ElasticBuffer<B> {
+    /// The payload that this rank has sent to a proxied peer.
+    pub fn proxied_bytes(&self, peer: usize) -> u64 {
+        self.epoch_state()
+            .ok()
+            .and_then(|epoch| Some(epoch.runtime.proxy.as_ref()?.sent_bytes(peer)))
+            .unwrap_or(0)
+    }
+
+    /// Neither hears these peers' control connections nor speaks on them, until a later call.
+    pub fn cut_off(&self, peers: &[usize]) {
+        self.comm.control().mute(peers.iter().copied().collect());
+    }
+
+    /// How many packets in this rank's memory have the flag of message number `sequence`, and how
+    /// many words of the collectives' packets are not clear.
+    pub fn count_packets(&self, sequence: u32) -> Result<(usize, usize)> {
+        let memory = &self.epoch_state()?.runtime.memory;
+        let read = |region, first| {
+            let [start, end] = [first, memory.layout().region_bytes(region)]
+                .map(|at| memory.at(self.rank(), region, at));
+            memory.persistent.read::<u64>(start..end).map(Vec::into_iter)
+        };
+        let messages = read(Region::Control, memory.layout().message_packets_offset())?;
+        let flagged =
+            messages.filter(|word| word >> 32 == abi::packet_flag(sequence.into()) >> 32).count();
+        Ok((flagged, read(Region::Packets, 0)?.filter(|&word| word != 0).count()))
+    }
+}

@@ -1,0 +1,79 @@
+//! The caller's choices for a reduction: the operation, the algorithm and the order of sums.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// How the ranks' elements are combined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// The sum. Integers wrap on overflow.
+    Sum,
+    /// The least; NaN if any is NaN.
+    Min,
+    /// The greatest; NaN if any is NaN.
+    Max,
+    /// The sum divided by the number of active ranks, before rounding. It is right even where the
+    /// sum would overflow. Integers truncate towards zero.
+    Avg,
+}
+
+impl ReduceOp {
+    pub(crate) const ALL: [Self; 4] = [Self::Sum, Self::Min, Self::Max, Self::Avg];
+}
+
+impl fmt::Display for ReduceOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["sum", "min", "max", "avg"][*self as usize])
+    }
+}
+
+/// How a collective moves its data. All give the same bits, except that `Auto` may use the freedom
+/// of [`Reduction::Fast`].
+///
+/// In one shot every rank reduces the whole tensor. In two, each reduces a share and hands it
+/// round, which takes a trip more and far fewer bytes. Pulling needs mapped peers.
+/// Collectives other than all-reduce have one shot, and heed only the choice of pushing or pulling.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Whichever a cost model expects to be fastest.
+    #[default]
+    Auto,
+    /// Every rank reads every input.
+    OneShotPull,
+    /// Every rank writes its input to all.
+    OneShotPush,
+    /// Every rank reads its share of every input.
+    TwoShotPull,
+    /// Every rank writes each share of its input to the rank that reduces it.
+    TwoShotPush,
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::OneShotPull => "one-shot-pull",
+            Self::OneShotPush => "one-shot-push",
+            Self::TwoShotPull => "two-shot-pull",
+            Self::TwoShotPush => "two-shot-push",
+        })
+    }
+}
+
+/// The promise that a buffer makes about the order of a sum.
+///
+/// 16-bit floats are summed in f32. Within one host the two agree, and round once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// The same on all ranks and from run to run, but free to follow the topology: across hosts, a
+    /// large all-reduce and a combine sum within each host first, and round there too.
+    #[default]
+    Fast,
+    /// In rank order: the same bits for every algorithm, size, route and back end, except for a
+    /// NaN's payload.
+    RankOrder,
+}

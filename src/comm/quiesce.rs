@@ -1,0 +1,138 @@
+//! Making sure that no message is under op, before the pipeline's memory is changed or given back.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::epoch::EpochState;
+use crate::base::{Deadline, Error, ErrorKind, Result};
+use crate::memory::QueueChannels;
+use crate::protocol::MoeOp;
+
+/// How long a dictionary that is under op gets to finish.
+const ASYNC_CALL_PATIENCE: Duration = Duration::from_millis(250);
+
+/// One rank's counts on one lane, with queued calls counted as done.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct QueueCounts {
+    peer: usize,
+    queue: usize,
+    sent: u64,
+    received: u64,
+    busy: bool,
+}
+
+impl EpochState {
+    /// Until the result is dropped, other threads' messages wait before they begin.
+    pub fn hold_pipeline(&self, call: &str) -> Result<impl Sized + use<'_>> {
+        let slots = self.p2p.slots.try_write().ok_or_else(|| in_use(call))?;
+        let message_streams = self
+            .messages
+            .channels
+            .values()
+            .map(|channel| channel.staged.try_lock().ok_or_else(|| in_use(call)));
+        Ok((slots, message_streams.collect::<Result<Vec<_>>>()?))
+    }
+
+    pub fn check_not_in_use(&self, call: &str) -> Result<()> {
+        if self.runtime.has_async_calls() || self.p2p.num_held_slots() > 0 {
+            Err(in_use(call))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Gives dictionaries that are under op a moment to finish. No named slot may be held either.
+    pub fn await_dictionaries(&self, call: &str) -> Result<()> {
+        let deadline = Deadline::after(ASYNC_CALL_PATIENCE);
+        while self.check_not_in_use(call).is_err() && deadline.remaining().is_some() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.check_not_in_use(call)
+    }
+
+    pub fn check_batches(&self, call: &str) -> Result<()> {
+        for batch in 0..self.runtime.memory.layout().sizes.slabs.batches {
+            for op in [MoeOp::Dispatch, MoeOp::Combine] {
+                if self.runtime.sequence(self.runtime.layout().moe_channel(op, batch)?) % 2 == 1 {
+                    return Err(Error::invalid(format!(
+                        "the {} of batch {batch} is between its halves: receive it before {call}",
+                        op.name()
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn snapshot(&self) -> Vec<QueueCounts> {
+        let queue = |QueueChannels { peer, queue, send, recv }| {
+            let pending = [send, recv].map(|channel| self.runtime.pending(channel));
+            let done = [send, recv].map(|channel| {
+                self.runtime.progress(channel).sequence.load(Relaxed)
+                    + self.messages.channels[channel].posted.load(Relaxed)
+            });
+            QueueCounts {
+                peer,
+                queue,
+                sent: done[0] + pending[0],
+                received: done[1] + pending[1],
+                busy: pending != [0; 2],
+            }
+        };
+        self.runtime.layout().linked_queues().map(queue).collect()
+    }
+
+    /// Waits for queued calls, unless they would still leave a message or a receive unmatched
+    /// between two ranks that `matter`. All ranks judge the same snapshots, and so decide alike.
+    pub fn await_empty_queues(
+        &self,
+        call: &str,
+        matter: impl Fn(usize, usize) -> bool,
+    ) -> Result<Vec<QueueCounts>> {
+        let deadline = Deadline::after(self.runtime.membership.status.timeout());
+        let mut previous = Vec::new();
+        loop {
+            let ours = self.snapshot();
+            let late = ours.iter().any(|queue| queue.busy) && deadline.remaining().is_none();
+            let all = self
+                .runtime
+                .membership
+                .all_gather(
+                    call,
+                    if late {
+                        Err(self.runtime.still_busy(call, deadline.limit))
+                    } else {
+                        Ok(ours)
+                    },
+                )?
+                .or(Vec::new());
+            let busy = all.iter().flatten().any(|queue| queue.busy);
+            match unmatched(&all, &matter) {
+                None if !busy => return Ok(all[self.runtime.rank()].clone()),
+                // A snapshot taken as a call completes can count it twice, but not twice running.
+                Some(error) if !busy || all == previous => return Err(error),
+                _ => previous = all,
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+pub(super) fn in_use(call: &str) -> Error {
+    Error::invalid(format!(
+        "{call} needs the pipeline to itself, but a call, an undelivered dictionary or a named slot is using it"
+    ))
+}
+
+fn unmatched(all: &[Vec<QueueCounts>], matter: impl Fn(usize, usize) -> bool) -> Option<Error> {
+    all.iter().enumerate().find_map(|(from, queues)| {
+        queues.iter().find_map(|&QueueCounts { peer: to, queue, sent, .. }| {
+            let received =
+                all.get(to)?.iter().find(|back| back.peer == from && back.queue == queue)?.received;
+            (sent != received && matter(from, to))
+                .then(|| Error::from(ErrorKind::Undelivered { from, to, sent, received }).on(to))
+        })
+    })
+}

@@ -1,0 +1,117 @@
+//! Limits, indices and codes.
+
+/// The version of what `device.h` reaches: `Context`, `LocalState`, `DevComm`, `Status` and the
+/// faults. Raise it with any change to those, so that a kernel from another release is refused.
+pub const LAYOUT_VERSION: u64 = 2;
+
+pub const MAX_RANKS: usize = 64;
+/// The most messages that may be in flight from one rank to another.
+pub const MAX_INFLIGHT: usize = 1024;
+pub const MAX_NAMED_SLOTS: usize = 16;
+/// The most cells in a peer's part of the collectives' workspace.
+pub const MAX_TILE_SLOTS: usize = 512;
+pub const MAX_REGISTRATIONS: usize = 256;
+pub const MAX_NORM_ROW_BYTES: usize = 1 << 20;
+/// Up to this many ranks, a GPU has specialised code for packets and for the barrier.
+pub const MAX_SPECIALISED_RANKS: usize = 8;
+/// A contiguous run of a shard is long if it has this many bytes, which keep a coop busy.
+pub const LONG_RUN_BYTES: usize = 256;
+
+/// The words of a header, of `SignalPad::split_sizes`, and of `SignalPad::tensors`.
+pub const HEADER_WORDS: usize = 4;
+pub const SPLIT_WORDS: usize = 4;
+pub const TENSOR_WORDS: usize = 4;
+/// The bits of content in each word of a header. A tag lies above them.
+pub const HEADER_WORD_BITS: u32 = 48;
+
+/// No value.
+pub const NONE: u64 = u64::MAX;
+/// `Peer::port` of a rank that is no pipeline peer.
+pub const NO_PORT: u16 = u16::MAX;
+/// `LocalState::failed` while the buffer is suspended or between epochs.
+pub const PAUSED: u64 = 1;
+
+/// The regions in which a rank keeps one part for every peer, which only that peer writes.
+pub const CONTROL: usize = 0;
+pub const PACKETS: usize = 1;
+pub const COLLECTIVES: usize = 2;
+pub const PIPELINE: usize = 3;
+pub const MOE: usize = 4;
+
+/// Indices into `Peer::base`. `OUTBOX` plus a region is this rank's part at the peer, or its
+/// staging if the peer is proxied. `INBOX` plus a region is the peer's part here.
+pub const OUTBOX: usize = 0;
+pub const INBOX: usize = 5;
+/// A mapped peer's whole collectives region.
+pub const WORKSPACE: usize = 10;
+/// A mapped peer's symmetric heap.
+pub const HEAP: usize = 11;
+/// This rank's part of a mapped peer's packets for small messages, and the peer's part here.
+pub const MESSAGES_OUT: usize = 12;
+pub const MESSAGES_IN: usize = 13;
+pub const NUM_BASES: usize = 14;
+
+/// The operations, as headers and faults name them.
+pub const OP_BARRIER: u8 = 1;
+pub const OP_ALL_REDUCE: u8 = 2;
+pub const OP_SEND: u8 = 3;
+pub const OP_RECV: u8 = 4;
+pub const OP_DISPATCH: u8 = 5;
+pub const OP_COMBINE: u8 = 6;
+pub const OP_ALL_GATHER: u8 = 7;
+pub const OP_REDUCE_SCATTER: u8 = 8;
+pub const OP_BROADCAST: u8 = 9;
+pub const OP_REDUCE: u8 = 10;
+pub const OP_ALL_TO_ALL: u8 = 11;
+pub const OP_ALL_REDUCE_NORM: u8 = 12;
+/// A wait in a kernel of the caller's.
+pub const OP_WAIT_UNTIL: u8 = 13;
+
+/// The kinds of fault, which `protocol/fault.rs` turns into errors. With the first, the host has
+/// asked the kernel to stop, and knows why.
+pub const FAULT_STOPPED: u32 = 1;
+pub const FAULT_TIMEOUT: u32 = 2;
+pub const FAULT_PEER_LEFT: u32 = 3;
+pub const FAULT_MISMATCH: u32 = 4;
+pub const FAULT_CONCURRENT: u32 = 5;
+pub const FAULT_TOO_LARGE: u32 = 6;
+pub const FAULT_BAD_EXPERT: u32 = 7;
+pub const FAULT_BAD_PLACEMENT: u32 = 8;
+pub const FAULT_NO_ROOM: u32 = 9;
+pub const FAULT_BAD_HANDLE: u32 = 10;
+pub const FAULT_OUT_OF_ORDER: u32 = 11;
+pub const FAULT_SPLIT_SIZES: u32 = 12;
+/// A graph names a rank that is inactive, or is no pipeline peer.
+pub const FAULT_NO_PEER: u32 = 13;
+/// A graph does not fit the buffer's present sizes.
+pub const FAULT_STALE: u32 = 14;
+pub const FAULT_TOO_MANY_TOKENS: u32 = 15;
+pub const FAULT_OUTSIDE_HEAP: u32 = 16;
+pub const FAULT_UNMAPPED: u32 = 17;
+pub const FAULT_ABSENT_EXPERT: u32 = 18;
+/// A kernel was built for another `LAYOUT_VERSION`. This code is the same in every release.
+pub const FAULT_LAYOUT: u32 = 255;
+
+/// The reductions.
+pub const SUM: u32 = 0;
+pub const MIN: u32 = 1;
+pub const MAX: u32 = 2;
+pub const AVG: u32 = 3;
+
+/// The most slabs in a peer's part of the MoE region: a dispatch's and a combine's for each batch.
+pub const MAX_MOE_SLABS: usize = 8;
+/// A slab's signals: its counts are posted, its rows are filled in, and its reader has emptied it.
+pub const MOE_SIGNALS: usize = 3;
+pub const POSTED: u32 = 0;
+pub const FILLED: u32 = 1;
+pub const EMPTIED: u32 = 2;
+/// The shared memory in which a block of a small dispatch keeps its copy of the handle.
+pub const MOE_SCRATCH_BYTES: usize = 32 << 10;
+/// Marks a combine in `Record::what`, whose other bits are a row's bytes.
+pub const MOE_RECORD_OF_COMBINE: u32 = 1 << 31;
+/// The bytes of a slab before the experts' counts.
+pub const MOE_HEAD_BYTES: usize = 384;
+/// The bytes of one of a token's top-k entries, as it travels.
+pub const MOE_CHOICE_BYTES: usize = 16;
+/// The bytes of a row that a coop moves at a time.
+pub const PIECE_BYTES: usize = 4096;

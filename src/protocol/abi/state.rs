@@ -1,0 +1,224 @@
+//! The state that kernels keep in device memory.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::constants::*;
+
+/// How kernels reach one rank.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Peer {
+    /// Addresses, indexed by `OUTBOX`, `INBOX` and the constants after them.
+    pub base: [u64; NUM_BASES],
+    /// The `Doorbell` on which the peer's kernels sleep, on the host back end.
+    pub doorbell: u64,
+    pub proxied: u16,
+    /// Which set of pipeline channels serves this peer, or `NO_PORT`.
+    pub port: u16,
+    /// The peer's rank in the buffer, even where `DevComm::peers` is renumbered.
+    pub number: u32,
+}
+
+/// The device communicator: all that a kernel knows of the job. The host changes a field only
+/// while no kernel uses it, except for `tracing`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct DevComm {
+    pub rank: u32,
+    pub num_ranks: u32,
+    pub epoch: u32,
+    pub max_inflight: u32,
+    pub max_tensor_bytes: u64,
+    pub slot_stride: u64,
+    /// The slots for messages that go as packets: a power of two, and at least `max_inflight`.
+    pub num_packet_slots: u32,
+    /// The bytes of such a slot: a power of two.
+    pub packet_stride: u32,
+    pub max_packet_message: u32,
+    pub tracing: u32,
+    /// The address of the profiler's `Record`s, which form a ring for each channel.
+    pub records: u64,
+    /// The records in one ring: a power of two.
+    pub num_records: u64,
+    pub num_tile_slots: u32,
+    pub cell_bytes: u32,
+    /// The bytes of a peer's part of the collectives region.
+    pub part_bytes: u64,
+    /// The bytes of one of the two banks in a peer's part of the packets region.
+    pub packet_bytes: u64,
+    /// The address of the `LocalState`.
+    pub local: u64,
+    /// The address of the `Status`.
+    pub status: u64,
+    /// The address of the `ProxyQueue`, or 0 without proxied peers.
+    pub queue: u64,
+    /// A power of two.
+    pub queue_depth: u64,
+    pub moe_slab_bytes: u64,
+    pub moe_head_bytes: u32,
+    /// The most tokens of one rank.
+    pub moe_tokens: u32,
+    /// What an average divides by.
+    pub divisor: f32,
+    /// The job's rank slots, vacant ones included.
+    pub capacity: u32,
+    /// A bit for each rank slot that is active.
+    pub active: u64,
+    /// Whether the hosts are still those that hierarchical MoE calls were planned for.
+    pub moe_hierarchical: u32,
+    pub padding: u32,
+    pub peers: [Peer; MAX_RANKS],
+}
+
+/// Some of the ranks, renumbered as a job of their own for the bulk primitives.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SubComm {
+    pub dev_comm: DevComm,
+    /// Each member's number in `StateRegion::active`.
+    pub members: [u32; MAX_RANKS],
+}
+
+/// How tokens pass between this rank and one other. A rank's tokens cross to each other host once,
+/// to its *forwarder* there.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct ForwardRoute {
+    /// This rank's forwarder on the other rank's host. On our own host, the other rank itself.
+    pub our_forwarder: u32,
+    /// The other rank's forwarder on our host. If the other rank is here, this rank.
+    pub its_forwarder: u32,
+    /// For a rank on another host: its slabs and its `SignalPad` at its forwarder.
+    pub slabs: u64,
+    pub signal_pad: u64,
+    /// For a rank on our host, the address of its MoE staging. For another, the offset of its part
+    /// in any such staging.
+    pub staging: u64,
+}
+
+/// How the ranks are spread over hosts. A host is a set of ranks that have mapped each other.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Hosts {
+    /// The ranks of this host.
+    pub local: SubComm,
+    /// From each host, the rank that has the same local rank as this one.
+    pub rail: SubComm,
+    pub forward_routes: [ForwardRoute; MAX_RANKS],
+    /// The number of ranks on the smallest host.
+    pub num_rails: u64,
+    pub count: u64,
+}
+
+/// What a caller's kernel is given. The first two words are the same in every release.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Context {
+    /// `LAYOUT_VERSION`.
+    pub layout: u64,
+    /// The address of `Fault::kind`.
+    pub fault: u64,
+    pub heap_bytes: u64,
+}
+
+/// The words that all of a rank's kernels share, in one cache line.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct LocalState {
+    /// 0, `PAUSED`, or the time of the rank's first fault.
+    pub failed: u64,
+    pub queue_head: u64,
+    /// A copy of `ProxyQueue::tail`, which is slow to read from a GPU.
+    pub queue_tail: u64,
+    /// The address of the `Trap`.
+    pub trap: u64,
+    pub padding: [u64; 9],
+    /// Last, so that `device.h` finds the `DevComm` right behind it.
+    pub context: Context,
+}
+
+/// The start of a rank's state region. A kernel's arguments have the address of `all`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct StateRegion {
+    pub local: LocalState,
+    /// Every rank slot, active or not, for messages and MoE.
+    pub all: DevComm,
+    pub hosts: Hosts,
+    /// The active ranks alone, numbered from 0, for the collectives.
+    pub active: DevComm,
+}
+
+/// One peer's part of the control region: the words by which it signals to this rank. Arrays of two
+/// are indexed by the parity of the collective's sequence number.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SignalPad {
+    pub header: [[u64; HEADER_WORDS]; 2],
+    /// The locations of an all-reduce's two registered tensors, and the number of calls so far.
+    pub tensors: [[u64; TENSOR_WORDS]; 2],
+    /// The zero-copy collectives in which the peer is done with our tensors.
+    pub finished: u64,
+    pub failed: u64,
+    /// For each queue, how many of our messages the peer has received.
+    pub received: [u64; 1 + MAX_NAMED_SLOTS],
+    /// The peer's messages, as `announcement` gives them, at their `announcement_index`.
+    pub announced: [u64; MAX_INFLIGHT + MAX_NAMED_SLOTS],
+    pub moe: [u64; MAX_MOE_SLABS * MOE_SIGNALS],
+    pub tile_ready: [u64; MAX_TILE_SLOTS],
+    pub tile_consumed: [u64; MAX_TILE_SLOTS],
+    /// The sizes that the peer has for a collective with uneven shards.
+    pub split_sizes: [[u64; SPLIT_WORDS]; 2],
+    /// Either end sets this if a failure lets a named slot be written out of turn.
+    pub overwritten: [u64; MAX_NAMED_SLOTS],
+}
+
+/// The device state of one channel, in one cache line.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct ChannelState {
+    /// Which call is running, beside the `seq_tag` of `sequence`.
+    pub lock: u64,
+    /// The operations completed.
+    pub sequence: u64,
+    /// The workspace tiles that they have used, as `tiles_word` gives them.
+    pub tiles: u64,
+    /// The eager calls completed.
+    pub turn: u64,
+    /// The blocks of the running kernel that are done, and in the high half those that failed.
+    pub exited: u64,
+    /// Not 0 while a replay of a large `send_recv` is between its first kernel and its end.
+    pub fused: u64,
+    pub padding: [u64; 2],
+    /// From a message's wait kernel to its copy kernel: the length, the source and the target.
+    pub bytes: u64,
+    pub from: u64,
+    pub to: u64,
+    /// The counter from which the copy kernel's coops take their work.
+    pub taken: u64,
+    /// The token of a call of several kernels, until it has received its message.
+    pub receiving: u64,
+    pub rest: [u64; 3],
+}
+
+/// The profiler's record of an operation. A time before `began` is left from an earlier record.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Record {
+    /// The record's position among all that its channel has made, plus one.
+    pub number: u64,
+    /// As `record_call` gives it.
+    pub call: u64,
+    pub began: u64,
+    /// When the wait for peers was over.
+    pub ready: u64,
+    pub ended: u64,
+    /// A collective's elements, a message's bytes, or what `moe_record_size` gives.
+    pub size: u64,
+    /// The last rank that the operation waited for, plus one; or the messages in flight.
+    pub detail: u64,
+    /// The low half of a collective's first header word, a `TransferMode`, or an MoE row's bytes.
+    pub what: u32,
+    /// As `record_grid` gives it.
+    pub grid: u32,
+}

@@ -1,0 +1,136 @@
+//! The bit fields and the address arithmetic that both the host and the kernels need.
+
+use super::constants::*;
+
+/// The low byte of a sequence number. Each word of a channel's state carries it, so a kernel can
+/// tell that it has read the words while another call was changing them.
+pub const fn seq_tag(sequence: u64) -> u64 {
+    sequence & 0xff
+}
+
+/// The collectives' `ChannelState::lock` while no call runs. Any other channel's is the `seq_tag`.
+pub const fn free_collective_lock(sequence: u64) -> u64 {
+    seq_tag(sequence) << 32
+}
+
+/// `ChannelState::tiles`.
+pub const fn tiles_word(tiles: u64, sequence: u64) -> u64 {
+    (tiles << 8) | seq_tag(sequence)
+}
+
+pub const fn tiles_of(word: u64) -> u64 {
+    word >> 8
+}
+
+/// The bytes of a peer's part of the packets region: two banks, and an escape byte for each word.
+pub const fn packet_part_bytes(bank_bytes: u32) -> u32 {
+    2 * (bank_bytes + bank_bytes / 8)
+}
+
+/// A registered tensor's location: its allocation's number, over its offset in that allocation.
+pub const fn registered_location(number: u64, offset: u64) -> u64 {
+    (number << 48) | offset
+}
+
+pub const fn registration_of(location: u64) -> u64 {
+    location >> 48
+}
+
+pub const fn offset_in_registration(location: u64) -> u64 {
+    location % (1_u64 << 48)
+}
+
+/// The word by which a sender announces a message: a tag of its sequence number, over its length.
+pub const fn announcement(sequence: u64, bytes: u64) -> u64 {
+    (sequence << 48) | (1_u64 << 63) | bytes
+}
+
+/// The length in an announcement. It is 2^48 or more if the word announces another message.
+pub const fn announced_bytes(word: u64, sequence: u64) -> u64 {
+    word ^ announcement(sequence, 0)
+}
+
+pub const fn announces(word: u64, sequence: u64) -> bool {
+    (announced_bytes(word, sequence) >> 48) == 0
+}
+
+/// Where in `SignalPad::announced` a message is announced. The FIFO's announcements go round all
+/// `MAX_INFLIGHT` words, so none stays long enough for its tag to recur.
+pub const fn announcement_index(queue: u32, sequence: u64) -> u64 {
+    if queue != 0 {
+        (MAX_INFLIGHT as u32 + queue - 1) as u64
+    } else {
+        sequence % MAX_INFLIGHT as u64
+    }
+}
+
+/// A message's slot in its sender's part of the pipeline region. Named slots follow the FIFO's.
+pub const fn message_slot(queue: u32, sequence: u64, max_inflight: u32) -> u32 {
+    if queue != 0 { max_inflight + queue - 1 } else { (sequence % max_inflight as u64) as u32 }
+}
+
+/// Where a message that goes as packets lies in its sender's part of the message packets.
+pub const fn packet_slot_offset(sequence: u64, num_slots: u32, stride: u32) -> u64 {
+    (sequence & (num_slots - 1) as u64) * stride as u64
+}
+
+/// The flag in the high half of each packet of a message. The low half has 4 bytes of its data.
+pub const fn packet_flag(sequence: u64) -> u64 {
+    (sequence << 32) | (1_u64 << 63)
+}
+
+/// `Status::waiting`.
+pub const fn long_wait_word(sequence: u64, peer: u32, operation: u8) -> u64 {
+    (sequence << 16) | (peer << 8) as u64 | operation as u64
+}
+
+pub const fn long_wait_sequence(word: u64) -> u64 {
+    word >> 16
+}
+
+pub const fn long_wait_peer(word: u64) -> u8 {
+    (word >> 8) as u8
+}
+
+pub const fn long_wait_operation(word: u64) -> u8 {
+    word as u8
+}
+
+/// `Record::call`.
+pub const fn record_call(token: u64, in_graph: bool) -> u64 {
+    2 * token + in_graph as u64
+}
+
+pub const fn record_token(call: u64) -> u64 {
+    call / 2
+}
+
+pub const fn record_is_in_graph(call: u64) -> bool {
+    (call & 1) == 1
+}
+
+/// `Record::grid`.
+pub const fn record_grid(blocks: u32, threads: u32) -> u32 {
+    (blocks << 16) | threads
+}
+
+pub const fn record_blocks(grid: u32) -> u32 {
+    grid >> 16
+}
+
+pub const fn record_threads(grid: u32) -> u32 {
+    grid & 0xffff
+}
+
+/// `Record::size` of a dispatch or a combine: its rows, of which `link_rows` went to other ranks.
+pub const fn moe_record_size(rows: u32, link_rows: u32) -> u64 {
+    ((link_rows as u64) << 32) | rows as u64
+}
+
+pub const fn moe_record_rows(size: u64) -> u32 {
+    size as u32
+}
+
+pub const fn moe_record_link_rows(size: u64) -> u32 {
+    (size >> 32) as u32
+}

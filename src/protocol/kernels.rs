@@ -1,0 +1,125 @@
+//! The list of kernels. `build/kernel_list.rs` turns it into `cuda/kernel_list.h`, from which both
+//! the GPU build and the host build define their entry points.
+
+use super::abi;
+use crate::base::DType;
+
+/// The types that can be reduced, which are the first in `DType`.
+pub(crate) const REDUCIBLE: &[DType] =
+    &[DType::F16, DType::BF16, DType::F32, DType::F64, DType::I32, DType::I64];
+
+/// The types that models compute in, likewise.
+pub(crate) const MODEL_TYPES: &[DType] = &[DType::F16, DType::BF16, DType::F32];
+
+macro_rules! kernels {
+    (
+        $($plain:ident: $name:literal, $_args:ident, $_threads:literal, $_function:literal;)*
+        ---
+        $($typed:ident($types:ident): $stem:literal, $_a:ident, $_t:literal, $_f:literal;)*
+    ) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Kernel {
+            $($plain,)*
+            $($typed(DType),)*
+        }
+
+        impl Kernel {
+            /// In the order of `index`.
+            pub fn all() -> impl Iterator<Item = Self> {
+                [$(Self::$plain),*].into_iter()$(.chain($types.iter().map(|&dtype| Self::$typed(dtype))))*
+            }
+
+            pub fn index(self) -> usize {
+                let mut index = 0;
+                $(
+                    if self == Self::$plain {
+                        return index;
+                    }
+                    index += 1;
+                )*
+                $(
+                    if let Self::$typed(dtype) = self {
+                        return index + dtype as usize;
+                    }
+                    index += $types.len();
+                )*
+                index
+            }
+
+            pub fn symbol(self) -> String {
+                match self {
+                    $(Self::$plain => concat!("ebuf_", $name).into(),)*
+                    $(Self::$typed(dtype) => format!("ebuf_{}_{dtype}", $stem),)*
+                }
+            }
+        }
+    };
+}
+
+// Each line has the variant, the symbol without `ebuf_`, the arguments, the most threads of a block,
+// and the C++ function. A kernel below the dashes exists for each of its types, which is `T` in C++.
+kernels! {
+    Clock: "clock", ClockArgs, 32, "read_clock";
+    Turn: "turn", CollectiveArgs, 32, "hold_until_turn";
+    Barrier: "barrier", CollectiveArgs, 32, "barrier";
+    PipelineSmall: "pipeline_small", PipelineArgs, 64, "pipeline_wait<Mover::kTeam>";
+    PipelineBlock: "pipeline_block", PipelineArgs, 512, "pipeline_wait<Mover::kBlock>";
+    PipelineWait: "pipeline_wait", PipelineArgs, 32, "pipeline_wait<Mover::kNextKernel>";
+    PipelineCopy: "pipeline_copy", PipelineArgs, 1024, "pipeline_copy";
+    GatherPackets: "gather_packets", ShardArgs, 512, "share_by_packets<void>";
+    GatherDirect: "gather_direct", SplitArgs, 640, "gather_direct";
+    GatherTiles: "gather_tiles", SplitArgs, 512, "gather_tiles";
+    AllToAll: "all_to_all", SplitArgs, 512, "all_to_all";
+    MoeMark: "moe_mark", MoeArgs, 1024, "moe_mark";
+    MoeRoute: "moe_route", MoeArgs, 512, "moe_route";
+    MoeScatter: "moe_scatter", MoeArgs, 768, "moe_scatter<false>";
+    MoeQuantize: "moe_quantize", MoeArgs, 768, "moe_scatter<true>";
+    MoePlan: "moe_plan", MoeArgs, 256, "moe_plan";
+    MoeGather: "moe_gather", MoeArgs, 768, "moe_gather";
+    MoeOpenCombine: "moe_open_combine", MoeArgs, 32, "moe_open_combine";
+    MoeDispatchSend: "moe_dispatch_send", MoeArgs, 512, "moe_dispatch_send<false>";
+    MoeDispatchQuantize: "moe_dispatch_quantize", MoeArgs, 512, "moe_dispatch_send<true>";
+    MoeDispatchRecv: "moe_dispatch_recv", MoeArgs, 512, "moe_dispatch_recv";
+
+    ---
+    AllReducePackets1(REDUCIBLE): "all_reduce_packets1", AllReduceArgs, 512, "all_reduce_packets1<T>";
+    AllReducePackets2(REDUCIBLE): "all_reduce_packets2", AllReduceArgs, 512, "all_reduce_packets2<T>";
+    AllReduceDirect(REDUCIBLE): "all_reduce_direct", AllReduceArgs, 512, "all_reduce_direct<T>";
+    AllReduceTiles(REDUCIBLE): "all_reduce_tiles", AllReduceArgs, 512, "all_reduce_tiles<T>";
+    AllReduceByHost(REDUCIBLE): "all_reduce_by_host", AllReduceArgs, 512, "all_reduce_by_host<T>";
+    AllReduceRegistered(MODEL_TYPES): "all_reduce_registered", RegisteredArgs, 512, "all_reduce_registered<T>";
+    ScatterPackets(REDUCIBLE): "scatter_packets", ShardArgs, 512, "share_by_packets<T>";
+    ScatterDirect(REDUCIBLE): "scatter_direct", SplitArgs, 640, "scatter_direct<T>";
+    ScatterTiles(REDUCIBLE): "scatter_tiles", SplitArgs, 512, "scatter_tiles<T>";
+    NormPackets1(MODEL_TYPES): "norm_packets1", NormArgs, 512, "norm_packets1<T>";
+    NormPackets2(MODEL_TYPES): "norm_packets2", NormArgs, 512, "norm_packets2<T>";
+    NormDirect(MODEL_TYPES): "norm_direct", NormArgs, 512, "norm_direct<T>";
+    NormTiles(MODEL_TYPES): "norm_tiles", NormArgs, 512, "norm_tiles<T>";
+    MoePush(MODEL_TYPES): "moe_push", MoeArgs, 512, "moe_push<T>";
+    MoeMerge(MODEL_TYPES): "moe_merge", MoeArgs, 512, "moe_merge<T>";
+    MoeSum(MODEL_TYPES): "moe_sum", MoeArgs, 512, "moe_sum<T>";
+    MoeCombineSend(MODEL_TYPES): "moe_combine_send", MoeArgs, 512, "moe_combine_send<T>";
+    MoeCombineRecv(MODEL_TYPES): "moe_combine_recv", MoeArgs, 512, "moe_combine_recv<T>";
+}
+
+impl Kernel {
+    /// The shared memory that a block gets at its launch.
+    pub fn scratch_bytes(self) -> usize {
+        match self {
+            Self::MoeDispatchSend | Self::MoeDispatchQuantize | Self::MoeDispatchRecv => {
+                abi::MOE_SCRATCH_BYTES
+            }
+            _ => 0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn indices_follow_the_list() {
+        assert!(Kernel::all().map(Kernel::index).eq(0..Kernel::all().count()));
+    }
+}

@@ -1,0 +1,135 @@
+//! Ordering calls on their channels, and reading how far each channel has got.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rustix_futex_sync::MutexGuard;
+
+use super::Runtime;
+use super::options::CheckedCall;
+use crate::base::{ErrorKind, Result, sanitizer};
+use crate::memory::ChannelId;
+use crate::protocol::abi::{ChannelTicket, NONE, Progress};
+
+/// CUDA's per-thread default stream: one handle, which means another stream on each thread.
+const PER_THREAD_STREAM: usize = 2;
+
+impl Runtime {
+    pub fn progress(&self, channel: ChannelId) -> &Progress {
+        self.memory.persistent.progress.channel(channel)
+    }
+
+    /// The eager calls on a channel so far.
+    pub fn turns(&self, channel: ChannelId) -> u64 {
+        self.channels[channel].turns.load(Relaxed)
+    }
+
+    /// How many of a channel's eager calls are queued or running.
+    pub fn pending(&self, channel: ChannelId) -> u64 {
+        let done = self.progress(channel).turn.load(Acquire); // pairs with the kernels' `leave`
+        self.turns(channel).saturating_sub(done)
+    }
+
+    /// The last turn that has run, short of a receive of the wrong size and those skipped behind
+    /// it.
+    pub fn effective_turn(&self, channel: ChannelId) -> u64 {
+        let progress = self.progress(channel);
+        // Pairs with the kernels' `leave`, which comes after a halt.
+        let done = progress.turn.load(Acquire);
+        progress.halted.load(Relaxed).checked_sub(1).unwrap_or(done)
+    }
+
+    /// Gives a call its place on a channel. Launch its kernels before dropping the guard.
+    pub fn take_ticket(
+        &self,
+        id: ChannelId,
+        call: CheckedCall<'_>,
+    ) -> (ChannelTicket, MutexGuard<'_, usize>) {
+        if !call.capturing && !call.async_call && !call.skipped {
+            self.await_async_calls(id);
+        }
+        let channel = &self.channels[id];
+        let launching = channel.launching.lock();
+        let ticket = ChannelTicket {
+            channel: self.memory.persistent.channel_address(id),
+            progress: self.memory.persistent.progress_address(id),
+            turn: match call {
+                CheckedCall { skipped: true, .. } => NONE,
+                CheckedCall { capturing: true, .. } => 0,
+                _ => channel.turns.fetch_add(1, Relaxed) + 1,
+            },
+            token: call.token,
+            index: id.index() as u64,
+        };
+        if !call.skipped {
+            let epoch = self.membership.view().epoch;
+            self.call_history.note(call.name, (id, channel.role), epoch, &ticket);
+        }
+        (ticket, launching)
+    }
+
+    /// Whether a call that has its claim may start before an earlier one on another stream has
+    /// ended. It must not hold many SMs meanwhile. `last_stream` is from the claim's guard.
+    pub fn may_await_turn(
+        &self,
+        channel: ChannelId,
+        call: CheckedCall<'_>,
+        last_stream: &mut usize,
+    ) -> bool {
+        if call.capturing || call.skipped {
+            return false;
+        }
+        let handle = call.stream.handle;
+        let in_order =
+            std::mem::replace(last_stream, handle) == handle && handle != PER_THREAD_STREAM;
+        !in_order && self.pending(channel) > 1
+    }
+
+    pub fn check_receive(&self, channel: ChannelId, peer: usize) -> Result<()> {
+        let progress = self.progress(channel);
+        // Pairs with the kernel's release, after the two sizes.
+        if progress.halted.load(Acquire) == 0 {
+            return Ok(());
+        }
+        Err(ErrorKind::SizeMismatch {
+            peer,
+            sequence: progress.sequence.load(Relaxed),
+            sent_bytes: progress.sent_bytes.load(Relaxed) as usize,
+            asked_bytes: progress.asked_bytes.load(Relaxed) as usize,
+        }
+        .into())
+    }
+
+    /// The operations that have completed on a channel, graphs' included.
+    pub fn sequence(&self, channel: ChannelId) -> u64 {
+        self.progress(channel).sequence.load(Relaxed)
+    }
+
+    /// From now until `end_async_call`, blocking calls on the channel wait before they launch.
+    pub fn begin_async_call(&self, channel: ChannelId) {
+        self.channels[channel].async_calls.fetch_add(1, Release);
+    }
+
+    pub fn end_async_call(&self, channel: ChannelId) {
+        sanitizer::release(&self.channels[channel].async_calls);
+        self.channels[channel].async_calls.fetch_sub(1, Release); // pairs with `async_calls`
+    }
+
+    /// The async calls on a channel that have not ended.
+    pub fn async_calls(&self, channel: ChannelId) -> usize {
+        let count = self.channels[channel].async_calls.load(Acquire);
+        sanitizer::acquire(&self.channels[channel].async_calls);
+        count
+    }
+
+    pub fn has_async_calls(&self) -> bool {
+        self.layout().channels().any(|channel| self.async_calls(channel) > 0)
+    }
+
+    /// Keeps a call behind the async calls that were made before it on its channel.
+    pub fn await_async_calls(&self, channel: ChannelId) {
+        if self.async_calls(channel) > 0 {
+            // After a failure the call does nothing anyway.
+            let _ = self.poll(|_| Ok(self.async_calls(channel) == 0));
+        }
+    }
+}

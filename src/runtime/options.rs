@@ -1,0 +1,45 @@
+//! A call's options, as the caller gave them and once they have been checked.
+
+use crate::base::Algorithm;
+use crate::device::Stream;
+
+/// What a [`Call`](crate::Call) holds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CallOptions<'a> {
+    pub stream: Stream<'a>,
+    pub num_sms: Option<usize>,
+    pub algorithm: Algorithm,
+    pub no_deadline: bool,
+    pub shape: Option<&'a [usize]>,
+    /// The call is part of a dictionary, which has waited for those before it.
+    pub async_call: bool,
+}
+
+impl<'a> CallOptions<'a> {
+    pub fn on(stream: Stream<'a>) -> Self {
+        Self {
+            stream,
+            num_sms: None,
+            algorithm: Algorithm::Auto,
+            no_deadline: false,
+            shape: None,
+            async_call: false,
+        }
+    }
+}
+
+/// A call whose stream and budget have been checked.
+#[derive(Clone, Copy)]
+pub(crate) struct CheckedCall<'a> {
+    pub stream: Stream<'a>,
+    pub num_sms: usize,
+    pub capturing: bool,
+    pub async_call: bool,
+    /// The buffer has failed, so the call is launched only to poison its outputs.
+    pub skipped: bool,
+    pub name: &'static str,
+    /// Tells this call from all others on the buffer.
+    pub token: u64,
+    /// When it began, if a profiler wants to know.
+    pub began: Option<u64>,
+}

@@ -1,0 +1,70 @@
+//! Waiting on the host for calls that have been launched.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::{Duration, Instant};
+
+use super::Runtime;
+use crate::base::{Deadline, Error, ErrorKind, Result};
+use crate::memory::ChannelId;
+
+/// A wait spins for `SPIN_TIME`, and then sleeps for ever longer, up to `MAX_BACKOFF`.
+const SPIN_TIME: Duration = Duration::from_micros(500);
+const MAX_BACKOFF: Duration = Duration::from_millis(1);
+
+impl Runtime {
+    /// Waits for the eager calls made so far, on all streams, while they keep completing.
+    pub fn drain(&self, call: &str, patience: Duration) -> Result<()> {
+        self.layout().channels().try_for_each(|channel| self.drain_channel(channel, call, patience))
+    }
+
+    pub fn drain_channel(&self, channel: ChannelId, call: &str, patience: Duration) -> Result<()> {
+        let (goal, mut seen, mut deadline) = (self.turns(channel), 0, Deadline::after(patience));
+        loop {
+            self.membership.check()?;
+            match self.progress(channel).turn.load(Acquire) {
+                done if done >= goal => return Ok(()),
+                done if done > seen => (seen, deadline) = (done, Deadline::after(patience)),
+                _ if deadline.remaining().is_some() => {
+                    std::thread::sleep(Duration::from_micros(50))
+                }
+                _ => return Err(self.still_busy(call, patience)),
+            }
+        }
+    }
+
+    /// Waits until no eager call can be using memory whose tensor has been dropped, on this buffer
+    /// or on one that borrowed it.
+    pub fn await_users(&self, call: &str) -> Result<()> {
+        let patience = self.membership.status.timeout();
+        self.drain(call, patience)?;
+        if self.memory.persistent.is_used_elsewhere.load(Relaxed)
+            && !self.memory.device.quiesce(patience)?
+        {
+            return Err(self.still_busy(call, patience));
+        }
+        Ok(())
+    }
+
+    /// Waits until `ready(slowly)`, or the buffer fails. It is for work that has its own deadline.
+    pub fn poll(&self, mut ready: impl FnMut(bool) -> Result<bool>) -> Result<()> {
+        let since = Instant::now();
+        loop {
+            let waited = since.elapsed();
+            if ready(waited > SPIN_TIME)? {
+                return Ok(());
+            }
+            self.membership.check()?;
+            if waited > SPIN_TIME {
+                std::thread::sleep(MAX_BACKOFF.min(waited / 16));
+            } else if waited > SPIN_TIME / 16 {
+                std::thread::yield_now();
+            } else {
+                (0..8).for_each(|_| std::hint::spin_loop());
+            }
+        }
+    }
+
+    pub fn still_busy(&self, call: &str, waited: Duration) -> Error {
+        ErrorKind::Unresponsive { call: call.into(), peer: self.rank(), waited }.into()
+    }
+}
