@@ -6,14 +6,14 @@ use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=cuda");
-    let image = PathBuf::from(env::var("OUT_DIR")?).join("rig.fatbin");
+    let image = PathBuf::from(env::var("OUT_DIR")?).join("test_device.fatbin");
     let Ok(nvcc) = env::var("DEP_ELASTIC_BUFFER_NVCC") else {
         return Ok(fs::write(image, [])?);
     };
     let flags = env::var("DEP_ELASTIC_BUFFER_NVCC_FLAGS")?;
     let status = Command::new(nvcc)
         .args(flags.split(' '))
-        .args(["cuda/rig.cu", "-o"])
+        .args(["cuda/test_device.cu", "-o"])
         .arg(image)
         .status()?;
     if status.success() { Ok(()) } else { Err(format!("nvcc failed: {status}").into()) }

@@ -5,47 +5,27 @@
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
 #[macro_use]
-pub mod print;
+mod harness;
+mod reference;
 
 mod bench;
-mod chaos;
-mod conclusion;
-mod error;
-mod foreign;
-mod inject;
-mod job;
-mod meetings;
-mod moe;
-mod monitor;
-mod names;
-mod oracle;
-mod pings;
-mod profile;
-mod report;
-mod rig;
-mod runner;
-mod schedule;
-mod session;
-mod shares;
-mod size;
-mod suites;
-mod survey;
-mod text;
-mod topology;
-mod traces;
+mod doctor;
+mod stress;
+mod trace;
 
 pub use bench::{Bench, Benchmark, PeerChoice};
-pub use chaos::Fault;
-pub use conclusion::Outcome;
-pub use error::{Error, Result};
-pub use inject::Inject;
-pub use job::{BackendChoice, Device, Place};
-pub use names::{Named, parse};
-pub use profile::Profile;
-pub use report::write_json;
-pub use runner::Stress;
-pub use size::parse_size;
-pub use suites::Suite;
-pub use survey::{Machine, Survey};
-pub use topology::Requirement;
-pub use traces::Traces;
+pub use doctor::{Machine, Survey};
+pub use harness::error::{Error, Result};
+pub use harness::job::{BackendChoice, Device, Place};
+pub use harness::names::{Named, parse};
+pub use harness::print;
+pub use harness::profile::Profile;
+pub use harness::size::parse_size;
+pub use harness::topology::Requirement;
+pub use stress::chaos::Fault;
+pub use stress::inject::Inject;
+pub use stress::report::write_json;
+pub use stress::runner::Stress;
+pub use stress::suites::Suite;
+pub use stress::summary::Outcome;
+pub use trace::Traces;

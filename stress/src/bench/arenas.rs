@@ -3,9 +3,9 @@
 use elastic_buffer::{ElasticBuffer, Symmetric};
 use serde::Serialize;
 
-use super::peer::Peer;
-use crate::Result;
-use crate::rig::{Rig, Span};
+use super::baseline::Peer;
+use crate::harness::device::{Rig, Span};
+use crate::harness::error::Result;
 
 /// The contents repeat after this many bytes, which is a multiple of no tensor's stride.
 pub(super) const PERIOD: usize = 16 * 65_521;

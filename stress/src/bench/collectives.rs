@@ -6,9 +6,9 @@ use super::Lab;
 use super::arenas::{Memory, PERIOD, Rotation};
 use super::table::Row;
 use super::timer::Run;
-use crate::Result;
-use crate::oracle::{Problem, Values};
-use crate::rig::{Rig, Span};
+use crate::harness::device::{Rig, Span};
+use crate::harness::error::Result;
+use crate::reference::reduce::{Problem, Values};
 
 impl<R: Rig> Lab<'_, R> {
     /// One period of the arenas' contents.

@@ -5,9 +5,9 @@ use std::ptr::null_mut;
 
 use cudarc::driver::{result, sys};
 
-use crate::Result;
-use crate::foreign::Foreign;
-use crate::rig::Span;
+use super::dylib::Foreign;
+use crate::harness::device::Span;
+use crate::harness::error::Result;
 
 const SIDE: c_int = 8192;
 const BF16: c_int = 14;

@@ -8,9 +8,9 @@ use elastic_buffer::dict::{Array, Dict};
 use super::Lab;
 use super::arenas::PERIOD;
 use super::table::Row;
-use crate::oracle::random_bytes;
-use crate::rig::{Rig, Span};
-use crate::{Error, Result};
+use crate::harness::device::{Rig, Span};
+use crate::harness::error::{Error, Result};
+use crate::reference::reduce::random_bytes;
 
 const TENSOR_BYTES: usize = 4 << 10;
 const TRIPS: usize = 100;

@@ -1,15 +1,16 @@
 //! The benchmarks. `docs/performance.md` states their method.
 
 mod arenas;
+mod baseline;
 mod collectives;
+mod dylib;
 mod gemm;
 mod messages;
 mod moe;
 mod norm;
 mod overhead;
-mod peer;
 mod pipeline;
-mod shares;
+mod sharded;
 mod table;
 mod timer;
 
@@ -17,20 +18,22 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::path::PathBuf;
 
+pub use baseline::PeerChoice;
 use elastic_buffer::{ElasticBuffer, Group, Pipeline};
-pub use peer::PeerChoice;
 use serde_json::{Map, Value};
 
 use self::arenas::Arenas;
-use self::peer::Peer;
+use self::baseline::Peer;
 use self::table::{Row, Table};
-use crate::job::check_same_workload;
-use crate::meetings::Meetings;
-use crate::moe::{Limits, Room};
-use crate::report::write_json;
-use crate::rig::{CudaRig, HostRig, Rig, Span};
-use crate::topology::Topology;
-use crate::{Device, Named, Place, Profile, Result};
+use crate::harness::device::{CudaRig, HostRig, Rig, Span};
+use crate::harness::error::Result;
+use crate::harness::host_sync::Meetings;
+use crate::harness::job::{Device, Place, check_same_workload};
+use crate::harness::names::Named;
+use crate::harness::profile::Profile;
+use crate::harness::topology::Topology;
+use crate::reference::moe::{Limits, Room};
+use crate::stress::report::write_json;
 
 /// A family of things to time.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -105,7 +108,7 @@ pub struct Bench {
 }
 
 /// One rank's part in a run.
-struct Lab<'a, R: Rig> {
+pub(crate) struct Lab<'a, R: Rig> {
     bench: &'a Bench,
     meetings: &'a Meetings<'a>,
     table: &'a RefCell<Table>,

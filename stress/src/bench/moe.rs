@@ -6,9 +6,9 @@ use super::Lab;
 use super::arenas::Memory;
 use super::table::Row;
 use super::timer::Run;
-use crate::moe::{Case, Fixture, Limits, Payload, Room, Solution};
-use crate::rig::Rig;
-use crate::{Error, Result};
+use crate::harness::device::Rig;
+use crate::harness::error::{Error, Result};
+use crate::reference::moe::{Case, Fixture, Limits, Payload, Room, Solution};
 
 const GROUP_ALIGNMENT: usize = 128;
 /// A profile for decoding also gets rows of a smaller batch, which is nearly all fixed cost.

@@ -7,10 +7,11 @@ use super::Lab;
 use super::arenas::Memory;
 use super::table::Row;
 use super::timer::Run;
-use crate::oracle::{Problem, Values, normalise};
-use crate::rig::{MOST_NORM_BYTES, Rig, Span};
-use crate::shares::EPSILON;
-use crate::{Profile, Result};
+use crate::harness::device::{MOST_NORM_BYTES, Rig, Span};
+use crate::harness::error::Result;
+use crate::harness::profile::Profile;
+use crate::reference::collectives::EPSILON;
+use crate::reference::reduce::{Problem, Values, normalise};
 
 const OP: &str = "all_reduce_rms_norm";
 const DTYPE: DType = DType::BF16;

@@ -8,9 +8,9 @@ use super::Lab;
 use super::arenas::Memory;
 use super::gemm::Gemm;
 use super::table::Row;
-use crate::Result;
-use crate::oracle::Values;
-use crate::rig::Rig;
+use crate::harness::device::Rig;
+use crate::harness::error::Result;
+use crate::reference::reduce::Values;
 
 const SMALL_BYTES: usize = 4 << 10;
 /// Large enough that its receive leaves the copy to a second kernel.

@@ -8,9 +8,9 @@ use super::Lab;
 use super::arenas::Memory;
 use super::table::Row;
 use super::timer::Run;
-use crate::Result;
-use crate::oracle::Values;
-use crate::rig::{Rig, Span};
+use crate::harness::device::{Rig, Span};
+use crate::harness::error::Result;
+use crate::reference::reduce::Values;
 
 const MOST_IN_FLIGHT: usize = 3;
 

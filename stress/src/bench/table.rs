@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::Lab;
 use super::arenas::Memory;
 use super::timer::Measured;
-use crate::rig::Rig;
+use crate::harness::device::Rig;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub(super) struct Row {

@@ -8,10 +8,11 @@ use serde_json::Value;
 
 use super::Lab;
 use super::arenas::{PERIOD, Rotation};
-use crate::oracle::random_bytes;
-use crate::rig::Rig;
-use crate::traces::{self, Trace};
-use crate::{Error, Result};
+use crate::harness::device::Rig;
+use crate::harness::error::{Error, Result};
+use crate::harness::trace_file::Trace;
+use crate::reference::reduce::random_bytes;
+use crate::trace;
 
 const MOST_OPERATIONS: usize = 100;
 const COPY_BYTES: usize = 56 << 20;
@@ -151,7 +152,7 @@ impl<R: Rig> Lab<'_, R> {
         let (profiler, folder) =
             (Profiler::new(), folder.join(name.replace(',', "").replace(' ', "_")));
         let recording =
-            self.meetings.agree(traces::record(&profiler, self.buffer, &folder, "bench"))?;
+            self.meetings.agree(trace::record(&profiler, self.buffer, &folder, "bench"))?;
         let annotation = profiler.annotate(name);
         work()?;
         drop(annotation);

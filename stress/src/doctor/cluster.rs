@@ -1,0 +1,239 @@
+//! `ebuf doctor` in a job: each host's settings, and each pair's speed.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use elastic_buffer::Group;
+
+use serde::Serialize;
+
+use super::machine::{self, Machine};
+use super::rates::{Streams, count_for, window_for};
+use crate::harness::device::{CudaRig, HostRig, Rig};
+use crate::harness::error::{Error, Result};
+use crate::harness::host_sync::Meetings;
+use crate::harness::job::{Device, Place, gather};
+use crate::harness::pings::{PairTimes, Pinger};
+use crate::harness::topology::Topology;
+use crate::stress::report::write_json;
+
+/// The time for all pairs' streams one after another, and the most for one.
+const WHOLE_TIME: Duration = Duration::from_secs(20);
+const PAIR_TIME: Duration = Duration::from_millis(500);
+
+/// The options of `ebuf doctor` in a job.
+#[derive(Clone, Debug)]
+pub struct Survey {
+    /// Where.
+    pub place: Place,
+    /// Of a message.
+    pub bytes: usize,
+    /// What each pair must reach alone.
+    pub min_gb_per_s: Option<f64>,
+    /// Where the findings go.
+    pub json: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Pair {
+    from: usize,
+    to: usize,
+    route: String,
+    relays: Vec<usize>,
+    link: Option<String>,
+    alone_gb_per_s: f64,
+    together_gb_per_s: f64,
+    round_trip_us: f64,
+}
+
+#[derive(Default, Serialize)]
+struct Findings {
+    ok: bool,
+    bytes: usize,
+    ranks: Topology,
+    /// By rank.
+    machines: Vec<Machine>,
+    pairs: Vec<Pair>,
+    warnings: Vec<String>,
+    problems: Vec<String>,
+}
+
+impl Survey {
+    /// Runs this rank's part, and gives the exit code. Rank 0 prints and writes the file.
+    pub fn run(&self, group: &Group) -> u8 {
+        let (meetings, mut findings) =
+            (Meetings::new(group), Findings { bytes: self.bytes, ..Default::default() });
+        let save = |findings: &Findings| {
+            self.json
+                .iter()
+                .filter(|_| group.rank() == 0)
+                .try_for_each(|path| write_json(path, findings))
+        };
+        let mut run =
+            || match meetings.agree(save(&findings).and_then(|()| self.place.open(group)))? {
+                Device::Cuda(cuda) => {
+                    self.run_on(&meetings.agree(CudaRig::new(cuda))?, &meetings, &mut findings)
+                }
+                Device::Host(host) => {
+                    self.run_on(&meetings.agree(Ok(HostRig::new(host)))?, &meetings, &mut findings)
+                }
+            };
+        let _ = meetings.agree(run());
+        let verdict = meetings.verdict();
+        findings.problems.extend(verdict.errors);
+        findings.ok = findings.problems.is_empty();
+        findings.problems.extend(save(&findings).err().map(|error| error.to_string()));
+        if verdict.speaks {
+            findings.print();
+        }
+        verdict.exit_code.max(u8::from(!findings.problems.is_empty()))
+    }
+
+    fn run_on<R: Rig>(
+        &self,
+        rig: &R,
+        meetings: &Meetings<'_>,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let group = meetings.group;
+        if gather(group, &self.bytes)?.iter().any(|&bytes| bytes != self.bytes) {
+            return Err(Error::Usage("the ranks differ in --bytes".into()));
+        }
+        findings.machines = gather(group, &Machine::here())?;
+        let name = |rank: usize| format!("rank {rank}");
+        let machines = findings.machines.iter().enumerate();
+        findings.warnings =
+            machine::differences(machines.clone().map(|(rank, machine)| (name(rank), machine)));
+        findings.problems.extend(machines.filter_map(|(rank, machine)| {
+            Some(format!("{}: {}", name(rank), machine.memlock_problem()?))
+        }));
+
+        let pinger = Pinger::new(
+            rig,
+            group,
+            &self.place,
+            (self.bytes, window_for(self.bytes)),
+            Vec::from_iter(0..group.num_ranks()),
+        )?;
+        findings.ranks = Topology::of(group, &pinger.buffer, &self.place)?;
+        let outcome = self.measure(&pinger, rig, meetings, &findings.ranks);
+        findings.pairs = meetings.agree(outcome.inspect_err(|_| pinger.buffer.abort()))?;
+        for &Pair { from, to, alone_gb_per_s: rate, .. } in &findings.pairs {
+            if let Some(least) = self.min_gb_per_s.filter(|&least| rate < least) {
+                let [from, to] = [from, to].map(|rank| findings.ranks.name(rank));
+                findings.problems.push(format!("{from} to {to} has {rate:.3} GB/s, below {least}"));
+            }
+        }
+        Ok(())
+    }
+
+    fn measure<R: Rig>(
+        &self,
+        pinger: &Pinger<'_, R>,
+        rig: &R,
+        meetings: &Meetings<'_>,
+        topology: &Topology,
+    ) -> Result<Vec<Pair>> {
+        let (rank, count) = (pinger.buffer.rank(), topology.ranks.len());
+        let streams = meetings.agree(Streams::new(rig, &pinger.buffer, topology, self.bytes))?;
+        pinger.run()?;
+        let medians = |times: Vec<PairTimes>| times.iter().map(|times| times.median_us).collect();
+        let trips = meetings.exchange(Ok(medians(pinger.times(topology))))?;
+        let time = PAIR_TIME.min(WHOLE_TIME / (count * count) as u32);
+        let rates =
+            |to, from, messages| meetings.exchange(Ok(vec![streams.run(to, from, messages)?]));
+
+        let mut pairs = Vec::new();
+        for step in 1..count {
+            let first = pairs.len();
+            for (from, to) in (0..count).map(|from| (from, (from + step) % count)) {
+                let alone = |messages| {
+                    Ok::<_, Error>(
+                        rates(
+                            (rank == from).then_some(to),
+                            (rank == to).then_some(from),
+                            messages,
+                        )?[from][0],
+                    )
+                };
+                let source = &topology.ranks[from];
+                pairs.push(Pair {
+                    from,
+                    to,
+                    route: source.routes[to].clone(),
+                    relays: source.relays[to].clone(),
+                    link: source.links[to].clone(),
+                    alone_gb_per_s: alone(count_for(
+                        time,
+                        alone(window_for(self.bytes))?,
+                        self.bytes,
+                    ))?,
+                    together_gb_per_s: 0.0,
+                    round_trip_us: trips[from.min(to)][from.abs_diff(to) - 1],
+                });
+            }
+            // Every rank sends and receives at once, each with the rank this far away.
+            let slowest =
+                pairs[first..].iter().map(|pair| pair.alone_gb_per_s).fold(f64::MAX, f64::min);
+            let all = rates(
+                Some((rank + step) % count),
+                Some((rank + count - step) % count),
+                count_for(time, slowest, self.bytes),
+            )?;
+            pairs[first..]
+                .iter_mut()
+                .zip(all)
+                .for_each(|(pair, rate)| pair.together_gb_per_s = rate[0]);
+        }
+        pairs.sort_by_key(|pair| (pair.from, pair.to));
+        Ok(pairs)
+    }
+}
+
+impl Findings {
+    fn print(&self) {
+        for (rank, machine) in self.ranks.ranks.iter().zip(&self.machines) {
+            let versions: Vec<_> = machine
+                .versions
+                .iter()
+                .map(|(what, version)| format!("{what} {version}"))
+                .collect();
+            let memlock = machine
+                .memlock_bytes
+                .map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
+            let direct = if rank.gpudirect { " with GPUDirect" } else { "" };
+            say!(
+                "{}: {}{direct}, memlock {memlock}, {}",
+                self.ranks.name(rank.rank),
+                rank.device,
+                versions.join(", ")
+            );
+        }
+        if !self.pairs.is_empty() {
+            say!("from   to route   alone GB/s  together  round trip us  link");
+        }
+        for Pair {
+            from,
+            to,
+            route,
+            relays,
+            link,
+            alone_gb_per_s,
+            together_gb_per_s,
+            round_trip_us,
+        } in &self.pairs
+        {
+            let through = if relays.is_empty() {
+                String::new()
+            } else {
+                format!(", through ranks {relays:?}")
+            };
+            let link = link.as_deref().unwrap_or("-");
+            say!(
+                "{from:4} {to:4} {route:7} {alone_gb_per_s:10.3} {together_gb_per_s:9.3} {round_trip_us:14.1}  {link}{through}"
+            );
+        }
+        self.warnings.iter().for_each(|warning| esay!("WARNING: {warning}"));
+        self.problems.iter().for_each(|problem| esay!("PROBLEM: {problem}"));
+    }
+}

@@ -1,0 +1,8 @@
+//! `ebuf doctor`: what works on one machine, or between the ranks of a job.
+
+mod cluster;
+mod machine;
+mod rates;
+
+pub use cluster::Survey;
+pub use machine::Machine;

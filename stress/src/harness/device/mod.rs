@@ -1,0 +1,142 @@
+//! A rank's test bench: a stream, scratch memory, and fills, checks and sleeps in stream order.
+
+mod cuda;
+mod host;
+
+use std::ffi::c_void;
+
+pub(crate) use cuda::CudaRig;
+use elastic_buffer::{Backend, Call, DType, RawTensor};
+pub(crate) use host::HostRig;
+
+use super::error::Result;
+
+/// Bytes of poison on each side of a guarded span.
+pub(super) const GUARD: usize = 32;
+pub(crate) const POISON: u8 = 0xa5;
+pub(super) const OFFSET_BITS: u32 = 40;
+/// A block of the separate RMSNorm has a thread for each 16 bytes of a row.
+pub(crate) const MOST_NORM_BYTES: usize = 16 << 10;
+pub(super) const NUM_STAMPS: usize = 4;
+
+/// Memory that the rig can reach. It stays valid while the rank's session lasts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    address: u64,
+    pub bytes: usize,
+    guard: usize,
+    symmetric: bool,
+}
+
+impl Span {
+    /// What a span needs beyond its bytes to give a [`guarded`](Self::guarded) one with any skew.
+    pub const MARGIN: usize = 512;
+
+    /// # Safety
+    /// The memory is of the rig's device, and outlives all work on it. Only the rig and the buffer
+    /// touch it, and ranks take turns.
+    pub unsafe fn new(address: *const u8, bytes: usize, symmetric: bool) -> Self {
+        Self { address: address.expose_provenance() as u64, bytes, guard: 0, symmetric }
+    }
+
+    pub fn part(self, offset: usize, bytes: usize) -> Self {
+        assert!(offset + bytes <= self.bytes, "outside the span");
+        Self { address: self.address + offset as u64, bytes, guard: 0, ..self }
+    }
+
+    /// `bytes` that start `skew` off alignment, with guards that fills poison and checks check.
+    pub fn guarded(self, skew: usize, bytes: usize) -> Self {
+        let inside =
+            self.part(Self::MARGIN / 2 - GUARD + skew, bytes + 2 * GUARD).part(GUARD, bytes);
+        Self { guard: GUARD, ..inside }
+    }
+
+    pub fn pointer(self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address as usize)
+    }
+
+    pub fn tensor(self, dtype: DType) -> RawTensor {
+        // SAFETY: see `new`. A rank has one stream, which orders all its uses of the memory.
+        let tensor =
+            unsafe { RawTensor::new(self.pointer().cast(), self.bytes / dtype.size(), dtype) };
+        if self.symmetric { tensor.symmetric() } else { tensor }
+    }
+}
+
+/// What the checks have found.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Verdict([u64; 3]);
+
+impl Verdict {
+    const CLEAN: Self = Self([0, 0, u64::MAX]);
+
+    pub fn bytes_checked(self) -> u64 {
+        self.0[0]
+    }
+
+    pub fn bytes_wrong(self) -> u64 {
+        self.0[1]
+    }
+
+    /// The id of the first check that failed, and its first wrong offset. A guard's is outside the
+    /// span.
+    pub fn first_wrong(self) -> Option<(usize, i64)> {
+        let (id, offset) = (self.0[2] >> OFFSET_BITS, self.0[2] & ((1 << OFFSET_BITS) - 1));
+        (self.bytes_wrong() > 0).then_some((id as usize, offset as i64 - GUARD as i64))
+    }
+}
+
+pub(crate) trait Rig {
+    type Backend: Backend;
+    type Graph;
+    const NAME: &'static str;
+    /// Well over the size of the largest cache.
+    const PAST_CACHE_BYTES: usize;
+
+    fn backend(&self) -> Self::Backend;
+    fn call(&self) -> Call<'_, Self::Backend>;
+    /// On a GPU: the handle of that call's stream, and of another.
+    fn raw_streams(&self) -> Option<[*mut c_void; 2]>;
+
+    /// Aligned memory that lasts as long as the rig. No rank may be waiting on the device.
+    fn alloc(&self, bytes: usize) -> Result<Span>;
+    /// Waits for the stream.
+    fn upload(&self, to: Span, from: &[u8]) -> Result<()>;
+
+    /// Copies `from`, or without it writes poison, and poisons the guards.
+    fn fill(&self, to: Span, from: Option<Span>) -> Result<()>;
+    /// Compares every byte, and the guards. `id` is below 2^24.
+    fn check(&self, actual: Span, expected: Span, id: usize) -> Result<()>;
+    /// Flips one bit in the middle.
+    fn corrupt(&self, span: Span) -> Result<()>;
+    fn sleep(&self, cycles: u64) -> Result<()>;
+    /// Waits for the stream, and starts a new verdict.
+    fn take_verdict(&self) -> Result<Verdict>;
+
+    /// The platform's own copy.
+    fn memcpy(&self, to: Span, from: Span) -> Result<()>;
+    /// On a GPU: adds bf16 `rows` to `residual`, and replaces them with its RMSNorm.
+    fn add_and_normalize(
+        &self,
+        rows: Span,
+        residual: Span,
+        weight: Span,
+        epsilon: f32,
+    ) -> Result<()>;
+    /// The least that a launch can be.
+    fn launch_nothing(&self) -> Result<()>;
+    /// Notes the device's time in nanoseconds, in stream order.
+    fn stamp(&self, index: usize) -> Result<()>;
+    /// Waits for the stream.
+    fn stamps(&self) -> Result<[u64; NUM_STAMPS]>;
+
+    /// Records `body` as a graph, or gives `None` on a back end that has none. No rank may be
+    /// waiting on the device.
+    fn capture(&self, body: impl FnOnce() -> Result<()>) -> Result<Option<Self::Graph>>;
+    fn launch(&self, graph: &Self::Graph) -> Result<()>;
+
+    /// Launches the graph, or without one makes the calls that it would have held.
+    fn replay(&self, graph: Option<&Self::Graph>, body: impl FnOnce() -> Result<()>) -> Result<()> {
+        graph.map_or_else(body, |graph| self.launch(graph))
+    }
+}

@@ -1,0 +1,16 @@
+//! What the programs share: options, profiles, the test device, and input and output.
+
+#[macro_use]
+pub mod print;
+
+pub(crate) mod device;
+pub(crate) mod error;
+pub(crate) mod host_sync;
+pub(crate) mod job;
+pub(crate) mod names;
+pub(crate) mod pings;
+pub(crate) mod profile;
+pub(crate) mod size;
+mod text;
+pub(crate) mod topology;
+pub(crate) mod trace_file;

@@ -1,0 +1,146 @@
+//! Round trips of a small message between pairs of ranks.
+
+use std::cell::RefCell;
+
+use elastic_buffer::{DType, ElasticBuffer, Group, Pipeline};
+use serde::{Deserialize, Serialize};
+
+use super::device::{Rig, Span};
+use super::error::Result;
+use super::job::Place;
+use super::topology::Topology;
+
+const BYTES: usize = 256;
+/// Of a rank in one run, shared among its peers.
+const TRIPS: usize = 256;
+const BINS_AN_OCTAVE: f64 = 32.0;
+
+/// Times in nanoseconds, to about 2%, in the same memory however many there are.
+#[derive(Clone, Default)]
+struct Histogram {
+    bins: std::collections::BTreeMap<u32, u64>,
+    worst: u64,
+}
+
+impl Histogram {
+    fn add(&mut self, time: u64) {
+        *self.bins.entry(((time as f64).log2() * BINS_AN_OCTAVE).ceil() as u32).or_default() += 1;
+        self.worst = self.worst.max(time);
+    }
+
+    fn count(&self) -> u64 {
+        self.bins.values().sum()
+    }
+
+    /// In microseconds: what this share of the times does not exceed.
+    fn quantile(&self, share: f64) -> f64 {
+        let (mut seen, wanted) = (0, share * self.count() as f64);
+        let bin = self.bins.iter().find(|&(_, count)| {
+            seen += count;
+            seen as f64 >= wanted
+        });
+        let top = bin.map_or(0.0, |(&bin, _)| (f64::from(bin) / BINS_AN_OCTAVE).exp2());
+        top.round().min(self.worst as f64) / 1000.0
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PairTimes {
+    pub ranks: [usize; 2],
+    pub hosts: [String; 2],
+    pub route: String,
+    pub round_trips: u64,
+    pub median_us: f64,
+    pub p99_us: f64,
+    pub worst_us: f64,
+}
+
+/// It has a buffer of its own, in which those pairs are pipeline peers.
+pub(crate) struct Pinger<'a, R: Rig> {
+    rig: &'a R,
+    peers: Vec<usize>,
+    pub buffer: ElasticBuffer<R::Backend>,
+    message: Span,
+    /// By peer. The lower rank of a pair keeps its times.
+    times: RefCell<Vec<Histogram>>,
+}
+
+impl<'a, R: Rig> Pinger<'a, R> {
+    /// This is collective, and each of `peers` must name this rank too. The buffer has a `window`
+    /// of messages of at least `bytes`.
+    pub fn new(
+        rig: &'a R,
+        group: &Group,
+        place: &Place,
+        (bytes, window): (usize, usize),
+        mut peers: Vec<usize>,
+    ) -> Result<Self> {
+        peers.retain(|&peer| peer != group.rank());
+        let pipeline = Pipeline::new(bytes.max(BYTES), window).peers(peers.clone());
+        let buffer = place.builder(group).pipeline(pipeline).trace(0).build(rig.backend())?;
+        let times = vec![Histogram::default(); group.num_ranks()].into();
+        Ok(Self { rig, peers, buffer, message: rig.alloc(BYTES)?, times })
+    }
+
+    /// All pairs take their turns, as many at once as share no rank.
+    pub fn run(&self) -> Result<()> {
+        let (rig, buffer, rank, count) =
+            (self.rig, &self.buffer, self.buffer.rank(), self.buffer.num_ranks());
+        let partners = (0..count).map(|turn| (turn + count - rank) % count);
+        for peer in partners.filter(|peer| self.peers.contains(peer)) {
+            let send = || buffer.pp_send(&self.message.tensor(DType::U8), peer, rig.call());
+            let receive = || buffer.pp_recv(&mut self.message.tensor(DType::U8), peer, rig.call());
+            // The first trip only brings the two together.
+            for trip in 0..=TRIPS / count {
+                if rank > peer {
+                    receive().and_then(|()| send())?;
+                    continue;
+                }
+                rig.stamp(0)?;
+                send().and_then(|()| receive())?;
+                rig.stamp(1)?;
+                let stamps = rig.stamps()?;
+                if trip > 0 {
+                    self.times.borrow_mut()[peer].add(stamps[1].saturating_sub(stamps[0]));
+                }
+            }
+            buffer.synchronize(rig.call())?;
+        }
+        Ok(())
+    }
+
+    /// Of all runs so far, for the pairs whose lower rank this is.
+    pub fn times(&self, topology: &Topology) -> Vec<PairTimes> {
+        let (rank, ranks) = (self.buffer.rank(), &topology.ranks);
+        let summary = |(peer, times): (usize, &Histogram)| PairTimes {
+            ranks: [rank, peer],
+            hosts: [rank, peer].map(|rank| ranks[rank].host.clone()),
+            route: ranks[rank].routes[peer].clone(),
+            round_trips: times.count(),
+            median_us: times.quantile(0.5),
+            p99_us: times.quantile(0.99),
+            worst_us: times.quantile(1.0),
+        };
+        self.times
+            .borrow()
+            .iter()
+            .enumerate()
+            .filter(|(_, times)| times.count() > 0)
+            .map(summary)
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantiles_are_close_and_the_worst_is_exact() {
+        let mut times = Histogram::default();
+        (1..=1000).for_each(|time| times.add(1000 * time));
+        assert!((500.0..511.0).contains(&times.quantile(0.5)));
+        assert!((990.0..=1000.0).contains(&times.quantile(0.99)));
+        assert_eq!(times.quantile(1.0), 1000.0);
+    }
+}

@@ -1,0 +1,154 @@
+//! Where a job's ranks are and how they reach each other, as all of them know it.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use elastic_buffer::{Backend, ElasticBuffer, Group, Reduction, Route};
+use serde::{Deserialize, Serialize};
+
+use super::error::{Error, Result};
+use super::job::{Place, gather};
+use super::names::Named;
+
+/// A value of `--require`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Requirement {
+    /// No rank shares its GPU, or lacks one.
+    GpuPerRank,
+    /// The GPUs of each host map each other.
+    P2p,
+    /// RDMA is in use, and TCP is not.
+    Rdma,
+    /// And the NICs reach every rank's GPU.
+    Gpudirect,
+}
+
+impl Named for Requirement {
+    const ALL: &'static [Self] = &[Self::GpuPerRank, Self::P2p, Self::Rdma, Self::Gpudirect];
+}
+
+impl fmt::Display for Requirement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["gpu-per-rank", "p2p", "rdma", "gpudirect"][*self as usize])
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RankReport {
+    pub rank: usize,
+    pub host: String,
+    pub device: String,
+    pub device_uuid: Option<String>,
+    pub gpudirect: bool,
+    /// These three are to each rank, by number.
+    pub routes: Vec<String>,
+    pub relays: Vec<Vec<usize>>,
+    pub links: Vec<Option<String>>,
+}
+
+impl RankReport {
+    fn peers_by(&self, route: Route) -> Vec<usize> {
+        let name = route.to_string();
+        (0..self.routes.len()).filter(|&peer| self.routes[peer] == name).collect()
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Topology {
+    pub ranks: Vec<RankReport>,
+    /// The sets of ranks that add up their parts before the sum leaves them.
+    #[serde(skip)]
+    pub summing: Vec<Vec<usize>>,
+}
+
+impl Topology {
+    /// This is collective. On all ranks alike it fails what falls short of the requirements.
+    pub fn of<B: Backend>(group: &Group, buffer: &ElasticBuffer<B>, place: &Place) -> Result<Self> {
+        let (rank, peers) = (buffer.rank(), Vec::from_iter(buffer.ranks().into_values()));
+        let ours = RankReport {
+            rank,
+            host: peers[rank].host.clone(),
+            device: peers[rank].device.clone(),
+            device_uuid: peers[rank].device_uuid.clone(),
+            gpudirect: peers[rank].gpudirect,
+            routes: peers.iter().map(|peer| peer.route.to_string()).collect(),
+            relays: peers.iter().map(|peer| peer.relays.clone()).collect(),
+            links: peers.iter().map(|peer| peer.link.clone()).collect(),
+        };
+        let ranks = gather(group, &ours)?;
+        let mapped = BTreeSet::from_iter(ranks.iter().map(|rank| rank.peers_by(Route::Mapped)));
+        let are_hosts = mapped.iter().map(Vec::len).sum::<usize>() == ranks.len();
+        let summing = match are_hosts && mapped.len() > 1 && place.reduction == Reduction::Fast {
+            true => mapped.into_iter().collect(),
+            false => (0..ranks.len()).map(|rank| vec![rank]).collect(),
+        };
+        let topology = Self { ranks, summing };
+        for &wanted in &place.require {
+            if let Some(cause) = topology.shortfall(wanted) {
+                return Err(Error::Failed(format!("--require {wanted}: {cause}")));
+            }
+        }
+        Ok(topology)
+    }
+
+    /// Whether a sum's bits may differ from those of rank order.
+    pub fn sums_by_host(&self) -> bool {
+        self.summing.len() < self.ranks.len()
+    }
+
+    /// A rank, in words.
+    pub fn name(&self, rank: usize) -> String {
+        format!("rank {rank} on {}", self.ranks[rank].host)
+    }
+
+    /// The routes between different ranks; for a lone rank, that to itself.
+    pub fn transports(&self) -> BTreeSet<String> {
+        let skipped = usize::from(self.ranks.len() > 1);
+        self.ranks
+            .iter()
+            .flat_map(|ours| ours.routes.iter().skip(ours.rank + skipped))
+            .cloned()
+            .collect()
+    }
+
+    /// Whether anything lies between the two: a network, a proxy, or a link between GPUs.
+    pub fn has_link(&self, a: usize, b: usize) -> bool {
+        self.ranks[a].routes[b] != Route::Mapped.to_string()
+            || self.ranks[a].device_uuid != self.ranks[b].device_uuid
+    }
+
+    fn shortfall(&self, wanted: Requirement) -> Option<String> {
+        let ranks = &self.ranks;
+        let a_rank = |what: &str, is: fn(&RankReport) -> bool| {
+            Some(format!("{} {what}", self.name(ranks.iter().position(is)?)))
+        };
+        let a_pair = |what: &str, is: &dyn Fn(&RankReport, &RankReport) -> bool| {
+            let mut pairs =
+                ranks.iter().flat_map(|a| ranks[a.rank + 1..].iter().map(move |b| (a, b)));
+            pairs
+                .find(|(a, b)| is(a, b))
+                .map(|(a, b)| format!("{} and {} {what}", self.name(a.rank), self.name(b.rank)))
+        };
+        let uses =
+            |a: &RankReport, b: &RankReport, route: Route| a.routes[b.rank] == route.to_string();
+        let no_gpu = || a_rank("has no GPU", |rank| rank.device_uuid.is_none());
+        let no_rdma = || {
+            let unused = !self.transports().contains(&Route::Verbs.to_string());
+            a_pair("use TCP", &|a, b| uses(a, b, Route::Tcp))
+                .or(unused.then(|| "no two ranks use RDMA".into()))
+        };
+        match wanted {
+            Requirement::GpuPerRank => {
+                no_gpu().or(a_pair("share a GPU", &|a, b| a.device_uuid == b.device_uuid))
+            }
+            Requirement::P2p => no_gpu().or(a_pair("do not map each other", &|a, b| {
+                a.host == b.host && !uses(a, b, Route::Mapped)
+            })),
+            Requirement::Rdma => no_rdma(),
+            Requirement::Gpudirect => no_rdma().or(a_rank("goes through host memory", |rank| {
+                !rank.gpudirect || rank.device_uuid.is_none()
+            })),
+        }
+    }
+}

@@ -1,9 +1,0 @@
-//! What the MoE suite and benchmark share: cases, their right answers, and their tensors.
-
-mod case;
-mod fixture;
-mod oracle;
-
-pub(crate) use case::{Case, Limits, Payload};
-pub(crate) use fixture::{Fixture, Room};
-pub(crate) use oracle::Solution;

@@ -1,0 +1,9 @@
+//! What the MoE suite and benchmark share: cases, their right answers, and their tensors.
+
+mod case;
+mod fixture;
+mod solution;
+
+pub(crate) use case::{Case, Limits, Payload};
+pub(crate) use fixture::{Fixture, Room};
+pub(crate) use solution::Solution;

@@ -1,0 +1,446 @@
+//! A case's inputs and right answers for one rank, in plain Rust that shares nothing with the
+//! kernels.
+//!
+//! Every row is a window of a small pool, chosen by whose row it is. So a rank knows the others'
+//! rows without holding them, and a misplaced row is a wrong one.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use elastic_buffer::DType;
+use elastic_buffer::moe::{ScaleOrder, Scaling};
+use float8::F8E4M3;
+use half::{bf16, f16};
+use rand::RngExt;
+use rayon::prelude::*;
+
+use super::case::{Case, Payload, SCALE_GROUP};
+use crate::harness::device::POISON;
+use crate::reference::reduce::{random_bytes, rng};
+
+const WINDOWS: usize = 65_521;
+/// Outputs have this many rows more than they need, which must stay as they are.
+const SPARE_ROWS: usize = 3;
+
+/// A token: its source rank and its number there.
+type Token = (usize, usize);
+/// A row on the experts' side: its token, and if grouped its slot. `None` is padding.
+type Row = Option<(Token, Option<usize>)>;
+
+/// The bytes of one rank's tensors. Those of an output are what it must become from poison.
+#[derive(Default)]
+pub(crate) struct Solution {
+    pub(super) x: Vec<u8>,
+    pub(super) x_scales: Vec<u8>,
+    pub(super) ids: Vec<u8>,
+    pub(super) weights: Vec<u8>,
+    pub(super) placement: Vec<u8>,
+    /// Rows, scales, ids, weights, sources, counts, offsets and rank offsets.
+    pub(super) dispatched: [Vec<u8>; 8],
+    pub(super) y: Vec<u8>,
+    pub(super) y_weights: Vec<u8>,
+    pub(super) carry: Vec<u8>,
+    pub(super) biases: Vec<Vec<u8>>,
+    /// Rows and carried weights.
+    pub(super) combined: [Vec<u8>; 2],
+    /// For each rank, the tokens that come to it, and the rows that they fill.
+    pub traffic: Vec<(usize, usize)>,
+    /// The rows of the outputs, which is the same on all ranks.
+    pub(super) room: usize,
+}
+
+struct Oracle<'a> {
+    case: &'a Case,
+    /// By rank, for each token and k: the id, the weight and the slot.
+    choices: Vec<Vec<(i64, f32, Option<usize>)>>,
+    bytes: Vec<u8>,
+    values: Vec<f32>,
+}
+
+fn hash(key: impl Hash) -> usize {
+    let mut hasher = DefaultHasher::new();
+    key.hash(&mut hasher);
+    hasher.finish() as usize % WINDOWS
+}
+
+fn round(value: f32, dtype: DType) -> f32 {
+    match dtype {
+        DType::BF16 => bf16::from_f32(value).into(),
+        DType::F16 => f16::from_f32(value).into(),
+        _ => value,
+    }
+}
+
+fn encode(values: &[f32], dtype: DType) -> Vec<u8> {
+    let mut bytes = vec![0; values.len() * dtype.size()];
+    let halves = bytes.as_chunks_mut().0.iter_mut().zip(values);
+    match dtype {
+        DType::BF16 => {
+            halves.for_each(|(half, &value)| *half = bf16::from_f32(value).to_le_bytes())
+        }
+        DType::F16 => halves.for_each(|(half, &value)| *half = f16::from_f32(value).to_le_bytes()),
+        _ => bytes.copy_from_slice(bytemuck::cast_slice(values)),
+    }
+    bytes
+}
+
+fn integers(values: impl Iterator<Item = i64>, dtype: DType) -> Vec<u8> {
+    values.flat_map(|value| value.to_le_bytes().into_iter().take(dtype.size())).collect()
+}
+
+/// `count` rows of `bytes`. Those that `row` does not give are `filler`.
+fn matrix(
+    count: usize,
+    bytes: usize,
+    filler: u8,
+    row: impl Fn(usize) -> Option<Vec<u8>> + Sync,
+) -> Vec<u8> {
+    let mut all = vec![filler; count * bytes];
+    let fill = |(index, place): (usize, &mut [u8])| {
+        row(index).into_iter().for_each(|row| place.copy_from_slice(&row))
+    };
+    all.par_chunks_mut(bytes.max(1)).enumerate().for_each(fill);
+    all
+}
+
+impl<'a> Oracle<'a> {
+    fn new(case: &'a Case) -> Self {
+        let placement = case.placement();
+        let slot = |id: i64| usize::try_from(placement[usize::try_from(id).ok()?]).ok();
+        let of_rank = |rank| {
+            case.choices(rank).into_iter().map(|(id, weight)| (id, weight, slot(id))).collect()
+        };
+        let (rng, len) = (&mut rng(case.seed, "values", 0), WINDOWS + case.hidden);
+        // Of many magnitudes, each for long enough that a whole group can be tiny.
+        let value = |i: usize| {
+            round((rng.random::<f32>() - 0.5) * 2f32.powi((i / 300 % 28) as i32 - 20), case.dtype)
+        };
+        let values = (0..len).map(value).collect();
+        Self {
+            case,
+            choices: (0..case.tokens.len()).map(of_rank).collect(),
+            bytes: random_bytes(case.seed, 4 * len),
+            values,
+        }
+    }
+
+    fn choices(&self, (source, token): Token) -> &[(i64, f32, Option<usize>)] {
+        &self.choices[source][token * self.case.top_k..][..self.case.top_k]
+    }
+
+    fn is_on(&self, slot: Option<usize>, rank: usize) -> bool {
+        slot.is_some_and(|slot| slot / self.case.experts_per_rank == rank)
+    }
+
+    /// A token's slots on a rank, each once, in the order of its choices.
+    fn slots(&self, token: Token, rank: usize) -> Vec<usize> {
+        let mut slots = Vec::new();
+        for slot in self
+            .choices(token)
+            .iter()
+            .filter(|choice| self.is_on(choice.2, rank))
+            .filter_map(|choice| choice.2)
+        {
+            if !slots.contains(&slot) {
+                slots.push(slot);
+            }
+        }
+        slots
+    }
+
+    /// The tokens that come to a rank, and those of each of its experts.
+    fn arrivals(&self, rank: usize) -> (Vec<Token>, Vec<Vec<Token>>) {
+        let (local, mut all) = (self.case.experts_per_rank, Vec::new());
+        let mut by_expert = vec![Vec::new(); local];
+        for token in self
+            .case
+            .tokens
+            .iter()
+            .enumerate()
+            .flat_map(|(source, &count)| (0..count).map(move |token| (source, token)))
+        {
+            let slots = self.slots(token, rank);
+            all.extend((!slots.is_empty()).then_some(token));
+            slots.into_iter().for_each(|slot| by_expert[slot % local].push(token));
+        }
+        (all, by_expert)
+    }
+
+    fn rows(&self, rank: usize) -> Vec<Row> {
+        let (all, by_expert) = self.arrivals(rank);
+        let Some(alignment) = self.case.alignment else {
+            return all.into_iter().map(|token| Some((token, None))).collect();
+        };
+        let mut rows = Vec::new();
+        for (slot, tokens) in (rank * self.case.experts_per_rank..).zip(by_expert) {
+            rows.extend(tokens.into_iter().map(|token| Some((token, Some(slot)))));
+            rows.resize(rows.len().next_multiple_of(alignment), None);
+        }
+        rows
+    }
+
+    fn window(&self, key: impl Hash) -> &[f32] {
+        &self.values[hash(key)..][..self.case.hidden]
+    }
+
+    /// A token's row and its scales, as they arrive.
+    fn payload(&self, token: Token) -> (Vec<u8>, Vec<u8>) {
+        let (dtype, scale, scales) = self.case.format();
+        let Payload::Quantized(scaling) = self.case.payload else {
+            let bytes = |salt, len| self.bytes[hash((token, salt))..][..len].to_vec();
+            return (bytes(0, self.case.hidden * dtype.size()), bytes(1, scales * scale.size()));
+        };
+        let (mut row, mut scales) = (Vec::new(), Vec::new());
+        for group in self.window(token).chunks(SCALE_GROUP) {
+            let group = group.iter().map(|&value| round(value, DType::BF16));
+            let tight = group.clone().map(f32::abs).fold(1e-4, f32::max) / 448.0;
+            let scale = if scaling == Scaling::Tight {
+                tight
+            } else {
+                f64::from(tight).log2().ceil().exp2() as f32
+            };
+            row.extend(group.map(|value| F8E4M3::from_f32(value * scale.recip()).to_bits()));
+            scales.extend(scale.to_le_bytes());
+        }
+        (row, scales)
+    }
+
+    fn scales(
+        &self,
+        order: ScaleOrder,
+        count: usize,
+        row: impl Fn(usize) -> Option<Vec<u8>> + Sync,
+    ) -> Vec<u8> {
+        let (_, scale, scales) = self.case.format();
+        let (size, by_row) = (scale.size(), matrix(count, scales * scale.size(), POISON, row));
+        if order == ScaleOrder::RowMajor {
+            return by_row;
+        }
+        (0..scales * count)
+            .flat_map(|i| &by_row[(i % count * scales + i / count) * size..][..size])
+            .copied()
+            .collect()
+    }
+
+    fn solve_inputs(&self, rank: usize, solution: &mut Solution) {
+        let (case, choices) = (self.case, &self.choices[rank]);
+        let (tokens, quantized) =
+            (case.tokens[rank], matches!(case.payload, Payload::Quantized(_)));
+        solution.ids = integers(choices.iter().map(|choice| choice.0), case.id_dtype);
+        solution.weights = choices.iter().flat_map(|choice| choice.1.to_le_bytes()).collect();
+        solution.placement = bytemuck::cast_slice(&case.placement()).to_vec();
+        if quantized {
+            solution.x = matrix(tokens, 2 * case.hidden, 0, |token| {
+                Some(encode(self.window((rank, token)), DType::BF16))
+            });
+        } else {
+            solution.x = matrix(tokens, case.hidden * case.format().0.size(), 0, |token| {
+                Some(self.payload((rank, token)).0)
+            });
+            solution.x_scales =
+                self.scales(case.orders[0], tokens, |token| Some(self.payload((rank, token)).1));
+        }
+    }
+
+    fn solve_dispatch(&self, rank: usize, rows: &[Row], room: usize) -> [Vec<u8>; 8] {
+        let (case, (dtype, scale, scales)) = (self.case, self.case.format());
+        let (row_bytes, local) = (case.hidden * dtype.size(), case.experts_per_rank);
+        let payload = |index: usize| match rows.get(index)? {
+            Some((token, _)) => Some(self.payload(*token)),
+            None => case.zero_padding.then(|| (vec![0; row_bytes], vec![0; scales * scale.size()])),
+        };
+        let labels = |row: &Row| match *row {
+            None => vec![(-1, 0.0)],
+            Some((token, Some(slot))) => {
+                let weights = self
+                    .choices(token)
+                    .iter()
+                    .filter(|choice| choice.2 == Some(slot))
+                    .map(|choice| choice.1);
+                vec![((slot % local) as i64, weights.sum())]
+            }
+            Some((token, None)) => {
+                let here = |&(_, weight, slot): &(i64, f32, Option<usize>)| {
+                    slot.filter(|_| self.is_on(slot, rank))
+                        .map_or((-1, 0.0), |slot| ((slot % local) as i64, weight))
+                };
+                self.choices(token).iter().map(here).collect()
+            }
+        };
+        let (labels, width): (Vec<(i64, f32)>, _) =
+            (rows.iter().flat_map(labels).collect(), self.width());
+        let poisoned = |mut bytes: Vec<u8>, words: usize| {
+            bytes.resize(4 * words, POISON);
+            bytes
+        };
+        let source = |row: &Row| {
+            row.map_or(-1, |((source, token), _)| (source * case.limits.max_tokens + token) as i64)
+        };
+        let (all, by_expert) = self.arrivals(rank);
+        let aligned =
+            |tokens: &Vec<Token>| tokens.len().next_multiple_of(case.alignment.unwrap_or(1)) as i64;
+        [
+            matrix(room, row_bytes, POISON, |index| Some(payload(index)?.0)),
+            self.scales(case.orders[1], room, |index| Some(payload(index)?.1)),
+            integers(
+                labels.iter().map(|label| label.0).chain(std::iter::repeat(-1)).take(room * width),
+                case.id_dtype,
+            ),
+            poisoned(labels.iter().flat_map(|label| label.1.to_le_bytes()).collect(), room * width),
+            poisoned(integers(rows.iter().map(source), DType::I32), room),
+            integers(by_expert.iter().map(|tokens| tokens.len() as i64), DType::I32),
+            integers(
+                (0..=local).map(|expert| by_expert[..expert].iter().map(aligned).sum()),
+                DType::I32,
+            ),
+            integers(
+                (0..=case.tokens.len())
+                    .map(|source| all.partition_point(|token| token.0 < source) as i64),
+                DType::I32,
+            ),
+        ]
+    }
+
+    /// The ids or weights of a row.
+    fn width(&self) -> usize {
+        if self.case.alignment.is_some() { 1 } else { self.case.top_k }
+    }
+
+    /// An expert's result for a row, and the row's weight.
+    fn result(&self, token: Token, rank: usize, slot: Option<usize>) -> (&[f32], f32) {
+        let weight = if self.case.weighted {
+            hash((token, rank, slot, 1)) as f32 / WINDOWS as f32
+        } else {
+            1.0
+        };
+        (self.window((token, rank, slot)), weight)
+    }
+
+    fn carried(&self, token: Token, rank: usize, slot: Option<usize>, k: usize) -> [u8; 4] {
+        (hash((token, rank, slot.ok_or(k))) as f32 + 1.0).to_le_bytes()
+    }
+
+    /// `hosts` are the sets of ranks that add up their sums for another host's token.
+    fn sum(&self, token: Token, hosts: &[Vec<usize>]) -> Vec<f32> {
+        let (case, mut total) = (self.case, vec![0f32; self.case.hidden]);
+        let add = |sum: &mut [f32], (row, weight): (&[f32], f32)| {
+            sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value)
+        };
+        let send = |mut sum: Vec<f32>| {
+            sum.iter_mut()
+                .filter(|_| !case.exact_sums)
+                .for_each(|value| *value = round(*value, case.dtype));
+            sum
+        };
+        let of_rank = |rank: usize| {
+            let mut slots: Vec<_> = self
+                .slots(token, rank)
+                .into_iter()
+                .map(|slot| case.alignment.map(|_| slot))
+                .collect();
+            slots.dedup();
+            let mut partial = vec![0f32; case.hidden];
+            slots.into_iter().for_each(|slot| add(&mut partial, self.result(token, rank, slot)));
+            send(partial)
+        };
+        // Each sum counts under the number of the rank that sends it.
+        let place = hosts
+            .iter()
+            .find_map(|host| host.iter().position(|&rank| rank == token.0))
+            .unwrap_or(0);
+        let mut senders: Vec<(usize, &[usize])> = Vec::new();
+        for host in hosts {
+            match host.contains(&token.0) {
+                true => senders.extend(host.chunks(1).map(|rank| (rank[0], rank))),
+                false => senders.push((host[place % host.len()], host)),
+            }
+        }
+        senders.sort();
+        for (_, ranks) in senders {
+            let mut sum = vec![0f32; case.hidden];
+            let busy = ranks.iter().filter(|&&rank| !self.slots(token, rank).is_empty());
+            if busy.map(|&rank| add(&mut sum, (&of_rank(rank), 1.0))).count() > 0 {
+                add(&mut total, (&send(sum), 1.0));
+            }
+        }
+        (0..case.biases).for_each(|bias| add(&mut total, (self.window((token, bias)), 1.0)));
+        total
+    }
+
+    fn solve_combine(
+        &self,
+        rank: usize,
+        rows: &[Row],
+        hosts: &[Vec<usize>],
+        solution: &mut Solution,
+    ) {
+        // What must never be read is NaN.
+        const UNREAD: u8 = 0xff;
+        let (case, room, width) = (self.case, solution.room, self.width());
+        let (tokens, row_bytes) = (case.tokens[rank], case.hidden * case.dtype.size());
+        let row = |index: usize| rows.get(index).copied().flatten();
+        let result = |index| row(index).map(|(token, slot)| self.result(token, rank, slot));
+        solution.y =
+            matrix(room, row_bytes, UNREAD, |index| Some(encode(result(index)?.0, case.dtype)));
+        solution.y_weights =
+            matrix(room, 4, UNREAD, |index| Some(result(index)?.1.to_le_bytes().into()));
+        solution.carry = matrix(room * width, 4, UNREAD, |i| {
+            row(i / width).map(|(token, slot)| self.carried(token, rank, slot, i % width).into())
+        });
+        let bias = |bias| {
+            matrix(tokens, row_bytes, 0, |token| {
+                Some(encode(self.window(((rank, token), bias)), case.dtype))
+            })
+        };
+        solution.biases = (0..case.biases).map(bias).collect();
+        let carried = |i: usize| {
+            let (token, slot) = ((rank, i / case.top_k), self.choices[rank][i].2?);
+            Some(
+                self.carried(
+                    token,
+                    slot / case.experts_per_rank,
+                    case.alignment.map(|_| slot),
+                    i % case.top_k,
+                )
+                .into(),
+            )
+        };
+        solution.combined = [
+            matrix(tokens + 1, row_bytes, POISON, |token| {
+                (token < tokens).then(|| encode(&self.sum((rank, token), hosts), case.dtype))
+            }),
+            matrix(if case.carries { tokens * case.top_k } else { 0 }, 4, 0, carried),
+        ];
+    }
+}
+
+impl Case {
+    /// First halves every rank's tokens until no rank gets more rows than the limits allow. Combine
+    /// is solved only if the hosts are given.
+    pub fn solve(&mut self, rank: usize, hosts: Option<&Vec<Vec<usize>>>) -> Solution {
+        loop {
+            let oracle = Oracle::new(self);
+            let rows: Vec<_> =
+                (0..self.tokens.len()).into_par_iter().map(|rank| oracle.rows(rank)).collect();
+            let most = rows.iter().map(Vec::len).max().unwrap_or(0);
+            if most <= self.limits.rows {
+                let traffic = |(rank, rows): (usize, &Vec<Row>)| {
+                    (oracle.arrivals(rank).0.len(), rows.iter().flatten().count())
+                };
+                let room = most + SPARE_ROWS;
+                let dispatched = oracle.solve_dispatch(rank, &rows[rank], room);
+                let mut solution = Solution {
+                    traffic: rows.iter().enumerate().map(traffic).collect(),
+                    room,
+                    dispatched,
+                    ..Default::default()
+                };
+                oracle.solve_inputs(rank, &mut solution);
+                if let Some(hosts) = hosts {
+                    oracle.solve_combine(rank, &rows[rank], hosts, &mut solution);
+                }
+                return solution;
+            }
+            self.tokens.iter_mut().for_each(|tokens| *tokens /= 2);
+        }
+    }
+}

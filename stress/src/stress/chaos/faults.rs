@@ -1,0 +1,105 @@
+//! What befalls the ranks, and when. Victims signal themselves, so this works under any launcher.
+
+use std::fmt;
+use std::time::Duration;
+
+use rand::RngExt;
+use serde::{Deserialize, Serialize};
+
+use crate::harness::error::Result;
+use crate::harness::names::Named;
+use crate::reference::reduce::Rng;
+use crate::stress::inject::Alarm;
+
+/// A value of `--faults`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fault {
+    /// A rank is killed, and a new process takes its place.
+    Kill,
+    /// And another while the rest recover.
+    KillTwo,
+    /// A rank is stopped until it is evicted, and then joins again.
+    Stall,
+    /// A rank is stopped too briefly for that.
+    Pause,
+    /// A rank leaves on purpose, and joins again.
+    Leave,
+    /// The buffer gets other sizes.
+    Resize,
+}
+
+impl Named for Fault {
+    const ALL: &'static [Self] =
+        &[Self::Kill, Self::KillTwo, Self::Stall, Self::Pause, Self::Leave, Self::Resize];
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["kill", "kill-two", "stall", "pause", "leave", "resize"][*self as usize])
+    }
+}
+
+impl Fault {
+    /// Whether the job can outlive it, and make good its loss if that is wanted.
+    pub(super) fn is_possible(self, num_active: usize, can_replace: bool) -> bool {
+        match self {
+            Self::Kill | Self::Leave => can_replace && num_active >= 2,
+            Self::KillTwo | Self::Stall => can_replace && num_active >= 3,
+            Self::Pause | Self::Resize => true,
+        }
+    }
+
+    /// Whether the others are to find its victims missing.
+    pub(super) fn is_fatal(self) -> bool {
+        matches!(self, Self::Kill | Self::KillTwo | Self::Stall)
+    }
+}
+
+/// A fault that is under way.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Strike {
+    pub fault: Fault,
+    /// Each victim, and its time of day.
+    pub victims: Vec<(usize, Duration)>,
+}
+
+impl Strike {
+    /// Within some steps of traffic from `now`.
+    pub fn draw(fault: Fault, mut candidates: Vec<usize>, now: Duration, rng: &mut Rng) -> Self {
+        let (count, mut when) =
+            (if fault == Fault::KillTwo { 2 } else { 1 }, now + Duration::from_millis(2));
+        let mut victim = |_| {
+            when += Duration::from_micros(rng.random_range(0..20_000));
+            (candidates.swap_remove(rng.random_range(0..candidates.len())), when)
+        };
+        Self { fault, victims: (0..count).map(&mut victim).collect() }
+    }
+
+    pub fn time_of(&self, rank: usize) -> Option<Duration> {
+        self.victims.iter().find(|victim| victim.0 == rank).map(|victim| victim.1)
+    }
+
+    /// How long a victim stays stopped.
+    pub fn stop(&self, silence_limit: Duration) -> Duration {
+        if self.fault == Fault::Stall { silence_limit * 3 / 2 } else { silence_limit / 10 }
+    }
+
+    /// Sets this rank's alarms, if it is a victim. They go off unless they are dropped first.
+    pub fn arm(&self, rank: usize, silence_limit: Duration) -> Result<Vec<Alarm>> {
+        let Some(when) = self.time_of(rank) else { return Ok(Vec::new()) };
+        match self.fault {
+            Fault::Kill | Fault::KillTwo => Ok(vec![Alarm::set(libc::SIGKILL, when)?]),
+            Fault::Stall | Fault::Pause => {
+                // It recurs, in case this rank is so late that the stop comes after it.
+                let end = Alarm::recurring(
+                    libc::SIGCONT,
+                    when + self.stop(silence_limit),
+                    silence_limit,
+                )?;
+                Ok(vec![end, Alarm::set(libc::SIGSTOP, when)?])
+            }
+            Fault::Leave | Fault::Resize => Ok(Vec::new()),
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The `chaos` suite: ranks are killed, stopped and replaced at seeded moments, under mixed traffic
+//! of which every result is checked.
+
+mod faults;
+mod life;
+mod queues;
+mod story;
+mod traffic;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
+
+use elastic_buffer::{ElasticBuffer, ErrorKind, Group, Profiler};
+pub use faults::Fault;
+
+use self::life::Life;
+use self::queues::Queues;
+use self::story::{Note, Story};
+use self::traffic::{Checker, Room, Traffic};
+use super::inject::{Inject, now};
+use super::report::{Failure, Report, write_json};
+use super::runner::Stress;
+use crate::harness::device::Rig;
+use crate::harness::error::Result;
+use crate::harness::profile::Profile;
+use crate::harness::topology::Topology;
+use crate::trace;
+
+/// How often the buffer's status is read, for the time at which a loss is noticed.
+const WATCH_PERIOD: Duration = Duration::from_millis(1);
+
+pub(crate) struct Chaos<'a, R: Rig> {
+    pub stress: &'a Stress,
+    pub profile: &'a Profile,
+    pub rig: &'a R,
+    pub rank: usize,
+    pub num_ranks: usize,
+}
+
+/// How a rank's life ends.
+pub(super) enum End {
+    /// With the run.
+    Over,
+    /// The others go on.
+    Out,
+}
+
+/// What a rank has to say at the end of the run, if it was still in the job.
+pub(crate) struct Ending {
+    pub report: Report,
+    /// It is the lowest rank that is left.
+    pub speaks: bool,
+}
+
+impl<R: Rig> Chaos<'_, R> {
+    fn silence_limit(&self) -> Duration {
+        Duration::from_millis(self.profile.silence_limit_ms)
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.stress.signal.load(Relaxed) != 0
+    }
+
+    fn save(&self, report: &Report) -> Result<()> {
+        let report = Report { repeat: None, ..report.clone() };
+        self.stress.json.iter().try_for_each(|path| write_json(path, &report))
+    }
+
+    /// On the ranks that the job starts with. `report` has what other suites have found.
+    pub fn found(&self, group: &Group, mut report: Report) -> Result<Option<Ending>> {
+        self.profile.check_for_moe()?;
+        let builder = self.stress.place.builder(group).silence_limit(self.silence_limit());
+        let buffer = traffic::size_buffer::<R>(builder, self.profile, self.num_ranks)
+            .build(self.rig.backend())?;
+        report.ranks = Topology::of(group, &buffer, &self.stress.place)?;
+        (report.transports, report.rounds) = (report.ranks.transports(), 0);
+        if self.rank == 0 && self.stress.doors.is_empty() && self.stress.inject.is_none() {
+            esay!(
+                "no rank will be killed, since only `ebuf stress chaos -n N` can start a new one"
+            );
+        }
+        let began = now().saturating_sub(Duration::from_secs_f64(report.seconds));
+        self.run(Some((buffer, Story { version: 1, began, report, strike: None })))
+    }
+
+    /// On a process that takes the place of one that was killed.
+    pub fn succeed(&self) -> Result<Option<Ending>> {
+        self.run(None)
+    }
+
+    /// Lives one life after another, each but the `first` as a newcomer.
+    fn run(&self, mut first: Option<(ElasticBuffer<R::Backend>, Story)>) -> Result<Option<Ending>> {
+        let room = Room::new(self.rig, self.profile, self.num_ranks)?;
+        loop {
+            let (buffer, story) = match first.take() {
+                Some((buffer, story)) => (buffer, Some(story)),
+                None if self.stress.doors.is_empty() || self.is_interrupted() => return Ok(None),
+                None => match self.join() {
+                    Ok(buffer) => (buffer, None),
+                    // A rank has died meanwhile, and the others will come again.
+                    Err(error) if is_about_members(&error) => continue,
+                    Err(error) => return Err(error.into()),
+                },
+            };
+            if let Some(ending) = self.live(&buffer, room, story)? {
+                return Ok(Some(ending));
+            }
+        }
+    }
+
+    fn join(&self) -> elastic_buffer::Result<ElasticBuffer<R::Backend>> {
+        let builder = ElasticBuffer::newcomer(self.rank, &self.stress.doors[self.rank]);
+        self.stress.place.configure(builder, self.rank, self.num_ranks).build(self.rig.backend())
+    }
+
+    fn live(
+        &self,
+        buffer: &ElasticBuffer<R::Backend>,
+        room: Room,
+        story: Option<Story>,
+    ) -> Result<Option<Ending>> {
+        let profiler = Profiler::new();
+        let record = |folder| trace::record(&profiler, buffer, folder, "stress");
+        let _recording = self.stress.traces.as_deref().map(record).transpose()?;
+        let (noticed, to_corrupt) = (Mutex::new(None), self.stress.inject == Some(Inject::Corrupt));
+        let is_linked =
+            |&peer: &usize| buffer.completed(elastic_buffer::Channel::SendTo(peer)).is_ok();
+        let mut life = Life {
+            chaos: self,
+            buffer,
+            traffic: Traffic::new(self.rig, buffer, room, self.profile, story.is_none())?,
+            queues: Queues::new(self.rig, buffer, room.messages),
+            checker: Checker { tally: Default::default(), to_corrupt: to_corrupt.into() },
+            note: Note {
+                story: story.unwrap_or_default(),
+                peers: (0..self.num_ranks).filter(is_linked).collect(),
+                ..Note::default()
+            },
+            noticed: &noticed,
+            alarms: Vec::new(),
+            last_success: now(),
+        };
+        let signal = &self.stress.signal;
+        let end = std::thread::scope(|scope| {
+            let (_living, over) = mpsc::channel::<()>();
+            let noticed = &noticed;
+            scope.spawn(move || {
+                while over.recv_timeout(WATCH_PERIOD) == Err(mpsc::RecvTimeoutError::Timeout) {
+                    if signal.load(Relaxed) != 0 {
+                        buffer.abort();
+                    }
+                    if let Ok(mut noticed) = noticed.lock()
+                        && buffer
+                            .status()
+                            .is_err_and(|error| *error.kind() != ErrorKind::EpochEnded)
+                    {
+                        noticed.get_or_insert_with(now);
+                    }
+                }
+            });
+            life.run()
+        });
+        let mut report = life.note.story.report;
+        let speaks = match end {
+            Ok(End::Out) => return Ok(None),
+            Ok(End::Over) => buffer.ranks().keys().next() == Some(&self.rank),
+            // The ranks could not meet, so each has its own to say.
+            Err(error) => {
+                report.add(vec![life.checker.tally]);
+                report.fail(Failure::new(&error, self.rank));
+                true
+            }
+        };
+        Ok(Some(Ending { report, speaks }))
+    }
+}
+
+fn is_about_members(error: &elastic_buffer::Error) -> bool {
+    use ErrorKind::{EpochEnded, PeerLeft, PeerLost, PeerUnreachable};
+    matches!(error.kind(), PeerLost { .. } | PeerLeft { .. } | PeerUnreachable { .. } | EpochEnded)
+}

@@ -1,0 +1,137 @@
+//! Numbered messages round the ring, some always in flight, each of which must arrive exactly once.
+
+use std::collections::BTreeMap;
+
+use elastic_buffer::dict::{Array, Dict};
+use elastic_buffer::{DType, ElasticBuffer, Epoch, Position};
+
+use super::traffic::{Checker, download};
+use crate::harness::device::{Rig, Span};
+use crate::harness::error::{Error, Result};
+use crate::reference::reduce::random_bytes;
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    /// Those that are known to have completed.
+    sent: u64,
+    received: u64,
+}
+
+pub(super) struct Queues<'a, R: Rig> {
+    rig: &'a R,
+    buffer: &'a ElasticBuffer<R::Backend>,
+    /// For what goes out, and what comes in.
+    room: [Span; 2],
+    /// By peer.
+    counts: BTreeMap<usize, Counts>,
+    /// What a receive left when its epoch ended. The recovery tells whether it counts.
+    in_doubt: Option<(usize, Vec<u8>)>,
+}
+
+fn is_dict(number: u64) -> bool {
+    number % 3 == 2
+}
+
+impl<'a, R: Rig> Queues<'a, R> {
+    pub fn new(rig: &'a R, buffer: &'a ElasticBuffer<R::Backend>, room: [Span; 2]) -> Self {
+        Self { rig, buffer, room, counts: BTreeMap::new(), in_doubt: None }
+    }
+
+    pub fn sent(&self) -> BTreeMap<usize, u64> {
+        self.counts.iter().map(|(&peer, counts)| (peer, counts.sent)).collect()
+    }
+
+    pub fn received(&self, from: usize) -> u64 {
+        self.counts.get(&from).map_or(0, |counts| counts.received)
+    }
+
+    /// Every other one is small enough for packets.
+    fn contents(&self, from: usize, to: usize, number: u64) -> Vec<u8> {
+        let most =
+            if number.is_multiple_of(2) { 64.min(self.room[0].bytes) } else { self.room[0].bytes };
+        let seed = number << 16 | (from << 8 | to) as u64;
+        random_bytes(seed, 1 + (seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % most)
+    }
+
+    pub fn send(&mut self, to: usize, checker: &mut Checker) -> Result<()> {
+        let (Self { rig, buffer, .. }, number) =
+            (&*self, self.counts.get(&to).map_or(0, |counts| counts.sent));
+        let bytes = self.contents(buffer.rank(), to, number);
+        rig.upload(self.room[0], &bytes)?;
+        let tensor = self.room[0].part(0, bytes.len()).tensor(DType::U8);
+        if is_dict(number) {
+            // In two pieces, so that a failure can come between them.
+            let array = || Array::device(tensor, &[bytes.len()]);
+            buffer.send_dict(
+                &Dict::from_iter([("first", array()?), ("second", array()?)]),
+                to,
+                rig.call(),
+            )?;
+        } else {
+            buffer.pp_send(&tensor, to, rig.call())?;
+        }
+        buffer.synchronize(rig.call())?;
+        self.counts.entry(to).or_default().sent += 1;
+        *checker.tally.ops.entry("pp_send".into()).or_default() += 1;
+        Ok(())
+    }
+
+    pub fn recv(&mut self, from: usize, checker: &mut Checker) -> Result<()> {
+        let (Self { rig, buffer, .. }, number) = (&*self, self.received(from));
+        let span = self.room[1].part(0, self.contents(from, buffer.rank(), number).len());
+        let (outcome, found) = if is_dict(number) {
+            let (dict, mut found) = (buffer.recv_dict(from, rig.call())?, Vec::new());
+            for array in ["first", "second"].into_iter().filter_map(|key| dict.array(key)) {
+                let mut bytes = vec![0u8; array.shape().iter().product()];
+                buffer.copy_to_host(array, &mut bytes, rig.call())?;
+                found.extend(bytes);
+            }
+            (Ok(()), found)
+        } else {
+            rig.fill(span, None)?;
+            (
+                buffer.pp_recv(&mut span.tensor(DType::U8), from, rig.call()),
+                download(*rig, buffer, span)?,
+            )
+        };
+        match outcome.and(buffer.synchronize(rig.call())) {
+            Ok(()) => self.accept(from, found, checker),
+            Err(error) => {
+                self.in_doubt = Some((from, found));
+                Err(error.into())
+            }
+        }
+    }
+
+    fn accept(&mut self, from: usize, found: Vec<u8>, checker: &mut Checker) -> Result<()> {
+        let number = self.received(from);
+        self.counts.entry(from).or_default().received += 1;
+        let expected = self
+            .contents(from, self.buffer.rank(), number)
+            .repeat(1 + usize::from(is_dict(number)));
+        checker.check("pp_recv", found, &expected, || format!("message {number} from rank {from}"))
+    }
+
+    /// Goes on where the epoch says, which must be where this rank knows that it stands.
+    pub fn resume(&mut self, epoch: &Epoch, checker: &mut Checker) -> Result<()> {
+        let total = |position: &Position| position.tensors + position.dicts;
+        self.counts.retain(|peer, _| epoch.queues.iter().any(|queue| queue.peer == *peer));
+        let mut in_doubt = self.in_doubt.take();
+        for queue in &epoch.queues {
+            let (peer, sent, received) = (queue.peer, total(&queue.sent), total(&queue.received));
+            let is_counted = received == self.received(peer) + 1;
+            if let Some((_, found)) = in_doubt.take_if(|(from, _)| *from == peer && is_counted) {
+                self.accept(peer, found, checker)?;
+            }
+            let known =
+                std::mem::replace(self.counts.entry(peer).or_default(), Counts { sent, received });
+            if received != known.received || !(known.sent..=known.sent + 1).contains(&sent) {
+                return Err(Error::Failed(format!(
+                    "it had sent rank {peer} {} messages and received {}, but epoch {} goes on from {sent} and {received}",
+                    known.sent, known.received, epoch.number
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,290 @@
+//! The operations that run while ranks come and go, each checked on the host.
+
+use std::cell::Cell;
+
+use elastic_buffer::moe::{CombineIn, CombineOut, DispatchIn, DispatchOut, Routing};
+use elastic_buffer::{
+    Along, Builder, Change, DType, ElasticBuffer, Moe, Pipeline, ReduceOp, Symmetric,
+};
+use rand::RngExt;
+
+use crate::harness::device::{Rig, Span};
+use crate::harness::error::{Error, Result};
+use crate::harness::profile::Profile;
+use crate::reference::reduce::Rng;
+use crate::stress::report::Tally;
+
+const TOKENS: usize = 8;
+const TOP_K: usize = 2;
+/// Room for the messages that `queues.rs` keeps in flight.
+const LEAST_WINDOW: usize = 10;
+
+fn row_bytes(profile: &Profile) -> usize {
+    profile.hidden * size_of::<f32>()
+}
+
+/// Of a slot, and of a rank's tensor.
+pub(super) fn tensor_bytes(profile: &Profile) -> usize {
+    TOKENS * row_bytes(profile)
+}
+
+pub(super) fn size_buffer<'g, R: Rig>(
+    builder: Builder<'g, R::Backend>,
+    profile: &Profile,
+    num_ranks: usize,
+) -> Builder<'g, R::Backend> {
+    builder
+        .pipeline(Pipeline::new(tensor_bytes(profile).max(64), LEAST_WINDOW))
+        .moe(Moe::new(TOKENS, row_bytes(profile)).batches(1))
+        .collectives(profile.workspace_bytes)
+        .heap((num_ranks + 1) * tensor_bytes(profile).next_multiple_of(256))
+}
+
+/// Sizes that all traffic and graphs still fit.
+pub(super) fn resize(profile: &Profile, num_ranks: usize, rng: &mut Rng) -> Change {
+    Change::new()
+        .pipeline(
+            tensor_bytes(profile).max(64) << rng.random_range(0..3),
+            LEAST_WINDOW + rng.random_range(0..8),
+        )
+        .collectives((2048 * num_ranks) << rng.random_range(0..10))
+        .moe_max_tokens(TOKENS + rng.random_range(0..32))
+}
+
+/// Compares results, and keeps the tally.
+pub(super) struct Checker {
+    pub tally: Tally,
+    pub to_corrupt: Cell<bool>,
+}
+
+impl Checker {
+    pub fn check(
+        &mut self,
+        op: &str,
+        mut found: Vec<u8>,
+        expected: &[u8],
+        detail: impl FnOnce() -> String,
+    ) -> Result<()> {
+        if let Some(byte) = found.first_mut().filter(|_| self.to_corrupt.take()) {
+            *byte ^= 1;
+        }
+        *self.tally.ops.entry(op.into()).or_default() += 1;
+        self.tally.bytes_verified += expected.len() as u64;
+        let mut wrong =
+            (0..expected.len().max(found.len())).filter(|&at| found.get(at) != expected.get(at));
+        let Some(first) = wrong.next() else { return Ok(()) };
+        self.tally.mismatches += 1 + wrong.count() as u64;
+        Err(Error::Failed(format!(
+            "wrong data in {op} ({}): first wrong byte at offset {first}",
+            detail()
+        )))
+    }
+}
+
+/// It works after a failure too.
+pub(super) fn download<R: Rig>(
+    rig: &R,
+    buffer: &ElasticBuffer<R::Backend>,
+    span: Span,
+) -> Result<Vec<u8>> {
+    let mut bytes = vec![0u8; span.bytes];
+    buffer.copy_to_host(&span.tensor(DType::U8), &mut bytes, rig.call())?;
+    Ok(bytes)
+}
+
+/// Small integers, whose sums are exact in any order.
+fn value(rank: usize, salt: u64, index: usize) -> f32 {
+    ((index as u64 * 7 + rank as u64 * 13 + salt % 251 * 31) % 251) as f32
+}
+
+fn bytes_of(len: usize, value: impl Fn(usize) -> f32) -> Vec<u8> {
+    (0..len).flat_map(|index| value(index).to_ne_bytes()).collect()
+}
+
+/// A rank's plain memory, which it keeps when it joins again.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    input: Span,
+    output: Span,
+    ids: Span,
+    rows: Span,
+    handle: Span,
+    absent: Span,
+    pub messages: [Span; 2],
+}
+
+impl Room {
+    pub fn new(rig: &impl Rig, profile: &Profile, num_ranks: usize) -> Result<Self> {
+        let tensor = || rig.alloc(tensor_bytes(profile));
+        Ok(Self {
+            input: tensor()?,
+            output: tensor()?,
+            ids: rig.alloc(4 * TOKENS * TOP_K)?,
+            rows: rig.alloc(num_ranks * tensor_bytes(profile))?,
+            handle: rig.alloc(1 << 20)?,
+            absent: rig.alloc(4)?,
+            messages: [tensor()?, tensor()?],
+        })
+    }
+}
+
+pub(super) struct Traffic<'a, R: Rig> {
+    rig: &'a R,
+    buffer: &'a ElasticBuffer<R::Backend>,
+    room: Room,
+    hidden: usize,
+    /// Of the all-reduce, and of dispatch and combine. They are captured once.
+    graphs: [Option<R::Graph>; 2],
+    gathered: Symmetric<u8, R::Backend>,
+    /// Written once, so that it shows whether the heap keeps its values.
+    keepsake: Symmetric<u8, R::Backend>,
+}
+
+fn span_of<B>(tensor: &Symmetric<u8, B>) -> Span {
+    // SAFETY: the traffic keeps the tensor, and waits for the stream after each operation.
+    unsafe { Span::new(tensor.as_ptr(), tensor.len(), true) }
+}
+
+impl<'a, R: Rig> Traffic<'a, R> {
+    pub fn new(
+        rig: &'a R,
+        buffer: &'a ElasticBuffer<R::Backend>,
+        room: Room,
+        profile: &Profile,
+        is_newcomer: bool,
+    ) -> Result<Self> {
+        let take = |bytes| if is_newcomer { buffer.adopt(bytes) } else { buffer.alloc(bytes) };
+        let (gathered, keepsake) =
+            (take(buffer.num_ranks() * room.input.bytes)?, take(room.input.bytes)?);
+        let traffic = Self {
+            rig,
+            buffer,
+            room,
+            hidden: profile.hidden,
+            graphs: [None, None],
+            gathered,
+            keepsake,
+        };
+        rig.upload(span_of(&traffic.keepsake), &traffic.ours(0))?;
+        let ids = (0..TOKENS * TOP_K)
+            .flat_map(|i| (traffic.expert(i / TOP_K, i % TOP_K) as i32).to_ne_bytes());
+        rig.upload(room.ids, &Vec::from_iter(ids))?;
+        Ok(traffic)
+    }
+
+    /// A newcomer may find its first epoch over already, so this is a step of its own.
+    pub fn capture(&mut self) -> Result<()> {
+        if self.graphs[0].is_none() {
+            self.graphs = [self.rig.capture(|| self.reduce())?, self.rig.capture(|| self.route())?];
+        }
+        Ok(())
+    }
+
+    fn len(&self) -> usize {
+        TOKENS * self.hidden
+    }
+
+    fn ours(&self, salt: u64) -> Vec<u8> {
+        bytes_of(self.len(), |index| value(self.buffer.rank(), salt, index))
+    }
+
+    /// Each place has two experts, which change nothing.
+    fn expert(&self, token: usize, k: usize) -> usize {
+        (2 * (self.buffer.rank() + token) + 3 * k) % (2 * self.buffer.num_ranks())
+    }
+
+    fn reduce(&self) -> Result<()> {
+        let (input, mut output) =
+            (self.room.input.tensor(DType::F32), self.room.output.tensor(DType::F32));
+        Ok(self.buffer.all_reduce(&input, &mut output, ReduceOp::Sum, self.rig.call())?)
+    }
+
+    fn route(&self) -> Result<()> {
+        let (Self { buffer, hidden, room, .. }, call) = (self, self.rig.call());
+        let routing = Routing::new(TOKENS, 2 * buffer.num_ranks(), TOP_K);
+        let [x, mut y, mut rows] =
+            [room.input, room.output, room.rows].map(|span| span.tensor(DType::F32));
+        let [ids, mut handle, mut absent] =
+            [room.ids, room.handle, room.absent].map(|span| span.tensor(DType::I32));
+        let input = DispatchIn::new(&x, *hidden).ids(&ids);
+        buffer.dispatch(
+            &routing,
+            &mut handle,
+            input,
+            DispatchOut::new(&mut rows, *hidden).absent(&mut absent),
+            call,
+        )?;
+        Ok(buffer.combine(
+            &routing,
+            &handle,
+            CombineIn::new(&rows, *hidden),
+            CombineOut::new(&mut y, *hidden),
+            call,
+        )?)
+    }
+
+    /// Gives the output, if the stream has run without an error.
+    fn finish(&self, output: Span) -> Result<Vec<u8>> {
+        self.buffer.synchronize(self.rig.call())?;
+        download(self.rig, self.buffer, output)
+    }
+
+    /// All ranks give the same `salt`. It calls `done` as soon as the sum is there.
+    pub fn all_reduce(
+        &self,
+        checker: &mut Checker,
+        active: &[usize],
+        salt: u64,
+        done: impl FnOnce(),
+    ) -> Result<()> {
+        self.rig.upload(self.room.input, &self.ours(salt))?;
+        self.rig.replay(self.graphs[0].as_ref(), || self.reduce())?;
+        let found = self.finish(self.room.output)?;
+        done();
+        let sum =
+            bytes_of(self.len(), |index| active.iter().map(|&rank| value(rank, salt, index)).sum());
+        checker.check("all_reduce", found, &sum, || format!("over ranks {active:?}"))
+    }
+
+    /// On the input that the all-reduce has left.
+    pub fn all_gather(&self, checker: &mut Checker, active: &[usize], salt: u64) -> Result<()> {
+        let (whole, share) = (span_of(&self.gathered), self.room.input.bytes);
+        let (input, mut output) = (self.room.input.tensor(DType::F32), whole.tensor(DType::F32));
+        self.buffer.all_gather(&input, &mut output, Along::flat(), self.rig.call())?;
+        let all = self.finish(whole)?;
+        let found = active.iter().flat_map(|rank| &all[rank * share..][..share]).copied().collect();
+        let expected = bytes_of(active.len() * self.len(), |at| {
+            value(active[at / self.len()], salt, at % self.len())
+        });
+        checker.check("all_gather", found, &expected, || format!("over ranks {active:?}"))
+    }
+
+    /// Likewise. A token comes back once from each active rank that has an expert of it.
+    pub fn dispatch_and_combine(
+        &self,
+        checker: &mut Checker,
+        active: &[usize],
+        salt: u64,
+    ) -> Result<()> {
+        self.rig.replay(self.graphs[1].as_ref(), || self.route())?;
+        let found = self.finish(self.room.output)?;
+        let copies: [f32; TOKENS] = std::array::from_fn(|token| {
+            active
+                .iter()
+                .filter(|&&rank| (0..TOP_K).any(|k| self.expert(token, k) / 2 == rank))
+                .count() as f32
+        });
+        let rank = self.buffer.rank();
+        let expected =
+            bytes_of(self.len(), |index| value(rank, salt, index) * copies[index / self.hidden]);
+        *checker.tally.ops.entry("dispatch".into()).or_default() += 1;
+        checker.check("combine", found, &expected, || format!("over ranks {active:?}"))
+    }
+
+    pub fn check_keepsake(&self, checker: &mut Checker) -> Result<()> {
+        let found = download(self.rig, self.buffer, span_of(&self.keepsake))?;
+        checker.check("symmetric", found, &self.ours(0), || {
+            "a tensor that was to keep its values".into()
+        })
+    }
+}

@@ -1,0 +1,201 @@
+//! What a run has found, and the file that it goes to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use elastic_buffer::ErrorKind;
+use serde::{Deserialize, Serialize};
+
+use super::chaos::Fault;
+use crate::harness::error::{Error, Result};
+use crate::harness::pings::PairTimes;
+use crate::harness::topology::Topology;
+
+/// What one rank has done since the ranks last met.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Tally {
+    pub ops: BTreeMap<String, u64>,
+    pub bytes_verified: u64,
+    pub mismatches: u64,
+    /// Of the whole run so far, if they are new.
+    pub pairs: Vec<PairTimes>,
+    pub failure: Option<Failure>,
+    pub interrupted: bool,
+    pub out_of_time: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub message: String,
+    pub culprit: usize,
+    pub exit_code: u8,
+    pub rank_0_is_lost: bool,
+}
+
+impl Failure {
+    pub fn new(error: &Error, rank: usize) -> Self {
+        let message = match error {
+            Error::Buffer(_) => error.to_string(),
+            _ => format!("rank {rank}: {error}"),
+        };
+        let rank_0_is_lost = matches!(error, Error::Buffer(error) if matches!(error.kind(), ErrorKind::PeerLost { peer: 0, .. }));
+        Self {
+            message,
+            culprit: error.culprit().unwrap_or(rank),
+            exit_code: error.exit_code(),
+            rank_0_is_lost,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum State {
+    #[default]
+    Running,
+    Passed,
+    Failed,
+    Interrupted,
+}
+
+/// How long the slowest survivor took, from the moment of a rank's loss.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Recovery {
+    pub rank: usize,
+    /// `None` if it came from outside. Then the times count from the last operation before it.
+    pub fault: Option<Fault>,
+    pub detect_ms: f64,
+    pub recover_ms: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Usage {
+    descriptors: usize,
+    threads: usize,
+    mappings: usize,
+    resident_bytes: usize,
+}
+
+impl Usage {
+    /// Of this process.
+    pub fn now() -> Self {
+        let entries = |path| std::fs::read_dir(path).map_or(0, Iterator::count);
+        let text = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let pages = text("/proc/self/statm").split(' ').nth(1).and_then(|pages| pages.parse().ok());
+        Self {
+            descriptors: entries("/proc/self/fd"),
+            threads: entries("/proc/self/task"),
+            mappings: text("/proc/self/maps").matches("memfd:").count(),
+            resident_bytes: pages.unwrap_or(0usize) * rustix::param::page_size(),
+        }
+    }
+}
+
+/// The contents of `stress --json`. Every rank keeps one, and they are alike after each meeting.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Report {
+    /// Nothing has gone wrong so far.
+    pub ok: bool,
+    pub state: State,
+    pub backend: String,
+    pub world_size: usize,
+    pub transports: BTreeSet<String>,
+    pub profile: String,
+    pub seed: u64,
+    pub rounds: u64,
+    pub seconds: f64,
+    pub ops: BTreeMap<String, u64>,
+    pub bytes_verified: u64,
+    pub mismatches: u64,
+    pub failed_ranks: BTreeSet<usize>,
+    pub errors: Vec<String>,
+    pub repeat: Option<String>,
+    pub recoveries: Vec<Recovery>,
+    /// Of `chaos`: how many of each kind, and its last rank's use of resources, at first and at
+    /// last.
+    pub faults: BTreeMap<String, u64>,
+    pub usage: Option<[Usage; 2]>,
+    pub ranks: Topology,
+    pub pairs: Vec<PairTimes>,
+    pub exit_code: u8,
+    #[serde(skip)]
+    pub rank_0_is_gone: bool,
+}
+
+impl Report {
+    pub fn add(&mut self, tallies: Vec<Tally>) {
+        // An interrupted rank aborts the buffer, so the others' errors say nothing.
+        let interrupted = tallies.iter().any(|tally| tally.interrupted);
+        if tallies.iter().any(|tally| !tally.pairs.is_empty()) {
+            self.pairs = tallies.iter().flat_map(|tally| tally.pairs.clone()).collect();
+        }
+        for tally in tallies {
+            for (name, count) in tally.ops {
+                *self.ops.entry(name).or_default() += count;
+            }
+            self.bytes_verified += tally.bytes_verified;
+            self.mismatches += tally.mismatches;
+            if let Some(failure) = tally.failure.filter(|_| !interrupted || tally.mismatches > 0) {
+                self.fail(failure);
+            }
+        }
+        if interrupted {
+            self.interrupt();
+        }
+    }
+
+    pub fn fail(&mut self, failure: Failure) {
+        (self.ok, self.state) = (false, State::Failed);
+        self.exit_code = self.exit_code.max(failure.exit_code);
+        self.failed_ranks.insert(failure.culprit);
+        if !self.errors.contains(&failure.message) {
+            self.errors.push(failure.message);
+        }
+    }
+
+    pub fn interrupt(&mut self) {
+        if self.state == State::Running {
+            self.state = State::Interrupted;
+        }
+    }
+
+    pub fn totals(&self) -> String {
+        let (ops, megabytes) = (self.ops.values().sum::<u64>(), self.bytes_verified as f64 / 1e6);
+        format!(
+            "{} rounds, {ops} operations, {megabytes:.1} MB verified, {:.1} s",
+            self.rounds, self.seconds
+        )
+    }
+}
+
+/// Replaces a file in one step, so that a reader never sees half of it. What is not a plain file,
+/// such as a link or `/dev/stdout`, is written through.
+pub(crate) fn replace_file<T>(
+    path: &Path,
+    fill: impl Fn(&mut BufWriter<File>) -> io::Result<T>,
+) -> Result<T> {
+    let write = |path: &Path| {
+        let mut file = BufWriter::new(File::create(path)?);
+        fill(&mut file).and_then(|filled| file.flush().map(|()| filled))
+    };
+    let outcome = if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        write(path)
+    } else {
+        let mut draft = path.as_os_str().to_owned();
+        draft.push(format!(".{}.tmp", std::process::id()));
+        write(draft.as_ref())
+            .and_then(|filled| std::fs::rename(&draft, path).map(|()| filled))
+            .inspect_err(|_| drop(std::fs::remove_file(&draft)))
+    };
+    outcome.map_err(|error| Error::Usage(format!("cannot write {}: {error}", path.display())))
+}
+
+/// Replaces the file in one step.
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    replace_file(path, |file| {
+        serde_json::to_writer_pretty(&mut *file, value)?;
+        file.write_all(b"\n")
+    })
+}

@@ -1,0 +1,132 @@
+//! One rank's part in a stress run: its tally, and its meetings with the other ranks.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use elastic_buffer::{ElasticBuffer, Group, Symmetric};
+
+use super::report::{Failure, Report, State, Tally, write_json};
+use super::runner::Stress;
+use crate::harness::device::{Rig, Span};
+use crate::harness::error::{Error, Result};
+use crate::harness::job::gather;
+use crate::harness::profile::Profile;
+use crate::harness::topology::Topology;
+
+/// The report, shared with the thread that watches for signals.
+pub(crate) struct Journal<'a> {
+    pub stress: &'a Stress,
+    pub group: &'a Group,
+    pub start: Instant,
+    pub report: Mutex<Report>,
+}
+
+impl Journal<'_> {
+    pub fn report(&self) -> MutexGuard<'_, Report> {
+        let mut report = self.report.lock().unwrap_or_else(PoisonError::into_inner);
+        report.seconds = self.start.elapsed().as_secs_f64();
+        report
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.stress.signal.load(Relaxed) != 0
+    }
+
+    pub fn save(&self) -> Result<()> {
+        // The lock keeps the two threads from writing at once. The change is to a copy, since
+        // the ranks decide to stop only when they meet.
+        let locked = self.report();
+        let mut report = locked.clone();
+        if self.is_interrupted() {
+            report.interrupt();
+        }
+        report.repeat.take_if(|_| report.ok);
+        self.stress.json.iter().try_for_each(|path| write_json(path, &report))
+    }
+
+    /// Waits for all ranks on the host, and pools their tallies. True if `--duration` is over.
+    ///
+    /// Every meeting is alike, so a rank that fails joins whichever the others have come to.
+    pub fn meet(&self, mut tally: Tally) -> Result<bool> {
+        tally.interrupted = self.is_interrupted();
+        tally.out_of_time = self.stress.duration.is_some_and(|limit| self.start.elapsed() >= limit);
+        let tallies = gather(self.group, &tally).unwrap_or_else(|error| {
+            // Some rank is gone. Our own error, if we have one, is the earlier word on it.
+            tally.failure.get_or_insert_with(|| Failure::new(&error, self.group.rank()));
+            self.report().rank_0_is_gone = error.culprit() == Some(0);
+            vec![tally]
+        });
+        let out_of_time = tallies.iter().any(|tally| tally.out_of_time);
+        let mut report = self.report();
+        report.add(tallies);
+        if report.state == State::Running { Ok(out_of_time) } else { Err(Error::Stopped) }
+    }
+}
+
+pub(crate) struct Session<'a, R: Rig> {
+    pub journal: &'a Journal<'a>,
+    pub profile: &'a Profile,
+    pub rig: &'a R,
+    pub buffer: &'a ElasticBuffer<R::Backend>,
+    pub topology: &'a Topology,
+    pub tally: &'a RefCell<Tally>,
+    /// `--inject corrupt` has yet to strike on this rank.
+    pub to_corrupt: Cell<bool>,
+}
+
+impl<R: Rig> Session<'_, R> {
+    pub fn rank(&self) -> usize {
+        self.buffer.rank()
+    }
+
+    pub fn num_ranks(&self) -> usize {
+        self.buffer.num_ranks()
+    }
+
+    pub fn host(&self) -> &str {
+        &self.topology.ranks[self.rank()].host
+    }
+
+    pub fn count(&self, op: &str, count: usize) {
+        *self.tally.borrow_mut().ops.entry(op.into()).or_default() += count as u64;
+    }
+
+    pub fn meet(&self) -> Result<bool> {
+        self.journal.meet(self.tally.take())
+    }
+
+    /// Symmetric memory, with its owner, which must outlive all work on it.
+    pub fn alloc_symmetric(&self, bytes: usize) -> Result<(Span, Symmetric<u8, R::Backend>)> {
+        let owner = self.buffer.alloc::<u8>(bytes)?;
+        // SAFETY: a suite keeps the owner to its end, and each of its rounds waits for the stream.
+        Ok((unsafe { Span::new(owner.as_ptr(), bytes, true) }, owner))
+    }
+
+    /// Checks what an operation delivered. This is where `--inject corrupt` spoils it first.
+    pub fn check(&self, actual: Span, expected: Span, id: usize) -> Result<()> {
+        if actual.bytes > 0 && self.to_corrupt.take() {
+            self.rig.corrupt(actual)?;
+        }
+        self.rig.check(actual, expected, id)
+    }
+
+    /// Waits for the stream, judges its checks, and meets the other ranks. `describe` says what
+    /// the check with an id was of.
+    pub fn settle(&self, describe: impl FnOnce(usize) -> String) -> Result<()> {
+        // After a failed operation the checks are bound to fail, and mean nothing.
+        self.buffer.synchronize(self.rig.call())?;
+        let verdict = self.rig.take_verdict()?;
+        self.tally.borrow_mut().bytes_verified += verdict.bytes_checked();
+        if let Some((id, offset)) = verdict.first_wrong() {
+            self.tally.borrow_mut().mismatches += verdict.bytes_wrong();
+            return Err(Error::Failed(format!(
+                "wrong data on {} in {}: first wrong byte at offset {offset}",
+                self.host(),
+                describe(id)
+            )));
+        }
+        self.meet().map(drop)
+    }
+}

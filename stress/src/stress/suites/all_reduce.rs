@@ -1,0 +1,189 @@
+//! The `all-reduce` suite: every type, reduction, algorithm and size of the profile, on two kinds
+//! of values, against the oracle's bits.
+//!
+//! A case is four calls: on plain and on symmetric tensors, out of place and in place. It runs
+//! eagerly and then as a graph, with new inputs each time. Ranks differ in alignment and SM budget.
+
+use elastic_buffer::{Algorithm, DType, Symmetric};
+use rand::RngExt;
+
+use super::{Prepared, algorithms};
+use crate::harness::device::{Rig, Span};
+use crate::harness::error::Result;
+use crate::harness::profile::Profile;
+use crate::reference::reduce::{Problem, Rng, Values, rng};
+use crate::stress::session::Session;
+
+const CALLS: [&str; 4] = [
+    "plain tensors",
+    "a plain tensor in place",
+    "symmetric tensors",
+    "a symmetric tensor in place",
+];
+/// The windows of the pool start at multiples of 16 bytes below this.
+const SLACK: usize = 1 << 14;
+const LATE_CYCLES: u64 = 100_000;
+
+fn max_bytes(profile: &Profile) -> usize {
+    profile.max_size() * profile.dtypes.iter().map(|dtype| dtype.size()).max().unwrap_or(0)
+}
+
+fn tensor_bytes(profile: &Profile) -> usize {
+    max_bytes(profile).next_multiple_of(256) + Span::MARGIN
+}
+
+pub(super) fn heap_bytes(profile: &Profile) -> usize {
+    3 * tensor_bytes(profile)
+}
+
+struct Suite<'s, R: Rig> {
+    session: &'s Session<'s, R>,
+    algorithms: Vec<Algorithm>,
+    inputs: Span,
+    results: Span,
+    /// Each has room for an input, an output and a tensor in place.
+    plain: Span,
+    symmetric: Span,
+    _owner: Symmetric<u8, R::Backend>,
+}
+
+struct Case {
+    algorithm: Algorithm,
+    len: usize,
+    num_sms: usize,
+    /// The input and the output of each call.
+    tensors: [(Span, Span); 4],
+}
+
+pub(super) fn prepare<'s, R: Rig>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+    let Session { rig, profile, .. } = *session;
+    let algorithms = algorithms(session);
+    let (symmetric, _owner) = session.alloc_symmetric(heap_bytes(profile))?;
+    let pool = || rig.alloc(max_bytes(profile) + SLACK);
+    let plain = rig.alloc(heap_bytes(profile))?;
+    let suite =
+        Suite { session, algorithms, inputs: pool()?, results: pool()?, plain, symmetric, _owner };
+    Ok(Box::new(move |seed| suite.round(seed)))
+}
+
+impl<R: Rig> Suite<'_, R> {
+    fn round(&self, seed: u64) -> Result<()> {
+        let (profile, num_ranks) = (self.session.profile, self.session.num_ranks());
+        let seeds = &mut rng(seed, "all-reduce", 0);
+        for &dtype in &profile.dtypes {
+            for &op in &profile.reduce_ops {
+                for values in [Values::SmallIntegers, Values::Random] {
+                    let len = profile.max_size() + SLACK / dtype.size();
+                    self.solve(&Problem {
+                        seed: seeds.random(),
+                        num_ranks,
+                        len,
+                        dtype,
+                        op,
+                        values,
+                    })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn solve(&self, problem: &Problem) -> Result<()> {
+        let Session { rig, profile, .. } = *self.session;
+        let (input, result) = problem.solve(self.session.rank());
+        rig.upload(self.inputs, &input)?;
+        rig.upload(self.results, &result)?;
+
+        let (shared, own) = (
+            &mut rng(problem.seed, "shared", 0),
+            &mut rng(problem.seed, "own", self.session.rank() as u64),
+        );
+        let mut cases = Vec::new();
+        // The oracle sums in rank order, so sums by host get only values for which order is
+        // nothing.
+        let is_checkable = |&&algorithm: &&Algorithm| {
+            algorithm != Algorithm::Auto
+                || !self.session.topology.sums_by_host()
+                || problem.ignores_order()
+        };
+        // Sizes change from each case to the next.
+        for &algorithm in self.algorithms.iter().filter(is_checkable) {
+            for &len in &profile.sizes {
+                let case = self.draw_case(algorithm, len, problem.dtype, shared, own);
+                let graph = if profile.graphs {
+                    rig.capture(|| self.reduce(problem, &case))?
+                } else {
+                    None
+                };
+                cases.push((case, graph));
+            }
+        }
+        self.session.meet()?;
+
+        let runs = 1 + profile.num_replays;
+        for (index, (case, graph)) in cases.iter().enumerate() {
+            for run in 0..runs {
+                let windows = [(); 4].map(|()| 16 * shared.random_range(0..SLACK / 16));
+                for (&(input, output), window) in case.tensors.iter().zip(windows) {
+                    if output.pointer() != input.pointer() {
+                        rig.fill(output, None)?;
+                    }
+                    rig.fill(input, Some(self.inputs.part(window, input.bytes)))?;
+                }
+                if own.random_ratio(1, 16) {
+                    rig.sleep(LATE_CYCLES)?;
+                }
+                rig.replay(graph.as_ref().filter(|_| run > 0), || self.reduce(problem, case))?;
+                for (call, (&(_, output), window)) in case.tensors.iter().zip(windows).enumerate() {
+                    self.session.check(
+                        output,
+                        self.results.part(window, output.bytes),
+                        (index * runs + run) * 4 + call,
+                    )?;
+                }
+            }
+        }
+        self.session.count("all_reduce", cases.len() * runs * 4);
+        self.session.settle(|id| {
+            let Problem { dtype, op, values, .. } = problem;
+            let Case { algorithm, len, .. } = cases[id / 4 / runs].0;
+            let (tensors, run) = (CALLS[id % 4], id / 4 % runs);
+            format!("all_reduce ({op} of {len} {dtype} by {algorithm}, {tensors}, {values:?} values, run {run})")
+        })
+    }
+
+    fn draw_case(
+        &self,
+        algorithm: Algorithm,
+        len: usize,
+        dtype: DType,
+        shared: &mut Rng,
+        own: &mut Rng,
+    ) -> Case {
+        let room = tensor_bytes(self.session.profile);
+        // The slowest rank sets the pace, so at any number of ranks many cases must have no slow
+        // one.
+        let n = self.session.num_ranks() as u32;
+        let tensors = |memory: Span, rng: &mut Rng, one_in: u32| {
+            [0, 1, 2].map(|index| {
+                let skew = if rng.random_ratio(1, one_in) { dtype.size() } else { 0 };
+                memory.part(index * room, room).guarded(skew, len * dtype.size())
+            })
+        };
+        // Symmetric tensors must be at the same place on all ranks.
+        let ([a, b, c], [x, y, z]) =
+            (tensors(self.plain, own, 4 * n), tensors(self.symmetric, shared, 8));
+        let most = self.session.buffer.num_sms();
+        let num_sms = if own.random_ratio(1, 2 * n) { own.random_range(1..=most) } else { most };
+        Case { algorithm, len, num_sms, tensors: [(a, b), (c, c), (x, y), (z, z)] }
+    }
+
+    fn reduce(&self, problem: &Problem, case: &Case) -> Result<()> {
+        let call = self.session.rig.call().algorithm(case.algorithm).num_sms(case.num_sms);
+        for (input, output) in case.tensors {
+            let (input, output) = (&input.tensor(problem.dtype), &mut output.tensor(problem.dtype));
+            self.session.buffer.all_reduce(input, output, problem.op, call)?;
+        }
+        Ok(())
+    }
+}

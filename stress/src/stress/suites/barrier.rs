@@ -1,0 +1,149 @@
+//! The `barrier` suite. One rank is late for each barrier. Before it every rank writes a token,
+//! and after it reads a peer's. Blocking barriers are also checked against the clock, which works
+//! for proxied peers too.
+
+use elastic_buffer::Symmetric;
+use rand::RngExt;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Prepared;
+use crate::harness::device::{Rig, Span};
+use crate::harness::error::{Error, Result};
+use crate::harness::job::gather;
+use crate::reference::reduce::{random_bytes, rng};
+use crate::stress::session::Session;
+
+const TOKEN: usize = 256;
+const POOL: usize = 1 << 16;
+/// Two tokens, used in turn: a peer has read the one by the time it enters the next barrier.
+pub(super) const HEAP_BYTES: usize = 2 * TOKEN;
+const GRAPH_LENGTH: usize = 8;
+const NUM_BLOCKING: usize = 4;
+const BLOCKING_DELAY_CYCLES: u64 = 2_000_000;
+
+struct Suite<'s, R: Rig> {
+    session: &'s Session<'s, R>,
+    pool: Span,
+    tokens: Span,
+    /// Of the peer's token.
+    copy: Span,
+    owner: Symmetric<u8, R::Backend>,
+}
+
+pub(super) fn prepare<'s, R: Rig>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+    let (tokens, owner) = session.alloc_symmetric(HEAP_BYTES)?;
+    let (pool, copy) = (session.rig.alloc(POOL + TOKEN)?, session.rig.alloc(TOKEN)?);
+    let suite = Suite { session, pool, tokens, copy, owner };
+    Ok(Box::new(move |seed| suite.in_stream_order(seed).and_then(|()| suite.blocking(seed))))
+}
+
+impl<R: Rig> Suite<'_, R> {
+    fn in_stream_order(&self, seed: u64) -> Result<()> {
+        let Session { rig, profile, .. } = *self.session;
+        rig.upload(self.pool, &random_bytes(seed, self.pool.bytes))?;
+        let run = |range: std::ops::Range<usize>| {
+            range.into_iter().try_for_each(|index| self.step(seed, index))
+        };
+        // Ranks put different barriers in their graphs.
+        let count = profile.num_barriers;
+        let first = count.min(self.session.rank());
+        let captured = first..count.min(first + GRAPH_LENGTH);
+        let graph = if profile.graphs && !captured.is_empty() {
+            rig.capture(|| run(captured.clone()))?
+        } else {
+            None
+        };
+        self.session.meet()?;
+
+        run(0..captured.start)?;
+        rig.replay(graph.as_ref(), || run(captured.clone()))?;
+        run(captured.end..count)?;
+        self.session.count("barrier", count);
+        self.session.settle(|index| format!("the token read after barrier {index}"))
+    }
+
+    fn step(&self, seed: u64, index: usize) -> Result<()> {
+        let Session { rig, buffer, profile, .. } = *self.session;
+        let (rank, num_ranks) = (self.session.rank(), self.session.num_ranks());
+        let rng = &mut rng(seed, "barrier", index as u64);
+        let (late, base) = (rng.random_range(0..num_ranks), rng.random_range(0..POOL));
+        let token = |rank: usize| self.pool.part((base + rank) % POOL, TOKEN);
+        let place = index % 2 * TOKEN;
+        if rank == late {
+            rig.sleep(profile.num_sleep_cycles / profile.num_barriers as u64)?;
+        }
+        rig.fill(self.tokens.part(place, TOKEN), Some(token(rank)))?;
+        buffer.barrier(rig.call())?;
+        let peer = if rank == late { (rank + 1) % num_ranks } else { late };
+        let Some(theirs) = self.owner.peer_ptr(peer) else {
+            return Ok(());
+        };
+        // SAFETY: `owner` keeps it mapped, and the barriers keep the peer from writing this token.
+        let theirs = unsafe { Span::new(theirs, HEAP_BYTES, false) };
+        rig.fill(self.copy, Some(theirs.part(place, TOKEN)))?;
+        self.session.check(self.copy, token(peer), index)
+    }
+
+    /// No rank may leave before the last has come.
+    fn blocking(&self, seed: u64) -> Result<()> {
+        let Session { rig, buffer, journal, .. } = *self.session;
+        let now = || {
+            let time = clock_gettime(ClockId::Monotonic);
+            time.tv_sec * 1_000_000_000 + time.tv_nsec
+        };
+        let rng = &mut rng(seed, "blocking", 0);
+        let mut times = Vec::new();
+        for _ in 0..NUM_BLOCKING {
+            if self.session.rank() == rng.random_range(0..self.session.num_ranks()) {
+                rig.sleep(BLOCKING_DELAY_CYCLES)?;
+                buffer.synchronize(rig.call())?;
+            }
+            let came = now();
+            buffer.barrier_blocking(rig.call())?;
+            times.push((came, now()));
+        }
+        self.session.count("barrier", NUM_BLOCKING);
+        // A meeting is a barrier too, and one that does not depend on the buffer.
+        let came = now();
+        self.session.meet()?;
+        times.push((came, now()));
+        let clock = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+        for (peer, (their_clock, theirs)) in
+            gather(journal.group, &(clock.clone(), times.clone()))?.iter().enumerate()
+        {
+            if let Some(index) =
+                first_too_early(&times, theirs, clock.is_some() && clock == *their_clock)
+            {
+                let peer = self.session.topology.name(peer);
+                return Err(Error::Failed(format!(
+                    "blocking barrier {index} ended before {peer} came to it"
+                )));
+            }
+        }
+        self.session.meet().map(drop)
+    }
+}
+
+/// The first barrier that we left before the peer came, given when each came to and left each.
+fn first_too_early(ours: &[(i64, i64)], theirs: &[(i64, i64)], one_clock: bool) -> Option<usize> {
+    let both = || ours.iter().zip(theirs);
+    // Another host's clock can be ahead by no more than this, and may drift by a thousandth.
+    let ahead = both().map(|(ours, theirs)| theirs.1 - ours.0).min()?;
+    let drift = (ours.last()?.1 - ours.first()?.0) / 1000;
+    both().position(|(ours, theirs)| ours.1 + if one_clock { 0 } else { ahead + drift } < theirs.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn leaving_early_shows_on_any_clock() {
+        for (offset, one_clock) in [(0, true), (1 << 50, false), (-(1 << 50), false)] {
+            let theirs =
+                [(500, 510), (1000, 1010)].map(|(came, left)| (came + offset, left + offset));
+            assert_eq!(first_too_early(&[(0, 505), (1000, 1010)], &theirs, one_clock), None);
+            assert_eq!(first_too_early(&[(0, 5), (1000, 1010)], &theirs, one_clock), Some(0));
+        }
+    }
+}

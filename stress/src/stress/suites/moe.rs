@@ -1,0 +1,60 @@
+//! The `moe` suite. A case is a dispatch, a combine, and then both again by the handle alone.
+//! Ranks differ in their SM budgets, in using a graph, and where they may in splitting the calls.
+
+use rand::RngExt;
+
+use super::Prepared;
+use crate::harness::device::Rig;
+use crate::harness::error::Result;
+use crate::reference::moe::{Case, Fixture, Limits, Room};
+use crate::reference::reduce::rng;
+use crate::stress::session::Session;
+
+const LATE_CYCLES: u64 = 200_000;
+
+pub(super) fn prepare<'s, R: Rig>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+    let (plain, symmetric) = Limits::new(session.profile, session.num_ranks()).room_bytes();
+    let (symmetric, owner) = session.alloc_symmetric(symmetric)?;
+    let room = Room { plain: session.rig.alloc(plain)?, symmetric };
+    Ok(Box::new(move |seed| {
+        let (_owner, seeds) = (&owner, &mut rng(seed, "moe", 0));
+        let (profile, num_ranks) = (session.profile, session.num_ranks());
+        (0..profile.num_moe_cases).try_for_each(|index| {
+            let make = if index == 0 { Case::of } else { Case::draw };
+            run(session, make(profile, num_ranks, seeds.random()), room)
+        })
+    }))
+}
+
+fn run<R: Rig>(session: &Session<'_, R>, mut case: Case, mut room: Room) -> Result<()> {
+    let Session { rig, buffer, profile, .. } = *session;
+    let solution = case.solve(session.rank(), Some(&session.topology.summing));
+    let fixture = Fixture::new(rig, buffer, &case, &solution, &mut room)?;
+    let (shared, own) =
+        (&mut rng(case.seed, "shared", 0), &mut rng(case.seed, "own", session.rank() as u64));
+    let splits: [bool; 2] =
+        if case.symmetric { [shared.random_ratio(1, 4); 2] } else { own.random() };
+    let num_sms = if own.random_ratio(1, 4) {
+        own.random_range(1..=buffer.num_sms())
+    } else {
+        buffer.num_sms()
+    };
+    let call = rig.call().num_sms(num_sms);
+    let calls = |replay: bool| {
+        fixture.dispatch(replay, splits[0], call)?;
+        fixture.combine(splits[1], call)
+    };
+    let graph = if profile.graphs && own.random() { rig.capture(|| calls(false))? } else { None };
+    session.meet()?;
+
+    for replay in [false, true, false] {
+        fixture.poison()?;
+        rig.sleep(if own.random_ratio(1, 4) { LATE_CYCLES } else { 0 })?;
+        rig.replay(graph.as_ref().filter(|_| !replay), || calls(replay))?;
+        for dispatch in [true, false] {
+            fixture.check(dispatch, |actual, expected, id| session.check(actual, expected, id))?;
+        }
+    }
+    ["dispatch", "combine"].into_iter().for_each(|op| session.count(op, 3));
+    session.settle(|id| fixture.describe(id))
+}

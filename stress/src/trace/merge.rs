@@ -1,0 +1,197 @@
+//! `ebuf trace merge`: one timeline of all ranks, with an arrow for each message.
+
+use std::collections::HashMap;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use flate2::write::GzEncoder;
+use serde_json::{Map, Value, json};
+
+use super::pairs::{Pairs, Part};
+use super::{Traces, align};
+use crate::harness::error::{Error, Result};
+use crate::harness::trace_file::{Trace, nanoseconds};
+use crate::stress::report::replace_file;
+
+/// Gives each of a trace's ids one that no other trace uses.
+#[derive(Default)]
+struct Renumbering {
+    used: usize,
+    /// Of the current trace.
+    numbers: HashMap<String, usize>,
+}
+
+impl Renumbering {
+    fn of(&mut self, id: &Value) -> usize {
+        *self.numbers.entry(id.to_string()).or_insert_with(|| {
+            self.used += 1;
+            self.used
+        })
+    }
+}
+
+/// An end of a message's arrow.
+struct ArrowEnd {
+    /// The index of its trace, and the position there of the slice that it lies in.
+    slice: (usize, usize),
+    id: usize,
+    time: i64,
+    is_start: bool,
+}
+
+/// All that must be known before the first event is written.
+struct Plan<'a> {
+    traces: &'a [Trace],
+    shifts: Vec<i64>,
+    base: i64,
+    /// By slice.
+    arrow_ends: Vec<ArrowEnd>,
+}
+
+impl<'a> Plan<'a> {
+    fn new(traces: &'a [Trace]) -> Result<Self> {
+        let pairs = Pairs::read(traces)?;
+        let shifts = align::shifts(&pairs, traces.len());
+        let bases =
+            traces.iter().zip(&shifts).map(|(trace, shift)| trace.base.saturating_add(*shift));
+        let base = bases.min().unwrap_or(0);
+        let mut plan = Self { traces, shifts, base, arrow_ends: Vec::new() };
+        pairs.messages().for_each(|(send, recv)| plan.add_arrow(send, recv));
+        plan.arrow_ends.sort_unstable_by_key(|end| end.slice);
+        Ok(plan)
+    }
+
+    /// A time of the trace at `index`, on the merged timeline.
+    fn aligned(&self, index: usize, time: i64) -> i64 {
+        time.saturating_add(self.shifts[index]).saturating_sub(self.base)
+    }
+
+    fn num_arrows(&self) -> usize {
+        self.arrow_ends.len() / 2
+    }
+
+    /// Each end must lie inside its slice, and the arrow must not point backwards.
+    fn add_arrow(&mut self, send: &Part, recv: &Part) {
+        let inside = |part: &Part, time: i64| {
+            let last = part.began.max(part.ended - 1);
+            time.clamp(self.aligned(part.trace, part.began), self.aligned(part.trace, last))
+        };
+        let leaves = self.aligned(send.trace, send.ready);
+        let to = inside(recv, self.aligned(recv.trace, recv.ready).max(leaves));
+        let (from, id) = (inside(send, leaves.min(to.saturating_sub(1))), self.num_arrows() + 1);
+        if from < to {
+            for (part, time, is_start) in [(send, from, true), (recv, to, false)] {
+                let slice = (part.trace, part.position);
+                self.arrow_ends.push(ArrowEnd { slice, id, time, is_start });
+            }
+        }
+    }
+
+    fn header(&self, output: &Path) -> Value {
+        let ranks = self.traces.iter().zip(&self.shifts).map(|(trace, shift)| {
+            json!({"rank": trace.rank, "shift_ns": shift, "deviceProperties": trace.header["deviceProperties"], "elasticBuffer": trace.extras()})
+        });
+        json!({
+            "schemaVersion": 1,
+            "distributedInfo": {"backend": "elastic-buffer", "world_size": self.traces[0].world_size},
+            "displayTimeUnit": "ms",
+            "baseTimeNanoseconds": self.base,
+            "traceName": output.to_string_lossy(),
+            "elasticBuffer": {"format": 1, "merged": ranks.collect::<Vec<_>>()},
+        })
+    }
+
+    /// Gives the number of events.
+    fn write(&self, output: &Path, file: &mut dyn Write) -> io::Result<usize> {
+        let header = self.header(output).to_string();
+        write!(file, r#"{},"traceEvents":["#, header.strip_suffix('}').unwrap_or(&header))?;
+        let (mut count, mut line) = (0, Vec::new());
+        self.each_event(|event| {
+            line.clear();
+            line.extend(if count == 0 { "\n" } else { ",\n" }.as_bytes());
+            serde_json::to_writer(&mut line, event)?;
+            count += 1;
+            file.write_all(&line)
+        })?;
+        file.write_all(b"\n]}\n").map(|()| count)
+    }
+
+    /// Visits the events of the merged timeline.
+    fn each_event(&self, mut visit: impl FnMut(&Value) -> io::Result<()>) -> io::Result<()> {
+        let mut pids = Renumbering::default();
+        let mut flows = Renumbering { used: self.num_arrows(), ..Default::default() };
+        let mut arrow_ends = self.arrow_ends.iter().peekable();
+        for (index, trace) in self.traces.iter().enumerate() {
+            pids.numbers.clear();
+            flows.numbers.clear();
+            trace.each_event(|position, event: Map<String, Value>| {
+                let mut event = Value::Object(event);
+                if let Some(ts) = nanoseconds(&event["ts"]) {
+                    event["ts"] = (self.aligned(index, trace.base + ts) as f64 / 1000.0).into();
+                }
+                for (key, numbering) in [("pid", &mut pids), ("id", &mut flows)] {
+                    if let Some(id) = event.get_mut(key) {
+                        *id = numbering.of(id).into();
+                    }
+                }
+                if event["name"] == "process_name"
+                    && let Some(Value::String(name)) = event.pointer_mut("/args/name")
+                {
+                    *name = format!("rank {}: {name}", trace.rank);
+                }
+                visit(&event)?;
+                let Some(end) = arrow_ends.next_if(|end| end.slice == (index, position)) else {
+                    return Ok(());
+                };
+                visit(&json!({
+                    "ph": if end.is_start { "s" } else { "f" }, "bp": "e", "cat": "message", "name": "message",
+                    "id": end.id, "pid": event["pid"], "tid": event["tid"], "ts": end.time as f64 / 1000.0,
+                }))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Traces {
+    /// Writes the timeline, with gzip if the name ends in `.gz`. Gives a line about it.
+    pub fn merge(&self, output: &Path) -> Result<String> {
+        let traces = &self.traces[..];
+        let same_file = |path: &Path| {
+            output
+                .canonicalize()
+                .is_ok_and(|output| path.canonicalize().is_ok_and(|path| path == output))
+        };
+        if let Some(trace) = traces.iter().find(|trace| same_file(&trace.path)) {
+            return Err(Error::Usage(format!(
+                "{} is the trace of rank {}: give another output",
+                output.display(),
+                trace.rank
+            )));
+        }
+        let plan = Plan::new(traces)?;
+        let num_events = replace_file(output, |file| {
+            if !output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz")) {
+                return plan.write(output, file);
+            }
+            let mut packed = BufWriter::new(GzEncoder::new(file, flate2::Compression::default()));
+            let num_events = plan.write(output, &mut packed)?;
+            packed.into_inner()?.finish().map(|_| num_events)
+        })?;
+        let moved = traces.iter().zip(&plan.shifts).filter(|(_, shift)| **shift != 0);
+        let moved: String = moved
+            .map(|(trace, shift)| {
+                format!("; rank {} moved by {:.3} us", trace.rank, *shift as f64 / 1000.0)
+            })
+            .collect();
+        if !moved.is_empty() && traces[0].id().is_none() && self.doubt().is_none() {
+            esay!("warning: these traces have no id, so a rank that moved may be of another run");
+        }
+        Ok(format!(
+            "{}: {} ranks, {num_events} events, {} messages{moved}",
+            output.display(),
+            traces.len(),
+            plan.num_arrows()
+        ))
+    }
+}

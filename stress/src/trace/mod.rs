@@ -1,0 +1,83 @@
+//! Trace files: making them, and `ebuf trace`.
+
+mod align;
+
+mod merge;
+mod pairs;
+mod percentile;
+mod same_run;
+mod summary;
+
+use std::path::Path;
+
+use elastic_buffer::{Backend, ElasticBuffer, Profiler, Recording};
+
+use crate::harness::error::{Error, Result};
+use crate::harness::trace_file::Trace;
+
+/// Starts a recording for `folder/<stem>_rank<N>.json`.
+pub(crate) fn record<B: Backend>(
+    profiler: &Profiler,
+    buffer: &ElasticBuffer<B>,
+    folder: &Path,
+    stem: &str,
+) -> Result<Recording> {
+    std::fs::create_dir_all(folder)
+        .map_err(|error| Error::Usage(format!("cannot make {}: {error}", folder.display())))?;
+    let path = folder.join(format!("{stem}_rank{}.json", buffer.rank()));
+    profiler.record(buffer, path).map_err(|error| Error::Usage(error.kind().to_string()))
+}
+
+/// The traces that the ranks of one job wrote.
+#[derive(Debug)]
+pub struct Traces {
+    /// By rank, with gaps.
+    traces: Vec<Trace>,
+    /// Why files were left out. Each names its file.
+    pub rejected: Vec<String>,
+}
+
+impl Traces {
+    /// Reads a folder's `.json` and `.json.gz` files, or one file. It passes over merged traces.
+    pub fn read(path: &Path) -> Result<Self> {
+        let unreadable = |error| Error::Usage(format!("{}: {error}", path.display()));
+        let mut files = vec![path.to_owned()];
+        if path.is_dir() {
+            files = path
+                .read_dir()
+                .and_then(|list| list.map(|entry| Ok(entry?.path())).collect())
+                .map_err(unreadable)?;
+            files.retain(|file| {
+                let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+                !name.starts_with('.') && (name.ends_with(".json") || name.ends_with(".json.gz"))
+            });
+            files.sort();
+        }
+        let (mut traces, mut rejected) = (Vec::new(), Vec::new());
+        for file in files {
+            match Trace::open(&file) {
+                Ok(trace) if trace.is_merged() => {}
+                Ok(trace) => traces.push(trace),
+                Err(error) => rejected.push(error.to_string()),
+            }
+        }
+        if traces.is_empty() {
+            rejected.push(format!("{} has no trace of a rank", path.display()));
+            return Err(Error::Usage(rejected.join("\n")));
+        }
+        traces.sort_by_key(|trace| trace.rank);
+        same_run::check(&traces)?;
+        Ok(Self { traces, rejected })
+    }
+
+    /// Why they may be from different runs, where no id settles it.
+    pub fn doubt(&self) -> Option<String> {
+        same_run::doubt(&self.traces)
+    }
+
+    /// The ranks that have no file here.
+    pub fn missing(&self) -> Vec<usize> {
+        let is_missing = |&rank: &usize| self.traces.iter().all(|trace| trace.rank != rank);
+        (0..self.traces[0].world_size).filter(is_missing).collect()
+    }
+}

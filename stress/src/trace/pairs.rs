@@ -1,0 +1,129 @@
+//! Finds the ranks' parts of one message or collective in their traces.
+//!
+//! A number does not name an operation for a whole run. A recovery repeats the numbers that not all
+//! ranks had completed, and the messages to and from a newcomer count from 0 again.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
+use crate::harness::error::Result;
+use crate::harness::trace_file::{Op, Trace};
+
+const COLLECTIVES: [&str; 8] = [
+    "barrier",
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "broadcast",
+    "reduce",
+    "all_to_all",
+    "all_reduce_rms_norm",
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Channel {
+    Collectives,
+    Messages { from: u16, to: u16, slot: Option<u16> },
+}
+
+/// One rank's part in an operation. Its times are nanoseconds since 1970.
+pub(super) struct Part {
+    /// The index of its trace, and its position among that trace's events.
+    pub trace: usize,
+    pub position: usize,
+    pub began: i64,
+    pub ready: i64,
+    pub ended: i64,
+    channel: Channel,
+    sequence: u64,
+    epoch: Option<u32>,
+    receives: bool,
+    finished: bool,
+}
+
+impl Part {
+    fn of(trace: usize, op: &Op) -> Option<Self> {
+        let (name, args) = (op.name.as_str(), &op.args);
+        let small = |value: &serde_json::Value| u16::try_from(value.as_u64()?).ok();
+        let channel = match name {
+            "pp_send" | "pp_recv" | "pp_commit" | "pp_wait" => Channel::Messages {
+                from: small(&args.src_rank)?,
+                to: small(&args.dst_rank)?,
+                slot: small(&args.slot),
+            },
+            _ if COLLECTIVES.contains(&name) => Channel::Collectives,
+            _ => return None,
+        };
+        Some(Self {
+            trace,
+            position: op.position,
+            began: op.began,
+            ready: op.ready,
+            ended: op.ended,
+            channel,
+            sequence: args.seq.as_u64()?,
+            epoch: args.epoch.as_u64().and_then(|epoch| epoch.try_into().ok()),
+            receives: matches!(name, "pp_recv" | "pp_wait"),
+            finished: op.finished,
+        })
+    }
+
+    /// The same for all parts of an operation. A message may outlast its epoch.
+    fn key(&self) -> (Channel, u64, Option<u32>) {
+        (self.channel, self.sequence, self.epoch.filter(|_| self.channel == Channel::Collectives))
+    }
+}
+
+pub(super) struct Pairs {
+    /// By key. A send comes before its receive.
+    parts: Vec<Part>,
+    /// By trace.
+    epochs: Vec<RangeInclusive<u64>>,
+}
+
+impl Pairs {
+    pub fn read(traces: &[Trace]) -> Result<Self> {
+        let (mut parts, mut latest) = (Vec::new(), HashMap::new());
+        let side = |part: &Part| (part.trace, part.channel, part.receives);
+        for (index, trace) in traces.iter().enumerate() {
+            trace.each_op(|op| {
+                let Some(part) = Part::of(index, &op) else { return };
+                latest.insert(side(&part), part.sequence);
+                parts.push(part);
+            })?;
+        }
+        // Where a channel's numbers began again, only their last use is kept.
+        parts.sort_unstable_by_key(|part| {
+            (part.key(), part.receives, part.trace, std::cmp::Reverse(part.position))
+        });
+        parts.dedup_by_key(|part| (part.key(), side(part)));
+        parts.retain(|part| part.finished && part.sequence <= latest[&side(part)]);
+        Ok(Self { parts, epochs: traces.iter().map(Trace::epochs).collect() })
+    }
+
+    fn operations(&self) -> impl Iterator<Item = &[Part]> {
+        self.parts.chunk_by(|a, b| a.key() == b.key())
+    }
+
+    /// Each send with its receive, where the traces have both.
+    pub fn messages(&self) -> impl Iterator<Item = (&Part, &Part)> {
+        // Outside the epochs of a trace, another process may have had its rank.
+        let is_during = |part: &Part, other: &Part| {
+            part.epoch.is_none_or(|epoch| self.epochs[other.trace].contains(&epoch.into()))
+        };
+        self.operations()
+            .filter_map(|parts| match parts {
+                [send, recv] if !send.receives && recv.receives => Some((send, recv)),
+                _ => None,
+            })
+            .filter(move |(send, recv)| is_during(send, recv) && is_during(recv, send))
+    }
+
+    /// Every two ranks' parts of each collective, in both orders.
+    pub fn collectives(&self) -> impl Iterator<Item = (&Part, &Part)> {
+        self.operations()
+            .filter(|parts| parts[0].channel == Channel::Collectives)
+            .flat_map(|parts| parts.iter().flat_map(move |a| parts.iter().map(move |b| (a, b))))
+            .filter(|(a, b)| a.trace != b.trace)
+    }
+}
