@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use elastic_buffer_stress::{Bench, Benchmark, Named, PeerChoice, Result, parse};
+use elastic_buffer_stress::{BaselineChoice, Bench, Benchmark, Named, Result, parse};
 
-use crate::options::PlaceArgs;
+use crate::options::JobArgs;
 use crate::ranks::RankArgs;
 use crate::workload::{HEADING, Workload};
 
@@ -15,8 +15,8 @@ pub struct Args {
     #[arg(value_name = "BENCHMARK", value_parser = parse::<Benchmark>)]
     benchmarks: Vec<Benchmark>,
     /// Time nccl or mpi too, in the same run
-    #[arg(long, value_name = "LIBRARY", value_parser = parse::<PeerChoice>)]
-    peer: Option<PeerChoice>,
+    #[arg(long, value_name = "LIBRARY", value_parser = parse::<BaselineChoice>)]
+    peer: Option<BaselineChoice>,
     /// Write the rows here
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -26,7 +26,7 @@ pub struct Args {
     #[command(flatten)]
     ranks: RankArgs,
     #[command(flatten)]
-    place: PlaceArgs,
+    job: JobArgs,
     /// A built-in profile or a JSON file [default: bench]
     #[arg(long, value_name = "NAME|FILE", help_heading = HEADING)]
     profile: Option<String>,
@@ -39,12 +39,12 @@ pub fn run(args: &Args) -> Result<u8> {
         |benchmark: &Benchmark| args.benchmarks.is_empty() || args.benchmarks.contains(benchmark);
     let bench = Bench {
         benchmarks: Benchmark::ALL.iter().copied().filter(chosen).collect(),
-        place: args.place.place(),
+        job: args.job.job(),
         profile: Bench::profile(args.profile.as_deref(), &args.workload.overrides())?,
-        peer: args.peer,
+        baseline: args.peer,
         json: args.json.clone(),
         traces: args.dump_profile_traces.clone(),
     };
     crate::remove_old_report(args.json.as_deref());
-    args.ranks.run(bench.profile.num_ranks, args.place.timeout, |group| bench.run(group))
+    args.ranks.run(bench.profile.num_ranks, args.job.timeout, |group| bench.run(group))
 }

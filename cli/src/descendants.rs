@@ -11,7 +11,7 @@ use elastic_buffer_stress::{Error, Result};
 use rustix::process::{Pid, Signal, WaitOptions};
 
 /// How long killed processes get to disappear. One that belongs to another user never does.
-const PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(10);
 
 /// Kills them when it is dropped.
@@ -49,7 +49,7 @@ impl Drop for Descendants {
     fn drop(&mut self) {
         // A process may start another between the listing and its death.
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < KILL_TIMEOUT {
             self.reap();
             let left = self.list();
             if left.is_empty() {

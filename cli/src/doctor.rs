@@ -7,11 +7,13 @@ use cudarc::driver::sys::CUdevice_attribute;
 use elastic_buffer::{
     Backend, Cuda, ElasticBuffer, ErrorKind, Host, Pipeline, Rendezvous, Route, Transport, UniqueId,
 };
-use elastic_buffer_stress::{Device, Error, Machine, Result, Survey, parse_size, say, write_json};
+use elastic_buffer_stress::{
+    ClusterCheck, Device, Error, Machine, Result, parse_size, say, write_json,
+};
 use rustix::process::Resource;
 use serde_json::{Value, json};
 
-use crate::options::PlaceArgs;
+use crate::options::JobArgs;
 use crate::ranks::RankArgs;
 
 /// Descriptors that 64 ranks need as threads of one process.
@@ -31,7 +33,7 @@ pub struct Args {
     #[command(flatten)]
     ranks: RankArgs,
     #[command(flatten)]
-    place: PlaceArgs,
+    job: JobArgs,
 }
 
 fn message_bytes(text: &str) -> Result<usize, String> {
@@ -59,7 +61,7 @@ impl Findings {
         self.notes.push(json!({"topic": topic, "text": text.to_string()}));
     }
 
-    fn judge(&mut self, topic: &str, outcome: Result<String>) {
+    fn record(&mut self, topic: &str, outcome: Result<String>) {
         match outcome {
             Ok(text) => self.note(topic, text),
             Err(error) => {
@@ -73,15 +75,15 @@ impl Findings {
 pub fn run(args: &Args) -> Result<u8> {
     crate::remove_old_report(args.json.as_deref());
     if args.ranks.is_job() {
-        let survey = Survey {
-            place: args.place.place(),
+        let check = ClusterCheck {
+            job: args.job.job(),
             bytes: args.bytes,
             min_gb_per_s: args.min_gb_per_s,
             json: args.json.clone(),
         };
-        return args.ranks.run(2, args.place.timeout, |group| survey.run(group));
+        return args.ranks.run(2, args.job.timeout, |group| check.run(group));
     }
-    if args.min_gb_per_s.is_some() || !args.place.require.is_empty() {
+    if args.min_gb_per_s.is_some() || !args.job.require.is_empty() {
         return Err(Error::Usage(
             "--min-gb-per-s and --require are about a job: give -n, or use a launcher".into(),
         ));
@@ -101,7 +103,7 @@ fn examine() -> Findings {
         ("host, proxied", Transport::Proxy),
         ("host, TCP", Transport::Tcp),
     ] {
-        findings.judge(
+        findings.record(
             topic,
             connect(vec![Host::new(); 2], transport)
                 .map(|routes| format!("works ({})", routes[0][1])),
@@ -109,7 +111,7 @@ fn examine() -> Findings {
     }
     match Cuda::new(0) {
         Ok(_) => examine_gpus(&mut findings),
-        Err(error) if Device::gpu_is_present() => findings.judge("cuda", Err(error.into())),
+        Err(error) if Device::gpu_is_present() => findings.record("cuda", Err(error.into())),
         Err(error) => findings
             .note("cuda", format!("not available, because {error}; --backend auto uses the host")),
     }
@@ -140,7 +142,7 @@ fn examine_nics(findings: &mut Findings) {
     machine
         .memlock_problem()
         .into_iter()
-        .for_each(|problem| findings.judge("memlock", Err(Error::Failed(problem))));
+        .for_each(|problem| findings.record("memlock", Err(Error::Failed(problem))));
     match connect(vec![Host::new(); 2], Transport::Verbs) {
         Ok(routes) => findings.note("RDMA", format!("works ({})", routes[0][1])),
         Err(Error::Buffer(error)) => match error.kind() {
@@ -151,16 +153,16 @@ fn examine_nics(findings: &mut Findings) {
                     format!("not available, because {reason}; other hosts are reached over TCP"),
                 );
             }
-            _ => findings.judge("RDMA", Err(error.into())),
+            _ => findings.record("RDMA", Err(error.into())),
         },
-        Err(error) => findings.judge("RDMA", Err(error)),
+        Err(error) => findings.record("RDMA", Err(error)),
     }
 }
 
 fn examine_gpus(findings: &mut Findings) {
     let count = Cuda::device_count().unwrap_or(0);
     for ordinal in 0..count {
-        findings.judge(&format!("GPU {ordinal}"), describe(ordinal));
+        findings.record(&format!("GPU {ordinal}"), describe(ordinal));
     }
     // One GPU is tried against itself.
     let gpus = (0..count.max(2)).map(Cuda::new).collect::<Result<Vec<_>, _>>();
@@ -174,7 +176,7 @@ fn examine_gpus(findings: &mut Findings) {
                 findings.note("", "proxied GPUs lack peer access and are slow: see `nvidia-smi topo -p2p r`, ACS and the IOMMU");
             }
         }
-        Err(error) => findings.judge("cuda", Err(error)),
+        Err(error) => findings.record("cuda", Err(error)),
     }
     findings.note(
         "sharing a GPU",

@@ -23,7 +23,7 @@ pub const TICK: Duration = Duration::from_millis(5);
 const LISTING_PERIOD: Duration = Duration::from_millis(50);
 
 /// Set for a process that takes the place of one that was killed.
-pub const SUCCESSOR: &str = "EBUF_SUCCESSOR";
+pub const NEWCOMER: &str = "EBUF_NEWCOMER";
 pub const WORLD_SIZE: &str = "EBUF_WORLD_SIZE";
 
 /// What the death of a rank means for the others.
@@ -119,7 +119,7 @@ impl Job<'_> {
         })
     }
 
-    fn start(&self, rank: usize, id: &str, is_successor: bool) -> Result<Pid> {
+    fn start(&self, rank: usize, id: &str, is_newcomer: bool) -> Result<Pid> {
         let mut command = Command::new(&self.command[0]);
         command
             .args(&self.command[1..])
@@ -128,8 +128,8 @@ impl Job<'_> {
             .env("EBUF_LOCAL_RANK", rank.to_string())
             .env(WORLD_SIZE, self.num_ranks.to_string())
             .envs(self.variables.iter().cloned())
-            .env_remove(SUCCESSOR)
-            .envs(is_successor.then_some((SUCCESSOR, rank.to_string())))
+            .env_remove(NEWCOMER)
+            .envs(is_newcomer.then_some((NEWCOMER, rank.to_string())))
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         // SAFETY: the closure makes one system call, which is safe between fork and exec.
         unsafe {

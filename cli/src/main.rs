@@ -70,7 +70,7 @@ fn remove_old_report(path: Option<&Path>) {
 }
 
 /// Shows an error, and gives its exit code.
-fn complain(error: Error) -> u8 {
+fn print_error(error: Error) -> u8 {
     esay!("error: {error}");
     error.exit_code()
 }
@@ -93,7 +93,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Doctor(args) => doctor::run(&args),
     };
-    let code = outcome.unwrap_or_else(complain);
-    let printing = print::check_stdout().map_or_else(complain, |()| 0);
+    let code = outcome.unwrap_or_else(print_error);
+    let printing = print::check_stdout().map_or_else(print_error, |()| 0);
     if code == 0 { printing } else { code }.into()
 }

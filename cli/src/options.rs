@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use elastic_buffer::{Host, Reduction, Transport};
-use elastic_buffer_stress::{BackendChoice, Place, Requirement, parse};
+use elastic_buffer_stress::{BackendChoice, JobOptions, Requirement, parse};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum BackendArg {
@@ -36,7 +36,7 @@ enum ReductionArg {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Place")]
-pub struct PlaceArgs {
+pub struct JobArgs {
     /// Where the buffer lives
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     backend: BackendArg,
@@ -60,9 +60,9 @@ pub struct PlaceArgs {
     pub timeout: Duration,
 }
 
-impl PlaceArgs {
-    pub fn place(&self) -> Place {
-        Place {
+impl JobArgs {
+    pub fn job(&self) -> JobOptions {
+        JobOptions {
             backend: match self.backend {
                 BackendArg::Auto => BackendChoice::Auto,
                 BackendArg::Cuda => BackendChoice::Cuda,

@@ -7,10 +7,10 @@ use elastic_buffer_stress::{Error, Result};
 use rustix::process::{Resource, Rlimit};
 
 use crate::launch::{Job, OnFailure};
-use crate::{complain, launch, options};
+use crate::{launch, options, print_error};
 
 /// Processes take their time to start, however short the limit for operations.
-const LEAST_TIMEOUT: Duration = Duration::from_secs(5);
+const MIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Ranks (under a launcher of several ranks, those are used)")]
@@ -82,7 +82,7 @@ impl RankArgs {
         rank: impl Fn(&Group) -> u8 + Sync,
     ) -> Result<u8> {
         raise_file_limit();
-        let join = |rendezvous: Rendezvous| rendezvous.timeout(timeout.max(LEAST_TIMEOUT)).join();
+        let join = |rendezvous: Rendezvous| rendezvous.timeout(timeout.max(MIN_TIMEOUT)).join();
 
         if let (Some(number), Some(count)) = (self.rank, self.world_size) {
             let address = (
@@ -117,7 +117,7 @@ impl RankArgs {
         let id = UniqueId::new()?;
         let run = |number| {
             join(Rendezvous::unique_id(number, count, &id))
-                .map_or_else(|error| complain(error.into()), |group| rank(&group))
+                .map_or_else(|error| print_error(error.into()), |group| rank(&group))
         };
         Ok(std::thread::scope(|scope| {
             let threads: Vec<_> =

@@ -7,14 +7,14 @@ use std::time::Duration;
 use elastic_buffer::UniqueId;
 use elastic_buffer_stress::{Error, Inject, Named, Outcome, Profile, Result, Stress, Suite, parse};
 
-use crate::launch::{OnFailure, SUCCESSOR};
-use crate::options::{self, PlaceArgs};
+use crate::launch::{NEWCOMER, OnFailure};
+use crate::options::{self, JobArgs};
 use crate::ranks::{RankArgs, raise_file_limit};
 use crate::workload::{HEADING, Workload};
-use crate::{catch_signals, complain};
+use crate::{catch_signals, print_error};
 
 /// Has an id for each rank, in hexadecimal, at which its successors wait to join.
-const DOORS: &str = "EBUF_DOORS";
+const NEWCOMER_IDS: &str = "EBUF_NEWCOMER_IDS";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +34,7 @@ pub struct Args {
     #[command(flatten)]
     ranks: RankArgs,
     #[command(flatten)]
-    place: PlaceArgs,
+    job: JobArgs,
     /// quick, standard, deepep-pp, all-reduce-matrix, deepseek-v3-decode, deepseek-v3-prefill,
     /// qwen3-moe, mixtral, or a JSON file [default: standard on a GPU, else quick]
     #[arg(long, value_name = "NAME|FILE", help_heading = HEADING)]
@@ -50,7 +50,7 @@ impl Args {
     fn repeat_options(&self, num_ranks: usize) -> String {
         let mut words = vec!["-n".to_string(), num_ranks.to_string()];
         words.extend(self.ranks.threads.then(|| "--threads".into()));
-        words.extend(self.place.words());
+        words.extend(self.job.words());
         words.extend(self.profile.iter().map(|profile| format!("--profile={profile}")));
         words.extend(self.inject.map(|inject| format!("--inject={inject}")));
         // Only a NUL cannot be quoted, and no argument holds one.
@@ -72,27 +72,27 @@ pub fn run(args: &Args) -> Result<u8> {
             "chaos and --inject kill need ranks that are processes, not --threads".into(),
         ));
     }
-    let (place, doors) = (args.place.place(), read_doors()?);
+    let (job, newcomer_ids) = (args.job.job(), read_newcomer_ids()?);
     let stress = |num_ranks| {
         Ok::<_, Error>(Stress {
             suites: Suite::ALL.iter().copied().filter(chosen).collect(),
-            place: place.clone(),
+            job: job.clone(),
             profile: args.profile.clone(),
             overrides: overrides.clone(),
             duration: args.duration,
             inject: args.inject,
-            doors: doors.clone(),
+            newcomer_ids: newcomer_ids.clone(),
             json: args.json.clone(),
             traces: args.dump_profile_traces.clone(),
             repeat_options: args.repeat_options(num_ranks),
             signal: catch_signals()?,
         })
     };
-    let successor = std::env::var(SUCCESSOR).ok().and_then(|rank| rank.parse::<usize>().ok());
-    if let Some(rank) = successor.filter(|&rank| rank < doors.len()) {
+    let newcomer = std::env::var(NEWCOMER).ok().and_then(|rank| rank.parse::<usize>().ok());
+    if let Some(rank) = newcomer.filter(|&rank| rank < newcomer_ids.len()) {
         raise_file_limit();
-        let stress = stress(doors.len())?;
-        return Ok(exit_code(stress.succeed(rank)?, &stress));
+        let stress = stress(newcomer_ids.len())?;
+        return Ok(exit_code(stress.run_newcomer(rank)?, &stress));
     }
     crate::remove_old_report(args.json.as_deref());
     // Only the process that starts the ranks can start them again.
@@ -103,16 +103,16 @@ pub fn run(args: &Args) -> Result<u8> {
         OnFailure::EndTheJob
     };
     let ids = (0..replaced.unwrap_or(0)).map(|_| Ok(hex::encode(UniqueId::new()?.to_bytes())));
-    let variables = [(DOORS, ids.collect::<Result<Vec<_>>>()?.join(" "))];
-    args.ranks.run_with(num_ranks, args.place.timeout, (on_failure, &variables), |group| {
+    let variables = [(NEWCOMER_IDS, ids.collect::<Result<Vec<_>>>()?.join(" "))];
+    args.ranks.run_with(num_ranks, args.job.timeout, (on_failure, &variables), |group| {
         stress(group.num_ranks())
-            .map_or_else(complain, |stress| exit_code(stress.run(group), &stress))
+            .map_or_else(print_error, |stress| exit_code(stress.run(group), &stress))
     })
 }
 
-fn read_doors() -> Result<Vec<UniqueId>> {
+fn read_newcomer_ids() -> Result<Vec<UniqueId>> {
     let read = |id| Ok(UniqueId::from_bytes(&hex::decode(id).unwrap_or_default())?);
-    std::env::var(DOORS).unwrap_or_default().split_whitespace().map(read).collect()
+    std::env::var(NEWCOMER_IDS).unwrap_or_default().split_whitespace().map(read).collect()
 }
 
 fn exit_code(outcome: Outcome, stress: &Stress) -> u8 {

@@ -33,8 +33,8 @@ pub fn run(command: &Command) -> Result<u8> {
     if let missing @ [_, ..] = &traces.missing()[..] {
         esay!("warning: there is no trace of ranks {missing:?}");
     }
-    if let Some(doubt) = traces.doubt() {
-        esay!("warning: {doubt}");
+    if let Some(warning) = traces.different_runs_warning() {
+        esay!("warning: {warning}");
     }
     match command {
         Command::Merge { output, .. } => say!("{}", traces.merge(output)?),

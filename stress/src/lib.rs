@@ -13,10 +13,10 @@ mod doctor;
 mod stress;
 mod trace;
 
-pub use bench::{Bench, Benchmark, PeerChoice};
-pub use doctor::{Machine, Survey};
+pub use bench::{BaselineChoice, Bench, Benchmark};
+pub use doctor::{ClusterCheck, Machine};
 pub use harness::error::{Error, Result};
-pub use harness::job::{BackendChoice, Device, Place};
+pub use harness::job::{BackendChoice, Device, JobOptions};
 pub use harness::names::{Named, parse};
 pub use harness::print;
 pub use harness::profile::Profile;

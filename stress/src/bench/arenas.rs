@@ -3,8 +3,8 @@
 use elastic_buffer::{ElasticBuffer, Symmetric};
 use serde::Serialize;
 
-use super::baseline::Peer;
-use crate::harness::device::{Rig, Span};
+use super::baseline::Baseline;
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::Result;
 
 /// The contents repeat after this many bytes, which is a multiple of no tensor's stride.
@@ -44,11 +44,11 @@ impl Arena {
     }
 
     pub fn rotation(self, bytes: usize, operations: usize) -> Rotation {
-        let room = self.inputs.bytes / bytes.max(1).next_multiple_of(ALIGNMENT);
+        let capacity = self.inputs.bytes / bytes.max(1).next_multiple_of(ALIGNMENT);
         Rotation {
             arena: self,
             bytes,
-            count: operations.min(room),
+            count: operations.min(capacity),
             written: (0, bytes),
             restored: None,
         }
@@ -65,8 +65,8 @@ impl Rotation {
         Self { restored: Some(span.part(0, self.count * self.bytes)), ..self }
     }
 
-    pub fn restore(&self, rig: &impl Rig) -> Result<()> {
-        self.restored.map_or(Ok(()), |span| rig.fill(span, Some(self.arena.inputs)))
+    pub fn restore(&self, device: &impl TestDevice) -> Result<()> {
+        self.restored.map_or(Ok(()), |span| device.fill(span, Some(self.arena.inputs)))
     }
 
     fn offset(&self, turn: usize) -> usize {
@@ -93,7 +93,7 @@ impl Rotation {
     }
 }
 
-pub(super) struct Arenas<R: Rig> {
+pub(super) struct Arenas<R: TestDevice> {
     pub plain: Arena,
     symmetric: Arena,
     /// The peer's own kind of symmetric memory, if it has one.
@@ -103,7 +103,7 @@ pub(super) struct Arenas<R: Rig> {
     _owner: Symmetric<u8, R::Backend>,
 }
 
-impl<R: Rig> Arenas<R> {
+impl<R: TestDevice> Arenas<R> {
     pub fn bytes_for(largest_tensor: usize) -> usize {
         (2 * largest_tensor.next_multiple_of(ALIGNMENT))
             .max(R::PAST_CACHE_BYTES)
@@ -112,17 +112,20 @@ impl<R: Rig> Arenas<R> {
 
     /// The collective steps come first, so that a rank whose own allocation fails misses none.
     pub fn new(
-        rig: &R,
+        device: &R,
         buffer: &ElasticBuffer<R::Backend>,
-        peer: Option<&dyn Peer>,
+        baseline: Option<&dyn Baseline>,
         bytes: usize,
     ) -> Result<Self> {
         let _owner = buffer.alloc::<u8>(2 * bytes)?;
         // SAFETY: the owner lasts as long as the span, and every run waits for the stream.
         let symmetric = Arena::halves(unsafe { Span::new(_owner.as_ptr(), 2 * bytes, true) });
-        let window =
-            peer.map(|peer| peer.window(2 * bytes)).transpose()?.flatten().map(Arena::halves);
-        let (plain, expected) = (Arena::halves(rig.alloc(2 * bytes)?), rig.alloc(bytes)?);
+        let window = baseline
+            .map(|baseline| baseline.window(2 * bytes))
+            .transpose()?
+            .flatten()
+            .map(Arena::halves);
+        let (plain, expected) = (Arena::halves(device.alloc(2 * bytes)?), device.alloc(bytes)?);
         Ok(Self { plain, symmetric, window, expected, _owner })
     }
 
@@ -135,16 +138,16 @@ impl<R: Rig> Arenas<R> {
     }
 
     /// Repeats one period of each over all inputs, and over what is expected.
-    pub fn load(&self, rig: &R, input: &[u8], expected: &[u8]) -> Result<()> {
+    pub fn load(&self, device: &R, input: &[u8], expected: &[u8]) -> Result<()> {
         for (span, period) in [(self.plain.inputs, input), (self.expected, expected)] {
-            rig.upload(span, period)?;
+            device.upload(span, period)?;
             let mut filled = period.len();
             while filled < span.bytes {
-                rig.fill(span.part(filled, filled.min(span.bytes - filled)), Some(span))?;
+                device.fill(span.part(filled, filled.min(span.bytes - filled)), Some(span))?;
                 filled *= 2;
             }
         }
         let mut others = [self.symmetric].into_iter().chain(self.window);
-        others.try_for_each(|arena| rig.fill(arena.inputs, Some(self.plain.inputs)))
+        others.try_for_each(|arena| device.fill(arena.inputs, Some(self.plain.inputs)))
     }
 }

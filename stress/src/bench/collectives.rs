@@ -2,15 +2,15 @@
 
 use elastic_buffer::{Algorithm, DType, ReduceOp};
 
-use super::Lab;
+use super::BenchContext;
 use super::arenas::{Memory, PERIOD, Rotation};
 use super::table::Row;
 use super::timer::Run;
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::Result;
 use crate::reference::reduce::{Problem, Values};
 
-impl<R: Rig> Lab<'_, R> {
+impl<R: TestDevice> BenchContext<'_, R> {
     /// One period of the arenas' contents.
     pub(super) fn problem(&self, dtype: DType, values: Values) -> Problem {
         let (seed, num_ranks) = (self.bench.profile.seed, self.num_ranks());
@@ -25,28 +25,30 @@ impl<R: Rig> Lab<'_, R> {
         op: impl Fn(Span, Span) -> Result<()>,
         then: impl FnOnce(Run<'_>) -> Result<T>,
     ) -> Result<T> {
-        let body = &|| self.in_a_row(count, |turn| op(tensors.input(turn), tensors.output(turn)));
-        then(Run { name, body, stretches: 1, count, written: Some(tensors) })
+        let body =
+            &|| self.back_to_back(count, |turn| op(tensors.input(turn), tensors.output(turn)));
+        then(Run { name, body, intervals: 1, count, written: Some(tensors) })
     }
 
     /// The first time is eager, since a peer may connect or allocate then.
-    pub(super) fn time_peer(&self, run: &Run<'_>) -> Result<f64> {
+    pub(super) fn time_baseline(&self, run: &Run<'_>) -> Result<f64> {
         self.sample(run, None)?;
         Ok(self.time(run, self.capture(run)?.as_ref())?[0])
     }
 
     /// A peer sums in an order of its own, so it is checked on exact sums. `data` has the inputs
     /// and the results: random ones, which are loaded, and those.
-    pub(super) fn time_peers_sums(
+    pub(super) fn time_baseline_sums(
         &self,
         run: Run<'_>,
         data: &[(Vec<u8>, Vec<u8>); 2],
     ) -> Result<f64> {
-        let load = |(input, result): &(Vec<u8>, Vec<u8>)| self.arenas.load(self.rig, input, result);
+        let load =
+            |(input, result): &(Vec<u8>, Vec<u8>)| self.arenas.load(self.device, input, result);
         load(&data[1])?;
         self.sample(&run, None)?;
         load(&data[0])?;
-        self.time_peer(&Run { written: None, ..run })
+        self.time_baseline(&Run { written: None, ..run })
     }
 
     pub(super) fn algorithms(&self) -> &[Algorithm] {
@@ -56,11 +58,11 @@ impl<R: Rig> Lab<'_, R> {
 
     pub(super) fn barrier(&self) -> Result<()> {
         let count = self.count_for(0);
-        let body = &|| self.in_a_row(count, |_| Ok(self.buffer.barrier(self.rig.call())?));
+        let body = &|| self.back_to_back(count, |_| Ok(self.buffer.barrier(self.device.call())?));
         let ours = self.measure(&Run {
             name: "barrier".into(),
             body,
-            stretches: 1,
+            intervals: 1,
             count,
             written: None,
         })?;
@@ -72,35 +74,40 @@ impl<R: Rig> Lab<'_, R> {
         let profile = &self.bench.profile;
         for &dtype in &profile.dtypes {
             // The oracle knows only the order of ranks.
-            let ours =
-                if self.topology.sums_by_host() { Values::SmallIntegers } else { Values::Random };
+            let ours = if self.topology.is_hierarchical() {
+                Values::SmallIntegers
+            } else {
+                Values::Random
+            };
             let data = [ours, Values::SmallIntegers]
                 .map(|values| self.problem(dtype, values).solve(self.rank()));
-            self.arenas.load(self.rig, &data[0].0, &data[0].1)?;
+            self.arenas.load(self.device, &data[0].0, &data[0].1)?;
             for memory in [Memory::Plain, Memory::Symmetric] {
                 for &len in &profile.sizes {
-                    let (bytes, (arena, peers_arena)) =
+                    let (bytes, (arena, baseline_arena)) =
                         (len * dtype.size(), self.arenas.of(memory));
                     let count = self.count_for(bytes);
                     let name = |who: &dyn std::fmt::Display| {
                         format!("all-reduce {bytes} {dtype} {memory:?} {who}").to_lowercase()
                     };
 
-                    let mut peer_us = None;
-                    if let Some((peer, arena)) =
-                        self.peer.zip(peers_arena).filter(|(peer, _)| peer.reduces(dtype))
+                    let mut baseline_us = None;
+                    if let Some((baseline, arena)) = self
+                        .baseline
+                        .zip(baseline_arena)
+                        .filter(|(baseline, _)| baseline.reduces(dtype))
                     {
-                        let op = |input, output| peer.all_reduce(input, output, dtype);
-                        peer_us = Some(self.with_run(
-                            name(&peer.name()),
+                        let op = |input, output| baseline.all_reduce(input, output, dtype);
+                        baseline_us = Some(self.with_run(
+                            name(&baseline.name()),
                             (arena.rotation(bytes, count + 1), count),
                             op,
-                            |run| self.time_peers_sums(run, &data),
+                            |run| self.time_baseline_sums(run, &data),
                         )?);
                     }
 
                     for &algorithm in self.algorithms() {
-                        let call = self.rig.call().algorithm(algorithm);
+                        let call = self.device.call().algorithm(algorithm);
                         let op = |input: Span, output: Span| {
                             Ok(self.buffer.all_reduce(
                                 &input.tensor(dtype),
@@ -123,7 +130,7 @@ impl<R: Rig> Lab<'_, R> {
                             memory,
                             floor_us: self.floor_us(self.sharers, bytes),
                             bus_factor: 2.0 * (n - 1.0) / n,
-                            peer_us,
+                            baseline_us,
                             ..Row::new("all_reduce", &ours, 0)
                         });
                     }

@@ -7,12 +7,12 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use crate::harness::error::{Error, Result};
 
 /// It is never closed: such libraries leave threads and exit handlers behind.
-pub(crate) struct Foreign {
+pub(crate) struct Dylib {
     name: &'static str,
     library: &'static Library,
 }
 
-impl Foreign {
+impl Dylib {
     /// The first of these that the library path has.
     pub fn open(names: &[&'static str]) -> Result<Self> {
         let open = |&name: &&'static str| {

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use cudarc::driver::{result, sys};
 
-use super::dylib::Foreign;
+use super::dylib::Dylib;
 use crate::harness::device::Span;
 use crate::harness::error::Result;
 
@@ -23,14 +23,14 @@ type GemmEx = unsafe extern "C" fn(
 ) -> c_int;
 
 pub(super) struct Gemm {
-    library: Foreign,
+    library: Dylib,
     handle: Handle,
     gemm: GemmEx,
 }
 
 impl Gemm {
     pub fn open(stream: *mut c_void) -> Result<Self> {
-        let library = Foreign::open(&["libcublas.so.13", "libcublas.so.12"])?;
+        let library = Dylib::open(&["libcublas.so.13", "libcublas.so.12"])?;
         let mut handle = null_mut();
         // SAFETY: the signatures are those of cublas_api.h, and the stream outlives the handle.
         unsafe {

@@ -5,20 +5,20 @@ use std::time::Instant;
 use elastic_buffer::DType;
 use elastic_buffer::dict::{Array, Dict};
 
-use super::Lab;
+use super::BenchContext;
 use super::arenas::PERIOD;
 use super::table::Row;
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
 use crate::reference::reduce::random_bytes;
 
 const TENSOR_BYTES: usize = 4 << 10;
 const TRIPS: usize = 100;
 
-impl<R: Rig> Lab<'_, R> {
+impl<R: TestDevice> BenchContext<'_, R> {
     pub(super) fn messages(&self) -> Result<()> {
         let data = random_bytes(self.bench.profile.seed, PERIOD);
-        self.arenas.load(self.rig, &data, &data)?;
+        self.arenas.load(self.device, &data, &data)?;
         for tensors in 0..=2 {
             let mut dict = Dict::new();
             dict.insert("step", 7);
@@ -44,30 +44,34 @@ impl<R: Rig> Lab<'_, R> {
 
     /// Each rank sends on what it received, so the last dictionary has made every trip.
     fn round_trips(&self, first: &Dict<R::Backend>, tensors: usize) -> Result<f64> {
-        let Lab { rig, buffer, .. } = *self;
+        let BenchContext { device, buffer, .. } = *self;
         let (peer, mut dict) =
             (usize::from(self.rank() == 0 && self.num_ranks() > 1), first.clone());
-        self.meetings.meet()?;
+        self.sync.barrier()?;
         let start = Instant::now();
         for _ in 0..if self.rank() < 2 { TRIPS } else { 0 } {
             if self.rank() == 0 {
-                buffer.send_dict(&dict, peer, rig.call())?;
+                buffer.send_dict(&dict, peer, device.call())?;
             }
-            dict = buffer.recv_dict(peer, rig.call())?;
+            dict = buffer.recv_dict(peer, device.call())?;
             if self.rank() == 1 {
-                buffer.send_dict(&dict, peer, rig.call())?;
+                buffer.send_dict(&dict, peer, device.call())?;
             }
         }
-        buffer.synchronize(rig.call())?;
+        buffer.synchronize(device.call())?;
         let time = start.elapsed().as_secs_f64() * 1e6 / TRIPS as f64;
         for (index, array) in
             (0..tensors).filter_map(|index| Some((index, dict.array(&index.to_string())?)))
         {
             // SAFETY: the dictionary outlives the verdict, which waits for the stream.
             let found = unsafe { Span::new(array.as_ptr().cast(), TENSOR_BYTES, false) };
-            rig.check(found, self.arenas.expected.part(index * TENSOR_BYTES, TENSOR_BYTES), 0)?;
+            device.check(
+                found,
+                self.arenas.expected.part(index * TENSOR_BYTES, TENSOR_BYTES),
+                0,
+            )?;
         }
-        if rig.take_verdict()?.first_wrong().is_some()
+        if device.take_result()?.first_wrong().is_some()
             || format!("{dict:?}") != format!("{first:?}")
         {
             return Err(Error::Failed("wrong data in a dictionary".into()));

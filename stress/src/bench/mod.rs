@@ -18,21 +18,21 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::path::PathBuf;
 
-pub use baseline::PeerChoice;
+pub use baseline::BaselineChoice;
 use elastic_buffer::{ElasticBuffer, Group, Pipeline};
 use serde_json::{Map, Value};
 
 use self::arenas::Arenas;
-use self::baseline::Peer;
+use self::baseline::Baseline;
 use self::table::{Row, Table};
-use crate::harness::device::{CudaRig, HostRig, Rig, Span};
+use crate::harness::device::{CudaTestDevice, HostTestDevice, Span, TestDevice};
 use crate::harness::error::Result;
-use crate::harness::host_sync::Meetings;
-use crate::harness::job::{Device, Place, check_same_workload};
+use crate::harness::host_sync::HostSync;
+use crate::harness::job::{Device, JobOptions, check_same_workload};
 use crate::harness::names::Named;
 use crate::harness::profile::Profile;
 use crate::harness::topology::Topology;
-use crate::reference::moe::{Limits, Room};
+use crate::reference::moe::{Limits, MoeMemory};
 use crate::stress::report::write_json;
 
 /// A family of things to time.
@@ -96,11 +96,11 @@ pub struct Bench {
     /// What to time.
     pub benchmarks: Vec<Benchmark>,
     /// Where.
-    pub place: Place,
+    pub job: JobOptions,
     /// The shapes.
     pub profile: Profile,
     /// A library to time beside ours.
-    pub peer: Option<PeerChoice>,
+    pub baseline: Option<BaselineChoice>,
     /// Where the rows go.
     pub json: Option<PathBuf>,
     /// Gets a folder of traces for each case.
@@ -108,14 +108,14 @@ pub struct Bench {
 }
 
 /// One rank's part in a run.
-pub(crate) struct Lab<'a, R: Rig> {
+pub(crate) struct BenchContext<'a, R: TestDevice> {
     bench: &'a Bench,
-    meetings: &'a Meetings<'a>,
+    sync: &'a HostSync<'a>,
     table: &'a RefCell<Table>,
-    rig: &'a R,
+    device: &'a R,
     buffer: &'a ElasticBuffer<R::Backend>,
     topology: &'a Topology,
-    peer: Option<&'a dyn Peer>,
+    baseline: Option<&'a dyn Baseline>,
     arenas: &'a Arenas<R>,
     /// How many ranks use this rank's device.
     sharers: usize,
@@ -123,7 +123,7 @@ pub(crate) struct Lab<'a, R: Rig> {
     copy_rate: Cell<f64>,
 }
 
-impl<R: Rig> Lab<'_, R> {
+impl<R: TestDevice> BenchContext<'_, R> {
     fn rank(&self) -> usize {
         self.buffer.rank()
     }
@@ -150,7 +150,7 @@ impl Bench {
 
     /// Runs this rank's part, and gives the exit code. Rank 0 prints the table and writes the file.
     pub fn run(&self, group: &Group) -> u8 {
-        let (meetings, table) = (Meetings::new(group), RefCell::default());
+        let (sync, table) = (HostSync::new(group), RefCell::default());
         let save = |table: &Table| {
             self.json
                 .iter()
@@ -159,41 +159,40 @@ impl Bench {
         };
         let run = || {
             // A path that cannot be written is better found now.
-            let device =
-                meetings.agree(save(&table.borrow()).and_then(|()| self.place.open(group)))?;
+            let device = sync.all_ok(save(&table.borrow()).and_then(|()| self.job.open(group)))?;
             match device {
                 Device::Cuda(cuda) => {
-                    self.run_on(&meetings.agree(CudaRig::new(cuda))?, &meetings, &table)?
+                    self.run_on(&sync.all_ok(CudaTestDevice::new(cuda))?, &sync, &table)?
                 }
                 Device::Host(host) => {
-                    self.run_on(&meetings.agree(Ok(HostRig::new(host)))?, &meetings, &table)?
+                    self.run_on(&sync.all_ok(Ok(HostTestDevice::new(host)))?, &sync, &table)?
                 }
             }
             table.borrow_mut().ok = true;
             save(&table.borrow())
         };
-        if meetings.agree(run()).is_ok() {
+        if sync.all_ok(run()).is_ok() {
             return 0;
         }
-        let (verdict, mut table) = (meetings.verdict(), table.take());
-        (table.ok, table.errors) = (false, verdict.errors);
+        let (failures, mut table) = (sync.take_failures(), table.take());
+        (table.ok, table.errors) = (false, failures.errors);
         let _ = save(&table);
-        if verdict.speaks {
+        if failures.prints {
             table.errors.iter().for_each(|error| esay!("FAILED: {error}"));
         }
-        verdict.exit_code.max(1)
+        failures.exit_code.max(1)
     }
 
-    fn run_on<R: Rig>(
+    fn run_on<R: TestDevice>(
         &self,
-        rig: &R,
-        meetings: &Meetings<'_>,
+        device: &R,
+        sync: &HostSync<'_>,
         table: &RefCell<Table>,
     ) -> Result<()> {
-        let (group, profile) = (meetings.group, &self.profile);
+        let (group, profile) = (sync.group, &self.profile);
         let names: Vec<_> = self.benchmarks.iter().map(Benchmark::to_string).collect();
-        let peer_name = self.peer.map(|peer| peer.to_string());
-        let rest = serde_json::json!({"benchmarks": names, "peer": peer_name, "traces": self.traces.is_some()});
+        let baseline_name = self.baseline.map(|baseline| baseline.to_string());
+        let rest = serde_json::json!({"benchmarks": names, "peer": baseline_name, "traces": self.traces.is_some()});
         check_same_workload(group, profile, rest)?;
 
         let has = |benchmark| self.benchmarks.contains(&benchmark);
@@ -208,24 +207,26 @@ impl Bench {
         let pipeline =
             Pipeline::new(message_bytes.max(overhead::MAX_BYTES), profile.num_max_inflight_tensors);
         let builder =
-            self.place.builder(group).pipeline(pipeline).collectives(profile.workspace_bytes);
+            self.job.builder(group).pipeline(pipeline).collectives(profile.workspace_bytes);
         let limits = has(Benchmark::Moe)
             .then(|| profile.check_for_moe().map(|()| Limits::new(profile, group.num_ranks())))
             .transpose()?;
-        let (plain, symmetric) = limits.as_ref().map_or((0, 0), moe::room_bytes::<R>);
+        let (plain, symmetric) = limits.as_ref().map_or((0, 0), moe::memory_bytes::<R>);
         let builder = limits.iter().fold(builder, |builder, limits| builder.moe(limits.moe()));
         let buffer = &builder
             .heap(2 * arena_bytes + symmetric.next_multiple_of(256) + 256)
-            .build(rig.backend())?;
-        let topology = &Topology::of(group, buffer, &self.place)?;
+            .build(device.backend())?;
+        let topology = &Topology::of(group, buffer, &self.job)?;
         let owner = buffer.alloc::<u8>(symmetric)?;
         // SAFETY: the owner lasts as long as the span, and every run waits for the stream.
         let symmetric = unsafe { Span::new(owner.as_ptr(), symmetric, true) };
-        let room = Room { plain: meetings.agree(rig.alloc(plain))?, symmetric };
+        let memory = MoeMemory { plain: sync.all_ok(device.alloc(plain))?, symmetric };
 
-        let peer =
-            self.peer.map(|peer| peer.connect(rig, meetings, buffer.num_sms())).transpose()?;
-        let arenas = &meetings.agree(Arenas::new(rig, buffer, peer.as_deref(), arena_bytes))?;
+        let baseline = self
+            .baseline
+            .map(|baseline| baseline.connect(device, sync, buffer.num_sms()))
+            .transpose()?;
+        let arenas = &sync.all_ok(Arenas::new(device, buffer, baseline.as_deref(), arena_bytes))?;
         let ours = &buffer.ranks()[&buffer.rank()];
         let sharers = buffer
             .ranks()
@@ -235,36 +236,36 @@ impl Bench {
                     && (ours.device_uuid.is_some() || theirs.host == ours.host)
             })
             .count();
-        let lab = Lab {
+        let context = BenchContext {
             bench: self,
-            meetings,
+            sync,
             table,
-            rig,
+            device,
             buffer,
             topology,
-            peer: peer.as_deref(),
+            baseline: baseline.as_deref(),
             arenas,
             sharers,
             copy_rate: Cell::new(0.0),
         };
         let run = || {
-            lab.copy_rate.set(lab.measure_copy_rate()?);
-            table.borrow_mut().begin(&lab);
+            context.copy_rate.set(context.measure_copy_rate()?);
+            table.borrow_mut().begin(&context);
             self.benchmarks.iter().try_for_each(|benchmark| match benchmark {
-                Benchmark::Pp => lab.pipeline(),
-                Benchmark::Barrier => lab.barrier(),
-                Benchmark::AllReduce => lab.all_reduce(),
-                Benchmark::AllGather => lab.shares(true),
-                Benchmark::ReduceScatter => lab.shares(false),
-                Benchmark::RmsNorm => lab.rms_norm(),
-                Benchmark::Messages => lab.messages(),
-                Benchmark::Moe => lab.moe(room),
-                Benchmark::Overhead => lab.overhead(),
+                Benchmark::Pp => context.pipeline(),
+                Benchmark::Barrier => context.barrier(),
+                Benchmark::AllReduce => context.all_reduce(),
+                Benchmark::AllGather => context.sharded(true),
+                Benchmark::ReduceScatter => context.sharded(false),
+                Benchmark::RmsNorm => context.rms_norm(),
+                Benchmark::Messages => context.messages(),
+                Benchmark::Moe => context.moe(memory),
+                Benchmark::Overhead => context.overhead(),
             })
         };
         // The others must not wait on the device for a rank that has stopped, and no rank may free
         // its memory before they all have.
         let outcome = run().inspect_err(|_| buffer.abort());
-        meetings.agree(outcome)
+        sync.all_ok(outcome)
     }
 }

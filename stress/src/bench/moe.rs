@@ -2,43 +2,43 @@
 
 use elastic_buffer::moe::Scaling;
 
-use super::Lab;
+use super::BenchContext;
 use super::arenas::Memory;
 use super::table::Row;
 use super::timer::Run;
-use crate::harness::device::Rig;
+use crate::harness::device::TestDevice;
 use crate::harness::error::{Error, Result};
-use crate::reference::moe::{Case, Fixture, Limits, Payload, Room, Solution};
+use crate::reference::moe::{Case, Fixture, Limits, MoeMemory, Payload, Solution};
 
 const GROUP_ALIGNMENT: usize = 128;
 /// A profile for decoding also gets rows of a smaller batch, which is nearly all fixed cost.
 const FEW_TOKENS: usize = 8;
-const MOST_DECODE_TOKENS: usize = 256;
+const MAX_DECODE_TOKENS: usize = 256;
 const SM_BUDGETS: [usize; 4] = [4, 8, 16, 32];
 
 /// How many sets of tensors take turns, so that none is found in a cache.
-fn num_sets<R: Rig>(limits: &Limits) -> usize {
+fn num_sets<R: TestDevice>(limits: &Limits) -> usize {
     (R::PAST_CACHE_BYTES / 4 / (limits.max_tokens * limits.row_bytes).max(1)).clamp(1, 4)
 }
 
 /// The plain and the symmetric bytes of all sets.
-pub(super) fn room_bytes<R: Rig>(limits: &Limits) -> (usize, usize) {
-    let (sets, (plain, symmetric)) = (num_sets::<R>(limits), limits.room_bytes());
+pub(super) fn memory_bytes<R: TestDevice>(limits: &Limits) -> (usize, usize) {
+    let (sets, (plain, symmetric)) = (num_sets::<R>(limits), limits.memory_bytes());
     (sets * plain, sets * symmetric)
 }
 
-impl<R: Rig> Lab<'_, R> {
-    pub(super) fn moe(&self, room: Room) -> Result<()> {
+impl<R: TestDevice> BenchContext<'_, R> {
+    pub(super) fn moe(&self, memory: MoeMemory) -> Result<()> {
         let profile = &self.bench.profile;
         let usual = Case::of(profile, self.num_ranks(), profile.seed);
-        if (FEW_TOKENS + 1..=MOST_DECODE_TOKENS).contains(&profile.num_tokens) {
+        if (FEW_TOKENS + 1..=MAX_DECODE_TOKENS).contains(&profile.num_tokens) {
             let tokens = vec![FEW_TOKENS; self.num_ranks()];
-            self.moe_batch(&Case { tokens, ..usual.clone() }, room)?;
+            self.moe_batch(&Case { tokens, ..usual.clone() }, memory)?;
         }
-        self.moe_batch(&usual, room)
+        self.moe_batch(&usual, memory)
     }
 
-    fn moe_batch(&self, usual: &Case, room: Room) -> Result<()> {
+    fn moe_batch(&self, usual: &Case, memory: MoeMemory) -> Result<()> {
         let (profile, rank) = (&self.bench.profile, self.rank());
         let quantized = (profile.hidden % 128 == 0).then_some(Payload::Quantized(Scaling::Tight));
         for alignment in [None, Some(GROUP_ALIGNMENT)] {
@@ -47,25 +47,27 @@ impl<R: Rig> Lab<'_, R> {
                 .chain(quantized.filter(|_| alignment.is_none()))
             {
                 let mut case = Case { payload, alignment, ..usual.clone() };
-                let solution =
-                    case.solve(rank, (payload == Payload::Plain).then_some(&self.topology.summing));
+                let solution = case.solve(
+                    rank,
+                    (payload == Payload::Plain).then_some(&self.topology.reduce_groups),
+                );
                 for symmetric in [true, false] {
-                    self.moe_rows(&Case { symmetric, ..case.clone() }, &solution, room)?;
+                    self.moe_rows(&Case { symmetric, ..case.clone() }, &solution, memory)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn moe_rows(&self, case: &Case, solution: &Solution, mut room: Room) -> Result<()> {
-        let fixture = |_| Fixture::new(self.rig, self.buffer, case, solution, &mut room);
+    fn moe_rows(&self, case: &Case, solution: &Solution, mut memory: MoeMemory) -> Result<()> {
+        let fixture = |_| Fixture::new(self.device, self.buffer, case, solution, &mut memory);
         let sets = (0..num_sets::<R>(&case.limits)).map(fixture).collect::<Result<Vec<_>>>()?;
         let most = self.buffer.num_sms();
         let sweeps = case.symmetric
             && case.tokens[0] == self.bench.profile.num_tokens
             && case.alignment.is_none()
             && case.payload == Payload::Plain
-            && self.rig.raw_streams().is_some();
+            && self.device.raw_streams().is_some();
         for num_sms in [most]
             .into_iter()
             .chain(SM_BUDGETS.into_iter().filter(|&budget| sweeps && budget < most))
@@ -85,15 +87,16 @@ impl<R: Rig> Lab<'_, R> {
         sets: &[Fixture<'_, R>],
         (dispatch, num_sms): (bool, usize),
     ) -> Result<()> {
-        let (rig, tokens, (read, sent)) = (self.rig, case.tokens[self.rank()], case.token_bytes());
+        let (device, tokens, (read, sent)) =
+            (self.device, case.tokens[self.rank()], case.token_bytes());
         let mean = |of: fn(&(usize, usize)) -> usize| {
             solution.traffic.iter().map(of).sum::<usize>() / self.num_ranks()
         };
         let (arrivals, rows) = (mean(|traffic| traffic.0), mean(|traffic| traffic.1));
-        let direct = case.symmetric
+        let zero_copy = case.symmetric
             && (dispatch || case.alignment.is_none())
             && self.buffer.ranks().values().all(|peer| peer.route == elastic_buffer::Route::Mapped);
-        let moved = tokens * read + rows * sent + if direct { 0 } else { 2 * arrivals * sent };
+        let moved = tokens * read + rows * sent + if zero_copy { 0 } else { 2 * arrivals * sent };
 
         let (op, memory) = (
             if dispatch { "dispatch" } else { "combine" },
@@ -111,16 +114,16 @@ impl<R: Rig> Lab<'_, R> {
         let name = format!("{op} {tokens} {dtype} {memory:?} {}", words.join(" ")).to_lowercase();
 
         let (call, count) =
-            (rig.call().num_sms(num_sms), self.count_for(rows * sent).max(sets.len()));
+            (device.call().num_sms(num_sms), self.count_for(rows * sent).max(sets.len()));
         let one = |set: &Fixture<'_, R>| {
             if dispatch { set.dispatch(false, false, call) } else { set.combine(false, call) }
         };
         sets.iter().try_for_each(Fixture::poison)?;
-        let body = &|| self.in_a_row(count, |turn| one(&sets[turn % sets.len()]));
-        let ours = self.measure(&Run { name, body, stretches: 1, count, written: None })?;
+        let body = &|| self.back_to_back(count, |turn| one(&sets[turn % sets.len()]));
+        let ours = self.measure(&Run { name, body, intervals: 1, count, written: None })?;
         for set in sets {
-            set.check(dispatch, |actual, expected, id| rig.check(actual, expected, id))?;
-            if let Some((id, offset)) = rig.take_verdict()?.first_wrong() {
+            set.check(dispatch, |actual, expected, id| device.check(actual, expected, id))?;
+            if let Some((id, offset)) = device.take_result()?.first_wrong() {
                 return Err(Error::Failed(format!(
                     "wrong data in {}: first wrong byte at offset {offset}",
                     set.describe(id)

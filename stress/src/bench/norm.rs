@@ -3,11 +3,11 @@
 
 use elastic_buffer::{DType, ReduceOp, RmsNorm};
 
-use super::Lab;
+use super::BenchContext;
 use super::arenas::Memory;
 use super::table::Row;
 use super::timer::Run;
-use crate::harness::device::{MOST_NORM_BYTES, Rig, Span};
+use crate::harness::device::{MAX_NORM_BYTES, Span, TestDevice};
 use crate::harness::error::Result;
 use crate::harness::profile::Profile;
 use crate::reference::collectives::EPSILON;
@@ -28,24 +28,25 @@ pub(super) fn tensor_bytes(profile: &Profile) -> usize {
     TOKENS[TOKENS.len() - 1] * row_bytes(profile)
 }
 
-impl<R: Rig> Lab<'_, R> {
+impl<R: TestDevice> BenchContext<'_, R> {
     pub(super) fn rms_norm(&self) -> Result<()> {
-        let (rig, row_bytes) = (self.rig, row_bytes(&self.bench.profile));
-        let (residuals, weight) = (rig.alloc(self.arenas.expected.bytes)?, rig.alloc(row_bytes)?);
+        let (device, row_bytes) = (self.device, row_bytes(&self.bench.profile));
+        let (residuals, weight) =
+            (device.alloc(self.arenas.expected.bytes)?, device.alloc(row_bytes)?);
         let problem = |values, rows: usize| Problem {
             len: rows * row_bytes / DTYPE.size(),
             ..self.problem(DTYPE, values)
         };
         let weights = problem(Values::Random, 1).solve(0).0;
-        rig.upload(weight, &weights)?;
+        device.upload(weight, &weights)?;
         // Each residual starts as the rank's input.
         let data = [Values::Random, Values::SmallIntegers].map(|values| {
             let (input, sum) = problem(values, PERIOD_ROWS).solve(self.rank());
             let output = normalise(DTYPE, &sum, &input, &weights, EPSILON).1;
             (input, output)
         });
-        self.arenas.load(rig, &data[0].0, &data[0].1)?;
-        self.meetings.meet()?;
+        self.arenas.load(device, &data[0].0, &data[0].1)?;
+        self.sync.barrier()?;
 
         for (memory, tokens) in [Memory::Plain, Memory::Symmetric]
             .into_iter()
@@ -65,13 +66,13 @@ impl<R: Rig> Lab<'_, R> {
                 ]
             };
             let time = |fused: bool, then: &mut dyn FnMut(Run<'_>) -> Result<()>| {
-                let body = &|| self.in_a_row(count, |turn| self.normalise(fused, spans(turn)));
-                then(Run { name: name.clone(), body, stretches: 1, count, written: Some(tensors) })
+                let body = &|| self.back_to_back(count, |turn| self.normalise(fused, spans(turn)));
+                then(Run { name: name.clone(), body, intervals: 1, count, written: Some(tensors) })
             };
-            let mut peer_us = None;
-            if rig.raw_streams().is_some() && row_bytes <= MOST_NORM_BYTES {
+            let mut baseline_us = None;
+            if device.raw_streams().is_some() && row_bytes <= MAX_NORM_BYTES {
                 time(false, &mut |run| {
-                    self.time_peers_sums(run, &data).map(|us| peer_us = Some(us))
+                    self.time_baseline_sums(run, &data).map(|us| baseline_us = Some(us))
                 })?;
             }
             time(true, &mut |run| {
@@ -83,8 +84,8 @@ impl<R: Rig> Lab<'_, R> {
                     memory,
                     num_tokens: Some(tokens),
                     floor_us: self.floor_us(self.sharers, 2 * bytes),
-                    peer: peer_us.map(|_| "unfused".into()),
-                    peer_us,
+                    baseline: baseline_us.map(|_| "unfused".into()),
+                    baseline_us,
                     ..Row::new(OP, &ours, 0)
                 });
                 Ok(())
@@ -95,12 +96,12 @@ impl<R: Rig> Lab<'_, R> {
 
     fn normalise(&self, fused: bool, spans: [Span; 4]) -> Result<()> {
         let ([input, mut output, mut residual, weight], call) =
-            (spans.map(|span| span.tensor(DTYPE)), self.rig.call());
+            (spans.map(|span| span.tensor(DTYPE)), self.device.call());
         if fused {
             let norm = RmsNorm::new(&mut residual, &weight, EPSILON);
             return Ok(self.buffer.all_reduce_rms_norm(&input, &mut output, norm, call)?);
         }
         self.buffer.all_reduce(&input, &mut output, ReduceOp::Sum, call)?;
-        self.rig.add_and_normalize(spans[1], spans[2], spans[3], EPSILON)
+        self.device.add_and_normalize(spans[1], spans[2], spans[3], EPSILON)
     }
 }

@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use elastic_buffer::{Call, DType, ReduceOp};
 
-use super::Lab;
+use super::BenchContext;
 use super::arenas::Memory;
 use super::gemm::Gemm;
 use super::table::Row;
-use crate::harness::device::Rig;
+use crate::harness::device::TestDevice;
 use crate::harness::error::Result;
 use crate::reference::reduce::Values;
 
@@ -20,17 +20,17 @@ const PRODUCTS: usize = 4;
 /// cuBLAS runs blocks in pairs, so a waiting warp takes two SMs from it.
 const SPARE_SMS: i32 = 2;
 
-impl<R: Rig> Lab<'_, R> {
+impl<R: TestDevice> BenchContext<'_, R> {
     pub(super) fn overhead(&self) -> Result<()> {
-        let Some(streams) = self.rig.raw_streams() else {
+        let Some(streams) = self.device.raw_streams() else {
             self.skip(
                 "the overhead rows are about launches and SMs, which the host back end lacks",
             );
             return Ok(());
         };
-        let Lab { rig, buffer, .. } = *self;
+        let BenchContext { device, buffer, .. } = *self;
         let (input, _) = self.problem(DType::BF16, Values::Random).solve(self.rank());
-        self.arenas.load(rig, &input, &input)?;
+        self.arenas.load(device, &input, &input)?;
         let tensors = self.arenas.plain.rotation(SMALL_BYTES, 1);
         let (input, output) =
             (tensors.input(0).tensor(DType::BF16), tensors.output(0).tensor(DType::BF16));
@@ -49,7 +49,7 @@ impl<R: Rig> Lab<'_, R> {
             self.skip(&format!("the gemm rows need cuBLAS: {error}"));
         }
         let gemm = gemm.and_then(Result::ok);
-        if self.meetings.exchange(Ok(gemm.iter().map(|_| 1.0).collect()))?[0].is_empty() {
+        if self.sync.all_gather(Ok(gemm.iter().map(|_| 1.0).collect()))?[0].is_empty() {
             return Ok(());
         }
         let cases = [(SMALL_BYTES, 0), (MAX_BYTES, 0), (MAX_BYTES, SPARE_SMS)];
@@ -67,16 +67,16 @@ impl<R: Rig> Lab<'_, R> {
     /// The host's time in an eager call through the raw layer. Its floor is a bare launch.
     fn host_call(&self, name: &str, call: impl Fn() -> Result<()>) -> Result<()> {
         let time = |call: &dyn Fn() -> Result<()>| -> Result<f64> {
-            self.meetings.meet()?;
+            self.sync.barrier()?;
             let start = Instant::now();
             (0..CALLS).try_for_each(|_| call())?;
             let elapsed = start.elapsed();
-            self.buffer.synchronize(self.rig.call())?;
+            self.buffer.synchronize(self.device.call())?;
             Ok(elapsed.as_secs_f64() * 1e6 / CALLS as f64)
         };
         let medians = || {
             let samples = (0..=self.num_samples())
-                .map(|_| Ok(vec![time(&call)?, time(&|| self.rig.launch_nothing())?]));
+                .map(|_| Ok(vec![time(&call)?, time(&|| self.device.launch_nothing())?]));
             self.slowest_medians(&samples.collect::<Result<Vec<_>>>()?[1..])
         };
         let (plain, (traced, _)) = (medians()?, self.traced(medians)?);
@@ -102,14 +102,14 @@ impl<R: Rig> Lab<'_, R> {
         spare: i32,
         side: Call<'_, R::Backend>,
     ) -> Result<()> {
-        let Lab { rig, buffer, arenas, .. } = *self;
+        let BenchContext { device, buffer, arenas, .. } = *self;
         let (next, previous) = self.neighbours();
         let product = || -> Result<f64> {
             let Some(gemm) = gemm else { return Ok(0.0) };
-            self.in_a_row(PRODUCTS, |_| {
+            self.back_to_back(PRODUCTS, |_| {
                 gemm.multiply(arenas.plain.inputs, arenas.expected, arenas.plain.outputs)
             })?;
-            let stamps = rig.stamps()?;
+            let stamps = device.stamps()?;
             Ok((stamps[1] - stamps[0]) as f64 / 1000.0 / PRODUCTS as f64)
         };
         let tensors = arenas.of(Memory::Symmetric).0.rotation(bytes, 1);
@@ -119,12 +119,12 @@ impl<R: Rig> Lab<'_, R> {
                 buffer.pp_recv(&mut tensors.output(0).tensor(DType::U8), previous, side)?;
             }
             let time = product()?;
-            self.meetings.meet()?;
+            self.sync.barrier()?;
             if pending && next == 0 {
-                buffer.pp_send(&tensors.input(0).tensor(DType::U8), next, rig.call())?;
+                buffer.pp_send(&tensors.input(0).tensor(DType::U8), next, device.call())?;
             }
-            buffer.synchronize(rig.call()).and(buffer.synchronize(side))?;
-            self.meetings.meet().map(|()| time)
+            buffer.synchronize(device.call()).and(buffer.synchronize(side))?;
+            self.sync.barrier().map(|()| time)
         };
         let sample = |index: usize| {
             let (mut times, first) = (vec![0.0; 2], index % 2);

@@ -4,15 +4,15 @@ use std::ops::Range;
 
 use elastic_buffer::DType;
 
-use super::Lab;
+use super::BenchContext;
 use super::arenas::Memory;
 use super::table::Row;
 use super::timer::Run;
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::Result;
 use crate::reference::reduce::Values;
 
-const MOST_IN_FLIGHT: usize = 3;
+const MAX_INFLIGHT: usize = 3;
 
 /// What lies between the sends and the receives.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,7 +25,7 @@ enum Gap {
     Exposed,
 }
 
-impl<R: Rig> Lab<'_, R> {
+impl<R: TestDevice> BenchContext<'_, R> {
     /// The next rank and the previous.
     pub(super) fn neighbours(&self) -> (usize, usize) {
         let (rank, n) = (self.rank(), self.num_ranks());
@@ -36,16 +36,16 @@ impl<R: Rig> Lab<'_, R> {
         let profile = &self.bench.profile;
         for &dtype in &profile.dtypes {
             let input = |rank| self.problem(dtype, Values::Random).solve(rank).0;
-            self.arenas.load(self.rig, &input(self.rank()), &input(self.neighbours().1))?;
+            self.arenas.load(self.device, &input(self.rank()), &input(self.neighbours().1))?;
             let sizes: Vec<_> =
                 profile.message_lens().iter().map(|len| len * dtype.size()).collect();
             for memory in [Memory::Plain, Memory::Symmetric] {
                 sizes.iter().try_for_each(|&bytes| self.ring_step(bytes, dtype, memory))?;
             }
-            let window = profile.num_max_inflight_tensors;
+            let max_inflight = profile.num_max_inflight_tensors;
             for &bytes in &sizes {
-                self.halves(bytes, dtype, window.min(self.count_for(bytes)), Gap::Alone)?;
-                for count in 1..=window.min(MOST_IN_FLIGHT) {
+                self.halves(bytes, dtype, max_inflight.min(self.count_for(bytes)), Gap::Alone)?;
+                for count in 1..=max_inflight.min(MAX_INFLIGHT) {
                     self.halves(bytes, dtype, count, Gap::Hidden)?;
                     self.halves(bytes, dtype, count, Gap::Exposed)?;
                 }
@@ -55,24 +55,25 @@ impl<R: Rig> Lab<'_, R> {
     }
 
     fn ring_step(&self, bytes: usize, dtype: DType, memory: Memory) -> Result<()> {
-        let ((next, previous), (arena, peers_arena)) = (self.neighbours(), self.arenas.of(memory));
+        let ((next, previous), (arena, baseline_arena)) =
+            (self.neighbours(), self.arenas.of(memory));
         let (count, name) =
             (self.count_for(bytes), format!("ring {bytes} {dtype} {memory:?}").to_lowercase());
-        let peer_us = self.peer.zip(peers_arena).map(|(peer, arena)| {
-            let op = |input, output| peer.send_recv(input, next, output, previous);
-            let name = format!("{name} {}", peer.name());
+        let baseline_us = self.baseline.zip(baseline_arena).map(|(baseline, arena)| {
+            let op = |input, output| baseline.send_recv(input, next, output, previous);
+            let name = format!("{name} {}", baseline.name());
             self.with_run(name, (arena.rotation(bytes, count + 1), count), op, |run| {
-                self.time_peer(&run)
+                self.time_baseline(&run)
             })
         });
-        let peer_us = peer_us.transpose()?;
+        let baseline_us = baseline_us.transpose()?;
         let op = |input: Span, output: Span| {
             Ok(self.buffer.send_recv(
                 &input.tensor(dtype),
                 next,
                 &mut output.tensor(dtype),
                 previous,
-                self.rig.call(),
+                self.device.call(),
             )?)
         };
         let ours = self.with_run(name, (arena.rotation(bytes, count + 1), count), op, |run| {
@@ -85,35 +86,35 @@ impl<R: Rig> Lab<'_, R> {
             dtype: Some(dtype.to_string()),
             memory,
             floor_us: self.floor_us(self.sharers, 2 * bytes),
-            peer_us,
+            baseline_us,
             ..Row::new("pp_send", &ours, 0)
         });
         Ok(())
     }
 
     fn halves(&self, bytes: usize, dtype: DType, count: usize, gap: Gap) -> Result<()> {
-        let Lab { rig, buffer, .. } = *self;
+        let BenchContext { device, buffer, .. } = *self;
         let ((next, previous), tensors) =
             (self.neighbours(), self.arenas.plain.rotation(bytes, 2 * count));
         let [sends, receives] =
             [self.rank(), previous].map(|sender| gap != Gap::Alone || sender == 0);
         let round = |turns: Range<usize>| {
-            buffer.barrier(rig.call())?;
-            rig.stamp(0)?;
+            buffer.barrier(device.call())?;
+            device.stamp(0)?;
             for turn in turns.clone().filter(|_| sends) {
-                buffer.pp_send(&tensors.input(turn).tensor(dtype), next, rig.call())?;
+                buffer.pp_send(&tensors.input(turn).tensor(dtype), next, device.call())?;
             }
-            rig.stamp(1)?;
+            device.stamp(1)?;
             match gap {
-                Gap::Alone => buffer.barrier(rig.call())?,
-                Gap::Hidden => rig.sleep(self.bench.profile.num_sleep_cycles)?,
+                Gap::Alone => buffer.barrier(device.call())?,
+                Gap::Hidden => device.sleep(self.bench.profile.num_sleep_cycles)?,
                 Gap::Exposed => {}
             }
-            rig.stamp(2)?;
+            device.stamp(2)?;
             for turn in turns.clone().filter(|_| receives) {
-                buffer.pp_recv(&mut tensors.output(turn).tensor(dtype), previous, rig.call())?;
+                buffer.pp_recv(&mut tensors.output(turn).tensor(dtype), previous, device.call())?;
             }
-            rig.stamp(3)
+            device.stamp(3)
         };
         // The first round only brings the code into the caches, and its stamps are overwritten.
         let body = &|| round(0..count).and_then(|()| round(count..2 * count));
@@ -123,11 +124,11 @@ impl<R: Rig> Lab<'_, R> {
             Gap::Exposed => (format!("{count} in flight, exposed"), self.sharers),
         };
         let (name, written) = (format!("pp {bytes} {dtype} {case}"), receives.then_some(tensors));
-        let ours = self.measure(&Run { name, body, stretches: 2, count, written })?;
-        for (stretch, op) in ["pp_send", "pp_recv"].into_iter().enumerate() {
+        let ours = self.measure(&Run { name, body, intervals: 2, count, written })?;
+        for (interval, op) in ["pp_send", "pp_recv"].into_iter().enumerate() {
             let (case, dtype, floor_us) =
                 (case.clone(), Some(dtype.to_string()), self.floor_us(ranks, bytes));
-            self.add(Row { case, bytes, dtype, floor_us, ..Row::new(op, &ours, stretch) });
+            self.add(Row { case, bytes, dtype, floor_us, ..Row::new(op, &ours, interval) });
         }
         Ok(())
     }

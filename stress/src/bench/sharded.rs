@@ -2,15 +2,15 @@
 
 use elastic_buffer::{Along, DType, ReduceOp};
 
-use super::Lab;
+use super::BenchContext;
 use super::arenas::{Memory, PERIOD};
 use super::table::Row;
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::Result;
 use crate::reference::reduce::{Values, random_bytes};
 
-impl<R: Rig> Lab<'_, R> {
-    pub(super) fn shares(&self, gathers: bool) -> Result<()> {
+impl<R: TestDevice> BenchContext<'_, R> {
+    pub(super) fn sharded(&self, gathers: bool) -> Result<()> {
         let profile = &self.bench.profile;
         for &dtype in &profile.dtypes {
             let solve = |values| match gathers {
@@ -20,18 +20,18 @@ impl<R: Rig> Lab<'_, R> {
                 false => self.problem(dtype, values).solve(self.rank()),
             };
             let data = [Values::Random, Values::SmallIntegers].map(solve);
-            self.arenas.load(self.rig, &data[0].0, &data[0].1)?;
+            self.arenas.load(self.device, &data[0].0, &data[0].1)?;
             for memory in [Memory::Plain, Memory::Symmetric] {
                 profile
                     .sizes
                     .iter()
-                    .try_for_each(|&len| self.share_rows(gathers, (len, dtype), memory, &data))?;
+                    .try_for_each(|&len| self.sharded_rows(gathers, (len, dtype), memory, &data))?;
             }
         }
         Ok(())
     }
 
-    fn share_rows(
+    fn sharded_rows(
         &self,
         gathers: bool,
         (len, dtype): (usize, DType),
@@ -39,34 +39,37 @@ impl<R: Rig> Lab<'_, R> {
         data: &[(Vec<u8>, Vec<u8>); 2],
     ) -> Result<()> {
         let (op, n) = (if gathers { "all_gather" } else { "reduce_scatter" }, self.num_ranks());
-        let share = len / n * dtype.size();
-        let (bytes, (arena, peers_arena)) = (n * share, self.arenas.of(memory));
-        let (count, start) = (self.count_for(bytes), self.rank() * share);
+        let shard = len / n * dtype.size();
+        let (bytes, (arena, baseline_arena)) = (n * shard, self.arenas.of(memory));
+        let (count, start) = (self.count_for(bytes), self.rank() * shard);
         let name = |who: &dyn std::fmt::Display| {
             format!("{op} {bytes} {dtype} {memory:?} {who}").replace('_', "-").to_lowercase()
         };
         let tensors = |arena: super::arenas::Arena| {
             let rotation = arena.rotation(bytes, count + 1);
-            (if gathers { rotation } else { rotation.writing(start, share) }, count)
+            (if gathers { rotation } else { rotation.writing(start, shard) }, count)
         };
-        let own = |span: Span| span.part(start, share);
+        let own = |span: Span| span.part(start, shard);
 
-        let peer = self.peer.zip(peers_arena).filter(|(peer, _)| gathers || peer.reduces(dtype));
-        let peer_us = peer.map(|(peer, arena)| {
+        let baseline = self
+            .baseline
+            .zip(baseline_arena)
+            .filter(|(baseline, _)| gathers || baseline.reduces(dtype));
+        let baseline_us = baseline.map(|(baseline, arena)| {
             let op = |input, output| match gathers {
-                true => peer.all_gather(own(input), output),
-                false => peer.reduce_scatter(input, own(output), dtype),
+                true => baseline.all_gather(own(input), output),
+                false => baseline.reduce_scatter(input, own(output), dtype),
             };
-            self.with_run(name(&peer.name()), tensors(arena), op, |run| match gathers {
-                true => self.time_peer(&run),
-                false => self.time_peers_sums(run, data),
+            self.with_run(name(&baseline.name()), tensors(arena), op, |run| match gathers {
+                true => self.time_baseline(&run),
+                false => self.time_baseline_sums(run, data),
             })
         });
-        let peer_us = peer_us.transpose()?;
+        let baseline_us = baseline_us.transpose()?;
 
         for &algorithm in self.algorithms() {
             let (buffer, call, along) =
-                (self.buffer, self.rig.call().algorithm(algorithm), Along::flat());
+                (self.buffer, self.device.call().algorithm(algorithm), Along::flat());
             let run = |input: Span, output: Span| {
                 Ok(match gathers {
                     true => buffer.all_gather(
@@ -91,9 +94,9 @@ impl<R: Rig> Lab<'_, R> {
                 bytes,
                 dtype: Some(dtype.to_string()),
                 memory,
-                floor_us: self.floor_us(self.sharers, bytes + share) / 2.0,
+                floor_us: self.floor_us(self.sharers, bytes + shard) / 2.0,
                 bus_factor: (n - 1) as f64 / n as f64,
-                peer_us,
+                baseline_us,
                 ..Row::new(op, &ours, 0)
             });
         }

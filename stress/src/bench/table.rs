@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use super::Lab;
+use super::BenchContext;
 use super::arenas::Memory;
 use super::timer::Measured;
-use crate::harness::device::Rig;
+use crate::harness::device::TestDevice;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub(super) struct Row {
@@ -23,8 +23,10 @@ pub(super) struct Row {
     pub floor_us: f64,
     /// What a rank sends to other ranks in one operation.
     pub link_bytes: u64,
-    pub peer: Option<String>,
-    pub peer_us: Option<f64>,
+    #[serde(rename = "peer")]
+    pub baseline: Option<String>,
+    #[serde(rename = "peer_us")]
+    pub baseline_us: Option<f64>,
     /// From algorithm to bus bandwidth, as nccl-tests define them; 0 for a row without either.
     #[serde(skip)]
     pub bus_factor: f64,
@@ -32,11 +34,11 @@ pub(super) struct Row {
 
 impl Row {
     /// Of the operations that the trace calls `op`.
-    pub fn new(op: &'static str, ours: &Measured, stretch: usize) -> Self {
+    pub fn new(op: &'static str, ours: &Measured, interval: usize) -> Self {
         Self {
             op,
-            time_us: ours.plain[stretch],
-            traced_us: Some(ours.traced[stretch]),
+            time_us: ours.plain[interval],
+            traced_us: Some(ours.traced[interval]),
             link_bytes: ours.arg(op, "Link bytes").as_u64().unwrap_or(0),
             bus_factor: 1.0,
             ..Self::default()
@@ -64,8 +66,8 @@ impl Row {
             show(Some(self.time_us / self.floor_us), 2),
             self.link_bytes.to_string(),
             show(self.traced_us, 2),
-            show(self.peer_us, 2),
-            show(self.peer_us.map(|peer_us| self.time_us / peer_us), 2),
+            show(self.baseline_us, 2),
+            show(self.baseline_us.map(|baseline_us| self.time_us / baseline_us), 2),
         ]
     }
 }
@@ -107,42 +109,49 @@ pub(super) struct Table {
     num_sms: usize,
     /// Reads and writes both count.
     copy_gb_per_s: f64,
-    peer_version: Option<String>,
+    #[serde(rename = "peer_version")]
+    baseline_version: Option<String>,
     rows: Vec<Row>,
     pub errors: Vec<String>,
     #[serde(skip)]
-    peer: Option<String>,
+    baseline: Option<String>,
 }
 
 impl Table {
-    pub fn begin<R: Rig>(&mut self, lab: &Lab<'_, R>) {
+    pub fn begin<R: TestDevice>(&mut self, context: &BenchContext<'_, R>) {
         *self = Self {
             backend: R::NAME,
-            device: lab.buffer.ranks()[&lab.rank()].device.clone(),
-            ranks_on_device: lab.sharers,
-            num_sms: lab.buffer.num_sms(),
-            copy_gb_per_s: lab.copy_rate.get() / 1000.0,
-            peer: lab.peer.map(|peer| peer.name().to_string()),
-            peer_version: lab.peer.map(|peer| peer.version()),
+            device: context.buffer.ranks()[&context.rank()].device.clone(),
+            ranks_on_device: context.sharers,
+            num_sms: context.buffer.num_sms(),
+            copy_gb_per_s: context.copy_rate.get() / 1000.0,
+            baseline: context.baseline.map(|baseline| baseline.name().to_string()),
+            baseline_version: context.baseline.map(|baseline| baseline.version()),
             ..Self::default()
         };
-        if lab.rank() != 0 {
+        if context.rank() != 0 {
             return;
         }
         let Self { device, ranks_on_device, num_sms, copy_gb_per_s, .. } = &*self;
-        let budget =
-            lab.rig.raw_streams().map(|_| format!(", {num_sms} SMs each")).unwrap_or_default();
-        let peer =
-            self.peer_version.as_ref().map(|peer| format!("; peer: {peer}")).unwrap_or_default();
+        let budget = context
+            .device
+            .raw_streams()
+            .map(|_| format!(", {num_sms} SMs each"))
+            .unwrap_or_default();
+        let baseline = self
+            .baseline_version
+            .as_ref()
+            .map(|baseline| format!("; peer: {baseline}"))
+            .unwrap_or_default();
         say!(
-            "# {} ranks, {ranks_on_device} of them on this {device}{budget}; copy {copy_gb_per_s:.0} GB/s{peer}",
-            lab.num_ranks()
+            "# {} ranks, {ranks_on_device} of them on this {device}{budget}; copy {copy_gb_per_s:.0} GB/s{baseline}",
+            context.num_ranks()
         );
         print_line(COLUMNS.map(|column| column.0));
     }
 
     pub fn add(&mut self, mut row: Row, print: bool) {
-        row.peer = row.peer.or(row.peer_us.and(self.peer.clone()));
+        row.baseline = row.baseline.or(row.baseline_us.and(self.baseline.clone()));
         if print {
             print_line(row.cells());
         }

@@ -6,15 +6,15 @@ use std::collections::BTreeMap;
 use elastic_buffer::Profiler;
 use serde_json::Value;
 
-use super::Lab;
+use super::BenchContext;
 use super::arenas::{PERIOD, Rotation};
-use crate::harness::device::Rig;
+use crate::harness::device::TestDevice;
 use crate::harness::error::{Error, Result};
 use crate::harness::trace_file::Trace;
 use crate::reference::reduce::random_bytes;
 use crate::trace;
 
-const MOST_OPERATIONS: usize = 100;
+const MAX_OPERATIONS: usize = 100;
 const COPY_BYTES: usize = 56 << 20;
 const COPIES: usize = 20;
 
@@ -23,7 +23,7 @@ pub(super) struct Run<'a> {
     pub name: String,
     /// Makes the calls, with stamps 0 and 1 round the first timed stretch, 2 and 3 round the next.
     pub body: &'a dyn Fn() -> Result<()>,
-    pub stretches: usize,
+    pub intervals: usize,
     /// The operations in each stretch.
     pub count: usize,
     /// What must equal the expected bytes afterwards, on this rank.
@@ -56,27 +56,31 @@ pub(super) fn median(mut values: Vec<f64>) -> f64 {
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
 
-impl<R: Rig> Lab<'_, R> {
+impl<R: TestDevice> BenchContext<'_, R> {
     pub(super) fn num_samples(&self) -> usize {
         self.bench.profile.num_replays.max(1)
     }
 
     /// How many operations on `bytes` make a run.
     pub(super) fn count_for(&self, bytes: usize) -> usize {
-        (8 * R::PAST_CACHE_BYTES / bytes.max(1)).clamp(2, MOST_OPERATIONS)
+        (8 * R::PAST_CACHE_BYTES / bytes.max(1)).clamp(2, MAX_OPERATIONS)
     }
 
     /// The body of a run of `count` operations. One more comes first, and lines the ranks up.
-    pub(super) fn in_a_row(&self, count: usize, op: impl Fn(usize) -> Result<()>) -> Result<()> {
+    pub(super) fn back_to_back(
+        &self,
+        count: usize,
+        op: impl Fn(usize) -> Result<()>,
+    ) -> Result<()> {
         op(0)?;
-        self.rig.stamp(0)?;
+        self.device.stamp(0)?;
         (1..=count).try_for_each(op)?;
-        self.rig.stamp(1)
+        self.device.stamp(1)
     }
 
     /// For each column, the median over the rows of the greatest of the ranks' figures.
     pub(super) fn slowest_medians(&self, rows: &[Vec<f64>]) -> Result<Vec<f64>> {
-        let (all, width) = (self.meetings.exchange(Ok(rows.concat()))?, rows[0].len());
+        let (all, width) = (self.sync.all_gather(Ok(rows.concat()))?, rows[0].len());
         let slowest = |index: usize| all.iter().map(|theirs| theirs[index]).fold(0.0, f64::max);
         let column =
             |column| median((0..rows.len()).map(|row| slowest(row * width + column)).collect());
@@ -84,31 +88,31 @@ impl<R: Rig> Lab<'_, R> {
     }
 
     pub(super) fn capture(&self, run: &Run<'_>) -> Result<Option<R::Graph>> {
-        let graph = self.rig.capture(run.body)?;
-        self.meetings.meet().map(|()| graph)
+        let graph = self.device.capture(run.body)?;
+        self.sync.barrier().map(|()| graph)
     }
 
     /// Runs it once, and gives the microseconds an operation of each stretch on this rank.
     pub(super) fn sample(&self, run: &Run<'_>, graph: Option<&R::Graph>) -> Result<Vec<f64>> {
-        let (rig, expected) = (self.rig, self.arenas.expected);
+        let (device, expected) = (self.device, self.arenas.expected);
         let outputs = run.written.iter().flat_map(Rotation::outputs).collect::<Vec<_>>();
-        outputs.iter().try_for_each(|&(output, _)| rig.fill(output, None))?;
-        run.written.iter().try_for_each(|tensors| tensors.restore(rig))?;
+        outputs.iter().try_for_each(|&(output, _)| device.fill(output, None))?;
+        run.written.iter().try_for_each(|tensors| tensors.restore(device))?;
         // Reading this much leaves the cache clean, and empty of the tensors.
         let other = expected.part(0, R::PAST_CACHE_BYTES);
-        rig.check(other, other, 0)?;
-        rig.take_verdict()?;
-        self.meetings.meet()?;
+        device.check(other, other, 0)?;
+        device.take_result()?;
+        self.sync.barrier()?;
 
-        rig.replay(graph, run.body)?;
-        self.buffer.synchronize(rig.call())?;
-        let stamps = rig.stamps()?;
+        device.replay(graph, run.body)?;
+        self.buffer.synchronize(device.call())?;
+        let stamps = device.stamps()?;
         // A rank that is done must not load the device while the others are being timed.
-        self.meetings.meet()?;
-        outputs
-            .iter()
-            .try_for_each(|&(output, at)| rig.check(output, expected.part(at, output.bytes), 0))?;
-        if let Some((_, offset)) = rig.take_verdict()?.first_wrong() {
+        self.sync.barrier()?;
+        outputs.iter().try_for_each(|&(output, at)| {
+            device.check(output, expected.part(at, output.bytes), 0)
+        })?;
+        if let Some((_, offset)) = device.take_result()?.first_wrong() {
             return Err(Error::Failed(format!(
                 "wrong data in {}: first wrong byte at offset {offset}",
                 run.name
@@ -116,7 +120,7 @@ impl<R: Rig> Lab<'_, R> {
         }
         let each =
             |pair: &[u64]| pair[1].saturating_sub(pair[0]) as f64 / 1000.0 / run.count as f64;
-        Ok(stamps.chunks(2).take(run.stretches).map(each).collect())
+        Ok(stamps.chunks(2).take(run.intervals).map(each).collect())
     }
 
     /// The first sample only warms up.
@@ -142,7 +146,7 @@ impl<R: Rig> Lab<'_, R> {
         let plain = self.time(run, graph.as_ref())?;
         let (traced, trace) = self.traced(|| self.time(run, graph.as_ref()))?;
         self.dump(&run.name, || self.sample(run, graph.as_ref()).map(drop))?;
-        self.meetings.meet()?;
+        self.sync.barrier()?;
         Ok(Measured { plain, traced, args: trace.first_args()? })
     }
 
@@ -152,11 +156,11 @@ impl<R: Rig> Lab<'_, R> {
         let (profiler, folder) =
             (Profiler::new(), folder.join(name.replace(',', "").replace(' ', "_")));
         let recording =
-            self.meetings.agree(trace::record(&profiler, self.buffer, &folder, "bench"))?;
+            self.sync.all_ok(trace::record(&profiler, self.buffer, &folder, "bench"))?;
         let annotation = profiler.annotate(name);
         work()?;
         drop(annotation);
-        self.meetings.meet()?;
+        self.sync.barrier()?;
         Ok(recording.finish()?)
     }
 
@@ -167,20 +171,24 @@ impl<R: Rig> Lab<'_, R> {
         let count = COPIES.min(self.count_for(bytes));
         let tensors = self.arenas.plain.rotation(bytes, count);
         let data = random_bytes(self.bench.profile.seed, PERIOD);
-        self.arenas.load(self.rig, &data, &data)?;
-        let (copiers, on_device) = match self.rig.raw_streams() {
+        self.arenas.load(self.device, &data, &data)?;
+        let (copiers, on_device) = match self.device.raw_streams() {
             Some(_) => (1, 1),
             None => (self.num_ranks(), self.sharers),
         };
         let copies = self.rank() < copiers;
         let copy = |turn| {
-            if copies { self.rig.memcpy(tensors.output(turn), tensors.input(turn)) } else { Ok(()) }
+            if copies {
+                self.device.memcpy(tensors.output(turn), tensors.input(turn))
+            } else {
+                Ok(())
+            }
         };
-        let body = &|| self.in_a_row(count, copy);
+        let body = &|| self.back_to_back(count, copy);
         let run = Run {
             name: "copy".into(),
             body,
-            stretches: 1,
+            intervals: 1,
             count,
             written: copies.then_some(tensors),
         };

@@ -8,11 +8,11 @@ use elastic_buffer::Group;
 use serde::Serialize;
 
 use super::machine::{self, Machine};
-use super::rates::{Streams, count_for, window_for};
-use crate::harness::device::{CudaRig, HostRig, Rig};
+use super::rates::{Streams, count_for, max_inflight_for};
+use crate::harness::device::{CudaTestDevice, HostTestDevice, TestDevice};
 use crate::harness::error::{Error, Result};
-use crate::harness::host_sync::Meetings;
-use crate::harness::job::{Device, Place, gather};
+use crate::harness::host_sync::HostSync;
+use crate::harness::job::{Device, JobOptions, gather};
 use crate::harness::pings::{PairTimes, Pinger};
 use crate::harness::topology::Topology;
 use crate::stress::report::write_json;
@@ -23,9 +23,9 @@ const PAIR_TIME: Duration = Duration::from_millis(500);
 
 /// The options of `ebuf doctor` in a job.
 #[derive(Clone, Debug)]
-pub struct Survey {
+pub struct ClusterCheck {
     /// Where.
-    pub place: Place,
+    pub job: JobOptions,
     /// Of a message.
     pub bytes: usize,
     /// What each pair must reach alone.
@@ -58,44 +58,43 @@ struct Findings {
     problems: Vec<String>,
 }
 
-impl Survey {
+impl ClusterCheck {
     /// Runs this rank's part, and gives the exit code. Rank 0 prints and writes the file.
     pub fn run(&self, group: &Group) -> u8 {
-        let (meetings, mut findings) =
-            (Meetings::new(group), Findings { bytes: self.bytes, ..Default::default() });
+        let (sync, mut findings) =
+            (HostSync::new(group), Findings { bytes: self.bytes, ..Default::default() });
         let save = |findings: &Findings| {
             self.json
                 .iter()
                 .filter(|_| group.rank() == 0)
                 .try_for_each(|path| write_json(path, findings))
         };
-        let mut run =
-            || match meetings.agree(save(&findings).and_then(|()| self.place.open(group)))? {
-                Device::Cuda(cuda) => {
-                    self.run_on(&meetings.agree(CudaRig::new(cuda))?, &meetings, &mut findings)
-                }
-                Device::Host(host) => {
-                    self.run_on(&meetings.agree(Ok(HostRig::new(host)))?, &meetings, &mut findings)
-                }
-            };
-        let _ = meetings.agree(run());
-        let verdict = meetings.verdict();
-        findings.problems.extend(verdict.errors);
+        let mut run = || match sync.all_ok(save(&findings).and_then(|()| self.job.open(group)))? {
+            Device::Cuda(cuda) => {
+                self.run_on(&sync.all_ok(CudaTestDevice::new(cuda))?, &sync, &mut findings)
+            }
+            Device::Host(host) => {
+                self.run_on(&sync.all_ok(Ok(HostTestDevice::new(host)))?, &sync, &mut findings)
+            }
+        };
+        let _ = sync.all_ok(run());
+        let failures = sync.take_failures();
+        findings.problems.extend(failures.errors);
         findings.ok = findings.problems.is_empty();
         findings.problems.extend(save(&findings).err().map(|error| error.to_string()));
-        if verdict.speaks {
+        if failures.prints {
             findings.print();
         }
-        verdict.exit_code.max(u8::from(!findings.problems.is_empty()))
+        failures.exit_code.max(u8::from(!findings.problems.is_empty()))
     }
 
-    fn run_on<R: Rig>(
+    fn run_on<R: TestDevice>(
         &self,
-        rig: &R,
-        meetings: &Meetings<'_>,
+        device: &R,
+        sync: &HostSync<'_>,
         findings: &mut Findings,
     ) -> Result<()> {
-        let group = meetings.group;
+        let group = sync.group;
         if gather(group, &self.bytes)?.iter().any(|&bytes| bytes != self.bytes) {
             return Err(Error::Usage("the ranks differ in --bytes".into()));
         }
@@ -109,15 +108,15 @@ impl Survey {
         }));
 
         let pinger = Pinger::new(
-            rig,
+            device,
             group,
-            &self.place,
-            (self.bytes, window_for(self.bytes)),
+            &self.job,
+            (self.bytes, max_inflight_for(self.bytes)),
             Vec::from_iter(0..group.num_ranks()),
         )?;
-        findings.ranks = Topology::of(group, &pinger.buffer, &self.place)?;
-        let outcome = self.measure(&pinger, rig, meetings, &findings.ranks);
-        findings.pairs = meetings.agree(outcome.inspect_err(|_| pinger.buffer.abort()))?;
+        findings.ranks = Topology::of(group, &pinger.buffer, &self.job)?;
+        let outcome = self.measure(&pinger, device, sync, &findings.ranks);
+        findings.pairs = sync.all_ok(outcome.inspect_err(|_| pinger.buffer.abort()))?;
         for &Pair { from, to, alone_gb_per_s: rate, .. } in &findings.pairs {
             if let Some(least) = self.min_gb_per_s.filter(|&least| rate < least) {
                 let [from, to] = [from, to].map(|rank| findings.ranks.name(rank));
@@ -127,21 +126,21 @@ impl Survey {
         Ok(())
     }
 
-    fn measure<R: Rig>(
+    fn measure<R: TestDevice>(
         &self,
         pinger: &Pinger<'_, R>,
-        rig: &R,
-        meetings: &Meetings<'_>,
+        device: &R,
+        sync: &HostSync<'_>,
         topology: &Topology,
     ) -> Result<Vec<Pair>> {
         let (rank, count) = (pinger.buffer.rank(), topology.ranks.len());
-        let streams = meetings.agree(Streams::new(rig, &pinger.buffer, topology, self.bytes))?;
+        let streams = sync.all_ok(Streams::new(device, &pinger.buffer, topology, self.bytes))?;
         pinger.run()?;
         let medians = |times: Vec<PairTimes>| times.iter().map(|times| times.median_us).collect();
-        let trips = meetings.exchange(Ok(medians(pinger.times(topology))))?;
+        let trips = sync.all_gather(Ok(medians(pinger.times(topology))))?;
         let time = PAIR_TIME.min(WHOLE_TIME / (count * count) as u32);
         let rates =
-            |to, from, messages| meetings.exchange(Ok(vec![streams.run(to, from, messages)?]));
+            |to, from, messages| sync.all_gather(Ok(vec![streams.run(to, from, messages)?]));
 
         let mut pairs = Vec::new();
         for step in 1..count {
@@ -165,7 +164,7 @@ impl Survey {
                     link: source.links[to].clone(),
                     alone_gb_per_s: alone(count_for(
                         time,
-                        alone(window_for(self.bytes))?,
+                        alone(max_inflight_for(self.bytes))?,
                         self.bytes,
                     ))?,
                     together_gb_per_s: 0.0,
@@ -201,9 +200,9 @@ impl Findings {
             let memlock = machine
                 .memlock_bytes
                 .map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
-            let direct = if rank.gpudirect { " with GPUDirect" } else { "" };
+            let gpudirect = if rank.gpudirect { " with GPUDirect" } else { "" };
             say!(
-                "{}: {}{direct}, memlock {memlock}, {}",
+                "{}: {}{gpudirect}, memlock {memlock}, {}",
                 self.ranks.name(rank.rank),
                 rank.device,
                 versions.join(", ")

@@ -4,5 +4,5 @@ mod cluster;
 mod machine;
 mod rates;
 
-pub use cluster::Survey;
+pub use cluster::ClusterCheck;
 pub use machine::Machine;

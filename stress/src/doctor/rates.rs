@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use elastic_buffer::{DType, ElasticBuffer};
 
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
 use crate::harness::topology::Topology;
 use crate::reference::reduce::random_bytes;
 
-const MOST_MESSAGES: usize = 4096;
+const MAX_MESSAGES: usize = 4096;
 
-pub(super) struct Streams<'a, R: Rig> {
-    rig: &'a R,
+pub(super) struct Streams<'a, R: TestDevice> {
+    device: &'a R,
     buffer: &'a ElasticBuffer<R::Backend>,
     topology: &'a Topology,
     /// Each sender has its own window of it.
@@ -22,26 +22,26 @@ pub(super) struct Streams<'a, R: Rig> {
 }
 
 /// Enough messages in flight to cover a network's latency.
-pub(super) fn window_for(bytes: usize) -> usize {
+pub(super) fn max_inflight_for(bytes: usize) -> usize {
     ((8 << 20) / bytes).clamp(4, 128)
 }
 
 /// The messages of a stream that should last this long, at this many bytes a nanosecond.
 pub(super) fn count_for(time: Duration, rate: f64, bytes: usize) -> usize {
     ((time.as_nanos() as f64 * rate / bytes as f64) as usize)
-        .clamp(window_for(bytes), MOST_MESSAGES)
+        .clamp(max_inflight_for(bytes), MAX_MESSAGES)
 }
 
-impl<'a, R: Rig> Streams<'a, R> {
+impl<'a, R: TestDevice> Streams<'a, R> {
     pub fn new(
-        rig: &'a R,
+        device: &'a R,
         buffer: &'a ElasticBuffer<R::Backend>,
         topology: &'a Topology,
         bytes: usize,
     ) -> Result<Self> {
-        let pool = rig.alloc(bytes + 16 * buffer.num_ranks())?;
-        rig.upload(pool, &random_bytes(0, pool.bytes))?;
-        Ok(Self { rig, buffer, topology, pool, incoming: rig.alloc(bytes)?, bytes })
+        let pool = device.alloc(bytes + 16 * buffer.num_ranks())?;
+        device.upload(pool, &random_bytes(0, pool.bytes))?;
+        Ok(Self { device, buffer, topology, pool, incoming: device.alloc(bytes)?, bytes })
     }
 
     fn data_of(&self, rank: usize) -> Span {
@@ -51,37 +51,37 @@ impl<'a, R: Rig> Streams<'a, R> {
     /// Sends `count` messages to `to` while it receives as many from `from`, and checks the last.
     /// Gives the GB/s from the first send to the receiver's word that it has all.
     pub fn run(&self, to: Option<usize>, from: Option<usize>, count: usize) -> Result<f64> {
-        let Self { rig, buffer, .. } = *self;
+        let Self { device, buffer, .. } = *self;
         let (data, word) =
             (self.data_of(buffer.rank()).tensor(DType::U8), self.pool.part(0, 0).tensor(DType::U8));
         let answer = || {
-            from.iter().try_for_each(|&from| buffer.pp_send(&word, from, rig.call()))?;
-            to.iter().try_for_each(|&to| buffer.pp_recv(&mut { word }, to, rig.call()))
+            from.iter().try_for_each(|&from| buffer.pp_send(&word, from, device.call()))?;
+            to.iter().try_for_each(|&to| buffer.pp_recv(&mut { word }, to, device.call()))
         };
-        rig.fill(self.incoming, None)?;
+        device.fill(self.incoming, None)?;
         answer()?;
-        rig.stamp(0)?;
+        device.stamp(0)?;
         // The sends run ahead by all but one of the window.
-        let ahead = window_for(self.bytes) - 1;
+        let ahead = max_inflight_for(self.bytes) - 1;
         for step in 0..count + ahead {
             if let Some(to) = to.filter(|_| step < count) {
-                buffer.pp_send(&data, to, rig.call())?;
+                buffer.pp_send(&data, to, device.call())?;
             }
             if let Some(from) = from.filter(|_| step >= ahead) {
-                buffer.pp_recv(&mut self.incoming.tensor(DType::U8), from, rig.call())?;
+                buffer.pp_recv(&mut self.incoming.tensor(DType::U8), from, device.call())?;
             }
             // A launch into a full queue could hold up a peer that is a thread of this process.
             if step % 128 == 127 {
-                buffer.synchronize(rig.call())?;
+                buffer.synchronize(device.call())?;
             }
         }
         answer()?;
-        rig.stamp(1)?;
-        buffer.synchronize(rig.call())?;
-        let stamps = rig.stamps()?;
+        device.stamp(1)?;
+        buffer.synchronize(device.call())?;
+        let stamps = device.stamps()?;
         if let Some(from) = from {
-            rig.check(self.incoming, self.data_of(from), 0)?;
-            if let Some((_, offset)) = rig.take_verdict()?.first_wrong() {
+            device.check(self.incoming, self.data_of(from), 0)?;
+            if let Some((_, offset)) = device.take_result()?.first_wrong() {
                 let [from, to] = [from, buffer.rank()].map(|rank| self.topology.name(rank));
                 return Err(Error::Failed(format!(
                     "wrong data from {from} to {to}: first wrong byte at offset {offset}"

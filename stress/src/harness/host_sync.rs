@@ -9,40 +9,40 @@ use super::error::{Error, Result};
 use super::job::gather;
 use crate::stress::report::Failure;
 
-pub(crate) struct Meetings<'a> {
+pub(crate) struct HostSync<'a> {
     pub group: &'a Group,
     failures: RefCell<Vec<Failure>>,
 }
 
 /// What the meetings have heard of.
-pub(crate) struct Verdict {
+pub(crate) struct Failures {
     pub errors: Vec<String>,
     pub exit_code: u8,
     /// This is the lowest rank that is left.
-    pub speaks: bool,
+    pub prints: bool,
 }
 
-impl<'a> Meetings<'a> {
+impl<'a> HostSync<'a> {
     pub fn new(group: &'a Group) -> Self {
         Self { group, failures: RefCell::default() }
     }
 
-    pub fn verdict(&self) -> Verdict {
+    pub fn take_failures(&self) -> Failures {
         let failures = self.failures.take();
         let mut errors: Vec<_> = failures.iter().map(|failure| failure.message.clone()).collect();
         // Each begins with its rank, and often all ranks have the same to say.
         errors.dedup_by(|a, b| a.split_once(": ").map(|a| a.1) == b.split_once(": ").map(|b| b.1));
         let rank_0_is_lost =
             !failures.is_empty() && failures.iter().all(|failure| failure.rank_0_is_lost);
-        Verdict {
+        Failures {
             errors,
             exit_code: failures.iter().map(|failure| failure.exit_code).max().unwrap_or(0),
-            speaks: self.group.rank() == 0 || (self.group.rank() == 1 && rank_0_is_lost),
+            prints: self.group.rank() == 0 || (self.group.rank() == 1 && rank_0_is_lost),
         }
     }
 
     /// Every rank's figures.
-    pub fn exchange(&self, ours: Result<Vec<f64>>) -> Result<Vec<Vec<f64>>> {
+    pub fn all_gather(&self, ours: Result<Vec<f64>>) -> Result<Vec<Vec<f64>>> {
         let ours = ours.map_err(|error| Failure::new(&error, self.group.rank()));
         let all = gather(self.group, &ours)
             .unwrap_or_else(|lost| vec![ours.and(Err(Failure::new(&lost, self.group.rank())))]);
@@ -50,16 +50,16 @@ impl<'a> Meetings<'a> {
         all.into_iter().map(|theirs| theirs.map_err(|_| Error::Stopped)).collect()
     }
 
-    pub fn meet(&self) -> Result<()> {
-        self.exchange(Ok(Vec::new())).map(drop)
+    pub fn barrier(&self) -> Result<()> {
+        self.all_gather(Ok(Vec::new())).map(drop)
     }
 
     /// Goes on only if every rank's step worked.
-    pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
+    pub fn all_ok<T>(&self, outcome: Result<T>) -> Result<T> {
         match outcome {
-            Ok(value) => self.meet().map(|()| value),
+            Ok(value) => self.barrier().map(|()| value),
             Err(Error::Stopped) => Err(Error::Stopped),
-            Err(error) => self.exchange(Err(error)).and(Err(Error::Stopped)),
+            Err(error) => self.all_gather(Err(error)).and(Err(Error::Stopped)),
         }
     }
 }

@@ -25,7 +25,7 @@ pub enum BackendChoice {
 
 /// The options that say where to run.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct JobOptions {
     /// Which back end.
     pub backend: BackendChoice,
     /// Which routes.
@@ -61,13 +61,13 @@ impl Device {
     }
 }
 
-impl Place {
+impl JobOptions {
     /// Chooses this rank's back end. With `auto`, rank 0 says what it chose and why.
     pub(crate) fn open(&self, group: &Group) -> Result<Device> {
         self.open_for(group.local_rank(), group.rank() == 0)
     }
 
-    pub(crate) fn open_for(&self, local_rank: usize, speaks: bool) -> Result<Device> {
+    pub(crate) fn open_for(&self, local_rank: usize, prints: bool) -> Result<Device> {
         let host = || Device::Host(self.host.clone());
         if self.backend == BackendChoice::Host {
             return Ok(host());
@@ -78,7 +78,7 @@ impl Place {
                 .map(Device::Cuda)
                 .map_err(|error| Error::Usage(format!("--backend cuda: {error}")));
         }
-        match (&cuda, speaks) {
+        match (&cuda, prints) {
             (Ok(_), true) => esay!("back end: cuda, because a GPU is usable"),
             (Err(error), true) if Device::gpu_is_present() => {
                 esay!(

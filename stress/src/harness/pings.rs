@@ -5,15 +5,15 @@ use std::cell::RefCell;
 use elastic_buffer::{DType, ElasticBuffer, Group, Pipeline};
 use serde::{Deserialize, Serialize};
 
-use super::device::{Rig, Span};
+use super::device::{Span, TestDevice};
 use super::error::Result;
-use super::job::Place;
+use super::job::JobOptions;
 use super::topology::Topology;
 
 const BYTES: usize = 256;
 /// Of a rank in one run, shared among its peers.
 const TRIPS: usize = 256;
-const BINS_AN_OCTAVE: f64 = 32.0;
+const BINS_PER_OCTAVE: f64 = 32.0;
 
 /// Times in nanoseconds, to about 2%, in the same memory however many there are.
 #[derive(Clone, Default)]
@@ -24,7 +24,7 @@ struct Histogram {
 
 impl Histogram {
     fn add(&mut self, time: u64) {
-        *self.bins.entry(((time as f64).log2() * BINS_AN_OCTAVE).ceil() as u32).or_default() += 1;
+        *self.bins.entry(((time as f64).log2() * BINS_PER_OCTAVE).ceil() as u32).or_default() += 1;
         self.worst = self.worst.max(time);
     }
 
@@ -33,13 +33,13 @@ impl Histogram {
     }
 
     /// In microseconds: what this share of the times does not exceed.
-    fn quantile(&self, share: f64) -> f64 {
-        let (mut seen, wanted) = (0, share * self.count() as f64);
+    fn quantile(&self, fraction: f64) -> f64 {
+        let (mut seen, wanted) = (0, fraction * self.count() as f64);
         let bin = self.bins.iter().find(|&(_, count)| {
             seen += count;
             seen as f64 >= wanted
         });
-        let top = bin.map_or(0.0, |(&bin, _)| (f64::from(bin) / BINS_AN_OCTAVE).exp2());
+        let top = bin.map_or(0.0, |(&bin, _)| (f64::from(bin) / BINS_PER_OCTAVE).exp2());
         top.round().min(self.worst as f64) / 1000.0
     }
 }
@@ -56,8 +56,8 @@ pub(crate) struct PairTimes {
 }
 
 /// It has a buffer of its own, in which those pairs are pipeline peers.
-pub(crate) struct Pinger<'a, R: Rig> {
-    rig: &'a R,
+pub(crate) struct Pinger<'a, R: TestDevice> {
+    device: &'a R,
     peers: Vec<usize>,
     pub buffer: ElasticBuffer<R::Backend>,
     message: Span,
@@ -65,46 +65,47 @@ pub(crate) struct Pinger<'a, R: Rig> {
     times: RefCell<Vec<Histogram>>,
 }
 
-impl<'a, R: Rig> Pinger<'a, R> {
-    /// This is collective, and each of `peers` must name this rank too. The buffer has a `window`
+impl<'a, R: TestDevice> Pinger<'a, R> {
+    /// This is collective, and each of `peers` must name this rank too. The buffer has a `max_inflight`
     /// of messages of at least `bytes`.
     pub fn new(
-        rig: &'a R,
+        device: &'a R,
         group: &Group,
-        place: &Place,
-        (bytes, window): (usize, usize),
+        job: &JobOptions,
+        (bytes, max_inflight): (usize, usize),
         mut peers: Vec<usize>,
     ) -> Result<Self> {
         peers.retain(|&peer| peer != group.rank());
-        let pipeline = Pipeline::new(bytes.max(BYTES), window).peers(peers.clone());
-        let buffer = place.builder(group).pipeline(pipeline).trace(0).build(rig.backend())?;
+        let pipeline = Pipeline::new(bytes.max(BYTES), max_inflight).peers(peers.clone());
+        let buffer = job.builder(group).pipeline(pipeline).trace(0).build(device.backend())?;
         let times = vec![Histogram::default(); group.num_ranks()].into();
-        Ok(Self { rig, peers, buffer, message: rig.alloc(BYTES)?, times })
+        Ok(Self { device, peers, buffer, message: device.alloc(BYTES)?, times })
     }
 
     /// All pairs take their turns, as many at once as share no rank.
     pub fn run(&self) -> Result<()> {
-        let (rig, buffer, rank, count) =
-            (self.rig, &self.buffer, self.buffer.rank(), self.buffer.num_ranks());
+        let (device, buffer, rank, count) =
+            (self.device, &self.buffer, self.buffer.rank(), self.buffer.num_ranks());
         let partners = (0..count).map(|turn| (turn + count - rank) % count);
         for peer in partners.filter(|peer| self.peers.contains(peer)) {
-            let send = || buffer.pp_send(&self.message.tensor(DType::U8), peer, rig.call());
-            let receive = || buffer.pp_recv(&mut self.message.tensor(DType::U8), peer, rig.call());
+            let send = || buffer.pp_send(&self.message.tensor(DType::U8), peer, device.call());
+            let receive =
+                || buffer.pp_recv(&mut self.message.tensor(DType::U8), peer, device.call());
             // The first trip only brings the two together.
             for trip in 0..=TRIPS / count {
                 if rank > peer {
                     receive().and_then(|()| send())?;
                     continue;
                 }
-                rig.stamp(0)?;
+                device.stamp(0)?;
                 send().and_then(|()| receive())?;
-                rig.stamp(1)?;
-                let stamps = rig.stamps()?;
+                device.stamp(1)?;
+                let stamps = device.stamps()?;
                 if trip > 0 {
                     self.times.borrow_mut()[peer].add(stamps[1].saturating_sub(stamps[0]));
                 }
             }
-            buffer.synchronize(rig.call())?;
+            buffer.synchronize(device.call())?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use elastic_buffer::{Backend, ElasticBuffer, Group, Reduction, Route};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result};
-use super::job::{Place, gather};
+use super::job::{JobOptions, gather};
 use super::names::Named;
 
 /// A value of `--require`.
@@ -59,12 +59,16 @@ pub(crate) struct Topology {
     pub ranks: Vec<RankReport>,
     /// The sets of ranks that add up their parts before the sum leaves them.
     #[serde(skip)]
-    pub summing: Vec<Vec<usize>>,
+    pub reduce_groups: Vec<Vec<usize>>,
 }
 
 impl Topology {
     /// This is collective. On all ranks alike it fails what falls short of the requirements.
-    pub fn of<B: Backend>(group: &Group, buffer: &ElasticBuffer<B>, place: &Place) -> Result<Self> {
+    pub fn of<B: Backend>(
+        group: &Group,
+        buffer: &ElasticBuffer<B>,
+        job: &JobOptions,
+    ) -> Result<Self> {
         let (rank, peers) = (buffer.rank(), Vec::from_iter(buffer.ranks().into_values()));
         let ours = RankReport {
             rank,
@@ -79,13 +83,14 @@ impl Topology {
         let ranks = gather(group, &ours)?;
         let mapped = BTreeSet::from_iter(ranks.iter().map(|rank| rank.peers_by(Route::Mapped)));
         let are_hosts = mapped.iter().map(Vec::len).sum::<usize>() == ranks.len();
-        let summing = match are_hosts && mapped.len() > 1 && place.reduction == Reduction::Fast {
+        let reduce_groups = match are_hosts && mapped.len() > 1 && job.reduction == Reduction::Fast
+        {
             true => mapped.into_iter().collect(),
             false => (0..ranks.len()).map(|rank| vec![rank]).collect(),
         };
-        let topology = Self { ranks, summing };
-        for &wanted in &place.require {
-            if let Some(cause) = topology.shortfall(wanted) {
+        let topology = Self { ranks, reduce_groups };
+        for &wanted in &job.require {
+            if let Some(cause) = topology.why_unmet(wanted) {
                 return Err(Error::Failed(format!("--require {wanted}: {cause}")));
             }
         }
@@ -93,8 +98,8 @@ impl Topology {
     }
 
     /// Whether a sum's bits may differ from those of rank order.
-    pub fn sums_by_host(&self) -> bool {
-        self.summing.len() < self.ranks.len()
+    pub fn is_hierarchical(&self) -> bool {
+        self.reduce_groups.len() < self.ranks.len()
     }
 
     /// A rank, in words.
@@ -118,7 +123,7 @@ impl Topology {
             || self.ranks[a].device_uuid != self.ranks[b].device_uuid
     }
 
-    fn shortfall(&self, wanted: Requirement) -> Option<String> {
+    fn why_unmet(&self, wanted: Requirement) -> Option<String> {
         let ranks = &self.ranks;
         let a_rank = |what: &str, is: fn(&RankReport) -> bool| {
             Some(format!("{} {what}", self.name(ranks.iter().position(is)?)))

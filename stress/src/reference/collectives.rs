@@ -121,7 +121,7 @@ impl Case {
         self.sizes[(2 * from + to) % self.sizes.len()]
     }
 
-    fn share(&self, whole: &[u8], rank: usize) -> Vec<u8> {
+    fn shard(&self, whole: &[u8], rank: usize) -> Vec<u8> {
         let bytes = |sizes: &[usize]| sizes.iter().sum::<usize>() * self.inner * self.dtype.size();
         let run = bytes(&self.sizes[..rank])..bytes(&self.sizes[..=rank]);
         whole.chunks(bytes(&self.sizes).max(1)).flat_map(|row| &row[run.clone()]).copied().collect()
@@ -147,11 +147,11 @@ impl Case {
         match self.kind {
             Kind::AllGather => {
                 let whole = noise(0, len);
-                vec![kept(self.share(&whole, rank)), (None, whole)]
+                vec![kept(self.shard(&whole, rank)), (None, whole)]
             }
             Kind::ReduceScatter => {
                 let (input, result) = problem(seed, num_ranks, len).solve(rank);
-                vec![kept(input), (None, self.share(&result, rank))]
+                vec![kept(input), (None, self.shard(&result, rank))]
             }
             Kind::Broadcast => vec![(Some(noise(rank, len)), noise(self.root, len))],
             Kind::Reduce => {

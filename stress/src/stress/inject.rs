@@ -57,9 +57,9 @@ pub(crate) fn now() -> Duration {
 }
 
 /// A signal that the kernel will send this process, whatever it is doing then, and stopped too.
-pub(crate) struct Alarm(libc::timer_t);
+pub(crate) struct SignalTimer(libc::timer_t);
 
-impl Alarm {
+impl SignalTimer {
     /// `when` is a time of day.
     pub fn set(signal: libc::c_int, when: Duration) -> Result<Self> {
         Self::recurring(signal, when, Duration::ZERO)
@@ -87,7 +87,7 @@ impl Alarm {
     }
 }
 
-impl Drop for Alarm {
+impl Drop for SignalTimer {
     fn drop(&mut self) {
         // SAFETY: the timer is ours.
         unsafe { libc::timer_delete(self.0) };

@@ -15,7 +15,7 @@ use crate::harness::topology::Topology;
 
 /// What one rank has done since the ranks last met.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Tally {
+pub(crate) struct Stats {
     pub ops: BTreeMap<String, u64>,
     pub bytes_verified: u64,
     pub mismatches: u64,
@@ -125,19 +125,19 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    pub fn add(&mut self, tallies: Vec<Tally>) {
+    pub fn add(&mut self, all_stats: Vec<Stats>) {
         // An interrupted rank aborts the buffer, so the others' errors say nothing.
-        let interrupted = tallies.iter().any(|tally| tally.interrupted);
-        if tallies.iter().any(|tally| !tally.pairs.is_empty()) {
-            self.pairs = tallies.iter().flat_map(|tally| tally.pairs.clone()).collect();
+        let interrupted = all_stats.iter().any(|stats| stats.interrupted);
+        if all_stats.iter().any(|stats| !stats.pairs.is_empty()) {
+            self.pairs = all_stats.iter().flat_map(|stats| stats.pairs.clone()).collect();
         }
-        for tally in tallies {
-            for (name, count) in tally.ops {
+        for stats in all_stats {
+            for (name, count) in stats.ops {
                 *self.ops.entry(name).or_default() += count;
             }
-            self.bytes_verified += tally.bytes_verified;
-            self.mismatches += tally.mismatches;
-            if let Some(failure) = tally.failure.filter(|_| !interrupted || tally.mismatches > 0) {
+            self.bytes_verified += stats.bytes_verified;
+            self.mismatches += stats.mismatches;
+            if let Some(failure) = stats.failure.filter(|_| !interrupted || stats.mismatches > 0) {
                 self.fail(failure);
             }
         }

@@ -9,16 +9,16 @@ use std::time::{Duration, Instant};
 use elastic_buffer::{Group, Profiler, UniqueId};
 use serde_json::{Map, Value};
 
-use super::chaos::{Chaos, Ending};
-use super::inject::{Alarm, Inject, now};
+use super::chaos::{Chaos, FinalReport};
+use super::inject::{Inject, SignalTimer, now};
 use super::monitor::monitor;
-use super::report::{Failure, Report, State, Tally};
-use super::session::{Journal, Session};
+use super::report::{Failure, Report, State, Stats};
+use super::session::{Reporter, Session};
 use super::suites::{self, Suite};
 use super::summary::Outcome;
-use crate::harness::device::{CudaRig, HostRig, Rig};
+use crate::harness::device::{CudaTestDevice, HostTestDevice, TestDevice};
 use crate::harness::error::{Error, Result};
-use crate::harness::job::{Device, Place, check_same_workload};
+use crate::harness::job::{Device, JobOptions, check_same_workload};
 use crate::harness::pings::Pinger;
 use crate::harness::profile::Profile;
 use crate::harness::topology::Topology;
@@ -30,7 +30,7 @@ pub struct Stress {
     /// What to run in each round.
     pub suites: Vec<Suite>,
     /// Where.
-    pub place: Place,
+    pub job: JobOptions,
     /// A name or a file. By default `standard` on a GPU, and `quick` without.
     pub profile: Option<String>,
     /// Keys that replace the profile's.
@@ -40,7 +40,7 @@ pub struct Stress {
     /// A fault to cause.
     pub inject: Option<Inject>,
     /// For `chaos`: where each rank's successors wait to join, if anyone starts them.
-    pub doors: Vec<UniqueId>,
+    pub newcomer_ids: Vec<UniqueId>,
     /// Where the report goes.
     pub json: Option<PathBuf>,
     /// The folder for the ranks' traces.
@@ -56,34 +56,39 @@ impl Stress {
     pub fn run(&self, group: &Group) -> Outcome {
         let report =
             Mutex::new(Report { ok: true, world_size: group.num_ranks(), ..Default::default() });
-        let journal = Journal { stress: self, group, start: Instant::now(), report };
-        let tally = RefCell::new(Tally::default());
-        let outcome = self.place.open(group).and_then(|device| match device {
-            Device::Cuda(cuda) => self.run_on(&CudaRig::new(cuda)?, &journal, &tally),
-            Device::Host(host) => self.run_on(&HostRig::new(host), &journal, &tally),
+        let reporter = Reporter { stress: self, group, start: Instant::now(), report };
+        let stats = RefCell::new(Stats::default());
+        let outcome = self.job.open(group).and_then(|device| match device {
+            Device::Cuda(cuda) => self.run_on(&CudaTestDevice::new(cuda)?, &reporter, &stats),
+            Device::Host(host) => self.run_on(&HostTestDevice::new(host), &reporter, &stats),
         });
-        let ending = outcome.unwrap_or_else(|error| {
-            tell(&journal, &tally, Err(error));
-            Some(Ending::of(&journal))
+        let last = outcome.unwrap_or_else(|error| {
+            report_error(&reporter, &stats, Err(error));
+            Some(FinalReport::of(&reporter))
         });
-        self.conclude(ending)
+        self.summarize(last)
     }
 
     /// Runs `chaos` as a new process in the place of a rank that was killed.
-    pub fn succeed(&self, rank: usize) -> Result<Outcome> {
-        fn run(stress: &Stress, rig: &impl Rig, rank: usize) -> Result<Option<Ending>> {
-            let profile = &Profile::load(stress.profile_name(rig), &stress.overrides)?;
-            Chaos { stress, profile, rig, rank, num_ranks: stress.doors.len() }.succeed()
+    pub fn run_newcomer(&self, rank: usize) -> Result<Outcome> {
+        fn run(
+            stress: &Stress,
+            device: &impl TestDevice,
+            rank: usize,
+        ) -> Result<Option<FinalReport>> {
+            let profile = &Profile::load(stress.profile_name(device), &stress.overrides)?;
+            Chaos { stress, profile, device, rank, num_ranks: stress.newcomer_ids.len() }
+                .run_newcomer()
         }
-        let ending = match self.place.open_for(rank, false)? {
-            Device::Cuda(cuda) => run(self, &CudaRig::new(cuda)?, rank),
-            Device::Host(host) => run(self, &HostRig::new(host), rank),
+        let last = match self.job.open_for(rank, false)? {
+            Device::Cuda(cuda) => run(self, &CudaTestDevice::new(cuda)?, rank),
+            Device::Host(host) => run(self, &HostTestDevice::new(host), rank),
         };
-        ending.map(|ending| self.conclude(ending))
+        last.map(|last| self.summarize(last))
     }
 
-    fn profile_name(&self, rig: &impl Rig) -> &str {
-        self.profile.as_deref().unwrap_or(if rig.raw_streams().is_some() {
+    fn profile_name(&self, device: &impl TestDevice) -> &str {
+        self.profile.as_deref().unwrap_or(if device.raw_streams().is_some() {
             "standard"
         } else {
             "quick"
@@ -91,24 +96,24 @@ impl Stress {
     }
 
     /// `None` if the others have gone on without this rank.
-    fn run_on<R: Rig>(
+    fn run_on<R: TestDevice>(
         &self,
-        rig: &R,
-        journal: &Journal<'_>,
-        tally: &RefCell<Tally>,
-    ) -> Result<Option<Ending>> {
-        let group = journal.group;
-        let name = self.profile_name(rig);
+        device: &R,
+        reporter: &Reporter<'_>,
+        stats: &RefCell<Stats>,
+    ) -> Result<Option<FinalReport>> {
+        let group = reporter.group;
+        let name = self.profile_name(device);
         let profile = &Profile::load(name, &self.overrides)?;
         {
-            let mut report = journal.report();
+            let mut report = reporter.report();
             (report.backend, report.profile, report.seed) =
                 (R::NAME.into(), name.into(), profile.seed);
         }
         if group.rank() == 0 {
-            journal.save()?;
+            reporter.save()?;
         }
-        journal.meet(Tally::default())?;
+        reporter.sync(Stats::default())?;
         let suites: Vec<_> = self.suites.iter().map(Suite::to_string).collect();
         let duration = self.duration.map(|limit| limit.as_secs_f64());
         check_same_workload(
@@ -119,15 +124,15 @@ impl Stress {
 
         self.check_victim(group.num_ranks())?;
         if self.plain_suites().next().is_some() {
-            self.run_plain_suites(rig, profile, journal, tally)?;
+            self.run_plain_suites(device, profile, reporter, stats)?;
         }
-        if !self.suites.contains(&Suite::Chaos) || journal.report().state != State::Running {
-            return Ok(Some(Ending::of(journal)));
+        if !self.suites.contains(&Suite::Chaos) || reporter.report().state != State::Running {
+            return Ok(Some(FinalReport::of(reporter)));
         }
         let repeat = Some(self.repeat_command(Suite::Chaos, profile.seed));
-        let report = Report { repeat, ..journal.report().clone() };
-        Chaos { stress: self, profile, rig, rank: group.rank(), num_ranks: group.num_ranks() }
-            .found(group, report)
+        let report = Report { repeat, ..reporter.report().clone() };
+        Chaos { stress: self, profile, device, rank: group.rank(), num_ranks: group.num_ranks() }
+            .run_initial(group, report)
     }
 
     fn plain_suites(&self) -> impl Iterator<Item = &Suite> {
@@ -153,33 +158,33 @@ impl Stress {
         )))
     }
 
-    fn run_plain_suites<R: Rig>(
+    fn run_plain_suites<R: TestDevice>(
         &self,
-        rig: &R,
+        device: &R,
         profile: &Profile,
-        journal: &Journal<'_>,
-        tally: &RefCell<Tally>,
+        reporter: &Reporter<'_>,
+        stats: &RefCell<Stats>,
     ) -> Result<()> {
-        let (group, builder) = (journal.group, self.place.builder(journal.group));
+        let (group, builder) = (reporter.group, self.job.builder(reporter.group));
         let buffer = &suites::size_buffer(builder, &self.suites, profile, group.num_ranks())?
-            .build(rig.backend())?;
-        let topology = &Topology::of(group, buffer, &self.place)?;
-        journal.report().ranks = topology.clone();
-        journal.report().transports = topology.transports();
+            .build(device.backend())?;
+        let topology = &Topology::of(group, buffer, &self.job)?;
+        reporter.report().ranks = topology.clone();
+        reporter.report().transports = topology.transports();
         let linked = |rank: usize| {
             Vec::from_iter((0..group.num_ranks()).filter(|&peer| topology.has_link(rank, peer)))
         };
         let has_links = (0..group.num_ranks()).any(|rank| !linked(rank).is_empty());
         let pinger = has_links
-            .then(|| Pinger::new(rig, group, &self.place, (0, 1), linked(group.rank())))
+            .then(|| Pinger::new(device, group, &self.job, (0, 1), linked(group.rank())))
             .transpose()?;
         let buffers = Vec::from_iter(pinger.iter().map(|pinger| &pinger.buffer).chain([buffer]));
         let to_corrupt = Cell::new(self.inject == Some(Inject::Corrupt));
-        let session = Session { journal, profile, rig, buffer, topology, tally, to_corrupt };
+        let session = Session { reporter, profile, device, buffer, topology, stats, to_corrupt };
         std::thread::scope(|scope| {
             let (_running, done) = mpsc::channel();
             scope.spawn(|| {
-                monitor(journal, profile.num_stress_iterations, done, || {
+                monitor(reporter, profile.num_stress_iterations, done, || {
                     buffers.iter().for_each(|buffer| buffer.abort())
                 })
             });
@@ -187,54 +192,54 @@ impl Stress {
             let outcome = self.run_rounds(&session, pinger.as_ref(), &mut suites);
             // Whatever stopped this rank, the others must not wait for it on the device.
             if matches!(outcome, Err(Error::Usage(_) | Error::Failed(_)))
-                && tally.borrow().mismatches == 0
+                && stats.borrow().mismatches == 0
             {
                 buffers.iter().for_each(|buffer| buffer.abort());
             }
-            let _ = buffer.synchronize(rig.call());
-            tell(journal, tally, outcome);
+            let _ = buffer.synchronize(device.call());
+            report_error(reporter, stats, outcome);
         });
         Ok(())
     }
 
-    fn run_rounds<'s, R: Rig>(
+    fn run_rounds<'s, R: TestDevice>(
         &self,
         session: &'s Session<'s, R>,
         pinger: Option<&Pinger<'_, R>>,
         suites: &mut Vec<suites::Prepared<'s>>,
     ) -> Result<()> {
-        let Session { journal, profile, .. } = session;
+        let Session { reporter, profile, .. } = session;
         for suite in self.plain_suites() {
             suites.push(suite.prepare(session)?);
-            session.meet()?;
+            session.sync()?;
         }
         let profiler = Profiler::new();
         let record = |folder: &PathBuf| trace::record(&profiler, session.buffer, folder, "stress");
         let recording = self.traces.as_ref().map(record).transpose()?;
-        session.meet()?;
+        session.sync()?;
         for round in 1.. {
             let seed = profile.seed.wrapping_add(round - 1);
             for (suite, run) in self.plain_suites().zip(&*suites) {
-                journal.report().repeat = Some(self.repeat_command(*suite, seed));
+                reporter.report().repeat = Some(self.repeat_command(*suite, seed));
                 let _annotation = profiler.annotate(format_args!("{suite}, seed {seed}"));
                 run(seed)?;
-                self.strike(session)?;
+                self.inject_fault(session)?;
             }
             if let Some(pinger) = pinger {
                 pinger.run()?;
-                session.tally.borrow_mut().pairs = pinger.times(session.topology);
+                session.stats.borrow_mut().pairs = pinger.times(session.topology);
             }
-            let out_of_time = session.meet()?;
-            journal.report().rounds = round;
+            let out_of_time = session.sync()?;
+            reporter.report().rounds = round;
             if self.duration.map_or(round == profile.num_stress_iterations, |_| out_of_time) {
                 break;
             }
             if session.rank() == 0 {
-                journal.save()?;
+                reporter.save()?;
             }
         }
         recording.map_or(Ok(()), |recording| recording.finish())?;
-        session.meet()?;
+        session.sync()?;
         if self.inject == Some(Inject::Corrupt) {
             return Err(Error::Usage(
                 "--inject corrupt found no data to spoil in this workload".into(),
@@ -245,18 +250,18 @@ impl Stress {
 
     /// Kills or stalls the rank that `--inject` names, unless `chaos` is to, while the others wait
     /// for it.
-    fn strike<R: Rig>(&self, session: &Session<'_, R>) -> Result<()> {
+    fn inject_fault<R: TestDevice>(&self, session: &Session<'_, R>) -> Result<()> {
         let victim =
             self.inject.and_then(Inject::victim).filter(|_| !self.suites.contains(&Suite::Chaos));
         let Some(victim) = victim else { return Ok(()) };
         if session.rank() == victim {
             let kills = self.inject == Some(Inject::Kill(victim));
-            let _alarm = kills.then(|| Alarm::set(libc::SIGKILL, now())).transpose()?;
+            let _timer = kills.then(|| SignalTimer::set(libc::SIGKILL, now())).transpose()?;
             while session.buffer.status().is_ok() {
                 std::thread::sleep(Duration::from_millis(1));
             }
         }
-        Ok(session.buffer.barrier_blocking(session.rig.call())?)
+        Ok(session.buffer.barrier_blocking(session.device.call())?)
     }
 
     fn repeat_command(&self, suite: Suite, seed: u64) -> String {
@@ -278,17 +283,17 @@ impl Stress {
     }
 }
 
-impl Ending {
-    fn of(journal: &Journal<'_>) -> Self {
-        let report = journal.report().clone();
-        Self { speaks: journal.group.rank() == usize::from(report.rank_0_is_gone), report }
+impl FinalReport {
+    fn of(reporter: &Reporter<'_>) -> Self {
+        let report = reporter.report().clone();
+        Self { prints: reporter.group.rank() == usize::from(report.rank_0_is_gone), report }
     }
 }
 
 /// Tells the other ranks of an error that they have not heard of yet.
-fn tell(journal: &Journal<'_>, tally: &RefCell<Tally>, outcome: Result<()>) {
+fn report_error(reporter: &Reporter<'_>, stats: &RefCell<Stats>, outcome: Result<()>) {
     if let Some(error) = outcome.err().filter(|error| !matches!(error, Error::Stopped)) {
-        let failure = Some(Failure::new(&error, journal.group.rank()));
-        let _ = journal.meet(Tally { failure, ..tally.take() });
+        let failure = Some(Failure::new(&error, reporter.group.rank()));
+        let _ = reporter.sync(Stats { failure, ..stats.take() });
     }
 }

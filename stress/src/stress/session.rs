@@ -7,23 +7,23 @@ use std::time::Instant;
 
 use elastic_buffer::{ElasticBuffer, Group, Symmetric};
 
-use super::report::{Failure, Report, State, Tally, write_json};
+use super::report::{Failure, Report, State, Stats, write_json};
 use super::runner::Stress;
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
 use crate::harness::job::gather;
 use crate::harness::profile::Profile;
 use crate::harness::topology::Topology;
 
 /// The report, shared with the thread that watches for signals.
-pub(crate) struct Journal<'a> {
+pub(crate) struct Reporter<'a> {
     pub stress: &'a Stress,
     pub group: &'a Group,
     pub start: Instant,
     pub report: Mutex<Report>,
 }
 
-impl Journal<'_> {
+impl Reporter<'_> {
     pub fn report(&self) -> MutexGuard<'_, Report> {
         let mut report = self.report.lock().unwrap_or_else(PoisonError::into_inner);
         report.seconds = self.start.elapsed().as_secs_f64();
@@ -49,34 +49,34 @@ impl Journal<'_> {
     /// Waits for all ranks on the host, and pools their tallies. True if `--duration` is over.
     ///
     /// Every meeting is alike, so a rank that fails joins whichever the others have come to.
-    pub fn meet(&self, mut tally: Tally) -> Result<bool> {
-        tally.interrupted = self.is_interrupted();
-        tally.out_of_time = self.stress.duration.is_some_and(|limit| self.start.elapsed() >= limit);
-        let tallies = gather(self.group, &tally).unwrap_or_else(|error| {
+    pub fn sync(&self, mut stats: Stats) -> Result<bool> {
+        stats.interrupted = self.is_interrupted();
+        stats.out_of_time = self.stress.duration.is_some_and(|limit| self.start.elapsed() >= limit);
+        let all_stats = gather(self.group, &stats).unwrap_or_else(|error| {
             // Some rank is gone. Our own error, if we have one, is the earlier word on it.
-            tally.failure.get_or_insert_with(|| Failure::new(&error, self.group.rank()));
+            stats.failure.get_or_insert_with(|| Failure::new(&error, self.group.rank()));
             self.report().rank_0_is_gone = error.culprit() == Some(0);
-            vec![tally]
+            vec![stats]
         });
-        let out_of_time = tallies.iter().any(|tally| tally.out_of_time);
+        let out_of_time = all_stats.iter().any(|stats| stats.out_of_time);
         let mut report = self.report();
-        report.add(tallies);
+        report.add(all_stats);
         if report.state == State::Running { Ok(out_of_time) } else { Err(Error::Stopped) }
     }
 }
 
-pub(crate) struct Session<'a, R: Rig> {
-    pub journal: &'a Journal<'a>,
+pub(crate) struct Session<'a, R: TestDevice> {
+    pub reporter: &'a Reporter<'a>,
     pub profile: &'a Profile,
-    pub rig: &'a R,
+    pub device: &'a R,
     pub buffer: &'a ElasticBuffer<R::Backend>,
     pub topology: &'a Topology,
-    pub tally: &'a RefCell<Tally>,
+    pub stats: &'a RefCell<Stats>,
     /// `--inject corrupt` has yet to strike on this rank.
     pub to_corrupt: Cell<bool>,
 }
 
-impl<R: Rig> Session<'_, R> {
+impl<R: TestDevice> Session<'_, R> {
     pub fn rank(&self) -> usize {
         self.buffer.rank()
     }
@@ -90,11 +90,11 @@ impl<R: Rig> Session<'_, R> {
     }
 
     pub fn count(&self, op: &str, count: usize) {
-        *self.tally.borrow_mut().ops.entry(op.into()).or_default() += count as u64;
+        *self.stats.borrow_mut().ops.entry(op.into()).or_default() += count as u64;
     }
 
-    pub fn meet(&self) -> Result<bool> {
-        self.journal.meet(self.tally.take())
+    pub fn sync(&self) -> Result<bool> {
+        self.reporter.sync(self.stats.take())
     }
 
     /// Symmetric memory, with its owner, which must outlive all work on it.
@@ -107,26 +107,26 @@ impl<R: Rig> Session<'_, R> {
     /// Checks what an operation delivered. This is where `--inject corrupt` spoils it first.
     pub fn check(&self, actual: Span, expected: Span, id: usize) -> Result<()> {
         if actual.bytes > 0 && self.to_corrupt.take() {
-            self.rig.corrupt(actual)?;
+            self.device.corrupt(actual)?;
         }
-        self.rig.check(actual, expected, id)
+        self.device.check(actual, expected, id)
     }
 
     /// Waits for the stream, judges its checks, and meets the other ranks. `describe` says what
     /// the check with an id was of.
-    pub fn settle(&self, describe: impl FnOnce(usize) -> String) -> Result<()> {
+    pub fn finish_checks(&self, describe: impl FnOnce(usize) -> String) -> Result<()> {
         // After a failed operation the checks are bound to fail, and mean nothing.
-        self.buffer.synchronize(self.rig.call())?;
-        let verdict = self.rig.take_verdict()?;
-        self.tally.borrow_mut().bytes_verified += verdict.bytes_checked();
-        if let Some((id, offset)) = verdict.first_wrong() {
-            self.tally.borrow_mut().mismatches += verdict.bytes_wrong();
+        self.buffer.synchronize(self.device.call())?;
+        let result = self.device.take_result()?;
+        self.stats.borrow_mut().bytes_verified += result.bytes_checked();
+        if let Some((id, offset)) = result.first_wrong() {
+            self.stats.borrow_mut().mismatches += result.bytes_wrong();
             return Err(Error::Failed(format!(
                 "wrong data on {} in {}: first wrong byte at offset {offset}",
                 self.host(),
                 describe(id)
             )));
         }
-        self.meet().map(drop)
+        self.sync().map(drop)
     }
 }

@@ -1,6 +1,6 @@
 //! The end of a stress run: what is printed, and the last report.
 
-use super::chaos::Ending;
+use super::chaos::FinalReport;
 use super::report::{Recovery, Report, State, write_json};
 use super::runner::Stress;
 use crate::harness::pings::PairTimes;
@@ -18,14 +18,14 @@ pub enum Outcome {
 
 impl Stress {
     /// A rank without an ending has left the run to the others.
-    pub(crate) fn conclude(&self, ending: Option<Ending>) -> Outcome {
-        let Some(Ending { mut report, speaks }) = ending else { return Outcome::Passed };
+    pub(crate) fn summarize(&self, last: Option<FinalReport>) -> Outcome {
+        let Some(FinalReport { mut report, prints }) = last else { return Outcome::Passed };
         if report.state == State::Running {
             report.state = State::Passed;
         }
         report.repeat.take_if(|_| report.ok);
         // The file comes first, since printing can block.
-        if speaks
+        if prints
             && let Err(error) = self.json.iter().try_for_each(|path| write_json(path, &report))
         {
             report.errors.push(error.to_string());
@@ -33,7 +33,7 @@ impl Stress {
                 (report.state, report.exit_code) = (State::Failed, error.exit_code());
             }
         }
-        if speaks {
+        if prints {
             print(&report);
         }
         match report.state {

@@ -184,7 +184,8 @@ impl Traces {
                 format!("; rank {} moved by {:.3} us", trace.rank, *shift as f64 / 1000.0)
             })
             .collect();
-        if !moved.is_empty() && traces[0].id().is_none() && self.doubt().is_none() {
+        if !moved.is_empty() && traces[0].id().is_none() && self.different_runs_warning().is_none()
+        {
             esay!("warning: these traces have no id, so a rank that moved may be of another run");
         }
         Ok(format!(

@@ -71,8 +71,8 @@ impl Traces {
     }
 
     /// Why they may be from different runs, where no id settles it.
-    pub fn doubt(&self) -> Option<String> {
-        same_run::doubt(&self.traces)
+    pub fn different_runs_warning(&self) -> Option<String> {
+        same_run::different_runs_warning(&self.traces)
     }
 
     /// The ranks that have no file here.

@@ -35,7 +35,7 @@ pub(super) fn check(traces: &[Trace]) -> Result<()> {
 
 /// Traces without an id that share no moment are from different runs, or from hosts whose clocks
 /// differ. Gives a warning that names two of them.
-pub(super) fn doubt(traces: &[Trace]) -> Option<String> {
+pub(super) fn different_runs_warning(traces: &[Trace]) -> Option<String> {
     let spans = || {
         let unnamed = traces.iter().filter(|trace| trace.id().is_none());
         unnamed.filter_map(|trace| Some((trace.path.display(), trace.span?)))

@@ -8,7 +8,7 @@ use crate::harness::error::Result;
 use crate::harness::trace_file::{Op, Trace};
 
 /// A file's text, which must not steer the terminal.
-fn tame(text: &str) -> String {
+fn sanitize(text: &str) -> String {
     text.replace(char::is_control, "?")
 }
 
@@ -46,7 +46,7 @@ impl Totals {
         };
         format!(
             "{:10} {:8} {median:11.2} {p99:11.2} {wait:15.2} {:>9} {:>12}",
-            tame(name),
+            sanitize(name),
             self.wholes.count(),
             rate(self.whole_ns),
             rate(self.whole_ns - self.wait_ns),
@@ -61,10 +61,10 @@ impl Traces {
     /// The text of the summary.
     pub fn summary(&self) -> Result<String> {
         let mut totals = BTreeMap::<String, Totals>::new();
-        let (mut waits, mut troubles) = (Waits::new(), Vec::new());
+        let (mut waits, mut problems) = (Waits::new(), Vec::new());
         for trace in &self.traces {
             let (rank, error) = (trace.rank, trace.extras()["error"].as_str());
-            troubles.extend(error.map(|error| format!("rank {rank} failed: {}", tame(error))));
+            problems.extend(error.map(|error| format!("rank {rank} failed: {}", sanitize(error))));
             trace.each_op(|op| {
                 if let Some(peer) = op.args.waited_for.as_u64().filter(|&peer| peer != rank as u64)
                 {
@@ -73,12 +73,12 @@ impl Traces {
                 }
                 match op.finished {
                     true => totals.entry(op.name.clone()).or_default().add(&op),
-                    false => troubles.push(unfinished_line(rank, &op)),
+                    false => problems.push(unfinished_line(rank, &op)),
                 }
             })?;
-            troubles.extend(dropped_lines(trace));
+            problems.extend(dropped_lines(trace));
         }
-        Ok([self.operation_lines(&totals)?, wait_lines(waits), troubles].concat().join("\n"))
+        Ok([self.operation_lines(&totals)?, wait_lines(waits), problems].concat().join("\n"))
     }
 
     fn operation_lines(&self, totals: &BTreeMap<String, Totals>) -> Result<Vec<String>> {
@@ -123,13 +123,17 @@ fn wait_lines(waits: Waits) -> Vec<String> {
 
 fn unfinished_line(rank: usize, op: &Op) -> String {
     let peer = op.args.waited_for.as_u64().map(|peer| format!(", after waiting for rank {peer}"));
-    let (name, number) = (tame(&op.name), &op.args.seq);
+    let (name, number) = (sanitize(&op.name), &op.args.seq);
     format!("rank {rank} did not finish {name} number {number}{}", peer.unwrap_or_default())
 }
 
 fn dropped_lines(trace: &Trace) -> impl Iterator<Item = String> {
     let counts = trace.extras()["dropped"].as_object().into_iter().flatten();
     counts.filter(|(_, count)| **count != 0).map(|(what, count)| {
-        format!("rank {} dropped its oldest {count} {}", trace.rank, tame(what).replace('_', " "))
+        format!(
+            "rank {} dropped its oldest {count} {}",
+            trace.rank,
+            sanitize(what).replace('_', " ")
+        )
     })
 }

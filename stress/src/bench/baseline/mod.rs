@@ -7,33 +7,33 @@ use std::fmt;
 
 use elastic_buffer::DType;
 
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
-use crate::harness::host_sync::Meetings;
+use crate::harness::host_sync::HostSync;
 use crate::harness::names::Named;
 
 /// The value of `--peer`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum PeerChoice {
+pub enum BaselineChoice {
     /// NCCL, on the CUDA back end.
     Nccl,
     /// Open MPI, on the host back end and under its `mpirun`.
     Mpi,
 }
 
-impl Named for PeerChoice {
+impl Named for BaselineChoice {
     const ALL: &'static [Self] = &[Self::Nccl, Self::Mpi];
 }
 
-impl fmt::Display for PeerChoice {
+impl fmt::Display for BaselineChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(["nccl", "mpi"][*self as usize])
     }
 }
 
 /// Its operations go on the rig's stream.
-pub(super) trait Peer {
-    fn name(&self) -> PeerChoice;
+pub(super) trait Baseline {
+    fn name(&self) -> BaselineChoice;
     fn version(&self) -> String;
     /// Its own symmetric memory, if it has any, which lasts as long as it does. This is collective.
     fn window(&self, bytes: usize) -> Result<Option<Span>>;
@@ -44,18 +44,18 @@ pub(super) trait Peer {
     fn send_recv(&self, send: Span, to: usize, recv: Span, from: usize) -> Result<()>;
 }
 
-impl PeerChoice {
+impl BaselineChoice {
     pub(super) fn connect(
         self,
-        rig: &impl Rig,
-        meetings: &Meetings<'_>,
+        device: &impl TestDevice,
+        sync: &HostSync<'_>,
         num_sms: usize,
-    ) -> Result<Box<dyn Peer>> {
-        match (self, rig.raw_streams()) {
+    ) -> Result<Box<dyn Baseline>> {
+        match (self, device.raw_streams()) {
             (Self::Nccl, Some([stream, _])) => {
-                Ok(Box::new(nccl::Nccl::connect(meetings, stream, num_sms)?))
+                Ok(Box::new(nccl::Nccl::connect(sync, stream, num_sms)?))
             }
-            (Self::Mpi, None) => Ok(Box::new(mpi::Mpi::connect(meetings)?)),
+            (Self::Mpi, None) => Ok(Box::new(mpi::Mpi::connect(sync)?)),
             (Self::Nccl, None) => Err(Error::Usage("--peer nccl needs --backend cuda".into())),
             (Self::Mpi, Some(_)) => Err(Error::Usage("--peer mpi needs --backend host".into())),
         }

@@ -5,11 +5,11 @@ use std::ptr::null_mut;
 
 use elastic_buffer::DType;
 
-use super::{Peer, PeerChoice};
-use crate::bench::dylib::Foreign;
+use super::{Baseline, BaselineChoice};
+use crate::bench::dylib::Dylib;
 use crate::harness::device::Span;
 use crate::harness::error::{Error, Result};
-use crate::harness::host_sync::Meetings;
+use crate::harness::host_sync::HostSync;
 
 type Handle = *mut c_void;
 type AllReduce = unsafe extern "C" fn(*mut u8, *mut u8, c_int, Handle, Handle, Handle) -> c_int;
@@ -29,7 +29,7 @@ const TYPES: [(DType, &str); 4] = [
 ];
 
 pub(super) struct Mpi {
-    library: Foreign,
+    library: Dylib,
     world: Handle,
     sum: Handle,
     byte: Handle,
@@ -45,10 +45,10 @@ fn count(elements: usize) -> Result<c_int> {
 }
 
 impl Mpi {
-    pub fn connect(meetings: &Meetings<'_>) -> Result<Self> {
+    pub fn connect(sync: &HostSync<'_>) -> Result<Self> {
         let size = std::env::var("OMPI_COMM_WORLD_SIZE").ok().and_then(|size| size.parse().ok());
-        let library = meetings.agree(match size == Some(meetings.group.num_ranks()) {
-            true => Foreign::open(&["libmpi.so.40"]),
+        let library = sync.all_ok(match size == Some(sync.group.num_ranks()) {
+            true => Dylib::open(&["libmpi.so.40"]),
             false => {
                 Err(Error::Usage("--peer mpi needs ranks that Open MPI's mpirun started".into()))
             }
@@ -91,9 +91,9 @@ impl Mpi {
     }
 }
 
-impl Peer for Mpi {
-    fn name(&self) -> PeerChoice {
-        PeerChoice::Mpi
+impl Baseline for Mpi {
+    fn name(&self) -> BaselineChoice {
+        BaselineChoice::Mpi
     }
 
     fn version(&self) -> String {
@@ -135,7 +135,7 @@ impl Peer for Mpi {
 
     fn send_recv(&self, send: Span, to: usize, recv: Span, from: usize) -> Result<()> {
         let Self { byte, world, .. } = *self;
-        let (sent, room, to, from) =
+        let (sent, memory, to, from) =
             (count(send.bytes)?, count(recv.bytes)?, to as c_int, from as c_int);
         // SAFETY: each span holds its bytes, and a null status is MPI_STATUS_IGNORE.
         self.library.check(unsafe {
@@ -146,7 +146,7 @@ impl Peer for Mpi {
                 to,
                 0,
                 recv.pointer(),
-                room,
+                memory,
                 byte,
                 from,
                 0,

@@ -6,11 +6,11 @@ use std::ptr::null_mut;
 
 use elastic_buffer::DType;
 
-use super::{Peer, PeerChoice};
-use crate::bench::dylib::Foreign;
+use super::{Baseline, BaselineChoice};
+use crate::bench::dylib::Dylib;
 use crate::harness::device::Span;
 use crate::harness::error::{Error, Result};
-use crate::harness::host_sync::Meetings;
+use crate::harness::host_sync::HostSync;
 
 type Handle = *mut c_void;
 type AllReduce =
@@ -43,7 +43,7 @@ struct Config {
 }
 
 pub(super) struct Nccl {
-    library: Foreign,
+    library: Dylib,
     version: c_int,
     communicator: Handle,
     stream: Handle,
@@ -70,11 +70,11 @@ fn type_code(dtype: DType) -> Option<c_int> {
 }
 
 impl Nccl {
-    pub fn connect(meetings: &Meetings<'_>, stream: Handle, num_sms: usize) -> Result<Self> {
-        let (group, mut id) = (meetings.group, UniqueId([0; 128]));
+    pub fn connect(sync: &HostSync<'_>, stream: Handle, num_sms: usize) -> Result<Self> {
+        let (group, mut id) = (sync.group, UniqueId([0; 128]));
         // SAFETY: the signatures are those of the header, and each call writes only its result.
         let mut open = || unsafe {
-            let (library, mut version) = (Foreign::open(&["libnccl.so.2"])?, 0);
+            let (library, mut version) = (Dylib::open(&["libnccl.so.2"])?, 0);
             library.check(library
                 .get::<unsafe extern "C" fn(*mut c_int) -> c_int>("ncclGetVersion")?(
                 &mut version,
@@ -100,7 +100,7 @@ impl Nccl {
                 library,
             })
         };
-        let mut nccl = meetings.agree(open())?;
+        let mut nccl = sync.all_ok(open())?;
         let ids = group.all_gather(&id.0)?;
         id.0.copy_from_slice(&ids[0]);
 
@@ -132,7 +132,7 @@ impl Nccl {
                  or later, with NCCL_MULTI_RANK_GPU_ENABLE=1"
             ))
         });
-        meetings.agree(joined).map(|()| nccl)
+        sync.all_ok(joined).map(|()| nccl)
     }
 
     fn reduce(&self, how: AllReduce, input: Span, output: Span, dtype: DType) -> Result<()> {
@@ -145,9 +145,9 @@ impl Nccl {
     }
 }
 
-impl Peer for Nccl {
-    fn name(&self) -> PeerChoice {
-        PeerChoice::Nccl
+impl Baseline for Nccl {
+    fn name(&self) -> BaselineChoice {
+        BaselineChoice::Nccl
     }
 
     fn version(&self) -> String {

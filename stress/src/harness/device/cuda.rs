@@ -8,7 +8,7 @@ use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaEvent, CudaGraph, CudaStream, result, sys};
 use elastic_buffer::{Call, Cuda};
 
-use super::{NUM_STAMPS, Rig, Span, Verdict};
+use super::{CheckResult, NUM_STAMPS, Span, TestDevice};
 use crate::harness::error::{Error, Result};
 
 #[repr(C, align(16))]
@@ -23,7 +23,7 @@ const POOL_BYTES: usize = 128 << 20;
 /// would block inside the driver, where it could hold up the ranks on other threads.
 const LAUNCHES_AHEAD: usize = 64;
 
-pub(crate) struct CudaRig {
+pub(crate) struct CudaTestDevice {
     cuda: Cuda,
     stream: Arc<CudaStream>,
     other_stream: Arc<CudaStream>,
@@ -36,7 +36,7 @@ pub(crate) struct CudaRig {
     norm: sys::CUfunction,
     stamps: Span,
     memory: RefCell<Vec<sys::CUdeviceptr>>,
-    verdict: Span,
+    result: Span,
     marker: CudaEvent,
     launches: Cell<usize>,
     capturing: Cell<bool>,
@@ -68,7 +68,7 @@ fn keep_pool(stream: &Arc<CudaStream>) -> Result<()> {
     Ok(())
 }
 
-impl CudaRig {
+impl CudaTestDevice {
     /// The rig stays on this thread, whose context it sets.
     pub fn new(cuda: Cuda) -> Result<Self> {
         let stream = cuda.context().new_stream()?;
@@ -77,8 +77,8 @@ impl CudaRig {
         let module = unsafe { result::module::load_data(IMAGE.0.as_ptr().cast()) }?;
         // SAFETY: the module is loaded.
         let function = |name: &CStr| unsafe { result::module::get_function(module, name.into()) };
-        let (verdict, stamps) = (alloc(size_of::<Verdict>())?, alloc(8 * NUM_STAMPS)?);
-        let rig = Self {
+        let (result, stamps) = (alloc(size_of::<CheckResult>())?, alloc(8 * NUM_STAMPS)?);
+        let device = Self {
             fill: function(c"rig_fill")?,
             check: function(c"rig_check")?,
             flip: function(c"rig_flip")?,
@@ -87,16 +87,16 @@ impl CudaRig {
             norm: function(c"rig_norm")?,
             other_stream: cuda.context().new_stream()?,
             stamps,
-            memory: RefCell::new(vec![verdict.address, stamps.address]),
+            memory: RefCell::new(vec![result.address, stamps.address]),
             marker: cuda.context().new_event(None)?,
             launches: Cell::new(0),
             capturing: Cell::new(false),
             cuda,
             stream,
             module,
-            verdict,
+            result,
         };
-        rig.take_verdict().map(|_| rig)
+        device.take_result().map(|_| device)
     }
 
     fn run<const N: usize>(
@@ -169,7 +169,7 @@ fn threads_for(span: Span) -> usize {
     THREADS.max(span.bytes / 64)
 }
 
-impl Rig for CudaRig {
+impl TestDevice for CudaTestDevice {
     type Backend = Cuda;
     type Graph = CudaGraph;
     const NAME: &'static str = "cuda";
@@ -213,7 +213,7 @@ impl Rig for CudaRig {
             bytes as u64,
             guard as u64,
             id as u64,
-            self.verdict.address,
+            self.result.address,
         ];
         self.run(self.check, threads_for(actual), args)
     }
@@ -226,10 +226,10 @@ impl Rig for CudaRig {
         if cycles == 0 { Ok(()) } else { self.run(self.sleep, 1, [cycles]) }
     }
 
-    fn take_verdict(&self) -> Result<Verdict> {
-        let verdict = Verdict(self.download(self.verdict)?);
-        self.upload(self.verdict, bytemuck::cast_slice(&Verdict::CLEAN.0))?;
-        Ok(verdict)
+    fn take_result(&self) -> Result<CheckResult> {
+        let result = CheckResult(self.download(self.result)?);
+        self.upload(self.result, bytemuck::cast_slice(&CheckResult::CLEAN.0))?;
+        Ok(result)
     }
 
     fn memcpy(&self, to: Span, from: Span) -> Result<()> {
@@ -291,7 +291,7 @@ impl Rig for CudaRig {
     }
 }
 
-impl Drop for CudaRig {
+impl Drop for CudaTestDevice {
     fn drop(&mut self) {
         let _ = self.stream.synchronize();
         // SAFETY: they are ours, and the stream is idle.

@@ -7,29 +7,29 @@ use std::time::{Duration, Instant};
 
 use elastic_buffer::{Call, Host, HostStream};
 
-use super::{GUARD, NUM_STAMPS, OFFSET_BITS, POISON, Rig, Span, Verdict};
+use super::{CheckResult, GUARD, NUM_STAMPS, OFFSET_BITS, POISON, Span, TestDevice};
 use crate::harness::error::{Error, Result};
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
 struct Line(#[expect(dead_code)] [u8; 64]);
 
-pub(crate) struct HostRig {
+pub(crate) struct HostTestDevice {
     host: Host,
     stream: HostStream,
     memory: RefCell<Vec<Vec<Line>>>,
-    verdict: Cell<Verdict>,
+    result: Cell<CheckResult>,
     start: Instant,
     stamps: RefCell<[u64; NUM_STAMPS]>,
 }
 
-impl HostRig {
+impl HostTestDevice {
     pub fn new(host: Host) -> Self {
         Self {
             host,
             stream: HostStream::new(),
             memory: RefCell::default(),
-            verdict: Cell::new(Verdict::CLEAN),
+            result: Cell::new(CheckResult::CLEAN),
             start: Instant::now(),
             stamps: RefCell::default(),
         }
@@ -44,7 +44,7 @@ fn outer(span: Span) -> *mut [u8] {
     )
 }
 
-impl Rig for HostRig {
+impl TestDevice for HostTestDevice {
     type Backend = Host;
     type Graph = Infallible;
     const NAME: &'static str = "host";
@@ -100,7 +100,7 @@ impl Rig for HostRig {
         let (found, expected) =
             unsafe { (&*outer(actual), &*outer(expected.part(0, actual.bytes))) };
         let guard = &[POISON; GUARD][..actual.guard];
-        let Verdict([checked, mut wrong, mut first]) = self.verdict.get();
+        let CheckResult([checked, mut wrong, mut first]) = self.result.get();
         if !(found.starts_with(guard)
             && found.ends_with(guard)
             && found[guard.len()..].starts_with(expected))
@@ -110,7 +110,7 @@ impl Rig for HostRig {
                 (wrong, first) = (wrong + 1, first.min(((id << OFFSET_BITS) | offset) as u64));
             }
         }
-        self.verdict.set(Verdict([checked + actual.bytes as u64, wrong, first]));
+        self.result.set(CheckResult([checked + actual.bytes as u64, wrong, first]));
         Ok(())
     }
 
@@ -130,8 +130,8 @@ impl Rig for HostRig {
         Ok(())
     }
 
-    fn take_verdict(&self) -> Result<Verdict> {
-        Ok(self.verdict.replace(Verdict::CLEAN))
+    fn take_result(&self) -> Result<CheckResult> {
+        Ok(self.result.replace(CheckResult::CLEAN))
     }
 
     fn memcpy(&self, to: Span, from: Span) -> Result<()> {
@@ -170,18 +170,19 @@ mod tests {
 
     #[test]
     fn a_check_finds_the_first_wrong_byte_and_a_broken_guard() {
-        let rig = HostRig::new(Host::new());
-        let (expected, room) = (rig.alloc(100).unwrap(), rig.alloc(100 + Span::MARGIN).unwrap());
-        let actual = room.guarded(3, 100);
-        let verdict_after = |spoil: Option<Span>| {
-            rig.fill(actual, Some(expected)).unwrap();
-            spoil.into_iter().for_each(|span| rig.corrupt(span).unwrap());
-            rig.check(actual, expected, 9).unwrap();
-            rig.take_verdict().unwrap().first_wrong()
+        let device = HostTestDevice::new(Host::new());
+        let (expected, memory) =
+            (device.alloc(100).unwrap(), device.alloc(100 + Span::MARGIN).unwrap());
+        let actual = memory.guarded(3, 100);
+        let result_after = |spoil: Option<Span>| {
+            device.fill(actual, Some(expected)).unwrap();
+            spoil.into_iter().for_each(|span| device.corrupt(span).unwrap());
+            device.check(actual, expected, 9).unwrap();
+            device.take_result().unwrap().first_wrong()
         };
-        assert_eq!(verdict_after(None), None);
-        assert_eq!(verdict_after(Some(actual)), Some((9, 50)));
-        assert_eq!(verdict_after(Some(room.guarded(2, 1))), Some((9, -1)));
-        assert_eq!(verdict_after(Some(room.guarded(103, 1))), Some((9, 100)));
+        assert_eq!(result_after(None), None);
+        assert_eq!(result_after(Some(actual)), Some((9, 50)));
+        assert_eq!(result_after(Some(memory.guarded(2, 1))), Some((9, -1)));
+        assert_eq!(result_after(Some(memory.guarded(103, 1))), Some((9, 100)));
     }
 }

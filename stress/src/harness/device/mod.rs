@@ -5,9 +5,9 @@ mod host;
 
 use std::ffi::c_void;
 
-pub(crate) use cuda::CudaRig;
+pub(crate) use cuda::CudaTestDevice;
 use elastic_buffer::{Backend, Call, DType, RawTensor};
-pub(crate) use host::HostRig;
+pub(crate) use host::HostTestDevice;
 
 use super::error::Result;
 
@@ -16,7 +16,7 @@ pub(super) const GUARD: usize = 32;
 pub(crate) const POISON: u8 = 0xa5;
 pub(super) const OFFSET_BITS: u32 = 40;
 /// A block of the separate RMSNorm has a thread for each 16 bytes of a row.
-pub(crate) const MOST_NORM_BYTES: usize = 16 << 10;
+pub(crate) const MAX_NORM_BYTES: usize = 16 << 10;
 pub(super) const NUM_STAMPS: usize = 4;
 
 /// Memory that the rig can reach. It stays valid while the rank's session lasts.
@@ -65,9 +65,9 @@ impl Span {
 
 /// What the checks have found.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Verdict([u64; 3]);
+pub(crate) struct CheckResult([u64; 3]);
 
-impl Verdict {
+impl CheckResult {
     const CLEAN: Self = Self([0, 0, u64::MAX]);
 
     pub fn bytes_checked(self) -> u64 {
@@ -86,7 +86,7 @@ impl Verdict {
     }
 }
 
-pub(crate) trait Rig {
+pub(crate) trait TestDevice {
     type Backend: Backend;
     type Graph;
     const NAME: &'static str;
@@ -111,7 +111,7 @@ pub(crate) trait Rig {
     fn corrupt(&self, span: Span) -> Result<()>;
     fn sleep(&self, cycles: u64) -> Result<()>;
     /// Waits for the stream, and starts a new verdict.
-    fn take_verdict(&self) -> Result<Verdict>;
+    fn take_result(&self) -> Result<CheckResult>;
 
     /// The platform's own copy.
     fn memcpy(&self, to: Span, from: Span) -> Result<()>;

@@ -25,7 +25,7 @@ pub(crate) enum Payload {
 
 /// How tokens choose their experts.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Choice {
+pub(crate) enum Distribution {
     Uniform,
     /// Low ids are far more popular.
     Skewed,
@@ -76,7 +76,7 @@ impl Limits {
     }
 
     /// The plain and the symmetric bytes that any case's tensors fit in.
-    pub fn room_bytes(&self) -> (usize, usize) {
+    pub fn memory_bytes(&self) -> (usize, usize) {
         let (n, tokens) = (self.num_ranks, self.max_tokens + 4);
         let per_row = self.row_bytes.next_multiple_of(16) + 16 * self.top_k + 64;
         let handle = 4
@@ -98,7 +98,7 @@ pub(crate) struct Case {
     pub payload: Payload,
     pub alignment: Option<usize>,
     pub symmetric: bool,
-    pub choice: Choice,
+    pub choice: Distribution,
     pub num_experts: usize,
     pub experts_per_rank: usize,
     pub top_k: usize,
@@ -127,7 +127,7 @@ impl Case {
             payload: Payload::Plain,
             alignment: None,
             symmetric: false,
-            choice: Choice::Uniform,
+            choice: Distribution::Uniform,
             num_experts: profile.num_experts,
             experts_per_rank: profile.num_experts.div_ceil(num_ranks),
             top_k: profile.num_topk,
@@ -181,8 +181,15 @@ impl Case {
         };
         case.alignment = pick(rng, &[None, None, None, Some(1), Some(3), Some(MAX_ALIGNMENT)]);
         case.symmetric = rng.random();
-        case.choice =
-            pick(rng, &[Choice::Uniform, Choice::Skewed, Choice::GroupLimited, Choice::Messy]);
+        case.choice = pick(
+            rng,
+            &[
+                Distribution::Uniform,
+                Distribution::Skewed,
+                Distribution::GroupLimited,
+                Distribution::Messy,
+            ],
+        );
         case.id_dtype = pick(rng, &[DType::I32, DType::U32, DType::I64]);
         case.orders = [(); 2].map(|()| pick(rng, &[ScaleOrder::RowMajor, ScaleOrder::ColumnMajor]));
         case.exact_sums = 4 * case.hidden <= case.limits.row_bytes && rng.random();
@@ -221,14 +228,15 @@ impl Case {
 
     /// Each expert's slot. A placement shuffles them, and drops one in sixteen.
     pub(super) fn placement(&self) -> Vec<i32> {
-        let mut slots: Vec<_> = (0..(self.tokens.len() * self.experts_per_rank) as i32).collect();
+        let mut physical: Vec<_> =
+            (0..(self.tokens.len() * self.experts_per_rank) as i32).collect();
         if self.placed {
             let rng = &mut rng(self.seed, "placement", 0);
-            slots.shuffle(rng);
-            slots.iter_mut().filter(|_| rng.random_ratio(1, 16)).for_each(|slot| *slot = -1);
+            physical.shuffle(rng);
+            physical.iter_mut().filter(|_| rng.random_ratio(1, 16)).for_each(|expert| *expert = -1);
         }
-        slots.truncate(self.num_experts);
-        slots
+        physical.truncate(self.num_experts);
+        physical
     }
 
     /// A rank's ids, with a weight for each.
@@ -241,18 +249,19 @@ impl Case {
             while choices.len() < first + self.top_k {
                 let any = rng.random_range(0..experts);
                 let id = match self.choice {
-                    Choice::Messy if rng.random_ratio(1, 4) => -1,
-                    Choice::Messy => {
+                    Distribution::Messy if rng.random_ratio(1, 4) => -1,
+                    Distribution::Messy => {
                         (any % (2 * self.top_k)) as i64 * experts.div_ceil(2 * self.top_k) as i64
                             % experts as i64
                     }
-                    Choice::Skewed => (any as f64 * rng.random::<f64>().powi(3)) as i64,
-                    Choice::GroupLimited => {
+                    Distribution::Skewed => (any as f64 * rng.random::<f64>().powi(3)) as i64,
+                    Distribution::GroupLimited => {
                         ((groups[rng.random_range(0..4)] * experts + any) / 8) as i64
                     }
-                    Choice::Uniform => any as i64,
+                    Distribution::Uniform => any as i64,
                 };
-                let distinct = matches!(self.choice, Choice::Uniform) && experts >= self.top_k;
+                let distinct =
+                    matches!(self.choice, Distribution::Uniform) && experts >= self.top_k;
                 if !distinct || choices[first..].iter().all(|choice| choice.0 != id) {
                     choices.push((id, rng.random()));
                 }

@@ -4,7 +4,7 @@ use elastic_buffer::moe::{CombineIn, CombineOut, DispatchIn, DispatchOut, Routin
 use elastic_buffer::{Call, DType, ElasticBuffer};
 
 use super::{Case, Payload, Solution};
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::Result;
 
 const DISPATCHED: [&str; 8] =
@@ -13,12 +13,12 @@ const COMBINED: [&str; 2] = ["rows", "carried weights"];
 
 /// Memory that is handed out from its start.
 #[derive(Clone, Copy)]
-pub(crate) struct Room {
+pub(crate) struct MoeMemory {
     pub plain: Span,
     pub symmetric: Span,
 }
 
-impl Room {
+impl MoeMemory {
     fn take(&mut self, symmetric: bool, skew: usize, bytes: usize) -> Span {
         let rest = if symmetric { &mut self.symmetric } else { &mut self.plain };
         let (span, used) = (rest.guarded(skew, bytes), bytes.next_multiple_of(256) + Span::MARGIN);
@@ -34,8 +34,8 @@ struct Output {
     expected: Span,
 }
 
-pub(crate) struct Fixture<'a, R: Rig> {
-    rig: &'a R,
+pub(crate) struct Fixture<'a, R: TestDevice> {
+    device: &'a R,
     buffer: &'a ElasticBuffer<R::Backend>,
     case: &'a Case,
     routing: Routing,
@@ -49,28 +49,28 @@ pub(crate) struct Fixture<'a, R: Rig> {
     combined: [Output; 2],
 }
 
-impl<'a, R: Rig> Fixture<'a, R> {
+impl<'a, R: TestDevice> Fixture<'a, R> {
     /// Waits for the stream.
     pub fn new(
-        rig: &'a R,
+        device: &'a R,
         buffer: &'a ElasticBuffer<R::Backend>,
         case: &'a Case,
         solution: &Solution,
-        room: &mut Room,
+        memory: &mut MoeMemory,
     ) -> Result<Self> {
         let routing = case.routing(buffer.rank());
-        let handle = room.take(false, 0, 4 * buffer.moe_handle_len(&routing)?);
+        let handle = memory.take(false, 0, 4 * buffer.moe_handle_len(&routing)?);
         // Only rows are misaligned, and symmetric ones alike on all ranks.
         let skew = if case.misaligned { 4 } else { 0 };
         let [out_rows, y] = [&solution.dispatched[0], &solution.y]
-            .map(|bytes| room.take(case.symmetric, skew, bytes.len()));
+            .map(|bytes| memory.take(case.symmetric, skew, bytes.len()));
         let [x, sums] =
-            [&solution.x, &solution.combined[0]].map(|bytes| room.take(false, skew, bytes.len()));
+            [&solution.x, &solution.combined[0]].map(|bytes| memory.take(false, skew, bytes.len()));
         let mut outcome = Ok(());
         let mut upload = |to: Option<Span>, bytes: &[u8]| {
-            let span = to.unwrap_or_else(|| room.take(false, 0, bytes.len()));
+            let span = to.unwrap_or_else(|| memory.take(false, 0, bytes.len()));
             outcome =
-                std::mem::replace(&mut outcome, Ok(())).and_then(|()| rig.upload(span, bytes));
+                std::mem::replace(&mut outcome, Ok(())).and_then(|()| device.upload(span, bytes));
             span
         };
         let Solution { x_scales, ids, weights, placement, y_weights, carry, .. } = solution;
@@ -89,14 +89,14 @@ impl<'a, R: Rig> Fixture<'a, R> {
         let combined = solution.combined.each_ref().map(|bytes| upload(None, bytes));
         outcome?;
         let mut output = |rows: &mut Option<Span>, expected: Span| Output {
-            actual: rows.take().unwrap_or_else(|| room.take(false, 0, expected.bytes)),
+            actual: rows.take().unwrap_or_else(|| memory.take(false, 0, expected.bytes)),
             expected,
         };
         let (mut out_rows, mut sums) = (Some(out_rows), Some(sums));
         let dispatched = dispatched.map(|expected| output(&mut out_rows, expected));
         let combined = combined.map(|expected| output(&mut sums, expected));
         Ok(Self {
-            rig,
+            device,
             buffer,
             case,
             routing,
@@ -113,7 +113,7 @@ impl<'a, R: Rig> Fixture<'a, R> {
         self.dispatched
             .iter()
             .chain(&self.combined)
-            .try_for_each(|output| self.rig.fill(output.actual, None))
+            .try_for_each(|output| self.device.fill(output.actual, None))
     }
 
     /// Calls `check(actual, expected, id)` on the outputs of dispatch, or else of combine.

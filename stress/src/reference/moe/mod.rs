@@ -5,5 +5,5 @@ mod fixture;
 mod solution;
 
 pub(crate) use case::{Case, Limits, Payload};
-pub(crate) use fixture::{Fixture, Room};
+pub(crate) use fixture::{Fixture, MoeMemory};
 pub(crate) use solution::Solution;

@@ -17,7 +17,7 @@ use super::case::{Case, Payload, SCALE_GROUP};
 use crate::harness::device::POISON;
 use crate::reference::reduce::{random_bytes, rng};
 
-const WINDOWS: usize = 65_521;
+const POOL_STARTS: usize = 65_521;
 /// Outputs have this many rows more than they need, which must stay as they are.
 const SPARE_ROWS: usize = 3;
 
@@ -45,10 +45,10 @@ pub(crate) struct Solution {
     /// For each rank, the tokens that come to it, and the rows that they fill.
     pub traffic: Vec<(usize, usize)>,
     /// The rows of the outputs, which is the same on all ranks.
-    pub(super) room: usize,
+    pub(super) num_rows: usize,
 }
 
-struct Oracle<'a> {
+struct Solver<'a> {
     case: &'a Case,
     /// By rank, for each token and k: the id, the weight and the slot.
     choices: Vec<Vec<(i64, f32, Option<usize>)>>,
@@ -59,7 +59,7 @@ struct Oracle<'a> {
 fn hash(key: impl Hash) -> usize {
     let mut hasher = DefaultHasher::new();
     key.hash(&mut hasher);
-    hasher.finish() as usize % WINDOWS
+    hasher.finish() as usize % POOL_STARTS
 }
 
 fn round(value: f32, dtype: DType) -> f32 {
@@ -95,21 +95,21 @@ fn matrix(
     row: impl Fn(usize) -> Option<Vec<u8>> + Sync,
 ) -> Vec<u8> {
     let mut all = vec![filler; count * bytes];
-    let fill = |(index, place): (usize, &mut [u8])| {
-        row(index).into_iter().for_each(|row| place.copy_from_slice(&row))
+    let fill = |(index, target): (usize, &mut [u8])| {
+        row(index).into_iter().for_each(|row| target.copy_from_slice(&row))
     };
     all.par_chunks_mut(bytes.max(1)).enumerate().for_each(fill);
     all
 }
 
-impl<'a> Oracle<'a> {
+impl<'a> Solver<'a> {
     fn new(case: &'a Case) -> Self {
         let placement = case.placement();
-        let slot = |id: i64| usize::try_from(placement[usize::try_from(id).ok()?]).ok();
+        let physical = |id: i64| usize::try_from(placement[usize::try_from(id).ok()?]).ok();
         let of_rank = |rank| {
-            case.choices(rank).into_iter().map(|(id, weight)| (id, weight, slot(id))).collect()
+            case.choices(rank).into_iter().map(|(id, weight)| (id, weight, physical(id))).collect()
         };
-        let (rng, len) = (&mut rng(case.seed, "values", 0), WINDOWS + case.hidden);
+        let (rng, len) = (&mut rng(case.seed, "values", 0), POOL_STARTS + case.hidden);
         // Of many magnitudes, each for long enough that a whole group can be tiny.
         let value = |i: usize| {
             round((rng.random::<f32>() - 0.5) * 2f32.powi((i / 300 % 28) as i32 - 20), case.dtype)
@@ -127,24 +127,24 @@ impl<'a> Oracle<'a> {
         &self.choices[source][token * self.case.top_k..][..self.case.top_k]
     }
 
-    fn is_on(&self, slot: Option<usize>, rank: usize) -> bool {
-        slot.is_some_and(|slot| slot / self.case.experts_per_rank == rank)
+    fn is_on(&self, physical: Option<usize>, rank: usize) -> bool {
+        physical.is_some_and(|physical| physical / self.case.experts_per_rank == rank)
     }
 
     /// A token's slots on a rank, each once, in the order of its choices.
-    fn slots(&self, token: Token, rank: usize) -> Vec<usize> {
-        let mut slots = Vec::new();
-        for slot in self
+    fn physical_experts(&self, token: Token, rank: usize) -> Vec<usize> {
+        let mut physical_experts = Vec::new();
+        for physical in self
             .choices(token)
             .iter()
             .filter(|choice| self.is_on(choice.2, rank))
             .filter_map(|choice| choice.2)
         {
-            if !slots.contains(&slot) {
-                slots.push(slot);
+            if !physical_experts.contains(&physical) {
+                physical_experts.push(physical);
             }
         }
-        slots
+        physical_experts
     }
 
     /// The tokens that come to a rank, and those of each of its experts.
@@ -158,9 +158,11 @@ impl<'a> Oracle<'a> {
             .enumerate()
             .flat_map(|(source, &count)| (0..count).map(move |token| (source, token)))
         {
-            let slots = self.slots(token, rank);
-            all.extend((!slots.is_empty()).then_some(token));
-            slots.into_iter().for_each(|slot| by_expert[slot % local].push(token));
+            let physical_experts = self.physical_experts(token, rank);
+            all.extend((!physical_experts.is_empty()).then_some(token));
+            physical_experts
+                .into_iter()
+                .for_each(|physical| by_expert[physical % local].push(token));
         }
         (all, by_expert)
     }
@@ -171,14 +173,14 @@ impl<'a> Oracle<'a> {
             return all.into_iter().map(|token| Some((token, None))).collect();
         };
         let mut rows = Vec::new();
-        for (slot, tokens) in (rank * self.case.experts_per_rank..).zip(by_expert) {
-            rows.extend(tokens.into_iter().map(|token| Some((token, Some(slot)))));
+        for (physical, tokens) in (rank * self.case.experts_per_rank..).zip(by_expert) {
+            rows.extend(tokens.into_iter().map(|token| Some((token, Some(physical)))));
             rows.resize(rows.len().next_multiple_of(alignment), None);
         }
         rows
     }
 
-    fn window(&self, key: impl Hash) -> &[f32] {
+    fn pool_row(&self, key: impl Hash) -> &[f32] {
         &self.values[hash(key)..][..self.case.hidden]
     }
 
@@ -190,7 +192,7 @@ impl<'a> Oracle<'a> {
             return (bytes(0, self.case.hidden * dtype.size()), bytes(1, scales * scale.size()));
         };
         let (mut row, mut scales) = (Vec::new(), Vec::new());
-        for group in self.window(token).chunks(SCALE_GROUP) {
+        for group in self.pool_row(token).chunks(SCALE_GROUP) {
             let group = group.iter().map(|&value| round(value, DType::BF16));
             let tight = group.clone().map(f32::abs).fold(1e-4, f32::max) / 448.0;
             let scale = if scaling == Scaling::Tight {
@@ -230,7 +232,7 @@ impl<'a> Oracle<'a> {
         solution.placement = bytemuck::cast_slice(&case.placement()).to_vec();
         if quantized {
             solution.x = matrix(tokens, 2 * case.hidden, 0, |token| {
-                Some(encode(self.window((rank, token)), DType::BF16))
+                Some(encode(self.pool_row((rank, token)), DType::BF16))
             });
         } else {
             solution.x = matrix(tokens, case.hidden * case.format().0.size(), 0, |token| {
@@ -241,7 +243,7 @@ impl<'a> Oracle<'a> {
         }
     }
 
-    fn solve_dispatch(&self, rank: usize, rows: &[Row], room: usize) -> [Vec<u8>; 8] {
+    fn solve_dispatch(&self, rank: usize, rows: &[Row], num_rows: usize) -> [Vec<u8>; 8] {
         let (case, (dtype, scale, scales)) = (self.case, self.case.format());
         let (row_bytes, local) = (case.hidden * dtype.size(), case.experts_per_rank);
         let payload = |index: usize| match rows.get(index)? {
@@ -250,18 +252,19 @@ impl<'a> Oracle<'a> {
         };
         let labels = |row: &Row| match *row {
             None => vec![(-1, 0.0)],
-            Some((token, Some(slot))) => {
+            Some((token, Some(physical))) => {
                 let weights = self
                     .choices(token)
                     .iter()
-                    .filter(|choice| choice.2 == Some(slot))
+                    .filter(|choice| choice.2 == Some(physical))
                     .map(|choice| choice.1);
-                vec![((slot % local) as i64, weights.sum())]
+                vec![((physical % local) as i64, weights.sum())]
             }
             Some((token, None)) => {
-                let here = |&(_, weight, slot): &(i64, f32, Option<usize>)| {
-                    slot.filter(|_| self.is_on(slot, rank))
-                        .map_or((-1, 0.0), |slot| ((slot % local) as i64, weight))
+                let here = |&(_, weight, physical): &(i64, f32, Option<usize>)| {
+                    physical
+                        .filter(|_| self.is_on(physical, rank))
+                        .map_or((-1, 0.0), |physical| ((physical % local) as i64, weight))
                 };
                 self.choices(token).iter().map(here).collect()
             }
@@ -279,14 +282,21 @@ impl<'a> Oracle<'a> {
         let aligned =
             |tokens: &Vec<Token>| tokens.len().next_multiple_of(case.alignment.unwrap_or(1)) as i64;
         [
-            matrix(room, row_bytes, POISON, |index| Some(payload(index)?.0)),
-            self.scales(case.orders[1], room, |index| Some(payload(index)?.1)),
+            matrix(num_rows, row_bytes, POISON, |index| Some(payload(index)?.0)),
+            self.scales(case.orders[1], num_rows, |index| Some(payload(index)?.1)),
             integers(
-                labels.iter().map(|label| label.0).chain(std::iter::repeat(-1)).take(room * width),
+                labels
+                    .iter()
+                    .map(|label| label.0)
+                    .chain(std::iter::repeat(-1))
+                    .take(num_rows * width),
                 case.id_dtype,
             ),
-            poisoned(labels.iter().flat_map(|label| label.1.to_le_bytes()).collect(), room * width),
-            poisoned(integers(rows.iter().map(source), DType::I32), room),
+            poisoned(
+                labels.iter().flat_map(|label| label.1.to_le_bytes()).collect(),
+                num_rows * width,
+            ),
+            poisoned(integers(rows.iter().map(source), DType::I32), num_rows),
             integers(by_expert.iter().map(|tokens| tokens.len() as i64), DType::I32),
             integers(
                 (0..=local).map(|expert| by_expert[..expert].iter().map(aligned).sum()),
@@ -306,17 +316,17 @@ impl<'a> Oracle<'a> {
     }
 
     /// An expert's result for a row, and the row's weight.
-    fn result(&self, token: Token, rank: usize, slot: Option<usize>) -> (&[f32], f32) {
+    fn result(&self, token: Token, rank: usize, physical: Option<usize>) -> (&[f32], f32) {
         let weight = if self.case.weighted {
-            hash((token, rank, slot, 1)) as f32 / WINDOWS as f32
+            hash((token, rank, physical, 1)) as f32 / POOL_STARTS as f32
         } else {
             1.0
         };
-        (self.window((token, rank, slot)), weight)
+        (self.pool_row((token, rank, physical)), weight)
     }
 
-    fn carried(&self, token: Token, rank: usize, slot: Option<usize>, k: usize) -> [u8; 4] {
-        (hash((token, rank, slot.ok_or(k))) as f32 + 1.0).to_le_bytes()
+    fn carried(&self, token: Token, rank: usize, physical: Option<usize>, k: usize) -> [u8; 4] {
+        (hash((token, rank, physical.ok_or(k))) as f32 + 1.0).to_le_bytes()
     }
 
     /// `hosts` are the sets of ranks that add up their sums for another host's token.
@@ -332,18 +342,20 @@ impl<'a> Oracle<'a> {
             sum
         };
         let of_rank = |rank: usize| {
-            let mut slots: Vec<_> = self
-                .slots(token, rank)
+            let mut physical_experts: Vec<_> = self
+                .physical_experts(token, rank)
                 .into_iter()
-                .map(|slot| case.alignment.map(|_| slot))
+                .map(|physical| case.alignment.map(|_| physical))
                 .collect();
-            slots.dedup();
+            physical_experts.dedup();
             let mut partial = vec![0f32; case.hidden];
-            slots.into_iter().for_each(|slot| add(&mut partial, self.result(token, rank, slot)));
+            physical_experts
+                .into_iter()
+                .for_each(|physical| add(&mut partial, self.result(token, rank, physical)));
             send(partial)
         };
         // Each sum counts under the number of the rank that sends it.
-        let place = hosts
+        let position = hosts
             .iter()
             .find_map(|host| host.iter().position(|&rank| rank == token.0))
             .unwrap_or(0);
@@ -351,18 +363,18 @@ impl<'a> Oracle<'a> {
         for host in hosts {
             match host.contains(&token.0) {
                 true => senders.extend(host.chunks(1).map(|rank| (rank[0], rank))),
-                false => senders.push((host[place % host.len()], host)),
+                false => senders.push((host[position % host.len()], host)),
             }
         }
         senders.sort();
         for (_, ranks) in senders {
             let mut sum = vec![0f32; case.hidden];
-            let busy = ranks.iter().filter(|&&rank| !self.slots(token, rank).is_empty());
+            let busy = ranks.iter().filter(|&&rank| !self.physical_experts(token, rank).is_empty());
             if busy.map(|&rank| add(&mut sum, (&of_rank(rank), 1.0))).count() > 0 {
                 add(&mut total, (&send(sum), 1.0));
             }
         }
-        (0..case.biases).for_each(|bias| add(&mut total, (self.window((token, bias)), 1.0)));
+        (0..case.biases).for_each(|bias| add(&mut total, (self.pool_row((token, bias)), 1.0)));
         total
     }
 
@@ -375,30 +387,31 @@ impl<'a> Oracle<'a> {
     ) {
         // What must never be read is NaN.
         const UNREAD: u8 = 0xff;
-        let (case, room, width) = (self.case, solution.room, self.width());
+        let (case, num_rows, width) = (self.case, solution.num_rows, self.width());
         let (tokens, row_bytes) = (case.tokens[rank], case.hidden * case.dtype.size());
         let row = |index: usize| rows.get(index).copied().flatten();
-        let result = |index| row(index).map(|(token, slot)| self.result(token, rank, slot));
+        let result = |index| row(index).map(|(token, physical)| self.result(token, rank, physical));
         solution.y =
-            matrix(room, row_bytes, UNREAD, |index| Some(encode(result(index)?.0, case.dtype)));
+            matrix(num_rows, row_bytes, UNREAD, |index| Some(encode(result(index)?.0, case.dtype)));
         solution.y_weights =
-            matrix(room, 4, UNREAD, |index| Some(result(index)?.1.to_le_bytes().into()));
-        solution.carry = matrix(room * width, 4, UNREAD, |i| {
-            row(i / width).map(|(token, slot)| self.carried(token, rank, slot, i % width).into())
+            matrix(num_rows, 4, UNREAD, |index| Some(result(index)?.1.to_le_bytes().into()));
+        solution.carry = matrix(num_rows * width, 4, UNREAD, |i| {
+            row(i / width)
+                .map(|(token, physical)| self.carried(token, rank, physical, i % width).into())
         });
         let bias = |bias| {
             matrix(tokens, row_bytes, 0, |token| {
-                Some(encode(self.window(((rank, token), bias)), case.dtype))
+                Some(encode(self.pool_row(((rank, token), bias)), case.dtype))
             })
         };
         solution.biases = (0..case.biases).map(bias).collect();
         let carried = |i: usize| {
-            let (token, slot) = ((rank, i / case.top_k), self.choices[rank][i].2?);
+            let (token, physical) = ((rank, i / case.top_k), self.choices[rank][i].2?);
             Some(
                 self.carried(
                     token,
-                    slot / case.experts_per_rank,
-                    case.alignment.map(|_| slot),
+                    physical / case.experts_per_rank,
+                    case.alignment.map(|_| physical),
                     i % case.top_k,
                 )
                 .into(),
@@ -418,25 +431,25 @@ impl Case {
     /// is solved only if the hosts are given.
     pub fn solve(&mut self, rank: usize, hosts: Option<&Vec<Vec<usize>>>) -> Solution {
         loop {
-            let oracle = Oracle::new(self);
+            let solver = Solver::new(self);
             let rows: Vec<_> =
-                (0..self.tokens.len()).into_par_iter().map(|rank| oracle.rows(rank)).collect();
+                (0..self.tokens.len()).into_par_iter().map(|rank| solver.rows(rank)).collect();
             let most = rows.iter().map(Vec::len).max().unwrap_or(0);
             if most <= self.limits.rows {
                 let traffic = |(rank, rows): (usize, &Vec<Row>)| {
-                    (oracle.arrivals(rank).0.len(), rows.iter().flatten().count())
+                    (solver.arrivals(rank).0.len(), rows.iter().flatten().count())
                 };
-                let room = most + SPARE_ROWS;
-                let dispatched = oracle.solve_dispatch(rank, &rows[rank], room);
+                let num_rows = most + SPARE_ROWS;
+                let dispatched = solver.solve_dispatch(rank, &rows[rank], num_rows);
                 let mut solution = Solution {
                     traffic: rows.iter().enumerate().map(traffic).collect(),
-                    room,
+                    num_rows,
                     dispatched,
                     ..Default::default()
                 };
-                oracle.solve_inputs(rank, &mut solution);
+                solver.solve_inputs(rank, &mut solution);
                 if let Some(hosts) = hosts {
-                    oracle.solve_combine(rank, &rows[rank], hosts, &mut solution);
+                    solver.solve_combine(rank, &rows[rank], hosts, &mut solution);
                 }
                 return solution;
             }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::harness::error::Result;
 use crate::harness::names::Named;
 use crate::reference::reduce::Rng;
-use crate::stress::inject::Alarm;
+use crate::stress::inject::SignalTimer;
 
 /// A value of `--faults`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,13 +58,13 @@ impl Fault {
 
 /// A fault that is under way.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Strike {
+pub(super) struct InjectedFault {
     pub fault: Fault,
     /// Each victim, and its time of day.
     pub victims: Vec<(usize, Duration)>,
 }
 
-impl Strike {
+impl InjectedFault {
     /// Within some steps of traffic from `now`.
     pub fn draw(fault: Fault, mut candidates: Vec<usize>, now: Duration, rng: &mut Rng) -> Self {
         let (count, mut when) =
@@ -86,18 +86,18 @@ impl Strike {
     }
 
     /// Sets this rank's alarms, if it is a victim. They go off unless they are dropped first.
-    pub fn arm(&self, rank: usize, silence_limit: Duration) -> Result<Vec<Alarm>> {
+    pub fn arm(&self, rank: usize, silence_limit: Duration) -> Result<Vec<SignalTimer>> {
         let Some(when) = self.time_of(rank) else { return Ok(Vec::new()) };
         match self.fault {
-            Fault::Kill | Fault::KillTwo => Ok(vec![Alarm::set(libc::SIGKILL, when)?]),
+            Fault::Kill | Fault::KillTwo => Ok(vec![SignalTimer::set(libc::SIGKILL, when)?]),
             Fault::Stall | Fault::Pause => {
                 // It recurs, in case this rank is so late that the stop comes after it.
-                let end = Alarm::recurring(
+                let end = SignalTimer::recurring(
                     libc::SIGCONT,
                     when + self.stop(silence_limit),
                     silence_limit,
                 )?;
-                Ok(vec![end, Alarm::set(libc::SIGSTOP, when)?])
+                Ok(vec![end, SignalTimer::set(libc::SIGSTOP, when)?])
             }
             Fault::Leave | Fault::Resize => Ok(Vec::new()),
         }

@@ -6,7 +6,7 @@ use elastic_buffer::dict::{Array, Dict};
 use elastic_buffer::{DType, ElasticBuffer, Epoch, Position};
 
 use super::traffic::{Checker, download};
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
 use crate::reference::reduce::random_bytes;
 
@@ -17,11 +17,11 @@ struct Counts {
     received: u64,
 }
 
-pub(super) struct Queues<'a, R: Rig> {
-    rig: &'a R,
+pub(super) struct Queues<'a, R: TestDevice> {
+    device: &'a R,
     buffer: &'a ElasticBuffer<R::Backend>,
     /// For what goes out, and what comes in.
-    room: [Span; 2],
+    scratch: [Span; 2],
     /// By peer.
     counts: BTreeMap<usize, Counts>,
     /// What a receive left when its epoch ended. The recovery tells whether it counts.
@@ -32,9 +32,9 @@ fn is_dict(number: u64) -> bool {
     number % 3 == 2
 }
 
-impl<'a, R: Rig> Queues<'a, R> {
-    pub fn new(rig: &'a R, buffer: &'a ElasticBuffer<R::Backend>, room: [Span; 2]) -> Self {
-        Self { rig, buffer, room, counts: BTreeMap::new(), in_doubt: None }
+impl<'a, R: TestDevice> Queues<'a, R> {
+    pub fn new(device: &'a R, buffer: &'a ElasticBuffer<R::Backend>, scratch: [Span; 2]) -> Self {
+        Self { device, buffer, scratch, counts: BTreeMap::new(), in_doubt: None }
     }
 
     pub fn sent(&self) -> BTreeMap<usize, u64> {
@@ -47,69 +47,72 @@ impl<'a, R: Rig> Queues<'a, R> {
 
     /// Every other one is small enough for packets.
     fn contents(&self, from: usize, to: usize, number: u64) -> Vec<u8> {
-        let most =
-            if number.is_multiple_of(2) { 64.min(self.room[0].bytes) } else { self.room[0].bytes };
+        let most = if number.is_multiple_of(2) {
+            64.min(self.scratch[0].bytes)
+        } else {
+            self.scratch[0].bytes
+        };
         let seed = number << 16 | (from << 8 | to) as u64;
         random_bytes(seed, 1 + (seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % most)
     }
 
     pub fn send(&mut self, to: usize, checker: &mut Checker) -> Result<()> {
-        let (Self { rig, buffer, .. }, number) =
+        let (Self { device, buffer, .. }, number) =
             (&*self, self.counts.get(&to).map_or(0, |counts| counts.sent));
         let bytes = self.contents(buffer.rank(), to, number);
-        rig.upload(self.room[0], &bytes)?;
-        let tensor = self.room[0].part(0, bytes.len()).tensor(DType::U8);
+        device.upload(self.scratch[0], &bytes)?;
+        let tensor = self.scratch[0].part(0, bytes.len()).tensor(DType::U8);
         if is_dict(number) {
             // In two pieces, so that a failure can come between them.
             let array = || Array::device(tensor, &[bytes.len()]);
             buffer.send_dict(
                 &Dict::from_iter([("first", array()?), ("second", array()?)]),
                 to,
-                rig.call(),
+                device.call(),
             )?;
         } else {
-            buffer.pp_send(&tensor, to, rig.call())?;
+            buffer.pp_send(&tensor, to, device.call())?;
         }
-        buffer.synchronize(rig.call())?;
+        buffer.synchronize(device.call())?;
         self.counts.entry(to).or_default().sent += 1;
-        *checker.tally.ops.entry("pp_send".into()).or_default() += 1;
+        *checker.stats.ops.entry("pp_send".into()).or_default() += 1;
         Ok(())
     }
 
     pub fn recv(&mut self, from: usize, checker: &mut Checker) -> Result<()> {
-        let (Self { rig, buffer, .. }, number) = (&*self, self.received(from));
-        let span = self.room[1].part(0, self.contents(from, buffer.rank(), number).len());
-        let (outcome, found) = if is_dict(number) {
-            let (dict, mut found) = (buffer.recv_dict(from, rig.call())?, Vec::new());
+        let (Self { device, buffer, .. }, number) = (&*self, self.received(from));
+        let span = self.scratch[1].part(0, self.contents(from, buffer.rank(), number).len());
+        let (outcome, actual) = if is_dict(number) {
+            let (dict, mut actual) = (buffer.recv_dict(from, device.call())?, Vec::new());
             for array in ["first", "second"].into_iter().filter_map(|key| dict.array(key)) {
                 let mut bytes = vec![0u8; array.shape().iter().product()];
-                buffer.copy_to_host(array, &mut bytes, rig.call())?;
-                found.extend(bytes);
+                buffer.copy_to_host(array, &mut bytes, device.call())?;
+                actual.extend(bytes);
             }
-            (Ok(()), found)
+            (Ok(()), actual)
         } else {
-            rig.fill(span, None)?;
+            device.fill(span, None)?;
             (
-                buffer.pp_recv(&mut span.tensor(DType::U8), from, rig.call()),
-                download(*rig, buffer, span)?,
+                buffer.pp_recv(&mut span.tensor(DType::U8), from, device.call()),
+                download(*device, buffer, span)?,
             )
         };
-        match outcome.and(buffer.synchronize(rig.call())) {
-            Ok(()) => self.accept(from, found, checker),
+        match outcome.and(buffer.synchronize(device.call())) {
+            Ok(()) => self.accept(from, actual, checker),
             Err(error) => {
-                self.in_doubt = Some((from, found));
+                self.in_doubt = Some((from, actual));
                 Err(error.into())
             }
         }
     }
 
-    fn accept(&mut self, from: usize, found: Vec<u8>, checker: &mut Checker) -> Result<()> {
+    fn accept(&mut self, from: usize, actual: Vec<u8>, checker: &mut Checker) -> Result<()> {
         let number = self.received(from);
         self.counts.entry(from).or_default().received += 1;
         let expected = self
             .contents(from, self.buffer.rank(), number)
             .repeat(1 + usize::from(is_dict(number)));
-        checker.check("pp_recv", found, &expected, || format!("message {number} from rank {from}"))
+        checker.check("pp_recv", actual, &expected, || format!("message {number} from rank {from}"))
     }
 
     /// Goes on where the epoch says, which must be where this rank knows that it stands.
@@ -120,8 +123,8 @@ impl<'a, R: Rig> Queues<'a, R> {
         for queue in &epoch.queues {
             let (peer, sent, received) = (queue.peer, total(&queue.sent), total(&queue.received));
             let is_counted = received == self.received(peer) + 1;
-            if let Some((_, found)) = in_doubt.take_if(|(from, _)| *from == peer && is_counted) {
-                self.accept(peer, found, checker)?;
+            if let Some((_, actual)) = in_doubt.take_if(|(from, _)| *from == peer && is_counted) {
+                self.accept(peer, actual, checker)?;
             }
             let known =
                 std::mem::replace(self.counts.entry(peer).or_default(), Counts { sent, received });

@@ -8,16 +8,16 @@ use elastic_buffer::{
 };
 use rand::RngExt;
 
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
 use crate::harness::profile::Profile;
 use crate::reference::reduce::Rng;
-use crate::stress::report::Tally;
+use crate::stress::report::Stats;
 
 const TOKENS: usize = 8;
 const TOP_K: usize = 2;
 /// Room for the messages that `queues.rs` keeps in flight.
-const LEAST_WINDOW: usize = 10;
+const MIN_INFLIGHT: usize = 10;
 
 fn row_bytes(profile: &Profile) -> usize {
     profile.hidden * size_of::<f32>()
@@ -28,13 +28,13 @@ pub(super) fn tensor_bytes(profile: &Profile) -> usize {
     TOKENS * row_bytes(profile)
 }
 
-pub(super) fn size_buffer<'g, R: Rig>(
+pub(super) fn size_buffer<'g, R: TestDevice>(
     builder: Builder<'g, R::Backend>,
     profile: &Profile,
     num_ranks: usize,
 ) -> Builder<'g, R::Backend> {
     builder
-        .pipeline(Pipeline::new(tensor_bytes(profile).max(64), LEAST_WINDOW))
+        .pipeline(Pipeline::new(tensor_bytes(profile).max(64), MIN_INFLIGHT))
         .moe(Moe::new(TOKENS, row_bytes(profile)).batches(1))
         .collectives(profile.workspace_bytes)
         .heap((num_ranks + 1) * tensor_bytes(profile).next_multiple_of(256))
@@ -45,7 +45,7 @@ pub(super) fn resize(profile: &Profile, num_ranks: usize, rng: &mut Rng) -> Chan
     Change::new()
         .pipeline(
             tensor_bytes(profile).max(64) << rng.random_range(0..3),
-            LEAST_WINDOW + rng.random_range(0..8),
+            MIN_INFLIGHT + rng.random_range(0..8),
         )
         .collectives((2048 * num_ranks) << rng.random_range(0..10))
         .moe_max_tokens(TOKENS + rng.random_range(0..32))
@@ -53,7 +53,7 @@ pub(super) fn resize(profile: &Profile, num_ranks: usize, rng: &mut Rng) -> Chan
 
 /// Compares results, and keeps the tally.
 pub(super) struct Checker {
-    pub tally: Tally,
+    pub stats: Stats,
     pub to_corrupt: Cell<bool>,
 }
 
@@ -61,19 +61,19 @@ impl Checker {
     pub fn check(
         &mut self,
         op: &str,
-        mut found: Vec<u8>,
+        mut actual: Vec<u8>,
         expected: &[u8],
         detail: impl FnOnce() -> String,
     ) -> Result<()> {
-        if let Some(byte) = found.first_mut().filter(|_| self.to_corrupt.take()) {
+        if let Some(byte) = actual.first_mut().filter(|_| self.to_corrupt.take()) {
             *byte ^= 1;
         }
-        *self.tally.ops.entry(op.into()).or_default() += 1;
-        self.tally.bytes_verified += expected.len() as u64;
+        *self.stats.ops.entry(op.into()).or_default() += 1;
+        self.stats.bytes_verified += expected.len() as u64;
         let mut wrong =
-            (0..expected.len().max(found.len())).filter(|&at| found.get(at) != expected.get(at));
+            (0..expected.len().max(actual.len())).filter(|&at| actual.get(at) != expected.get(at));
         let Some(first) = wrong.next() else { return Ok(()) };
-        self.tally.mismatches += 1 + wrong.count() as u64;
+        self.stats.mismatches += 1 + wrong.count() as u64;
         Err(Error::Failed(format!(
             "wrong data in {op} ({}): first wrong byte at offset {first}",
             detail()
@@ -82,13 +82,13 @@ impl Checker {
 }
 
 /// It works after a failure too.
-pub(super) fn download<R: Rig>(
-    rig: &R,
+pub(super) fn download<R: TestDevice>(
+    device: &R,
     buffer: &ElasticBuffer<R::Backend>,
     span: Span,
 ) -> Result<Vec<u8>> {
     let mut bytes = vec![0u8; span.bytes];
-    buffer.copy_to_host(&span.tensor(DType::U8), &mut bytes, rig.call())?;
+    buffer.copy_to_host(&span.tensor(DType::U8), &mut bytes, device.call())?;
     Ok(bytes)
 }
 
@@ -103,7 +103,7 @@ fn bytes_of(len: usize, value: impl Fn(usize) -> f32) -> Vec<u8> {
 
 /// A rank's plain memory, which it keeps when it joins again.
 #[derive(Clone, Copy)]
-pub(super) struct Room {
+pub(super) struct Scratch {
     input: Span,
     output: Span,
     ids: Span,
@@ -113,31 +113,31 @@ pub(super) struct Room {
     pub messages: [Span; 2],
 }
 
-impl Room {
-    pub fn new(rig: &impl Rig, profile: &Profile, num_ranks: usize) -> Result<Self> {
-        let tensor = || rig.alloc(tensor_bytes(profile));
+impl Scratch {
+    pub fn new(device: &impl TestDevice, profile: &Profile, num_ranks: usize) -> Result<Self> {
+        let tensor = || device.alloc(tensor_bytes(profile));
         Ok(Self {
             input: tensor()?,
             output: tensor()?,
-            ids: rig.alloc(4 * TOKENS * TOP_K)?,
-            rows: rig.alloc(num_ranks * tensor_bytes(profile))?,
-            handle: rig.alloc(1 << 20)?,
-            absent: rig.alloc(4)?,
+            ids: device.alloc(4 * TOKENS * TOP_K)?,
+            rows: device.alloc(num_ranks * tensor_bytes(profile))?,
+            handle: device.alloc(1 << 20)?,
+            absent: device.alloc(4)?,
             messages: [tensor()?, tensor()?],
         })
     }
 }
 
-pub(super) struct Traffic<'a, R: Rig> {
-    rig: &'a R,
+pub(super) struct Traffic<'a, R: TestDevice> {
+    device: &'a R,
     buffer: &'a ElasticBuffer<R::Backend>,
-    room: Room,
+    scratch: Scratch,
     hidden: usize,
     /// Of the all-reduce, and of dispatch and combine. They are captured once.
     graphs: [Option<R::Graph>; 2],
     gathered: Symmetric<u8, R::Backend>,
     /// Written once, so that it shows whether the heap keeps its values.
-    keepsake: Symmetric<u8, R::Backend>,
+    persistent: Symmetric<u8, R::Backend>,
 }
 
 fn span_of<B>(tensor: &Symmetric<u8, B>) -> Span {
@@ -145,37 +145,38 @@ fn span_of<B>(tensor: &Symmetric<u8, B>) -> Span {
     unsafe { Span::new(tensor.as_ptr(), tensor.len(), true) }
 }
 
-impl<'a, R: Rig> Traffic<'a, R> {
+impl<'a, R: TestDevice> Traffic<'a, R> {
     pub fn new(
-        rig: &'a R,
+        device: &'a R,
         buffer: &'a ElasticBuffer<R::Backend>,
-        room: Room,
+        scratch: Scratch,
         profile: &Profile,
         is_newcomer: bool,
     ) -> Result<Self> {
         let take = |bytes| if is_newcomer { buffer.adopt(bytes) } else { buffer.alloc(bytes) };
-        let (gathered, keepsake) =
-            (take(buffer.num_ranks() * room.input.bytes)?, take(room.input.bytes)?);
+        let (gathered, persistent) =
+            (take(buffer.num_ranks() * scratch.input.bytes)?, take(scratch.input.bytes)?);
         let traffic = Self {
-            rig,
+            device,
             buffer,
-            room,
+            scratch,
             hidden: profile.hidden,
             graphs: [None, None],
             gathered,
-            keepsake,
+            persistent,
         };
-        rig.upload(span_of(&traffic.keepsake), &traffic.ours(0))?;
+        device.upload(span_of(&traffic.persistent), &traffic.ours(0))?;
         let ids = (0..TOKENS * TOP_K)
             .flat_map(|i| (traffic.expert(i / TOP_K, i % TOP_K) as i32).to_ne_bytes());
-        rig.upload(room.ids, &Vec::from_iter(ids))?;
+        device.upload(scratch.ids, &Vec::from_iter(ids))?;
         Ok(traffic)
     }
 
     /// A newcomer may find its first epoch over already, so this is a step of its own.
     pub fn capture(&mut self) -> Result<()> {
         if self.graphs[0].is_none() {
-            self.graphs = [self.rig.capture(|| self.reduce())?, self.rig.capture(|| self.route())?];
+            self.graphs =
+                [self.device.capture(|| self.reduce())?, self.device.capture(|| self.route())?];
         }
         Ok(())
     }
@@ -195,17 +196,17 @@ impl<'a, R: Rig> Traffic<'a, R> {
 
     fn reduce(&self) -> Result<()> {
         let (input, mut output) =
-            (self.room.input.tensor(DType::F32), self.room.output.tensor(DType::F32));
-        Ok(self.buffer.all_reduce(&input, &mut output, ReduceOp::Sum, self.rig.call())?)
+            (self.scratch.input.tensor(DType::F32), self.scratch.output.tensor(DType::F32));
+        Ok(self.buffer.all_reduce(&input, &mut output, ReduceOp::Sum, self.device.call())?)
     }
 
     fn route(&self) -> Result<()> {
-        let (Self { buffer, hidden, room, .. }, call) = (self, self.rig.call());
+        let (Self { buffer, hidden, scratch, .. }, call) = (self, self.device.call());
         let routing = Routing::new(TOKENS, 2 * buffer.num_ranks(), TOP_K);
         let [x, mut y, mut rows] =
-            [room.input, room.output, room.rows].map(|span| span.tensor(DType::F32));
+            [scratch.input, scratch.output, scratch.rows].map(|span| span.tensor(DType::F32));
         let [ids, mut handle, mut absent] =
-            [room.ids, room.handle, room.absent].map(|span| span.tensor(DType::I32));
+            [scratch.ids, scratch.handle, scratch.absent].map(|span| span.tensor(DType::I32));
         let input = DispatchIn::new(&x, *hidden).ids(&ids);
         buffer.dispatch(
             &routing,
@@ -225,8 +226,8 @@ impl<'a, R: Rig> Traffic<'a, R> {
 
     /// Gives the output, if the stream has run without an error.
     fn finish(&self, output: Span) -> Result<Vec<u8>> {
-        self.buffer.synchronize(self.rig.call())?;
-        download(self.rig, self.buffer, output)
+        self.buffer.synchronize(self.device.call())?;
+        download(self.device, self.buffer, output)
     }
 
     /// All ranks give the same `salt`. It calls `done` as soon as the sum is there.
@@ -237,26 +238,27 @@ impl<'a, R: Rig> Traffic<'a, R> {
         salt: u64,
         done: impl FnOnce(),
     ) -> Result<()> {
-        self.rig.upload(self.room.input, &self.ours(salt))?;
-        self.rig.replay(self.graphs[0].as_ref(), || self.reduce())?;
-        let found = self.finish(self.room.output)?;
+        self.device.upload(self.scratch.input, &self.ours(salt))?;
+        self.device.replay(self.graphs[0].as_ref(), || self.reduce())?;
+        let actual = self.finish(self.scratch.output)?;
         done();
         let sum =
             bytes_of(self.len(), |index| active.iter().map(|&rank| value(rank, salt, index)).sum());
-        checker.check("all_reduce", found, &sum, || format!("over ranks {active:?}"))
+        checker.check("all_reduce", actual, &sum, || format!("over ranks {active:?}"))
     }
 
     /// On the input that the all-reduce has left.
     pub fn all_gather(&self, checker: &mut Checker, active: &[usize], salt: u64) -> Result<()> {
-        let (whole, share) = (span_of(&self.gathered), self.room.input.bytes);
-        let (input, mut output) = (self.room.input.tensor(DType::F32), whole.tensor(DType::F32));
-        self.buffer.all_gather(&input, &mut output, Along::flat(), self.rig.call())?;
+        let (whole, shard) = (span_of(&self.gathered), self.scratch.input.bytes);
+        let (input, mut output) = (self.scratch.input.tensor(DType::F32), whole.tensor(DType::F32));
+        self.buffer.all_gather(&input, &mut output, Along::flat(), self.device.call())?;
         let all = self.finish(whole)?;
-        let found = active.iter().flat_map(|rank| &all[rank * share..][..share]).copied().collect();
+        let actual =
+            active.iter().flat_map(|rank| &all[rank * shard..][..shard]).copied().collect();
         let expected = bytes_of(active.len() * self.len(), |at| {
             value(active[at / self.len()], salt, at % self.len())
         });
-        checker.check("all_gather", found, &expected, || format!("over ranks {active:?}"))
+        checker.check("all_gather", actual, &expected, || format!("over ranks {active:?}"))
     }
 
     /// Likewise. A token comes back once from each active rank that has an expert of it.
@@ -266,8 +268,8 @@ impl<'a, R: Rig> Traffic<'a, R> {
         active: &[usize],
         salt: u64,
     ) -> Result<()> {
-        self.rig.replay(self.graphs[1].as_ref(), || self.route())?;
-        let found = self.finish(self.room.output)?;
+        self.device.replay(self.graphs[1].as_ref(), || self.route())?;
+        let actual = self.finish(self.scratch.output)?;
         let copies: [f32; TOKENS] = std::array::from_fn(|token| {
             active
                 .iter()
@@ -277,13 +279,13 @@ impl<'a, R: Rig> Traffic<'a, R> {
         let rank = self.buffer.rank();
         let expected =
             bytes_of(self.len(), |index| value(rank, salt, index) * copies[index / self.hidden]);
-        *checker.tally.ops.entry("dispatch".into()).or_default() += 1;
-        checker.check("combine", found, &expected, || format!("over ranks {active:?}"))
+        *checker.stats.ops.entry("dispatch".into()).or_default() += 1;
+        checker.check("combine", actual, &expected, || format!("over ranks {active:?}"))
     }
 
-    pub fn check_keepsake(&self, checker: &mut Checker) -> Result<()> {
-        let found = download(self.rig, self.buffer, span_of(&self.keepsake))?;
-        checker.check("symmetric", found, &self.ours(0), || {
+    pub fn check_persistent(&self, checker: &mut Checker) -> Result<()> {
+        let actual = download(self.device, self.buffer, span_of(&self.persistent))?;
+        checker.check("symmetric", actual, &self.ours(0), || {
             "a tensor that was to keep its values".into()
         })
     }

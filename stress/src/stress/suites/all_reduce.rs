@@ -8,7 +8,7 @@ use elastic_buffer::{Algorithm, DType, Symmetric};
 use rand::RngExt;
 
 use super::{Prepared, algorithms};
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::Result;
 use crate::harness::profile::Profile;
 use crate::reference::reduce::{Problem, Rng, Values, rng};
@@ -36,7 +36,7 @@ pub(super) fn heap_bytes(profile: &Profile) -> usize {
     3 * tensor_bytes(profile)
 }
 
-struct Suite<'s, R: Rig> {
+struct Suite<'s, R: TestDevice> {
     session: &'s Session<'s, R>,
     algorithms: Vec<Algorithm>,
     inputs: Span,
@@ -55,18 +55,18 @@ struct Case {
     tensors: [(Span, Span); 4],
 }
 
-pub(super) fn prepare<'s, R: Rig>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
-    let Session { rig, profile, .. } = *session;
+pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+    let Session { device, profile, .. } = *session;
     let algorithms = algorithms(session);
     let (symmetric, _owner) = session.alloc_symmetric(heap_bytes(profile))?;
-    let pool = || rig.alloc(max_bytes(profile) + SLACK);
-    let plain = rig.alloc(heap_bytes(profile))?;
+    let pool = || device.alloc(max_bytes(profile) + SLACK);
+    let plain = device.alloc(heap_bytes(profile))?;
     let suite =
         Suite { session, algorithms, inputs: pool()?, results: pool()?, plain, symmetric, _owner };
     Ok(Box::new(move |seed| suite.round(seed)))
 }
 
-impl<R: Rig> Suite<'_, R> {
+impl<R: TestDevice> Suite<'_, R> {
     fn round(&self, seed: u64) -> Result<()> {
         let (profile, num_ranks) = (self.session.profile, self.session.num_ranks());
         let seeds = &mut rng(seed, "all-reduce", 0);
@@ -89,10 +89,10 @@ impl<R: Rig> Suite<'_, R> {
     }
 
     fn solve(&self, problem: &Problem) -> Result<()> {
-        let Session { rig, profile, .. } = *self.session;
+        let Session { device, profile, .. } = *self.session;
         let (input, result) = problem.solve(self.session.rank());
-        rig.upload(self.inputs, &input)?;
-        rig.upload(self.results, &result)?;
+        device.upload(self.inputs, &input)?;
+        device.upload(self.results, &result)?;
 
         let (shared, own) = (
             &mut rng(problem.seed, "shared", 0),
@@ -103,7 +103,7 @@ impl<R: Rig> Suite<'_, R> {
         // nothing.
         let is_checkable = |&&algorithm: &&Algorithm| {
             algorithm != Algorithm::Auto
-                || !self.session.topology.sums_by_host()
+                || !self.session.topology.is_hierarchical()
                 || problem.ignores_order()
         };
         // Sizes change from each case to the next.
@@ -111,40 +111,40 @@ impl<R: Rig> Suite<'_, R> {
             for &len in &profile.sizes {
                 let case = self.draw_case(algorithm, len, problem.dtype, shared, own);
                 let graph = if profile.graphs {
-                    rig.capture(|| self.reduce(problem, &case))?
+                    device.capture(|| self.reduce(problem, &case))?
                 } else {
                     None
                 };
                 cases.push((case, graph));
             }
         }
-        self.session.meet()?;
+        self.session.sync()?;
 
         let runs = 1 + profile.num_replays;
         for (index, (case, graph)) in cases.iter().enumerate() {
             for run in 0..runs {
-                let windows = [(); 4].map(|()| 16 * shared.random_range(0..SLACK / 16));
-                for (&(input, output), window) in case.tensors.iter().zip(windows) {
+                let offsets = [(); 4].map(|()| 16 * shared.random_range(0..SLACK / 16));
+                for (&(input, output), offset) in case.tensors.iter().zip(offsets) {
                     if output.pointer() != input.pointer() {
-                        rig.fill(output, None)?;
+                        device.fill(output, None)?;
                     }
-                    rig.fill(input, Some(self.inputs.part(window, input.bytes)))?;
+                    device.fill(input, Some(self.inputs.part(offset, input.bytes)))?;
                 }
                 if own.random_ratio(1, 16) {
-                    rig.sleep(LATE_CYCLES)?;
+                    device.sleep(LATE_CYCLES)?;
                 }
-                rig.replay(graph.as_ref().filter(|_| run > 0), || self.reduce(problem, case))?;
-                for (call, (&(_, output), window)) in case.tensors.iter().zip(windows).enumerate() {
+                device.replay(graph.as_ref().filter(|_| run > 0), || self.reduce(problem, case))?;
+                for (call, (&(_, output), offset)) in case.tensors.iter().zip(offsets).enumerate() {
                     self.session.check(
                         output,
-                        self.results.part(window, output.bytes),
+                        self.results.part(offset, output.bytes),
                         (index * runs + run) * 4 + call,
                     )?;
                 }
             }
         }
         self.session.count("all_reduce", cases.len() * runs * 4);
-        self.session.settle(|id| {
+        self.session.finish_checks(|id| {
             let Problem { dtype, op, values, .. } = problem;
             let Case { algorithm, len, .. } = cases[id / 4 / runs].0;
             let (tensors, run) = (CALLS[id % 4], id / 4 % runs);
@@ -160,14 +160,14 @@ impl<R: Rig> Suite<'_, R> {
         shared: &mut Rng,
         own: &mut Rng,
     ) -> Case {
-        let room = tensor_bytes(self.session.profile);
+        let stride = tensor_bytes(self.session.profile);
         // The slowest rank sets the pace, so at any number of ranks many cases must have no slow
         // one.
         let n = self.session.num_ranks() as u32;
         let tensors = |memory: Span, rng: &mut Rng, one_in: u32| {
             [0, 1, 2].map(|index| {
                 let skew = if rng.random_ratio(1, one_in) { dtype.size() } else { 0 };
-                memory.part(index * room, room).guarded(skew, len * dtype.size())
+                memory.part(index * stride, stride).guarded(skew, len * dtype.size())
             })
         };
         // Symmetric tensors must be at the same place on all ranks.
@@ -179,7 +179,7 @@ impl<R: Rig> Suite<'_, R> {
     }
 
     fn reduce(&self, problem: &Problem, case: &Case) -> Result<()> {
-        let call = self.session.rig.call().algorithm(case.algorithm).num_sms(case.num_sms);
+        let call = self.session.device.call().algorithm(case.algorithm).num_sms(case.num_sms);
         for (input, output) in case.tensors {
             let (input, output) = (&input.tensor(problem.dtype), &mut output.tensor(problem.dtype));
             self.session.buffer.all_reduce(input, output, problem.op, call)?;

@@ -7,7 +7,7 @@ use rand::RngExt;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::Prepared;
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
 use crate::harness::job::gather;
 use crate::reference::reduce::{random_bytes, rng};
@@ -21,7 +21,7 @@ const GRAPH_LENGTH: usize = 8;
 const NUM_BLOCKING: usize = 4;
 const BLOCKING_DELAY_CYCLES: u64 = 2_000_000;
 
-struct Suite<'s, R: Rig> {
+struct Suite<'s, R: TestDevice> {
     session: &'s Session<'s, R>,
     pool: Span,
     tokens: Span,
@@ -30,17 +30,17 @@ struct Suite<'s, R: Rig> {
     owner: Symmetric<u8, R::Backend>,
 }
 
-pub(super) fn prepare<'s, R: Rig>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
     let (tokens, owner) = session.alloc_symmetric(HEAP_BYTES)?;
-    let (pool, copy) = (session.rig.alloc(POOL + TOKEN)?, session.rig.alloc(TOKEN)?);
+    let (pool, copy) = (session.device.alloc(POOL + TOKEN)?, session.device.alloc(TOKEN)?);
     let suite = Suite { session, pool, tokens, copy, owner };
     Ok(Box::new(move |seed| suite.in_stream_order(seed).and_then(|()| suite.blocking(seed))))
 }
 
-impl<R: Rig> Suite<'_, R> {
+impl<R: TestDevice> Suite<'_, R> {
     fn in_stream_order(&self, seed: u64) -> Result<()> {
-        let Session { rig, profile, .. } = *self.session;
-        rig.upload(self.pool, &random_bytes(seed, self.pool.bytes))?;
+        let Session { device, profile, .. } = *self.session;
+        device.upload(self.pool, &random_bytes(seed, self.pool.bytes))?;
         let run = |range: std::ops::Range<usize>| {
             range.into_iter().try_for_each(|index| self.step(seed, index))
         };
@@ -49,44 +49,44 @@ impl<R: Rig> Suite<'_, R> {
         let first = count.min(self.session.rank());
         let captured = first..count.min(first + GRAPH_LENGTH);
         let graph = if profile.graphs && !captured.is_empty() {
-            rig.capture(|| run(captured.clone()))?
+            device.capture(|| run(captured.clone()))?
         } else {
             None
         };
-        self.session.meet()?;
+        self.session.sync()?;
 
         run(0..captured.start)?;
-        rig.replay(graph.as_ref(), || run(captured.clone()))?;
+        device.replay(graph.as_ref(), || run(captured.clone()))?;
         run(captured.end..count)?;
         self.session.count("barrier", count);
-        self.session.settle(|index| format!("the token read after barrier {index}"))
+        self.session.finish_checks(|index| format!("the token read after barrier {index}"))
     }
 
     fn step(&self, seed: u64, index: usize) -> Result<()> {
-        let Session { rig, buffer, profile, .. } = *self.session;
+        let Session { device, buffer, profile, .. } = *self.session;
         let (rank, num_ranks) = (self.session.rank(), self.session.num_ranks());
         let rng = &mut rng(seed, "barrier", index as u64);
         let (late, base) = (rng.random_range(0..num_ranks), rng.random_range(0..POOL));
         let token = |rank: usize| self.pool.part((base + rank) % POOL, TOKEN);
-        let place = index % 2 * TOKEN;
+        let offset = index % 2 * TOKEN;
         if rank == late {
-            rig.sleep(profile.num_sleep_cycles / profile.num_barriers as u64)?;
+            device.sleep(profile.num_sleep_cycles / profile.num_barriers as u64)?;
         }
-        rig.fill(self.tokens.part(place, TOKEN), Some(token(rank)))?;
-        buffer.barrier(rig.call())?;
+        device.fill(self.tokens.part(offset, TOKEN), Some(token(rank)))?;
+        buffer.barrier(device.call())?;
         let peer = if rank == late { (rank + 1) % num_ranks } else { late };
         let Some(theirs) = self.owner.peer_ptr(peer) else {
             return Ok(());
         };
         // SAFETY: `owner` keeps it mapped, and the barriers keep the peer from writing this token.
         let theirs = unsafe { Span::new(theirs, HEAP_BYTES, false) };
-        rig.fill(self.copy, Some(theirs.part(place, TOKEN)))?;
+        device.fill(self.copy, Some(theirs.part(offset, TOKEN)))?;
         self.session.check(self.copy, token(peer), index)
     }
 
     /// No rank may leave before the last has come.
     fn blocking(&self, seed: u64) -> Result<()> {
-        let Session { rig, buffer, journal, .. } = *self.session;
+        let Session { device, buffer, reporter, .. } = *self.session;
         let now = || {
             let time = clock_gettime(ClockId::Monotonic);
             time.tv_sec * 1_000_000_000 + time.tv_nsec
@@ -95,21 +95,21 @@ impl<R: Rig> Suite<'_, R> {
         let mut times = Vec::new();
         for _ in 0..NUM_BLOCKING {
             if self.session.rank() == rng.random_range(0..self.session.num_ranks()) {
-                rig.sleep(BLOCKING_DELAY_CYCLES)?;
-                buffer.synchronize(rig.call())?;
+                device.sleep(BLOCKING_DELAY_CYCLES)?;
+                buffer.synchronize(device.call())?;
             }
             let came = now();
-            buffer.barrier_blocking(rig.call())?;
+            buffer.barrier_blocking(device.call())?;
             times.push((came, now()));
         }
         self.session.count("barrier", NUM_BLOCKING);
         // A meeting is a barrier too, and one that does not depend on the buffer.
         let came = now();
-        self.session.meet()?;
+        self.session.sync()?;
         times.push((came, now()));
         let clock = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
         for (peer, (their_clock, theirs)) in
-            gather(journal.group, &(clock.clone(), times.clone()))?.iter().enumerate()
+            gather(reporter.group, &(clock.clone(), times.clone()))?.iter().enumerate()
         {
             if let Some(index) =
                 first_too_early(&times, theirs, clock.is_some() && clock == *their_clock)
@@ -120,7 +120,7 @@ impl<R: Rig> Suite<'_, R> {
                 )));
             }
         }
-        self.session.meet().map(drop)
+        self.session.sync().map(drop)
     }
 }
 

@@ -5,7 +5,7 @@ use elastic_buffer::{Algorithm, Along, RmsNorm, Symmetric};
 use rand::RngExt;
 
 use super::{Prepared, algorithms};
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::Result;
 use crate::harness::profile::Profile;
 use crate::reference::collectives::{Case, EPSILON, Kind};
@@ -13,7 +13,7 @@ use crate::reference::reduce::{Rng, rng};
 use crate::stress::session::Session;
 
 const TENSORS: [&str; 4] = ["input", "output", "residual", "weight"];
-const MOST_IN_BATCH: usize = 12;
+const MAX_BATCH: usize = 12;
 const LATE_CYCLES: u64 = 100_000;
 
 fn tensor_bytes(profile: &Profile) -> usize {
@@ -30,7 +30,7 @@ fn case_bytes(profile: &Profile) -> usize {
     2 * 2 * TENSORS.len() * tensor_bytes(profile)
 }
 
-struct Suite<'s, R: Rig> {
+struct Suite<'s, R: TestDevice> {
     session: &'s Session<'s, R>,
     algorithms: Vec<Algorithm>,
     pool: Span,
@@ -40,7 +40,7 @@ struct Suite<'s, R: Rig> {
 }
 
 /// A case, ready to run.
-struct Ready<R: Rig> {
+struct Ready<R: TestDevice> {
     case: Case,
     tensors: Vec<Span>,
     /// For each set of data and tensor: what it holds before, if anything, and after.
@@ -49,16 +49,16 @@ struct Ready<R: Rig> {
     graph: Option<R::Graph>,
 }
 
-pub(super) fn prepare<'s, R: Rig>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
-    let Session { rig, profile, .. } = *session;
+pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+    let Session { device, profile, .. } = *session;
     let (symmetric, _owner) = session.alloc_symmetric(heap_bytes(profile))?;
     let (pool, plain) =
-        (rig.alloc(case_bytes(profile))?, rig.alloc(TENSORS.len() * tensor_bytes(profile))?);
+        (device.alloc(case_bytes(profile))?, device.alloc(TENSORS.len() * tensor_bytes(profile))?);
     let suite = Suite { session, algorithms: algorithms(session), pool, plain, symmetric, _owner };
     Ok(Box::new(move |seed| suite.round(seed)))
 }
 
-impl<R: Rig> Suite<'_, R> {
+impl<R: TestDevice> Suite<'_, R> {
     fn round(&self, seed: u64) -> Result<()> {
         let (profile, num_ranks) = (self.session.profile, self.session.num_ranks());
         let (shared, own) =
@@ -71,7 +71,7 @@ impl<R: Rig> Suite<'_, R> {
                 case.outer * case.sizes.iter().max().unwrap_or(&0) * case.sizes.len() * case.inner;
             let bytes = case_bytes(profile) / tensor_bytes(profile)
                 * (len.max(1) * case.dtype.size()).next_multiple_of(256);
-            if used + bytes > self.pool.bytes || batch.len() == MOST_IN_BATCH {
+            if used + bytes > self.pool.bytes || batch.len() == MAX_BATCH {
                 self.run(&std::mem::take(&mut batch), own)?;
                 used = 0;
             }
@@ -82,12 +82,12 @@ impl<R: Rig> Suite<'_, R> {
     }
 
     fn ready(&self, case: Case, pool: Span, shared: &mut Rng, own: &mut Rng) -> Result<Ready<R>> {
-        let Session { rig, profile, buffer, .. } = *self.session;
+        let Session { device, profile, buffer, .. } = *self.session;
         let (n, mut used) = (self.session.num_ranks(), 0);
         let mut upload = |bytes: Vec<u8>| {
             let span = pool.part(used, bytes.len());
             used += bytes.len().next_multiple_of(256);
-            rig.upload(span, &bytes).map(|()| span)
+            device.upload(span, &bytes).map(|()| span)
         };
         let mut load = || -> Result<Vec<_>> {
             let contents = case.solve(shared.random(), self.session.rank(), n).into_iter();
@@ -97,51 +97,51 @@ impl<R: Rig> Suite<'_, R> {
         };
         let data = [load()?, load()?];
 
-        let room = tensor_bytes(profile);
-        let place = |(index, (_, after)): (usize, &(Option<Span>, Span))| {
+        let stride = tensor_bytes(profile);
+        let locate = |(index, (_, after)): (usize, &(Option<Span>, Span))| {
             // Symmetric tensors must be at the same place on all ranks.
             let (memory, skewed) = match case.symmetric && index < 2 {
                 true => (self.symmetric, shared.random_ratio(1, 8)),
                 false => (self.plain, own.random_ratio(1, 4 * n as u32)),
             };
             memory
-                .part(index * room, room)
+                .part(index * stride, stride)
                 .guarded(usize::from(skewed) * case.dtype.size(), after.bytes)
         };
-        let tensors = data[0].iter().enumerate().map(place).collect();
+        let tensors = data[0].iter().enumerate().map(locate).collect();
         let most = buffer.num_sms();
         let num_sms =
             if own.random_ratio(1, 2 * n as u32) { own.random_range(1..=most) } else { most };
         let mut ready = Ready { case, tensors, data, num_sms, graph: None };
         if profile.graphs && own.random_ratio(3, 4) {
-            ready.graph = rig.capture(|| self.call(&ready))?;
+            ready.graph = device.capture(|| self.call(&ready))?;
         }
         Ok(ready)
     }
 
     fn run(&self, batch: &[Ready<R>], own: &mut Rng) -> Result<()> {
-        let Session { rig, profile, .. } = *self.session;
-        self.session.meet()?;
+        let Session { device, profile, .. } = *self.session;
+        self.session.sync()?;
         for run in 0..2.max(1 + profile.num_replays) {
             for (index, ready) in batch.iter().enumerate() {
                 let tensors = || ready.tensors.iter().zip(&ready.data[run % 2]);
-                tensors().try_for_each(|(&tensor, &(before, _))| rig.fill(tensor, before))?;
-                rig.sleep(if own.random_ratio(1, 16) { LATE_CYCLES } else { 0 })?;
-                rig.replay(ready.graph.as_ref().filter(|_| run > 0), || self.call(ready))?;
-                for (place, (&tensor, &(_, after))) in tensors().enumerate() {
-                    self.session.check(tensor, after, index * TENSORS.len() + place)?;
+                tensors().try_for_each(|(&tensor, &(before, _))| device.fill(tensor, before))?;
+                device.sleep(if own.random_ratio(1, 16) { LATE_CYCLES } else { 0 })?;
+                device.replay(ready.graph.as_ref().filter(|_| run > 0), || self.call(ready))?;
+                for (which, (&tensor, &(_, after))) in tensors().enumerate() {
+                    self.session.check(tensor, after, index * TENSORS.len() + which)?;
                 }
                 self.session.count(ready.case.kind.name(), 1);
             }
         }
-        self.session.settle(|id| {
+        self.session.finish_checks(|id| {
             format!("the {} of {:?}", TENSORS[id % TENSORS.len()], batch[id / TENSORS.len()].case)
         })
     }
 
     fn call(&self, ready: &Ready<R>) -> Result<()> {
         let (buffer, rank, case) = (self.session.buffer, self.session.rank(), &ready.case);
-        let call = self.session.rig.call().algorithm(case.algorithm).num_sms(ready.num_sms);
+        let call = self.session.device.call().algorithm(case.algorithm).num_sms(ready.num_sms);
         let tensor = |index: usize| ready.tensors[index].tensor(case.dtype);
         let size =
             if case.kind == Kind::AllGather { case.sizes[rank] } else { case.sizes.iter().sum() };

@@ -7,7 +7,7 @@ use rand::RngExt;
 use rand::seq::IndexedRandom;
 
 use super::Prepared;
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
 use crate::harness::profile::Profile;
 use crate::reference::reduce::{Rng, random_bytes, rng};
@@ -23,13 +23,13 @@ pub(super) fn slot_bytes(profile: &Profile) -> usize {
     profile.message_bytes().max(64)
 }
 
-struct Suite<'s, R: Rig> {
+struct Suite<'s, R: TestDevice> {
     session: &'s Session<'s, R>,
     pool: Span,
 }
 
-pub(super) fn prepare<'s, R: Rig>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
-    let pool = session.rig.alloc((3 * slot_bytes(session.profile)).min(8 << 20) + SLACK)?;
+pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+    let pool = session.device.alloc((3 * slot_bytes(session.profile)).min(8 << 20) + SLACK)?;
     let suite = Suite { session, pool };
     Ok(Box::new(move |seed| suite.round(seed)))
 }
@@ -50,15 +50,16 @@ fn span_of<B: Backend>(array: &Array<B>) -> Span {
     unsafe { Span::new(array.as_ptr().cast(), bytes, false) }
 }
 
-impl<R: Rig> Suite<'_, R> {
+impl<R: TestDevice> Suite<'_, R> {
     fn round(&self, seed: u64) -> Result<()> {
-        let Session { rig, profile, .. } = *self.session;
-        rig.upload(self.pool, &random_bytes(seed, self.pool.bytes))?;
+        let Session { device, profile, .. } = *self.session;
+        device.upload(self.pool, &random_bytes(seed, self.pool.bytes))?;
         let shared = &mut rng(seed, "dictionaries", 0);
         for first in (0..profile.num_dicts).step_by(BATCH) {
             let steps = first..profile.num_dicts.min(first + BATCH);
             let kept = steps.map(|step| self.step(step, shared)).collect::<Result<Vec<_>>>()?;
-            self.session.settle(|id| format!("a tensor of {}: {:?}", kept[id].0, kept[id].1))?;
+            self.session
+                .finish_checks(|id| format!("a tensor of {}: {:?}", kept[id].0, kept[id].1))?;
         }
         Ok(())
     }
@@ -93,10 +94,10 @@ impl<R: Rig> Suite<'_, R> {
                 let (dtype, rows) =
                     (*DTYPES.choose(rng).unwrap_or(&DType::U8), rng.random_range(1..5));
                 let shape = [rows, size(rng, self.pool.bytes - SLACK) / rows / dtype.size()];
-                let window = self
+                let span = self
                     .pool
                     .part(8 * rng.random_range(0..SLACK / 8), rows * shape[1] * dtype.size());
-                Array::device(window.tensor(dtype), &shape)?.into()
+                Array::device(span.tensor(dtype), &shape)?.into()
             }
             10 => Value::List(
                 (0..rng.random_range(0..4))
@@ -108,8 +109,8 @@ impl<R: Rig> Suite<'_, R> {
     }
 
     fn step(&self, step: usize, shared: &mut Rng) -> Result<(String, Value<R::Backend>)> {
-        let Session { rig, buffer, .. } = *self.session;
-        let (rank, n, call) = (self.session.rank(), self.session.num_ranks(), rig.call());
+        let Session { device, buffer, .. } = *self.session;
+        let (rank, n, call) = (self.session.rank(), self.session.num_ranks(), device.call());
         let (seed, form, root) =
             (shared.random(), shared.random_range(0..5), shared.random_range(0..n));
         let of = |rank: usize| self.dict(&mut rng(seed, "dictionary", rank as u64), 0);
@@ -150,7 +151,7 @@ impl<R: Rig> Suite<'_, R> {
     ) -> Result<()> {
         let host = self.session.host();
         let wrong = |what: String| {
-            self.session.tally.borrow_mut().mismatches += 1;
+            self.session.stats.borrow_mut().mismatches += 1;
             Err(Error::Failed(format!("wrong data on {host} in {name}: {what}")))
         };
         // This shows every key, value, shape and type, in order.
@@ -168,7 +169,7 @@ impl<R: Rig> Suite<'_, R> {
             if !ours.is_on_host() {
                 self.session.check(span_of(ours), span_of(theirs), step % BATCH)?;
             } else if ours.as_slice::<u8>()? == theirs.as_slice::<u8>()? {
-                self.session.tally.borrow_mut().bytes_verified += span_of(ours).bytes as u64;
+                self.session.stats.borrow_mut().bytes_verified += span_of(ours).bytes as u64;
             } else {
                 return wrong(format!("{ours:?}"));
             }

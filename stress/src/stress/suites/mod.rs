@@ -18,7 +18,7 @@ use elastic_buffer::{Algorithm, Backend, Builder, Pipeline};
 
 use self::pipeline_schedule::NAMED_SLOTS;
 use super::session::Session;
-use crate::harness::device::Rig;
+use crate::harness::device::TestDevice;
 use crate::harness::error::Result;
 use crate::harness::names::Named;
 use crate::harness::profile::Profile;
@@ -68,7 +68,10 @@ impl fmt::Display for Suite {
 pub(crate) type Prepared<'s> = Box<dyn Fn(u64) -> Result<()> + 's>;
 
 impl Suite {
-    pub(crate) fn prepare<'s, R: Rig>(self, session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+    pub(crate) fn prepare<'s, R: TestDevice>(
+        self,
+        session: &'s Session<'s, R>,
+    ) -> Result<Prepared<'s>> {
         match self {
             Self::Pp => pipeline::prepare(session),
             Self::Barrier => barrier::prepare(session),
@@ -82,8 +85,8 @@ impl Suite {
 }
 
 /// The profile's, or else all that the routes allow.
-pub(super) fn algorithms<R: Rig>(session: &Session<'_, R>) -> Vec<Algorithm> {
-    let all_mapped = session.journal.report().transports.iter().all(|route| route == "mapped");
+pub(super) fn algorithms<R: TestDevice>(session: &Session<'_, R>) -> Vec<Algorithm> {
+    let all_mapped = session.reporter.report().transports.iter().all(|route| route == "mapped");
     let allowed = |algorithm: &Algorithm| {
         all_mapped || !matches!(algorithm, Algorithm::OneShotPull | Algorithm::TwoShotPull)
     };
@@ -122,7 +125,7 @@ pub(crate) fn size_buffer<'g, B: Backend>(
             Suite::Moe => {
                 profile.check_for_moe()?;
                 let limits = Limits::new(profile, num_ranks);
-                heap += limits.room_bytes().1.next_multiple_of(256);
+                heap += limits.memory_bytes().1.next_multiple_of(256);
                 builder = builder.moe(limits.moe());
             }
         }

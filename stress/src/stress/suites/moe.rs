@@ -4,32 +4,36 @@
 use rand::RngExt;
 
 use super::Prepared;
-use crate::harness::device::Rig;
+use crate::harness::device::TestDevice;
 use crate::harness::error::Result;
-use crate::reference::moe::{Case, Fixture, Limits, Room};
+use crate::reference::moe::{Case, Fixture, Limits, MoeMemory};
 use crate::reference::reduce::rng;
 use crate::stress::session::Session;
 
 const LATE_CYCLES: u64 = 200_000;
 
-pub(super) fn prepare<'s, R: Rig>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
-    let (plain, symmetric) = Limits::new(session.profile, session.num_ranks()).room_bytes();
+pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+    let (plain, symmetric) = Limits::new(session.profile, session.num_ranks()).memory_bytes();
     let (symmetric, owner) = session.alloc_symmetric(symmetric)?;
-    let room = Room { plain: session.rig.alloc(plain)?, symmetric };
+    let memory = MoeMemory { plain: session.device.alloc(plain)?, symmetric };
     Ok(Box::new(move |seed| {
         let (_owner, seeds) = (&owner, &mut rng(seed, "moe", 0));
         let (profile, num_ranks) = (session.profile, session.num_ranks());
         (0..profile.num_moe_cases).try_for_each(|index| {
             let make = if index == 0 { Case::of } else { Case::draw };
-            run(session, make(profile, num_ranks, seeds.random()), room)
+            run(session, make(profile, num_ranks, seeds.random()), memory)
         })
     }))
 }
 
-fn run<R: Rig>(session: &Session<'_, R>, mut case: Case, mut room: Room) -> Result<()> {
-    let Session { rig, buffer, profile, .. } = *session;
-    let solution = case.solve(session.rank(), Some(&session.topology.summing));
-    let fixture = Fixture::new(rig, buffer, &case, &solution, &mut room)?;
+fn run<R: TestDevice>(
+    session: &Session<'_, R>,
+    mut case: Case,
+    mut memory: MoeMemory,
+) -> Result<()> {
+    let Session { device, buffer, profile, .. } = *session;
+    let solution = case.solve(session.rank(), Some(&session.topology.reduce_groups));
+    let fixture = Fixture::new(device, buffer, &case, &solution, &mut memory)?;
     let (shared, own) =
         (&mut rng(case.seed, "shared", 0), &mut rng(case.seed, "own", session.rank() as u64));
     let splits: [bool; 2] =
@@ -39,22 +43,23 @@ fn run<R: Rig>(session: &Session<'_, R>, mut case: Case, mut room: Room) -> Resu
     } else {
         buffer.num_sms()
     };
-    let call = rig.call().num_sms(num_sms);
+    let call = device.call().num_sms(num_sms);
     let calls = |replay: bool| {
         fixture.dispatch(replay, splits[0], call)?;
         fixture.combine(splits[1], call)
     };
-    let graph = if profile.graphs && own.random() { rig.capture(|| calls(false))? } else { None };
-    session.meet()?;
+    let graph =
+        if profile.graphs && own.random() { device.capture(|| calls(false))? } else { None };
+    session.sync()?;
 
     for replay in [false, true, false] {
         fixture.poison()?;
-        rig.sleep(if own.random_ratio(1, 4) { LATE_CYCLES } else { 0 })?;
-        rig.replay(graph.as_ref().filter(|_| !replay), || calls(replay))?;
+        device.sleep(if own.random_ratio(1, 4) { LATE_CYCLES } else { 0 })?;
+        device.replay(graph.as_ref().filter(|_| !replay), || calls(replay))?;
         for dispatch in [true, false] {
             fixture.check(dispatch, |actual, expected, id| session.check(actual, expected, id))?;
         }
     }
     ["dispatch", "combine"].into_iter().for_each(|op| session.count(op, 3));
-    session.settle(|id| fixture.describe(id))
+    session.finish_checks(|id| fixture.describe(id))
 }

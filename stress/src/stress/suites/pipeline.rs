@@ -5,7 +5,7 @@ use rand::RngExt;
 
 use super::Prepared;
 use super::pipeline_schedule::{self, Message, Step};
-use crate::harness::device::{Rig, Span};
+use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::Result;
 use crate::reference::reduce::{random_bytes, rng};
 use crate::stress::session::Session;
@@ -14,7 +14,7 @@ use crate::stress::session::Session;
 const SHIFT: usize = 16;
 const MAX_GRAPHS: usize = 64;
 
-struct Suite<'s, R: Rig> {
+struct Suite<'s, R: TestDevice> {
     session: &'s Session<'s, R>,
     pool: Span,
     /// The true length of each message, and room for the one reported.
@@ -24,28 +24,28 @@ struct Suite<'s, R: Rig> {
     incoming: Span,
 }
 
-pub(super) fn prepare<'s, R: Rig>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
-    let (rig, bytes, count) =
-        (session.rig, session.profile.message_bytes(), session.profile.num_sends);
+pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+    let (device, bytes, count) =
+        (session.device, session.profile.message_bytes(), session.profile.num_sends);
     let suite = Suite {
         session,
-        pool: rig.alloc(bytes + SHIFT * count)?,
-        lengths: rig.alloc(8 * count)?,
-        length: rig.alloc(8)?,
-        outgoing: rig.alloc(bytes + Span::MARGIN)?,
-        incoming: rig.alloc(bytes + Span::MARGIN)?,
+        pool: device.alloc(bytes + SHIFT * count)?,
+        lengths: device.alloc(8 * count)?,
+        length: device.alloc(8)?,
+        outgoing: device.alloc(bytes + Span::MARGIN)?,
+        incoming: device.alloc(bytes + Span::MARGIN)?,
     };
     Ok(Box::new(move |seed| suite.round(seed)))
 }
 
-impl<R: Rig> Suite<'_, R> {
+impl<R: TestDevice> Suite<'_, R> {
     fn round(&self, seed: u64) -> Result<()> {
-        let Session { rig, profile, .. } = *self.session;
+        let Session { device, profile, .. } = *self.session;
         let rank = self.session.rank();
         let messages = &pipeline_schedule::messages(profile, self.session.num_ranks(), seed);
         let steps = pipeline_schedule::steps(messages, profile, rank, seed);
-        rig.upload(self.pool, &random_bytes(seed, self.pool.bytes))?;
-        rig.upload(
+        device.upload(self.pool, &random_bytes(seed, self.pool.bytes))?;
+        device.upload(
             self.lengths,
             bytemuck::cast_slice(&Vec::from_iter(messages.iter().map(|m| m.bytes as u64))),
         )?;
@@ -60,16 +60,16 @@ impl<R: Rig> Suite<'_, R> {
             (batch, rest) = rest.split_at(rng.random_range(1..=8).min(rest.len()));
             let captured = profile.graphs
                 && rng.random_bool((4.0 * MAX_GRAPHS as f64 / steps.len() as f64).min(0.5));
-            batches.push((batch, if captured { rig.capture(|| run(batch))? } else { None }));
+            batches.push((batch, if captured { device.capture(|| run(batch))? } else { None }));
         }
-        self.session.meet()?;
+        self.session.sync()?;
 
         for (batch, graph) in &batches {
-            rig.replay(graph.as_ref(), || run(batch))?;
+            device.replay(graph.as_ref(), || run(batch))?;
         }
         self.session.count("pp_send", steps.iter().flat_map(|step| step.send).count());
         self.session.count("pp_recv", steps.iter().flat_map(|step| step.recv).count());
-        self.session.settle(|id| {
+        self.session.finish_checks(|id| {
             let Message { from, to, bytes, slot, .. } = messages[id / 2];
             let [from, to] = [from, to].map(|rank| self.session.topology.name(rank));
             let what = ["", "the length reported by "][id % 2];
@@ -79,8 +79,8 @@ impl<R: Rig> Suite<'_, R> {
     }
 
     fn step(&self, messages: &[Message], step: &Step) -> Result<()> {
-        let Session { rig, buffer, .. } = *self.session;
-        rig.sleep(step.sleep_cycles)?;
+        let Session { device, buffer, .. } = *self.session;
+        device.sleep(step.sleep_cycles)?;
         match (
             step.send.map(|index| (index, &messages[index])),
             step.recv.map(|index| (index, &messages[index])),
@@ -93,7 +93,7 @@ impl<R: Rig> Suite<'_, R> {
                     sent.to,
                     &mut into,
                     received.from,
-                    rig.call(),
+                    device.call(),
                 )?;
                 self.verify(b, received, target)
             }
@@ -110,12 +110,12 @@ impl<R: Rig> Suite<'_, R> {
     /// Every send reuses one tensor, so one that read its source late would send the wrong bytes.
     fn load(&self, index: usize, message: &Message) -> Result<Span> {
         let source = self.outgoing.guarded(message.skew[0], message.bytes);
-        self.session.rig.fill(source, Some(self.contents(index, message))).map(|()| source)
+        self.session.device.fill(source, Some(self.contents(index, message))).map(|()| source)
     }
 
     fn clear(&self, message: &Message) -> Result<Span> {
         let target = self.incoming.guarded(message.skew[1], message.bytes);
-        self.session.rig.fill(target, None).map(|()| target)
+        self.session.device.fill(target, None).map(|()| target)
     }
 
     fn verify(&self, index: usize, message: &Message, received: Span) -> Result<()> {
@@ -127,42 +127,47 @@ impl<R: Rig> Suite<'_, R> {
     }
 
     fn send(&self, index: usize, message: &Message) -> Result<()> {
-        let Session { rig, buffer, .. } = *self.session;
+        let Session { device, buffer, .. } = *self.session;
         let Some(slot) = message.slot else {
             return Ok(buffer.pp_send(
                 &self.load(index, message)?.tensor(DType::U8),
                 message.to,
-                rig.call(),
+                device.call(),
             )?);
         };
-        let slot = buffer.pp_acquire::<u8>(slot, message.bytes, message.to, rig.call())?;
+        let slot = buffer.pp_acquire::<u8>(slot, message.bytes, message.to, device.call())?;
         // SAFETY: the slot is ours until the commit.
         let span = unsafe { Span::new(slot.as_ptr(), message.bytes, false) };
-        rig.fill(span, Some(self.contents(index, message)))?;
-        Ok(slot.commit(rig.call())?)
+        device.fill(span, Some(self.contents(index, message)))?;
+        Ok(slot.commit(device.call())?)
     }
 
     fn recv(&self, index: usize, message: &Message) -> Result<()> {
-        let Session { rig, buffer, profile, .. } = *self.session;
+        let Session { device, buffer, profile, .. } = *self.session;
         let (from, most, length) =
             (message.from, profile.message_bytes(), &mut self.length.tensor(DType::U64));
         let Some(slot) = message.slot else {
             let target = self.clear(message)?;
             if message.up_to {
-                let room = self.incoming.guarded(message.skew[1], most);
-                buffer.pp_recv_up_to(&mut room.tensor(DType::U8), length, from, rig.call())?;
+                let capacity = self.incoming.guarded(message.skew[1], most);
+                buffer.pp_recv_up_to(
+                    &mut capacity.tensor(DType::U8),
+                    length,
+                    from,
+                    device.call(),
+                )?;
             } else {
-                buffer.pp_recv(&mut target.tensor(DType::U8), from, rig.call())?;
+                buffer.pp_recv(&mut target.tensor(DType::U8), from, device.call())?;
             }
             return self.verify(index, message, target);
         };
         let slot = if message.up_to {
-            buffer.pp_wait_up_to::<u8>(slot, most, length, from, rig.call())?
+            buffer.pp_wait_up_to::<u8>(slot, most, length, from, device.call())?
         } else {
-            buffer.pp_wait::<u8>(slot, message.bytes, from, rig.call())?
+            buffer.pp_wait::<u8>(slot, message.bytes, from, device.call())?
         };
         // SAFETY: the slot is ours until the release.
         self.verify(index, message, unsafe { Span::new(slot.as_ptr(), message.bytes, false) })?;
-        Ok(slot.release(rig.call())?)
+        Ok(slot.release(device.call())?)
     }
 }

@@ -61,7 +61,7 @@ pub(crate) fn messages(profile: &Profile, num_ranks: usize, seed: u64) -> Vec<Me
         }
     }
     messages.sort_by_key(|message| message.send_time);
-    delay_for_windows(&mut messages, profile.num_max_inflight_tensors);
+    delay_until_slots_are_free(&mut messages, profile.num_max_inflight_tensors);
     messages
 }
 
@@ -82,11 +82,11 @@ fn draw_size(profile: &Profile, rng: &mut Rng) -> (usize, [usize; 2]) {
     (bytes, [(); 2].map(|()| if rng.random_ratio(1, 4) { rng.random_range(1..16) } else { 0 }))
 }
 
-fn delay_for_windows(messages: &mut [Message], window: usize) {
-    let mut lanes: HashMap<_, Vec<(u64, u64)>> = HashMap::new();
+fn delay_until_slots_are_free(messages: &mut [Message], max_inflight: usize) {
+    let mut queues: HashMap<_, Vec<(u64, u64)>> = HashMap::new();
     for message in messages {
-        let earlier = lanes.entry((message.from, message.to, message.slot)).or_default();
-        let depth = if message.slot.is_some() { 1 } else { window };
+        let earlier = queues.entry((message.from, message.to, message.slot)).or_default();
+        let depth = if message.slot.is_some() { 1 } else { max_inflight };
         let freed = earlier.len().checked_sub(depth).map_or(0, |index| earlier[index].1 + 1);
         let (after_send, after_recv) =
             earlier.last().map_or((0, 0), |&(send, recv)| (send + 1, recv + 1));
@@ -142,22 +142,26 @@ mod tests {
     use super::*;
 
     /// Runs the ranks' steps against bounded queues, and counts the messages that arrive in order.
-    fn simulate(messages: &[Message], mut ranks: Vec<VecDeque<Step>>, window: usize) -> usize {
-        let mut lanes: HashMap<_, VecDeque<usize>> = HashMap::new();
-        let lane = |index: usize| (messages[index].from, messages[index].to, messages[index].slot);
+    fn simulate(
+        messages: &[Message],
+        mut ranks: Vec<VecDeque<Step>>,
+        max_inflight: usize,
+    ) -> usize {
+        let mut queues: HashMap<_, VecDeque<usize>> = HashMap::new();
+        let key = |index: usize| (messages[index].from, messages[index].to, messages[index].slot);
         let (mut received, mut moved) = (0, true);
         while std::mem::take(&mut moved) {
             for steps in &mut ranks {
                 let Some(step) = steps.front_mut() else { continue };
                 if let Some(index) = step.send {
-                    let queue = lanes.entry(lane(index)).or_default();
-                    if queue.len() < messages[index].slot.map_or(window, |_| 1) {
+                    let queue = queues.entry(key(index)).or_default();
+                    if queue.len() < messages[index].slot.map_or(max_inflight, |_| 1) {
                         queue.push_back(index);
                         (step.send, moved) = (None, true);
                     }
                 }
                 if let Some(arrived) =
-                    step.recv.and_then(|index| lanes.entry(lane(index)).or_default().pop_front())
+                    step.recv.and_then(|index| queues.entry(key(index)).or_default().pop_front())
                 {
                     assert_eq!(Some(arrived), step.recv.take());
                     (received, moved) = (received + 1, true);
@@ -174,11 +178,11 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn no_schedule_deadlocks(seed: u64, num_ranks in 1..10usize, window in 1..4usize, num_sends in 0..3000usize) {
-            let profile = Profile { num_sends, num_max_inflight_tensors: window, ..Default::default() };
+        fn no_schedule_deadlocks(seed: u64, num_ranks in 1..10usize, max_inflight in 1..4usize, num_sends in 0..3000usize) {
+            let profile = Profile { num_sends, num_max_inflight_tensors: max_inflight, ..Default::default() };
             let messages = messages(&profile, num_ranks, seed);
             let ranks = (0..num_ranks).map(|rank| steps(&messages, &profile, rank, seed).into()).collect();
-            prop_assert_eq!(simulate(&messages, ranks, window), num_sends);
+            prop_assert_eq!(simulate(&messages, ranks, max_inflight), num_sends);
         }
     }
 

@@ -11,39 +11,39 @@ use elastic_buffer::{Change, ElasticBuffer, Epoch, ErrorKind};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
-use super::faults::{Fault, Strike};
+use super::faults::{Fault, InjectedFault};
 use super::queues::Queues;
-use super::story::{Incident, Note, Story, latest_time};
+use super::shared_log::{Loss, RankStatus, SharedLog, latest_time};
 use super::traffic::{self, Checker, Traffic};
-use super::{Chaos, End};
-use crate::harness::device::Rig;
+use super::{Chaos, Exit};
+use crate::harness::device::TestDevice;
 use crate::harness::error::{Error, Result};
 use crate::reference::reduce::{Rng, rng};
-use crate::stress::inject::{Alarm, Inject, now};
+use crate::stress::inject::{Inject, SignalTimer, now};
 use crate::stress::report::{Failure, State, Usage};
 
 const STEPS: u64 = 6;
 /// The messages that a rank keeps ahead of its receiver.
 const LEAD: usize = 2;
 
-pub(super) struct Life<'a, R: Rig> {
+pub(super) struct RankLoop<'a, R: TestDevice> {
     pub chaos: &'a Chaos<'a, R>,
     pub buffer: &'a ElasticBuffer<R::Backend>,
     pub traffic: Traffic<'a, R>,
     pub queues: Queues<'a, R>,
     pub checker: Checker,
     /// What it has to tell at the next meeting, apart from the checker's tally.
-    pub note: Note,
+    pub status: RankStatus,
     /// When the buffer's status first showed the current error.
     pub noticed: &'a Mutex<Option<Duration>>,
-    pub alarms: Vec<Alarm>,
+    pub timers: Vec<SignalTimer>,
     pub last_success: Duration,
 }
 
 /// What a meeting decides.
 enum Plan {
     Traffic,
-    Strike,
+    Inject,
     /// Fills every vacant place, in one change.
     Admit,
     Stop,
@@ -51,16 +51,16 @@ enum Plan {
 
 /// The ranks before and after this one.
 fn neighbours(ring: &[usize], rank: usize) -> [usize; 2] {
-    let place = ring.iter().position(|&member| member == rank).unwrap_or(0);
-    [ring.len() - 1, 1].map(|step| ring[(place + step) % ring.len()])
+    let index = ring.iter().position(|&member| member == rank).unwrap_or(0);
+    [ring.len() - 1, 1].map(|step| ring[(index + step) % ring.len()])
 }
 
 fn distinct(peers: [usize; 2]) -> Vec<usize> {
     std::collections::BTreeSet::from(peers).into_iter().collect()
 }
 
-impl<R: Rig> Life<'_, R> {
-    pub fn run(&mut self) -> Result<End> {
+impl<R: TestDevice> RankLoop<'_, R> {
+    pub fn run(&mut self) -> Result<Exit> {
         loop {
             let error = match self.round() {
                 Ok(None) => continue,
@@ -68,12 +68,12 @@ impl<R: Rig> Life<'_, R> {
                 Err(error) => error,
             };
             if self.chaos.is_interrupted() {
-                self.note.story.report.interrupt();
-                return Ok(End::Over);
+                self.status.log.report.interrupt();
+                return Ok(Exit::Finished);
             }
             match self.recover(error) {
                 Err(Error::Buffer(error)) if *error.kind() == ErrorKind::Evicted => {
-                    return Ok(End::Out);
+                    return Ok(Exit::Removed);
                 }
                 Err(_) if self.chaos.is_interrupted() => {}
                 outcome => outcome?,
@@ -86,7 +86,7 @@ impl<R: Rig> Life<'_, R> {
     }
 
     fn fail(&mut self, error: &Error) {
-        self.checker.tally.failure.get_or_insert_with(|| Failure::new(error, self.buffer.rank()));
+        self.checker.stats.failure.get_or_insert_with(|| Failure::new(error, self.buffer.rank()));
     }
 
     fn recover(&mut self, error: Error) -> Result<()> {
@@ -94,7 +94,7 @@ impl<R: Rig> Life<'_, R> {
         let blamed = match &error {
             Error::Buffer(cause) => match *cause.kind() {
                 ErrorKind::PeerLost { peer, .. } => {
-                    self.note.blamed.push(peer);
+                    self.status.blamed.push(peer);
                     Some(peer)
                 }
                 ErrorKind::PeerUnreachable { peer, .. } | ErrorKind::PeerLeft { peer, .. } => {
@@ -115,7 +115,7 @@ impl<R: Rig> Life<'_, R> {
         let epoch = self.buffer.recover()?;
         for &lost in &epoch.lost {
             let noticed = if blamed == Some(lost) { noticed } else { now() };
-            self.note.incidents.push(Incident {
+            self.status.losses.push(Loss {
                 lost,
                 since: self.last_success,
                 noticed,
@@ -130,9 +130,9 @@ impl<R: Rig> Life<'_, R> {
     fn begin(&mut self, epoch: &Epoch) {
         self.noticed.lock().into_iter().for_each(|mut noticed| *noticed = None);
         self.last_success = now();
-        self.note.peers = epoch.queues.iter().map(|queue| queue.peer).collect();
+        self.status.peers = epoch.queues.iter().map(|queue| queue.peer).collect();
         let kept = self.queues.resume(epoch, &mut self.checker);
-        if let Err(error) = kept.and(self.traffic.check_keepsake(&mut self.checker)) {
+        if let Err(error) = kept.and(self.traffic.check_persistent(&mut self.checker)) {
             self.fail(&error);
         }
     }
@@ -145,13 +145,11 @@ impl<R: Rig> Life<'_, R> {
         Ok(())
     }
 
-    fn round(&mut self) -> Result<Option<End>> {
+    fn round(&mut self) -> Result<Option<Exit>> {
         let (rank, active) = (self.buffer.rank(), self.active());
         self.traffic.capture()?;
-        let incidents = &mut self.note.incidents;
-        let done = || {
-            incidents.iter_mut().for_each(|incident| _ = incident.recovered.get_or_insert_with(now))
-        };
+        let losses = &mut self.status.losses;
+        let done = || losses.iter_mut().for_each(|loss| _ = loss.recovered.get_or_insert_with(now));
         let reduced =
             self.traffic.all_reduce(&mut self.checker, &active, self.buffer.epoch(), done);
         // Wrong data is told at the meeting, which a recovery would never reach.
@@ -159,51 +157,52 @@ impl<R: Rig> Life<'_, R> {
             Err(error @ Error::Failed(_)) => self.fail(&error),
             reduced => reduced?,
         }
-        let notes = self.meet(&active)?;
-        let draws = &mut rng(self.chaos.profile.seed, "chaos", self.note.story.report.rounds);
-        let plan = self.plan(&active, latest_time(&notes), draws);
+        let statuses = self.sync(&active)?;
+        let draws = &mut rng(self.chaos.profile.seed, "chaos", self.status.log.report.rounds);
+        let plan = self.plan(&active, latest_time(&statuses), draws);
         if let Plan::Stop = plan {
-            return Ok(Some(End::Over));
+            return Ok(Some(Exit::Finished));
         }
-        if rank == active[0] && self.note.story.version % 16 == 1 {
-            self.chaos.save(&self.note.story.report)?;
+        if rank == active[0] && self.status.log.version % 16 == 1 {
+            self.chaos.save(&self.status.log.report)?;
         }
 
-        for (&peer, note) in &notes {
-            while self.queues.received(peer) < note.sent.get(&rank).copied().unwrap_or(0) {
+        for (&peer, status) in &statuses {
+            while self.queues.received(peer) < status.sent.get(&rank).copied().unwrap_or(0) {
                 self.queues.recv(peer, &mut self.checker)?;
             }
         }
         // After this, all know of a strike.
-        self.buffer.barrier_blocking(self.chaos.rig.call())?;
-        let strike = self.note.story.strike.clone().filter(|_| !matches!(plan, Plan::Traffic));
-        if let Some(strike) = &strike {
-            self.alarms = strike.arm(rank, self.chaos.silence_limit())?;
+        self.buffer.barrier_blocking(self.chaos.device.call())?;
+        let injected = self.status.log.injected.clone().filter(|_| !matches!(plan, Plan::Traffic));
+        if let Some(injected) = &injected {
+            self.timers = injected.arm(rank, self.chaos.silence_limit())?;
         }
         let mut ring = active.clone();
-        let change = match (&plan, &strike) {
+        let change = match (&plan, &injected) {
             (Plan::Admit, _) => {
                 ring = Vec::from_iter(0..self.buffer.num_ranks());
-                let doors = &self.chaos.stress.doors;
-                let admit = |change: Change, &place: &usize| change.admit(place, &doors[place]);
-                Some(ring.iter().filter(|place| !active.contains(place)).fold(Change::new(), admit))
+                let newcomer_ids = &self.chaos.stress.newcomer_ids;
+                let admit =
+                    |change: Change, &vacant: &usize| change.admit(vacant, &newcomer_ids[vacant]);
+                Some(ring.iter().filter(|rank| !active.contains(rank)).fold(Change::new(), admit))
             }
-            (_, Some(Strike { fault: Fault::Leave, victims })) => {
+            (_, Some(InjectedFault { fault: Fault::Leave, victims })) => {
                 ring.retain(|&member| member != victims[0].0);
                 Some(Change::new().remove(victims[0].0))
             }
-            (_, Some(Strike { fault: Fault::Resize, .. })) => {
+            (_, Some(InjectedFault { fault: Fault::Resize, .. })) => {
                 Some(traffic::resize(self.chaos.profile, self.buffer.num_ranks(), draws))
             }
-            _ => notes
+            _ => statuses
                 .iter()
-                .any(|(&member, note)| note.peers != distinct(neighbours(&ring, member)))
+                .any(|(&member, status)| status.peers != distinct(neighbours(&ring, member)))
                 .then(Change::new),
         };
         if let Some(change) = change {
             self.change(change.peers(neighbours(&ring, rank)))?;
             if ring != active {
-                return Ok((!ring.contains(&rank)).then_some(End::Out));
+                return Ok((!ring.contains(&rank)).then_some(Exit::Removed));
             }
         }
         self.run_traffic(&active).map(|()| None)
@@ -211,9 +210,9 @@ impl<R: Rig> Life<'_, R> {
 
     fn run_traffic(&mut self, active: &[usize]) -> Result<()> {
         let [previous, next] = neighbours(active, self.buffer.rank());
-        let Self { traffic, queues, checker, note, last_success, .. } = self;
+        let Self { traffic, queues, checker, status, last_success, .. } = self;
         (0..LEAD).try_for_each(|_| queues.send(next, checker))?;
-        for salt in (0..STEPS).map(|step| STEPS * note.story.version + step) {
+        for salt in (0..STEPS).map(|step| STEPS * status.log.version + step) {
             queues.send(next, checker)?;
             traffic.all_reduce(checker, active, salt, || *last_success = now())?;
             traffic.all_gather(checker, active, salt)?;
@@ -224,55 +223,65 @@ impl<R: Rig> Life<'_, R> {
     }
 
     /// Gives every rank's note, and brings the story up to date.
-    fn meet(&mut self, active: &[usize]) -> Result<BTreeMap<usize, Note>> {
-        let (rank, places) = (self.buffer.rank(), self.buffer.num_ranks());
-        let ours = Note {
-            tally: self.checker.tally.clone(),
+    fn sync(&mut self, active: &[usize]) -> Result<BTreeMap<usize, RankStatus>> {
+        let (rank, num_ranks) = (self.buffer.rank(), self.buffer.num_ranks());
+        let ours = RankStatus {
+            stats: self.checker.stats.clone(),
             now: now(),
             sent: self.queues.sent(),
-            usage: (rank + 1 == places && active.len() == places && self.note.story.version > 1)
+            usage: (rank + 1 == num_ranks
+                && active.len() == num_ranks
+                && self.status.log.version > 1)
                 .then(Usage::now),
-            ..self.note.clone()
+            ..self.status.clone()
         };
-        let note = |&root: &usize| {
-            Ok((root, self.buffer.broadcast_object(Some(&ours), root, self.chaos.rig.call())?))
+        let status = |&root: &usize| {
+            Ok((root, self.buffer.broadcast_object(Some(&ours), root, self.chaos.device.call())?))
         };
-        let notes = active.iter().map(note).collect::<Result<_>>()?;
-        self.note = Note { story: Story::after(&notes), peers: ours.peers, ..Note::default() };
-        (self.checker.tally, self.last_success) = (Default::default(), now());
-        Ok(notes)
+        let statuses = active.iter().map(status).collect::<Result<_>>()?;
+        self.status = RankStatus {
+            log: SharedLog::after(&statuses),
+            peers: ours.peers,
+            ..RankStatus::default()
+        };
+        (self.checker.stats, self.last_success) = (Default::default(), now());
+        Ok(statuses)
     }
 
     /// All ranks decide alike. A strike that is decided on goes into the story.
     fn plan(&mut self, active: &[usize], now: Duration, draws: &mut Rng) -> Plan {
         let Chaos { stress, profile, .. } = *self.chaos;
-        let (story, places, limit) =
-            (&mut self.note.story, self.buffer.num_ranks(), self.chaos.silence_limit());
-        if story.report.state != State::Running {
+        let (log, num_ranks, limit) =
+            (&mut self.status.log, self.buffer.num_ranks(), self.chaos.silence_limit());
+        if log.report.state != State::Running {
             return Plan::Stop;
         }
-        if let Some(strike) = &story.strike {
-            let patience = if strike.fault.is_fatal() { 4 * limit } else { Duration::ZERO };
-            let patience = patience
-                + if strike.fault == Fault::Pause { strike.stop(limit) } else { Duration::ZERO };
-            if strike
+        if let Some(injected) = &log.injected {
+            let grace = if injected.fault.is_fatal() { 4 * limit } else { Duration::ZERO };
+            let grace = grace
+                + if injected.fault == Fault::Pause {
+                    injected.stop(limit)
+                } else {
+                    Duration::ZERO
+                };
+            if injected
                 .victims
                 .iter()
-                .any(|&(victim, when)| active.contains(&victim) && now < when + patience)
+                .any(|&(victim, when)| active.contains(&victim) && now < when + grace)
             {
                 return Plan::Traffic;
             }
             // So that the last epoch has seen traffic.
-            story.strike = None;
+            log.injected = None;
             return Plan::Traffic;
         }
-        let can_replace = !stress.doors.is_empty();
+        let can_replace = !stress.newcomer_ids.is_empty();
         let is_over = match (stress.inject, stress.duration) {
-            (Some(_), None) => story.report.rounds >= 1,
-            (_, None) => story.report.rounds >= profile.num_faults,
-            (_, Some(duration)) => story.report.seconds >= duration.as_secs_f64(),
+            (Some(_), None) => log.report.rounds >= 1,
+            (_, None) => log.report.rounds >= profile.num_faults,
+            (_, Some(duration)) => log.report.seconds >= duration.as_secs_f64(),
         };
-        let vacant = (0..places).find(|place| can_replace && !active.contains(place));
+        let vacant = (0..num_ranks).find(|rank| can_replace && !active.contains(rank));
         let fault = match (vacant, stress.inject) {
             (None, _) if is_over => return Plan::Stop,
             // Now and then a rank dies while another joins.
@@ -282,7 +291,7 @@ impl<R: Rig> Life<'_, R> {
                 .iter()
                 .copied()
                 .find(|&fault| fault == Fault::Kill && active.len() > 1),
-            (None, Some(_)) if story.report.rounds > 0 || story.version < 2 => None,
+            (None, Some(_)) if log.report.rounds > 0 || log.version < 2 => None,
             (None, Some(Inject::Kill(_))) => Some(Fault::Kill),
             (None, Some(Inject::Stall(_))) => Some(Fault::Stall),
             (None, _) => {
@@ -296,16 +305,16 @@ impl<R: Rig> Life<'_, R> {
         if let Some(fault) = fault {
             // The last rank is spared, so that any leak of its own shows.
             let candidates = stress.inject.and_then(Inject::victim).map_or_else(
-                || active.iter().copied().filter(|&member| member + 1 < places.max(2)).collect(),
+                || active.iter().copied().filter(|&member| member + 1 < num_ranks.max(2)).collect(),
                 |victim| vec![victim],
             );
-            story.strike = Some(Strike::draw(fault, candidates, now, draws));
-            story.report.rounds += 1;
-            *story.report.faults.entry(fault.to_string()).or_default() += 1;
+            log.injected = Some(InjectedFault::draw(fault, candidates, now, draws));
+            log.report.rounds += 1;
+            *log.report.faults.entry(fault.to_string()).or_default() += 1;
         }
         match (vacant, fault) {
             (Some(_), _) => Plan::Admit,
-            (None, Some(_)) => Plan::Strike,
+            (None, Some(_)) => Plan::Inject,
             (None, None) => Plan::Traffic,
         }
     }
