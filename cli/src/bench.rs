@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use elastic_buffer_stress::{BaselineChoice, Bench, Benchmark, Named, Result, parse};
+use elastic_buffer_stress::{
+    BaselineChoice, Bench, Benchmark, Named, Result, parse, remove_old_report,
+};
 
 use crate::options::JobArgs;
 use crate::ranks::RankArgs;
@@ -45,6 +47,6 @@ pub fn run(args: &Args) -> Result<u8> {
         json: args.json.clone(),
         traces: args.dump_profile_traces.clone(),
     };
-    crate::remove_old_report(args.json.as_deref());
-    args.ranks.run(bench.profile.num_ranks, args.job.timeout, |group| bench.run(group))
+    remove_old_report(args.json.as_deref());
+    args.ranks.run(bench.profile.num_ranks, args.job.timeout, &|group| bench.run(group))
 }

@@ -6,12 +6,13 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use elastic_buffer_stress::{Error, Result, esay};
 use rustix::process::{Pid, Signal};
-use signal_hook::consts::{SIGHUP, SIGQUIT};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use crate::descendants::{self, Descendants};
 
@@ -50,7 +51,7 @@ pub struct Job<'a> {
 impl Job<'_> {
     /// The status of the first rank to fail, or success.
     pub fn run(&self) -> Result<ExitStatus> {
-        let (caught, mut descendants) = (crate::catch_signals()?, Descendants::adopt()?);
+        let (caught, mut descendants) = (catch_signals()?, Descendants::adopt()?);
         let (id, on_failure) = (new_id()?, self.on_failure);
         let mut ranks = (0..self.num_ranks)
             .map(|rank| Ok((self.start(rank, &id, false)?, rank)))
@@ -159,4 +160,14 @@ pub fn own_program() -> Result<PathBuf> {
 /// As a shell would report it.
 pub fn shell_code(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
+
+/// From now on SIGTERM and SIGINT only leave their number here.
+pub fn catch_signals() -> Result<Arc<AtomicUsize>> {
+    let caught = Arc::new(AtomicUsize::new(0));
+    for signal in [SIGTERM, SIGINT] {
+        signal_hook::flag::register_usize(signal, caught.clone(), signal as usize)
+            .map_err(|error| Error::Failed(format!("cannot catch signals: {error}")))?;
+    }
+    Ok(caught)
 }

@@ -14,14 +14,10 @@ mod stress;
 mod trace;
 mod workload;
 
-use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use clap::{Parser, Subcommand};
-use elastic_buffer_stress::{Error, Result, esay, print};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use elastic_buffer_stress::print::{check_stdout, print_error};
 
 /// Stresses, measures and launches elastic-buffer.
 #[derive(Parser)]
@@ -51,30 +47,6 @@ enum Command {
     Doctor(Box<doctor::Args>),
 }
 
-/// From now on SIGTERM and SIGINT only leave their number here.
-fn catch_signals() -> Result<Arc<AtomicUsize>> {
-    let caught = Arc::new(AtomicUsize::new(0));
-    for signal in [SIGTERM, SIGINT] {
-        signal_hook::flag::register_usize(signal, caught.clone(), signal as usize)
-            .map_err(|error| Error::Failed(format!("cannot catch signals: {error}")))?;
-    }
-    Ok(caught)
-}
-
-/// An earlier run's report must not pass for that of a run that fails before it writes its own.
-/// Call it before joining the other ranks, after which one of them writes.
-fn remove_old_report(path: Option<&Path>) {
-    if let Some(path) = path.filter(|path| path.symlink_metadata().is_ok_and(|old| old.is_file())) {
-        let _ = std::fs::remove_file(path);
-    }
-}
-
-/// Shows an error, and gives its exit code.
-fn print_error(error: Error) -> u8 {
-    esay!("error: {error}");
-    error.exit_code()
-}
-
 fn main() -> ExitCode {
     let cli = Cli::parse();
     let level = std::env::var("EBUF_LOG").ok().and_then(|level| level.parse().ok());
@@ -94,6 +66,6 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(&args),
     };
     let code = outcome.unwrap_or_else(print_error);
-    let printing = print::check_stdout().map_or_else(print_error, |()| 0);
+    let printing = check_stdout().map_or_else(print_error, |()| 0);
     if code == 0 { printing } else { code }.into()
 }

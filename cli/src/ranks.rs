@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use elastic_buffer::{ErrorKind, Group, Rendezvous, UniqueId};
+use elastic_buffer_stress::print::print_error;
 use elastic_buffer_stress::{Error, Result};
 use rustix::process::{Resource, Rlimit};
 
 use crate::launch::{Job, OnFailure};
-use crate::{launch, options, print_error};
+use crate::{launch, options};
 
 /// Processes take their time to start, however short the limit for operations.
 const MIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -62,7 +63,7 @@ impl RankArgs {
         &self,
         default_count: usize,
         timeout: Duration,
-        rank: impl Fn(&Group) -> u8 + Sync,
+        rank: &(dyn Fn(&Group) -> u8 + Sync),
     ) -> Result<u8> {
         self.run_with(default_count, timeout, (OnFailure::EndTheJob, &[]), rank)
     }
@@ -79,7 +80,7 @@ impl RankArgs {
         default_count: usize,
         timeout: Duration,
         (on_failure, variables): (OnFailure, &[(&str, String)]),
-        rank: impl Fn(&Group) -> u8 + Sync,
+        rank: &(dyn Fn(&Group) -> u8 + Sync),
     ) -> Result<u8> {
         raise_file_limit();
         let join = |rendezvous: Rendezvous| rendezvous.timeout(timeout.max(MIN_TIMEOUT)).join();

@@ -42,7 +42,7 @@ pub fn run(args: &Args) -> Result<u8> {
 
 /// Passes signals on to the supervisor, and gives its exit code.
 fn start_supervisor(args: &Args) -> Result<u8> {
-    let (caught, mut descendants) = (crate::catch_signals()?, Descendants::adopt()?);
+    let (caught, mut descendants) = (launch::catch_signals()?, Descendants::adopt()?);
     let supervisor = Command::new(launch::own_program()?)
         .args(["run", "-n", &args.num_processes.to_string()])
         .args(["--supervise-for", &std::process::id().to_string()])

@@ -5,13 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use elastic_buffer::UniqueId;
-use elastic_buffer_stress::{Error, Inject, Named, Outcome, Profile, Result, Stress, Suite, parse};
+use elastic_buffer_stress::print::print_error;
+use elastic_buffer_stress::{
+    Error, Inject, Named, Outcome, Profile, Result, Stress, Suite, parse, remove_old_report,
+};
 
-use crate::launch::{NEWCOMER, OnFailure};
+use crate::launch::{NEWCOMER, OnFailure, catch_signals};
 use crate::options::{self, JobArgs};
 use crate::ranks::{RankArgs, raise_file_limit};
 use crate::workload::{HEADING, Workload};
-use crate::{catch_signals, print_error};
 
 /// Has an id for each rank, in hexadecimal, at which its successors wait to join.
 const NEWCOMER_IDS: &str = "EBUF_NEWCOMER_IDS";
@@ -94,7 +96,7 @@ pub fn run(args: &Args) -> Result<u8> {
         let stress = stress(newcomer_ids.len())?;
         return Ok(exit_code(stress.run_newcomer(rank)?, &stress));
     }
-    crate::remove_old_report(args.json.as_deref());
+    remove_old_report(args.json.as_deref());
     // Only the process that starts the ranks can start them again.
     let replaced = args.ranks.num_to_start(num_ranks).filter(|_| is_chaos && args.inject.is_none());
     let on_failure = if is_chaos {
@@ -104,7 +106,7 @@ pub fn run(args: &Args) -> Result<u8> {
     };
     let ids = (0..replaced.unwrap_or(0)).map(|_| Ok(hex::encode(UniqueId::new()?.to_bytes())));
     let variables = [(NEWCOMER_IDS, ids.collect::<Result<Vec<_>>>()?.join(" "))];
-    args.ranks.run_with(num_ranks, args.job.timeout, (on_failure, &variables), |group| {
+    args.ranks.run_with(num_ranks, args.job.timeout, (on_failure, &variables), &|group| {
         stress(group.num_ranks())
             .map_or_else(print_error, |stress| exit_code(stress.run(group), &stress))
     })

@@ -1,9 +1,9 @@
 //! The memory that timed operations work on, and its contents.
 
-use elastic_buffer::{ElasticBuffer, Symmetric};
 use serde::Serialize;
 
 use super::baseline::Baseline;
+use crate::harness::buffer::{Allocation, Buffer};
 use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::Result;
 
@@ -65,7 +65,7 @@ impl Rotation {
         Self { restored: Some(span.part(0, self.count * self.bytes)), ..self }
     }
 
-    pub fn restore(&self, device: &impl TestDevice) -> Result<()> {
+    pub fn restore(&self, device: &dyn TestDevice) -> Result<()> {
         self.restored.map_or(Ok(()), |span| device.fill(span, Some(self.arena.inputs)))
     }
 
@@ -93,33 +93,32 @@ impl Rotation {
     }
 }
 
-pub(super) struct Arenas<R: TestDevice> {
+pub(super) struct Arenas {
     pub plain: Arena,
     symmetric: Arena,
     /// The peer's own kind of symmetric memory, if it has one.
     window: Option<Arena>,
     /// What the outputs should become.
     pub expected: Span,
-    _owner: Symmetric<u8, R::Backend>,
+    _owner: Allocation,
 }
 
-impl<R: TestDevice> Arenas<R> {
-    pub fn bytes_for(largest_tensor: usize) -> usize {
+impl Arenas {
+    pub fn bytes_for(device: &dyn TestDevice, largest_tensor: usize) -> usize {
         (2 * largest_tensor.next_multiple_of(ALIGNMENT))
-            .max(R::PAST_CACHE_BYTES)
+            .max(device.past_cache_bytes())
             .next_multiple_of(2 << 20)
     }
 
     /// The collective steps come first, so that a rank whose own allocation fails misses none.
     pub fn new(
-        device: &R,
-        buffer: &ElasticBuffer<R::Backend>,
+        device: &dyn TestDevice,
+        buffer: &Buffer<'_>,
         baseline: Option<&dyn Baseline>,
         bytes: usize,
     ) -> Result<Self> {
-        let _owner = buffer.alloc::<u8>(2 * bytes)?;
-        // SAFETY: the owner lasts as long as the span, and every run waits for the stream.
-        let symmetric = Arena::halves(unsafe { Span::new(_owner.as_ptr(), 2 * bytes, true) });
+        let _owner = buffer.alloc(2 * bytes)?;
+        let symmetric = Arena::halves(_owner.span());
         let window = baseline
             .map(|baseline| baseline.window(2 * bytes))
             .transpose()?
@@ -138,7 +137,7 @@ impl<R: TestDevice> Arenas<R> {
     }
 
     /// Repeats one period of each over all inputs, and over what is expected.
-    pub fn load(&self, device: &R, input: &[u8], expected: &[u8]) -> Result<()> {
+    pub fn load(&self, device: &dyn TestDevice, input: &[u8], expected: &[u8]) -> Result<()> {
         for (span, period) in [(self.plain.inputs, input), (self.expected, expected)] {
             device.upload(span, period)?;
             let mut filled = period.len();

@@ -2,22 +2,26 @@
 
 use std::time::Instant;
 
-use elastic_buffer::DType;
 use elastic_buffer::dict::{Array, Dict};
+use elastic_buffer::{Backend, Call, DType, ElasticBuffer};
 
-use super::BenchContext;
 use super::arenas::PERIOD;
+use super::context::BenchContext;
 use super::table::Row;
-use crate::harness::device::{Span, TestDevice};
+use crate::harness::device::Span;
 use crate::harness::error::{Error, Result};
-use crate::reference::reduce::random_bytes;
+use crate::reference::data::random_bytes;
 
 const TENSOR_BYTES: usize = 4 << 10;
 const TRIPS: usize = 100;
 
-impl<R: TestDevice> BenchContext<'_, R> {
+impl BenchContext<'_> {
     pub(super) fn messages(&self) -> Result<()> {
-        let data = random_bytes(self.bench.profile.seed, PERIOD);
+        with_backend!(self.buffer, |buffer, call| self.dict_rows(buffer, call))
+    }
+
+    fn dict_rows<B: Backend>(&self, buffer: &ElasticBuffer<B>, call: Call<'_, B>) -> Result<()> {
+        let data = random_bytes(self.profile.seed, PERIOD);
         self.arenas.load(self.device, &data, &data)?;
         for tensors in 0..=2 {
             let mut dict = Dict::new();
@@ -33,7 +37,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
                 dict.insert(index.to_string(), Array::device(tensor, &[1, TENSOR_BYTES / 2])?);
             }
             let samples = (0..=self.num_samples())
-                .map(|_| self.round_trips(&dict, tensors).map(|us| vec![us]));
+                .map(|_| self.round_trips(buffer, call, &dict, tensors).map(|us| vec![us]));
             // The first sample only warms up.
             let time_us = self.slowest_medians(&samples.collect::<Result<Vec<_>>>()?[1..])?[0];
             let (case, bytes) = (format!("2 values, {tensors} tensors"), tensors * TENSOR_BYTES);
@@ -43,22 +47,28 @@ impl<R: TestDevice> BenchContext<'_, R> {
     }
 
     /// Each rank sends on what it received, so the last dictionary has made every trip.
-    fn round_trips(&self, first: &Dict<R::Backend>, tensors: usize) -> Result<f64> {
-        let BenchContext { device, buffer, .. } = *self;
+    fn round_trips<B: Backend>(
+        &self,
+        buffer: &ElasticBuffer<B>,
+        call: Call<'_, B>,
+        first: &Dict<B>,
+        tensors: usize,
+    ) -> Result<f64> {
+        let device = self.device;
         let (peer, mut dict) =
             (usize::from(self.rank() == 0 && self.num_ranks() > 1), first.clone());
         self.sync.barrier()?;
         let start = Instant::now();
         for _ in 0..if self.rank() < 2 { TRIPS } else { 0 } {
             if self.rank() == 0 {
-                buffer.send_dict(&dict, peer, device.call())?;
+                buffer.send_dict(&dict, peer, call)?;
             }
-            dict = buffer.recv_dict(peer, device.call())?;
+            dict = buffer.recv_dict(peer, call)?;
             if self.rank() == 1 {
-                buffer.send_dict(&dict, peer, device.call())?;
+                buffer.send_dict(&dict, peer, call)?;
             }
         }
-        buffer.synchronize(device.call())?;
+        buffer.synchronize(call)?;
         let time = start.elapsed().as_secs_f64() * 1e6 / TRIPS as f64;
         for (index, array) in
             (0..tensors).filter_map(|index| Some((index, dict.array(&index.to_string())?)))

@@ -3,6 +3,7 @@
 mod arenas;
 mod baseline;
 mod collectives;
+mod context;
 mod dylib;
 mod gemm;
 mod messages;
@@ -19,21 +20,23 @@ use std::fmt;
 use std::path::PathBuf;
 
 pub use baseline::BaselineChoice;
-use elastic_buffer::{ElasticBuffer, Group, Pipeline};
+use elastic_buffer::{Group, Pipeline};
 use serde_json::{Map, Value};
 
 use self::arenas::Arenas;
-use self::baseline::Baseline;
-use self::table::{Row, Table};
-use crate::harness::device::{CudaTestDevice, HostTestDevice, Span, TestDevice};
-use crate::harness::error::Result;
-use crate::harness::host_sync::HostSync;
-use crate::harness::job::{Device, JobOptions, check_same_workload};
+use self::baseline::{Baseline, Mpi, Nccl};
+use self::context::BenchContext;
+use self::table::Table;
+use crate::harness::buffer::{Buffer, BufferConfig};
+use crate::harness::device::TestDevice;
+use crate::harness::error::{Error, Result};
+use crate::harness::files::write_json;
+use crate::harness::host_sync::{HostSync, check_same_workload};
+use crate::harness::job::JobOptions;
 use crate::harness::names::Named;
 use crate::harness::profile::Profile;
 use crate::harness::topology::Topology;
 use crate::reference::moe::{Limits, MoeMemory};
-use crate::stress::report::write_json;
 
 /// A family of things to time.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -107,41 +110,6 @@ pub struct Bench {
     pub traces: Option<PathBuf>,
 }
 
-/// One rank's part in a run.
-pub(crate) struct BenchContext<'a, R: TestDevice> {
-    bench: &'a Bench,
-    sync: &'a HostSync<'a>,
-    table: &'a RefCell<Table>,
-    device: &'a R,
-    buffer: &'a ElasticBuffer<R::Backend>,
-    topology: &'a Topology,
-    baseline: Option<&'a dyn Baseline>,
-    arenas: &'a Arenas<R>,
-    /// How many ranks use this rank's device.
-    sharers: usize,
-    /// Of that device, in bytes read and written a microsecond.
-    copy_rate: Cell<f64>,
-}
-
-impl<R: TestDevice> BenchContext<'_, R> {
-    fn rank(&self) -> usize {
-        self.buffer.rank()
-    }
-
-    fn num_ranks(&self) -> usize {
-        self.buffer.num_ranks()
-    }
-
-    /// The time in which `ranks` on one device could each copy `bytes`.
-    fn floor_us(&self, ranks: usize, bytes: usize) -> f64 {
-        (2 * ranks * bytes) as f64 / self.copy_rate.get()
-    }
-
-    fn add(&self, row: Row) {
-        self.table.borrow_mut().add(Row { ranks: self.num_ranks(), ..row }, self.rank() == 0);
-    }
-}
-
 impl Bench {
     /// The default of `--profile`.
     pub fn profile(name: Option<&str>, overrides: &Map<String, Value>) -> Result<Profile> {
@@ -160,14 +128,8 @@ impl Bench {
         let run = || {
             // A path that cannot be written is better found now.
             let device = sync.all_ok(save(&table.borrow()).and_then(|()| self.job.open(group)))?;
-            match device {
-                Device::Cuda(cuda) => {
-                    self.run_on(&sync.all_ok(CudaTestDevice::new(cuda))?, &sync, &table)?
-                }
-                Device::Host(host) => {
-                    self.run_on(&sync.all_ok(Ok(HostTestDevice::new(host)))?, &sync, &table)?
-                }
-            }
+            self.run_on(&*device, &sync, &table)?;
+            drop(device);
             table.borrow_mut().ok = true;
             save(&table.borrow())
         };
@@ -183,9 +145,9 @@ impl Bench {
         failures.exit_code.max(1)
     }
 
-    fn run_on<R: TestDevice>(
+    fn run_on(
         &self,
-        device: &R,
+        device: &dyn TestDevice,
         sync: &HostSync<'_>,
         table: &RefCell<Table>,
     ) -> Result<()> {
@@ -203,24 +165,28 @@ impl Bench {
         let tensor_bytes =
             if collectives.into_iter().any(has) { largest(&profile.sizes) } else { 0 };
         let norm_bytes = if has(Benchmark::RmsNorm) { norm::tensor_bytes(profile) } else { 0 };
-        let arena_bytes = Arenas::<R>::bytes_for(message_bytes.max(tensor_bytes).max(norm_bytes));
+        let arena_bytes =
+            Arenas::bytes_for(device, message_bytes.max(tensor_bytes).max(norm_bytes));
         let pipeline =
             Pipeline::new(message_bytes.max(overhead::MAX_BYTES), profile.num_max_inflight_tensors);
-        let builder =
-            self.job.builder(group).pipeline(pipeline).collectives(profile.workspace_bytes);
+
         let limits = has(Benchmark::Moe)
             .then(|| profile.check_for_moe().map(|()| Limits::new(profile, group.num_ranks())))
             .transpose()?;
-        let (plain, symmetric) = limits.as_ref().map_or((0, 0), moe::memory_bytes::<R>);
-        let builder = limits.iter().fold(builder, |builder, limits| builder.moe(limits.moe()));
-        let buffer = &builder
-            .heap(2 * arena_bytes + symmetric.next_multiple_of(256) + 256)
-            .build(device.backend())?;
+        let (plain, symmetric) =
+            limits.as_ref().map_or((0, 0), |limits| moe::memory_bytes(device, limits));
+        let config = BufferConfig {
+            pipeline: Some(pipeline),
+            moe: limits.as_ref().map(Limits::moe),
+            workspace_bytes: profile.workspace_bytes,
+            heap_bytes: 2 * arena_bytes + symmetric.next_multiple_of(256) + 256,
+            ..Default::default()
+        };
+        let buffer = &Buffer::new(device, &self.job, group, config)?;
         let topology = &Topology::of(group, buffer, &self.job)?;
-        let owner = buffer.alloc::<u8>(symmetric)?;
-        // SAFETY: the owner lasts as long as the span, and every run waits for the stream.
-        let symmetric = unsafe { Span::new(owner.as_ptr(), symmetric, true) };
-        let memory = MoeMemory { plain: sync.all_ok(device.alloc(plain))?, symmetric };
+        let symmetric = buffer.alloc(symmetric)?;
+        let memory =
+            MoeMemory { plain: sync.all_ok(device.alloc(plain))?, symmetric: symmetric.span() };
 
         let baseline = self
             .baseline
@@ -237,7 +203,8 @@ impl Bench {
             })
             .count();
         let context = BenchContext {
-            bench: self,
+            profile,
+            traces: self.traces.as_deref(),
             sync,
             table,
             device,
@@ -250,7 +217,7 @@ impl Bench {
         };
         let run = || {
             context.copy_rate.set(context.measure_copy_rate()?);
-            table.borrow_mut().begin(&context);
+            context.begin_table();
             self.benchmarks.iter().try_for_each(|benchmark| match benchmark {
                 Benchmark::Pp => context.pipeline(),
                 Benchmark::Barrier => context.barrier(),
@@ -267,5 +234,21 @@ impl Bench {
         // its memory before they all have.
         let outcome = run().inspect_err(|_| buffer.abort());
         sync.all_ok(outcome)
+    }
+}
+
+impl BaselineChoice {
+    fn connect(
+        self,
+        device: &dyn TestDevice,
+        sync: &HostSync<'_>,
+        num_sms: usize,
+    ) -> Result<Box<dyn Baseline>> {
+        match (self, device.raw_streams()) {
+            (Self::Nccl, Some([stream, _])) => Ok(Box::new(Nccl::connect(sync, stream, num_sms)?)),
+            (Self::Mpi, None) => Ok(Box::new(Mpi::connect(sync)?)),
+            (Self::Nccl, None) => Err(Error::Usage("--peer nccl needs --backend cuda".into())),
+            (Self::Mpi, Some(_)) => Err(Error::Usage("--peer mpi needs --backend host".into())),
+        }
     }
 }

@@ -2,8 +2,8 @@
 
 use elastic_buffer::moe::Scaling;
 
-use super::BenchContext;
 use super::arenas::Memory;
+use super::context::BenchContext;
 use super::table::Row;
 use super::timer::Run;
 use crate::harness::device::TestDevice;
@@ -17,19 +17,19 @@ const MAX_DECODE_TOKENS: usize = 256;
 const SM_BUDGETS: [usize; 4] = [4, 8, 16, 32];
 
 /// How many sets of tensors take turns, so that none is found in a cache.
-fn num_sets<R: TestDevice>(limits: &Limits) -> usize {
-    (R::PAST_CACHE_BYTES / 4 / (limits.max_tokens * limits.row_bytes).max(1)).clamp(1, 4)
+fn num_sets(device: &dyn TestDevice, limits: &Limits) -> usize {
+    (device.past_cache_bytes() / 4 / (limits.max_tokens * limits.row_bytes).max(1)).clamp(1, 4)
 }
 
 /// The plain and the symmetric bytes of all sets.
-pub(super) fn memory_bytes<R: TestDevice>(limits: &Limits) -> (usize, usize) {
-    let (sets, (plain, symmetric)) = (num_sets::<R>(limits), limits.memory_bytes());
+pub(super) fn memory_bytes(device: &dyn TestDevice, limits: &Limits) -> (usize, usize) {
+    let (sets, (plain, symmetric)) = (num_sets(device, limits), limits.memory_bytes());
     (sets * plain, sets * symmetric)
 }
 
-impl<R: TestDevice> BenchContext<'_, R> {
+impl BenchContext<'_> {
     pub(super) fn moe(&self, memory: MoeMemory) -> Result<()> {
-        let profile = &self.bench.profile;
+        let profile = self.profile;
         let usual = Case::of(profile, self.num_ranks(), profile.seed);
         if (FEW_TOKENS + 1..=MAX_DECODE_TOKENS).contains(&profile.num_tokens) {
             let tokens = vec![FEW_TOKENS; self.num_ranks()];
@@ -39,7 +39,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
     }
 
     fn moe_batch(&self, usual: &Case, memory: MoeMemory) -> Result<()> {
-        let (profile, rank) = (&self.bench.profile, self.rank());
+        let (profile, rank) = (self.profile, self.rank());
         let quantized = (profile.hidden % 128 == 0).then_some(Payload::Quantized(Scaling::Tight));
         for alignment in [None, Some(GROUP_ALIGNMENT)] {
             for payload in [Payload::Plain, Payload::Fp8]
@@ -61,10 +61,11 @@ impl<R: TestDevice> BenchContext<'_, R> {
 
     fn moe_rows(&self, case: &Case, solution: &Solution, mut memory: MoeMemory) -> Result<()> {
         let fixture = |_| Fixture::new(self.device, self.buffer, case, solution, &mut memory);
-        let sets = (0..num_sets::<R>(&case.limits)).map(fixture).collect::<Result<Vec<_>>>()?;
+        let sets =
+            (0..num_sets(self.device, &case.limits)).map(fixture).collect::<Result<Vec<_>>>()?;
         let most = self.buffer.num_sms();
         let sweeps = case.symmetric
-            && case.tokens[0] == self.bench.profile.num_tokens
+            && case.tokens[0] == self.profile.num_tokens
             && case.alignment.is_none()
             && case.payload == Payload::Plain
             && self.device.raw_streams().is_some();
@@ -84,7 +85,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
         &self,
         case: &Case,
         solution: &Solution,
-        sets: &[Fixture<'_, R>],
+        sets: &[Fixture<'_>],
         (dispatch, num_sms): (bool, usize),
     ) -> Result<()> {
         let (device, tokens, (read, sent)) =
@@ -113,10 +114,9 @@ impl<R: TestDevice> BenchContext<'_, R> {
         words.extend((num_sms != self.buffer.num_sms()).then(|| format!("{num_sms} SMs")));
         let name = format!("{op} {tokens} {dtype} {memory:?} {}", words.join(" ")).to_lowercase();
 
-        let (call, count) =
-            (device.call().num_sms(num_sms), self.count_for(rows * sent).max(sets.len()));
-        let one = |set: &Fixture<'_, R>| {
-            if dispatch { set.dispatch(false, false, call) } else { set.combine(false, call) }
+        let count = self.count_for(rows * sent).max(sets.len());
+        let one = |set: &Fixture<'_>| {
+            if dispatch { set.dispatch(false, false, num_sms) } else { set.combine(false, num_sms) }
         };
         sets.iter().try_for_each(Fixture::poison)?;
         let body = &|| self.back_to_back(count, |turn| one(&sets[turn % sets.len()]));
@@ -139,7 +139,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
             num_tokens: Some(tokens),
             floor_us: self.floor_us(self.sharers, moved / 2),
             bus_factor: arrivals as f64 / tokens.max(1) as f64,
-            ..Row::new(if dispatch { "dispatch_send" } else { "combine_send" }, &ours, 0)
+            ..ours.row(if dispatch { "dispatch_send" } else { "combine_send" }, 0)
         });
         Ok(())
     }

@@ -3,11 +3,11 @@
 
 use elastic_buffer::{DType, ReduceOp, RmsNorm};
 
-use super::BenchContext;
 use super::arenas::Memory;
+use super::context::BenchContext;
 use super::table::Row;
 use super::timer::Run;
-use crate::harness::device::{MAX_NORM_BYTES, Span, TestDevice};
+use crate::harness::device::{MAX_NORM_BYTES, Span};
 use crate::harness::error::Result;
 use crate::harness::profile::Profile;
 use crate::reference::collectives::EPSILON;
@@ -28,9 +28,9 @@ pub(super) fn tensor_bytes(profile: &Profile) -> usize {
     TOKENS[TOKENS.len() - 1] * row_bytes(profile)
 }
 
-impl<R: TestDevice> BenchContext<'_, R> {
+impl BenchContext<'_> {
     pub(super) fn rms_norm(&self) -> Result<()> {
-        let (device, row_bytes) = (self.device, row_bytes(&self.bench.profile));
+        let (device, row_bytes) = (self.device, row_bytes(self.profile));
         let (residuals, weight) =
             (device.alloc(self.arenas.expected.bytes)?, device.alloc(row_bytes)?);
         let problem = |values, rows: usize| Problem {
@@ -86,7 +86,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
                     floor_us: self.floor_us(self.sharers, 2 * bytes),
                     baseline: baseline_us.map(|_| "unfused".into()),
                     baseline_us,
-                    ..Row::new(OP, &ours, 0)
+                    ..ours.row(OP, 0)
                 });
                 Ok(())
             })?;
@@ -95,13 +95,19 @@ impl<R: TestDevice> BenchContext<'_, R> {
     }
 
     fn normalise(&self, fused: bool, spans: [Span; 4]) -> Result<()> {
-        let ([input, mut output, mut residual, weight], call) =
-            (spans.map(|span| span.tensor(DTYPE)), self.device.call());
+        let [input, mut output, mut residual, weight] = spans.map(|span| span.tensor(DTYPE));
         if fused {
-            let norm = RmsNorm::new(&mut residual, &weight, EPSILON);
-            return Ok(self.buffer.all_reduce_rms_norm(&input, &mut output, norm, call)?);
+            return Ok(with_backend!(self.buffer, |buffer, call| {
+                let norm = RmsNorm::new(&mut residual, &weight, EPSILON);
+                buffer.all_reduce_rms_norm(&input, &mut output, norm, call)
+            })?);
         }
-        self.buffer.all_reduce(&input, &mut output, ReduceOp::Sum, call)?;
+        with_backend!(self.buffer, |buffer, call| buffer.all_reduce(
+            &input,
+            &mut output,
+            ReduceOp::Sum,
+            call
+        ))?;
         self.device.add_and_normalize(spans[1], spans[2], spans[3], EPSILON)
     }
 }

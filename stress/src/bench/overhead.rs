@@ -2,13 +2,13 @@
 
 use std::time::Instant;
 
-use elastic_buffer::{Call, DType, ReduceOp};
+use elastic_buffer::{Call, Cuda, DType, ElasticBuffer, ReduceOp};
 
-use super::BenchContext;
 use super::arenas::Memory;
+use super::context::BenchContext;
 use super::gemm::Gemm;
 use super::table::Row;
-use crate::harness::device::TestDevice;
+use crate::harness::buffer::Buffer;
 use crate::harness::error::Result;
 use crate::reference::reduce::Values;
 
@@ -20,22 +20,23 @@ const PRODUCTS: usize = 4;
 /// cuBLAS runs blocks in pairs, so a waiting warp takes two SMs from it.
 const SPARE_SMS: i32 = 2;
 
-impl<R: TestDevice> BenchContext<'_, R> {
+impl BenchContext<'_> {
     pub(super) fn overhead(&self) -> Result<()> {
-        let Some(streams) = self.device.raw_streams() else {
+        let (Buffer::Cuda(buffer, _), Some(streams)) = (self.buffer, self.device.raw_streams())
+        else {
             self.skip(
                 "the overhead rows are about launches and SMs, which the host back end lacks",
             );
             return Ok(());
         };
-        let BenchContext { device, buffer, .. } = *self;
+
         let (input, _) = self.problem(DType::BF16, Values::Random).solve(self.rank());
-        self.arenas.load(device, &input, &input)?;
+        self.arenas.load(self.device, &input, &input)?;
         let tensors = self.arenas.plain.rotation(SMALL_BYTES, 1);
         let (input, output) =
             (tensors.input(0).tensor(DType::BF16), tensors.output(0).tensor(DType::BF16));
         // SAFETY: both streams are the rig's, and the buffer is on its device.
-        let [call, side] = streams.map(|stream| unsafe { Call::on_raw(stream) });
+        let [call, side] = streams.map(|stream| unsafe { Call::<Cuda>::on_raw(stream) });
         let (next, previous) = self.neighbours();
         self.host_call("all_reduce", || {
             Ok(buffer.all_reduce(&input, &mut { output }, ReduceOp::Sum, call)?)
@@ -53,9 +54,9 @@ impl<R: TestDevice> BenchContext<'_, R> {
             return Ok(());
         }
         let cases = [(SMALL_BYTES, 0), (MAX_BYTES, 0), (MAX_BYTES, SPARE_SMS)];
-        cases
-            .into_iter()
-            .try_for_each(|(bytes, spare)| self.beside_a_receive(gemm.as_ref(), bytes, spare, side))
+        cases.into_iter().try_for_each(|(bytes, spare)| {
+            self.beside_a_receive(gemm.as_ref(), bytes, spare, (buffer, side))
+        })
     }
 
     fn skip(&self, why: &str) {
@@ -71,7 +72,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
             let start = Instant::now();
             (0..CALLS).try_for_each(|_| call())?;
             let elapsed = start.elapsed();
-            self.buffer.synchronize(self.device.call())?;
+            self.buffer.synchronize()?;
             Ok(elapsed.as_secs_f64() * 1e6 / CALLS as f64)
         };
         let medians = || {
@@ -100,7 +101,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
         gemm: Option<&Gemm>,
         bytes: usize,
         spare: i32,
-        side: Call<'_, R::Backend>,
+        (cuda, side): (&ElasticBuffer<Cuda>, Call<'_, Cuda>),
     ) -> Result<()> {
         let BenchContext { device, buffer, arenas, .. } = *self;
         let (next, previous) = self.neighbours();
@@ -116,14 +117,14 @@ impl<R: TestDevice> BenchContext<'_, R> {
         let time = |pending: bool| -> Result<f64> {
             gemm.map_or(Ok(()), |gemm| gemm.spare_sms(if pending { spare } else { 0 }))?;
             if pending && self.rank() == 0 {
-                buffer.pp_recv(&mut tensors.output(0).tensor(DType::U8), previous, side)?;
+                cuda.pp_recv(&mut tensors.output(0).tensor(DType::U8), previous, side)?;
             }
             let time = product()?;
             self.sync.barrier()?;
             if pending && next == 0 {
-                buffer.pp_send(&tensors.input(0).tensor(DType::U8), next, device.call())?;
+                buffer.pp_send(&tensors.input(0).tensor(DType::U8), next)?;
             }
-            buffer.synchronize(device.call()).and(buffer.synchronize(side))?;
+            buffer.synchronize().and(cuda.synchronize(side))?;
             self.sync.barrier().map(|()| time)
         };
         let sample = |index: usize| {

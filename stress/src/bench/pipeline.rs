@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use elastic_buffer::DType;
 
-use super::BenchContext;
 use super::arenas::Memory;
+use super::context::BenchContext;
 use super::table::Row;
 use super::timer::Run;
-use crate::harness::device::{Span, TestDevice};
+use crate::harness::device::Span;
 use crate::harness::error::Result;
 use crate::reference::reduce::Values;
 
@@ -25,15 +25,9 @@ enum Gap {
     Exposed,
 }
 
-impl<R: TestDevice> BenchContext<'_, R> {
-    /// The next rank and the previous.
-    pub(super) fn neighbours(&self) -> (usize, usize) {
-        let (rank, n) = (self.rank(), self.num_ranks());
-        ((rank + 1) % n, (rank + n - 1) % n)
-    }
-
+impl BenchContext<'_> {
     pub(super) fn pipeline(&self) -> Result<()> {
-        let profile = &self.bench.profile;
+        let profile = self.profile;
         for &dtype in &profile.dtypes {
             let input = |rank| self.problem(dtype, Values::Random).solve(rank).0;
             self.arenas.load(self.device, &input(self.rank()), &input(self.neighbours().1))?;
@@ -73,7 +67,6 @@ impl<R: TestDevice> BenchContext<'_, R> {
                 next,
                 &mut output.tensor(dtype),
                 previous,
-                self.device.call(),
             )?)
         };
         let ours = self.with_run(name, (arena.rotation(bytes, count + 1), count), op, |run| {
@@ -87,7 +80,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
             memory,
             floor_us: self.floor_us(self.sharers, 2 * bytes),
             baseline_us,
-            ..Row::new("pp_send", &ours, 0)
+            ..ours.row("pp_send", 0)
         });
         Ok(())
     }
@@ -99,20 +92,20 @@ impl<R: TestDevice> BenchContext<'_, R> {
         let [sends, receives] =
             [self.rank(), previous].map(|sender| gap != Gap::Alone || sender == 0);
         let round = |turns: Range<usize>| {
-            buffer.barrier(device.call())?;
+            buffer.barrier()?;
             device.stamp(0)?;
             for turn in turns.clone().filter(|_| sends) {
-                buffer.pp_send(&tensors.input(turn).tensor(dtype), next, device.call())?;
+                buffer.pp_send(&tensors.input(turn).tensor(dtype), next)?;
             }
             device.stamp(1)?;
             match gap {
-                Gap::Alone => buffer.barrier(device.call())?,
-                Gap::Hidden => device.sleep(self.bench.profile.num_sleep_cycles)?,
+                Gap::Alone => buffer.barrier()?,
+                Gap::Hidden => device.sleep(self.profile.num_sleep_cycles)?,
                 Gap::Exposed => {}
             }
             device.stamp(2)?;
             for turn in turns.clone().filter(|_| receives) {
-                buffer.pp_recv(&mut tensors.output(turn).tensor(dtype), previous, device.call())?;
+                buffer.pp_recv(&mut tensors.output(turn).tensor(dtype), previous)?;
             }
             device.stamp(3)
         };
@@ -128,7 +121,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
         for (interval, op) in ["pp_send", "pp_recv"].into_iter().enumerate() {
             let (case, dtype, floor_us) =
                 (case.clone(), Some(dtype.to_string()), self.floor_us(ranks, bytes));
-            self.add(Row { case, bytes, dtype, floor_us, ..Row::new(op, &ours, interval) });
+            self.add(Row { case, bytes, dtype, floor_us, ..ours.row(op, interval) });
         }
         Ok(())
     }

@@ -2,16 +2,17 @@
 
 use elastic_buffer::{Along, DType, ReduceOp};
 
-use super::BenchContext;
-use super::arenas::{Memory, PERIOD};
+use super::arenas::{Arena, Memory, PERIOD};
+use super::context::BenchContext;
 use super::table::Row;
-use crate::harness::device::{Span, TestDevice};
+use crate::harness::device::Span;
 use crate::harness::error::Result;
-use crate::reference::reduce::{Values, random_bytes};
+use crate::reference::data::random_bytes;
+use crate::reference::reduce::Values;
 
-impl<R: TestDevice> BenchContext<'_, R> {
+impl BenchContext<'_> {
     pub(super) fn sharded(&self, gathers: bool) -> Result<()> {
-        let profile = &self.bench.profile;
+        let profile = self.profile;
         for &dtype in &profile.dtypes {
             let solve = |values| match gathers {
                 true => {
@@ -45,7 +46,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
         let name = |who: &dyn std::fmt::Display| {
             format!("{op} {bytes} {dtype} {memory:?} {who}").replace('_', "-").to_lowercase()
         };
-        let tensors = |arena: super::arenas::Arena| {
+        let tensors = |arena: Arena| {
             let rotation = arena.rotation(bytes, count + 1);
             (if gathers { rotation } else { rotation.writing(start, shard) }, count)
         };
@@ -68,24 +69,17 @@ impl<R: TestDevice> BenchContext<'_, R> {
         let baseline_us = baseline_us.transpose()?;
 
         for &algorithm in self.algorithms() {
-            let (buffer, call, along) =
-                (self.buffer, self.device.call().algorithm(algorithm), Along::flat());
             let run = |input: Span, output: Span| {
-                Ok(match gathers {
-                    true => buffer.all_gather(
-                        &own(input).tensor(dtype),
-                        &mut output.tensor(dtype),
-                        along,
-                        call,
-                    ),
-                    false => buffer.reduce_scatter(
-                        &input.tensor(dtype),
-                        &mut own(output).tensor(dtype),
-                        ReduceOp::Sum,
-                        along,
-                        call,
-                    ),
-                }?)
+                let (input, output) =
+                    if gathers { (own(input), output) } else { (input, own(output)) };
+                let (input, output) = (&input.tensor(dtype), &mut output.tensor(dtype));
+                Ok(with_backend!(self.buffer, |buffer, call| {
+                    let (along, call) = (Along::flat(), call.algorithm(algorithm));
+                    match gathers {
+                        true => buffer.all_gather(input, output, along, call),
+                        false => buffer.reduce_scatter(input, output, ReduceOp::Sum, along, call),
+                    }
+                })?)
             };
             let ours =
                 self.with_run(name(&algorithm), tensors(arena), run, |run| self.measure(&run))?;
@@ -97,7 +91,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
                 floor_us: self.floor_us(self.sharers, bytes + shard) / 2.0,
                 bus_factor: (n - 1) as f64 / n as f64,
                 baseline_us,
-                ..Row::new(op, &ours, 0)
+                ..ours.row(op, 0)
             });
         }
         Ok(())

@@ -2,10 +2,7 @@
 
 use serde::Serialize;
 
-use super::BenchContext;
 use super::arenas::Memory;
-use super::timer::Measured;
-use crate::harness::device::TestDevice;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub(super) struct Row {
@@ -33,18 +30,6 @@ pub(super) struct Row {
 }
 
 impl Row {
-    /// Of the operations that the trace calls `op`.
-    pub fn new(op: &'static str, ours: &Measured, interval: usize) -> Self {
-        Self {
-            op,
-            time_us: ours.plain[interval],
-            traced_us: Some(ours.traced[interval]),
-            link_bytes: ours.arg(op, "Link bytes").as_u64().unwrap_or(0),
-            bus_factor: 1.0,
-            ..Self::default()
-        }
-    }
-
     fn cells(&self) -> [String; 14] {
         let show = |value: Option<f64>, digits: usize| {
             value
@@ -102,50 +87,32 @@ fn print_line(cells: [impl AsRef<str>; 14]) {
 pub(super) struct Table {
     /// The run is over, and every result was right.
     pub ok: bool,
-    backend: &'static str,
-    device: String,
+    pub backend: &'static str,
+    pub device: String,
     /// Of rank 0's device.
-    ranks_on_device: usize,
-    num_sms: usize,
+    pub ranks_on_device: usize,
+    pub num_sms: usize,
     /// Reads and writes both count.
-    copy_gb_per_s: f64,
+    pub copy_gb_per_s: f64,
     #[serde(rename = "peer_version")]
-    baseline_version: Option<String>,
-    rows: Vec<Row>,
+    pub baseline_version: Option<String>,
+    pub rows: Vec<Row>,
     pub errors: Vec<String>,
     #[serde(skip)]
-    baseline: Option<String>,
+    pub baseline: Option<String>,
 }
 
 impl Table {
-    pub fn begin<R: TestDevice>(&mut self, context: &BenchContext<'_, R>) {
-        *self = Self {
-            backend: R::NAME,
-            device: context.buffer.ranks()[&context.rank()].device.clone(),
-            ranks_on_device: context.sharers,
-            num_sms: context.buffer.num_sms(),
-            copy_gb_per_s: context.copy_rate.get() / 1000.0,
-            baseline: context.baseline.map(|baseline| baseline.name().to_string()),
-            baseline_version: context.baseline.map(|baseline| baseline.version()),
-            ..Self::default()
-        };
-        if context.rank() != 0 {
-            return;
-        }
-        let Self { device, ranks_on_device, num_sms, copy_gb_per_s, .. } = &*self;
-        let budget = context
-            .device
-            .raw_streams()
-            .map(|_| format!(", {num_sms} SMs each"))
-            .unwrap_or_default();
+    pub fn print_header(&self, num_ranks: usize, is_gpu: bool) {
+        let Self { device, ranks_on_device, num_sms, copy_gb_per_s, .. } = self;
+        let budget = if is_gpu { format!(", {num_sms} SMs each") } else { String::new() };
         let baseline = self
             .baseline_version
             .as_ref()
-            .map(|baseline| format!("; peer: {baseline}"))
+            .map(|version| format!("; peer: {version}"))
             .unwrap_or_default();
         say!(
-            "# {} ranks, {ranks_on_device} of them on this {device}{budget}; copy {copy_gb_per_s:.0} GB/s{baseline}",
-            context.num_ranks()
+            "# {num_ranks} ranks, {ranks_on_device} of them on this {device}{budget}; copy {copy_gb_per_s:.0} GB/s{baseline}"
         );
         print_line(COLUMNS.map(|column| column.0));
     }

@@ -3,16 +3,17 @@
 
 use std::collections::BTreeMap;
 
+use cudarc::driver::CudaGraph;
 use elastic_buffer::Profiler;
 use serde_json::Value;
 
-use super::BenchContext;
 use super::arenas::{PERIOD, Rotation};
-use crate::harness::device::TestDevice;
+use super::context::BenchContext;
+use super::table::Row;
+use crate::harness::device::Span;
 use crate::harness::error::{Error, Result};
-use crate::harness::trace_file::Trace;
-use crate::reference::reduce::random_bytes;
-use crate::trace;
+use crate::harness::trace_file::{self, Trace};
+use crate::reference::data::random_bytes;
 
 const MAX_OPERATIONS: usize = 100;
 const COPY_BYTES: usize = 56 << 20;
@@ -45,25 +46,37 @@ impl Measured {
         self.args.get(op).map_or(&Value::Null, |args| &args[key])
     }
 
+    /// Of the operations that the trace calls `op`.
+    pub fn row(&self, op: &'static str, interval: usize) -> Row {
+        Row {
+            op,
+            time_us: self.plain[interval],
+            traced_us: Some(self.traced[interval]),
+            link_bytes: self.arg(op, "Link bytes").as_u64().unwrap_or(0),
+            bus_factor: 1.0,
+            ..Row::default()
+        }
+    }
+
     /// A collective's algorithm, and what its data went through.
     pub fn method(&self, op: &str) -> String {
         ["Algorithm", "Through"].map(|key| self.arg(op, key).as_str().unwrap_or("?")).join(", ")
     }
 }
 
-pub(super) fn median(mut values: Vec<f64>) -> f64 {
+fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
 
-impl<R: TestDevice> BenchContext<'_, R> {
+impl BenchContext<'_> {
     pub(super) fn num_samples(&self) -> usize {
-        self.bench.profile.num_replays.max(1)
+        self.profile.num_replays.max(1)
     }
 
     /// How many operations on `bytes` make a run.
     pub(super) fn count_for(&self, bytes: usize) -> usize {
-        (8 * R::PAST_CACHE_BYTES / bytes.max(1)).clamp(2, MAX_OPERATIONS)
+        (8 * self.device.past_cache_bytes() / bytes.max(1)).clamp(2, MAX_OPERATIONS)
     }
 
     /// The body of a run of `count` operations. One more comes first, and lines the ranks up.
@@ -87,25 +100,25 @@ impl<R: TestDevice> BenchContext<'_, R> {
         Ok((0..width).map(column).collect())
     }
 
-    pub(super) fn capture(&self, run: &Run<'_>) -> Result<Option<R::Graph>> {
+    pub(super) fn capture(&self, run: &Run<'_>) -> Result<Option<CudaGraph>> {
         let graph = self.device.capture(run.body)?;
         self.sync.barrier().map(|()| graph)
     }
 
     /// Runs it once, and gives the microseconds an operation of each stretch on this rank.
-    pub(super) fn sample(&self, run: &Run<'_>, graph: Option<&R::Graph>) -> Result<Vec<f64>> {
+    pub(super) fn sample(&self, run: &Run<'_>, graph: Option<&CudaGraph>) -> Result<Vec<f64>> {
         let (device, expected) = (self.device, self.arenas.expected);
         let outputs = run.written.iter().flat_map(Rotation::outputs).collect::<Vec<_>>();
         outputs.iter().try_for_each(|&(output, _)| device.fill(output, None))?;
         run.written.iter().try_for_each(|tensors| tensors.restore(device))?;
         // Reading this much leaves the cache clean, and empty of the tensors.
-        let other = expected.part(0, R::PAST_CACHE_BYTES);
+        let other = expected.part(0, self.device.past_cache_bytes());
         device.check(other, other, 0)?;
         device.take_result()?;
         self.sync.barrier()?;
 
         device.replay(graph, run.body)?;
-        self.buffer.synchronize(device.call())?;
+        self.buffer.synchronize()?;
         let stamps = device.stamps()?;
         // A rank that is done must not load the device while the others are being timed.
         self.sync.barrier()?;
@@ -124,9 +137,43 @@ impl<R: TestDevice> BenchContext<'_, R> {
     }
 
     /// The first sample only warms up.
-    pub(super) fn time(&self, run: &Run<'_>, graph: Option<&R::Graph>) -> Result<Vec<f64>> {
+    pub(super) fn time(&self, run: &Run<'_>, graph: Option<&CudaGraph>) -> Result<Vec<f64>> {
         let samples = (0..=self.num_samples()).map(|_| self.sample(run, graph));
         self.slowest_medians(&samples.collect::<Result<Vec<_>>>()?[1..])
+    }
+
+    /// Does `then` with a run of `op` on the tensors in turn.
+    pub(super) fn with_run<T>(
+        &self,
+        name: String,
+        (tensors, count): (Rotation, usize),
+        op: impl Fn(Span, Span) -> Result<()>,
+        then: impl FnOnce(Run<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let body =
+            &|| self.back_to_back(count, |turn| op(tensors.input(turn), tensors.output(turn)));
+        then(Run { name, body, intervals: 1, count, written: Some(tensors) })
+    }
+
+    /// The first time is eager, since a peer may connect or allocate then.
+    pub(super) fn time_baseline(&self, run: &Run<'_>) -> Result<f64> {
+        self.sample(run, None)?;
+        Ok(self.time(run, self.capture(run)?.as_ref())?[0])
+    }
+
+    /// A peer sums in an order of its own, so it is checked on exact sums. `data` has the inputs
+    /// and the results: random ones, which are loaded, and those.
+    pub(super) fn time_baseline_sums(
+        &self,
+        run: Run<'_>,
+        data: &[(Vec<u8>, Vec<u8>); 2],
+    ) -> Result<f64> {
+        let load =
+            |(input, result): &(Vec<u8>, Vec<u8>)| self.arenas.load(self.device, input, result);
+        load(&data[1])?;
+        self.sample(&run, None)?;
+        load(&data[0])?;
+        self.time_baseline(&Run { written: None, ..run })
     }
 
     /// Does `work` with the profiler on, and gives the trace too.
@@ -134,7 +181,8 @@ impl<R: TestDevice> BenchContext<'_, R> {
         let folder = tempfile::tempdir()
             .map_err(|error| Error::Failed(format!("cannot make a temporary folder: {error}")))?;
         let path = folder.path().join("trace.json");
-        let recording = Profiler::new().cupti(false).record(self.buffer, &path)?;
+        let profiler = Profiler::new().cupti(false);
+        let recording = with_backend!(self.buffer, |buffer, _| profiler.record(buffer, &path))?;
         let outcome = work()?;
         recording.finish()?;
         Ok((outcome, Trace::open(&path)?))
@@ -152,11 +200,11 @@ impl<R: TestDevice> BenchContext<'_, R> {
 
     /// If traces are wanted, does `work` once more for one.
     pub(super) fn dump(&self, name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Some(folder) = &self.bench.traces else { return Ok(()) };
+        let Some(folder) = self.traces else { return Ok(()) };
         let (profiler, folder) =
             (Profiler::new(), folder.join(name.replace(',', "").replace(' ', "_")));
         let recording =
-            self.sync.all_ok(trace::record(&profiler, self.buffer, &folder, "bench"))?;
+            self.sync.all_ok(trace_file::record(&profiler, self.buffer, &folder, "bench"))?;
         let annotation = profiler.annotate(name);
         work()?;
         drop(annotation);
@@ -170,7 +218,7 @@ impl<R: TestDevice> BenchContext<'_, R> {
         let bytes = COPY_BYTES.min(self.arenas.expected.bytes / 2);
         let count = COPIES.min(self.count_for(bytes));
         let tensors = self.arenas.plain.rotation(bytes, count);
-        let data = random_bytes(self.bench.profile.seed, PERIOD);
+        let data = random_bytes(self.profile.seed, PERIOD);
         self.arenas.load(self.device, &data, &data)?;
         let (copiers, on_device) = match self.device.raw_streams() {
             Some(_) => (1, 1),

@@ -9,13 +9,13 @@ use serde::Serialize;
 
 use super::machine::{self, Machine};
 use super::rates::{Streams, count_for, max_inflight_for};
-use crate::harness::device::{CudaTestDevice, HostTestDevice, TestDevice};
+use crate::harness::device::TestDevice;
 use crate::harness::error::{Error, Result};
-use crate::harness::host_sync::HostSync;
-use crate::harness::job::{Device, JobOptions, gather};
+use crate::harness::files::write_json;
+use crate::harness::host_sync::{HostSync, gather};
+use crate::harness::job::JobOptions;
 use crate::harness::pings::{PairTimes, Pinger};
 use crate::harness::topology::Topology;
-use crate::stress::report::write_json;
 
 /// The time for all pairs' streams one after another, and the most for one.
 const WHOLE_TIME: Duration = Duration::from_secs(20);
@@ -69,15 +69,8 @@ impl ClusterCheck {
                 .filter(|_| group.rank() == 0)
                 .try_for_each(|path| write_json(path, findings))
         };
-        let mut run = || match sync.all_ok(save(&findings).and_then(|()| self.job.open(group)))? {
-            Device::Cuda(cuda) => {
-                self.run_on(&sync.all_ok(CudaTestDevice::new(cuda))?, &sync, &mut findings)
-            }
-            Device::Host(host) => {
-                self.run_on(&sync.all_ok(Ok(HostTestDevice::new(host)))?, &sync, &mut findings)
-            }
-        };
-        let _ = sync.all_ok(run());
+        let device = sync.all_ok(save(&findings).and_then(|()| self.job.open(group)));
+        let _ = sync.all_ok(device.and_then(|device| self.run_on(&*device, &sync, &mut findings)));
         let failures = sync.take_failures();
         findings.problems.extend(failures.errors);
         findings.ok = findings.problems.is_empty();
@@ -88,9 +81,9 @@ impl ClusterCheck {
         failures.exit_code.max(u8::from(!findings.problems.is_empty()))
     }
 
-    fn run_on<R: TestDevice>(
+    fn run_on(
         &self,
-        device: &R,
+        device: &dyn TestDevice,
         sync: &HostSync<'_>,
         findings: &mut Findings,
     ) -> Result<()> {
@@ -126,10 +119,10 @@ impl ClusterCheck {
         Ok(())
     }
 
-    fn measure<R: TestDevice>(
+    fn measure(
         &self,
-        pinger: &Pinger<'_, R>,
-        device: &R,
+        pinger: &Pinger<'_>,
+        device: &dyn TestDevice,
         sync: &HostSync<'_>,
         topology: &Topology,
     ) -> Result<Vec<Pair>> {

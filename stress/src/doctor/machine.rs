@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// What the kernel says of this host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Machine {
+pub(super) struct Machine {
     /// The limit of this process on locked memory; `None` if there is none, or it does not bind.
     pub memlock_bytes: Option<u64>,
     /// The version of each of ebuf, Linux, the NVIDIA driver and the RDMA devices' firmware.

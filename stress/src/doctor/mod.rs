@@ -1,8 +1,9 @@
 //! `ebuf doctor`: what works on one machine, or between the ranks of a job.
 
 mod cluster;
+mod local;
 mod machine;
 mod rates;
 
 pub use cluster::ClusterCheck;
-pub use machine::Machine;
+pub use local::check_machine;

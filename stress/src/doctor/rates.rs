@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
-use elastic_buffer::{DType, ElasticBuffer};
+use elastic_buffer::DType;
 
+use crate::harness::buffer::Buffer;
 use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
 use crate::harness::topology::Topology;
-use crate::reference::reduce::random_bytes;
+use crate::reference::data::random_bytes;
 
 const MAX_MESSAGES: usize = 4096;
 
-pub(super) struct Streams<'a, R: TestDevice> {
-    device: &'a R,
-    buffer: &'a ElasticBuffer<R::Backend>,
+pub(super) struct Streams<'a> {
+    device: &'a dyn TestDevice,
+    buffer: &'a Buffer<'a>,
     topology: &'a Topology,
     /// Each sender has its own window of it.
     pool: Span,
@@ -32,10 +33,10 @@ pub(super) fn count_for(time: Duration, rate: f64, bytes: usize) -> usize {
         .clamp(max_inflight_for(bytes), MAX_MESSAGES)
 }
 
-impl<'a, R: TestDevice> Streams<'a, R> {
+impl<'a> Streams<'a> {
     pub fn new(
-        device: &'a R,
-        buffer: &'a ElasticBuffer<R::Backend>,
+        device: &'a dyn TestDevice,
+        buffer: &'a Buffer<'a>,
         topology: &'a Topology,
         bytes: usize,
     ) -> Result<Self> {
@@ -55,8 +56,8 @@ impl<'a, R: TestDevice> Streams<'a, R> {
         let (data, word) =
             (self.data_of(buffer.rank()).tensor(DType::U8), self.pool.part(0, 0).tensor(DType::U8));
         let answer = || {
-            from.iter().try_for_each(|&from| buffer.pp_send(&word, from, device.call()))?;
-            to.iter().try_for_each(|&to| buffer.pp_recv(&mut { word }, to, device.call()))
+            from.iter().try_for_each(|&from| buffer.pp_send(&word, from))?;
+            to.iter().try_for_each(|&to| buffer.pp_recv(&mut { word }, to))
         };
         device.fill(self.incoming, None)?;
         answer()?;
@@ -65,19 +66,19 @@ impl<'a, R: TestDevice> Streams<'a, R> {
         let ahead = max_inflight_for(self.bytes) - 1;
         for step in 0..count + ahead {
             if let Some(to) = to.filter(|_| step < count) {
-                buffer.pp_send(&data, to, device.call())?;
+                buffer.pp_send(&data, to)?;
             }
             if let Some(from) = from.filter(|_| step >= ahead) {
-                buffer.pp_recv(&mut self.incoming.tensor(DType::U8), from, device.call())?;
+                buffer.pp_recv(&mut self.incoming.tensor(DType::U8), from)?;
             }
             // A launch into a full queue could hold up a peer that is a thread of this process.
             if step % 128 == 127 {
-                buffer.synchronize(device.call())?;
+                buffer.synchronize()?;
             }
         }
         answer()?;
         device.stamp(1)?;
-        buffer.synchronize(device.call())?;
+        buffer.synchronize()?;
         let stamps = device.stamps()?;
         if let Some(from) = from {
             device.check(self.incoming, self.data_of(from), 0)?;

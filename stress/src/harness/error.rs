@@ -1,6 +1,7 @@
 //! Why a run stops.
 
 use elastic_buffer::ErrorKind;
+use serde::{Deserialize, Serialize};
 
 /// The result of a step of a run.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -65,5 +66,29 @@ impl Error {
 impl From<cudarc::driver::DriverError> for Error {
     fn from(error: cudarc::driver::DriverError) -> Self {
         Self::Failed(format!("CUDA: {error}"))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub message: String,
+    pub culprit: usize,
+    pub exit_code: u8,
+    pub rank_0_is_lost: bool,
+}
+
+impl Failure {
+    pub fn new(error: &Error, rank: usize) -> Self {
+        let message = match error {
+            Error::Buffer(_) => error.to_string(),
+            _ => format!("rank {rank}: {error}"),
+        };
+        let rank_0_is_lost = matches!(error, Error::Buffer(error) if matches!(error.kind(), ErrorKind::PeerLost { peer: 0, .. }));
+        Self {
+            message,
+            culprit: error.culprit().unwrap_or(rank),
+            exit_code: error.exit_code(),
+            rank_0_is_lost,
+        }
     }
 }

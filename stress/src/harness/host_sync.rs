@@ -4,10 +4,12 @@
 use std::cell::RefCell;
 
 use elastic_buffer::Group;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use super::error::{Error, Result};
-use super::job::gather;
-use crate::stress::report::Failure;
+use super::error::{Error, Failure, Result};
+use super::profile::Profile;
 
 pub(crate) struct HostSync<'a> {
     pub group: &'a Group,
@@ -62,4 +64,30 @@ impl<'a> HostSync<'a> {
             Err(error) => self.all_gather(Err(error)).and(Err(Error::Stopped)),
         }
     }
+}
+
+/// Every rank's value.
+pub(crate) fn gather<T: Serialize + DeserializeOwned>(group: &Group, ours: &T) -> Result<Vec<T>> {
+    let unreadable =
+        |error| Error::Usage(format!("the ranks do not run the same ebuf command: {error}"));
+    let parts = group.all_gather(&serde_json::to_vec(ours).map_err(unreadable)?)?;
+    parts.iter().map(|part| serde_json::from_slice(part).map_err(unreadable)).collect()
+}
+
+/// `rest` is an object of what else, beside the profile, the ranks must agree on.
+pub(crate) fn check_same_workload(group: &Group, profile: &Profile, rest: Value) -> Result<()> {
+    let all = gather(group, &[serde_json::json!(profile), rest])?;
+    for (rank, theirs) in all.iter().enumerate() {
+        for (first, theirs) in all[0].iter().zip(theirs) {
+            if let Some((key, value)) =
+                first.as_object().into_iter().flatten().find(|(key, value)| theirs[key] != **value)
+            {
+                return Err(Error::Usage(format!(
+                    "{key} is {value} on rank 0 but {} on rank {rank}",
+                    theirs[key]
+                )));
+            }
+        }
+    }
+    Ok(())
 }

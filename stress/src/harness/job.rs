@@ -1,16 +1,14 @@
 //! Where a run takes place: the back end, and the settings of its buffer.
 
+use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
-use elastic_buffer::{Backend, Builder, Cuda, ElasticBuffer, Group, Host, Reduction, Transport};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
+use elastic_buffer::{Cuda, Group, Host, Reduction, Transport};
 
+use super::device::{CudaTestDevice, HostTestDevice, TestDevice};
 use super::error::{Error, Result};
-use super::profile::Profile;
-use super::topology::Requirement;
+use super::names::Named;
 
 /// The value of `--backend`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,6 +19,29 @@ pub enum BackendChoice {
     Cuda,
     /// The host.
     Host,
+}
+
+/// A value of `--require`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Requirement {
+    /// No rank shares its GPU, or lacks one.
+    GpuPerRank,
+    /// The GPUs of each host map each other.
+    P2p,
+    /// RDMA is in use, and TCP is not.
+    Rdma,
+    /// And the NICs reach every rank's GPU.
+    Gpudirect,
+}
+
+impl Named for Requirement {
+    const ALL: &'static [Self] = &[Self::GpuPerRank, Self::P2p, Self::Rdma, Self::Gpudirect];
+}
+
+impl fmt::Display for Requirement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["gpu-per-rank", "p2p", "rdma", "gpudirect"][*self as usize])
+    }
 }
 
 /// The options that say where to run.
@@ -44,43 +65,25 @@ pub struct JobOptions {
     pub host: Host,
 }
 
-/// The back end that a rank got.
-#[derive(Debug)]
-pub enum Device {
-    /// A GPU.
-    Cuda(Cuda),
-    /// The host.
-    Host(Host),
-}
-
-impl Device {
-    /// Whether the machine seems to have an NVIDIA GPU, usable or not.
-    pub fn gpu_is_present() -> bool {
-        Cuda::device_count()
-            .map_or_else(|_| Path::new("/dev/nvidiactl").exists(), |count| count > 0)
-    }
-}
-
 impl JobOptions {
     /// Chooses this rank's back end. With `auto`, rank 0 says what it chose and why.
-    pub(crate) fn open(&self, group: &Group) -> Result<Device> {
+    pub(crate) fn open(&self, group: &Group) -> Result<Box<dyn TestDevice>> {
         self.open_for(group.local_rank(), group.rank() == 0)
     }
 
-    pub(crate) fn open_for(&self, local_rank: usize, prints: bool) -> Result<Device> {
-        let host = || Device::Host(self.host.clone());
+    pub(crate) fn open_for(&self, local_rank: usize, prints: bool) -> Result<Box<dyn TestDevice>> {
+        let host = || Box::new(HostTestDevice::new(self.host.clone()));
         if self.backend == BackendChoice::Host {
             return Ok(host());
         }
         let cuda = Cuda::new(local_rank);
         if self.backend == BackendChoice::Cuda {
-            return cuda
-                .map(Device::Cuda)
-                .map_err(|error| Error::Usage(format!("--backend cuda: {error}")));
+            let cuda = cuda.map_err(|error| Error::Usage(format!("--backend cuda: {error}")))?;
+            return Ok(Box::new(CudaTestDevice::new(cuda)?));
         }
         match (&cuda, prints) {
             (Ok(_), true) => esay!("back end: cuda, because a GPU is usable"),
-            (Err(error), true) if Device::gpu_is_present() => {
+            (Err(error), true) if gpu_is_present() => {
                 esay!(
                     "WARNING: THIS MACHINE'S GPU IS NOT BEING USED. Back end: host, because {error}"
                 );
@@ -88,54 +91,14 @@ impl JobOptions {
             (Err(error), true) => esay!("back end: host, because {error}"),
             _ => {}
         }
-        Ok(cuda.map_or_else(|_| host(), Device::Cuda))
-    }
-
-    pub(crate) fn builder<'g, B: Backend>(&self, group: &'g Group) -> Builder<'g, B> {
-        self.configure(ElasticBuffer::builder(group), group.rank(), group.num_ranks())
-    }
-
-    pub(crate) fn configure<'g, B: Backend>(
-        &self,
-        builder: Builder<'g, B>,
-        rank: usize,
-        num_ranks: usize,
-    ) -> Builder<'g, B> {
-        let mut builder =
-            builder.transport(self.transport).reduction(self.reduction).timeout(self.timeout);
-        if let Some(count) = self.num_hosts {
-            builder = builder.host(format!("host{}", rank * count / num_ranks));
-        }
-        if let Some(num_sms) = self.num_sms {
-            builder = builder.num_sms(num_sms);
-        }
-        // SAFETY: our graphs use spans, which outlive them, and run on the rank's one stream.
-        unsafe { builder.allow_capture() }
+        Ok(match cuda {
+            Ok(cuda) => Box::new(CudaTestDevice::new(cuda)?),
+            Err(_) => host(),
+        })
     }
 }
 
-/// Every rank's value.
-pub(crate) fn gather<T: Serialize + DeserializeOwned>(group: &Group, ours: &T) -> Result<Vec<T>> {
-    let unreadable =
-        |error| Error::Usage(format!("the ranks do not run the same ebuf command: {error}"));
-    let parts = group.all_gather(&serde_json::to_vec(ours).map_err(unreadable)?)?;
-    parts.iter().map(|part| serde_json::from_slice(part).map_err(unreadable)).collect()
-}
-
-/// `rest` is an object of what else, beside the profile, the ranks must agree on.
-pub(crate) fn check_same_workload(group: &Group, profile: &Profile, rest: Value) -> Result<()> {
-    let all = gather(group, &[serde_json::json!(profile), rest])?;
-    for (rank, theirs) in all.iter().enumerate() {
-        for (first, theirs) in all[0].iter().zip(theirs) {
-            if let Some((key, value)) =
-                first.as_object().into_iter().flatten().find(|(key, value)| theirs[key] != **value)
-            {
-                return Err(Error::Usage(format!(
-                    "{key} is {value} on rank 0 but {} on rank {rank}",
-                    theirs[key]
-                )));
-            }
-        }
-    }
-    Ok(())
+/// Whether the machine seems to have an NVIDIA GPU, usable or not.
+pub(crate) fn gpu_is_present() -> bool {
+    Cuda::device_count().map_or_else(|_| Path::new("/dev/nvidiactl").exists(), |count| count > 0)
 }

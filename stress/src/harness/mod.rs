@@ -3,8 +3,13 @@
 #[macro_use]
 pub mod print;
 
+#[macro_use]
+pub(crate) mod buffer;
+
 pub(crate) mod device;
 pub(crate) mod error;
+pub(crate) mod fault;
+pub(crate) mod files;
 pub(crate) mod host_sync;
 pub(crate) mod job;
 pub(crate) mod names;

@@ -2,9 +2,10 @@
 
 use std::cell::RefCell;
 
-use elastic_buffer::{DType, ElasticBuffer, Group, Pipeline};
+use elastic_buffer::{DType, Group, Pipeline};
 use serde::{Deserialize, Serialize};
 
+use super::buffer::{Buffer, BufferConfig};
 use super::device::{Span, TestDevice};
 use super::error::Result;
 use super::job::JobOptions;
@@ -56,20 +57,20 @@ pub(crate) struct PairTimes {
 }
 
 /// It has a buffer of its own, in which those pairs are pipeline peers.
-pub(crate) struct Pinger<'a, R: TestDevice> {
-    device: &'a R,
+pub(crate) struct Pinger<'a> {
+    device: &'a dyn TestDevice,
     peers: Vec<usize>,
-    pub buffer: ElasticBuffer<R::Backend>,
+    pub buffer: Buffer<'a>,
     message: Span,
     /// By peer. The lower rank of a pair keeps its times.
     times: RefCell<Vec<Histogram>>,
 }
 
-impl<'a, R: TestDevice> Pinger<'a, R> {
+impl<'a> Pinger<'a> {
     /// This is collective, and each of `peers` must name this rank too. The buffer has a `max_inflight`
     /// of messages of at least `bytes`.
     pub fn new(
-        device: &'a R,
+        device: &'a dyn TestDevice,
         group: &Group,
         job: &JobOptions,
         (bytes, max_inflight): (usize, usize),
@@ -77,7 +78,9 @@ impl<'a, R: TestDevice> Pinger<'a, R> {
     ) -> Result<Self> {
         peers.retain(|&peer| peer != group.rank());
         let pipeline = Pipeline::new(bytes.max(BYTES), max_inflight).peers(peers.clone());
-        let buffer = job.builder(group).pipeline(pipeline).trace(0).build(device.backend())?;
+        let config =
+            BufferConfig { pipeline: Some(pipeline), trace_bytes: Some(0), ..Default::default() };
+        let buffer = Buffer::new(device, job, group, config)?;
         let times = vec![Histogram::default(); group.num_ranks()].into();
         Ok(Self { device, peers, buffer, message: device.alloc(BYTES)?, times })
     }
@@ -88,9 +91,8 @@ impl<'a, R: TestDevice> Pinger<'a, R> {
             (self.device, &self.buffer, self.buffer.rank(), self.buffer.num_ranks());
         let partners = (0..count).map(|turn| (turn + count - rank) % count);
         for peer in partners.filter(|peer| self.peers.contains(peer)) {
-            let send = || buffer.pp_send(&self.message.tensor(DType::U8), peer, device.call());
-            let receive =
-                || buffer.pp_recv(&mut self.message.tensor(DType::U8), peer, device.call());
+            let send = || buffer.pp_send(&self.message.tensor(DType::U8), peer);
+            let receive = || buffer.pp_recv(&mut self.message.tensor(DType::U8), peer);
             // The first trip only brings the two together.
             for trip in 0..=TRIPS / count {
                 if rank > peer {
@@ -105,7 +107,7 @@ impl<'a, R: TestDevice> Pinger<'a, R> {
                     self.times.borrow_mut()[peer].add(stamps[1].saturating_sub(stamps[0]));
                 }
             }
-            buffer.synchronize(device.call())?;
+            buffer.synchronize()?;
         }
         Ok(())
     }

@@ -42,3 +42,9 @@ pub fn check_stdout() -> Result<()> {
         .get()
         .map_or(Ok(()), |error| Err(Error::Usage(format!("cannot write to stdout: {error}"))))
 }
+
+/// Shows an error, and gives its exit code.
+pub fn print_error(error: Error) -> u8 {
+    to_stderr(format_args!("error: {error}"));
+    error.exit_code()
+}

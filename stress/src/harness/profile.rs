@@ -1,6 +1,7 @@
 //! Workloads, as JSON. `docs/stress.md` describes the format.
 
 use std::io::Read;
+use std::time::Duration;
 
 use elastic_buffer::{Algorithm, DType, ReduceOp};
 use jsonc_parser::ParseOptions;
@@ -9,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::error::{Error, Result};
+use super::fault::Fault;
 use super::names::{self, Named};
 use super::{size, text};
-use crate::stress::chaos::Fault;
 
 const FORMAT: u64 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -215,6 +216,10 @@ impl Profile {
         } else {
             vec![self.num_tokens * self.hidden]
         }
+    }
+
+    pub(crate) fn silence_limit(&self) -> Duration {
+        Duration::from_millis(self.silence_limit_ms)
     }
 
     pub(crate) fn max_size(&self) -> usize {

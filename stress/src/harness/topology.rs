@@ -1,37 +1,14 @@
 //! Where a job's ranks are and how they reach each other, as all of them know it.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
-use elastic_buffer::{Backend, ElasticBuffer, Group, Reduction, Route};
+use elastic_buffer::{Group, Reduction, Route};
 use serde::{Deserialize, Serialize};
 
+use super::buffer::Buffer;
 use super::error::{Error, Result};
-use super::job::{JobOptions, gather};
-use super::names::Named;
-
-/// A value of `--require`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Requirement {
-    /// No rank shares its GPU, or lacks one.
-    GpuPerRank,
-    /// The GPUs of each host map each other.
-    P2p,
-    /// RDMA is in use, and TCP is not.
-    Rdma,
-    /// And the NICs reach every rank's GPU.
-    Gpudirect,
-}
-
-impl Named for Requirement {
-    const ALL: &'static [Self] = &[Self::GpuPerRank, Self::P2p, Self::Rdma, Self::Gpudirect];
-}
-
-impl fmt::Display for Requirement {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["gpu-per-rank", "p2p", "rdma", "gpudirect"][*self as usize])
-    }
-}
+use super::host_sync::gather;
+use super::job::{JobOptions, Requirement};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct RankReport {
@@ -64,11 +41,7 @@ pub(crate) struct Topology {
 
 impl Topology {
     /// This is collective. On all ranks alike it fails what falls short of the requirements.
-    pub fn of<B: Backend>(
-        group: &Group,
-        buffer: &ElasticBuffer<B>,
-        job: &JobOptions,
-    ) -> Result<Self> {
+    pub fn of(group: &Group, buffer: &Buffer<'_>, job: &JobOptions) -> Result<Self> {
         let (rank, peers) = (buffer.rank(), Vec::from_iter(buffer.ranks().into_values()));
         let ours = RankReport {
             rank,

@@ -4,7 +4,8 @@ use elastic_buffer::{Algorithm, DType, ReduceOp};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
-use super::reduce::{Problem, Rng, Values, normalise, random_bytes, rng};
+use super::data::{Rng, random_bytes, rng};
+use super::reduce::{Problem, Values, normalise};
 use crate::harness::names::Named;
 use crate::harness::profile::Profile;
 

@@ -3,28 +3,12 @@
 use bytemuck::Pod;
 use elastic_buffer::{DType, ReduceOp};
 use half::{bf16, f16};
-use rand::{Rng as _, RngExt, SeedableRng};
+use rand::RngExt;
 use rayon::prelude::*;
 
-/// Its output is the same on every platform and in every release of rand.
-pub(crate) type Rng = rand::rngs::Xoshiro256PlusPlus;
+use super::data::{Rng, fill_chunks, rng};
 
 const CHUNK: usize = 1 << 14;
-
-/// An independent generator for each purpose and index.
-pub(crate) fn rng(seed: u64, purpose: &str, index: u64) -> Rng {
-    let stir = |state: u64, word: u64| Rng::seed_from_u64(state ^ word).next_u64();
-    let state = purpose.bytes().map(u64::from).fold(stir(seed, 0), stir);
-    Rng::seed_from_u64(stir(state, index))
-}
-
-pub(crate) fn random_bytes(seed: u64, bytes: usize) -> Vec<u8> {
-    let mut data = vec![0; bytes];
-    let fill =
-        |(index, chunk): (usize, &mut [u8])| rng(seed, "bytes", index as u64).fill_bytes(chunk);
-    data.par_chunks_mut(8 * CHUNK).enumerate().for_each(fill);
-    data
-}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Values {
@@ -128,44 +112,51 @@ impl Problem {
 
     /// The bytes of `rank`'s input, and of the result in rank order.
     pub fn solve(&self, rank: usize) -> (Vec<u8>, Vec<u8>) {
-        match self.dtype {
-            DType::F16 => self.solve_as::<f16>(rank),
-            DType::BF16 => self.solve_as::<bf16>(rank),
-            DType::F32 => self.solve_as::<f32>(rank),
-            DType::F64 => self.solve_as::<f64>(rank),
-            DType::I32 => self.solve_as::<i32>(rank),
-            DType::I64 => self.solve_as::<i64>(rank),
+        let solve_chunk = match self.dtype {
+            DType::F16 => Self::solve_chunk::<f16>,
+            DType::BF16 => Self::solve_chunk::<bf16>,
+            DType::F32 => Self::solve_chunk::<f32>,
+            DType::F64 => Self::solve_chunk::<f64>,
+            DType::I32 => Self::solve_chunk::<i32>,
+            DType::I64 => Self::solve_chunk::<i64>,
             other => unreachable!("no profile can name {other}"),
-        }
+        };
+        let size = self.dtype.size();
+        let (mut input, mut result) = (vec![0; self.len * size], vec![0; self.len * size]);
+        let chunks = input.par_chunks_mut(CHUNK * size).zip(result.par_chunks_mut(CHUNK * size));
+        chunks
+            .enumerate()
+            .for_each(|(chunk, (input, result))| solve_chunk(self, rank, chunk, input, result));
+        (input, result)
     }
 
-    fn solve_as<T: Number>(&self, rank: usize) -> (Vec<u8>, Vec<u8>) {
-        let size = size_of::<T>();
-        let (mut input, mut result) = (vec![0; self.len * size], vec![0; self.len * size]);
-        let divisor = if self.op == ReduceOp::Avg { self.num_ranks } else { 1 };
-        let chunks = input.par_chunks_mut(CHUNK * size).zip(result.par_chunks_mut(CHUNK * size));
-        chunks.enumerate().for_each(|(chunk, (input, result))| {
-            let mut sums = Vec::new();
-            for source in 0..self.num_ranks {
-                let rng = &mut rng(self.seed, "values", (chunk * self.num_ranks + source) as u64);
-                let values: Vec<T> =
-                    (0..input.len() / size).map(|_| T::draw(rng, self.values)).collect();
-                if source == rank {
-                    input.copy_from_slice(bytemuck::cast_slice(&values));
-                }
-                let values = values.into_iter().map(T::widen);
-                if source == 0 {
-                    sums.extend(values);
-                } else {
-                    sums.iter_mut()
-                        .zip(values)
-                        .for_each(|(sum, value)| *sum = self.combine::<T>(*sum, value));
-                }
+    fn solve_chunk<T: Number>(
+        &self,
+        rank: usize,
+        chunk: usize,
+        input: &mut [u8],
+        result: &mut [u8],
+    ) {
+        let mut sums = Vec::new();
+        for source in 0..self.num_ranks {
+            let rng = &mut rng(self.seed, "values", (chunk * self.num_ranks + source) as u64);
+            let values: Vec<T> =
+                (0..input.len() / size_of::<T>()).map(|_| T::draw(rng, self.values)).collect();
+            if source == rank {
+                input.copy_from_slice(bytemuck::cast_slice(&values));
             }
-            let finished: Vec<T> = sums.into_iter().map(|sum| T::finish(sum, divisor)).collect();
-            result.copy_from_slice(bytemuck::cast_slice(&finished));
-        });
-        (input, result)
+            let values = values.into_iter().map(T::widen);
+            if source == 0 {
+                sums.extend(values);
+            } else {
+                sums.iter_mut()
+                    .zip(values)
+                    .for_each(|(sum, value)| *sum = self.combine::<T>(*sum, value));
+            }
+        }
+        let divisor = if self.op == ReduceOp::Avg { self.num_ranks } else { 1 };
+        let finished: Vec<T> = sums.into_iter().map(|sum| T::finish(sum, divisor)).collect();
+        result.copy_from_slice(bytemuck::cast_slice(&finished));
     }
 
     fn combine<T: Number>(&self, so_far: T::Wide, next: T::Wide) -> T::Wide {
@@ -224,8 +215,8 @@ fn normalise_as<T: Number<Wide = f32>>(
         let scale = 1.0 / (squares / row.len() as f32 + epsilon).sqrt();
         write(&Vec::from_iter(row.iter().zip(&weights).map(|(x, w)| x * scale * w)))
     };
-    let output =
-        read(&after).par_chunks(weights.len()).map(normalised).collect::<Vec<_>>().concat();
+    let mut output = after.clone();
+    fill_chunks(&mut output, weight.len(), &|_, row| row.copy_from_slice(&normalised(&read(row))));
     (after, output)
 }
 

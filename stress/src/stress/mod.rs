@@ -3,11 +3,12 @@
 //! `runner` starts a rank and runs rounds of the `suites`, and then `chaos` if it is named. The
 //! ranks pool their results in a `report`, which `summary` prints.
 
-pub(crate) mod chaos;
+mod chaos;
 pub(crate) mod inject;
 mod monitor;
-pub(crate) mod report;
-pub(crate) mod runner;
+pub(crate) mod options;
+mod report;
+mod runner;
 mod session;
-pub(crate) mod suites;
+mod suites;
 pub(crate) mod summary;

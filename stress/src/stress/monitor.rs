@@ -27,7 +27,7 @@ pub(crate) fn monitor(
     });
     let mut last_line = Instant::now();
     while done.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
-        if reporter.is_interrupted() {
+        if reporter.stress.is_interrupted() {
             // Saved before anything else, since a launcher soon follows with SIGKILL.
             if prints {
                 let _ = reporter.save();

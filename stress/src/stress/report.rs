@@ -1,15 +1,11 @@
 //! What a run has found, and the file that it goes to.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::path::Path;
 
-use elastic_buffer::ErrorKind;
 use serde::{Deserialize, Serialize};
 
-use super::chaos::Fault;
-use crate::harness::error::{Error, Result};
+use crate::harness::error::Failure;
+use crate::harness::fault::Fault;
 use crate::harness::pings::PairTimes;
 use crate::harness::topology::Topology;
 
@@ -24,30 +20,6 @@ pub(crate) struct Stats {
     pub failure: Option<Failure>,
     pub interrupted: bool,
     pub out_of_time: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Failure {
-    pub message: String,
-    pub culprit: usize,
-    pub exit_code: u8,
-    pub rank_0_is_lost: bool,
-}
-
-impl Failure {
-    pub fn new(error: &Error, rank: usize) -> Self {
-        let message = match error {
-            Error::Buffer(_) => error.to_string(),
-            _ => format!("rank {rank}: {error}"),
-        };
-        let rank_0_is_lost = matches!(error, Error::Buffer(error) if matches!(error.kind(), ErrorKind::PeerLost { peer: 0, .. }));
-        Self {
-            message,
-            culprit: error.culprit().unwrap_or(rank),
-            exit_code: error.exit_code(),
-            rank_0_is_lost,
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -170,32 +142,9 @@ impl Report {
     }
 }
 
-/// Replaces a file in one step, so that a reader never sees half of it. What is not a plain file,
-/// such as a link or `/dev/stdout`, is written through.
-pub(crate) fn replace_file<T>(
-    path: &Path,
-    fill: impl Fn(&mut BufWriter<File>) -> io::Result<T>,
-) -> Result<T> {
-    let write = |path: &Path| {
-        let mut file = BufWriter::new(File::create(path)?);
-        fill(&mut file).and_then(|filled| file.flush().map(|()| filled))
-    };
-    let outcome = if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
-        write(path)
-    } else {
-        let mut draft = path.as_os_str().to_owned();
-        draft.push(format!(".{}.tmp", std::process::id()));
-        write(draft.as_ref())
-            .and_then(|filled| std::fs::rename(&draft, path).map(|()| filled))
-            .inspect_err(|_| drop(std::fs::remove_file(&draft)))
-    };
-    outcome.map_err(|error| Error::Usage(format!("cannot write {}: {error}", path.display())))
-}
-
-/// Replaces the file in one step.
-pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    replace_file(path, |file| {
-        serde_json::to_writer_pretty(&mut *file, value)?;
-        file.write_all(b"\n")
-    })
+/// What a rank has to say at the end of the run, if it was still in the job.
+pub(crate) struct FinalReport {
+    pub report: Report,
+    /// It is the lowest rank that is left.
+    pub prints: bool,
 }

@@ -2,54 +2,28 @@
 
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
-use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use elastic_buffer::{Group, Profiler, UniqueId};
-use serde_json::{Map, Value};
+use elastic_buffer::{Group, Profiler};
+use serde_json::Value;
 
-use super::chaos::{Chaos, FinalReport};
+use super::chaos::Chaos;
 use super::inject::{Inject, SignalTimer, now};
 use super::monitor::monitor;
-use super::report::{Failure, Report, State, Stats};
-use super::session::{Reporter, Session};
-use super::suites::{self, Suite};
+use super::options::{Stress, Suite};
+use super::report::{FinalReport, Report, State, Stats};
+use super::session::{Prepared, Reporter, Session};
+use super::suites;
 use super::summary::Outcome;
-use crate::harness::device::{CudaTestDevice, HostTestDevice, TestDevice};
-use crate::harness::error::{Error, Result};
-use crate::harness::job::{Device, JobOptions, check_same_workload};
+use crate::harness::buffer::Buffer;
+use crate::harness::device::TestDevice;
+use crate::harness::error::{Error, Failure, Result};
+use crate::harness::host_sync::check_same_workload;
 use crate::harness::pings::Pinger;
 use crate::harness::profile::Profile;
 use crate::harness::topology::Topology;
-use crate::trace;
-
-/// The options of `ebuf stress`.
-#[derive(Clone, Debug)]
-pub struct Stress {
-    /// What to run in each round.
-    pub suites: Vec<Suite>,
-    /// Where.
-    pub job: JobOptions,
-    /// A name or a file. By default `standard` on a GPU, and `quick` without.
-    pub profile: Option<String>,
-    /// Keys that replace the profile's.
-    pub overrides: Map<String, Value>,
-    /// Runs rounds for this long, in place of the profile's number of them.
-    pub duration: Option<Duration>,
-    /// A fault to cause.
-    pub inject: Option<Inject>,
-    /// For `chaos`: where each rank's successors wait to join, if anyone starts them.
-    pub newcomer_ids: Vec<UniqueId>,
-    /// Where the report goes.
-    pub json: Option<PathBuf>,
-    /// The folder for the ranks' traces.
-    pub traces: Option<PathBuf>,
-    /// The options that, after the suite and the workload, repeat this run. Quoted for a shell.
-    pub repeat_options: String,
-    /// The number of a signal that ends the run, or 0.
-    pub signal: Arc<AtomicUsize>,
-}
+use crate::harness::trace_file;
 
 impl Stress {
     /// Runs this rank's part. The lowest live rank prints the result and writes the report.
@@ -58,10 +32,8 @@ impl Stress {
             Mutex::new(Report { ok: true, world_size: group.num_ranks(), ..Default::default() });
         let reporter = Reporter { stress: self, group, start: Instant::now(), report };
         let stats = RefCell::new(Stats::default());
-        let outcome = self.job.open(group).and_then(|device| match device {
-            Device::Cuda(cuda) => self.run_on(&CudaTestDevice::new(cuda)?, &reporter, &stats),
-            Device::Host(host) => self.run_on(&HostTestDevice::new(host), &reporter, &stats),
-        });
+        let outcome =
+            self.job.open(group).and_then(|device| self.run_on(&*device, &reporter, &stats));
         let last = outcome.unwrap_or_else(|error| {
             report_error(&reporter, &stats, Err(error));
             Some(FinalReport::of(&reporter))
@@ -71,23 +43,16 @@ impl Stress {
 
     /// Runs `chaos` as a new process in the place of a rank that was killed.
     pub fn run_newcomer(&self, rank: usize) -> Result<Outcome> {
-        fn run(
-            stress: &Stress,
-            device: &impl TestDevice,
-            rank: usize,
-        ) -> Result<Option<FinalReport>> {
-            let profile = &Profile::load(stress.profile_name(device), &stress.overrides)?;
-            Chaos { stress, profile, device, rank, num_ranks: stress.newcomer_ids.len() }
-                .run_newcomer()
-        }
-        let last = match self.job.open_for(rank, false)? {
-            Device::Cuda(cuda) => run(self, &CudaTestDevice::new(cuda)?, rank),
-            Device::Host(host) => run(self, &HostTestDevice::new(host), rank),
+        let last = {
+            let device = &*self.job.open_for(rank, false)?;
+            let profile = &Profile::load(self.profile_name(device), &self.overrides)?;
+            Chaos { stress: self, profile, device, rank, num_ranks: self.newcomer_ids.len() }
+                .run_newcomer()?
         };
-        last.map(|last| self.summarize(last))
+        Ok(self.summarize(last))
     }
 
-    fn profile_name(&self, device: &impl TestDevice) -> &str {
+    fn profile_name(&self, device: &dyn TestDevice) -> &str {
         self.profile.as_deref().unwrap_or(if device.raw_streams().is_some() {
             "standard"
         } else {
@@ -96,9 +61,9 @@ impl Stress {
     }
 
     /// `None` if the others have gone on without this rank.
-    fn run_on<R: TestDevice>(
+    fn run_on(
         &self,
-        device: &R,
+        device: &dyn TestDevice,
         reporter: &Reporter<'_>,
         stats: &RefCell<Stats>,
     ) -> Result<Option<FinalReport>> {
@@ -108,7 +73,7 @@ impl Stress {
         {
             let mut report = reporter.report();
             (report.backend, report.profile, report.seed) =
-                (R::NAME.into(), name.into(), profile.seed);
+                (device.name().into(), name.into(), profile.seed);
         }
         if group.rank() == 0 {
             reporter.save()?;
@@ -158,16 +123,16 @@ impl Stress {
         )))
     }
 
-    fn run_plain_suites<R: TestDevice>(
+    fn run_plain_suites(
         &self,
-        device: &R,
+        device: &dyn TestDevice,
         profile: &Profile,
         reporter: &Reporter<'_>,
         stats: &RefCell<Stats>,
     ) -> Result<()> {
-        let (group, builder) = (reporter.group, self.job.builder(reporter.group));
-        let buffer = &suites::size_buffer(builder, &self.suites, profile, group.num_ranks())?
-            .build(device.backend())?;
+        let group = reporter.group;
+        let config = suites::buffer_config(&self.suites, profile, group.num_ranks())?;
+        let buffer = &Buffer::new(device, &self.job, group, config)?;
         let topology = &Topology::of(group, buffer, &self.job)?;
         reporter.report().ranks = topology.clone();
         reporter.report().transports = topology.transports();
@@ -196,17 +161,17 @@ impl Stress {
             {
                 buffers.iter().for_each(|buffer| buffer.abort());
             }
-            let _ = buffer.synchronize(device.call());
+            let _ = buffer.synchronize();
             report_error(reporter, stats, outcome);
         });
         Ok(())
     }
 
-    fn run_rounds<'s, R: TestDevice>(
+    fn run_rounds<'s>(
         &self,
-        session: &'s Session<'s, R>,
-        pinger: Option<&Pinger<'_, R>>,
-        suites: &mut Vec<suites::Prepared<'s>>,
+        session: &'s Session<'s>,
+        pinger: Option<&Pinger<'_>>,
+        suites: &mut Vec<Prepared<'s>>,
     ) -> Result<()> {
         let Session { reporter, profile, .. } = session;
         for suite in self.plain_suites() {
@@ -214,7 +179,8 @@ impl Stress {
             session.sync()?;
         }
         let profiler = Profiler::new();
-        let record = |folder: &PathBuf| trace::record(&profiler, session.buffer, folder, "stress");
+        let record =
+            |folder: &PathBuf| trace_file::record(&profiler, session.buffer, folder, "stress");
         let recording = self.traces.as_ref().map(record).transpose()?;
         session.sync()?;
         for round in 1.. {
@@ -250,7 +216,7 @@ impl Stress {
 
     /// Kills or stalls the rank that `--inject` names, unless `chaos` is to, while the others wait
     /// for it.
-    fn inject_fault<R: TestDevice>(&self, session: &Session<'_, R>) -> Result<()> {
+    fn inject_fault(&self, session: &Session<'_>) -> Result<()> {
         let victim =
             self.inject.and_then(Inject::victim).filter(|_| !self.suites.contains(&Suite::Chaos));
         let Some(victim) = victim else { return Ok(()) };
@@ -261,7 +227,7 @@ impl Stress {
                 std::thread::sleep(Duration::from_millis(1));
             }
         }
-        Ok(session.buffer.barrier_blocking(session.device.call())?)
+        Ok(session.buffer.barrier_blocking()?)
     }
 
     fn repeat_command(&self, suite: Suite, seed: u64) -> String {

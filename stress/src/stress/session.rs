@@ -1,17 +1,18 @@
 //! One rank's part in a stress run: its tally, and its meetings with the other ranks.
 
 use std::cell::{Cell, RefCell};
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use elastic_buffer::{ElasticBuffer, Group, Symmetric};
+use elastic_buffer::{Algorithm, Group};
 
-use super::report::{Failure, Report, State, Stats, write_json};
-use super::runner::Stress;
+use super::options::Stress;
+use super::report::{Report, State, Stats};
+use crate::harness::buffer::Buffer;
 use crate::harness::device::{Span, TestDevice};
-use crate::harness::error::{Error, Result};
-use crate::harness::job::gather;
+use crate::harness::error::{Error, Failure, Result};
+use crate::harness::host_sync::gather;
+use crate::harness::names::Named;
 use crate::harness::profile::Profile;
 use crate::harness::topology::Topology;
 
@@ -30,27 +31,23 @@ impl Reporter<'_> {
         report
     }
 
-    pub fn is_interrupted(&self) -> bool {
-        self.stress.signal.load(Relaxed) != 0
-    }
-
     pub fn save(&self) -> Result<()> {
         // The lock keeps the two threads from writing at once. The change is to a copy, since
         // the ranks decide to stop only when they meet.
         let locked = self.report();
         let mut report = locked.clone();
-        if self.is_interrupted() {
+        if self.stress.is_interrupted() {
             report.interrupt();
         }
         report.repeat.take_if(|_| report.ok);
-        self.stress.json.iter().try_for_each(|path| write_json(path, &report))
+        self.stress.write_report(&report)
     }
 
     /// Waits for all ranks on the host, and pools their tallies. True if `--duration` is over.
     ///
     /// Every meeting is alike, so a rank that fails joins whichever the others have come to.
     pub fn sync(&self, mut stats: Stats) -> Result<bool> {
-        stats.interrupted = self.is_interrupted();
+        stats.interrupted = self.stress.is_interrupted();
         stats.out_of_time = self.stress.duration.is_some_and(|limit| self.start.elapsed() >= limit);
         let all_stats = gather(self.group, &stats).unwrap_or_else(|error| {
             // Some rank is gone. Our own error, if we have one, is the earlier word on it.
@@ -65,18 +62,18 @@ impl Reporter<'_> {
     }
 }
 
-pub(crate) struct Session<'a, R: TestDevice> {
+pub(crate) struct Session<'a> {
     pub reporter: &'a Reporter<'a>,
     pub profile: &'a Profile,
-    pub device: &'a R,
-    pub buffer: &'a ElasticBuffer<R::Backend>,
+    pub device: &'a dyn TestDevice,
+    pub buffer: &'a Buffer<'a>,
     pub topology: &'a Topology,
     pub stats: &'a RefCell<Stats>,
     /// `--inject corrupt` has yet to strike on this rank.
     pub to_corrupt: Cell<bool>,
 }
 
-impl<R: TestDevice> Session<'_, R> {
+impl Session<'_> {
     pub fn rank(&self) -> usize {
         self.buffer.rank()
     }
@@ -89,19 +86,24 @@ impl<R: TestDevice> Session<'_, R> {
         &self.topology.ranks[self.rank()].host
     }
 
+    /// The profile's, or else all that the routes allow.
+    pub fn algorithms(&self) -> Vec<Algorithm> {
+        let all_mapped = self.reporter.report().transports.iter().all(|route| route == "mapped");
+        let allowed = |algorithm: &Algorithm| {
+            all_mapped || !matches!(algorithm, Algorithm::OneShotPull | Algorithm::TwoShotPull)
+        };
+        match &self.profile.algos[..] {
+            [] => Algorithm::ALL.iter().copied().filter(allowed).collect(),
+            chosen => chosen.to_vec(),
+        }
+    }
+
     pub fn count(&self, op: &str, count: usize) {
         *self.stats.borrow_mut().ops.entry(op.into()).or_default() += count as u64;
     }
 
     pub fn sync(&self) -> Result<bool> {
         self.reporter.sync(self.stats.take())
-    }
-
-    /// Symmetric memory, with its owner, which must outlive all work on it.
-    pub fn alloc_symmetric(&self, bytes: usize) -> Result<(Span, Symmetric<u8, R::Backend>)> {
-        let owner = self.buffer.alloc::<u8>(bytes)?;
-        // SAFETY: a suite keeps the owner to its end, and each of its rounds waits for the stream.
-        Ok((unsafe { Span::new(owner.as_ptr(), bytes, true) }, owner))
     }
 
     /// Checks what an operation delivered. This is where `--inject corrupt` spoils it first.
@@ -114,9 +116,9 @@ impl<R: TestDevice> Session<'_, R> {
 
     /// Waits for the stream, judges its checks, and meets the other ranks. `describe` says what
     /// the check with an id was of.
-    pub fn finish_checks(&self, describe: impl FnOnce(usize) -> String) -> Result<()> {
+    pub fn finish_checks(&self, describe: &dyn Fn(usize) -> String) -> Result<()> {
         // After a failed operation the checks are bound to fail, and mean nothing.
-        self.buffer.synchronize(self.device.call())?;
+        self.buffer.synchronize()?;
         let result = self.device.take_result()?;
         self.stats.borrow_mut().bytes_verified += result.bytes_checked();
         if let Some((id, offset)) = result.first_wrong() {
@@ -130,3 +132,6 @@ impl<R: TestDevice> Session<'_, R> {
         self.sync().map(drop)
     }
 }
+
+/// Runs a round with the given seed.
+pub(crate) type Prepared<'s> = Box<dyn Fn(u64) -> Result<()> + 's>;

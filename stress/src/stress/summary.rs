@@ -1,8 +1,7 @@
 //! The end of a stress run: what is printed, and the last report.
 
-use super::chaos::FinalReport;
-use super::report::{Recovery, Report, State, write_json};
-use super::runner::Stress;
+use super::options::Stress;
+use super::report::{FinalReport, Recovery, Report, State};
 use crate::harness::pings::PairTimes;
 
 /// How a run ended.
@@ -25,9 +24,7 @@ impl Stress {
         }
         report.repeat.take_if(|_| report.ok);
         // The file comes first, since printing can block.
-        if prints
-            && let Err(error) = self.json.iter().try_for_each(|path| write_json(path, &report))
-        {
+        if prints && let Err(error) = self.write_report(&report) {
             report.errors.push(error.to_string());
             if report.ok {
                 (report.state, report.exit_code) = (State::Failed, error.exit_code());

@@ -10,8 +10,8 @@ use serde_json::{Map, Value, json};
 use super::pairs::{Pairs, Part};
 use super::{Traces, align};
 use crate::harness::error::{Error, Result};
+use crate::harness::files::replace_file;
 use crate::harness::trace_file::{Trace, nanoseconds};
-use crate::stress::report::replace_file;
 
 /// Gives each of a trace's ids one that no other trace uses.
 #[derive(Default)]
@@ -170,7 +170,7 @@ impl Traces {
             )));
         }
         let plan = Plan::new(traces)?;
-        let num_events = replace_file(output, |file| {
+        let num_events = replace_file(output, &|file| {
             if !output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz")) {
                 return plan.write(output, file);
             }

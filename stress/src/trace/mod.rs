@@ -10,23 +10,8 @@ mod summary;
 
 use std::path::Path;
 
-use elastic_buffer::{Backend, ElasticBuffer, Profiler, Recording};
-
 use crate::harness::error::{Error, Result};
 use crate::harness::trace_file::Trace;
-
-/// Starts a recording for `folder/<stem>_rank<N>.json`.
-pub(crate) fn record<B: Backend>(
-    profiler: &Profiler,
-    buffer: &ElasticBuffer<B>,
-    folder: &Path,
-    stem: &str,
-) -> Result<Recording> {
-    std::fs::create_dir_all(folder)
-        .map_err(|error| Error::Usage(format!("cannot make {}: {error}", folder.display())))?;
-    let path = folder.join(format!("{stem}_rank{}.json", buffer.rank()));
-    profiler.record(buffer, path).map_err(|error| Error::Usage(error.kind().to_string()))
-}
 
 /// The traces that the ranks of one job wrote.
 #[derive(Debug)]

@@ -6,10 +6,11 @@ mod nccl;
 use std::fmt;
 
 use elastic_buffer::DType;
+pub(super) use mpi::Mpi;
+pub(super) use nccl::Nccl;
 
-use crate::harness::device::{Span, TestDevice};
-use crate::harness::error::{Error, Result};
-use crate::harness::host_sync::HostSync;
+use crate::harness::device::Span;
+use crate::harness::error::Result;
 use crate::harness::names::Named;
 
 /// The value of `--peer`.
@@ -42,22 +43,4 @@ pub(super) trait Baseline {
     fn all_gather(&self, input: Span, output: Span) -> Result<()>;
     fn reduce_scatter(&self, input: Span, output: Span, dtype: DType) -> Result<()>;
     fn send_recv(&self, send: Span, to: usize, recv: Span, from: usize) -> Result<()>;
-}
-
-impl BaselineChoice {
-    pub(super) fn connect(
-        self,
-        device: &impl TestDevice,
-        sync: &HostSync<'_>,
-        num_sms: usize,
-    ) -> Result<Box<dyn Baseline>> {
-        match (self, device.raw_streams()) {
-            (Self::Nccl, Some([stream, _])) => {
-                Ok(Box::new(nccl::Nccl::connect(sync, stream, num_sms)?))
-            }
-            (Self::Mpi, None) => Ok(Box::new(mpi::Mpi::connect(sync)?)),
-            (Self::Nccl, None) => Err(Error::Usage("--peer nccl needs --backend cuda".into())),
-            (Self::Mpi, Some(_)) => Err(Error::Usage("--peer mpi needs --backend host".into())),
-        }
-    }
 }

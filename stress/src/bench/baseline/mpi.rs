@@ -28,7 +28,7 @@ const TYPES: [(DType, &str); 4] = [
     (DType::I64, "ompi_mpi_int64_t"),
 ];
 
-pub(super) struct Mpi {
+pub(crate) struct Mpi {
     library: Dylib,
     world: Handle,
     sum: Handle,

@@ -42,7 +42,7 @@ struct Config {
     net_name: *const c_char,
 }
 
-pub(super) struct Nccl {
+pub(crate) struct Nccl {
     library: Dylib,
     version: c_int,
     communicator: Handle,

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaEvent, CudaGraph, CudaStream, result, sys};
 use elastic_buffer::{Call, Cuda};
 
-use super::{CheckResult, NUM_STAMPS, Span, TestDevice};
+use super::{AnyBackend, CheckResult, NUM_STAMPS, Span, TestDevice};
 use crate::harness::error::{Error, Result};
 
 #[repr(C, align(16))]
@@ -170,17 +170,16 @@ fn threads_for(span: Span) -> usize {
 }
 
 impl TestDevice for CudaTestDevice {
-    type Backend = Cuda;
-    type Graph = CudaGraph;
-    const NAME: &'static str = "cuda";
-    const PAST_CACHE_BYTES: usize = 128 << 20;
-
-    fn backend(&self) -> Cuda {
-        self.cuda.clone()
+    fn name(&self) -> &'static str {
+        "cuda"
     }
 
-    fn call(&self) -> Call<'_, Cuda> {
-        Call::on(&self.stream)
+    fn past_cache_bytes(&self) -> usize {
+        128 << 20
+    }
+
+    fn backend(&self) -> AnyBackend<'_> {
+        AnyBackend::Cuda(self.cuda.clone(), Call::on(&self.stream))
     }
 
     fn raw_streams(&self) -> Option<[*mut c_void; 2]> {
@@ -270,7 +269,7 @@ impl TestDevice for CudaTestDevice {
         self.download(self.stamps)
     }
 
-    fn capture(&self, body: impl FnOnce() -> Result<()>) -> Result<Option<CudaGraph>> {
+    fn capture(&self, body: &dyn Fn() -> Result<()>) -> Result<Option<CudaGraph>> {
         self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         self.capturing.set(true);
         let outcome = body();
@@ -285,7 +284,8 @@ impl TestDevice for CudaTestDevice {
         Ok(graph)
     }
 
-    fn launch(&self, graph: &CudaGraph) -> Result<()> {
+    fn replay(&self, graph: Option<&CudaGraph>, body: &dyn Fn() -> Result<()>) -> Result<()> {
+        let Some(graph) = graph else { return body() };
         graph.launch()?;
         self.pace()
     }

@@ -1,13 +1,13 @@
 //! The rig on the host, where everything happens at once.
 
 use std::cell::{Cell, RefCell};
-use std::convert::Infallible;
 use std::ffi::c_void;
 use std::time::{Duration, Instant};
 
+use cudarc::driver::CudaGraph;
 use elastic_buffer::{Call, Host, HostStream};
 
-use super::{CheckResult, GUARD, NUM_STAMPS, OFFSET_BITS, POISON, Span, TestDevice};
+use super::{AnyBackend, CheckResult, GUARD, NUM_STAMPS, OFFSET_BITS, POISON, Span, TestDevice};
 use crate::harness::error::{Error, Result};
 
 #[derive(Clone, Copy)]
@@ -45,17 +45,16 @@ fn outer(span: Span) -> *mut [u8] {
 }
 
 impl TestDevice for HostTestDevice {
-    type Backend = Host;
-    type Graph = Infallible;
-    const NAME: &'static str = "host";
-    const PAST_CACHE_BYTES: usize = 32 << 20;
-
-    fn backend(&self) -> Host {
-        self.host.clone()
+    fn name(&self) -> &'static str {
+        "host"
     }
 
-    fn call(&self) -> Call<'_, Host> {
-        Call::on(&self.stream)
+    fn past_cache_bytes(&self) -> usize {
+        32 << 20
+    }
+
+    fn backend(&self) -> AnyBackend<'_> {
+        AnyBackend::Host(self.host.clone(), Call::on(&self.stream))
     }
 
     fn raw_streams(&self) -> Option<[*mut c_void; 2]> {
@@ -155,12 +154,12 @@ impl TestDevice for HostTestDevice {
         Ok(*self.stamps.borrow())
     }
 
-    fn capture(&self, _: impl FnOnce() -> Result<()>) -> Result<Option<Infallible>> {
+    fn capture(&self, _: &dyn Fn() -> Result<()>) -> Result<Option<CudaGraph>> {
         Ok(None)
     }
 
-    fn launch(&self, graph: &Infallible) -> Result<()> {
-        match *graph {}
+    fn replay(&self, _: Option<&CudaGraph>, body: &dyn Fn() -> Result<()>) -> Result<()> {
+        body()
     }
 }
 

@@ -6,7 +6,8 @@ mod host;
 use std::ffi::c_void;
 
 pub(crate) use cuda::CudaTestDevice;
-use elastic_buffer::{Backend, Call, DType, RawTensor};
+use cudarc::driver::CudaGraph;
+use elastic_buffer::{Call, Cuda, DType, Host, RawTensor};
 pub(crate) use host::HostTestDevice;
 
 use super::error::Result;
@@ -86,15 +87,22 @@ impl CheckResult {
     }
 }
 
-pub(crate) trait TestDevice {
-    type Backend: Backend;
-    type Graph;
-    const NAME: &'static str;
-    /// Well over the size of the largest cache.
-    const PAST_CACHE_BYTES: usize;
+/// A test device's back end, with a call on the device's stream.
+pub(crate) enum AnyBackend<'a> {
+    Host(Host, Call<'a, Host>),
+    Cuda(Cuda, Call<'a, Cuda>),
+}
 
-    fn backend(&self) -> Self::Backend;
-    fn call(&self) -> Call<'_, Self::Backend>;
+/// A rank's stream and scratch memory, with the operations that prepare, check and time tensors.
+///
+/// A test allocates and uploads first. It then queues `fill`, the library's calls and `check`
+/// without waiting, and at the end reads all checks with `take_result`.
+pub(crate) trait TestDevice {
+    /// The back end's name in reports.
+    fn name(&self) -> &'static str;
+    /// A size well over that of the largest cache.
+    fn past_cache_bytes(&self) -> usize;
+    fn backend(&self) -> AnyBackend<'_>;
     /// On a GPU: the handle of that call's stream, and of another.
     fn raw_streams(&self) -> Option<[*mut c_void; 2]>;
 
@@ -132,11 +140,8 @@ pub(crate) trait TestDevice {
 
     /// Records `body` as a graph, or gives `None` on a back end that has none. No rank may be
     /// waiting on the device.
-    fn capture(&self, body: impl FnOnce() -> Result<()>) -> Result<Option<Self::Graph>>;
-    fn launch(&self, graph: &Self::Graph) -> Result<()>;
+    fn capture(&self, body: &dyn Fn() -> Result<()>) -> Result<Option<CudaGraph>>;
 
     /// Launches the graph, or without one makes the calls that it would have held.
-    fn replay(&self, graph: Option<&Self::Graph>, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        graph.map_or_else(body, |graph| self.launch(graph))
-    }
+    fn replay(&self, graph: Option<&CudaGraph>, body: &dyn Fn() -> Result<()>) -> Result<()>;
 }

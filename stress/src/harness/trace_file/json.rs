@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Seek};
-use std::marker::PhantomData;
 
 use flate2::bufread::MultiGzDecoder;
 use serde::Deserializer;
@@ -35,13 +34,13 @@ pub(super) enum Stop {
 /// Calls `visit` for each of `traceEvents`, and gives the header as far as it was read.
 pub(super) fn read<E: DeserializeOwned>(
     file: &File,
-    visit: impl FnMut(E) -> io::Result<()>,
+    visit: &mut dyn FnMut(E) -> io::Result<()>,
 ) -> (Map<String, Value>, Result<(), Stop>) {
     let part_bytes = &Cell::new(0);
     let mut document = Document {
         header: Map::new(),
         has_events: false,
-        events: Events { visit, error: None, part_bytes, event: PhantomData },
+        events: Events { visit, error: None, part_bytes },
     };
     let outcome = open(file).map_err(|error| Stop::Damage(error.to_string()));
     let outcome = outcome.and_then(|(bytes, is_gzip)| {
@@ -104,15 +103,13 @@ impl<R: Read> Read for Limited<'_, R> {
 }
 
 /// Visits the top-level object.
-struct Document<'a, E, F> {
+struct Document<'a, E> {
     header: Map<String, Value>,
     has_events: bool,
-    events: Events<'a, E, F>,
+    events: Events<'a, E>,
 }
 
-impl<'de, E: DeserializeOwned, F: FnMut(E) -> io::Result<()>> Visitor<'de>
-    for &mut Document<'_, E, F>
-{
+impl<'de, E: DeserializeOwned> Visitor<'de> for &mut Document<'_, E> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -136,16 +133,13 @@ impl<'de, E: DeserializeOwned, F: FnMut(E) -> io::Result<()>> Visitor<'de>
 }
 
 /// Visits the list of events.
-struct Events<'a, E, F> {
-    visit: F,
+struct Events<'a, E> {
+    visit: &'a mut dyn FnMut(E) -> io::Result<()>,
     error: Option<io::Error>,
     part_bytes: &'a Cell<usize>,
-    event: PhantomData<E>,
 }
 
-impl<'de, E: DeserializeOwned, F: FnMut(E) -> io::Result<()>> DeserializeSeed<'de>
-    for &mut Events<'_, E, F>
-{
+impl<'de, E: DeserializeOwned> DeserializeSeed<'de> for &mut Events<'_, E> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -153,9 +147,7 @@ impl<'de, E: DeserializeOwned, F: FnMut(E) -> io::Result<()>> DeserializeSeed<'d
     }
 }
 
-impl<'de, E: DeserializeOwned, F: FnMut(E) -> io::Result<()>> Visitor<'de>
-    for &mut Events<'_, E, F>
-{
+impl<'de, E: DeserializeOwned> Visitor<'de> for &mut Events<'_, E> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

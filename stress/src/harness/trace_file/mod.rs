@@ -1,219 +1,26 @@
-//! One rank's trace. Only its header is held; each use reads the events again.
+//! Recording a rank's trace, and reading it.
 
 mod json;
+mod reader;
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::io;
-use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use elastic_buffer::{Profiler, Recording};
+pub(crate) use reader::{Op, Trace, nanoseconds};
 
-use self::json::Stop;
+use super::buffer::Buffer;
 use super::error::{Error, Result};
 
-const FORMAT: u64 = 1;
-const MAX_WORLD_SIZE: u64 = 1 << 16;
-/// In nanoseconds, about 36 years. It keeps sums of times from overflowing.
-const MAX_TIME: f64 = (1u64 << 60) as f64;
-
-#[derive(Debug)]
-pub(crate) struct Trace {
-    pub path: PathBuf,
-    /// Kept open, since a job that is still running may put another file at the path.
-    file: File,
-    pub rank: usize,
-    pub world_size: usize,
-    /// What the events' times count from, in nanoseconds since 1970.
-    pub base: i64,
-    /// When its first slice begins and its last ends, in nanoseconds since 1970.
-    pub span: Option<(i64, i64)>,
-    pub header: Value,
-}
-
-/// What makes an event an operation.
-#[derive(Default, Deserialize)]
-#[serde(default, expecting = "an event")]
-struct Event {
-    cat: Value,
-    name: Value,
-    ts: Value,
-    dur: Value,
-    args: Option<Args>,
-}
-
-/// Other events may use these names for values of any type.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase", expecting = "an event's args")]
-pub(crate) struct Args {
-    pub bytes: Value,
-    pub epoch: Value,
-    pub seq: Value,
-    pub slot: Value,
-    #[serde(rename = "Src Rank")]
-    pub src_rank: Value,
-    #[serde(rename = "Dst Rank")]
-    pub dst_rank: Value,
-    #[serde(rename = "Waited for")]
-    pub waited_for: Value,
-    #[serde(rename = "Wait ns")]
-    wait_ns: Value,
-    finished: Value,
-}
-
-/// An operation on a channel. Its times are nanoseconds since 1970.
-pub(crate) struct Op {
-    /// Among the trace's events.
-    pub position: usize,
-    pub name: String,
-    pub args: Args,
-    pub began: i64,
-    pub ready: i64,
-    pub ended: i64,
-    pub finished: bool,
-}
-
-pub(crate) fn nanoseconds(microseconds: &Value) -> Option<i64> {
-    Some((microseconds.as_f64()? * 1000.0).clamp(-MAX_TIME, MAX_TIME).round() as i64)
-}
-
-impl Event {
-    /// Of a slice, in nanoseconds since the trace's base.
-    fn span(&self) -> Option<(i64, i64)> {
-        let start = nanoseconds(&self.ts)?;
-        Some((start, start + nanoseconds(&self.dur)?.max(0)))
-    }
-
-    fn into_op(self, position: usize, base: i64) -> Option<Op> {
-        let (start, end) = self.span()?;
-        let args = self.args.filter(|_| self.cat == "ebuf_op")?;
-        let Value::String(name) = self.name else { return None };
-        let (began, duration) = (base + start, end - start);
-        Some(Op {
-            position,
-            name,
-            began,
-            ready: began + args.wait_ns.as_i64()?.clamp(0, duration),
-            ended: began + duration,
-            finished: args.finished == true,
-            args,
-        })
-    }
-}
-
-impl Trace {
-    /// Checks the whole file.
-    pub fn open(path: &Path) -> Result<Self> {
-        Self::check(path).map_err(|reason| Error::Usage(format!("{}: {reason}", path.display())))
-    }
-
-    fn check(path: &Path) -> Result<Self, String> {
-        if !path.metadata().map_err(|error| error.to_string())?.is_file() {
-            return Err("it is not a plain file".into());
-        }
-        let file = File::open(path).map_err(|error| error.to_string())?;
-        let mut span = None;
-        let (header, outcome) = json::read(&file, |event: Event| {
-            if let Some((start, end)) = event.span() {
-                let (first, last) = span.unwrap_or((start, end));
-                span = Some((start.min(first), end.max(last)));
-            }
-            Ok(())
-        });
-        let header = Value::Object(header);
-        match (&header["elasticBuffer"]["format"], outcome) {
-            (_, Err(Stop::Damage(reason))) => return Err(reason),
-            (Value::Null, _) => return Err("it is not a trace of elastic-buffer".into()),
-            (format, _) if *format != FORMAT => {
-                return Err(format!("its format is {format}, but this ebuf reads format {FORMAT}"));
-            }
-            (_, Err(Stop::Shape(reason))) => return Err(format!("it is malformed: {reason}")),
-            _ => {}
-        }
-        let number = |value: &Value, key: &str, limit: u64| {
-            value[key]
-                .as_u64()
-                .filter(|&number| number < limit)
-                .ok_or(format!("its {key} is missing or out of range"))
-        };
-        let world_size = number(&header["distributedInfo"], "world_size", MAX_WORLD_SIZE)?;
-        let base = number(&header, "baseTimeNanoseconds", 1 << 62)? as i64;
-        let mut trace = Self {
-            path: path.into(),
-            file,
-            rank: 0,
-            world_size: world_size as usize,
-            base,
-            span: span.map(|(first, last)| (base + first, base + last)),
-            header,
-        };
-        if !trace.is_merged() {
-            trace.rank = number(&trace.header["distributedInfo"], "rank", world_size)? as usize;
-        }
-        Ok(trace)
-    }
-
-    /// What the library adds to Kineto's header.
-    pub fn extras(&self) -> &Value {
-        &self.header["elasticBuffer"]
-    }
-
-    pub fn is_merged(&self) -> bool {
-        self.extras().get("merged").is_some()
-    }
-
-    /// Of the buffer. The format makes it optional.
-    pub(crate) fn id(&self) -> Option<&str> {
-        self.extras()["id"].as_str()
-    }
-
-    /// Those that the recording lasted through; all, if it does not say.
-    pub(crate) fn epochs(&self) -> RangeInclusive<u64> {
-        let [first, last] = [0, 1].map(|end| self.extras()["epochs"][end].as_u64());
-        first.unwrap_or(0)..=last.unwrap_or(u64::MAX)
-    }
-
-    /// `visit` also gets the event's position.
-    pub(crate) fn each_event<E: DeserializeOwned>(
-        &self,
-        mut visit: impl FnMut(usize, E) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let mut count = 0;
-        let (_, outcome) = json::read(&self.file, |event| {
-            count += 1;
-            visit(count - 1, event)
-        });
-        outcome.map_err(|stop| match stop {
-            Stop::Visit(error) => error,
-            Stop::Shape(reason) | Stop::Damage(reason) => {
-                io::Error::other(format!("{}: {reason}", self.path.display()))
-            }
-        })
-    }
-
-    /// Those of one channel come in the order of their starts.
-    pub(crate) fn each_op(&self, mut visit: impl FnMut(Op)) -> Result<()> {
-        self.each_event(|position, event: Event| {
-            event.into_op(position, self.base).into_iter().for_each(&mut visit);
-            Ok(())
-        })
-        .map_err(|error| Error::Usage(error.to_string()))
-    }
-
-    /// The arguments of the first operation of each name.
-    pub fn first_args(&self) -> Result<BTreeMap<String, Value>> {
-        let mut first = BTreeMap::new();
-        self.each_event(|_, event: Map<String, Value>| {
-            let mut event = Value::Object(event);
-            if let Some(name) = event["name"].as_str().filter(|_| event["cat"] == "ebuf_op") {
-                first.entry(name.into()).or_insert_with(|| event["args"].take());
-            }
-            Ok(())
-        })
-        .map_err(|error| Error::Usage(error.to_string()))?;
-        Ok(first)
-    }
+/// Starts a recording for `folder/<stem>_rank<N>.json`.
+pub(crate) fn record(
+    profiler: &Profiler,
+    buffer: &Buffer<'_>,
+    folder: &Path,
+    stem: &str,
+) -> Result<Recording> {
+    std::fs::create_dir_all(folder)
+        .map_err(|error| Error::Usage(format!("cannot make {}: {error}", folder.display())))?;
+    let path = folder.join(format!("{stem}_rank{}.json", buffer.rank()));
+    with_backend!(buffer, |buffer, _| profiler.record(buffer, path))
+        .map_err(|error| Error::Usage(error.kind().to_string()))
 }

@@ -6,7 +6,7 @@ use rand::RngExt;
 use rand::seq::{IndexedRandom, SliceRandom};
 
 use crate::harness::profile::Profile;
-use crate::reference::reduce::{Rng, rng};
+use crate::reference::data::{Rng, rng};
 
 pub(super) const SCALE_GROUP: usize = 128;
 const MAX_ALIGNMENT: usize = 128;

@@ -1,9 +1,10 @@
 //! A case's tensors on the device, and its calls.
 
 use elastic_buffer::moe::{CombineIn, CombineOut, DispatchIn, DispatchOut, Routing};
-use elastic_buffer::{Call, DType, ElasticBuffer};
+use elastic_buffer::{Backend, Call, DType, ElasticBuffer};
 
 use super::{Case, Payload, Solution};
+use crate::harness::buffer::Buffer;
 use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::Result;
 
@@ -34,9 +35,9 @@ struct Output {
     expected: Span,
 }
 
-pub(crate) struct Fixture<'a, R: TestDevice> {
-    device: &'a R,
-    buffer: &'a ElasticBuffer<R::Backend>,
+pub(crate) struct Fixture<'a> {
+    device: &'a dyn TestDevice,
+    buffer: &'a Buffer<'a>,
     case: &'a Case,
     routing: Routing,
     handle: Span,
@@ -49,17 +50,21 @@ pub(crate) struct Fixture<'a, R: TestDevice> {
     combined: [Output; 2],
 }
 
-impl<'a, R: TestDevice> Fixture<'a, R> {
+impl<'a> Fixture<'a> {
     /// Waits for the stream.
     pub fn new(
-        device: &'a R,
-        buffer: &'a ElasticBuffer<R::Backend>,
+        device: &'a dyn TestDevice,
+        buffer: &'a Buffer<'a>,
         case: &'a Case,
         solution: &Solution,
         memory: &mut MoeMemory,
     ) -> Result<Self> {
         let routing = case.routing(buffer.rank());
-        let handle = memory.take(false, 0, 4 * buffer.moe_handle_len(&routing)?);
+        let handle = memory.take(
+            false,
+            0,
+            4 * with_backend!(buffer, |buffer, _| buffer.moe_handle_len(&routing))?,
+        );
         // Only rows are misaligned, and symmetric ones alike on all ranks.
         let skew = if case.misaligned { 4 } else { 0 };
         let [out_rows, y] = [&solution.dispatched[0], &solution.y]
@@ -142,8 +147,31 @@ impl<'a, R: TestDevice> Fixture<'a, R> {
     }
 
     /// `replay`: by the handle, without ids.
-    pub fn dispatch(&self, replay: bool, split: bool, call: Call<'_, R::Backend>) -> Result<()> {
-        let Self { buffer, case, routing, .. } = self;
+    pub fn dispatch(&self, replay: bool, split: bool, num_sms: usize) -> Result<()> {
+        with_backend!(self.buffer, |buffer, call| self.dispatch_on(
+            buffer,
+            call.num_sms(num_sms),
+            replay,
+            split
+        ))
+    }
+
+    pub fn combine(&self, split: bool, num_sms: usize) -> Result<()> {
+        with_backend!(self.buffer, |buffer, call| self.combine_on(
+            buffer,
+            call.num_sms(num_sms),
+            split
+        ))
+    }
+
+    fn dispatch_on<B: Backend>(
+        &self,
+        buffer: &ElasticBuffer<B>,
+        call: Call<'_, B>,
+        replay: bool,
+        split: bool,
+    ) -> Result<()> {
+        let Self { case, routing, .. } = self;
         let (dtype, scale, per_row) = case.format();
         let sent = if matches!(case.payload, Payload::Quantized(_)) { DType::BF16 } else { dtype };
         let [x, x_scales, ids, weights, placement] =
@@ -185,8 +213,13 @@ impl<'a, R: TestDevice> Fixture<'a, R> {
         Ok(buffer.dispatch_recv(routing, handle, output, call)?)
     }
 
-    pub fn combine(&self, split: bool, call: Call<'_, R::Backend>) -> Result<()> {
-        let Self { buffer, case, routing, .. } = self;
+    fn combine_on<B: Backend>(
+        &self,
+        buffer: &ElasticBuffer<B>,
+        call: Call<'_, B>,
+        split: bool,
+    ) -> Result<()> {
+        let Self { case, routing, .. } = self;
         let [y, weights, carry] = zip(self.results, [case.dtype, DType::F32, DType::F32]);
         let [sums, carried] =
             &mut zip(self.combined.map(|output| output.actual), [case.dtype, DType::F32]);

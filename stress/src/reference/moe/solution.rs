@@ -15,7 +15,7 @@ use rayon::prelude::*;
 
 use super::case::{Case, Payload, SCALE_GROUP};
 use crate::harness::device::POISON;
-use crate::reference::reduce::{random_bytes, rng};
+use crate::reference::data::{fill_chunks, random_bytes, rng};
 
 const POOL_STARTS: usize = 65_521;
 /// Outputs have this many rows more than they need, which must stay as they are.
@@ -25,6 +25,9 @@ const SPARE_ROWS: usize = 3;
 type Token = (usize, usize);
 /// A row on the experts' side: its token, and if grouped its slot. `None` is padding.
 type Row = Option<(Token, Option<usize>)>;
+
+/// Gives the bytes of the row at an index, if that row is written.
+type RowBytes<'a> = dyn Fn(usize) -> Option<Vec<u8>> + Sync + 'a;
 
 /// The bytes of one rank's tensors. Those of an output are what it must become from poison.
 #[derive(Default)]
@@ -88,17 +91,13 @@ fn integers(values: impl Iterator<Item = i64>, dtype: DType) -> Vec<u8> {
 }
 
 /// `count` rows of `bytes`. Those that `row` does not give are `filler`.
-fn matrix(
-    count: usize,
-    bytes: usize,
-    filler: u8,
-    row: impl Fn(usize) -> Option<Vec<u8>> + Sync,
-) -> Vec<u8> {
+fn matrix(count: usize, bytes: usize, filler: u8, row: &RowBytes<'_>) -> Vec<u8> {
     let mut all = vec![filler; count * bytes];
-    let fill = |(index, target): (usize, &mut [u8])| {
-        row(index).into_iter().for_each(|row| target.copy_from_slice(&row))
-    };
-    all.par_chunks_mut(bytes.max(1)).enumerate().for_each(fill);
+    fill_chunks(&mut all, bytes.max(1), &|index, target| {
+        if let Some(row) = row(index) {
+            target.copy_from_slice(&row);
+        }
+    });
     all
 }
 
@@ -206,12 +205,7 @@ impl<'a> Solver<'a> {
         (row, scales)
     }
 
-    fn scales(
-        &self,
-        order: ScaleOrder,
-        count: usize,
-        row: impl Fn(usize) -> Option<Vec<u8>> + Sync,
-    ) -> Vec<u8> {
+    fn scales(&self, order: ScaleOrder, count: usize, row: &RowBytes<'_>) -> Vec<u8> {
         let (_, scale, scales) = self.case.format();
         let (size, by_row) = (scale.size(), matrix(count, scales * scale.size(), POISON, row));
         if order == ScaleOrder::RowMajor {
@@ -231,15 +225,15 @@ impl<'a> Solver<'a> {
         solution.weights = choices.iter().flat_map(|choice| choice.1.to_le_bytes()).collect();
         solution.placement = bytemuck::cast_slice(&case.placement()).to_vec();
         if quantized {
-            solution.x = matrix(tokens, 2 * case.hidden, 0, |token| {
+            solution.x = matrix(tokens, 2 * case.hidden, 0, &|token| {
                 Some(encode(self.pool_row((rank, token)), DType::BF16))
             });
         } else {
-            solution.x = matrix(tokens, case.hidden * case.format().0.size(), 0, |token| {
+            solution.x = matrix(tokens, case.hidden * case.format().0.size(), 0, &|token| {
                 Some(self.payload((rank, token)).0)
             });
             solution.x_scales =
-                self.scales(case.orders[0], tokens, |token| Some(self.payload((rank, token)).1));
+                self.scales(case.orders[0], tokens, &|token| Some(self.payload((rank, token)).1));
         }
     }
 
@@ -282,8 +276,8 @@ impl<'a> Solver<'a> {
         let aligned =
             |tokens: &Vec<Token>| tokens.len().next_multiple_of(case.alignment.unwrap_or(1)) as i64;
         [
-            matrix(num_rows, row_bytes, POISON, |index| Some(payload(index)?.0)),
-            self.scales(case.orders[1], num_rows, |index| Some(payload(index)?.1)),
+            matrix(num_rows, row_bytes, POISON, &|index| Some(payload(index)?.0)),
+            self.scales(case.orders[1], num_rows, &|index| Some(payload(index)?.1)),
             integers(
                 labels
                     .iter()
@@ -391,16 +385,17 @@ impl<'a> Solver<'a> {
         let (tokens, row_bytes) = (case.tokens[rank], case.hidden * case.dtype.size());
         let row = |index: usize| rows.get(index).copied().flatten();
         let result = |index| row(index).map(|(token, physical)| self.result(token, rank, physical));
-        solution.y =
-            matrix(num_rows, row_bytes, UNREAD, |index| Some(encode(result(index)?.0, case.dtype)));
+        solution.y = matrix(num_rows, row_bytes, UNREAD, &|index| {
+            Some(encode(result(index)?.0, case.dtype))
+        });
         solution.y_weights =
-            matrix(num_rows, 4, UNREAD, |index| Some(result(index)?.1.to_le_bytes().into()));
-        solution.carry = matrix(num_rows * width, 4, UNREAD, |i| {
+            matrix(num_rows, 4, UNREAD, &|index| Some(result(index)?.1.to_le_bytes().into()));
+        solution.carry = matrix(num_rows * width, 4, UNREAD, &|i| {
             row(i / width)
                 .map(|(token, physical)| self.carried(token, rank, physical, i % width).into())
         });
         let bias = |bias| {
-            matrix(tokens, row_bytes, 0, |token| {
+            matrix(tokens, row_bytes, 0, &|token| {
                 Some(encode(self.pool_row(((rank, token), bias)), case.dtype))
             })
         };
@@ -418,10 +413,10 @@ impl<'a> Solver<'a> {
             )
         };
         solution.combined = [
-            matrix(tokens + 1, row_bytes, POISON, |token| {
+            matrix(tokens + 1, row_bytes, POISON, &|token| {
                 (token < tokens).then(|| encode(&self.sum((rank, token), hosts), case.dtype))
             }),
-            matrix(if case.carries { tokens * case.top_k } else { 0 }, 4, 0, carried),
+            matrix(if case.carries { tokens * case.top_k } else { 0 }, 4, 0, &carried),
         ];
     }
 }

@@ -1,44 +1,14 @@
 //! What befalls the ranks, and when. Victims signal themselves, so this works under any launcher.
 
-use std::fmt;
 use std::time::Duration;
 
 use rand::RngExt;
 use serde::{Deserialize, Serialize};
 
 use crate::harness::error::Result;
-use crate::harness::names::Named;
-use crate::reference::reduce::Rng;
+use crate::harness::fault::Fault;
+use crate::reference::data::Rng;
 use crate::stress::inject::SignalTimer;
-
-/// A value of `--faults`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Fault {
-    /// A rank is killed, and a new process takes its place.
-    Kill,
-    /// And another while the rest recover.
-    KillTwo,
-    /// A rank is stopped until it is evicted, and then joins again.
-    Stall,
-    /// A rank is stopped too briefly for that.
-    Pause,
-    /// A rank leaves on purpose, and joins again.
-    Leave,
-    /// The buffer gets other sizes.
-    Resize,
-}
-
-impl Named for Fault {
-    const ALL: &'static [Self] =
-        &[Self::Kill, Self::KillTwo, Self::Stall, Self::Pause, Self::Leave, Self::Resize];
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["kill", "kill-two", "stall", "pause", "leave", "resize"][*self as usize])
-    }
-}
 
 impl Fault {
     /// Whether the job can outlive it, and make good its loss if that is wanted.

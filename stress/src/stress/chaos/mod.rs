@@ -7,72 +7,42 @@ mod rank_loop;
 mod shared_log;
 mod traffic;
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
-use elastic_buffer::{ElasticBuffer, ErrorKind, Group, Profiler};
-pub use faults::Fault;
+use elastic_buffer::{Channel, ErrorKind, Group, Profiler};
 
 use self::queues::Queues;
-use self::rank_loop::RankLoop;
+use self::rank_loop::{Exit, RankLoop};
 use self::shared_log::{RankStatus, SharedLog};
 use self::traffic::{Checker, Scratch, Traffic};
 use super::inject::{Inject, now};
-use super::report::{Failure, Report, write_json};
-use super::runner::Stress;
+use super::options::Stress;
+use super::report::{FinalReport, Report};
+use crate::harness::buffer::Buffer;
 use crate::harness::device::TestDevice;
-use crate::harness::error::Result;
+use crate::harness::error::{Failure, Result};
 use crate::harness::profile::Profile;
 use crate::harness::topology::Topology;
-use crate::trace;
+use crate::harness::trace_file;
 
 /// How often the buffer's status is read, for the time at which a loss is noticed.
 const WATCH_PERIOD: Duration = Duration::from_millis(1);
 
-pub(crate) struct Chaos<'a, R: TestDevice> {
+pub(crate) struct Chaos<'a> {
     pub stress: &'a Stress,
     pub profile: &'a Profile,
-    pub device: &'a R,
+    pub device: &'a dyn TestDevice,
     pub rank: usize,
     pub num_ranks: usize,
 }
 
-/// How a rank's life ends.
-pub(super) enum Exit {
-    /// With the run.
-    Finished,
-    /// The others go on.
-    Removed,
-}
-
-/// What a rank has to say at the end of the run, if it was still in the job.
-pub(crate) struct FinalReport {
-    pub report: Report,
-    /// It is the lowest rank that is left.
-    pub prints: bool,
-}
-
-impl<R: TestDevice> Chaos<'_, R> {
-    fn silence_limit(&self) -> Duration {
-        Duration::from_millis(self.profile.silence_limit_ms)
-    }
-
-    fn is_interrupted(&self) -> bool {
-        self.stress.signal.load(Relaxed) != 0
-    }
-
-    fn save(&self, report: &Report) -> Result<()> {
-        let report = Report { repeat: None, ..report.clone() };
-        self.stress.json.iter().try_for_each(|path| write_json(path, &report))
-    }
-
+impl<'a> Chaos<'a> {
     /// On the ranks that the job starts with. `report` has what other suites have found.
     pub fn run_initial(&self, group: &Group, mut report: Report) -> Result<Option<FinalReport>> {
         self.profile.check_for_moe()?;
-        let builder = self.stress.job.builder(group).silence_limit(self.silence_limit());
-        let buffer = traffic::size_buffer::<R>(builder, self.profile, self.num_ranks)
-            .build(self.device.backend())?;
+        let config = traffic::buffer_config(self.profile, self.num_ranks);
+        let buffer = Buffer::new(self.device, &self.stress.job, group, config)?;
         report.ranks = Topology::of(group, &buffer, &self.stress.job)?;
         (report.transports, report.rounds) = (report.ranks.transports(), 0);
         if self.rank == 0 && self.stress.newcomer_ids.is_empty() && self.stress.inject.is_none() {
@@ -90,18 +60,22 @@ impl<R: TestDevice> Chaos<'_, R> {
     }
 
     /// Lives one life after another, each but the `first` as a newcomer.
-    fn run(
-        &self,
-        mut first: Option<(ElasticBuffer<R::Backend>, SharedLog)>,
-    ) -> Result<Option<FinalReport>> {
-        let scratch = Scratch::new(self.device, self.profile, self.num_ranks)?;
+    fn run(&self, mut first: Option<(Buffer<'a>, SharedLog)>) -> Result<Option<FinalReport>> {
+        let Self { stress, profile, device, rank, num_ranks } = *self;
+        let scratch = Scratch::new(device, profile, num_ranks)?;
         loop {
             let (buffer, log) = match first.take() {
                 Some((buffer, log)) => (buffer, Some(log)),
-                None if self.stress.newcomer_ids.is_empty() || self.is_interrupted() => {
+                None if stress.newcomer_ids.is_empty() || stress.is_interrupted() => {
                     return Ok(None);
                 }
-                None => match self.join() {
+                None => match Buffer::newcomer(
+                    device,
+                    &stress.job,
+                    rank,
+                    num_ranks,
+                    &stress.newcomer_ids[rank],
+                ) {
                     Ok(buffer) => (buffer, None),
                     // A rank has died meanwhile, and the others will come again.
                     Err(error) if is_membership_error(&error) => continue,
@@ -114,25 +88,22 @@ impl<R: TestDevice> Chaos<'_, R> {
         }
     }
 
-    fn join(&self) -> elastic_buffer::Result<ElasticBuffer<R::Backend>> {
-        let builder = ElasticBuffer::newcomer(self.rank, &self.stress.newcomer_ids[self.rank]);
-        self.stress.job.configure(builder, self.rank, self.num_ranks).build(self.device.backend())
-    }
-
     fn run_membership(
         &self,
-        buffer: &ElasticBuffer<R::Backend>,
+        buffer: &Buffer<'_>,
         scratch: Scratch,
         log: Option<SharedLog>,
     ) -> Result<Option<FinalReport>> {
         let profiler = Profiler::new();
-        let record = |folder| trace::record(&profiler, buffer, folder, "stress");
+        let record = |folder| trace_file::record(&profiler, buffer, folder, "stress");
         let _recording = self.stress.traces.as_deref().map(record).transpose()?;
         let (noticed, to_corrupt) = (Mutex::new(None), self.stress.inject == Some(Inject::Corrupt));
-        let is_linked =
-            |&peer: &usize| buffer.completed(elastic_buffer::Channel::SendTo(peer)).is_ok();
+        let is_linked = |&peer: &usize| {
+            with_backend!(buffer, |buffer, _| buffer.completed(Channel::SendTo(peer))).is_ok()
+        };
         let mut rank_loop = RankLoop {
-            chaos: self,
+            stress: self.stress,
+            profile: self.profile,
             buffer,
             traffic: Traffic::new(self.device, buffer, scratch, self.profile, log.is_none())?,
             queues: Queues::new(self.device, buffer, scratch.messages),
@@ -146,13 +117,13 @@ impl<R: TestDevice> Chaos<'_, R> {
             timers: Vec::new(),
             last_success: now(),
         };
-        let signal = &self.stress.signal;
+        let stress = self.stress;
         let end = std::thread::scope(|scope| {
             let (_running, over) = mpsc::channel::<()>();
             let noticed = &noticed;
             scope.spawn(move || {
                 while over.recv_timeout(WATCH_PERIOD) == Err(mpsc::RecvTimeoutError::Timeout) {
-                    if signal.load(Relaxed) != 0 {
+                    if stress.is_interrupted() {
                         buffer.abort();
                     }
                     if let Ok(mut noticed) = noticed.lock()

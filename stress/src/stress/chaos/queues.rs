@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use elastic_buffer::dict::{Array, Dict};
-use elastic_buffer::{DType, ElasticBuffer, Epoch, Position};
+use elastic_buffer::{Backend, Call, DType, ElasticBuffer, Epoch, Position};
 
 use super::traffic::{Checker, download};
+use crate::harness::buffer::Buffer;
 use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
-use crate::reference::reduce::random_bytes;
+use crate::reference::data::random_bytes;
 
 #[derive(Clone, Copy, Default)]
 struct Counts {
@@ -17,9 +18,9 @@ struct Counts {
     received: u64,
 }
 
-pub(super) struct Queues<'a, R: TestDevice> {
-    device: &'a R,
-    buffer: &'a ElasticBuffer<R::Backend>,
+pub(super) struct Queues<'a> {
+    device: &'a dyn TestDevice,
+    buffer: &'a Buffer<'a>,
     /// For what goes out, and what comes in.
     scratch: [Span; 2],
     /// By peer.
@@ -32,8 +33,23 @@ fn is_dict(number: u64) -> bool {
     number % 3 == 2
 }
 
-impl<'a, R: TestDevice> Queues<'a, R> {
-    pub fn new(device: &'a R, buffer: &'a ElasticBuffer<R::Backend>, scratch: [Span; 2]) -> Self {
+/// Receives a dictionary, and joins the bytes of its two tensors.
+fn recv_dict_bytes<B: Backend>(
+    buffer: &ElasticBuffer<B>,
+    from: usize,
+    call: Call<'_, B>,
+) -> Result<Vec<u8>> {
+    let (dict, mut joined) = (buffer.recv_dict(from, call)?, Vec::new());
+    for array in ["first", "second"].into_iter().filter_map(|key| dict.array(key)) {
+        let mut bytes = vec![0u8; array.shape().iter().product()];
+        buffer.copy_to_host(array, &mut bytes, call)?;
+        joined.extend(bytes);
+    }
+    Ok(joined)
+}
+
+impl<'a> Queues<'a> {
+    pub fn new(device: &'a dyn TestDevice, buffer: &'a Buffer<'a>, scratch: [Span; 2]) -> Self {
         Self { device, buffer, scratch, counts: BTreeMap::new(), in_doubt: None }
     }
 
@@ -57,47 +73,38 @@ impl<'a, R: TestDevice> Queues<'a, R> {
     }
 
     pub fn send(&mut self, to: usize, checker: &mut Checker) -> Result<()> {
-        let (Self { device, buffer, .. }, number) =
-            (&*self, self.counts.get(&to).map_or(0, |counts| counts.sent));
+        let Self { device, buffer, .. } = *self;
+        let number = self.counts.get(&to).map_or(0, |counts| counts.sent);
         let bytes = self.contents(buffer.rank(), to, number);
         device.upload(self.scratch[0], &bytes)?;
         let tensor = self.scratch[0].part(0, bytes.len()).tensor(DType::U8);
         if is_dict(number) {
             // In two pieces, so that a failure can come between them.
-            let array = || Array::device(tensor, &[bytes.len()]);
-            buffer.send_dict(
-                &Dict::from_iter([("first", array()?), ("second", array()?)]),
-                to,
-                device.call(),
-            )?;
+            with_backend!(buffer, |buffer, call| {
+                let array = || Array::device(tensor, &[bytes.len()]);
+                let dict = Dict::from_iter([("first", array()?), ("second", array()?)]);
+                buffer.send_dict(&dict, to, call)
+            })?;
         } else {
-            buffer.pp_send(&tensor, to, device.call())?;
+            buffer.pp_send(&tensor, to)?;
         }
-        buffer.synchronize(device.call())?;
+        buffer.synchronize()?;
         self.counts.entry(to).or_default().sent += 1;
         *checker.stats.ops.entry("pp_send".into()).or_default() += 1;
         Ok(())
     }
 
     pub fn recv(&mut self, from: usize, checker: &mut Checker) -> Result<()> {
-        let (Self { device, buffer, .. }, number) = (&*self, self.received(from));
+        let Self { device, buffer, .. } = *self;
+        let number = self.received(from);
         let span = self.scratch[1].part(0, self.contents(from, buffer.rank(), number).len());
         let (outcome, actual) = if is_dict(number) {
-            let (dict, mut actual) = (buffer.recv_dict(from, device.call())?, Vec::new());
-            for array in ["first", "second"].into_iter().filter_map(|key| dict.array(key)) {
-                let mut bytes = vec![0u8; array.shape().iter().product()];
-                buffer.copy_to_host(array, &mut bytes, device.call())?;
-                actual.extend(bytes);
-            }
-            (Ok(()), actual)
+            (Ok(()), with_backend!(buffer, |buffer, call| recv_dict_bytes(buffer, from, call))?)
         } else {
             device.fill(span, None)?;
-            (
-                buffer.pp_recv(&mut span.tensor(DType::U8), from, device.call()),
-                download(*device, buffer, span)?,
-            )
+            (buffer.pp_recv(&mut span.tensor(DType::U8), from), download(buffer, span)?)
         };
-        match outcome.and(buffer.synchronize(device.call())) {
+        match outcome.and(buffer.synchronize()) {
             Ok(()) => self.accept(from, actual, checker),
             Err(error) => {
                 self.in_doubt = Some((from, actual));

@@ -7,30 +7,41 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use elastic_buffer::{Change, ElasticBuffer, Epoch, ErrorKind};
+use elastic_buffer::{Change, Epoch, ErrorKind};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
-use super::faults::{Fault, InjectedFault};
+use super::faults::InjectedFault;
 use super::queues::Queues;
 use super::shared_log::{Loss, RankStatus, SharedLog, latest_time};
 use super::traffic::{self, Checker, Traffic};
-use super::{Chaos, Exit};
-use crate::harness::device::TestDevice;
-use crate::harness::error::{Error, Result};
-use crate::reference::reduce::{Rng, rng};
+use crate::harness::buffer::Buffer;
+use crate::harness::error::{Error, Failure, Result};
+use crate::harness::fault::Fault;
+use crate::harness::profile::Profile;
+use crate::reference::data::{Rng, rng};
 use crate::stress::inject::{Inject, SignalTimer, now};
-use crate::stress::report::{Failure, State, Usage};
+use crate::stress::options::Stress;
+use crate::stress::report::{Report, State, Usage};
 
 const STEPS: u64 = 6;
 /// The messages that a rank keeps ahead of its receiver.
 const LEAD: usize = 2;
 
-pub(super) struct RankLoop<'a, R: TestDevice> {
-    pub chaos: &'a Chaos<'a, R>,
-    pub buffer: &'a ElasticBuffer<R::Backend>,
-    pub traffic: Traffic<'a, R>,
-    pub queues: Queues<'a, R>,
+/// How a rank's life ends.
+pub(super) enum Exit {
+    /// With the run.
+    Finished,
+    /// The others go on.
+    Removed,
+}
+
+pub(super) struct RankLoop<'a> {
+    pub stress: &'a Stress,
+    pub profile: &'a Profile,
+    pub buffer: &'a Buffer<'a>,
+    pub traffic: Traffic<'a>,
+    pub queues: Queues<'a>,
     pub checker: Checker,
     /// What it has to tell at the next meeting, apart from the checker's tally.
     pub status: RankStatus,
@@ -55,11 +66,11 @@ fn neighbours(ring: &[usize], rank: usize) -> [usize; 2] {
     [ring.len() - 1, 1].map(|step| ring[(index + step) % ring.len()])
 }
 
-fn distinct(peers: [usize; 2]) -> Vec<usize> {
-    std::collections::BTreeSet::from(peers).into_iter().collect()
+fn distinct([a, b]: [usize; 2]) -> Vec<usize> {
+    if a == b { vec![a] } else { vec![a.min(b), a.max(b)] }
 }
 
-impl<R: TestDevice> RankLoop<'_, R> {
+impl RankLoop<'_> {
     pub fn run(&mut self) -> Result<Exit> {
         loop {
             let error = match self.round() {
@@ -67,7 +78,7 @@ impl<R: TestDevice> RankLoop<'_, R> {
                 Ok(Some(end)) => return Ok(end),
                 Err(error) => error,
             };
-            if self.chaos.is_interrupted() {
+            if self.stress.is_interrupted() {
                 self.status.log.report.interrupt();
                 return Ok(Exit::Finished);
             }
@@ -75,7 +86,7 @@ impl<R: TestDevice> RankLoop<'_, R> {
                 Err(Error::Buffer(error)) if *error.kind() == ErrorKind::Evicted => {
                     return Ok(Exit::Removed);
                 }
-                Err(_) if self.chaos.is_interrupted() => {}
+                Err(_) if self.stress.is_interrupted() => {}
                 outcome => outcome?,
             }
         }
@@ -112,7 +123,7 @@ impl<R: TestDevice> RankLoop<'_, R> {
                 None
             }
         };
-        let epoch = self.buffer.recover()?;
+        let epoch = with_backend!(self.buffer, |buffer, _| buffer.recover())?;
         for &lost in &epoch.lost {
             let noticed = if blamed == Some(lost) { noticed } else { now() };
             self.status.losses.push(Loss {
@@ -138,7 +149,7 @@ impl<R: TestDevice> RankLoop<'_, R> {
     }
 
     fn change(&mut self, change: Change) -> Result<()> {
-        let epoch = self.buffer.change(&change)?;
+        let epoch = with_backend!(self.buffer, |buffer, _| buffer.change(&change))?;
         if epoch.active.contains(&self.buffer.rank()) {
             self.begin(&epoch);
         }
@@ -150,21 +161,21 @@ impl<R: TestDevice> RankLoop<'_, R> {
         self.traffic.capture()?;
         let losses = &mut self.status.losses;
         let done = || losses.iter_mut().for_each(|loss| _ = loss.recovered.get_or_insert_with(now));
-        let reduced =
-            self.traffic.all_reduce(&mut self.checker, &active, self.buffer.epoch(), done);
+        let epoch = with_backend!(self.buffer, |buffer, _| buffer.epoch());
+        let reduced = self.traffic.all_reduce(&mut self.checker, &active, epoch, done);
         // Wrong data is told at the meeting, which a recovery would never reach.
         match reduced {
             Err(error @ Error::Failed(_)) => self.fail(&error),
             reduced => reduced?,
         }
         let statuses = self.sync(&active)?;
-        let draws = &mut rng(self.chaos.profile.seed, "chaos", self.status.log.report.rounds);
+        let draws = &mut rng(self.profile.seed, "chaos", self.status.log.report.rounds);
         let plan = self.plan(&active, latest_time(&statuses), draws);
         if let Plan::Stop = plan {
             return Ok(Some(Exit::Finished));
         }
         if rank == active[0] && self.status.log.version % 16 == 1 {
-            self.chaos.save(&self.status.log.report)?;
+            self.stress.write_report(&Report { repeat: None, ..self.status.log.report.clone() })?;
         }
 
         for (&peer, status) in &statuses {
@@ -173,16 +184,16 @@ impl<R: TestDevice> RankLoop<'_, R> {
             }
         }
         // After this, all know of a strike.
-        self.buffer.barrier_blocking(self.chaos.device.call())?;
+        self.buffer.barrier_blocking()?;
         let injected = self.status.log.injected.clone().filter(|_| !matches!(plan, Plan::Traffic));
         if let Some(injected) = &injected {
-            self.timers = injected.arm(rank, self.chaos.silence_limit())?;
+            self.timers = injected.arm(rank, self.profile.silence_limit())?;
         }
         let mut ring = active.clone();
         let change = match (&plan, &injected) {
             (Plan::Admit, _) => {
                 ring = Vec::from_iter(0..self.buffer.num_ranks());
-                let newcomer_ids = &self.chaos.stress.newcomer_ids;
+                let newcomer_ids = &self.stress.newcomer_ids;
                 let admit =
                     |change: Change, &vacant: &usize| change.admit(vacant, &newcomer_ids[vacant]);
                 Some(ring.iter().filter(|rank| !active.contains(rank)).fold(Change::new(), admit))
@@ -192,7 +203,7 @@ impl<R: TestDevice> RankLoop<'_, R> {
                 Some(Change::new().remove(victims[0].0))
             }
             (_, Some(InjectedFault { fault: Fault::Resize, .. })) => {
-                Some(traffic::resize(self.chaos.profile, self.buffer.num_ranks(), draws))
+                Some(traffic::resize(self.profile, self.buffer.num_ranks(), draws))
             }
             _ => statuses
                 .iter()
@@ -235,10 +246,15 @@ impl<R: TestDevice> RankLoop<'_, R> {
                 .then(Usage::now),
             ..self.status.clone()
         };
-        let status = |&root: &usize| {
-            Ok((root, self.buffer.broadcast_object(Some(&ours), root, self.chaos.device.call())?))
-        };
-        let statuses = active.iter().map(status).collect::<Result<_>>()?;
+        let mut statuses = BTreeMap::new();
+        for &root in active {
+            let status = with_backend!(self.buffer, |buffer, call| buffer.broadcast_object(
+                Some(&ours),
+                root,
+                call
+            ));
+            statuses.insert(root, status?);
+        }
         self.status = RankStatus {
             log: SharedLog::after(&statuses),
             peers: ours.peers,
@@ -250,9 +266,9 @@ impl<R: TestDevice> RankLoop<'_, R> {
 
     /// All ranks decide alike. A strike that is decided on goes into the story.
     fn plan(&mut self, active: &[usize], now: Duration, draws: &mut Rng) -> Plan {
-        let Chaos { stress, profile, .. } = *self.chaos;
+        let Self { stress, profile, .. } = *self;
         let (log, num_ranks, limit) =
-            (&mut self.status.log, self.buffer.num_ranks(), self.chaos.silence_limit());
+            (&mut self.status.log, self.buffer.num_ranks(), self.profile.silence_limit());
         if log.report.state != State::Running {
             return Plan::Stop;
         }

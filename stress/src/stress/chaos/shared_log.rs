@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::faults::InjectedFault;
-use crate::harness::error::Error;
-use crate::stress::report::{Failure, Recovery, Report, Stats, Usage};
+use crate::harness::error::{Error, Failure};
+use crate::stress::report::{Recovery, Report, Stats, Usage};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct SharedLog {

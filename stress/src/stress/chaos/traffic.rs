@@ -2,16 +2,16 @@
 
 use std::cell::Cell;
 
+use cudarc::driver::CudaGraph;
 use elastic_buffer::moe::{CombineIn, CombineOut, DispatchIn, DispatchOut, Routing};
-use elastic_buffer::{
-    Along, Builder, Change, DType, ElasticBuffer, Moe, Pipeline, ReduceOp, Symmetric,
-};
+use elastic_buffer::{Along, Change, DType, Moe, Pipeline, ReduceOp};
 use rand::RngExt;
 
+use crate::harness::buffer::{Allocation, Buffer, BufferConfig};
 use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
 use crate::harness::profile::Profile;
-use crate::reference::reduce::Rng;
+use crate::reference::data::Rng;
 use crate::stress::report::Stats;
 
 const TOKENS: usize = 8;
@@ -28,16 +28,15 @@ pub(super) fn tensor_bytes(profile: &Profile) -> usize {
     TOKENS * row_bytes(profile)
 }
 
-pub(super) fn size_buffer<'g, R: TestDevice>(
-    builder: Builder<'g, R::Backend>,
-    profile: &Profile,
-    num_ranks: usize,
-) -> Builder<'g, R::Backend> {
-    builder
-        .pipeline(Pipeline::new(tensor_bytes(profile).max(64), MIN_INFLIGHT))
-        .moe(Moe::new(TOKENS, row_bytes(profile)).batches(1))
-        .collectives(profile.workspace_bytes)
-        .heap((num_ranks + 1) * tensor_bytes(profile).next_multiple_of(256))
+pub(super) fn buffer_config(profile: &Profile, num_ranks: usize) -> BufferConfig {
+    BufferConfig {
+        pipeline: Some(Pipeline::new(tensor_bytes(profile).max(64), MIN_INFLIGHT)),
+        moe: Some(Moe::new(TOKENS, row_bytes(profile)).batches(1)),
+        workspace_bytes: profile.workspace_bytes,
+        heap_bytes: (num_ranks + 1) * tensor_bytes(profile).next_multiple_of(256),
+        trace_bytes: None,
+        silence_limit: Some(profile.silence_limit()),
+    }
 }
 
 /// Sizes that all traffic and graphs still fit.
@@ -82,13 +81,10 @@ impl Checker {
 }
 
 /// It works after a failure too.
-pub(super) fn download<R: TestDevice>(
-    device: &R,
-    buffer: &ElasticBuffer<R::Backend>,
-    span: Span,
-) -> Result<Vec<u8>> {
+pub(super) fn download(buffer: &Buffer<'_>, span: Span) -> Result<Vec<u8>> {
     let mut bytes = vec![0u8; span.bytes];
-    buffer.copy_to_host(&span.tensor(DType::U8), &mut bytes, device.call())?;
+    let tensor = &span.tensor(DType::U8);
+    with_backend!(buffer, |buffer, call| buffer.copy_to_host(tensor, &mut bytes, call))?;
     Ok(bytes)
 }
 
@@ -114,7 +110,7 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    pub fn new(device: &impl TestDevice, profile: &Profile, num_ranks: usize) -> Result<Self> {
+    pub fn new(device: &dyn TestDevice, profile: &Profile, num_ranks: usize) -> Result<Self> {
         let tensor = || device.alloc(tensor_bytes(profile));
         Ok(Self {
             input: tensor()?,
@@ -128,27 +124,22 @@ impl Scratch {
     }
 }
 
-pub(super) struct Traffic<'a, R: TestDevice> {
-    device: &'a R,
-    buffer: &'a ElasticBuffer<R::Backend>,
+pub(super) struct Traffic<'a> {
+    device: &'a dyn TestDevice,
+    buffer: &'a Buffer<'a>,
     scratch: Scratch,
     hidden: usize,
     /// Of the all-reduce, and of dispatch and combine. They are captured once.
-    graphs: [Option<R::Graph>; 2],
-    gathered: Symmetric<u8, R::Backend>,
+    graphs: [Option<CudaGraph>; 2],
+    gathered: Allocation,
     /// Written once, so that it shows whether the heap keeps its values.
-    persistent: Symmetric<u8, R::Backend>,
+    persistent: Allocation,
 }
 
-fn span_of<B>(tensor: &Symmetric<u8, B>) -> Span {
-    // SAFETY: the traffic keeps the tensor, and waits for the stream after each operation.
-    unsafe { Span::new(tensor.as_ptr(), tensor.len(), true) }
-}
-
-impl<'a, R: TestDevice> Traffic<'a, R> {
+impl<'a> Traffic<'a> {
     pub fn new(
-        device: &'a R,
-        buffer: &'a ElasticBuffer<R::Backend>,
+        device: &'a dyn TestDevice,
+        buffer: &'a Buffer<'a>,
         scratch: Scratch,
         profile: &Profile,
         is_newcomer: bool,
@@ -165,7 +156,7 @@ impl<'a, R: TestDevice> Traffic<'a, R> {
             gathered,
             persistent,
         };
-        device.upload(span_of(&traffic.persistent), &traffic.ours(0))?;
+        device.upload(traffic.persistent.span(), &traffic.ours(0))?;
         let ids = (0..TOKENS * TOP_K)
             .flat_map(|i| (traffic.expert(i / TOP_K, i % TOP_K) as i32).to_ne_bytes());
         device.upload(scratch.ids, &Vec::from_iter(ids))?;
@@ -176,7 +167,7 @@ impl<'a, R: TestDevice> Traffic<'a, R> {
     pub fn capture(&mut self) -> Result<()> {
         if self.graphs[0].is_none() {
             self.graphs =
-                [self.device.capture(|| self.reduce())?, self.device.capture(|| self.route())?];
+                [self.device.capture(&|| self.reduce())?, self.device.capture(&|| self.route())?];
         }
         Ok(())
     }
@@ -197,37 +188,34 @@ impl<'a, R: TestDevice> Traffic<'a, R> {
     fn reduce(&self) -> Result<()> {
         let (input, mut output) =
             (self.scratch.input.tensor(DType::F32), self.scratch.output.tensor(DType::F32));
-        Ok(self.buffer.all_reduce(&input, &mut output, ReduceOp::Sum, self.device.call())?)
+        Ok(with_backend!(self.buffer, |buffer, call| buffer.all_reduce(
+            &input,
+            &mut output,
+            ReduceOp::Sum,
+            call
+        ))?)
     }
 
     fn route(&self) -> Result<()> {
-        let (Self { buffer, hidden, scratch, .. }, call) = (self, self.device.call());
+        let Self { buffer, hidden, scratch, .. } = *self;
         let routing = Routing::new(TOKENS, 2 * buffer.num_ranks(), TOP_K);
         let [x, mut y, mut rows] =
             [scratch.input, scratch.output, scratch.rows].map(|span| span.tensor(DType::F32));
         let [ids, mut handle, mut absent] =
             [scratch.ids, scratch.handle, scratch.absent].map(|span| span.tensor(DType::I32));
-        let input = DispatchIn::new(&x, *hidden).ids(&ids);
-        buffer.dispatch(
-            &routing,
-            &mut handle,
-            input,
-            DispatchOut::new(&mut rows, *hidden).absent(&mut absent),
-            call,
-        )?;
-        Ok(buffer.combine(
-            &routing,
-            &handle,
-            CombineIn::new(&rows, *hidden),
-            CombineOut::new(&mut y, *hidden),
-            call,
-        )?)
+        with_backend!(buffer, |buffer, call| {
+            let input = DispatchIn::new(&x, hidden).ids(&ids);
+            let output = DispatchOut::new(&mut rows, hidden).absent(&mut absent);
+            buffer.dispatch(&routing, &mut handle, input, output, call)?;
+            let (input, output) = (CombineIn::new(&rows, hidden), CombineOut::new(&mut y, hidden));
+            Ok(buffer.combine(&routing, &handle, input, output, call)?)
+        })
     }
 
     /// Gives the output, if the stream has run without an error.
     fn finish(&self, output: Span) -> Result<Vec<u8>> {
-        self.buffer.synchronize(self.device.call())?;
-        download(self.device, self.buffer, output)
+        self.buffer.synchronize()?;
+        download(self.buffer, output)
     }
 
     /// All ranks give the same `salt`. It calls `done` as soon as the sum is there.
@@ -239,7 +227,7 @@ impl<'a, R: TestDevice> Traffic<'a, R> {
         done: impl FnOnce(),
     ) -> Result<()> {
         self.device.upload(self.scratch.input, &self.ours(salt))?;
-        self.device.replay(self.graphs[0].as_ref(), || self.reduce())?;
+        self.device.replay(self.graphs[0].as_ref(), &|| self.reduce())?;
         let actual = self.finish(self.scratch.output)?;
         done();
         let sum =
@@ -249,9 +237,14 @@ impl<'a, R: TestDevice> Traffic<'a, R> {
 
     /// On the input that the all-reduce has left.
     pub fn all_gather(&self, checker: &mut Checker, active: &[usize], salt: u64) -> Result<()> {
-        let (whole, shard) = (span_of(&self.gathered), self.scratch.input.bytes);
+        let (whole, shard) = (self.gathered.span(), self.scratch.input.bytes);
         let (input, mut output) = (self.scratch.input.tensor(DType::F32), whole.tensor(DType::F32));
-        self.buffer.all_gather(&input, &mut output, Along::flat(), self.device.call())?;
+        with_backend!(self.buffer, |buffer, call| buffer.all_gather(
+            &input,
+            &mut output,
+            Along::flat(),
+            call
+        ))?;
         let all = self.finish(whole)?;
         let actual =
             active.iter().flat_map(|rank| &all[rank * shard..][..shard]).copied().collect();
@@ -268,7 +261,7 @@ impl<'a, R: TestDevice> Traffic<'a, R> {
         active: &[usize],
         salt: u64,
     ) -> Result<()> {
-        self.device.replay(self.graphs[1].as_ref(), || self.route())?;
+        self.device.replay(self.graphs[1].as_ref(), &|| self.route())?;
         let actual = self.finish(self.scratch.output)?;
         let copies: [f32; TOKENS] = std::array::from_fn(|token| {
             active
@@ -284,7 +277,7 @@ impl<'a, R: TestDevice> Traffic<'a, R> {
     }
 
     pub fn check_persistent(&self, checker: &mut Checker) -> Result<()> {
-        let actual = download(self.device, self.buffer, span_of(&self.persistent))?;
+        let actual = download(self.buffer, self.persistent.span())?;
         checker.check("symmetric", actual, &self.ours(0), || {
             "a tensor that was to keep its values".into()
         })

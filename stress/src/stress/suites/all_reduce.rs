@@ -4,15 +4,16 @@
 //! A case is four calls: on plain and on symmetric tensors, out of place and in place. It runs
 //! eagerly and then as a graph, with new inputs each time. Ranks differ in alignment and SM budget.
 
-use elastic_buffer::{Algorithm, DType, Symmetric};
+use elastic_buffer::{Algorithm, DType};
 use rand::RngExt;
 
-use super::{Prepared, algorithms};
-use crate::harness::device::{Span, TestDevice};
+use crate::harness::buffer::Allocation;
+use crate::harness::device::Span;
 use crate::harness::error::Result;
 use crate::harness::profile::Profile;
-use crate::reference::reduce::{Problem, Rng, Values, rng};
-use crate::stress::session::Session;
+use crate::reference::data::{Rng, rng};
+use crate::reference::reduce::{Problem, Values};
+use crate::stress::session::{Prepared, Session};
 
 const CALLS: [&str; 4] = [
     "plain tensors",
@@ -36,15 +37,14 @@ pub(super) fn heap_bytes(profile: &Profile) -> usize {
     3 * tensor_bytes(profile)
 }
 
-struct Suite<'s, R: TestDevice> {
-    session: &'s Session<'s, R>,
+struct Suite<'s> {
+    session: &'s Session<'s>,
     algorithms: Vec<Algorithm>,
     inputs: Span,
     results: Span,
     /// Each has room for an input, an output and a tensor in place.
     plain: Span,
-    symmetric: Span,
-    _owner: Symmetric<u8, R::Backend>,
+    symmetric: Allocation,
 }
 
 struct Case {
@@ -55,18 +55,17 @@ struct Case {
     tensors: [(Span, Span); 4],
 }
 
-pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+pub(super) fn prepare<'s>(session: &'s Session<'s>) -> Result<Prepared<'s>> {
     let Session { device, profile, .. } = *session;
-    let algorithms = algorithms(session);
-    let (symmetric, _owner) = session.alloc_symmetric(heap_bytes(profile))?;
+    let algorithms = session.algorithms();
+    let symmetric = session.buffer.alloc(heap_bytes(profile))?;
     let pool = || device.alloc(max_bytes(profile) + SLACK);
     let plain = device.alloc(heap_bytes(profile))?;
-    let suite =
-        Suite { session, algorithms, inputs: pool()?, results: pool()?, plain, symmetric, _owner };
+    let suite = Suite { session, algorithms, inputs: pool()?, results: pool()?, plain, symmetric };
     Ok(Box::new(move |seed| suite.round(seed)))
 }
 
-impl<R: TestDevice> Suite<'_, R> {
+impl Suite<'_> {
     fn round(&self, seed: u64) -> Result<()> {
         let (profile, num_ranks) = (self.session.profile, self.session.num_ranks());
         let seeds = &mut rng(seed, "all-reduce", 0);
@@ -111,7 +110,7 @@ impl<R: TestDevice> Suite<'_, R> {
             for &len in &profile.sizes {
                 let case = self.draw_case(algorithm, len, problem.dtype, shared, own);
                 let graph = if profile.graphs {
-                    device.capture(|| self.reduce(problem, &case))?
+                    device.capture(&|| self.reduce(problem, &case))?
                 } else {
                     None
                 };
@@ -133,7 +132,8 @@ impl<R: TestDevice> Suite<'_, R> {
                 if own.random_ratio(1, 16) {
                     device.sleep(LATE_CYCLES)?;
                 }
-                device.replay(graph.as_ref().filter(|_| run > 0), || self.reduce(problem, case))?;
+                device
+                    .replay(graph.as_ref().filter(|_| run > 0), &|| self.reduce(problem, case))?;
                 for (call, (&(_, output), offset)) in case.tensors.iter().zip(offsets).enumerate() {
                     self.session.check(
                         output,
@@ -144,7 +144,7 @@ impl<R: TestDevice> Suite<'_, R> {
             }
         }
         self.session.count("all_reduce", cases.len() * runs * 4);
-        self.session.finish_checks(|id| {
+        self.session.finish_checks(&|id| {
             let Problem { dtype, op, values, .. } = problem;
             let Case { algorithm, len, .. } = cases[id / 4 / runs].0;
             let (tensors, run) = (CALLS[id % 4], id / 4 % runs);
@@ -172,17 +172,19 @@ impl<R: TestDevice> Suite<'_, R> {
         };
         // Symmetric tensors must be at the same place on all ranks.
         let ([a, b, c], [x, y, z]) =
-            (tensors(self.plain, own, 4 * n), tensors(self.symmetric, shared, 8));
+            (tensors(self.plain, own, 4 * n), tensors(self.symmetric.span(), shared, 8));
         let most = self.session.buffer.num_sms();
         let num_sms = if own.random_ratio(1, 2 * n) { own.random_range(1..=most) } else { most };
         Case { algorithm, len, num_sms, tensors: [(a, b), (c, c), (x, y), (z, z)] }
     }
 
     fn reduce(&self, problem: &Problem, case: &Case) -> Result<()> {
-        let call = self.session.device.call().algorithm(case.algorithm).num_sms(case.num_sms);
         for (input, output) in case.tensors {
             let (input, output) = (&input.tensor(problem.dtype), &mut output.tensor(problem.dtype));
-            self.session.buffer.all_reduce(input, output, problem.op, call)?;
+            with_backend!(self.session.buffer, |buffer, call| {
+                let call = call.algorithm(case.algorithm).num_sms(case.num_sms);
+                buffer.all_reduce(input, output, problem.op, call)
+            })?;
         }
         Ok(())
     }

@@ -2,16 +2,15 @@
 //! and after it reads a peer's. Blocking barriers are also checked against the clock, which works
 //! for proxied peers too.
 
-use elastic_buffer::Symmetric;
 use rand::RngExt;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::Prepared;
-use crate::harness::device::{Span, TestDevice};
+use crate::harness::buffer::Allocation;
+use crate::harness::device::Span;
 use crate::harness::error::{Error, Result};
-use crate::harness::job::gather;
-use crate::reference::reduce::{random_bytes, rng};
-use crate::stress::session::Session;
+use crate::harness::host_sync::gather;
+use crate::reference::data::{random_bytes, rng};
+use crate::stress::session::{Prepared, Session};
 
 const TOKEN: usize = 256;
 const POOL: usize = 1 << 16;
@@ -21,23 +20,22 @@ const GRAPH_LENGTH: usize = 8;
 const NUM_BLOCKING: usize = 4;
 const BLOCKING_DELAY_CYCLES: u64 = 2_000_000;
 
-struct Suite<'s, R: TestDevice> {
-    session: &'s Session<'s, R>,
+struct Suite<'s> {
+    session: &'s Session<'s>,
     pool: Span,
-    tokens: Span,
+    tokens: Allocation,
     /// Of the peer's token.
     copy: Span,
-    owner: Symmetric<u8, R::Backend>,
 }
 
-pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
-    let (tokens, owner) = session.alloc_symmetric(HEAP_BYTES)?;
+pub(super) fn prepare<'s>(session: &'s Session<'s>) -> Result<Prepared<'s>> {
+    let tokens = session.buffer.alloc(HEAP_BYTES)?;
     let (pool, copy) = (session.device.alloc(POOL + TOKEN)?, session.device.alloc(TOKEN)?);
-    let suite = Suite { session, pool, tokens, copy, owner };
+    let suite = Suite { session, pool, tokens, copy };
     Ok(Box::new(move |seed| suite.in_stream_order(seed).and_then(|()| suite.blocking(seed))))
 }
 
-impl<R: TestDevice> Suite<'_, R> {
+impl Suite<'_> {
     fn in_stream_order(&self, seed: u64) -> Result<()> {
         let Session { device, profile, .. } = *self.session;
         device.upload(self.pool, &random_bytes(seed, self.pool.bytes))?;
@@ -49,17 +47,17 @@ impl<R: TestDevice> Suite<'_, R> {
         let first = count.min(self.session.rank());
         let captured = first..count.min(first + GRAPH_LENGTH);
         let graph = if profile.graphs && !captured.is_empty() {
-            device.capture(|| run(captured.clone()))?
+            device.capture(&|| run(captured.clone()))?
         } else {
             None
         };
         self.session.sync()?;
 
         run(0..captured.start)?;
-        device.replay(graph.as_ref(), || run(captured.clone()))?;
+        device.replay(graph.as_ref(), &|| run(captured.clone()))?;
         run(captured.end..count)?;
         self.session.count("barrier", count);
-        self.session.finish_checks(|index| format!("the token read after barrier {index}"))
+        self.session.finish_checks(&|index| format!("the token read after barrier {index}"))
     }
 
     fn step(&self, seed: u64, index: usize) -> Result<()> {
@@ -72,13 +70,13 @@ impl<R: TestDevice> Suite<'_, R> {
         if rank == late {
             device.sleep(profile.num_sleep_cycles / profile.num_barriers as u64)?;
         }
-        device.fill(self.tokens.part(offset, TOKEN), Some(token(rank)))?;
-        buffer.barrier(device.call())?;
+        device.fill(self.tokens.span().part(offset, TOKEN), Some(token(rank)))?;
+        buffer.barrier()?;
         let peer = if rank == late { (rank + 1) % num_ranks } else { late };
-        let Some(theirs) = self.owner.peer_ptr(peer) else {
+        let Some(theirs) = self.tokens.peer_ptr(peer) else {
             return Ok(());
         };
-        // SAFETY: `owner` keeps it mapped, and the barriers keep the peer from writing this token.
+        // SAFETY: `tokens` keeps it mapped, and the barriers keep the peer from writing this token.
         let theirs = unsafe { Span::new(theirs, HEAP_BYTES, false) };
         device.fill(self.copy, Some(theirs.part(offset, TOKEN)))?;
         self.session.check(self.copy, token(peer), index)
@@ -96,10 +94,10 @@ impl<R: TestDevice> Suite<'_, R> {
         for _ in 0..NUM_BLOCKING {
             if self.session.rank() == rng.random_range(0..self.session.num_ranks()) {
                 device.sleep(BLOCKING_DELAY_CYCLES)?;
-                buffer.synchronize(device.call())?;
+                buffer.synchronize()?;
             }
             let came = now();
-            buffer.barrier_blocking(device.call())?;
+            buffer.barrier_blocking()?;
             times.push((came, now()));
         }
         self.session.count("barrier", NUM_BLOCKING);

@@ -1,16 +1,17 @@
 //! The `collectives` suite: all-gather, reduce-scatter, broadcast, reduce, all-to-all and the fused
 //! RMSNorm, in random shapes. A batch of cases runs with no host sync, on two sets of data in turn.
 
-use elastic_buffer::{Algorithm, Along, RmsNorm, Symmetric};
+use cudarc::driver::CudaGraph;
+use elastic_buffer::{Algorithm, Along, Backend, Call, ElasticBuffer, RmsNorm};
 use rand::RngExt;
 
-use super::{Prepared, algorithms};
-use crate::harness::device::{Span, TestDevice};
+use crate::harness::buffer::Allocation;
+use crate::harness::device::Span;
 use crate::harness::error::Result;
 use crate::harness::profile::Profile;
 use crate::reference::collectives::{Case, EPSILON, Kind};
-use crate::reference::reduce::{Rng, rng};
-use crate::stress::session::Session;
+use crate::reference::data::{Rng, rng};
+use crate::stress::session::{Prepared, Session};
 
 const TENSORS: [&str; 4] = ["input", "output", "residual", "weight"];
 const MAX_BATCH: usize = 12;
@@ -30,35 +31,34 @@ fn case_bytes(profile: &Profile) -> usize {
     2 * 2 * TENSORS.len() * tensor_bytes(profile)
 }
 
-struct Suite<'s, R: TestDevice> {
-    session: &'s Session<'s, R>,
+struct Suite<'s> {
+    session: &'s Session<'s>,
     algorithms: Vec<Algorithm>,
     pool: Span,
     plain: Span,
-    symmetric: Span,
-    _owner: Symmetric<u8, R::Backend>,
+    symmetric: Allocation,
 }
 
 /// A case, ready to run.
-struct Ready<R: TestDevice> {
+struct Ready {
     case: Case,
     tensors: Vec<Span>,
     /// For each set of data and tensor: what it holds before, if anything, and after.
     data: [Vec<(Option<Span>, Span)>; 2],
     num_sms: usize,
-    graph: Option<R::Graph>,
+    graph: Option<CudaGraph>,
 }
 
-pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+pub(super) fn prepare<'s>(session: &'s Session<'s>) -> Result<Prepared<'s>> {
     let Session { device, profile, .. } = *session;
-    let (symmetric, _owner) = session.alloc_symmetric(heap_bytes(profile))?;
+    let symmetric = session.buffer.alloc(heap_bytes(profile))?;
     let (pool, plain) =
         (device.alloc(case_bytes(profile))?, device.alloc(TENSORS.len() * tensor_bytes(profile))?);
-    let suite = Suite { session, algorithms: algorithms(session), pool, plain, symmetric, _owner };
+    let suite = Suite { session, algorithms: session.algorithms(), pool, plain, symmetric };
     Ok(Box::new(move |seed| suite.round(seed)))
 }
 
-impl<R: TestDevice> Suite<'_, R> {
+impl Suite<'_> {
     fn round(&self, seed: u64) -> Result<()> {
         let (profile, num_ranks) = (self.session.profile, self.session.num_ranks());
         let (shared, own) =
@@ -81,7 +81,7 @@ impl<R: TestDevice> Suite<'_, R> {
         self.run(&batch, own)
     }
 
-    fn ready(&self, case: Case, pool: Span, shared: &mut Rng, own: &mut Rng) -> Result<Ready<R>> {
+    fn ready(&self, case: Case, pool: Span, shared: &mut Rng, own: &mut Rng) -> Result<Ready> {
         let Session { device, profile, buffer, .. } = *self.session;
         let (n, mut used) = (self.session.num_ranks(), 0);
         let mut upload = |bytes: Vec<u8>| {
@@ -101,7 +101,7 @@ impl<R: TestDevice> Suite<'_, R> {
         let locate = |(index, (_, after)): (usize, &(Option<Span>, Span))| {
             // Symmetric tensors must be at the same place on all ranks.
             let (memory, skewed) = match case.symmetric && index < 2 {
-                true => (self.symmetric, shared.random_ratio(1, 8)),
+                true => (self.symmetric.span(), shared.random_ratio(1, 8)),
                 false => (self.plain, own.random_ratio(1, 4 * n as u32)),
             };
             memory
@@ -114,12 +114,12 @@ impl<R: TestDevice> Suite<'_, R> {
             if own.random_ratio(1, 2 * n as u32) { own.random_range(1..=most) } else { most };
         let mut ready = Ready { case, tensors, data, num_sms, graph: None };
         if profile.graphs && own.random_ratio(3, 4) {
-            ready.graph = device.capture(|| self.call(&ready))?;
+            ready.graph = device.capture(&|| self.call(&ready))?;
         }
         Ok(ready)
     }
 
-    fn run(&self, batch: &[Ready<R>], own: &mut Rng) -> Result<()> {
+    fn run(&self, batch: &[Ready], own: &mut Rng) -> Result<()> {
         let Session { device, profile, .. } = *self.session;
         self.session.sync()?;
         for run in 0..2.max(1 + profile.num_replays) {
@@ -127,22 +127,28 @@ impl<R: TestDevice> Suite<'_, R> {
                 let tensors = || ready.tensors.iter().zip(&ready.data[run % 2]);
                 tensors().try_for_each(|(&tensor, &(before, _))| device.fill(tensor, before))?;
                 device.sleep(if own.random_ratio(1, 16) { LATE_CYCLES } else { 0 })?;
-                device.replay(ready.graph.as_ref().filter(|_| run > 0), || self.call(ready))?;
+                device.replay(ready.graph.as_ref().filter(|_| run > 0), &|| self.call(ready))?;
                 for (which, (&tensor, &(_, after))) in tensors().enumerate() {
                     self.session.check(tensor, after, index * TENSORS.len() + which)?;
                 }
                 self.session.count(ready.case.kind.name(), 1);
             }
         }
-        self.session.finish_checks(|id| {
+        self.session.finish_checks(&|id| {
             format!("the {} of {:?}", TENSORS[id % TENSORS.len()], batch[id / TENSORS.len()].case)
         })
     }
 
-    fn call(&self, ready: &Ready<R>) -> Result<()> {
-        let (buffer, rank, case) = (self.session.buffer, self.session.rank(), &ready.case);
-        let call = self.session.device.call().algorithm(case.algorithm).num_sms(ready.num_sms);
-        let tensor = |index: usize| ready.tensors[index].tensor(case.dtype);
+    fn call(&self, ready: &Ready) -> Result<()> {
+        with_backend!(self.session.buffer, |buffer, call| ready.call(buffer, call))
+    }
+}
+
+impl Ready {
+    fn call<B: Backend>(&self, buffer: &ElasticBuffer<B>, call: Call<'_, B>) -> Result<()> {
+        let (rank, case) = (buffer.rank(), &self.case);
+        let call = call.algorithm(case.algorithm).num_sms(self.num_sms);
+        let tensor = |index: usize| self.tensors[index].tensor(case.dtype);
         let size =
             if case.kind == Kind::AllGather { case.sizes[rank] } else { case.sizes.iter().sum() };
         let shape = [case.outer, size, case.inner];

@@ -2,16 +2,15 @@
 //! non-blocking calls. A receiver draws what its sender drew, and compares.
 
 use elastic_buffer::dict::{Array, Dict, Object, Value};
-use elastic_buffer::{Backend, DType};
+use elastic_buffer::{Backend, Call, DType, ElasticBuffer};
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
-use super::Prepared;
-use crate::harness::device::{Span, TestDevice};
+use crate::harness::device::Span;
 use crate::harness::error::{Error, Result};
 use crate::harness::profile::Profile;
-use crate::reference::reduce::{Rng, random_bytes, rng};
-use crate::stress::session::Session;
+use crate::reference::data::{Rng, random_bytes, rng};
+use crate::stress::session::{Prepared, Session};
 
 const DTYPES: [DType; 7] =
     [DType::BF16, DType::F32, DType::I64, DType::I8, DType::U8, DType::Bool, DType::F8E4M3];
@@ -23,15 +22,19 @@ pub(super) fn slot_bytes(profile: &Profile) -> usize {
     profile.message_bytes().max(64)
 }
 
-struct Suite<'s, R: TestDevice> {
-    session: &'s Session<'s, R>,
+struct Suite<'s, B> {
+    session: &'s Session<'s>,
+    buffer: &'s ElasticBuffer<B>,
+    call: Call<'s, B>,
     pool: Span,
 }
 
-pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+pub(super) fn prepare<'s>(session: &'s Session<'s>) -> Result<Prepared<'s>> {
     let pool = session.device.alloc((3 * slot_bytes(session.profile)).min(8 << 20) + SLACK)?;
-    let suite = Suite { session, pool };
-    Ok(Box::new(move |seed| suite.round(seed)))
+    with_backend!(session.buffer, |buffer, call| {
+        let suite = Suite { session, buffer, call, pool };
+        Ok(Box::new(move |seed| suite.round(seed)))
+    })
 }
 
 /// The tensors of a value, in order.
@@ -50,7 +53,7 @@ fn span_of<B: Backend>(array: &Array<B>) -> Span {
     unsafe { Span::new(array.as_ptr().cast(), bytes, false) }
 }
 
-impl<R: TestDevice> Suite<'_, R> {
+impl<B: Backend> Suite<'_, B> {
     fn round(&self, seed: u64) -> Result<()> {
         let Session { device, profile, .. } = *self.session;
         device.upload(self.pool, &random_bytes(seed, self.pool.bytes))?;
@@ -59,18 +62,18 @@ impl<R: TestDevice> Suite<'_, R> {
             let steps = first..profile.num_dicts.min(first + BATCH);
             let kept = steps.map(|step| self.step(step, shared)).collect::<Result<Vec<_>>>()?;
             self.session
-                .finish_checks(|id| format!("a tensor of {}: {:?}", kept[id].0, kept[id].1))?;
+                .finish_checks(&|id| format!("a tensor of {}: {:?}", kept[id].0, kept[id].1))?;
         }
         Ok(())
     }
 
-    fn dict(&self, rng: &mut Rng, depth: usize) -> Result<Dict<R::Backend>> {
+    fn dict(&self, rng: &mut Rng, depth: usize) -> Result<Dict<B>> {
         (0..rng.random_range(0..6))
             .map(|key| Ok((format!("{}-{key}", rng.random::<char>()), self.value(rng, depth)?)))
             .collect()
     }
 
-    fn value(&self, rng: &mut Rng, depth: usize) -> Result<Value<R::Backend>> {
+    fn value(&self, rng: &mut Rng, depth: usize) -> Result<Value<B>> {
         let size = |rng: &mut Rng, most: usize| {
             rng.random_range(0..=most) >> rng.random_range(0..=most.ilog2())
         };
@@ -108,9 +111,9 @@ impl<R: TestDevice> Suite<'_, R> {
         })
     }
 
-    fn step(&self, step: usize, shared: &mut Rng) -> Result<(String, Value<R::Backend>)> {
-        let Session { device, buffer, .. } = *self.session;
-        let (rank, n, call) = (self.session.rank(), self.session.num_ranks(), device.call());
+    fn step(&self, step: usize, shared: &mut Rng) -> Result<(String, Value<B>)> {
+        let Self { buffer, call, .. } = *self;
+        let (rank, n) = (buffer.rank(), buffer.num_ranks());
         let (seed, form, root) =
             (shared.random(), shared.random_range(0..5), shared.random_range(0..n));
         let of = |rank: usize| self.dict(&mut rng(seed, "dictionary", rank as u64), 0);
@@ -146,8 +149,8 @@ impl<R: TestDevice> Suite<'_, R> {
     fn compare(
         &self,
         (step, name): (usize, &str),
-        received: &Value<R::Backend>,
-        expected: &Value<R::Backend>,
+        received: &Value<B>,
+        expected: &Value<B>,
     ) -> Result<()> {
         let host = self.session.host();
         let wrong = |what: String| {

@@ -12,66 +12,18 @@ mod moe;
 mod pipeline;
 mod pipeline_schedule;
 
-use std::fmt;
-
-use elastic_buffer::{Algorithm, Backend, Builder, Pipeline};
+use elastic_buffer::Pipeline;
 
 use self::pipeline_schedule::NAMED_SLOTS;
-use super::session::Session;
-use crate::harness::device::TestDevice;
+use super::options::Suite;
+use super::session::{Prepared, Session};
+use crate::harness::buffer::BufferConfig;
 use crate::harness::error::Result;
-use crate::harness::names::Named;
 use crate::harness::profile::Profile;
 use crate::reference::moe::Limits;
 
-/// A family of operations to stress.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Suite {
-    /// Pipeline messages.
-    Pp,
-    /// Barriers.
-    Barrier,
-    /// All-reduce.
-    AllReduce,
-    /// The other collectives.
-    Collectives,
-    /// Dictionaries and objects.
-    Messages,
-    /// Dispatch and combine.
-    Moe,
-    /// Ranks that die and join, which runs last and only if it is named.
-    Chaos,
-}
-
-impl Named for Suite {
-    const ALL: &'static [Self] = &[
-        Self::Pp,
-        Self::Barrier,
-        Self::AllReduce,
-        Self::Collectives,
-        Self::Messages,
-        Self::Moe,
-        Self::Chaos,
-    ];
-}
-
-impl fmt::Display for Suite {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(
-            ["pp", "barrier", "all-reduce", "collectives", "messages", "moe", "chaos"]
-                [*self as usize],
-        )
-    }
-}
-
-/// Runs a round with the given seed.
-pub(crate) type Prepared<'s> = Box<dyn Fn(u64) -> Result<()> + 's>;
-
 impl Suite {
-    pub(crate) fn prepare<'s, R: TestDevice>(
-        self,
-        session: &'s Session<'s, R>,
-    ) -> Result<Prepared<'s>> {
+    pub(crate) fn prepare<'s>(self, session: &'s Session<'s>) -> Result<Prepared<'s>> {
         match self {
             Self::Pp => pipeline::prepare(session),
             Self::Barrier => barrier::prepare(session),
@@ -84,26 +36,13 @@ impl Suite {
     }
 }
 
-/// The profile's, or else all that the routes allow.
-pub(super) fn algorithms<R: TestDevice>(session: &Session<'_, R>) -> Vec<Algorithm> {
-    let all_mapped = session.reporter.report().transports.iter().all(|route| route == "mapped");
-    let allowed = |algorithm: &Algorithm| {
-        all_mapped || !matches!(algorithm, Algorithm::OneShotPull | Algorithm::TwoShotPull)
-    };
-    match &session.profile.algos[..] {
-        [] => Algorithm::ALL.iter().copied().filter(allowed).collect(),
-        chosen => chosen.to_vec(),
-    }
-}
-
 /// Gives the buffer the room that the suites need.
-pub(crate) fn size_buffer<'g, B: Backend>(
-    mut builder: Builder<'g, B>,
+pub(crate) fn buffer_config(
     suites: &[Suite],
     profile: &Profile,
     num_ranks: usize,
-) -> Result<Builder<'g, B>> {
-    let mut heap = 0;
+) -> Result<BufferConfig> {
+    let mut config = BufferConfig::default();
     for suite in suites {
         match suite {
             Suite::Pp | Suite::Messages => {
@@ -114,24 +53,25 @@ pub(crate) fn size_buffer<'g, B: Backend>(
                     profile.message_bytes()
                 };
                 let named = if has(Suite::Pp) && profile.mixed_calls { NAMED_SLOTS } else { 0 };
-                builder = builder.pipeline(
-                    Pipeline::new(bytes, profile.num_max_inflight_tensors).named_slots(named),
-                );
+                config.pipeline =
+                    Some(Pipeline::new(bytes, profile.num_max_inflight_tensors).named_slots(named));
             }
             Suite::Chaos => {}
-            Suite::Barrier => heap += barrier::HEAP_BYTES,
-            Suite::AllReduce => heap += all_reduce::heap_bytes(profile),
-            Suite::Collectives => heap += collectives::heap_bytes(profile),
+            Suite::Barrier => config.heap_bytes += barrier::HEAP_BYTES,
+            Suite::AllReduce => config.heap_bytes += all_reduce::heap_bytes(profile),
+            Suite::Collectives => config.heap_bytes += collectives::heap_bytes(profile),
             Suite::Moe => {
                 profile.check_for_moe()?;
                 let limits = Limits::new(profile, num_ranks);
-                heap += limits.memory_bytes().1.next_multiple_of(256);
-                builder = builder.moe(limits.moe());
+                config.heap_bytes += limits.memory_bytes().1.next_multiple_of(256);
+                config.moe = Some(limits.moe());
             }
         }
     }
     let needs_workspace =
         |suite: &Suite| matches!(suite, Suite::AllReduce | Suite::Collectives | Suite::Messages);
-    let workspace = if suites.iter().any(needs_workspace) { profile.workspace_bytes } else { 0 };
-    Ok(builder.collectives(workspace).heap(heap))
+    if suites.iter().any(needs_workspace) {
+        config.workspace_bytes = profile.workspace_bytes;
+    }
+    Ok(config)
 }

@@ -3,21 +3,20 @@
 
 use rand::RngExt;
 
-use super::Prepared;
-use crate::harness::device::TestDevice;
 use crate::harness::error::Result;
+use crate::reference::data::rng;
 use crate::reference::moe::{Case, Fixture, Limits, MoeMemory};
-use crate::reference::reduce::rng;
-use crate::stress::session::Session;
+use crate::stress::session::{Prepared, Session};
 
 const LATE_CYCLES: u64 = 200_000;
 
-pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+pub(super) fn prepare<'s>(session: &'s Session<'s>) -> Result<Prepared<'s>> {
     let (plain, symmetric) = Limits::new(session.profile, session.num_ranks()).memory_bytes();
-    let (symmetric, owner) = session.alloc_symmetric(symmetric)?;
-    let memory = MoeMemory { plain: session.device.alloc(plain)?, symmetric };
+    let symmetric = session.buffer.alloc(symmetric)?;
+    let plain = session.device.alloc(plain)?;
     Ok(Box::new(move |seed| {
-        let (_owner, seeds) = (&owner, &mut rng(seed, "moe", 0));
+        let memory = MoeMemory { plain, symmetric: symmetric.span() };
+        let seeds = &mut rng(seed, "moe", 0);
         let (profile, num_ranks) = (session.profile, session.num_ranks());
         (0..profile.num_moe_cases).try_for_each(|index| {
             let make = if index == 0 { Case::of } else { Case::draw };
@@ -26,11 +25,7 @@ pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<
     }))
 }
 
-fn run<R: TestDevice>(
-    session: &Session<'_, R>,
-    mut case: Case,
-    mut memory: MoeMemory,
-) -> Result<()> {
+fn run(session: &Session<'_>, mut case: Case, mut memory: MoeMemory) -> Result<()> {
     let Session { device, buffer, profile, .. } = *session;
     let solution = case.solve(session.rank(), Some(&session.topology.reduce_groups));
     let fixture = Fixture::new(device, buffer, &case, &solution, &mut memory)?;
@@ -43,23 +38,22 @@ fn run<R: TestDevice>(
     } else {
         buffer.num_sms()
     };
-    let call = device.call().num_sms(num_sms);
     let calls = |replay: bool| {
-        fixture.dispatch(replay, splits[0], call)?;
-        fixture.combine(splits[1], call)
+        fixture.dispatch(replay, splits[0], num_sms)?;
+        fixture.combine(splits[1], num_sms)
     };
     let graph =
-        if profile.graphs && own.random() { device.capture(|| calls(false))? } else { None };
+        if profile.graphs && own.random() { device.capture(&|| calls(false))? } else { None };
     session.sync()?;
 
     for replay in [false, true, false] {
         fixture.poison()?;
         device.sleep(if own.random_ratio(1, 4) { LATE_CYCLES } else { 0 })?;
-        device.replay(graph.as_ref().filter(|_| !replay), || calls(replay))?;
+        device.replay(graph.as_ref().filter(|_| !replay), &|| calls(replay))?;
         for dispatch in [true, false] {
             fixture.check(dispatch, |actual, expected, id| session.check(actual, expected, id))?;
         }
     }
     ["dispatch", "combine"].into_iter().for_each(|op| session.count(op, 3));
-    session.finish_checks(|id| fixture.describe(id))
+    session.finish_checks(&|id| fixture.describe(id))
 }

@@ -3,19 +3,18 @@
 use elastic_buffer::DType;
 use rand::RngExt;
 
-use super::Prepared;
 use super::pipeline_schedule::{self, Message, Step};
-use crate::harness::device::{Span, TestDevice};
+use crate::harness::device::Span;
 use crate::harness::error::Result;
-use crate::reference::reduce::{random_bytes, rng};
-use crate::stress::session::Session;
+use crate::reference::data::{random_bytes, rng};
+use crate::stress::session::{Prepared, Session};
 
 /// How far apart the messages' windows of the pool start.
 const SHIFT: usize = 16;
 const MAX_GRAPHS: usize = 64;
 
-struct Suite<'s, R: TestDevice> {
-    session: &'s Session<'s, R>,
+struct Suite<'s> {
+    session: &'s Session<'s>,
     pool: Span,
     /// The true length of each message, and room for the one reported.
     lengths: Span,
@@ -24,7 +23,7 @@ struct Suite<'s, R: TestDevice> {
     incoming: Span,
 }
 
-pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<Prepared<'s>> {
+pub(super) fn prepare<'s>(session: &'s Session<'s>) -> Result<Prepared<'s>> {
     let (device, bytes, count) =
         (session.device, session.profile.message_bytes(), session.profile.num_sends);
     let suite = Suite {
@@ -38,7 +37,7 @@ pub(super) fn prepare<'s, R: TestDevice>(session: &'s Session<'s, R>) -> Result<
     Ok(Box::new(move |seed| suite.round(seed)))
 }
 
-impl<R: TestDevice> Suite<'_, R> {
+impl Suite<'_> {
     fn round(&self, seed: u64) -> Result<()> {
         let Session { device, profile, .. } = *self.session;
         let rank = self.session.rank();
@@ -60,16 +59,16 @@ impl<R: TestDevice> Suite<'_, R> {
             (batch, rest) = rest.split_at(rng.random_range(1..=8).min(rest.len()));
             let captured = profile.graphs
                 && rng.random_bool((4.0 * MAX_GRAPHS as f64 / steps.len() as f64).min(0.5));
-            batches.push((batch, if captured { device.capture(|| run(batch))? } else { None }));
+            batches.push((batch, if captured { device.capture(&|| run(batch))? } else { None }));
         }
         self.session.sync()?;
 
         for (batch, graph) in &batches {
-            device.replay(graph.as_ref(), || run(batch))?;
+            device.replay(graph.as_ref(), &|| run(batch))?;
         }
         self.session.count("pp_send", steps.iter().flat_map(|step| step.send).count());
         self.session.count("pp_recv", steps.iter().flat_map(|step| step.recv).count());
-        self.session.finish_checks(|id| {
+        self.session.finish_checks(&|id| {
             let Message { from, to, bytes, slot, .. } = messages[id / 2];
             let [from, to] = [from, to].map(|rank| self.session.topology.name(rank));
             let what = ["", "the length reported by "][id % 2];
@@ -88,13 +87,7 @@ impl<R: TestDevice> Suite<'_, R> {
             (Some((a, sent)), Some((b, received))) => {
                 let (source, target) = (self.load(a, sent)?, self.clear(received)?);
                 let mut into = target.tensor(DType::U8);
-                buffer.send_recv(
-                    &source.tensor(DType::U8),
-                    sent.to,
-                    &mut into,
-                    received.from,
-                    device.call(),
-                )?;
+                buffer.send_recv(&source.tensor(DType::U8), sent.to, &mut into, received.from)?;
                 self.verify(b, received, target)
             }
             (Some((index, message)), None) => self.send(index, message),
@@ -129,45 +122,41 @@ impl<R: TestDevice> Suite<'_, R> {
     fn send(&self, index: usize, message: &Message) -> Result<()> {
         let Session { device, buffer, .. } = *self.session;
         let Some(slot) = message.slot else {
-            return Ok(buffer.pp_send(
-                &self.load(index, message)?.tensor(DType::U8),
-                message.to,
-                device.call(),
-            )?);
+            return Ok(buffer.pp_send(&self.load(index, message)?.tensor(DType::U8), message.to)?);
         };
-        let slot = buffer.pp_acquire::<u8>(slot, message.bytes, message.to, device.call())?;
-        // SAFETY: the slot is ours until the commit.
-        let span = unsafe { Span::new(slot.as_ptr(), message.bytes, false) };
-        device.fill(span, Some(self.contents(index, message)))?;
-        Ok(slot.commit(device.call())?)
+        with_backend!(buffer, |buffer, call| {
+            let slot = buffer.pp_acquire::<u8>(slot, message.bytes, message.to, call)?;
+            // SAFETY: the slot is ours until the commit.
+            let span = unsafe { Span::new(slot.as_ptr(), message.bytes, false) };
+            device.fill(span, Some(self.contents(index, message)))?;
+            Ok(slot.commit(call)?)
+        })
     }
 
     fn recv(&self, index: usize, message: &Message) -> Result<()> {
-        let Session { device, buffer, profile, .. } = *self.session;
+        let Session { buffer, profile, .. } = *self.session;
         let (from, most, length) =
             (message.from, profile.message_bytes(), &mut self.length.tensor(DType::U64));
         let Some(slot) = message.slot else {
             let target = self.clear(message)?;
             if message.up_to {
-                let capacity = self.incoming.guarded(message.skew[1], most);
-                buffer.pp_recv_up_to(
-                    &mut capacity.tensor(DType::U8),
-                    length,
-                    from,
-                    device.call(),
-                )?;
+                let into = &mut self.incoming.guarded(message.skew[1], most).tensor(DType::U8);
+                with_backend!(buffer, |buffer, call| buffer
+                    .pp_recv_up_to(into, length, from, call))?;
             } else {
-                buffer.pp_recv(&mut target.tensor(DType::U8), from, device.call())?;
+                buffer.pp_recv(&mut target.tensor(DType::U8), from)?;
             }
             return self.verify(index, message, target);
         };
-        let slot = if message.up_to {
-            buffer.pp_wait_up_to::<u8>(slot, most, length, from, device.call())?
-        } else {
-            buffer.pp_wait::<u8>(slot, message.bytes, from, device.call())?
-        };
-        // SAFETY: the slot is ours until the release.
-        self.verify(index, message, unsafe { Span::new(slot.as_ptr(), message.bytes, false) })?;
-        Ok(slot.release(device.call())?)
+        with_backend!(buffer, |buffer, call| {
+            let slot = if message.up_to {
+                buffer.pp_wait_up_to::<u8>(slot, most, length, from, call)?
+            } else {
+                buffer.pp_wait::<u8>(slot, message.bytes, from, call)?
+            };
+            // SAFETY: the slot is ours until the release.
+            self.verify(index, message, unsafe { Span::new(slot.as_ptr(), message.bytes, false) })?;
+            Ok(slot.release(call)?)
+        })
     }
 }

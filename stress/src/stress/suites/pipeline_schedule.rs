@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use rand::RngExt;
 
 use crate::harness::profile::Profile;
-use crate::reference::reduce::{Rng, rng};
+use crate::reference::data::{Rng, rng};
 
 const SPAN: u64 = 100_000_000;
 const MAX_DELAY: u64 = 3_000_000;

@@ -1,0 +1,179 @@
+//! `ebuf doctor` outside a job: what works on this machine, found by trying it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use cudarc::driver::sys::CUdevice_attribute;
+use elastic_buffer::{
+    Backend, Cuda, ElasticBuffer, ErrorKind, Host, Pipeline, Rendezvous, Route, Transport, UniqueId,
+};
+use rustix::process::Resource;
+use serde_json::{Value, json};
+
+use super::machine::Machine;
+use crate::harness::error::{Error, Result};
+use crate::harness::files::write_json;
+use crate::harness::job::gpu_is_present;
+
+/// Descriptors that 64 ranks need as threads of one process.
+const ENOUGH_FILES: u64 = 8192;
+
+#[derive(Default)]
+struct Findings {
+    notes: Vec<Value>,
+    /// What should work and does not.
+    problems: Vec<String>,
+}
+
+impl Findings {
+    fn note(&mut self, topic: &str, text: impl std::fmt::Display) {
+        say!("{topic:<14} {text}");
+        self.notes.push(json!({"topic": topic, "text": text.to_string()}));
+    }
+
+    fn record(&mut self, topic: &str, outcome: Result<String>) {
+        match outcome {
+            Ok(text) => self.note(topic, text),
+            Err(error) => {
+                self.problems.push(format!("{topic}: {error}"));
+                self.note(topic, format!("PROBLEM: {error}"));
+            }
+        }
+    }
+}
+
+/// Prints what works on this machine, writes it to `report_path`, and returns the exit code.
+pub fn check_machine(report_path: Option<&Path>) -> Result<u8> {
+    let Findings { notes, problems } = examine();
+    let report = json!({"ok": problems.is_empty(), "findings": notes, "problems": problems});
+    report_path.iter().try_for_each(|path| write_json(path, &report))?;
+    Ok(u8::from(!problems.is_empty()))
+}
+
+fn examine() -> Findings {
+    let mut findings = Findings::default();
+    findings.note("ebuf", env!("CARGO_PKG_VERSION"));
+    for (topic, transport) in [
+        ("host", Transport::Auto),
+        ("host, proxied", Transport::Proxy),
+        ("host, TCP", Transport::Tcp),
+    ] {
+        findings.record(
+            topic,
+            connect(vec![Host::new(); 2], transport)
+                .map(|routes| format!("works ({})", routes[0][1])),
+        );
+    }
+    match Cuda::new(0) {
+        Ok(_) => examine_gpus(&mut findings),
+        Err(error) if gpu_is_present() => findings.record("cuda", Err(error.into())),
+        Err(error) => findings
+            .note("cuda", format!("not available, because {error}; --backend auto uses the host")),
+    }
+    examine_nics(&mut findings);
+
+    let on_path = |name: &&str| {
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .any(|dir| dir.join(name).is_file())
+    };
+    let launchers: Vec<_> = ["ebuf run"]
+        .into_iter()
+        .chain(["mpirun", "srun", "torchrun"].into_iter().filter(on_path))
+        .collect();
+    findings.note("launchers", launchers.join(", "));
+    match rustix::process::getrlimit(Resource::Nofile).current {
+        Some(limit) if limit < ENOUGH_FILES => findings.note(
+            "open files",
+            format!("{limit}: N ranks as threads need about N x (N + 16); `ulimit -n {ENOUGH_FILES}` allows 64"),
+        ),
+        _ => findings.note("open files", "enough"),
+    }
+    findings
+}
+
+fn examine_nics(findings: &mut Findings) {
+    let machine = Machine::here();
+    machine.ports.iter().for_each(|port| findings.note("NIC", port));
+    machine
+        .memlock_problem()
+        .into_iter()
+        .for_each(|problem| findings.record("memlock", Err(Error::Failed(problem))));
+    match connect(vec![Host::new(); 2], Transport::Verbs) {
+        Ok(routes) => findings.note("RDMA", format!("works ({})", routes[0][1])),
+        Err(Error::Buffer(error)) => match error.kind() {
+            ErrorKind::NoRoute { reason, .. } => {
+                let reason = reason.trim_start_matches("on rank 0, ");
+                findings.note(
+                    "RDMA",
+                    format!("not available, because {reason}; other hosts are reached over TCP"),
+                );
+            }
+            _ => findings.record("RDMA", Err(error.into())),
+        },
+        Err(error) => findings.record("RDMA", Err(error)),
+    }
+}
+
+fn examine_gpus(findings: &mut Findings) {
+    let count = Cuda::device_count().unwrap_or(0);
+    for ordinal in 0..count {
+        findings.record(&format!("GPU {ordinal}"), describe(ordinal));
+    }
+    // One GPU is tried against itself.
+    let gpus = (0..count.max(2)).map(Cuda::new).collect::<Result<Vec<_>, _>>();
+    match gpus.map_err(Error::from).and_then(|gpus| connect(gpus, Transport::Auto)) {
+        Ok(routes) => {
+            for (ordinal, row) in routes.iter().enumerate().take(count) {
+                let names: Vec<_> = row.iter().take(count).map(Route::to_string).collect();
+                findings.note(&format!("routes from {ordinal}"), names.join(" "));
+            }
+            if routes.iter().flatten().any(|&route| route != Route::Mapped) {
+                findings.note("", "proxied GPUs lack peer access and are slow: see `nvidia-smi topo -p2p r`, ACS and the IOMMU");
+            }
+        }
+        Err(error) => findings.record("cuda", Err(error)),
+    }
+    findings.note(
+        "sharing a GPU",
+        "processes are time-sliced, at milliseconds an operation: use MPS or --threads",
+    );
+}
+
+fn describe(ordinal: usize) -> Result<String> {
+    let cuda = Cuda::new(ordinal)?;
+    let context = cuda.context();
+    let (major, minor) = context.compute_capability()?;
+    let sms = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+    let (free, total) = cudarc::driver::result::mem_get_info()?;
+    Ok(format!(
+        "{}, sm_{major}{minor}, {sms} SMs, {} of {} MiB free",
+        context.name()?,
+        free >> 20,
+        total >> 20
+    ))
+}
+
+/// Builds a buffer over the devices, which proves each link, and gives each rank's routes.
+fn connect<B: Backend>(devices: Vec<B>, transport: Transport) -> Result<Vec<Vec<Route>>> {
+    let (id, count) = (UniqueId::new()?, devices.len());
+    let run = |rank: usize, device: B| -> Result<Vec<Route>> {
+        let group =
+            Rendezvous::unique_id(rank, count, &id).timeout(Duration::from_secs(60)).join()?;
+        let buffer = ElasticBuffer::builder(&group)
+            .pipeline(Pipeline::new(4096, 1))
+            .transport(transport)
+            .build(device)?;
+        Ok(buffer.ranks().values().map(|peer| peer.route).collect())
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = devices
+            .into_iter()
+            .enumerate()
+            .map(|(rank, device)| scope.spawn(move || run(rank, device)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
+}

@@ -1,0 +1,95 @@
+//! The options of `ebuf stress`.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use elastic_buffer::UniqueId;
+use serde_json::{Map, Value};
+
+use super::inject::Inject;
+use super::report::Report;
+use crate::harness::error::Result;
+use crate::harness::files::write_json;
+use crate::harness::job::JobOptions;
+use crate::harness::names::Named;
+
+/// A family of operations to stress.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Suite {
+    /// Pipeline messages.
+    Pp,
+    /// Barriers.
+    Barrier,
+    /// All-reduce.
+    AllReduce,
+    /// The other collectives.
+    Collectives,
+    /// Dictionaries and objects.
+    Messages,
+    /// Dispatch and combine.
+    Moe,
+    /// Ranks that die and join, which runs last and only if it is named.
+    Chaos,
+}
+
+impl Named for Suite {
+    const ALL: &'static [Self] = &[
+        Self::Pp,
+        Self::Barrier,
+        Self::AllReduce,
+        Self::Collectives,
+        Self::Messages,
+        Self::Moe,
+        Self::Chaos,
+    ];
+}
+
+impl fmt::Display for Suite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(
+            ["pp", "barrier", "all-reduce", "collectives", "messages", "moe", "chaos"]
+                [*self as usize],
+        )
+    }
+}
+
+/// The options of `ebuf stress`.
+#[derive(Clone, Debug)]
+pub struct Stress {
+    /// What to run in each round.
+    pub suites: Vec<Suite>,
+    /// Where.
+    pub job: JobOptions,
+    /// A name or a file. By default `standard` on a GPU, and `quick` without.
+    pub profile: Option<String>,
+    /// Keys that replace the profile's.
+    pub overrides: Map<String, Value>,
+    /// Runs rounds for this long, in place of the profile's number of them.
+    pub duration: Option<Duration>,
+    /// A fault to cause.
+    pub inject: Option<Inject>,
+    /// For `chaos`: where each rank's successors wait to join, if anyone starts them.
+    pub newcomer_ids: Vec<UniqueId>,
+    /// Where the report goes.
+    pub json: Option<PathBuf>,
+    /// The folder for the ranks' traces.
+    pub traces: Option<PathBuf>,
+    /// The options that, after the suite and the workload, repeat this run. Quoted for a shell.
+    pub repeat_options: String,
+    /// The number of a signal that ends the run, or 0.
+    pub signal: Arc<AtomicUsize>,
+}
+
+impl Stress {
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.signal.load(Relaxed) != 0
+    }
+
+    pub(super) fn write_report(&self, report: &Report) -> Result<()> {
+        self.json.iter().try_for_each(|path| write_json(path, report))
+    }
+}
