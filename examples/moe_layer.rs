@@ -47,14 +47,14 @@ fn run<B: Backend>(group: &Group, backend: B, call: Call<'_, B>) -> Outcome {
     let (rank, max_rows) = (buffer.rank(), buffer.moe_max_rows(&routing)?);
 
     let x = Vec::from_iter((0..TOKENS * HIDDEN).map(|index| noise(index * index + rank)));
-    let (chosen, shares): (Vec<i32>, Vec<f32>) =
-        x.chunks(HIDDEN).flat_map(route).map(|(number, share)| (number as i32, share)).unzip();
+    let (chosen, gates): (Vec<i32>, Vec<f32>) =
+        x.chunks(HIDDEN).flat_map(route).map(|(number, gate)| (number as i32, gate)).unzip();
     let mut tokens = buffer.alloc::<f32>(x.len())?;
     let mut ids = buffer.alloc::<i32>(chosen.len())?;
-    let mut weights = buffer.alloc::<f32>(shares.len())?;
+    let mut weights = buffer.alloc::<f32>(gates.len())?;
     buffer.copy_from_host(&x, &mut tokens, call)?;
     buffer.copy_from_host(&chosen, &mut ids, call)?;
-    buffer.copy_from_host(&shares, &mut weights, call)?;
+    buffer.copy_from_host(&gates, &mut weights, call)?;
 
     let mut handle = buffer.alloc::<i32>(buffer.moe_handle_len(&routing)?)?;
     let mut rows = buffer.alloc::<f32>(max_rows * HIDDEN)?;

@@ -11,7 +11,7 @@ const FATAL_STEP: u64 = 5;
 fn run<B: Backend>(group: &Group, backend: B, call: Call<'_, B>) -> Outcome {
     let buffer = ElasticBuffer::builder(group).collectives(1 << 20).heap(1 << 20).build(backend)?;
     let (rank, mut tensor) = (buffer.rank(), buffer.alloc::<i64>(1)?);
-    let share = |rank: usize, step: u64| (rank as i64 + 1) * (step as i64 + 1);
+    let input = |rank: usize, step: u64| (rank as i64 + 1) * (step as i64 + 1);
     let first = buffer.completed(Channel::Collectives)?;
 
     let mut step = 0;
@@ -22,12 +22,12 @@ fn run<B: Backend>(group: &Group, backend: B, call: Call<'_, B>) -> Outcome {
             std::process::exit(0);
         }
         let sum = buffer
-            .copy_from_host(&[share(rank, step)], &mut tensor, call)
+            .copy_from_host(&[input(rank, step)], &mut tensor, call)
             .and_then(|()| buffer.all_reduce_in_place(&mut tensor, ReduceOp::Sum, call))
             .and_then(|()| read(&buffer, &tensor, call));
         match sum {
             Ok(sum) => {
-                let expected: i64 = buffer.ranks().into_keys().map(|rank| share(rank, step)).sum();
+                let expected: i64 = buffer.ranks().into_keys().map(|rank| input(rank, step)).sum();
                 assert_eq!(sum, [expected]);
                 step += 1;
             }

@@ -28,7 +28,7 @@ POOL_BYTES, SLOT_BYTES = 128 << 20, 8 << 20
 PUSH_LIMITS = {2: (2 << 20, 16 << 20), 4: (128 << 10, 16 << 20), 8: (64 << 10, 2 << 20)}
 
 
-def places(size: int) -> list[int]:
+def offsets(size: int) -> list[int]:
     """Where in a pool each call's input begins, in bytes."""
     step = max(size, 2 << 20)
     return [call % (POOL_BYTES // step) * step for call in range(1 + CALLS)]
@@ -72,9 +72,9 @@ class SGLang:
             return "TWO_SHOT_PULL"
         return "ONE_SHOT_PUSH" if size <= one_shot else "TWO_SHOT_PUSH"
 
-    def call(self, tensor: torch.Tensor, place: int) -> Callable[[], torch.Tensor]:
+    def call(self, tensor: torch.Tensor, offset: int) -> Callable[[], torch.Tensor]:
         algorithm = self._kernels.AllReduceAlgo[self.algorithm(tensor.nbytes)]
-        addresses = [pool.data_ptr() + place for pool in self._pools]
+        addresses = [pool.data_ptr() + offset for pool in self._pools]
         inputs = torch.tensor(addresses, dtype=torch.uint64, device="cuda")
         return functools.partial(
             self._kernels.custom_all_reduce,
@@ -91,10 +91,10 @@ def measure(
     size: int,
     capture: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> float:
-    inputs = [(pool[place // 2 :][: size // 2], place) for place in places(size)]
+    inputs = [(pool[offset // 2 :][: size // 2], offset) for offset in offsets(size)]
     calls, n = [make_call(*one) for one in inputs], dist.get_world_size()
     inputs[0][0].fill_(dist.get_rank() + 1)
-    timing.meet()
+    timing.barrier()
     if not calls[0]().eq(n * (n + 1) // 2).all():
         raise SystemExit(f"rank {dist.get_rank()}: a sum of {size} bytes is wrong")
     return timing.in_graph(calls, REPLAYS, pool.normal_, capture)
@@ -119,7 +119,7 @@ def main() -> None:
         }
         for size in SIZES
     ]
-    timing.meet()
+    timing.barrier()
     ours.close()
     timing.print_rows(rows)
 

@@ -79,9 +79,9 @@ def main() -> None:
     torch.manual_seed(group.rank())
     rows: list[timing.Row] = []
     for tokens in BATCHES:
-        timing.meet()
+        timing.barrier()
         free = torch.cuda.mem_get_info()[0]
-        timing.meet()
+        timing.barrier()
         buffer = module.ElasticBuffer(
             group,
             num_max_tokens_per_rank=tokens,
@@ -91,15 +91,15 @@ def main() -> None:
             explicitly_destroy=True,
             num_gpu_timeout_secs=30,
         )
-        timing.meet()
+        timing.barrier()
         sharers = -(-group.size() // torch.cuda.device_count())
         allocated = (free - torch.cuda.mem_get_info()[0]) // sharers
-        timing.meet()
+        timing.barrier()
         job = {"op": module.__name__, "ranks": group.size(), "num_tokens": tokens}
         sizes = {"bytes": buffer.num_bytes, "allocated_bytes": allocated}
         for case, time in measure(buffer, tokens, options.num_sms):
             rows.append(job | sizes | {"case": case, "time_us": time})
-        timing.meet()
+        timing.barrier()
         buffer.destroy()
         torch.cuda.empty_cache()
     timing.print_rows(rows)

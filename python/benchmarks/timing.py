@@ -21,7 +21,7 @@ def join_job() -> dist.ProcessGroup:
     return dist.group.WORLD
 
 
-def meet() -> None:
+def barrier() -> None:
     torch.cuda.synchronize()
     dist.barrier()
 
@@ -42,7 +42,7 @@ def in_graph(
     """The time of one of `calls` in a graph. The first only lines the ranks up."""
     start, end = (torch.cuda.Event(enable_timing=True, external=True) for _ in range(2))
     graph, samples = torch.cuda.CUDAGraph(), []
-    meet()
+    barrier()
     with capture(), torch.cuda.graph(graph):
         calls[0]()
         start.record()
@@ -51,7 +51,7 @@ def in_graph(
         end.record()
     for _ in range(replays):
         prepare()
-        meet()
+        barrier()
         graph.replay()
         torch.cuda.synchronize()
         samples.append(start.elapsed_time(end) * 1e3 / (len(calls) - 1))
@@ -62,7 +62,7 @@ def on_host(call: Call, calls: int, num_samples: int) -> float:
     """The caller's time for an eager call. So many must fit in the stream's queue."""
     samples = []
     for _ in range(num_samples):
-        meet()
+        barrier()
         start = time.perf_counter()
         for _ in range(calls):
             call()

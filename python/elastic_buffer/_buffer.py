@@ -115,7 +115,7 @@ class Buffer(Operations):
 
     def _build(self, origin: _native.Group | Newcomer, **settings: object) -> None:
         self._native = _native.Buffer(origin, self._device.gpu, settings)
-        self.rank, self.num_ranks, _ = self._native.place()
+        self.rank, self.num_ranks, _ = self._native.rank_info()
         self._has_vacancy = len(self.active_ranks) < self.num_ranks
         # At exit too, or the peers would take this rank for dead.
         self._release = weakref.finalize(self, self._native.release)
@@ -175,7 +175,7 @@ class Buffer(Operations):
 
     def synchronize(self) -> None:
         """Waits for the current stream, and raises the error of any work that has failed."""
-        self._native.synchronize(self._device.how())
+        self._native.synchronize(self._device.options())
 
     def check(self) -> None:
         """Raises the error of any work that has failed so far. It does not wait."""
@@ -231,7 +231,7 @@ class Buffer(Operations):
     @collective
     def suspend(self) -> None:
         """Gives back the memory, except for symmetric tensors, until `resume`. It is collective."""
-        self._native.suspend(self._device.how())
+        self._native.suspend(self._device.options())
 
     @collective
     def resume(self) -> None:
@@ -248,7 +248,7 @@ class Buffer(Operations):
             if self._native.is_open():
                 # A destructor may call this during another buffer's capture, which allows no wait.
                 is_capturing = self._device.is_capturing()
-                self._native.await_last_calls(None if is_capturing else self._device.how())
+                self._native.await_last_calls(None if is_capturing else self._device.options())
         except Error as error:
             if error.kind != "Suspended":
                 raise

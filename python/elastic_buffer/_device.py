@@ -66,14 +66,14 @@ class Device:
         self.torch = resolve(device)
         self.gpu: int | None = self.torch.index
         self._reader = _native.TensorReader(torch.Tensor, self.torch, ANY)
-        self.lend, self.lend_matrix = self._reader.lend, self._reader.lend_matrix
-        self.lend_new = self._reader.lend_new
+        self.borrow, self.borrow_matrix = self._reader.borrow, self._reader.borrow_matrix
+        self.borrow_new = self._reader.borrow_new
 
-    def how(
-        self, num_sms: int | None = None, algorithm: str | None = None, endless: bool = False
+    def options(
+        self, num_sms: int | None = None, algorithm: str | None = None, no_deadline: bool = False
     ) -> tuple[int, int | None, str | None, bool]:
         """The options of a call on the current stream."""
-        return 0 if self.gpu is None else _current_stream(self.gpu), num_sms, algorithm, endless
+        return 0 if self.gpu is None else _current_stream(self.gpu), num_sms, algorithm, no_deadline
 
     def is_capturing(self) -> bool:
         return self.gpu is not None and torch.cuda.is_current_stream_capturing()

@@ -53,7 +53,7 @@ class Operations:
     @collective
     def barrier(self) -> None:
         """Holds the stream until every rank's has reached its barrier."""
-        self._native.barrier(self._device.how())
+        self._native.barrier(self._device.options())
 
     @collective
     def all_reduce(
@@ -67,9 +67,9 @@ class Operations:
     ) -> torch.Tensor:
         """Combines every rank's tensor, in place unless `out` is given, and returns the result."""
         device = self._device
-        source = device.lend(tensor, REDUCIBLE)
-        target = None if out is None else device.lend(out, REDUCIBLE, "out")
-        self._native.all_reduce(source, target, op, device.how(num_sms, algorithm))
+        source = device.borrow(tensor, REDUCIBLE)
+        target = None if out is None else device.borrow(out, REDUCIBLE, "out")
+        self._native.all_reduce(source, target, op, device.options(num_sms, algorithm))
         return tensor if out is None else out
 
     @collective
@@ -87,16 +87,16 @@ class Operations:
 
         The norm is over the last dimension, and `weight` is one such row.
         """
-        lend = self._device.lend
-        source = lend(tensor, FLOATS)
+        borrow = self._device.borrow
+        source = borrow(tensor, FLOATS)
         out = torch.empty_like(tensor) if out is None else out
         tensors = (
             source,
-            lend(out, FLOATS, "out"),
-            lend(residual, FLOATS, "residual"),
-            lend(weight, FLOATS, "weight"),
+            borrow(out, FLOATS, "out"),
+            borrow(residual, FLOATS, "residual"),
+            borrow(weight, FLOATS, "weight"),
         )
-        self._native.all_reduce_rms_norm(tensors, eps, self._device.how(num_sms))
+        self._native.all_reduce_rms_norm(tensors, eps, self._device.options(num_sms))
         return out
 
     @collective
@@ -110,12 +110,12 @@ class Operations:
         num_sms: int | None = None,
     ) -> torch.Tensor:
         """Joins every rank's tensor along `dim`. `sizes` has each rank's size, if they differ."""
-        source = self._device.lend(tensor)
+        source = self._device.borrow(tensor)
         _check_sizes(sizes, self.num_ranks)
         if out is None:
             out = self._resized(tensor, dim, lambda size: sum(sizes or [size] * self.num_ranks))
-        target = self._device.lend(out, ANY, "out")
-        self._native.all_gather(source, target, (dim, sizes), self._device.how(num_sms))
+        target = self._device.borrow(out, ANY, "out")
+        self._native.all_gather(source, target, (dim, sizes), self._device.options(num_sms))
         return out
 
     @collective
@@ -130,28 +130,28 @@ class Operations:
         num_sms: int | None = None,
     ) -> torch.Tensor:
         """Combines every rank's tensor, and returns this rank's share along `dim`."""
-        source = self._device.lend(tensor, REDUCIBLE)
+        source = self._device.borrow(tensor, REDUCIBLE)
         _check_sizes(sizes, self.num_ranks)
         if out is None:
             out = self._resized(
                 tensor, dim, lambda size: sizes[self.rank] if sizes else size // self.num_ranks
             )
-        target = self._device.lend(out, REDUCIBLE, "out")
-        self._native.reduce_scatter(source, target, op, (dim, sizes), self._device.how(num_sms))
+        target = self._device.borrow(out, REDUCIBLE, "out")
+        self._native.reduce_scatter(source, target, op, (dim, sizes), self._device.options(num_sms))
         return out
 
     @collective
     def broadcast(self, tensor: torch.Tensor, root: int, *, num_sms: int | None = None) -> None:
         """Copies rank `root`'s tensor into every other's."""
-        self._native.broadcast(self._device.lend(tensor), root, self._device.how(num_sms))
+        self._native.broadcast(self._device.borrow(tensor), root, self._device.options(num_sms))
 
     @collective
     def reduce(
         self, tensor: torch.Tensor, root: int, op: Op = "sum", *, num_sms: int | None = None
     ) -> None:
         """Combines every rank's tensor into rank `root`'s."""
-        source = self._device.lend(tensor, REDUCIBLE)
-        self._native.reduce(source, op, root, self._device.how(num_sms))
+        source = self._device.borrow(tensor, REDUCIBLE)
+        self._native.reduce(source, op, root, self._device.options(num_sms))
 
     @collective
     def all_to_all(
@@ -164,7 +164,7 @@ class Operations:
         num_sms: int | None = None,
     ) -> torch.Tensor:
         """Sends each rank its rows, and returns those for this one. Without sizes, equal parts."""
-        source, lens = self._device.lend(tensor), None
+        source, lens = self._device.borrow(tensor), None
         if send_sizes is not None or recv_sizes is not None:
             pair = [send_sizes or [], recv_sizes or []]
             for sizes in pair:
@@ -174,14 +174,14 @@ class Operations:
             raise InvalidArgumentError(f"{rows} rows do not divide by {self.num_ranks} ranks")
         if out is None:
             out = self._resized(tensor, 0, lambda rows: sum(recv_sizes or [rows]))
-        target = self._device.lend(out, ANY, "out")
-        self._native.all_to_all(source, target, lens, self._device.how(num_sms))
+        target = self._device.borrow(out, ANY, "out")
+        self._native.all_to_all(source, target, lens, self._device.options(num_sms))
         return out
 
     @local
     def pp_send(self, tensor: torch.Tensor, dst: int, *, num_sms: int | None = None) -> None:
         """Sends a tensor's bytes to a pipeline peer. It waits only while the window is full."""
-        self._native.pp_send(self._device.lend(tensor), dst, self._device.how(num_sms))
+        self._native.pp_send(self._device.borrow(tensor), dst, self._device.options(num_sms))
 
     @local
     def pp_recv(
@@ -196,8 +196,8 @@ class Operations:
 
         With `no_deadline` it may wait past the timeout, as an idle stage does.
         """
-        how = self._device.how(num_sms, None, no_deadline)
-        self._native.pp_recv(self._device.lend(tensor), src, how)
+        options = self._device.options(num_sms, None, no_deadline)
+        self._native.pp_recv(self._device.borrow(tensor), src, options)
 
     @local
     def send_recv(
@@ -210,11 +210,11 @@ class Operations:
         num_sms: int | None = None,
     ) -> None:
         """A `pp_send` and a `pp_recv`, in whichever order they become possible."""
-        lend = self._device.lend
-        sent, received = lend(send, ANY, "send"), lend(recv, ANY, "recv")
-        self._native.send_recv(sent, dst, received, src, self._device.how(num_sms))
+        borrow = self._device.borrow
+        sent, received = borrow(send, ANY, "send"), borrow(recv, ANY, "recv")
+        self._native.send_recv(sent, dst, received, src, self._device.options(num_sms))
 
     @local
     def pp_clear_error(self, src: int) -> None:
         """Lets receives from a peer go on after one of the wrong size, whose message is kept."""
-        self._native.pp_clear_error(src, self._device.how())
+        self._native.pp_clear_error(src, self._device.options())

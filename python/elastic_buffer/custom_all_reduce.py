@@ -54,10 +54,10 @@ class CustomAllreduce:
         """
         self.group, self.max_size = group, max_size
         with _group.checking_arguments(group):
-            place = Device(device)
+            resolved = Device(device)
         self.buffer = Buffer._of(
-            _group.form(group, place.gpu),
-            place,
+            _group.form(group, resolved.gpu),
+            resolved,
             collectives=COLLECTIVES_BYTES,
             stop_on_failure=not recoverable,
         )
@@ -66,7 +66,7 @@ class CustomAllreduce:
         self.world_size = self.buffer.num_ranks
         self.disabled = self.world_size == 1
         # After a failure a peer may still write a registered output, which no recovery undoes.
-        self._can_register = not recoverable and place.gpu is not None
+        self._can_register = not recoverable and resolved.gpu is not None
         self._is_registering = False
 
     def _refuse(self, reason: str) -> None:
@@ -97,16 +97,16 @@ class CustomAllreduce:
     def _sum(self, inp: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
         """`Buffer.all_reduce` would cost a second guard and two more frames."""
         device, algo = self.buffer._device, self.override_algo
-        source = device.lend(inp, REDUCIBLE)
+        source = device.borrow(inp, REDUCIBLE)
         if out is None:
-            target = device.lend_new(out := torch.empty_like(inp))
+            target = device.borrow_new(out := torch.empty_like(inp))
         else:
-            target = device.lend(out, REDUCIBLE, "out")
+            target = device.borrow(out, REDUCIBLE, "out")
         if self._is_registering and inp.nbytes > _PACKET_BYTES and device.is_capturing():
             self.buffer._native.register(source)
             self.buffer._native.register(target)
-        how = device.how(None, algo.value if algo else None)
-        self.buffer._native.all_reduce(source, target, "sum", how)
+        options = device.options(None, algo.value if algo else None)
+        self.buffer._native.all_reduce(source, target, "sum", options)
         return out
 
     @contextlib.contextmanager
@@ -128,7 +128,7 @@ class CustomAllreduce:
     def _commit(self) -> None:
         native, device = self.buffer._native, self.buffer._device
         if native.is_open() and not device.is_capturing():
-            native.commit_registrations(device.how())
+            native.commit_registrations(device.options())
 
     def close(self) -> None:
         """Frees the buffer. From then on it declines every tensor."""

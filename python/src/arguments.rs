@@ -40,10 +40,10 @@ impl FromPyObject<'_, '_> for Options {
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         use Algorithm::*;
-        let (stream, num_sms, name, endless): (_, _, Option<String>, _) = object.extract()?;
+        let (stream, num_sms, name, no_deadline): (_, _, Option<String>, _) = object.extract()?;
         let all = [Auto, OneShotPull, OneShotPush, TwoShotPull, TwoShotPush];
         let algorithm = name.map_or(Ok(Auto), |name| choose("algorithm", &name, &all))?;
-        Ok(Self(stream, num_sms, algorithm, endless))
+        Ok(Self(stream, num_sms, algorithm, no_deadline))
     }
 }
 
@@ -53,11 +53,11 @@ impl Options {
     }
 
     pub fn call<B>(self) -> Call<'static, B> {
-        let Self(stream, num_sms, algorithm, endless) = self;
+        let Self(stream, num_sms, algorithm, no_deadline) = self;
         // SAFETY: it is PyTorch's current stream on the buffer's GPU, which it never destroys.
         let call =
             unsafe { Call::on_raw(with_exposed_provenance_mut(stream)) }.algorithm(algorithm);
         let call = num_sms.map_or(call, |num_sms| call.num_sms(num_sms));
-        if endless { call.no_deadline() } else { call }
+        if no_deadline { call.no_deadline() } else { call }
     }
 }

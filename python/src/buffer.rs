@@ -44,7 +44,7 @@ pub type AnyBuffer = Either<ElasticBuffer<Host>, ElasticBuffer<Cuda>>;
 /// What the caller knows of this epoch's failure, so that `close` does not raise it again.
 ///
 /// It is never taken from `status`, since the library counts that call as a report to the caller.
-pub enum Known {
+pub enum KnownFailure {
     Nothing,
     /// The last error that was raised.
     Raised(Error),
@@ -56,7 +56,7 @@ struct State {
     /// `None` once it is closed.
     inner: Mutex<Option<Arc<AnyBuffer>>>,
     worker: Worker,
-    known: Mutex<Known>,
+    known: Mutex<KnownFailure>,
     /// `None` once `close` has begun, after which no receive may be queued.
     receives: Mutex<Option<Receives>>,
 }
@@ -70,7 +70,7 @@ pub struct Buffer {
 impl Buffer {
     pub fn of(inner: AnyBuffer) -> PyResult<Self> {
         let is_on_gpu = matches!(inner, Either::Cuda(_));
-        let (inner, known) = (Mutex::new(Some(Arc::new(inner))), Mutex::new(Known::Nothing));
+        let (inner, known) = (Mutex::new(Some(Arc::new(inner))), Mutex::new(KnownFailure::Nothing));
         let receives = Mutex::new(Some(Receives::default()));
         let state = ProcessLocal::new(State { inner, worker: Worker::new()?, known, receives });
         Ok(Self { state, is_on_gpu })
@@ -86,7 +86,7 @@ impl Buffer {
         inner.ok_or_else(|| exception(&ErrorKind::Closed.into()))
     }
 
-    pub fn set_known(&self, known: Known) {
+    pub fn set_known(&self, known: KnownFailure) {
         if let Some(state) = self.state.get() {
             *lock(&state.known) = known;
         }
@@ -103,17 +103,17 @@ impl Buffer {
     fn has_known_failure(&self, inner: &AnyBuffer) -> bool {
         let failure = on!(inner, |it| it.status()).err();
         failure.zip(self.state.get()).is_some_and(|(failure, state)| match &*lock(&state.known) {
-            Known::Nothing => false,
-            Known::Raised(error) => *error == failure,
-            Known::Ended => true,
+            KnownFailure::Nothing => false,
+            KnownFailure::Raised(error) => *error == failure,
+            KnownFailure::Ended => true,
         })
     }
 
     fn raise<T>(&self, outcome: Result<T>) -> PyResult<T> {
         if let (Err(error), Some(state)) = (&outcome, self.state.get()) {
             let mut known = lock(&state.known);
-            if !matches!(*known, Known::Ended) {
-                *known = Known::Raised(error.clone());
+            if !matches!(*known, KnownFailure::Ended) {
+                *known = KnownFailure::Raised(error.clone());
             }
         }
         outcome.or_raise()
@@ -132,7 +132,7 @@ impl Buffer {
         let theirs = inner.clone();
         let promise = self.state.get_or_raise()?.worker.start(move || work(&theirs));
         let outcome = promise.wait_or_stop(py, || on!(&*inner, |buffer| buffer.abort()));
-        self.raise(outcome.inspect_err(|_| self.set_known(Known::Ended))?)
+        self.raise(outcome.inspect_err(|_| self.set_known(KnownFailure::Ended))?)
     }
 
     /// For an operation, which on a GPU is only queued.
@@ -190,14 +190,14 @@ impl Buffer {
 
     /// The first step of `close`: waits for the stream if it is given, and raises a failure that no
     /// call has.
-    fn await_last_calls(&self, py: Python<'_>, how: Option<Options>) -> PyResult<()> {
+    fn await_last_calls(&self, py: Python<'_>, options: Option<Options>) -> PyResult<()> {
         let Some((inner, state)) = self.get_if_open().zip(self.state.get()) else { return Ok(()) };
         let others = lock(&state.receives).take().unwrap_or_default().of_other_threads();
         if self.has_known_failure(&inner) {
             return Ok(());
         }
-        let Some(how) = how else { return self.status() };
-        if self.wait(py, work!(|it| others.await_other_calls(it, how)))? {
+        let Some(options) = options else { return self.status() };
+        if self.wait(py, work!(|it| others.await_other_calls(it, options)))? {
             return Ok(());
         }
         let reason = "the buffer is closed with calls that have not run, since they were queued \
@@ -215,7 +215,7 @@ impl Buffer {
     }
 
     /// The rank, the number of places, and the default SM budget.
-    fn place(&self) -> PyResult<(usize, usize, usize)> {
+    fn rank_info(&self) -> PyResult<(usize, usize, usize)> {
         Ok(on!(&*self.get()?, |it| (it.rank(), it.num_ranks(), it.num_sms())))
     }
 
@@ -244,7 +244,7 @@ impl Buffer {
 
     fn abort(&self) -> PyResult<()> {
         on!(&*self.get()?, |it| it.abort());
-        self.set_known(Known::Ended);
+        self.set_known(KnownFailure::Ended);
         Ok(())
     }
 
@@ -254,12 +254,12 @@ impl Buffer {
         if let Some(inner) = self.get_if_open() {
             let reason = reason.to_string_lossy();
             py.detach(move || on!(&*inner, |it| it.refuse(reason)));
-            self.set_known(Known::Ended);
+            self.set_known(KnownFailure::Ended);
         }
         Ok(())
     }
 
-    fn synchronize(&self, py: Python<'_>, how: Options) -> PyResult<()> {
-        self.wait(py, work!(|it| it.synchronize(how.call())))
+    fn synchronize(&self, py: Python<'_>, options: Options) -> PyResult<()> {
+        self.wait(py, work!(|it| it.synchronize(options.call())))
     }
 }

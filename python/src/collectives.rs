@@ -9,15 +9,15 @@ use crate::error::invalid;
 use crate::tensors::Raw;
 
 /// A dimension, and each rank's size along it if they differ.
-type Cut = (isize, Option<Vec<usize>>);
+type Split = (isize, Option<Vec<usize>>);
 
-fn along<'a>((dim, sizes): &'a Cut, shape: &'a [usize]) -> Along<'a> {
+fn along<'a>((dim, sizes): &'a Split, shape: &'a [usize]) -> Along<'a> {
     sizes.iter().fold(Along::dim(*dim, shape), |along, sizes| along.uneven(sizes))
 }
 
 /// Along dimension 0 the shares may also be stacked in the whole, as `torch.distributed` allows.
-fn is_stacked(whole: &Raw, share: &Raw, (dim, sizes): &Cut) -> bool {
-    *dim == 0 && sizes.is_none() && whole.shape[1..] == share.shape[..]
+fn is_stacked(whole: &Raw, shard: &Raw, (dim, sizes): &Split) -> bool {
+    *dim == 0 && sizes.is_none() && whole.shape[1..] == shard.shape[..]
 }
 
 fn check_weight(weight: &[usize], input: &[usize]) -> PyResult<()> {
@@ -31,8 +31,8 @@ fn check_weight(weight: &[usize], input: &[usize]) -> PyResult<()> {
 
 #[pymethods]
 impl Buffer {
-    fn barrier(&self, py: Python<'_>, how: Options) -> PyResult<()> {
-        self.run_collective(py, work!(|it| it.barrier(how.call())))
+    fn barrier(&self, py: Python<'_>, options: Options) -> PyResult<()> {
+        self.run_collective(py, work!(|it| it.barrier(options.call())))
     }
 
     /// In place, without `to`.
@@ -42,13 +42,13 @@ impl Buffer {
         from: Raw,
         to: Option<&Raw>,
         op: &str,
-        how: Options,
+        options: Options,
     ) -> PyResult<()> {
         to.map_or(Ok(()), |to| to.check_shape("out", &from, None))?;
         let (op, mut to) = (reduce_op(op)?, to.unwrap_or(&from).tensor);
         self.run_collective(
             py,
-            work!(|it| it.all_reduce(&from.tensor, &mut to, op, how.call().shape(&from.shape))),
+            work!(|it| it.all_reduce(&from.tensor, &mut to, op, options.call().shape(&from.shape))),
         )
     }
 
@@ -57,7 +57,7 @@ impl Buffer {
         py: Python<'_>,
         tensors: (Raw, Raw, Raw, Raw),
         epsilon: f32,
-        how: Options,
+        options: Options,
     ) -> PyResult<()> {
         let (from, mut to, mut residual, weight) = tensors;
         to.check_shape("out", &from, None)?;
@@ -67,7 +67,7 @@ impl Buffer {
             py,
             work!(|it| {
                 let norm = RmsNorm::new(&mut residual.tensor, &weight.tensor, epsilon);
-                let call = how.call().shape(&from.shape);
+                let call = options.call().shape(&from.shape);
                 it.all_reduce_rms_norm(&from.tensor, &mut to.tensor, norm, call)
             }),
         )
@@ -78,16 +78,21 @@ impl Buffer {
         py: Python<'_>,
         from: Raw,
         mut to: Raw,
-        cut: Cut,
-        how: Options,
+        split: Split,
+        options: Options,
     ) -> PyResult<()> {
-        if !is_stacked(&to, &from, &cut) {
-            to.check_shape("out", &from, Some(cut.0))?;
+        if !is_stacked(&to, &from, &split) {
+            to.check_shape("out", &from, Some(split.0))?;
         }
         self.run_collective(
             py,
             work!(|it| {
-                it.all_gather(&from.tensor, &mut to.tensor, along(&cut, &from.shape), how.call())
+                it.all_gather(
+                    &from.tensor,
+                    &mut to.tensor,
+                    along(&split, &from.shape),
+                    options.call(),
+                )
             }),
         )
     }
@@ -98,27 +103,27 @@ impl Buffer {
         from: Raw,
         mut to: Raw,
         op: &str,
-        cut: Cut,
-        how: Options,
+        split: Split,
+        options: Options,
     ) -> PyResult<()> {
-        if !is_stacked(&from, &to, &cut) {
-            to.check_shape("out", &from, Some(cut.0))?;
+        if !is_stacked(&from, &to, &split) {
+            to.check_shape("out", &from, Some(split.0))?;
         }
         let op = reduce_op(op)?;
         self.run_collective(
             py,
             work!(|it| {
-                let along = along(&cut, &from.shape);
-                it.reduce_scatter(&from.tensor, &mut to.tensor, op, along, how.call())
+                let along = along(&split, &from.shape);
+                it.reduce_scatter(&from.tensor, &mut to.tensor, op, along, options.call())
             }),
         )
     }
 
-    fn broadcast(&self, py: Python<'_>, raw: Raw, root: usize, how: Options) -> PyResult<()> {
+    fn broadcast(&self, py: Python<'_>, raw: Raw, root: usize, options: Options) -> PyResult<()> {
         let Raw { mut tensor, shape } = raw;
         self.run_collective(
             py,
-            work!(|it| it.broadcast(&mut tensor, root, how.call().shape(&shape))),
+            work!(|it| it.broadcast(&mut tensor, root, options.call().shape(&shape))),
         )
     }
 
@@ -128,12 +133,12 @@ impl Buffer {
         raw: Raw,
         op: &str,
         root: usize,
-        how: Options,
+        options: Options,
     ) -> PyResult<()> {
         let (Raw { mut tensor, shape }, op) = (raw, reduce_op(op)?);
         self.run_collective(
             py,
-            work!(|it| it.reduce(&mut tensor, op, root, how.call().shape(&shape))),
+            work!(|it| it.reduce(&mut tensor, op, root, options.call().shape(&shape))),
         )
     }
 
@@ -144,7 +149,7 @@ impl Buffer {
         from: Raw,
         mut to: Raw,
         lens: Option<[Vec<usize>; 2]>,
-        how: Options,
+        options: Options,
     ) -> PyResult<()> {
         to.check_shape("out", &from, Some(0))?;
         let Raw { tensor: from, shape } = from;
@@ -152,10 +157,10 @@ impl Buffer {
             py,
             work!(|it| match &lens {
                 Some([sent, got]) => {
-                    let call = how.call().shape(&shape[1..]);
+                    let call = options.call().shape(&shape[1..]);
                     it.all_to_all_uneven(&from, sent, &mut to.tensor, got, call)
                 }
-                None => it.all_to_all(&from, &mut to.tensor, how.call().shape(&shape)),
+                None => it.all_to_all(&from, &mut to.tensor, options.call().shape(&shape)),
             }),
         )
     }

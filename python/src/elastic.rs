@@ -4,7 +4,7 @@ use elastic_buffer::{Change, Epoch, UniqueId};
 use pyo3::prelude::*;
 
 use crate::arguments::Options;
-use crate::buffer::{Buffer, Known, work};
+use crate::buffer::{Buffer, KnownFailure, work};
 use crate::error::OrRaise;
 use crate::logging;
 use crate::receives::Receives;
@@ -14,7 +14,7 @@ type EpochRow = (u64, Vec<usize>, Vec<usize>, Vec<usize>, Vec<(usize, u64, u64)>
 
 impl Buffer {
     fn begin(&self, py: Python<'_>, epoch: Epoch) -> EpochRow {
-        self.set_known(Known::Nothing);
+        self.set_known(KnownFailure::Nothing);
         let _ = self.update_receives(|receives| *receives = Receives::default());
         logging::flush(py);
         let queues = epoch.queues.iter().map(|to| (to.peer, to.sent.tensors, to.received.tensors));
@@ -24,17 +24,18 @@ impl Buffer {
 
 #[pymethods]
 impl Buffer {
-    fn suspend(&self, py: Python<'_>, how: Options) -> PyResult<()> {
-        self.wait_collective(py, work!(|it| it.suspend(how.call())))
+    fn suspend(&self, py: Python<'_>, options: Options) -> PyResult<()> {
+        self.wait_collective(py, work!(|it| it.suspend(options.call())))
     }
 
     fn resume(&self, py: Python<'_>) -> PyResult<()> {
         // A refusal has no effect on a suspended buffer.
-        self.wait_collective(py, work!(|it| it.resume())).map(|()| self.set_known(Known::Nothing))
+        self.wait_collective(py, work!(|it| it.resume()))
+            .map(|()| self.set_known(KnownFailure::Nothing))
     }
 
     fn recover(&self, py: Python<'_>) -> PyResult<EpochRow> {
-        self.set_known(Known::Ended);
+        self.set_known(KnownFailure::Ended);
         self.wait_collective(py, work!(|it| it.recover())).map(|epoch| self.begin(py, epoch))
     }
 
@@ -50,8 +51,8 @@ impl Buffer {
         let mut change = remove.into_iter().fold(Change::new(), Change::remove);
         change = peers.into_iter().fold(change, Change::peers);
         change = collectives.into_iter().fold(change, Change::collectives);
-        if let Some((max_tensor_bytes, window)) = pipeline {
-            change = change.pipeline(max_tensor_bytes, window);
+        if let Some((max_tensor_bytes, max_inflight)) = pipeline {
+            change = change.pipeline(max_tensor_bytes, max_inflight);
         }
         for (rank, id) in admit {
             change = change.admit(rank, &UniqueId::from_bytes(&id).or_raise()?);

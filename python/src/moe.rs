@@ -45,7 +45,7 @@ impl FromPyObject<'_, '_> for Tables {
 }
 
 /// The tensors of one half of a call.
-pub struct Side {
+pub struct Operands {
     rows: Raw,
     hidden: usize,
     ids: Option<Raw>,
@@ -62,7 +62,7 @@ pub struct Side {
 }
 
 /// From a dictionary. A derived extraction would raise and catch a `KeyError` for each absent key.
-impl FromPyObject<'_, '_> for Side {
+impl FromPyObject<'_, '_> for Operands {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
@@ -97,50 +97,51 @@ fn order(column_major: bool) -> ScaleOrder {
     if column_major { ScaleOrder::ColumnMajor } else { ScaleOrder::RowMajor }
 }
 
-impl Side {
+impl Operands {
     pub fn dispatch_in<B>(&mut self) -> DispatchIn<'_, B> {
-        let side = DispatchIn::new(&self.rows.tensor, self.hidden);
-        let side = self.ids.iter().fold(side, |side, ids| side.ids(&ids.tensor));
-        let side =
-            self.kept_ids.iter_mut().fold(side, |side, copy| side.keep_ids(&mut copy.tensor));
-        let side = self.weights.iter().fold(side, |side, weights| side.weights(&weights.tensor));
-        let side = self.placement.iter().fold(side, |side, slots| side.placement(&slots.tensor));
-        self.scales.iter().fold(side, |side, (scales, per_row, column_major)| {
-            side.scales(&scales.tensor, *per_row, order(*column_major))
+        let args = DispatchIn::new(&self.rows.tensor, self.hidden);
+        let args = self.ids.iter().fold(args, |args, ids| args.ids(&ids.tensor));
+        let args =
+            self.kept_ids.iter_mut().fold(args, |args, copy| args.keep_ids(&mut copy.tensor));
+        let args = self.weights.iter().fold(args, |args, weights| args.weights(&weights.tensor));
+        let args =
+            self.placement.iter().fold(args, |args, placement| args.placement(&placement.tensor));
+        self.scales.iter().fold(args, |args, (scales, per_row, column_major)| {
+            args.scales(&scales.tensor, *per_row, order(*column_major))
         })
     }
 
     pub fn dispatch_out<B>(&mut self) -> DispatchOut<'_, B> {
-        let mut side = DispatchOut::new(&mut self.rows.tensor, self.hidden);
-        side = self.ids.iter_mut().fold(side, |side, ids| side.ids(&mut ids.tensor));
-        side =
-            self.weights.iter_mut().fold(side, |side, weights| side.weights(&mut weights.tensor));
-        side = self.load.iter_mut().fold(side, |side, load| side.load(&mut load.tensor));
-        side = self.absent.iter_mut().fold(side, |side, count| side.absent(&mut count.tensor));
+        let mut args = DispatchOut::new(&mut self.rows.tensor, self.hidden);
+        args = self.ids.iter_mut().fold(args, |args, ids| args.ids(&mut ids.tensor));
+        args =
+            self.weights.iter_mut().fold(args, |args, weights| args.weights(&mut weights.tensor));
+        args = self.load.iter_mut().fold(args, |args, load| args.load(&mut load.tensor));
+        args = self.absent.iter_mut().fold(args, |args, count| args.absent(&mut count.tensor));
         if let Some((scales, per_row, column_major)) = &mut self.scales {
-            side = side.scales(&mut scales.tensor, *per_row, order(*column_major));
+            args = args.scales(&mut scales.tensor, *per_row, order(*column_major));
         }
         if let Some(Tables([counts, offsets, ends, ranks, sources], alignment)) = &mut self.tables {
-            side = side
+            args = args
                 .counts(counts)
                 .offsets(offsets)
                 .ends(ends)
                 .rank_offsets(ranks)
                 .sources(sources);
-            side = alignment.iter().fold(side, |side, &alignment| side.align_offsets(alignment));
+            args = alignment.iter().fold(args, |args, &alignment| args.align_offsets(alignment));
         }
-        if self.zero_padding { side.zero_padding() } else { side }
+        if self.zero_padding { args.zero_padding() } else { args }
     }
 
     pub fn combine_in<B>(&self) -> CombineIn<'_, B> {
-        let side = CombineIn::new(&self.rows.tensor, self.hidden);
-        self.weights.iter().fold(side, |side, weights| side.carry(&weights.tensor))
+        let args = CombineIn::new(&self.rows.tensor, self.hidden);
+        self.weights.iter().fold(args, |args, weights| args.carry(&weights.tensor))
     }
 
     pub fn combine_out<B>(&mut self) -> CombineOut<'_, B> {
-        let side = CombineOut::new(&mut self.rows.tensor, self.hidden);
-        let side = self.biases.iter().fold(side, |side, bias| side.bias(&bias.tensor));
-        self.weights.iter_mut().fold(side, |side, weights| side.carried(&mut weights.tensor))
+        let args = CombineOut::new(&mut self.rows.tensor, self.hidden);
+        let args = self.biases.iter().fold(args, |args, bias| args.bias(&bias.tensor));
+        self.weights.iter_mut().fold(args, |args, weights| args.carried(&mut weights.tensor))
     }
 }
 
@@ -161,16 +162,16 @@ impl Buffer {
         py: Python<'_>,
         routing: Routing,
         mut handle: Raw,
-        mut sides: (Option<Side>, Option<Side>),
-        how: Options,
+        mut operands: (Option<Operands>, Option<Operands>),
+        options: Options,
     ) -> PyResult<()> {
         let routing = routing.get();
         self.run_collective(
             py,
             work!(|it| {
-                let (handle, call) = (&mut handle.tensor, how.call());
-                let input = sides.0.as_mut().map(Side::dispatch_in);
-                match (input, sides.1.as_mut().map(Side::dispatch_out)) {
+                let (handle, call) = (&mut handle.tensor, options.call());
+                let input = operands.0.as_mut().map(Operands::dispatch_in);
+                match (input, operands.1.as_mut().map(Operands::dispatch_out)) {
                     (Some(input), Some(output)) => {
                         it.dispatch(&routing, handle, input, output, call)
                     }
@@ -188,12 +189,12 @@ impl Buffer {
         py: Python<'_>,
         routing: Routing,
         mut handle: Raw,
-        how: Options,
+        options: Options,
     ) -> PyResult<(usize, Vec<usize>)> {
         let routing = routing.get();
         let counts = self.wait_collective(
             py,
-            work!(|it| it.dispatch_counts(&routing, &mut handle.tensor, how.call())),
+            work!(|it| it.dispatch_counts(&routing, &mut handle.tensor, options.call())),
         )?;
         Ok((counts.from_rank.iter().sum(), counts.for_expert))
     }
@@ -204,16 +205,16 @@ impl Buffer {
         py: Python<'_>,
         routing: Routing,
         handle: Raw,
-        mut sides: (Option<Side>, Option<Side>),
-        how: Options,
+        mut operands: (Option<Operands>, Option<Operands>),
+        options: Options,
     ) -> PyResult<()> {
         let routing = routing.get();
         self.run_collective(
             py,
             work!(|it| {
-                let (handle, call) = (&handle.tensor, how.call());
-                let input = sides.0.as_ref().map(Side::combine_in);
-                match (input, sides.1.as_mut().map(Side::combine_out)) {
+                let (handle, call) = (&handle.tensor, options.call());
+                let input = operands.0.as_ref().map(Operands::combine_in);
+                match (input, operands.1.as_mut().map(Operands::combine_out)) {
                     (Some(input), Some(output)) => {
                         it.combine(&routing, handle, input, output, call)
                     }

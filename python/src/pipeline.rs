@@ -13,23 +13,34 @@ impl Buffer {
         &self,
         py: Python<'_>,
         peer: usize,
-        how: Options,
+        options: Options,
         work: impl FnOnce(&AnyBuffer) -> Result<()> + Send + 'static,
     ) -> PyResult<()> {
         let inner = self.get()?;
-        self.update_receives(|receives| on!(&*inner, |it| receives.add(it, peer, how)))?;
+        self.update_receives(|receives| on!(&*inner, |it| receives.add(it, peer, options)))?;
         self.run(py, work).inspect_err(|_| _ = self.update_receives(|receives| receives.undo(peer)))
     }
 }
 
 #[pymethods]
 impl Buffer {
-    fn pp_send(&self, py: Python<'_>, send: Raw, to: usize, how: Options) -> PyResult<()> {
-        self.run(py, work!(|it| it.pp_send(&send.tensor, to, how.call())))
+    fn pp_send(&self, py: Python<'_>, send: Raw, to: usize, options: Options) -> PyResult<()> {
+        self.run(py, work!(|it| it.pp_send(&send.tensor, to, options.call())))
     }
 
-    fn pp_recv(&self, py: Python<'_>, mut recv: Raw, from: usize, how: Options) -> PyResult<()> {
-        self.run_receive(py, from, how, work!(|it| it.pp_recv(&mut recv.tensor, from, how.call())))
+    fn pp_recv(
+        &self,
+        py: Python<'_>,
+        mut recv: Raw,
+        from: usize,
+        options: Options,
+    ) -> PyResult<()> {
+        self.run_receive(
+            py,
+            from,
+            options,
+            work!(|it| it.pp_recv(&mut recv.tensor, from, options.call())),
+        )
     }
 
     fn send_recv(
@@ -39,14 +50,15 @@ impl Buffer {
         to: usize,
         mut recv: Raw,
         from: usize,
-        how: Options,
+        options: Options,
     ) -> PyResult<()> {
-        let work = work!(|it| it.send_recv(&send.tensor, to, &mut recv.tensor, from, how.call()));
-        self.run_receive(py, from, how, work)
+        let work =
+            work!(|it| it.send_recv(&send.tensor, to, &mut recv.tensor, from, options.call()));
+        self.run_receive(py, from, options, work)
     }
 
-    fn pp_clear_error(&self, py: Python<'_>, from: usize, how: Options) -> PyResult<()> {
-        self.wait(py, work!(|it| it.pp_clear_error(from, how.call())))?;
+    fn pp_clear_error(&self, py: Python<'_>, from: usize, options: Options) -> PyResult<()> {
+        self.wait(py, work!(|it| it.pp_clear_error(from, options.call())))?;
         self.update_receives(|receives| receives.clear(from))
     }
 
@@ -54,8 +66,8 @@ impl Buffer {
         &self,
         py: Python<'_>,
         max_tensor_bytes: usize,
-        window: usize,
+        max_inflight: usize,
     ) -> PyResult<()> {
-        self.wait_collective(py, work!(|it| it.pp_set_config(max_tensor_bytes, window)))
+        self.wait_collective(py, work!(|it| it.pp_set_config(max_tensor_bytes, max_inflight)))
     }
 }

@@ -32,11 +32,12 @@ pub struct Receives(BTreeMap<usize, Last>);
 
 impl Receives {
     /// Call it before the receive is queued.
-    pub fn add<B: Backend>(&mut self, buffer: &ElasticBuffer<B>, peer: usize, how: Options) {
+    pub fn add<B: Backend>(&mut self, buffer: &ElasticBuffer<B>, peer: usize, options: Options) {
         // If there is no such peer, the receive itself will say so.
         let Ok(completed) = buffer.completed(Channel::RecvFrom(peer)) else { return };
         let count = self.0.get(&peer).map_or(0, |last| last.count).max(completed) + 1;
-        self.0.insert(peer, Last { thread: thread::current().id(), stream: how.stream(), count });
+        self.0
+            .insert(peer, Last { thread: thread::current().id(), stream: options.stream(), count });
     }
 
     /// Takes back a receive that was refused.
@@ -59,7 +60,7 @@ impl Receives {
     pub fn await_other_calls<B: Backend>(
         &self,
         buffer: &ElasticBuffer<B>,
-        how: Options,
+        options: Options,
     ) -> Result<bool> {
         let is_receive = |name: &&str| matches!(*name, "pp_recv" | "send_recv");
         let began = Instant::now();
@@ -69,12 +70,12 @@ impl Receives {
             for (&peer, last) in &self.0 {
                 let pending = last.count.saturating_sub(buffer.completed(Channel::RecvFrom(peer))?);
                 num_pending += pending as usize;
-                is_on_stream |= pending > 0 && last.stream == how.stream();
+                is_on_stream |= pending > 0 && last.stream == options.stream();
             }
             let unfinished = unfinished_calls(buffer);
             let is_queued = unfinished.iter().any(is_receive);
             if !is_on_stream || (!is_queued && began.elapsed() > QUEUEING_WAIT) {
-                return buffer.synchronize(how.call()).map(|()| true);
+                return buffer.synchronize(options.call()).map(|()| true);
             }
             buffer.status()?;
             // The history has a line for each direction of a `send_recv`.

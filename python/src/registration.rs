@@ -15,7 +15,7 @@ impl Buffer {
         on!(&*self.get()?, |it| unsafe { it.register(raw.tensor) }).or_raise()
     }
 
-    fn commit_registrations(&self, py: Python<'_>, how: Options) -> PyResult<bool> {
-        self.wait_collective(py, work!(|it| it.commit_registrations(how.call())))
+    fn commit_registrations(&self, py: Python<'_>, options: Options) -> PyResult<bool> {
+        self.wait_collective(py, work!(|it| it.commit_registrations(options.call())))
     }
 }

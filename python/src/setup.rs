@@ -13,7 +13,7 @@ use crate::arguments::{choose, seconds};
 use crate::buffer::{Buffer, Either};
 use crate::error::{OrRaise, invalid};
 use crate::logging;
-use crate::waiting::abandonable;
+use crate::waiting::run_interruptibly;
 
 /// A rank, the number of ranks, and a function from this rank's bytes to every rank's.
 struct Callback(usize, usize, Py<PyAny>);
@@ -44,7 +44,7 @@ impl Group {
         py: Python<'_>,
         form: impl FnOnce() -> Result<elastic_buffer::Group> + Send + 'static,
     ) -> PyResult<Self> {
-        Ok(Self(Arc::new(abandonable(py, form)?.or_raise()?)))
+        Ok(Self(Arc::new(run_interruptibly(py, form)?.or_raise()?)))
     }
 }
 
@@ -64,7 +64,7 @@ impl Group {
     /// Stands for the building of a buffer, which then fails on the other ranks.
     fn refuse(&self, py: Python<'_>, reason: &Bound<'_, PyString>) -> PyResult<()> {
         let (group, reason) = (self.0.clone(), reason.to_string_lossy().to_string());
-        abandonable(py, move || group.all_gather(reason.as_bytes()))?.map(drop).or_raise()
+        run_interruptibly(py, move || group.all_gather(reason.as_bytes()))?.map(drop).or_raise()
     }
 }
 
@@ -119,8 +119,8 @@ impl Settings {
         // buffer.
         let mut builder =
             unsafe { builder.allow_capture() }.collectives(self.collectives).heap(self.heap);
-        if let Some((max_tensor_bytes, window, peers)) = self.pipeline {
-            let pipeline = Pipeline::new(max_tensor_bytes, window);
+        if let Some((max_tensor_bytes, max_inflight, peers)) = self.pipeline {
+            let pipeline = Pipeline::new(max_tensor_bytes, max_inflight);
             builder = builder.pipeline(peers.into_iter().fold(pipeline, Pipeline::peers));
         }
         builder = self.moe.map(moe).into_iter().fold(builder, Builder::moe);
@@ -178,7 +178,7 @@ pub fn build(
         None => build_on(&origin, settings, Ok(Host::new())).map(Either::Host),
         Some(index) => build_on(&origin, settings, Cuda::new(index)).map(Either::Cuda),
     };
-    let built = abandonable(py, build)?;
+    let built = run_interruptibly(py, build)?;
     logging::flush(py);
     Buffer::of(built?)
 }
@@ -189,8 +189,8 @@ pub fn unique_id(address: Option<&str>) -> PyResult<Vec<u8>> {
 }
 
 #[pyfunction]
-pub fn pipeline_bytes(max_tensor_bytes: usize, window: usize) -> PyResult<usize> {
-    Pipeline::new(max_tensor_bytes, window).bytes_per_peer().or_raise()
+pub fn pipeline_bytes(max_tensor_bytes: usize, max_inflight: usize) -> PyResult<usize> {
+    Pipeline::new(max_tensor_bytes, max_inflight).bytes_per_peer().or_raise()
 }
 
 #[pyfunction]

@@ -92,7 +92,7 @@ impl TensorReader {
 
     /// A contiguous tensor.
     #[pyo3(signature = (tensor, dtypes = None, name = "the tensor", /))]
-    fn lend(
+    fn borrow(
         &self,
         tensor: &Bound<'_, PyAny>,
         dtypes: Option<&Bound<'_, PyDict>>,
@@ -113,22 +113,22 @@ impl TensorReader {
 
     /// A tensor that the package has made with `torch.empty`, which needs few checks.
     #[pyo3(signature = (tensor, /))]
-    fn lend_new(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Raw> {
+    fn borrow_new(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Raw> {
         let (py, name) = (tensor.py(), "a new tensor");
         // One of PyTorch's modes may have made something else of it.
         if !tensor.is_exact_instance(self.tensor_class.bind(py)) {
-            return self.lend(tensor, None, name);
+            return self.borrow(tensor, None, name);
         }
         let (dtype, shape) = (self.read_dtype(tensor, None, name)?, read_shape(tensor)?);
         match tensor.call_method0(intern!(py, "data_ptr"))?.extract()? {
-            0 => self.lend(tensor, None, name),
+            0 => self.borrow(tensor, None, name),
             address => Ok(self.raw(address, shape.iter().product(), dtype, shape)),
         }
     }
 
     /// A matrix that is contiguous or column-major, and whether it is the latter. Its length then
     /// includes the padding after each column, which is never accessed.
-    fn lend_matrix(
+    fn borrow_matrix(
         &self,
         tensor: &Bound<'_, PyAny>,
         dtypes: &Bound<'_, PyDict>,
@@ -139,7 +139,7 @@ impl TensorReader {
             let (py, shape) = (tensor.py(), read_shape(tensor)?);
             let is_contiguous = tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?;
             let (&[rows, columns], false) = (&shape[..], is_contiguous) else {
-                return Ok((self.lend(tensor, Some(dtypes), name)?, false));
+                return Ok((self.borrow(tensor, Some(dtypes), name)?, false));
             };
             let (row_stride, column_stride): (usize, usize) =
                 tensor.call_method0(intern!(py, "stride"))?.extract()?;

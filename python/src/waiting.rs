@@ -78,7 +78,7 @@ impl<T: Send> Promise<T> {
 }
 
 /// For work that cannot be stopped, and borrows nothing. After Ctrl-C it is left to finish.
-pub fn abandonable<T: Send + 'static>(
+pub fn run_interruptibly<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> PyResult<T> {

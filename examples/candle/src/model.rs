@@ -214,15 +214,15 @@ impl Weights<'_> {
         let weight = self.read(&format!("{name}.weight"), &[width, maps * outputs])?;
         let bias = self.read(&format!("{name}.bias"), &[maps * outputs])?;
         Ok(ByColumns {
-            weight: self.share(weight.reshape((width, maps, outputs))?, 2)?.flatten_from(1)?,
-            bias: self.share(bias.reshape((maps, outputs))?, 1)?.flatten_all()?,
+            weight: self.shard(weight.reshape((width, maps, outputs))?, 2)?.flatten_from(1)?,
+            bias: self.shard(bias.reshape((maps, outputs))?, 1)?.flatten_all()?,
         })
     }
 
     fn by_rows(&self, name: &str, inputs: usize) -> Result<ByRows> {
         let width = self.config.n_embd;
         Ok(ByRows {
-            weight: self.share(self.read(&format!("{name}.weight"), &[inputs, width])?, 0)?,
+            weight: self.shard(self.read(&format!("{name}.weight"), &[inputs, width])?, 0)?,
             bias: self.whole(&format!("{name}.bias"), &[width])?,
         })
     }
@@ -235,11 +235,11 @@ impl Weights<'_> {
         })
     }
 
-    fn share(&self, tensor: Tensor, dim: usize) -> Result<Tensor> {
+    fn shard(&self, tensor: Tensor, dim: usize) -> Result<Tensor> {
         let (len, ranks) = (tensor.dim(dim)?, self.ranks.num_ranks());
         ensure!(len % ranks == 0, "{len} columns do not divide among {ranks} ranks of a stage");
-        let share = tensor.narrow(dim, self.ranks.rank() * len / ranks, len / ranks)?;
-        Ok(share.force_contiguous()?.to_device(self.device)?)
+        let shard = tensor.narrow(dim, self.ranks.rank() * len / ranks, len / ranks)?;
+        Ok(shard.force_contiguous()?.to_device(self.device)?)
     }
 
     fn whole(&self, name: &str, shape: &[usize]) -> Result<Tensor> {

@@ -31,14 +31,14 @@ def shaped(
     device: Device, name: str, tensor: torch.Tensor, dtypes: DTypes, *shape: int | None
 ) -> Raw:
     """None stands for any size."""
-    raw = device.lend(tensor, dtypes, name)
+    raw = device.borrow(tensor, dtypes, name)
     _check_shape(name, tensor, shape)
     return raw
 
 
 def scales(device: Device, tensor: torch.Tensor, rows: int) -> tuple[Raw, int, bool]:
     """The scales, how many a row has, and whether they are column-major."""
-    raw, is_column_major = device.lend_matrix(tensor, SCALES, "the scales")
+    raw, is_column_major = device.borrow_matrix(tensor, SCALES, "the scales")
     _check_shape("the scales", tensor, (rows, None))
     columns = tensor.shape[1]
     require(columns > 0, "a row must have at least one scale")

@@ -68,7 +68,7 @@ class Base:
             if is_shaped:
                 needed = _slabs.size(group.size(), num_max_tokens_per_rank, row_bytes)
             self.num_bytes = needed if num_bytes is None else num_bytes
-            self._check_room(needed, f"{num_max_tokens_per_rank} tokens of {row_bytes} bytes")
+            self._check_capacity(needed, f"{num_max_tokens_per_rank} tokens of {row_bytes} bytes")
             self._device = Device(device)
         self._group = _group.form(group, self._device.gpu)
         self._timeout, self._is_recoverable = num_gpu_timeout_secs, recoverable
@@ -120,7 +120,7 @@ class Base:
         self.buffers.append(Buffer._of(self._group, self._device, **settings))
         return self.buffers[-1]
 
-    def _check_room(self, needed: int, what: str) -> None:
+    def _check_capacity(self, needed: int, what: str) -> None:
         if needed > self.num_bytes:
             raise OutOfMemoryError(f"{what} need {needed} bytes, but num_bytes is {self.num_bytes}")
 
@@ -130,7 +130,7 @@ class Base:
             if tokens <= slabs.max_tokens and row_bytes <= slabs.max_row_bytes:
                 return slabs
         needed = _slabs.size(self.num_ranks, tokens, row_bytes)
-        self._check_room(needed, f"{tokens} tokens of {row_bytes} bytes from each rank")
+        self._check_capacity(needed, f"{tokens} tokens of {row_bytes} bytes from each rank")
         if spare:
             tokens = max(tokens, _slabs.tokens_within(self.num_bytes, self.num_ranks, row_bytes))
         self._slabs.append(Slabs(self._build(moe=(tokens, row_bytes)), tokens, row_bytes))
@@ -190,7 +190,7 @@ class Base:
         self, num_experts: int, num_topk: int, *_: object, **__: object
     ) -> int:
         """The default budget, whatever the shape: 32, or this rank's share of a shared GPU."""
-        return self._first()._native.place()[2]
+        return self._first()._native.rank_info()[2]
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         """1, since queue pairs are not the caller's to choose."""
@@ -221,7 +221,7 @@ class Base:
         """Sets the window with the ring's neighbours. It is collective, with nothing under way."""
         self._first()
         sizes = num_max_tensor_bytes, num_max_inflight_tensors
-        self._check_room(self.get_pp_buffer_size_hint(*sizes), "these pipeline slots")
+        self._check_capacity(self.get_pp_buffer_size_hint(*sizes), "these pipeline slots")
         needed = _native.pipeline_bytes(*sizes)
         if self._pipeline is None:
             self._pipeline = self._build(pipeline=(*sizes, None)), needed

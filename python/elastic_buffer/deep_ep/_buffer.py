@@ -89,7 +89,7 @@ class ElasticBuffer(Base):
             sent["placement"] = shaped(device, "placement", placement, I32, layout.num_experts)
         received: dict[str, object] = {"zero_padding": do_zero_padding}
         if absent is not None:
-            received["absent"] = device.lend(absent, I32, "absent")
+            received["absent"] = device.borrow(absent, I32, "absent")
             require(absent.numel() == 1, "absent must have one element")
         if stats is not None:
             received["load"] = shaped(device, "the stats", stats, INTEGERS, layout.local_experts)
@@ -100,45 +100,49 @@ class ElasticBuffer(Base):
             routing = tokens, layout.num_experts, top_k, grouping, self._exact_sums and do_expand
         else:
             slabs, routing = handle._slabs, handle._routing
-        native, lend = slabs.buffer._native, device.lend_new
+        native, borrow = slabs.buffer._native, device.borrow_new
         overlaps = async_with_compute_stream or previous_event_before_epilogue is not None
         stream = self._streams.begin(overlaps, previous_event, allocate_on_comm_stream)
         stream.use(data, scales, topk_idx, topk_weights, stats, placement, absent)
         if handle is None:
-            words = stream.empty(torch.int32, native.moe_handle(routing)[0])
+            state = stream.empty(torch.int32, native.moe_handle(routing)[0])
             if do_handle_copy:
                 topk_idx = stream.empty(topk_idx.dtype, tokens, top_k)
-                sent["kept_ids"] = lend(topk_idx)
+                sent["kept_ids"] = borrow(topk_idx)
         else:
-            stream.use(words := handle._words)
-        how, raw_words = (stream.handle, num_sms or None, None, False), lend(words)
+            stream.use(state := handle._state)
+        options, raw_state = (stream.handle, num_sms or None, None, False), borrow(state)
         is_split = waits or previous_event_before_epilogue is not None
         if is_split:
-            native.dispatch(routing, raw_words, (sent, None), how)
+            native.dispatch(routing, raw_state, (sent, None), options)
 
         (arrivals, expanded), per_expert = layout.worst_case, []
         if handle is not None:
             arrivals, expanded = handle.num_recv_tokens, handle.num_expanded_tokens
         elif waits:
-            arrivals, counts = native.dispatch_counts(routing, raw_words, how)
+            arrivals, counts = native.dispatch_counts(routing, raw_state, options)
             per_expert = [align(count, alignment) for count in counts]
             expanded = sum(per_expert)
 
         shape = [expanded] if do_expand else [arrivals, top_k]
-        recv_x, side = _dispatch.tokens_like(
+        recv_x, operands = _dispatch.tokens_like(
             x, shape[0], use_tma_aligned_col_major_sf, stream, device
         )
-        received |= side
+        received |= operands
         recv_ids = recv_weights = None
         if not do_expand:
-            received["ids"] = lend(recv_ids := stream.empty(topk_idx.dtype, *shape))
+            received["ids"] = borrow(recv_ids := stream.empty(topk_idx.dtype, *shape))
         if topk_weights is not None:
-            received["weights"] = lend(recv_weights := stream.empty(torch.float32, *shape))
+            received["weights"] = borrow(recv_weights := stream.empty(torch.float32, *shape))
         if handle is None:
             tables = stream.empty(torch.int32, layout.table_starts[SOURCES] + shape[0])
-            received["tables"] = lend(tables), layout.table_starts, None if do_expand else alignment
+            received["tables"] = (
+                borrow(tables),
+                layout.table_starts,
+                None if do_expand else alignment,
+            )
         stream.wait(previous_event_before_epilogue)
-        native.dispatch(routing, raw_words, (None if is_split else sent, received), how)
+        native.dispatch(routing, raw_state, (None if is_split else sent, received), options)
         event = stream.end(async_with_compute_stream)
         if handle is not None:
             return recv_x, recv_ids, recv_weights, handle, event
@@ -155,7 +159,7 @@ class ElasticBuffer(Base):
             num_recv_tokens_per_expert_list=per_expert,
             _slabs=slabs,
             _routing=routing,
-            _words=words,
+            _state=state,
             _layout=layout,
             _tables=tables,
             _event=event.event,
@@ -196,18 +200,18 @@ class ElasticBuffer(Base):
 
         overlaps = async_with_compute_stream or previous_event_before_epilogue is not None
         stream = self._streams.begin(overlaps, previous_event, allocate_on_comm_stream)
-        stream.use(x, topk_weights, handle._words, *biases)
-        sums, carried, lend = stream.empty(x.dtype, tokens, hidden), None, device.lend_new
-        received = {"rows": lend(sums), "hidden": hidden, "biases": raw_biases}
+        stream.use(x, topk_weights, handle._state, *biases)
+        sums, carried, borrow = stream.empty(x.dtype, tokens, hidden), None, device.borrow_new
+        received = {"rows": borrow(sums), "hidden": hidden, "biases": raw_biases}
         if topk_weights is not None:
-            received["weights"] = lend(carried := stream.empty(torch.float32, tokens, top_k))
-        native, words = handle._slabs.buffer._native, lend(handle._words)
-        how = stream.handle, num_sms or handle.num_sms, None, False
+            received["weights"] = borrow(carried := stream.empty(torch.float32, tokens, top_k))
+        native, state = handle._slabs.buffer._native, borrow(handle._state)
+        options = stream.handle, num_sms or handle.num_sms, None, False
         is_split = previous_event_before_epilogue is not None
         if is_split:
-            native.combine(handle._routing, words, (sent, None), how)
+            native.combine(handle._routing, state, (sent, None), options)
             stream.wait(previous_event_before_epilogue)
-        native.combine(handle._routing, words, (None if is_split else sent, received), how)
+        native.combine(handle._routing, state, (None if is_split else sent, received), options)
         return sums, carried, stream.end(async_with_compute_stream)
 
     def _check_handle(self, handle: EPHandle, hidden: int) -> None:
@@ -216,8 +220,11 @@ class ElasticBuffer(Base):
             isinstance(handle, EPHandle) and handle._slabs in self._slabs,
             "the handle is not from this buffer's dispatch",
         )
-        needed, room = (
+        needed, capacity = (
             _slabs.combined_row_bytes(hidden, self._exact_sums),
             handle._slabs.max_row_bytes,
         )
-        require(0 < needed <= room, f"rows of {needed} bytes, where the handle has room for {room}")
+        require(
+            0 < needed <= capacity,
+            f"rows of {needed} bytes, where the handle has room for {capacity}",
+        )

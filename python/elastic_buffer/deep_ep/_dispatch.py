@@ -34,11 +34,11 @@ def tokens_like(
     """Room for what comes, and the same for the native module."""
     data, scales = x if isinstance(x, tuple) else (x, None)
     recv = stream.empty(data.dtype, rows, data.shape[1])
-    side: dict[str, object] = {"rows": device.lend_new(recv), "hidden": data.shape[1]}
+    operands: dict[str, object] = {"rows": device.borrow_new(recv), "hidden": data.shape[1]}
     if scales is None:
-        return recv, side
+        return recv, operands
     columns = scales.shape[1]
     shape = (columns, align(rows, 4)) if column_major else (rows, columns)
     memory = stream.empty(scales.dtype, *shape)
-    side["scales"] = device.lend_new(memory), columns, column_major
-    return (recv, memory.t()[:rows] if column_major else memory), side
+    operands["scales"] = device.borrow_new(memory), columns, column_major
+    return (recv, memory.t()[:rows] if column_major else memory), operands

@@ -21,12 +21,12 @@ class EventHandle:
         """Makes the current stream wait for it."""
         if self._event:
             self._event.wait()
-        if self._tensors and torch.cuda.current_stream() == self._home:
+        if self._tensors and torch.cuda.current_stream() == self._alloc_stream:
             self._tensors = []
 
-    def _keep(self, tensors: list[torch.Tensor], home: torch.cuda.Stream) -> None:
+    def _keep(self, tensors: list[torch.Tensor], alloc_stream: torch.cuda.Stream) -> None:
         """Keeps tensors of the stream `home`, until that has waited."""
-        self._tensors, self._home, self._pid = tensors, home, os.getpid()
+        self._tensors, self._alloc_stream, self._pid = tensors, alloc_stream, os.getpid()
 
     def __del__(self) -> None:
         # `record_stream` is allowed during a graph's capture, but a forked child cannot use CUDA.

@@ -30,7 +30,7 @@ class EPHandle:
 
     _slabs: Slabs = field(repr=False)
     _routing: tuple[int, int, int, int | None, bool] = field(repr=False)
-    _words: torch.Tensor = field(repr=False)
+    _state: torch.Tensor = field(repr=False)
     _layout: Layout = field(repr=False)
     _tables: torch.Tensor = field(repr=False)
     _event: EventHandle | None = field(default=None, repr=False)
@@ -65,13 +65,13 @@ class EPHandle:
         tokens, top_k = self.num_recv_tokens, self.topk_idx.shape[1]
         sources = self._tables[self._layout.table_starts[SOURCES] :]
         table = sources.new_full((tokens, 2 + top_k), -1)
-        came = torch.arange(tokens, device=table.device)
-        came = came < self.psum_num_recv_tokens_per_scaleup_rank[-1]
+        is_received = torch.arange(tokens, device=table.device)
+        is_received = is_received < self.psum_num_recv_tokens_per_scaleup_rank[-1]
         if self.do_expand and tokens:
             _, start = self._slabs.buffer._native.moe_handle(self._routing)
-            rows = self._words[start : start + tokens * top_k].view(tokens, top_k)
-            table[:, 2:] = torch.where(came[:, None], rows.clamp(min=-1), -1)
+            rows = self._state[start : start + tokens * top_k].view(tokens, top_k)
+            table[:, 2:] = torch.where(is_received[:, None], rows.clamp(min=-1), -1)
             sources = sources[table[:, 2:].amax(1).clamp(min=0)]
         ranks, numbers = sources // self._slabs.max_tokens, sources % self._slabs.max_tokens
-        table[:, 0] = torch.where(came, ranks * self.num_max_tokens_per_rank + numbers, -1)
+        table[:, 0] = torch.where(is_received, ranks * self.num_max_tokens_per_rank + numbers, -1)
         return table

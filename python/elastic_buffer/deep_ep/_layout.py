@@ -6,7 +6,7 @@ import itertools
 from ._arguments import require
 from ._slabs import align
 
-MOST_CHOICES = 32
+MAX_TOP_K = 32
 # The tables of a dispatch, which lie in one tensor in this order.
 COUNTS, OFFSETS, ENDS, RANK_OFFSETS, SOURCES = range(5)
 
@@ -15,7 +15,7 @@ class Layout:
     def __init__(
         self, num_ranks: int, num_experts: int, top_k: int, max_tokens: int, alignment: int
     ) -> None:
-        require(1 <= top_k <= MOST_CHOICES, f"top-k is {top_k}, not 1 to {MOST_CHOICES}")
+        require(1 <= top_k <= MAX_TOP_K, f"top-k is {top_k}, not 1 to {MAX_TOP_K}")
         require(num_experts > 0, "num_experts must be given, and at least 1")
         require(max_tokens > 0, "num_max_tokens_per_rank must be given, and at least 1")
         require(alignment > 0, "expert_alignment must be at least 1")

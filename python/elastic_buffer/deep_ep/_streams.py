@@ -95,7 +95,7 @@ class Streams:
         self._device = device
         self._comm = None if device.gpu is None else torch.cuda.Stream(device.torch)
         self._uses_comm = False
-        self._direct = OnCallersStream(device.torch, 0)
+        self._on_caller = OnCallersStream(device.torch, 0)
         self._last: torch.cuda.Stream | None = None
 
     def comm(self) -> torch.cuda.Stream | None:
@@ -109,21 +109,21 @@ class Streams:
         self, overlaps: bool, after: EventHandle | None = None, allocate_on_comm: bool = False
     ) -> OnCallersStream:
         if self._comm is None:
-            self._direct.wait(after)
-            return self._direct
+            self._on_caller.wait(after)
+            return self._on_caller
         if overlaps or after or allocate_on_comm or self._uses_comm:
             self.comm()
             return OnCommStream(self._comm, after, allocate_on_comm)
-        if self._last and self._device.how()[0] == self._direct.handle:
-            return self._direct
+        if self._last and self._device.options()[0] == self._on_caller.handle:
+            return self._on_caller
         # The library orders eager calls on different streams, but not the branches of a graph.
         if self._last and self._device.is_capturing() and _is_capturing(self._last):
             return self.begin(overlaps=True)
         self._last = torch.cuda.current_stream(self._device.torch)
-        self._direct = OnCallersStream(self._device.torch, self._last.cuda_stream)
-        return self._direct
+        self._on_caller = OnCallersStream(self._device.torch, self._last.cuda_stream)
+        return self._on_caller
 
     def for_barrier(self, use_comm: bool) -> OnCallersStream:
         if use_comm and self._comm:
             return OnCommStream(self._comm)
-        return OnCallersStream(self._device.torch, self._device.how()[0])
+        return OnCallersStream(self._device.torch, self._device.options()[0])
