@@ -13,7 +13,6 @@ use crate::error::{OrRaise, exception, of_class, on_all_ranks};
 use crate::fork::ProcessLocal;
 use crate::logging;
 use crate::receives::Receives;
-use crate::setup::{self, Origin, Settings};
 use crate::waiting::{Worker, is_main_thread, lock};
 
 pub enum Either<H, C> {
@@ -81,8 +80,13 @@ impl Buffer {
         lock(&self.state.get()?.inner).clone()
     }
 
+    /// Raises `ForkedError` in a forked child.
+    fn state(&self) -> PyResult<&State> {
+        self.state.get().ok_or_else(|| exception(&ErrorKind::Forked.into()))
+    }
+
     pub fn get(&self) -> PyResult<Arc<AnyBuffer>> {
-        let inner = lock(&self.state.get_or_raise()?.inner).clone();
+        let inner = lock(&self.state()?.inner).clone();
         inner.ok_or_else(|| exception(&ErrorKind::Closed.into()))
     }
 
@@ -94,7 +98,7 @@ impl Buffer {
 
     /// Fails once `close` has begun.
     pub fn update_receives(&self, update: impl FnOnce(&mut Receives)) -> PyResult<()> {
-        let updated = lock(&self.state.get_or_raise()?.receives).as_mut().map(update);
+        let updated = lock(&self.state()?.receives).as_mut().map(update);
         updated.ok_or_else(|| exception(&ErrorKind::Closed.into()))
     }
 
@@ -130,7 +134,7 @@ impl Buffer {
             return self.raise(py.detach(move || work(&inner)));
         }
         let theirs = inner.clone();
-        let promise = self.state.get_or_raise()?.worker.start(move || work(&theirs));
+        let promise = self.state()?.worker.start(move || work(&theirs));
         let outcome = promise.wait_or_stop(py, || on!(&*inner, |buffer| buffer.abort()));
         self.raise(outcome.inspect_err(|_| self.set_known(KnownFailure::Ended))?)
     }
@@ -169,16 +173,6 @@ impl Buffer {
 
 #[pymethods]
 impl Buffer {
-    #[new]
-    fn new(
-        py: Python<'_>,
-        origin: Origin,
-        gpu: Option<usize>,
-        settings: &Bound<'_, PyAny>,
-    ) -> PyResult<Self> {
-        setup::build(py, origin, gpu, Settings::read(settings))
-    }
-
     /// False once it is closed, and in a forked child.
     fn is_open(&self) -> bool {
         self.get_if_open().is_some()
@@ -250,7 +244,7 @@ impl Buffer {
 
     /// Fails a collective call on all ranks. A closed buffer has no peer to tell.
     fn refuse(&self, py: Python<'_>, reason: &Bound<'_, PyString>) -> PyResult<()> {
-        self.state.get_or_raise()?;
+        self.state()?;
         if let Some(inner) = self.get_if_open() {
             let reason = reason.to_string_lossy();
             py.detach(move || on!(&*inner, |it| it.refuse(reason)));

@@ -5,11 +5,6 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use elastic_buffer::ErrorKind;
-use pyo3::prelude::*;
-
-use crate::error::exception;
-
 /// How many forks lie between the process that loaded this module and this one. It changes only
 /// while the process has one thread, and reading it costs no system call.
 static FORKS: AtomicU64 = AtomicU64::new(0);
@@ -44,11 +39,6 @@ impl<T> ProcessLocal<T> {
     /// `None` in a forked child.
     pub fn get(&self) -> Option<&T> {
         self.value.as_ref().filter(|_| !self.is_inherited())
-    }
-
-    /// `ForkedError` in a forked child.
-    pub fn get_or_raise(&self) -> PyResult<&T> {
-        self.get().ok_or_else(|| exception(&ErrorKind::Forked.into()))
     }
 }
 

@@ -168,19 +168,24 @@ fn build_on<B: Backend>(
     ready.and_then(|(builder, backend)| builder.build(backend).or_raise())
 }
 
-pub fn build(
-    py: Python<'_>,
-    origin: Origin,
-    gpu: Option<usize>,
-    settings: PyResult<Settings>,
-) -> PyResult<Buffer> {
-    let build = move || match gpu {
-        None => build_on(&origin, settings, Ok(Host::new())).map(Either::Host),
-        Some(index) => build_on(&origin, settings, Cuda::new(index)).map(Either::Cuda),
-    };
-    let built = run_interruptibly(py, build)?;
-    logging::flush(py);
-    Buffer::of(built?)
+#[pymethods]
+impl Buffer {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        origin: Origin,
+        gpu: Option<usize>,
+        settings: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let settings = Settings::read(settings);
+        let build = move || match gpu {
+            None => build_on(&origin, settings, Ok(Host::new())).map(Either::Host),
+            Some(index) => build_on(&origin, settings, Cuda::new(index)).map(Either::Cuda),
+        };
+        let built = run_interruptibly(py, build)?;
+        logging::flush(py);
+        Self::of(built?)
+    }
 }
 
 #[pyfunction]
