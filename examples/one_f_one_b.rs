@@ -24,7 +24,7 @@ fn micro_batch(number: usize) -> Vec<f64> {
 struct Stage<'a, B> {
     buffer: &'a ElasticBuffer<B>,
     call: Call<'a, B>,
-    /// Messages in both directions pass through this.
+    /// Messages in both directions pass through this tensor.
     tensor: Symmetric<f64, B>,
     /// The inputs whose backward pass is still to come.
     saved: VecDeque<Vec<f64>>,
@@ -45,7 +45,7 @@ impl<B: Backend> Stage<'_, B> {
         read(self.buffer, &self.tensor, self.call)
     }
 
-    /// Both passes send what they got, times the weight.
+    /// Sends `values` times the weight, as both the forward and the backward pass do.
     fn scale_and_send(&mut self, values: &[f64], to: Option<usize>) -> Result<()> {
         let Some(to) = to else { return Ok(()) };
         let weight = weight_of(self.buffer.rank());
@@ -71,7 +71,7 @@ impl<B: Backend> Stage<'_, B> {
 
 fn run<B: Backend>(group: &Group, backend: B, call: Call<'_, B>) -> Outcome {
     let (rank, stages) = (group.rank(), group.num_ranks());
-    // No stage is further ahead of its neighbour than this window, so no send ever waits.
+    // No stage gets more messages ahead of its neighbour than there are slots, so no send waits.
     let pipeline = Pipeline::new(HIDDEN * size_of::<f64>(), stages.min(MICRO_BATCHES));
     let buffer = ElasticBuffer::builder(group).pipeline(pipeline).heap(1 << 20).build(backend)?;
     let tensor = buffer.alloc(HIDDEN)?;

@@ -1,4 +1,4 @@
-//! `ebuf bench`.
+//! The options of `ebuf bench`, and the start of its ranks.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! Every process below this one, however its parents have fared.
+//! Tracks and kills all descendants of this process, even those whose parents have ended.
 //!
 //! They stay in the caller's process group, so they keep the terminal and get its Ctrl-C.
 
@@ -14,14 +14,15 @@ use rustix::process::{Pid, Signal, WaitOptions};
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(10);
 
-/// Kills them when it is dropped.
+/// The descendants of this process, which are killed when this is dropped.
 pub struct Descendants {
-    /// Those that a shell started before it became this program, as for `> >(tee log)`.
+    /// Processes that a shell started before it executed this program, as for `> >(tee log)`. They
+    /// are spared.
     earlier: HashSet<Pid>,
 }
 
 impl Descendants {
-    /// From now on, a descendant whose parent ends becomes a child of this process.
+    /// Makes this process a subreaper: a descendant whose parent ends becomes its child.
     pub fn adopt() -> Result<Self> {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid())).map_err(|error| {
             Error::Failed(format!("cannot adopt the ranks' processes: {error}"))
@@ -67,7 +68,7 @@ pub fn send(signal: Signal, processes: impl IntoIterator<Item = Pid>) {
     }
 }
 
-/// This process's descendants, less the `spared` and theirs.
+/// This process's descendants, except for the `spared` and their descendants.
 fn below(spared: &HashSet<Pid>) -> HashSet<Pid> {
     let mut children = children_by_parent().unwrap_or_default();
     let (mut found, mut parents) = (HashSet::new(), vec![rustix::process::getpid()]);
@@ -81,7 +82,7 @@ fn below(spared: &HashSet<Pid>) -> HashSet<Pid> {
 
 fn children_by_parent() -> Option<HashMap<Pid, Vec<Pid>>> {
     let number = |text: &str| Pid::from_raw(text.parse().ok()?);
-    // In the /proc of another namespace, the numbers are those of other processes.
+    // If /proc is that of another pid namespace, its numbers are those of other processes.
     number(std::fs::read_link("/proc/self").ok()?.to_str()?)
         .filter(|&pid| pid == rustix::process::getpid())?;
     let with_parent = |entry: std::fs::DirEntry| {

@@ -1,4 +1,4 @@
-//! `ebuf doctor`: what works on this machine, found by trying it; or in a job, a survey.
+//! The options of `ebuf doctor`, which checks this machine, or in a job all ranks.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! Starts local ranks, and sees to it that nothing of theirs outlives the job.
+//! Starts local ranks, and makes sure that none of their processes outlives the job.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -16,14 +16,14 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use crate::descendants::{self, Descendants};
 
-/// After a rank fails, the others get this long to notice and report. Then comes SIGTERM, and as
-/// long again later SIGKILL. What the ranks leave running gets the same.
+/// After a rank fails, the others get this long to notice and report. SIGTERM follows, and after
+/// the same time again SIGKILL. Processes that the ranks leave running are treated alike.
 const GRACE: Duration = Duration::from_secs(5);
 pub const TICK: Duration = Duration::from_millis(5);
 /// How often all processes are listed, once the ranks have ended.
 const LISTING_PERIOD: Duration = Duration::from_millis(50);
 
-/// Set for a process that takes the place of one that was killed.
+/// The variable that marks a process as the replacement of a killed rank. It holds the rank.
 pub const NEWCOMER: &str = "EBUF_NEWCOMER";
 pub const WORLD_SIZE: &str = "EBUF_WORLD_SIZE";
 
@@ -32,38 +32,40 @@ pub const WORLD_SIZE: &str = "EBUF_WORLD_SIZE";
 pub enum OnFailure {
     #[default]
     EndTheJob,
-    /// They go on. The job has failed only if all of its ranks have.
+    /// The others go on. The job fails only if all of its ranks do.
     KeepGoing,
-    /// SIGKILL is no failure; and if `replace`, the rank is started again.
+    /// Death by SIGKILL is not a failure. With `replace`, the rank is started again.
     ForgiveKills { replace: bool },
 }
 
+/// A command to run as the local ranks of a job.
 pub struct Job<'a> {
     pub num_ranks: usize,
     pub command: &'a [OsString],
     pub on_failure: OnFailure,
-    /// The ranks also get these.
+    /// More environment variables for the ranks.
     pub variables: &'a [(&'a str, String)],
     /// This process's parent, if the job is to be killed when that ends.
     pub parent: Option<Pid>,
 }
 
 impl Job<'_> {
-    /// The status of the first rank to fail, or success.
+    /// Runs the ranks to their end. Returns the status of the first to fail, or success.
     pub fn run(&self) -> Result<ExitStatus> {
         let (caught, mut descendants) = (catch_signals()?, Descendants::adopt()?);
         let (id, on_failure) = (new_id()?, self.on_failure);
         let mut ranks = (0..self.num_ranks)
             .map(|rank| Ok((self.start(rank, &id, false)?, rank)))
             .collect::<Result<HashMap<_, _>>>()?;
-        // A terminal sends these to the parent too, whose death must then be noticed. They are
-        // caught only now, so that the ranks inherit what `nohup` has set.
+        // A terminal sends these signals to the parent too, whose death this process must live to
+        // notice. They are caught only after the ranks have started, so that those inherit what
+        // `nohup` has set.
         for signal in [SIGHUP, SIGQUIT].into_iter().filter(|_| self.parent.is_some()) {
             let _ = signal_hook::flag::register(signal, Arc::default());
         }
         let mut any_succeeded = false;
         let (mut status, mut last_kill) = (ExitStatus::default(), None);
-        // The next signal for those that remain, and when.
+        // The next signal for the remaining processes, and when to send it.
         let mut next: Option<(Signal, Instant)> = None;
         let mut ending = false;
         loop {
@@ -157,12 +159,12 @@ pub fn own_program() -> Result<PathBuf> {
         .map_err(|error| Error::Failed(format!("cannot find ebuf itself: {error}")))
 }
 
-/// As a shell would report it.
+/// The exit code that a shell would report.
 pub fn shell_code(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }
 
-/// From now on SIGTERM and SIGINT only leave their number here.
+/// Catches SIGTERM and SIGINT, which then only store their number in the returned value.
 pub fn catch_signals() -> Result<Arc<AtomicUsize>> {
     let caught = Arc::new(AtomicUsize::new(0));
     for signal in [SIGTERM, SIGINT] {

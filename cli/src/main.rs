@@ -1,6 +1,6 @@
 //! `ebuf`, the command line of elastic-buffer.
 
-// These panic when their stream has been closed. `say!` and `esay!` do not.
+// `println!` and `eprintln!` panic on a closed stream. Use `say!` and `esay!`.
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
 mod bench;
@@ -53,7 +53,7 @@ fn main() -> ExitCode {
     tracing_subscriber::fmt()
         .with_max_level(level.unwrap_or(tracing::Level::WARN))
         .with_writer(std::io::stderr)
-        // It would report a failed write with `eprintln!`.
+        // The subscriber would report a failed write with `eprintln!`.
         .log_internal_errors(false)
         .with_target(false)
         .without_time()

@@ -1,4 +1,4 @@
-//! The options that say where a job runs.
+//! The options that choose a job's back end and routes, and parsers that the commands share.
 
 use std::time::Duration;
 
@@ -86,7 +86,7 @@ impl JobArgs {
         }
     }
 
-    /// The same options, as words of a command.
+    /// The command-line words that repeat these options.
     pub fn words(&self) -> Vec<String> {
         fn name(value: impl ValueEnum) -> String {
             value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()

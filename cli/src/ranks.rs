@@ -10,7 +10,8 @@ use rustix::process::{Resource, Rlimit};
 use crate::launch::{Job, OnFailure};
 use crate::{launch, options};
 
-/// Processes take their time to start, however short the limit for operations.
+/// The shortest timeout for the rendezvous. Processes need time to start, however short the limit
+/// for operations.
 const MIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -37,8 +38,8 @@ pub struct RankArgs {
 }
 
 impl RankArgs {
-    /// The job that a launcher has made this process a rank of. A launcher of one task only gives
-    /// a place to run in, as `srun --pty bash` does.
+    /// The job that a launcher has made this process a rank of. A launcher of a single task, such
+    /// as `srun --pty bash`, does not count.
     fn launched(&self) -> Option<elastic_buffer::Result<Rendezvous>> {
         let is_our_only_rank = std::env::var(launch::WORLD_SIZE).is_ok_and(|count| count == "1")
             && self.num_processes.is_none_or(|count| count == 1)
@@ -58,7 +59,8 @@ impl RankArgs {
             || self.threads
     }
 
-    /// Runs `rank` for each rank that lives in this process, and gives the exit code.
+    /// Calls `rank` for each rank in this process, or starts the ranks as processes. Returns the
+    /// exit code.
     pub fn run(
         &self,
         default_count: usize,
@@ -74,7 +76,8 @@ impl RankArgs {
             .then(|| self.num_processes.unwrap_or(default_count))
     }
 
-    /// The same, where any processes that it starts get these variables.
+    /// Like `run`, with a failure policy and environment variables for any processes that it
+    /// starts.
     pub fn run_with(
         &self,
         default_count: usize,
@@ -128,7 +131,8 @@ impl RankArgs {
     }
 }
 
-/// Each pair of ranks has a connection, and threads hold both of its ends.
+/// Raises the limit on open files. Each pair of ranks has a connection, and ranks that are threads
+/// hold both of its ends.
 pub fn raise_file_limit() {
     let files = rustix::process::getrlimit(Resource::Nofile);
     let _ =

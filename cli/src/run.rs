@@ -40,7 +40,7 @@ pub fn run(args: &Args) -> Result<u8> {
     job.run().map(launch::shell_code)
 }
 
-/// Passes signals on to the supervisor, and gives its exit code.
+/// Starts the supervisor, forwards signals to it, and returns its exit code.
 fn start_supervisor(args: &Args) -> Result<u8> {
     let (caught, mut descendants) = (launch::catch_signals()?, Descendants::adopt()?);
     let supervisor = Command::new(launch::own_program()?)

@@ -1,4 +1,4 @@
-//! `ebuf stress`.
+//! The options of `ebuf stress`, and the start of its ranks and newcomers.
 
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +15,8 @@ use crate::options::{self, JobArgs};
 use crate::ranks::{RankArgs, raise_file_limit};
 use crate::workload::{HEADING, Workload};
 
-/// Has an id for each rank, in hexadecimal, at which its successors wait to join.
+/// The variable that holds an id for each rank, in hexadecimal, at which its newcomers wait to
+/// join.
 const NEWCOMER_IDS: &str = "EBUF_NEWCOMER_IDS";
 
 #[derive(clap::Args)]
@@ -62,7 +63,8 @@ impl Args {
 
 pub fn run(args: &Args) -> Result<u8> {
     let overrides = args.workload.overrides();
-    // Bad input is reported once, before any rank starts. Both defaults have the same ranks.
+    // Bad input is reported once, before any rank starts. Both default profiles have the same
+    // number of ranks.
     let num_ranks =
         Profile::load(args.profile.as_deref().unwrap_or("quick"), &overrides)?.num_ranks;
     let chosen = |suite: &Suite| {

@@ -1,4 +1,4 @@
-//! `ebuf trace`.
+//! The subcommands of `ebuf trace`.
 
 use std::path::PathBuf;
 

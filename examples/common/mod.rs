@@ -1,6 +1,6 @@
-//! What the examples share: the choice of back end, and a copy to the host.
+//! What the examples share: the choice of back end, and a copy to the CPU.
 //!
-//! They do their arithmetic on the host, so that the same code runs on both back ends. An engine
+//! They do their arithmetic on the CPU, so that the same code runs on both back ends. An engine
 //! would queue its own kernels on the stream instead, and never wait between the calls.
 
 use std::process::ExitCode;
@@ -31,7 +31,7 @@ fn choose(on_host: Run<Host>, on_gpu: Run<Cuda>) -> Outcome {
     }
 }
 
-/// A tensor's values once the stream has run, or the error that spoilt them.
+/// A tensor's values once the stream has run, or the error of an operation that failed.
 pub fn read<T: Element + Default, B: Backend>(
     buffer: &ElasticBuffer<B>,
     tensor: &Symmetric<T, B>,

@@ -43,7 +43,7 @@ def main() -> None:
     theirs = symm_mem.empty(most, dtype=torch.bfloat16, device=buffer.device)
     symm_mem.rendezvous(theirs, world)
     peers = {"one-shot": torch.ops.symm_mem.one_shot_all_reduce}
-    # Its blocks must all be resident, which those of 8 ranks on one GPU are not.
+    # The two-shot kernel's blocks must all be resident, which 8 ranks on one GPU prevent.
     if buffer.num_ranks < 8 * torch.cuda.device_count():
         peers["two-shot"] = torch.ops.symm_mem.two_shot_all_reduce_
 

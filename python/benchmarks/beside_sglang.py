@@ -60,7 +60,7 @@ class SGLang:
         self.pool = self._pools[rank].view(torch.bfloat16)
 
     def _share(self, *shape: int) -> list[torch.Tensor]:
-        """Every rank's copy of new zeros."""
+        """Allocates symmetric zeros, and returns every rank's copy."""
         ours = symm_mem.empty(shape, dtype=torch.uint8, device=torch.device("cuda")).zero_()
         handle = symm_mem.rendezvous(ours, self._group)
         self._kept += [ours, handle]

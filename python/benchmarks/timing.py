@@ -39,7 +39,7 @@ def in_graph(
     prepare: Call = lambda: None,
     capture: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> float:
-    """The time of one of `calls` in a graph. The first only lines the ranks up."""
+    """The time of one of `calls` in a graph. The first only synchronises the ranks."""
     start, end = (torch.cuda.Event(enable_timing=True, external=True) for _ in range(2))
     graph, samples = torch.cuda.CUDAGraph(), []
     barrier()
@@ -59,7 +59,7 @@ def in_graph(
 
 
 def on_host(call: Call, calls: int, num_samples: int) -> float:
-    """The caller's time for an eager call. So many must fit in the stream's queue."""
+    """The CPU time of an eager call. `calls` of them must fit in the stream's queue."""
     samples = []
     for _ in range(num_samples):
         barrier()

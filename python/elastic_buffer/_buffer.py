@@ -1,4 +1,4 @@
-"""A buffer's life, its memory and its ranks."""
+"""`Buffer`: building it, its symmetric tensors, recovery and closing."""
 
 import math
 import weakref
@@ -22,7 +22,7 @@ COLLECTIVES_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A window of messages in each direction, with `peers` or else the ring's two neighbours."""
+    """The message slots in each direction, with `peers` or else the ring's two neighbours."""
 
     max_tensor_bytes: int
     max_inflight_tensors: int
@@ -31,7 +31,7 @@ class Pipeline:
 
 @dataclass(frozen=True, kw_only=True)
 class Epoch:
-    """What a recovery or a change has begun."""
+    """The epoch that a recovery or a change has begun."""
 
     number: int
     active: list[int]
@@ -40,7 +40,7 @@ class Epoch:
     sent: dict[int, int]
     """How many messages each pipeline peer has received or will. Send the rest again."""
     received: dict[int, int]
-    """How many this rank has received from each."""
+    """How many messages this rank has received from each pipeline peer."""
 
 
 def unique_id(address: str | None = None) -> bytes:
@@ -117,7 +117,7 @@ class Buffer(Operations):
         self._native = _native.Buffer(origin, self._device.gpu, settings)
         self.rank, self.num_ranks, _ = self._native.rank_info()
         self._has_vacancy = len(self.active_ranks) < self.num_ranks
-        # At exit too, or the peers would take this rank for dead.
+        # This also runs at exit, or the peers would take this rank for dead.
         self._release = weakref.finalize(self, self._native.release)
 
     def _enter(self, row: "_native._Epoch") -> Epoch:
@@ -131,7 +131,7 @@ class Buffer(Operations):
 
     @property
     def device(self) -> torch.device:
-        """Where its tensors must be."""
+        """The device that the buffer's tensors must be on."""
         return self._device.torch
 
     @property
@@ -144,10 +144,10 @@ class Buffer(Operations):
         """A symmetric tensor from the heap, on which large collectives skip their copies.
 
         This is collective, and waits for the current stream. A collective's tensors must lie at
-        the same place on all ranks, if they are symmetric. Keep the tensor until other streams have
-        done with it: `record_stream` does not cover it.
+        the same offset on all ranks, if they are symmetric. Keep the tensor until other streams
+        are done with it: `record_stream` does not cover it.
         """
-        self.synchronize()  # its work may still use a tensor whose place is given out again
+        self.synchronize()  # queued work may still use a freed tensor, whose memory is reused
         return self._symmetric(shape, dtype, self._native.alloc)
 
     @local
@@ -167,7 +167,7 @@ class Buffer(Operations):
         if min(shape, default=0) < 0 or (size := math.prod(shape) * dtype.itemsize) >= 1 << 63:
             raise InvalidArgumentError(f"{shape} is not a shape")
         allocation = take(size)
-        # It outlives the block that it is made in, and an inference tensor cannot be written there.
+        # The tensor may outlive inference mode, outside which an inference tensor is read-only.
         with torch.inference_mode(False):
             if size == 0:
                 return torch.empty(shape, dtype=dtype, device=self.device)
@@ -184,7 +184,7 @@ class Buffer(Operations):
     def completed(self) -> int:
         """How many collectives have completed. After `recover` it is the same on all ranks.
 
-        A failure can meet ranks in different calls, so each goes on from this count.
+        A failure can find ranks in different calls, so each goes on from this count.
         """
         return self._native.completed()
 

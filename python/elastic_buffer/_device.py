@@ -14,7 +14,7 @@ Raw: TypeAlias = _native.Raw
 DTypes: TypeAlias = dict[torch.dtype, int]
 
 ANY: DTypes = {getattr(torch, name): code for code, name in enumerate(_native.dtypes())}
-# The other types of one byte only travel, so any such will do for them.
+# The other one-byte types are only copied, so they can pass as uint8.
 ANY |= {
     dtype: ANY[torch.uint8]
     for name in ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2")
@@ -29,14 +29,14 @@ def only(*dtypes: torch.dtype) -> DTypes:
 FLOATS = only(torch.float16, torch.bfloat16, torch.float32)
 REDUCIBLE = only(*FLOATS, torch.float64, torch.int32, torch.int64)
 
-# The public way makes an object, and takes as long as a launch.
+# The public function builds a Stream object, which takes as long as a launch.
 _current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
 )
 
 
 def resolve(device: DeviceLike) -> torch.device:
-    """By default the current GPU, or the CPU if there is none."""
+    """The device that is meant: by default the current GPU, or the CPU if there is none."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -60,7 +60,7 @@ class _GpuBytes:
 
 
 class Device:
-    """Where a buffer is."""
+    """A buffer's device. It checks and borrows tensors, and finds the current stream."""
 
     def __init__(self, device: DeviceLike) -> None:
         self.torch = resolve(device)
@@ -79,7 +79,7 @@ class Device:
         return self.gpu is not None and torch.cuda.is_current_stream_capturing()
 
     def wrap(self, allocation: _native.Allocation, size: int) -> torch.Tensor:
-        """A tensor of its bytes, which keeps it."""
+        """A tensor of the allocation's bytes, which keeps the allocation alive."""
         address = allocation.address()
         self._reader.add_symmetric(address, size)
         if self.gpu is not None:

@@ -17,7 +17,7 @@ GroupLike: TypeAlias = dist.ProcessGroup | None
 
 @functools.cache
 def _launched() -> _native.Group:
-    """Some launchers serve a process only once."""
+    """The launcher's job. It is cached, since some launchers serve a process only once."""
     return _native.Group.from_env()
 
 
@@ -31,7 +31,7 @@ def _resolve(group: GroupLike) -> dist.ProcessGroup | None:
 
 
 def form(given: GroupLike, gpu: int | None) -> _native.Group:
-    """`given` carries only the set-up. None is the default group, or else the launcher's job."""
+    """A native group, for set-up only. None is the default group, or else the launcher's job."""
     if (group := _resolve(given)) is None:
         return _launched()
     if gpu is None and torch.cuda.is_initialized():
@@ -50,7 +50,7 @@ def form(given: GroupLike, gpu: int | None) -> _native.Group:
 
 @contextlib.contextmanager
 def checking_arguments(group: GroupLike) -> Iterator[None]:
-    """For what a constructor does before `form`: an exception fails the set-up on all ranks."""
+    """Wraps a constructor's steps before `form`, so that an exception fails set-up on all ranks."""
     _resolve(group)
     try:
         yield

@@ -23,7 +23,7 @@ def _check_sizes(sizes: Sequence[int] | None, num_ranks: int) -> None:
 
 
 class Operations:
-    """On a GPU each is queued on the current stream. On the CPU it returns when it is done.
+    """On a GPU each call is queued on the current stream. On the CPU it returns when it is done.
 
     `num_sms` is the most SMs that a call may occupy. A collective that raises anything on one
     rank fails on all, until `recover`. The ranks' tensors must have the same shape, and `out` the
@@ -36,7 +36,7 @@ class Operations:
     rank: int
     """This rank's number."""
     num_ranks: int
-    """How many places the job has, vacant ones included."""
+    """How many rank slots the job has, vacant ones included."""
 
     def _refuse(self, reason: str) -> None:
         self._native.refuse(reason)
@@ -47,7 +47,7 @@ class Operations:
         if not -len(shape) <= dim < len(shape):
             raise InvalidArgumentError(f"the shape {shape} has no dimension {dim}")
         shape[dim] = size(shape[dim])
-        # Nothing writes a vacant place's part.
+        # Nothing writes the shard of a vacant rank slot.
         return tensor.new_zeros(shape) if self._has_vacancy else tensor.new_empty(shape)
 
     @collective
@@ -129,7 +129,7 @@ class Operations:
         out: torch.Tensor | None = None,
         num_sms: int | None = None,
     ) -> torch.Tensor:
-        """Combines every rank's tensor, and returns this rank's share along `dim`."""
+        """Combines every rank's tensor, and returns this rank's shard along `dim`."""
         source = self._device.borrow(tensor, REDUCIBLE)
         _check_sizes(sizes, self.num_ranks)
         if out is None:
@@ -180,7 +180,7 @@ class Operations:
 
     @local
     def pp_send(self, tensor: torch.Tensor, dst: int, *, num_sms: int | None = None) -> None:
-        """Sends a tensor's bytes to a pipeline peer. It waits only while the window is full."""
+        """Sends a tensor's bytes to a pipeline peer. It waits only while all slots are full."""
         self._native.pp_send(self._device.borrow(tensor), dst, self._device.options(num_sms))
 
     @local

@@ -30,7 +30,7 @@ class Profiler:
 
     @contextlib.contextmanager
     def annotate(self, name: str) -> Iterator[None]:
-        """Marks a stretch of this thread's time."""
+        """Marks an interval of this thread's time in the trace."""
         annotation = self._native.annotate(name)
         try:
             yield

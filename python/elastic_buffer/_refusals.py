@@ -1,4 +1,4 @@
-"""What an exception in a buffer's method becomes, on this rank and on the others."""
+"""Decorators that turn a method's exception into an `Error`, on this rank or on all ranks."""
 
 import functools
 import traceback
@@ -46,10 +46,10 @@ def _guarded(
 
 
 def local(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
-    """A bad argument is an `Error`, and changes nothing."""
+    """Marks a call of one rank: a bad argument raises an `Error`, and changes nothing."""
     return _guarded(method, is_collective=False)
 
 
 def collective(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
-    """Any exception fails the call on all ranks, or theirs would pair with this rank's next."""
+    """Any exception fails the call on all ranks, or their calls would pair with this one's next."""
     return _guarded(method, is_collective=True)

@@ -28,7 +28,7 @@ class AllReduceAlgo(enum.Enum):
     TWO_SHOT_PUSH = "two-shot-push"
 
 
-# By this rank's pointer. Whoever holds pointers has no object that could keep these.
+# The shared buffers, by this rank's pointer. Callers hold only pointers, which keep nothing alive.
 _shared: dict[int, tuple[Buffer, _native.Allocation]] = {}
 
 
@@ -36,7 +36,7 @@ class CustomAllreduce:
     """An out-of-place sum over a group, eagerly or in graphs."""
 
     override_algo: AllReduceAlgo | None = None
-    """In place of the cost model's choice. It must be the same on all ranks."""
+    """Overrides the library's choice of algorithm. It must be the same on all ranks."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class CustomAllreduce:
             collectives=COLLECTIVES_BYTES,
             stop_on_failure=not recoverable,
         )
-        """For the profiler, a failure's cause and recovery."""
+        """The underlying `Buffer`, for the profiler, a failure's cause and recovery."""
         self.device, self.rank = self.buffer.device, self.buffer.rank
         self.world_size = self.buffer.num_ranks
         self.disabled = self.world_size == 1
@@ -95,7 +95,7 @@ class CustomAllreduce:
         return self._sum(inp, out)
 
     def _sum(self, inp: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-        """`Buffer.all_reduce` would cost a second guard and two more frames."""
+        """Calls the native module: `Buffer.all_reduce` would add a guard and two frames."""
         device, algo = self.buffer._device, self.override_algo
         source = device.borrow(inp, REDUCIBLE)
         if out is None:
@@ -173,7 +173,7 @@ class CustomAllreduce:
 
 
 class CustomAllReduceV2(CustomAllreduce):
-    """The same, as SGLang builds it. It accepts up to the larger of the two sizes."""
+    """`CustomAllreduce` with SGLang's arguments. It accepts up to the larger of the two sizes."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What can go wrong. Every exception of this package is an `Error`."""
+"""The package's exceptions, all of which derive from `Error`."""
 
 import builtins
 import json
@@ -30,7 +30,7 @@ class Error(RuntimeError):
     peer: int | None = None
     """The rank that it is about, if there is one."""
     _needs_no_refusal: bool = False
-    """It leaves no other rank waiting in the collective that raised it."""
+    """True if no other rank is left waiting in the collective that raised it."""
 
 
 class InvalidArgumentError(Error, ValueError):
@@ -106,7 +106,7 @@ _CLASSES = {kind: cls for cls, kinds in _KINDS.items() for kind in kinds.split()
 
 
 def _from_native(message: str, cause: str, rank: int | None) -> Error:
-    """`cause` is JSON: a kind's name, or a map from that to its fields."""
+    """Builds a native error's exception. `cause` is JSON: a kind, or a map of it to its fields."""
     parsed: str | dict[str, dict[str, Any]] = json.loads(cause)
     kind, fields = (parsed, {}) if isinstance(parsed, str) else parsed.popitem()
     error = _CLASSES.get(kind, Error)(message)

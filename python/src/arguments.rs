@@ -1,4 +1,4 @@
-//! Streams and named choices, as Python gives them.
+//! Converts a call's options and named choices from Python.
 
 use std::fmt::Display;
 use std::ptr::with_exposed_provenance_mut;
@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 
 use crate::error::invalid;
 
-/// One of some values, by the name that it displays.
+/// The value in `all` that displays as `name`.
 pub fn choose<T: Copy + Display>(what: &str, name: &str, all: &[T]) -> PyResult<T> {
     all.iter().copied().find(|one| one.to_string() == name).ok_or_else(|| {
         let names = Vec::from_iter(all.iter().map(T::to_string)).join(", ");
@@ -19,7 +19,7 @@ pub fn choose<T: Copy + Display>(what: &str, name: &str, all: &[T]) -> PyResult<
 
 pub fn reduce_op(name: &str) -> PyResult<ReduceOp> {
     use ReduceOp::*;
-    // The usual one costs no formatting.
+    // The common case avoids the formatting in `choose`.
     if name == "sum" { Ok(Sum) } else { choose("op", name, &[Sum, Min, Max, Avg]) }
 }
 
@@ -54,7 +54,8 @@ impl Options {
 
     pub fn call<B>(self) -> Call<'static, B> {
         let Self(stream, num_sms, algorithm, no_deadline) = self;
-        // SAFETY: it is PyTorch's current stream on the buffer's GPU, which it never destroys.
+        // SAFETY: the handle is PyTorch's current stream on the buffer's GPU, which PyTorch never
+        // destroys.
         let call =
             unsafe { Call::on_raw(with_exposed_provenance_mut(stream)) }.algorithm(algorithm);
         let call = num_sms.map_or(call, |num_sms| call.num_sms(num_sms));

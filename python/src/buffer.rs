@@ -1,5 +1,5 @@
-//! A buffer on either back end: its life, its status, and how its calls are run. The operations
-//! are in the modules of their names.
+//! A buffer on either back end: its status, closing it, and how its calls are run. Other modules
+//! add the constructor and the operations.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -20,7 +20,7 @@ pub enum Either<H, C> {
     Cuda(C),
 }
 
-/// Applies one expression to whichever it is.
+/// Evaluates one expression on whichever variant an `Either` holds.
 macro_rules! on {
     ($either:expr, |$it:ident| $body:expr) => {
         match $either {
@@ -30,7 +30,7 @@ macro_rules! on {
     };
 }
 
-/// A closure of that, which owns what it uses.
+/// A `move` closure that applies `on!` to an `AnyBuffer`.
 macro_rules! work {
     (|$it:ident| $body:expr) => {
         move |either: &$crate::buffer::AnyBuffer| $crate::buffer::on!(either, |$it| $body)
@@ -52,7 +52,7 @@ pub enum KnownFailure {
 }
 
 struct State {
-    /// `None` once it is closed.
+    /// `None` once the buffer is closed.
     inner: Mutex<Option<Arc<AnyBuffer>>>,
     worker: Worker,
     known: Mutex<KnownFailure>,
@@ -60,6 +60,8 @@ struct State {
     receives: Mutex<Option<Receives>>,
 }
 
+/// The library's buffer, for the Python package. Operations go through `run` or `wait`, and the
+/// package closes it with `await_last_calls` and then `release`.
 #[pyclass(frozen)]
 pub struct Buffer {
     state: ProcessLocal<State>,
@@ -75,7 +77,7 @@ impl Buffer {
         Ok(Self { state, is_on_gpu })
     }
 
-    /// `None` once it is closed, and in a forked child.
+    /// The library's buffer, or `None` once it is closed and in a forked child.
     fn get_if_open(&self) -> Option<Arc<AnyBuffer>> {
         lock(&self.state.get()?.inner).clone()
     }
@@ -96,7 +98,7 @@ impl Buffer {
         }
     }
 
-    /// Fails once `close` has begun.
+    /// Updates the pending receives. It fails once `close` has begun.
     pub fn update_receives(&self, update: impl FnOnce(&mut Receives)) -> PyResult<()> {
         let updated = lock(&self.state()?.receives).as_mut().map(update);
         updated.ok_or_else(|| exception(&ErrorKind::Closed.into()))
@@ -123,7 +125,7 @@ impl Buffer {
         outcome.or_raise()
     }
 
-    /// For a call that may wait for a peer. Ctrl-C aborts the buffer.
+    /// Runs a call that may wait for a peer, without the GIL. Ctrl-C aborts the buffer.
     pub fn wait<T: Send + 'static>(
         &self,
         py: Python<'_>,
@@ -139,7 +141,7 @@ impl Buffer {
         self.raise(outcome.inspect_err(|_| self.set_known(KnownFailure::Ended))?)
     }
 
-    /// For an operation, which on a GPU is only queued.
+    /// Runs an operation. On a GPU that only queues it, and on the CPU this is `wait`.
     pub fn run(
         &self,
         py: Python<'_>,
@@ -152,7 +154,7 @@ impl Buffer {
         self.raise(py.detach(move || work(&inner)))
     }
 
-    /// [`run`](Self::run), for a call whose errors the library gives to all ranks.
+    /// Like [`run`](Self::run), for a call whose errors the library gives to all ranks.
     pub fn run_collective(
         &self,
         py: Python<'_>,
@@ -161,7 +163,7 @@ impl Buffer {
         on_all_ranks(py, self.run(py, work))
     }
 
-    /// [`wait`](Self::wait), likewise.
+    /// Like [`wait`](Self::wait), for a call whose errors the library gives to all ranks.
     pub fn wait_collective<T: Send + 'static>(
         &self,
         py: Python<'_>,
@@ -173,7 +175,7 @@ impl Buffer {
 
 #[pymethods]
 impl Buffer {
-    /// False once it is closed, and in a forked child.
+    /// False once the buffer is closed, and in a forked child.
     fn is_open(&self) -> bool {
         self.get_if_open().is_some()
     }
@@ -208,7 +210,7 @@ impl Buffer {
         logging::flush(py);
     }
 
-    /// The rank, the number of places, and the default SM budget.
+    /// The rank, the number of rank slots, and the default SM budget.
     fn rank_info(&self) -> PyResult<(usize, usize, usize)> {
         Ok(on!(&*self.get()?, |it| (it.rank(), it.num_ranks(), it.num_sms())))
     }

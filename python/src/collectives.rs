@@ -15,7 +15,8 @@ fn along<'a>((dim, sizes): &'a Split, shape: &'a [usize]) -> Along<'a> {
     sizes.iter().fold(Along::dim(*dim, shape), |along, sizes| along.uneven(sizes))
 }
 
-/// Along dimension 0 the shares may also be stacked in the whole, as `torch.distributed` allows.
+/// Whether the shards are stacked along a new dimension 0 of the whole, as `torch.distributed`
+/// allows.
 fn is_stacked(whole: &Raw, shard: &Raw, (dim, sizes): &Split) -> bool {
     *dim == 0 && sizes.is_none() && whole.shape[1..] == shard.shape[..]
 }
@@ -35,7 +36,7 @@ impl Buffer {
         self.run_collective(py, work!(|it| it.barrier(options.call())))
     }
 
-    /// In place, without `to`.
+    /// Reduces in place if there is no `to`.
     fn all_reduce(
         &self,
         py: Python<'_>,
@@ -142,7 +143,7 @@ impl Buffer {
         )
     }
 
-    /// With `lens` the ranks' numbers of rows may differ, so they agree on a row's shape.
+    /// With `lens` the ranks' numbers of rows may differ, so only a row's shape must agree.
     fn all_to_all(
         &self,
         py: Python<'_>,

@@ -9,7 +9,8 @@ use crate::error::OrRaise;
 use crate::logging;
 use crate::receives::Receives;
 
-/// Its number; the active, lost and joined ranks; and each peer with the tensors sent and received.
+/// An epoch for Python: its number; the active, lost and joined ranks; and each peer with the
+/// tensors sent and received.
 type EpochRow = (u64, Vec<usize>, Vec<usize>, Vec<usize>, Vec<(usize, u64, u64)>);
 
 impl Buffer {

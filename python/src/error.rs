@@ -3,7 +3,7 @@
 use elastic_buffer::Error;
 use pyo3::prelude::*;
 
-/// Has `make` build an exception from the module, once the log has what led up to it.
+/// Flushes the log, and then builds an exception by calling `make` on `elastic_buffer.errors`.
 fn from_module(make: impl FnOnce(Bound<'_, PyModule>) -> PyResult<Bound<'_, PyAny>>) -> PyErr {
     Python::attach(|py| {
         crate::logging::flush(py);
@@ -18,7 +18,7 @@ pub fn exception(error: &Error) -> PyErr {
     from_module(|errors| errors.call_method1("_from_native", arguments))
 }
 
-/// An error that this module has found itself.
+/// An exception of the named class, for an error that this module has found itself.
 pub fn of_class(class: &str, reason: String) -> PyErr {
     from_module(|errors| errors.call_method1(class, (reason,)))
 }

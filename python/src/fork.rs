@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// while the process has one thread, and reading it costs no system call.
 static FORKS: AtomicU64 = AtomicU64::new(0);
 
-/// Call it once, before any [`ProcessLocal`] is made.
+/// Installs the fork handler. Call it once, before any [`ProcessLocal`] is made.
 pub fn count_forks() -> std::io::Result<()> {
     extern "C" fn in_child() {
         FORKS.fetch_add(1, Relaxed);
@@ -36,7 +36,7 @@ impl<T> ProcessLocal<T> {
         self.forks != FORKS.load(Relaxed)
     }
 
-    /// `None` in a forked child.
+    /// The value, or `None` in a forked child.
     pub fn get(&self) -> Option<&T> {
         self.value.as_ref().filter(|_| !self.is_inherited())
     }

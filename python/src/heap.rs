@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 
 use crate::buffer::{AnyBuffer, Buffer, Either, on};
 
-/// A symmetric tensor's bytes, which are freed with this.
+/// A symmetric tensor's bytes, which are freed when this is dropped.
 #[pyclass(frozen)]
 pub struct Allocation(Either<Symmetric<u8, Host>, Symmetric<u8, Cuda>>);
 

@@ -19,7 +19,8 @@ use crate::fork::ProcessLocal;
 use crate::waiting::lock;
 
 const MAX_RECORDS: usize = 1024;
-/// How long an error's thread waits until it is logged. The GPU may be stopped right after it.
+/// How long a thread that logs an error waits for Python to handle it. The GPU may be stopped right
+/// afterwards.
 const ERROR_WAIT: Duration = Duration::from_millis(500);
 /// How long a flush waits for handlers that are slow or stuck.
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
@@ -36,7 +37,7 @@ struct State {
 }
 
 impl State {
-    /// With the queue full, the oldest record of the least severe level makes room.
+    /// Adds a record. If the queue is full, the oldest record of the least severe level is dropped.
     fn push(&mut self, level: Level, message: String) {
         self.records.push_back((level, message));
         if self.records.len() > MAX_RECORDS {
@@ -68,7 +69,7 @@ impl Queue {
         static CURRENT: AtomicPtr<ProcessLocal<Queue>> = AtomicPtr::new(std::ptr::null_mut());
         loop {
             let seen = CURRENT.load(Acquire); // pairs with the exchange below
-            // SAFETY: it is null, or a box that is leaked and never written again.
+            // SAFETY: the pointer is null, or a box that is leaked and never written again.
             if let Some(queue) = unsafe { seen.as_ref() }.and_then(ProcessLocal::get) {
                 return queue;
             }
@@ -96,7 +97,7 @@ impl Queue {
         }
     }
 
-    /// For the consumer. No lock is held while Python runs.
+    /// Logs all records, on the consumer's thread. No lock is held while Python runs.
     fn drain(&self, py: Python<'_>) {
         loop {
             let mut state = lock(&self.state);
@@ -111,7 +112,7 @@ impl Queue {
         }
     }
 
-    /// Whether everything has been logged.
+    /// Waits up to `limit` for the consumer, and returns whether everything has been logged.
     fn await_consumer(&self, limit: Duration) -> bool {
         let this = thread::current().id();
         let is_busy = |state: &mut State| state.consumer.is_some_and(|consumer| consumer != this);
@@ -131,7 +132,7 @@ fn log(py: Python<'_>, level: Level, message: &str) -> PyResult<()> {
     logger.call_method1(method, (message,)).map(drop)
 }
 
-/// Takes events of one level. The formatter writes each in one piece.
+/// Queues the events of one level. The formatter writes each event in one piece.
 struct Writer(Level);
 
 impl MakeWriter<'_> for Writer {
@@ -171,7 +172,7 @@ pub fn flush(py: Python<'_>) {
     }
 }
 
-/// From here on only a [`flush`] logs, on its caller's thread.
+/// Flushes as Python exits. Afterwards only [`flush`] logs, on its caller's thread.
 #[pyfunction]
 fn flush_at_exit(py: Python<'_>) {
     lock(&Queue::current().state).is_exiting = true;

@@ -29,7 +29,7 @@ impl Routing {
 /// Counts, offsets, ends, the ranks' offsets and sources; and an alignment for the offsets.
 struct Tables([RawTensor; 5], Option<usize>);
 
-/// From one tensor, where each begins in it, and the alignment.
+/// Extracted from a tuple: one tensor, the start of each table in it, and the alignment.
 impl FromPyObject<'_, '_> for Tables {
     type Error = PyErr;
 
@@ -44,13 +44,13 @@ impl FromPyObject<'_, '_> for Tables {
     }
 }
 
-/// The tensors of one half of a call.
+/// The tensors of the sending or the receiving half of a dispatch or combine.
 pub struct Operands {
     rows: Raw,
     hidden: usize,
     ids: Option<Raw>,
     weights: Option<Raw>,
-    /// With the scales of a row, and whether they are column-major.
+    /// The scales, how many a row has, and whether they are column-major.
     scales: Option<(Raw, usize, bool)>,
     kept_ids: Option<Raw>,
     tables: Option<Tables>,
@@ -61,7 +61,8 @@ pub struct Operands {
     biases: Vec<Raw>,
 }
 
-/// From a dictionary. A derived extraction would raise and catch a `KeyError` for each absent key.
+/// Extracted from a dictionary. A derived extraction would raise and catch a `KeyError` for each
+/// absent key.
 impl FromPyObject<'_, '_> for Operands {
     type Error = PyErr;
 
@@ -84,7 +85,7 @@ impl FromPyObject<'_, '_> for Operands {
     }
 }
 
-/// `None` if the key is absent, or its value is.
+/// The value of `key`, or `None` if the key is absent or its value is `None`.
 fn optional<'py, T: FromPyObjectOwned<'py>>(
     dict: &Bound<'py, PyDict>,
     key: &Bound<'py, PyString>,
@@ -156,7 +157,7 @@ impl Buffer {
         )))
     }
 
-    /// Either half, or the whole call.
+    /// Runs the sending half of a dispatch, the receiving half, or both.
     fn dispatch(
         &self,
         py: Python<'_>,
@@ -183,7 +184,7 @@ impl Buffer {
         )
     }
 
-    /// The tokens that come, and those for each expert.
+    /// How many tokens this rank receives, in all and for each expert.
     fn dispatch_counts(
         &self,
         py: Python<'_>,
@@ -199,7 +200,7 @@ impl Buffer {
         Ok((counts.from_rank.iter().sum(), counts.for_expert))
     }
 
-    /// Either half, or the whole call.
+    /// Runs the sending half of a combine, the receiving half, or both.
     fn combine(
         &self,
         py: Python<'_>,

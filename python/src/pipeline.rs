@@ -8,7 +8,7 @@ use crate::buffer::{AnyBuffer, Buffer, on, work};
 use crate::tensors::Raw;
 
 impl Buffer {
-    /// [`run`](Self::run), for a call that receives from `peer`.
+    /// Like [`run`](Self::run), for a call that receives from `peer`.
     fn run_receive(
         &self,
         py: Python<'_>,

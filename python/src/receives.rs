@@ -14,7 +14,8 @@ use crate::arguments::Options;
 /// How long `close` waits for calls that are queued behind another thread's receive.
 const BLOCKED_WAIT: Duration = Duration::from_secs(1);
 
-/// How long it gives a receive that is counted here to reach the history. A captured one never does.
+/// How long `close` waits for a receive that is counted here to appear in the history. A captured
+/// one never does.
 const QUEUEING_WAIT: Duration = Duration::from_millis(100);
 
 /// The last receive from one peer.
@@ -22,16 +23,16 @@ const QUEUEING_WAIT: Duration = Duration::from_millis(100);
 struct Last {
     thread: ThreadId,
     stream: usize,
-    /// What `completed` will give once it has run.
+    /// The value of the channel's `completed` once this receive has run.
     count: u64,
 }
 
-/// This epoch's, by peer.
+/// This epoch's last receive from each peer.
 #[derive(Clone, Default)]
 pub struct Receives(BTreeMap<usize, Last>);
 
 impl Receives {
-    /// Call it before the receive is queued.
+    /// Counts a receive. Call it before the receive is queued.
     pub fn add<B: Backend>(&mut self, buffer: &ElasticBuffer<B>, peer: usize, options: Options) {
         // If there is no such peer, the receive itself will say so.
         let Ok(completed) = buffer.completed(Channel::RecvFrom(peer)) else { return };
@@ -45,7 +46,7 @@ impl Receives {
         self.0.entry(peer).and_modify(|last| last.count = last.count.saturating_sub(1));
     }
 
-    /// No receive from this peer is pending any more.
+    /// Records that no receive from this peer is pending.
     pub fn clear(&mut self, peer: usize) {
         self.0.remove(&peer);
     }
@@ -56,7 +57,8 @@ impl Receives {
         others
     }
 
-    /// Waits for the stream, except for these receives. False if they hold up other calls.
+    /// Waits for all work on the stream except these receives. Returns false if they hold up other
+    /// calls.
     pub fn await_other_calls<B: Backend>(
         &self,
         buffer: &ElasticBuffer<B>,
@@ -94,7 +96,7 @@ impl Receives {
     }
 }
 
-/// Their names, the oldest first.
+/// The names of this epoch's unfinished calls, the oldest first.
 fn unfinished_calls<B: Backend>(buffer: &ElasticBuffer<B>) -> Vec<&'static str> {
     let (epoch, calls) = (buffer.epoch(), buffer.history().into_iter());
     let unfinished =

@@ -61,7 +61,7 @@ impl Group {
         Self::form(py, elastic_buffer::Group::from_env)
     }
 
-    /// Stands for the building of a buffer, which then fails on the other ranks.
+    /// Takes this rank's part in building a buffer, so that the build fails on the other ranks.
     fn refuse(&self, py: Python<'_>, reason: &Bound<'_, PyString>) -> PyResult<()> {
         let (group, reason) = (self.0.clone(), reason.to_string_lossy().to_string());
         run_interruptibly(py, move || group.all_gather(reason.as_bytes()))?.map(drop).or_raise()
@@ -74,7 +74,7 @@ pub enum Origin {
     Newcomer(usize, Vec<u8>),
 }
 
-/// What is absent keeps the library's default.
+/// The builder's settings, from a dictionary. An absent key keeps the library's default.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub struct Settings {
@@ -115,8 +115,8 @@ impl Settings {
     }
 
     fn apply<'g, B: Backend>(self, builder: Builder<'g, B>) -> PyResult<Builder<'g, B>> {
-        // SAFETY: PyTorch's graphs ask the same of every tensor, and the package's docs of the
-        // buffer.
+        // SAFETY: PyTorch's graphs already require that their tensors outlive them, and the
+        // package's docs require it of the buffer.
         let mut builder =
             unsafe { builder.allow_capture() }.collectives(self.collectives).heap(self.heap);
         if let Some((max_tensor_bytes, max_inflight, peers)) = self.pipeline {

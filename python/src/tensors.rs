@@ -1,6 +1,6 @@
 //! Checks PyTorch's tensors, and takes their addresses. No other code takes a tensor's address.
 //!
-//! Every call pays for this, so a good tensor is asked as little as will do.
+//! Every call pays for this, so a valid tensor is queried as little as possible.
 
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::AtomicUsize;
@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use crate::error::{invalid, of_class};
 
-/// By code, with PyTorch's names.
+/// The element types with PyTorch's names. A type's code is its index.
 const DTYPES: [(&str, DType); 15] = [
     ("float16", DType::F16),
     ("bfloat16", DType::BF16),
@@ -46,7 +46,7 @@ type Shape = SmallVec<[usize; 4]>;
 #[derive(Clone)]
 pub struct Raw {
     pub tensor: RawTensor,
-    /// Never empty: a scalar's is `[1]`.
+    /// The shape is never empty: a scalar's is `[1]`.
     pub shape: Shape,
 }
 
@@ -90,7 +90,7 @@ impl TensorReader {
         self.heap_end.fetch_max(address + bytes, Relaxed);
     }
 
-    /// A contiguous tensor.
+    /// Checks and borrows a contiguous tensor.
     #[pyo3(signature = (tensor, dtypes = None, name = "the tensor", /))]
     fn borrow(
         &self,
@@ -111,11 +111,11 @@ impl TensorReader {
         read().map_err(|error| explain(tensor, name, error))
     }
 
-    /// A tensor that the package has made with `torch.empty`, which needs few checks.
+    /// Borrows a tensor that the package has made with `torch.empty`, which needs few checks.
     #[pyo3(signature = (tensor, /))]
     fn borrow_new(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Raw> {
         let (py, name) = (tensor.py(), "a new tensor");
-        // One of PyTorch's modes may have made something else of it.
+        // One of PyTorch's modes may have made `torch.empty` return a subclass.
         if !tensor.is_exact_instance(self.tensor_class.bind(py)) {
             return self.borrow(tensor, None, name);
         }
@@ -126,8 +126,8 @@ impl TensorReader {
         }
     }
 
-    /// A matrix that is contiguous or column-major, and whether it is the latter. Its length then
-    /// includes the padding after each column, which is never accessed.
+    /// Borrows a matrix that is contiguous or column-major, and returns whether it is the latter.
+    /// Its length then includes the padding after each column, which is never accessed.
     fn borrow_matrix(
         &self,
         tensor: &Bound<'_, PyAny>,
@@ -155,7 +155,7 @@ impl TensorReader {
 }
 
 impl TensorReader {
-    /// Checks the class, the device and the type of the elements, and gives the last.
+    /// Checks the class, the device and the element type, and returns the element type.
     fn check_type(
         &self,
         tensor: &Bound<'_, PyAny>,
@@ -235,7 +235,8 @@ fn read_shape(tensor: &Bound<'_, PyAny>) -> PyResult<Shape> {
     Ok(shape)
 }
 
-/// The address of a tensor whose storage holds its values, in `span` elements from there.
+/// Returns a tensor's address, after checking that its storage holds its values in `span` elements
+/// from there.
 fn read_address(
     tensor: &Bound<'_, PyAny>,
     name: &str,
@@ -277,7 +278,8 @@ fn not_dense(tensor: &Bound<'_, PyAny>, name: &str) -> Option<PyErr> {
         .then(|| of_class("NotContiguousError", format!("{name} must be dense, not {kind}")))
 }
 
-/// PyTorch raises when it is asked for the strides or the storage of a tensor that has none.
+/// Converts what PyTorch raises when it is asked for the strides or the storage of a tensor that
+/// has none.
 fn explain(tensor: &Bound<'_, PyAny>, name: &str, error: PyErr) -> PyErr {
     let (py, value) = (tensor.py(), error.value(tensor.py()));
     let is_ours = value.hasattr("kind").unwrap_or(false);

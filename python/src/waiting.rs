@@ -1,7 +1,7 @@
-//! Blocking calls that answer Ctrl-C.
+//! Blocking calls that Ctrl-C can interrupt.
 //!
-//! Python runs signal handlers only on its main thread, and only when asked. So that thread hands a
-//! blocking call to another, and keeps asking.
+//! Python runs signal handlers only on its main thread, and only when it is polled. So that thread
+//! hands a blocking call to a worker, and keeps polling.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -58,7 +58,7 @@ impl<T: Send> Promise<T> {
         }
     }
 
-    /// The result, or what a signal handler raised. The work goes on then.
+    /// Returns the result, or what a signal handler raised. In that case the work goes on.
     pub fn wait(&mut self, py: Python<'_>) -> PyResult<T> {
         loop {
             match self.poll(py)? {
@@ -68,16 +68,17 @@ impl<T: Send> Promise<T> {
         }
     }
 
-    /// The same, but it returns only once the work is over, which `stop` brings about.
+    /// Like `wait`, but after a signal it calls `stop`, and returns only once the work has ended.
     pub fn wait_or_stop(mut self, py: Python<'_>, stop: impl Fn()) -> PyResult<T> {
         self.wait(py).inspect_err(|_| {
-            // More than once, since the work may not have begun.
+            // `stop` is repeated, since the work may not have begun.
             while let ((), Ok(None)) = (stop(), self.poll(py)) {}
         })
     }
 }
 
-/// For work that cannot be stopped, and borrows nothing. After Ctrl-C it is left to finish.
+/// Runs work that cannot be stopped and borrows nothing. After Ctrl-C it is left to finish in the
+/// background.
 pub fn run_interruptibly<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce() -> T + Send + 'static,

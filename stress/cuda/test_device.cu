@@ -1,4 +1,5 @@
-// The kernels with which the suites fill, check, delay and time. `src/rig/host.rs` has their twins.
+// The test device's kernels, which fill, check, sleep and take time stamps. Traces show their
+// names. `src/harness/device/host.rs` does the same on the CPU.
 #include <stdint.h>
 
 using u8 = uint8_t;
@@ -55,10 +56,10 @@ extern "C" __global__ void rig_fill(u8* to, const u8* from, u64 bytes, u64 guard
   if (const u64 i = first_index(); i < guard) (to - guard)[i] = to[bytes + i] = kPoison;
 }
 
-// Adds to the verdict: bytes checked, bytes wrong, and the least of (id, offset) among the wrong.
+// Adds to the result: bytes checked, bytes wrong, and the least of (id, offset) among the wrong.
 // Offsets are reported plus kGuard, so that those in the first guard are not negative.
 extern "C" __global__ void rig_check(const u8* actual, const u8* expected, u64 bytes, u64 guard,
-                                     u64 id, u64* verdict) {
+                                     u64 id, u64* result) {
   u64 wrong = 0;
   u64 first = ~0ull;
   const auto compare = [&](u64 offset, u8 value) {
@@ -80,10 +81,10 @@ extern "C" __global__ void rig_check(const u8* actual, const u8* expected, u64 b
     compare(i, kPoison);
     compare(guard + bytes + i, kPoison);
   }
-  if (first_index() == 0) atomicAdd(&verdict[0], bytes);
+  if (first_index() == 0) atomicAdd(&result[0], bytes);
   if (wrong) {
-    atomicAdd(&verdict[1], wrong);
-    atomicMin(&verdict[2], id << kOffsetBits | (first + kGuard - guard));
+    atomicAdd(&result[1], wrong);
+    atomicMin(&result[2], id << kOffsetBits | (first + kGuard - guard));
   }
 }
 

@@ -1,7 +1,9 @@
-//! What `ebuf` runs: seeded stress suites that check every byte, benchmarks, and the tools for
-//! traces. It uses only the public interface of `elastic-buffer`.
+//! The programs behind `ebuf`: `stress`, `bench`, `doctor` and `trace`.
+//!
+//! They use `reference`, which computes the expected results, and `harness`, but never each other.
+//! The crate uses only the public interface of `elastic-buffer`.
 
-// These panic when their stream has been closed. `say!` and `esay!` do not.
+// `println!` and `eprintln!` panic on a closed stream. Use `say!` and `esay!`.
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
 #[macro_use]

@@ -1,3 +1,5 @@
+//! `ebuf bench`: its rows, floors and baselines.
+
 use serde_json::Value;
 
 use crate::*;

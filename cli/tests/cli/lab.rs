@@ -36,7 +36,7 @@ impl Lab {
         read_report(&self.share.path().join(name)).unwrap()
     }
 
-    /// Of a run that passed: what each rank reports under this key.
+    /// What each rank reports under `key`, in a run that must have passed.
     fn ranks(&self, name: &str, key: &str) -> Vec<Value> {
         let report = self.report(name);
         assert_eq!((&report["ok"], &report["mismatches"]), (&json!(true), &json!(0)));

@@ -1,3 +1,5 @@
+//! Ranks that other launchers start.
+
 use std::os::unix::process::CommandExt;
 
 use super::*;

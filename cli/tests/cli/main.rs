@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 const EBUF: &str = env!("CARGO_BIN_EXE_ebuf");
-/// All suites, briefly.
+/// The arguments of a brief run of all suites.
 const BRIEF: &str = "stress --backend host --num-stress-iterations 1 --num-sends 100 --dtypes bf16 --reduce-ops sum";
 
 fn command(program: &str, words: &str) -> Command {

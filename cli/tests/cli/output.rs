@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// Runs it with both streams in a pipe whose reader has gone.
+/// Runs ebuf with stdout and stderr in a pipe whose reader has gone.
 fn unread(command: &mut Command) -> Option<i32> {
     let (_, writer) = std::io::pipe().unwrap();
     command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap().code()

@@ -1,3 +1,5 @@
+//! Runs that a signal ends.
+
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::*;

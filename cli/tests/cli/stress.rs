@@ -1,3 +1,5 @@
+//! `ebuf stress`: its reports and injected faults.
+
 use serde_json::json;
 
 use super::*;

@@ -1,3 +1,5 @@
+//! Recorded traces, and `ebuf trace`.
+
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -87,7 +89,7 @@ fn the_sample_trace_loads_in_perfetto() {
     assert!(run(ebuf("trace summary").arg(sample), 0).contains("The others waited longest"));
 }
 
-/// As format 1 allows them to be.
+/// Removes the traces' ids and epochs, which format 1 makes optional.
 fn remove_ids(folder: &TempDir) {
     for rank in 0..3 {
         edit(&file(folder, rank), |trace| {
@@ -261,7 +263,7 @@ fn a_bad_file_is_named_and_the_rest_are_used() {
     let (whole, output) =
         (std::fs::read(file(&folder, 2)).unwrap(), tempfile::NamedTempFile::new().unwrap());
     let newer = String::from_utf8_lossy(&whole).replace("\"format\": 1", "\"format\": 2");
-    // It is refused before its end, which is missing.
+    // The file is refused before its end, which is missing.
     let endless = format!(r#"{{"weights": [{}"#, "0,".repeat(1 << 20));
     for (contents, cause) in [
         (&whole[..whole.len() / 2], "is truncated"),

@@ -1,3 +1,5 @@
+//! Bad usage, and `ebuf doctor` on one machine.
+
 use super::*;
 
 #[test]
@@ -64,7 +66,7 @@ fn auto_says_what_it_chose_and_why() {
 
 #[test]
 fn doctor_tries_both_routes() {
-    // Its exit code depends on the machine's GPUs.
+    // The doctor's exit code depends on the machine's GPUs.
     let text = String::from_utf8(ebuf("doctor").output().unwrap().stdout).unwrap();
     assert!(text.contains("works (mapped)") && text.contains("works (proxy)"), "{text}");
 }

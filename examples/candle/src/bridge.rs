@@ -9,7 +9,7 @@ use elastic_buffer::{ElasticBuffer, GridGroups, Pipeline, ReduceOp, TensorMut};
 
 use self::backend::{Backend, Stream};
 
-/// A rank's connections: to the others of its stage, and to its like in the other stages.
+/// A rank's connections: to the other ranks of its stage, and to its peers in the other stages.
 pub struct Bridge {
     pub device: Device,
     stream: Stream,
@@ -18,7 +18,7 @@ pub struct Bridge {
 }
 
 impl Bridge {
-    /// This is collective. A message between stages has up to `max_bytes`.
+    /// Builds the buffers, which is collective. A message between stages has up to `max_bytes`.
     pub fn new(groups: &GridGroups, max_bytes: usize) -> Result<Self> {
         let (backend, device, stream) = backend::open(groups.tensor.local_rank())?;
         let tensor =
@@ -45,7 +45,7 @@ impl Bridge {
         Ok(x.inplace_op1(&Transfer(self, Kind::Recv { from }))?)
     }
 
-    /// Gives every stage the `x` of one.
+    /// Copies the `x` of stage `from` to every stage.
     pub fn broadcast(&self, x: &Tensor, from: usize) -> Result<()> {
         Ok(x.inplace_op1(&Transfer(self, Kind::Broadcast { from }))?)
     }

@@ -89,7 +89,7 @@ fn run() -> Result<()> {
     Ok(())
 }
 
-/// `None` asks for help.
+/// Parses the command line. It returns `None` for `--help`.
 fn options() -> Result<Option<Options>> {
     let (mut stages, mut tokens, mut model, mut prompt) = (1, 12, None, None);
     let mut parser = lexopt::Parser::from_env();

@@ -1,4 +1,4 @@
-//! One rank's part of GPT-2: the layers of its stage, and of each a share of the heads and the MLP.
+//! One rank's part of GPT-2: the layers of its stage, and of each a shard of the heads and the MLP.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use elastic_buffer::{GridGroups, Group};
 
 use crate::bridge::Bridge;
 
-/// What matters of `config.json`.
+/// The fields of `config.json` that the model uses.
 #[derive(serde::Deserialize)]
 pub struct Config {
     pub n_layer: usize,
@@ -26,7 +26,7 @@ pub struct Config {
 pub struct Stage<'a> {
     bridge: &'a Bridge,
     stages: &'a Group,
-    /// The first stage looks tokens up in this, and the last scores them with it.
+    /// The token embedding. The first stage looks tokens up in it, and the last scores them.
     tokens: Option<Tensor>,
     positions: Tensor,
     layers: Vec<Layer>,
@@ -183,7 +183,7 @@ impl Norm {
     }
 }
 
-/// Cuts a rank's shares out of the checkpoint. Only they go to the device.
+/// Cuts a rank's shards out of the checkpoint. Only they go to the device.
 struct Weights<'a> {
     file: MmapedSafetensors,
     config: &'a Config,
@@ -208,7 +208,7 @@ impl Weights<'_> {
         })
     }
 
-    /// The checkpoint has `maps` of them side by side, and a rank needs its share of each.
+    /// The checkpoint has `maps` linear maps side by side, and a rank needs its shard of each.
     fn by_columns(&self, name: &str, maps: usize, outputs: usize) -> Result<ByColumns> {
         let width = self.config.n_embd;
         let weight = self.read(&format!("{name}.weight"), &[width, maps * outputs])?;

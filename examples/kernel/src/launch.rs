@@ -15,7 +15,7 @@ pub trait Launch: Backend + Clone {
     /// Runs the kernel to its end.
     ///
     /// # Safety
-    /// The arguments are as its comment asks, and nothing else is using the tensors.
+    /// The arguments meet the conditions in `ring_sum.cu`, and nothing else is using the tensors.
     unsafe fn ring_sum(&self, arguments: Arguments) -> Outcome;
 }
 

@@ -6,11 +6,11 @@ use elastic_buffer::*;
 
 use crate::launch::{Arguments, Launch};
 
-/// The error that the kernel leaves, after `spoil` has had its way.
+/// Runs the kernel after `corrupt` has changed its arguments, and returns the buffer's error.
 fn failure<B: Launch>(
     backend: fn() -> B,
     configure: fn(Builder<'_, B>) -> Builder<'_, B>,
-    spoil: fn(&ElasticBuffer<B>, &mut Arguments),
+    corrupt: fn(&ElasticBuffer<B>, &mut Arguments),
 ) -> Error {
     let id = UniqueId::new().unwrap();
     let rank = |rank| {
@@ -21,9 +21,9 @@ fn failure<B: Launch>(
         if rank == 0 {
             let (own, inbox) = (values.as_ptr(), values.as_ptr().wrapping_add(8));
             let mut arguments = (buffer.device_context(), own, 8, inbox, hops.as_ptr());
-            spoil(&buffer, &mut arguments);
+            corrupt(&buffer, &mut arguments);
             buffer.set_timeout(Duration::from_millis(100));
-            // SAFETY: the header refuses what is spoilt, before the kernel uses it.
+            // SAFETY: the header refuses a bad argument before the kernel uses it.
             unsafe { backend().ring_sum(arguments) }.unwrap();
         }
         group.all_gather(&[]).unwrap();
@@ -47,13 +47,13 @@ fn misuse_is_an_error_on_all_ranks<B: Launch>(backend: fn() -> B) {
     let silent = failure(backend, |builder| builder, |_, _| ());
     says(silent, "wait_until number 1 timed out waiting for rank 1");
 
-    for spoil in [
+    for corrupt in [
         (|_, arguments| arguments.2 = 1024) as fn(&ElasticBuffer<B>, &mut Arguments),
         |_, arguments| arguments.2 = u64::MAX / 4 + 2,
         |_, arguments| arguments.3 = arguments.1.wrapping_sub(1),
         |_, arguments| arguments.4 = std::ptr::null_mut(),
     ] {
-        says(failure(backend, |builder| builder, spoil), "outside the symmetric heap");
+        says(failure(backend, |builder| builder, corrupt), "outside the symmetric heap");
     }
 
     let proxied = failure(backend, |builder| builder.transport(Transport::Proxy), |_, _| ());

@@ -19,7 +19,7 @@ def require(condition: object, reason: str) -> None:
 
 
 def _check_shape(name: str, tensor: torch.Tensor, shape: tuple[int | None, ...]) -> None:
-    """Of one or two sizes."""
+    """Checks a shape of one or two dimensions. None stands for any size."""
     sizes = tensor.shape
     if len(sizes) == len(shape) and shape[0] in (None, sizes[0]) and shape[-1] in (None, sizes[-1]):
         return
@@ -30,7 +30,7 @@ def _check_shape(name: str, tensor: torch.Tensor, shape: tuple[int | None, ...])
 def shaped(
     device: Device, name: str, tensor: torch.Tensor, dtypes: DTypes, *shape: int | None
 ) -> Raw:
-    """None stands for any size."""
+    """Borrows a tensor, and checks its shape. None stands for any size."""
     raw = device.borrow(tensor, dtypes, name)
     _check_shape(name, tensor, shape)
     return raw

@@ -1,4 +1,4 @@
-"""All of DeepEP's buffer but dispatch and combine."""
+"""DeepEP's buffer apart from dispatch and combine: its memory, barrier and pipeline."""
 
 import contextlib
 
@@ -83,7 +83,7 @@ class Base:
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.buffers: list[Buffer] = []
-        """What it is made of, for the profiler and for a failure's cause."""
+        """The underlying `Buffer`s, for the profiler and for a failure's cause."""
 
         if is_shaped:
             self._slabs_for(num_max_tokens_per_rank, row_bytes, spare=False)
@@ -99,7 +99,7 @@ class Base:
         return self.buffers[0]
 
     def _refuse(self, reason: str) -> None:
-        """The other ranks may be waiting in any of the parts."""
+        """Refuses on all of `buffers`, since the other ranks may be waiting in any."""
         for buffer in self.buffers:
             buffer._refuse(reason)
 
@@ -125,7 +125,7 @@ class Base:
             raise OutOfMemoryError(f"{what} need {needed} bytes, but num_bytes is {self.num_bytes}")
 
     def _slabs_for(self, tokens: int, row_bytes: int, spare: bool = True) -> Slabs:
-        """Slabs that fit, if need be new ones. The old stay, for graphs and handles."""
+        """Finds or builds slabs that are large enough. Old ones stay, for graphs and handles."""
         for slabs in self._slabs:
             if tokens <= slabs.max_tokens and row_bytes <= slabs.max_row_bytes:
                 return slabs
@@ -181,7 +181,7 @@ class Base:
         return 1, self.num_ranks
 
     def get_physical_domain_size(self) -> tuple[int, int]:
-        """The hosts, and the ranks of this one."""
+        """The number of hosts, and the number of ranks on this one."""
         ranks = self._first()._native.ranks()
         hosts = [host for host, _ in ranks.values()]
         return len(set(hosts)), hosts.count(ranks[self.rank_idx][0])
@@ -218,7 +218,7 @@ class Base:
 
     @collective
     def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
-        """Sets the window with the ring's neighbours. It is collective, with nothing under way."""
+        """Sizes the slots to the ring's neighbours. It is collective, with nothing in flight."""
         self._first()
         sizes = num_max_tensor_bytes, num_max_inflight_tensors
         self._check_capacity(self.get_pp_buffer_size_hint(*sizes), "these pipeline slots")

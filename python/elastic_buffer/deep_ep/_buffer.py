@@ -45,14 +45,14 @@ class ElasticBuffer(Base):
     ) -> tuple[Tokens, torch.Tensor | None, torch.Tensor | None, EPHandle, EventOverlap]:
         """Sends each token to the ranks of its experts.
 
-        `x` is bf16, or a pair of fp8 and its scales. It returns the tokens that came, their local
+        `x` is bf16, or a pair of fp8 and its scales. It returns the received tokens, their local
         expert ids (None if expanded), their weights, the handle and the event. Rows are ordered by
         source rank and token. `num_qps` means nothing here.
 
         A token whose expert is on a lost rank fails the call. `placement` moves experts: it has an
-        int32 slot for each, or -1 to drop it. Giving `absent`, an int32 tensor of one element, is
-        the choice to go on without lost experts: it gets the number of this rank's tokens that lost
-        one.
+        int32 physical expert for each, or -1 to drop it. With `absent`, an int32 tensor of one
+        element, the call goes on without lost experts, and stores there how many of this rank's
+        tokens lost one.
         """
         self._first()
         device, stats = self._device, cumulative_local_expert_recv_stats

@@ -1,4 +1,4 @@
-"""The steps of a dispatch."""
+"""Helpers of `ElasticBuffer.dispatch`: a handle's settings, and the output tensors."""
 
 from typing import TypeAlias
 
@@ -31,7 +31,7 @@ def settings_of(
 def tokens_like(
     x: Tokens, rows: int, column_major: bool, stream: OnCallersStream, device: Device
 ) -> tuple[Tokens, dict[str, object]]:
-    """Room for what comes, and the same for the native module."""
+    """Allocates the received tokens. Returns them, and their operands for the native module."""
     data, scales = x if isinstance(x, tuple) else (x, None)
     recv = stream.empty(data.dtype, rows, data.shape[1])
     operands: dict[str, object] = {"rows": device.borrow_new(recv), "hidden": data.shape[1]}

@@ -9,12 +9,12 @@ from ..errors import InvalidArgumentError
 
 
 class EventHandle:
-    """The end of the current stream's work so far. Without a GPU, that has passed."""
+    """An event after the current stream's work so far. Without a GPU it is always complete."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         self._event = None if self._stream is None else self._stream.record_event()
-        # What that work uses. `record_stream` would keep it until the end of a graph's capture.
+        # The work's tensors. `record_stream` would keep them until a graph's capture ends.
         self._tensors: list[torch.Tensor] = []
 
     def current_stream_wait(self) -> None:
@@ -25,7 +25,7 @@ class EventHandle:
             self._tensors = []
 
     def _keep(self, tensors: list[torch.Tensor], alloc_stream: torch.cuda.Stream) -> None:
-        """Keeps tensors of the stream `home`, until that has waited."""
+        """Keeps tensors that were allocated on `alloc_stream`, until that stream has waited."""
         self._tensors, self._alloc_stream, self._pid = tensors, alloc_stream, os.getpid()
 
     def __del__(self) -> None:

@@ -1,4 +1,4 @@
-"""What a dispatch remembers."""
+"""The handle that a dispatch returns."""
 
 from dataclasses import dataclass, field
 from functools import cached_property

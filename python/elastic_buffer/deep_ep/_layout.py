@@ -1,4 +1,4 @@
-"""How a dispatch lays out what comes."""
+"""The sizes of a dispatch's outputs, and the layout of its tables."""
 
 import functools
 import itertools
@@ -24,9 +24,9 @@ class Layout:
         tokens = num_ranks * max_tokens
         rows = tokens * min(top_k, local) + local * (alignment - 1)
         self.worst_case = tokens, align(rows, alignment)
-        """The most tokens that can come, and the most rows that they can expand to."""
+        """The most tokens that a rank can receive, and the most rows that they can expand to."""
         self.table_sizes = local, local + 1, local, num_ranks + 1
-        """Of all but the last table, which has the source of each row."""
+        """The size of each table but the last, which has the source of each row."""
         self.table_starts = [0, *itertools.accumulate(align(n, 4) for n in self.table_sizes)]
 
 

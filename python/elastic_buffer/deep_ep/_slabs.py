@@ -7,7 +7,7 @@ from .. import _native
 from .._buffer import Buffer
 
 GRANULE = 2 << 20
-# More tokens than a first call asks for are taken up to here, where the bytes allow.
+# New slabs hold up to this many tokens where `num_bytes` allows, even if the call needs fewer.
 SPARE_TOKENS = 1 << 14
 
 
@@ -23,7 +23,7 @@ def align(value: int, step: int) -> int:
 
 
 def combined_row_bytes(hidden: int, exact_sums: bool) -> int:
-    """Results come back as bf16 or f32, whatever the tokens went out as."""
+    """The size of a combined row, which is bf16 or f32 whatever type was dispatched."""
     return hidden * (4 if exact_sums else 2)
 
 

@@ -64,7 +64,7 @@ class OnCommStream(OnCallersStream):
             tensor.record_stream(self._compute)
             return tensor
         self._used.append(super().empty(dtype, *shape))
-        # In that mode `torch.empty` queues a fill, which must not overwrite what arrives.
+        # In deterministic mode `torch.empty` queues a fill, which must precede the call.
         if torch.are_deterministic_algorithms_enabled():
             self._comm.wait_stream(self._compute)
         return self._used[-1]
@@ -88,7 +88,7 @@ class Streams:
     """Keeps a buffer's calls in order, as DeepEP's communication stream does.
 
     Going to that stream and back takes longer than a small call. So calls stay on the caller's
-    stream until one overlaps with compute, and from then on all go.
+    stream until one overlaps with compute, and from then on all use the other.
     """
 
     def __init__(self, device: Device) -> None:

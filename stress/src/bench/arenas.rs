@@ -7,7 +7,7 @@ use crate::harness::buffer::{Allocation, Buffer};
 use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::Result;
 
-/// The contents repeat after this many bytes, which is a multiple of no tensor's stride.
+/// The arenas' contents repeat after this many bytes, which is a multiple of no tensor's stride.
 pub(super) const PERIOD: usize = 16 * 65_521;
 const ALIGNMENT: usize = 256;
 
@@ -19,7 +19,7 @@ pub(super) enum Memory {
     Symmetric,
 }
 
-/// Room for many inputs, and for as many outputs.
+/// Memory for many inputs, and for as many outputs.
 #[derive(Clone, Copy)]
 pub(super) struct Arena {
     pub inputs: Span,
@@ -32,7 +32,7 @@ pub(super) struct Rotation {
     arena: Arena,
     bytes: usize,
     count: usize,
-    /// The part of each output that is written: its offset and bytes.
+    /// The offset and size of the part of each output that an operation writes.
     written: (usize, usize),
     restored: Option<Span>,
 }
@@ -60,7 +60,8 @@ impl Rotation {
         Self { written: (offset, bytes), ..self }
     }
 
-    /// Memory that the operations change, which starts each sample as a copy of the inputs.
+    /// Adds memory that the operations modify. `restore` resets it to the inputs before each
+    /// sample.
     pub fn restoring(self, span: Span) -> Self {
         Self { restored: Some(span.part(0, self.count * self.bytes)), ..self }
     }
@@ -81,7 +82,7 @@ impl Rotation {
         self.arena.outputs.part(self.offset(turn), self.bytes)
     }
 
-    /// What the outputs cover, with its offset in the arena.
+    /// The written parts of the outputs, each with its offset in the arena.
     pub fn outputs(&self) -> Vec<(Span, usize)> {
         let (offset, bytes) = self.written;
         if bytes == self.bytes && bytes.is_multiple_of(ALIGNMENT) {
@@ -93,12 +94,13 @@ impl Rotation {
     }
 }
 
+/// A rank's arenas in each kind of memory. `load` fills them before a benchmark.
 pub(super) struct Arenas {
     pub plain: Arena,
     symmetric: Arena,
-    /// The peer's own kind of symmetric memory, if it has one.
+    /// The baseline's own symmetric memory (an NCCL window), if it has any.
     window: Option<Arena>,
-    /// What the outputs should become.
+    /// The bytes that the outputs must hold after a run.
     pub expected: Span,
     _owner: Allocation,
 }
@@ -110,7 +112,8 @@ impl Arenas {
             .next_multiple_of(2 << 20)
     }
 
-    /// The collective steps come first, so that a rank whose own allocation fails misses none.
+    /// Allocates arenas of `bytes`. The collective allocations come first, so that a rank whose
+    /// local allocation fails misses none of them.
     pub fn new(
         device: &dyn TestDevice,
         buffer: &Buffer<'_>,
@@ -128,7 +131,7 @@ impl Arenas {
         Ok(Self { plain, symmetric, window, expected, _owner })
     }
 
-    /// Ours, and the peer's if it has that kind of memory.
+    /// Our arena in that kind of memory, and the baseline's if it has one.
     pub fn of(&self, memory: Memory) -> (Arena, Option<Arena>) {
         match memory {
             Memory::Plain => (self.plain, Some(self.plain)),
@@ -136,7 +139,7 @@ impl Arenas {
         }
     }
 
-    /// Repeats one period of each over all inputs, and over what is expected.
+    /// Fills all inputs with repeats of `input`, and the expected bytes with repeats of `expected`.
     pub fn load(&self, device: &dyn TestDevice, input: &[u8], expected: &[u8]) -> Result<()> {
         for (span, period) in [(self.plain.inputs, input), (self.expected, expected)] {
             device.upload(span, period)?;

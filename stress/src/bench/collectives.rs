@@ -1,4 +1,4 @@
-//! The rows of barrier and all-reduce.
+//! The barrier and all-reduce benchmarks.
 
 use elastic_buffer::ReduceOp;
 
@@ -28,7 +28,7 @@ impl BenchContext<'_> {
     pub(super) fn all_reduce(&self) -> Result<()> {
         let profile = self.profile;
         for &dtype in &profile.dtypes {
-            // The oracle knows only the order of ranks.
+            // The reference sums only in rank order, so hierarchical sums need exact values.
             let ours = if self.topology.is_hierarchical() {
                 Values::SmallIntegers
             } else {

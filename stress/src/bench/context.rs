@@ -1,4 +1,4 @@
-//! What every benchmark works with.
+//! The state and the helpers that all benchmarks share.
 
 use std::cell::{Cell, RefCell};
 use std::path::Path;
@@ -15,7 +15,10 @@ use crate::harness::profile::Profile;
 use crate::harness::topology::Topology;
 use crate::reference::reduce::{Problem, Values};
 
-/// One rank's part in a run.
+/// One rank's state in `ebuf bench`.
+///
+/// Each benchmark is a method in a file of its own. It loads the `arenas`, times a `Run` with
+/// `measure` (see `timer.rs`), and calls `add` with the row.
 pub(super) struct BenchContext<'a> {
     pub profile: &'a Profile,
     /// The folder that gets a folder of traces for each case.
@@ -29,7 +32,7 @@ pub(super) struct BenchContext<'a> {
     pub arenas: &'a Arenas,
     /// How many ranks use this rank's device.
     pub sharers: usize,
-    /// Of that device, in bytes read and written a microsecond.
+    /// The device's copy rate, in bytes read and written per microsecond.
     pub copy_rate: Cell<f64>,
 }
 
@@ -42,7 +45,7 @@ impl BenchContext<'_> {
         self.buffer.num_ranks()
     }
 
-    /// The time in which `ranks` on one device could each copy `bytes`.
+    /// The time that `ranks` ranks on one device would need to copy `bytes` each.
     pub fn floor_us(&self, ranks: usize, bytes: usize) -> f64 {
         (2 * ranks * bytes) as f64 / self.copy_rate.get()
     }
@@ -57,7 +60,7 @@ impl BenchContext<'_> {
         ((rank + 1) % n, (rank + n - 1) % n)
     }
 
-    /// One period of the arenas' contents.
+    /// A sum whose input is one `PERIOD` of the arenas' contents.
     pub fn problem(&self, dtype: DType, values: Values) -> Problem {
         let (seed, num_ranks) = (self.profile.seed, self.num_ranks());
         Problem { seed, num_ranks, len: PERIOD / dtype.size(), dtype, op: ReduceOp::Sum, values }

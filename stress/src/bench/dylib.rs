@@ -1,4 +1,4 @@
-//! Other people's libraries, opened at run time.
+//! Loads NCCL, MPI and cuBLAS at run time.
 
 use std::ffi::c_int;
 
@@ -6,14 +6,15 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use crate::harness::error::{Error, Result};
 
-/// It is never closed: such libraries leave threads and exit handlers behind.
+/// A shared library. It is never closed, since these libraries leave threads and exit handlers
+/// behind.
 pub(crate) struct Dylib {
     name: &'static str,
     library: &'static Library,
 }
 
 impl Dylib {
-    /// The first of these that the library path has.
+    /// Opens the first of `names` that is on the library path.
     pub fn open(names: &[&'static str]) -> Result<Self> {
         let open = |&name: &&'static str| {
             // SAFETY: the user asked for this library. Its symbols are global for its own plug-ins.
@@ -38,7 +39,7 @@ impl Dylib {
             .map_err(|_| Error::Usage(format!("{} has no {symbol}", self.name)))
     }
 
-    /// All of these libraries return 0 for success.
+    /// Turns a status code into a result. All of these libraries return 0 for success.
     pub fn check(&self, status: c_int) -> Result<()> {
         match status {
             0 => Ok(()),

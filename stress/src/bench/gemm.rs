@@ -1,4 +1,4 @@
-//! A large matrix product from cuBLAS, as a model's compute.
+//! A large cuBLAS matrix product, which stands for a model's compute.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -45,12 +45,12 @@ impl Gemm {
         }
     }
 
-    /// Has cuBLAS plan its tiles for this many SMs fewer than the GPU has.
+    /// Makes cuBLAS plan its tiles for `spare` SMs fewer than the GPU has.
     pub fn spare_sms(&self, spare: c_int) -> Result<()> {
         type Set = unsafe extern "C" fn(Handle, c_int) -> c_int;
         let (mut device, count) =
             (0, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-        // SAFETY: the rig's context is current, and the signature is that of cublas_api.h.
+        // SAFETY: the test device's context is current, and the signature is that of cublas_api.h.
         unsafe {
             sys::cuCtxGetDevice(&mut device).result()?;
             let target =
@@ -60,7 +60,7 @@ impl Gemm {
         }
     }
 
-    /// Of square bf16 matrices, the first transposed as in a linear layer.
+    /// Multiplies square bf16 matrices, the first transposed as in a linear layer.
     pub fn multiply(&self, a: Span, b: Span, product: Span) -> Result<()> {
         let [a, b, c] =
             [a, b, product].map(|span| span.part(0, 2 * (SIDE as usize).pow(2)).pointer());

@@ -1,4 +1,4 @@
-//! The rows of dictionaries: a round trip between ranks 0 and 1, on the host's clock.
+//! The dictionary benchmark: round trips between ranks 0 and 1, on the CPU's clock.
 
 use std::time::Instant;
 
@@ -46,7 +46,8 @@ impl BenchContext<'_> {
         Ok(())
     }
 
-    /// Each rank sends on what it received, so the last dictionary has made every trip.
+    /// Returns the microseconds per round trip. Each rank forwards what it received, so the last
+    /// dictionary has made every trip.
     fn round_trips<B: Backend>(
         &self,
         buffer: &ElasticBuffer<B>,
@@ -73,7 +74,7 @@ impl BenchContext<'_> {
         for (index, array) in
             (0..tensors).filter_map(|index| Some((index, dict.array(&index.to_string())?)))
         {
-            // SAFETY: the dictionary outlives the verdict, which waits for the stream.
+            // SAFETY: the dictionary outlives `take_result`, which waits for the stream.
             let found = unsafe { Span::new(array.as_ptr().cast(), TENSOR_BYTES, false) };
             device.check(
                 found,

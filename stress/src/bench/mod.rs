@@ -1,4 +1,7 @@
-//! The benchmarks. `docs/performance.md` states their method.
+//! `ebuf bench`: times the operations. `docs/performance.md` states the method.
+//!
+//! This file sets up a rank, `timer` takes the measurements, and `table` prints them. Each
+//! benchmark has a file of its own.
 
 mod arenas;
 mod baseline;
@@ -57,7 +60,7 @@ pub enum Benchmark {
     Messages,
     /// Dispatch and combine.
     Moe,
-    /// What a call costs the host, and what a pending receive costs a matrix product.
+    /// The CPU time of a call, and how much a pending receive slows a matrix product.
     Overhead,
 }
 
@@ -98,25 +101,26 @@ impl fmt::Display for Benchmark {
 pub struct Bench {
     /// What to time.
     pub benchmarks: Vec<Benchmark>,
-    /// Where.
+    /// The back end and the routes.
     pub job: JobOptions,
-    /// The shapes.
+    /// The sizes and types to time.
     pub profile: Profile,
     /// A library to time beside ours.
     pub baseline: Option<BaselineChoice>,
-    /// Where the rows go.
+    /// The file for the table.
     pub json: Option<PathBuf>,
-    /// Gets a folder of traces for each case.
+    /// The folder that gets a folder of traces for each case.
     pub traces: Option<PathBuf>,
 }
 
 impl Bench {
-    /// The default of `--profile`.
+    /// Loads the profile `name`, which by default is `bench`.
     pub fn profile(name: Option<&str>, overrides: &Map<String, Value>) -> Result<Profile> {
         Profile::load(name.unwrap_or("bench"), overrides)
     }
 
-    /// Runs this rank's part, and gives the exit code. Rank 0 prints the table and writes the file.
+    /// Runs this rank's part, and returns the exit code. Rank 0 prints the table and writes the
+    /// file.
     pub fn run(&self, group: &Group) -> u8 {
         let (sync, table) = (HostSync::new(group), RefCell::default());
         let save = |table: &Table| {
@@ -126,7 +130,7 @@ impl Bench {
                 .try_for_each(|path| write_json(path, table))
         };
         let run = || {
-            // A path that cannot be written is better found now.
+            // The empty table is saved first, so that an unwritable path fails early.
             let device = sync.all_ok(save(&table.borrow()).and_then(|()| self.job.open(group)))?;
             self.run_on(&*device, &sync, &table)?;
             drop(device);
@@ -154,7 +158,9 @@ impl Bench {
         let (group, profile) = (sync.group, &self.profile);
         let names: Vec<_> = self.benchmarks.iter().map(Benchmark::to_string).collect();
         let baseline_name = self.baseline.map(|baseline| baseline.to_string());
-        let rest = serde_json::json!({"benchmarks": names, "peer": baseline_name, "traces": self.traces.is_some()});
+        let rest = serde_json::json!({
+            "benchmarks": names, "peer": baseline_name, "traces": self.traces.is_some(),
+        });
         check_same_workload(group, profile, rest)?;
 
         let has = |benchmark| self.benchmarks.contains(&benchmark);

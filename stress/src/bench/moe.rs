@@ -1,4 +1,4 @@
-//! The rows of dispatch and combine.
+//! The dispatch and combine benchmarks.
 
 use elastic_buffer::moe::Scaling;
 
@@ -11,7 +11,7 @@ use crate::harness::error::{Error, Result};
 use crate::reference::moe::{Case, Fixture, Limits, MoeMemory, Payload, Solution};
 
 const GROUP_ALIGNMENT: usize = 128;
-/// A profile for decoding also gets rows of a smaller batch, which is nearly all fixed cost.
+/// A decode profile is also timed with this many tokens, where nearly all time is fixed cost.
 const FEW_TOKENS: usize = 8;
 const MAX_DECODE_TOKENS: usize = 256;
 const SM_BUDGETS: [usize; 4] = [4, 8, 16, 32];

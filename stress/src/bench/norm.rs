@@ -1,5 +1,5 @@
-//! The rows of all-reduce fused with RMSNorm. Their peer is our own all-reduce, and then a kernel
-//! that has the whole GPU.
+//! The benchmark of all-reduce fused with RMSNorm. Its baseline is our own all-reduce, followed by
+//! a norm kernel that has the whole GPU.
 
 use elastic_buffer::{DType, ReduceOp, RmsNorm};
 
@@ -16,7 +16,7 @@ use crate::reference::reduce::{Problem, Values, normalise};
 const OP: &str = "all_reduce_rms_norm";
 const DTYPE: DType = DType::BF16;
 const TOKENS: [usize; 7] = [1, 4, 16, 32, 64, 128, 512];
-/// The contents repeat after this many rows, which is a multiple of no tensor's.
+/// The arenas' contents repeat after this many rows, which is a multiple of no tensor's rows.
 const PERIOD_ROWS: usize = 67;
 
 /// The hidden size is rounded up, so that every tensor of an arena starts on a row.

@@ -1,4 +1,5 @@
-//! What communication costs the work around it.
+//! The overhead benchmark: the CPU time of a call, and the SMs that a pending receive takes from
+//! compute.
 
 use std::time::Instant;
 
@@ -13,7 +14,7 @@ use crate::harness::error::Result;
 use crate::reference::reduce::Values;
 
 const SMALL_BYTES: usize = 4 << 10;
-/// Large enough that its receive leaves the copy to a second kernel.
+/// A message size at which a receive leaves the copy to a second kernel.
 pub(super) const MAX_BYTES: usize = 1 << 20;
 const CALLS: usize = 200;
 const PRODUCTS: usize = 4;
@@ -35,7 +36,7 @@ impl BenchContext<'_> {
         let tensors = self.arenas.plain.rotation(SMALL_BYTES, 1);
         let (input, output) =
             (tensors.input(0).tensor(DType::BF16), tensors.output(0).tensor(DType::BF16));
-        // SAFETY: both streams are the rig's, and the buffer is on its device.
+        // SAFETY: both streams are the test device's, and the buffer is on the same GPU.
         let [call, side] = streams.map(|stream| unsafe { Call::<Cuda>::on_raw(stream) });
         let (next, previous) = self.neighbours();
         self.host_call("all_reduce", || {
@@ -65,7 +66,7 @@ impl BenchContext<'_> {
         }
     }
 
-    /// The host's time in an eager call through the raw layer. Its floor is a bare launch.
+    /// Times the CPU's side of an eager call on raw tensors. The row's floor is a bare launch.
     fn host_call(&self, name: &str, call: impl Fn() -> Result<()>) -> Result<()> {
         let time = |call: &dyn Fn() -> Result<()>| -> Result<f64> {
             self.sync.barrier()?;
@@ -94,8 +95,9 @@ impl BenchContext<'_> {
         Ok(())
     }
 
-    /// Rank 0's matrix product while a receive waits on another stream. Its floor is the product
-    /// alone. The two take turns at going first, since the GPU's clock drops under load.
+    /// Times rank 0's matrix product while a receive waits on another stream. The row's floor is
+    /// the product alone. The two take turns at going first, since the GPU's clock drops under
+    /// load.
     fn beside_a_receive(
         &self,
         gemm: Option<&Gemm>,

@@ -1,4 +1,4 @@
-//! The rows of the pipeline: a ring step, and its two halves apart.
+//! The pipeline benchmark: a ring step, and then sends and receives timed separately.
 
 use std::ops::Range;
 

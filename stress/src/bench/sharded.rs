@@ -1,4 +1,5 @@
-//! The rows of all-gather and reduce-scatter. A row's size is the whole tensor's, as in nccl-tests.
+//! The all-gather and reduce-scatter benchmarks. A row's size is that of the whole tensor, as in
+//! nccl-tests.
 
 use elastic_buffer::{Along, DType, ReduceOp};
 

@@ -1,4 +1,4 @@
-//! The results, as printed and as `bench --json` has them.
+//! The table of results, as it is printed and as `bench --json` stores it.
 
 use serde::Serialize;
 
@@ -15,16 +15,17 @@ pub(super) struct Row {
     pub memory: Memory,
     pub num_tokens: Option<usize>,
     pub time_us: f64,
-    /// With the profiler on.
+    /// The time with the profiler on.
     pub traced_us: Option<f64>,
     pub floor_us: f64,
-    /// What a rank sends to other ranks in one operation.
+    /// The bytes that a rank sends to other ranks in one operation.
     pub link_bytes: u64,
     #[serde(rename = "peer")]
     pub baseline: Option<String>,
     #[serde(rename = "peer_us")]
     pub baseline_us: Option<f64>,
-    /// From algorithm to bus bandwidth, as nccl-tests define them; 0 for a row without either.
+    /// The ratio of bus to algorithm bandwidth, as nccl-tests define them; 0 for a row that shows
+    /// neither.
     #[serde(skip)]
     pub bus_factor: f64,
 }
@@ -57,7 +58,7 @@ impl Row {
     }
 }
 
-/// Each with its width, which is negative for text.
+/// Each column's title and width. A negative width aligns it to the left.
 const COLUMNS: [(&str, isize); 14] = [
     ("op", -19),
     ("case", -24),
@@ -89,10 +90,10 @@ pub(super) struct Table {
     pub ok: bool,
     pub backend: &'static str,
     pub device: String,
-    /// Of rank 0's device.
+    /// How many ranks share rank 0's device.
     pub ranks_on_device: usize,
     pub num_sms: usize,
-    /// Reads and writes both count.
+    /// The device's copy rate, counting both reads and writes.
     pub copy_gb_per_s: f64,
     #[serde(rename = "peer_version")]
     pub baseline_version: Option<String>,

@@ -1,5 +1,7 @@
-//! How anything is timed: in a graph, between stamps of the device's clock, with cold data, checked
-//! results, the slowest rank's time in each sample, and the median of the samples.
+//! Takes the measurements.
+//!
+//! A run is captured in a graph where possible, and timed by the device's clock on cold data. Its
+//! results are checked. A sample is the slowest rank's time, and a figure is the samples' median.
 
 use std::collections::BTreeMap;
 
@@ -22,31 +24,31 @@ const COPIES: usize = 20;
 /// Work to be timed.
 pub(super) struct Run<'a> {
     pub name: String,
-    /// Makes the calls, with stamps 0 and 1 round the first timed stretch, 2 and 3 round the next.
+    /// Makes the calls. Stamps 0 and 1 enclose the first timed interval, and 2 and 3 the second.
     pub body: &'a dyn Fn() -> Result<()>,
     pub intervals: usize,
-    /// The operations in each stretch.
+    /// The number of operations in each interval.
     pub count: usize,
-    /// What must equal the expected bytes afterwards, on this rank.
+    /// The tensors whose outputs must equal the expected bytes afterwards, on this rank.
     pub written: Option<Rotation>,
 }
 
 /// Our own library's figures for a run.
 pub(super) struct Measured {
-    /// Microseconds an operation, for each stretch.
+    /// Microseconds per operation in each interval, with the profiler off. `traced` has it on.
     pub plain: Vec<f64>,
     pub traced: Vec<f64>,
-    /// By an operation's name.
+    /// The trace's arguments for the first operation of each name.
     args: BTreeMap<String, Value>,
 }
 
 impl Measured {
-    /// An argument that the trace gives this rank's operations of that name.
+    /// The argument `key` of this rank's first operation named `op` in the trace.
     pub fn arg(&self, op: &str, key: &str) -> &Value {
         self.args.get(op).map_or(&Value::Null, |args| &args[key])
     }
 
-    /// Of the operations that the trace calls `op`.
+    /// Starts the row of an interval, whose operations the trace calls `op`.
     pub fn row(&self, op: &'static str, interval: usize) -> Row {
         Row {
             op,
@@ -79,7 +81,8 @@ impl BenchContext<'_> {
         (8 * self.device.past_cache_bytes() / bytes.max(1)).clamp(2, MAX_OPERATIONS)
     }
 
-    /// The body of a run of `count` operations. One more comes first, and lines the ranks up.
+    /// The body of a run of `count` operations. An untimed one comes first, to synchronise the
+    /// ranks.
     pub(super) fn back_to_back(
         &self,
         count: usize,
@@ -91,7 +94,8 @@ impl BenchContext<'_> {
         self.device.stamp(1)
     }
 
-    /// For each column, the median over the rows of the greatest of the ranks' figures.
+    /// `rows` has a row of figures for each sample. For each column, this takes the maximum over
+    /// the ranks and then the median over the samples. It is collective.
     pub(super) fn slowest_medians(&self, rows: &[Vec<f64>]) -> Result<Vec<f64>> {
         let (all, width) = (self.sync.all_gather(Ok(rows.concat()))?, rows[0].len());
         let slowest = |index: usize| all.iter().map(|theirs| theirs[index]).fold(0.0, f64::max);
@@ -105,7 +109,7 @@ impl BenchContext<'_> {
         self.sync.barrier().map(|()| graph)
     }
 
-    /// Runs it once, and gives the microseconds an operation of each stretch on this rank.
+    /// Does the run once, and returns this rank's microseconds per operation in each interval.
     pub(super) fn sample(&self, run: &Run<'_>, graph: Option<&CudaGraph>) -> Result<Vec<f64>> {
         let (device, expected) = (self.device, self.arenas.expected);
         let outputs = run.written.iter().flat_map(Rotation::outputs).collect::<Vec<_>>();
@@ -136,13 +140,13 @@ impl BenchContext<'_> {
         Ok(stamps.chunks(2).take(run.intervals).map(each).collect())
     }
 
-    /// The first sample only warms up.
+    /// The median time of each interval. An extra first sample warms up.
     pub(super) fn time(&self, run: &Run<'_>, graph: Option<&CudaGraph>) -> Result<Vec<f64>> {
         let samples = (0..=self.num_samples()).map(|_| self.sample(run, graph));
         self.slowest_medians(&samples.collect::<Result<Vec<_>>>()?[1..])
     }
 
-    /// Does `then` with a run of `op` on the tensors in turn.
+    /// Calls `then` with a run that applies `op` to the tensors in turn.
     pub(super) fn with_run<T>(
         &self,
         name: String,
@@ -155,14 +159,15 @@ impl BenchContext<'_> {
         then(Run { name, body, intervals: 1, count, written: Some(tensors) })
     }
 
-    /// The first time is eager, since a peer may connect or allocate then.
+    /// Times a baseline's run. The first pass is eager, since the baseline may connect or allocate.
     pub(super) fn time_baseline(&self, run: &Run<'_>) -> Result<f64> {
         self.sample(run, None)?;
         Ok(self.time(run, self.capture(run)?.as_ref())?[0])
     }
 
-    /// A peer sums in an order of its own, so it is checked on exact sums. `data` has the inputs
-    /// and the results: random ones, which are loaded, and those.
+    /// Times a baseline's reduction. It sums in an order of its own, so it is checked on exact sums
+    /// and timed unchecked. `data` has inputs and results: first the random ones, which are loaded
+    /// before and after, and then the exact ones.
     pub(super) fn time_baseline_sums(
         &self,
         run: Run<'_>,
@@ -176,7 +181,7 @@ impl BenchContext<'_> {
         self.time_baseline(&Run { written: None, ..run })
     }
 
-    /// Does `work` with the profiler on, and gives the trace too.
+    /// Runs `work` with the profiler on, and returns its result and the trace.
     pub(super) fn traced<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, Trace)> {
         let folder = tempfile::tempdir()
             .map_err(|error| Error::Failed(format!("cannot make a temporary folder: {error}")))?;
@@ -198,7 +203,7 @@ impl BenchContext<'_> {
         Ok(Measured { plain, traced, args: trace.first_args()? })
     }
 
-    /// If traces are wanted, does `work` once more for one.
+    /// With `--dump-profile-traces`, records `work` in a folder named after the case.
     pub(super) fn dump(&self, name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let Some(folder) = self.traces else { return Ok(()) };
         let (profiler, folder) =
@@ -212,8 +217,8 @@ impl BenchContext<'_> {
         Ok(recording.finish()?)
     }
 
-    /// The better of eager and graph. One `cudaMemcpyAsync` has a whole GPU's rate, but on the host
-    /// that takes a `memcpy` by each rank.
+    /// The device's copy rate, eagerly or in a graph, whichever is faster. One `cudaMemcpyAsync`
+    /// reaches a GPU's full rate, but the host back end needs a `memcpy` on every rank.
     pub(super) fn measure_copy_rate(&self) -> Result<f64> {
         let bytes = COPY_BYTES.min(self.arenas.expected.bytes / 2);
         let count = COPIES.min(self.count_for(bytes));

@@ -17,20 +17,20 @@ use crate::harness::job::JobOptions;
 use crate::harness::pings::{PairTimes, Pinger};
 use crate::harness::topology::Topology;
 
-/// The time for all pairs' streams one after another, and the most for one.
+/// The time for the streams of all pairs together. `PAIR_TIME` is the most for one pair.
 const WHOLE_TIME: Duration = Duration::from_secs(20);
 const PAIR_TIME: Duration = Duration::from_millis(500);
 
 /// The options of `ebuf doctor` in a job.
 #[derive(Clone, Debug)]
 pub struct ClusterCheck {
-    /// Where.
+    /// The back end and the routes.
     pub job: JobOptions,
-    /// Of a message.
+    /// The size of a message.
     pub bytes: usize,
-    /// What each pair must reach alone.
+    /// The rate that each pair must reach alone.
     pub min_gb_per_s: Option<f64>,
-    /// Where the findings go.
+    /// The file for the findings.
     pub json: Option<PathBuf>,
 }
 
@@ -51,7 +51,7 @@ struct Findings {
     ok: bool,
     bytes: usize,
     ranks: Topology,
-    /// By rank.
+    /// Each rank's host.
     machines: Vec<Machine>,
     pairs: Vec<Pair>,
     warnings: Vec<String>,
@@ -59,7 +59,7 @@ struct Findings {
 }
 
 impl ClusterCheck {
-    /// Runs this rank's part, and gives the exit code. Rank 0 prints and writes the file.
+    /// Runs this rank's part, and returns the exit code. Rank 0 prints and writes the findings.
     pub fn run(&self, group: &Group) -> u8 {
         let (sync, mut findings) =
             (HostSync::new(group), Findings { bytes: self.bytes, ..Default::default() });
@@ -164,7 +164,7 @@ impl ClusterCheck {
                     round_trip_us: trips[from.min(to)][from.abs_diff(to) - 1],
                 });
             }
-            // Every rank sends and receives at once, each with the rank this far away.
+            // All ranks send and receive at once, each with the ranks that are `step` away.
             let slowest =
                 pairs[first..].iter().map(|pair| pair.alone_gb_per_s).fold(f64::MAX, f64::min);
             let all = rates(

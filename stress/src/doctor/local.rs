@@ -15,7 +15,7 @@ use crate::harness::error::{Error, Result};
 use crate::harness::files::write_json;
 use crate::harness::job::gpu_is_present;
 
-/// Descriptors that 64 ranks need as threads of one process.
+/// The file descriptors that 64 ranks need as threads of one process.
 const ENOUGH_FILES: u64 = 8192;
 
 #[derive(Default)]
@@ -153,7 +153,7 @@ fn describe(ordinal: usize) -> Result<String> {
     ))
 }
 
-/// Builds a buffer over the devices, which proves each link, and gives each rank's routes.
+/// Builds a buffer over the devices, which tests each link, and returns each rank's routes.
 fn connect<B: Backend>(devices: Vec<B>, transport: Transport) -> Result<Vec<Vec<Route>>> {
     let (id, count) = (UniqueId::new()?, devices.len());
     let run = |rank: usize, device: B| -> Result<Vec<Route>> {

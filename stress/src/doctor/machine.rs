@@ -1,4 +1,4 @@
-//! What a host has installed, as far as it bears on a job.
+//! A host's driver versions, RDMA ports and memory-lock limit.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,14 +6,14 @@ use std::path::Path;
 use rustix::process::Resource;
 use serde::{Deserialize, Serialize};
 
-/// What the kernel says of this host.
+/// What Linux reports about one host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Machine {
-    /// The limit of this process on locked memory; `None` if there is none, or it does not bind.
+    /// This process's limit on locked memory; `None` if it is unlimited or does not apply.
     pub memlock_bytes: Option<u64>,
     /// The version of each of ebuf, Linux, the NVIDIA driver and the RDMA devices' firmware.
     pub versions: BTreeMap<String, String>,
-    /// Each RDMA port, in words.
+    /// A description of each RDMA port.
     pub ports: Vec<String>,
 }
 
@@ -30,7 +30,7 @@ fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
 }
 
 impl Machine {
-    /// Looks now.
+    /// Inspects the host that this process runs on.
     pub fn here() -> Self {
         let mut versions = vec![
             ("ebuf".to_string(), Some(env!("CARGO_PKG_VERSION").to_string())),
@@ -62,7 +62,7 @@ impl Machine {
         }
     }
 
-    /// The cure, if RDMA would soon run out of memory that it may register.
+    /// Advice for the user, if the memlock limit is too low for RDMA.
     pub fn memlock_problem(&self) -> Option<String> {
         const ENOUGH: u64 = 64 << 30;
         let limit = self.memlock_bytes.filter(|&limit| limit < ENOUGH && !self.ports.is_empty())?;
@@ -73,7 +73,7 @@ impl Machine {
     }
 }
 
-/// What differs among the machines, each with its name.
+/// Describes each version that differs among the named machines.
 pub(super) fn differences<'a>(all: impl Iterator<Item = (String, &'a Machine)>) -> Vec<String> {
     let mut found: BTreeMap<&str, BTreeMap<&str, String>> = BTreeMap::new();
     for (name, machine) in all {

@@ -1,4 +1,4 @@
-//! How fast a stream of messages flows from one rank to another: alone, and beside all others.
+//! Measures the bandwidth of a stream of pipeline messages from one rank to another.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ pub(super) struct Streams<'a> {
     device: &'a dyn TestDevice,
     buffer: &'a Buffer<'a>,
     topology: &'a Topology,
-    /// Each sender has its own window of it.
+    /// Random bytes. Each sender's data starts at a different offset.
     pool: Span,
     incoming: Span,
     pub bytes: usize,
@@ -27,7 +27,7 @@ pub(super) fn max_inflight_for(bytes: usize) -> usize {
     ((8 << 20) / bytes).clamp(4, 128)
 }
 
-/// The messages of a stream that should last this long, at this many bytes a nanosecond.
+/// How many messages a stream needs to last for `time`, at `rate` bytes per nanosecond.
 pub(super) fn count_for(time: Duration, rate: f64, bytes: usize) -> usize {
     ((time.as_nanos() as f64 * rate / bytes as f64) as usize)
         .clamp(max_inflight_for(bytes), MAX_MESSAGES)
@@ -50,7 +50,7 @@ impl<'a> Streams<'a> {
     }
 
     /// Sends `count` messages to `to` while it receives as many from `from`, and checks the last.
-    /// Gives the GB/s from the first send to the receiver's word that it has all.
+    /// Returns the GB/s from the first send until the receiver acknowledges the last.
     pub fn run(&self, to: Option<usize>, from: Option<usize>, count: usize) -> Result<f64> {
         let Self { device, buffer, .. } = *self;
         let (data, word) =
@@ -62,7 +62,7 @@ impl<'a> Streams<'a> {
         device.fill(self.incoming, None)?;
         answer()?;
         device.stamp(0)?;
-        // The sends run ahead by all but one of the window.
+        // The sends run ahead of the receives by one less than `max_inflight`.
         let ahead = max_inflight_for(self.bytes) - 1;
         for step in 0..count + ahead {
             if let Some(to) = to.filter(|_| step < count) {

@@ -1,4 +1,4 @@
-//! Why a run stops.
+//! The tools' errors, and their exit codes.
 
 use elastic_buffer::ErrorKind;
 use serde::{Deserialize, Serialize};
@@ -12,13 +12,13 @@ pub enum Error {
     /// The options or the profile are at fault.
     #[error("{0}")]
     Usage(String),
-    /// A check found wrong data, or the machine failed us.
+    /// A check found wrong data, or a system call failed.
     #[error("{0}")]
     Failed(String),
     /// The library reported an error.
     #[error(transparent)]
     Buffer(#[from] elastic_buffer::Error),
-    /// All ranks have already heard why the run stops.
+    /// The run stops for a reason that all ranks already know.
     #[error("the run was stopped")]
     Stopped,
 }
@@ -69,6 +69,7 @@ impl From<cudarc::driver::DriverError> for Error {
     }
 }
 
+/// An error in the form in which ranks exchange it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Failure {
     pub message: String,
@@ -83,7 +84,8 @@ impl Failure {
             Error::Buffer(_) => error.to_string(),
             _ => format!("rank {rank}: {error}"),
         };
-        let rank_0_is_lost = matches!(error, Error::Buffer(error) if matches!(error.kind(), ErrorKind::PeerLost { peer: 0, .. }));
+        let lost_0 = |kind: &ErrorKind| matches!(kind, ErrorKind::PeerLost { peer: 0, .. });
+        let rank_0_is_lost = matches!(error, Error::Buffer(error) if lost_0(error.kind()));
         Self {
             message,
             culprit: error.culprit().unwrap_or(rank),

@@ -10,13 +10,13 @@ use super::names::Named;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
-    /// A rank is killed, and a new process takes its place.
+    /// A rank is killed, and a newcomer replaces it.
     Kill,
-    /// And another while the rest recover.
+    /// A rank is killed, and a second one while the rest recover.
     KillTwo,
     /// A rank is stopped until it is evicted, and then joins again.
     Stall,
-    /// A rank is stopped too briefly for that.
+    /// A rank is stopped, too briefly to be evicted.
     Pause,
     /// A rank leaves on purpose, and joins again.
     Leave,

@@ -30,7 +30,7 @@ pub(crate) fn replace_file<T>(
     outcome.map_err(|error| Error::Usage(format!("cannot write {}: {error}", path.display())))
 }
 
-/// Replaces the file in one step.
+/// Writes `value` as JSON, replacing the file in one step.
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     replace_file(path, &|file| {
         serde_json::to_writer_pretty(&mut *file, value)?;
@@ -38,8 +38,8 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     })
 }
 
-/// An earlier run's report must not pass for that of a run that fails before it writes its own.
-/// Call it before joining the other ranks, after which one of them writes.
+/// Removes an earlier run's report, so that it cannot pass for that of a run that fails before
+/// writing its own. Call it before joining the other ranks, after which one of them writes.
 pub fn remove_old_report(path: Option<&Path>) {
     if let Some(path) = path.filter(|path| path.symlink_metadata().is_ok_and(|old| old.is_file())) {
         let _ = std::fs::remove_file(path);

@@ -1,5 +1,4 @@
-//! The ranks' meetings on the host. All are alike, so a rank that fails joins whichever the others
-//! have come to, and they stop too.
+//! Synchronises the ranks' CPUs through the `Group`, without using a buffer.
 
 use std::cell::RefCell;
 
@@ -11,16 +10,20 @@ use serde_json::Value;
 use super::error::{Error, Failure, Result};
 use super::profile::Profile;
 
+/// A barrier on the CPU that also spreads errors.
+///
+/// Every method is the same all-gather, so a rank that fails joins whichever one the others have
+/// reached, and they all return `Error::Stopped`. `take_failures` then gives the reasons.
 pub(crate) struct HostSync<'a> {
     pub group: &'a Group,
     failures: RefCell<Vec<Failure>>,
 }
 
-/// What the meetings have heard of.
+/// The failures that the ranks have exchanged.
 pub(crate) struct Failures {
     pub errors: Vec<String>,
     pub exit_code: u8,
-    /// This is the lowest rank that is left.
+    /// This rank prints them, since it is the lowest that is alive.
     pub prints: bool,
 }
 
@@ -32,7 +35,7 @@ impl<'a> HostSync<'a> {
     pub fn take_failures(&self) -> Failures {
         let failures = self.failures.take();
         let mut errors: Vec<_> = failures.iter().map(|failure| failure.message.clone()).collect();
-        // Each begins with its rank, and often all ranks have the same to say.
+        // Each message begins with its rank, and often the rest is the same on all ranks.
         errors.dedup_by(|a, b| a.split_once(": ").map(|a| a.1) == b.split_once(": ").map(|b| b.1));
         let rank_0_is_lost =
             !failures.is_empty() && failures.iter().all(|failure| failure.rank_0_is_lost);
@@ -43,7 +46,7 @@ impl<'a> HostSync<'a> {
         }
     }
 
-    /// Every rank's figures.
+    /// Returns every rank's figures, or `Stopped` if any rank gave an error.
     pub fn all_gather(&self, ours: Result<Vec<f64>>) -> Result<Vec<Vec<f64>>> {
         let ours = ours.map_err(|error| Failure::new(&error, self.group.rank()));
         let all = gather(self.group, &ours)
@@ -56,7 +59,7 @@ impl<'a> HostSync<'a> {
         self.all_gather(Ok(Vec::new())).map(drop)
     }
 
-    /// Goes on only if every rank's step worked.
+    /// Returns `outcome` if it is `Ok` on every rank, and else `Stopped`.
     pub fn all_ok<T>(&self, outcome: Result<T>) -> Result<T> {
         match outcome {
             Ok(value) => self.barrier().map(|()| value),
@@ -66,7 +69,7 @@ impl<'a> HostSync<'a> {
     }
 }
 
-/// Every rank's value.
+/// All-gathers a value as JSON.
 pub(crate) fn gather<T: Serialize + DeserializeOwned>(group: &Group, ours: &T) -> Result<Vec<T>> {
     let unreadable =
         |error| Error::Usage(format!("the ranks do not run the same ebuf command: {error}"));
@@ -74,7 +77,7 @@ pub(crate) fn gather<T: Serialize + DeserializeOwned>(group: &Group, ours: &T) -
     parts.iter().map(|part| serde_json::from_slice(part).map_err(unreadable)).collect()
 }
 
-/// `rest` is an object of what else, beside the profile, the ranks must agree on.
+/// Fails unless all ranks have the same profile, and the same values in the JSON object `rest`.
 pub(crate) fn check_same_workload(group: &Group, profile: &Profile, rest: Value) -> Result<()> {
     let all = gather(group, &[serde_json::json!(profile), rest])?;
     for (rank, theirs) in all.iter().enumerate() {

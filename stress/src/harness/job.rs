@@ -1,4 +1,4 @@
-//! Where a run takes place: the back end, and the settings of its buffer.
+//! The options that all programs share, and the choice of a back end.
 
 use std::fmt;
 use std::path::Path;
@@ -13,11 +13,11 @@ use super::names::Named;
 /// The value of `--backend`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BackendChoice {
-    /// CUDA if it works, and else the host.
+    /// CUDA if it works, and else the host back end.
     Auto,
     /// CUDA, or an error.
     Cuda,
-    /// The host.
+    /// The host back end.
     Host,
 }
 
@@ -30,7 +30,7 @@ pub enum Requirement {
     P2p,
     /// RDMA is in use, and TCP is not.
     Rdma,
-    /// And the NICs reach every rank's GPU.
+    /// As `Rdma`, and the NICs also reach every rank's GPU.
     Gpudirect,
 }
 
@@ -44,29 +44,29 @@ impl fmt::Display for Requirement {
     }
 }
 
-/// The options that say where to run.
+/// The back end, and the settings that every buffer of a run gets.
 #[derive(Clone, Debug)]
 pub struct JobOptions {
-    /// Which back end.
+    /// The back end to use.
     pub backend: BackendChoice,
-    /// Which routes.
+    /// The routes to use.
     pub transport: Transport,
-    /// The promise about the order of sums.
+    /// The order of sums.
     pub reduction: Reduction,
-    /// How many hosts the ranks play, in equal runs.
+    /// The number of hosts to simulate. Consecutive ranks are divided equally among them.
     pub num_hosts: Option<usize>,
     /// What must hold of the routes.
     pub require: Vec<Requirement>,
     /// The SM budget, if not the library's default.
     pub num_sms: Option<usize>,
-    /// Of one wait.
+    /// The limit for one wait.
     pub timeout: Duration,
-    /// For the host back end. Ranks that are threads share it.
+    /// The host back end, which ranks that are threads share.
     pub host: Host,
 }
 
 impl JobOptions {
-    /// Chooses this rank's back end. With `auto`, rank 0 says what it chose and why.
+    /// Opens this rank's test device. With `auto`, rank 0 prints which back end it chose and why.
     pub(crate) fn open(&self, group: &Group) -> Result<Box<dyn TestDevice>> {
         self.open_for(group.local_rank(), group.rank() == 0)
     }

@@ -1,4 +1,4 @@
-//! What the programs share: options, profiles, the test device, and input and output.
+//! What the programs share: options, profiles, the test device, the buffer, and files.
 
 #[macro_use]
 pub mod print;

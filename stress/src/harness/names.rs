@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serializer};
 
 use super::error::Result;
 
-/// A small set of values, each known by how it displays.
+/// A small set of values, whose names are what `Display` prints.
 pub trait Named: Copy + Display + 'static {
     /// Every value.
     const ALL: &'static [Self];
@@ -36,7 +36,7 @@ pub fn parse<T: Named>(text: &str) -> Result<T, String> {
     })
 }
 
-/// For serde's `with`, on a list of names.
+/// Serialises a list of `Named` values by name, for serde's `with`.
 pub(crate) mod list {
     use super::*;
 

@@ -12,11 +12,11 @@ use super::job::JobOptions;
 use super::topology::Topology;
 
 const BYTES: usize = 256;
-/// Of a rank in one run, shared among its peers.
+/// A rank's round trips in one run, which are divided among its peers.
 const TRIPS: usize = 256;
 const BINS_PER_OCTAVE: f64 = 32.0;
 
-/// Times in nanoseconds, to about 2%, in the same memory however many there are.
+/// A histogram of times in nanoseconds, accurate to about 2%, in bounded memory.
 #[derive(Clone, Default)]
 struct Histogram {
     bins: std::collections::BTreeMap<u32, u64>,
@@ -33,7 +33,7 @@ impl Histogram {
         self.bins.values().sum()
     }
 
-    /// In microseconds: what this share of the times does not exceed.
+    /// The time in microseconds that `fraction` of the times do not exceed.
     fn quantile(&self, fraction: f64) -> f64 {
         let (mut seen, wanted) = (0, fraction * self.count() as f64);
         let bin = self.bins.iter().find(|&(_, count)| {
@@ -56,19 +56,20 @@ pub(crate) struct PairTimes {
     pub worst_us: f64,
 }
 
-/// It has a buffer of its own, in which those pairs are pipeline peers.
+/// Times round trips, on a buffer of its own in which the pairs are pipeline peers. Call `run` any
+/// number of times, and then `times`.
 pub(crate) struct Pinger<'a> {
     device: &'a dyn TestDevice,
     peers: Vec<usize>,
     pub buffer: Buffer<'a>,
     message: Span,
-    /// By peer. The lower rank of a pair keeps its times.
+    /// The times with each peer. Only the lower rank of a pair records them.
     times: RefCell<Vec<Histogram>>,
 }
 
 impl<'a> Pinger<'a> {
-    /// This is collective, and each of `peers` must name this rank too. The buffer has a `max_inflight`
-    /// of messages of at least `bytes`.
+    /// This is collective, and each of `peers` must name this rank too. The buffer also holds
+    /// `max_inflight` messages of `bytes`, for the caller's own use.
     pub fn new(
         device: &'a dyn TestDevice,
         group: &Group,
@@ -85,7 +86,7 @@ impl<'a> Pinger<'a> {
         Ok(Self { device, peers, buffer, message: device.alloc(BYTES)?, times })
     }
 
-    /// All pairs take their turns, as many at once as share no rank.
+    /// Times every pair. Pairs that share no rank run at the same time.
     pub fn run(&self) -> Result<()> {
         let (device, buffer, rank, count) =
             (self.device, &self.buffer, self.buffer.rank(), self.buffer.num_ranks());
@@ -93,7 +94,7 @@ impl<'a> Pinger<'a> {
         for peer in partners.filter(|peer| self.peers.contains(peer)) {
             let send = || buffer.pp_send(&self.message.tensor(DType::U8), peer);
             let receive = || buffer.pp_recv(&mut self.message.tensor(DType::U8), peer);
-            // The first trip only brings the two together.
+            // The first trip only synchronises the two ranks.
             for trip in 0..=TRIPS / count {
                 if rank > peer {
                     receive().and_then(|()| send())?;
@@ -112,7 +113,7 @@ impl<'a> Pinger<'a> {
         Ok(())
     }
 
-    /// Of all runs so far, for the pairs whose lower rank this is.
+    /// The times of all runs so far, for the pairs in which this rank is the lower.
     pub fn times(&self, topology: &Topology) -> Vec<PairTimes> {
         let (rank, ranks) = (self.buffer.rank(), &topology.ranks);
         let summary = |(peer, times): (usize, &Histogram)| PairTimes {

@@ -1,4 +1,4 @@
-//! Printing that never panics, whatever has become of stdout and stderr.
+//! Printing that never panics, even if stdout or stderr is closed or full.
 
 use std::fmt::Arguments;
 use std::io::{ErrorKind, Write, stderr, stdout};
@@ -8,13 +8,13 @@ use super::error::{Error, Result};
 
 static STDOUT_ERROR: OnceLock<std::io::Error> = OnceLock::new();
 
-/// In place of `println!`.
+/// Like `println!`, but it never panics.
 #[macro_export]
 macro_rules! say {
     ($($words:tt)*) => { $crate::print::to_stdout(format_args!($($words)*)) };
 }
 
-/// In place of `eprintln!`.
+/// Like `eprintln!`, but it never panics.
 #[macro_export]
 macro_rules! esay {
     ($($words:tt)*) => { $crate::print::to_stderr(format_args!($($words)*)) };
@@ -22,7 +22,7 @@ macro_rules! esay {
 
 #[doc(hidden)]
 pub fn to_stdout(line: Arguments<'_>) {
-    // A reader that has gone, as after `| head`, wants no more.
+    // A closed pipe, as after `| head`, is not an error.
     if let Err(error) = writeln!(stdout(), "{line}")
         && error.kind() != ErrorKind::BrokenPipe
     {
@@ -36,14 +36,14 @@ pub fn to_stderr(line: Arguments<'_>) {
     let _ = stderr().write_all(format!("{line}\n").as_bytes());
 }
 
-/// An error if stdout has lost a line that its reader wanted, as on a full disk.
+/// Fails if a write to stdout has failed for any reason but a closed pipe, as on a full disk.
 pub fn check_stdout() -> Result<()> {
     STDOUT_ERROR
         .get()
         .map_or(Ok(()), |error| Err(Error::Usage(format!("cannot write to stdout: {error}"))))
 }
 
-/// Shows an error, and gives its exit code.
+/// Prints an error, and returns its exit code.
 pub fn print_error(error: Error) -> u8 {
     to_stderr(format_args!("error: {error}"));
     error.exit_code()

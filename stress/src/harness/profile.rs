@@ -31,7 +31,9 @@ const SYNTAX: ParseOptions = ParseOptions {
 };
 
 macro_rules! built_in {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../profiles/", $name, ".json")))),*] };
+    ($($name:literal),*) => {
+        [$(($name, include_str!(concat!("../../../profiles/", $name, ".json")))),*]
+    };
 }
 const BUILT_IN: [(&str, &str); 9] = built_in!(
     "quick",
@@ -45,7 +47,8 @@ const BUILT_IN: [(&str, &str); 9] = built_in!(
     "mixtral"
 );
 
-/// A workload. A key that a file leaves out has the value in `Default`, for good.
+/// A workload. A key that a file leaves out has the value in `Default`, so those values must never
+/// change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Profile {
@@ -75,7 +78,7 @@ pub struct Profile {
     pub(crate) sizes: Vec<usize>,
     #[serde(with = "names::list")]
     pub(crate) dtypes: Vec<DType>,
-    /// Empty for all that the routes allow.
+    /// Empty means all algorithms that the routes allow.
     #[serde(with = "names::list")]
     pub(crate) algos: Vec<Algorithm>,
     #[serde(with = "names::list")]
@@ -94,7 +97,7 @@ pub struct Profile {
     pub(crate) faults: Vec<Fault>,
     pub(crate) silence_limit_ms: u64,
 
-    /// The benchmarks' messages have the `sizes`, and not `num_tokens` x `hidden` elements.
+    /// The pipeline benchmark takes its lengths from `sizes`, instead of `num_tokens` x `hidden`.
     #[serde(skip)]
     pub(crate) messages_have_sizes: bool,
 }
@@ -138,7 +141,7 @@ impl Default for Profile {
 }
 
 impl Profile {
-    /// Reads a built-in profile or a file, and lays `overrides` over its keys.
+    /// Reads a built-in profile or a file, and applies `overrides` to its keys.
     pub fn load(name: &str, overrides: &Map<String, Value>) -> Result<Self> {
         let built_in = BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
         let text = built_in.map_or_else(|| read(name), |(_, text)| Ok(text.to_string()));
@@ -194,7 +197,8 @@ impl Profile {
         }
     }
 
-    /// Dispatch has narrower limits than the pipeline, with which it shares these keys.
+    /// Checks `num_tokens` and `hidden` against dispatch's limits, which are narrower than the
+    /// pipeline's.
     pub(crate) fn check_for_moe(&self) -> Result<()> {
         if self.num_tokens > 1 << 18 || !(1..1 << 18).contains(&self.hidden) {
             return Err(Error::Usage(
@@ -204,12 +208,12 @@ impl Profile {
         Ok(())
     }
 
-    /// Of a pipeline message: `num_tokens` x `hidden` in bf16.
+    /// The size of the largest pipeline message: `num_tokens` x `hidden` in bf16.
     pub(crate) fn message_bytes(&self) -> usize {
         self.num_tokens * self.hidden * DType::BF16.size()
     }
 
-    /// The elements of the benchmarks' messages.
+    /// The lengths of the pipeline benchmark's messages, in elements.
     pub(crate) fn message_lens(&self) -> Vec<usize> {
         if self.messages_have_sizes {
             self.sizes.clone()

@@ -7,7 +7,7 @@ use super::error::Result;
 
 /// Reads `4096`, `16M` or `1.5 GiB`. As in nccl-tests, every suffix is a power of 1,024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
-    // The library would round `1.5`, and read `1 2` as 12.
+    // The `parse_size` crate would round `1.5`, and read `1 2` as 12.
     let has_suffix = text.to_lowercase().contains(['k', 'm', 'g', 't']);
     let is_one_number =
         text.split_whitespace().skip(1).all(|word| word.chars().all(char::is_alphabetic));
@@ -31,12 +31,12 @@ impl<'de> Deserialize<'de> for Size {
     }
 }
 
-/// For serde's `deserialize_with`.
+/// Reads one size, for serde's `deserialize_with`.
 pub(crate) fn one<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
     Ok(Size::deserialize(deserializer)?.0)
 }
 
-/// The same for a list.
+/// Reads a list of sizes, for serde's `deserialize_with`.
 pub(crate) fn list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<usize>, D::Error> {
     Ok(Vec::<Size>::deserialize(deserializer)?.iter().map(|size| size.0).collect())
 }

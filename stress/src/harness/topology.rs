@@ -1,4 +1,4 @@
-//! Where a job's ranks are and how they reach each other, as all of them know it.
+//! Each rank's host, device and routes, gathered on all ranks.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +17,7 @@ pub(crate) struct RankReport {
     pub device: String,
     pub device_uuid: Option<String>,
     pub gpudirect: bool,
-    /// These three are to each rank, by number.
+    /// `routes`, `relays` and `links` are indexed by peer.
     pub routes: Vec<String>,
     pub relays: Vec<Vec<usize>>,
     pub links: Vec<Option<String>>,
@@ -30,17 +30,19 @@ impl RankReport {
     }
 }
 
+/// Every rank's host, device and routes, as reports store them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(crate) struct Topology {
     pub ranks: Vec<RankReport>,
-    /// The sets of ranks that add up their parts before the sum leaves them.
+    /// The sets of ranks that reduce among themselves first: the hosts if sums are hierarchical,
+    /// and else each rank alone.
     #[serde(skip)]
     pub reduce_groups: Vec<Vec<usize>>,
 }
 
 impl Topology {
-    /// This is collective. On all ranks alike it fails what falls short of the requirements.
+    /// Gathers the topology, and fails on all ranks if `--require` is not met. This is collective.
     pub fn of(group: &Group, buffer: &Buffer<'_>, job: &JobOptions) -> Result<Self> {
         let (rank, peers) = (buffer.rank(), Vec::from_iter(buffer.ranks().into_values()));
         let ours = RankReport {
@@ -70,17 +72,17 @@ impl Topology {
         Ok(topology)
     }
 
-    /// Whether a sum's bits may differ from those of rank order.
+    /// Whether sums are hierarchical, so that their bits may differ from those of rank order.
     pub fn is_hierarchical(&self) -> bool {
         self.reduce_groups.len() < self.ranks.len()
     }
 
-    /// A rank, in words.
+    /// A rank and its host, for messages.
     pub fn name(&self, rank: usize) -> String {
         format!("rank {rank} on {}", self.ranks[rank].host)
     }
 
-    /// The routes between different ranks; for a lone rank, that to itself.
+    /// The kinds of route between different ranks. A job of one rank has its route to itself.
     pub fn transports(&self) -> BTreeSet<String> {
         let skipped = usize::from(self.ranks.len() > 1);
         self.ranks
@@ -90,7 +92,7 @@ impl Topology {
             .collect()
     }
 
-    /// Whether anything lies between the two: a network, a proxy, or a link between GPUs.
+    /// Whether a network, a proxy or a link between GPUs lies between two ranks.
     pub fn has_link(&self, a: usize, b: usize) -> bool {
         self.ranks[a].routes[b] != Route::Mapped.to_string()
             || self.ranks[a].device_uuid != self.ranks[b].device_uuid

@@ -1,4 +1,4 @@
-//! The cases of the `collectives` suite, and their right answers.
+//! The cases of the `collectives` suite, and their expected results.
 
 use elastic_buffer::{Algorithm, DType, ReduceOp};
 use rand::RngExt;
@@ -37,7 +37,7 @@ impl Kind {
     }
 }
 
-/// Every rank draws the same.
+/// One collective call, which every rank draws alike. Errors print its `Debug` form.
 #[derive(Clone, Debug)]
 pub(crate) struct Case {
     pub kind: Kind,
@@ -55,14 +55,14 @@ pub(crate) struct Case {
 /// One rank's tensors: what each holds before the call, if anything, and after it.
 pub(crate) type Contents = Vec<(Option<Vec<u8>>, Vec<u8>)>;
 
-/// From 1 to `most`, where every order of magnitude is as likely.
+/// A size from 1 to `most`, where every order of magnitude is equally likely.
 fn any_size(most: usize, rng: &mut Rng) -> usize {
     let most = most.max(1) >> rng.random_range(0..=most.max(1).ilog2());
     if rng.random() { 1 << most.ilog2() } else { rng.random_range(1..=most) }
 }
 
 impl Case {
-    /// Its whole tensor has no more elements than one of the profile's sizes.
+    /// Draws a case whose whole tensor has no more elements than one of the profile's sizes.
     pub fn draw(
         kind: Kind,
         profile: &Profile,
@@ -128,8 +128,8 @@ impl Case {
         whole.chunks(bytes(&self.sizes).max(1)).flat_map(|row| &row[run.clone()]).copied().collect()
     }
 
-    /// The input comes first, then the output if it is another tensor, then a residual and a
-    /// weight.
+    /// The contents of `rank`'s tensors: the input, then the output unless the call is in place,
+    /// and for a norm the residual and the weight.
     pub fn solve(&self, seed: u64, rank: usize, num_ranks: usize) -> Contents {
         let Self { dtype, op, .. } = *self;
         let len = self.outer * self.sizes.iter().sum::<usize>() * self.inner;

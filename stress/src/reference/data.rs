@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 const CHUNK_BYTES: usize = 1 << 17;
 
-/// Its output is the same on every platform and in every release of rand.
+/// A generator whose output is the same on every platform and in every release of rand.
 pub(crate) type Rng = rand::rngs::Xoshiro256PlusPlus;
 
 /// An independent generator for each purpose and index.

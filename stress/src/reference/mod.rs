@@ -1,4 +1,5 @@
-//! Seeded test cases and their expected results, in plain Rust that shares nothing with the kernels.
+//! Seeded test cases and their expected results, in plain Rust that shares nothing with the
+//! kernels. The loops that generate data are all here.
 
 pub(crate) mod collectives;
 pub(crate) mod data;

@@ -1,4 +1,4 @@
-//! Test data and the right answers, in plain Rust that shares nothing with the kernels.
+//! The inputs and expected results of reductions, and of RMSNorm.
 
 use bytemuck::Pod;
 use elastic_buffer::{DType, ReduceOp};
@@ -12,7 +12,7 @@ const CHUNK: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Values {
-    /// From -8 to 8, whose sums are exact in any order.
+    /// Integers from -8 to 8, whose sums are exact in any order.
     SmallIntegers,
     /// Floats of many magnitudes, whose sums depend on the order; integers that overflow.
     Random,
@@ -30,7 +30,7 @@ pub(crate) struct Problem {
 }
 
 trait Number: Pod + Send {
-    /// What it is summed in.
+    /// The type in which values are summed.
     type Wide: Copy + PartialOrd;
 
     fn draw(rng: &mut Rng, values: Values) -> Self;
@@ -47,7 +47,10 @@ macro_rules! floats {
             fn draw(rng: &mut Rng, values: Values) -> Self {
                 $narrow(match values {
                     Values::SmallIntegers => rng.random_range(-8..=8) as $wide,
-                    Values::Random => (rng.random::<$wide>() - 0.5) * (1 << rng.random_range(0..16)) as $wide / 256.0,
+                    Values::Random => {
+                        let value = rng.random::<$wide>() - 0.5;
+                        value * (1 << rng.random_range(0..16)) as $wide / 256.0
+                    }
                 })
             }
 
@@ -83,7 +86,7 @@ macro_rules! integers {
                 a + b
             }
 
-            /// A sum wraps here, and an average fits.
+            /// A sum wraps in the cast, and an average always fits.
             fn finish(sum: i128, divisor: usize) -> Self {
                 (sum / divisor as i128) as Self
             }
@@ -100,9 +103,9 @@ floats! {
 integers!(i32, i64);
 
 impl Problem {
-    /// Whether any order, with any part rounded on the way, gives the same result.
+    /// Whether the result is the same in any order, and with any partial sum rounded.
     pub fn ignores_order(&self) -> bool {
-        // bf16 holds every integer up to 256, and a part lacks at least one rank.
+        // bf16 holds every integer up to 256, and a partial sum lacks at least one rank.
         let is_exact = self.values == Values::SmallIntegers
             && (self.dtype != DType::BF16 || self.num_ranks <= 33);
         is_exact
@@ -110,7 +113,7 @@ impl Problem {
             || matches!(self.op, ReduceOp::Min | ReduceOp::Max)
     }
 
-    /// The bytes of `rank`'s input, and of the result in rank order.
+    /// The bytes of `rank`'s input, and of the result when it is reduced in rank order.
     pub fn solve(&self, rank: usize) -> (Vec<u8>, Vec<u8>) {
         let solve_chunk = match self.dtype {
             DType::F16 => Self::solve_chunk::<f16>,
@@ -169,7 +172,8 @@ impl Problem {
     }
 }
 
-/// The residual after `sum` is added to it, and that normalised, as `docs/collectives.md` defines.
+/// Returns the residual after `sum` is added to it, and the RMSNorm of that, as
+/// `docs/collectives.md` defines them.
 pub(crate) fn normalise(
     dtype: DType,
     sum: &[u8],
@@ -200,7 +204,8 @@ fn normalise_as<T: Number<Wide = f32>>(
     let after =
         write(&Vec::from_iter(read(sum).into_iter().zip(read(residual)).map(|(a, b)| a + b)));
     let weights = read(weight);
-    // Values are dealt out to 32 columns, `run` at a time, and the columns are added in pairs.
+    // Sums in a warp's order: `run` values at a time go to each of 32 columns in turn, and the
+    // columns are then added in pairs.
     let deal = |values: Vec<f32>, run: usize| {
         let mut columns = [0f32; 32];
         values.iter().enumerate().for_each(|(i, x)| columns[i / run % 32] += x);

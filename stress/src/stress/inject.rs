@@ -1,4 +1,4 @@
-//! Faults that a user asks for, and the signals that a rank sends itself.
+//! The faults of `--inject`, and the timers with which a rank signals itself.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,16 +9,16 @@ use crate::harness::error::{Error, Result};
 /// The value of `--inject`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Inject {
-    /// Spoils one byte, to show that the checks can fail.
+    /// Corrupts one byte, to show that the checks can fail.
     Corrupt,
-    /// That rank's process dies.
+    /// Kills this rank's process.
     Kill(usize),
-    /// That rank stands still.
+    /// Stalls this rank.
     Stall(usize),
 }
 
 impl Inject {
-    /// The rank that it strikes.
+    /// The rank to kill or stall.
     pub fn victim(self) -> Option<usize> {
         match self {
             Self::Corrupt => None,
@@ -56,11 +56,11 @@ pub(crate) fn now() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-/// A signal that the kernel will send this process, whatever it is doing then, and stopped too.
+/// A timer on which Linux signals this process, even while the process is blocked or stopped.
 pub(crate) struct SignalTimer(libc::timer_t);
 
 impl SignalTimer {
-    /// `when` is a time of day.
+    /// Sends `signal` once, at the time of day `when`.
     pub fn set(signal: libc::c_int, when: Duration) -> Result<Self> {
         Self::recurring(signal, when, Duration::ZERO)
     }

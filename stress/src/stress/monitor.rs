@@ -1,4 +1,4 @@
-//! The thread beside a rank: it shows progress, and answers a signal at once.
+//! A thread for each rank that shows progress, and reacts to a signal at once.
 
 use std::io::IsTerminal;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -28,7 +28,7 @@ pub(crate) fn monitor(
     let mut last_line = Instant::now();
     while done.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
         if reporter.stress.is_interrupted() {
-            // Saved before anything else, since a launcher soon follows with SIGKILL.
+            // The report is saved first, since a launcher soon follows with SIGKILL.
             if prints {
                 let _ = reporter.save();
             }

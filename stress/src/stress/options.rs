@@ -32,7 +32,7 @@ pub enum Suite {
     Messages,
     /// Dispatch and combine.
     Moe,
-    /// Ranks that die and join, which runs last and only if it is named.
+    /// Ranks that die and join. This suite runs last, and only if it is named.
     Chaos,
 }
 
@@ -62,23 +62,25 @@ impl fmt::Display for Suite {
 pub struct Stress {
     /// What to run in each round.
     pub suites: Vec<Suite>,
-    /// Where.
+    /// The back end and the routes.
     pub job: JobOptions,
-    /// A name or a file. By default `standard` on a GPU, and `quick` without.
+    /// The profile's name or file. By default it is `standard` on a GPU, and else `quick`.
     pub profile: Option<String>,
     /// Keys that replace the profile's.
     pub overrides: Map<String, Value>,
-    /// Runs rounds for this long, in place of the profile's number of them.
+    /// How long to run rounds for, instead of the profile's number of them.
     pub duration: Option<Duration>,
     /// A fault to cause.
     pub inject: Option<Inject>,
-    /// For `chaos`: where each rank's successors wait to join, if anyone starts them.
+    /// For `chaos`: the id at which each rank slot's newcomer waits to join. It is empty if no
+    /// process restarts killed ranks.
     pub newcomer_ids: Vec<UniqueId>,
-    /// Where the report goes.
+    /// The file for the report.
     pub json: Option<PathBuf>,
     /// The folder for the ranks' traces.
     pub traces: Option<PathBuf>,
-    /// The options that, after the suite and the workload, repeat this run. Quoted for a shell.
+    /// The options that repeat this run when they follow the suite and the workload, quoted for a
+    /// shell.
     pub repeat_options: String,
     /// The number of a signal that ends the run, or 0.
     pub signal: Arc<AtomicUsize>,

@@ -1,4 +1,4 @@
-//! What a run has found, and the file that it goes to.
+//! The results of a stress run, for one rank and for the job.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,13 +9,13 @@ use crate::harness::fault::Fault;
 use crate::harness::pings::PairTimes;
 use crate::harness::topology::Topology;
 
-/// What one rank has done since the ranks last met.
+/// What one rank has done since the ranks last synchronised.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Stats {
     pub ops: BTreeMap<String, u64>,
     pub bytes_verified: u64,
     pub mismatches: u64,
-    /// Of the whole run so far, if they are new.
+    /// The round-trip times of the whole run so far, or none if they have not changed.
     pub pairs: Vec<PairTimes>,
     pub failure: Option<Failure>,
     pub interrupted: bool,
@@ -36,7 +36,8 @@ pub(crate) enum State {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Recovery {
     pub rank: usize,
-    /// `None` if it came from outside. Then the times count from the last operation before it.
+    /// `None` if the suite did not cause the loss. The times then count from the last operation
+    /// before it.
     pub fault: Option<Fault>,
     pub detect_ms: f64,
     pub recover_ms: f64,
@@ -51,7 +52,7 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
-    /// Of this process.
+    /// The resources that this process is using.
     pub fn now() -> Self {
         let entries = |path| std::fs::read_dir(path).map_or(0, Iterator::count);
         let text = |path| std::fs::read_to_string(path).unwrap_or_default();
@@ -65,7 +66,8 @@ impl Usage {
     }
 }
 
-/// The contents of `stress --json`. Every rank keeps one, and they are alike after each meeting.
+/// The contents of `stress --json`. Every rank keeps a copy, and the copies agree after the ranks
+/// synchronise.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Report {
     /// Nothing has gone wrong so far.
@@ -85,8 +87,8 @@ pub(crate) struct Report {
     pub errors: Vec<String>,
     pub repeat: Option<String>,
     pub recoveries: Vec<Recovery>,
-    /// Of `chaos`: how many of each kind, and its last rank's use of resources, at first and at
-    /// last.
+    /// For `chaos`: how many faults of each kind were injected. `usage` has the last rank's
+    /// resources at the start and at the end.
     pub faults: BTreeMap<String, u64>,
     pub usage: Option<[Usage; 2]>,
     pub ranks: Topology,
@@ -98,7 +100,7 @@ pub(crate) struct Report {
 
 impl Report {
     pub fn add(&mut self, all_stats: Vec<Stats>) {
-        // An interrupted rank aborts the buffer, so the others' errors say nothing.
+        // An interrupted rank aborts the buffer, so the others' errors are only a consequence.
         let interrupted = all_stats.iter().any(|stats| stats.interrupted);
         if all_stats.iter().any(|stats| !stats.pairs.is_empty()) {
             self.pairs = all_stats.iter().flat_map(|stats| stats.pairs.clone()).collect();
@@ -142,9 +144,9 @@ impl Report {
     }
 }
 
-/// What a rank has to say at the end of the run, if it was still in the job.
+/// The report of a rank that is still in the job at the end of the run.
 pub(crate) struct FinalReport {
     pub report: Report,
-    /// It is the lowest rank that is left.
+    /// This rank prints and writes it, since it is the lowest that is alive.
     pub prints: bool,
 }

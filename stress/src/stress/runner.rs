@@ -1,4 +1,4 @@
-//! A stress run, on one rank.
+//! Runs one rank of `ebuf stress`: the set-up, the rounds of the suites, and then `chaos`.
 
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
@@ -41,7 +41,7 @@ impl Stress {
         self.summarize(last)
     }
 
-    /// Runs `chaos` as a new process in the place of a rank that was killed.
+    /// Runs `chaos` in a new process that replaces the killed `rank`.
     pub fn run_newcomer(&self, rank: usize) -> Result<Outcome> {
         let last = {
             let device = &*self.job.open_for(rank, false)?;
@@ -60,7 +60,7 @@ impl Stress {
         })
     }
 
-    /// `None` if the others have gone on without this rank.
+    /// Runs all suites. Returns `None` if the others have gone on without this rank.
     fn run_on(
         &self,
         device: &dyn TestDevice,
@@ -214,8 +214,8 @@ impl Stress {
         Ok(())
     }
 
-    /// Kills or stalls the rank that `--inject` names, unless `chaos` is to, while the others wait
-    /// for it.
+    /// Kills or stalls the rank that `--inject` names, while the others wait for it in a barrier.
+    /// It does nothing if `chaos` will inject the fault.
     fn inject_fault(&self, session: &Session<'_>) -> Result<()> {
         let victim =
             self.inject.and_then(Inject::victim).filter(|_| !self.suites.contains(&Suite::Chaos));
@@ -256,7 +256,7 @@ impl FinalReport {
     }
 }
 
-/// Tells the other ranks of an error that they have not heard of yet.
+/// Sends this rank's error to the others, unless they know of it already.
 fn report_error(reporter: &Reporter<'_>, stats: &RefCell<Stats>, outcome: Result<()>) {
     if let Some(error) = outcome.err().filter(|error| !matches!(error, Error::Stopped)) {
         let failure = Some(Failure::new(&error, reporter.group.rank()));

@@ -1,4 +1,4 @@
-//! One rank's part in a stress run: its tally, and its meetings with the other ranks.
+//! What a suite works with on one rank, and how the ranks pool their results.
 
 use std::cell::{Cell, RefCell};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -16,7 +16,7 @@ use crate::harness::names::Named;
 use crate::harness::profile::Profile;
 use crate::harness::topology::Topology;
 
-/// The report, shared with the thread that watches for signals.
+/// Keeps a rank's copy of the report, which the monitor thread shares.
 pub(crate) struct Reporter<'a> {
     pub stress: &'a Stress,
     pub group: &'a Group,
@@ -32,8 +32,8 @@ impl Reporter<'_> {
     }
 
     pub fn save(&self) -> Result<()> {
-        // The lock keeps the two threads from writing at once. The change is to a copy, since
-        // the ranks decide to stop only when they meet.
+        // The lock keeps the two threads from writing at once. Only a copy is marked as
+        // interrupted, since the ranks must decide to stop together, in `sync`.
         let locked = self.report();
         let mut report = locked.clone();
         if self.stress.is_interrupted() {
@@ -43,14 +43,16 @@ impl Reporter<'_> {
         self.stress.write_report(&report)
     }
 
-    /// Waits for all ranks on the host, and pools their tallies. True if `--duration` is over.
+    /// Waits on the CPU for all ranks, and adds their stats to the report. Returns true if
+    /// `--duration` is over.
     ///
-    /// Every meeting is alike, so a rank that fails joins whichever the others have come to.
+    /// Every `sync` is the same all-gather, so a rank that fails can join whichever one the others
+    /// have reached.
     pub fn sync(&self, mut stats: Stats) -> Result<bool> {
         stats.interrupted = self.stress.is_interrupted();
         stats.out_of_time = self.stress.duration.is_some_and(|limit| self.start.elapsed() >= limit);
         let all_stats = gather(self.group, &stats).unwrap_or_else(|error| {
-            // Some rank is gone. Our own error, if we have one, is the earlier word on it.
+            // Some rank is gone. If this rank has an error of its own, that came first and is kept.
             stats.failure.get_or_insert_with(|| Failure::new(&error, self.group.rank()));
             self.report().rank_0_is_gone = error.culprit() == Some(0);
             vec![stats]
@@ -62,6 +64,10 @@ impl Reporter<'_> {
     }
 }
 
+/// What a suite works with on one rank.
+///
+/// In a round, a suite uploads data and captures graphs, and then calls `sync`. It queues its
+/// operations with a `check` after each, and ends with `finish_checks`.
 pub(crate) struct Session<'a> {
     pub reporter: &'a Reporter<'a>,
     pub profile: &'a Profile,
@@ -69,7 +75,7 @@ pub(crate) struct Session<'a> {
     pub buffer: &'a Buffer<'a>,
     pub topology: &'a Topology,
     pub stats: &'a RefCell<Stats>,
-    /// `--inject corrupt` has yet to strike on this rank.
+    /// `--inject corrupt` has not corrupted a byte on this rank yet.
     pub to_corrupt: Cell<bool>,
 }
 
@@ -86,7 +92,7 @@ impl Session<'_> {
         &self.topology.ranks[self.rank()].host
     }
 
-    /// The profile's, or else all that the routes allow.
+    /// The profile's algorithms, or else all that the routes allow.
     pub fn algorithms(&self) -> Vec<Algorithm> {
         let all_mapped = self.reporter.report().transports.iter().all(|route| route == "mapped");
         let allowed = |algorithm: &Algorithm| {
@@ -106,7 +112,7 @@ impl Session<'_> {
         self.reporter.sync(self.stats.take())
     }
 
-    /// Checks what an operation delivered. This is where `--inject corrupt` spoils it first.
+    /// Queues a check of an operation's output. `--inject corrupt` corrupts the first such output.
     pub fn check(&self, actual: Span, expected: Span, id: usize) -> Result<()> {
         if actual.bytes > 0 && self.to_corrupt.take() {
             self.device.corrupt(actual)?;
@@ -114,8 +120,8 @@ impl Session<'_> {
         self.device.check(actual, expected, id)
     }
 
-    /// Waits for the stream, judges its checks, and meets the other ranks. `describe` says what
-    /// the check with an id was of.
+    /// Waits for the stream, fails if a check has, and synchronises with the other ranks.
+    /// `describe` names what the check with an id compared.
     pub fn finish_checks(&self, describe: &dyn Fn(usize) -> String) -> Result<()> {
         // After a failed operation the checks are bound to fail, and mean nothing.
         self.buffer.synchronize()?;
@@ -133,5 +139,5 @@ impl Session<'_> {
     }
 }
 
-/// Runs a round with the given seed.
+/// A suite that has allocated its memory. Calling it runs one round with the given seed.
 pub(crate) type Prepared<'s> = Box<dyn Fn(u64) -> Result<()> + 's>;

@@ -1,4 +1,4 @@
-//! The end of a stress run: what is printed, and the last report.
+//! Ends a stress run: writes the final report, and prints a summary of it.
 
 use super::options::Stress;
 use super::report::{FinalReport, Recovery, Report, State};
@@ -7,16 +7,16 @@ use crate::harness::pings::PairTimes;
 /// How a run ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
-    /// Every check held.
+    /// Every check passed.
     Passed,
-    /// With this exit code.
+    /// The run failed, with this exit code.
     Failed(u8),
-    /// A signal ended it before anything went wrong.
+    /// A signal ended the run before anything went wrong.
     Interrupted,
 }
 
 impl Stress {
-    /// A rank without an ending has left the run to the others.
+    /// Writes and prints the final report. A rank without one has left the job, and passes.
     pub(crate) fn summarize(&self, last: Option<FinalReport>) -> Outcome {
         let Some(FinalReport { mut report, prints }) = last else { return Outcome::Passed };
         if report.state == State::Running {
@@ -58,7 +58,7 @@ fn print(report: &Report) {
     }
 }
 
-/// A line for each kind of fault.
+/// Prints the recovery times for each kind of fault.
 fn print_recoveries(recoveries: &[Recovery]) {
     let name =
         |recovery: &Recovery| recovery.fault.map_or("outside".into(), |fault| fault.to_string());
@@ -78,7 +78,7 @@ fn print_recoveries(recoveries: &[Recovery]) {
     }
 }
 
-/// The report has them all.
+/// Prints the slowest pairs' round trips. The report has all pairs.
 fn print_pairs(pairs: &[PairTimes]) {
     const SHOWN: usize = 6;
     let mut pairs = Vec::from_iter(pairs);

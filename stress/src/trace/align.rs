@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use super::pairs::Pairs;
 
-/// Clocks that seem this close, in nanoseconds, are the same clock.
+/// Clocks that seem to differ by at most this many nanoseconds are taken to be the same.
 const TOLERANCE: i64 = 5_000;
 
-/// By (later, earlier): the least by which the first trace's shift must exceed the second's.
+/// For each pair of traces (later, earlier): the least by which the first's shift must exceed the
+/// second's.
 fn bounds(pairs: &Pairs) -> BTreeMap<(usize, usize), i64> {
     let mut bounds = BTreeMap::new();
     let mut order = |(first, before): (usize, i64), (second, after): (usize, i64)| {
@@ -43,7 +44,7 @@ pub(super) fn shifts(pairs: &Pairs, num_traces: usize) -> Vec<i64> {
                 .min();
             (index, least, most)
         };
-        // Next comes the trace that the settled ones pin down best.
+        // Next is the trace whose shift is best bounded by those that are already chosen.
         let open = (0..num_traces).filter(|&index| shifts[index].is_none()).map(limits);
         let Some((index, least, most)) =
             open.min_by_key(|&(_, least, most)| (least.is_none() as u8) + (most.is_none() as u8))

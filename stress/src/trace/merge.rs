@@ -13,11 +13,11 @@ use crate::harness::error::{Error, Result};
 use crate::harness::files::replace_file;
 use crate::harness::trace_file::{Trace, nanoseconds};
 
-/// Gives each of a trace's ids one that no other trace uses.
+/// Maps each trace's ids to numbers that no other trace uses.
 #[derive(Default)]
 struct Renumbering {
     used: usize,
-    /// Of the current trace.
+    /// The current trace's ids, and their numbers.
     numbers: HashMap<String, usize>,
 }
 
@@ -32,7 +32,7 @@ impl Renumbering {
 
 /// An end of a message's arrow.
 struct ArrowEnd {
-    /// The index of its trace, and the position there of the slice that it lies in.
+    /// The index of a trace, and of the slice in it on which the arrow starts or ends.
     slice: (usize, usize),
     id: usize,
     time: i64,
@@ -44,7 +44,7 @@ struct Plan<'a> {
     traces: &'a [Trace],
     shifts: Vec<i64>,
     base: i64,
-    /// By slice.
+    /// Sorted by slice.
     arrow_ends: Vec<ArrowEnd>,
 }
 
@@ -61,7 +61,7 @@ impl<'a> Plan<'a> {
         Ok(plan)
     }
 
-    /// A time of the trace at `index`, on the merged timeline.
+    /// Converts a time of the trace at `index` to the merged timeline.
     fn aligned(&self, index: usize, time: i64) -> i64 {
         time.saturating_add(self.shifts[index]).saturating_sub(self.base)
     }
@@ -101,7 +101,7 @@ impl<'a> Plan<'a> {
         })
     }
 
-    /// Gives the number of events.
+    /// Writes the merged trace, and returns the number of events.
     fn write(&self, output: &Path, file: &mut dyn Write) -> io::Result<usize> {
         let header = self.header(output).to_string();
         write!(file, r#"{},"traceEvents":["#, header.strip_suffix('}').unwrap_or(&header))?;
@@ -154,7 +154,7 @@ impl<'a> Plan<'a> {
 }
 
 impl Traces {
-    /// Writes the timeline, with gzip if the name ends in `.gz`. Gives a line about it.
+    /// Writes the timeline, with gzip if the name ends in `.gz`. Returns a line that describes it.
     pub fn merge(&self, output: &Path) -> Result<String> {
         let traces = &self.traces[..];
         let same_file = |path: &Path| {

@@ -1,4 +1,4 @@
-//! Trace files: making them, and `ebuf trace`.
+//! `ebuf trace`: reads the traces of a job's ranks, to `merge` them or print a `summary`.
 
 mod align;
 
@@ -16,14 +16,14 @@ use crate::harness::trace_file::Trace;
 /// The traces that the ranks of one job wrote.
 #[derive(Debug)]
 pub struct Traces {
-    /// By rank, with gaps.
+    /// Sorted by rank. Some ranks may be missing.
     traces: Vec<Trace>,
-    /// Why files were left out. Each names its file.
+    /// The reason for each file that was left out, with its name.
     pub rejected: Vec<String>,
 }
 
 impl Traces {
-    /// Reads a folder's `.json` and `.json.gz` files, or one file. It passes over merged traces.
+    /// Reads a folder's `.json` and `.json.gz` files, or one file. It skips merged traces.
     pub fn read(path: &Path) -> Result<Self> {
         let unreadable = |error| Error::Usage(format!("{}: {error}", path.display()));
         let mut files = vec![path.to_owned()];
@@ -55,7 +55,7 @@ impl Traces {
         Ok(Self { traces, rejected })
     }
 
-    /// Why they may be from different runs, where no id settles it.
+    /// A warning, if the traces have no id and may be from different runs.
     pub fn different_runs_warning(&self) -> Option<String> {
         same_run::different_runs_warning(&self.traces)
     }

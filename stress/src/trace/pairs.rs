@@ -1,7 +1,7 @@
-//! Finds the ranks' parts of one message or collective in their traces.
+//! Matches the ranks' parts of each message or collective across their traces.
 //!
-//! A number does not name an operation for a whole run. A recovery repeats the numbers that not all
-//! ranks had completed, and the messages to and from a newcomer count from 0 again.
+//! A sequence number does not identify an operation for a whole run. A recovery repeats the numbers
+//! that not all ranks had completed, and the messages to and from a newcomer count from 0 again.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -68,16 +68,16 @@ impl Part {
         })
     }
 
-    /// The same for all parts of an operation. A message may outlast its epoch.
+    /// A key that all parts of an operation share. A message's has no epoch, which it may outlast.
     fn key(&self) -> (Channel, u64, Option<u32>) {
         (self.channel, self.sequence, self.epoch.filter(|_| self.channel == Channel::Collectives))
     }
 }
 
 pub(super) struct Pairs {
-    /// By key. A send comes before its receive.
+    /// Sorted by key, with a send before its receive.
     parts: Vec<Part>,
-    /// By trace.
+    /// The epochs that each trace covers.
     epochs: Vec<RangeInclusive<u64>>,
 }
 

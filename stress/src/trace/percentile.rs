@@ -22,7 +22,7 @@ fn locate(counts: &BTreeMap<u64, u64>, mut index: u64) -> (u64, u64) {
     (0, 0)
 }
 
-/// The first pass.
+/// The first pass, which counts the values in buckets.
 #[derive(Default)]
 pub(super) struct Histogram(BTreeMap<u64, u64>);
 
@@ -35,7 +35,7 @@ impl Histogram {
         self.0.values().sum()
     }
 
-    /// Of the least value that `percent` of them do not exceed.
+    /// Starts the second pass, for the least value that `percent` of the values do not exceed.
     pub fn percentile(&self, percent: u64) -> Percentile {
         let index = (self.count() * percent).div_ceil(100).saturating_sub(1);
         let (bucket, index) = locate(&self.0, index);
@@ -43,7 +43,7 @@ impl Histogram {
     }
 }
 
-/// The second pass.
+/// The second pass, which counts the distinct values in one bucket.
 pub(super) struct Percentile {
     bucket: u64,
     index: u64,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::harness::error::{Error, Result};
 use crate::harness::trace_file::Trace;
 
-/// `traces` are in rank order.
+/// Fails if the traces, which are in rank order, cannot be of one run.
 pub(super) fn check(traces: &[Trace]) -> Result<()> {
     for (a, b) in traces.iter().zip(&traces[1..]) {
         let clash = match () {
@@ -33,8 +33,8 @@ pub(super) fn check(traces: &[Trace]) -> Result<()> {
     Ok(())
 }
 
-/// Traces without an id that share no moment are from different runs, or from hosts whose clocks
-/// differ. Gives a warning that names two of them.
+/// Traces without an id that do not overlap in time are from different runs, or from hosts whose
+/// clocks differ. Returns a warning that names two of them.
 pub(super) fn different_runs_warning(traces: &[Trace]) -> Option<String> {
     let spans = || {
         let unnamed = traces.iter().filter(|trace| trace.id().is_none());

@@ -7,7 +7,7 @@ use super::percentile::{Histogram, Percentile};
 use crate::harness::error::Result;
 use crate::harness::trace_file::{Op, Trace};
 
-/// A file's text, which must not steer the terminal.
+/// Replaces the control characters in a file's text, so that it cannot control the terminal.
 fn sanitize(text: &str) -> String {
     text.replace(char::is_control, "?")
 }
@@ -17,7 +17,7 @@ fn times(op: &Op) -> (u64, u64) {
     (op.ended.abs_diff(op.began), op.ready.abs_diff(op.began))
 }
 
-/// Of the finished operations of one name.
+/// The totals of the finished operations of one name.
 #[derive(Default)]
 struct Totals {
     wholes: Histogram,
@@ -54,7 +54,7 @@ impl Totals {
     }
 }
 
-/// By the rank that was waited for: how many operations, and the milliseconds in all.
+/// For each rank that was waited for: the number of operations, and the total milliseconds.
 type Waits = BTreeMap<u64, (usize, f64)>;
 
 impl Traces {

@@ -1,4 +1,4 @@
-//! Other libraries, timed in the same run on the same memory.
+//! Baselines: other libraries, timed in the same run and on the same memory as ours.
 
 mod mpi;
 mod nccl;
@@ -32,11 +32,12 @@ impl fmt::Display for BaselineChoice {
     }
 }
 
-/// Its operations go on the rig's stream.
+/// A library to compare with. Its operations run on the test device's stream.
 pub(super) trait Baseline {
     fn name(&self) -> BaselineChoice;
     fn version(&self) -> String;
-    /// Its own symmetric memory, if it has any, which lasts as long as it does. This is collective.
+    /// Allocates the library's own symmetric memory, if it has any, for the life of `self`. This is
+    /// collective.
     fn window(&self, bytes: usize) -> Result<Option<Span>>;
     fn reduces(&self, dtype: DType) -> bool;
     fn all_reduce(&self, input: Span, output: Span, dtype: DType) -> Result<()>;

@@ -1,4 +1,4 @@
-//! Open MPI as a peer. Its handles are the addresses of its variables.
+//! Open MPI as a baseline. An MPI handle is the address of a variable in the library.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::null_mut;

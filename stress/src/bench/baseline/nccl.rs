@@ -1,4 +1,4 @@
-//! NCCL as a peer. The types are those of `nccl.h`.
+//! NCCL as a baseline. The types are those of `nccl.h`.
 
 use std::cell::RefCell;
 use std::ffi::{c_char, c_int, c_void};
@@ -29,7 +29,8 @@ const UNSET: c_int = c_int::MIN;
 #[derive(Clone, Copy)]
 struct UniqueId([u8; 128]);
 
-/// `ncclConfig_t` of version 2.17, the first with `maxCTAs`. Later ones give the rest defaults.
+/// `ncclConfig_t` of NCCL 2.17, the first version with `maxCTAs`. Later versions use defaults for
+/// the fields that it lacks.
 #[repr(C)]
 struct Config {
     size: usize,
@@ -116,7 +117,7 @@ impl Nccl {
         };
         type Init = unsafe extern "C" fn(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> c_int;
         let (rank, num_ranks) = (group.rank() as c_int, group.num_ranks() as c_int);
-        // SAFETY: as above.
+        // SAFETY: the signature is that of the header, and the call writes only the communicator.
         let status = unsafe {
             nccl.library.get::<Init>("ncclCommInitRankConfig")?(
                 &mut nccl.communicator,
@@ -227,8 +228,8 @@ impl Baseline for Nccl {
 impl Drop for Nccl {
     fn drop(&mut self) {
         let release = |name, handle: Handle| {
-            // SAFETY: both take one handle, which is ours and no longer used. An abort needs no
-            // peer.
+            // SAFETY: both functions take one handle, which is ours and is not used again. An abort
+            // needs no peer.
             let _ = unsafe { self.library.get::<Release>(name).map(|release| release(handle)) };
         };
         if !self.communicator.is_null() {

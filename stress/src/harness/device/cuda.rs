@@ -1,4 +1,4 @@
-//! The rig on a GPU.
+//! The test device on a GPU. Its kernels are in `cuda/test_device.cu`.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_void};
@@ -19,8 +19,9 @@ static IMAGE: &Aligned<[u8]> =
 const THREADS: usize = 256;
 const MAX_BLOCKS: usize = 128;
 const POOL_BYTES: usize = 128 << 20;
-/// The host stays between one and two of these ahead of the stream. Much further ahead, a launch
-/// would block inside the driver, where it could hold up the ranks on other threads.
+/// The CPU stays ahead of the stream by between one and two times this many launches. Much further
+/// ahead, a launch would block inside the driver, where it could hold up the ranks on other
+/// threads.
 const LAUNCHES_AHEAD: usize = 64;
 
 pub(crate) struct CudaTestDevice {
@@ -43,9 +44,9 @@ pub(crate) struct CudaTestDevice {
 }
 
 fn alloc(bytes: usize) -> Result<Span> {
-    // SAFETY: the rig frees it when dropped, and only spans reach it.
+    // SAFETY: the test device frees the memory when it is dropped, and only spans reach it.
     match unsafe { result::malloc_sync(bytes.max(1)) } {
-        // SAFETY: as above.
+        // SAFETY: the memory is new, and lasts as long as the test device.
         Ok(address) => Ok(unsafe { Span::new(address as *const u8, bytes, false) }),
         Err(error) => {
             Err(Error::Usage(format!("cannot allocate {bytes} bytes on the GPU: {error}")))
@@ -53,7 +54,8 @@ fn alloc(bytes: usize) -> Result<Span> {
     }
 }
 
-/// Received tensors come from the default pool. As in an engine, it is filled once and kept.
+/// Fills CUDA's default memory pool once and keeps it filled, as an inference engine does. The
+/// tensors of received dictionaries come from it.
 fn keep_pool(stream: &Arc<CudaStream>) -> Result<()> {
     let (mut pool, mut most) = (std::ptr::null_mut(), u64::MAX);
     let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
@@ -69,7 +71,7 @@ fn keep_pool(stream: &Arc<CudaStream>) -> Result<()> {
 }
 
 impl CudaTestDevice {
-    /// The rig stays on this thread, whose context it sets.
+    /// The device must stay on this thread, whose CUDA context it sets.
     pub fn new(cuda: Cuda) -> Result<Self> {
         let stream = cuda.context().new_stream()?;
         keep_pool(&stream)?;
@@ -122,7 +124,7 @@ impl CudaTestDevice {
         )
     }
 
-    /// Every parameter of the rig's kernels has 64 bits.
+    /// Launches a kernel of `test_device.cu`, all of whose parameters have 64 bits.
     fn launch_grid<const N: usize>(
         &self,
         kernel: sys::CUfunction,
@@ -138,7 +140,7 @@ impl CudaTestDevice {
         Ok(())
     }
 
-    /// Waits for the stream.
+    /// Waits for the stream, and reads `N` words.
     fn download<const N: usize>(&self, from: Span) -> Result<[u64; N]> {
         let mut words = [0; N];
         self.stream.synchronize()?;
@@ -192,7 +194,7 @@ impl TestDevice for CudaTestDevice {
 
     fn upload(&self, to: Span, from: &[u8]) -> Result<()> {
         self.stream.synchronize()?;
-        // SAFETY: the span has room, and the copy is over before we return.
+        // SAFETY: the span is large enough, and the copy is over before we return.
         unsafe {
             result::memcpy_htod_async(to.part(0, from.len()).address, from, self.stream.cu_stream())
         }?;
@@ -274,7 +276,7 @@ impl TestDevice for CudaTestDevice {
         self.capturing.set(true);
         let outcome = body();
         self.capturing.set(false);
-        // Of cudarc's flags, this one does nothing to a graph without allocations.
+        // cudarc requires a flag, and this one does nothing to a graph without allocations.
         let graph = self
             .stream
             .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
@@ -294,7 +296,7 @@ impl TestDevice for CudaTestDevice {
 impl Drop for CudaTestDevice {
     fn drop(&mut self) {
         let _ = self.stream.synchronize();
-        // SAFETY: they are ours, and the stream is idle.
+        // SAFETY: the memory and the module are ours, and the stream is idle.
         unsafe {
             for address in self.memory.take() {
                 let _ = result::free_sync(address);

@@ -1,4 +1,4 @@
-//! The rig on the host, where everything happens at once.
+//! The test device on the host back end, where each operation has finished when it returns.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
@@ -67,7 +67,7 @@ impl TestDevice for HostTestDevice {
             .try_reserve_exact(count)
             .map_err(|_| Error::Usage(format!("{bytes} bytes do not fit in host memory")))?;
         lines.resize(count, Line([0; 64]));
-        // SAFETY: the rig keeps the vector, and never touches it but through spans.
+        // SAFETY: the test device keeps the vector, and touches it only through spans.
         let span = unsafe { Span::new(lines.as_mut_ptr().cast(), bytes, false) };
         self.memory.borrow_mut().push(lines);
         Ok(span)
@@ -119,7 +119,7 @@ impl TestDevice for HostTestDevice {
         Ok(())
     }
 
-    /// A cycle counts as a nanosecond. A sleep too short for the scheduler only gives way.
+    /// A cycle counts as a nanosecond. A sleep too short for the scheduler only yields.
     fn sleep(&self, cycles: u64) -> Result<()> {
         match cycles {
             0 => {}
@@ -173,9 +173,9 @@ mod tests {
         let (expected, memory) =
             (device.alloc(100).unwrap(), device.alloc(100 + Span::MARGIN).unwrap());
         let actual = memory.guarded(3, 100);
-        let result_after = |spoil: Option<Span>| {
+        let result_after = |corrupted: Option<Span>| {
             device.fill(actual, Some(expected)).unwrap();
-            spoil.into_iter().for_each(|span| device.corrupt(span).unwrap());
+            corrupted.into_iter().for_each(|span| device.corrupt(span).unwrap());
             device.check(actual, expected, 9).unwrap();
             device.take_result().unwrap().first_wrong()
         };

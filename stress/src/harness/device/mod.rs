@@ -1,4 +1,5 @@
-//! A rank's test bench: a stream, scratch memory, and fills, checks and sleeps in stream order.
+//! The test device: a rank's stream and scratch memory, with fills, checks, sleeps and time stamps
+//! in stream order.
 
 mod cuda;
 mod host;
@@ -16,11 +17,11 @@ use super::error::Result;
 pub(super) const GUARD: usize = 32;
 pub(crate) const POISON: u8 = 0xa5;
 pub(super) const OFFSET_BITS: u32 = 40;
-/// A block of the separate RMSNorm has a thread for each 16 bytes of a row.
+/// The longest row for `add_and_normalize`, whose block has a thread for each 16 bytes.
 pub(crate) const MAX_NORM_BYTES: usize = 16 << 10;
 pub(super) const NUM_STAMPS: usize = 4;
 
-/// Memory that the rig can reach. It stays valid while the rank's session lasts.
+/// A range of the test device's memory, which stays valid for the rank's whole run.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Span {
     address: u64,
@@ -30,12 +31,13 @@ pub(crate) struct Span {
 }
 
 impl Span {
-    /// What a span needs beyond its bytes to give a [`guarded`](Self::guarded) one with any skew.
+    /// The extra bytes that a span needs to hold a [`guarded`](Self::guarded) one with any skew.
     pub const MARGIN: usize = 512;
 
     /// # Safety
-    /// The memory is of the rig's device, and outlives all work on it. Only the rig and the buffer
-    /// touch it, and ranks take turns.
+    ///
+    /// The memory is on the test device, and outlives all work on it. Only the test device and the
+    /// buffer touch it, and never two ranks at once.
     pub unsafe fn new(address: *const u8, bytes: usize, symmetric: bool) -> Self {
         Self { address: address.expose_provenance() as u64, bytes, guard: 0, symmetric }
     }
@@ -45,7 +47,8 @@ impl Span {
         Self { address: self.address + offset as u64, bytes, guard: 0, ..self }
     }
 
-    /// `bytes` that start `skew` off alignment, with guards that fills poison and checks check.
+    /// A part of `bytes` that starts `skew` bytes off alignment, with a guard on each side. `fill`
+    /// poisons the guards, and `check` verifies them.
     pub fn guarded(self, skew: usize, bytes: usize) -> Self {
         let inside =
             self.part(Self::MARGIN / 2 - GUARD + skew, bytes + 2 * GUARD).part(GUARD, bytes);
@@ -64,7 +67,8 @@ impl Span {
     }
 }
 
-/// What the checks have found.
+/// The result of many checks: the bytes checked, the bytes wrong, and the first wrong byte as `id
+/// << OFFSET_BITS | (offset + GUARD)`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CheckResult([u64; 3]);
 
@@ -79,8 +83,8 @@ impl CheckResult {
         self.0[1]
     }
 
-    /// The id of the first check that failed, and its first wrong offset. A guard's is outside the
-    /// span.
+    /// The id of the first check that failed, and the offset of its first wrong byte. An offset
+    /// outside the span is in a guard.
     pub fn first_wrong(self) -> Option<(usize, i64)> {
         let (id, offset) = (self.0[2] >> OFFSET_BITS, self.0[2] & ((1 << OFFSET_BITS) - 1));
         (self.bytes_wrong() > 0).then_some((id as usize, offset as i64 - GUARD as i64))
@@ -103,25 +107,25 @@ pub(crate) trait TestDevice {
     /// A size well over that of the largest cache.
     fn past_cache_bytes(&self) -> usize;
     fn backend(&self) -> AnyBackend<'_>;
-    /// On a GPU: the handle of that call's stream, and of another.
+    /// On a GPU: the raw handles of the device's stream, and of a second one.
     fn raw_streams(&self) -> Option<[*mut c_void; 2]>;
 
-    /// Aligned memory that lasts as long as the rig. No rank may be waiting on the device.
+    /// Allocates aligned memory for the life of the device. No rank may be waiting on the GPU.
     fn alloc(&self, bytes: usize) -> Result<Span>;
-    /// Waits for the stream.
+    /// Copies from CPU memory, and waits for the stream.
     fn upload(&self, to: Span, from: &[u8]) -> Result<()>;
 
-    /// Copies `from`, or without it writes poison, and poisons the guards.
+    /// Fills `to` from `from`, or with poison if there is none, and poisons its guards.
     fn fill(&self, to: Span, from: Option<Span>) -> Result<()>;
-    /// Compares every byte, and the guards. `id` is below 2^24.
+    /// Compares every byte and the guards, for `take_result`. `id` must be below 2^24.
     fn check(&self, actual: Span, expected: Span, id: usize) -> Result<()>;
-    /// Flips one bit in the middle.
+    /// Flips one bit in the middle of the span.
     fn corrupt(&self, span: Span) -> Result<()>;
     fn sleep(&self, cycles: u64) -> Result<()>;
-    /// Waits for the stream, and starts a new verdict.
+    /// Waits for the stream, and returns the result of the checks since the last call.
     fn take_result(&self) -> Result<CheckResult>;
 
-    /// The platform's own copy.
+    /// Copies with `cudaMemcpyAsync` or `memcpy`.
     fn memcpy(&self, to: Span, from: Span) -> Result<()>;
     /// On a GPU: adds bf16 `rows` to `residual`, and replaces them with its RMSNorm.
     fn add_and_normalize(
@@ -131,17 +135,17 @@ pub(crate) trait TestDevice {
         weight: Span,
         epsilon: f32,
     ) -> Result<()>;
-    /// The least that a launch can be.
+    /// Launches an empty kernel.
     fn launch_nothing(&self) -> Result<()>;
-    /// Notes the device's time in nanoseconds, in stream order.
+    /// Records the device's time in nanoseconds as stamp `index`, in stream order.
     fn stamp(&self, index: usize) -> Result<()>;
-    /// Waits for the stream.
+    /// Waits for the stream, and returns the stamps.
     fn stamps(&self) -> Result<[u64; NUM_STAMPS]>;
 
-    /// Records `body` as a graph, or gives `None` on a back end that has none. No rank may be
-    /// waiting on the device.
+    /// Captures `body` as a graph, or returns `None` on the host back end. No rank may be waiting
+    /// on the GPU.
     fn capture(&self, body: &dyn Fn() -> Result<()>) -> Result<Option<CudaGraph>>;
 
-    /// Launches the graph, or without one makes the calls that it would have held.
+    /// Launches the graph, or without one runs `body`.
     fn replay(&self, graph: Option<&CudaGraph>, body: &dyn Fn() -> Result<()>) -> Result<()>;
 }

@@ -16,22 +16,22 @@ use crate::harness::error::Result;
 use crate::harness::text;
 
 const MAX_FILE_BYTES: usize = 1 << 30;
-/// Of an event, or of a value in the header.
+/// The largest event, or value in the header.
 const MAX_PART_BYTES: usize = 1 << 20;
 const HEADER_KEYS: [&str; 4] =
     ["baseTimeNanoseconds", "deviceProperties", "distributedInfo", "elasticBuffer"];
 
 /// Why a file was not read to its end.
 pub(super) enum Stop {
-    /// It is JSON so far, but not in the shape of a trace.
+    /// The file is JSON so far, but not in the shape of a trace.
     Shape(String),
-    /// It cannot be read, or is not JSON.
+    /// The file cannot be read, or is not JSON.
     Damage(String),
     /// The error of the caller's `visit`.
     Visit(io::Error),
 }
 
-/// Calls `visit` for each of `traceEvents`, and gives the header as far as it was read.
+/// Calls `visit` for each of `traceEvents`, and returns the header as far as it was read.
 pub(super) fn read<E: DeserializeOwned>(
     file: &File,
     visit: &mut dyn FnMut(E) -> io::Result<()>,
@@ -74,7 +74,7 @@ pub(super) fn read<E: DeserializeOwned>(
     (document.header, outcome)
 }
 
-/// The file's bytes from its start, and whether they come through gzip.
+/// Returns a reader from the file's start, and whether it decompresses gzip.
 fn open(mut file: &File) -> io::Result<(Box<dyn Read + '_>, bool)> {
     file.rewind()?;
     let mut file = BufReader::new(file);
@@ -82,11 +82,11 @@ fn open(mut file: &File) -> io::Result<(Box<dyn Read + '_>, bool)> {
     Ok((if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) }, is_gzip))
 }
 
-/// Fails once the file or the current part is too large.
+/// A reader that fails once the file, or the current event or header value, is too large.
 struct Limited<'a, R> {
     source: R,
     file_bytes: usize,
-    /// The parser's visitors set it to 0 where a part begins.
+    /// The bytes of the current event or header value. The visitors reset it where one begins.
     part_bytes: &'a Cell<usize>,
 }
 

@@ -15,24 +15,24 @@ use crate::harness::error::{Error, Result};
 
 const FORMAT: u64 = 1;
 const MAX_WORLD_SIZE: u64 = 1 << 16;
-/// In nanoseconds, about 36 years. It keeps sums of times from overflowing.
+/// The largest time in nanoseconds, about 36 years. It keeps sums of times from overflowing.
 const MAX_TIME: f64 = (1u64 << 60) as f64;
 
 #[derive(Debug)]
 pub(crate) struct Trace {
     pub path: PathBuf,
-    /// Kept open, since a job that is still running may put another file at the path.
+    /// The file stays open, since a job that is still running may put another at the path.
     file: File,
     pub rank: usize,
     pub world_size: usize,
-    /// What the events' times count from, in nanoseconds since 1970.
+    /// The origin of the events' times, in nanoseconds since 1970.
     pub base: i64,
-    /// When its first slice begins and its last ends, in nanoseconds since 1970.
+    /// The start of the first slice and the end of the last, in nanoseconds since 1970.
     pub span: Option<(i64, i64)>,
     pub header: Value,
 }
 
-/// What makes an event an operation.
+/// The fields of a trace event that describe an operation.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an event")]
 struct Event {
@@ -43,7 +43,8 @@ struct Event {
     args: Option<Args>,
 }
 
-/// Other events may use these names for values of any type.
+/// An operation's arguments. They are `Value`s, since other events may use the same names for
+/// values of any type.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase", expecting = "an event's args")]
 pub(crate) struct Args {
@@ -64,7 +65,7 @@ pub(crate) struct Args {
 
 /// An operation on a channel. Its times are nanoseconds since 1970.
 pub(crate) struct Op {
-    /// Among the trace's events.
+    /// The index among the trace's events.
     pub position: usize,
     pub name: String,
     pub args: Args,
@@ -79,7 +80,7 @@ pub(crate) fn nanoseconds(microseconds: &Value) -> Option<i64> {
 }
 
 impl Event {
-    /// Of a slice, in nanoseconds since the trace's base.
+    /// A slice's start and end, in nanoseconds since the trace's base.
     fn span(&self) -> Option<(i64, i64)> {
         let start = nanoseconds(&self.ts)?;
         Some((start, start + nanoseconds(&self.dur)?.max(0)))
@@ -103,7 +104,7 @@ impl Event {
 }
 
 impl Trace {
-    /// Checks the whole file.
+    /// Opens a trace, and checks the whole file.
     pub fn open(path: &Path) -> Result<Self> {
         Self::check(path).map_err(|reason| Error::Usage(format!("{}: {reason}", path.display())))
     }
@@ -163,18 +164,18 @@ impl Trace {
         self.extras().get("merged").is_some()
     }
 
-    /// Of the buffer. The format makes it optional.
+    /// The id of the recorded buffer, which the format makes optional.
     pub(crate) fn id(&self) -> Option<&str> {
         self.extras()["id"].as_str()
     }
 
-    /// Those that the recording lasted through; all, if it does not say.
+    /// The epochs that the recording covers; all, if the header does not say.
     pub(crate) fn epochs(&self) -> RangeInclusive<u64> {
         let [first, last] = [0, 1].map(|end| self.extras()["epochs"][end].as_u64());
         first.unwrap_or(0)..=last.unwrap_or(u64::MAX)
     }
 
-    /// `visit` also gets the event's position.
+    /// Calls `visit` with each event's index and the event.
     pub(crate) fn each_event<E: DeserializeOwned>(
         &self,
         mut visit: impl FnMut(usize, E) -> io::Result<()>,
@@ -192,7 +193,7 @@ impl Trace {
         })
     }
 
-    /// Those of one channel come in the order of their starts.
+    /// Calls `visit` for each operation. Those of one channel come in the order of their starts.
     pub(crate) fn each_op(&self, mut visit: impl FnMut(Op)) -> Result<()> {
         self.each_event(|position, event: Event| {
             event.into_op(position, self.base).into_iter().for_each(&mut visit);

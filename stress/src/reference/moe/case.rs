@@ -14,9 +14,9 @@ const FLOATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Payload {
-    /// Of the case's type.
+    /// Values of the case's `dtype`.
     Plain,
-    /// With an f32 scale for each 128 values.
+    /// FP8 values, with an f32 scale for each 128.
     Fp8,
     /// Bytes, with a byte of scale for each 16.
     Opaque,
@@ -29,19 +29,19 @@ pub(crate) enum Distribution {
     Uniform,
     /// Low ids are far more popular.
     Skewed,
-    /// Within half of eight groups.
+    /// Each token chooses within four of eight groups.
     GroupLimited,
-    /// With masked and repeated ids.
+    /// Some ids are masked or repeated.
     Messy,
 }
 
-/// What a profile lets a case need.
+/// The largest sizes that any case of a profile may have.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub num_ranks: usize,
     pub max_tokens: usize,
     pub row_bytes: usize,
-    /// On the experts' side, in either layout.
+    /// The most rows that a rank receives, grouped or not.
     pub rows: usize,
     experts_per_rank: usize,
     top_k: usize,
@@ -87,11 +87,12 @@ impl Limits {
     }
 }
 
+/// The shape and options of one dispatch and combine. Errors print its `Debug` form.
 #[derive(Clone, Debug)]
 pub(crate) struct Case {
     pub seed: u64,
     pub limits: Limits,
-    /// Of each rank.
+    /// The number of tokens on each rank.
     pub tokens: Vec<usize>,
     pub hidden: usize,
     pub dtype: DType,
@@ -104,7 +105,7 @@ pub(crate) struct Case {
     pub top_k: usize,
     pub placed: bool,
     pub id_dtype: DType,
-    /// Of the input's scales and the output's.
+    /// The layouts of the input's scales and of the output's.
     pub orders: [ScaleOrder; 2],
     pub zero_padding: bool,
     pub misaligned: bool,
@@ -116,7 +117,7 @@ pub(crate) struct Case {
 }
 
 impl Case {
-    /// The profile's own shape, with uniform routing and no extras.
+    /// The case with the profile's own shape, uniform routing and no optional tensors.
     pub fn of(profile: &Profile, num_ranks: usize, seed: u64) -> Self {
         Self {
             seed,
@@ -144,7 +145,7 @@ impl Case {
         }
     }
 
-    /// Varies everything, and with `random_sizes` the shape too.
+    /// Draws a case in which every option is random, and with `random_sizes` the shape too.
     pub fn draw(profile: &Profile, num_ranks: usize, seed: u64) -> Self {
         fn pick<T: Copy>(rng: &mut Rng, from: &[T]) -> T {
             from[rng.random_range(0..from.len())]
@@ -210,7 +211,7 @@ impl Case {
         self.alignment.map_or(routing, |alignment| routing.grouped(alignment))
     }
 
-    /// The type that travels, and the type and number of a row's scales.
+    /// The type of the values as they are sent, and the type and number of a row's scales.
     pub(super) fn format(&self) -> (DType, DType, usize) {
         match self.payload {
             Payload::Plain => (self.dtype, DType::U8, 0),
@@ -219,14 +220,15 @@ impl Case {
         }
     }
 
-    /// The bytes of a token as it is read, and as it travels.
+    /// The bytes of a token as dispatch reads it, and as it is sent.
     pub fn token_bytes(&self) -> (usize, usize) {
         let (dtype, scale, scales) = self.format();
         let sent = self.hidden * dtype.size() + scales * scale.size();
         (if matches!(self.payload, Payload::Quantized(_)) { 2 * self.hidden } else { sent }, sent)
     }
 
-    /// Each expert's slot. A placement shuffles them, and drops one in sixteen.
+    /// The physical expert of each expert. With `placed` they are shuffled, and one in sixteen is
+    /// dropped.
     pub(super) fn placement(&self) -> Vec<i32> {
         let mut physical: Vec<_> =
             (0..(self.tokens.len() * self.experts_per_rank) as i32).collect();
@@ -239,7 +241,7 @@ impl Case {
         physical
     }
 
-    /// A rank's ids, with a weight for each.
+    /// The top-k expert ids of a rank's tokens, each with its weight.
     pub(super) fn choices(&self, rank: usize) -> Vec<(i64, f32)> {
         let (rng, experts) = (&mut rng(self.seed, "choices", rank as u64), self.num_experts);
         let mut choices = Vec::<(i64, f32)>::new();

@@ -12,7 +12,7 @@ const DISPATCHED: [&str; 8] =
     ["rows", "scales", "ids", "weights", "sources", "counts", "offsets", "rank_offsets"];
 const COMBINED: [&str; 2] = ["rows", "carried weights"];
 
-/// Memory that is handed out from its start.
+/// Plain and symmetric memory, from which a `Fixture` takes its tensors in order.
 #[derive(Clone, Copy)]
 pub(crate) struct MoeMemory {
     pub plain: Span,
@@ -28,30 +28,32 @@ impl MoeMemory {
     }
 }
 
-/// An output, and what it must become.
+/// An output tensor, and its expected contents.
 #[derive(Clone, Copy)]
 struct Output {
     actual: Span,
     expected: Span,
 }
 
+/// One rank's tensors for a case. After `new`, call `poison`, `dispatch`, `combine` and `check`,
+/// any number of times.
 pub(crate) struct Fixture<'a> {
     device: &'a dyn TestDevice,
     buffer: &'a Buffer<'a>,
     case: &'a Case,
     routing: Routing,
     handle: Span,
-    /// Rows, scales, ids, weights and the placement.
+    /// Dispatch's inputs: rows, scales, ids, weights and the placement.
     tokens: [Span; 5],
     dispatched: [Output; 8],
-    /// Rows, their weights and what is carried.
+    /// Combine's inputs: rows, their weights, and the weights that are carried back.
     results: [Span; 3],
     biases: Vec<Span>,
     combined: [Output; 2],
 }
 
 impl<'a> Fixture<'a> {
-    /// Waits for the stream.
+    /// Uploads the case's inputs and expected outputs, and waits for the stream.
     pub fn new(
         device: &'a dyn TestDevice,
         buffer: &'a Buffer<'a>,
@@ -65,7 +67,7 @@ impl<'a> Fixture<'a> {
             0,
             4 * with_backend!(buffer, |buffer, _| buffer.moe_handle_len(&routing))?,
         );
-        // Only rows are misaligned, and symmetric ones alike on all ranks.
+        // Only rows are misaligned. Symmetric ones must have the same skew on all ranks.
         let skew = if case.misaligned { 4 } else { 0 };
         let [out_rows, y] = [&solution.dispatched[0], &solution.y]
             .map(|bytes| memory.take(case.symmetric, skew, bytes.len()));
@@ -137,7 +139,7 @@ impl<'a> Fixture<'a> {
             .try_for_each(|(id, output)| check(output.actual, output.expected, id))
     }
 
-    /// What the check with an id was of.
+    /// Names the output that the check `id` compared.
     pub fn describe(&self, id: usize) -> String {
         let (call, output) = DISPATCHED.get(id).map_or_else(
             || ("combine", COMBINED[id - DISPATCHED.len()]),
@@ -146,7 +148,8 @@ impl<'a> Fixture<'a> {
         format!("{call}'s {output} ({:?})", self.case)
     }
 
-    /// `replay`: by the handle, without ids.
+    /// With `replay` it routes by the handle, without ids. With `split` it sends and receives in
+    /// two calls.
     pub fn dispatch(&self, replay: bool, split: bool, num_sms: usize) -> Result<()> {
         with_backend!(self.buffer, |buffer, call| self.dispatch_on(
             buffer,

@@ -1,4 +1,4 @@
-//! What the MoE suite and benchmark share: cases, their right answers, and their tensors.
+//! What the MoE suite and benchmark share: cases, their expected results, and their tensors.
 
 mod case;
 mod fixture;

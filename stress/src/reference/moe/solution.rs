@@ -1,8 +1,7 @@
-//! A case's inputs and right answers for one rank, in plain Rust that shares nothing with the
-//! kernels.
+//! Computes one rank's inputs and expected outputs for an MoE case.
 //!
-//! Every row is a window of a small pool, chosen by whose row it is. So a rank knows the others'
-//! rows without holding them, and a misplaced row is a wrong one.
+//! Every row is a slice of a small pool, at an offset that is a hash of whose row it is. So a rank
+//! knows the others' rows without storing them, and a misplaced row has the wrong bytes.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -18,18 +17,19 @@ use crate::harness::device::POISON;
 use crate::reference::data::{fill_chunks, random_bytes, rng};
 
 const POOL_STARTS: usize = 65_521;
-/// Outputs have this many rows more than they need, which must stay as they are.
+/// Outputs have this many extra rows, which must not be written.
 const SPARE_ROWS: usize = 3;
 
 /// A token: its source rank and its number there.
 type Token = (usize, usize);
-/// A row on the experts' side: its token, and if grouped its slot. `None` is padding.
+/// A received row: its token, and if rows are grouped its physical expert. `None` is padding.
 type Row = Option<(Token, Option<usize>)>;
 
 /// Gives the bytes of the row at an index, if that row is written.
 type RowBytes<'a> = dyn Fn(usize) -> Option<Vec<u8>> + Sync + 'a;
 
-/// The bytes of one rank's tensors. Those of an output are what it must become from poison.
+/// The bytes of one rank's tensors. An output's are those expected of a tensor that was poisoned
+/// before the call.
 #[derive(Default)]
 pub(crate) struct Solution {
     pub(super) x: Vec<u8>,
@@ -37,23 +37,23 @@ pub(crate) struct Solution {
     pub(super) ids: Vec<u8>,
     pub(super) weights: Vec<u8>,
     pub(super) placement: Vec<u8>,
-    /// Rows, scales, ids, weights, sources, counts, offsets and rank offsets.
+    /// Dispatch's outputs: rows, scales, ids, weights, sources, counts, offsets and rank offsets.
     pub(super) dispatched: [Vec<u8>; 8],
     pub(super) y: Vec<u8>,
     pub(super) y_weights: Vec<u8>,
     pub(super) carry: Vec<u8>,
     pub(super) biases: Vec<Vec<u8>>,
-    /// Rows and carried weights.
+    /// Combine's outputs: rows and carried weights.
     pub(super) combined: [Vec<u8>; 2],
-    /// For each rank, the tokens that come to it, and the rows that they fill.
+    /// For each rank, how many tokens it receives, and how many rows they fill.
     pub traffic: Vec<(usize, usize)>,
-    /// The rows of the outputs, which is the same on all ranks.
+    /// The number of rows in dispatch's outputs, which is the same on all ranks.
     pub(super) num_rows: usize,
 }
 
 struct Solver<'a> {
     case: &'a Case,
-    /// By rank, for each token and k: the id, the weight and the slot.
+    /// For each rank, token and top-k choice: the id, the weight and the physical expert.
     choices: Vec<Vec<(i64, f32, Option<usize>)>>,
     bytes: Vec<u8>,
     values: Vec<f32>,
@@ -90,7 +90,7 @@ fn integers(values: impl Iterator<Item = i64>, dtype: DType) -> Vec<u8> {
     values.flat_map(|value| value.to_le_bytes().into_iter().take(dtype.size())).collect()
 }
 
-/// `count` rows of `bytes`. Those that `row` does not give are `filler`.
+/// Builds `count` rows of `bytes` each. A row for which `row` returns `None` is all `filler`.
 fn matrix(count: usize, bytes: usize, filler: u8, row: &RowBytes<'_>) -> Vec<u8> {
     let mut all = vec![filler; count * bytes];
     fill_chunks(&mut all, bytes.max(1), &|index, target| {
@@ -109,7 +109,8 @@ impl<'a> Solver<'a> {
             case.choices(rank).into_iter().map(|(id, weight)| (id, weight, physical(id))).collect()
         };
         let (rng, len) = (&mut rng(case.seed, "values", 0), POOL_STARTS + case.hidden);
-        // Of many magnitudes, each for long enough that a whole group can be tiny.
+        // The values have many magnitudes, each for long enough that a whole scale group can be
+        // tiny.
         let value = |i: usize| {
             round((rng.random::<f32>() - 0.5) * 2f32.powi((i / 300 % 28) as i32 - 20), case.dtype)
         };
@@ -130,7 +131,7 @@ impl<'a> Solver<'a> {
         physical.is_some_and(|physical| physical / self.case.experts_per_rank == rank)
     }
 
-    /// A token's slots on a rank, each once, in the order of its choices.
+    /// A token's physical experts on a rank, each once, in the order of its choices.
     fn physical_experts(&self, token: Token, rank: usize) -> Vec<usize> {
         let mut physical_experts = Vec::new();
         for physical in self
@@ -146,7 +147,7 @@ impl<'a> Solver<'a> {
         physical_experts
     }
 
-    /// The tokens that come to a rank, and those of each of its experts.
+    /// The tokens that a rank receives, and those of each of its experts.
     fn arrivals(&self, rank: usize) -> (Vec<Token>, Vec<Vec<Token>>) {
         let (local, mut all) = (self.case.experts_per_rank, Vec::new());
         let mut by_expert = vec![Vec::new(); local];
@@ -304,7 +305,7 @@ impl<'a> Solver<'a> {
         ]
     }
 
-    /// The ids or weights of a row.
+    /// The number of ids or weights in a received row.
     fn width(&self) -> usize {
         if self.case.alignment.is_some() { 1 } else { self.case.top_k }
     }
@@ -323,7 +324,8 @@ impl<'a> Solver<'a> {
         (hash((token, rank, physical.ok_or(k))) as f32 + 1.0).to_le_bytes()
     }
 
-    /// `hosts` are the sets of ranks that add up their sums for another host's token.
+    /// A token's combined row. `hosts` are the sets of ranks that add up their partial sums before
+    /// sending them to a token of another host.
     fn sum(&self, token: Token, hosts: &[Vec<usize>]) -> Vec<f32> {
         let (case, mut total) = (self.case, vec![0f32; self.case.hidden]);
         let add = |sum: &mut [f32], (row, weight): (&[f32], f32)| {
@@ -348,7 +350,7 @@ impl<'a> Solver<'a> {
                 .for_each(|physical| add(&mut partial, self.result(token, rank, physical)));
             send(partial)
         };
-        // Each sum counts under the number of the rank that sends it.
+        // The partial sums are added in the order of the ranks that send them.
         let position = hosts
             .iter()
             .find_map(|host| host.iter().position(|&rank| rank == token.0))
@@ -379,7 +381,7 @@ impl<'a> Solver<'a> {
         hosts: &[Vec<usize>],
         solution: &mut Solution,
     ) {
-        // What must never be read is NaN.
+        // Inputs that combine must never read are NaN.
         const UNREAD: u8 = 0xff;
         let (case, num_rows, width) = (self.case, solution.num_rows, self.width());
         let (tokens, row_bytes) = (case.tokens[rank], case.hidden * case.dtype.size());
@@ -422,8 +424,8 @@ impl<'a> Solver<'a> {
 }
 
 impl Case {
-    /// First halves every rank's tokens until no rank gets more rows than the limits allow. Combine
-    /// is solved only if the hosts are given.
+    /// Solves the case for `rank`, after halving every rank's tokens until no rank receives more
+    /// rows than the limits allow. Combine is solved only if `hosts` is given.
     pub fn solve(&mut self, rank: usize, hosts: Option<&Vec<Vec<usize>>>) -> Solution {
         loop {
             let solver = Solver::new(self);

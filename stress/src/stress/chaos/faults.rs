@@ -1,4 +1,4 @@
-//! What befalls the ranks, and when. Victims signal themselves, so this works under any launcher.
+//! Draws and injects faults. Victims signal themselves, so this works under any launcher.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::reference::data::Rng;
 use crate::stress::inject::SignalTimer;
 
 impl Fault {
-    /// Whether the job can outlive it, and make good its loss if that is wanted.
+    /// Whether the job can survive this fault, and replace the ranks that it removes.
     pub(super) fn is_possible(self, num_active: usize, can_replace: bool) -> bool {
         match self {
             Self::Kill | Self::Leave => can_replace && num_active >= 2,
@@ -20,7 +20,7 @@ impl Fault {
         }
     }
 
-    /// Whether the others are to find its victims missing.
+    /// Whether the other ranks are expected to lose the victims.
     pub(super) fn is_fatal(self) -> bool {
         matches!(self, Self::Kill | Self::KillTwo | Self::Stall)
     }
@@ -30,12 +30,12 @@ impl Fault {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct InjectedFault {
     pub fault: Fault,
-    /// Each victim, and its time of day.
+    /// Each victim, and the time of day at which the fault hits it.
     pub victims: Vec<(usize, Duration)>,
 }
 
 impl InjectedFault {
-    /// Within some steps of traffic from `now`.
+    /// Draws the victims, and for each a time a few steps of traffic after `now`.
     pub fn draw(fault: Fault, mut candidates: Vec<usize>, now: Duration, rng: &mut Rng) -> Self {
         let (count, mut when) =
             (if fault == Fault::KillTwo { 2 } else { 1 }, now + Duration::from_millis(2));
@@ -55,13 +55,13 @@ impl InjectedFault {
         if self.fault == Fault::Stall { silence_limit * 3 / 2 } else { silence_limit / 10 }
     }
 
-    /// Sets this rank's alarms, if it is a victim. They go off unless they are dropped first.
+    /// Sets this rank's timers, if it is a victim. They fire unless they are dropped first.
     pub fn arm(&self, rank: usize, silence_limit: Duration) -> Result<Vec<SignalTimer>> {
         let Some(when) = self.time_of(rank) else { return Ok(Vec::new()) };
         match self.fault {
             Fault::Kill | Fault::KillTwo => Ok(vec![SignalTimer::set(libc::SIGKILL, when)?]),
             Fault::Stall | Fault::Pause => {
-                // It recurs, in case this rank is so late that the stop comes after it.
+                // SIGCONT recurs, in case this rank is so late that SIGSTOP comes after the first.
                 let end = SignalTimer::recurring(
                     libc::SIGCONT,
                     when + self.stop(silence_limit),

@@ -26,9 +26,10 @@ use crate::harness::profile::Profile;
 use crate::harness::topology::Topology;
 use crate::harness::trace_file;
 
-/// How often the buffer's status is read, for the time at which a loss is noticed.
+/// How often the buffer's status is polled, to find the time at which a loss is noticed.
 const WATCH_PERIOD: Duration = Duration::from_millis(1);
 
+/// One process of the suite, which starts with `run_initial` or `run_newcomer`.
 pub(crate) struct Chaos<'a> {
     pub stress: &'a Stress,
     pub profile: &'a Profile,
@@ -38,7 +39,7 @@ pub(crate) struct Chaos<'a> {
 }
 
 impl<'a> Chaos<'a> {
-    /// On the ranks that the job starts with. `report` has what other suites have found.
+    /// Runs the suite on an initial rank. `report` has the results of the other suites.
     pub fn run_initial(&self, group: &Group, mut report: Report) -> Result<Option<FinalReport>> {
         self.profile.check_for_moe()?;
         let config = traffic::buffer_config(self.profile, self.num_ranks);
@@ -54,12 +55,13 @@ impl<'a> Chaos<'a> {
         self.run(Some((buffer, SharedLog { version: 1, began, report, injected: None })))
     }
 
-    /// On a process that takes the place of one that was killed.
+    /// Runs the suite in a process that replaces a killed rank.
     pub fn run_newcomer(&self) -> Result<Option<FinalReport>> {
         self.run(None)
     }
 
-    /// Lives one life after another, each but the `first` as a newcomer.
+    /// Takes part in the job with the `first` buffer, and as a newcomer whenever this rank has
+    /// none. Returns `None` if the job goes on without this rank.
     fn run(&self, mut first: Option<(Buffer<'a>, SharedLog)>) -> Result<Option<FinalReport>> {
         let Self { stress, profile, device, rank, num_ranks } = *self;
         let scratch = Scratch::new(device, profile, num_ranks)?;
@@ -77,7 +79,7 @@ impl<'a> Chaos<'a> {
                     &stress.newcomer_ids[rank],
                 ) {
                     Ok(buffer) => (buffer, None),
-                    // A rank has died meanwhile, and the others will come again.
+                    // A rank died during the join. The others will admit this one again.
                     Err(error) if is_membership_error(&error) => continue,
                     Err(error) => return Err(error.into()),
                 },
@@ -88,6 +90,7 @@ impl<'a> Chaos<'a> {
         }
     }
 
+    /// Runs a `RankLoop` on one buffer. Returns `None` if this rank is removed from the job.
     fn run_membership(
         &self,
         buffer: &Buffer<'_>,
@@ -141,7 +144,7 @@ impl<'a> Chaos<'a> {
         let prints = match end {
             Ok(Exit::Removed) => return Ok(None),
             Ok(Exit::Finished) => buffer.ranks().keys().next() == Some(&self.rank),
-            // The ranks could not meet, so each has its own to say.
+            // The ranks could not exchange their results, so each prints its own.
             Err(error) => {
                 report.add(vec![rank_loop.checker.stats]);
                 report.fail(Failure::new(&error, self.rank));

@@ -1,4 +1,4 @@
-//! Numbered messages round the ring, some always in flight, each of which must arrive exactly once.
+//! Numbered messages around the ring. Some are always in flight, and each must arrive exactly once.
 
 use std::collections::BTreeMap;
 
@@ -13,19 +13,21 @@ use crate::reference::data::random_bytes;
 
 #[derive(Clone, Copy, Default)]
 struct Counts {
-    /// Those that are known to have completed.
+    /// The sends that are known to have completed.
     sent: u64,
     received: u64,
 }
 
+/// Sends and checks the messages. Call `resume` at the start of each new epoch.
 pub(super) struct Queues<'a> {
     device: &'a dyn TestDevice,
     buffer: &'a Buffer<'a>,
-    /// For what goes out, and what comes in.
+    /// The tensors for sending and for receiving.
     scratch: [Span; 2],
-    /// By peer.
+    /// The counts for each peer.
     counts: BTreeMap<usize, Counts>,
-    /// What a receive left when its epoch ended. The recovery tells whether it counts.
+    /// The peer and the data of a receive that the end of an epoch interrupted. The next epoch's
+    /// counts say whether it completed.
     in_doubt: Option<(usize, Vec<u8>)>,
 }
 
@@ -61,7 +63,7 @@ impl<'a> Queues<'a> {
         self.counts.get(&from).map_or(0, |counts| counts.received)
     }
 
-    /// Every other one is small enough for packets.
+    /// The bytes of a message. Every second message is small enough for packets.
     fn contents(&self, from: usize, to: usize, number: u64) -> Vec<u8> {
         let most = if number.is_multiple_of(2) {
             64.min(self.scratch[0].bytes)
@@ -79,7 +81,7 @@ impl<'a> Queues<'a> {
         device.upload(self.scratch[0], &bytes)?;
         let tensor = self.scratch[0].part(0, bytes.len()).tensor(DType::U8);
         if is_dict(number) {
-            // In two pieces, so that a failure can come between them.
+            // It has two tensors, so that a failure can come between them.
             with_backend!(buffer, |buffer, call| {
                 let array = || Array::device(tensor, &[bytes.len()]);
                 let dict = Dict::from_iter([("first", array()?), ("second", array()?)]);
@@ -122,7 +124,7 @@ impl<'a> Queues<'a> {
         checker.check("pp_recv", actual, &expected, || format!("message {number} from rank {from}"))
     }
 
-    /// Goes on where the epoch says, which must be where this rank knows that it stands.
+    /// Continues from the new epoch's counts, which must match this rank's own.
     pub fn resume(&mut self, epoch: &Epoch, checker: &mut Checker) -> Result<()> {
         let total = |position: &Position| position.tensors + position.dicts;
         self.counts.retain(|peer, _| epoch.queues.iter().any(|queue| queue.peer == *peer));

@@ -1,7 +1,7 @@
-//! A rank's time in the job, from its start or its joining to its end or its eviction.
+//! A rank's main loop in the `chaos` suite, from its start or join until it ends or is removed.
 //!
-//! It goes in rounds: an all-reduce, a meeting, what that has decided, and traffic. Any error leads
-//! to a recovery, after which all ranks begin a round.
+//! Each round has an all-reduce, an exchange of statuses, the fault or change that the ranks then
+//! decide on, and traffic. Any error leads to a recovery, after which all ranks begin a round.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -25,17 +25,19 @@ use crate::stress::options::Stress;
 use crate::stress::report::{Report, State, Usage};
 
 const STEPS: u64 = 6;
-/// The messages that a rank keeps ahead of its receiver.
+/// How many messages a rank sends ahead of its receiver.
 const LEAD: usize = 2;
 
-/// How a rank's life ends.
+/// Why a rank's loop ends.
 pub(super) enum Exit {
-    /// With the run.
+    /// The run is over.
     Finished,
-    /// The others go on.
+    /// The rank has left or been evicted, and the others go on.
     Removed,
 }
 
+/// A rank's state for as long as it has one buffer. `run` repeats `round`, and calls `recover`
+/// after any error.
 pub(super) struct RankLoop<'a> {
     pub stress: &'a Stress,
     pub profile: &'a Profile,
@@ -43,7 +45,7 @@ pub(super) struct RankLoop<'a> {
     pub traffic: Traffic<'a>,
     pub queues: Queues<'a>,
     pub checker: Checker,
-    /// What it has to tell at the next meeting, apart from the checker's tally.
+    /// What this rank will send at the next `sync`, apart from the checker's stats.
     pub status: RankStatus,
     /// When the buffer's status first showed the current error.
     pub noticed: &'a Mutex<Option<Duration>>,
@@ -51,11 +53,11 @@ pub(super) struct RankLoop<'a> {
     pub last_success: Duration,
 }
 
-/// What a meeting decides.
+/// What the ranks do after a `sync`.
 enum Plan {
     Traffic,
     Inject,
-    /// Fills every vacant place, in one change.
+    /// Fills every vacant rank slot, in one change.
     Admit,
     Stop,
 }
@@ -111,7 +113,7 @@ impl RankLoop<'_> {
                 ErrorKind::PeerUnreachable { peer, .. } | ErrorKind::PeerLeft { peer, .. } => {
                     Some(peer)
                 }
-                // Another rank has a failure to tell of.
+                // Another rank has failed, and will report it.
                 ErrorKind::EpochEnded | ErrorKind::Aborted | ErrorKind::Evicted => None,
                 _ => {
                     self.fail(&error);
@@ -137,7 +139,7 @@ impl RankLoop<'_> {
         Ok(())
     }
 
-    /// Checks what an epoch has kept.
+    /// Starts an epoch, and checks that messages and symmetric memory have survived.
     fn begin(&mut self, epoch: &Epoch) {
         self.noticed.lock().into_iter().for_each(|mut noticed| *noticed = None);
         self.last_success = now();
@@ -163,7 +165,7 @@ impl RankLoop<'_> {
         let done = || losses.iter_mut().for_each(|loss| _ = loss.recovered.get_or_insert_with(now));
         let epoch = with_backend!(self.buffer, |buffer, _| buffer.epoch());
         let reduced = self.traffic.all_reduce(&mut self.checker, &active, epoch, done);
-        // Wrong data is told at the meeting, which a recovery would never reach.
+        // Wrong data must be reported at the `sync`, which a recovery would skip.
         match reduced {
             Err(error @ Error::Failed(_)) => self.fail(&error),
             reduced => reduced?,
@@ -183,7 +185,7 @@ impl RankLoop<'_> {
                 self.queues.recv(peer, &mut self.checker)?;
             }
         }
-        // After this, all know of a strike.
+        // After this barrier, all ranks know of an injected fault.
         self.buffer.barrier_blocking()?;
         let injected = self.status.log.injected.clone().filter(|_| !matches!(plan, Plan::Traffic));
         if let Some(injected) = &injected {
@@ -233,7 +235,7 @@ impl RankLoop<'_> {
         Ok(())
     }
 
-    /// Gives every rank's note, and brings the story up to date.
+    /// Exchanges all ranks' statuses, and updates the shared log from them.
     fn sync(&mut self, active: &[usize]) -> Result<BTreeMap<usize, RankStatus>> {
         let (rank, num_ranks) = (self.buffer.rank(), self.buffer.num_ranks());
         let ours = RankStatus {
@@ -264,7 +266,7 @@ impl RankLoop<'_> {
         Ok(statuses)
     }
 
-    /// All ranks decide alike. A strike that is decided on goes into the story.
+    /// Decides the next step, alike on all ranks. A new fault is entered in the shared log.
     fn plan(&mut self, active: &[usize], now: Duration, draws: &mut Rng) -> Plan {
         let Self { stress, profile, .. } = *self;
         let (log, num_ranks, limit) =
@@ -287,7 +289,7 @@ impl RankLoop<'_> {
             {
                 return Plan::Traffic;
             }
-            // So that the last epoch has seen traffic.
+            // One more round follows, so that the last epoch has traffic too.
             log.injected = None;
             return Plan::Traffic;
         }
@@ -319,7 +321,7 @@ impl RankLoop<'_> {
             }
         };
         if let Some(fault) = fault {
-            // The last rank is spared, so that any leak of its own shows.
+            // The last rank is never a victim, so that any leak in its process shows.
             let candidates = stress.inject.and_then(Inject::victim).map_or_else(
                 || active.iter().copied().filter(|&member| member + 1 < num_ranks.max(2)).collect(),
                 |victim| vec![victim],

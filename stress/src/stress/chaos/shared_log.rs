@@ -1,4 +1,4 @@
-//! What the ranks know together. Each has all of it, so that it outlives any of them.
+//! The state of the `chaos` suite. Every rank has a full copy, so it survives the loss of any.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,46 +9,48 @@ use super::faults::InjectedFault;
 use crate::harness::error::{Error, Failure};
 use crate::stress::report::{Recovery, Report, Stats, Usage};
 
+/// The report so far, and the fault that is under way.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct SharedLog {
-    /// The meetings so far.
+    /// How many times the ranks have exchanged their statuses.
     pub version: u64,
     pub began: Duration,
     pub report: Report,
     pub injected: Option<InjectedFault>,
 }
 
-/// How one rank lived through another's loss, in times of day.
+/// One rank's view of the loss of another. The times are times of day.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Loss {
     pub lost: usize,
-    /// The end of its last operation before.
+    /// The end of this rank's last operation before the loss.
     pub since: Duration,
     pub noticed: Duration,
-    /// The end of its next all-reduce.
+    /// The end of this rank's first all-reduce after the loss.
     pub recovered: Option<Duration>,
 }
 
-/// A rank's word at a meeting.
+/// What a rank sends to all others in each round.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct RankStatus {
     pub log: SharedLog,
-    /// These three are since that story's meeting.
+    /// `stats`, `losses` and `blamed` cover the time since `log` was last updated.
     pub stats: Stats,
     pub losses: Vec<Loss>,
-    /// The ranks that its errors have blamed.
+    /// The ranks that this rank's errors have named as lost.
     pub blamed: Vec<usize>,
     pub now: Duration,
-    /// Its messages to each peer.
+    /// How many messages this rank has sent to each peer.
     pub sent: BTreeMap<usize, u64>,
     pub peers: Vec<usize>,
-    /// Of the rank that is never a victim, while all places are taken.
+    /// The resources in use. Only the rank that is never a victim sends them, and only while no
+    /// rank slot is vacant.
     pub usage: Option<Usage>,
 }
 
 impl SharedLog {
-    /// The story after a meeting. A rank that missed the end of the last one has been counted
-    /// there.
+    /// The log after an exchange of statuses. A rank with an older log missed the end of the last
+    /// exchange, where its stats were already counted.
     pub fn after(statuses: &BTreeMap<usize, RankStatus>) -> Self {
         let latest = statuses.values().map(|status| &status.log).max_by_key(|log| log.version);
         let mut log = latest.cloned().unwrap_or_default();
@@ -67,7 +69,8 @@ impl SharedLog {
         log
     }
 
-    /// Each loss is told once, when the slowest rank has recovered from it.
+    /// Reports each loss once, with the times of the slowest rank. It fails the run if an error has
+    /// blamed a live rank.
     fn add_recoveries(&mut self, statuses: &BTreeMap<usize, RankStatus>) {
         let losses = statuses.values().flat_map(|status| &status.losses);
         let current = statuses.values().filter(|status| status.log.version == self.version);

@@ -1,4 +1,4 @@
-//! The operations that run while ranks come and go, each checked on the host.
+//! The operations that run while ranks come and go. Each result is checked on the CPU.
 
 use std::cell::Cell;
 
@@ -16,14 +16,14 @@ use crate::stress::report::Stats;
 
 const TOKENS: usize = 8;
 const TOP_K: usize = 2;
-/// Room for the messages that `queues.rs` keeps in flight.
+/// Enough slots for the messages that `queues.rs` keeps in flight.
 const MIN_INFLIGHT: usize = 10;
 
 fn row_bytes(profile: &Profile) -> usize {
     profile.hidden * size_of::<f32>()
 }
 
-/// Of a slot, and of a rank's tensor.
+/// The size of a pipeline slot, and of a rank's tensor.
 pub(super) fn tensor_bytes(profile: &Profile) -> usize {
     TOKENS * row_bytes(profile)
 }
@@ -39,7 +39,7 @@ pub(super) fn buffer_config(profile: &Profile, num_ranks: usize) -> BufferConfig
     }
 }
 
-/// Sizes that all traffic and graphs still fit.
+/// A change to random sizes, which all traffic and graphs still fit.
 pub(super) fn resize(profile: &Profile, num_ranks: usize, rng: &mut Rng) -> Change {
     Change::new()
         .pipeline(
@@ -50,7 +50,7 @@ pub(super) fn resize(profile: &Profile, num_ranks: usize, rng: &mut Rng) -> Chan
         .moe_max_tokens(TOKENS + rng.random_range(0..32))
 }
 
-/// Compares results, and keeps the tally.
+/// Compares results on the CPU, and keeps the stats.
 pub(super) struct Checker {
     pub stats: Stats,
     pub to_corrupt: Cell<bool>,
@@ -80,7 +80,7 @@ impl Checker {
     }
 }
 
-/// It works after a failure too.
+/// Copies a span to the CPU. This works after the buffer has failed, too.
 pub(super) fn download(buffer: &Buffer<'_>, span: Span) -> Result<Vec<u8>> {
     let mut bytes = vec![0u8; span.bytes];
     let tensor = &span.tensor(DType::U8);
@@ -124,15 +124,16 @@ impl Scratch {
     }
 }
 
+/// The collectives and the MoE calls. Call `capture` before any of them.
 pub(super) struct Traffic<'a> {
     device: &'a dyn TestDevice,
     buffer: &'a Buffer<'a>,
     scratch: Scratch,
     hidden: usize,
-    /// Of the all-reduce, and of dispatch and combine. They are captured once.
+    /// The graphs of the all-reduce, and of dispatch and combine. They are captured once.
     graphs: [Option<CudaGraph>; 2],
     gathered: Allocation,
-    /// Written once, so that it shows whether the heap keeps its values.
+    /// A tensor that is written once, to check that the heap keeps its values across epochs.
     persistent: Allocation,
 }
 
@@ -163,7 +164,8 @@ impl<'a> Traffic<'a> {
         Ok(traffic)
     }
 
-    /// A newcomer may find its first epoch over already, so this is a step of its own.
+    /// Captures the graphs. This is not part of `new`, since a newcomer's first epoch may have
+    /// ended already.
     pub fn capture(&mut self) -> Result<()> {
         if self.graphs[0].is_none() {
             self.graphs =
@@ -180,7 +182,7 @@ impl<'a> Traffic<'a> {
         bytes_of(self.len(), |index| value(self.buffer.rank(), salt, index))
     }
 
-    /// Each place has two experts, which change nothing.
+    /// A token's `k`th expert. Each rank slot has two experts, which return their rows unchanged.
     fn expert(&self, token: usize, k: usize) -> usize {
         (2 * (self.buffer.rank() + token) + 3 * k) % (2 * self.buffer.num_ranks())
     }
@@ -212,13 +214,14 @@ impl<'a> Traffic<'a> {
         })
     }
 
-    /// Gives the output, if the stream has run without an error.
+    /// Waits for the stream, and downloads the output unless an operation has failed.
     fn finish(&self, output: Span) -> Result<Vec<u8>> {
         self.buffer.synchronize()?;
         download(self.buffer, output)
     }
 
-    /// All ranks give the same `salt`. It calls `done` as soon as the sum is there.
+    /// Runs and checks an all-reduce, and calls `done` as soon as the sum has arrived. All ranks
+    /// give the same `salt`.
     pub fn all_reduce(
         &self,
         checker: &mut Checker,
@@ -235,7 +238,7 @@ impl<'a> Traffic<'a> {
         checker.check("all_reduce", actual, &sum, || format!("over ranks {active:?}"))
     }
 
-    /// On the input that the all-reduce has left.
+    /// Runs and checks an all-gather, on the input that `all_reduce` has uploaded.
     pub fn all_gather(&self, checker: &mut Checker, active: &[usize], salt: u64) -> Result<()> {
         let (whole, shard) = (self.gathered.span(), self.scratch.input.bytes);
         let (input, mut output) = (self.scratch.input.tensor(DType::F32), whole.tensor(DType::F32));
@@ -254,7 +257,8 @@ impl<'a> Traffic<'a> {
         checker.check("all_gather", actual, &expected, || format!("over ranks {active:?}"))
     }
 
-    /// Likewise. A token comes back once from each active rank that has an expert of it.
+    /// Runs and checks a dispatch and a combine, on the input that `all_reduce` has uploaded. A
+    /// token comes back once from each active rank that has one of its experts.
     pub fn dispatch_and_combine(
         &self,
         checker: &mut Checker,

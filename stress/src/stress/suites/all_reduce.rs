@@ -1,5 +1,5 @@
 //! The `all-reduce` suite: every type, reduction, algorithm and size of the profile, on two kinds
-//! of values, against the oracle's bits.
+//! of values, compared bit for bit with the reference.
 //!
 //! A case is four calls: on plain and on symmetric tensors, out of place and in place. It runs
 //! eagerly and then as a graph, with new inputs each time. Ranks differ in alignment and SM budget.
@@ -21,7 +21,7 @@ const CALLS: [&str; 4] = [
     "symmetric tensors",
     "a symmetric tensor in place",
 ];
-/// The windows of the pool start at multiples of 16 bytes below this.
+/// A call's data starts in the pool at a multiple of 16 bytes below this.
 const SLACK: usize = 1 << 14;
 const LATE_CYCLES: u64 = 100_000;
 
@@ -42,7 +42,7 @@ struct Suite<'s> {
     algorithms: Vec<Algorithm>,
     inputs: Span,
     results: Span,
-    /// Each has room for an input, an output and a tensor in place.
+    /// `plain` and `symmetric` each hold an input, an output and a tensor for calls in place.
     plain: Span,
     symmetric: Allocation,
 }
@@ -98,8 +98,8 @@ impl Suite<'_> {
             &mut rng(problem.seed, "own", self.session.rank() as u64),
         );
         let mut cases = Vec::new();
-        // The oracle sums in rank order, so sums by host get only values for which order is
-        // nothing.
+        // The reference sums in rank order, so hierarchical sums are tested only on values whose
+        // order does not matter.
         let is_checkable = |&&algorithm: &&Algorithm| {
             algorithm != Algorithm::Auto
                 || !self.session.topology.is_hierarchical()
@@ -161,8 +161,8 @@ impl Suite<'_> {
         own: &mut Rng,
     ) -> Case {
         let stride = tensor_bytes(self.session.profile);
-        // The slowest rank sets the pace, so at any number of ranks many cases must have no slow
-        // one.
+        // The slowest rank sets the pace. The odds of a misaligned tensor or a small SM budget fall
+        // with the number of ranks, so that many cases have no slow rank.
         let n = self.session.num_ranks() as u32;
         let tensors = |memory: Span, rng: &mut Rng, one_in: u32| {
             [0, 1, 2].map(|index| {
@@ -170,7 +170,7 @@ impl Suite<'_> {
                 memory.part(index * stride, stride).guarded(skew, len * dtype.size())
             })
         };
-        // Symmetric tensors must be at the same place on all ranks.
+        // Symmetric tensors must have the same offset on all ranks.
         let ([a, b, c], [x, y, z]) =
             (tensors(self.plain, own, 4 * n), tensors(self.symmetric.span(), shared, 8));
         let most = self.session.buffer.num_sms();

@@ -14,7 +14,7 @@ use crate::stress::session::{Prepared, Session};
 
 const TOKEN: usize = 256;
 const POOL: usize = 1 << 16;
-/// Two tokens, used in turn: a peer has read the one by the time it enters the next barrier.
+/// Two tokens, used in turn: a peer has read a token by the time it enters the next barrier.
 pub(super) const HEAP_BYTES: usize = 2 * TOKEN;
 const GRAPH_LENGTH: usize = 8;
 const NUM_BLOCKING: usize = 4;
@@ -24,7 +24,7 @@ struct Suite<'s> {
     session: &'s Session<'s>,
     pool: Span,
     tokens: Allocation,
-    /// Of the peer's token.
+    /// A local copy of the peer's token.
     copy: Span,
 }
 
@@ -82,7 +82,7 @@ impl Suite<'_> {
         self.session.check(self.copy, token(peer), index)
     }
 
-    /// No rank may leave before the last has come.
+    /// Checks that no rank leaves a blocking barrier before the last has entered it.
     fn blocking(&self, seed: u64) -> Result<()> {
         let Session { device, buffer, reporter, .. } = *self.session;
         let now = || {
@@ -101,7 +101,7 @@ impl Suite<'_> {
             times.push((came, now()));
         }
         self.session.count("barrier", NUM_BLOCKING);
-        // A meeting is a barrier too, and one that does not depend on the buffer.
+        // `sync` is a barrier too, and one that does not depend on the buffer.
         let came = now();
         self.session.sync()?;
         times.push((came, now()));
@@ -122,10 +122,11 @@ impl Suite<'_> {
     }
 }
 
-/// The first barrier that we left before the peer came, given when each came to and left each.
+/// The first barrier that this rank left before the peer entered it, given the times at which each
+/// entered and left.
 fn first_too_early(ours: &[(i64, i64)], theirs: &[(i64, i64)], one_clock: bool) -> Option<usize> {
     let both = || ours.iter().zip(theirs);
-    // Another host's clock can be ahead by no more than this, and may drift by a thousandth.
+    // Another host's clock is ahead by at most `ahead`, and may drift by a thousandth.
     let ahead = both().map(|(ours, theirs)| theirs.1 - ours.0).min()?;
     let drift = (ours.last()?.1 - ours.first()?.0) / 1000;
     both().position(|(ours, theirs)| ours.1 + if one_clock { 0 } else { ahead + drift } < theirs.0)

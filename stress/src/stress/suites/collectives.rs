@@ -66,7 +66,7 @@ impl Suite<'_> {
         let (mut batch, mut used) = (Vec::new(), 0);
         for kind in Kind::ALL.into_iter().cycle().take(profile.num_collective_cases) {
             let case = Case::draw(kind, profile, &self.algorithms, num_ranks, shared);
-            // The same on all ranks, so that they end their batches together.
+            // This size is the same on all ranks, so that they end their batches together.
             let len =
                 case.outer * case.sizes.iter().max().unwrap_or(&0) * case.sizes.len() * case.inner;
             let bytes = case_bytes(profile) / tensor_bytes(profile)
@@ -99,7 +99,7 @@ impl Suite<'_> {
 
         let stride = tensor_bytes(profile);
         let locate = |(index, (_, after)): (usize, &(Option<Span>, Span))| {
-            // Symmetric tensors must be at the same place on all ranks.
+            // Symmetric tensors must have the same offset on all ranks.
             let (memory, skewed) = match case.symmetric && index < 2 {
                 true => (self.symmetric.span(), shared.random_ratio(1, 8)),
                 false => (self.plain, own.random_ratio(1, 4 * n as u32)),

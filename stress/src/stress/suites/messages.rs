@@ -14,7 +14,7 @@ use crate::stress::session::{Prepared, Session};
 
 const DTYPES: [DType; 7] =
     [DType::BF16, DType::F32, DType::I64, DType::I8, DType::U8, DType::Bool, DType::F8E4M3];
-/// Tensors' windows of the pool start at multiples of 8 bytes below this.
+/// A tensor's data starts in the pool at a multiple of 8 bytes below this.
 const SLACK: usize = 1 << 14;
 const BATCH: usize = 8;
 
@@ -157,7 +157,7 @@ impl<B: Backend> Suite<'_, B> {
             self.session.stats.borrow_mut().mismatches += 1;
             Err(Error::Failed(format!("wrong data on {host} in {name}: {what}")))
         };
-        // This shows every key, value, shape and type, in order.
+        // The `Debug` form shows every key, value, shape and type, in order.
         let texts = [received, expected].map(|dict| format!("{dict:?}"));
         if texts[0] != texts[1] {
             return wrong(format!("{:.300} should be {:.300}", texts[0], texts[1]));

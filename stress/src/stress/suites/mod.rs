@@ -1,8 +1,8 @@
 //! The stress suites.
 //!
 //! A suite allocates once, and each round draws its work from the round's seed. Data comes from
-//! pools that are uploaded beforehand: each call uses another window of its pool, so stale or
-//! misplaced bytes are wrong bytes, and the stream never waits for the host.
+//! pools that are uploaded beforehand, so the stream never waits for the CPU. Each call uses a
+//! different offset in its pool, so stale or misplaced bytes are wrong bytes.
 
 mod all_reduce;
 mod barrier;
@@ -36,7 +36,7 @@ impl Suite {
     }
 }
 
-/// Gives the buffer the room that the suites need.
+/// The buffer sizes that the suites need.
 pub(crate) fn buffer_config(
     suites: &[Suite],
     profile: &Profile,

@@ -9,14 +9,14 @@ use crate::harness::error::Result;
 use crate::reference::data::{random_bytes, rng};
 use crate::stress::session::{Prepared, Session};
 
-/// How far apart the messages' windows of the pool start.
+/// The distance in the pool between the starts of consecutive messages.
 const SHIFT: usize = 16;
 const MAX_GRAPHS: usize = 64;
 
 struct Suite<'s> {
     session: &'s Session<'s>,
     pool: Span,
-    /// The true length of each message, and room for the one reported.
+    /// The true length of each message. `length` gets the one that a receive reports.
     lengths: Span,
     length: Span,
     outgoing: Span,

@@ -20,18 +20,18 @@ pub(crate) const NAMED_SLOTS: usize = 2;
 pub(crate) struct Message {
     pub from: usize,
     pub to: usize,
-    /// A named slot, or else the queue.
+    /// The named slot that it uses, or `None` for the FIFO.
     pub slot: Option<usize>,
     pub bytes: usize,
     /// How far off alignment the sender's and the receiver's tensors are.
     pub skew: [usize; 2],
-    /// The receiver offers more room, and asks for the length.
+    /// The receiver gives a larger tensor, and asks for the length.
     pub up_to: bool,
     pub send_time: u64,
     pub recv_time: u64,
 }
 
-/// One call of one rank: a send, a receive or both fused. The numbers are those of messages.
+/// One call of one rank: a send, a receive or both fused. The numbers index the messages.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Step {
     pub sleep_cycles: u64,
@@ -49,7 +49,7 @@ pub(crate) fn messages(profile: &Profile, num_ranks: usize, seed: u64) -> Vec<Me
         let send_time = rng.random_range(0..SPAN);
         let slot = (profile.mixed_calls && rng.random_ratio(1, 5))
             .then(|| rng.random_range(0..NAMED_SLOTS));
-        // One more than the window holds, so the last of a burst is held back.
+        // A burst has one more message than `max_inflight`, so its last is held back.
         let burst = profile.bursts && rng.random_ratio(1, 16);
         let count = if burst { profile.num_max_inflight_tensors + 1 } else { 1 };
         for _ in 0..count.min(profile.num_sends - messages.len()) {
@@ -73,7 +73,7 @@ fn draw_size(profile: &Profile, rng: &mut Rng) -> (usize, [usize; 2]) {
     let bytes = match rng.random_range(0..16) {
         0 => 0,
         1 | 2 => max,
-        // Every order of magnitude is as likely.
+        // Every order of magnitude is equally likely.
         _ => {
             let most = max >> rng.random_range(0..=max.max(1).ilog2());
             rng.random_range(0..=most)
@@ -97,7 +97,7 @@ fn delay_until_slots_are_free(messages: &mut [Message], max_inflight: usize) {
     }
 }
 
-/// A rank's part, in order of time, with sleeps that make the whole schedule `num_sleep_cycles`
+/// A rank's steps in order of time, with sleeps that make the whole schedule `num_sleep_cycles`
 /// long.
 pub(crate) fn steps(messages: &[Message], profile: &Profile, rank: usize, seed: u64) -> Vec<Step> {
     let rng = &mut rng(seed, "steps", rank as u64);
@@ -115,7 +115,7 @@ pub(crate) fn steps(messages: &[Message], profile: &Profile, rank: usize, seed: 
     let mut steps: Vec<Step> = Vec::new();
     let mut slept = 0;
     for (time, send, recv) in events {
-        // Fusing neighbours only lets them run in more orders.
+        // Fusing adjacent steps cannot deadlock, since it only lets them run in more orders.
         if let Some(last) = steps.last_mut()
             && let (Some(a), Some(b)) = (last.send.xor(send), last.recv.xor(recv))
             && last.send.is_some() != last.recv.is_some()
