@@ -7,26 +7,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::Membership;
 use super::agreement::View;
+use super::connection::address;
+use super::epoch::Membership;
 use crate::base::{ByRank, Deadline, Error, ErrorContext, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Frame, Kind};
-
-/// A payload ends in its view, so that nothing of one epoch is taken for another's.
-pub(super) fn address(view: View, payload: &[u8]) -> Vec<u8> {
-    [payload, &view.epoch.to_le_bytes(), &view.members.0.to_le_bytes()].concat()
-}
-
-pub(super) fn unaddress(payload: &mut Vec<u8>) -> Result<View> {
-    let mut pop = || {
-        let (rest, word) = payload.split_last_chunk().map(|(rest, word)| (rest.len(), *word))?;
-        payload.truncate(rest);
-        Some(u64::from_le_bytes(word))
-    };
-    let view = pop().zip(pop()).map(|(members, epoch)| View { epoch, members: RankSet(members) });
-    view.ok_or_else(|| Error::system("read a peer's message", "it names no epoch"))
-}
 
 impl Membership {
     /// Every rank's value, or on all ranks the error of the lowest that has one. That error

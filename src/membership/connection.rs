@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
+use super::agreement::View;
 use super::heartbeat::Reason;
+use crate::base::{Error, RankSet, Result};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Frame, Kind};
 
@@ -122,6 +124,21 @@ impl Line {
             (false, _) => End::Broken(error),
         })
     }
+}
+
+/// A payload ends in its view, so that nothing of one epoch is taken for another's.
+pub(super) fn address(view: View, payload: &[u8]) -> Vec<u8> {
+    [payload, &view.epoch.to_le_bytes(), &view.members.0.to_le_bytes()].concat()
+}
+
+pub(super) fn unaddress(payload: &mut Vec<u8>) -> Result<View> {
+    let mut pop = || {
+        let (rest, word) = payload.split_last_chunk().map(|(rest, word)| (rest.len(), *word))?;
+        payload.truncate(rest);
+        Some(u64::from_le_bytes(word))
+    };
+    let view = pop().zip(pop()).map(|(members, epoch)| View { epoch, members: RankSet(members) });
+    view.ok_or_else(|| Error::system("read a peer's message", "it names no epoch"))
 }
 
 fn is_reset(error: &io::Error) -> bool {

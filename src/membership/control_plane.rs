@@ -1,20 +1,20 @@
 //! A rank's connections to the others, which last from epoch to epoch, and all that they tell.
 
-use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
+use rustix_futex_sync::{Condvar, Mutex};
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::Membership;
-use super::agreement::{Council, Verdict, View};
-use super::connection::Line;
+use super::agreement::{Council, Trouble, View};
+use super::connection::{Line, address};
 use super::heartbeat::Pulse;
 use super::process::PeerProcess;
-use crate::base::{Deadline, Error, ErrorKind, RankSet, Result};
+use crate::base::{Deadline, Error, ErrorKind, RankSet, Wait, root_of};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Frame, Kind};
 use crate::memory::{ProgressPage, StatusPage};
+use crate::protocol::read_fault;
 
 /// How long a goodbye may wait for room in a socket, and then to be read across a network.
 const PARTING_PATIENCE: Duration = Duration::from_millis(200);
@@ -58,7 +58,7 @@ pub(super) struct State {
     pub term: Option<Arc<Term>>,
     pub pulse: Pulse,
     /// Since the current recovery began.
-    aborted: bool,
+    pub aborted: bool,
     /// This rank has said goodbye; and nothing had gone wrong until then.
     pub gone: bool,
     gone_in_peace: bool,
@@ -103,7 +103,7 @@ impl State {
                 // First, so that a peer which is still setting this view up knows if it is
                 // installed.
                 self.publish(false);
-                let payload = super::all_gather::address(term.view, &wire::encode(&error));
+                let payload = address(term.view, &wire::encode(&error));
                 let members = self.lines().filter(|(peer, _)| term.view.members.contains(*peer));
                 members.for_each(|(_, line)| line.post(Kind::Failure, &payload, Vec::new()));
             }
@@ -151,95 +151,9 @@ impl ControlPlane {
         self.state.lock().council.living()
     }
 
-    /// Begins the founders' epoch.
-    pub fn found(self: &Arc<Self>, status: StatusPage) -> Membership {
-        let state = self.state.lock();
-        let view = state.council.installed();
-        self.begin(state, view, status)
-    }
-
     /// See [`Council::offer_to_leave`].
     pub fn offer_to_leave(&self, stayers: Option<RankSet>) {
         self.state.lock().council.offer_to_leave(stayers);
-    }
-
-    /// Begins the next epoch with `members`, as all ranks of this one have agreed to.
-    pub fn advance(
-        self: &Arc<Self>,
-        members: RankSet,
-        newcomers: Vec<(usize, Connection)>,
-        status: StatusPage,
-    ) -> Membership {
-        let mut state = self.state.lock();
-        let view = state.council.next(members);
-        state.council.enter(view);
-        for (peer, connection) in newcomers {
-            let former =
-                state.lines[peer].replace(Line::new(connection, self.office.silence_limit));
-            state.parting.extend(former);
-            state.muted = state.muted.without(RankSet::of(peer));
-            state.processes[peer] = None;
-            state.pulse.forget(peer);
-        }
-        self.begin(state, view, status)
-    }
-
-    /// Waits until the ranks that can go on have all come to recover, and begins their epoch.
-    pub fn agree_on_view(
-        self: &Arc<Self>,
-        status: StatusPage,
-        deadline: Deadline,
-    ) -> Result<Membership> {
-        let mut state = self.state.lock();
-        state.council.set_voting(true);
-        let problem = loop {
-            if state.aborted || state.gone {
-                break if state.gone { ErrorKind::Evicted } else { ErrorKind::Aborted };
-            }
-            let peer = match state.council.deliberate() {
-                Verdict::Entered(view) => return Ok(self.begin(state, view, status)),
-                Verdict::Evicted => break ErrorKind::Evicted,
-                Verdict::NoMajority(silent) => {
-                    let (reachable, unreachable) =
-                        (state.council.hears().to_vec(), silent.to_vec());
-                    break ErrorKind::NoMajority { reachable, unreachable };
-                }
-                Verdict::Await(peer) => peer,
-            };
-            state.publish(false);
-            let Some(limit) = deadline.remaining() else {
-                break ErrorKind::Unresponsive {
-                    call: "recover".into(),
-                    peer,
-                    waited: deadline.limit,
-                };
-            };
-            state = self.changed.wait_timeout(state, limit).0;
-        };
-        state.council.set_voting(false);
-        state.publish(false);
-        Err(Error::from(problem).on(self.office.rank))
-    }
-
-    fn begin(
-        self: &Arc<Self>,
-        mut state: MutexGuard<'_, State>,
-        view: View,
-        status: StatusPage,
-    ) -> Membership {
-        let term = Arc::new(Term { view, status: status.clone(), error: OnceLock::new() });
-        status.get().left.store(state.council.left().and(view.members).0, SeqCst);
-        state
-            .mail
-            .iter_mut()
-            .for_each(|mail| mail.retain(|(of, _)| *of == view || of.epoch > view.epoch));
-        state.term = Some(term.clone());
-        state.publish(false);
-        if state.aborted {
-            state.settle(&term, Error::from(ErrorKind::Aborted).on(self.office.rank), true);
-        }
-        self.review(&mut state);
-        Membership { control: self.clone(), term, status }
     }
 
     /// Ends the current epoch on all ranks, and any recovery on this one.
@@ -273,6 +187,50 @@ impl ControlPlane {
         state.settle(&term, Error::from(cause).on(self.office.rank), tell_peers);
         self.changed.notify_all();
         sound
+    }
+
+    /// Ends the current epoch if anything calls for it. A cause that a rank has found and told
+    /// comes before its consequences.
+    pub(super) fn review(&self, state: &mut State) {
+        let Some(term) = state.term.clone().filter(|term| term.error.get().is_none()) else {
+            return;
+        };
+        self.note_fault(state, &term);
+        let mut told = state.mail.iter().flatten();
+        let told = told.find(|(view, frame)| *view == term.view && frame.kind == Kind::Failure);
+        let told = told
+            .map(|(_, frame)| wire::decode::<Error>(&frame.payload).unwrap_or_else(|error| error));
+        let found = || {
+            Some(Error::from(match state.council.trouble()? {
+                Trouble::Lost(peer) => ErrorKind::PeerLost { peer },
+                Trouble::Silent(peer) => {
+                    ErrorKind::PeerUnreachable { peer, silence: self.office.silence_limit }
+                }
+                Trouble::Superseded => ErrorKind::EpochEnded,
+                Trouble::Evicted => ErrorKind::Evicted,
+            }))
+        };
+        // Passed on, since its finder may be cut off from some of the others.
+        if let Some(error) = told.or_else(found) {
+            state.settle(&term, error.on(self.office.rank), true);
+        }
+    }
+
+    /// Ends the epoch if one of our kernels has failed.
+    pub(super) fn note_fault(&self, state: &mut State, term: &Term) {
+        let fault = &term.status.get().fault;
+        // Pairs with the release in the kernels' `publish_fault`.
+        if term.error.get().is_some() || fault.kind.load(Acquire) == 0 {
+            return;
+        }
+        let mut kind = read_fault(fault);
+        if let ErrorKind::Timeout { operation, sequence, peer, root, standings } = &mut kind {
+            let wait = Wait { operation: *operation, sequence: *sequence, peer: *peer };
+            let members = term.view.members.without(state.council.left());
+            *standings = state.pulse.standings(members, wait, &state.council);
+            *root = root_of(*peer, standings);
+        }
+        state.settle(term, Error::from(kind).on(self.office.rank), true);
     }
 
     /// The current epoch's error, unless it ended by the buffer's being dropped.

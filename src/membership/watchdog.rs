@@ -3,20 +3,19 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::agreement::{Proof, Trouble};
-use super::all_gather;
-use super::connection::{End, Line};
+use super::agreement::Proof;
+use super::connection::{End, Line, unaddress};
 use super::control_plane::{ControlPlane, State, Term};
 use super::process::PeerProcess;
-use crate::base::{Error, ErrorContext, ErrorKind, RankSet, Result, Wait, open_files, root_of};
+use crate::base::{Error, ErrorContext, RankSet, Result, open_files};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Frame, Kind};
 use crate::memory::ChannelId;
-use crate::protocol::{read_fault, read_long_wait};
+use crate::protocol::read_long_wait;
 
 /// The longest that a kernel's fault waits to be passed on.
 const PERIOD: Duration = Duration::from_millis(10);
@@ -157,7 +156,7 @@ impl ControlPlane {
                 }
             }
             Kind::Data | Kind::Failure => {
-                let view = all_gather::unaddress(&mut frame.payload)?;
+                let view = unaddress(&mut frame.payload)?;
                 if state
                     .term
                     .as_ref()
@@ -178,49 +177,5 @@ impl ControlPlane {
         }
         state.council.sever(peer);
         state.severed[peer] = state.lines[peer].take();
-    }
-
-    /// Ends the current epoch if anything calls for it. A cause that a rank has found and told
-    /// comes before its consequences.
-    pub(super) fn review(&self, state: &mut State) {
-        let Some(term) = state.term.clone().filter(|term| term.error.get().is_none()) else {
-            return;
-        };
-        self.note_fault(state, &term);
-        let mut told = state.mail.iter().flatten();
-        let told = told.find(|(view, frame)| *view == term.view && frame.kind == Kind::Failure);
-        let told = told
-            .map(|(_, frame)| wire::decode::<Error>(&frame.payload).unwrap_or_else(|error| error));
-        let found = || {
-            Some(Error::from(match state.council.trouble()? {
-                Trouble::Lost(peer) => ErrorKind::PeerLost { peer },
-                Trouble::Silent(peer) => {
-                    ErrorKind::PeerUnreachable { peer, silence: self.office.silence_limit }
-                }
-                Trouble::Superseded => ErrorKind::EpochEnded,
-                Trouble::Evicted => ErrorKind::Evicted,
-            }))
-        };
-        // Passed on, since its finder may be cut off from some of the others.
-        if let Some(error) = told.or_else(found) {
-            state.settle(&term, error.on(self.office.rank), true);
-        }
-    }
-
-    /// Ends the epoch if one of our kernels has failed.
-    pub(super) fn note_fault(&self, state: &mut State, term: &Term) {
-        let fault = &term.status.get().fault;
-        // Pairs with the release in the kernels' `publish_fault`.
-        if term.error.get().is_some() || fault.kind.load(Acquire) == 0 {
-            return;
-        }
-        let mut kind = read_fault(fault);
-        if let ErrorKind::Timeout { operation, sequence, peer, root, standings } = &mut kind {
-            let wait = Wait { operation: *operation, sequence: *sequence, peer: *peer };
-            let members = term.view.members.without(state.council.left());
-            *standings = state.pulse.standings(members, wait, &state.council);
-            *root = root_of(*peer, standings);
-        }
-        state.settle(term, Error::from(kind).on(self.office.rank), true);
     }
 }

@@ -1,8 +1,8 @@
 //! The council over seeded schedules of deaths, stops, cuts, resets and changes.
 
-mod world;
+mod simulation;
 
-use self::world::{Phase, Rule, World};
+use self::simulation::{Phase, Rule, World};
 use crate::base::RankSet;
 
 const SCHEDULES: u64 = 10_000;
