@@ -16,8 +16,8 @@ const HEADROOM: usize = 4;
 pub(crate) fn shortage(action: &str, cause: &str) -> Option<Error> {
     let cause = cause.to_lowercase();
     let reports = |errno: Errno| {
-        let words = io::Error::from(errno).to_string().to_lowercase();
-        words.split(" (os error").next().is_some_and(|words| cause.contains(words))
+        let text = io::Error::from(errno).to_string().to_lowercase();
+        text.split(" (os error").next().is_some_and(|text| cause.contains(text))
     };
     let limit = if reports(Errno::NFILE) {
         "`sysctl fs.file-max`".into()
@@ -40,8 +40,8 @@ pub(crate) fn check_cause(action: &str, cause: &impl ToString) -> Result<()> {
 /// reason, or none: the dynamic loader, the resolver, libibverbs and the NVIDIA driver.
 pub(crate) fn check(action: &str) -> Result<()> {
     let opened = [(); HEADROOM].map(|()| eventfd(0, EventfdFlags::CLOEXEC));
-    let mut refusals = opened.iter().filter_map(|file| file.as_ref().err());
-    refusals.try_for_each(|errno| check_cause(action, errno))
+    let mut errors = opened.iter().filter_map(|file| file.as_ref().err());
+    errors.try_for_each(|errno| check_cause(action, errno))
 }
 
 #[cfg(test)]

@@ -109,14 +109,14 @@ impl<T> ByRank<T> {
         self.0.into_iter().map(|value| value.unwrap_or_else(|| vacant.clone())).collect()
     }
 
-    /// If the ranks differ in `words`, the lowest one's error about the first that is unlike it.
+    /// If the ranks differ in `describe`, the lowest one's error about the first that is unlike it.
     /// `mismatch` gets ours, the peer, and theirs.
     pub fn check_alike(
         &self,
-        words: impl Fn(&T) -> String,
+        describe: impl Fn(&T) -> String,
         mismatch: impl FnOnce(String, usize, String) -> ErrorKind,
     ) -> Result<()> {
-        let mut all = self.iter().map(|(rank, value)| (rank, words(value)));
+        let mut all = self.iter().map(|(rank, value)| (rank, describe(value)));
         let Some((first, ours)) = all.next() else { return Ok(()) };
         match all.find(|(_, theirs)| *theirs != ours) {
             None => Ok(()),
@@ -125,8 +125,8 @@ impl<T> ByRank<T> {
     }
 
     /// The same, for a setting.
-    pub fn check_setting(&self, setting: &str, words: impl Fn(&T) -> String) -> Result<()> {
-        self.check_alike(words, |ours, peer, theirs| ErrorKind::ConfigMismatch {
+    pub fn check_setting(&self, setting: &str, describe: impl Fn(&T) -> String) -> Result<()> {
+        self.check_alike(describe, |ours, peer, theirs| ErrorKind::ConfigMismatch {
             setting: setting.into(),
             ours,
             peer,

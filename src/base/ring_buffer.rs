@@ -36,17 +36,17 @@ impl<T> RingBuffer<T> {
         self.items.push_back(item);
     }
 
-    pub fn get_mut(&mut self, place: u64) -> Option<&mut T> {
-        self.items.get_mut(place.checked_sub(self.dropped)? as usize)
+    pub fn get_mut(&mut self, index: u64) -> Option<&mut T> {
+        self.items.get_mut(index.checked_sub(self.dropped)? as usize)
     }
 
-    /// What has come since `place`.
-    pub fn since(&self, place: u64) -> Self
+    /// What has come since `index`.
+    pub fn since(&self, index: u64) -> Self
     where
         T: Clone,
     {
-        let skipped = place.saturating_sub(self.dropped) as usize;
+        let skipped = index.saturating_sub(self.dropped) as usize;
         let items = self.items.iter().skip(skipped).cloned().collect();
-        Self { items, dropped: self.dropped.saturating_sub(place), capacity: self.capacity }
+        Self { items, dropped: self.dropped.saturating_sub(index), capacity: self.capacity }
     }
 }

@@ -7,12 +7,12 @@ unsafe extern "C" {
     safe fn __tsan_acquire(address: usize);
 }
 
-pub fn release<T>(_through: &T) {
+pub fn release<T>(_sync_object: &T) {
     #[cfg(feature = "unstable-tsan")]
-    __tsan_release(std::ptr::from_ref(_through).addr());
+    __tsan_release(std::ptr::from_ref(_sync_object).addr());
 }
 
-pub fn acquire<T>(_through: &T) {
+pub fn acquire<T>(_sync_object: &T) {
     #[cfg(feature = "unstable-tsan")]
-    __tsan_acquire(std::ptr::from_ref(_through).addr());
+    __tsan_acquire(std::ptr::from_ref(_sync_object).addr());
 }

@@ -105,7 +105,7 @@ mod tests {
     }
 
     #[test]
-    fn a_deadlock_is_told_as_a_circle() {
+    fn a_deadlock_is_reported_as_a_cycle() {
         let all = standings(&[Some(1), Some(2), Some(1)]);
         assert!(
             WaitGraphDisplay(root_of(0, &all), &all).to_string().contains("circle through rank 1")

@@ -1,8 +1,8 @@
 //! What a rank needs to connect to the others of its job.
 
-use super::endpoint::{Contact, Endpoint};
+use super::endpoint::{Endpoint, ListenerInfo};
 use super::host_info::HostInfo;
-use super::listener::{Listener, Reach};
+use super::listener::{Exposure, Listener};
 use super::mesh::Sockets;
 use super::token::Token;
 use crate::base::{Error, ErrorKind, RankSet, Result};
@@ -22,19 +22,27 @@ impl AddressBook {
             .filter(|peer| self.sites[peer].is_beside(&self.sites[self.rank]))
     }
 
-    /// Opens a listener that `callers` can reach, and that is no more exposed than that takes.
-    pub(super) fn listen(&self, callers: RankSet, sockets: Sockets) -> Result<(Listener, Contact)> {
+    /// Opens a listener that `clients` can reach, and that is no more exposed than that takes.
+    pub(super) fn listen(
+        &self,
+        clients: RankSet,
+        sockets: Sockets,
+    ) -> Result<(Listener, ListenerInfo)> {
         let (ours, unix) = (&self.sites[self.rank], sockets == Sockets::Nearest);
-        let reach = |caller: usize| match &self.sites[caller] {
-            theirs if unix && ours.is_beside(theirs) => Reach::Nowhere,
-            theirs if ours.shares_loopback(theirs) => Reach::Loopback,
-            _ => Reach::Anywhere,
+        let exposure = |client: usize| match &self.sites[client] {
+            theirs if unix && ours.is_beside(theirs) => Exposure::Nowhere,
+            theirs if ours.shares_loopback(theirs) => Exposure::Loopback,
+            _ => Exposure::Anywhere,
         };
-        Listener::open(&self.token, unix, callers.iter().map(reach).max().unwrap_or(Reach::Nowhere))
+        Listener::open(
+            &self.token,
+            unix,
+            clients.iter().map(exposure).max().unwrap_or(Exposure::Nowhere),
+        )
     }
 
-    pub(super) fn endpoint(&self, peer: usize, contact: &Contact) -> Endpoint {
-        contact.endpoint(&self.token, &self.sites[self.rank], &self.sites[peer])
+    pub(super) fn endpoint(&self, peer: usize, info: &ListenerInfo) -> Endpoint {
+        info.endpoint(&self.token, &self.sites[self.rank], &self.sites[peer])
     }
 
     pub fn no_route(&self, peer: usize, reason: String) -> Error {

@@ -18,7 +18,7 @@ use super::{handshake, wire};
 use crate::base::{CloseOnFork, Deadline, Error, ErrorKind, Result, open_files};
 
 /// Long enough for a lost SYN to be sent again.
-const CONNECT_LIMIT: Duration = Duration::from_millis(2500);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Debug)]
 pub(super) enum Address {
@@ -79,7 +79,7 @@ fn connect_tcp(socket: &CloseOnFork, address: &SocketAddr) -> io::Result<()> {
         Err(Errno::INPROGRESS) => {}
         outcome => return Ok(outcome?),
     }
-    let deadline = Deadline::after(CONNECT_LIMIT);
+    let deadline = Deadline::after(CONNECT_TIMEOUT);
     while let Some(limit) = deadline.remaining() {
         if wire::poll([socket.as_fd()], PollFlags::OUT, limit)[0] {
             return Ok(sockopt::socket_error(socket)??);
@@ -104,20 +104,22 @@ pub(super) fn is_same_user(socket: &CloseOnFork) -> bool {
 
 /// What a rank tells the others of a listener that it has opened. None of it is secret.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Contact {
+pub(crate) struct ListenerInfo {
     pub(super) nonce: Nonce,
     pub(super) unix: bool,
     pub(super) port: Option<u16>,
 }
 
-impl Contact {
+impl ListenerInfo {
     /// As seen from `ours`, if the listener is at `theirs`.
     pub(super) fn endpoint(&self, token: &Token, ours: &HostInfo, theirs: &HostInfo) -> Endpoint {
         let key = token.derive(&self.nonce);
         let addresses = match self.port {
-            Some(port) if !(self.unix && ours.is_beside(theirs)) => {
-                ours.ways_to(theirs).into_iter().map(|ip| Address::Tcp((ip, port).into())).collect()
-            }
+            Some(port) if !(self.unix && ours.is_beside(theirs)) => ours
+                .addresses_of(theirs)
+                .into_iter()
+                .map(|ip| Address::Tcp((ip, port).into()))
+                .collect(),
             _ => vec![Address::local(&key)],
         };
         Endpoint { addresses, key }
@@ -132,9 +134,9 @@ pub(super) struct Endpoint {
 }
 
 /// Why no address gave a connection.
-pub(super) struct Unreached {
+pub(super) struct ConnectFailure {
     /// One of them answers, but not as this job would.
-    pub taken: Option<Error>,
+    pub in_use: Option<Error>,
     /// It answers as a job with another token would.
     pub wrong_key: bool,
     pub attempts: String,
@@ -142,35 +144,35 @@ pub(super) struct Unreached {
 
 impl Endpoint {
     /// Tries each address once, beginning with number `first`, which it sets to the one that
-    /// worked. A listener gets `patience` to answer, while the caller wants to `go_on`.
+    /// worked. A listener gets `timeout` to answer, while the caller wants to `keep_waiting`.
     ///
     /// The outer error is this rank's own, which another address or attempt would not cure.
-    pub fn dial(
+    pub fn connect(
         &self,
         hello: Hello,
-        patience: Duration,
+        timeout: Duration,
         first: &mut usize,
-        go_on: &dyn Fn() -> bool,
-    ) -> Result<Result<Connection, Unreached>> {
-        let (mut taken, mut wrong_key, mut attempts) = (None, false, Vec::new());
+        keep_waiting: &dyn Fn() -> bool,
+    ) -> Result<Result<Connection, ConnectFailure>> {
+        let (mut in_use, mut wrong_key, mut attempts) = (None, false, Vec::new());
         let all = self.addresses.iter().enumerate();
-        for (number, address) in
-            all.cycle().skip(*first).take(self.addresses.len()).take_while(|_| go_on())
+        for (index, address) in
+            all.cycle().skip(*first).take(self.addresses.len()).take_while(|_| keep_waiting())
         {
             let outcome = address.connect().and_then(|connection| {
-                handshake::introduce(
+                handshake::authenticate(
                     &connection,
                     &self.key,
                     hello,
-                    Deadline::after(patience),
-                    go_on,
+                    Deadline::after(timeout),
+                    keep_waiting,
                 )
                 .map(|()| connection)
             });
             match outcome {
                 Ok(connection) => {
                     if self.addresses.len() > 1 {
-                        *first = number;
+                        *first = index;
                     }
                     return Ok(Ok(connection));
                 }
@@ -178,7 +180,7 @@ impl Endpoint {
                     open_files::check_cause("connect to a peer", &error)?;
                     if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::TimedOut)
                     {
-                        taken.get_or_insert_with(|| address.in_use());
+                        in_use.get_or_insert_with(|| address.in_use());
                     }
                     wrong_key |= WrongKey::within(&error).is_some();
                     attempts.push(format!("{address}: {error}"));
@@ -188,6 +190,6 @@ impl Endpoint {
         if attempts.is_empty() {
             attempts.push("it has no address that this host lacks".into());
         }
-        Ok(Err(Unreached { taken, wrong_key, attempts: attempts.join("; ") }))
+        Ok(Err(ConnectFailure { in_use, wrong_key, attempts: attempts.join("; ") }))
     }
 }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::address_book::AddressBook;
 use super::host_info::HostInfo;
 use super::rendezvous::Rendezvous;
-use super::star::Hub;
+use super::star::StarBootstrap;
 use super::token::Token;
 use super::wire;
 use super::wire::MAX_PAYLOAD;
@@ -36,9 +36,9 @@ pub trait Bootstrap: Send + 'static {
     ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>>;
 }
 
-enum Link {
-    Hub(Hub),
-    Callers(Box<dyn Bootstrap>),
+enum Transport {
+    Star(StarBootstrap),
+    Custom(Box<dyn Bootstrap>),
 }
 
 /// Ranks that have found each other: 1 to 64 processes or threads, on any number of hosts.
@@ -54,7 +54,7 @@ pub struct Group {
     global_ranks: Vec<usize>,
     pub(crate) job_size: usize,
     pub(crate) address_book: AddressBook,
-    link: ProcessLocal<Mutex<Link>>,
+    transport: ProcessLocal<Mutex<Transport>>,
 }
 
 /// A way for all ranks to compare notes.
@@ -92,34 +92,34 @@ impl Group {
     pub fn from_bootstrap(bootstrap: impl Bootstrap) -> Result<Self> {
         let (rank, num_ranks) = (bootstrap.rank(), bootstrap.num_ranks());
         let mut group =
-            Self::whole(rank, num_ranks, Token::of(&[]), Link::Callers(Box::new(bootstrap)));
+            Self::new(rank, num_ranks, Token::of(&[]), Transport::Custom(Box::new(bootstrap)));
         let ours = check_rank_slot(rank, num_ranks).and_then(|()| Ok((rank, Token::new()?)));
         let (claims, mut tokens): (Vec<_>, Vec<_>) = group.agree(ours)?.values().cloned().unzip();
         group.address_book.token = tokens.swap_remove(0);
-        match claims.iter().enumerate().find(|(place, claim)| place != *claim) {
-            None => group.locate(None),
+        match claims.iter().enumerate().find(|(index, claim)| index != *claim) {
+            None => group.gather_host_infos(None),
             Some((_, &claim)) if claims.iter().filter(|&&other| other == claim).count() > 1 => {
                 Err(Error::from(ErrorKind::DuplicateRank { duplicate: claim }).on(claim))
             }
-            Some((place, &claim)) => {
-                Err(Error::invalid(format!("the bootstrap gathers this rank in place {place}"))
+            Some((index, &claim)) => {
+                Err(Error::invalid(format!("the bootstrap gathers this rank in place {index}"))
                     .on(claim))
             }
         }
     }
 
     /// This is collective. Without a launcher's `local_rank`, the ranks of a host count off.
-    pub(super) fn over_hub(
+    pub(super) fn from_star(
         rank: usize,
         num_ranks: usize,
         local_rank: Option<usize>,
         token: Token,
-        hub: Hub,
+        star: StarBootstrap,
     ) -> Result<Self> {
-        Self::whole(rank, num_ranks, token, Link::Hub(hub)).locate(local_rank)
+        Self::new(rank, num_ranks, token, Transport::Star(star)).gather_host_infos(local_rank)
     }
 
-    fn whole(rank: usize, num_ranks: usize, token: Token, link: Link) -> Self {
+    fn new(rank: usize, num_ranks: usize, token: Token, transport: Transport) -> Self {
         Self {
             rank,
             num_ranks,
@@ -127,19 +127,19 @@ impl Group {
             global_ranks: (0..num_ranks.min(MAX_RANKS)).collect(),
             job_size: num_ranks,
             address_book: AddressBook { rank, sites: Vec::new(), token },
-            link: ProcessLocal::new(Mutex::new(link)),
+            transport: ProcessLocal::new(Mutex::new(transport)),
         }
     }
 
-    fn locate(self, local_rank: Option<usize>) -> Result<Self> {
+    fn gather_host_infos(self, local_rank: Option<usize>) -> Result<Self> {
         let sites = HostInfo::of_all(&self)?;
-        let beside = |site: &&HostInfo| site.is_beside(&sites[self.rank]);
-        let local_rank = local_rank.unwrap_or(sites[..self.rank].iter().filter(beside).count());
+        let is_local = |host: &&HostInfo| host.is_beside(&sites[self.rank]);
+        let local_rank = local_rank.unwrap_or(sites[..self.rank].iter().filter(is_local).count());
         Ok(Self { local_rank, address_book: AddressBook { sites, ..self.address_book }, ..self })
     }
 
     /// The group of some `members` of this one.
-    pub(super) fn part(&self, rank: usize, members: &[usize], hub: Hub) -> Self {
+    pub(super) fn subgroup(&self, rank: usize, members: &[usize], star: StarBootstrap) -> Self {
         let AddressBook { sites, token, .. } = &self.address_book;
         let sites = members.iter().map(|&member| sites[member].clone()).collect();
         Self {
@@ -147,19 +147,19 @@ impl Group {
             global_ranks: members.iter().map(|&member| self.global_ranks[member]).collect(),
             job_size: self.job_size,
             address_book: AddressBook { rank, sites, token: token.clone() },
-            ..Self::whole(rank, members.len(), token.clone(), Link::Hub(hub))
+            ..Self::new(rank, members.len(), token.clone(), Transport::Star(star))
         }
     }
 
     /// Fails in a forked child.
     pub(crate) fn check_process(&self) -> Result<()> {
-        self.link.get().map(drop).map_err(|error| error.on(self.rank))
+        self.transport.get().map(drop).map_err(|error| error.on(self.rank))
     }
 
     pub(super) fn timeout(&self) -> Duration {
-        match &*self.link.lock() {
-            Link::Hub(hub) => hub.timeout,
-            Link::Callers(_) => DEFAULT_TIMEOUT,
+        match &*self.transport.lock() {
+            Transport::Star(star) => star.timeout,
+            Transport::Custom(_) => DEFAULT_TIMEOUT,
         }
     }
 
@@ -217,13 +217,15 @@ impl Group {
     /// is meant for set-up and reports.
     pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.check_process()?;
-        let parts = match &mut *self.link.lock() {
-            Link::Hub(hub) if bytes.len() > MAX_PAYLOAD => hub.share(Err(Error::invalid(format!(
-                "a group gathers at most {MAX_PAYLOAD} bytes from a rank, not {}",
-                bytes.len()
-            )))),
-            Link::Hub(hub) => hub.all_gather(bytes),
-            Link::Callers(bootstrap) => {
+        let parts = match &mut *self.transport.lock() {
+            Transport::Star(star) if bytes.len() > MAX_PAYLOAD => {
+                star.propagate_error(Err(Error::invalid(format!(
+                    "a group gathers at most {MAX_PAYLOAD} bytes from a rank, not {}",
+                    bytes.len()
+                ))))
+            }
+            Transport::Star(star) => star.all_gather(bytes),
+            Transport::Custom(bootstrap) => {
                 bootstrap.all_gather(bytes).context("gather through the bootstrap")
             }
         };

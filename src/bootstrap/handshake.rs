@@ -15,7 +15,7 @@ use crate::base::Deadline;
 
 const MAX_MESSAGE: usize = 1024;
 /// What a listener says in place of its proof.
-const REFUSAL: &str = "wrong token";
+const REJECTION: &str = "wrong token";
 
 /// The two ends have different keys. It comes inside an `InvalidData`.
 #[derive(Debug, thiserror::Error)]
@@ -43,7 +43,7 @@ pub(crate) struct Hello {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Answer {
+struct Response {
     hello: Hello,
     nonce: Nonce,
     proof: Proof,
@@ -53,61 +53,61 @@ fn transcript(challenge: &Nonce, hello: Hello, nonce: &Nonce) -> Vec<u8> {
     wire::encode(&(challenge, hello, nonce))
 }
 
-fn say(connection: &Connection, message: &impl Serialize) -> io::Result<()> {
+fn send(connection: &Connection, message: &impl Serialize) -> io::Result<()> {
     // A new connection always has room for this little.
     connection.send(Kind::Data, &wire::encode(message), &[], Deadline::now())
 }
 
-fn read<T: DeserializeOwned>(frame: wire::Frame) -> io::Result<T> {
+fn decode<T: DeserializeOwned>(frame: wire::Frame) -> io::Result<T> {
     wire::decode(&frame.payload).map_err(|_| io::ErrorKind::InvalidData.into())
 }
 
 /// The dialler's side. `InvalidData` means that the listener is not of this job.
-pub(super) fn introduce(
+pub(super) fn authenticate(
     connection: &Connection,
     key: &Token,
     hello: Hello,
     deadline: Deadline,
-    go_on: &dyn Fn() -> bool,
+    keep_waiting: &dyn Fn() -> bool,
 ) -> io::Result<()> {
-    let challenge: Nonce = read(connection.recv_while(MAX_MESSAGE, deadline, go_on)?)?;
+    let challenge: Nonce = decode(connection.recv_while(MAX_MESSAGE, deadline, keep_waiting)?)?;
     let nonce = random().map_err(io::Error::other)?;
     let transcript = transcript(&challenge, hello, &nonce);
-    say(connection, &Answer { hello, nonce, proof: key.prove("dialler", &transcript) })?;
-    let verdict = connection.recv_while(MAX_MESSAGE, deadline, go_on)?;
-    if verdict.payload == wire::encode(&REFUSAL) {
+    send(connection, &Response { hello, nonce, proof: key.prove("dialler", &transcript) })?;
+    let reply = connection.recv_while(MAX_MESSAGE, deadline, keep_waiting)?;
+    if reply.payload == wire::encode(&REJECTION) {
         return Err(WrongKey::of(hello));
     }
-    let proof: Proof = read(verdict)?;
-    key.accepts("listener", &transcript, &proof)
+    let proof: Proof = decode(reply)?;
+    key.verify("listener", &transcript, &proof)
         .then_some(())
         .ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
 
 /// The listener's side, which never waits.
-pub(super) struct Stranger {
+pub(super) struct PendingHandshake {
     pub connection: Connection,
     challenge: Nonce,
 }
 
-impl Stranger {
-    pub fn challenge(connection: Connection) -> io::Result<Self> {
+impl PendingHandshake {
+    pub fn start(connection: Connection) -> io::Result<Self> {
         let challenge = random().map_err(io::Error::other)?;
-        say(&connection, &challenge).map(|()| Self { connection, challenge })
+        send(&connection, &challenge).map(|()| Self { connection, challenge })
     }
 
     /// Who it is, once it has answered rightly.
-    pub fn examine(&self, key: &Token) -> io::Result<Option<Hello>> {
+    pub fn poll(&self, key: &Token) -> io::Result<Option<Hello>> {
         let Some(frame) = self.connection.try_recv(MAX_MESSAGE)? else {
             return Ok(None);
         };
-        let Answer { hello, nonce, proof } = read(frame)?;
+        let Response { hello, nonce, proof } = decode(frame)?;
         let transcript = transcript(&self.challenge, hello, &nonce);
-        if !key.accepts("dialler", &transcript, &proof) {
-            say(&self.connection, &REFUSAL)?;
+        if !key.verify("dialler", &transcript, &proof) {
+            send(&self.connection, &REJECTION)?;
             return Err(WrongKey::of(hello));
         }
-        say(&self.connection, &key.prove("listener", &transcript)).map(|()| Some(hello))
+        send(&self.connection, &key.prove("listener", &transcript)).map(|()| Some(hello))
     }
 }
 
@@ -129,38 +129,39 @@ mod tests {
         Deadline::after(Duration::from_secs(20))
     }
 
-    fn verdict(stranger: &Stranger, key: &Token) -> io::Result<Hello> {
-        std::iter::repeat_with(|| stranger.examine(key)).find_map(Result::transpose).unwrap()
+    fn finish(pending: &PendingHandshake, key: &Token) -> io::Result<Hello> {
+        std::iter::repeat_with(|| pending.poll(key)).find_map(Result::transpose).unwrap()
     }
 
     #[test]
-    fn only_equal_keys_get_through() {
+    fn only_equal_keys_pass() {
         for (theirs, ok) in [("ours", true), ("other", false)] {
-            let (dialler, listener) = pair();
-            let stranger = Stranger::challenge(listener).unwrap();
-            let dial =
-                move || introduce(&dialler, &Token::of(theirs.as_bytes()), HELLO, soon(), &|| true);
-            let dialled = std::thread::spawn(dial);
-            let found = verdict(&stranger, &Token::of(b"ours"));
+            let (client, listener) = pair();
+            let pending = PendingHandshake::start(listener).unwrap();
+            let run_client = move || {
+                authenticate(&client, &Token::of(theirs.as_bytes()), HELLO, soon(), &|| true)
+            };
+            let client_thread = std::thread::spawn(run_client);
+            let found = finish(&pending, &Token::of(b"ours"));
             assert_eq!(found.ok().map(|hello| hello.rank), ok.then_some(3));
-            assert_eq!(dialled.join().unwrap().is_ok(), ok);
+            assert_eq!(client_thread.join().unwrap().is_ok(), ok);
         }
     }
 
     #[test]
-    fn a_recorded_answer_opens_nothing_and_proves_no_listener() {
-        let (key, (dialler, recorder)) = (Token::of(b"ours"), pair());
-        let dialled = std::thread::spawn(move || {
-            introduce(&dialler, &Token::of(b"ours"), HELLO, soon(), &|| true)
+    fn a_replayed_response_fools_neither_side() {
+        let (key, (client, recorder)) = (Token::of(b"ours"), pair());
+        let client_thread = std::thread::spawn(move || {
+            authenticate(&client, &Token::of(b"ours"), HELLO, soon(), &|| true)
         });
-        say(&recorder, &[7u8; 16]).unwrap();
-        let answer: Answer = read(recorder.recv(MAX_MESSAGE, soon()).unwrap()).unwrap();
-        say(&recorder, &answer.proof).unwrap();
-        assert_eq!(dialled.join().unwrap().unwrap_err().kind(), io::ErrorKind::InvalidData);
+        send(&recorder, &[7u8; 16]).unwrap();
+        let response: Response = decode(recorder.recv(MAX_MESSAGE, soon()).unwrap()).unwrap();
+        send(&recorder, &response.proof).unwrap();
+        assert_eq!(client_thread.join().unwrap().unwrap_err().kind(), io::ErrorKind::InvalidData);
 
         let (replayer, listener) = pair();
-        let stranger = Stranger::challenge(listener).unwrap();
-        say(&replayer, &answer).unwrap();
-        assert!(verdict(&stranger, &key).is_err());
+        let pending = PendingHandshake::start(listener).unwrap();
+        send(&replayer, &response).unwrap();
+        assert!(finish(&pending, &key).is_err());
     }
 }

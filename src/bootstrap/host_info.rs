@@ -59,7 +59,7 @@ pub(crate) fn host_name() -> String {
 pub(crate) struct HostInfo {
     pub name: String,
     /// Ranks alike in this share a network namespace. It is unknown until they have compared.
-    stack: Option<usize>,
+    net_namespace: Option<usize>,
     user: u32,
     /// The fastest interface first.
     subnets: Vec<Subnet>,
@@ -87,7 +87,7 @@ impl HostInfo {
         });
         Ok(Self {
             name: host_name(),
-            stack: None,
+            net_namespace: None,
             user: rustix::process::geteuid().as_raw(),
             subnets: interfaces.into_iter().map(|(_, subnet)| subnet).collect(),
         })
@@ -98,14 +98,14 @@ impl HostInfo {
     /// Names and boot ids mislead in containers and sandboxes, so each rank looks for the first
     /// whose abstract socket it can reach.
     pub fn of_all(ranks: &impl Agree) -> Result<Vec<Self>> {
-        let beacon = random::<16>().and_then(|nonce| {
+        let probe = random::<16>().and_then(|nonce| {
             let name = format!("elastic-buffer/beacon/{}", hex::encode(nonce));
             let listener = SocketAddr::from_abstract_name(&name)
                 .and_then(|address| UnixListener::bind_addr(&address));
             Ok((name, listener.context("open a socket")?))
         });
         let names =
-            ranks.agree(beacon.as_ref().map(|(name, _)| name.clone()).map_err(Error::clone))?;
+            ranks.agree(probe.as_ref().map(|(name, _)| name.clone()).map_err(Error::clone))?;
         let reach = |(rank, name): (usize, &String)| {
             let address = SocketAddr::from_abstract_name(name);
             match address.and_then(|address| UnixStream::connect_addr(&address)) {
@@ -113,15 +113,17 @@ impl HostInfo {
                 Err(error) => open_files::check_cause("open a socket", &error).err().map(Err),
             }
         };
-        let stack = names.iter().find_map(reach).unwrap_or_else(|| {
+        let net_namespace = names.iter().find_map(reach).unwrap_or_else(|| {
             Err(Error::system("reach this rank's own socket", "the connection was refused"))
         });
-        let ours = stack.and_then(|stack| Ok(Self { stack: Some(stack), ..Self::here()? }));
+        let ours = net_namespace.and_then(|net_namespace| {
+            Ok(Self { net_namespace: Some(net_namespace), ..Self::here()? })
+        });
         Ok(ranks.agree(ours)?.or(Self::default()))
     }
 
     pub fn shares_loopback(&self, other: &Self) -> bool {
-        self.stack.is_some() && self.stack == other.stack
+        self.net_namespace.is_some() && self.net_namespace == other.net_namespace
     }
 
     /// Whether Unix sockets, and so descriptors, can pass between the two.
@@ -130,16 +132,20 @@ impl HostInfo {
     }
 
     /// The other's addresses, the most promising first.
-    pub fn ways_to(&self, other: &Self) -> Vec<IpAddr> {
+    pub fn addresses_of(&self, other: &Self) -> Vec<IpAddr> {
         if self.shares_loopback(other) {
             return vec![Ipv4Addr::LOCALHOST.into()];
         }
         // An address that both have, such as a container bridge's, would lead back here.
         let is_ours = |address: &IpAddr| self.subnets.iter().any(|ours| ours.address == *address);
-        let mut ways: Vec<_> =
-            other.subnets.iter().map(|theirs| theirs.address).filter(|way| !is_ours(way)).collect();
-        ways.sort_by_key(|&way| !self.subnets.iter().any(|ours| ours.contains(way)));
-        ways
+        let mut addresses: Vec<_> = other
+            .subnets
+            .iter()
+            .map(|theirs| theirs.address)
+            .filter(|address| !is_ours(address))
+            .collect();
+        addresses.sort_by_key(|&address| !self.subnets.iter().any(|ours| ours.contains(address)));
+        addresses
     }
 }
 
@@ -153,18 +159,18 @@ pub(crate) fn subnet(text: &str) -> Subnet {
 mod tests {
     use super::*;
 
-    fn site(stack: usize, subnets: &str) -> HostInfo {
+    fn host(net_namespace: usize, subnets: &str) -> HostInfo {
         let subnets = subnets.split(' ').map(subnet).collect();
-        HostInfo { stack: Some(stack), subnets, ..HostInfo::default() }
+        HostInfo { net_namespace: Some(net_namespace), subnets, ..HostInfo::default() }
     }
 
     #[test]
     fn a_shared_subnet_comes_first_and_a_shared_address_never() {
-        let ours = site(0, "172.17.0.1/16 10.1.2.1/24 fd00::1/64");
-        let theirs = site(1, "172.17.0.1/16 10.2.3.2/24 fd00::2/64 10.1.2.2/24");
-        let ways: Vec<_> = ours.ways_to(&theirs).iter().map(IpAddr::to_string).collect();
-        assert_eq!(ways, ["fd00::2", "10.1.2.2", "10.2.3.2"]);
-        assert_eq!(ours.ways_to(&ours), [Ipv4Addr::LOCALHOST]);
+        let ours = host(0, "172.17.0.1/16 10.1.2.1/24 fd00::1/64");
+        let theirs = host(1, "172.17.0.1/16 10.2.3.2/24 fd00::2/64 10.1.2.2/24");
+        let addresses: Vec<_> = ours.addresses_of(&theirs).iter().map(IpAddr::to_string).collect();
+        assert_eq!(addresses, ["fd00::2", "10.1.2.2", "10.2.3.2"]);
+        assert_eq!(ours.addresses_of(&ours), [Ipv4Addr::LOCALHOST]);
     }
 
     #[test]

@@ -9,8 +9,8 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, sockopt};
 
-use super::endpoint::{Address, Contact, family_of, is_same_user, stream_socket};
-use super::handshake::{Hello, Stranger, WrongKey};
+use super::endpoint::{Address, ListenerInfo, family_of, is_same_user, stream_socket};
+use super::handshake::{Hello, PendingHandshake, WrongKey};
 use super::token::{Token, random};
 use super::wire;
 use super::wire::Connection;
@@ -18,11 +18,11 @@ use crate::base::{CloseOnFork, Deadline, Error, RankSet, Result};
 use crate::protocol::abi::MAX_RANKS;
 
 /// Connections that have proved nothing yet. Beyond this many the oldest is closed.
-const MAX_STRANGERS: usize = 256;
+const MAX_PENDING: usize = 256;
 
 /// From how far away TCP connections may come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Reach {
+pub(super) enum Exposure {
     Nowhere,
     Loopback,
     Anywhere,
@@ -74,7 +74,7 @@ impl Socket {
                 Address::Unix(name) => Self::Unix(bind_unix(name)?),
                 Address::Tcp(address) => Self::Tcp(bind_tcp(*address)?),
             };
-            rustix::net::listen(&socket, MAX_STRANGERS as i32)?;
+            rustix::net::listen(&socket, MAX_PENDING as i32)?;
             Ok(socket)
         };
         bind().map_err(|error| match error.kind() {
@@ -105,9 +105,9 @@ impl Socket {
 pub(super) struct Listener {
     key: Token,
     sockets: Vec<Socket>,
-    strangers: VecDeque<Stranger>,
+    pending: VecDeque<PendingHandshake>,
     /// The ranks that diallers with another key have claimed to be.
-    pub turned_away: RankSet,
+    pub wrong_key_ranks: RankSet,
     /// Set once a stranger, which may have been a rank, has been closed for want of a descriptor.
     pub shortage: Option<Error>,
 }
@@ -119,82 +119,82 @@ impl Listener {
         Ok(Self {
             key,
             sockets,
-            strangers: VecDeque::new(),
-            turned_away: RankSet::default(),
+            pending: VecDeque::new(),
+            wrong_key_ranks: RankSet::default(),
             shortage: None,
         })
     }
 
     /// At fresh addresses, which the contact gives.
-    pub fn open(token: &Token, unix: bool, reach: Reach) -> Result<(Self, Contact)> {
+    pub fn open(token: &Token, unix: bool, exposure: Exposure) -> Result<(Self, ListenerInfo)> {
         let nonce = random()?;
         let key = token.derive(&nonce);
         let mut addresses = Vec::from_iter(unix.then(|| Address::local(&key)));
-        addresses.extend(match reach {
-            Reach::Nowhere => None,
-            Reach::Loopback => Some(Address::Tcp((Ipv4Addr::LOCALHOST, 0).into())),
-            Reach::Anywhere => Some(Address::Tcp((Ipv6Addr::UNSPECIFIED, 0).into())),
+        addresses.extend(match exposure {
+            Exposure::Nowhere => None,
+            Exposure::Loopback => Some(Address::Tcp((Ipv4Addr::LOCALHOST, 0).into())),
+            Exposure::Anywhere => Some(Address::Tcp((Ipv6Addr::UNSPECIFIED, 0).into())),
         });
         let listener = Self::at(&addresses, key)?;
         let port = listener.sockets.iter().find_map(Socket::port);
-        Ok((listener, Contact { nonce, unix, port }))
+        Ok((listener, ListenerInfo { nonce, unix, port }))
     }
 
     /// The next rank of this job; `None` at the deadline. Nobody else can hold it up.
     pub fn accept(&mut self, deadline: Deadline) -> Result<Option<(Hello, Connection)>> {
         loop {
-            self.challenge_newcomers()?;
-            for index in (0..self.strangers.len()).rev() {
-                if let Some(verdict) = self.strangers[index].examine(&self.key).transpose()
-                    && let Some(stranger) = self.strangers.remove(index)
+            self.start_handshakes()?;
+            for index in (0..self.pending.len()).rev() {
+                if let Some(outcome) = self.pending[index].poll(&self.key).transpose()
+                    && let Some(handshake) = self.pending.remove(index)
                 {
-                    match verdict {
-                        Ok(hello) => return Ok(Some((hello, stranger.connection))),
-                        Err(error) => self.note_refusal(&error),
+                    match outcome {
+                        Ok(hello) => return Ok(Some((hello, handshake.connection))),
+                        Err(error) => self.note_wrong_key(&error),
                     }
                 }
             }
             let Some(limit) = deadline.remaining() else {
                 return Ok(None);
             };
-            let strangers = self.strangers.iter().map(|stranger| stranger.connection.as_fd());
-            wire::wait_readable(strangers.chain(self.sockets.iter().map(AsFd::as_fd)), limit);
+            let pending = self.pending.iter().map(|handshake| handshake.connection.as_fd());
+            wire::wait_readable(pending.chain(self.sockets.iter().map(AsFd::as_fd)), limit);
         }
     }
 
-    /// Tells the ranks that have `come` why this one gives up, and then, until the deadline, the
+    /// Tells the ranks that have `connected` why this one gives up, and then, until the deadline, the
     /// rest of the `expected` number. It closes each connection, to have a descriptor for the next.
-    pub fn dismiss(
+    pub fn reject_all(
         mut self,
         error: &Error,
-        come: Vec<Connection>,
+        connected: Vec<Connection>,
         expected: usize,
         deadline: Deadline,
     ) {
         let late = std::iter::from_fn(|| Some(self.accept(deadline).ok()??.1));
-        come.into_iter().chain(late).take(expected).for_each(|rank| rank.send_failure(error));
+        connected.into_iter().chain(late).take(expected).for_each(|rank| rank.send_failure(error));
     }
 
     /// Logs each rank once, so that a stranger cannot fill the log.
-    fn note_refusal(&mut self, error: &io::Error) {
+    fn note_wrong_key(&mut self, error: &io::Error) {
         if let Some(&WrongKey { rank }) = WrongKey::within(error)
             && rank < MAX_RANKS
-            && !self.turned_away.contains(rank)
+            && !self.wrong_key_ranks.contains(rank)
         {
             tracing::warn!(
                 "turned away a rank {rank} that has another token, or is of another job"
             );
-            self.turned_away = self.turned_away.or(RankSet::of(rank));
+            self.wrong_key_ranks = self.wrong_key_ranks.or(RankSet::of(rank));
         }
     }
 
-    fn challenge_newcomers(&mut self) -> Result<()> {
+    fn start_handshakes(&mut self) -> Result<()> {
         // Without a descriptor to spare, `accept` fails even if nobody is waiting.
         let waiting = wire::wait_readable(self.sockets.iter().map(AsFd::as_fd), Duration::ZERO);
         for (socket, _) in self.sockets.iter().zip(waiting).filter(|(_, waiting)| *waiting) {
             match socket.accept() {
                 Ok(connection) => {
-                    self.strangers.extend(connection.into_iter().flat_map(Stranger::challenge))
+                    self.pending.extend(connection.into_iter().flat_map(PendingHandshake::start))
                 }
                 Err(error)
                     if matches!(
@@ -204,13 +204,13 @@ impl Listener {
                 {
                     let shortage =
                         self.shortage.insert(Error::system("accept a connection", error));
-                    self.strangers.pop_front().ok_or_else(|| shortage.clone())?;
+                    self.pending.pop_front().ok_or_else(|| shortage.clone())?;
                 }
                 // The others are about the one connection, if there was any.
                 Err(_) => {}
             }
-            if self.strangers.len() > MAX_STRANGERS {
-                self.strangers.pop_front();
+            if self.pending.len() > MAX_PENDING {
+                self.pending.pop_front();
             }
         }
         Ok(())

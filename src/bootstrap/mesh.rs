@@ -13,9 +13,9 @@ use super::wire::Connection;
 use crate::base::{Deadline, Error, ErrorContext, ErrorKind, RankSet, Result};
 
 /// Every rank listens before any dials, so this only has to outlast a busy machine.
-const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How soon accepting ends once some rank has failed to dial.
-const TICK: Duration = Duration::from_millis(20);
+const POLL_PERIOD: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Sockets {
@@ -34,44 +34,46 @@ pub(crate) fn connect(
     let (rank, num_ranks) = (address_book.rank, address_book.sites.len());
     let (lower, higher) = (peers.and(RankSet::all(rank)), peers.without(RankSet::all(rank + 1)));
     let listening = address_book.listen(higher, sockets);
-    let contacts =
+    let listeners =
         ranks.agree(listening.as_ref().map(|(_, ours)| ours.clone()).map_err(Error::clone))?;
     let (listener, _) = listening?;
 
     let hello = Hello { rank, num_ranks };
     // Hosts are much alike, so an address that is filtered on one costs its wait only once.
     let mut first = 0;
-    let dial = |peer: usize| {
-        let dialled = address_book.endpoint(peer, &contacts[peer]).dial(
+    let connect_to = |peer: usize| {
+        let connected = address_book.endpoint(peer, &listeners[peer]).connect(
             hello,
-            ANSWER_LIMIT,
+            HANDSHAKE_TIMEOUT,
             &mut first,
             &|| ranks.is_sound(),
         )?;
-        dialled
-            .map(|link| (peer, link))
-            .map_err(|unreached| address_book.no_route(peer, unreached.attempts))
+        connected
+            .map(|connection| (peer, connection))
+            .map_err(|failure| address_book.no_route(peer, failure.attempts))
     };
-    let over = AtomicBool::new(false);
+    let stop = AtomicBool::new(false);
     // All pairs connect at once, so a rank must answer while it dials.
     let pairs = std::thread::scope(|scope| {
         let accepting = std::thread::Builder::new()
             .name("ebuf-accept".into())
-            .spawn_scoped(scope, || accept(listener, higher, &over))
+            .spawn_scoped(scope, || accept(listener, higher, &stop))
             .context("start a thread");
-        let dialled: Result<Vec<_>> =
-            accepting.as_ref().map_err(Error::clone).and_then(|_| lower.iter().map(dial).collect());
-        let all_dialled = ranks.agree(Ok(dialled.is_ok()));
-        over.store(true, Relaxed);
-        let all_dialled = all_dialled?.values().all(|&worked| worked);
+        let connected: Result<Vec<_>> = accepting
+            .as_ref()
+            .map_err(Error::clone)
+            .and_then(|_| lower.iter().map(connect_to).collect());
+        let all_connected = ranks.agree(Ok(connected.is_ok()));
+        stop.store(true, Relaxed);
+        let all_connected = all_connected?.values().all(|&worked| worked);
         let accepted = accepting.and_then(|accepting| {
             accepting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
         // A failure to dial leaves a listener waiting. Only a shortage there can be its cause.
         let cause =
-            accepted.as_ref().err().filter(|error| all_dialled || error.is_about_open_files());
-        ranks.agree(cause.or(dialled.as_ref().err()).cloned().map_or(Ok(()), Err))?;
-        Ok::<_, Error>(dialled?.into_iter().chain(accepted?))
+            accepted.as_ref().err().filter(|error| all_connected || error.is_about_open_files());
+        ranks.agree(cause.or(connected.as_ref().err()).cloned().map_or(Ok(()), Err))?;
+        Ok::<_, Error>(connected?.into_iter().chain(accepted?))
     })?;
     Ok(pairs.collect())
 }
@@ -79,19 +81,19 @@ pub(crate) fn connect(
 fn accept(
     mut listener: Listener,
     mut missing: RankSet,
-    over: &AtomicBool,
+    stop: &AtomicBool,
 ) -> Result<Vec<(usize, Connection)>> {
-    let mut links = Vec::new();
+    let mut connections = Vec::new();
     while let Some(peer) = missing.first() {
-        if over.load(Relaxed) {
+        if stop.load(Relaxed) {
             return Err(listener.shortage.unwrap_or(ErrorKind::PeerLost { peer }.into()));
         }
-        if let Some((hello, link)) = listener.accept(Deadline::after(TICK))?
+        if let Some((hello, connection)) = listener.accept(Deadline::after(POLL_PERIOD))?
             && missing.contains(hello.rank)
         {
             missing = missing.without(RankSet::of(hello.rank));
-            links.push((hello.rank, link));
+            connections.push((hello.rank, connection));
         }
     }
-    Ok(links)
+    Ok(connections)
 }

@@ -4,15 +4,15 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use super::endpoint::{Address, Contact, Endpoint};
+use super::endpoint::{Address, Endpoint, ListenerInfo};
 use super::group::Group;
 use super::handshake::Hello;
 use super::host_info::HostInfo;
-use super::launcher::Spread;
-use super::listener::{Listener, Reach};
+use super::launcher::Discovery;
+use super::listener::{Exposure, Listener};
 use super::secret::Secret;
 use super::service::Service;
-use super::star::{Hub, Mismatch};
+use super::star::{StarBootstrap, TokenMismatchError};
 use super::token::{Token, random};
 use super::{group, launcher, wire};
 use crate::base::{DEFAULT_TIMEOUT, Error, ErrorKind, Result, open_files};
@@ -87,31 +87,31 @@ fn resolve(address: impl ToSocketAddrs) -> Result<SocketAddr> {
 }
 
 #[derive(Clone)]
-enum Meeting {
+enum Method {
     /// The job's name is no secret, so the user's token keeps others out.
     Named {
         /// Rank 0 listens on one address, and the others dial another or the same.
         listen: Address,
-        dial: Address,
+        connect_to: Address,
         job: String,
         /// By default that of the user's file, which is read on joining.
         secret: Option<Secret>,
     },
     Id(UniqueId),
-    Through(Service),
+    Service(Service),
 }
 
-impl Meeting {
+impl Method {
     /// Only this user's processes reach the socket, so it needs no token by default.
     fn on_this_host(job: String) -> Self {
         let address = Address::local(&Token::of(job.as_bytes()));
         let secret = Some(Secret::from_env().unwrap_or_else(Secret::none));
-        Self::Named { listen: address.clone(), dial: address, job, secret }
+        Self::Named { listen: address.clone(), connect_to: address, job, secret }
     }
 
-    fn by_address(listen: SocketAddr, dial: SocketAddr, job: String) -> Self {
-        let (listen, dial) = (Address::Tcp(listen), Address::Tcp(dial));
-        Self::Named { listen, dial, job, secret: Secret::from_env() }
+    fn by_address(listen: SocketAddr, connect_to: SocketAddr, job: String) -> Self {
+        let (listen, connect_to) = (Address::Tcp(listen), Address::Tcp(connect_to));
+        Self::Named { listen, connect_to, job, secret: Secret::from_env() }
     }
 }
 
@@ -132,30 +132,38 @@ pub struct Rendezvous {
     rank: usize,
     num_ranks: usize,
     local_rank: Option<usize>,
-    meeting: Meeting,
+    method: Method,
     timeout: Duration,
 }
 
 impl Rendezvous {
-    fn new(rank: usize, num_ranks: usize, meeting: Meeting) -> Self {
-        Self { rank, num_ranks, local_rank: None, meeting, timeout: DEFAULT_TIMEOUT }
+    fn new(rank: usize, num_ranks: usize, method: Method) -> Self {
+        Self { rank, num_ranks, local_rank: None, method, timeout: DEFAULT_TIMEOUT }
     }
 
     /// As the launcher says: `mpirun` of Open MPI or MPICH, `srun`, `torchrun` or `ebuf run`.
     /// Without one the error is [`NoLauncher`](crate::ErrorKind::NoLauncher).
     pub fn from_env() -> Result<Self> {
-        let place = launcher::detect(|name| std::env::var(name).ok())?;
-        tracing::debug!(place.launcher, place.rank, place.num_ranks, "found a launcher");
-        let meeting = match place.spread {
-            Spread::OneHost => Meeting::on_this_host(place.job),
-            Spread::Service(service) => Meeting::Through(service),
-            Spread::Master { host, port } => {
-                let dial = resolve((host, port)).map_err(|error| error.on(place.rank))?;
+        let placement = launcher::detect(|name| std::env::var(name).ok())?;
+        tracing::debug!(
+            place.launcher = placement.launcher,
+            place.rank = placement.rank,
+            place.num_ranks = placement.num_ranks,
+            "found a launcher"
+        );
+        let method = match placement.discovery {
+            Discovery::OneHost => Method::on_this_host(placement.job),
+            Discovery::Service(service) => Method::Service(service),
+            Discovery::Master { host, port } => {
+                let connect_to = resolve((host, port)).map_err(|error| error.on(placement.rank))?;
                 // On rank 0's own host its name may stand for a loopback address.
-                Meeting::by_address((Ipv6Addr::UNSPECIFIED, port).into(), dial, place.job)
+                Method::by_address((Ipv6Addr::UNSPECIFIED, port).into(), connect_to, placement.job)
             }
         };
-        Ok(Self { local_rank: place.local_rank, ..Self::new(place.rank, place.num_ranks, meeting) })
+        Ok(Self {
+            local_rank: placement.local_rank,
+            ..Self::new(placement.rank, placement.num_ranks, method)
+        })
     }
 
     /// By hand: rank 0 listens on `address` until all have come. Only ranks with the same token get
@@ -165,19 +173,19 @@ impl Rendezvous {
     /// `~/.config`. That file is made on first use. With `EBUF_TOKEN=none` anyone can join.
     pub fn master(rank: usize, num_ranks: usize, address: impl ToSocketAddrs) -> Result<Self> {
         let address = resolve(address).map_err(|error| error.on(rank))?;
-        Ok(Self::new(rank, num_ranks, Meeting::by_address(address, address, "by hand".into())))
+        Ok(Self::new(rank, num_ranks, Method::by_address(address, address, "by hand".into())))
     }
 
     /// With the other holders of `id`, be they threads or processes.
     pub fn unique_id(rank: usize, num_ranks: usize, id: &UniqueId) -> Self {
-        Self::new(rank, num_ranks, Meeting::Id(*id))
+        Self::new(rank, num_ranks, Method::Id(*id))
     }
 
     /// In place of `EBUF_TOKEN`, which a test cannot set for one of its threads.
     #[cfg(feature = "unstable")]
     #[must_use]
     pub fn token(mut self, token: &str) -> Self {
-        if let Meeting::Named { secret, .. } = &mut self.meeting {
+        if let Method::Named { secret, .. } = &mut self.method {
             *secret = Some(Secret::of(token));
         }
         self
@@ -199,24 +207,34 @@ impl Rendezvous {
     pub fn join(self) -> Result<Group> {
         let Self { rank, num_ranks, local_rank, .. } = self;
         group::check_rank_slot(rank, num_ranks)
-            .and_then(|()| self.meet())
-            .and_then(|(token, hub)| Group::over_hub(rank, num_ranks, local_rank, token, hub))
+            .and_then(|()| self.connect())
+            .and_then(|(token, star)| Group::from_star(rank, num_ranks, local_rank, token, star))
             .map_err(|error| error.on(rank))
     }
 
-    fn meet(self) -> Result<(Token, Hub)> {
+    fn connect(self) -> Result<(Token, StarBootstrap)> {
         let Self { rank, num_ranks, timeout, .. } = self;
         let hello = Hello { rank, num_ranks };
-        let meet_at = |listen: Address, dial: Address, token: Token, mismatch: Mismatch<'_>| {
+        let connect_at = |listen: Address,
+                          connect_to: Address,
+                          token: Token,
+                          mismatch: TokenMismatchError<'_>| {
             let key = token.clone();
-            let hub = match rank {
-                0 => Hub::host(Listener::at(&[listen], key)?, num_ranks, timeout, mismatch),
-                _ => Hub::join(&Endpoint { addresses: vec![dial], key }, hello, timeout, mismatch),
+            let star = match rank {
+                0 => {
+                    StarBootstrap::root(Listener::at(&[listen], key)?, num_ranks, timeout, mismatch)
+                }
+                _ => StarBootstrap::join(
+                    &Endpoint { addresses: vec![connect_to], key },
+                    hello,
+                    timeout,
+                    mismatch,
+                ),
             };
-            Ok((token, hub?))
+            Ok((token, star?))
         };
-        match self.meeting {
-            Meeting::Named { listen, dial, job, secret } => {
+        match self.method {
+            Method::Named { listen, connect_to, job, secret } => {
                 let secret = secret.map_or_else(Secret::from_users_file, Ok)?;
                 if rank == 0 && secret.is_none() && matches!(listen, Address::Tcp(_)) {
                     tracing::warn!(
@@ -225,34 +243,36 @@ impl Rendezvous {
                     );
                 }
                 let mismatch = |peer| {
-                    let (address, cure) = (dial.to_string(), secret.how_to_share());
+                    let (address, cure) = (connect_to.to_string(), secret.how_to_share());
                     Error::from(ErrorKind::TokenMismatch { peer, address, cure })
                 };
-                meet_at(listen, dial.clone(), secret.token(&job), Some(&mismatch))
+                connect_at(listen, connect_to.clone(), secret.token(&job), Some(&mismatch))
             }
-            Meeting::Id(id) => {
+            Method::Id(id) => {
                 let token = id.token();
                 let address = id.address().map_or_else(|| Address::local(&token), Address::Tcp);
-                meet_at(address.clone(), address, token, None)
+                connect_at(address.clone(), address, token, None)
             }
-            Meeting::Through(service) if rank == 0 => {
+            Method::Service(service) if rank == 0 => {
                 let opened = Token::new().and_then(|token| {
-                    let (listener, contact) = Listener::open(&token, true, Reach::Anywhere)?;
-                    Ok((listener, (token, contact, HostInfo::here()?)))
+                    let (listener, info) = Listener::open(&token, true, Exposure::Anywhere)?;
+                    Ok((listener, (token, info, HostInfo::here()?)))
                 });
-                service
-                    .share(Some(&wire::encode(&opened.as_ref().map(|(_, note)| note))), timeout)?;
+                service.broadcast(
+                    Some(&wire::encode(&opened.as_ref().map(|(_, root_info)| root_info))),
+                    timeout,
+                )?;
                 let (listener, (token, ..)) = opened?;
-                Ok((token, Hub::host(listener, num_ranks, timeout, None)?))
+                Ok((token, StarBootstrap::root(listener, num_ranks, timeout, None)?))
             }
-            Meeting::Through(service) => {
-                let note: Result<(Token, Contact, HostInfo)> =
-                    wire::decode(&service.share(None, timeout)?)?;
-                let (token, contact, theirs) = note.map_err(|error| error.on(0))?;
-                let mut endpoint = contact.endpoint(&token, &HostInfo::here()?, &theirs);
+            Method::Service(service) => {
+                let root_info: Result<(Token, ListenerInfo, HostInfo)> =
+                    wire::decode(&service.broadcast(None, timeout)?)?;
+                let (token, info, theirs) = root_info.map_err(|error| error.on(0))?;
+                let mut endpoint = info.endpoint(&token, &HostInfo::here()?, &theirs);
                 // Rank 0 may be on this host.
                 endpoint.addresses.insert(0, Address::local(&endpoint.key));
-                Ok((token, Hub::join(&endpoint, hello, timeout, None)?))
+                Ok((token, StarBootstrap::join(&endpoint, hello, timeout, None)?))
             }
         }
     }

@@ -103,10 +103,10 @@ impl Secret {
 fn create(path: &Path) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    writeln!(draft, "{}", hex::encode(random::<32>().map_err(io::Error::other)?))?;
-    draft.as_file().sync_all()?;
-    match draft.persist_noclobber(path) {
+    let mut temporary = tempfile::NamedTempFile::new_in(folder)?;
+    writeln!(temporary, "{}", hex::encode(random::<32>().map_err(io::Error::other)?))?;
+    temporary.as_file().sync_all()?;
+    match temporary.persist_noclobber(path) {
         Err(failure) if failure.error.kind() != io::ErrorKind::AlreadyExists => Err(failure.error),
         _ => Ok(()),
     }
@@ -157,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn a_file_reads_alike_however_it_was_saved_and_becomes_private() {
+    fn a_file_reads_the_same_in_any_encoding_and_becomes_private() {
         let utf16 = |bytes: fn(u16) -> [u8; 2]| {
             Vec::from_iter("\u{feff}grün\r\n42\r\n".encode_utf16().flat_map(bytes))
         };
@@ -178,12 +178,12 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let blank = home.path().join("blank");
         std::fs::write(&blank, "\u{feff} \r\n").unwrap();
-        for (path, cure) in
+        for (path, hint) in
             [(blank.join("token"), VARIABLE), (home.path().into(), VARIABLE), (blank, "is empty")]
         {
             let message = Secret::from_file(path.clone()).map(drop).unwrap_err().to_string();
             assert!(
-                message.contains(path.to_str().unwrap()) && message.contains(cure),
+                message.contains(path.to_str().unwrap()) && message.contains(hint),
                 "{message}"
             );
         }

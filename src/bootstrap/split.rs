@@ -3,7 +3,7 @@
 use super::group::{Agree, Group};
 use super::handshake::Hello;
 use super::mesh::Sockets;
-use super::star::Hub;
+use super::star::StarBootstrap;
 use crate::base::{Error, Result};
 
 /// How many ranks share each kind of parallelism, for [`Group::grid`]. Each is 1 by default.
@@ -64,22 +64,22 @@ impl Group {
             (0..self.num_ranks()).filter(|&rank| all[rank].0 == color).collect();
         members.sort_by_key(|&rank| all[rank].1);
         let rank = members.iter().take_while(|&&member| member != self.rank()).count();
-        let callers = members[1..].iter().copied().filter(|_| rank == 0).collect();
-        let listening = self.address_book.listen(callers, Sockets::Nearest);
-        let contacts =
+        let clients = members[1..].iter().copied().filter(|_| rank == 0).collect();
+        let listening = self.address_book.listen(clients, Sockets::Nearest);
+        let listeners =
             self.agree(listening.as_ref().map(|(_, ours)| ours.clone()).map_err(Error::clone))?;
         let (first, num_ranks) = (members[0], members.len());
-        let hub = match rank {
-            0 => Hub::host(listening?.0, num_ranks, self.timeout(), None),
-            _ => Hub::join(
-                &self.address_book.endpoint(first, &contacts[first]),
+        let star = match rank {
+            0 => StarBootstrap::root(listening?.0, num_ranks, self.timeout(), None),
+            _ => StarBootstrap::join(
+                &self.address_book.endpoint(first, &listeners[first]),
                 Hello { rank, num_ranks },
                 self.timeout(),
                 None,
             ),
         };
-        self.agree(hub.as_ref().map(|_| ()).map_err(Error::clone))?;
-        Ok(self.part(rank, &members, hub?))
+        self.agree(star.as_ref().map(|_| ()).map_err(Error::clone))?;
+        Ok(self.subgroup(rank, &members, star?))
     }
 
     /// This rank's three groups in a grid of all ranks. This is collective.

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use super::endpoint::{Endpoint, Unreached};
+use super::endpoint::{ConnectFailure, Endpoint};
 use super::handshake::Hello;
 use super::listener::Listener;
 use super::wire;
@@ -14,31 +14,31 @@ use crate::base::{Deadline, Error, ErrorKind, Result, check_rank};
 /// How much longer than rank 0 the others wait, so that they hear its account of who is missing;
 /// and how long rank 0 stays after a bad hello, so that late ranks hear of it too.
 pub(super) const GRACE: Duration = Duration::from_secs(2);
-const RETRY: Duration = Duration::from_millis(10);
+const RETRY_PERIOD: Duration = Duration::from_millis(10);
 
 /// Where the user chooses the token: the error for a rank that has another.
-pub(super) type Mismatch<'a> = Option<&'a dyn Fn(usize) -> Error>;
+pub(super) type TokenMismatchError<'a> = Option<&'a dyn Fn(usize) -> Error>;
 
-pub(super) struct Hub {
+pub(super) struct StarBootstrap {
     rank: usize,
     num_ranks: usize,
     pub timeout: Duration,
     /// On rank 0, to ranks 1 and up; elsewhere, to rank 0.
-    links: Vec<Connection>,
-    broken: Option<Error>,
+    connections: Vec<Connection>,
+    error: Option<Error>,
 }
 
-impl Hub {
+impl StarBootstrap {
     /// On rank 0.
-    pub fn host(
+    pub fn root(
         listener: Listener,
         num_ranks: usize,
         timeout: Duration,
-        mismatch: Mismatch<'_>,
+        mismatch: TokenMismatchError<'_>,
     ) -> Result<Self> {
-        let mut hub = Self { rank: 0, num_ranks, timeout, links: Vec::new(), broken: None };
-        let outcome = hub.admit(listener, mismatch);
-        hub.share(outcome).map(|()| hub)
+        let mut star = Self { rank: 0, num_ranks, timeout, connections: Vec::new(), error: None };
+        let outcome = star.accept_all(listener, mismatch);
+        star.propagate_error(outcome).map(|()| star)
     }
 
     /// On the others.
@@ -46,33 +46,46 @@ impl Hub {
         endpoint: &Endpoint,
         Hello { rank, num_ranks }: Hello,
         timeout: Duration,
-        mismatch: Mismatch<'_>,
+        mismatch: TokenMismatchError<'_>,
     ) -> Result<Self> {
-        let mut hub = Self { rank, num_ranks, timeout, links: Vec::new(), broken: None };
-        hub.links.push(hub.dial(endpoint, mismatch)?);
-        Ok(hub)
+        let mut star = Self { rank, num_ranks, timeout, connections: Vec::new(), error: None };
+        star.connections.push(star.connect_to_root(endpoint, mismatch)?);
+        Ok(star)
     }
 
-    fn admit(&mut self, mut listener: Listener, mismatch: Mismatch<'_>) -> Result<()> {
+    fn accept_all(
+        &mut self,
+        mut listener: Listener,
+        mismatch: TokenMismatchError<'_>,
+    ) -> Result<()> {
         let mut deadline = Deadline::after(self.timeout);
         let mut ranks = Vec::new();
-        let mut refusal = None;
+        let mut bad_hello = None;
         while ranks.len() + 1 < self.num_ranks {
-            let arrival = match listener.accept(deadline) {
-                Ok(arrival) => arrival,
+            let accepted = match listener.accept(deadline) {
+                Ok(accepted) => accepted,
                 Err(error) => {
-                    let (error, come) = (error.on(0), std::mem::take(&mut self.links));
-                    listener.dismiss(&error, come, self.num_ranks - 1, Deadline::after(GRACE));
+                    let (error, connected) = (error.on(0), std::mem::take(&mut self.connections));
+                    listener.reject_all(
+                        &error,
+                        connected,
+                        self.num_ranks - 1,
+                        Deadline::after(GRACE),
+                    );
                     return Err(error);
                 }
             };
-            let Some((hello, connection)) = arrival else {
+            let Some((hello, connection)) = accepted else {
                 let missing =
                     Vec::from_iter((1..self.num_ranks).filter(|rank| !ranks.contains(rank)));
-                let turned_away = missing.iter().find(|&&rank| listener.turned_away.contains(rank));
-                let wrong_token = mismatch.zip(turned_away).map(|(error, &rank)| error(rank));
+                let rejected =
+                    missing.iter().find(|&&rank| listener.wrong_key_ranks.contains(rank));
+                let wrong_token = mismatch.zip(rejected).map(|(error, &rank)| error(rank));
                 let absent = ErrorKind::NeverStarted { missing, waited: self.timeout };
-                return Err(refusal.or(wrong_token).or(listener.shortage).unwrap_or(absent.into()));
+                return Err(bad_hello
+                    .or(wrong_token)
+                    .or(listener.shortage)
+                    .unwrap_or(absent.into()));
             };
             let problem = if hello.num_ranks != self.num_ranks {
                 Some(Error::from(ErrorKind::ConfigMismatch {
@@ -86,35 +99,39 @@ impl Hub {
             } else {
                 check_rank(hello.rank, self.num_ranks).err()
             };
-            if refusal.is_none() && problem.is_some() {
-                (refusal, deadline) = (problem, Deadline::after(GRACE));
+            if bad_hello.is_none() && problem.is_some() {
+                (bad_hello, deadline) = (problem, Deadline::after(GRACE));
             }
-            let place = ranks.partition_point(|&rank| rank < hello.rank);
-            ranks.insert(place, hello.rank);
-            self.links.insert(place, connection);
+            let index = ranks.partition_point(|&rank| rank < hello.rank);
+            ranks.insert(index, hello.rank);
+            self.connections.insert(index, connection);
         }
         // Closed before anyone is welcomed, so the job's next group can have the same address.
         drop(listener);
-        refusal.map_or_else(|| self.broadcast(&[]), Err)
+        bad_hello.map_or_else(|| self.broadcast(&[]), Err)
     }
 
-    fn dial(&self, endpoint: &Endpoint, mismatch: Mismatch<'_>) -> Result<Connection> {
+    fn connect_to_root(
+        &self,
+        endpoint: &Endpoint,
+        mismatch: TokenMismatchError<'_>,
+    ) -> Result<Connection> {
         let deadline = Deadline::after(self.timeout);
         let hello = Hello { rank: self.rank, num_ranks: self.num_ranks };
         loop {
-            match endpoint.dial(hello, self.patience().limit, &mut 0, &|| true)? {
+            match endpoint.connect(hello, self.deadline_with_grace().limit, &mut 0, &|| true)? {
                 Ok(connection) => {
-                    let welcome = connection.recv(wire::MAX_PAYLOAD, self.patience());
-                    return welcome
-                        .map_err(|error| self.blame(0, &error))?
+                    let ack = connection.recv(wire::MAX_PAYLOAD, self.deadline_with_grace());
+                    return ack
+                        .map_err(|error| self.peer_error(0, &error))?
                         .into_data()
                         .map(|_| connection);
                 }
-                Err(Unreached { taken: Some(error), wrong_key, .. }) => {
+                Err(ConnectFailure { in_use: Some(error), wrong_key, .. }) => {
                     return Err(mismatch.filter(|_| wrong_key).map_or(error, |error| error(0)));
                 }
-                Err(_) if deadline.remaining().is_some() => std::thread::sleep(RETRY),
-                Err(Unreached { attempts, .. }) => {
+                Err(_) if deadline.remaining().is_some() => std::thread::sleep(RETRY_PERIOD),
+                Err(ConnectFailure { attempts, .. }) => {
                     tracing::warn!("rank {} cannot reach rank 0: {attempts}", self.rank);
                     return Err(
                         ErrorKind::NeverStarted { missing: vec![0], waited: self.timeout }.into()
@@ -125,27 +142,28 @@ impl Hub {
     }
 
     pub fn all_gather(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        if let Some(error) = &self.broken {
+        if let Some(error) = &self.error {
             return Err(error.clone());
         }
-        let outcome = if self.rank == 0 { self.collect(bytes) } else { self.contribute(bytes) };
-        self.share(outcome)
+        let outcome =
+            if self.rank == 0 { self.gather_on_root(bytes) } else { self.gather_from_root(bytes) };
+        self.propagate_error(outcome)
     }
 
-    fn collect(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+    fn gather_on_root(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let deadline = Deadline::after(self.timeout);
         let mut parts = vec![Vec::new(); self.num_ranks];
         parts[0] = bytes.to_vec();
         let mut missing: Vec<usize> = (1..self.num_ranks).collect();
         while let Some(&first) = missing.first() {
-            let late = || self.blame(first, &io::ErrorKind::TimedOut.into());
-            let sources = missing.iter().map(|rank| self.links[rank - 1].as_fd());
-            wire::wait_readable(sources, deadline.remaining().ok_or_else(late)?);
+            let timed_out = || self.peer_error(first, &io::ErrorKind::TimedOut.into());
+            let sources = missing.iter().map(|rank| self.connections[rank - 1].as_fd());
+            wire::wait_readable(sources, deadline.remaining().ok_or_else(timed_out)?);
             for rank in std::mem::take(&mut missing) {
-                match self.links[rank - 1].try_recv(wire::MAX_PAYLOAD) {
+                match self.connections[rank - 1].try_recv(wire::MAX_PAYLOAD) {
                     Ok(Some(frame)) => parts[rank] = frame.into_data()?.payload,
                     Ok(None) => missing.push(rank),
-                    Err(error) => return Err(self.blame(rank, &error)),
+                    Err(error) => return Err(self.peer_error(rank, &error)),
                 }
             }
         }
@@ -153,13 +171,14 @@ impl Hub {
         Ok(parts)
     }
 
-    fn contribute(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let (link, deadline) = (&self.links[0], self.patience());
+    fn gather_from_root(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let (connection, deadline) = (&self.connections[0], self.deadline_with_grace());
         // If rank 0 is gone, what it said before leaving is the better error.
-        let _ = link.send(Kind::Data, bytes, &[], deadline);
+        let _ = connection.send(Kind::Data, bytes, &[], deadline);
         let receive = |_| {
-            let frame =
-                link.recv(wire::MAX_PAYLOAD, deadline).map_err(|error| self.blame(0, &error))?;
+            let frame = connection
+                .recv(wire::MAX_PAYLOAD, deadline)
+                .map_err(|error| self.peer_error(0, &error))?;
             Ok(frame.into_data()?.payload)
         };
         (0..self.num_ranks).map(receive).collect()
@@ -167,25 +186,27 @@ impl Hub {
 
     fn broadcast(&self, bytes: &[u8]) -> Result<()> {
         let deadline = Deadline::after(self.timeout);
-        (1..).zip(&self.links).try_for_each(|(rank, link)| {
-            link.send(Kind::Data, bytes, &[], deadline).map_err(|error| self.blame(rank, &error))
+        (1..).zip(&self.connections).try_for_each(|(rank, connection)| {
+            connection
+                .send(Kind::Data, bytes, &[], deadline)
+                .map_err(|error| self.peer_error(rank, &error))
         })
     }
 
     /// A failure is final, and the other ranks get the same one.
-    pub fn share<T>(&mut self, outcome: Result<T>) -> Result<T> {
+    pub fn propagate_error<T>(&mut self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| {
             let error = error.on(self.rank);
-            self.links.iter().for_each(|link| link.send_failure(&error));
-            self.broken.insert(error).clone()
+            self.connections.iter().for_each(|connection| connection.send_failure(&error));
+            self.error.insert(error).clone()
         })
     }
 
-    fn patience(&self) -> Deadline {
+    fn deadline_with_grace(&self) -> Deadline {
         Deadline::after(self.timeout.saturating_add(GRACE))
     }
 
-    fn blame(&self, peer: usize, error: &io::Error) -> Error {
+    fn peer_error(&self, peer: usize, error: &io::Error) -> Error {
         if error.kind() != io::ErrorKind::TimedOut {
             return ErrorKind::PeerLost { peer }.into();
         }

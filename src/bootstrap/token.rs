@@ -48,7 +48,7 @@ impl Token {
     }
 
     /// Takes the same time, however much of the proof is right.
-    pub fn accepts(&self, purpose: &str, message: &[u8], proof: &Proof) -> bool {
+    pub fn verify(&self, purpose: &str, message: &[u8], proof: &Proof) -> bool {
         self.mac(purpose, message).verify_slice(proof).is_ok()
     }
 

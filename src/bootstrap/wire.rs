@@ -21,11 +21,11 @@ use crate::base::{CloseOnFork, Deadline, Error, ErrorContext, Result};
 /// The largest payload.
 pub(crate) const MAX_PAYLOAD: usize = 16 << 20;
 pub(crate) const MAX_DESCRIPTORS: usize = 8;
-const HEADER: usize = 6;
-const TICK: Duration = Duration::from_millis(50);
+const HEADER_BYTES: usize = 6;
+const POLL_PERIOD: Duration = Duration::from_millis(50);
 /// A host that answers nothing for this long counts as gone. A stopped process's host still
 /// answers.
-const SILENCE_LIMIT: Duration = Duration::from_secs(30);
+const TCP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -53,7 +53,7 @@ impl Frame {
     }
 }
 
-pub(crate) fn frame_of(kind: Kind, payload: &[u8], num_descriptors: usize) -> Vec<u8> {
+pub(crate) fn encode_frame(kind: Kind, payload: &[u8], num_descriptors: usize) -> Vec<u8> {
     let length = (payload.len() as u32).to_le_bytes();
     [&length[..], &[kind as u8, num_descriptors as u8], payload].concat()
 }
@@ -68,7 +68,7 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 }
 
 #[derive(Default)]
-struct Arrivals {
+struct PartialFrame {
     bytes: Vec<u8>,
     descriptors: VecDeque<OwnedFd>,
 }
@@ -77,20 +77,20 @@ struct Arrivals {
 pub(crate) struct Connection {
     socket: CloseOnFork,
     sending: Mutex<()>,
-    arrivals: Mutex<Arrivals>,
+    partial: Mutex<PartialFrame>,
 }
 
 impl Connection {
     pub fn new(socket: impl Into<CloseOnFork>) -> Self {
-        Self { socket: socket.into(), sending: Mutex::default(), arrivals: Mutex::default() }
+        Self { socket: socket.into(), sending: Mutex::default(), partial: Mutex::default() }
     }
 
     pub fn over_tcp(socket: impl Into<CloseOnFork>) -> io::Result<Self> {
         let socket = socket.into();
         sockopt::set_tcp_nodelay(&socket, true)?;
         let keepalive = sockopt::set_socket_keepalive(&socket, true)
-            .and(sockopt::set_tcp_keepidle(&socket, SILENCE_LIMIT / 6))
-            .and(sockopt::set_tcp_keepintvl(&socket, SILENCE_LIMIT / 6))
+            .and(sockopt::set_tcp_keepidle(&socket, TCP_TIMEOUT / 6))
+            .and(sockopt::set_tcp_keepintvl(&socket, TCP_TIMEOUT / 6))
             .and(sockopt::set_tcp_keepcnt(&socket, 5));
         if let Err(error) = keepalive {
             tracing::warn!(%error, "TCP has no keepalive, so a silent host shows only as a timeout");
@@ -98,10 +98,10 @@ impl Connection {
         Ok(Self::new(socket))
     }
 
-    /// The same limit, or `least` if that is longer, while data is unanswered. That is only right
+    /// The same limit, or `min_timeout` if that is longer, while data is unanswered. That is only right
     /// if the peer always reads, since a full window would count too.
-    pub fn expect_answers(&self, least: Duration) {
-        let limit = SILENCE_LIMIT.max(least).as_millis().min(i32::MAX as u128);
+    pub fn set_ack_timeout(&self, min_timeout: Duration) {
+        let limit = TCP_TIMEOUT.max(min_timeout).as_millis().min(i32::MAX as u128);
         // A Unix socket refuses, and has no need.
         let _ = sockopt::set_tcp_user_timeout(self, limit as u32);
     }
@@ -113,7 +113,7 @@ impl Connection {
         mut descriptors: &[BorrowedFd<'_>],
         deadline: Deadline,
     ) -> io::Result<()> {
-        let frame = frame_of(kind, payload, descriptors.len());
+        let frame = encode_frame(kind, payload, descriptors.len());
         let _sending = self.sending.lock();
         let mut rest = &frame[..];
         while !rest.is_empty() {
@@ -153,36 +153,36 @@ impl Connection {
 
     /// The next frame if all of it has arrived. One of more than `limit` bytes is an error.
     pub fn try_recv(&self, limit: usize) -> io::Result<Option<Frame>> {
-        let mut arrivals = self.arrivals.lock();
+        let mut partial = self.partial.lock();
         loop {
-            let mut wanted = HEADER;
-            if let Some(&[a, b, c, d, kind, count]) = arrivals.bytes.first_chunk() {
+            let mut wanted = HEADER_BYTES;
+            if let Some(&[a, b, c, d, kind, count]) = partial.bytes.first_chunk() {
                 let length = u32::from_le_bytes([a, b, c, d]) as usize;
                 let kind =
                     [Kind::Data, Kind::Failure, Kind::Goodbye, Kind::Heartbeat].get(kind as usize);
-                let whole = length <= limit && count as usize == arrivals.descriptors.len();
-                let &kind = kind.filter(|_| whole).ok_or(io::ErrorKind::InvalidData)?;
+                let is_valid = length <= limit && count as usize == partial.descriptors.len();
+                let &kind = kind.filter(|_| is_valid).ok_or(io::ErrorKind::InvalidData)?;
                 wanted += length;
-                if arrivals.bytes.len() == wanted {
-                    let Arrivals { mut bytes, descriptors } = std::mem::take(&mut *arrivals);
-                    let payload = bytes.split_off(HEADER);
+                if partial.bytes.len() == wanted {
+                    let PartialFrame { mut bytes, descriptors } = std::mem::take(&mut *partial);
+                    let payload = bytes.split_off(HEADER_BYTES);
                     return Ok(Some(Frame { kind, payload, descriptors: descriptors.into() }));
                 }
             }
-            if !self.read_up_to(wanted, &mut arrivals)? {
+            if !self.read_up_to(wanted, &mut partial)? {
                 return Ok(None);
             }
         }
     }
 
     /// Never reads into the next frame, so the socket stays readable while frames remain.
-    fn read_up_to(&self, wanted: usize, arrivals: &mut Arrivals) -> io::Result<bool> {
+    fn read_up_to(&self, wanted: usize, partial: &mut PartialFrame) -> io::Result<bool> {
         let mut chunk = [0; 16 << 10];
-        let room = chunk.len().min(wanted - arrivals.bytes.len());
+        let max_bytes = chunk.len().min(wanted - partial.bytes.len());
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        let into = &mut [IoSliceMut::new(&mut chunk[..room])];
+        let into = &mut [IoSliceMut::new(&mut chunk[..max_bytes])];
         let received = match rustix::net::recvmsg(self, into, &mut control, flags) {
             Ok(received) if received.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             Ok(received) if received.flags.contains(ReturnFlags::CTRUNC) => {
@@ -192,10 +192,10 @@ impl Connection {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
             Err(errno) => return Err(errno.into()),
         };
-        arrivals.bytes.extend(&chunk[..received]);
+        partial.bytes.extend(&chunk[..received]);
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(descriptors) = message {
-                arrivals.descriptors.extend(descriptors);
+                partial.descriptors.extend(descriptors);
             }
         }
         Ok(true)
@@ -205,23 +205,23 @@ impl Connection {
         self.recv_while(limit, deadline, &|| true)
     }
 
-    /// The same, which is interrupted soon after `go_on` turns false.
+    /// The same, which is interrupted soon after `keep_waiting` turns false.
     pub fn recv_while(
         &self,
         limit: usize,
         deadline: Deadline,
-        go_on: &dyn Fn() -> bool,
+        keep_waiting: &dyn Fn() -> bool,
     ) -> io::Result<Frame> {
         loop {
             if let Some(frame) = self.try_recv(limit)? {
                 return Ok(frame);
             }
-            if !go_on() {
+            if !keep_waiting() {
                 return Err(io::ErrorKind::Interrupted.into());
             }
             wait_readable(
                 [self.as_fd()],
-                deadline.remaining().ok_or(io::ErrorKind::TimedOut)?.min(TICK),
+                deadline.remaining().ok_or(io::ErrorKind::TimedOut)?.min(POLL_PERIOD),
             );
         }
     }
@@ -267,7 +267,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_frame_that_trickles_in_is_read_whole() {
+    fn a_frame_that_arrives_bytewise_is_read_whole() {
         let (mut writer, reader) = UnixStream::pair().unwrap();
         let reader = Connection::new(reader);
         for byte in [3, 0, 0, 0, 0, 0, 7, 8] {

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::agreement::View;
-use super::connection::address;
+use super::connection::tag_with_view;
 use super::epoch::Membership;
 use crate::base::{ByRank, Deadline, Error, ErrorContext, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire;
@@ -30,16 +30,17 @@ impl Membership {
         &self,
         call: &str,
         ours: Result<T>,
-        limit: Duration,
+        timeout: Duration,
     ) -> Result<ByRank<T>> {
-        let (rank, payload) = (self.control.office.rank, wire::encode(&(call, &ours)));
+        let (rank, payload) = (self.control.config.rank, wire::encode(&(call, &ours)));
         let peers = self.view().members.without(RankSet::of(rank));
-        let deadline = Deadline::after(limit);
+        let deadline = Deadline::after(timeout);
         peers.iter().try_for_each(|peer| self.send(peer, &payload, &[]))?;
-        let mut outcomes: Vec<_> = (0..self.control.office.capacity).map(|_| None).collect();
+        let mut outcomes: Vec<_> = (0..self.control.config.capacity).map(|_| None).collect();
         for peer in peers.iter() {
             let frame = self.receive(call, peer, deadline)?;
-            outcomes[peer] = Some(open(call, peer, &frame).map_err(|error| self.fail(error))?);
+            outcomes[peer] =
+                Some(decode_outcome(call, peer, &frame).map_err(|error| self.fail(error))?);
         }
         outcomes[rank] = Some(ours);
         ByRank::of(outcomes)
@@ -54,13 +55,13 @@ impl Membership {
     /// The last word of a set-up. If it works on one rank, the epoch is installed; and then it
     /// works on all that hear of this, whatever has gone wrong since.
     pub fn install(&self, call: &str) -> Result<()> {
-        self.control.state.lock().council.consent(self.view());
+        self.control.state.lock().agreement.prepare_install(self.view());
         let outcome = self.all_ok(call, Ok(()));
         let mut state = self.control.state.lock();
-        if outcome.is_err() && state.council.installed() != self.view() {
+        if outcome.is_err() && state.agreement.installed() != self.view() {
             return outcome;
         }
-        state.council.install(self.view());
+        state.agreement.install(self.view());
         state.publish(false);
         Ok(())
     }
@@ -70,28 +71,28 @@ impl Membership {
         let next = View { epoch: self.view().epoch + 1, members };
         let _ = newcomer.send(
             Kind::Failure,
-            &address(next, &wire::encode(error)),
+            &tag_with_view(next, &wire::encode(error)),
             &[],
             Deadline::now(),
         );
     }
 
-    /// Hands each peer what `offer` has for it, and gives `take` what each has for us. One peer
+    /// Hands each peer what `outgoing` has for it, and gives `incoming` what each has for us. One peer
     /// at a time, so that few descriptors are open at once.
     pub fn pass_descriptors<'a>(
         &self,
         call: &str,
-        offer: impl Fn(usize) -> Vec<BorrowedFd<'a>>,
-        mut take: impl FnMut(usize, Vec<OwnedFd>),
+        outgoing: impl Fn(usize) -> Vec<BorrowedFd<'a>>,
+        mut incoming: impl FnMut(usize, Vec<OwnedFd>),
     ) -> Result<()> {
-        let (members, rank) = (self.view().members, self.control.office.rank);
-        let (ring, place) = (members.to_vec(), members.position(rank).unwrap_or(0));
+        let (members, rank) = (self.view().members, self.control.config.rank);
+        let (ring, position) = (members.to_vec(), members.position(rank).unwrap_or(0));
         for step in 1..ring.len() {
             let deadline = Deadline::after(self.status.timeout());
             let [to, from] =
-                [step, ring.len() - step].map(|step| ring[(place + step) % ring.len()]);
-            self.send(to, &[], &offer(to))?;
-            take(from, self.receive(call, from, deadline)?.descriptors);
+                [step, ring.len() - step].map(|step| ring[(position + step) % ring.len()]);
+            self.send(to, &[], &outgoing(to))?;
+            incoming(from, self.receive(call, from, deadline)?.descriptors);
         }
         Ok(())
     }
@@ -103,8 +104,8 @@ impl Membership {
         let copies =
             copies.context("pass memory between ranks").map_err(|error| self.fail(error))?;
         let mut state = self.control.state.lock();
-        if let Some((_, line)) = state.lines().find(|(other, _)| *other == peer) {
-            line.post(Kind::Data, &address(self.view(), payload), copies);
+        if let Some((_, connection)) = state.connections().find(|(other, _)| *other == peer) {
+            connection.post(Kind::Data, &tag_with_view(self.view(), payload), copies);
         }
         Ok(())
     }
@@ -114,29 +115,33 @@ impl Membership {
         let is_ours =
             |(view, frame): &(View, Frame)| *view == self.view() && frame.kind == Kind::Data;
         let problem = loop {
-            let mail = &mut state.mail[peer];
+            let inbox = &mut state.inboxes[peer];
             if let Some((_, frame)) =
-                mail.iter().position(is_ours).and_then(|place| mail.remove(place))
+                inbox.iter().position(is_ours).and_then(|index| inbox.remove(index))
             {
                 return Ok(frame);
             }
-            if let Some(error) = self.term.error.get() {
+            if let Some(error) = self.epoch.error.get() {
                 return Err(error.clone());
             }
             if self.has_left(peer) {
                 break ErrorKind::PeerLeft { peer, call: call.into() };
             }
-            let Some(limit) = deadline.remaining() else {
+            let Some(timeout) = deadline.remaining() else {
                 break ErrorKind::Unresponsive { call: call.into(), peer, waited: deadline.limit };
             };
-            state = self.control.changed.wait_timeout(state, limit).0;
+            state = self.control.changed.wait_timeout(state, timeout).0;
         };
         drop(state);
         Err(self.fail(problem.into()))
     }
 }
 
-fn open<T: DeserializeOwned>(call: &str, peer: usize, frame: &Frame) -> Result<Result<T>> {
+fn decode_outcome<T: DeserializeOwned>(
+    call: &str,
+    peer: usize,
+    frame: &Frame,
+) -> Result<Result<T>> {
     let (theirs, outcome): (String, Value) = wire::decode(&frame.payload)?;
     if theirs != call {
         return Err(ErrorKind::CallMismatch { ours: call.into(), peer, theirs }.into());

@@ -16,10 +16,10 @@ use crate::bootstrap::wire::{Connection, Frame, Kind};
 
 /// A peer that says nothing gets only so many heartbeats, and as many again with news. That leaves
 /// room in its socket for the view that evicts it, which it must get before the socket closes.
-const MOST_UNANSWERED: u32 = 32;
+const MAX_UNANSWERED: u32 = 32;
 
 /// How a line ended.
-pub(super) enum End {
+pub(super) enum ConnectionEnd {
     /// A Unix socket has closed, after all that the peer had to say.
     ClosedByPeer,
     /// A TCP connection was closed or reset, by the peer's host or by anything on the way.
@@ -28,37 +28,37 @@ pub(super) enum End {
     Broken(io::Error),
 }
 
-pub(super) struct Line {
-    pub connection: Arc<Connection>,
+pub(super) struct PeerConnection {
+    pub socket: Arc<Connection>,
     /// What is left of each frame, with its descriptors if none of it has gone.
     backlog: VecDeque<(Vec<u8>, Vec<OwnedFd>)>,
     /// A socket reports its error once, and that may be to a send.
-    refusal: Option<io::Error>,
+    send_error: Option<io::Error>,
     unanswered: u32,
 }
 
-impl Line {
-    /// `limit` is the silence after which the peer is unreachable.
-    pub fn new(connection: Connection, limit: Duration) -> Self {
-        connection.expect_answers(limit.saturating_mul(3));
+impl PeerConnection {
+    /// `silence_limit` is the silence after which the peer is unreachable.
+    pub fn new(connection: Connection, silence_limit: Duration) -> Self {
+        connection.set_ack_timeout(silence_limit.saturating_mul(3));
         Self {
-            connection: Arc::new(connection),
+            socket: Arc::new(connection),
             backlog: VecDeque::new(),
-            refusal: None,
+            send_error: None,
             unanswered: 0,
         }
     }
 
     pub fn post(&mut self, kind: Kind, payload: &[u8], descriptors: Vec<OwnedFd>) {
-        self.backlog.push_back((wire::frame_of(kind, payload, descriptors.len()), descriptors));
+        self.backlog.push_back((wire::encode_frame(kind, payload, descriptors.len()), descriptors));
         self.flush();
     }
 
     /// Posts a heartbeat, unless it would only pile up.
-    pub fn beat(&mut self, payload: &[u8], reason: Reason) {
+    pub fn post_heartbeat(&mut self, payload: &[u8], reason: Reason) {
         let is_wanted = match reason {
-            Reason::Due => self.unanswered < MOST_UNANSWERED,
-            Reason::NewStance => self.unanswered < 2 * MOST_UNANSWERED,
+            Reason::Due => self.unanswered < MAX_UNANSWERED,
+            Reason::NewState => self.unanswered < 2 * MAX_UNANSWERED,
             Reason::NewInstalledView => true,
         };
         if is_wanted {
@@ -71,7 +71,7 @@ impl Line {
     pub fn flush(&mut self) -> bool {
         while let Some((bytes, descriptors)) = self.backlog.front_mut() {
             let borrowed: Vec<BorrowedFd<'_>> = descriptors.iter().map(AsFd::as_fd).collect();
-            match self.connection.send_some(bytes, &borrowed) {
+            match self.socket.send_some(bytes, &borrowed) {
                 Ok(0) => return false,
                 Ok(sent) if sent < bytes.len() => {
                     bytes.drain(..sent);
@@ -79,7 +79,7 @@ impl Line {
                 }
                 Ok(_) => drop(self.backlog.pop_front()),
                 Err(error) => {
-                    self.refusal.get_or_insert(error);
+                    self.send_error.get_or_insert(error);
                     self.backlog.clear();
                 }
             }
@@ -88,12 +88,12 @@ impl Line {
     }
 
     /// Whether there is something to learn from `read`, though the socket may not be readable.
-    pub fn is_refused(&self) -> bool {
-        self.refusal.as_ref().is_some_and(|error| !is_reset(error))
+    pub fn has_send_error(&self) -> bool {
+        self.send_error.as_ref().is_some_and(|error| !is_reset(error))
     }
 
     /// Sends what is left and discards what has come. False once the line has ended.
-    pub fn ignore(&mut self) -> bool {
+    pub fn flush_and_discard(&mut self) -> bool {
         self.flush();
         loop {
             match self.read() {
@@ -103,9 +103,9 @@ impl Line {
         }
     }
 
-    pub fn read(&mut self) -> Result<Option<Frame>, End> {
-        let error = match self.connection.try_recv(wire::MAX_PAYLOAD) {
-            Ok(None) if self.is_refused() => io::ErrorKind::UnexpectedEof.into(),
+    pub fn read(&mut self) -> Result<Option<Frame>, ConnectionEnd> {
+        let error = match self.socket.try_recv(wire::MAX_PAYLOAD) {
+            Ok(None) if self.has_send_error() => io::ErrorKind::UnexpectedEof.into(),
             Ok(None) => return Ok(None),
             Ok(frame) => {
                 self.unanswered = 0;
@@ -113,25 +113,25 @@ impl Line {
             }
             Err(error) => error,
         };
-        let error = match self.refusal.take() {
+        let error = match self.send_error.take() {
             Some(earlier) if error.kind() == io::ErrorKind::UnexpectedEof => earlier,
             _ => error,
         };
         let is_closed = error.kind() == io::ErrorKind::UnexpectedEof || is_reset(&error);
-        Err(match (is_closed, self.connection.is_unix()) {
-            (true, true) => End::ClosedByPeer,
-            (true, false) => End::Disconnected,
-            (false, _) => End::Broken(error),
+        Err(match (is_closed, self.socket.is_unix()) {
+            (true, true) => ConnectionEnd::ClosedByPeer,
+            (true, false) => ConnectionEnd::Disconnected,
+            (false, _) => ConnectionEnd::Broken(error),
         })
     }
 }
 
 /// A payload ends in its view, so that nothing of one epoch is taken for another's.
-pub(super) fn address(view: View, payload: &[u8]) -> Vec<u8> {
+pub(super) fn tag_with_view(view: View, payload: &[u8]) -> Vec<u8> {
     [payload, &view.epoch.to_le_bytes(), &view.members.0.to_le_bytes()].concat()
 }
 
-pub(super) fn unaddress(payload: &mut Vec<u8>) -> Result<View> {
+pub(super) fn strip_view_tag(payload: &mut Vec<u8>) -> Result<View> {
     let mut pop = || {
         let (rest, word) = payload.split_last_chunk().map(|(rest, word)| (rest.len(), *word))?;
         payload.truncate(rest);

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::agreement::{Council, Trouble, View};
-use super::connection::{Line, address};
-use super::heartbeat::Pulse;
+use super::agreement::{View, ViewAgreement, ViewFailure};
+use super::connection::{PeerConnection, tag_with_view};
+use super::heartbeat::Heartbeats;
 use super::process::PeerProcess;
 use crate::base::{Deadline, Error, ErrorKind, RankSet, Wait, root_of};
 use crate::bootstrap::wire;
@@ -17,7 +17,7 @@ use crate::memory::{ProgressPage, StatusPage};
 use crate::protocol::read_fault;
 
 /// How long a goodbye may wait for room in a socket, and then to be read across a network.
-const PARTING_PATIENCE: Duration = Duration::from_millis(200);
+const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// What stays the same.
 pub(crate) struct ControlConfig {
@@ -28,132 +28,141 @@ pub(crate) struct ControlConfig {
 }
 
 pub(crate) struct ControlPlane {
-    pub(super) office: ControlConfig,
+    pub(super) config: ControlConfig,
     pub(super) state: Mutex<State>,
     pub(super) changed: Condvar,
 }
 
 /// One epoch, or an attempt at one.
-pub(super) struct Term {
+pub(super) struct EpochStatus {
     pub view: View,
-    pub status: StatusPage,
+    pub page: StatusPage,
     /// Set before the status says to stop.
     pub error: OnceLock<Error>,
 }
 
 pub(super) struct State {
-    pub council: Council,
+    pub agreement: ViewAgreement,
     /// By place.
-    pub lines: Vec<Option<Line>>,
+    pub connections: Vec<Option<PeerConnection>>,
     /// By place: a line that can no longer be read. It still carries our stance, since the peer
     /// will take its closing for proof that it has heard all.
-    pub severed: Vec<Option<Line>>,
+    pub send_only: Vec<Option<PeerConnection>>,
     /// By place: of a peer over TCP whose process this rank can see.
     pub processes: Vec<Option<PeerProcess>>,
     /// To ranks that have been evicted. Closing one could look like our death, so that is theirs to
     /// do.
-    pub parting: Vec<Line>,
+    pub retired: Vec<PeerConnection>,
     /// From each rank, in order, with the view that each frame is for.
-    pub mail: Vec<VecDeque<(View, Frame)>>,
-    pub term: Option<Arc<Term>>,
-    pub pulse: Pulse,
+    pub inboxes: Vec<VecDeque<(View, Frame)>>,
+    pub epoch: Option<Arc<EpochStatus>>,
+    pub heartbeats: Heartbeats,
     /// Since the current recovery began.
     pub aborted: bool,
     /// This rank has said goodbye; and nothing had gone wrong until then.
-    pub gone: bool,
-    gone_in_peace: bool,
+    pub said_goodbye: bool,
+    left_cleanly: bool,
     /// Peers that a test has cut off.
     pub muted: RankSet,
 }
 
 impl State {
     /// The lines in use, with their ranks.
-    pub fn lines(&mut self) -> impl Iterator<Item = (usize, &mut Line)> {
+    pub fn connections(&mut self) -> impl Iterator<Item = (usize, &mut PeerConnection)> {
         let muted = self.muted;
-        let lines =
-            self.lines.iter_mut().enumerate().filter(move |(peer, _)| !muted.contains(*peer));
-        lines.filter_map(|(peer, line)| Some((peer, line.as_mut()?)))
+        let connections =
+            self.connections.iter_mut().enumerate().filter(move |(peer, _)| !muted.contains(*peer));
+        connections.filter_map(|(peer, connection)| Some((peer, connection.as_mut()?)))
     }
 
     /// Tells the peers of any change in our stance, and then parts from those who no longer count.
     pub fn publish(&mut self, due: bool) {
-        if self.gone {
+        if self.said_goodbye {
             return;
         }
-        if let Some((payload, reason)) = self.pulse.beat(self.council.stance(), due) {
-            self.lines().for_each(|(_, line)| line.beat(&payload, reason));
-            self.severed.iter_mut().flatten().for_each(|line| line.beat(&payload, reason));
+        if let Some((payload, reason)) =
+            self.heartbeats.next_to_send(self.agreement.own_state(), due)
+        {
+            self.connections()
+                .for_each(|(_, connection)| connection.post_heartbeat(&payload, reason));
+            self.send_only
+                .iter_mut()
+                .flatten()
+                .for_each(|connection| connection.post_heartbeat(&payload, reason));
         }
-        let outsiders = RankSet::all(self.lines.len()).without(self.council.roster());
-        for peer in outsiders.without(self.muted).iter() {
-            self.mail[peer].clear();
-            (self.severed[peer], self.processes[peer]) = (None, None);
-            self.parting.extend(self.lines[peer].take());
+        let non_voters = RankSet::all(self.connections.len()).without(self.agreement.voters());
+        for peer in non_voters.without(self.muted).iter() {
+            self.inboxes[peer].clear();
+            (self.send_only[peer], self.processes[peer]) = (None, None);
+            self.retired.extend(self.connections[peer].take());
         }
-        let excess = self.parting.len().saturating_sub(self.lines.len());
-        self.parting.drain(..excess);
+        let excess = self.retired.len().saturating_sub(self.connections.len());
+        self.retired.drain(..excess);
     }
 
     /// Gives the error that stands, which may be an earlier one.
-    pub fn settle(&mut self, term: &Term, error: Error, tell_peers: bool) -> Error {
-        if term.error.set(error.clone()).is_ok() {
-            term.status.get().stop.store(1, SeqCst);
-            term.status.get().doorbell.ring();
-            if tell_peers && !self.gone {
+    pub fn set_error(&mut self, epoch: &EpochStatus, error: Error, tell_peers: bool) -> Error {
+        if epoch.error.set(error.clone()).is_ok() {
+            epoch.page.get().stop.store(1, SeqCst);
+            epoch.page.get().doorbell.ring();
+            if tell_peers && !self.said_goodbye {
                 // First, so that a peer which is still setting this view up knows if it is
                 // installed.
                 self.publish(false);
-                let payload = address(term.view, &wire::encode(&error));
-                let members = self.lines().filter(|(peer, _)| term.view.members.contains(*peer));
-                members.for_each(|(_, line)| line.post(Kind::Failure, &payload, Vec::new()));
+                let payload = tag_with_view(epoch.view, &wire::encode(&error));
+                let members =
+                    self.connections().filter(|(peer, _)| epoch.view.members.contains(*peer));
+                members.for_each(|(_, connection)| {
+                    connection.post(Kind::Failure, &payload, Vec::new())
+                });
             }
         }
-        term.error.get().cloned().unwrap_or(error)
+        epoch.error.get().cloned().unwrap_or(error)
     }
 }
 
 impl ControlPlane {
     /// `view` is the founders' own, or the one that a newcomer finds.
     pub fn new(
-        office: ControlConfig,
+        config: ControlConfig,
         view: View,
         connections: Vec<(usize, Connection)>,
     ) -> Arc<Self> {
-        let ControlConfig { rank, capacity, silence_limit, .. } = office;
-        let mut lines: Vec<_> = (0..capacity).map(|_| None).collect();
+        let ControlConfig { rank, capacity, silence_limit, .. } = config;
+        let mut by_rank: Vec<_> = (0..capacity).map(|_| None).collect();
         let peers = connections.iter().map(|&(peer, _)| peer).collect();
         for (peer, connection) in connections {
-            lines[peer] = Some(Line::new(connection, silence_limit));
+            by_rank[peer] = Some(PeerConnection::new(connection, silence_limit));
         }
         let state = State {
-            council: Council::new(rank, capacity, view, peers, silence_limit),
-            lines,
-            severed: (0..capacity).map(|_| None).collect(),
+            agreement: ViewAgreement::new(rank, capacity, view, peers, silence_limit),
+            connections: by_rank,
+            send_only: (0..capacity).map(|_| None).collect(),
             processes: (0..capacity).map(|_| None).collect(),
-            parting: Vec::new(),
-            mail: (0..capacity).map(|_| VecDeque::new()).collect(),
-            term: None,
-            pulse: Pulse::new(rank, capacity),
+            retired: Vec::new(),
+            inboxes: (0..capacity).map(|_| VecDeque::new()).collect(),
+            epoch: None,
+            heartbeats: Heartbeats::new(rank, capacity),
             aborted: false,
-            gone: false,
-            gone_in_peace: false,
+            said_goodbye: false,
+            left_cleanly: false,
             muted: RankSet::default(),
         };
-        Arc::new(Self { office, state: Mutex::new(state), changed: Condvar::new() })
+        Arc::new(Self { config, state: Mutex::new(state), changed: Condvar::new() })
     }
 
     pub fn installed(&self) -> View {
-        self.state.lock().council.installed()
+        self.state.lock().agreement.installed()
     }
 
     /// The ranks that may yet be in an epoch with this one.
     pub fn living(&self) -> RankSet {
-        self.state.lock().council.living()
+        self.state.lock().agreement.living()
     }
 
-    /// See [`Council::offer_to_leave`].
-    pub fn offer_to_leave(&self, stayers: Option<RankSet>) {
-        self.state.lock().council.offer_to_leave(stayers);
+    /// See [`ViewAgreement::offer_to_leave`].
+    pub fn offer_to_leave(&self, remaining: Option<RankSet>) {
+        self.state.lock().agreement.offer_to_leave(remaining);
     }
 
     /// Ends the current epoch on all ranks, and any recovery on this one.
@@ -168,8 +177,8 @@ impl ControlPlane {
     pub fn abort_locally(&self) -> bool {
         let mut state = self.state.lock();
         state.aborted = true;
-        state.gone_in_peace |= self.end(&mut state, ErrorKind::Aborted, false);
-        state.gone_in_peace
+        state.left_cleanly |= self.end(&mut state, ErrorKind::Aborted, false);
+        state.left_cleanly
     }
 
     /// Ends the current epoch, if nothing has yet, for a recovery or a change that begins now.
@@ -181,87 +190,94 @@ impl ControlPlane {
 
     /// Says whether nothing else had ended it.
     fn end(&self, state: &mut State, cause: ErrorKind, tell_peers: bool) -> bool {
-        let Some(term) = state.term.clone() else { return false };
-        self.note_fault(state, &term);
-        let sound = term.error.get().is_none();
-        state.settle(&term, Error::from(cause).on(self.office.rank), tell_peers);
+        let Some(epoch) = state.epoch.clone() else { return false };
+        self.check_kernel_fault(state, &epoch);
+        let was_healthy = epoch.error.get().is_none();
+        state.set_error(&epoch, Error::from(cause).on(self.config.rank), tell_peers);
         self.changed.notify_all();
-        sound
+        was_healthy
     }
 
     /// Ends the current epoch if anything calls for it. A cause that a rank has found and told
     /// comes before its consequences.
-    pub(super) fn review(&self, state: &mut State) {
-        let Some(term) = state.term.clone().filter(|term| term.error.get().is_none()) else {
+    pub(super) fn check_epoch(&self, state: &mut State) {
+        let Some(epoch) = state.epoch.clone().filter(|epoch| epoch.error.get().is_none()) else {
             return;
         };
-        self.note_fault(state, &term);
-        let mut told = state.mail.iter().flatten();
-        let told = told.find(|(view, frame)| *view == term.view && frame.kind == Kind::Failure);
-        let told = told
+        self.check_kernel_fault(state, &epoch);
+        let mut frames = state.inboxes.iter().flatten();
+        let reported =
+            frames.find(|(view, frame)| *view == epoch.view && frame.kind == Kind::Failure);
+        let reported = reported
             .map(|(_, frame)| wire::decode::<Error>(&frame.payload).unwrap_or_else(|error| error));
-        let found = || {
-            Some(Error::from(match state.council.trouble()? {
-                Trouble::Lost(peer) => ErrorKind::PeerLost { peer },
-                Trouble::Silent(peer) => {
-                    ErrorKind::PeerUnreachable { peer, silence: self.office.silence_limit }
+        let detected = || {
+            Some(Error::from(match state.agreement.failure()? {
+                ViewFailure::Lost(peer) => ErrorKind::PeerLost { peer },
+                ViewFailure::Silent(peer) => {
+                    ErrorKind::PeerUnreachable { peer, silence: self.config.silence_limit }
                 }
-                Trouble::Superseded => ErrorKind::EpochEnded,
-                Trouble::Evicted => ErrorKind::Evicted,
+                ViewFailure::Superseded => ErrorKind::EpochEnded,
+                ViewFailure::Evicted => ErrorKind::Evicted,
             }))
         };
         // Passed on, since its finder may be cut off from some of the others.
-        if let Some(error) = told.or_else(found) {
-            state.settle(&term, error.on(self.office.rank), true);
+        if let Some(error) = reported.or_else(detected) {
+            state.set_error(&epoch, error.on(self.config.rank), true);
         }
     }
 
     /// Ends the epoch if one of our kernels has failed.
-    pub(super) fn note_fault(&self, state: &mut State, term: &Term) {
-        let fault = &term.status.get().fault;
+    pub(super) fn check_kernel_fault(&self, state: &mut State, epoch: &EpochStatus) {
+        let fault = &epoch.page.get().fault;
         // Pairs with the release in the kernels' `publish_fault`.
-        if term.error.get().is_some() || fault.kind.load(Acquire) == 0 {
+        if epoch.error.get().is_some() || fault.kind.load(Acquire) == 0 {
             return;
         }
         let mut kind = read_fault(fault);
         if let ErrorKind::Timeout { operation, sequence, peer, root, standings } = &mut kind {
             let wait = Wait { operation: *operation, sequence: *sequence, peer: *peer };
-            let members = term.view.members.without(state.council.left());
-            *standings = state.pulse.standings(members, wait, &state.council);
+            let members = epoch.view.members.without(state.agreement.left());
+            *standings = state.heartbeats.standings(members, wait, &state.agreement);
             *root = root_of(*peer, standings);
         }
-        state.settle(term, Error::from(kind).on(self.office.rank), true);
+        state.set_error(epoch, Error::from(kind).on(self.config.rank), true);
     }
 
     /// The current epoch's error, unless it ended by the buffer's being dropped.
     pub fn failure(&self) -> Option<Error> {
         let state = self.state.lock();
-        let error = state.term.as_ref().filter(|_| !state.gone_in_peace)?.error.get()?;
+        let error = state.epoch.as_ref().filter(|_| !state.left_cleanly)?.error.get()?;
         Some(error.clone()).filter(|error| *error.kind() != ErrorKind::EpochEnded)
     }
 
     /// Tells the peers that we leave on purpose, and ends any wait of ours that remains.
     pub fn leave(&self) {
         let mut state = self.state.lock();
-        if state.gone {
+        if state.said_goodbye {
             return;
         }
-        state.gone_in_peace |= self.end(&mut state, ErrorKind::Aborted, false);
+        state.left_cleanly |= self.end(&mut state, ErrorKind::Aborted, false);
         state.publish(false);
-        state.gone = true;
-        state.lines().for_each(|(_, line)| line.post(Kind::Goodbye, &[], Vec::new()));
-        let deadline = Deadline::after(PARTING_PATIENCE);
-        while state.lines().any(|(_, line)| !line.flush()) && deadline.remaining().is_some() {
+        state.said_goodbye = true;
+        state
+            .connections()
+            .for_each(|(_, connection)| connection.post(Kind::Goodbye, &[], Vec::new()));
+        let deadline = Deadline::after(GOODBYE_TIMEOUT);
+        while state.connections().any(|(_, connection)| !connection.flush())
+            && deadline.remaining().is_some()
+        {
             std::thread::sleep(Duration::from_millis(1));
         }
         // Closing a TCP socket with unread bytes resets it, which may lose the goodbye. A peer
         // closes its own end once it has read that.
         let is_unread = |state: &mut State| {
-            let hears = state.council.hears();
-            state.lines().any(|(peer, line)| hears.contains(peer) && !line.connection.is_unix())
+            let reachable = state.agreement.reachable();
+            state
+                .connections()
+                .any(|(peer, connection)| reachable.contains(peer) && !connection.socket.is_unix())
         };
-        let patience = deadline.remaining().unwrap_or_default();
-        drop(self.changed.wait_timeout_while(state, patience, is_unread));
+        let timeout = deadline.remaining().unwrap_or_default();
+        drop(self.changed.wait_timeout_while(state, timeout, is_unread));
     }
 
     /// Neither hears these peers nor speaks to them, until they are left out of a later call.
@@ -269,7 +285,7 @@ impl ControlPlane {
     pub fn mute(&self, peers: RankSet) {
         let mut state = self.state.lock();
         state.muted = peers;
-        state.pulse.repeat();
+        state.heartbeats.force_next();
         state.publish(false);
     }
 }

@@ -4,9 +4,9 @@ use rustix_futex_sync::MutexGuard;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use super::agreement::{Verdict, View};
-use super::connection::Line;
-use super::control_plane::{ControlPlane, State, Term};
+use super::agreement::{Decision, View};
+use super::connection::PeerConnection;
+use super::control_plane::{ControlPlane, EpochStatus, State};
 use crate::base::{Deadline, Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire::Connection;
 use crate::memory::StatusPage;
@@ -15,13 +15,13 @@ use crate::memory::StatusPage;
 #[derive(Clone)]
 pub(crate) struct Membership {
     pub control: Arc<ControlPlane>,
-    pub(super) term: Arc<Term>,
+    pub(super) epoch: Arc<EpochStatus>,
     pub status: StatusPage,
 }
 
 impl Membership {
     pub fn view(&self) -> View {
-        self.term.view
+        self.epoch.view
     }
 
     /// The epoch's error, if it has one. While it has none this is two loads.
@@ -37,9 +37,9 @@ impl Membership {
     pub fn fail(&self, error: Error) -> Error {
         // Under the lock, so that no thread can see the error and say goodbye before it is sent.
         let (control, mut state) = (&self.control, self.control.state.lock());
-        control.note_fault(&mut state, &self.term);
+        control.check_kernel_fault(&mut state, &self.epoch);
         control.changed.notify_all();
-        state.settle(&self.term, error.on(control.office.rank), true)
+        state.set_error(&self.epoch, error.on(control.config.rank), true)
     }
 
     pub fn has_left(&self, peer: usize) -> bool {
@@ -51,7 +51,7 @@ impl ControlPlane {
     /// Begins the founders' epoch.
     pub fn found(self: &Arc<Self>, status: StatusPage) -> Membership {
         let state = self.state.lock();
-        let view = state.council.installed();
+        let view = state.agreement.installed();
         self.begin(state, view, status)
     }
 
@@ -63,15 +63,15 @@ impl ControlPlane {
         status: StatusPage,
     ) -> Membership {
         let mut state = self.state.lock();
-        let view = state.council.next(members);
-        state.council.enter(view);
+        let view = state.agreement.next_view(members);
+        state.agreement.enter(view);
         for (peer, connection) in newcomers {
-            let former =
-                state.lines[peer].replace(Line::new(connection, self.office.silence_limit));
-            state.parting.extend(former);
+            let former = state.connections[peer]
+                .replace(PeerConnection::new(connection, self.config.silence_limit));
+            state.retired.extend(former);
             state.muted = state.muted.without(RankSet::of(peer));
             state.processes[peer] = None;
-            state.pulse.forget(peer);
+            state.heartbeats.forget(peer);
         }
         self.begin(state, view, status)
     }
@@ -83,20 +83,20 @@ impl ControlPlane {
         deadline: Deadline,
     ) -> Result<Membership> {
         let mut state = self.state.lock();
-        state.council.set_voting(true);
+        state.agreement.set_voting(true);
         let problem = loop {
-            if state.aborted || state.gone {
-                break if state.gone { ErrorKind::Evicted } else { ErrorKind::Aborted };
+            if state.aborted || state.said_goodbye {
+                break if state.said_goodbye { ErrorKind::Evicted } else { ErrorKind::Aborted };
             }
-            let peer = match state.council.deliberate() {
-                Verdict::Entered(view) => return Ok(self.begin(state, view, status)),
-                Verdict::Evicted => break ErrorKind::Evicted,
-                Verdict::NoMajority(silent) => {
+            let peer = match state.agreement.poll() {
+                Decision::Entered(view) => return Ok(self.begin(state, view, status)),
+                Decision::Evicted => break ErrorKind::Evicted,
+                Decision::NoMajority(silent) => {
                     let (reachable, unreachable) =
-                        (state.council.hears().to_vec(), silent.to_vec());
+                        (state.agreement.reachable().to_vec(), silent.to_vec());
                     break ErrorKind::NoMajority { reachable, unreachable };
                 }
-                Verdict::Await(peer) => peer,
+                Decision::WaitFor(peer) => peer,
             };
             state.publish(false);
             let Some(limit) = deadline.remaining() else {
@@ -108,9 +108,9 @@ impl ControlPlane {
             };
             state = self.changed.wait_timeout(state, limit).0;
         };
-        state.council.set_voting(false);
+        state.agreement.set_voting(false);
         state.publish(false);
-        Err(Error::from(problem).on(self.office.rank))
+        Err(Error::from(problem).on(self.config.rank))
     }
 
     fn begin(
@@ -119,18 +119,18 @@ impl ControlPlane {
         view: View,
         status: StatusPage,
     ) -> Membership {
-        let term = Arc::new(Term { view, status: status.clone(), error: OnceLock::new() });
-        status.get().left.store(state.council.left().and(view.members).0, SeqCst);
+        let epoch = Arc::new(EpochStatus { view, page: status.clone(), error: OnceLock::new() });
+        status.get().left.store(state.agreement.left().and(view.members).0, SeqCst);
         state
-            .mail
+            .inboxes
             .iter_mut()
-            .for_each(|mail| mail.retain(|(of, _)| *of == view || of.epoch > view.epoch));
-        state.term = Some(term.clone());
+            .for_each(|inbox| inbox.retain(|(tag, _)| *tag == view || tag.epoch > view.epoch));
+        state.epoch = Some(epoch.clone());
         state.publish(false);
         if state.aborted {
-            state.settle(&term, Error::from(ErrorKind::Aborted).on(self.office.rank), true);
+            state.set_error(&epoch, Error::from(ErrorKind::Aborted).on(self.config.rank), true);
         }
-        self.review(&mut state);
-        Membership { control: self.clone(), term, status }
+        self.check_epoch(&mut state);
+        Membership { control: self.clone(), epoch, status }
     }
 }

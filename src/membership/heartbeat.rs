@@ -4,19 +4,19 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::agreement::{Council, Stance};
+use super::agreement::{RankState, ViewAgreement};
 use super::process::{OwnProcess, ProcessId};
 use crate::base::{RankSet, Result, Standing, Wait};
 use crate::bootstrap::wire;
 
-/// The shortest time between heartbeats, and the longest.
-const PERIODS: [Duration; 2] = [Duration::from_millis(10), Duration::from_secs(1)];
+const MIN_PERIOD: Duration = Duration::from_millis(10);
+const MAX_PERIOD: Duration = Duration::from_secs(1);
 /// A busy machine may keep a thread from running for this long.
-const SLACK: Duration = Duration::from_millis(100);
+const SCHEDULING_SLACK: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Heartbeat {
-    stance: Stance,
+    rank_state: RankState,
     standing: Standing,
     /// Until the next.
     period: Duration,
@@ -27,85 +27,96 @@ struct Heartbeat {
 #[derive(Clone, Copy)]
 pub(super) enum Reason {
     Due,
-    NewStance,
+    NewState,
     NewInstalledView,
 }
 
-pub(super) struct Pulse {
-    ours: Standing,
+pub(super) struct Heartbeats {
+    standing: Standing,
     /// When a kernel last told of its wait.
-    waited: Instant,
+    wait_seen_at: Instant,
     period: Duration,
-    last_beat: Instant,
-    told: Option<Stance>,
+    sent_at: Instant,
+    last_state: Option<RankState>,
     /// Each peer's last.
-    theirs: Vec<Option<Heartbeat>>,
+    received: Vec<Option<Heartbeat>>,
     process: Option<OwnProcess>,
 }
 
-impl Pulse {
+impl Heartbeats {
     pub fn new(rank: usize, capacity: usize) -> Self {
         Self {
-            ours: Standing { rank, collectives: 0, waiting: None, silent: false },
-            waited: Instant::now(),
-            period: PERIODS[0],
-            last_beat: Instant::now(),
-            told: None,
-            theirs: vec![None; capacity],
+            standing: Standing { rank, collectives: 0, waiting: None, silent: false },
+            wait_seen_at: Instant::now(),
+            period: MIN_PERIOD,
+            sent_at: Instant::now(),
+            last_state: None,
+            received: vec![None; capacity],
             process: OwnProcess::new(),
         }
     }
 
     /// Notes where this rank stands, and says whether a heartbeat is due. They are frequent enough
     /// for a long silence to mean something, and for a timeout to find fresh ones.
-    pub fn take(&mut self, collectives: u64, wait: Option<Wait>, limits: [Duration; 2]) -> bool {
-        self.period = (limits[0].min(limits[1]) / 10).clamp(PERIODS[0], PERIODS[1]);
+    pub fn update(&mut self, collectives: u64, wait: Option<Wait>, limits: [Duration; 2]) -> bool {
+        self.period = (limits[0].min(limits[1]) / 10).clamp(MIN_PERIOD, MAX_PERIOD);
         if wait.is_some() {
-            self.waited = Instant::now();
+            self.wait_seen_at = Instant::now();
         }
-        let recent = self.ours.waiting.filter(|_| self.waited.elapsed() < SLACK);
-        (self.ours.collectives, self.ours.waiting) = (collectives, wait.or(recent));
-        self.last_beat.elapsed() >= self.period
+        let recent =
+            self.standing.waiting.filter(|_| self.wait_seen_at.elapsed() < SCHEDULING_SLACK);
+        (self.standing.collectives, self.standing.waiting) = (collectives, wait.or(recent));
+        self.sent_at.elapsed() >= self.period
     }
 
     /// The heartbeat to send, if one is due or the stance is news.
-    pub fn beat(&mut self, stance: Stance, due: bool) -> Option<(Vec<u8>, Reason)> {
-        let reason = match self.told.replace(stance) {
-            Some(told) if told == stance => due.then_some(Reason::Due)?,
-            Some(told) if told.installed() == stance.installed() => Reason::NewStance,
+    pub fn next_to_send(&mut self, rank_state: RankState, due: bool) -> Option<(Vec<u8>, Reason)> {
+        let reason = match self.last_state.replace(rank_state) {
+            Some(last) if last == rank_state => due.then_some(Reason::Due)?,
+            Some(last) if last.installed() == rank_state.installed() => Reason::NewState,
             _ => Reason::NewInstalledView,
         };
-        self.last_beat = Instant::now();
+        self.sent_at = Instant::now();
         let process = self.process.as_ref().map(|process| process.id);
-        let heartbeat = Heartbeat { stance, standing: self.ours, period: self.period, process };
+        let heartbeat =
+            Heartbeat { rank_state, standing: self.standing, period: self.period, process };
         Some((wire::encode(&heartbeat), reason))
     }
 
     /// Makes the next stance news, whatever it is.
-    pub fn repeat(&mut self) {
-        self.told = None;
+    pub fn force_next(&mut self) {
+        self.last_state = None;
     }
 
     /// The place has a new rank.
     pub fn forget(&mut self, peer: usize) {
-        self.theirs[peer] = None;
-        self.repeat();
+        self.received[peer] = None;
+        self.force_next();
     }
 
     /// Gives the peer's stance; and from its first heartbeat, its process.
-    pub fn hear(&mut self, peer: usize, payload: &[u8]) -> Result<(Stance, Option<ProcessId>)> {
+    pub fn receive(
+        &mut self,
+        peer: usize,
+        payload: &[u8],
+    ) -> Result<(RankState, Option<ProcessId>)> {
         let heartbeat: Heartbeat = wire::decode(payload)?;
-        let is_first = self.theirs[peer].replace(heartbeat).is_none();
-        Ok((heartbeat.stance, heartbeat.process.filter(|_| is_first)))
+        let is_first = self.received[peer].replace(heartbeat).is_none();
+        Ok((heartbeat.rank_state, heartbeat.process.filter(|_| is_first)))
     }
 
     /// Of the `members`, at the moment when this rank's `wait` has timed out.
-    pub fn standings(&self, members: RankSet, wait: Wait, council: &Council) -> Vec<Standing> {
-        let standing = |rank: usize| match self.theirs[rank] {
-            _ if rank == self.ours.rank => Standing { waiting: Some(wait), ..self.ours },
+    pub fn standings(
+        &self,
+        members: RankSet,
+        wait: Wait,
+        agreement: &ViewAgreement,
+    ) -> Vec<Standing> {
+        let standing = |rank: usize| match self.received[rank] {
+            _ if rank == self.standing.rank => Standing { waiting: Some(wait), ..self.standing },
             Some(Heartbeat { standing, period, .. }) => Standing {
                 rank,
-                silent: council.silence(rank) > period.saturating_mul(3) + SLACK,
+                silent: agreement.silence(rank) > period.saturating_mul(3) + SCHEDULING_SLACK,
                 ..standing
             },
             None => Standing { rank, collectives: 0, waiting: None, silent: true },

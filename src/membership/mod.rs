@@ -1,7 +1,7 @@
 //! Who is in the job, what has gone wrong, and collective calls on the host.
 //!
 //! A rank's first error ends the epoch. It stops that rank's kernels and is sent to all other
-//! ranks, where it does the same. `council.rs` settles who is in the next one.
+//! ranks, where it does the same. `agreement.rs` settles who is in the next one.
 
 mod agreement;
 #[cfg(test)]

@@ -68,7 +68,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_holder_of_the_file_is_found_and_its_end_is_seen() {
+    fn only_the_holder_of_the_file_is_found_and_its_exit_is_seen() {
         let OwnProcess { id, _file: file } = OwnProcess::new().unwrap();
         assert!(!PeerProcess::find(id).unwrap().has_ended());
         let mut child = Command::new("cat").stdin(Stdio::piped()).stdout(file).spawn().unwrap();

@@ -12,7 +12,7 @@ use crate::protocol::abi::{NONE, Trap};
 
 impl ControlPlane {
     fn trap(&self) -> &Trap {
-        self.office.progress.trap()
+        self.config.progress.trap()
     }
 
     /// For an epoch that callers are about to get.
@@ -33,8 +33,8 @@ impl ControlPlane {
     pub fn report(&self, error: &Error) {
         // Held throughout, so that a later epoch's trap stays armed.
         let state = self.state.lock();
-        let standing = state.term.as_ref().and_then(|term| term.error.get());
-        if standing.is_some_and(|standing| standing.kind() == error.kind()) {
+        let epoch_error = state.epoch.as_ref().and_then(|epoch| epoch.error.get());
+        if epoch_error.is_some_and(|epoch_error| epoch_error.kind() == error.kind()) {
             self.disarm_trap();
         } else if matches!(error.kind(), ErrorKind::SizeMismatch { .. } | ErrorKind::Suspended) {
             // The epoch goes on, and may yet fail.
@@ -51,8 +51,8 @@ impl ControlPlane {
         }
         let cause = {
             let mut state = self.state.lock();
-            self.review(&mut state);
-            state.term.as_ref().and_then(|term| term.error.get().map(Error::to_string))
+            self.check_epoch(&mut state);
+            state.epoch.as_ref().and_then(|epoch| epoch.error.get().map(Error::to_string))
         };
         let cause = cause.as_deref().unwrap_or(
             "a receive asked for the wrong size, or a graph ran while the buffer was suspended",
@@ -65,7 +65,7 @@ impl ControlPlane {
         };
         tracing::error!(
             "rank {} stops all work on its device, {reason}: {cause}",
-            self.office.rank
+            self.config.rank
         );
         trap.logged.store(1, Relaxed);
     }

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::agreement::Proof;
-use super::connection::{End, Line, unaddress};
-use super::control_plane::{ControlPlane, State, Term};
+use super::agreement::DeathProof;
+use super::connection::{ConnectionEnd, PeerConnection, strip_view_tag};
+use super::control_plane::{ControlPlane, EpochStatus, State};
 use super::process::PeerProcess;
 use crate::base::{Error, ErrorContext, RankSet, Result, open_files};
 use crate::bootstrap::wire;
@@ -18,7 +18,7 @@ use crate::memory::ChannelId;
 use crate::protocol::read_long_wait;
 
 /// The longest that a kernel's fault waits to be passed on.
-const PERIOD: Duration = Duration::from_millis(10);
+const POLL_PERIOD: Duration = Duration::from_millis(10);
 
 pub(crate) struct Watchdog {
     pub control: Arc<ControlPlane>,
@@ -30,10 +30,10 @@ impl Watchdog {
     pub fn start(control: Arc<ControlPlane>) -> Result<Self> {
         let quit = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
         let quit = Arc::new(quit.context("create an event")?);
-        let theirs = (control.clone(), quit.clone());
+        let shared = (control.clone(), quit.clone());
         let thread = std::thread::Builder::new()
             .name("ebuf-watcher".into())
-            .spawn(move || theirs.0.watch(&theirs.1))
+            .spawn(move || shared.0.watch(&shared.1))
             .context("start the watcher thread")?;
         Ok(Self { control, quit, thread: Some(thread) })
     }
@@ -57,11 +57,11 @@ impl ControlPlane {
             let open: Vec<_> = self
                 .state
                 .lock()
-                .lines()
-                .map(|(peer, line)| (peer, line.connection.clone()))
+                .connections()
+                .map(|(peer, connection)| (peer, connection.socket.clone()))
                 .collect();
             let sources = open.iter().map(|(_, connection)| connection.as_fd());
-            let ready = wire::wait_readable([quit.as_fd()].into_iter().chain(sources), PERIOD);
+            let ready = wire::wait_readable([quit.as_fd()].into_iter().chain(sources), POLL_PERIOD);
             if ready[0] {
                 return;
             }
@@ -72,20 +72,20 @@ impl ControlPlane {
                 .map(|(open, _)| open.0)
                 .collect();
             let mut state = self.state.lock();
-            state.council.tick(std::mem::replace(&mut last_tick, Instant::now()).elapsed());
-            let has_news = |peer: usize, line: &mut Line| {
-                line.flush();
-                readable.contains(peer) || line.is_refused()
+            state.agreement.tick(std::mem::replace(&mut last_tick, Instant::now()).elapsed());
+            let needs_read = |peer: usize, connection: &mut PeerConnection| {
+                connection.flush();
+                readable.contains(peer) || connection.has_send_error()
             };
             let peers: RankSet = state
-                .lines()
-                .filter_map(|(peer, line)| has_news(peer, line).then_some(peer))
+                .connections()
+                .filter_map(|(peer, connection)| needs_read(peer, connection).then_some(peer))
                 .collect();
             peers.iter().for_each(|peer| self.read(&mut state, peer));
-            state.parting.retain_mut(Line::ignore);
+            state.retired.retain_mut(PeerConnection::flush_and_discard);
             Self::check_processes(&mut state);
-            self.review(&mut state);
-            let due = self.take_pulse(&mut state);
+            self.check_epoch(&mut state);
+            let due = self.update_heartbeats(&mut state);
             state.publish(due);
             self.changed.notify_all();
             drop(state);
@@ -95,74 +95,74 @@ impl ControlPlane {
 
     /// Only those of peers that are no longer heard, since a goodbye may be on its way.
     fn check_processes(state: &mut State) {
-        for peer in state.council.living().without(state.council.hears()).iter() {
+        for peer in state.agreement.living().without(state.agreement.reachable()).iter() {
             if state.processes[peer].as_ref().is_some_and(PeerProcess::has_ended) {
-                state.council.bury(peer, Proof::ProcessEnded);
+                state.agreement.mark_dead(peer, DeathProof::ProcessEnded);
             }
         }
     }
 
-    fn take_pulse(&self, state: &mut State) -> bool {
-        let Some(Term { status, .. }) = state.term.as_deref() else { return false };
-        let wait = read_long_wait(status.get().waiting.swap(0, Relaxed));
+    fn update_heartbeats(&self, state: &mut State) -> bool {
+        let Some(EpochStatus { page, .. }) = state.epoch.as_deref() else { return false };
+        let wait = read_long_wait(page.get().waiting.swap(0, Relaxed));
         let collectives =
-            self.office.progress.channel(ChannelId::COLLECTIVES).sequence.load(Relaxed);
-        state.pulse.take(collectives, wait, [self.office.silence_limit, status.timeout()])
+            self.config.progress.channel(ChannelId::COLLECTIVES).sequence.load(Relaxed);
+        state.heartbeats.update(collectives, wait, [self.config.silence_limit, page.timeout()])
     }
 
     fn read(&self, state: &mut State, peer: usize) {
-        while let Some(line) = &mut state.lines[peer] {
-            match line.read() {
+        while let Some(connection) = &mut state.connections[peer] {
+            match connection.read() {
                 Ok(None) => return,
                 Ok(Some(frame)) => {
-                    if let Err(error) = Self::file(state, peer, frame) {
-                        self.sever(state, peer, Some(error));
+                    if let Err(error) = Self::handle_frame(state, peer, frame) {
+                        self.make_send_only(state, peer, Some(error));
                     }
                 }
-                Err(End::Disconnected) => {
-                    state.council.disconnect(peer);
-                    state.lines[peer] = None;
+                Err(ConnectionEnd::Disconnected) => {
+                    state.agreement.mark_disconnected(peer);
+                    state.connections[peer] = None;
                 }
-                Err(End::ClosedByPeer) => {
-                    state.council.bury(peer, Proof::LocalClose);
-                    state.lines[peer] = None;
+                Err(ConnectionEnd::ClosedByPeer) => {
+                    state.agreement.mark_dead(peer, DeathProof::LocalClose);
+                    state.connections[peer] = None;
                 }
-                Err(End::Broken(error)) => {
-                    // With any other cause the peer is unreachable, which `review` finds.
+                Err(ConnectionEnd::Broken(error)) => {
+                    // With any other cause the peer is unreachable, which `check_epoch` finds.
                     let ours = open_files::check_cause("pass memory between ranks", &error).err();
-                    self.sever(state, peer, ours);
+                    self.make_send_only(state, peer, ours);
                 }
             }
         }
     }
 
-    fn file(state: &mut State, peer: usize, mut frame: Frame) -> Result<()> {
+    fn handle_frame(state: &mut State, peer: usize, mut frame: Frame) -> Result<()> {
         match frame.kind {
             Kind::Heartbeat => {
-                let (stance, process) = state.pulse.hear(peer, &frame.payload)?;
-                if let Some((id, line)) = process.zip(state.lines[peer].as_ref())
-                    && !line.connection.is_unix()
+                let (rank_state, process) = state.heartbeats.receive(peer, &frame.payload)?;
+                if let Some((id, connection)) = process.zip(state.connections[peer].as_ref())
+                    && !connection.socket.is_unix()
                 {
                     state.processes[peer] = PeerProcess::find(id);
                 }
-                state.council.hear(peer, stance);
+                state.agreement.receive(peer, rank_state);
             }
             Kind::Goodbye => {
-                state.council.bury(peer, Proof::Goodbye);
-                state.lines[peer] = None;
-                if let Some(term) = &state.term {
-                    term.status.get().left.fetch_or(1 << peer, SeqCst); // pairs with `wait`
-                    term.status.get().doorbell.ring();
+                state.agreement.mark_dead(peer, DeathProof::Goodbye);
+                state.connections[peer] = None;
+                if let Some(epoch) = &state.epoch {
+                    epoch.page.get().left.fetch_or(1 << peer, SeqCst); // pairs with `wait`
+                    epoch.page.get().doorbell.ring();
                 }
             }
             Kind::Data | Kind::Failure => {
-                let view = unaddress(&mut frame.payload)?;
+                let view = strip_view_tag(&mut frame.payload)?;
                 if state
-                    .term
+                    .epoch
                     .as_ref()
-                    .is_none_or(|term| view == term.view || view.epoch > term.view.epoch)
+                    .is_none_or(|epoch| view == epoch.view || view.epoch > epoch.view.epoch)
                 {
-                    state.mail[peer].push_back((view, frame));
+                    state.inboxes[peer].push_back((view, frame));
                 }
             }
         }
@@ -171,11 +171,11 @@ impl ControlPlane {
 
     /// Gives up a line whose peer may be alive. It stays open, since a peer on this host would
     /// take its closing for our death.
-    fn sever(&self, state: &mut State, peer: usize, cause: Option<Error>) {
-        if let Some((term, cause)) = state.term.clone().zip(cause) {
-            state.settle(&term, cause.on(self.office.rank), true);
+    fn make_send_only(&self, state: &mut State, peer: usize, cause: Option<Error>) {
+        if let Some((epoch, cause)) = state.epoch.clone().zip(cause) {
+            state.set_error(&epoch, cause.on(self.config.rank), true);
         }
-        state.council.sever(peer);
-        state.severed[peer] = state.lines[peer].take();
+        state.agreement.mark_unreachable(peer);
+        state.send_only[peer] = state.connections[peer].take();
     }
 }

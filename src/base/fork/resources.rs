@@ -75,9 +75,9 @@ fn resources() -> MutexGuard<'static, Resources> {
 }
 
 /// A socket that is closed in a forked child.
-pub(crate) struct CloseOnFork(ProcessLocal<Listed>);
+pub(crate) struct CloseOnFork(ProcessLocal<RegisteredSocket>);
 
-struct Listed(ManuallyDrop<OwnedFd>);
+struct RegisteredSocket(ManuallyDrop<OwnedFd>);
 
 impl CloseOnFork {
     /// `open` must not block, since a fork waits for it.
@@ -86,19 +86,19 @@ impl CloseOnFork {
     ) -> io::Result<Self> {
         let mut resources = resources();
         let socket = open().map_err(Into::into)?;
-        Ok(Self::list(socket.into(), &mut resources))
+        Ok(Self::register(socket.into(), &mut resources))
     }
 
-    fn list(socket: OwnedFd, resources: &mut Resources) -> Self {
+    fn register(socket: OwnedFd, resources: &mut Resources) -> Self {
         resources.sockets.push(socket.as_raw_fd());
-        Self(ProcessLocal::new(Listed(ManuallyDrop::new(socket))))
+        Self(ProcessLocal::new(RegisteredSocket(ManuallyDrop::new(socket))))
     }
 }
 
 #[cfg(test)]
 impl<T: Into<OwnedFd>> From<T> for CloseOnFork {
     fn from(socket: T) -> Self {
-        Self::list(socket.into(), &mut resources())
+        Self::register(socket.into(), &mut resources())
     }
 }
 
@@ -108,7 +108,7 @@ impl AsFd for CloseOnFork {
     }
 }
 
-impl Drop for Listed {
+impl Drop for RegisteredSocket {
     fn drop(&mut self) {
         let mut resources = resources();
         resources.sockets.retain(|&socket| socket != self.0.as_raw_fd());

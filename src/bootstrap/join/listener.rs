@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::{Admission, Envelope, Opening, RETRY, blame, endpoint, is_open};
+use super::{Admission, FirstMessage, Invitation, RETRY_PERIOD, endpoint, is_open, peer_error};
 use crate::base::{Deadline, Error, ErrorKind, Result};
-use crate::bootstrap::endpoint::{Endpoint, Unreached};
+use crate::bootstrap::endpoint::{ConnectFailure, Endpoint};
 use crate::bootstrap::handshake::Hello;
 use crate::bootstrap::listener::Listener;
 use crate::bootstrap::rendezvous::UniqueId;
@@ -19,25 +19,27 @@ use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Kind};
 
 /// The connections that a newcomer has so far.
-struct Arrivals<T> {
+struct Connections<T> {
     key: Token,
     /// By rank. All have the same admission.
-    job: BTreeMap<usize, (Envelope<T>, Connection)>,
+    job: BTreeMap<usize, (Invitation<T>, Connection)>,
     /// By the admission's name, and rank. They are kept if the job gives up, since the other end
     /// may not know that, and serve again if it repeats that admission.
     newcomers: BTreeMap<(String, usize), Connection>,
     /// Why the last attempt to dial another newcomer failed.
-    unreached: Option<String>,
+    connect_error: Option<String>,
 }
 
-impl<T: DeserializeOwned> Arrivals<T> {
+impl<T: DeserializeOwned> Connections<T> {
     fn add(&mut self, rank: usize, connection: Connection, deadline: Deadline) -> Result<()> {
         let Ok(frame) = connection.recv(wire::MAX_PAYLOAD, deadline) else { return Ok(()) };
         match wire::decode(&frame.payload).inspect_err(|error| connection.send_failure(error))? {
-            Opening::FromNewcomer(name) => drop(self.newcomers.insert((name, rank), connection)),
-            Opening::FromJob(envelope) => {
-                self.job.retain(|_, (earlier, _)| earlier.admission == envelope.admission);
-                self.job.insert(rank, (envelope, connection));
+            FirstMessage::FromNewcomer(name) => {
+                drop(self.newcomers.insert((name, rank), connection))
+            }
+            FirstMessage::FromJob(invitation) => {
+                self.job.retain(|_, (earlier, _)| earlier.admission == invitation.admission);
+                self.job.insert(rank, (invitation, connection));
             }
         }
         Ok(())
@@ -45,31 +47,34 @@ impl<T: DeserializeOwned> Arrivals<T> {
 
     /// Once all of the job's ranks are here, tries to reach the newcomers that this one must dial.
     /// Gives the admission and the job's token if no connection is missing.
-    fn complete(&mut self, deadline: Deadline) -> Result<Option<(Admission, Token)>> {
+    fn try_complete(&mut self, deadline: Deadline) -> Result<Option<(Admission, Token)>> {
         self.job.retain(|_, (_, connection)| is_open(connection));
         self.newcomers.retain(|_, connection| is_open(connection));
-        let Some((Envelope { admission, token, to_dial, .. }, caller)) = self.job.values().next()
+        let Some((Invitation { admission, token, connect_to, .. }, inviter)) =
+            self.job.values().next()
         else {
             return Ok(None);
         };
-        if !self.job.keys().copied().eq(admission.callers.iter()) {
+        if !self.job.keys().copied().eq(admission.inviters.iter()) {
             return Ok(None);
         }
         let hello = Hello { rank: admission.rank, num_ranks: admission.newcomers.len() };
-        let opening = wire::encode(&Opening::<()>::FromNewcomer(admission.name.clone()));
-        for (other, address, key) in to_dial {
+        let first_message = wire::encode(&FirstMessage::<()>::FromNewcomer(admission.name.clone()));
+        for (other, address, key) in connect_to {
             let Entry::Vacant(entry) = self.newcomers.entry((admission.name.clone(), *other))
             else {
                 continue;
             };
             let endpoint = endpoint(key.unmask(&self.key), *address);
-            match endpoint.dial(hello, deadline.limit, &mut 0, &|| is_open(caller))? {
-                Ok(connection) if connection.send(Kind::Data, &opening, &[], deadline).is_ok() => {
+            match endpoint.connect(hello, deadline.limit, &mut 0, &|| is_open(inviter))? {
+                Ok(connection)
+                    if connection.send(Kind::Data, &first_message, &[], deadline).is_ok() =>
+                {
                     entry.insert(connection);
                 }
                 Ok(_) => {}
-                Err(Unreached { attempts, .. }) => {
-                    self.unreached = Some(format!("rank {other} was not reached ({attempts})"));
+                Err(ConnectFailure { attempts, .. }) => {
+                    self.connect_error = Some(format!("rank {other} was not reached ({attempts})"));
                 }
             }
         }
@@ -80,24 +85,25 @@ impl<T: DeserializeOwned> Arrivals<T> {
     }
 
     fn not_admitted(&self, waited: Duration) -> Error {
-        let detail = self.unreached.iter().map(|why| format!(", and of the other newcomers {why}"));
+        let detail =
+            self.connect_error.iter().map(|why| format!(", and of the other newcomers {why}"));
         let cause =
             format!("none admitted this rank within {waited:?}{}", String::from_iter(detail));
         Error::system("join a job", cause)
     }
 
     /// Accepts and dials until no connection is missing.
-    fn gather(
+    fn wait_for_all(
         &mut self,
         listener: &mut Listener,
         deadline: Deadline,
     ) -> Result<(Admission, Token)> {
         loop {
-            let wait = if self.job.is_empty() { deadline } else { Deadline::after(RETRY) };
+            let wait = if self.job.is_empty() { deadline } else { Deadline::after(RETRY_PERIOD) };
             if let Some((Hello { rank, .. }, connection)) = listener.accept(wait)? {
                 self.add(rank, connection, deadline)?;
             }
-            if let Some(complete) = self.complete(deadline)? {
+            if let Some(complete) = self.try_complete(deadline)? {
                 return Ok(complete);
             }
             if deadline.remaining().is_none() {
@@ -108,10 +114,12 @@ impl<T: DeserializeOwned> Arrivals<T> {
 
     /// Tells the job's ranks, if any has come.
     fn give_up(self, listener: Listener, error: Error) -> Error {
-        let Some((Envelope { admission, .. }, _)) = self.job.values().next() else { return error };
-        let (error, expected) = (error.on(admission.rank), admission.callers.len());
-        let come = self.job.into_values().map(|(_, connection)| connection).collect();
-        listener.dismiss(&error, come, expected, Deadline::after(GRACE));
+        let Some((Invitation { admission, .. }, _)) = self.job.values().next() else {
+            return error;
+        };
+        let (error, expected) = (error.on(admission.rank), admission.inviters.len());
+        let connected = self.job.into_values().map(|(_, connection)| connection).collect();
+        listener.reject_all(&error, connected, expected, Deadline::after(GRACE));
         error
     }
 }
@@ -133,17 +141,22 @@ impl<T: DeserializeOwned> JoinListener<T> {
     pub fn receive(id: &UniqueId, deadline: Deadline) -> Result<Self> {
         let Endpoint { addresses, key } = endpoint(id.token(), id.address());
         let mut listener = Listener::at(&addresses, key.clone())?;
-        let mut arrivals =
-            Arrivals { key, job: BTreeMap::new(), newcomers: BTreeMap::new(), unreached: None };
-        let (admission, token) = match arrivals.gather(&mut listener, deadline) {
+        let mut connections = Connections {
+            key,
+            job: BTreeMap::new(),
+            newcomers: BTreeMap::new(),
+            connect_error: None,
+        };
+        let (admission, token) = match connections.wait_for_all(&mut listener, deadline) {
             Ok(complete) => complete,
-            Err(error) => return Err(arrivals.give_up(listener, error)),
+            Err(error) => return Err(connections.give_up(listener, error)),
         };
-        let split = |(rank, (envelope, connection)): (_, (Envelope<T>, _))| {
-            ((rank, envelope.letter), (rank, connection))
+        let split = |(rank, (invitation, connection)): (_, (Invitation<T>, _))| {
+            ((rank, invitation.payload), (rank, connection))
         };
-        let (letters, job) = arrivals.job.into_iter().map(split).unzip();
-        let ours = arrivals.newcomers.into_iter().filter(|((name, _), _)| *name == admission.name);
+        let (letters, job) = connections.job.into_iter().map(split).unzip();
+        let ours =
+            connections.newcomers.into_iter().filter(|((name, _), _)| *name == admission.name);
         let newcomers = ours.map(|((_, rank), connection)| (rank, connection)).collect();
         Ok(Self { token, rank: admission.rank, letters, job, newcomers })
     }
@@ -154,9 +167,9 @@ impl<T: DeserializeOwned> JoinListener<T> {
         outcome: Result<R>,
         deadline: Deadline,
     ) -> Result<(R, Vec<(usize, Connection)>)> {
-        tell(&self.newcomers, &outcome);
+        send_outcome(&self.newcomers, &outcome);
         let outcome = self.lowest_error(outcome.as_ref().err(), deadline).map_or(outcome, Err);
-        tell(&self.job, &outcome);
+        send_outcome(&self.job, &outcome);
         outcome.map(|ready| (ready, self.job.into_iter().chain(self.newcomers).collect()))
     }
 
@@ -165,23 +178,23 @@ impl<T: DeserializeOwned> JoinListener<T> {
     /// If the job gives up, a newcomer that lacked a connection waits for its next try and never
     /// answers. That try needs this rank too, so it must not wait here.
     fn lowest_error(&self, ours: Option<&Error>, deadline: Deadline) -> Option<Error> {
-        let gone = || self.job.iter().find(|(_, connection)| !is_open(connection));
+        let closed = || self.job.iter().find(|(_, connection)| !is_open(connection));
         let theirs = self.newcomers.iter().filter_map(|(rank, connection)| {
-            let frame = connection.recv_while(wire::MAX_PAYLOAD, deadline, &|| gone().is_none());
+            let frame = connection.recv_while(wire::MAX_PAYLOAD, deadline, &|| closed().is_none());
             let error = match frame {
                 Ok(frame) => frame.into_data().err()?,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => return None,
-                Err(error) => blame(*rank, &error, deadline),
+                Err(error) => peer_error(*rank, &error, deadline),
             };
             Some((*rank, error))
         });
         let all = theirs.chain(ours.map(|error| (self.rank, error.clone())));
         let lowest = all.min_by_key(|(rank, _)| *rank).map(|(_, error)| error);
-        lowest.or_else(|| gone().map(|&(peer, _)| ErrorKind::PeerLost { peer }.into()))
+        lowest.or_else(|| closed().map(|&(peer, _)| ErrorKind::PeerLost { peer }.into()))
     }
 }
 
-fn tell<R>(connections: &[(usize, Connection)], outcome: &Result<R>) {
+fn send_outcome<R>(connections: &[(usize, Connection)], outcome: &Result<R>) {
     for (_, connection) in connections {
         match outcome {
             // If that rank is gone, its connection shows it soon enough.
@@ -194,20 +207,20 @@ fn tell<R>(connections: &[(usize, Connection)], outcome: &Result<R>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bootstrap::join::tests::{PATIENCE, pair};
+    use crate::bootstrap::join::tests::{TIMEOUT, pair};
 
     #[test]
     fn a_newcomer_stops_waiting_for_another_once_the_job_has_given_up() {
         let ((to_job, job), (to_other, _silent)) = (pair(), pair());
         drop(job);
-        let visit = JoinListener::<()> {
+        let listener = JoinListener::<()> {
             token: UniqueId::new().unwrap().token(),
             rank: 1,
             letters: Vec::new(),
             job: vec![(0, to_job)],
             newcomers: vec![(2, to_other)],
         };
-        let error = visit.answer(Ok(()), Deadline::after(PATIENCE)).err().unwrap();
+        let error = listener.answer(Ok(()), Deadline::after(TIMEOUT)).err().unwrap();
         assert_eq!(*error.kind(), ErrorKind::PeerLost { peer: 0 });
     }
 }

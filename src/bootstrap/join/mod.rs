@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::{Deserialize, Serialize};
 
 use super::address_book::AddressBook;
-use super::endpoint::{Address, Endpoint, Unreached};
+use super::endpoint::{Address, ConnectFailure, Endpoint};
 use super::handshake::Hello;
 use super::rendezvous::UniqueId;
 use super::token::{Nonce, Token, random};
@@ -20,24 +20,24 @@ use super::wire;
 use super::wire::{Connection, Kind};
 use crate::base::{Deadline, Error, ErrorKind, RankSet, Result};
 
-const RETRY: Duration = Duration::from_millis(10);
+const RETRY_PERIOD: Duration = Duration::from_millis(10);
 
 /// The first message on a connection to a newcomer.
 #[derive(Serialize, Deserialize)]
-enum Opening<T> {
-    FromJob(Envelope<T>),
+enum FirstMessage<T> {
+    FromJob(Invitation<T>),
     /// With the name of its [`Admission`].
     FromNewcomer(String),
 }
 
 #[derive(Serialize, Deserialize)]
-struct Envelope<T> {
+struct Invitation<T> {
     admission: Admission,
     /// The job's.
     token: MaskedToken,
     /// The other newcomers that this one dials. The rest dial it.
-    to_dial: Vec<(usize, Option<SocketAddr>, MaskedToken)>,
-    letter: T,
+    connect_to: Vec<(usize, Option<SocketAddr>, MaskedToken)>,
+    payload: T,
 }
 
 /// What all of the job's ranks tell one newcomer alike.
@@ -46,7 +46,7 @@ struct Admission {
     /// See [`describe`].
     name: String,
     /// The job's ranks that will dial.
-    callers: RankSet,
+    inviters: RankSet,
     newcomers: RankSet,
     /// The rank that the job means this newcomer to have.
     rank: usize,
@@ -89,7 +89,7 @@ fn is_open(connection: &Connection) -> bool {
     source[0].revents().is_empty()
 }
 
-fn blame(peer: usize, error: &io::Error, deadline: Deadline) -> Error {
+fn peer_error(peer: usize, error: &io::Error, deadline: Deadline) -> Error {
     match error.kind() {
         io::ErrorKind::TimedOut => {
             ErrorKind::Unresponsive { call: "joining".into(), peer, waited: deadline.limit }
@@ -99,98 +99,107 @@ fn blame(peer: usize, error: &io::Error, deadline: Deadline) -> Error {
     .into()
 }
 
-/// On each of the `callers`: hands each newcomer a letter, and waits until all have accepted.
-/// `go_on` can end the wait.
+/// On each of the `inviters`: hands each newcomer a letter, and waits until all have accepted.
+/// `keep_waiting` can end the wait.
 pub(crate) fn knock(
     newcomers: &[(usize, UniqueId)],
-    (address_book, callers): (&AddressBook, RankSet),
-    letter: impl Serialize,
+    (address_book, inviters): (&AddressBook, RankSet),
+    payload: impl Serialize,
     deadline: Deadline,
-    go_on: impl Fn() -> Result<()>,
+    keep_waiting: impl Fn() -> Result<()>,
 ) -> Result<Vec<(usize, Connection)>> {
     let hello = Hello { rank: address_book.rank, num_ranks: address_book.sites.len() };
     let (mut missing, mut connections) = (newcomers.to_vec(), Vec::new());
     loop {
         for (rank, id) in std::mem::take(&mut missing) {
             let endpoint = endpoint(id.token(), id.address());
-            match endpoint.dial(hello, deadline.limit, &mut 0, &|| go_on().is_ok())? {
+            match endpoint.connect(hello, deadline.limit, &mut 0, &|| keep_waiting().is_ok())? {
                 Ok(connection) => {
-                    let envelope =
-                        envelope((rank, &id), newcomers, (address_book, callers), &letter)?;
+                    let invitation = make_invitation(
+                        (rank, &id),
+                        newcomers,
+                        (address_book, inviters),
+                        &payload,
+                    )?;
                     connection
-                        .send(Kind::Data, &wire::encode(&Opening::FromJob(envelope)), &[], deadline)
-                        .map_err(|error| blame(rank, &error, deadline))?;
+                        .send(
+                            Kind::Data,
+                            &wire::encode(&FirstMessage::FromJob(invitation)),
+                            &[],
+                            deadline,
+                        )
+                        .map_err(|error| peer_error(rank, &error, deadline))?;
                     connections.push((rank, connection));
                 }
-                Err(Unreached { taken: Some(error), .. }) => return Err(error),
+                Err(ConnectFailure { in_use: Some(error), .. }) => return Err(error),
                 Err(_) => missing.push((rank, id)),
             }
         }
         if missing.is_empty() {
             break;
         }
-        go_on()?;
+        keep_waiting()?;
         if deadline.remaining().is_none() {
             let missing = RankSet::from_iter(missing.iter().map(|&(rank, _)| rank)).to_vec();
             return Err(ErrorKind::NeverStarted { missing, waited: deadline.limit }.into());
         }
-        std::thread::sleep(RETRY);
+        std::thread::sleep(RETRY_PERIOD);
     }
-    await_answers(&connections, deadline, go_on).map(|()| connections)
+    await_answers(&connections, deadline, keep_waiting).map(|()| connections)
 }
 
 /// Newcomers wait for each other, so the others may never answer once one has gone.
 fn await_answers(
     connections: &[(usize, Connection)],
     deadline: Deadline,
-    go_on: impl Fn() -> Result<()>,
+    keep_waiting: impl Fn() -> Result<()>,
 ) -> Result<()> {
     let mut awaited = Vec::from_iter(connections);
     while let Some(&&(first, _)) = awaited.first() {
         let limit = deadline
             .remaining()
-            .ok_or_else(|| blame(first, &io::ErrorKind::TimedOut.into(), deadline))?;
-        wire::wait_readable(awaited.iter().map(|pair| pair.1.as_fd()), limit.min(RETRY));
-        go_on()?;
-        let gone = connections.iter().find(|(_, connection)| !is_open(connection));
+            .ok_or_else(|| peer_error(first, &io::ErrorKind::TimedOut.into(), deadline))?;
+        wire::wait_readable(awaited.iter().map(|pair| pair.1.as_fd()), limit.min(RETRY_PERIOD));
+        keep_waiting()?;
+        let closed = connections.iter().find(|(_, connection)| !is_open(connection));
         for pair @ (rank, connection) in std::mem::take(&mut awaited) {
             let answer = connection.try_recv(wire::MAX_PAYLOAD);
-            match answer.map_err(|error| blame(*rank, &error, deadline))? {
+            match answer.map_err(|error| peer_error(*rank, &error, deadline))? {
                 Some(frame) => drop(frame.into_data()?),
                 None => awaited.push(pair),
             }
         }
         // After the answers, which may tell why. This one may have accepted before it went.
-        if let Some(&(peer, _)) = gone {
+        if let Some(&(peer, _)) = closed {
             return Err(ErrorKind::PeerLost { peer }.into());
         }
     }
     Ok(())
 }
 
-fn envelope<T>(
+fn make_invitation<T>(
     (rank, id): (usize, &UniqueId),
     newcomers: &[(usize, UniqueId)],
-    (address_book, callers): (&AddressBook, RankSet),
-    letter: T,
-) -> Result<Envelope<T>> {
+    (address_book, inviters): (&AddressBook, RankSet),
+    payload: T,
+) -> Result<Invitation<T>> {
     // Of two newcomers the later in this order listens, so one that only its own host can reach
     // dials one on another host.
     let order = |rank: usize, id: &UniqueId| {
         (id.address().is_some_and(|address| !address.ip().is_loopback()), rank)
     };
     let key = id.token();
-    let to_dial = newcomers
+    let connect_to = newcomers
         .iter()
         .filter(|(other, theirs)| order(*other, theirs) > order(rank, id))
         .map(|(other, id)| Ok((*other, id.address(), MaskedToken::new(&id.token(), &key)?)))
         .collect::<Result<_>>()?;
     let (name, newcomers) = (describe(newcomers), newcomers.iter().map(|pair| pair.0).collect());
-    Ok(Envelope {
-        admission: Admission { name, callers, newcomers, rank },
+    Ok(Invitation {
+        admission: Admission { name, inviters, newcomers, rank },
         token: MaskedToken::new(&address_book.token, &key)?,
-        to_dial,
-        letter,
+        connect_to,
+        payload,
     })
 }
 
@@ -200,7 +209,7 @@ mod tests {
 
     use super::*;
 
-    pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+    pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 
     pub(super) fn pair() -> (Connection, Connection) {
         let (one, other) = UnixStream::pair().unwrap();
@@ -213,7 +222,7 @@ mod tests {
         first.send(Kind::Data, &[], &[], Deadline::now()).unwrap();
         drop(first);
         let connections = [(1, to_first), (2, to_second)];
-        let error = await_answers(&connections, Deadline::after(PATIENCE), || Ok(())).unwrap_err();
+        let error = await_answers(&connections, Deadline::after(TIMEOUT), || Ok(())).unwrap_err();
         assert_eq!(*error.kind(), ErrorKind::PeerLost { peer: 1 });
     }
 }

@@ -21,12 +21,12 @@ struct Launcher {
     /// Together they tell the job from every other on the host.
     job: &'static [&'static str],
     /// It may have a key-value service.
-    serves: bool,
+    has_service: bool,
 }
 
 impl Launcher {
     /// Whether it started a single rank.
-    fn is_alone(&self, env: impl Fn(&str) -> Option<String>) -> bool {
+    fn has_one_rank(&self, env: impl Fn(&str) -> Option<String>) -> bool {
         env(self.num_ranks).is_some_and(|count| count.trim() == "1")
     }
 }
@@ -40,11 +40,11 @@ const TORCHRUN: Launcher = Launcher {
     local_size: "LOCAL_WORLD_SIZE",
     // The run id is often "none". The port is torchrun's own, so it is only a name to us.
     job: &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT"],
-    serves: false,
+    has_service: false,
 };
 
 /// As a script or a program sets them for its own workers.
-const BY_HAND: Launcher =
+const MANUAL: Launcher =
     Launcher { name: "PyTorch's variables", marker: "MASTER_PORT", ..TORCHRUN };
 
 /// In the order in which they usually nest, innermost first.
@@ -57,7 +57,7 @@ const LAUNCHERS: [Launcher; 6] = [
         local_rank: "EBUF_LOCAL_RANK",
         local_size: "EBUF_WORLD_SIZE",
         job: &["EBUF_JOB_ID"],
-        serves: false,
+        has_service: false,
     },
     TORCHRUN,
     Launcher {
@@ -69,7 +69,7 @@ const LAUNCHERS: [Launcher; 6] = [
         local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
         // The namespace alone holds just 16 bits of mpirun's identity.
         job: &["PMIX_NAMESPACE", "PMIX_SERVER_URI2", "OMPI_MCA_orte_precondition_transports"],
-        serves: true,
+        has_service: true,
     },
     Launcher {
         name: "MPICH",
@@ -79,7 +79,7 @@ const LAUNCHERS: [Launcher; 6] = [
         local_rank: "MPI_LOCALRANKID",
         local_size: "MPI_LOCALNRANKS",
         job: &["PMI_FD", "PMI_PORT"],
-        serves: true,
+        has_service: true,
     },
     Launcher {
         name: "srun",
@@ -90,14 +90,14 @@ const LAUNCHERS: [Launcher; 6] = [
         local_rank: "SLURM_LOCALID",
         local_size: "SLURM_STEP_TASKS_PER_NODE",
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-        serves: true,
+        has_service: true,
     },
-    BY_HAND,
+    MANUAL,
 ];
 
 /// Where the ranks are, and so how they find each other.
 #[derive(Debug, PartialEq)]
-pub(super) enum Spread {
+pub(super) enum Discovery {
     OneHost,
     Service(Service),
     Master { host: String, port: u16 },
@@ -109,13 +109,13 @@ pub(super) struct Placement {
     pub rank: usize,
     pub num_ranks: usize,
     pub local_rank: Option<usize>,
-    pub spread: Spread,
+    pub discovery: Discovery,
     /// The same on all ranks.
     pub job: String,
 }
 
 pub(super) fn detect(env: impl Fn(&str) -> Option<String>) -> Result<Placement> {
-    place(|name| env(name).filter(|value| !value.trim().is_empty()), ancestors::environments)
+    placement(|name| env(name).filter(|value| !value.trim().is_empty()), ancestors::environments)
 }
 
 /// The launcher that set its variables last, which fewest of the `ancestors` have inherited.
@@ -136,18 +136,18 @@ fn innermost(
         };
         // Where the ancestors do not tell, a launcher of one rank is taken to be the outer. If that
         // is wrong, set-up fails; the other mistake would leave each rank a job of its own.
-        (ancestors.iter().take_while(has_them).count(), launcher.is_alone(&env))
+        (ancestors.iter().take_while(has_them).count(), launcher.has_one_rank(&env))
     };
     let first =
         *present.iter().min_by_key(|launcher| order(launcher)).ok_or(ErrorKind::NoLauncher)?;
-    let [theirs, by_hand] =
-        [first, BY_HAND].map(|launcher| env(launcher.num_ranks).unwrap_or_default());
-    if present.contains(&BY_HAND)
-        && order(&BY_HAND) == order(&first)
-        && theirs.trim() != by_hand.trim()
+    let [theirs, manual] =
+        [first, MANUAL].map(|launcher| env(launcher.num_ranks).unwrap_or_default());
+    if present.contains(&MANUAL)
+        && order(&MANUAL) == order(&first)
+        && theirs.trim() != manual.trim()
     {
         return Err(Error::invalid(format!(
-            "{} is {theirs} but WORLD_SIZE is {by_hand}, and nothing shows which was set last: \
+            "{} is {theirs} but WORLD_SIZE is {manual}, and nothing shows which was set last: \
              unset {} or RANK, whichever is not of this job",
             first.num_ranks, first.rank
         )));
@@ -155,7 +155,7 @@ fn innermost(
     Ok(first)
 }
 
-fn place(
+fn placement(
     env: impl Fn(&str) -> Option<String>,
     ancestors: impl FnOnce() -> Vec<Environment>,
 ) -> Result<Placement> {
@@ -163,29 +163,29 @@ fn place(
         |launcher: &Launcher| env(launcher.marker).is_some() && env(launcher.rank).is_some();
     let mut present = Vec::from_iter(LAUNCHERS.into_iter().filter(is_set));
     // The workers inside one task are not that task, even if they have no port to meet by.
-    let is_in_one_task = present.iter().any(|launcher| launcher.is_alone(&env));
-    if is_in_one_task && env(BY_HAND.rank).is_some() && !is_set(&BY_HAND) {
-        present.push(BY_HAND);
+    let is_in_one_task = present.iter().any(|launcher| launcher.has_one_rank(&env));
+    if is_in_one_task && env(MANUAL.rank).is_some() && !is_set(&MANUAL) {
+        present.push(MANUAL);
     }
-    if is_set(&TORCHRUN) || (present.len() > 1 && env(BY_HAND.num_ranks).is_none()) {
-        present.retain(|launcher| *launcher != BY_HAND);
+    if is_set(&TORCHRUN) || (present.len() > 1 && env(MANUAL.num_ranks).is_none()) {
+        present.retain(|launcher| *launcher != MANUAL);
     }
     let mut launcher = innermost(&present, &env, ancestors)?;
     // Scripts often copy a launcher's numbers into PyTorch's variables. The launcher then still
     // knows where the ranks are, and what tells its job from others.
     let has_copy = |launcher: &Launcher| {
-        *launcher != BY_HAND
-            && present.contains(&BY_HAND)
-            && env(launcher.num_ranks) == env(BY_HAND.num_ranks)
+        *launcher != MANUAL
+            && present.contains(&MANUAL)
+            && env(launcher.num_ranks) == env(MANUAL.num_ranks)
     };
-    let port = env(BY_HAND.marker).filter(|_| present.iter().any(has_copy));
-    if let Some(&outer) = present.iter().find(|outer| launcher == BY_HAND && has_copy(outer)) {
-        launcher = match env(outer.rank) == env(BY_HAND.rank) {
+    let port = env(MANUAL.marker).filter(|_| present.iter().any(has_copy));
+    if let Some(&outer) = present.iter().find(|outer| launcher == MANUAL && has_copy(outer)) {
+        launcher = match env(outer.rank) == env(MANUAL.rank) {
             true => outer,
-            false => Launcher { rank: BY_HAND.rank, local_rank: BY_HAND.local_rank, ..outer },
+            false => Launcher { rank: MANUAL.rank, local_rank: MANUAL.local_rank, ..outer },
         };
     }
-    if launcher == BY_HAND && !is_set(&BY_HAND) {
+    if launcher == MANUAL && !is_set(&MANUAL) {
         return Err(Error::invalid(
             "RANK and WORLD_SIZE are set inside a launcher's only task, but MASTER_PORT is not: \
              set it to the same port for all workers, or unset RANK",
@@ -204,13 +204,14 @@ fn place(
         // Slurm writes a count for each host, such as "4(x2)", which is no number.
         Some(_) => number(launcher.local_size) != Ok(num_ranks),
         None => {
-            !launcher.serves && env("MASTER_ADDR").is_some_and(|host| !is_loopback(host.trim()))
+            !launcher.has_service
+                && env("MASTER_ADDR").is_some_and(|host| !is_loopback(host.trim()))
         }
     };
     if spans_hosts {
-        let spread = across_hosts(&launcher, &env).map_err(|error| error.on(rank))?;
+        let discovery = across_hosts(&launcher, &env).map_err(|error| error.on(rank))?;
         let job = env("TORCHELASTIC_RUN_ID").unwrap_or_default();
-        return Ok(Placement { launcher: name, rank, num_ranks, local_rank, spread, job });
+        return Ok(Placement { launcher: name, rank, num_ranks, local_rank, discovery, job });
     }
     let identify = |&variable: &&str| match variable {
         "PMI_FD" => env(variable).and_then(|fd| creator_of(&fd)),
@@ -222,7 +223,14 @@ fn place(
         return Err(Error::invalid(reason).on(rank));
     }
     let job = format!("{name} {job:?} {port:?}");
-    Ok(Placement { launcher: name, rank, num_ranks, local_rank, spread: Spread::OneHost, job })
+    Ok(Placement {
+        launcher: name,
+        rank,
+        num_ranks,
+        local_rank,
+        discovery: Discovery::OneHost,
+        job,
+    })
 }
 
 fn is_loopback(host: &str) -> bool {
@@ -231,22 +239,22 @@ fn is_loopback(host: &str) -> bool {
 }
 
 /// An address that the user gives comes before the launcher's service.
-fn across_hosts(launcher: &Launcher, env: impl Fn(&str) -> Option<String>) -> Result<Spread> {
+fn across_hosts(launcher: &Launcher, env: impl Fn(&str) -> Option<String>) -> Result<Discovery> {
     if let Some((host, given)) = env("MASTER_ADDR").zip(env("MASTER_PORT")) {
         // PyTorch's own store has the port that is given.
         let port = given.trim().parse::<u16>().ok().and_then(|port| port.checked_add(1));
         let invalid =
             || Error::invalid(format!("MASTER_PORT must be a port below 65535, not {given:?}"));
-        return Ok(Spread::Master { host: host.trim().into(), port: port.ok_or_else(invalid)? });
+        return Ok(Discovery::Master { host: host.trim().into(), port: port.ok_or_else(invalid)? });
     }
     let descriptor =
         env("PMI_FD").and_then(|number| number.parse().ok()).filter(|&number| number >= 0);
     let pmix = env("PMIX_RANK").is_some() && env("PMIX_RANK") == env(launcher.rank);
     match descriptor {
-        Some(number) if launcher.serves && (!pmix || launcher.rank == "PMI_RANK") => {
-            Ok(Spread::Service(Service::Pmi(number)))
+        Some(number) if launcher.has_service && (!pmix || launcher.rank == "PMI_RANK") => {
+            Ok(Discovery::Service(Service::Pmi(number)))
         }
-        _ if launcher.serves && pmix => Ok(Spread::Service(Service::Pmix)),
+        _ if launcher.has_service && pmix => Ok(Discovery::Service(Service::Pmix)),
         _ => Err(Error::unsupported(format!(
             "{} spread the ranks over hosts, but offers neither PMIx nor PMI-1: \
              set MASTER_ADDR and MASTER_PORT, or give srun --mpi=pmix or --mpi=pmi2",
@@ -286,14 +294,14 @@ mod tests {
     /// Where no ancestor can be read.
     fn under(layers: &[&str]) -> Result<Placement> {
         let env = environment(layers);
-        place(|name| env.get(name).cloned(), Vec::new)
+        placement(|name| env.get(name).cloned(), Vec::new)
     }
 
     /// Where each layer is set by a process of its own, the outermost first.
     fn nested(layers: &[&str]) -> Placement {
         let ancestors = (0..=layers.len()).rev().map(|depth| environment(&layers[..depth]));
         let env = environment(layers);
-        place(|name| env.get(name).cloned(), || ancestors.collect()).unwrap()
+        placement(|name| env.get(name).cloned(), || ancestors.collect()).unwrap()
     }
 
     #[test]
@@ -305,9 +313,9 @@ mod tests {
                 launchers.iter().flat_map(|a| launchers.map(|b| (a, b)))
             {
                 if ![*outer, middle].contains(&inner) {
-                    let place = nested(&[outer, middle, inner]);
+                    let found = nested(&[outer, middle, inner]);
                     assert_eq!(
-                        (place.rank, place.num_ranks),
+                        (found.rank, found.num_ranks),
                         (rank, num_ranks),
                         "{outer}; {middle}"
                     );
@@ -320,13 +328,13 @@ mod tests {
     #[test]
     fn without_ancestors_the_usual_order_counts_and_one_task_is_the_outer() {
         const ONE_TASK: &str = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_JOB_ID=7";
-        let place = |layers| under(layers).map(|p| (p.launcher, p.rank, p.num_ranks)).unwrap();
-        assert_eq!(place(&[SRUN]), ("srun", 5, 8));
-        assert_eq!(place(&[SRUN, OPEN_MPI]), ("Open MPI", 2, 3));
-        assert_eq!(place(&[SRUN, OPEN_MPI, TORCH]), ("torchrun", 1, 2));
-        assert_eq!(place(&[ONE_TASK, WORKER]), ("PyTorch's variables", 6, 7));
-        assert_eq!(place(&[TORCH, "RANK=0 WORLD_SIZE=1", SRUN]), ("srun", 5, 8));
-        assert_eq!(place(&[ONE_TASK, "RANK=0 WORLD_SIZE=1"]), ("srun", 0, 1));
+        let detected = |layers| under(layers).map(|p| (p.launcher, p.rank, p.num_ranks)).unwrap();
+        assert_eq!(detected(&[SRUN]), ("srun", 5, 8));
+        assert_eq!(detected(&[SRUN, OPEN_MPI]), ("Open MPI", 2, 3));
+        assert_eq!(detected(&[SRUN, OPEN_MPI, TORCH]), ("torchrun", 1, 2));
+        assert_eq!(detected(&[ONE_TASK, WORKER]), ("PyTorch's variables", 6, 7));
+        assert_eq!(detected(&[TORCH, "RANK=0 WORLD_SIZE=1", SRUN]), ("srun", 5, 8));
+        assert_eq!(detected(&[ONE_TASK, "RANK=0 WORLD_SIZE=1"]), ("srun", 0, 1));
         let message = under(&[ONE_TASK, "RANK=1 WORLD_SIZE=2"]).unwrap_err().to_string();
         assert!(message.contains("MASTER_PORT is not"), "{message}");
         let message = under(&[SRUN, WORKER]).unwrap_err().to_string();
@@ -337,7 +345,7 @@ mod tests {
     fn a_copy_of_a_launchers_numbers_is_still_its_job() {
         const COPY: &str = "RANK=5 WORLD_SIZE=8 MASTER_ADDR=first MASTER_PORT=29500";
         let copied = nested(&[SRUN, COPY]);
-        assert_eq!((copied.local_rank, &copied.spread), (Some(5), &Spread::OneHost));
+        assert_eq!((copied.local_rank, &copied.discovery), (Some(5), &Discovery::OneHost));
         assert_eq!(copied, under(&[SRUN, COPY]).unwrap());
         let reordered = nested(&[SRUN, COPY, "RANK=2"]);
         assert_eq!((reordered.rank, reordered.local_rank, &reordered.job), (2, None, &copied.job));
@@ -370,17 +378,23 @@ mod tests {
     }
 
     #[test]
-    fn several_hosts_meet_by_address_or_through_the_service() {
+    fn several_hosts_use_an_address_or_the_service() {
         const TWO: &str = "SLURM_STEP_TASKS_PER_NODE=4(x2)";
-        let spread = |layers: &[&str]| under(layers).map(|place| place.spread);
-        let master = Ok(Spread::Master { host: "first".into(), port: 29501 });
-        assert_eq!(spread(&[SRUN, TWO, "PMIX_RANK=5"]), Ok(Spread::Service(Service::Pmix)));
-        assert_eq!(spread(&[SRUN, TWO, "PMI_FD=9"]), Ok(Spread::Service(Service::Pmi(9))));
-        assert_eq!(spread(&[SRUN, TWO, "PMI_FD=9 MASTER_ADDR=first MASTER_PORT=29500"]), master);
-        assert_eq!(spread(&[TORCH, "LOCAL_WORLD_SIZE=1 MASTER_ADDR=first"]), master);
-        assert_eq!(spread(&[TORCH, "MASTER_ADDR=first"]), master);
-        assert_eq!(spread(&[TORCH, "LOCAL_WORLD_SIZE=2 MASTER_ADDR=first"]), Ok(Spread::OneHost));
-        assert_eq!(spread(&[TORCH, "MASTER_ADDR=127.0.0.1"]), Ok(Spread::OneHost));
-        assert!(matches!(spread(&[SRUN, TWO]).unwrap_err().kind(), ErrorKind::Unsupported { .. }));
+        let discovery = |layers: &[&str]| under(layers).map(|found| found.discovery);
+        let master = Ok(Discovery::Master { host: "first".into(), port: 29501 });
+        assert_eq!(discovery(&[SRUN, TWO, "PMIX_RANK=5"]), Ok(Discovery::Service(Service::Pmix)));
+        assert_eq!(discovery(&[SRUN, TWO, "PMI_FD=9"]), Ok(Discovery::Service(Service::Pmi(9))));
+        assert_eq!(discovery(&[SRUN, TWO, "PMI_FD=9 MASTER_ADDR=first MASTER_PORT=29500"]), master);
+        assert_eq!(discovery(&[TORCH, "LOCAL_WORLD_SIZE=1 MASTER_ADDR=first"]), master);
+        assert_eq!(discovery(&[TORCH, "MASTER_ADDR=first"]), master);
+        assert_eq!(
+            discovery(&[TORCH, "LOCAL_WORLD_SIZE=2 MASTER_ADDR=first"]),
+            Ok(Discovery::OneHost)
+        );
+        assert_eq!(discovery(&[TORCH, "MASTER_ADDR=127.0.0.1"]), Ok(Discovery::OneHost));
+        assert!(matches!(
+            discovery(&[SRUN, TWO]).unwrap_err().kind(),
+            ErrorKind::Unsupported { .. }
+        ));
     }
 }

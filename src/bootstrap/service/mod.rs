@@ -19,11 +19,11 @@ pub(super) enum Service {
 
 impl Service {
     /// Rank 0 gives a note, and every rank gets it. This is collective.
-    pub fn share(self, note: Option<&[u8]>, timeout: Duration) -> Result<Vec<u8>> {
-        let text = note.map(hex::encode);
+    pub fn broadcast(self, data: Option<&[u8]>, timeout: Duration) -> Result<Vec<u8>> {
+        let text = data.map(hex::encode);
         let text = match self {
-            Self::Pmix => pmix::share(text, timeout),
-            Self::Pmi(descriptor) => pmi::share(descriptor, text, timeout),
+            Self::Pmix => pmix::broadcast(text, timeout),
+            Self::Pmi(descriptor) => pmi::broadcast(descriptor, text, timeout),
         }?;
         hex::decode(text).context("read rank 0's address")
     }

@@ -13,7 +13,7 @@ use crate::base::{Deadline, Error, Result};
 use crate::bootstrap::wire;
 
 /// Every server takes values this long.
-const PIECE: usize = 200;
+const PIECE_BYTES: usize = 200;
 const MAX_LINE: usize = 4096;
 const MAX_PIECES: usize = 1024;
 
@@ -22,11 +22,15 @@ struct Client<'a> {
     deadline: Deadline,
 }
 
-pub(super) fn share(descriptor: i32, note: Option<String>, timeout: Duration) -> Result<String> {
+pub(super) fn broadcast(
+    descriptor: i32,
+    data: Option<String>,
+    timeout: Duration,
+) -> Result<String> {
     // SAFETY: the launcher keeps this descriptor open for the life of the process. If the variable
     // is stale, the calls fail, since they work on sockets alone.
     let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    Client { socket, deadline: Deadline::after(timeout) }.share(note).map_err(|error| {
+    Client { socket, deadline: Deadline::after(timeout) }.broadcast(data).map_err(|error| {
         let cause = match error.kind() {
             io::ErrorKind::TimedOut => format!("some rank did not start within {timeout:?}"),
             _ => format!("{error}; it serves a process once, so beside MPI use a Bootstrap"),
@@ -36,29 +40,35 @@ pub(super) fn share(descriptor: i32, note: Option<String>, timeout: Duration) ->
 }
 
 impl Client<'_> {
-    fn share(&self, note: Option<String>) -> io::Result<String> {
-        self.ask("init pmi_version=1 pmi_subversion=1")?;
-        let space = self.ask("get_my_kvsname")?.remove("kvsname").unwrap_or_default();
-        let place = |index: usize| format!("kvsname={space} key={KEY}-{index}");
+    fn broadcast(&self, data: Option<String>) -> io::Result<String> {
+        self.request("init pmi_version=1 pmi_subversion=1")?;
+        let space = self.request("get_my_kvsname")?.remove("kvsname").unwrap_or_default();
+        let key_of = |index: usize| format!("kvsname={space} key={KEY}-{index}");
         // A full stop ends the last piece.
-        let note = note.map(|note| note + ".").unwrap_or_default();
-        for (index, piece) in note.as_bytes().chunks(PIECE).enumerate() {
-            self.ask(&format!("put {} value={}", place(index), String::from_utf8_lossy(piece)))?;
+        let data = data.map(|data| data + ".").unwrap_or_default();
+        for (index, piece) in data.as_bytes().chunks(PIECE_BYTES).enumerate() {
+            self.request(&format!(
+                "put {} value={}",
+                key_of(index),
+                String::from_utf8_lossy(piece)
+            ))?;
         }
-        self.ask("barrier_in")?;
+        self.request("barrier_in")?;
         let mut text = String::new();
         for index in 0..MAX_PIECES {
-            text +=
-                &self.ask(&format!("get {}", place(index)))?.remove("value").unwrap_or_default();
+            text += &self
+                .request(&format!("get {}", key_of(index)))?
+                .remove("value")
+                .unwrap_or_default();
             if let Some(whole) = text.strip_suffix('.') {
                 // Without this the launcher would take our exit for a crash.
-                return self.ask("finalize").map(|_| whole.into());
+                return self.request("finalize").map(|_| whole.into());
             }
         }
         Err(io::ErrorKind::InvalidData.into())
     }
 
-    fn ask(&self, request: &str) -> io::Result<HashMap<String, String>> {
+    fn request(&self, request: &str) -> io::Result<HashMap<String, String>> {
         rustix::net::send(self.socket, format!("cmd={request}\n").as_bytes(), SendFlags::NOSIGNAL)?;
         let line = self.read_line()?;
         let words = line.split_whitespace().filter_map(|word| word.split_once('='));
