@@ -1,4 +1,4 @@
-//! The host's monotonic clock, in nanoseconds, and thread ids: what a trace's events are tagged with.
+//! The CPU's monotonic clock, in nanoseconds, and thread ids. Trace events are tagged with both.
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -7,12 +7,13 @@ pub(crate) fn read_clock(clock: ClockId) -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-/// The clock that the host build of the kernels reads too.
+/// The monotonic clock, which the host back end's kernels read too.
 pub(crate) fn now_ns() -> u64 {
     read_clock(ClockId::Monotonic)
 }
 
-/// What to add to a time of `other` to get ours, from the tightest of a few readings.
+/// What to add to a time of the `other` clock to get [`now_ns`], from the tightest of a few
+/// readings.
 pub(crate) fn offset_from(other: impl Fn() -> u64) -> u64 {
     let sample = |_| {
         let (before, theirs, after) = (now_ns(), other(), now_ns());

@@ -17,7 +17,7 @@ impl Deadline {
         Self { start: Instant::now(), limit }
     }
 
-    /// For what is to be tried once, without waiting.
+    /// A deadline that has passed, for trying something once without waiting.
     pub fn now() -> Self {
         Self::after(Duration::ZERO)
     }

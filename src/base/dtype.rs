@@ -4,7 +4,7 @@ use std::fmt;
 
 /// A type that tensors can hold. Every bit pattern is a value of it.
 pub trait Element: Copy + Send + Sync + 'static + sealed::Sealed {
-    /// The same type as a value.
+    /// This type's [`DType`].
     const DTYPE: DType;
 }
 

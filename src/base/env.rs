@@ -1,4 +1,4 @@
-//! What operators set in the environment. A blank variable counts as unset.
+//! Reads settings from environment variables. A blank variable counts as unset.
 
 use std::ops::RangeInclusive;
 
@@ -9,7 +9,7 @@ pub(crate) fn text(name: &str) -> Option<String> {
     (!value.is_empty()).then_some(value)
 }
 
-/// Names with commas between them.
+/// A comma-separated list.
 pub(crate) fn list(name: &str) -> Option<Vec<String>> {
     let value = text(name)?;
     Some(value.split(',').map(str::trim).filter(|item| !item.is_empty()).map(Into::into).collect())

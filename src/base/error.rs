@@ -1,4 +1,4 @@
-//! What can go wrong, and where.
+//! The crate's error type, and every kind of error with its message.
 
 use std::fmt;
 use std::time::Duration;
@@ -47,7 +47,7 @@ impl Error {
         ErrorKind::Unsupported { reason: reason.into() }.into()
     }
 
-    /// A shortage of descriptors gets its own kind.
+    /// An error of the system or a library. One about a shortage of descriptors gets its own kind.
     pub(crate) fn system(action: impl Into<String>, cause: impl fmt::Display) -> Self {
         let (action, cause) = (action.into(), cause.to_string());
         open_files::shortage(&action, &cause).unwrap_or(ErrorKind::System { action, cause }.into())
@@ -106,7 +106,7 @@ pub enum Operation {
     AllGather,
     /// A reduce-scatter.
     ReduceScatter,
-    /// A broadcast, or a piece of a dictionary's.
+    /// A broadcast of a tensor, or of a piece of a dictionary.
     Broadcast,
     /// A reduction to one rank.
     Reduce,
@@ -204,7 +204,7 @@ pub enum ErrorKind {
     #[non_exhaustive]
     DuplicateRank { duplicate: usize },
 
-    /// Some ranks did not turn up in time.
+    /// Some ranks did not start in time.
     #[error("ranks {missing:?} did not start within {waited:?}")]
     #[non_exhaustive]
     NeverStarted { missing: Vec<usize>, waited: Duration },
@@ -214,7 +214,7 @@ pub enum ErrorKind {
     #[non_exhaustive]
     AddressInUse { address: String },
 
-    /// A rank was turned away for its token.
+    /// A rank was rejected because it has another token.
     #[error(
         "this rank and rank {peer} have different tokens, or are of two jobs that both use {address}. {cure}"
     )]
@@ -298,7 +298,7 @@ pub enum ErrorKind {
         standings: Vec<Standing>,
     },
 
-    /// A wait on the host lasted longer than the timeout.
+    /// A wait on the CPU lasted longer than the timeout.
     #[error("{call} timed out after {waited:?} waiting for rank {peer}")]
     #[non_exhaustive]
     Unresponsive { call: String, peer: usize, waited: Duration },
@@ -313,7 +313,7 @@ pub enum ErrorKind {
     #[non_exhaustive]
     PeerUnreachable { peer: usize, silence: Duration },
 
-    /// A call names a place that has no rank in this epoch.
+    /// A call names a rank slot that is vacant in this epoch.
     #[error("rank {peer} is not active: it is lost, has left, or has yet to join")]
     #[non_exhaustive]
     Inactive { peer: usize },
@@ -374,7 +374,7 @@ pub enum ErrorKind {
     #[non_exhaustive]
     BadMessage { reason: String },
 
-    /// The buffer has given its memory back.
+    /// The buffer is suspended, and has released its memory.
     #[error("the buffer is suspended: call resume")]
     Suspended,
 

@@ -1,4 +1,4 @@
-//! Errors, element types, sets of ranks, and what else all layers need.
+//! What all layers need: errors, element types, sets of ranks, deadlines and fork safety.
 
 mod clock;
 mod deadline;

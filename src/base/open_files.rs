@@ -11,8 +11,8 @@ use super::error::{Error, ErrorKind, Result};
 /// The most descriptors that one call into a library is taken to open.
 const HEADROOM: usize = 4;
 
-/// The shortage that `cause` reports, if any. It goes by the system's words for the error, since C++
-/// exceptions and a caller's bootstrap give no number.
+/// The shortage that `cause` reports, if any. It matches the system's text for the error, since C++
+/// exceptions and a caller's bootstrap give no errno.
 pub(crate) fn shortage(action: &str, cause: &str) -> Option<Error> {
     let cause = cause.to_lowercase();
     let reports = |errno: Errno| {
@@ -31,7 +31,7 @@ pub(crate) fn shortage(action: &str, cause: &str) -> Option<Error> {
     Some(ErrorKind::TooManyOpenFiles { action: action.into(), limit }.into())
 }
 
-/// Fails if `cause` is a shortage, where any other would lead to a fallback or another attempt.
+/// Fails if `cause` is a shortage. For callers that answer other causes with a fallback or a retry.
 pub(crate) fn check_cause(action: &str, cause: &impl ToString) -> Result<()> {
     shortage(action, &cause.to_string()).map_or(Ok(()), Err)
 }

@@ -47,7 +47,7 @@ impl RankSet {
         (self.0 != 0).then(|| self.0.trailing_zeros() as usize)
     }
 
-    /// The member's place in the set.
+    /// The index of `rank` among the members, in ascending order.
     pub fn position(self, rank: usize) -> Option<usize> {
         self.contains(rank).then(|| Self(self.0 & ((1 << rank) - 1)).len())
     }
@@ -71,12 +71,13 @@ impl FromIterator<usize> for RankSet {
     }
 }
 
-/// A value for each active rank, of which there is at least one. Indexing by another is our bug.
+/// A value for each active rank, of which there is at least one. Indexing by a vacant slot panics.
 pub(crate) struct ByRank<T>(Vec<Option<T>>);
 
 impl<T> ByRank<T> {
-    /// From each place's outcome, if it has a rank: the values, or the error of the lowest. A
-    /// shortage of descriptors comes first, since the peers see it as a lost rank or route.
+    /// Collects an outcome for each rank slot, `None` if it is vacant. Fails with the lowest rank's
+    /// error. A shortage of descriptors goes before others, since peers see it as a lost rank or
+    /// route.
     pub fn of(outcomes: impl IntoIterator<Item = Option<Result<T>>>) -> Result<Self> {
         let named = |(rank, outcome): (usize, Option<Result<T>>)| {
             outcome.transpose().map_err(|error| error.on(rank))
@@ -101,7 +102,7 @@ impl<T> ByRank<T> {
         self.0.iter().flatten()
     }
 
-    /// For every place, with `vacant` where there is no rank.
+    /// A value for every rank slot, with `vacant` where there is no rank.
     pub fn or(self, vacant: T) -> Vec<T>
     where
         T: Clone,
@@ -109,8 +110,8 @@ impl<T> ByRank<T> {
         self.0.into_iter().map(|value| value.unwrap_or_else(|| vacant.clone())).collect()
     }
 
-    /// If the ranks differ in `describe`, the lowest one's error about the first that is unlike it.
-    /// `mismatch` gets ours, the peer, and theirs.
+    /// Fails unless `describe` gives the same text for all ranks. The error is the lowest rank's:
+    /// `mismatch` gets that rank's text, the first rank that differs, and its text.
     pub fn check_alike(
         &self,
         describe: impl Fn(&T) -> String,
@@ -124,7 +125,7 @@ impl<T> ByRank<T> {
         }
     }
 
-    /// The same, for a setting.
+    /// Fails with `ConfigMismatch` unless `describe` gives the same text for all ranks.
     pub fn check_setting(&self, setting: &str, describe: impl Fn(&T) -> String) -> Result<()> {
         self.check_alike(describe, |ours, peer, theirs| ErrorKind::ConfigMismatch {
             setting: setting.into(),

@@ -32,8 +32,8 @@ impl fmt::Display for ReduceOp {
 /// How a collective moves its data. All give the same bits, except that `Auto` may use the freedom
 /// of [`Reduction::Fast`].
 ///
-/// In one shot every rank reduces the whole tensor. In two, each reduces a share and hands it
-/// round, which takes a trip more and far fewer bytes. Pulling needs mapped peers.
+/// In one shot every rank reduces the whole tensor. In two shots each reduces one shard, which all
+/// then gather: one more round of communication, but far fewer bytes. Pulling needs mapped peers.
 /// Collectives other than all-reduce have one shot, and heed only the choice of pushing or pulling.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -45,9 +45,9 @@ pub enum Algorithm {
     OneShotPull,
     /// Every rank writes its input to all.
     OneShotPush,
-    /// Every rank reads its share of every input.
+    /// Every rank reads its shard of every input.
     TwoShotPull,
-    /// Every rank writes each share of its input to the rank that reduces it.
+    /// Every rank writes each shard of its input to the rank that reduces it.
     TwoShotPush,
 }
 
@@ -65,15 +65,16 @@ impl fmt::Display for Algorithm {
 
 /// The promise that a buffer makes about the order of a sum.
 ///
-/// 16-bit floats are summed in f32. Within one host the two agree, and round once.
+/// 16-bit floats are summed in f32. Within one host both choices agree, and round once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Reduction {
-    /// The same on all ranks and from run to run, but free to follow the topology: across hosts, a
-    /// large all-reduce and a combine sum within each host first, and round there too.
+    /// A sum is the same on all ranks and from run to run, but its order may follow the topology:
+    /// across hosts, a large all-reduce and a combine sum within each host first, and round there
+    /// too.
     #[default]
     Fast,
-    /// In rank order: the same bits for every algorithm, size, route and back end, except for a
-    /// NaN's payload.
+    /// Sums are in rank order: the same bits for every algorithm, size, route and back end, except
+    /// for a NaN's payload.
     RankOrder,
 }

@@ -1,8 +1,9 @@
-//! Bounded memory for events.
+//! A bounded buffer for events, which drops the oldest.
 
 use std::collections::VecDeque;
 
-/// The latest items of a series, each known by its place in the whole of it.
+/// The latest items of a series. An item's index counts from the series' start, dropped ones
+/// included.
 #[derive(Clone, Debug)]
 pub(crate) struct RingBuffer<T> {
     pub items: VecDeque<T>,
@@ -21,7 +22,7 @@ impl<T> RingBuffer<T> {
         Self { items: VecDeque::new(), dropped: 0, capacity }
     }
 
-    /// The place that the next item gets.
+    /// The index that the next item gets.
     pub fn end(&self) -> u64 {
         self.dropped + self.items.len() as u64
     }
@@ -40,7 +41,7 @@ impl<T> RingBuffer<T> {
         self.items.get_mut(index.checked_sub(self.dropped)? as usize)
     }
 
-    /// What has come since `index`.
+    /// A copy of the items from `index` on. Its `dropped` counts those of them that are lost.
     pub fn since(&self, index: u64) -> Self
     where
         T: Clone,

@@ -1,5 +1,5 @@
-//! Tells ThreadSanitizer where Rust hands tensors to another thread, since it sees only the kernels.
-//! In other builds these functions do nothing.
+//! Tells ThreadSanitizer where Rust hands tensors to another thread, since it sees only the
+//! kernels. In other builds these functions do nothing.
 
 #[cfg(feature = "unstable-tsan")]
 unsafe extern "C" {

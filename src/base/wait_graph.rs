@@ -1,4 +1,4 @@
-//! Where each rank stands when a wait times out.
+//! Who waits for whom when a wait times out, and the rank at the root of those waits.
 
 use std::fmt;
 
@@ -10,13 +10,13 @@ use super::error::Operation;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Standing {
-    /// Its number.
+    /// The rank's number.
     pub rank: usize,
-    /// How many collectives it had completed.
+    /// How many collectives the rank had completed.
     pub collectives: u64,
-    /// A long wait of one of its kernels. A rank without one is busy elsewhere.
+    /// A long wait of one of the rank's kernels. A rank without one is busy elsewhere.
     pub waiting: Option<Wait>,
-    /// Its heartbeats are overdue, so the rest may be out of date.
+    /// The rank's heartbeats are overdue, so the other fields may be out of date.
     pub silent: bool,
 }
 
@@ -26,13 +26,13 @@ pub struct Standing {
 pub struct Wait {
     /// The operation.
     pub operation: Operation,
-    /// The operations before it on its channel.
+    /// How many operations came before this one on its channel.
     pub sequence: u64,
     /// A rank whose part is missing.
     pub peer: usize,
 }
 
-/// Follows the waits from a rank, to one that waits for nobody or that closes a circle.
+/// Follows the waits from `rank`, to a rank that waits for nobody, is silent, or closes a cycle.
 pub(crate) fn root_of(mut rank: usize, standings: &[Standing]) -> usize {
     let mut seen = Vec::new();
     while !seen.contains(&rank) {
@@ -43,7 +43,7 @@ pub(crate) fn root_of(mut rank: usize, standings: &[Standing]) -> usize {
     rank
 }
 
-/// The end of a timeout's message: the root, and the standings with like ones together.
+/// The end of a timeout's message: the root, then the standings, with equal ones grouped.
 pub(crate) struct WaitGraphDisplay<'a>(pub usize, pub &'a [Standing]);
 
 impl fmt::Display for WaitGraphDisplay<'_> {

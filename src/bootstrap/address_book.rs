@@ -7,16 +7,17 @@ use super::mesh::Sockets;
 use super::token::Token;
 use crate::base::{Error, ErrorKind, RankSet, Result};
 
+/// Every rank's host, and the job's token, from which each listener's key is derived.
 #[derive(Clone)]
 pub(crate) struct AddressBook {
     pub rank: usize,
-    /// By place.
+    /// By rank slot.
     pub sites: Vec<HostInfo>,
     pub token: Token,
 }
 
 impl AddressBook {
-    /// Those that Unix sockets reach, this rank among them.
+    /// The ranks that Unix sockets reach from here, this one included.
     pub fn beside(&self) -> RankSet {
         RankSet::all(self.sites.len())
             .filter(|peer| self.sites[peer].is_beside(&self.sites[self.rank]))

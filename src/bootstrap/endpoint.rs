@@ -1,4 +1,4 @@
-//! Where a rank listens, as those who dial it know it.
+//! The addresses of a listener, and connecting to it.
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -22,13 +22,13 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Debug)]
 pub(super) enum Address {
-    /// In the abstract namespace, so a killed job leaves no file.
+    /// A name in the abstract namespace, so a killed job leaves no file.
     Unix(String),
     Tcp(SocketAddr),
 }
 
 impl Address {
-    /// On this host, for this user. The name, which anyone can list, does not reveal the key.
+    /// The Unix address for `key` and this user. Its name, which anyone can list, hides the key.
     pub fn local(key: &Token) -> Self {
         let user = rustix::process::geteuid().as_raw();
         Self::Unix(format!("elastic-buffer/{user}/{}", hex::encode(&key.prove("name", &[])[..16])))
@@ -53,7 +53,8 @@ impl Address {
                 let socket = stream_socket(family_of(address), SocketFlags::NONBLOCK)?;
                 connect_tcp(&socket, address)
                     .map_err(|error| io::Error::new(io::ErrorKind::NotConnected, error))?;
-                // Dialling a free local port can pick that very port and reach itself.
+                // A connection to a free local port can be given that very port, and so reach
+                // itself.
                 if SocketAddr::try_from(rustix::net::getsockname(&socket)?)? == *address {
                     sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
                     return Err(io::ErrorKind::ConnectionRefused.into());
@@ -111,7 +112,7 @@ pub(crate) struct ListenerInfo {
 }
 
 impl ListenerInfo {
-    /// As seen from `ours`, if the listener is at `theirs`.
+    /// How a rank on the host `ours` reaches this listener, which is on the host `theirs`.
     pub(super) fn endpoint(&self, token: &Token, ours: &HostInfo, theirs: &HostInfo) -> Endpoint {
         let key = token.derive(&self.nonce);
         let addresses = match self.port {
@@ -126,7 +127,7 @@ impl ListenerInfo {
     }
 }
 
-/// The addresses to try, and a key that keeps other jobs out.
+/// A listener's addresses, in the order to try them, and the key that keeps other jobs out.
 #[derive(Clone)]
 pub(super) struct Endpoint {
     pub addresses: Vec<Address>,
@@ -135,16 +136,17 @@ pub(super) struct Endpoint {
 
 /// Why no address gave a connection.
 pub(super) struct ConnectFailure {
-    /// One of them answers, but not as this job would.
+    /// Set if something listens at one of the addresses, but fails the handshake.
     pub in_use: Option<Error>,
-    /// It answers as a job with another token would.
+    /// The handshake failed because the listener has another key.
     pub wrong_key: bool,
+    /// Each address with its error, for messages.
     pub attempts: String,
 }
 
 impl Endpoint {
-    /// Tries each address once, beginning with number `first`, which it sets to the one that
-    /// worked. A listener gets `timeout` to answer, while the caller wants to `keep_waiting`.
+    /// Tries each address once, beginning at index `first`, which it sets to the one that worked.
+    /// Each handshake may take `timeout`, and ends early if `keep_waiting` turns false.
     ///
     /// The outer error is this rank's own, which another address or attempt would not cure.
     pub fn connect(

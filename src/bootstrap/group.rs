@@ -1,4 +1,4 @@
-//! The ranks of a job.
+//! A group of ranks that have found each other, and its all-gather on the CPU.
 
 use rustix_futex_sync::Mutex;
 use std::fmt;
@@ -36,6 +36,7 @@ pub trait Bootstrap: Send + 'static {
     ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>>;
 }
 
+/// What carries a group's all-gather.
 enum Transport {
     Star(StarBootstrap),
     Custom(Box<dyn Bootstrap>),
@@ -43,26 +44,29 @@ enum Transport {
 
 /// Ranks that have found each other: 1 to 64 processes or threads, on any number of hosts.
 ///
-/// A group can build any number of buffers, one at a time and in the same order on all ranks.
-/// They do not need it afterwards. Its buffers, and their errors, know ranks by their numbers in
-/// it.
+/// A group comes from [`from_env`](Self::from_env), [`Rendezvous::join`] or
+/// [`from_bootstrap`](Self::from_bootstrap). [`split`](Self::split) and [`grid`](Self::grid) make
+/// smaller groups of it. Collective calls must come in the same order on all ranks.
+///
+/// A group can build any number of buffers, one at a time. They do not need it afterwards. Its
+/// buffers, and their errors, know ranks by their numbers in it.
 pub struct Group {
     rank: usize,
     num_ranks: usize,
     local_rank: usize,
-    /// Each rank's number in the job, which is the group that no split made; and the job's size.
+    /// Each rank's number in the job, which is the group that all splits started from.
     global_ranks: Vec<usize>,
     pub(crate) job_size: usize,
     pub(crate) address_book: AddressBook,
     transport: ProcessLocal<Mutex<Transport>>,
 }
 
-/// A way for all ranks to compare notes.
+/// An all-gather of results, so that set-up code can run over a group or over a running epoch.
 pub(crate) trait Agree {
-    /// Every rank's value, or on all ranks the error of the lowest that has one.
+    /// Gathers every rank's value. If some give an error, all get that of the lowest rank.
     fn agree<T: Serialize + DeserializeOwned>(&self, ours: Result<T>) -> Result<ByRank<T>>;
 
-    /// False once it is known that they cannot.
+    /// False once `agree` is known to fail, so that other waits can end early.
     fn is_sound(&self) -> bool {
         true
     }
@@ -108,7 +112,8 @@ impl Group {
         }
     }
 
-    /// This is collective. Without a launcher's `local_rank`, the ranks of a host count off.
+    /// Forms a group over a connected star. This is collective. Without a launcher's `local_rank`,
+    /// the ranks of each host are numbered in rank order.
     pub(super) fn from_star(
         rank: usize,
         num_ranks: usize,
@@ -138,7 +143,7 @@ impl Group {
         Ok(Self { local_rank, address_book: AddressBook { sites, ..self.address_book }, ..self })
     }
 
-    /// The group of some `members` of this one.
+    /// The group of `members`, given by their numbers in this one, in which this rank is `rank`.
     pub(super) fn subgroup(&self, rank: usize, members: &[usize], star: StarBootstrap) -> Self {
         let AddressBook { sites, token, .. } = &self.address_book;
         let sites = members.iter().map(|&member| sites[member].clone()).collect();

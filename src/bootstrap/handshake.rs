@@ -1,7 +1,9 @@
-//! How the two ends of a connection show each other that they have its key, without sending it.
+//! The handshake in which both ends of a connection prove that they have its key, without sending
+//! it.
 //!
-//! The listener sends a nonce. The dialler answers with who it is, a nonce of its own and a proof
-//! over all three. Only then does the listener prove itself, so a stranger learns nothing from it.
+//! The listener sends a nonce. The client responds with its [`Hello`], a nonce of its own and a
+//! proof over all three. Only then does the listener send its proof, so an outsider learns nothing
+//! from it.
 
 use std::io;
 
@@ -14,14 +16,14 @@ use super::wire::{Connection, Kind};
 use crate::base::Deadline;
 
 const MAX_MESSAGE: usize = 1024;
-/// What a listener says in place of its proof.
+/// What a listener sends in place of its proof to a client with another key.
 const REJECTION: &str = "wrong token";
 
-/// The two ends have different keys. It comes inside an `InvalidData`.
+/// The two ends have different keys. This is the payload of an `InvalidData` error.
 #[derive(Debug, thiserror::Error)]
 #[error("it has another token")]
 pub(super) struct WrongKey {
-    /// The dialler's rank, by its own account.
+    /// The rank that the client claims to be.
     pub rank: usize,
 }
 
@@ -35,13 +37,14 @@ impl WrongKey {
     }
 }
 
-/// Who has dialled.
+/// Who the client is.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub rank: usize,
     pub num_ranks: usize,
 }
 
+/// The client's response to the listener's nonce.
 #[derive(Serialize, Deserialize)]
 struct Response {
     hello: Hello,
@@ -54,7 +57,7 @@ fn transcript(challenge: &Nonce, hello: Hello, nonce: &Nonce) -> Vec<u8> {
 }
 
 fn send(connection: &Connection, message: &impl Serialize) -> io::Result<()> {
-    // A new connection always has room for this little.
+    // A new connection always has room for so short a message.
     connection.send(Kind::Data, &wire::encode(message), &[], Deadline::now())
 }
 
@@ -62,7 +65,7 @@ fn decode<T: DeserializeOwned>(frame: wire::Frame) -> io::Result<T> {
     wire::decode(&frame.payload).map_err(|_| io::ErrorKind::InvalidData.into())
 }
 
-/// The dialler's side. `InvalidData` means that the listener is not of this job.
+/// The client's side of the handshake. `InvalidData` means that the listener is not of this job.
 pub(super) fn authenticate(
     connection: &Connection,
     key: &Token,
@@ -84,7 +87,7 @@ pub(super) fn authenticate(
         .ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
 
-/// The listener's side, which never waits.
+/// The listener's side of the handshake, which never blocks: `start`, then `poll` until it ends.
 pub(super) struct PendingHandshake {
     pub connection: Connection,
     challenge: Nonce,
@@ -96,7 +99,7 @@ impl PendingHandshake {
         send(&connection, &challenge).map(|()| Self { connection, challenge })
     }
 
-    /// Who it is, once it has answered rightly.
+    /// The client's hello, once its proof has arrived and is right.
     pub fn poll(&self, key: &Token) -> io::Result<Option<Hello>> {
         let Some(frame) = self.connection.try_recv(MAX_MESSAGE)? else {
             return Ok(None);

@@ -55,13 +55,15 @@ pub(crate) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// One rank's host, as far as connecting to that rank needs it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct HostInfo {
     pub name: String,
-    /// Ranks alike in this share a network namespace. It is unknown until they have compared.
+    /// The lowest rank in the same network namespace. `None` until [`of_all`](Self::of_all) finds
+    /// it.
     net_namespace: Option<usize>,
     user: u32,
-    /// The fastest interface first.
+    /// The host's addresses, those of the fastest interface first.
     subnets: Vec<Subnet>,
 }
 
@@ -93,10 +95,10 @@ impl HostInfo {
         })
     }
 
-    /// Every place's site. This is collective.
+    /// The host of every rank slot, with the default for a vacant one. This is collective.
     ///
-    /// Names and boot ids mislead in containers and sandboxes, so each rank looks for the first
-    /// whose abstract socket it can reach.
+    /// Host names and boot ids mislead in containers and sandboxes. So each rank opens an abstract
+    /// socket, and identifies its network namespace by the lowest rank whose socket it can reach.
     pub fn of_all(ranks: &impl Agree) -> Result<Vec<Self>> {
         let probe = random::<16>().and_then(|nonce| {
             let name = format!("elastic-buffer/beacon/{}", hex::encode(nonce));
@@ -131,7 +133,7 @@ impl HostInfo {
         self.shares_loopback(other) && self.user == other.user
     }
 
-    /// The other's addresses, the most promising first.
+    /// The addresses at which this host may reach `other`, the most promising first.
     pub fn addresses_of(&self, other: &Self) -> Vec<IpAddr> {
         if self.shares_loopback(other) {
             return vec![Ipv4Addr::LOCALHOST.into()];

@@ -1,4 +1,4 @@
-//! Accepting a job's ranks, among whoever else may connect.
+//! A listener that accepts a job's ranks, and that no other client can hold up.
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,7 +17,7 @@ use super::wire::Connection;
 use crate::base::{CloseOnFork, Deadline, Error, RankSet, Result};
 use crate::protocol::abi::MAX_RANKS;
 
-/// Connections that have proved nothing yet. Beyond this many the oldest is closed.
+/// The most connections with an unfinished handshake. Beyond this many the oldest is closed.
 const MAX_PENDING: usize = 256;
 
 /// From how far away TCP connections may come.
@@ -102,18 +102,19 @@ impl Socket {
     }
 }
 
+/// Listening sockets, and the handshakes under way on them. These progress only inside `accept`.
 pub(super) struct Listener {
     key: Token,
     sockets: Vec<Socket>,
     pending: VecDeque<PendingHandshake>,
-    /// The ranks that diallers with another key have claimed to be.
+    /// The ranks that clients with another key have claimed to be.
     pub wrong_key_ranks: RankSet,
-    /// Set once a stranger, which may have been a rank, has been closed for want of a descriptor.
+    /// Set once descriptors have run out. A pending connection is then closed, and may be a rank's.
     pub shortage: Option<Error>,
 }
 
 impl Listener {
-    /// At addresses that the others know beforehand.
+    /// Listens at addresses that the other ranks know beforehand.
     pub fn at(addresses: &[Address], key: Token) -> Result<Self> {
         let sockets = addresses.iter().map(Socket::bind).collect::<Result<_>>()?;
         Ok(Self {
@@ -125,7 +126,7 @@ impl Listener {
         })
     }
 
-    /// At fresh addresses, which the contact gives.
+    /// Listens at fresh addresses, and gives what the other ranks need to find them.
     pub fn open(token: &Token, unix: bool, exposure: Exposure) -> Result<(Self, ListenerInfo)> {
         let nonce = random()?;
         let key = token.derive(&nonce);
@@ -140,7 +141,7 @@ impl Listener {
         Ok((listener, ListenerInfo { nonce, unix, port }))
     }
 
-    /// The next rank of this job; `None` at the deadline. Nobody else can hold it up.
+    /// The next client that completes the handshake; `None` at the deadline.
     pub fn accept(&mut self, deadline: Deadline) -> Result<Option<(Hello, Connection)>> {
         loop {
             self.start_handshakes()?;
@@ -162,8 +163,8 @@ impl Listener {
         }
     }
 
-    /// Tells the ranks that have `connected` why this one gives up, and then, until the deadline, the
-    /// rest of the `expected` number. It closes each connection, to have a descriptor for the next.
+    /// Sends `error` to the `connected` ranks, and to those that connect before the deadline, up to
+    /// `expected` in all. It closes each connection, to have a descriptor for the next.
     pub fn reject_all(
         mut self,
         error: &Error,
@@ -175,7 +176,7 @@ impl Listener {
         connected.into_iter().chain(late).take(expected).for_each(|rank| rank.send_failure(error));
     }
 
-    /// Logs each rank once, so that a stranger cannot fill the log.
+    /// Logs each rank once, so that an outsider cannot fill the log.
     fn note_wrong_key(&mut self, error: &io::Error) {
         if let Some(&WrongKey { rank }) = WrongKey::within(error)
             && rank < MAX_RANKS
@@ -206,7 +207,7 @@ impl Listener {
                         self.shortage.insert(Error::system("accept a connection", error));
                     self.pending.pop_front().ok_or_else(|| shortage.clone())?;
                 }
-                // The others are about the one connection, if there was any.
+                // Other errors concern only that one connection, if there was any.
                 Err(_) => {}
             }
             if self.pending.len() > MAX_PENDING {

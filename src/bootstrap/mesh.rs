@@ -1,5 +1,5 @@
-//! Connections between pairs of a group's ranks. A buffer has one between each two, which carries
-//! descriptors and news of failures, and whose closing ends the epoch.
+//! Connects pairs of ranks directly, for a buffer's control plane and for its TCP links. Of each
+//! pair, the higher rank connects to the lower.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,9 +12,9 @@ use super::listener::Listener;
 use super::wire::Connection;
 use crate::base::{Deadline, Error, ErrorContext, ErrorKind, RankSet, Result};
 
-/// Every rank listens before any dials, so this only has to outlast a busy machine.
+/// Every rank listens before any connects, so this only has to outlast a busy machine.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
-/// How soon accepting ends once some rank has failed to dial.
+/// How soon accepting ends once some rank has failed to connect.
 const POLL_PERIOD: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +39,8 @@ pub(crate) fn connect(
     let (listener, _) = listening?;
 
     let hello = Hello { rank, num_ranks };
-    // Hosts are much alike, so an address that is filtered on one costs its wait only once.
+    // Hosts tend to list their interfaces alike. Each attempt starts at the address index that
+    // worked last, so a filtered network costs its timeout only once.
     let mut first = 0;
     let connect_to = |peer: usize| {
         let connected = address_book.endpoint(peer, &listeners[peer]).connect(
@@ -53,7 +54,7 @@ pub(crate) fn connect(
             .map_err(|failure| address_book.no_route(peer, failure.attempts))
     };
     let stop = AtomicBool::new(false);
-    // All pairs connect at once, so a rank must answer while it dials.
+    // All pairs connect at once, so a rank must accept while it connects.
     let pairs = std::thread::scope(|scope| {
         let accepting = std::thread::Builder::new()
             .name("ebuf-accept".into())
@@ -69,7 +70,8 @@ pub(crate) fn connect(
         let accepted = accepting.and_then(|accepting| {
             accepting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
-        // A failure to dial leaves a listener waiting. Only a shortage there can be its cause.
+        // A failure to connect also leaves the peer's listener waiting. The listener's error is
+        // then a mere consequence, unless it is a shortage of descriptors.
         let cause =
             accepted.as_ref().err().filter(|error| all_connected || error.is_about_open_files());
         ranks.agree(cause.or(connected.as_ref().err()).cloned().map_or(Ok(()), Err))?;

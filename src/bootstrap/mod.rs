@@ -1,4 +1,9 @@
-//! Launchers, rendezvous and control connections.
+//! How ranks find each other and open authenticated connections, before any GPU is involved.
+//!
+//! A [`Rendezvous`] connects every rank to rank 0 (`star.rs`), which gives a [`Group`]. A buffer
+//! uses the group to connect each pair of its ranks (`mesh.rs`). A newcomer has no group, and is
+//! connected through `join/`. Every connection begins with the handshake of `handshake.rs`, and
+//! carries the frames of `wire.rs`.
 
 mod address_book;
 mod endpoint;

@@ -12,7 +12,7 @@ use super::launcher::Discovery;
 use super::listener::{Exposure, Listener};
 use super::secret::Secret;
 use super::service::Service;
-use super::star::{StarBootstrap, TokenMismatchError};
+use super::star::{MismatchError, StarBootstrap};
 use super::token::{Token, random};
 use super::{group, launcher, wire};
 use crate::base::{DEFAULT_TIMEOUT, Error, ErrorKind, Result, open_files};
@@ -23,7 +23,7 @@ use crate::base::{DEFAULT_TIMEOUT, Error, ErrorKind, Result, open_files};
 pub struct UniqueId([u8; 128]);
 
 impl UniqueId {
-    /// Also the format's version. Bytes that are zero today leave room for more.
+    /// The id's first bytes, which are also its format's version. Unused bytes are zero.
     const MAGIC: [u8; 8] = *b"ebuf-id1";
 
     /// A new, random id, for ranks on this host.
@@ -34,8 +34,8 @@ impl UniqueId {
         Ok(Self(bytes))
     }
 
-    /// The same for ranks on any hosts. Rank 0, or the newcomer, will listen on `address` until all
-    /// have come.
+    /// A new, random id, for ranks on any hosts. Rank 0, or the newcomer, will listen on `address`
+    /// until all have connected.
     pub fn at(address: impl ToSocketAddrs) -> Result<Self> {
         let (Self(mut bytes), address) = (Self::new()?, resolve(address)?);
         let ip = match address.ip() {
@@ -86,18 +86,20 @@ fn resolve(address: impl ToSocketAddrs) -> Result<SocketAddr> {
         .ok_or_else(|| invalid("needs a port other than 0".into()))
 }
 
+/// How the ranks find rank 0, and where the job's token comes from.
 #[derive(Clone)]
 enum Method {
-    /// The job's name is no secret, so the user's token keeps others out.
+    /// At a known address. The job's name is no secret, so the user's token keeps others out.
     Named {
-        /// Rank 0 listens on one address, and the others dial another or the same.
+        /// Where rank 0 listens. It may be a wildcard, and so differ from `connect`.
         listen: Address,
-        connect_to: Address,
+        connect: Address,
         job: String,
-        /// By default that of the user's file, which is read on joining.
+        /// `None` stands for the user's token file, which is read on joining.
         secret: Option<Secret>,
     },
     Id(UniqueId),
+    /// Rank 0 publishes its address and a random token through the launcher's service.
     Service(Service),
 }
 
@@ -106,16 +108,17 @@ impl Method {
     fn on_this_host(job: String) -> Self {
         let address = Address::local(&Token::of(job.as_bytes()));
         let secret = Some(Secret::from_env().unwrap_or_else(Secret::none));
-        Self::Named { listen: address.clone(), connect_to: address, job, secret }
+        Self::Named { listen: address.clone(), connect: address, job, secret }
     }
 
-    fn by_address(listen: SocketAddr, connect_to: SocketAddr, job: String) -> Self {
-        let (listen, connect_to) = (Address::Tcp(listen), Address::Tcp(connect_to));
-        Self::Named { listen, connect_to, job, secret: Secret::from_env() }
+    fn by_address(listen: SocketAddr, connect: SocketAddr, job: String) -> Self {
+        let (listen, connect) = (Address::Tcp(listen), Address::Tcp(connect));
+        Self::Named { listen, connect, job, secret: Secret::from_env() }
     }
 }
 
-/// A rank's place in a group, and where it meets the others. Ranks may start in any order.
+/// A rank's number in a group that is yet to form, and how it finds the others. Ranks may start in
+/// any order.
 ///
 /// ```
 /// use elastic_buffer::{Rendezvous, UniqueId};
@@ -141,8 +144,8 @@ impl Rendezvous {
         Self { rank, num_ranks, local_rank: None, method, timeout: DEFAULT_TIMEOUT }
     }
 
-    /// As the launcher says: `mpirun` of Open MPI or MPICH, `srun`, `torchrun` or `ebuf run`.
-    /// Without one the error is [`NoLauncher`](crate::ErrorKind::NoLauncher).
+    /// Reads the launcher's environment: `mpirun` of Open MPI or MPICH, `srun`, `torchrun` or
+    /// `ebuf run`. Without one the error is [`NoLauncher`](crate::ErrorKind::NoLauncher).
     pub fn from_env() -> Result<Self> {
         let placement = launcher::detect(|name| std::env::var(name).ok())?;
         tracing::debug!(
@@ -155,9 +158,9 @@ impl Rendezvous {
             Discovery::OneHost => Method::on_this_host(placement.job),
             Discovery::Service(service) => Method::Service(service),
             Discovery::Master { host, port } => {
-                let connect_to = resolve((host, port)).map_err(|error| error.on(placement.rank))?;
+                let connect = resolve((host, port)).map_err(|error| error.on(placement.rank))?;
                 // On rank 0's own host its name may stand for a loopback address.
-                Method::by_address((Ipv6Addr::UNSPECIFIED, port).into(), connect_to, placement.job)
+                Method::by_address((Ipv6Addr::UNSPECIFIED, port).into(), connect, placement.job)
             }
         };
         Ok(Self {
@@ -166,8 +169,8 @@ impl Rendezvous {
         })
     }
 
-    /// By hand: rank 0 listens on `address` until all have come. Only ranks with the same token get
-    /// in, and others get [`TokenMismatch`](ErrorKind::TokenMismatch).
+    /// Without a launcher: rank 0 listens on `address` until all have connected. Only ranks with
+    /// the same token get in, and others get [`TokenMismatch`](ErrorKind::TokenMismatch).
     ///
     /// The token is `EBUF_TOKEN`, or else is in `elastic-buffer/token` under `$XDG_CONFIG_HOME` or
     /// `~/.config`. That file is made on first use. With `EBUF_TOKEN=none` anyone can join.
@@ -176,12 +179,12 @@ impl Rendezvous {
         Ok(Self::new(rank, num_ranks, Method::by_address(address, address, "by hand".into())))
     }
 
-    /// With the other holders of `id`, be they threads or processes.
+    /// Forms the group with the other holders of `id`, which may be threads or processes.
     pub fn unique_id(rank: usize, num_ranks: usize, id: &UniqueId) -> Self {
         Self::new(rank, num_ranks, Method::Id(*id))
     }
 
-    /// In place of `EBUF_TOKEN`, which a test cannot set for one of its threads.
+    /// Overrides `EBUF_TOKEN`, which a test cannot set for one of its threads.
     #[cfg(feature = "unstable")]
     #[must_use]
     pub fn token(mut self, token: &str) -> Self {
@@ -191,8 +194,8 @@ impl Rendezvous {
         self
     }
 
-    /// How long to wait for the others, now and in each [`Group::all_gather`]. The default is 100
-    /// s.
+    /// How long to wait for the others, in [`join`](Self::join) and in each [`Group::all_gather`].
+    /// The default is 100 s.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
@@ -203,7 +206,7 @@ impl Rendezvous {
         self.num_ranks
     }
 
-    /// Waits for all ranks.
+    /// Waits for all ranks, and gives their group.
     pub fn join(self) -> Result<Group> {
         let Self { rank, num_ranks, local_rank, .. } = self;
         group::check_rank_slot(rank, num_ranks)
@@ -216,25 +219,23 @@ impl Rendezvous {
         let Self { rank, num_ranks, timeout, .. } = self;
         let hello = Hello { rank, num_ranks };
         let connect_at = |listen: Address,
-                          connect_to: Address,
+                          connect: Address,
                           token: Token,
-                          mismatch: TokenMismatchError<'_>| {
+                          mismatch: MismatchError<'_>| {
             let key = token.clone();
             let star = match rank {
                 0 => {
                     StarBootstrap::root(Listener::at(&[listen], key)?, num_ranks, timeout, mismatch)
                 }
-                _ => StarBootstrap::join(
-                    &Endpoint { addresses: vec![connect_to], key },
-                    hello,
-                    timeout,
-                    mismatch,
-                ),
+                _ => {
+                    let endpoint = Endpoint { addresses: vec![connect], key };
+                    StarBootstrap::join(&endpoint, hello, timeout, mismatch)
+                }
             };
             Ok((token, star?))
         };
         match self.method {
-            Method::Named { listen, connect_to, job, secret } => {
+            Method::Named { listen, connect, job, secret } => {
                 let secret = secret.map_or_else(Secret::from_users_file, Ok)?;
                 if rank == 0 && secret.is_none() && matches!(listen, Address::Tcp(_)) {
                     tracing::warn!(
@@ -243,10 +244,10 @@ impl Rendezvous {
                     );
                 }
                 let mismatch = |peer| {
-                    let (address, cure) = (connect_to.to_string(), secret.how_to_share());
+                    let (address, cure) = (connect.to_string(), secret.how_to_share());
                     Error::from(ErrorKind::TokenMismatch { peer, address, cure })
                 };
-                connect_at(listen, connect_to.clone(), secret.token(&job), Some(&mismatch))
+                connect_at(listen, connect.clone(), secret.token(&job), Some(&mismatch))
             }
             Method::Id(id) => {
                 let token = id.token();
@@ -258,10 +259,8 @@ impl Rendezvous {
                     let (listener, info) = Listener::open(&token, true, Exposure::Anywhere)?;
                     Ok((listener, (token, info, HostInfo::here()?)))
                 });
-                service.broadcast(
-                    Some(&wire::encode(&opened.as_ref().map(|(_, root_info)| root_info))),
-                    timeout,
-                )?;
+                let root_info = wire::encode(&opened.as_ref().map(|(_, root_info)| root_info));
+                service.broadcast(Some(&root_info), timeout)?;
                 let (listener, (token, ..)) = opened?;
                 Ok((token, StarBootstrap::root(listener, num_ranks, timeout, None)?))
             }

@@ -10,9 +10,10 @@ use super::wire;
 use crate::base::{Error, Result, env};
 
 const VARIABLE: &str = "EBUF_TOKEN";
-/// Stands for no token, in any case of letters.
+/// The value that means no token, in upper or lower case.
 const NONE: &str = "none";
 
+/// The text of the user's token, and the file that it came from, if any.
 #[derive(Clone)]
 pub(super) struct Secret {
     text: Option<String>,
@@ -20,7 +21,7 @@ pub(super) struct Secret {
 }
 
 impl Secret {
-    /// Line ends and other white space are not part of it, so that a copy equals its original.
+    /// Normalises line ends and other white space, so that a copy of a token equals its original.
     pub fn of(text: &str) -> Self {
         let text = Vec::from_iter(text.split_whitespace()).join(" ");
         Self { text: Some(text).filter(|text| !text.eq_ignore_ascii_case(NONE)), file: None }
@@ -34,7 +35,8 @@ impl Secret {
         env::text(VARIABLE).map(|text| Self::of(&text))
     }
 
-    /// From the user's configuration folder. The file is made if it is not there.
+    /// Reads the token file in the user's configuration folder, and first makes it if it is
+    /// missing.
     pub fn from_users_file() -> Result<Self> {
         let absolute = |path: &PathBuf| path.is_absolute();
         let folder = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(absolute);
@@ -79,12 +81,12 @@ impl Secret {
         self.text.is_none()
     }
 
-    /// `job` is what else the ranks have in common.
+    /// The job's token, derived from this secret and the job's name.
     pub fn token(&self, job: &str) -> Token {
         Token::of(&wire::encode(&(job, &self.text)))
     }
 
-    /// Where this rank's token is, and how all ranks can get the same.
+    /// For error messages: where this rank's token is, and how all ranks can get the same.
     pub fn how_to_share(&self) -> String {
         let by_variable = format!("give all ranks one secret in {VARIABLE}");
         match (&self.file, &self.text) {
@@ -98,8 +100,8 @@ impl Secret {
     }
 }
 
-/// Ranks on any number of hosts may do this at once. The file gets its name only when it is whole,
-/// and is never replaced, so all read the first one's token.
+/// Makes the token file. Ranks on any number of hosts may do this at once: the file gets its name
+/// only when it is complete, and is never replaced, so all read the first one's token.
 fn create(path: &Path) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
@@ -112,7 +114,7 @@ fn create(path: &Path) -> io::Result<()> {
     }
 }
 
-/// An editor or a copy often leaves a file open to other users.
+/// Removes other users' access, which an editor or a copy often leaves on a file.
 fn make_private(file: &File, path: &Path) -> io::Result<()> {
     let mode = file.metadata()?.permissions().mode();
     if mode & 0o077 != 0 {

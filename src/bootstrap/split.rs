@@ -1,4 +1,4 @@
-//! Smaller groups out of a larger one.
+//! Splitting a group into smaller ones, by colour or along the axes of a grid.
 
 use super::group::{Agree, Group};
 use super::handshake::Hello;
@@ -21,7 +21,7 @@ impl Default for Grid {
 }
 
 impl Grid {
-    /// One rank.
+    /// A grid of one rank.
     pub fn new() -> Self {
         Self::default()
     }
@@ -56,8 +56,8 @@ pub struct GridGroups {
 }
 
 impl Group {
-    /// The ranks that give the same `color`, numbered in the order of their keys, and of their
-    /// numbers here where those are equal. This is collective.
+    /// Forms a group of the ranks that give the same `color`. They are numbered in the order of
+    /// their keys, and with equal keys in their order in this group. This is collective.
     pub fn split(&self, color: usize, key: isize) -> Result<Group> {
         let all = self.agree(Ok((color, key)))?;
         let mut members: Vec<_> =

@@ -1,4 +1,4 @@
-//! A group's own all-gather: every rank talks to rank 0.
+//! A group's built-in all-gather, over a connection from every rank to rank 0.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -11,53 +11,51 @@ use super::wire;
 use super::wire::{Connection, Kind};
 use crate::base::{Deadline, Error, ErrorKind, Result, check_rank};
 
-/// How much longer than rank 0 the others wait, so that they hear its account of who is missing;
-/// and how long rank 0 stays after a bad hello, so that late ranks hear of it too.
+/// How much longer than rank 0 the others wait, so that they get its error about who is missing.
+/// Rank 0 also keeps listening this long after a bad hello, so that late ranks get that error too.
 pub(super) const GRACE: Duration = Duration::from_secs(2);
 const RETRY_PERIOD: Duration = Duration::from_millis(10);
 
-/// Where the user chooses the token: the error for a rank that has another.
-pub(super) type TokenMismatchError<'a> = Option<&'a dyn Fn(usize) -> Error>;
+/// Makes the error for a peer with another token. `None` unless the user chooses the token.
+pub(super) type MismatchError<'a> = Option<&'a dyn Fn(usize) -> Error>;
 
+/// A rank's end of the star: made by `root` on rank 0 and `join` elsewhere, then `all_gather`.
 pub(super) struct StarBootstrap {
     rank: usize,
     num_ranks: usize,
     pub timeout: Duration,
-    /// On rank 0, to ranks 1 and up; elsewhere, to rank 0.
+    /// Rank 0 has one to each of ranks 1 and up, in order. The others have one, to rank 0.
     connections: Vec<Connection>,
+    /// The first failure, which every later all-gather gives again.
     error: Option<Error>,
 }
 
 impl StarBootstrap {
-    /// On rank 0.
+    /// On rank 0: accepts all other ranks, and then lets them go on.
     pub fn root(
         listener: Listener,
         num_ranks: usize,
         timeout: Duration,
-        mismatch: TokenMismatchError<'_>,
+        mismatch: MismatchError<'_>,
     ) -> Result<Self> {
         let mut star = Self { rank: 0, num_ranks, timeout, connections: Vec::new(), error: None };
         let outcome = star.accept_all(listener, mismatch);
         star.propagate_error(outcome).map(|()| star)
     }
 
-    /// On the others.
+    /// On the other ranks: connects to rank 0, and waits until it has accepted all.
     pub fn join(
         endpoint: &Endpoint,
         Hello { rank, num_ranks }: Hello,
         timeout: Duration,
-        mismatch: TokenMismatchError<'_>,
+        mismatch: MismatchError<'_>,
     ) -> Result<Self> {
         let mut star = Self { rank, num_ranks, timeout, connections: Vec::new(), error: None };
         star.connections.push(star.connect_to_root(endpoint, mismatch)?);
         Ok(star)
     }
 
-    fn accept_all(
-        &mut self,
-        mut listener: Listener,
-        mismatch: TokenMismatchError<'_>,
-    ) -> Result<()> {
+    fn accept_all(&mut self, mut listener: Listener, mismatch: MismatchError<'_>) -> Result<()> {
         let mut deadline = Deadline::after(self.timeout);
         let mut ranks = Vec::new();
         let mut bad_hello = None;
@@ -106,7 +104,7 @@ impl StarBootstrap {
             ranks.insert(index, hello.rank);
             self.connections.insert(index, connection);
         }
-        // Closed before anyone is welcomed, so the job's next group can have the same address.
+        // Closed before any rank goes on, so that the job's next group can use the address.
         drop(listener);
         bad_hello.map_or_else(|| self.broadcast(&[]), Err)
     }
@@ -114,7 +112,7 @@ impl StarBootstrap {
     fn connect_to_root(
         &self,
         endpoint: &Endpoint,
-        mismatch: TokenMismatchError<'_>,
+        mismatch: MismatchError<'_>,
     ) -> Result<Connection> {
         let deadline = Deadline::after(self.timeout);
         let hello = Hello { rank: self.rank, num_ranks: self.num_ranks };
@@ -173,7 +171,7 @@ impl StarBootstrap {
 
     fn gather_from_root(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let (connection, deadline) = (&self.connections[0], self.deadline_with_grace());
-        // If rank 0 is gone, what it said before leaving is the better error.
+        // If the send fails, rank 0 is gone, and the error that it sent first says more.
         let _ = connection.send(Kind::Data, bytes, &[], deadline);
         let receive = |_| {
             let frame = connection
@@ -193,7 +191,7 @@ impl StarBootstrap {
         })
     }
 
-    /// A failure is final, and the other ranks get the same one.
+    /// If `outcome` is an error, sends it to the connected ranks and keeps it for all later calls.
     pub fn propagate_error<T>(&mut self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| {
             let error = error.on(self.rank);

@@ -2,10 +2,9 @@
 
 use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use crate::base::{ErrorContext, Result};
-
-use sha2::{Digest, Sha256};
 
 pub(crate) type Nonce = [u8; 16];
 pub(crate) type Proof = [u8; 32];
@@ -18,8 +17,8 @@ pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// It travels through a launcher's service or a caller's bootstrap; over our own sockets only
-/// masked.
+/// A job's secret, or a key derived from it. It travels as it is through a launcher's service or a
+/// caller's bootstrap, but over our own sockets only masked.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Token([u8; 32]);
 
@@ -37,7 +36,8 @@ impl Token {
         Self(self.prove("key", nonce))
     }
 
-    /// Hides the token from all who lack `key`, or shows a hidden one. A nonce serves only once.
+    /// Masks the token so that only holders of `key` can read it, or unmasks a masked one. A nonce
+    /// must be used for only one token.
     pub fn masked(&self, key: &Self, nonce: &Nonce) -> Self {
         let mask = key.prove("mask", nonce);
         Self(std::array::from_fn(|index| self.0[index] ^ mask[index]))
@@ -47,7 +47,7 @@ impl Token {
         self.mac(purpose, message).finalize().into_bytes().into()
     }
 
-    /// Takes the same time, however much of the proof is right.
+    /// Checks a proof in constant time.
     pub fn verify(&self, purpose: &str, message: &[u8], proof: &Proof) -> bool {
         self.mac(purpose, message).verify_slice(proof).is_ok()
     }

@@ -18,13 +18,13 @@ use serde::de::DeserializeOwned;
 
 use crate::base::{CloseOnFork, Deadline, Error, ErrorContext, Result};
 
-/// The largest payload.
 pub(crate) const MAX_PAYLOAD: usize = 16 << 20;
 pub(crate) const MAX_DESCRIPTORS: usize = 8;
+/// A header is the payload's length (4 bytes), the kind, and the number of descriptors.
 const HEADER_BYTES: usize = 6;
 const POLL_PERIOD: Duration = Duration::from_millis(50);
-/// A host that answers nothing for this long counts as gone. A stopped process's host still
-/// answers.
+/// A host that acknowledges nothing for this long counts as gone. The host of a stopped process
+/// still acknowledges.
 const TCP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +67,7 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).context("read a peer's message")
 }
 
+/// The part of the next frame that has arrived so far.
 #[derive(Default)]
 struct PartialFrame {
     bytes: Vec<u8>,
@@ -98,11 +99,12 @@ impl Connection {
         Ok(Self::new(socket))
     }
 
-    /// The same limit, or `min_timeout` if that is longer, while data is unanswered. That is only right
-    /// if the peer always reads, since a full window would count too.
+    /// Makes TCP give up when sent data is unacknowledged for `TCP_TIMEOUT`, or `min_timeout` if
+    /// that is longer. Use it only if the peer always reads, since a full receive window counts
+    /// too.
     pub fn set_ack_timeout(&self, min_timeout: Duration) {
         let limit = TCP_TIMEOUT.max(min_timeout).as_millis().min(i32::MAX as u128);
-        // A Unix socket refuses, and has no need.
+        // A Unix socket refuses this option, and does not need it.
         let _ = sockopt::set_tcp_user_timeout(self, limit as u32);
     }
 
@@ -175,7 +177,8 @@ impl Connection {
         }
     }
 
-    /// Never reads into the next frame, so the socket stays readable while frames remain.
+    /// Reads towards `wanted` bytes of the frame; false if none has arrived. It never reads into
+    /// the next frame, so the socket stays readable while frames remain.
     fn read_up_to(&self, wanted: usize, partial: &mut PartialFrame) -> io::Result<bool> {
         let mut chunk = [0; 16 << 10];
         let max_bytes = chunk.len().min(wanted - partial.bytes.len());
@@ -205,7 +208,7 @@ impl Connection {
         self.recv_while(limit, deadline, &|| true)
     }
 
-    /// The same, which is interrupted soon after `keep_waiting` turns false.
+    /// Like [`recv`](Self::recv), but gives `Interrupted` soon after `keep_waiting` turns false.
     pub fn recv_while(
         &self,
         limit: usize,
@@ -239,7 +242,7 @@ impl AsFd for Connection {
     }
 }
 
-/// Sleeps until one of `sources` has news or `limit` is over, and says which have.
+/// Sleeps until one of `sources` is readable or closed, or for `limit`. Says for each if it is.
 pub(crate) fn wait_readable<'a>(
     sources: impl IntoIterator<Item = BorrowedFd<'a>>,
     limit: Duration,

@@ -1,25 +1,49 @@
-//! Who is in the job: one rank's part of the agreement, with no I/O and no clock.
+//! The protocol by which ranks agree on the members of the next epoch. It does no I/O and reads no
+//! clock, so `agreement_tests` can run it on a simulated network.
 //!
-//! An epoch has a *view*: its number and its ranks. A rank *enters* a view when it begins that
-//! epoch's set-up, and the view is *installed* once any rank has completed it, which takes a word
-//! from every member. So two ranks never run one epoch with different members.
+//! Its guarantee is that two sets of ranks never both go on as the job.
 //!
-//! Ranks tell each other their [`RankState`], in order and whenever it changes. One that recovers
-//! votes for the ranks that all hear each other, and enters their view when all of them vote alike.
-//! A set may vote only if it has a quorum of the installed view, and of each later one that the
-//! voter has given its word to, which someone may have installed. A quorum is one of these:
+//! # Terms
 //!
-//! - A strict majority.
-//! - Exactly half, if the others are all proved dead.
-//! - Any number, if the others are all proved dead, and all that each said has been read.
+//! - A *view* is an epoch's number and its members.
+//! - A rank *enters* a view when it begins that epoch's set-up. The set-up ends with a final
+//!   message from every member to every other.
+//! - A view is *installed* once any rank has received all those final messages. A rank that has
+//!   sent its own must therefore assume that the view may be installed, even if it sees a failure.
+//! - A rank that is left out of an installed view is *evicted*, and never votes again.
+//! - A peer is *reachable* unless it is proved dead, its connection has ended, or it has been
+//!   silent for the silence limit.
 //!
-//! The last condition is there because a majority may have gone on behind a cut, taken in newcomers
-//! and then died. Whoever installs a view tells those that it leaves out before it does anything
-//! else, so its last stance shows that. Any two quorums therefore share a rank, or one has heard of
-//! the other's view, and the installed views form one line.
+//! # A recovery
 //!
-//! A closed TCP connection proves nothing, since anything on its path can reset or close it.
-//! [`DeathProof`] lists what does.
+//! There is no leader. Each rank sends its [`RankState`] to all peers, in order, in every heartbeat
+//! and whenever it changes.
+//!
+//! 1. A rank that recovers votes for a set of ranks that all reach each other, and only if that set
+//!    is a quorum. The vote is computed anew as peers' states arrive.
+//! 2. Once a rank sees that all ranks of its set vote alike, it enters a view of that set, numbered
+//!    above any that they have entered. A member that sees a peer in that view follows it.
+//! 3. The members run the set-up, and install the view. If the set-up fails, they vote again.
+//!
+//! A planned change needs no vote: the members agree on it with an all-gather in the running epoch,
+//! and enter the next view directly.
+//!
+//! # Quorums
+//!
+//! A set must be a quorum of the installed view, and of each later view that may be installed. It
+//! is a quorum of a view if it has, of that view's members:
+//!
+//! - a strict majority; or
+//! - exactly half, and the others are all proved dead; or
+//! - any number, and the others are all proved dead and their last messages have been read.
+//!
+//! The last messages matter because a majority may have gone on behind a partition, admitted
+//! newcomers and then died. A rank that installs a view tells the ranks that it leaves out before
+//! it does anything else, so its last state shows that. Any two quorums therefore share a rank, or
+//! one has learnt of the other's view, and the installed views form a single sequence.
+//!
+//! A closed TCP connection does not prove a death, since anything on its path can reset or close
+//! it. [`DeathProof`] lists what does.
 
 use std::time::Duration;
 
@@ -27,23 +51,26 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::RankSet;
 
+/// An epoch's number and its members.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct View {
     pub epoch: u64,
     pub members: RankSet,
 }
 
+/// What a rank tells its peers of its part in the agreement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct RankState {
-    /// The last that it knows of, which leaves it out if it is evicted.
+    /// The latest installed view that the rank knows of. An evicted rank is not in it.
     installed: View,
     entered: View,
     reachable: RankSet,
-    /// Those that it hears are a quorum.
+    /// Whether `reachable` is a quorum. False on an evicted rank.
     has_quorum: bool,
     evicted: bool,
+    /// The members that the rank proposes, while it recovers.
     vote: Option<RankSet>,
-    /// Of the ranks in its roster.
+    /// The deaths among the rank's voters.
     deaths: Deaths,
 }
 
@@ -56,13 +83,14 @@ impl RankState {
 /// How it is known that a peer will never act again.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum DeathProof {
-    /// It has dropped its buffer, and said so after all else.
+    /// The peer has dropped its buffer, and said so in its last message.
     Goodbye,
-    /// Its Unix socket has closed, after all that it said. Only its own kernel can close that.
+    /// The peer's Unix socket has closed, after all of its messages. Only the peer's operating
+    /// system can close that.
     LocalClose,
-    /// It says that it is evicted, so it will never vote again, and names the view that did so.
+    /// The peer says that it is evicted, so it will never vote again, and names the evicting view.
     Evicted,
-    /// This rank's kernel says that its process has ended. Its last messages may be lost.
+    /// The operating system says that the peer's process has ended. Its last messages may be lost.
     ProcessEnded,
 }
 
@@ -70,7 +98,7 @@ pub(super) enum DeathProof {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct Deaths {
     all: RankSet,
-    /// Those whose last stance this rank has read, or a rank that it has heard since.
+    /// The dead whose last state has been read, by this rank or by a peer that reported the death.
     fully_read: RankSet,
 }
 
@@ -87,10 +115,11 @@ impl Deaths {
 /// What a rank that recovers is to do next.
 #[derive(Debug, PartialEq)]
 pub(super) enum Decision {
-    /// This rank does not vote as we do yet, or may yet be proved dead.
+    /// Wait for this peer: its vote differs from ours, or it may yet be proved dead.
     WaitFor(usize),
+    /// The view is entered: run its set-up.
     Entered(View),
-    /// These may be alive, and the rest are no majority.
+    /// These ranks may be alive, and the rest are no quorum without them.
     NoMajority(RankSet),
     Evicted,
 }
@@ -98,23 +127,32 @@ pub(super) enum Decision {
 /// Why the view that was entered last cannot go on.
 #[derive(Debug, PartialEq)]
 pub(super) enum ViewFailure {
-    /// It is dead, or its connection has closed.
+    /// This member is dead, or its connection has closed.
     Lost(usize),
+    /// This member has been silent for the silence limit.
     Silent(usize),
-    /// A member has gone on to another.
+    /// A member has entered another view before this one was installed.
     Superseded,
     Evicted,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Peer {
-    /// While this rank was running to hear.
+    /// The time since the peer's last heartbeat, less any that this rank was stopped for.
     silence: Duration,
     state: Option<RankState>,
-    /// Its connection has ended, and it may be alive.
+    /// The peer's connection has ended, though the peer may be alive.
     disconnected: bool,
 }
 
+/// One rank's state machine for the protocol.
+///
+/// At all times the owner feeds it with `tick`, `receive` and the `mark_*` calls, sends `own_state`
+/// to the peers, and ends the epoch if `failure` gives a reason.
+///
+/// - A recovery is `set_voting(true)`, then `poll` until a view is entered.
+/// - A planned change is `offer_to_leave`, then `enter(next_view(..))`.
+/// - The set-up after either ends with `prepare_install`, the final messages, and `install`.
 pub(super) struct ViewAgreement {
     rank: usize,
     /// The silence after which a peer is unreachable.
@@ -123,14 +161,14 @@ pub(super) struct ViewAgreement {
     entered: View,
     /// Views after the installed one, which others may have installed.
     maybe_installed: Vec<View>,
-    /// By place. Only those in the `voters` mean anything.
+    /// By rank slot. Only the entries of `voters` mean anything.
     peers: Vec<Peer>,
     voters: RankSet,
     deaths: Deaths,
-    /// What peers have proved. It counts once this rank no longer hears the dead itself, so that it
-    /// never overtakes their own messages.
+    /// The deaths that peers have proved. One counts only once the dead rank is unreachable from
+    /// here, so that the report never overtakes that rank's own messages.
     reported_deaths: Deaths,
-    /// The dead that said goodbye.
+    /// The dead ranks that said goodbye.
     left: RankSet,
     voting: bool,
     /// The installed view that leaves this rank out.
@@ -138,8 +176,8 @@ pub(super) struct ViewAgreement {
 }
 
 impl ViewAgreement {
-    /// `view` is the founders' own, or the one that a newcomer finds. `peers` are those that this
-    /// rank is connected to, which on a newcomer include the other newcomers.
+    /// `view` is the initial ranks' view, or on a newcomer the job's installed one. `peers` are the
+    /// ranks that this one is connected to, which on a newcomer include the other newcomers.
     pub fn new(
         rank: usize,
         capacity: usize,
@@ -167,11 +205,12 @@ impl ViewAgreement {
         self.installed
     }
 
-    /// The ranks whose word counts: those of the installed view, and of any entered since.
+    /// The ranks whose states count: the members of the installed view, and of any entered since.
     pub fn voters(&self) -> RankSet {
         self.voters
     }
 
+    /// The voters that are not proved dead.
     pub fn living(&self) -> RankSet {
         self.voters.without(self.deaths.all)
     }
@@ -188,8 +227,8 @@ impl ViewAgreement {
         self.peers[peer].silence
     }
 
-    /// Time has passed. A long gap means that this rank was stopped, which is no fault of the
-    /// peers.
+    /// Adds `elapsed` to each peer's silence. A long gap is capped, since it means that this rank
+    /// was stopped, not the peers.
     pub fn tick(&mut self, elapsed: Duration) {
         let counted = elapsed.min(self.silence_limit / 4);
         for peer in self.voters.without(RankSet::of(self.rank)).iter() {
@@ -198,6 +237,7 @@ impl ViewAgreement {
         self.accept_reported_deaths();
     }
 
+    /// Takes in the state from a peer's heartbeat.
     pub fn receive(&mut self, peer: usize, state: RankState) {
         if !self.voters.contains(peer) {
             return;
@@ -207,8 +247,9 @@ impl ViewAgreement {
         if state.evicted {
             self.mark_dead(peer, DeathProof::Evicted);
         } else if state.installed == self.installed && self.installed.members.contains(peer) {
-            // In another epoch a number may mean another process. And a living rank that turns a
-            // newcomer away closes its socket, so a newcomer is no witness until it is a member.
+            // Only a member of our installed view may report deaths. In another epoch a rank number
+            // may mean another process. And a living rank that rejects a newcomer closes its
+            // socket, which the newcomer takes for a death.
             self.reported_deaths = self.reported_deaths.or(state.deaths.among(self.voters));
             self.accept_reported_deaths();
         }
@@ -226,18 +267,19 @@ impl ViewAgreement {
         self.left = self.left.or(only_if(proof == DeathProof::Goodbye));
     }
 
-    /// The peer's TCP connection was closed or reset. It will never be heard again, and may be
-    /// alive. A proof of its death is waited for until its silence reaches the limit.
+    /// Records that the peer's TCP connection was closed or reset. The peer is unreachable for
+    /// good, but may be alive. `poll` waits for a proof of its death until the silence limit.
     pub fn mark_disconnected(&mut self, peer: usize) {
         self.peers[peer].disconnected = true;
         self.accept_reported_deaths();
     }
 
-    /// The peer will never be heard again, and nothing suggests that it has died.
+    /// Makes the peer unreachable for good. Nothing suggests a death, so no proof is waited for.
     pub fn mark_unreachable(&mut self, peer: usize) {
         self.peers[peer].silence = Duration::MAX;
     }
 
+    /// The reachable voters, this rank included.
     pub fn reachable(&self) -> RankSet {
         let is_reachable = |peer: Peer| !peer.disconnected && peer.silence < self.silence_limit;
         self.living().filter(|peer| is_reachable(self.peers[peer]))
@@ -252,8 +294,9 @@ impl ViewAgreement {
         })
     }
 
-    /// Of the ranks that we hear, in ascending order, each that hears and is heard by those before
-    /// it. Its members all come to the same set, whichever other ranks they hear.
+    /// The set that this rank votes for. It takes the reachable ranks in ascending order, and keeps
+    /// each that has a quorum and is mutually reachable with all those kept before it. The set's
+    /// members all compute the same set, whichever other ranks they reach.
     fn vote(&self) -> Option<RankSet> {
         let ours = self.reachable();
         let state = |rank: usize| self.peers[rank].state;
@@ -281,12 +324,12 @@ impl ViewAgreement {
         }
     }
 
-    /// This rank has begun to recover, or has given up.
+    /// Starts voting when a recovery begins, or stops when it is given up.
     pub fn set_voting(&mut self, voting: bool) {
         self.voting = voting;
     }
 
-    /// While voting. It ends that, unless it says to wait.
+    /// Takes the next step of a vote. Every decision but `WaitFor` ends the voting.
     pub fn poll(&mut self) -> Decision {
         let decision = self.decide();
         match decision {
@@ -305,7 +348,8 @@ impl ViewAgreement {
         if !self.has_quorum(reachable) {
             return self.decide_without_quorum(reachable);
         }
-        // Whoever saw the last vote first has entered already, and votes no more.
+        // A peer that saw the votes agree before we did has entered the view and votes no more, so
+        // we follow it.
         let entered = reachable.iter().filter_map(|peer| Some(self.peers[peer].state?.entered));
         let ahead =
             entered.filter(|view| view.members.contains(self.rank)).max_by_key(|view| view.epoch);
@@ -313,7 +357,8 @@ impl ViewAgreement {
             if view.members.is_within(self.voters) && self.has_quorum(view.members) {
                 return Decision::Entered(view);
             }
-            self.entered = View { members: RankSet::default(), ..view }; // which ends it for the others
+            // We cannot follow. Entering that epoch with no members supersedes it for the others.
+            self.entered = View { members: RankSet::default(), ..view };
         }
         let vote = self.vote();
         let others = vote.unwrap_or(reachable).without(RankSet::of(self.rank));
@@ -333,7 +378,8 @@ impl ViewAgreement {
         }
     }
 
-    /// A proof of death comes a little after the connection's end, so this rank waits for one.
+    /// A proof of death comes a little after the connection's end, so this waits for one before it
+    /// gives up.
     fn decide_without_quorum(&self, reachable: RankSet) -> Decision {
         let maybe_alive = self.voters.without(reachable).without(self.deaths.fully_read);
         let is_recent = |peer: usize| self.peers[peer].silence < self.silence_limit;
@@ -343,17 +389,19 @@ impl ViewAgreement {
             .map_or(Decision::NoMajority(maybe_alive), Decision::WaitFor)
     }
 
-    /// The view that follows the installed one, if all of its ranks agree to a change.
+    /// The view that a planned change to `members` leads to.
     pub fn next_view(&self, members: RankSet) -> View {
         View { epoch: self.installed.epoch + 1, members }
     }
 
-    /// This rank is about to agree that `remaining` go on without it, which they may then do unheard.
-    /// `None` takes that back, once the change is known to be refused.
+    /// Called before this rank agrees that `remaining` go on without it, since they may then
+    /// install their view without its learning so. `None` takes that back, once the change is
+    /// refused.
     pub fn offer_to_leave(&mut self, remaining: Option<RankSet>) {
         self.maybe_installed = Vec::from_iter(remaining.map(|members| self.next_view(members)));
     }
 
+    /// Begins the set-up of `view`, and forgets the earlier holders of its newcomers' rank slots.
     pub fn enter(&mut self, view: View) {
         let newcomers = view.members.without(self.voters);
         newcomers.iter().for_each(|peer| self.peers[peer] = Peer::default());
@@ -364,19 +412,19 @@ impl ViewAgreement {
         (self.entered, self.voting, self.voters) = (view, false, known.or(view.members));
     }
 
-    /// This rank is about to give its last word in the view's set-up. Without that word nobody can
-    /// install the view, and with it anybody may have.
+    /// Called before this rank sends its final message of the view's set-up. Without that message
+    /// nobody can install the view, and with it anybody may have.
     pub fn prepare_install(&mut self, view: View) {
         self.maybe_installed.retain(|known| known.members != view.members);
         self.maybe_installed.push(view);
     }
 
-    /// This rank, or another, has completed the view's set-up.
+    /// Records that this rank, or another, has completed the view's set-up.
     pub fn install(&mut self, view: View) {
         if view.epoch <= self.installed.epoch || self.is_evicted() {
             return;
         }
-        // In a view that this rank never entered, its number is a successor's.
+        // If the view has our number but we never entered it, a newcomer has taken our rank slot.
         if !view.members.contains(self.rank) || view.epoch > self.entered.epoch {
             self.evicted_by = Some(view);
             return;
@@ -395,7 +443,7 @@ impl ViewAgreement {
                 .state
                 .is_some_and(|theirs| theirs.entered.epoch >= view.epoch && theirs.entered != view)
         };
-        // A change moves on from an installed view without any trouble.
+        // Moving on from an installed view is no failure: a planned change does that.
         let moved = others.filter(|peer| view.epoch > self.installed.epoch && has_moved(peer));
         let lost =
             others.filter(|peer| self.deaths.all.contains(peer) || self.peers[peer].disconnected);

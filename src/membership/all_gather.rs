@@ -1,4 +1,4 @@
-//! Collective calls on the host, over the buffer's own connections.
+//! Collective calls on the CPU, over the control connections.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
@@ -15,8 +15,9 @@ use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Frame, Kind};
 
 impl Membership {
-    /// Every rank's value, or on all ranks the error of the lowest that has one. That error
-    /// changes nothing; a failure of the exchange itself ends the epoch. `call` names the caller.
+    /// Gathers every member's value. If some give an error, all get that of the lowest rank, and
+    /// the epoch goes on. A failure of the all-gather itself ends the epoch. `call` names the
+    /// operation in errors, and must be the same on all ranks.
     pub fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         call: &str,
@@ -25,7 +26,7 @@ impl Membership {
         self.all_gather_within(call, ours, self.status.timeout())
     }
 
-    /// The same, with another limit than the buffer's timeout.
+    /// Like [`all_gather`](Self::all_gather), with `timeout` in place of the buffer's.
     pub fn all_gather_within<T: Serialize + DeserializeOwned>(
         &self,
         call: &str,
@@ -46,14 +47,14 @@ impl Membership {
         ByRank::of(outcomes)
     }
 
-    /// Does `local` on every rank, and goes on only if it worked on all.
+    /// Gives this rank's `local` result if all ranks' are `Ok`, and else the same error on all.
     pub fn all_ok<T>(&self, call: &str, local: Result<T>) -> Result<T> {
         self.all_gather(call, local.as_ref().map(|_| ()).map_err(Error::clone))?;
         local
     }
 
-    /// The last word of a set-up. If it works on one rank, the epoch is installed; and then it
-    /// works on all that hear of this, whatever has gone wrong since.
+    /// Exchanges the final messages of a set-up. If that works on one rank, the view is installed.
+    /// The call then succeeds on every rank that learns so, whatever has gone wrong since.
     pub fn install(&self, call: &str) -> Result<()> {
         self.control.state.lock().agreement.prepare_install(self.view());
         let outcome = self.all_ok(call, Ok(()));
@@ -77,8 +78,8 @@ impl Membership {
         );
     }
 
-    /// Hands each peer what `outgoing` has for it, and gives `incoming` what each has for us. One peer
-    /// at a time, so that few descriptors are open at once.
+    /// Sends each peer the descriptors that `outgoing` gives for it, and passes each peer's to
+    /// `incoming`. It serves one peer at a time, so that few descriptors are open at once.
     pub fn pass_descriptors<'a>(
         &self,
         call: &str,
@@ -97,7 +98,7 @@ impl Membership {
         Ok(())
     }
 
-    /// If the peer is gone, the watcher finds out whether it left or died.
+    /// Sending to a peer that is gone is no error: the watchdog finds out whether it left or died.
     fn send(&self, peer: usize, payload: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
         let copies: std::io::Result<_> =
             descriptors.iter().map(BorrowedFd::try_clone_to_owned).collect();

@@ -1,4 +1,4 @@
-//! A control connection that never blocks, and what its end says of the peer.
+//! A non-blocking control connection to one peer, and the view tags on its frames.
 
 use std::collections::VecDeque;
 use std::io;
@@ -14,31 +14,33 @@ use crate::base::{Error, RankSet, Result};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Frame, Kind};
 
-/// A peer that says nothing gets only so many heartbeats, and as many again with news. That leaves
-/// room in its socket for the view that evicts it, which it must get before the socket closes.
+/// A silent peer gets only this many periodic heartbeats, and as many again for changes of state.
+/// That leaves room in its socket for the view that evicts it, which it must get before the socket
+/// closes.
 const MAX_UNANSWERED: u32 = 32;
 
-/// How a line ended.
+/// How a connection ended.
 pub(super) enum ConnectionEnd {
-    /// A Unix socket has closed, after all that the peer had to say.
+    /// A Unix socket has closed, after all of the peer's messages.
     ClosedByPeer,
     /// A TCP connection was closed or reset, by the peer's host or by anything on the way.
     Disconnected,
-    /// It failed in another way, and the peer may be alive.
+    /// The connection failed in another way, and the peer may be alive.
     Broken(io::Error),
 }
 
+/// A connection that queues what its socket has no room for. The watchdog flushes and reads it.
 pub(super) struct PeerConnection {
     pub socket: Arc<Connection>,
-    /// What is left of each frame, with its descriptors if none of it has gone.
+    /// The unsent rest of each frame, with its descriptors if no byte of it has been sent.
     backlog: VecDeque<(Vec<u8>, Vec<OwnedFd>)>,
-    /// A socket reports its error once, and that may be to a send.
+    /// The first error of a send. A socket reports an error only once, so it is kept for `read`.
     send_error: Option<io::Error>,
+    /// The heartbeats posted since the peer's last frame.
     unanswered: u32,
 }
 
 impl PeerConnection {
-    /// `silence_limit` is the silence after which the peer is unreachable.
     pub fn new(connection: Connection, silence_limit: Duration) -> Self {
         connection.set_ack_timeout(silence_limit.saturating_mul(3));
         Self {
@@ -67,7 +69,7 @@ impl PeerConnection {
         }
     }
 
-    /// Sends what there is room for, and says whether that was all.
+    /// Sends as much of the backlog as the socket takes. True if none is left.
     pub fn flush(&mut self) -> bool {
         while let Some((bytes, descriptors)) = self.backlog.front_mut() {
             let borrowed: Vec<BorrowedFd<'_>> = descriptors.iter().map(AsFd::as_fd).collect();
@@ -87,12 +89,12 @@ impl PeerConnection {
         true
     }
 
-    /// Whether there is something to learn from `read`, though the socket may not be readable.
+    /// Whether `read` has a send's error to report, even if the socket is not readable.
     pub fn has_send_error(&self) -> bool {
         self.send_error.as_ref().is_some_and(|error| !is_reset(error))
     }
 
-    /// Sends what is left and discards what has come. False once the line has ended.
+    /// Sends the backlog and discards incoming frames. False once the connection has ended.
     pub fn flush_and_discard(&mut self) -> bool {
         self.flush();
         loop {
@@ -126,11 +128,12 @@ impl PeerConnection {
     }
 }
 
-/// A payload ends in its view, so that nothing of one epoch is taken for another's.
+/// Appends the view to a payload, so that a frame of one epoch is never taken for another's.
 pub(super) fn tag_with_view(view: View, payload: &[u8]) -> Vec<u8> {
     [payload, &view.epoch.to_le_bytes(), &view.members.0.to_le_bytes()].concat()
 }
 
+/// Removes and returns the view that [`tag_with_view`] appended.
 pub(super) fn strip_view_tag(payload: &mut Vec<u8>) -> Result<View> {
     let mut pop = || {
         let (rest, word) = payload.split_last_chunk().map(|(rest, word)| (rest.len(), *word))?;

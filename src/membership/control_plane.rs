@@ -1,4 +1,4 @@
-//! A rank's connections to the others, which last from epoch to epoch, and all that they tell.
+//! A rank's control connections and what it has learnt through them, and the ways to end an epoch.
 
 use rustix_futex_sync::{Condvar, Mutex};
 use std::collections::VecDeque;
@@ -19,7 +19,7 @@ use crate::protocol::read_fault;
 /// How long a goodbye may wait for room in a socket, and then to be read across a network.
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// What stays the same.
+/// The control plane's settings, which are the same in every epoch.
 pub(crate) struct ControlConfig {
     pub rank: usize,
     pub capacity: usize,
@@ -27,47 +27,60 @@ pub(crate) struct ControlConfig {
     pub progress: ProgressPage,
 }
 
+/// A rank's control connections and its part in the agreement. It lasts as long as the buffer.
+///
+/// The order of calls is:
+///
+/// 1. `new`, then `Watchdog::start`. The watchdog's thread does all the reading.
+/// 2. An epoch begins (`epoch.rs`), which gives a `Membership`: by `begin_first_epoch` on an
+///    initial rank, `begin_next_epoch` in a planned change, or `agree_on_view` in a recovery. After
+///    the last two, the set-up ends with `Membership::install`.
+/// 3. The epoch ends at its first error, or by `abort` or `end_epoch`. A recovery or a change
+///    always calls `end_epoch`, and goes back to step 2.
+/// 4. `leave` says goodbye to the peers.
 pub(crate) struct ControlPlane {
     pub(super) config: ControlConfig,
     pub(super) state: Mutex<State>,
+    /// Wakes the threads that wait for a frame, a vote or the epoch's end.
     pub(super) changed: Condvar,
 }
 
-/// One epoch, or an attempt at one.
+/// The view and the first error of one epoch, or of an attempt to set one up.
 pub(super) struct EpochStatus {
     pub view: View,
     pub page: StatusPage,
-    /// Set before the status says to stop.
+    /// The epoch's first error. It is set before the page's stop flag.
     pub error: OnceLock<Error>,
 }
 
+/// What the callers' threads and the watchdog share, under the control plane's lock.
 pub(super) struct State {
     pub agreement: ViewAgreement,
-    /// By place.
+    /// By rank slot.
     pub connections: Vec<Option<PeerConnection>>,
-    /// By place: a line that can no longer be read. It still carries our stance, since the peer
-    /// will take its closing for proof that it has heard all.
+    /// By rank slot: a connection that can no longer be read. It still carries our heartbeats,
+    /// since the peer takes its closing as proof that it has read our last state.
     pub send_only: Vec<Option<PeerConnection>>,
-    /// By place: of a peer over TCP whose process this rank can see.
+    /// By rank slot: the process of a TCP peer, if this rank can see it.
     pub processes: Vec<Option<PeerProcess>>,
-    /// To ranks that have been evicted. Closing one could look like our death, so that is theirs to
-    /// do.
+    /// Connections to evicted ranks. Closing one could look like our death, so the peer closes it.
     pub retired: Vec<PeerConnection>,
-    /// From each rank, in order, with the view that each frame is for.
+    /// By rank slot: the data and failure frames received, in order, each with its view.
     pub inboxes: Vec<VecDeque<(View, Frame)>>,
+    /// The current epoch, or the latest one if it has ended.
     pub epoch: Option<Arc<EpochStatus>>,
     pub heartbeats: Heartbeats,
-    /// Since the current recovery began.
+    /// Whether the buffer has been aborted since the last `end_epoch`.
     pub aborted: bool,
-    /// This rank has said goodbye; and nothing had gone wrong until then.
     pub said_goodbye: bool,
+    /// The epoch had no error until this rank began to leave.
     left_cleanly: bool,
     /// Peers that a test has cut off.
     pub muted: RankSet,
 }
 
 impl State {
-    /// The lines in use, with their ranks.
+    /// The open connections that are not muted, with their peers.
     pub fn connections(&mut self) -> impl Iterator<Item = (usize, &mut PeerConnection)> {
         let muted = self.muted;
         let connections =
@@ -75,20 +88,19 @@ impl State {
         connections.filter_map(|(peer, connection)| Some((peer, connection.as_mut()?)))
     }
 
-    /// Tells the peers of any change in our stance, and then parts from those who no longer count.
+    /// Sends a heartbeat if our state has changed or one is `due`. Then retires the connections of
+    /// ranks that are no longer voters, which have thus been told of their eviction.
     pub fn publish(&mut self, due: bool) {
         if self.said_goodbye {
             return;
         }
-        if let Some((payload, reason)) =
-            self.heartbeats.next_to_send(self.agreement.own_state(), due)
-        {
-            self.connections()
-                .for_each(|(_, connection)| connection.post_heartbeat(&payload, reason));
+        let own_state = self.agreement.own_state();
+        if let Some((payload, reason)) = self.heartbeats.next_to_send(own_state, due) {
+            self.connections().for_each(|(_, peer)| peer.post_heartbeat(&payload, reason));
             self.send_only
                 .iter_mut()
                 .flatten()
-                .for_each(|connection| connection.post_heartbeat(&payload, reason));
+                .for_each(|peer| peer.post_heartbeat(&payload, reason));
         }
         let non_voters = RankSet::all(self.connections.len()).without(self.agreement.voters());
         for peer in non_voters.without(self.muted).iter() {
@@ -100,21 +112,20 @@ impl State {
         self.retired.drain(..excess);
     }
 
-    /// Gives the error that stands, which may be an earlier one.
+    /// Ends `epoch` with `error` and stops its kernels, unless it has ended already. Gives the
+    /// epoch's first error.
     pub fn set_error(&mut self, epoch: &EpochStatus, error: Error, tell_peers: bool) -> Error {
         if epoch.error.set(error.clone()).is_ok() {
             epoch.page.get().stop.store(1, SeqCst);
             epoch.page.get().doorbell.ring();
             if tell_peers && !self.said_goodbye {
-                // First, so that a peer which is still setting this view up knows if it is
-                // installed.
+                // Our state goes before the error, so that a peer which is still setting this view
+                // up learns whether it is installed.
                 self.publish(false);
                 let payload = tag_with_view(epoch.view, &wire::encode(&error));
                 let members =
                     self.connections().filter(|(peer, _)| epoch.view.members.contains(*peer));
-                members.for_each(|(_, connection)| {
-                    connection.post(Kind::Failure, &payload, Vec::new())
-                });
+                members.for_each(|(_, peer)| peer.post(Kind::Failure, &payload, Vec::new()));
             }
         }
         epoch.error.get().cloned().unwrap_or(error)
@@ -122,7 +133,7 @@ impl State {
 }
 
 impl ControlPlane {
-    /// `view` is the founders' own, or the one that a newcomer finds.
+    /// `view` is the initial ranks' view, or on a newcomer the job's installed one.
     pub fn new(
         config: ControlConfig,
         view: View,
@@ -172,8 +183,8 @@ impl ControlPlane {
         self.end(&mut state, ErrorKind::Aborted, true);
     }
 
-    /// The same without telling the peers, on a rank that is about to leave. Says whether the epoch
-    /// had no other error.
+    /// Like [`abort`](Self::abort) without telling the peers, for a rank that is about to leave.
+    /// True if the epoch had no other error.
     pub fn abort_locally(&self) -> bool {
         let mut state = self.state.lock();
         state.aborted = true;
@@ -188,7 +199,7 @@ impl ControlPlane {
         self.end(&mut state, ErrorKind::EpochEnded, tell_peers);
     }
 
-    /// Says whether nothing else had ended it.
+    /// Ends the current epoch with `cause`. True if nothing else had ended it.
     fn end(&self, state: &mut State, cause: ErrorKind, tell_peers: bool) -> bool {
         let Some(epoch) = state.epoch.clone() else { return false };
         self.check_kernel_fault(state, &epoch);
@@ -198,8 +209,8 @@ impl ControlPlane {
         was_healthy
     }
 
-    /// Ends the current epoch if anything calls for it. A cause that a rank has found and told
-    /// comes before its consequences.
+    /// Ends the current epoch if it has a reason to. Causes are looked for before their
+    /// consequences: our kernels' fault, then a peer's error, then a lost or silent member.
     pub(super) fn check_epoch(&self, state: &mut State) {
         let Some(epoch) = state.epoch.clone().filter(|epoch| epoch.error.get().is_none()) else {
             return;
@@ -220,7 +231,7 @@ impl ControlPlane {
                 ViewFailure::Evicted => ErrorKind::Evicted,
             }))
         };
-        // Passed on, since its finder may be cut off from some of the others.
+        // A peer's error is forwarded too, since that peer may be cut off from some of the others.
         if let Some(error) = reported.or_else(detected) {
             state.set_error(&epoch, error.on(self.config.rank), true);
         }
@@ -243,7 +254,7 @@ impl ControlPlane {
         state.set_error(epoch, Error::from(kind).on(self.config.rank), true);
     }
 
-    /// The current epoch's error, unless it ended by the buffer's being dropped.
+    /// The current epoch's error, unless it ended for a recovery, a change or a clean departure.
     pub fn failure(&self) -> Option<Error> {
         let state = self.state.lock();
         let error = state.epoch.as_ref().filter(|_| !state.left_cleanly)?.error.get()?;
@@ -259,13 +270,9 @@ impl ControlPlane {
         state.left_cleanly |= self.end(&mut state, ErrorKind::Aborted, false);
         state.publish(false);
         state.said_goodbye = true;
-        state
-            .connections()
-            .for_each(|(_, connection)| connection.post(Kind::Goodbye, &[], Vec::new()));
+        state.connections().for_each(|(_, peer)| peer.post(Kind::Goodbye, &[], Vec::new()));
         let deadline = Deadline::after(GOODBYE_TIMEOUT);
-        while state.connections().any(|(_, connection)| !connection.flush())
-            && deadline.remaining().is_some()
-        {
+        while state.connections().any(|(_, peer)| !peer.flush()) && deadline.remaining().is_some() {
             std::thread::sleep(Duration::from_millis(1));
         }
         // Closing a TCP socket with unread bytes resets it, which may lose the goodbye. A peer
@@ -280,7 +287,7 @@ impl ControlPlane {
         drop(self.changed.wait_timeout_while(state, timeout, is_unread));
     }
 
-    /// Neither hears these peers nor speaks to them, until they are left out of a later call.
+    /// For tests: neither reads from `peers` nor sends to them, until a later call leaves them out.
     #[cfg(feature = "unstable")]
     pub fn mute(&self, peers: RankSet) {
         let mut state = self.state.lock();

@@ -11,7 +11,8 @@ use crate::base::{Deadline, Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire::Connection;
 use crate::memory::StatusPage;
 
-/// A rank's part in one epoch.
+/// A rank's handle on one epoch: its view, its first error, and collective calls on the CPU
+/// (`all_gather.rs`). A handle stays with its epoch, and keeps giving that epoch's error.
 #[derive(Clone)]
 pub(crate) struct Membership {
     pub control: Arc<ControlPlane>,
@@ -33,7 +34,7 @@ impl Membership {
         Err(self.fail(ErrorKind::Aborted.into()))
     }
 
-    /// Ends the epoch on all ranks. Gives the error that stands, which may be an earlier one.
+    /// Ends the epoch on all ranks. Gives the epoch's first error, which may be an earlier one.
     pub fn fail(&self, error: Error) -> Error {
         // Under the lock, so that no thread can see the error and say goodbye before it is sent.
         let (control, mut state) = (&self.control, self.control.state.lock());
@@ -42,20 +43,21 @@ impl Membership {
         state.set_error(&self.epoch, error.on(control.config.rank), true)
     }
 
+    /// Whether the peer has said goodbye.
     pub fn has_left(&self, peer: usize) -> bool {
         self.status.get().left.load(Acquire) >> peer & 1 == 1
     }
 }
 
 impl ControlPlane {
-    /// Begins the founders' epoch.
+    /// Begins the first epoch, on an initial rank.
     pub fn found(self: &Arc<Self>, status: StatusPage) -> Membership {
         let state = self.state.lock();
         let view = state.agreement.installed();
         self.begin(state, view, status)
     }
 
-    /// Begins the next epoch with `members`, as all ranks of this one have agreed to.
+    /// Begins the epoch of a planned change, to which all ranks of the current one have agreed.
     pub fn advance(
         self: &Arc<Self>,
         members: RankSet,
@@ -76,7 +78,7 @@ impl ControlPlane {
         self.begin(state, view, status)
     }
 
-    /// Waits until the ranks that can go on have all come to recover, and begins their epoch.
+    /// Votes until the ranks that can go on have all called this, and begins their epoch.
     pub fn agree_on_view(
         self: &Arc<Self>,
         status: StatusPage,
@@ -91,9 +93,9 @@ impl ControlPlane {
             let peer = match state.agreement.poll() {
                 Decision::Entered(view) => return Ok(self.begin(state, view, status)),
                 Decision::Evicted => break ErrorKind::Evicted,
-                Decision::NoMajority(silent) => {
+                Decision::NoMajority(maybe_alive) => {
                     let (reachable, unreachable) =
-                        (state.agreement.reachable().to_vec(), silent.to_vec());
+                        (state.agreement.reachable().to_vec(), maybe_alive.to_vec());
                     break ErrorKind::NoMajority { reachable, unreachable };
                 }
                 Decision::WaitFor(peer) => peer,
@@ -121,10 +123,9 @@ impl ControlPlane {
     ) -> Membership {
         let epoch = Arc::new(EpochStatus { view, page: status.clone(), error: OnceLock::new() });
         status.get().left.store(state.agreement.left().and(view.members).0, SeqCst);
-        state
-            .inboxes
-            .iter_mut()
-            .for_each(|inbox| inbox.retain(|(tag, _)| *tag == view || tag.epoch > view.epoch));
+        for inbox in &mut state.inboxes {
+            inbox.retain(|(tag, _)| *tag == view || tag.epoch > view.epoch);
+        }
         state.epoch = Some(epoch.clone());
         state.publish(false);
         if state.aborted {

@@ -1,4 +1,4 @@
-//! Heartbeats. Each has its rank's stance, and what its kernels wait for.
+//! Heartbeats, which carry a rank's state in the agreement and what its kernels wait for.
 
 use std::time::{Duration, Instant};
 
@@ -18,12 +18,12 @@ const SCHEDULING_SLACK: Duration = Duration::from_millis(100);
 struct Heartbeat {
     rank_state: RankState,
     standing: Standing,
-    /// Until the next.
+    /// The time until the sender's next heartbeat.
     period: Duration,
     process: Option<ProcessId>,
 }
 
-/// Why a heartbeat is sent, the least reason first.
+/// Why a heartbeat is sent, from the least urgent reason to the most.
 #[derive(Clone, Copy)]
 pub(super) enum Reason {
     Due,
@@ -31,14 +31,16 @@ pub(super) enum Reason {
     NewInstalledView,
 }
 
+/// Decides when this rank sends a heartbeat, and keeps each peer's latest one.
 pub(super) struct Heartbeats {
     standing: Standing,
-    /// When a kernel last told of its wait.
+    /// When one of our kernels last reported a long wait.
     wait_seen_at: Instant,
     period: Duration,
     sent_at: Instant,
+    /// The state in the last heartbeat that was sent.
     last_state: Option<RankState>,
-    /// Each peer's last.
+    /// Each peer's latest heartbeat, by rank slot.
     received: Vec<Option<Heartbeat>>,
     process: Option<OwnProcess>,
 }
@@ -56,8 +58,8 @@ impl Heartbeats {
         }
     }
 
-    /// Notes where this rank stands, and says whether a heartbeat is due. They are frequent enough
-    /// for a long silence to mean something, and for a timeout to find fresh ones.
+    /// Records this rank's progress, and says whether a heartbeat is due. The period is a tenth of
+    /// the shorter limit, so that a silence means something and a timeout finds fresh heartbeats.
     pub fn update(&mut self, collectives: u64, wait: Option<Wait>, limits: [Duration; 2]) -> bool {
         self.period = (limits[0].min(limits[1]) / 10).clamp(MIN_PERIOD, MAX_PERIOD);
         if wait.is_some() {
@@ -69,7 +71,7 @@ impl Heartbeats {
         self.sent_at.elapsed() >= self.period
     }
 
-    /// The heartbeat to send, if one is due or the stance is news.
+    /// The heartbeat to send, if one is due or the state has changed.
     pub fn next_to_send(&mut self, rank_state: RankState, due: bool) -> Option<(Vec<u8>, Reason)> {
         let reason = match self.last_state.replace(rank_state) {
             Some(last) if last == rank_state => due.then_some(Reason::Due)?,
@@ -83,18 +85,18 @@ impl Heartbeats {
         Some((wire::encode(&heartbeat), reason))
     }
 
-    /// Makes the next stance news, whatever it is.
+    /// Makes the next heartbeat go to all peers, even if the state is unchanged.
     pub fn force_next(&mut self) {
         self.last_state = None;
     }
 
-    /// The place has a new rank.
+    /// Forgets the earlier holder of a rank slot that a newcomer has taken.
     pub fn forget(&mut self, peer: usize) {
         self.received[peer] = None;
         self.force_next();
     }
 
-    /// Gives the peer's stance; and from its first heartbeat, its process.
+    /// Stores a peer's heartbeat. Gives the peer's state, and for its first heartbeat its process.
     pub fn receive(
         &mut self,
         peer: usize,
@@ -105,7 +107,7 @@ impl Heartbeats {
         Ok((heartbeat.rank_state, heartbeat.process.filter(|_| is_first)))
     }
 
-    /// Of the `members`, at the moment when this rank's `wait` has timed out.
+    /// What each of `members` was doing when this rank's `wait` timed out.
     pub fn standings(
         &self,
         members: RankSet,

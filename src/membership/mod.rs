@@ -1,7 +1,10 @@
-//! Who is in the job, what has gone wrong, and collective calls on the host.
+//! Which ranks are in the job, how they learn of a failure, and collective calls on the CPU.
 //!
 //! A rank's first error ends the epoch. It stops that rank's kernels and is sent to all other
-//! ranks, where it does the same. `agreement.rs` settles who is in the next one.
+//! ranks, where it does the same. The ranks that remain then agree on the next epoch's members.
+//!
+//! Start with [`ControlPlane`], which lasts as long as a buffer, and [`Membership`], which is the
+//! handle on one epoch. `agreement.rs` describes the protocol.
 
 mod agreement;
 #[cfg(test)]

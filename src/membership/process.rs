@@ -1,5 +1,5 @@
-//! Asking the kernel whether a peer's process has ended, for peers that only TCP reaches but that
-//! share this rank's kernel and pid namespace.
+//! Asks Linux whether a peer's process has ended. This is for peers that only TCP reaches, but that
+//! share this rank's operating system and pid namespace.
 //!
 //! A pid from another host may name any process here, and cloned machines share even their boot id.
 //! So a rank holds a file with a random name open, and its peers look for that under `/proc`.
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::bootstrap::{random, wire};
 
-/// What lets a peer on the same kernel find a rank's process.
+/// What a peer under the same operating system needs to find a rank's process.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct ProcessId {
     pid: u32,
@@ -25,7 +25,7 @@ fn file_name(nonce: [u8; 16]) -> String {
     format!("elastic-buffer-process-{}", hex::encode(nonce))
 }
 
-/// Keeps this process's id valid.
+/// This process's id, with the open file that peers verify it by.
 pub(super) struct OwnProcess {
     pub id: ProcessId,
     _file: OwnedFd,
@@ -40,11 +40,11 @@ impl OwnProcess {
     }
 }
 
-/// A pidfd, which never comes to mean another process.
+/// A peer's pidfd. Unlike a pid, it never comes to mean another process.
 pub(super) struct PeerProcess(OwnedFd);
 
 impl PeerProcess {
-    /// `None` unless that very process is there to see.
+    /// `None` unless the process is visible here and holds the file that `id` names.
     pub fn find(id: ProcessId) -> Option<Self> {
         let pid = Pid::from_raw(id.pid.try_into().ok()?)?;
         let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok()?;
@@ -73,7 +73,8 @@ mod tests {
         assert!(!PeerProcess::find(id).unwrap().has_ended());
         let mut child = Command::new("cat").stdin(Stdio::piped()).stdout(file).spawn().unwrap();
         let id = ProcessId { pid: child.id(), descriptor: 1, ..id };
-        // As a rank of another host would look, whose pid a process here happens to have.
+        // Another nonce stands for a rank of another host, whose pid a process here happens to
+        // have.
         assert!(PeerProcess::find(ProcessId { nonce: [0; 16], ..id }).is_none());
         let process = PeerProcess::find(id).unwrap();
         assert!(!process.has_ended());

@@ -1,4 +1,4 @@
-//! The host's side of stopping work on a failed buffer.
+//! The CPU's side of the trap that stops work on a failed buffer.
 //!
 //! A kernel that fails or is skipped traps once such work has gone on for a grace period, unless a
 //! call has given the failure to the caller. `trap_if_unreported` in `wait.h` is the other side.
@@ -15,23 +15,24 @@ impl ControlPlane {
         self.config.progress.trap()
     }
 
-    /// For an epoch that callers are about to get.
+    /// Enables the trap, for an epoch that callers are about to get.
     pub fn arm_trap(&self, grace: Duration) {
         self.trap().since_ns.store(0, Relaxed);
         self.trap().grace_ns.store(grace.as_nanos().try_into().unwrap_or(NONE), Relaxed);
     }
 
-    /// The caller knows that the epoch has ended. Without a grace period that makes no difference:
-    /// its interface lets the host read outputs unasked.
+    /// Disables the trap, once the caller knows that the epoch has ended. With no grace period it
+    /// stays enabled, since such a caller's interface lets the CPU read outputs without a check.
     pub fn disarm_trap(&self) {
         if self.trap().grace_ns.load(Relaxed) != 0 {
             self.trap().grace_ns.store(NONE, Relaxed);
         }
     }
 
-    /// Notes an error that a call is giving to its caller.
+    /// Records that a call is returning `error` to its caller, which disables or postpones the
+    /// trap.
     pub fn report(&self, error: &Error) {
-        // Held throughout, so that a later epoch's trap stays armed.
+        // The lock is held throughout, so that a later epoch's trap stays armed.
         let state = self.state.lock();
         let epoch_error = state.epoch.as_ref().and_then(|epoch| epoch.error.get());
         if epoch_error.is_some_and(|epoch_error| epoch_error.kind() == error.kind()) {
@@ -42,7 +43,7 @@ impl ControlPlane {
         }
     }
 
-    /// Lets a kernel that is about to trap do so, once the log has the cause.
+    /// If a kernel is waiting to trap, logs the cause and lets it go ahead.
     pub(super) fn log_trap(&self) {
         let trap = self.trap();
         // Pairs with the release in `trap_if_unreported`, which follows the record of the fault.

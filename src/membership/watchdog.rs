@@ -1,5 +1,5 @@
-//! The thread that listens to the peers, sends heartbeats, and looks out for faults of our own
-//! kernels. It makes no CUDA call, so nothing on the GPU can hold it up.
+//! The thread that reads the control connections, sends heartbeats, and looks for faults of this
+//! rank's kernels. It makes no CUDA call, so nothing on the GPU can hold it up.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -20,6 +20,7 @@ use crate::protocol::read_long_wait;
 /// The longest that a kernel's fault waits to be passed on.
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 
+/// Owns the thread that serves a control plane.
 pub(crate) struct Watchdog {
     pub control: Arc<ControlPlane>,
     quit: Arc<OwnedFd>,
@@ -93,7 +94,8 @@ impl ControlPlane {
         }
     }
 
-    /// Only those of peers that are no longer heard, since a goodbye may be on its way.
+    /// Marks as dead the unreachable peers whose processes have ended. Reachable peers are skipped,
+    /// since their goodbye may be on its way.
     fn check_processes(state: &mut State) {
         for peer in state.agreement.living().without(state.agreement.reachable()).iter() {
             if state.processes[peer].as_ref().is_some_and(PeerProcess::has_ended) {
@@ -102,6 +104,7 @@ impl ControlPlane {
         }
     }
 
+    /// Collects the kernels' progress for the next heartbeat, and says whether one is due.
     fn update_heartbeats(&self, state: &mut State) -> bool {
         let Some(EpochStatus { page, .. }) = state.epoch.as_deref() else { return false };
         let wait = read_long_wait(page.get().waiting.swap(0, Relaxed));
@@ -128,7 +131,8 @@ impl ControlPlane {
                     state.connections[peer] = None;
                 }
                 Err(ConnectionEnd::Broken(error)) => {
-                    // With any other cause the peer is unreachable, which `check_epoch` finds.
+                    // A shortage of descriptors is this rank's own error. Any other cause makes the
+                    // peer unreachable, which `check_epoch` reports.
                     let ours = open_files::check_cause("pass memory between ranks", &error).err();
                     self.make_send_only(state, peer, ours);
                 }
@@ -151,7 +155,8 @@ impl ControlPlane {
                 state.agreement.mark_dead(peer, DeathProof::Goodbye);
                 state.connections[peer] = None;
                 if let Some(epoch) = &state.epoch {
-                    epoch.page.get().left.fetch_or(1 << peer, SeqCst); // pairs with `wait`
+                    // Pairs with the acquire in `wait.h` and in `Membership::has_left`.
+                    epoch.page.get().left.fetch_or(1 << peer, SeqCst);
                     epoch.page.get().doorbell.ring();
                 }
             }
@@ -169,8 +174,8 @@ impl ControlPlane {
         Ok(())
     }
 
-    /// Gives up a line whose peer may be alive. It stays open, since a peer on this host would
-    /// take its closing for our death.
+    /// Stops reading from a peer that may be alive, and ends the epoch with `cause` if there is
+    /// one. The socket stays open, since a peer on this host would take its closing for our death.
     fn make_send_only(&self, state: &mut State, peer: usize, cause: Option<Error>) {
         if let Some((epoch, cause)) = state.epoch.clone().zip(cause) {
             state.set_error(&epoch, cause.on(self.config.rank), true);

@@ -29,7 +29,7 @@ impl Default for Process {
 }
 
 impl Process {
-    /// False in a forked child. It is one load.
+    /// False in a forked child. This costs one load.
     #[inline]
     pub fn is_current(self) -> bool {
         self.0 == GENERATION.load(Relaxed)

@@ -1,8 +1,8 @@
 //! The sockets and the shared mappings that a forked child releases before `fork` returns in it.
 //!
 //! An inherited socket would hide the parent's death from its peers, and an inherited mapping would
-//! keep a dead job's memory. Each is made and listed under one lock, which `fork` takes too, so a
-//! fork on another thread cannot miss one.
+//! keep a dead job's memory. Each is made and registered under one lock, which `fork` takes too, so
+//! a fork on another thread cannot miss one.
 
 use rustix_futex_sync::{Mutex, MutexGuard};
 use std::cell::Cell;
@@ -27,7 +27,8 @@ static RESOURCES: Mutex<Resources> =
     Mutex::new(Resources { sockets: Vec::new(), mappings: Vec::new() });
 
 thread_local! {
-    /// The lock, while this thread forks. Without a destructor it is there even as the thread ends.
+    /// Holds the lock while this thread forks. It has no destructor, so it works as the thread
+    /// ends.
     static FORKING: Cell<Option<ManuallyDrop<MutexGuard<'static, Resources>>>> =
         const { Cell::new(None) };
 }
@@ -117,8 +118,8 @@ impl Drop for RegisteredSocket {
     }
 }
 
-/// Calls `mmap`, which maps `bytes` at a new address, and gives that. In a forked child all that is
-/// mapped in the range by then is inaccessible.
+/// Calls `mmap`, which must map `bytes` at a new address, and gives that address. In a forked child
+/// the whole range is inaccessible, whatever has been mapped into it since.
 pub(crate) fn map(
     bytes: usize,
     mmap: impl FnOnce() -> rustix::io::Result<*mut c_void>,
@@ -129,7 +130,7 @@ pub(crate) fn map(
     Ok(start)
 }
 
-/// Leaves the mapping around `address`, if there is one, to forked children as it is.
+/// Lets forked children keep the mapping that contains `address`, if there is one.
 pub(crate) fn keep_mapped(address: usize) {
     resources().mappings.retain(|range| !range.contains(&address));
 }

@@ -21,12 +21,12 @@ use crate::bootstrap::wire::{Connection, Kind};
 /// The connections that a newcomer has so far.
 struct Connections<T> {
     key: Token,
-    /// By rank. All have the same admission.
+    /// From the job, by rank. All of these invitations have the same admission.
     job: BTreeMap<usize, (Invitation<T>, Connection)>,
-    /// By the admission's name, and rank. They are kept if the job gives up, since the other end
-    /// may not know that, and serve again if it repeats that admission.
+    /// To other newcomers, by the admission's name and rank. They are kept if the job gives up,
+    /// since the other end may not know that, and serve again if the job repeats that admission.
     newcomers: BTreeMap<(String, usize), Connection>,
-    /// Why the last attempt to dial another newcomer failed.
+    /// Why the last attempt to connect to another newcomer failed.
     connect_error: Option<String>,
 }
 
@@ -45,8 +45,8 @@ impl<T: DeserializeOwned> Connections<T> {
         Ok(())
     }
 
-    /// Once all of the job's ranks are here, tries to reach the newcomers that this one must dial.
-    /// Gives the admission and the job's token if no connection is missing.
+    /// Once all of the job's ranks have connected, tries to connect to the newcomers that they
+    /// name. Gives the admission and the job's token if no connection is missing.
     fn try_complete(&mut self, deadline: Deadline) -> Result<Option<(Admission, Token)>> {
         self.job.retain(|_, (_, connection)| is_open(connection));
         self.newcomers.retain(|_, connection| is_open(connection));
@@ -59,7 +59,7 @@ impl<T: DeserializeOwned> Connections<T> {
             return Ok(None);
         }
         let hello = Hello { rank: admission.rank, num_ranks: admission.newcomers.len() };
-        let first_message = wire::encode(&FirstMessage::<()>::FromNewcomer(admission.name.clone()));
+        let message = wire::encode(&FirstMessage::<()>::FromNewcomer(admission.name.clone()));
         for (other, address, key) in connect_to {
             let Entry::Vacant(entry) = self.newcomers.entry((admission.name.clone(), *other))
             else {
@@ -67,9 +67,7 @@ impl<T: DeserializeOwned> Connections<T> {
             };
             let endpoint = endpoint(key.unmask(&self.key), *address);
             match endpoint.connect(hello, deadline.limit, &mut 0, &|| is_open(inviter))? {
-                Ok(connection)
-                    if connection.send(Kind::Data, &first_message, &[], deadline).is_ok() =>
-                {
+                Ok(connection) if connection.send(Kind::Data, &message, &[], deadline).is_ok() => {
                     entry.insert(connection);
                 }
                 Ok(_) => {}
@@ -92,7 +90,7 @@ impl<T: DeserializeOwned> Connections<T> {
         Error::system("join a job", cause)
     }
 
-    /// Accepts and dials until no connection is missing.
+    /// Accepts and connects until no connection is missing.
     fn wait_for_all(
         &mut self,
         listener: &mut Listener,
@@ -112,7 +110,7 @@ impl<T: DeserializeOwned> Connections<T> {
         }
     }
 
-    /// Tells the job's ranks, if any has come.
+    /// Sends `error` to the job's ranks, if any has connected.
     fn give_up(self, listener: Listener, error: Error) -> Error {
         let Some((Invitation { admission, .. }, _)) = self.job.values().next() else {
             return error;
@@ -124,20 +122,20 @@ impl<T: DeserializeOwned> Connections<T> {
     }
 }
 
-/// The job's ranks at a newcomer's door, waiting for its answer.
+/// A newcomer's connections while the job waits for its answer: `receive`, prepare, then `answer`.
 pub(crate) struct JoinListener<T> {
     pub token: Token,
     /// The rank that the job means this newcomer to have.
     pub rank: usize,
-    /// By ascending rank, as are the connections.
+    /// The payload of each inviter, in ascending order of rank like the connections.
     pub letters: Vec<(usize, T)>,
     job: Vec<(usize, Connection)>,
     newcomers: Vec<(usize, Connection)>,
 }
 
 impl<T: DeserializeOwned> JoinListener<T> {
-    /// On a newcomer: waits until it is connected to the job's ranks and to the other newcomers. A
-    /// job that gives up meanwhile may try again.
+    /// Waits until this newcomer is connected to the job's ranks and to the other newcomers. A job
+    /// that gives up meanwhile may try again.
     pub fn receive(id: &UniqueId, deadline: Deadline) -> Result<Self> {
         let Endpoint { addresses, key } = endpoint(id.token(), id.address());
         let mut listener = Listener::at(&addresses, key.clone())?;
@@ -197,7 +195,7 @@ impl<T: DeserializeOwned> JoinListener<T> {
 fn send_outcome<R>(connections: &[(usize, Connection)], outcome: &Result<R>) {
     for (_, connection) in connections {
         match outcome {
-            // If that rank is gone, its connection shows it soon enough.
+            // A failed send is ignored: if that rank is gone, its connection shows it soon enough.
             Ok(_) => drop(connection.send(Kind::Data, &[], &[], Deadline::now())),
             Err(error) => connection.send_failure(error),
         }

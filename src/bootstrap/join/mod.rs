@@ -1,5 +1,11 @@
-//! How newcomers and a running job find each other: each newcomer listens, and each of the job's
-//! ranks dials. Newcomers of one change also dial each other, at the addresses that the job gives.
+//! How newcomers and a running job connect to each other.
+//!
+//! 1. Each newcomer listens at the address of its [`UniqueId`].
+//! 2. Each rank that stays in the job connects to it, and sends an [`Invitation`].
+//! 3. The newcomers of one change connect to each other, at the addresses in the invitations.
+//! 4. They tell each other, and then the job, whether they are ready.
+//!
+//! This file has the messages and the job's side. `listener.rs` has the newcomer's.
 
 pub(crate) mod listener;
 
@@ -26,26 +32,28 @@ const RETRY_PERIOD: Duration = Duration::from_millis(10);
 #[derive(Serialize, Deserialize)]
 enum FirstMessage<T> {
     FromJob(Invitation<T>),
-    /// With the name of its [`Admission`].
+    /// From another newcomer, with the name in its [`Admission`].
     FromNewcomer(String),
 }
 
+/// What one of the job's ranks sends to one newcomer.
 #[derive(Serialize, Deserialize)]
 struct Invitation<T> {
     admission: Admission,
-    /// The job's.
+    /// The job's token.
     token: MaskedToken,
-    /// The other newcomers that this one dials. The rest dial it.
+    /// The rank, address and key of each newcomer that this one connects to. The rest connect to
+    /// it.
     connect_to: Vec<(usize, Option<SocketAddr>, MaskedToken)>,
     payload: T,
 }
 
-/// What all of the job's ranks tell one newcomer alike.
+/// The part of an invitation that is the same from all of the job's ranks.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Admission {
-    /// See [`describe`].
+    /// Identifies the change's newcomers: see [`describe`].
     name: String,
-    /// The job's ranks that will dial.
+    /// The job's ranks that will connect.
     inviters: RankSet,
     newcomers: RankSet,
     /// The rank that the job means this newcomer to have.
@@ -66,7 +74,7 @@ impl MaskedToken {
     }
 }
 
-/// The ranks of its own host need a Unix socket, to pass descriptors.
+/// A newcomer's endpoint. The Unix socket comes first: ranks on its host need it for descriptors.
 fn endpoint(key: Token, address: Option<SocketAddr>) -> Endpoint {
     let addresses = [Address::local(&key)].into_iter().chain(address.map(Address::Tcp)).collect();
     Endpoint { addresses, key }
@@ -99,8 +107,8 @@ fn peer_error(peer: usize, error: &io::Error, deadline: Deadline) -> Error {
     .into()
 }
 
-/// On each of the `inviters`: hands each newcomer a letter, and waits until all have accepted.
-/// `keep_waiting` can end the wait.
+/// Sends each newcomer an invitation with `payload`, and waits until all are ready. Each of the
+/// `inviters` calls this. An error from `keep_waiting` ends the wait.
 pub(crate) fn knock(
     newcomers: &[(usize, UniqueId)],
     (address_book, inviters): (&AddressBook, RankSet),
@@ -115,19 +123,11 @@ pub(crate) fn knock(
             let endpoint = endpoint(id.token(), id.address());
             match endpoint.connect(hello, deadline.limit, &mut 0, &|| keep_waiting().is_ok())? {
                 Ok(connection) => {
-                    let invitation = make_invitation(
-                        (rank, &id),
-                        newcomers,
-                        (address_book, inviters),
-                        &payload,
-                    )?;
+                    let invitation =
+                        invitation_for((rank, &id), newcomers, (address_book, inviters), &payload)?;
+                    let message = wire::encode(&FirstMessage::FromJob(invitation));
                     connection
-                        .send(
-                            Kind::Data,
-                            &wire::encode(&FirstMessage::FromJob(invitation)),
-                            &[],
-                            deadline,
-                        )
+                        .send(Kind::Data, &message, &[], deadline)
                         .map_err(|error| peer_error(rank, &error, deadline))?;
                     connections.push((rank, connection));
                 }
@@ -148,7 +148,8 @@ pub(crate) fn knock(
     await_answers(&connections, deadline, keep_waiting).map(|()| connections)
 }
 
-/// Newcomers wait for each other, so the others may never answer once one has gone.
+/// Waits for every newcomer's answer, but fails as soon as one has gone: newcomers wait for each
+/// other, so the rest may then never answer.
 fn await_answers(
     connections: &[(usize, Connection)],
     deadline: Deadline,
@@ -169,7 +170,8 @@ fn await_answers(
                 None => awaited.push(pair),
             }
         }
-        // After the answers, which may tell why. This one may have accepted before it went.
+        // A closed connection is reported after the answers, which may give the cause. It counts
+        // even if that newcomer had answered.
         if let Some(&(peer, _)) = closed {
             return Err(ErrorKind::PeerLost { peer }.into());
         }
@@ -177,14 +179,14 @@ fn await_answers(
     Ok(())
 }
 
-fn make_invitation<T>(
+fn invitation_for<T>(
     (rank, id): (usize, &UniqueId),
     newcomers: &[(usize, UniqueId)],
     (address_book, inviters): (&AddressBook, RankSet),
     payload: T,
 ) -> Result<Invitation<T>> {
-    // Of two newcomers the later in this order listens, so one that only its own host can reach
-    // dials one on another host.
+    // Of two newcomers the later in this order listens. So a newcomer that only its own host can
+    // reach is the one that connects.
     let order = |rank: usize, id: &UniqueId| {
         (id.address().is_some_and(|address| !address.ip().is_loopback()), rank)
     };

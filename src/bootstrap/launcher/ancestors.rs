@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 pub(super) type Environment = HashMap<String, String>;
 
-/// This process's, then its parent's, and so on, as far as they can be read.
+/// The environment of this process, then its parent's, and so on, as far as they can be read.
 pub(super) fn environments() -> Vec<Environment> {
     let processes = std::iter::successors(Some("self".to_string()), |process| parent_of(process));
     processes.map_while(|process| environment_of(&process)).collect()

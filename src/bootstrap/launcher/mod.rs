@@ -1,4 +1,4 @@
-//! Reads a rank's place in its job from the launcher's environment.
+//! Reads a rank's number, and how it finds the others, from the launcher's environment variables.
 
 mod ancestors;
 
@@ -8,24 +8,24 @@ use self::ancestors::Environment;
 use super::service::Service;
 use crate::base::{Error, ErrorKind, Result};
 
+/// The names of one launcher's environment variables.
 #[derive(Clone, Copy, PartialEq)]
 struct Launcher {
     name: &'static str,
-    /// With the rank, shows that this launcher started the process.
+    /// If this and `rank` are both set, this launcher started the process.
     marker: &'static str,
     rank: &'static str,
     num_ranks: &'static str,
     local_rank: &'static str,
-    /// If set and not the number of ranks, the job spans hosts.
+    /// The number of ranks on this host. If it is set and is not `num_ranks`, the job spans hosts.
     local_size: &'static str,
-    /// Together they tell the job from every other on the host.
+    /// Variables that together tell the job from every other on the host.
     job: &'static [&'static str],
-    /// It may have a key-value service.
+    /// The launcher may offer a key-value service: PMIx or PMI-1.
     has_service: bool,
 }
 
 impl Launcher {
-    /// Whether it started a single rank.
     fn has_one_rank(&self, env: impl Fn(&str) -> Option<String>) -> bool {
         env(self.num_ranks).is_some_and(|count| count.trim() == "1")
     }
@@ -43,11 +43,11 @@ const TORCHRUN: Launcher = Launcher {
     has_service: false,
 };
 
-/// As a script or a program sets them for its own workers.
+/// PyTorch's variables without torchrun, as a script or a program sets them for its own workers.
 const MANUAL: Launcher =
     Launcher { name: "PyTorch's variables", marker: "MASTER_PORT", ..TORCHRUN };
 
-/// In the order in which they usually nest, innermost first.
+/// The launchers in the order in which they usually nest, innermost first.
 const LAUNCHERS: [Launcher; 6] = [
     Launcher {
         name: "ebuf run",
@@ -103,6 +103,7 @@ pub(super) enum Discovery {
     Master { host: String, port: u16 },
 }
 
+/// What the launcher's environment says about this rank.
 #[derive(Debug, PartialEq)]
 pub(super) struct Placement {
     pub launcher: &'static str,
@@ -110,7 +111,7 @@ pub(super) struct Placement {
     pub num_ranks: usize,
     pub local_rank: Option<usize>,
     pub discovery: Discovery,
-    /// The same on all ranks.
+    /// The job's name, which is the same on all ranks.
     pub job: String,
 }
 
@@ -118,7 +119,7 @@ pub(super) fn detect(env: impl Fn(&str) -> Option<String>) -> Result<Placement> 
     placement(|name| env(name).filter(|value| !value.trim().is_empty()), ancestors::environments)
 }
 
-/// The launcher that set its variables last, which fewest of the `ancestors` have inherited.
+/// The launcher that set its variables last: the one whose values the fewest `ancestors` have.
 fn innermost(
     present: &[Launcher],
     env: impl Fn(&str) -> Option<String>,
@@ -126,7 +127,7 @@ fn innermost(
 ) -> Result<Launcher> {
     let ancestors = if present.len() > 1 { ancestors() } else { Vec::new() };
     let order = |launcher: &Launcher| {
-        // A script may give any launcher an address afterwards.
+        // `MASTER_*` do not count, since a script may set them after any launcher.
         let job = launcher.job.iter().filter(|variable| !variable.starts_with("MASTER_"));
         let variables = Vec::from_iter(job.chain([&launcher.rank, &launcher.num_ranks]));
         let has_them = |theirs: &&Environment| {
@@ -162,7 +163,8 @@ fn placement(
     let is_set =
         |launcher: &Launcher| env(launcher.marker).is_some() && env(launcher.rank).is_some();
     let mut present = Vec::from_iter(LAUNCHERS.into_iter().filter(is_set));
-    // The workers inside one task are not that task, even if they have no port to meet by.
+    // If a launcher started a single task and `RANK` is set, the ranks are that task's workers,
+    // even if `MASTER_PORT` is missing.
     let is_in_one_task = present.iter().any(|launcher| launcher.has_one_rank(&env));
     if is_in_one_task && env(MANUAL.rank).is_some() && !is_set(&MANUAL) {
         present.push(MANUAL);
@@ -238,10 +240,11 @@ fn is_loopback(host: &str) -> bool {
         || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
 }
 
-/// An address that the user gives comes before the launcher's service.
+/// How ranks on several hosts find rank 0. An address from the user wins over the launcher's
+/// service.
 fn across_hosts(launcher: &Launcher, env: impl Fn(&str) -> Option<String>) -> Result<Discovery> {
     if let Some((host, given)) = env("MASTER_ADDR").zip(env("MASTER_PORT")) {
-        // PyTorch's own store has the port that is given.
+        // PyTorch's own store listens on `MASTER_PORT`, so we take the next port.
         let port = given.trim().parse::<u16>().ok().and_then(|port| port.checked_add(1));
         let invalid =
             || Error::invalid(format!("MASTER_PORT must be a port below 65535, not {given:?}"));
@@ -291,13 +294,13 @@ mod tests {
         pairs.filter_map(|pair| pair.split_once('=')).map(|(a, b)| (a.into(), b.into())).collect()
     }
 
-    /// Where no ancestor can be read.
+    /// The placement under these layers of variables, if no ancestor can be read.
     fn under(layers: &[&str]) -> Result<Placement> {
         let env = environment(layers);
         placement(|name| env.get(name).cloned(), Vec::new)
     }
 
-    /// Where each layer is set by a process of its own, the outermost first.
+    /// The placement if each layer is set by a process of its own, the outermost first.
     fn nested(layers: &[&str]) -> Placement {
         let ancestors = (0..=layers.len()).rev().map(|depth| environment(&layers[..depth]));
         let env = environment(layers);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::base::{ErrorContext, Result};
 
-/// What rank 0's note is filed under.
+/// The key under which rank 0 publishes its data.
 const KEY: &str = "elastic-buffer";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub(super) enum Service {
 }
 
 impl Service {
-    /// Rank 0 gives a note, and every rank gets it. This is collective.
+    /// Gives every rank the `data` that rank 0 passes. The others pass `None`. This is collective.
     pub fn broadcast(self, data: Option<&[u8]>, timeout: Duration) -> Result<Vec<u8>> {
         let text = data.map(hex::encode);
         let text = match self {

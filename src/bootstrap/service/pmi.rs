@@ -12,7 +12,7 @@ use super::KEY;
 use crate::base::{Deadline, Error, Result};
 use crate::bootstrap::wire;
 
-/// Every server takes values this long.
+/// Data is split into values of this length, which every server accepts.
 const PIECE_BYTES: usize = 200;
 const MAX_LINE: usize = 4096;
 const MAX_PIECES: usize = 1024;
@@ -41,34 +41,28 @@ pub(super) fn broadcast(
 
 impl Client<'_> {
     fn broadcast(&self, data: Option<String>) -> io::Result<String> {
-        self.request("init pmi_version=1 pmi_subversion=1")?;
-        let space = self.request("get_my_kvsname")?.remove("kvsname").unwrap_or_default();
+        self.call("init pmi_version=1 pmi_subversion=1")?;
+        let space = self.call("get_my_kvsname")?.remove("kvsname").unwrap_or_default();
         let key_of = |index: usize| format!("kvsname={space} key={KEY}-{index}");
         // A full stop ends the last piece.
         let data = data.map(|data| data + ".").unwrap_or_default();
         for (index, piece) in data.as_bytes().chunks(PIECE_BYTES).enumerate() {
-            self.request(&format!(
-                "put {} value={}",
-                key_of(index),
-                String::from_utf8_lossy(piece)
-            ))?;
+            self.call(&format!("put {} value={}", key_of(index), String::from_utf8_lossy(piece)))?;
         }
-        self.request("barrier_in")?;
+        self.call("barrier_in")?;
         let mut text = String::new();
         for index in 0..MAX_PIECES {
-            text += &self
-                .request(&format!("get {}", key_of(index)))?
-                .remove("value")
-                .unwrap_or_default();
+            text +=
+                &self.call(&format!("get {}", key_of(index)))?.remove("value").unwrap_or_default();
             if let Some(whole) = text.strip_suffix('.') {
                 // Without this the launcher would take our exit for a crash.
-                return self.request("finalize").map(|_| whole.into());
+                return self.call("finalize").map(|_| whole.into());
             }
         }
         Err(io::ErrorKind::InvalidData.into())
     }
 
-    fn request(&self, request: &str) -> io::Result<HashMap<String, String>> {
+    fn call(&self, request: &str) -> io::Result<HashMap<String, String>> {
         rustix::net::send(self.socket, format!("cmd={request}\n").as_bytes(), SendFlags::NOSIGNAL)?;
         let line = self.read_line()?;
         let words = line.split_whitespace().filter_map(|word| word.split_once('='));

@@ -1,5 +1,5 @@
-//! PMIx, as Open MPI's `mpirun` and `srun --mpi=pmix` serve it. Its library counts its users, so
-//! this works beside MPI.
+//! PMIx, as Open MPI's `mpirun` and `srun --mpi=pmix` serve it. The library counts its
+//! initialisations, so this works alongside MPI.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
@@ -13,7 +13,6 @@ use crate::base::{Error, ErrorContext, Result};
 
 const ACTION: &str = "ask the launcher's PMIx service";
 const LIBRARY: &str = "libpmix.so.2";
-/// `PMIX_GLOBAL` and `PMIX_STRING`.
 const PMIX_GLOBAL: u8 = 3;
 const PMIX_STRING: u16 = 3;
 
@@ -65,7 +64,7 @@ fn run(data: Option<String>) -> Result<String> {
             "{LIBRARY} cannot be loaded: add its folder to LD_LIBRARY_PATH, or set MASTER_ADDR and MASTER_PORT"
         ))
     })?;
-    // It has threads and handlers at exit, so it stays loaded.
+    // The library has threads and exit handlers, so it stays loaded.
     let library = std::mem::ManuallyDrop::new(library);
     macro_rules! call {
         ($name:literal, $($argument:expr => $type:ty),*) => {{
@@ -99,7 +98,7 @@ fn run(data: Option<String>) -> Result<String> {
             let text = CStr::from_ptr(string).to_string_lossy().into_owned();
             free(string.cast());
             free(found.cast());
-            // Rank 0's note must outlast the others' reading it.
+            // Rank 0 must not finalise before the others have read its data.
             fence().map(|()| text)
         };
         let outcome = exchange();

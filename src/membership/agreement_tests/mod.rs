@@ -1,4 +1,4 @@
-//! The council over seeded schedules of deaths, stops, cuts, resets and changes.
+//! Tests of the agreement, over seeded schedules of deaths, stops, partitions, resets and changes.
 
 mod simulation;
 
@@ -127,7 +127,7 @@ fn only_a_strict_majority_survives_resets() {
         for delay in [Some(0), Some(5), None] {
             let mut sim = Simulation::on_hosts(side.0, &hosts);
             sim.reset(side, delay);
-            // This is less than the silence limit.
+            // Eight steps are less than the silence limit.
             sim.run(8, true);
             if delay == Some(0) {
                 assert_eq!(sim.running(), majority.unwrap_or_default());
@@ -140,12 +140,13 @@ fn only_a_strict_majority_survives_resets() {
 
 #[test]
 fn a_death_on_another_host_needs_a_majority_or_a_proof() {
-    // The hosts, whether they share a kernel, the victims, and whether the rest go on.
+    // Each rank's host, whether the hosts share an operating system, the ranks that are killed, and
+    // whether the rest go on.
     let cases: [(&[usize], bool, &[usize], bool); 8] = [
         (&[0, 1, 2], false, &[1], true),
         (&[0, 1], false, &[1], false),
         (&[0, 0, 1, 1], false, &[2, 3], false),
-        // A witness is left on each victim's host.
+        // Each host keeps a rank that sees the death there.
         (&[0, 0, 1, 1], false, &[0, 3], true),
         (&[0, 1, 1, 1, 1], false, &[1, 2, 3], true),
         (&[0, 1], true, &[1], true),

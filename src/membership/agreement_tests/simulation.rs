@@ -1,8 +1,8 @@
-//! Councils on a simulated network.
+//! A simulated job: each rank's [`ViewAgreement`], and the network between them.
 //!
-//! Links keep their order, as streams do, but may stand still for any time. One between hosts may
-//! also be reset, which loses what is under way, and which its two ends may notice at different
-//! times or never. A set-up is one word from each member to each, after which a rank installs the
+//! Links keep their order, as streams do, but may stall for any time. A link between hosts may also
+//! be reset. That loses the messages in flight, and its two ends may notice at different times or
+//! never. A set-up is one `SetupDone` from each member to each, after which a rank installs the
 //! view.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -26,7 +26,7 @@ enum Message {
     Closed,
 }
 
-/// What a rank makes of a peer on another host. All but the first are wrong.
+/// What a rank accepts as proof of a death on another host. All but the first are wrong.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Rule {
     Correct,
@@ -38,7 +38,7 @@ pub(super) enum Rule {
 pub(super) enum Phase {
     Running(View),
     SettingUp(View),
-    /// Its caller has an error, and has yet to recover.
+    /// The rank's caller has an error, and has yet to recover.
     Failed,
     Voting,
     Evicted,
@@ -63,23 +63,22 @@ pub(super) struct Simulation {
     /// By source: the targets that it does not reach for now.
     pub cut: Vec<RankSet>,
     pub installed: BTreeMap<u64, RankSet>,
-    /// Those that have offered to leave.
     offered_to_leave: RankSet,
-    /// By rank.
+    /// Each rank's host.
     pub hosts: Vec<usize>,
-    /// The hosts are namespaces of one kernel, so ranks see each other's processes.
+    /// The hosts are namespaces of one operating system, so ranks see each other's processes.
     pub one_kernel: bool,
     pub rule: Rule,
     /// By source: the targets that it will never reach again.
     reset: Vec<RankSet>,
-    /// The steps after which a target notices such a reset, with its source.
+    /// Resets yet to be noticed: the steps until then, and the link's source and target.
     pending_resets: Vec<(usize, (usize, usize))>,
     /// Two sets of ranks have both gone on.
     pub split_brain: bool,
 }
 
 impl Simulation {
-    /// The last place is spare.
+    /// The job gets one spare rank slot, after those of the initial ranks.
     pub fn new(seed: u64, num_initial: usize) -> Self {
         let view = View { epoch: 0, members: RankSet::all(num_initial) };
         let node = |rank| Node {
@@ -106,7 +105,7 @@ impl Simulation {
         }
     }
 
-    /// With each founder's host. The spare has one of its own.
+    /// `hosts` has each initial rank's host. The spare rank slot gets a host of its own.
     pub fn on_hosts(seed: u64, hosts: &[usize]) -> Self {
         Self { hosts: [hosts, &[usize::MAX]].concat(), ..Self::new(seed, hosts.len()) }
     }
@@ -158,7 +157,7 @@ impl Simulation {
     fn publish(&mut self, rank: usize, due: bool) {
         let node = &mut self.nodes[rank];
         let (rank_state, voters) = (node.agreement.own_state(), node.agreement.voters());
-        // News also goes to those that it evicts.
+        // A changed state also goes to the ranks that it evicts.
         if node.last_sent.replace(rank_state) != Some(rank_state) {
             self.send(rank, self.living(), Message::Heartbeat(rank_state));
         } else if due {
@@ -199,7 +198,7 @@ impl Simulation {
         self.send(rank, view.members, Message::SetupDone(view));
     }
 
-    /// Checks what must hold of every view that is installed.
+    /// Installs the view on `rank`, and checks that the installed views form a single sequence.
     fn install(&mut self, rank: usize, view: View) {
         let node = &mut self.nodes[rank];
         node.agreement.install(view);
@@ -216,7 +215,7 @@ impl Simulation {
         }
     }
 
-    /// What the watcher thread does.
+    /// One round of the watchdog thread.
     fn run_watchdog(&mut self, rank: usize, prompt: bool) {
         self.nodes[rank].agreement.tick(TICK);
         for peer in
@@ -250,7 +249,8 @@ impl Simulation {
         }
     }
 
-    /// Takes what has come, and acts on it. A hasty caller recovers at once.
+    /// Reads a rank's messages, and acts on them. With `prompt` nothing is delayed: all messages
+    /// arrive, and a failed rank recovers at once.
     fn step(&mut self, rank: usize, prompt: bool) {
         if self.nodes[rank].stopped || self.nodes[rank].phase == Phase::Dead {
             return;
@@ -261,7 +261,8 @@ impl Simulation {
         match node.phase {
             Phase::Running(view) | Phase::SettingUp(view) => {
                 let is_done = |peer| {
-                    node.inbox.iter().any(|entry| matches!(*entry, (from, Message::SetupDone(of)) if (from, of) == (peer, view)))
+                    let mut from_peer = node.inbox.iter().filter(|entry| entry.0 == peer);
+                    from_peer.any(|entry| matches!(entry.1, Message::SetupDone(of) if of == view))
                 };
                 let is_complete = view.members.without(RankSet::of(rank)).iter().all(is_done);
                 let has_failure = node
@@ -302,7 +303,8 @@ impl Simulation {
         (self.ranks(is_healthy) == view.members).then_some(view)
     }
 
-    /// The ranks agree that some leave. Any may miss the last word of that.
+    /// A planned change that removes `leavers`. Any rank may miss the last message of its
+    /// all-gather.
     fn remove(&mut self, leavers: RankSet) {
         let Some(view) = self.healthy_view().filter(|view| !view.members.is_within(leavers)) else {
             return;
@@ -327,7 +329,8 @@ impl Simulation {
         self.offered_to_leave = self.offered_to_leave.or(leavers.and(view.members));
     }
 
-    /// The ranks agree to take in the spare. If `may_miss`, any may miss the last word of that.
+    /// A planned change that admits the spare rank. If `may_miss`, any rank may miss the last
+    /// message of its all-gather.
     pub fn admit(&mut self, may_miss: bool) {
         let spare = self.nodes.len() - 1;
         let Some(view) = self.healthy_view().filter(|_| self.nodes[spare].last_sent.is_none())
@@ -378,7 +381,7 @@ impl Simulation {
         }
     }
 
-    /// The same, or a reset, or the end of a whole host or of the ranks that have gone on.
+    /// A `random_event`, a reset, or the end of a whole host or of the latest view's ranks.
     pub fn random_event_between_hosts(&mut self) {
         let count = self.nodes.len();
         let (host, some) =
@@ -414,7 +417,7 @@ impl Simulation {
         self.nodes.iter_mut().for_each(|node| node.stopped = false);
     }
 
-    /// The one view that runs, and all of whose members run it.
+    /// The latest installed view, if all its members run it and all other living ranks are evicted.
     pub fn converged_view(&self) -> Option<View> {
         let (&epoch, &members) = self.installed.last_key_value()?;
         let view = View { epoch, members };
