@@ -1,11 +1,13 @@
 //! The crate's error type, and every kind of error with its message.
 
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, io};
 
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-use super::open_files;
+use super::operation::Operation;
 use super::wait_graph::{Standing, WaitGraphDisplay};
 
 /// The result of a call into this crate.
@@ -50,12 +52,32 @@ impl Error {
     /// An error of the system or a library. One about a shortage of descriptors gets its own kind.
     pub(crate) fn system(action: impl Into<String>, cause: impl fmt::Display) -> Self {
         let (action, cause) = (action.into(), cause.to_string());
-        open_files::shortage(&action, &cause).unwrap_or(ErrorKind::System { action, cause }.into())
+        descriptor_shortage(&action, &cause).unwrap_or(ErrorKind::System { action, cause }.into())
     }
 
     pub(crate) fn is_about_open_files(&self) -> bool {
         matches!(self.kind(), ErrorKind::TooManyOpenFiles { .. })
     }
+}
+
+/// The shortage of descriptors that `cause` reports, if any. It matches the system's text for the
+/// error, since C++ exceptions and a caller's bootstrap give no errno.
+pub(super) fn descriptor_shortage(action: &str, cause: &str) -> Option<Error> {
+    let cause = cause.to_lowercase();
+    let reports = |errno: Errno| {
+        let text = io::Error::from(errno).to_string().to_lowercase();
+        text.split(" (os error").next().is_some_and(|text| cause.contains(text))
+    };
+    let limit = if reports(Errno::NFILE) {
+        "`sysctl fs.file-max`".into()
+    } else if reports(Errno::MFILE) || reports(Errno::TOOMANYREFS) {
+        // Descriptors on their way through a socket count against this limit too.
+        let limit = getrlimit(Resource::Nofile).current;
+        format!("`ulimit -n`, which is {}", limit.unwrap_or(u64::MAX))
+    } else {
+        return None;
+    };
+    Some(ErrorKind::TooManyOpenFiles { action: action.into(), limit }.into())
 }
 
 impl From<ErrorKind> for Error {
@@ -83,65 +105,6 @@ pub(crate) trait ErrorContext<T> {
 impl<T, E: fmt::Display> ErrorContext<T> for Result<T, E> {
     fn context(self, action: &str) -> Result<T> {
         self.map_err(|cause| Error::system(action, cause))
-    }
-}
-
-/// An operation that runs on the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Operation {
-    /// A barrier.
-    Barrier,
-    /// An all-reduce.
-    AllReduce,
-    /// A pipeline send, or the acquiring or committing of a named slot.
-    Send,
-    /// A pipeline receive, or the wait for or release of a named slot.
-    Recv,
-    /// Either half of an MoE dispatch.
-    Dispatch,
-    /// Either half of an MoE combine.
-    Combine,
-    /// An all-gather.
-    AllGather,
-    /// A reduce-scatter.
-    ReduceScatter,
-    /// A broadcast of a tensor, or of a piece of a dictionary.
-    Broadcast,
-    /// A reduction to one rank.
-    Reduce,
-    /// An all-to-all.
-    AllToAll,
-    /// An all-reduce fused with RMSNorm.
-    AllReduceRmsNorm,
-    /// A wait in [a kernel of the caller's](crate::ElasticBuffer::device_context). Its sequence is
-    /// the value awaited.
-    WaitUntil,
-}
-
-impl Operation {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Barrier => "barrier",
-            Self::AllReduce => "all_reduce",
-            Self::Send => "pp_send",
-            Self::Recv => "pp_recv",
-            Self::Dispatch => "dispatch",
-            Self::Combine => "combine",
-            Self::AllGather => "all_gather",
-            Self::ReduceScatter => "reduce_scatter",
-            Self::Broadcast => "broadcast",
-            Self::Reduce => "reduce",
-            Self::AllToAll => "all_to_all",
-            Self::AllReduceRmsNorm => "all_reduce_rms_norm",
-            Self::WaitUntil => "wait_until",
-        }
-    }
-}
-
-impl fmt::Display for Operation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
     }
 }
 

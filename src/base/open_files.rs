@@ -1,39 +1,15 @@
 //! Telling a shortage of file descriptors from other failures.
 
-use std::io;
-
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 
-use super::error::{Error, ErrorKind, Result};
+use super::error::{Result, descriptor_shortage};
 
 /// The most descriptors that one call into a library is taken to open.
 const HEADROOM: usize = 4;
 
-/// The shortage that `cause` reports, if any. It matches the system's text for the error, since C++
-/// exceptions and a caller's bootstrap give no errno.
-pub(crate) fn shortage(action: &str, cause: &str) -> Option<Error> {
-    let cause = cause.to_lowercase();
-    let reports = |errno: Errno| {
-        let text = io::Error::from(errno).to_string().to_lowercase();
-        text.split(" (os error").next().is_some_and(|text| cause.contains(text))
-    };
-    let limit = if reports(Errno::NFILE) {
-        "`sysctl fs.file-max`".into()
-    } else if reports(Errno::MFILE) || reports(Errno::TOOMANYREFS) {
-        // Descriptors on their way through a socket count against this limit too.
-        let limit = getrlimit(Resource::Nofile).current;
-        format!("`ulimit -n`, which is {}", limit.unwrap_or(u64::MAX))
-    } else {
-        return None;
-    };
-    Some(ErrorKind::TooManyOpenFiles { action: action.into(), limit }.into())
-}
-
 /// Fails if `cause` is a shortage. For callers that answer other causes with a fallback or a retry.
 pub(crate) fn check_cause(action: &str, cause: &impl ToString) -> Result<()> {
-    shortage(action, &cause.to_string()).map_or(Ok(()), Err)
+    descriptor_shortage(action, &cause.to_string()).map_or(Ok(()), Err)
 }
 
 /// Fails if next to no descriptors are left. It is for the libraries that would give another
@@ -46,7 +22,9 @@ pub(crate) fn check(action: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use rustix::io::Errno;
+
+    use crate::base::Error;
 
     #[test]
     fn each_limit_is_named_and_other_causes_stay() {

@@ -3,9 +3,16 @@
 use super::endpoint::{Endpoint, ListenerInfo};
 use super::host_info::HostInfo;
 use super::listener::{Exposure, Listener};
-use super::mesh::Sockets;
 use super::token::Token;
 use crate::base::{Error, ErrorKind, RankSet, Result};
+
+/// The kind of socket that connections between ranks are to use.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sockets {
+    /// Unix sockets within a host, and TCP beyond it.
+    Nearest,
+    Tcp,
+}
 
 /// Every rank's host, and the job's token, from which each listener's key is derived.
 #[derive(Clone)]

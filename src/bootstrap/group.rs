@@ -8,8 +8,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::address_book::AddressBook;
+use super::agree::Agree;
 use super::host_info::HostInfo;
-use super::rendezvous::Rendezvous;
 use super::star::StarBootstrap;
 use super::token::Token;
 use super::wire;
@@ -19,8 +19,8 @@ use crate::base::{
 };
 use crate::protocol::abi::MAX_RANKS;
 
-/// An engine's own control plane, used for set-up in place of a [`Rendezvous`]. It carries the
-/// job's token, so whoever can read it can join.
+/// An engine's own control plane, used for set-up in place of a [`Rendezvous`](crate::Rendezvous).
+/// It carries the job's token, so whoever can read it can join.
 pub trait Bootstrap: Send + 'static {
     /// This rank's number, from 0.
     fn rank(&self) -> usize;
@@ -44,9 +44,9 @@ enum Transport {
 
 /// Ranks that have found each other: 1 to 64 processes or threads, on any number of hosts.
 ///
-/// A group comes from [`from_env`](Self::from_env), [`Rendezvous::join`] or
-/// [`from_bootstrap`](Self::from_bootstrap). [`split`](Self::split) and [`grid`](Self::grid) make
-/// smaller groups of it. Collective calls must come in the same order on all ranks.
+/// A group comes from [`from_env`](Self::from_env), [`Rendezvous::join`](crate::Rendezvous::join)
+/// or [`from_bootstrap`](Self::from_bootstrap). [`split`](Self::split) and [`grid`](Self::grid)
+/// make smaller groups of it. Collective calls must come in the same order on all ranks.
 ///
 /// A group can build any number of buffers, one at a time. They do not need it afterwards. Its
 /// buffers, and their errors, know ranks by their numbers in it.
@@ -59,17 +59,6 @@ pub struct Group {
     pub(crate) job_size: usize,
     pub(crate) address_book: AddressBook,
     transport: ProcessLocal<Mutex<Transport>>,
-}
-
-/// An all-gather of results, so that set-up code can run over a group or over a running epoch.
-pub(crate) trait Agree {
-    /// Gathers every rank's value. If some give an error, all get that of the lowest rank.
-    fn agree<T: Serialize + DeserializeOwned>(&self, ours: Result<T>) -> Result<ByRank<T>>;
-
-    /// False once `agree` is known to fail, so that other waits can end early.
-    fn is_sound(&self) -> bool {
-        true
-    }
 }
 
 impl Agree for Group {
@@ -87,11 +76,6 @@ pub(crate) fn check_rank_slot(rank: usize, num_ranks: usize) -> Result<()> {
 }
 
 impl Group {
-    /// Joins the job that a launcher started: short for [`Rendezvous::from_env`] and `join`.
-    pub fn from_env() -> Result<Self> {
-        Rendezvous::from_env()?.join()
-    }
-
     /// Forms a group over the caller's control plane. This is collective.
     pub fn from_bootstrap(bootstrap: impl Bootstrap) -> Result<Self> {
         let (rank, num_ranks) = (bootstrap.rank(), bootstrap.num_ranks());

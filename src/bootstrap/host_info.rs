@@ -7,7 +7,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use serde::{Deserialize, Serialize};
 
-use super::group::Agree;
+use super::agree::Agree;
 use super::token::random;
 use crate::base::{Error, ErrorContext, Result, env, open_files};
 

@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::address_book::AddressBook;
-use super::group::Agree;
+use super::address_book::{AddressBook, Sockets};
+use super::agree::Agree;
 use super::handshake::Hello;
 use super::listener::Listener;
 use super::wire::Connection;
@@ -16,13 +16,6 @@ use crate::base::{Deadline, Error, ErrorContext, ErrorKind, RankSet, Result};
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How soon accepting ends once some rank has failed to connect.
 const POLL_PERIOD: Duration = Duration::from_millis(20);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Sockets {
-    /// Unix sockets within a host, and TCP beyond it.
-    Nearest,
-    Tcp,
-}
 
 /// A connection to each of `peers`, who must name this rank too. This is collective.
 pub(crate) fn connect(

@@ -6,6 +6,7 @@
 //! carries the frames of `wire.rs`.
 
 mod address_book;
+mod agree;
 mod endpoint;
 mod group;
 mod handshake;
@@ -22,12 +23,12 @@ mod star;
 mod token;
 pub(crate) mod wire;
 
-pub(crate) use self::address_book::AddressBook;
-pub(crate) use self::group::{Agree, check_rank_slot};
+pub(crate) use self::address_book::{AddressBook, Sockets};
+pub(crate) use self::agree::Agree;
+pub(crate) use self::group::check_rank_slot;
 pub use self::group::{Bootstrap, Group};
 pub(crate) use self::host_info::{HostInfo, Subnet, host_name};
 pub(crate) use self::join::listener::JoinListener;
-pub(crate) use self::mesh::Sockets;
 pub use self::rendezvous::{Rendezvous, UniqueId};
 pub use self::split::{Grid, GridGroups};
 pub(crate) use self::token::random;

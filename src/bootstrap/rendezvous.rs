@@ -277,6 +277,13 @@ impl Rendezvous {
     }
 }
 
+impl Group {
+    /// Joins the job that a launcher started: short for [`Rendezvous::from_env`] and `join`.
+    pub fn from_env() -> Result<Self> {
+        Rendezvous::from_env()?.join()
+    }
+}
+
 impl fmt::Debug for Rendezvous {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Rendezvous")

@@ -1,8 +1,9 @@
 //! Splitting a group into smaller ones, by colour or along the axes of a grid.
 
-use super::group::{Agree, Group};
+use super::address_book::Sockets;
+use super::agree::Agree;
+use super::group::Group;
 use super::handshake::Hello;
-use super::mesh::Sockets;
 use super::star::StarBootstrap;
 use crate::base::{Error, Result};
 

@@ -4,18 +4,17 @@
 //! So the public types check [`Process`] before they do anything, and leak themselves in a child.
 //! `resources.rs` releases the sockets and the shared memory that they would otherwise keep.
 
-pub(crate) mod resources;
+mod resources;
+mod socket;
 
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use self::resources::GENERATION;
 pub(crate) use self::resources::{keep_mapped, map, unmap};
+pub(crate) use self::socket::CloseOnFork;
 use super::error::{ErrorKind, Result};
-
-/// Grows by one in each forked child. It is written only while the child has a single thread.
-static GENERATION: AtomicU64 = AtomicU64::new(0);
 
 /// The process that made an object. The default is the calling one.
 #[derive(Clone, Copy, Debug)]

@@ -7,19 +7,19 @@
 use rustix_futex_sync::{Mutex, MutexGuard};
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::AtomicBool;
+use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::mm::{MapFlags, ProtFlags};
 
-use super::{GENERATION, ProcessLocal};
+/// Grows by one in each forked child. It is written only while the child has a single thread.
+pub(super) static GENERATION: AtomicU64 = AtomicU64::new(0);
 
-struct Resources {
-    sockets: Vec<RawFd>,
+pub(super) struct Resources {
+    pub sockets: Vec<RawFd>,
     mappings: Vec<Range<usize>>,
 }
 
@@ -70,52 +70,9 @@ extern "C" fn child() {
     }
 }
 
-fn resources() -> MutexGuard<'static, Resources> {
+pub(super) fn resources() -> MutexGuard<'static, Resources> {
     install_handlers();
     RESOURCES.lock()
-}
-
-/// A socket that is closed in a forked child.
-pub(crate) struct CloseOnFork(ProcessLocal<RegisteredSocket>);
-
-struct RegisteredSocket(ManuallyDrop<OwnedFd>);
-
-impl CloseOnFork {
-    /// `open` must not block, since a fork waits for it.
-    pub fn open<T: Into<OwnedFd>, E: Into<io::Error>>(
-        open: impl FnOnce() -> Result<T, E>,
-    ) -> io::Result<Self> {
-        let mut resources = resources();
-        let socket = open().map_err(Into::into)?;
-        Ok(Self::register(socket.into(), &mut resources))
-    }
-
-    fn register(socket: OwnedFd, resources: &mut Resources) -> Self {
-        resources.sockets.push(socket.as_raw_fd());
-        Self(ProcessLocal::new(RegisteredSocket(ManuallyDrop::new(socket))))
-    }
-}
-
-#[cfg(test)]
-impl<T: Into<OwnedFd>> From<T> for CloseOnFork {
-    fn from(socket: T) -> Self {
-        Self::register(socket.into(), &mut resources())
-    }
-}
-
-impl AsFd for CloseOnFork {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.0.as_fd()
-    }
-}
-
-impl Drop for RegisteredSocket {
-    fn drop(&mut self) {
-        let mut resources = resources();
-        resources.sockets.retain(|&socket| socket != self.0.as_raw_fd());
-        // SAFETY: the descriptor is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.0) };
-    }
 }
 
 /// Calls `mmap`, which must map `bytes` at a new address, and gives that address. In a forked child
