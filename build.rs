@@ -16,8 +16,8 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const ABI: &str = "src/protocol/abi";
 const KERNELS: &str = "src/protocol/kernels.rs";
-const HOST_BRIDGE: &str = "src/device/host/bridge.rs";
-const VERBS_BRIDGE: &str = "src/transport/verbs/bridge.rs";
+const HOST_BRIDGE: &str = "src/device/host/ffi.rs";
+const VERBS_BRIDGE: &str = "src/transport/verbs/ffi.rs";
 
 fn main() {
     if let Err(error) = build() {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <vector>
 
-#include "elastic-buffer/src/transport/verbs/bridge.rs.h"
+#include "elastic-buffer/src/transport/verbs/ffi.rs.h"
 #include "verbs_library.h"
 
 namespace ebuf::verbs {

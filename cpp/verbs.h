@@ -1,5 +1,5 @@
 // A thin layer over libibverbs, which is opened at run time. Each object keeps alive what it was
-// made from. Failures are exceptions. `src/transport/verbs/bridge.rs` has the plain structs.
+// made from. Failures are exceptions. `src/transport/verbs/ffi.rs` has the plain structs.
 #pragma once
 
 #include <memory>

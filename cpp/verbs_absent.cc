@@ -1,7 +1,7 @@
 // What a build without libibverbs's header has in place of verbs.cc.
 #include <stdexcept>
 
-#include "elastic-buffer/src/transport/verbs/bridge.rs.h"
+#include "elastic-buffer/src/transport/verbs/ffi.rs.h"
 
 namespace ebuf::verbs {
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
-use super::Pinned;
+use super::mapping::Pinned;
 use super::tensor::RawTensor;
 use crate::base::DType;
 

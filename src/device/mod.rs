@@ -4,13 +4,11 @@ mod cgroup;
 mod cuda;
 mod export;
 mod host;
+mod mapping;
 mod shared_memory;
 mod storage;
 mod tensor;
 
-use std::any::Any;
-use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,10 +18,11 @@ use serde::{Deserialize, Serialize};
 pub use self::cuda::Cuda;
 pub(crate) use self::export::{CallerMemory, Export};
 #[cfg(feature = "unstable")]
-pub use self::host::graph::HostGraph;
+pub use self::host::coop_order::TeamOrder;
 #[cfg(feature = "unstable")]
-pub use self::host::team_order::TeamOrder;
+pub use self::host::graph::HostGraph;
 pub use self::host::{Host, HostStream};
+pub(crate) use self::mapping::{Owner, Pages, Pinned, Reservation};
 pub(crate) use self::shared_memory::SharedMemory;
 pub(crate) use self::storage::TensorStorage;
 pub(crate) use self::tensor::{Erased, Origin, Read, TensorRef, Write};
@@ -116,43 +115,6 @@ pub(crate) struct Description {
     pub num_sms: usize,
     /// A GPU's address, as sysfs writes it.
     pub pci: Option<String>,
-}
-
-pub(crate) type Owner = Arc<dyn Any + Send + Sync>;
-
-/// Another's memory that kernels can reach at `address`, for as long as this lives.
-pub(crate) struct Pinned {
-    pub address: u64,
-    pub owner: Owner,
-}
-
-/// Addresses that stay the same, whatever memory is behind them.
-#[derive(Clone)]
-pub(crate) struct Reservation {
-    pub address: u64,
-    pub pages: Arc<dyn Pages>,
-}
-
-/// What is behind a reservation. Each range is of whole granules.
-pub(crate) trait Pages: Any + Send + Sync {
-    /// Maps zeroed memory, and gives a descriptor by which peers import it.
-    fn create(&self, range: Range<usize>) -> Result<OwnedFd>;
-
-    /// The same for memory that NICs read and write, with a dma-buf of it if there can be one.
-    fn create_for_nics(&self, range: Range<usize>) -> Result<(OwnedFd, Option<OwnedFd>)> {
-        Ok((self.create(range)?, None))
-    }
-
-    fn import(&self, range: Range<usize>, descriptor: OwnedFd) -> Result<()>;
-
-    /// Unmaps the range, and on a GPU the rest of any mapping that reaches into it. No kernel may
-    /// use those.
-    fn release(&self, range: Range<usize>);
-
-    /// Whether these are the addresses of a rank on another thread, which alone maps memory there.
-    fn is_alias(&self) -> bool {
-        false
-    }
 }
 
 pub(crate) trait Device: Send + Sync {

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 
 use cudarc::driver::CudaStream;
 
-use super::cuda::slices::Guard;
+use super::cuda::guard::Guard;
 use crate::base::{DType, Element, Error, Process, Result};
 
 /// A contiguous tensor that back end `B` can read.

@@ -6,7 +6,8 @@
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
-use super::layout::{HOST_PAGE, Layout};
+use super::HOST_PAGE;
+use super::layout::Layout;
 use crate::base::{Error, ErrorKind, Result};
 use crate::protocol::MoeOp;
 

@@ -17,15 +17,12 @@ use serde::{Deserialize, Serialize};
 
 use super::moe_layout::Slabs;
 use super::p2p_peers::P2pPeers;
+use super::{HOST_PAGE, LINE, MAX_BYTES};
 use crate::base::{Error, ErrorKind, RankSet, Result, check_rank};
 use crate::device::BackendTuning;
 use crate::protocol::abi;
 use crate::protocol::abi::{MAX_INFLIGHT, MAX_NAMED_SLOTS};
 
-/// The most that any one size may be, which keeps all sums of sizes far from overflow.
-pub(crate) const MAX_BYTES: usize = 1 << 44;
-pub(super) const LINE: usize = 128;
-pub(super) const HOST_PAGE: usize = 64 << 10;
 const MIN_CELL: usize = 256;
 const MAX_TRACE_BYTES: usize = 1 << 30;
 /// For the host bytes of dictionaries, on each channel that carries them.

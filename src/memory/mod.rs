@@ -16,7 +16,7 @@ pub(crate) use self::channel_id::{ChannelId, ChannelRole, Direction, PerChannel,
 pub(crate) use self::heap::Allocation;
 pub(crate) use self::hosts::Hosts;
 pub(crate) use self::layout::{
-    BufferSizes, DATA_REGIONS, Layout, MAX_BYTES, Piece, Region, STAGING_BYTES, Slots,
+    BufferSizes, DATA_REGIONS, Layout, Piece, Region, STAGING_BYTES, Slots,
 };
 pub(crate) use self::mappings::{EpochMemory, Import, RankMemory};
 pub(crate) use self::moe_layout::Slabs;
@@ -24,3 +24,8 @@ pub(crate) use self::p2p_peers::P2pPeers;
 pub(crate) use self::persistent::{Name, PersistentMemory};
 pub(crate) use self::proxy_layout::{Parts, Span};
 pub(crate) use self::status::{ProgressPage, StatusPage};
+
+/// The most that any one size may be, which keeps all sums of sizes far from overflow.
+pub(crate) const MAX_BYTES: usize = 1 << 44;
+const LINE: usize = 128;
+const HOST_PAGE: usize = 64 << 10;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::layout::{LINE, MAX_BYTES};
+use super::{LINE, MAX_BYTES};
 use crate::base::{Error, Result};
 use crate::protocol::MoeOp;
 use crate::protocol::abi::{MAX_MOE_SLABS, MAX_RANKS, MOE_CHOICE_BYTES, MOE_HEAD_BYTES};

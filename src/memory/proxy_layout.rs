@@ -10,7 +10,8 @@
 
 use std::ops::Range;
 
-use super::layout::{HOST_PAGE, LINE, Layout, PAIR_REGIONS, Region};
+use super::layout::{Layout, PAIR_REGIONS, Region};
+use super::{HOST_PAGE, LINE};
 use crate::protocol::abi;
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::LINE;
 use super::channel_id::ChannelId;
-use super::layout::LINE;
 use crate::device::SharedMemory;
 use crate::protocol::abi::{Progress, Status, Trap};
 

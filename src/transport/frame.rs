@@ -62,6 +62,36 @@ impl Frame {
     }
 }
 
+pub(crate) enum Payload {
+    /// At this address in staging, which stays as it is until the peer has answered.
+    Staged(u64),
+    Owned(Vec<u8>),
+}
+
+pub(crate) struct Parcel {
+    pub frame: Frame,
+    pub payload: Payload,
+}
+
+impl Parcel {
+    pub fn bare(frame: Frame) -> Self {
+        Self { frame, payload: Payload::Owned(Vec::new()) }
+    }
+
+    /// Only for staging in host memory, which is all that TCP, relays and shared memory get.
+    pub fn bytes(&self) -> &[u8] {
+        match &self.payload {
+            Payload::Owned(bytes) => bytes,
+            // SAFETY: the sender has checked the bounds, and the proxy's threads keep the memory.
+            // The protocol keeps kernels from writing there.
+            Payload::Staged(address) => unsafe {
+                let start = std::ptr::with_exposed_provenance(*address as usize);
+                std::slice::from_raw_parts(start, self.frame.bytes as usize)
+            },
+        }
+    }
+}
+
 /// Where a payload goes.
 pub(super) enum Destination {
     /// An address with room for all of it, which only this decoder writes meanwhile.

@@ -1,52 +1,9 @@
 //! What the proxy asks of a way to carry bytes, and what its two threads share.
 
-use rustix_futex_sync::Mutex;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
 
-use super::frame::Frame;
-use super::landing::Landing;
-use crate::base::{Deadline, Error, ErrorKind};
-use crate::device::SharedMemory;
-use crate::memory::{Parts, StatusPage};
-use crate::protocol::abi::{MAX_RANKS, ProxyQueue};
-
-/// A link also breaks when its peer dies or fails, which the watcher reports better. It gets this
-/// long.
-pub(super) const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
-
-pub(crate) enum Payload {
-    /// At this address in staging, which stays as it is until the peer has answered.
-    Staged(u64),
-    Owned(Vec<u8>),
-}
-
-pub(crate) struct Parcel {
-    pub frame: Frame,
-    pub payload: Payload,
-}
-
-impl Parcel {
-    pub fn bare(frame: Frame) -> Self {
-        Self { frame, payload: Payload::Owned(Vec::new()) }
-    }
-
-    /// Only for staging in host memory, which is all that TCP, relays and shared memory get.
-    pub fn bytes(&self) -> &[u8] {
-        match &self.payload {
-            Payload::Owned(bytes) => bytes,
-            // SAFETY: the sender has checked the bounds, and the proxy's threads keep the memory.
-            // The protocol keeps kernels from writing there.
-            Payload::Staged(address) => unsafe {
-                let start = std::ptr::with_exposed_provenance(*address as usize);
-                std::slice::from_raw_parts(start, self.frame.bytes as usize)
-            },
-        }
-    }
-}
+use super::frame::Parcel;
+use super::proxy::Landing;
 
 /// The sending end of a link. It keeps the order of its parcels, and never waits.
 pub(crate) trait Outlet: Send {
@@ -70,121 +27,10 @@ pub(crate) trait Inlet: Send {
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 }
 
-/// How this rank reaches one other.
-#[derive(Clone, Default)]
-pub(crate) struct PeerRoute {
-    /// Absent unless it is proxied.
-    pub parts: Option<Parts>,
-    /// The neighbour that gets its parcels: itself, or a relay.
-    pub hop: usize,
-    /// The neighbour that gets what we relay to it.
-    pub onward: usize,
-    /// The neighbour that hands us its frames, if it is across a network.
-    pub last_hop: Option<usize>,
-    /// A mask of the ranks that relay between the two, either way.
-    pub relays: u64,
-    /// Of the link to it, if it is a neighbour.
-    pub name: String,
-}
-
-/// What the sender and the receiver both know.
-pub(crate) struct ProxyState {
-    pub rank: usize,
-    pub ways: Vec<PeerRoute>,
-    /// The sources and targets whose frames pass through this rank.
-    pub relays: Vec<(usize, usize)>,
-    /// Ours, and those of the others whose kernels read our inboxes.
-    pub status: StatusPage,
-    pub readers: Vec<StatusPage>,
-    pub segment: Arc<SharedMemory>,
-    pub queue_depth: usize,
-    /// How long the threads spin after their last work.
-    pub eager: Duration,
-    pub on_error: Box<dyn Fn(Error) + Send + Sync>,
-    pub shared: Shared,
-}
-
-/// What changes.
-pub(crate) struct Shared {
-    /// The buffer is being dropped; and later, the sender has ended.
-    pub closing: AtomicBool,
-    pub closed: AtomicBool,
-    /// The kernels were stopped only because the buffer closes, so their commands still go out.
-    pub draining: AtomicBool,
-    /// The sender is to spin again.
-    pub roused: AtomicBool,
-    /// Masks of ranks: those that have said farewell, and those whose outlets need pumping.
-    pub departed: AtomicU64,
-    pub attention: AtomicU64,
-    /// Frames for the sender to act on or to pass on.
-    pub news: Mutex<Vec<Parcel>>,
-    pub has_news: AtomicBool,
-    /// The payload that kernels have sent to each rank.
-    pub sent_bytes: [AtomicU64; MAX_RANKS],
-}
-
-impl Default for Shared {
-    fn default() -> Self {
-        Self {
-            closing: false.into(),
-            closed: false.into(),
-            draining: false.into(),
-            roused: false.into(),
-            departed: 0.into(),
-            attention: 0.into(),
-            news: Mutex::default(),
-            has_news: false.into(),
-            sent_bytes: std::array::from_fn(|_| 0.into()),
-        }
-    }
-}
-
-impl ProxyState {
-    pub fn queue(&self) -> &ProxyQueue {
-        self.segment.atomic(0)
-    }
-
-    pub fn has_failed(&self) -> bool {
-        // Pairs with the store of `stop`, which follows that of `draining`.
-        self.status.get().stop.load(Acquire) != 0 && !self.shared.draining.load(Relaxed)
-    }
-
-    pub fn has_left(&self, peer: usize) -> bool {
-        self.status.get().left.load(Acquire) >> peer & 1 == 1
-    }
-
-    /// It has dropped its buffer, or is doing so.
-    pub fn is_gone(&self, peer: usize) -> bool {
-        self.shared.departed.load(Acquire) >> peer & 1 == 1 || self.has_left(peer)
-    }
-
-    pub fn tell_sender(&self, parcel: Parcel) {
-        self.shared.news.lock().push(parcel);
-        self.shared.has_news.store(true, SeqCst); // pairs with the sender's check before it sleeps
-        self.queue().doorbell.ring();
-    }
-
-    pub fn wake(&self) {
-        self.shared.roused.store(true, SeqCst); // as above
-        self.queue().doorbell.ring();
-    }
-
-    pub fn attend_to(&self, peer: usize) {
-        self.shared.attention.fetch_or(1 << peer, SeqCst); // as above
-        self.queue().doorbell.ring();
-    }
-
-    /// The link to a neighbour is of no more use. That ends the epoch, unless it was to be
-    /// expected.
-    pub fn broken(&self, peer: usize, cause: impl ToString) {
-        let deadline = Deadline::after(BENEFIT_OF_DOUBT);
-        while !self.is_gone(peer) && !self.has_failed() && !self.shared.closed.load(Relaxed) {
-            if deadline.remaining().is_none() {
-                let (link, cause) = (self.ways[peer].name.clone(), cause.to_string());
-                self.shared.draining.store(false, Relaxed);
-                return (self.on_error)(ErrorKind::LinkFailed { peer, link, cause }.into());
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        }
-    }
+/// A rank's links, ready for use.
+#[derive(Default)]
+pub(crate) struct Links {
+    /// By neighbour.
+    pub outlets: Vec<Option<Box<dyn Outlet>>>,
+    pub inlets: Vec<Box<dyn Inlet>>,
 }

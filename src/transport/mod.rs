@@ -1,14 +1,12 @@
 //! How bytes reach each peer.
 
 mod frame;
-mod landing;
 mod link;
 #[cfg(any(test, feature = "unstable"))]
 pub(crate) mod null;
 mod proxy;
 mod relay;
 mod routes;
-mod sender;
 mod shm;
 pub(crate) mod tcp;
 #[cfg(test)]
@@ -19,10 +17,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::link::{PeerRoute, ProxyState};
+pub(crate) use self::link::Links;
 #[cfg(feature = "unstable")]
 pub use self::null::time_null_transport;
-pub(crate) use self::proxy::{Links, Proxy};
+pub(crate) use self::proxy::{PeerRoute, Proxy, ProxyState};
 pub(crate) use self::routes::{Routes, mutual};
 pub(crate) use self::shm::SharedOutlet;
 

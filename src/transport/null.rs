@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::link::{Outlet, Parcel, PeerRoute, ProxyState};
-use super::proxy::{Links, Proxy};
+use super::frame::Parcel;
+use super::link::{Links, Outlet};
+use super::proxy::{PeerRoute, Proxy, ProxyState};
 use crate::base::{Error, Result};
 use crate::device::SharedMemory;
 use crate::memory::{Layout, Parts, Span, StatusPage};

@@ -5,8 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::frame::{Frame, HEADER_BYTES, NO_SIGNAL};
-use super::link::{Outlet, Parcel, Payload};
+use super::frame::{Frame, HEADER_BYTES, NO_SIGNAL, Parcel, Payload};
 
 pub(super) const WINDOW: u64 = 2 << 20;
 pub(super) const PIECE_BYTES: u64 = 64 << 10;
@@ -31,7 +30,7 @@ impl Detour {
     }
 
     /// Hands the relay what the window has room for, and says whether there was any.
-    pub fn pump(&mut self, relay: &mut dyn Outlet) -> bool {
+    pub fn pump(&mut self, mut send: impl FnMut(Parcel)) -> bool {
         let mut moved = false;
         while let Some(parcel) = self.waiting.front().filter(|_| self.in_flight < WINDOW) {
             let (whole, begin) = (parcel.frame, self.sent);
@@ -39,7 +38,7 @@ impl Detour {
             let signal = if end == whole.bytes { whole.signal } else { NO_SIGNAL };
             let frame = Frame { offset: whole.offset + begin, bytes: end - begin, signal, ..whole };
             let payload = Payload::Owned(parcel.bytes()[begin as usize..end as usize].into());
-            relay.push(Parcel { frame, payload });
+            send(Parcel { frame, payload });
             (self.in_flight, self.sent, moved) = (self.in_flight + cost(&frame), end, true);
             if end == whole.bytes {
                 self.waiting.pop_front();

@@ -1,7 +1,8 @@
 //! The link to a peer on this host that cannot be mapped: copies into its pinned memory.
 
-use super::landing::{signal_address, store_signal};
-use super::link::{Outlet, Parcel};
+use super::frame::Parcel;
+use super::link::Outlet;
+use super::proxy::{signal_address, store_signal};
 use crate::memory::{Parts, StatusPage};
 
 pub(crate) struct SharedOutlet {

@@ -12,10 +12,9 @@ use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 
-use super::frame::{Decoder, HEADER_BYTES};
-use super::landing::Landing;
-use super::link::{Inlet, Outlet, Parcel};
-use super::proxy::Links;
+use super::frame::{Decoder, HEADER_BYTES, Parcel};
+use super::link::{Inlet, Links, Outlet};
+use super::proxy::Landing;
 use crate::base::{CloseOnFork, ErrorContext, Result};
 use crate::protocol::abi::MAX_RANKS;
 

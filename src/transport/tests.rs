@@ -13,10 +13,9 @@ use proptest::test_runner::RngSeed;
 use rustix::net::sockopt;
 
 use super::frame::{BadFrame, Decoder, Frame, Kind, NO_SIGNAL};
-use super::landing::Landing;
-use super::link::ProxyState;
+use super::link::Links;
 use super::null::{PART_BYTES, board, enqueue};
-use super::proxy::{Links, Proxy};
+use super::proxy::{Landing, Proxy, ProxyState};
 use super::tcp;
 use crate::base::ErrorKind;
 use crate::device::SharedMemory;

@@ -18,16 +18,40 @@ use crate::device::shared_memory::SharedMemory;
 use crate::device::storage::TensorStorage;
 use crate::device::tensor::{Origin, RawTensor, TensorRef};
 use crate::device::{
-    Description, Device, Grid, Marker, Open, OwnedStream, Owner, Pinned, Reservation, Stream,
+    Backend, BackendTuning, Description, Device, Grid, Marker, Open, Opened, OwnedStream, Owner,
+    Pinned, Reservation, Stream,
 };
-use crate::protocol::Kernel;
+use crate::protocol::{Kernel, abi};
 
 const CAPTURED: &str = "another thread began a capture on the stream during a call";
 const TRAP: &str = "ebuf_trap";
 /// How long dropping a buffer waits for the GPU before it leaves the rest to a thread.
 const RETIRE_PATIENCE: Duration = Duration::from_millis(400);
 
-pub(super) struct Gpu {
+impl Backend for Cuda {}
+
+impl Open for Cuda {
+    const TUNING: BackendTuning = BackendTuning {
+        granule: 2 << 20,
+        cell_bytes: 4 << 10,
+        zero_copy_row_bytes: 2 << 10,
+        max_cells: abi::MAX_TILE_SLOTS,
+        max_cell_bytes: 1 << 20,
+        min_row_bytes: 512,
+        target_tiles: 256,
+        packet_banks_bytes: 4 << 20,
+        packet_row_bytes: 256,
+        target_packet_tiles: 512,
+        message_packets_bytes: 512 << 10,
+        max_packet_message: 16 << 10,
+    };
+
+    fn open(self) -> Result<Opened> {
+        Ok(Opened(Arc::new(Gpu::load(self.context)?)))
+    }
+}
+
+struct Gpu {
     context: Arc<CudaContext>,
     description: Description,
     _module: Module,
@@ -45,7 +69,7 @@ unsafe impl Send for Gpu {}
 unsafe impl Sync for Gpu {}
 
 impl Gpu {
-    pub fn load(context: Arc<CudaContext>) -> Result<Self> {
+    fn load(context: Arc<CudaContext>) -> Result<Self> {
         let _current = Current::enter(&context)?;
         let description = describe(&context)?;
         let kernels = match Module::load(&context, module::KERNELS) {

@@ -5,12 +5,11 @@ use std::ptr::null_mut;
 use cudarc::driver::sys;
 
 use super::driver::Checked;
-use super::module::Function;
+use super::module::{Function, WARP};
 use super::stream::Event;
 use crate::base::Result;
 use crate::device::{Grid, Stream};
 
-pub(super) const WARP: usize = 32;
 /// Fewer, fuller blocks launch sooner, which a small operation feels more than the spread.
 const LEAST_WARPS: usize = 3;
 /// Left by even the largest budget, for the calls on other channels that a peer may need first.

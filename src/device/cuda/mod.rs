@@ -2,21 +2,20 @@
 
 mod driver;
 mod gpu;
+pub(super) mod guard;
 mod ipc;
 mod launch;
 mod memory;
 mod module;
-pub(crate) mod slices;
-pub(crate) mod stream;
+mod slices;
+mod stream;
 
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, sys};
 
 use self::driver::Checked;
-use super::{Backend, BackendTuning, Open, Opened};
 use crate::base::{Error, Result};
-use crate::protocol::abi;
 
 /// The back end for NVIDIA GPUs of compute capability 8.0 and later.
 #[derive(Clone, Debug)]
@@ -65,27 +64,4 @@ fn check_kernels() -> Result<()> {
         ));
     }
     Ok(())
-}
-
-impl Backend for Cuda {}
-
-impl Open for Cuda {
-    const TUNING: BackendTuning = BackendTuning {
-        granule: 2 << 20,
-        cell_bytes: 4 << 10,
-        zero_copy_row_bytes: 2 << 10,
-        max_cells: abi::MAX_TILE_SLOTS,
-        max_cell_bytes: 1 << 20,
-        min_row_bytes: 512,
-        target_tiles: 256,
-        packet_banks_bytes: 4 << 20,
-        packet_row_bytes: 256,
-        target_packet_tiles: 512,
-        message_packets_bytes: 512 << 10,
-        max_packet_message: 16 << 10,
-    };
-
-    fn open(self) -> Result<Opened> {
-        Ok(Opened(Arc::new(gpu::Gpu::load(self.context)?)))
-    }
 }

@@ -7,8 +7,9 @@ use cudarc::driver::{CudaContext, DriverError, result, sys};
 
 use super::driver;
 use super::driver::{Checked, Current};
-use super::launch::WARP;
 use crate::base::{ErrorContext, Result};
+
+pub(super) const WARP: usize = 32;
 
 #[repr(C, align(16))]
 pub(super) struct Image<T: ?Sized = [u8]>(pub T);

@@ -1,11 +1,11 @@
 //! The host back end: shared memory, and kernels that run on the calling thread.
 
-mod bridge;
+#[cfg(feature = "unstable")]
+pub(crate) mod coop_order;
+mod ffi;
 #[cfg(feature = "unstable")]
 pub(crate) mod graph;
 mod pages;
-#[cfg(feature = "unstable")]
-pub(crate) mod team_order;
 
 use rustix_futex_sync::Mutex;
 use std::collections::HashMap;
@@ -27,7 +27,7 @@ use crate::base::{Element, Error, ErrorKind, Process, Result, thread_id};
 use crate::protocol::Kernel;
 
 #[cfg(feature = "unstable")]
-pub use {graph::HostGraph, team_order::TeamOrder};
+pub use {coop_order::TeamOrder, graph::HostGraph};
 
 /// The back end for machines without a GPU. It runs the same kernel source in shared memory.
 ///
@@ -47,6 +47,13 @@ impl Host {
     /// The host back end.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Runs kernels as several teams.
+    #[cfg(feature = "unstable")]
+    #[must_use]
+    pub fn team_order(self, order: TeamOrder) -> Self {
+        Self { team_order: Some(order), ..self }
     }
 }
 
@@ -85,7 +92,7 @@ impl Open for Host {
             // One of the parent's threads may have held the lock at the fork.
             (self.regions, self.process) = Default::default();
         }
-        let find = |kernel: Kernel| match bridge::find_kernel(&kernel.symbol()) {
+        let find = |kernel: Kernel| match ffi::find_kernel(&kernel.symbol()) {
             usize::MAX => Err(Error::system("find a kernel", kernel.symbol())),
             number => Ok(number),
         };
@@ -213,11 +220,11 @@ impl Device for HostDevice {
         #[cfg(feature = "unstable")]
         if HostGraph::is_capturing() {
             // SAFETY: as below, and whoever allowed the capture vouches for the replays.
-            HostGraph::record(args, move |args| unsafe { bridge::run_team(kernel, args, 0, 1) });
+            HostGraph::record(args, move |args| unsafe { ffi::run_team(kernel, args, 0, 1) });
             return Ok(());
         }
         // SAFETY: the number is from `find_kernel`, and the caller vouches for `args`.
-        let run = |index, count| unsafe { bridge::run_team(kernel, args.as_ptr(), index, count) };
+        let run = |index, count| unsafe { ffi::run_team(kernel, args.as_ptr(), index, count) };
         #[cfg(feature = "unstable")]
         if let Some(order) = &self.host.team_order {
             order.run(grid.teams.min(grid.num_sms) as u32, run);

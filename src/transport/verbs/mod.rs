@@ -4,14 +4,17 @@
 //! writes from staging into the peer's inbox. Their frames follow as messages on the first rail,
 //! and the peer's receiver stores the signals.
 
-pub(crate) mod adapter;
-mod bridge;
-mod candidate;
-pub(crate) mod fabric;
-mod inlet;
-mod outlet;
+pub(crate) mod connect;
+mod endpoint;
+mod ffi;
+pub(crate) mod nic;
 mod ports;
+mod queue_pair;
 mod rails;
+mod recv;
+mod send;
+
+pub(crate) use self::{connect as fabric, nic as adapter};
 
 /// Messages that a link may have under way, and the most bytes of one.
 const SLOTS: usize = 32;

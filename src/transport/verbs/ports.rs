@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::bridge;
-use super::bridge::PortState;
+use super::ffi;
+use super::ffi::PortState;
 use crate::base::{Result, env};
 use crate::bootstrap::{Subnet, host_info};
 
@@ -74,7 +74,7 @@ impl std::fmt::Display for Port {
 
 /// The usable ports as they are now, or why there is none. `gpu` is its PCI address.
 pub(crate) fn survey(overrides: &Overrides, gpu: Option<&str>) -> Result<Vec<Port>, String> {
-    let states = bridge::list_ports().map_err(|error| error.to_string())?;
+    let states = ffi::list_ports().map_err(|error| error.to_string())?;
     let subnets: Vec<_> =
         host_info::interfaces().unwrap_or_default().into_iter().map(|found| found.1).collect();
     let locate = |path: PathBuf| {
@@ -168,7 +168,7 @@ pub(crate) fn source_for(target: IpAddr) -> Option<IpAddr> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::bridge::Gid;
+    use super::super::ffi::Gid;
     use super::*;
     use crate::bootstrap::host_info::subnet;
 

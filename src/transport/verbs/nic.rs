@@ -7,8 +7,8 @@ use std::sync::atomic::AtomicU64;
 
 use cxx::{SharedPtr, UniquePtr};
 
-use super::bridge;
-use super::bridge::{Nic, Registration};
+use super::ffi;
+use super::ffi::{Nic, Registration};
 use crate::device::{Owner, SharedMemory};
 
 /// Peers write this much to prove a rail: a packet of the largest size.
@@ -54,7 +54,7 @@ impl Adapter {
     /// `memory` has the scratch bytes, and then the messages.
     pub fn open(device: &str, receives: usize, memory: &Arc<SharedMemory>) -> Result<Self, String> {
         let nic =
-            bridge::open_nic(device, receives as u32).map_err(|error| explain(device, &error))?;
+            ffi::open_nic(device, receives as u32).map_err(|error| explain(device, &error))?;
         let (base, owner) = (memory.address(), memory.clone());
         let whole = Exposure {
             base,

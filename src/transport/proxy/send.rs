@@ -7,14 +7,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::frame::{Frame, Kind, NO_SIGNAL};
-use super::landing::signal_address;
-use super::link::{BENEFIT_OF_DOUBT, Outlet, Parcel, Payload, ProxyState};
-use super::relay::Detour;
+use super::recv::signal_address;
+use super::state::{BENEFIT_OF_DOUBT, ProxyState};
 use crate::base::{Error, ErrorKind, Result};
 use crate::memory::Layout;
 use crate::protocol::abi;
 use crate::protocol::abi::Command;
+use crate::transport::frame::{Frame, Kind, NO_SIGNAL, Parcel, Payload};
+use crate::transport::link::Outlet;
+use crate::transport::relay::Detour;
 
 const MAX_BATCH: usize = 256;
 const MAX_BACKLOG: usize = 4096;
@@ -289,7 +290,7 @@ impl Sender {
                 detour.waiting.clear();
                 continue;
             };
-            moved |= detour.pump(&mut **outlet);
+            moved |= detour.pump(|piece| outlet.push(piece));
             match outlet.pump() {
                 Ok(pumped) => {
                     moved |= pumped;

@@ -1,9 +1,9 @@
 //! The way into `cpp/verbs.h`, which explains each item.
 
-pub(super) use ffi::*;
+pub(super) use bridge::*;
 
 #[cxx::bridge(namespace = "ebuf::verbs")]
-mod ffi {
+mod bridge {
     #[derive(Clone, Copy)]
     struct Gid {
         raw: [u8; 16],

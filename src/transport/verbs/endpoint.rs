@@ -6,10 +6,10 @@ use std::time::Duration;
 use cxx::UniquePtr;
 use serde::{Deserialize, Serialize};
 
-use super::adapter::{Adapter, Exposed, SCRATCH_BYTES, explain};
-use super::bridge::{Completion, Connection, Pair, Request, Verb};
+use super::ffi::{Completion, Connection, Pair, Request, Verb};
+use super::nic::{Adapter, Exposed, SCRATCH_BYTES, explain};
 use super::ports::{Overrides, Port};
-use super::{DEPTH, RECEIVES, bridge};
+use super::{DEPTH, RECEIVES, ffi};
 use crate::base::Deadline;
 use crate::bootstrap::random;
 
@@ -123,7 +123,7 @@ impl Candidate {
         }
         match done[0].status {
             0 => Ok(()),
-            status => Err(self.blame(bridge::describe_status(status))),
+            status => Err(self.blame(ffi::describe_status(status))),
         }
     }
 }

@@ -8,20 +8,15 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Acquire;
 
-use cxx::UniquePtr;
-
-use super::adapter::{Adapter, Exposed};
-use super::bridge::{Completion, Pair, Request, Verb};
-use super::inlet::Credits;
-use super::ports::Port;
+use super::ffi::Verb;
+use super::queue_pair::{Credits, Rail};
 use super::rails::MAX_RAILS;
-use super::{DEPTH, SLOT_BYTES, SLOTS, bridge};
+use super::{SLOT_BYTES, SLOTS};
 use crate::memory::Parts;
-use crate::transport::frame::Frame;
-use crate::transport::link::{Outlet, Parcel, Payload};
+use crate::transport::frame::{Frame, Parcel, Payload};
+use crate::transport::link::Outlet;
 
 /// The most of one write, and what a rail gets before the next has its turn.
 const STRIPE_BYTES: u64 = 256 << 10;
@@ -29,132 +24,6 @@ const STRIPE_BYTES: u64 = 256 << 10;
 const FLIGHT_BYTES: u64 = 4 << 20;
 /// Requests that writes leave free for a read and the messages.
 const RESERVE: u64 = SLOTS as u64 + 3;
-/// A NIC gives up by itself after 8 s, but with its own port down it may say nothing at all.
-const SILENCE_LIMIT: Duration = Duration::from_secs(20);
-const SILENCE_WHEN_DOWN: Duration = Duration::from_secs(2);
-
-pub(super) struct Target {
-    /// Ours, for what reads bring.
-    pub scratch: u64,
-    /// To the peer's inboxes.
-    pub remote_key: u32,
-}
-
-pub(super) struct Rail {
-    pub pair: Arc<UniquePtr<Pair>>,
-    pub adapter: Arc<Adapter>,
-    port: Port,
-    pub data: Option<Exposed>,
-    target: Target,
-    /// Requests are numbered from 1. The last ones are in `batch`, and not yet posted.
-    issued: u64,
-    completed: u64,
-    batch: Vec<Request>,
-    /// The bytes of each request under way, and their sum.
-    sizes: VecDeque<u32>,
-    in_flight: u64,
-    /// The remote address of the last byte written, if no read has followed yet.
-    unconfirmed: Option<u64>,
-    last_news: Instant,
-}
-
-impl Rail {
-    pub fn new(
-        pair: Arc<UniquePtr<Pair>>,
-        adapter: Arc<Adapter>,
-        port: Port,
-        data: Option<Exposed>,
-        target: Target,
-    ) -> Self {
-        Self {
-            pair,
-            adapter,
-            port,
-            data,
-            target,
-            issued: 0,
-            completed: 0,
-            batch: Vec::new(),
-            sizes: VecDeque::new(),
-            in_flight: 0,
-            unconfirmed: None,
-            last_news: Instant::now(),
-        }
-    }
-
-    fn free(&self) -> u64 {
-        DEPTH as u64 - (self.issued - self.completed)
-    }
-
-    fn issue(
-        &mut self,
-        verb: Verb,
-        (address, bytes): (u64, u32),
-        local_key: u32,
-        remote_address: u64,
-        immediate: u32,
-    ) -> u64 {
-        if self.issued == self.completed {
-            self.last_news = Instant::now();
-        }
-        self.issued += 1;
-        self.sizes.push_back(bytes);
-        self.in_flight += u64::from(bytes);
-        let (id, remote_key) = (self.issued, self.target.remote_key);
-        self.batch.push(Request {
-            id,
-            verb,
-            address,
-            bytes,
-            local_key,
-            remote_address,
-            remote_key,
-            immediate,
-        });
-        id
-    }
-
-    fn post(&mut self) -> Result<bool, String> {
-        if self.batch.is_empty() {
-            return Ok(false);
-        }
-        // SAFETY: staging stays as it is until the peer answers, a message's slot until its request
-        // completes, and nothing but NICs touches the scratch bytes.
-        unsafe { self.pair.post(&self.batch) }.map_err(|error| format!("cannot {error}"))?;
-        self.batch.clear();
-        Ok(true)
-    }
-
-    fn reap(&mut self) -> Result<bool, String> {
-        if self.issued == self.completed {
-            return Ok(false);
-        }
-        let mut done = [Completion::default(); 16];
-        let count = self.pair.poll_sent(&mut done).map_err(|error| error.to_string())?;
-        for completion in &done[..count] {
-            if completion.status != 0 {
-                return Err(format!(
-                    "{}: {}",
-                    self.port,
-                    bridge::describe_status(completion.status)
-                ));
-            }
-            let sizes = self.sizes.drain(..(completion.id - self.completed) as usize);
-            self.in_flight -= sizes.map(u64::from).sum::<u64>();
-            (self.completed, self.last_news) = (completion.id, Instant::now());
-        }
-        let is_down = self.adapter.down.load(Relaxed) >> (self.port.number % 64) & 1 == 1;
-        match self.last_news.elapsed() {
-            silence if is_down && silence > SILENCE_WHEN_DOWN => {
-                Err(format!("{} is down", self.port))
-            }
-            silence if silence > SILENCE_LIMIT => {
-                Err(format!("{} has completed nothing for {SILENCE_LIMIT:?}", self.port))
-            }
-            _ => Ok(count > 0),
-        }
-    }
-}
 
 pub(super) struct VerbsOutlet {
     rails: Vec<Rail>,

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
-use super::frame::{Destination, Frame, Kind, NO_SIGNAL, Sink};
-use super::link::{Parcel, Payload, ProxyState};
-use super::relay;
-use super::relay::PIECE_BYTES;
+use super::state::ProxyState;
 use crate::memory::Parts;
 use crate::protocol::abi::CONTROL;
+use crate::transport::frame::{Destination, Frame, Kind, NO_SIGNAL, Parcel, Payload, Sink};
+use crate::transport::relay;
 
 pub(crate) struct Landing {
     pub board: Arc<ProxyState>,
@@ -19,13 +18,13 @@ pub(crate) struct Landing {
 }
 
 /// The address of a mailbox word.
-pub(super) fn signal_address(parts: &Parts, signal: u32) -> Option<u64> {
+pub(crate) fn signal_address(parts: &Parts, signal: u32) -> Option<u64> {
     parts.inbox[CONTROL].address_of(signal.into(), 8).filter(|address| address % 8 == 0)
 }
 
 /// # Safety
 /// `address` is from [`signal_address`], and its memory is mapped.
-pub(super) unsafe fn store_signal(address: u64, value: u64) {
+pub(crate) unsafe fn store_signal(address: u64, value: u64) {
     // SAFETY: it is aligned, and kernels read it atomically.
     let word =
         unsafe { AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(address as usize)) };
@@ -77,7 +76,7 @@ unsafe impl Sink for Landing {
         }
         if target != self.board.rank {
             let expected =
-                self.board.relays.contains(&(source, target)) && frame.bytes <= PIECE_BYTES;
+                self.board.relays.contains(&(source, target)) && frame.bytes <= relay::PIECE_BYTES;
             return expected.then(|| Destination::Held(vec![0; frame.bytes as usize]));
         }
         let way = self.board.ways.get(source).filter(|way| way.last_hop == Some(neighbour))?;

@@ -2,6 +2,10 @@
 //!
 //! They make no CUDA call, since that could queue behind the kernel that waits for them.
 
+mod recv;
+mod send;
+mod state;
+
 use rustix_futex_sync::Mutex;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -11,20 +15,14 @@ use std::time::{Duration, Instant};
 
 use rustix::event::EventfdFlags;
 
-use super::landing::Landing;
-use super::link::{Inlet, Outlet, ProxyState};
-use super::sender::Sender;
+pub(crate) use self::recv::Landing;
+pub(super) use self::recv::{signal_address, store_signal};
+use self::send::Sender;
+pub(crate) use self::state::{PeerRoute, ProxyState};
+use super::link::{Inlet, Links};
 use crate::base::{ErrorContext, Result};
 use crate::bootstrap::wire::wait_readable;
 use crate::device::Owner;
-
-/// A rank's links, ready for use.
-#[derive(Default)]
-pub(crate) struct Links {
-    /// By neighbour.
-    pub outlets: Vec<Option<Box<dyn Outlet>>>,
-    pub inlets: Vec<Box<dyn Inlet>>,
-}
 
 pub(crate) struct Proxy {
     board: Arc<ProxyState>,

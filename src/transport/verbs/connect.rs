@@ -8,18 +8,19 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::adapter::{Adapter, Exposed, Exposure, SCRATCH_BYTES};
-use super::candidate::{Candidate, Trial, each};
-use super::inlet::{Credits, Mouth, VerbsInlet};
-use super::outlet::{Rail, Target, VerbsOutlet};
+use super::endpoint::{Candidate, Trial, each};
+use super::nic::{Adapter, Exposed, Exposure, SCRATCH_BYTES};
 use super::ports::{ANOTHER_ROOT, Overrides, Port};
+use super::queue_pair::{Credits, Rail, Target};
 use super::rails::{Ends, Sources};
+use super::recv::{Mouth, VerbsInlet};
+use super::send::VerbsOutlet;
 use super::{RECEIVES, SLOT_BYTES, SLOTS, ports, rails};
 use crate::base::{Deadline, RankSet, Result, open_files};
 use crate::bootstrap::Agree;
 use crate::device::SharedMemory;
 use crate::memory::Parts;
-use crate::transport::proxy::Links;
+use crate::transport::link::Links;
 
 const PROOF_LIMIT: Duration = Duration::from_secs(5);
 /// A link's slots: for what it sends, and then for what it receives.

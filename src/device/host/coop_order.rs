@@ -2,8 +2,6 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::Host;
-
 /// How the teams of a kernel are run. Their number is the SM budget.
 #[derive(Clone, Copy, Debug)]
 pub enum TeamOrder {
@@ -11,14 +9,6 @@ pub enum TeamOrder {
     Shuffled(u64),
     /// All at once, a thread each.
     Concurrent,
-}
-
-impl Host {
-    /// Runs kernels as several teams.
-    #[must_use]
-    pub fn team_order(self, order: TeamOrder) -> Self {
-        Self { team_order: Some(order), ..self }
-    }
 }
 
 impl TeamOrder {

@@ -1,9 +1,9 @@
 //! The way into the host build of the kernels.
 
-pub(super) use ffi::{find_kernel, run_team};
+pub(super) use bridge::{find_kernel, run_team};
 
 #[cxx::bridge(namespace = "ebuf")]
-mod ffi {
+mod bridge {
     // SAFETY: cxx checks these against `cpp/host_kernels.h`, and `find_kernel` only reads its name.
     unsafe extern "C++" {
         include!("host_kernels.h");

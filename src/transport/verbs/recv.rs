@@ -3,35 +3,19 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use cxx::UniquePtr;
 
-use super::adapter::{Adapter, Exposed};
-use super::bridge::{Completion, Event, EventKind, Pair, Request, Verb};
-use super::outlet::Rail;
-use super::{RECEIVES, SLOT_BYTES, SLOTS, bridge};
+use super::ffi::{Completion, Event, EventKind, Pair, Request, Verb};
+use super::nic::{Adapter, Exposed};
+use super::queue_pair::{Credits, Rail};
+use super::{RECEIVES, SLOT_BYTES, SLOTS, ffi};
 use crate::transport::frame::Decoder;
-use crate::transport::landing::Landing;
 use crate::transport::link::Inlet;
+use crate::transport::proxy::Landing;
 
 /// Reading a NIC's events is a system call, so a busy receiver does it once in this many rounds.
 const EVENT_PERIOD: u32 = 1024;
-
-/// Counts of messages, between a link's two ends on one rank.
-#[derive(Default)]
-pub(super) struct Credits {
-    /// Ours that the peer has read.
-    pub returned: AtomicU64,
-    /// Its that we have read, and have yet to tell it of.
-    pub owed: AtomicU32,
-}
-
-impl Credits {
-    pub fn are_due(&self) -> bool {
-        self.owed.load(Relaxed) as usize >= SLOTS / 2
-    }
-}
 
 /// Where one peer's messages arrive.
 pub(super) struct Mouth {
@@ -80,7 +64,7 @@ impl Mouth {
     /// Says whether the link's outlet has anything new to do.
     fn take(&mut self, message: &Completion, landing: &mut Landing) -> Result<bool, String> {
         if message.status != 0 {
-            return Err(bridge::describe_status(message.status));
+            return Err(ffi::describe_status(message.status));
         }
         let start = std::ptr::with_exposed_provenance(self.address(message.id) as usize);
         // SAFETY: the adapter keeps the slot mapped, and the NIC is done with it.
