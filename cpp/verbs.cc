@@ -68,20 +68,20 @@ size_t poll(ibv_cq* queue, rust::Slice<Completion> completions) {
   const int count = ibv_poll_cq(queue, std::min(kBatch, completions.size()), found);
   if (count < 0) throw std::runtime_error("a completion queue cannot be polled");
   for (int i = 0; i < count; ++i) {
-    const ibv_wc& one = found[i];
-    const bool has_immediate = one.status == IBV_WC_SUCCESS && (one.wc_flags & IBV_WC_WITH_IMM);
-    completions[i] = {one.wr_id, one.status, one.byte_len, has_immediate ? ntohl(one.imm_data) : 0};
+    const ibv_wc& completion = found[i];
+    const bool has_immediate = completion.status == IBV_WC_SUCCESS && (completion.wc_flags & IBV_WC_WITH_IMM);
+    completions[i] = {completion.wr_id, completion.status, completion.byte_len, has_immediate ? ntohl(completion.imm_data) : 0};
   }
   return count;
 }
 
-void never_block(int descriptor) {
+void set_nonblocking(int descriptor) {
   check(fcntl(descriptor, F_SETFL, fcntl(descriptor, F_GETFL) | O_NONBLOCK), "set O_NONBLOCK");
 }
 
-class OpenRegistration : public Registration {
+class IbvMemoryRegion : public MemoryRegion {
  public:
-  explicit OpenRegistration(std::shared_ptr<ibv_mr> region) : region_(std::move(region)) {}
+  explicit IbvMemoryRegion(std::shared_ptr<ibv_mr> region) : region_(std::move(region)) {}
   uint32_t local_key() const override { return region_->lkey; }
   uint32_t remote_key() const override { return region_->rkey; }
 
@@ -89,10 +89,10 @@ class OpenRegistration : public Registration {
   std::shared_ptr<ibv_mr> region_;
 };
 
-class OpenPair : public Pair {
+class IbvQueuePair : public QueuePair {
  public:
-  OpenPair(std::shared_ptr<ibv_qp> pair, uint8_t port, uint32_t inline_bytes)
-      : pair_(std::move(pair)), port_(port), inline_bytes_(inline_bytes) {
+  IbvQueuePair(std::shared_ptr<ibv_qp> qp, uint8_t port, uint32_t inline_bytes)
+      : qp_(std::move(qp)), port_(port), inline_bytes_(inline_bytes) {
     ibv_qp_attr state{};
     state.qp_state = IBV_QPS_INIT;
     state.port_num = port;
@@ -100,24 +100,24 @@ class OpenPair : public Pair {
     modify(state, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "prepare a queue pair");
   }
 
-  uint32_t number() const override { return pair_->qp_num; }
+  uint32_t number() const override { return qp_->qp_num; }
 
-  void connect(const Connection& connection) const override {
+  void connect(const ConnectParams& params) const override {
     ibv_qp_attr state{};
     state.qp_state = IBV_QPS_RTR;
-    state.path_mtu = static_cast<ibv_mtu>(__builtin_ctz(connection.mtu / 128));
-    state.dest_qp_num = connection.their_pair;
-    state.rq_psn = connection.their_sequence;
-    state.max_dest_rd_atomic = connection.reads;
+    state.path_mtu = static_cast<ibv_mtu>(__builtin_ctz(params.mtu / 128));
+    state.dest_qp_num = params.remote_qp_num;
+    state.rq_psn = params.remote_psn;
+    state.max_dest_rd_atomic = params.reads;
     state.min_rnr_timer = 12;  // 0.64 ms
     state.ah_attr.port_num = port_;
-    state.ah_attr.dlid = connection.their_lid;
-    state.ah_attr.sl = connection.service_level;
-    state.ah_attr.is_global = connection.global;
-    std::memcpy(state.ah_attr.grh.dgid.raw, connection.their_gid.data(), 16);
-    state.ah_attr.grh.sgid_index = connection.gid_index;
+    state.ah_attr.dlid = params.remote_lid;
+    state.ah_attr.sl = params.service_level;
+    state.ah_attr.is_global = params.global;
+    std::memcpy(state.ah_attr.grh.dgid.raw, params.remote_gid.data(), 16);
+    state.ah_attr.grh.sgid_index = params.gid_index;
     state.ah_attr.grh.hop_limit = 64;
-    state.ah_attr.grh.traffic_class = connection.traffic_class;
+    state.ah_attr.grh.traffic_class = params.traffic_class;
     modify(state,
            IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
                IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
@@ -125,88 +125,88 @@ class OpenPair : public Pair {
 
     state = {};
     state.qp_state = IBV_QPS_RTS;
-    state.sq_psn = connection.our_sequence;
+    state.sq_psn = params.local_psn;
     state.timeout = 18;   // 1.07 s
     state.retry_cnt = 6;  // with 7, Soft-RoCE never gives up
     state.rnr_retry = 6;  // credits keep a receive posted for every message
-    state.max_rd_atomic = connection.reads;
+    state.max_rd_atomic = params.reads;
     modify(state,
            IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
                IBV_QP_MAX_QP_RD_ATOMIC,
            "start a queue pair");
   }
 
-  void post(rust::Slice<const Request> requests) const override {
+  void post_send(rust::Slice<const WorkRequest> requests) const override {
     for (size_t first = 0; first < requests.size(); first += kBatch) {
       const size_t count = std::min(kBatch, requests.size() - first);
-      ibv_sge pieces[kBatch];
+      ibv_sge sges[kBatch];
       ibv_send_wr list[kBatch];
       for (size_t i = 0; i < count; ++i) {
-        list[i] = translate(requests[first + i], pieces[i]);
+        list[i] = translate(requests[first + i], sges[i]);
         list[i].next = i + 1 < count ? &list[i + 1] : nullptr;
       }
       // Its completion stands for those before it.
       list[count - 1].send_flags |= IBV_SEND_SIGNALED;
-      ibv_send_wr* refused = nullptr;
-      check(ibv_post_send(pair_.get(), list, &refused), "post work");
+      ibv_send_wr* bad_request = nullptr;
+      check(ibv_post_send(qp_.get(), list, &bad_request), "post work");
     }
   }
 
-  void post_receive(const Request& request) const override {
-    ibv_sge piece{request.address, request.bytes, request.local_key};
-    ibv_recv_wr work{request.id, nullptr, &piece, 1};
-    ibv_recv_wr* refused = nullptr;
-    check(ibv_post_recv(pair_.get(), &work, &refused), "post a receive");
+  void post_recv(const WorkRequest& request) const override {
+    ibv_sge sge{request.address, request.bytes, request.local_key};
+    ibv_recv_wr work{request.id, nullptr, &sge, 1};
+    ibv_recv_wr* bad_request = nullptr;
+    check(ibv_post_recv(qp_.get(), &work, &bad_request), "post a receive");
   }
 
-  size_t poll_sent(rust::Slice<Completion> completions) const override {
-    return poll(pair_->send_cq, completions);
+  size_t poll_send_cq(rust::Slice<Completion> completions) const override {
+    return poll(qp_->send_cq, completions);
   }
 
  private:
-  void modify(ibv_qp_attr& state, int fields, const char* doing) const {
-    check(EBUF_IBV(ibv_modify_qp)(pair_.get(), &state, IBV_QP_STATE | fields), doing);
+  void modify(ibv_qp_attr& state, int fields, const char* action) const {
+    check(EBUF_IBV(ibv_modify_qp)(qp_.get(), &state, IBV_QP_STATE | fields), action);
   }
 
-  ibv_send_wr translate(const Request& request, ibv_sge& piece) const {
-    piece = {request.address, request.bytes, request.local_key};
+  ibv_send_wr translate(const WorkRequest& request, ibv_sge& sge) const {
+    sge = {request.address, request.bytes, request.local_key};
     ibv_send_wr work{};
     work.wr_id = request.id;
-    work.sg_list = &piece;
+    work.sg_list = &sge;
     work.num_sge = request.bytes != 0;  // some devices take a length of 0 for 2 GiB
-    if (request.verb == Verb::Send) {
+    if (request.opcode == Opcode::Send) {
       work.opcode = IBV_WR_SEND_WITH_IMM;
       work.imm_data = htonl(request.immediate);
       // Never for a write: the CPU would read its source, which may be on a GPU.
       work.send_flags = request.bytes && request.bytes <= inline_bytes_ ? IBV_SEND_INLINE : 0;
     } else {
-      work.opcode = request.verb == Verb::Write ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
+      work.opcode = request.opcode == Opcode::Write ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
       work.wr.rdma.remote_addr = request.remote_address;
       work.wr.rdma.rkey = request.remote_key;
     }
     return work;
   }
 
-  std::shared_ptr<ibv_qp> pair_;
+  std::shared_ptr<ibv_qp> qp_;
   uint8_t port_;
   uint32_t inline_bytes_;
 };
 
-class OpenNic : public Nic {
+class IbvContext : public Context {
  public:
-  OpenNic(ibv_device* device, uint32_t receives) : context_(open_device(device)) {
+  IbvContext(ibv_device* device, uint32_t receives) : context_(open_device(device)) {
     const auto free_domain = EBUF_IBV(ibv_dealloc_pd);
     const auto free_channel = EBUF_IBV(ibv_destroy_comp_channel);
     domain_ = own(EBUF_IBV(ibv_alloc_pd)(context_.get()), free_domain,
                   "allocate a protection domain", context_);
     channel_ = own(EBUF_IBV(ibv_create_comp_channel)(context_.get()), free_channel,
                    "create a completion channel", context_);
-    received_ = add_queue(receives, channel_);
-    never_block(channel_->fd);
-    never_block(context_->async_fd);
+    recv_cq_ = create_cq(receives, channel_);
+    set_nonblocking(channel_->fd);
+    set_nonblocking(context_->async_fd);
   }
 
-  std::unique_ptr<Registration> add_memory(uint64_t address, size_t bytes, bool remote,
+  std::unique_ptr<MemoryRegion> register_memory(uint64_t address, size_t bytes, bool remote,
                                            int32_t dma_buf, uint64_t offset) const override {
     // Without relaxed ordering, so that a message arrives after the writes before it.
     const int access =
@@ -216,45 +216,45 @@ class OpenNic : public Nic {
         dma_buf < 0
             ? EBUF_IBV(ibv_reg_mr)(domain_.get(), reinterpret_cast<void*>(address), bytes, access)
             : EBUF_IBV(ibv_reg_dmabuf_mr)(domain_.get(), offset, bytes, address, dma_buf, access);
-    return std::make_unique<OpenRegistration>(own(region, release, "register memory", domain_));
+    return std::make_unique<IbvMemoryRegion>(own(region, release, "register memory", domain_));
   }
 
-  std::unique_ptr<Pair> add_pair(uint8_t port, uint32_t sends, uint32_t receives) const override {
+  std::unique_ptr<QueuePair> create_qp(uint8_t port, uint32_t sends, uint32_t receives) const override {
     const auto create = EBUF_IBV(ibv_create_qp);
     const auto destroy = EBUF_IBV(ibv_destroy_qp);
-    const auto sent = add_queue(sends, nullptr);
-    ibv_qp_init_attr shape{};
-    shape.qp_type = IBV_QPT_RC;
-    shape.send_cq = sent.get();
-    shape.recv_cq = received_.get();
-    shape.cap = {sends, receives, 1, 1, kInlineBytes};
-    ibv_qp* pair = create(domain_.get(), &shape);
-    if (!pair) {
-      shape.cap = {sends, receives, 1, 1, 0};
-      pair = create(domain_.get(), &shape);
+    const auto send_cq = create_cq(sends, nullptr);
+    ibv_qp_init_attr init{};
+    init.qp_type = IBV_QPT_RC;
+    init.send_cq = send_cq.get();
+    init.recv_cq = recv_cq_.get();
+    init.cap = {sends, receives, 1, 1, kInlineBytes};
+    ibv_qp* qp = create(domain_.get(), &init);
+    if (!qp) {
+      init.cap = {sends, receives, 1, 1, 0};
+      qp = create(domain_.get(), &init);
     }
-    return std::make_unique<OpenPair>(
-        own(pair, destroy, "create a queue pair", domain_, sent, received_), port,
-        shape.cap.max_inline_data);
+    return std::make_unique<IbvQueuePair>(
+        own(qp, destroy, "create a queue pair", domain_, send_cq, recv_cq_), port,
+        init.cap.max_inline_data);
   }
 
-  size_t poll_received(rust::Slice<Completion> completions) const override {
-    return poll(received_.get(), completions);
+  size_t poll_recv_cq(rust::Slice<Completion> completions) const override {
+    return poll(recv_cq_.get(), completions);
   }
 
   void arm() const override {
     ibv_cq* queue = nullptr;
     void* unused = nullptr;
-    while (get_arrival_(channel_.get(), &queue, &unused) == 0) acknowledge_arrivals_(queue, 1);
-    check(ibv_req_notify_cq(received_.get(), 0), "ask to be woken");
+    while (get_cq_event_(channel_.get(), &queue, &unused) == 0) ack_cq_events_(queue, 1);
+    check(ibv_req_notify_cq(recv_cq_.get(), 0), "ask to be woken");
   }
 
-  int32_t arrivals() const override { return channel_->fd; }
-  int32_t events() const override { return context_->async_fd; }
+  int32_t completion_fd() const override { return channel_->fd; }
+  int32_t async_fd() const override { return context_->async_fd; }
 
   bool next_event(Event& event) const override {
     ibv_async_event found{};
-    if (get_event_(context_.get(), &found)) return false;
+    if (get_async_event_(context_.get(), &found)) return false;
     const ibv_event_type type = found.event_type;
     event.kind = type == IBV_EVENT_PORT_ERR                                   ? EventKind::PortDown
                  : type == IBV_EVENT_PORT_ACTIVE                              ? EventKind::PortUp
@@ -262,33 +262,33 @@ class OpenNic : public Nic {
                                                                               : EventKind::Other;
     const bool of_port = event.kind == EventKind::PortDown || event.kind == EventKind::PortUp;
     event.port = of_port ? found.element.port_num : 0;
-    acknowledge_event_(&found);
+    ack_async_event_(&found);
     return true;
   }
 
  private:
-  std::shared_ptr<ibv_cq> add_queue(uint32_t entries,
+  std::shared_ptr<ibv_cq> create_cq(uint32_t entries,
                                     std::shared_ptr<ibv_comp_channel> channel) const {
     const auto destroy = EBUF_IBV(ibv_destroy_cq);
     return own(EBUF_IBV(ibv_create_cq)(context_.get(), entries, nullptr, channel.get(), 0), destroy,
                "create a completion queue", context_, channel);
   }
 
-  decltype(&ibv_get_cq_event) get_arrival_ = EBUF_IBV(ibv_get_cq_event);
-  decltype(&ibv_ack_cq_events) acknowledge_arrivals_ = EBUF_IBV(ibv_ack_cq_events);
-  decltype(&ibv_get_async_event) get_event_ = EBUF_IBV(ibv_get_async_event);
-  decltype(&ibv_ack_async_event) acknowledge_event_ = EBUF_IBV(ibv_ack_async_event);
+  decltype(&ibv_get_cq_event) get_cq_event_ = EBUF_IBV(ibv_get_cq_event);
+  decltype(&ibv_ack_cq_events) ack_cq_events_ = EBUF_IBV(ibv_ack_cq_events);
+  decltype(&ibv_get_async_event) get_async_event_ = EBUF_IBV(ibv_get_async_event);
+  decltype(&ibv_ack_async_event) ack_async_event_ = EBUF_IBV(ibv_ack_async_event);
   std::shared_ptr<ibv_context> context_;
   std::shared_ptr<ibv_pd> domain_;
   std::shared_ptr<ibv_comp_channel> channel_;
-  std::shared_ptr<ibv_cq> received_;
+  std::shared_ptr<ibv_cq> recv_cq_;
 };
 
 }  // namespace
 
 rust::Vec<PortState> list_ports() {
   rust::Vec<PortState> ports;
-  std::string refusal;
+  std::string last_error;
   each_device([&](ibv_device* device) {
     // A container often lists devices that it may not open.
     try {
@@ -301,20 +301,20 @@ rust::Vec<PortState> list_ports() {
         ports.push_back(std::move(port));
       }
     } catch (const std::system_error& error) {
-      refusal = std::string(device->name) + ": " + error.what();
+      last_error = std::string(device->name) + ": " + error.what();
     }
   });
-  if (ports.empty() && !refusal.empty()) throw std::runtime_error(refusal);
+  if (ports.empty() && !last_error.empty()) throw std::runtime_error(last_error);
   return ports;
 }
 
-std::shared_ptr<Nic> open_nic(rust::Str name, uint32_t receives) {
-  std::shared_ptr<Nic> nic;
+std::shared_ptr<Context> open_context(rust::Str name, uint32_t receives) {
+  std::shared_ptr<Context> context;
   each_device([&](ibv_device* device) {
-    if (name == device->name) nic = std::make_shared<OpenNic>(device, receives);
+    if (name == device->name) context = std::make_shared<IbvContext>(device, receives);
   });
-  if (!nic) throw std::runtime_error("the device is gone");
-  return nic;
+  if (!context) throw std::runtime_error("the device is gone");
+  return context;
 }
 
 rust::String describe_status(uint32_t status) {

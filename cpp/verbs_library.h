@@ -24,15 +24,15 @@ inline void* find_symbol(const char* name) {
 #define EBUF_IBV(name) reinterpret_cast<decltype(&::name)>(find_symbol(#name))
 
 // For the functions that give 0 or an error number.
-inline void check(int error, const char* doing) {
-  if (error) throw std::system_error(error < 0 ? errno : error, std::generic_category(), doing);
+inline void check(int error, const char* action) {
+  if (error) throw std::system_error(error < 0 ? errno : error, std::generic_category(), action);
 }
 
 // For those that give null and set `errno`. `parents` outlive the object.
 template <class T, class... Parents>
-std::shared_ptr<T> own(T* object, int (*destroy)(T*), const char* doing, Parents... parents) {
-  if (!object) throw std::system_error(errno, std::generic_category(), doing);
-  return {object, [destroy, kept = std::make_tuple(parents...)](T* doomed) { destroy(doomed); }};
+std::shared_ptr<T> own(T* object, int (*destroy)(T*), const char* action, Parents... parents) {
+  if (!object) throw std::system_error(errno, std::generic_category(), action);
+  return {object, [destroy, kept = std::make_tuple(parents...)](T* pointer) { destroy(pointer); }};
 }
 
 }  // namespace ebuf::verbs

@@ -25,7 +25,7 @@ impl CallerMemory {
         let offset = tensor.address.checked_sub(self.address);
         offset
             .zip(self.bytes.checked_sub(tensor.bytes()))
-            .is_some_and(|(at, room)| at <= room as u64)
+            .is_some_and(|(at, max_offset)| at <= max_offset as u64)
     }
 }
 

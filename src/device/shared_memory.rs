@@ -16,13 +16,13 @@ pub(crate) struct SharedMemory {
     bytes: usize,
 }
 
-fn too_little(bytes: usize) -> Error {
+fn out_of_memory(bytes: usize) -> Error {
     ErrorKind::OutOfMemory { bytes, place: "host memory".into() }.into()
 }
 
 pub(super) fn check_room(bytes: usize) -> Result<()> {
     if available_bytes().is_some_and(|available| available < bytes) {
-        Err(too_little(bytes))
+        Err(out_of_memory(bytes))
     } else {
         Ok(())
     }
@@ -41,7 +41,7 @@ pub(super) fn create_file(bytes: usize) -> Result<OwnedFd> {
         rustix::io::retry_on_intr(|| {
             rustix::fs::fallocate(&file, FallocateFlags::empty(), offset as u64, size)
         })
-        .map_err(|_| too_little(bytes))?;
+        .map_err(|_| out_of_memory(bytes))?;
     }
     Ok(file)
 }
@@ -72,7 +72,7 @@ impl SharedMemory {
     }
 
     /// Frees the memory, and leaves blank pages of this process alone at its addresses.
-    pub fn vacate(&self) {
+    pub fn release_pages(&self) {
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
         // SAFETY: it replaces our own mapping, which holds only atomics and raw bytes.
@@ -87,7 +87,7 @@ impl SharedMemory {
     }
 
     /// Puts new, zeroed memory at the same addresses.
-    pub fn refill(&self) -> Result<OwnedFd> {
+    pub fn reallocate(&self) -> Result<OwnedFd> {
         let file = create_file(self.bytes)?;
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);

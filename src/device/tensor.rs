@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 
 use cudarc::driver::CudaStream;
 
-use super::cuda::guard::Guard;
+use super::cuda::guard::SliceGuard;
 use crate::base::{DType, Element, Error, Process, Result};
 
 /// A contiguous tensor that back end `B` can read.
@@ -80,10 +80,10 @@ impl<'a, B> Erased<'a, B> {
         'a: 's,
     {
         match self {
-            Self::TensorRef(lent) => TensorRef {
-                owner: lent.owner,
-                process: lent.process,
-                ..TensorRef::new(lent.raw, lent.origin)
+            Self::TensorRef(tensor) => TensorRef {
+                owner: tensor.owner,
+                process: tensor.process,
+                ..TensorRef::new(tensor.raw, tensor.origin)
             },
             Self::Read(tensor) => tensor.borrow_raw(stream),
             Self::Write(tensor) => tensor.borrow_raw_mut(stream),
@@ -112,7 +112,7 @@ pub struct TensorRef<'a> {
     /// And the process that the buffer belongs to.
     pub(crate) process: Option<Process>,
     /// Lets cudarc order the tensor's later uses after ours.
-    pub(crate) _guard: Option<Guard<'a>>,
+    pub(crate) _guard: Option<SliceGuard<'a>>,
 }
 
 impl TensorRef<'_> {

@@ -171,7 +171,7 @@ impl Layout {
         let Some((port, queue, direction)) = self.port_of(channel) else {
             return ChannelRole::Collectives;
         };
-        let peer = self.ports.holders.get(port);
+        let peer = self.ports.peers.get(port);
         peer.map_or(ChannelRole::Unused, |&peer| ChannelRole::Queue { direction, peer, queue })
     }
 

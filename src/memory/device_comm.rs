@@ -13,15 +13,15 @@ use crate::protocol::abi;
 use crate::protocol::abi::{MAX_RANKS, MOE_SIGNALS, NO_PORT};
 
 /// The table of some of another's ranks, numbered from 0.
-fn narrow(dev_comm: &abi::DevComm, members: &[usize]) -> abi::DevComm {
-    let mut narrow = *dev_comm;
+fn subset(dev_comm: &abi::DevComm, members: &[usize]) -> abi::DevComm {
+    let mut subset = *dev_comm;
     members
         .iter()
         .enumerate()
-        .for_each(|(index, &member)| narrow.peers[index] = dev_comm.peers[member]);
+        .for_each(|(index, &member)| subset.peers[index] = dev_comm.peers[member]);
     let rank = members.iter().position(|&member| member == dev_comm.rank as usize);
-    (narrow.rank, narrow.num_ranks) = (rank.unwrap_or(0) as u32, members.len() as u32);
-    narrow
+    (subset.rank, subset.num_ranks) = (rank.unwrap_or(0) as u32, members.len() as u32);
+    subset
 }
 
 /// A channel's lock while no call is running.
@@ -60,11 +60,11 @@ impl EpochMemory {
     }
 
     /// A graph's messages for a vacant place go to the peer that has taken over its port.
-    fn vacant_peer(&self, place: usize) -> abi::Peer {
+    fn vacant_peer(&self, vacant: usize) -> abi::Peer {
         let (layout, own) = (self.layout(), self.active_peer(self.rank));
         let replacement = layout
             .ports
-            .replacement(place)
+            .replacement(vacant)
             .filter(|&replacement| layout.linked.contains(replacement));
         let mut peer = replacement.map_or(abi::Peer { port: NO_PORT, ..own }, |replacement| {
             self.active_peer(replacement)
@@ -106,7 +106,7 @@ impl EpochMemory {
             num_tile_slots: num_tile_slots as u32,
             cell_bytes: cell_bytes as u32,
             part_bytes: layout.part_bytes(Region::Collectives) as u64,
-            packet_bytes: layout.packet_room_bytes() as u64,
+            packet_bytes: layout.allocated_bank_bytes() as u64,
             local: self.persistent.at(0),
             status: pinned(&self.pinned_status, Some(0)),
             queue: pinned(&self.ranks[self.rank].pinned_proxy, Some(0)),
@@ -134,7 +134,7 @@ impl EpochMemory {
                 tracing: (*tracing).into(),
                 ..self.dev_comm(slots)
             };
-            let active = narrow(&dev_comm, &layout.active.to_vec());
+            let active = subset(&dev_comm, &layout.active.to_vec());
             let hosts = self.hosts_for_kernels(&active);
             let context = abi::Context {
                 layout: abi::LAYOUT_VERSION,
@@ -213,15 +213,16 @@ impl EpochMemory {
     /// The hosts, as the kernels read them. `dev_comm` is that of the active ranks.
     fn hosts_for_kernels(&self, dev_comm: &abi::DevComm) -> abi::Hosts {
         let (hosts, rank, layout) = (&self.hosts, self.rank, self.layout());
-        let (here, place) = hosts.find(rank);
-        let rail: Vec<_> = hosts.all.iter().filter_map(|host| host.get(place).copied()).collect();
-        let view = |members: &[usize], divisor: f32| {
-            let places: Vec<_> =
+        let (here, local_rank) = hosts.find(rank);
+        let rail: Vec<_> =
+            hosts.all.iter().filter_map(|host| host.get(local_rank).copied()).collect();
+        let sub_comm = |members: &[usize], divisor: f32| {
+            let indices: Vec<_> =
                 members.iter().filter_map(|&member| layout.active.position(member)).collect();
             let members =
-                std::array::from_fn(|index| places.get(index).map_or(0, |&place| place as u32));
+                std::array::from_fn(|index| indices.get(index).map_or(0, |&member| member as u32));
             abi::SubComm {
-                dev_comm: abi::DevComm { divisor, ..narrow(dev_comm, &places) },
+                dev_comm: abi::DevComm { divisor, ..subset(dev_comm, &indices) },
                 members,
             }
         };
@@ -254,8 +255,8 @@ impl EpochMemory {
         let largest = hosts.all.iter().map(Vec::len).max().unwrap_or(1);
         let headroom = largest.next_power_of_two() as f32;
         abi::Hosts {
-            local: view(here, headroom),
-            rail: view(&rail, dev_comm.divisor / headroom),
+            local: sub_comm(here, headroom),
+            rail: sub_comm(&rail, dev_comm.divisor / headroom),
             forward_routes,
             num_rails: hosts.num_rails() as u64,
             count: hosts.count() as u64,

@@ -25,12 +25,12 @@ pub(crate) struct Allocation {
 pub(crate) struct Heap {
     live: Mutex<Vec<Allocation>>,
     /// On a newcomer: the job's allocations that it has yet to adopt, the oldest first.
-    orphans: Mutex<Vec<Allocation>>,
+    adoptable: Mutex<Vec<Allocation>>,
 }
 
 impl Heap {
     pub fn live(&self) -> Vec<Allocation> {
-        [self.live.lock().clone(), self.orphans.lock().clone()].concat()
+        [self.live.lock().clone(), self.adoptable.lock().clone()].concat()
     }
 
     /// Takes room below `capacity` that misses all of `taken`, and gives its offset.
@@ -65,17 +65,18 @@ impl Heap {
     }
 
     /// Replaces the allocations that can be adopted.
-    pub fn inherit(&self, mut orphans: Vec<Allocation>) {
-        orphans.sort_by_key(|orphan| orphan.serial);
-        orphans.dedup();
-        *self.orphans.lock() = orphans;
+    pub fn inherit(&self, mut adoptable: Vec<Allocation>) {
+        adoptable.sort_by_key(|allocation| allocation.serial);
+        adoptable.dedup();
+        *self.adoptable.lock() = adoptable;
     }
 
     /// The offset of the oldest such one.
     pub fn adopt(&self, (len, dtype): (usize, DType)) -> Option<usize> {
-        let (mut live, mut orphans) = (self.live.lock(), self.orphans.lock());
-        let place = orphans.iter().position(|orphan| orphan.contents == (len, dtype as u8))?;
-        live.push(orphans.remove(place));
+        let (mut live, mut adoptable) = (self.live.lock(), self.adoptable.lock());
+        let index =
+            adoptable.iter().position(|allocation| allocation.contents == (len, dtype as u8))?;
+        live.push(adoptable.remove(index));
         live.last().map(|adopted| adopted.bytes.start)
     }
 }

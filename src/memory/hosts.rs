@@ -40,8 +40,8 @@ impl Hosts {
 
     /// A rank's host, and its place there.
     pub fn find(&self, rank: usize) -> (&[usize], usize) {
-        let place = |host: &[usize]| host.iter().position(|&member| member == rank);
-        self.all.iter().find_map(|host| Some((&host[..], place(host)?))).unwrap_or_default()
+        let local_rank = |host: &[usize]| host.iter().position(|&member| member == rank);
+        self.all.iter().find_map(|host| Some((&host[..], local_rank(host)?))).unwrap_or_default()
     }
 
     /// The rank that takes `source`'s tokens for `target`.

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::moe_layout::Slabs;
 use super::p2p_peers::P2pPeers;
-use super::{HOST_PAGE, LINE, MAX_BYTES};
+use super::{CACHE_LINE, HOST_PAGE, MAX_BYTES};
 use crate::base::{Error, ErrorKind, RankSet, Result, check_rank};
 use crate::device::BackendTuning;
 use crate::protocol::abi;
@@ -94,7 +94,7 @@ impl Slots {
     }
 
     pub fn stride(&self) -> usize {
-        self.max_tensor_bytes.next_multiple_of(LINE)
+        self.max_tensor_bytes.next_multiple_of(CACHE_LINE)
     }
 
     pub fn bytes(&self) -> usize {
@@ -178,7 +178,7 @@ pub(crate) struct Layout {
 impl Layout {
     /// In the state region, the registered allocations' addresses and then the profiler's records
     /// follow the `abi::StateRegion`.
-    pub const MAPPINGS_OFFSET: usize = size_of::<abi::StateRegion>().next_multiple_of(LINE);
+    pub const MAPPINGS_OFFSET: usize = size_of::<abi::StateRegion>().next_multiple_of(CACHE_LINE);
     pub const RECORDS_OFFSET: usize = Self::MAPPINGS_OFFSET + abi::MAX_RANKS * Self::MAPPINGS_BYTES;
     /// Of each place's registered allocations.
     pub const MAPPINGS_BYTES: usize = abi::MAX_REGISTRATIONS * size_of::<u64>();
@@ -190,19 +190,19 @@ impl Layout {
             return 0;
         }
         // With their escapes, two banks are then whole lines.
-        shape.packet_banks_bytes / num_ranks / (4 * LINE) * (4 * LINE)
+        shape.packet_banks_bytes / num_ranks / (4 * CACHE_LINE) * (4 * CACHE_LINE)
     }
 
     /// One of the two banks of a part of the packet region. With fewer ranks, each has a larger
     /// share of a two-shot all-reduce.
-    pub fn packet_room_bytes(&self) -> usize {
+    pub fn allocated_bank_bytes(&self) -> usize {
         let shrinkage = self.sizes.num_ranks.div_ceil(self.active.len().max(2));
         self.packet_bank_bytes() * shrinkage
     }
 
     /// A peer's part of the message packets, in a job where no rank has more than `most_peers`.
-    pub fn message_packets_part(&self, most_peers: usize) -> usize {
-        floor_power_of_two(self.sizes.shape.message_packets_bytes / most_peers.max(1))
+    pub fn message_packets_part(&self, max_peers: usize) -> usize {
+        floor_power_of_two(self.sizes.shape.message_packets_bytes / max_peers.max(1))
     }
 
     /// How many records each channel's ring holds.
@@ -212,8 +212,8 @@ impl Layout {
 
     pub fn part_bytes(&self, region: Region) -> usize {
         match region {
-            Region::Control => size_of::<abi::SignalPad>().next_multiple_of(LINE),
-            Region::Packets => abi::packet_part_bytes(self.packet_room_bytes() as u32) as usize,
+            Region::Control => size_of::<abi::SignalPad>().next_multiple_of(CACHE_LINE),
+            Region::Packets => abi::packet_part_bytes(self.allocated_bank_bytes() as u32) as usize,
             Region::Collectives => self.sizes.cells().0 * self.sizes.cells().1,
             Region::Pipeline => self.sizes.slots.bytes(),
             Region::Moe => self.sizes.slabs.count() * self.sizes.slabs.bytes(),
@@ -223,11 +223,11 @@ impl Layout {
 
     /// In the order of their parts.
     fn writers(&self, region: Region) -> impl Iterator<Item = usize> {
-        let (holders, ranks) = match region {
-            Region::Pipeline => (&self.ports.holders[..], RankSet::default()),
+        let (peers, ranks) = match region {
+            Region::Pipeline => (&self.ports.peers[..], RankSet::default()),
             _ => (&[][..], self.active.or(self.proxied)),
         };
-        holders.iter().copied().chain(ranks.iter())
+        peers.iter().copied().chain(ranks.iter())
     }
 
     fn device_writers(&self, region: Region) -> impl Iterator<Item = usize> {
@@ -253,17 +253,17 @@ impl Layout {
 
     /// Where in the region a mapped peer writes, if it does.
     pub fn device_part(&self, region: Region, peer: usize) -> Option<usize> {
-        let place = match region {
+        let index = match region {
             // It is allocated before the routes are known, so it has a part for every place.
             Region::Control => peer,
             _ => self.device_writers(region).position(|writer| writer == peer)?,
         };
-        Some(place * self.part_bytes(region))
+        Some(index * self.part_bytes(region))
     }
 
     pub fn region_bytes(&self, region: Region) -> usize {
         let bytes = match region {
-            Region::State => self.channels_offset() + self.num_channels() * LINE,
+            Region::State => self.channels_offset() + self.num_channels() * CACHE_LINE,
             Region::Control => {
                 self.message_packets_offset() + self.sizes.shape.message_packets_bytes
             }
@@ -293,9 +293,11 @@ impl Layout {
     /// Where the channels' states begin in the state region. Each has a cache line to itself, since
     /// different streams work on them.
     pub fn channels_offset(&self) -> usize {
-        const _: () =
-            assert!(size_of::<abi::ChannelState>() == LINE && size_of::<abi::LocalState>() == LINE);
-        Self::RECORDS_OFFSET + self.sizes.trace_bytes.next_multiple_of(LINE)
+        const _: () = assert!(
+            size_of::<abi::ChannelState>() == CACHE_LINE
+                && size_of::<abi::LocalState>() == CACHE_LINE
+        );
+        Self::RECORDS_OFFSET + self.sizes.trace_bytes.next_multiple_of(CACHE_LINE)
     }
 
     /// The queues to each pipeline peer: its FIFO, and one for each named slot.
@@ -310,7 +312,7 @@ impl Layout {
 
     /// The progress page has a line for the clock and the trap, and then one for each channel.
     pub fn progress_bytes(&self) -> usize {
-        ((1 + self.num_channels()) * LINE).next_multiple_of(HOST_PAGE)
+        ((1 + self.num_channels()) * CACHE_LINE).next_multiple_of(HOST_PAGE)
     }
 
     /// The status page ends in staging for the collectives and for both directions of each FIFO.
@@ -365,7 +367,7 @@ mod tests {
             let check = |mut spans: Vec<(usize, usize)>, mut end: usize, size: usize| {
                 spans.sort();
                 for (offset, bytes) in spans.into_iter().filter(|span| span.1 > 0) {
-                    assert!(offset % LINE == 0 && offset >= end && offset + bytes <= size);
+                    assert!(offset % CACHE_LINE == 0 && offset >= end && offset + bytes <= size);
                     end = offset + bytes;
                 }
             };
@@ -377,8 +379,8 @@ mod tests {
                 for peer in 0..num_ranks {
                     let spans = [span(layout.inbox_part(region, peer)), span(layout.staging_part(region, peer))];
                     proxied[usize::from(layout.uses_gpudirect(region))].extend(spans.into_iter().flatten());
-                    for (span, exposed) in spans.into_iter().zip(layout.data_spans()) {
-                        let inside = |(offset, bytes)| exposed.start <= offset && offset + bytes <= exposed.end;
+                    for (span, registered) in spans.into_iter().zip(layout.data_spans()) {
+                        let inside = |(offset, bytes)| registered.start <= offset && offset + bytes <= registered.end;
                         prop_assert!(region == Region::Control || span.is_none_or(inside));
                     }
                 }

@@ -131,9 +131,9 @@ impl EpochMemory {
     }
 
     pub(super) fn message_packets_part(&self) -> usize {
-        let most_ports =
+        let max_ports =
             self.layout().active.iter().map(|rank| self.layouts[rank].ports.count).max();
-        self.layout().message_packets_part(most_ports.unwrap_or(0))
+        self.layout().message_packets_part(max_ports.unwrap_or(0))
     }
 
     /// Where `writer` puts small messages for `reader`; 0 unless they are mapped pipeline peers.

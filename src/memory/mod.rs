@@ -27,5 +27,5 @@ pub(crate) use self::status::{ProgressPage, StatusPage};
 
 /// The most that any one size may be, which keeps all sums of sizes far from overflow.
 pub(crate) const MAX_BYTES: usize = 1 << 44;
-const LINE: usize = 128;
+const CACHE_LINE: usize = 128;
 const HOST_PAGE: usize = 64 << 10;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{LINE, MAX_BYTES};
+use super::{CACHE_LINE, MAX_BYTES};
 use crate::base::{Error, Result};
 use crate::protocol::MoeOp;
 use crate::protocol::abi::{MAX_MOE_SLABS, MAX_RANKS, MOE_CHOICE_BYTES, MOE_HEAD_BYTES};
@@ -61,19 +61,19 @@ impl Slabs {
     /// more. It ends in an index, with a word for each token.
     pub fn head_bytes(&self) -> usize {
         (MOE_HEAD_BYTES + 4 * (self.max_experts + MAX_RANKS + self.max_tokens))
-            .next_multiple_of(LINE)
+            .next_multiple_of(CACHE_LINE)
     }
 
     /// Where in a record the row begins, and the record's bytes.
     pub fn record(before_row: usize, row_bytes: usize) -> (usize, usize) {
-        let offset = before_row.next_multiple_of(LINE);
-        (offset, offset + row_bytes.next_multiple_of(LINE))
+        let offset = before_row.next_multiple_of(CACHE_LINE);
+        (offset, offset + row_bytes.next_multiple_of(CACHE_LINE))
     }
 
     /// Of one slab. A row's scales may cost it a line more.
     pub fn bytes(&self) -> usize {
         let (_, record) =
-            Self::record(Self::MAX_TOP_K * MOE_CHOICE_BYTES + LINE, self.max_row_bytes);
+            Self::record(Self::MAX_TOP_K * MOE_CHOICE_BYTES + CACHE_LINE, self.max_row_bytes);
         self.head_bytes() + self.max_tokens * record
     }
 }

@@ -10,7 +10,7 @@ pub(crate) struct P2pPeers {
     /// How many have channels.
     pub count: usize,
     /// Of each that has been used. A holder stays until another peer needs its port.
-    pub holders: Vec<usize>,
+    pub peers: Vec<usize>,
     /// The holders that this rank has declared.
     pub wanted: RankSet,
     /// Ranks that have lost a port, and which.
@@ -26,8 +26,8 @@ impl P2pPeers {
 
     /// Gives the unused ports to `spare` places, so that no slot has to move when a rank joins.
     pub fn keep_for(&mut self, spare: RankSet) {
-        let unheld = spare.filter(|place| self.of(place).is_none());
-        self.holders.extend(unheld.iter().take(self.count - self.holders.len()));
+        let unassigned = spare.filter(|rank| self.of(rank).is_none());
+        self.peers.extend(unassigned.iter().take(self.count - self.peers.len()));
     }
 
     /// A peer keeps its port, or gets back the one that it had. The others take those that are
@@ -45,38 +45,38 @@ impl P2pPeers {
         for returning in [true, false] {
             for &peer in peers {
                 let is_free = |&port: &usize| {
-                    self.holders.get(port).is_none_or(|&holder| !wanted.contains(holder))
+                    self.peers.get(port).is_none_or(|&current| !wanted.contains(current))
                 };
                 let port = match returning {
-                    _ if self.holders.contains(&peer) => None,
-                    true => self.former(peer).filter(is_free),
+                    _ if self.peers.contains(&peer) => None,
+                    true => self.former_port(peer).filter(is_free),
                     false => (0..self.count).find(is_free),
                 };
-                port.into_iter().for_each(|port| self.hand_over(port, peer));
+                port.into_iter().for_each(|port| self.assign(port, peer));
             }
         }
         Ok(())
     }
 
-    fn hand_over(&mut self, port: usize, peer: usize) {
+    fn assign(&mut self, port: usize, peer: usize) {
         self.replaced.retain(|&(rank, _)| rank != peer);
-        match self.holders.get_mut(port) {
-            Some(holder) => self.replaced.push((std::mem::replace(holder, peer), port)),
-            None => self.holders.push(peer),
+        match self.peers.get_mut(port) {
+            Some(current) => self.replaced.push((std::mem::replace(current, peer), port)),
+            None => self.peers.push(peer),
         }
     }
 
     pub fn of(&self, peer: usize) -> Option<usize> {
-        self.holders.iter().position(|&holder| holder == peer)
+        self.peers.iter().position(|&current| current == peer)
     }
 
-    fn former(&self, peer: usize) -> Option<usize> {
+    fn former_port(&self, peer: usize) -> Option<usize> {
         self.replaced.iter().find(|replaced| replaced.0 == peer).map(|replaced| replaced.1)
     }
 
     /// Who now has the port that `peer` has lost.
     pub fn replacement(&self, peer: usize) -> Option<usize> {
-        self.former(peer).map(|port| self.holders[port])
+        self.former_port(peer).map(|port| self.peers[port])
     }
 }
 
@@ -85,13 +85,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_ring_closes_round_its_gaps_and_opens_again() {
+    fn a_new_peer_takes_a_free_port_and_a_returning_peer_its_former_one() {
         let mut ports = P2pPeers::default().grown_for(&[7, 1], 2).unwrap();
         ports.declare(&[6, 2]).unwrap();
         assert_eq!((ports.replacement(7), ports.replacement(1)), (Some(6), Some(2)));
         ports.declare(&[3, 7]).unwrap();
         assert_eq!(
-            (&ports.holders[..], ports.replacement(7), ports.replacement(1)),
+            (&ports.peers[..], ports.replacement(7), ports.replacement(1)),
             (&[7, 3][..], None, Some(3))
         );
         ports.declare(&[3, 3]).unwrap();

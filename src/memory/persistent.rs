@@ -36,11 +36,11 @@ struct AddressRange {
 #[derive(Default)]
 struct Reservations {
     /// By rank and region.
-    lots: HashMap<(usize, usize), AddressRange>,
+    ranges: HashMap<(usize, usize), AddressRange>,
     segment: Option<(Arc<SharedMemory>, Option<Pinned>)>,
     /// The empty addresses of the sizes before, which a change that is undone goes back to.
-    former_lots: HashMap<(usize, usize), AddressRange>,
-    former_segment: Option<Arc<SharedMemory>>,
+    previous_ranges: HashMap<(usize, usize), AddressRange>,
+    previous_segment: Option<Arc<SharedMemory>>,
     /// The ranks for which all lots have their memory, unless some may have none.
     mapped_for: Option<RankSet>,
 }
@@ -68,7 +68,7 @@ pub(crate) struct PersistentMemory {
     pub(super) tracing: Mutex<bool>,
     /// Of the last epoch that was installed.
     layout: Mutex<Layout>,
-    kept: Mutex<Reservations>,
+    reservations: Mutex<Reservations>,
 }
 
 impl PersistentMemory {
@@ -91,7 +91,7 @@ impl PersistentMemory {
             paging: RwLock::default(),
             tracing: Mutex::default(),
             layout: Mutex::new(layout),
-            kept: Mutex::default(),
+            reservations: Mutex::default(),
             device,
             rank,
             progress,
@@ -143,11 +143,12 @@ impl PersistentMemory {
     /// Of a mapped rank's heap.
     pub fn heap_address(&self, rank: usize) -> Option<u64> {
         let mapped = self.layout().mapped.contains(rank);
-        let kept = self.kept.lock();
-        kept.lots
+        let reservations = self.reservations.lock();
+        reservations
+            .ranges
             .get(&(rank, Region::Heap as usize))
             .filter(|_| mapped)
-            .map(|lot| lot.reservation.address)
+            .map(|range| range.reservation.address)
     }
 
     /// Addresses for a rank's region, and their name. `name` is the one that its owner gave, or
@@ -160,16 +161,17 @@ impl PersistentMemory {
         bytes: usize,
         name: Option<Name>,
     ) -> Result<(Reservation, Name)> {
-        let (mut kept, key) = (self.kept.lock(), (rank, region as usize));
-        let fits = |lot: &AddressRange| {
-            lot.bytes == bytes && (name == Some(lot.name) || !lot.reservation.pages.is_alias())
+        let (mut reservations, key) = (self.reservations.lock(), (rank, region as usize));
+        let fits = |range: &AddressRange| {
+            range.bytes == bytes
+                && (name == Some(range.name) || !range.reservation.pages.is_alias())
         };
-        let mut last = kept.lots.remove(&key);
-        if let Some(resized) = last.take_if(|lot| lot.bytes != bytes) {
-            last = kept.former_lots.insert(key, resized);
+        let mut last = reservations.ranges.remove(&key);
+        if let Some(resized) = last.take_if(|range| range.bytes != bytes) {
+            last = reservations.previous_ranges.insert(key, resized);
         }
-        let lot = match last.filter(fits) {
-            Some(lot) => AddressRange { name: name.unwrap_or(lot.name), ..lot },
+        let range = match last.filter(fits) {
+            Some(range) => AddressRange { name: name.unwrap_or(range.name), ..range },
             None => {
                 let name = name.map_or_else(random, Ok)?;
                 let reservation =
@@ -180,31 +182,31 @@ impl PersistentMemory {
         let ours = rank == self.rank;
         if matches!(region, Region::Pipeline | Region::Heap) || (region == Region::Network && ours)
         {
-            kept.lots.insert(key, lot.clone());
+            reservations.ranges.insert(key, range.clone());
         }
-        Ok((lot.reservation, lot.name))
+        Ok((range.reservation, range.name))
     }
 
     /// A zeroed proxy segment, its address for kernels, and its descriptor.
     pub fn segment(&self, bytes: usize) -> Result<(Arc<SharedMemory>, u64, OwnedFd)> {
-        let mut kept = self.kept.lock();
-        let mut last = kept.segment.take().map(|(segment, _pinned)| segment);
+        let mut reservations = self.reservations.lock();
+        let mut last = reservations.segment.take().map(|(segment, _pinned)| segment);
         if let Some(resized) = last.take_if(|segment| segment.bytes() != bytes) {
-            resized.vacate();
-            last = kept.former_segment.replace(resized);
+            resized.release_pages();
+            last = reservations.previous_segment.replace(resized);
         }
         let (segment, file) = match last.filter(|segment| segment.bytes() == bytes) {
-            Some(segment) => (segment.clone(), segment.refill()?),
+            Some(segment) => (segment.clone(), segment.reallocate()?),
             None => SharedMemory::create(bytes).map(|(segment, file)| (Arc::new(segment), file))?,
         };
         let pinned = self.device.pin(&segment)?;
         let address = pinned.address;
-        kept.segment = Some((segment.clone(), Some(pinned)));
+        reservations.segment = Some((segment.clone(), Some(pinned)));
         Ok((segment, address, file))
     }
 
     pub fn set_mapped_for(&self, ranks: Option<RankSet>) {
-        self.kept.lock().mapped_for = ranks;
+        self.reservations.lock().mapped_for = ranks;
     }
 
     /// Frees what the next epoch allocates anew, and says whether the heap can keep its pages,
@@ -214,9 +216,9 @@ impl PersistentMemory {
     /// since a caller's kernel in a graph may still touch them.
     pub fn vacate(&self, members: RankSet) -> bool {
         let has_named_slots = self.layout().sizes.slots.named > 0;
-        let mut kept = self.kept.lock();
-        let mapped_for = kept.mapped_for.take();
-        kept.lots.retain(|&(rank, region), AddressRange { reservation, bytes, .. }| {
+        let mut reservations = self.reservations.lock();
+        let mapped_for = reservations.mapped_for.take();
+        reservations.ranges.retain(|&(rank, region), AddressRange { reservation, bytes, .. }| {
             let (is_heap, is_member) = (region == Region::Heap as usize, members.contains(rank));
             let (stays, lacks_pages) =
                 (is_heap || is_member || has_named_slots, !is_member && mapped_for.is_none());
@@ -228,16 +230,16 @@ impl PersistentMemory {
             }
             stays
         });
-        if let Some((segment, pinned)) = &mut kept.segment {
+        if let Some((segment, pinned)) = &mut reservations.segment {
             *pinned = None;
-            segment.vacate();
+            segment.release_pages();
         }
         mapped_for == Some(members)
     }
 
     /// Lets go of a region's addresses.
     pub fn discard(&self, rank: usize, region: Region) {
-        self.kept.lock().lots.remove(&(rank, region as usize));
+        self.reservations.lock().ranges.remove(&(rank, region as usize));
     }
 
     /// `address` is a place for these bytes in the buffer's memory.
@@ -277,18 +279,18 @@ impl PersistentMemory {
     }
 
     /// While they are barred, kernels turn back as they do after a failure.
-    pub fn pause_kernels(&self, barred: bool) -> Result<()> {
+    pub fn pause_kernels(&self, paused: bool) -> Result<()> {
         self.write(
             self.at(offset_of!(abi::LocalState, failed)),
-            bytes_of(&(u64::from(barred) * abi::PAUSED)),
+            bytes_of(&(u64::from(paused) * abi::PAUSED)),
         )
     }
 }
 
 impl Drop for PersistentMemory {
     fn drop(&mut self) {
-        let Reservations { lots, segment, .. } = std::mem::take(&mut *self.kept.lock());
-        let regions = lots.into_values().map(|lot| lot.reservation.pages as Owner);
+        let Reservations { ranges, segment, .. } = std::mem::take(&mut *self.reservations.lock());
+        let regions = ranges.into_values().map(|range| range.reservation.pages as Owner);
         let segment = segment.and_then(|(_, pinned)| pinned).map(|pinned| pinned.owner);
         self.device.clone().retire(regions.chain(segment).chain(self.owners.drain(..)).collect());
     }

@@ -11,7 +11,7 @@
 use std::ops::Range;
 
 use super::layout::{Layout, PAIR_REGIONS, Region};
-use super::{HOST_PAGE, LINE};
+use super::{CACHE_LINE, HOST_PAGE};
 use crate::protocol::abi;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,15 +54,15 @@ impl Layout {
 
     fn inboxes_offset(&self, region: Region) -> usize {
         let gpudirect = self.uses_gpudirect(region);
-        let queue = Self::command_offset(self.sizes.queue_depth).next_multiple_of(LINE);
+        let queue = Self::command_offset(self.sizes.queue_depth).next_multiple_of(CACHE_LINE);
         self.inbox_bytes(gpudirect, &PAIR_REGIONS[..region as usize])
             + if gpudirect { 0 } else { queue }
     }
 
     /// Where a proxied peer's data lands, if it writes to this region.
     pub fn inbox_part(&self, region: Region, peer: usize) -> Option<usize> {
-        let place = self.proxied_writers(region).position(|writer| writer == peer)?;
-        Some(self.inboxes_offset(region) + place * self.part_bytes(region))
+        let index = self.proxied_writers(region).position(|writer| writer == peer)?;
+        Some(self.inboxes_offset(region) + index * self.part_bytes(region))
     }
 
     /// Where data for a proxied peer is staged.

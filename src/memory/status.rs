@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::LINE;
+use super::CACHE_LINE;
 use super::channel_id::ChannelId;
 use crate::device::SharedMemory;
 use crate::protocol::abi::{Progress, Status, Trap};
@@ -47,9 +47,9 @@ impl ProgressPage {
 
     /// Each channel has a cache line, after the line of the clock and the trap.
     pub(super) fn offset(channel: ChannelId) -> usize {
-        const _: () = assert!(size_of::<Progress>() <= LINE);
-        const _: () = assert!(ProgressPage::TRAP_OFFSET + size_of::<Trap>() <= LINE);
-        (1 + channel.index()) * LINE
+        const _: () = assert!(size_of::<Progress>() <= CACHE_LINE);
+        const _: () = assert!(ProgressPage::TRAP_OFFSET + size_of::<Trap>() <= CACHE_LINE);
+        (1 + channel.index()) * CACHE_LINE
     }
 
     pub fn channel(&self, channel: ChannelId) -> &Progress {

@@ -13,11 +13,11 @@ pub(crate) enum Kind {
     Flush,
     Flushed,
     /// The source needs nothing more, and its links may close.
-    Farewell,
+    Close,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Frame {
+pub(crate) struct Header {
     pub kind: Kind,
     pub source: u8,
     pub target: u8,
@@ -29,31 +29,31 @@ pub(crate) struct Frame {
     pub value: u64,
 }
 
-impl Frame {
+impl Header {
     /// One with no payload and no signal.
-    pub fn notice(kind: Kind, source: usize, target: usize) -> Self {
+    pub fn control(kind: Kind, source: usize, target: usize) -> Self {
         let (source, target) = (source as u8, target as u8);
         Self { kind, source, target, region: 0, signal: NO_SIGNAL, offset: 0, bytes: 0, value: 0 }
     }
 
     pub fn encode(&self) -> [u8; HEADER_BYTES] {
-        let mut header = [0; HEADER_BYTES];
-        header[..4].copy_from_slice(&[self.kind as u8, self.source, self.target, self.region]);
-        header[4..8].copy_from_slice(&self.signal.to_le_bytes());
-        for (place, word) in header[8..].chunks_mut(8).zip([self.offset, self.bytes, self.value]) {
-            place.copy_from_slice(&word.to_le_bytes());
+        let mut encoded = [0; HEADER_BYTES];
+        encoded[..4].copy_from_slice(&[self.kind as u8, self.source, self.target, self.region]);
+        encoded[4..8].copy_from_slice(&self.signal.to_le_bytes());
+        for (field, word) in encoded[8..].chunks_mut(8).zip([self.offset, self.bytes, self.value]) {
+            field.copy_from_slice(&word.to_le_bytes());
         }
-        header
+        encoded
     }
 
-    fn decode(header: &[u8; HEADER_BYTES]) -> Option<Self> {
-        use Kind::{Credit, Farewell, Flush, Flushed, Write};
-        let word = |at: usize| header[at..].first_chunk().copied().map(u64::from_le_bytes);
+    fn decode(encoded: &[u8; HEADER_BYTES]) -> Option<Self> {
+        use Kind::{Close, Credit, Flush, Flushed, Write};
+        let word = |at: usize| encoded[at..].first_chunk().copied().map(u64::from_le_bytes);
         Some(Self {
-            kind: *[Write, Credit, Flush, Flushed, Farewell].get(usize::from(header[0]))?,
-            source: header[1],
-            target: header[2],
-            region: header[3],
+            kind: *[Write, Credit, Flush, Flushed, Close].get(usize::from(encoded[0]))?,
+            source: encoded[1],
+            target: encoded[2],
+            region: encoded[3],
             signal: (word(0)? >> 32) as u32,
             offset: word(8)?,
             bytes: word(16)?,
@@ -68,14 +68,14 @@ pub(crate) enum Payload {
     Owned(Vec<u8>),
 }
 
-pub(crate) struct Parcel {
-    pub frame: Frame,
+pub(crate) struct Frame {
+    pub header: Header,
     pub payload: Payload,
 }
 
-impl Parcel {
-    pub fn bare(frame: Frame) -> Self {
-        Self { frame, payload: Payload::Owned(Vec::new()) }
+impl Frame {
+    pub fn empty(header: Header) -> Self {
+        Self { header, payload: Payload::Owned(Vec::new()) }
     }
 
     /// Only for staging in host memory, which is all that TCP, relays and shared memory get.
@@ -86,7 +86,7 @@ impl Parcel {
             // The protocol keeps kernels from writing there.
             Payload::Staged(address) => unsafe {
                 let start = std::ptr::with_exposed_provenance(*address as usize);
-                std::slice::from_raw_parts(start, self.frame.bytes as usize)
+                std::slice::from_raw_parts(start, self.header.bytes as usize)
             },
         }
     }
@@ -95,17 +95,17 @@ impl Parcel {
 /// Where a payload goes.
 pub(super) enum Destination {
     /// An address with room for all of it, which only this decoder writes meanwhile.
-    EpochMemory(usize),
-    Held(Vec<u8>),
+    Inbox(usize),
+    Owned(Vec<u8>),
 }
 
 /// # Safety
 /// `admit` keeps the promise of [`Destination::EpochMemory`].
 pub(super) unsafe trait Sink {
     /// Checks a header that came from `neighbour`, before any of its payload is read.
-    fn admit(&self, neighbour: usize, frame: &Frame) -> Option<Destination>;
+    fn destination(&self, neighbour: usize, header: &Header) -> Option<Destination>;
 
-    fn complete(&mut self, frame: Frame, destination: Destination);
+    fn complete(&mut self, header: Header, destination: Destination);
 }
 
 /// The stream cannot go on.
@@ -116,22 +116,22 @@ pub(super) struct BadFrame;
 /// Reads frames from bytes that arrive in any pieces.
 pub(super) struct Decoder {
     neighbour: usize,
-    header: [u8; HEADER_BYTES],
+    encoded: [u8; HEADER_BYTES],
     /// Of the header, or of the payload if there is a body.
     filled: usize,
-    body: Option<(Frame, Destination)>,
+    body: Option<(Header, Destination)>,
 }
 
 impl Decoder {
     pub fn new(neighbour: usize) -> Self {
-        Self { neighbour, header: [0; _], filled: 0, body: None }
+        Self { neighbour, encoded: [0; _], filled: 0, body: None }
     }
 
     pub fn feed(&mut self, mut bytes: &[u8], sink: &mut impl Sink) -> Result<(), BadFrame> {
         while !bytes.is_empty() {
-            let room = self.room();
-            let (now, later) = bytes.split_at(room.len().min(bytes.len()));
-            room[..now.len()].copy_from_slice(now);
+            let unfilled = self.unfilled();
+            let (now, later) = bytes.split_at(unfilled.len().min(bytes.len()));
+            unfilled[..now.len()].copy_from_slice(now);
             self.advance(now.len(), sink)?;
             bytes = later;
         }
@@ -139,14 +139,14 @@ impl Decoder {
     }
 
     /// Where the next bytes belong. It is never empty.
-    pub fn room(&mut self) -> &mut [u8] {
+    pub fn unfilled(&mut self) -> &mut [u8] {
         let whole = match &mut self.body {
-            None => &mut self.header[..],
-            Some((_, Destination::Held(bytes))) => bytes,
+            None => &mut self.encoded[..],
+            Some((_, Destination::Owned(bytes))) => bytes,
             // SAFETY: the sink's promise.
-            Some((frame, Destination::EpochMemory(address))) => unsafe {
+            Some((header, Destination::Inbox(address))) => unsafe {
                 let start = std::ptr::with_exposed_provenance_mut(*address);
-                std::slice::from_raw_parts_mut(start, frame.bytes as usize)
+                std::slice::from_raw_parts_mut(start, header.bytes as usize)
             },
         };
         &mut whole[self.filled..]
@@ -157,13 +157,14 @@ impl Decoder {
         self.filled += count;
         if self.body.is_none() && self.filled == HEADER_BYTES {
             self.filled = 0;
-            let frame = Frame::decode(&self.header).ok_or(BadFrame)?;
-            self.body = Some((frame, sink.admit(self.neighbour, &frame).ok_or(BadFrame)?));
+            let header = Header::decode(&self.encoded).ok_or(BadFrame)?;
+            self.body = Some((header, sink.destination(self.neighbour, &header).ok_or(BadFrame)?));
         }
-        if let Some((frame, to)) = self.body.take_if(|(frame, _)| frame.bytes == self.filled as u64)
+        if let Some((header, to)) =
+            self.body.take_if(|(header, _)| header.bytes == self.filled as u64)
         {
             self.filled = 0;
-            sink.complete(frame, to);
+            sink.complete(header, to);
         }
         Ok(())
     }

@@ -2,24 +2,24 @@
 
 use std::os::fd::BorrowedFd;
 
-use super::frame::Parcel;
-use super::proxy::Landing;
+use super::frame::Frame;
+use super::proxy::FrameHandler;
 
 /// The sending end of a link. It keeps the order of its parcels, and never waits.
-pub(crate) trait Outlet: Send {
-    fn push(&mut self, parcel: Parcel);
+pub(crate) trait LinkSender: Send {
+    fn push(&mut self, frame: Frame);
 
     /// Sends what there is room for, and says whether anything moved.
-    fn pump(&mut self) -> Result<bool, String>;
+    fn progress(&mut self) -> Result<bool, String>;
 
     /// About how many parcels it still has; 0 only if it needs no pumping.
     fn backlog(&self) -> usize;
 }
 
 /// The receiving ends of all links of one kind.
-pub(crate) trait Inlet: Send {
+pub(crate) trait LinkReceiver: Send {
     /// Lands what has arrived, and says whether anything had.
-    fn drain(&mut self, landing: &mut Landing) -> bool;
+    fn poll(&mut self, handler: &mut FrameHandler) -> bool;
 
     /// After this and one more `drain`, any arrival makes one of the descriptors readable.
     fn arm(&mut self) {}
@@ -31,6 +31,6 @@ pub(crate) trait Inlet: Send {
 #[derive(Default)]
 pub(crate) struct Links {
     /// By neighbour.
-    pub outlets: Vec<Option<Box<dyn Outlet>>>,
-    pub inlets: Vec<Box<dyn Inlet>>,
+    pub outlets: Vec<Option<Box<dyn LinkSender>>>,
+    pub inlets: Vec<Box<dyn LinkReceiver>>,
 }

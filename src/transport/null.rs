@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::frame::Parcel;
-use super::link::{Links, Outlet};
+use super::frame::Frame;
+use super::link::{LinkSender, Links};
 use super::proxy::{PeerRoute, Proxy, ProxyState};
 use crate::base::{Error, Result};
 use crate::device::SharedMemory;
@@ -17,14 +17,14 @@ pub(super) const QUEUE_DEPTH: usize = 4096;
 pub(super) const PART_BYTES: usize = 256 << 10;
 
 /// Every other rank is a neighbour, with a part of each region. Errors go to `on_error`.
-pub(super) fn board(
+pub(super) fn proxy_state(
     rank: usize,
     num_ranks: usize,
     on_error: impl Fn(Error) + Send + Sync + 'static,
 ) -> Result<ProxyState> {
     let first = Layout::command_offset(QUEUE_DEPTH);
     let segment = Arc::new(SharedMemory::create(first + num_ranks * 10 * PART_BYTES)?.0);
-    let way = |peer: usize| {
+    let route = |peer: usize| {
         let spans = |side: usize| {
             let offset = |region: usize| first + (10 * peer + 5 * side + region) * PART_BYTES;
             std::array::from_fn(|region| Span {
@@ -45,7 +45,7 @@ pub(super) fn board(
     };
     Ok(ProxyState {
         rank,
-        ways: (0..num_ranks).map(way).collect(),
+        ways: (0..num_ranks).map(route).collect(),
         relays: Vec::new(),
         status: StatusPage(Arc::new(SharedMemory::create(size_of::<abi::Status>())?.0)),
         readers: Vec::new(),
@@ -81,12 +81,12 @@ pub(super) fn enqueue(
 
 struct Null;
 
-impl Outlet for Null {
-    fn push(&mut self, parcel: Parcel) {
-        std::hint::black_box(parcel);
+impl LinkSender for Null {
+    fn push(&mut self, frame: Frame) {
+        std::hint::black_box(frame);
     }
 
-    fn pump(&mut self) -> Result<bool, String> {
+    fn progress(&mut self) -> Result<bool, String> {
         Ok(false)
     }
 
@@ -97,11 +97,11 @@ impl Outlet for Null {
 
 /// How long the proxy takes over `count` commands for seven peers, whose links discard them.
 pub fn time_null_transport(count: u64) -> Result<Duration> {
-    let mut board = board(7, 8, drop)?;
-    board.ways.iter_mut().for_each(|way| way.last_hop = None);
-    let outlets = (0..8).map(|_| Some(Box::new(Null) as Box<dyn Outlet>)).collect();
-    let segment = board.segment.clone();
-    let proxy = Proxy::start(board, Links { outlets, inlets: Vec::new() }, Arc::new(()))?;
+    let mut state = proxy_state(7, 8, drop)?;
+    state.ways.iter_mut().for_each(|route| route.last_hop = None);
+    let outlets = (0..8).map(|_| Some(Box::new(Null) as Box<dyn LinkSender>)).collect();
+    let segment = state.segment.clone();
+    let proxy = Proxy::start(state, Links { outlets, inlets: Vec::new() }, Arc::new(()))?;
     let start = Instant::now();
     (0..count).for_each(|position| enqueue(&segment, position, position as usize % 7, 0..4096));
     drop(proxy);

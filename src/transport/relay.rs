@@ -5,43 +5,47 @@
 
 use std::collections::VecDeque;
 
-use super::frame::{Frame, HEADER_BYTES, NO_SIGNAL, Parcel, Payload};
+use super::frame::{Frame, HEADER_BYTES, Header, NO_SIGNAL, Payload};
 
-pub(super) const WINDOW: u64 = 2 << 20;
-pub(super) const PIECE_BYTES: u64 = 64 << 10;
+pub(super) const MAX_INFLIGHT_BYTES: u64 = 2 << 20;
+pub(super) const CHUNK_BYTES: u64 = 64 << 10;
 
 /// What a write takes of the window.
-pub(super) fn cost(frame: &Frame) -> u64 {
-    HEADER_BYTES as u64 + frame.bytes
+pub(super) fn cost(header: &Header) -> u64 {
+    HEADER_BYTES as u64 + header.bytes
 }
 
 /// The parcels for one such rank.
 #[derive(Default)]
-pub(super) struct Detour {
-    pub waiting: VecDeque<Parcel>,
+pub(super) struct RelayQueue {
+    pub pending: VecDeque<Frame>,
     /// Of the first one's payload.
     sent: u64,
-    in_flight: u64,
+    inflight_bytes: u64,
 }
 
-impl Detour {
+impl RelayQueue {
     pub fn credit(&mut self, bytes: u64) {
-        self.in_flight = self.in_flight.saturating_sub(bytes);
+        self.inflight_bytes = self.inflight_bytes.saturating_sub(bytes);
     }
 
     /// Hands the relay what the window has room for, and says whether there was any.
-    pub fn pump(&mut self, mut send: impl FnMut(Parcel)) -> bool {
+    pub fn progress(&mut self, mut send: impl FnMut(Frame)) -> bool {
         let mut moved = false;
-        while let Some(parcel) = self.waiting.front().filter(|_| self.in_flight < WINDOW) {
-            let (whole, begin) = (parcel.frame, self.sent);
-            let end = whole.bytes.min(begin + PIECE_BYTES);
+        while let Some(frame) =
+            self.pending.front().filter(|_| self.inflight_bytes < MAX_INFLIGHT_BYTES)
+        {
+            let (whole, begin) = (frame.header, self.sent);
+            let end = whole.bytes.min(begin + CHUNK_BYTES);
             let signal = if end == whole.bytes { whole.signal } else { NO_SIGNAL };
-            let frame = Frame { offset: whole.offset + begin, bytes: end - begin, signal, ..whole };
-            let payload = Payload::Owned(parcel.bytes()[begin as usize..end as usize].into());
-            send(Parcel { frame, payload });
-            (self.in_flight, self.sent, moved) = (self.in_flight + cost(&frame), end, true);
+            let header =
+                Header { offset: whole.offset + begin, bytes: end - begin, signal, ..whole };
+            let payload = Payload::Owned(frame.bytes()[begin as usize..end as usize].into());
+            send(Frame { header, payload });
+            (self.inflight_bytes, self.sent, moved) =
+                (self.inflight_bytes + cost(&header), end, true);
             if end == whole.bytes {
-                self.waiting.pop_front();
+                self.pending.pop_front();
                 self.sent = 0;
             }
         }

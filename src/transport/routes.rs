@@ -18,12 +18,12 @@ pub(crate) struct Routes {
 }
 
 /// How many cables lie between each rank and `target`.
-fn distances(cabled: &[RankSet], target: usize) -> Vec<Option<usize>> {
-    let mut found = vec![None; cabled.len()];
+fn distances(direct_links: &[RankSet], target: usize) -> Vec<Option<usize>> {
+    let mut found = vec![None; direct_links.len()];
     found[target] = Some(0);
     let mut frontier = std::collections::VecDeque::from([(target, 0)]);
     while let Some((rank, distance)) = frontier.pop_front() {
-        for next in cabled[rank].iter() {
+        for next in direct_links[rank].iter() {
             if found[next].is_none() {
                 found[next] = Some(distance + 1);
                 frontier.push_back((next, distance + 1));
@@ -39,14 +39,14 @@ impl Routes {
         active: RankSet,
         mapped: &[RankSet],
         proxied: &[RankSet],
-        cabled: &[RankSet],
+        direct_links: &[RankSet],
     ) -> Self {
         let count = mapped.len();
-        let to: Vec<_> = (0..count).map(|target| distances(cabled, target)).collect();
+        let to: Vec<_> = (0..count).map(|target| distances(direct_links, target)).collect();
         let hop = |source: usize, target: usize| {
             let distance = to[target][source]?.checked_sub(1)?;
             let nearer =
-                || cabled[source].iter().filter(|&next| to[target][next] == Some(distance));
+                || direct_links[source].iter().filter(|&next| to[target][next] == Some(distance));
             // Equally good relays share the load.
             nearer().find(|&next| next > source).or(nearer().next())
         };
@@ -110,11 +110,12 @@ mod tests {
         lists.map(|list| list.iter().copied().collect())
     }
 
-    fn over(cabled: &[RankSet]) -> Routes {
-        let alone: Vec<_> = (0..cabled.len()).map(|rank| RankSet::from_iter([rank])).collect();
+    fn routes_over(direct_links: &[RankSet]) -> Routes {
+        let alone: Vec<_> =
+            (0..direct_links.len()).map(|rank| RankSet::from_iter([rank])).collect();
         let proxied: Vec<_> =
-            alone.iter().map(|&own| RankSet::all(cabled.len()).without(own)).collect();
-        Routes::new(RankSet::all(cabled.len()), &alone, &proxied, cabled)
+            alone.iter().map(|&own| RankSet::all(direct_links.len()).without(own)).collect();
+        Routes::new(RankSet::all(direct_links.len()), &alone, &proxied, direct_links)
     }
 
     #[test]
@@ -123,20 +124,20 @@ mod tests {
     }
 
     #[test]
-    fn a_shuffled_ring_relays_its_diagonals_over_real_cables() {
-        let cabled = sets([&[2, 3], &[2, 3], &[0, 1], &[0, 1]]);
-        let routes = over(&cabled);
+    fn a_shuffled_ring_relays_its_diagonals_over_direct_links() {
+        let direct_links = sets([&[2, 3], &[2, 3], &[0, 1], &[0, 1]]);
+        let routes = routes_over(&direct_links);
         for (source, target) in routes.pairs().filter(|(source, target)| source != target) {
             let stops: Vec<_> =
                 [source].into_iter().chain(routes.relays(source, target)).chain([target]).collect();
             assert_eq!(stops.len(), if source / 2 == target / 2 { 3 } else { 2 });
-            assert!(stops.windows(2).all(|hop| cabled[hop[0]].contains(hop[1])));
+            assert!(stops.windows(2).all(|hop| direct_links[hop[0]].contains(hop[1])));
         }
     }
 
     #[test]
-    fn a_chain_relays_far_and_an_island_gets_tcp() {
-        let routes = over(&sets([&[1], &[0, 2], &[1, 3], &[2], &[]]));
+    fn a_chain_relays_over_several_hops_and_an_unlinked_rank_gets_tcp() {
+        let routes = routes_over(&sets([&[1], &[0, 2], &[1, 3], &[2], &[]]));
         assert_eq!(Vec::from_iter(routes.relays(3, 0)), [2, 1]);
         assert_eq!(routes.peers_by(4, Route::Tcp), RankSet::all(4));
     }

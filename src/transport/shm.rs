@@ -1,7 +1,7 @@
 //! The link to a peer on this host that cannot be mapped: copies into its pinned memory.
 
-use super::frame::Parcel;
-use super::link::Outlet;
+use super::frame::Frame;
+use super::link::LinkSender;
 use super::proxy::{signal_address, store_signal};
 use crate::memory::{Parts, StatusPage};
 
@@ -11,24 +11,24 @@ pub(crate) struct SharedOutlet {
     pub status: StatusPage,
 }
 
-impl Outlet for SharedOutlet {
-    fn push(&mut self, parcel: Parcel) {
-        let (frame, bytes) = (parcel.frame, parcel.bytes());
-        let inbox = self.theirs.inbox.get(usize::from(frame.region));
-        if let Some(to) = inbox.and_then(|part| part.address_of(frame.offset, frame.bytes)) {
+impl LinkSender for SharedOutlet {
+    fn push(&mut self, frame: Frame) {
+        let (header, bytes) = (frame.header, frame.bytes());
+        let inbox = self.theirs.inbox.get(usize::from(header.region));
+        if let Some(to) = inbox.and_then(|part| part.address_of(header.offset, header.bytes)) {
             let to: *mut u8 = std::ptr::with_exposed_provenance_mut(to as usize);
             // SAFETY: it is in bounds, and in another segment. Until the signal below, the protocol
             // keeps the peer's kernels from reading there.
             unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         }
-        if let Some(address) = signal_address(&self.theirs, frame.signal) {
+        if let Some(address) = signal_address(&self.theirs, header.signal) {
             // SAFETY: the peer's segment is mapped.
-            unsafe { store_signal(address, frame.value) };
+            unsafe { store_signal(address, header.value) };
             self.status.get().doorbell.ring();
         }
     }
 
-    fn pump(&mut self) -> Result<bool, String> {
+    fn progress(&mut self) -> Result<bool, String> {
         Ok(false)
     }
 

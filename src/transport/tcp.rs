@@ -12,15 +12,15 @@ use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 
-use super::frame::{Decoder, HEADER_BYTES, Parcel};
-use super::link::{Inlet, Links, Outlet};
-use super::proxy::Landing;
+use super::frame::{Decoder, Frame, HEADER_BYTES};
+use super::link::{LinkReceiver, LinkSender, Links};
+use super::proxy::FrameHandler;
 use crate::base::{CloseOnFork, ErrorContext, Result};
 use crate::protocol::abi::MAX_RANKS;
 
 /// The most that one system call moves, so that the links take turns.
-const TURN_BYTES: usize = 1 << 20;
-const TURN_PARCELS: usize = 256;
+const MAX_CALL_BYTES: usize = 1 << 20;
+const MAX_CALL_FRAMES: usize = 256;
 /// Frames shorter than this are read many at a time, and then copied.
 const BATCH_BYTES: usize = 128 << 10;
 
@@ -35,7 +35,7 @@ pub(crate) struct Pair {
 /// Adds a link over each pair to `links`, and gives each one's name.
 pub(crate) fn attach(pairs: Vec<Pair>, links: &mut Links) -> Result<Vec<(usize, String)>> {
     let events = epoll::create(epoll::CreateFlags::CLOEXEC).context("create an epoll")?;
-    let mut inlet = TcpInlet {
+    let mut receiver = TcpReceiver {
         events,
         streams: links.outlets.iter().map(|_| None).collect(),
         batch: vec![0; BATCH_BYTES],
@@ -54,43 +54,43 @@ pub(crate) fn attach(pairs: Vec<Pair>, links: &mut Links) -> Result<Vec<(usize, 
         let (ours, theirs) = (ours?, theirs?);
         names.push((peer, format!("{ours} to {theirs}")));
         let tag = epoll::EventData::new_u64(peer as u64);
-        epoll::add(&inlet.events, &incoming, tag, epoll::EventFlags::IN)
+        epoll::add(&receiver.events, &incoming, tag, epoll::EventFlags::IN)
             .context("watch a socket")?;
         let socket = Arc::new(outgoing);
-        inlet.streams[peer] = Some(Stream {
+        receiver.streams[peer] = Some(Stream {
             socket: incoming,
             decoder: Decoder::new(peer),
             _reverse: socket.clone(),
         });
         links.outlets[peer] =
-            Some(Box::new(TcpOutlet { socket, waiting: VecDeque::new(), sent: 0 }));
+            Some(Box::new(TcpSender { socket, pending: VecDeque::new(), sent: 0 }));
     }
     if !names.is_empty() {
-        links.inlets.push(Box::new(inlet));
+        links.inlets.push(Box::new(receiver));
     }
     Ok(names)
 }
 
-struct TcpOutlet {
+struct TcpSender {
     socket: Arc<CloseOnFork>,
-    waiting: VecDeque<([u8; HEADER_BYTES], Parcel)>,
+    pending: VecDeque<([u8; HEADER_BYTES], Frame)>,
     /// Of the first one, with its header.
     sent: usize,
 }
 
-impl Outlet for TcpOutlet {
-    fn push(&mut self, parcel: Parcel) {
-        self.waiting.push_back((parcel.frame.encode(), parcel));
+impl LinkSender for TcpSender {
+    fn push(&mut self, frame: Frame) {
+        self.pending.push_back((frame.header.encode(), frame));
     }
 
-    fn pump(&mut self) -> Result<bool, String> {
-        let mut slices = [IoSlice::new(&[]); 2 * TURN_PARCELS];
-        let (mut count, mut skip, mut room) = (0, self.sent, TURN_BYTES);
-        let parcels = self.waiting.iter().take(TURN_PARCELS);
-        for piece in parcels.flat_map(|(header, parcel)| [header, parcel.bytes()]) {
+    fn progress(&mut self) -> Result<bool, String> {
+        let mut slices = [IoSlice::new(&[]); 2 * MAX_CALL_FRAMES];
+        let (mut count, mut skip, mut budget) = (0, self.sent, MAX_CALL_BYTES);
+        let frames = self.pending.iter().take(MAX_CALL_FRAMES);
+        for piece in frames.flat_map(|(encoded, frame)| [encoded, frame.bytes()]) {
             let wanted = piece.get(skip..).unwrap_or_default();
-            let wanted = &wanted[..wanted.len().min(room)];
-            (skip, room) = (skip.saturating_sub(piece.len()), room - wanted.len());
+            let wanted = &wanted[..wanted.len().min(budget)];
+            (skip, budget) = (skip.saturating_sub(piece.len()), budget - wanted.len());
             slices[count] = IoSlice::new(wanted);
             count += usize::from(!wanted.is_empty());
         }
@@ -104,17 +104,17 @@ impl Outlet for TcpOutlet {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
             Err(errno) => return Err(errno.to_string()),
         }
-        while let Some((_, parcel)) = self.waiting.front()
-            && let Some(rest) = self.sent.checked_sub(HEADER_BYTES + parcel.frame.bytes as usize)
+        while let Some((_, frame)) = self.pending.front()
+            && let Some(rest) = self.sent.checked_sub(HEADER_BYTES + frame.header.bytes as usize)
         {
             self.sent = rest;
-            self.waiting.pop_front();
+            self.pending.pop_front();
         }
         Ok(true)
     }
 
     fn backlog(&self) -> usize {
-        self.waiting.len()
+        self.pending.len()
     }
 }
 
@@ -125,7 +125,7 @@ struct Stream {
     _reverse: Arc<CloseOnFork>,
 }
 
-struct TcpInlet {
+struct TcpReceiver {
     events: OwnedFd,
     /// By peer, while the link works.
     streams: Vec<Option<Stream>>,
@@ -136,39 +136,42 @@ fn read(
     socket: &CloseOnFork,
     decoder: &mut Decoder,
     batch: &mut [u8],
-    landing: &mut Landing,
+    handler: &mut FrameHandler,
 ) -> Result<(), String> {
-    let room = decoder.room();
-    let in_place = room.len() >= BATCH_BYTES / 4;
-    let into =
-        if in_place { room.chunks_mut(TURN_BYTES).next().unwrap_or_default() } else { &mut *batch };
+    let unfilled = decoder.unfilled();
+    let in_place = unfilled.len() >= BATCH_BYTES / 4;
+    let into = if in_place {
+        unfilled.chunks_mut(MAX_CALL_BYTES).next().unwrap_or_default()
+    } else {
+        &mut *batch
+    };
     match rustix::net::recv(socket, into, RecvFlags::DONTWAIT) {
         Ok((0, _)) => Err("the connection closed".into()),
         Ok((count, _)) if in_place => {
-            decoder.advance(count, landing).map_err(|bad| bad.to_string())
+            decoder.advance(count, handler).map_err(|bad| bad.to_string())
         }
-        Ok((count, _)) => decoder.feed(&batch[..count], landing).map_err(|bad| bad.to_string()),
+        Ok((count, _)) => decoder.feed(&batch[..count], handler).map_err(|bad| bad.to_string()),
         Err(Errno::AGAIN | Errno::INTR) => Ok(()),
         Err(errno) => Err(errno.to_string()),
     }
 }
 
-impl Inlet for TcpInlet {
-    fn drain(&mut self, landing: &mut Landing) -> bool {
-        let mut space = [MaybeUninit::uninit(); MAX_RANKS];
-        let Ok((ready, _)) = epoll::wait(&self.events, &mut space, Some(&Timespec::default()))
+impl LinkReceiver for TcpReceiver {
+    fn poll(&mut self, handler: &mut FrameHandler) -> bool {
+        let mut events = [MaybeUninit::uninit(); MAX_RANKS];
+        let Ok((ready, _)) = epoll::wait(&self.events, &mut events, Some(&Timespec::default()))
         else {
             return false;
         };
         for peer in ready.iter().map(|event| { event.data }.u64() as usize) {
             if let Some(Stream { socket, decoder, .. }) = &mut self.streams[peer]
-                && let Err(cause) = read(socket, decoder, &mut self.batch, landing)
+                && let Err(cause) = read(socket, decoder, &mut self.batch, handler)
             {
                 let _ = epoll::delete(&self.events, &*socket);
                 self.streams[peer] = None;
-                landing.board.broken(peer, cause);
+                handler.state.fail_link(peer, cause);
             }
-            landing.announce();
+            handler.ring_doorbells();
         }
         !ready.is_empty()
     }

@@ -12,10 +12,10 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rustix::net::sockopt;
 
-use super::frame::{BadFrame, Decoder, Frame, Kind, NO_SIGNAL};
+use super::frame::{BadFrame, Decoder, Header, Kind, NO_SIGNAL};
 use super::link::Links;
-use super::null::{PART_BYTES, board, enqueue};
-use super::proxy::{Landing, Proxy, ProxyState};
+use super::null::{PART_BYTES, enqueue, proxy_state};
+use super::proxy::{FrameHandler, Proxy, ProxyState};
 use super::tcp;
 use crate::base::ErrorKind;
 use crate::device::SharedMemory;
@@ -34,28 +34,28 @@ fn range(segment: &SharedMemory, span: Span) -> std::ops::Range<usize> {
     start..start + span.bytes
 }
 
-fn write(region: usize, offset: u64, bytes: u64, signal: u32) -> Frame {
-    Frame {
+fn write(region: usize, offset: u64, bytes: u64, signal: u32) -> Header {
+    Header {
         region: region as u8,
         offset,
         bytes,
         signal,
         value: 7,
-        ..Frame::notice(Kind::Write, 1, 0)
+        ..Header::control(Kind::Write, 1, 0)
     }
 }
 
 /// Rank 0's segment after these bytes have come from rank 1, in pieces of these sizes.
-fn land(stream: &[u8], pieces: &[usize]) -> (Result<(), BadFrame>, Arc<ProxyState>) {
-    let board = Arc::new(board(0, 3, drop).unwrap());
-    let (mut landing, mut decoder, mut rest) =
-        (Landing::new(board.clone()), Decoder::new(1), stream);
+fn decode(stream: &[u8], pieces: &[usize]) -> (Result<(), BadFrame>, Arc<ProxyState>) {
+    let state = Arc::new(proxy_state(0, 3, drop).unwrap());
+    let (mut handler, mut decoder, mut rest) =
+        (FrameHandler::new(state.clone()), Decoder::new(1), stream);
     let feed = |&size: &usize| {
         let piece = rest.split_off(..size.min(rest.len())).filter(|piece| !piece.is_empty())?;
-        Some(decoder.feed(piece, &mut landing))
+        Some(decoder.feed(piece, &mut handler))
     };
     let outcome = pieces.iter().cycle().map_while(feed).collect();
-    (outcome, board)
+    (outcome, state)
 }
 
 fn near_a_limit() -> impl Strategy<Value = u64> {
@@ -66,15 +66,15 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..Default::default() })]
 
     #[test]
-    fn frames_land_alike_however_they_are_cut(
+    fn frames_decode_alike_however_the_stream_is_split(
         writes in vec((1..5usize, 0..PART - 300, vec(any::<u8>(), 0..300), 0..100u32), 1..12),
         pieces in vec(1..200usize, 1..6),
     ) {
         let frames = writes.iter().map(|(region, offset, data, word)| {
             [&write(*region, *offset, data.len() as u64, 8 * word).encode()[..], data].concat()
         });
-        let (outcome, board) = land(&frames.collect::<Vec<_>>().concat(), &pieces);
-        let (segment, parts) = (&board.segment, board.ways[1].parts.unwrap());
+        let (outcome, state) = decode(&frames.collect::<Vec<_>>().concat(), &pieces);
+        let (segment, parts) = (&state.segment, state.ways[1].parts.unwrap());
         let mut expected = vec![0; segment.bytes()];
         for (region, offset, data, word) in &writes {
             expected[range(segment, parts.inbox[*region])][*offset as usize..][..data.len()].copy_from_slice(data);
@@ -88,14 +88,14 @@ proptest! {
         frames in vec(((0..6u8, 0..4u8, 0..2u8, 0..7u8), near_a_limit(), near_a_limit(), near_a_limit(), vec(1..=255u8, 0..80)), 1..4),
     ) {
         let encode = |((kind, source, target, region), offset, bytes, signal, data): ((u8, u8, u8, u8), _, _, u64, Vec<u8>)| {
-            let mut header = write(0, offset, bytes, signal as u32).encode();
-            header[..4].copy_from_slice(&[kind * (kind % 2), source.min(2) | 1 >> source, target * (kind / 5), region]);
-            [&header[..], &data].concat()
+            let mut encoded = write(0, offset, bytes, signal as u32).encode();
+            encoded[..4].copy_from_slice(&[kind * (kind % 2), source.min(2) | 1 >> source, target * (kind / 5), region]);
+            [&encoded[..], &data].concat()
         };
-        let (_, board) = land(&frames.into_iter().flat_map(encode).collect::<Vec<_>>(), &[61]);
-        let mut found = contents(&board.segment);
-        for span in board.ways[1].parts.unwrap().inbox {
-            found[range(&board.segment, span)].fill(0);
+        let (_, state) = decode(&frames.into_iter().flat_map(encode).collect::<Vec<_>>(), &[61]);
+        let mut found = contents(&state.segment);
+        for span in state.ways[1].parts.unwrap().inbox {
+            found[range(&state.segment, span)].fill(0);
         }
         prop_assert!(found == vec![0; found.len()]);
     }
@@ -104,25 +104,25 @@ proptest! {
 #[test]
 fn a_bad_header_is_refused_before_its_payload() {
     let good = write(PIPELINE, PART - 8, 8, PART as u32 - 8);
-    assert_eq!(land(&good.encode(), &[32]).0, Ok(()));
+    assert_eq!(decode(&good.encode(), &[32]).0, Ok(()));
     for bad in [
-        Frame { bytes: 9, ..good },
-        Frame { offset: u64::MAX, ..good },
-        Frame { region: CONTROL as u8, ..good },
-        Frame { region: 5, ..good },
-        Frame { signal: PART as u32, ..good },
-        Frame { signal: 4, ..good },
-        Frame { source: 2, ..good },
-        Frame { source: 200, ..good },
-        Frame { target: 2, ..good },
-        Frame { kind: Kind::Flush, signal: NO_SIGNAL, ..good },
+        Header { bytes: 9, ..good },
+        Header { offset: u64::MAX, ..good },
+        Header { region: CONTROL as u8, ..good },
+        Header { region: 5, ..good },
+        Header { signal: PART as u32, ..good },
+        Header { signal: 4, ..good },
+        Header { source: 2, ..good },
+        Header { source: 200, ..good },
+        Header { target: 2, ..good },
+        Header { kind: Kind::Flush, signal: NO_SIGNAL, ..good },
     ] {
-        assert_eq!(land(&bad.encode(), &[32]).0, Err(BadFrame), "{bad:?}");
+        assert_eq!(decode(&bad.encode(), &[32]).0, Err(BadFrame), "{bad:?}");
     }
 }
 
 /// With the smallest buffers that still let TCP flow.
-fn cable() -> [TcpStream; 2] {
+fn socket_pair() -> [TcpStream; 2] {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let ends =
         [TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0];
@@ -133,33 +133,33 @@ fn cable() -> [TcpStream; 2] {
     ends
 }
 
-fn start(board: ProxyState, sockets: Vec<(usize, TcpStream)>) -> Proxy {
+fn start(state: ProxyState, sockets: Vec<(usize, TcpStream)>) -> Proxy {
     let mut links =
-        Links { outlets: board.ways.iter().map(|_| None).collect(), inlets: Vec::new() };
+        Links { outlets: state.ways.iter().map(|_| None).collect(), inlets: Vec::new() };
     let pair = |(peer, incoming): (usize, TcpStream)| tcp::Pair {
         peer,
         outgoing: incoming.try_clone().unwrap().into(),
         incoming: incoming.into(),
     };
     tcp::attach(sockets.into_iter().map(pair).collect(), &mut links).unwrap();
-    Proxy::start(board, links, Arc::new(())).unwrap()
+    Proxy::start(state, links, Arc::new(())).unwrap()
 }
 
 #[test]
 fn a_ring_relays_200_000_commands_with_all_ranks_sending() {
     const EACH: u64 = 50_001;
-    let (errors, heard) = mpsc::channel();
-    let mut cables = [(); 4].map(|()| cable().map(Some));
+    let (errors, reported) = mpsc::channel();
+    let mut socket_pairs = [(); 4].map(|()| socket_pair().map(Some));
     let ranks = [0, 1, 2, 3].map(|rank| {
         let errors = errors.clone();
-        let mut board = board(rank, 4, move |error| errors.send(error).unwrap()).unwrap();
+        let mut state = proxy_state(rank, 4, move |error| errors.send(error).unwrap()).unwrap();
         // Every diagonal goes the same way round, so each link waits on the next.
         let [next, across, previous] = [1, 2, 3].map(|step| (rank + step) % 4);
-        (board.ways[across].hop, board.ways[across].last_hop) = (next, Some(previous));
-        board.relays.push((previous, next));
-        let (segment, ways) = (board.segment.clone(), board.ways.clone());
+        (state.ways[across].hop, state.ways[across].last_hop) = (next, Some(previous));
+        state.relays.push((previous, next));
+        let (segment, ways) = (state.segment.clone(), state.ways.clone());
         for (peer, parts) in
-            ways.iter().enumerate().filter_map(|(peer, way)| Some((peer, way.parts?)))
+            ways.iter().enumerate().filter_map(|(peer, route)| Some((peer, route.parts?)))
         {
             let staging = range(&segment, parts.staging[PIPELINE]);
             // SAFETY: in bounds, and the proxy has not started.
@@ -170,10 +170,10 @@ fn a_ring_relays_200_000_commands_with_all_ranks_sending() {
             };
         }
         let sockets = vec![
-            (next, cables[rank][0].take().unwrap()),
-            (previous, cables[previous][1].take().unwrap()),
+            (next, socket_pairs[rank][0].take().unwrap()),
+            (previous, socket_pairs[previous][1].take().unwrap()),
         ];
-        (start(board, sockets), segment, ways)
+        (start(state, sockets), segment, ways)
     });
     let run = |(rank, (proxy, segment, ways)): (
         usize,
@@ -210,25 +210,25 @@ fn a_ring_relays_200_000_commands_with_all_ranks_sending() {
     };
     let threads: Vec<_> = ranks.into_iter().enumerate().map(run).collect();
     threads.into_iter().for_each(|thread| thread.join().unwrap());
-    assert_eq!(heard.try_recv().ok(), None);
+    assert_eq!(reported.try_recv().ok(), None);
 }
 
 /// Ranks 0 and 2 reach each other through rank 1, which leaves first.
 #[test]
 fn a_relay_that_has_left_is_an_error_only_for_what_follows() {
     for writes_again in [false, true] {
-        let ((errors, heard), [a, b], [c, d]) = (mpsc::channel(), cable(), cable());
-        let boards = [0, 1, 2].map(|rank| {
+        let ((errors, reported), [a, b], [c, d]) = (mpsc::channel(), socket_pair(), socket_pair());
+        let states = [0, 1, 2].map(|rank| {
             let errors = errors.clone();
-            let mut board = board(rank, 3, move |error| errors.send(error).unwrap()).unwrap();
-            let way = &mut board.ways[2 - rank];
-            (way.hop, way.last_hop, way.relays) = (1, (rank != 1).then_some(1), 2);
-            board.relays.extend([(0, 2), (2, 0)].into_iter().filter(|_| rank == 1));
-            board
+            let mut state = proxy_state(rank, 3, move |error| errors.send(error).unwrap()).unwrap();
+            let route = &mut state.ways[2 - rank];
+            (route.hop, route.last_hop, route.relays) = (1, (rank != 1).then_some(1), 2);
+            state.relays.extend([(0, 2), (2, 0)].into_iter().filter(|_| rank == 1));
+            state
         });
         let (segment, pages) =
-            (boards[0].segment.clone(), boards.each_ref().map(|board| board.status.clone()));
-        let [first, relay, last] = boards;
+            (states[0].segment.clone(), states.each_ref().map(|state| state.status.clone()));
+        let [first, relay, last] = states;
         let (first, last) = (start(first, vec![(1, a)]), start(last, vec![(1, d)]));
         enqueue(&segment, 0, 2, 0..PART);
         drop(start(relay, vec![(0, b), (2, c)]));
@@ -239,25 +239,25 @@ fn a_relay_that_has_left_is_an_error_only_for_what_follows() {
         drop((first, last));
         let expected = "the link through rank 1 to rank 2 failed: that rank dropped its buffer";
         assert_eq!(
-            Vec::from_iter(heard.try_iter().map(|error| error.to_string())),
+            Vec::from_iter(reported.try_iter().map(|error| error.to_string())),
             Vec::from_iter(writes_again.then_some(expected))
         );
     }
 }
 
 #[test]
-fn an_oversized_frame_or_a_cut_ends_the_link_with_its_name() {
+fn an_oversized_frame_or_a_disconnect_fails_the_link_with_its_name() {
     for (bytes, expected) in [
         (&write(PIPELINE, 0, 1 << 40, NO_SIGNAL).encode()[..], "out of bounds"),
         (&[0; 5], "closed"),
     ] {
-        let ((errors, heard), [ours, mut theirs]) = (mpsc::channel(), cable());
-        let board = board(0, 2, move |error| errors.send(error).unwrap()).unwrap();
-        let status = board.status.clone();
-        let _proxy = start(board, vec![(1, ours)]);
+        let ((errors, reported), [ours, mut theirs]) = (mpsc::channel(), socket_pair());
+        let state = proxy_state(0, 2, move |error| errors.send(error).unwrap()).unwrap();
+        let status = state.status.clone();
+        let _proxy = start(state, vec![(1, ours)]);
         theirs.write_all(bytes).unwrap();
         drop(theirs);
-        let error = heard.recv_timeout(Duration::from_secs(60)).unwrap();
+        let error = reported.recv_timeout(Duration::from_secs(60)).unwrap();
         status.get().stop.store(1, SeqCst);
         assert!(
             matches!(error.kind(), ErrorKind::LinkFailed { peer: 1, link, cause } if link == "test" && cause.contains(expected)),

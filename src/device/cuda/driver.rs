@@ -42,34 +42,34 @@ pub(super) fn version() -> Result<c_int> {
 
 pub(super) trait Checked<T> {
     /// Says what we were `context` if the driver refused.
-    fn checked(self, context: &str) -> Result<T>;
+    fn checked(self, action: &str) -> Result<T>;
 }
 
 impl<T> Checked<T> for Result<T, DriverError> {
-    fn checked(self, context: &str) -> Result<T> {
+    fn checked(self, action: &str) -> Result<T> {
         self.map_err(|error| {
             let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
             // The driver has no code for a shortage of descriptors.
-            let shortage = open_files::check(&format!("{context} ({:?})", error.0)).err();
-            shortage.unwrap_or_else(|| Error::system(context, format!("{text} ({:?})", error.0)))
+            let shortage = open_files::check(&format!("{action} ({:?})", error.0)).err();
+            shortage.unwrap_or_else(|| Error::system(action, format!("{text} ({:?})", error.0)))
         })
     }
 }
 
 impl Checked<()> for sys::CUresult {
-    fn checked(self, context: &str) -> Result<()> {
-        self.result().checked(context)
+    fn checked(self, action: &str) -> Result<()> {
+        self.result().checked(action)
     }
 }
 
 /// Makes a context current until dropped, and then restores the caller's.
-pub(super) struct Current {
+pub(super) struct ContextGuard {
     pushed: bool,
     /// The thread's own, if it has been replaced.
     capture_mode: Option<sys::CUstreamCaptureMode>,
 }
 
-impl Current {
+impl ContextGuard {
     pub fn enter(context: &CudaContext) -> Result<Self> {
         let pushed =
             result::ctx::get_current().checked("get the CUDA context")? != Some(context.cu_ctx());
@@ -84,17 +84,17 @@ impl Current {
     /// The same, for calls that have nothing to do with any graph that is being captured. By
     /// default the driver would refuse them, and spoil that capture.
     pub fn enter_relaxed(context: &CudaContext) -> Result<Self> {
-        let mut current = Self::enter(context)?;
+        let mut guard = Self::enter(context)?;
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: writes only `mode`.
         unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }
             .checked("set the capture mode")?;
-        current.capture_mode = Some(mode);
-        Ok(current)
+        guard.capture_mode = Some(mode);
+        Ok(guard)
     }
 }
 
-impl Drop for Current {
+impl Drop for ContextGuard {
     fn drop(&mut self) {
         if let Some(mode) = &mut self.capture_mode {
             // SAFETY: writes only `mode`.

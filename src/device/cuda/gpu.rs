@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
-use super::driver::{Checked, Current};
+use super::driver::{Checked, ContextGuard};
 use super::memory::GpuPages;
 use super::module::{Function, Module};
-use super::stream::{Event, OwnStream};
+use super::stream::{Event, GpuStream};
 use super::{Cuda, driver, ipc, memory, module, stream};
 use crate::base::{Deadline, Error, ErrorContext, ErrorKind, Result};
 use crate::device::export::{CallerMemory, Export};
@@ -26,7 +26,7 @@ use crate::protocol::{Kernel, abi};
 const CAPTURED: &str = "another thread began a capture on the stream during a call";
 const TRAP: &str = "ebuf_trap";
 /// How long dropping a buffer waits for the GPU before it leaves the rest to a thread.
-const RETIRE_PATIENCE: Duration = Duration::from_millis(400);
+const RETIRE_TIMEOUT: Duration = Duration::from_millis(400);
 
 impl Backend for Cuda {}
 
@@ -60,7 +60,7 @@ struct Gpu {
     traps: Mutex<Vec<Module>>,
     /// Those that no launch has now, if the driver can have a launch record one.
     launch_events: Option<Mutex<Vec<Event>>>,
-    stream: Arc<OwnStream>,
+    stream: Arc<GpuStream>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -70,7 +70,7 @@ unsafe impl Sync for Gpu {}
 
 impl Gpu {
     fn load(context: Arc<CudaContext>) -> Result<Self> {
-        let _current = Current::enter(&context)?;
+        let _guard = ContextGuard::enter(&context)?;
         let description = describe(&context)?;
         let kernels = match Module::load(&context, module::KERNELS) {
             Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU => {
@@ -88,7 +88,7 @@ impl Gpu {
             functions: functions.collect::<Result<_>>()?,
             traps: Mutex::new(vec![load_trap(&context)?, load_trap(&context)?]),
             launch_events: (driver::version()? >= 12030).then(Mutex::default),
-            stream: Arc::new(OwnStream::new(&context)?),
+            stream: Arc::new(GpuStream::new(&context)?),
             _module: kernels,
             context,
             description,
@@ -97,7 +97,7 @@ impl Gpu {
 
     /// Runs `f` on one of those, or else on a new one, whose loading may wait for the GPU.
     fn with_trap<T>(&self, f: impl FnOnce(Module) -> T) -> Result<T> {
-        let _current = Current::enter_relaxed(&self.context)?;
+        let _guard = ContextGuard::enter_relaxed(&self.context)?;
         let loaded = self.traps.lock().pop();
         loaded.map_or_else(|| load_trap(&self.context), Ok).map(f)
     }
@@ -105,14 +105,14 @@ impl Gpu {
     /// Ends all work in the context, for good.
     fn trap(&self) -> Result<()> {
         self.with_trap(|module| {
-            let (stream, grid) = (OwnStream::new(&self.context)?, Grid { teams: 1, num_sms: 1 });
+            let (stream, grid) = (GpuStream::new(&self.context)?, Grid { teams: 1, num_sms: 1 });
             // SAFETY: it takes no arguments, and the stream and the module outlive it.
             unsafe { module.function(TRAP)?.launch(&[], (grid, 1), Stream::raw(stream.1), None) }
         })?
     }
 
-    fn enter(&self) -> Result<Current> {
-        Current::enter(&self.context)
+    fn enter(&self) -> Result<ContextGuard> {
+        ContextGuard::enter(&self.context)
     }
 
     fn wrong_device(&self, found: String) -> Error {
@@ -129,18 +129,18 @@ impl Gpu {
     /// Asks the driver where an address is. Pinned and managed memory will do too.
     fn check_address(&self, address: u64) -> Result<()> {
         use sys::CUpointer_attribute as Attribute;
-        let _current = self.enter()?;
+        let _guard = self.enter()?;
         let (mut kind, mut ordinal, mut managed): (c_uint, c_int, c_uint) = (0, 0, 0);
-        let mut asked = [
+        let mut attributes = [
             Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
             Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED,
         ];
-        let mut answers: [*mut c_void; 3] =
+        let mut values: [*mut c_void; 3] =
             [(&raw mut kind).cast(), (&raw mut ordinal).cast(), (&raw mut managed).cast()];
         // SAFETY: each answer has room for its attribute. An unknown address gives zeros.
         unsafe {
-            sys::cuPointerGetAttributes(3, asked.as_mut_ptr(), answers.as_mut_ptr(), address)
+            sys::cuPointerGetAttributes(3, attributes.as_mut_ptr(), values.as_mut_ptr(), address)
         }
         .checked("locate a tensor")?;
         if kind == 0 {
@@ -185,15 +185,15 @@ fn describe(context: &CudaContext) -> Result<Description> {
 
 /// Waits for all work in the context. The deadline is only for a thread that is capturing a graph,
 /// during which the driver refuses.
-fn await_idle(context: &Arc<CudaContext>, deadline: Deadline) -> Result<()> {
-    let _current = Current::enter(context)?;
+fn wait_until_idle(context: &Arc<CudaContext>, deadline: Deadline) -> Result<()> {
+    let _guard = ContextGuard::enter(context)?;
     loop {
         match result::ctx::synchronize() {
             Err(error)
                 if error.0 == sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
                     && deadline.remaining().is_some() =>
             {
-                std::thread::sleep(RETIRE_PATIENCE);
+                std::thread::sleep(RETIRE_TIMEOUT);
             }
             other => return other.checked("wait for the GPU"),
         }
@@ -214,7 +214,7 @@ impl Device for Gpu {
     }
 
     fn check_room(&self, bytes: usize) -> Result<()> {
-        let _current = self.enter()?;
+        let _guard = self.enter()?;
         match memory::free_bytes() {
             Some(free) if free < bytes => Err(memory::out_of_memory(&self.context, bytes)),
             _ => Ok(()),
@@ -222,7 +222,7 @@ impl Device for Gpu {
     }
 
     fn reserve(&self, bytes: usize, _: u128, _: bool) -> Result<Reservation> {
-        let _current = self.enter()?;
+        let _guard = self.enter()?;
         let pages = GpuPages::reserve(&self.context, &self.stream, bytes)?;
         Ok(Reservation { address: pages.address, pages: Arc::new(pages) })
     }
@@ -234,7 +234,7 @@ impl Device for Gpu {
         stream: Stream<'_>,
         alloc_stream: Option<&Arc<CudaStream>>,
     ) -> Result<TensorStorage> {
-        let _current = self.enter()?;
+        let _guard = self.enter()?;
         let context = stream.cudarc.map_or(&self.context, |stream| stream.context());
         let (alloc_stream, bytes) =
             (alloc_stream.cloned().unwrap_or_else(|| context.default_stream()), bytes.max(1));
@@ -258,22 +258,22 @@ impl Device for Gpu {
     }
 
     fn pin(&self, memory: &Arc<SharedMemory>) -> Result<Pinned> {
-        let _current = self.enter()?;
+        let _guard = self.enter()?;
         memory::pin(&self.context, memory)
     }
 
     fn allocation_of(&self, tensor: RawTensor) -> Option<CallerMemory> {
-        let _current = self.enter().ok()?;
+        let _guard = self.enter().ok()?;
         ipc::allocation_at(&self.context, tensor.address).filter(|found| found.holds(tensor))
     }
 
     fn export(&self, allocation: CallerMemory) -> Result<Export> {
-        let _current = Current::enter_relaxed(&self.context)?;
+        let _guard = ContextGuard::enter_relaxed(&self.context)?;
         ipc::export(&self.context, allocation)
     }
 
     fn import(&self, export: &Export) -> Result<Pinned> {
-        let _current = Current::enter_relaxed(&self.context)?;
+        let _guard = ContextGuard::enter_relaxed(&self.context)?;
         ipc::import(&self.context, export)
     }
 
@@ -281,20 +281,20 @@ impl Device for Gpu {
         // Only the whole device can say that no stream uses the memory, and it may be busy with
         // another buffer's wait. Unloading a module asks it, even while a graph is being captured.
         // If that cannot be done, a leak is the safe outcome.
-        let remains = std::mem::ManuallyDrop::new((memory, self));
+        let resources = std::mem::ManuallyDrop::new((memory, self));
         let (done, finished) = mpsc::channel::<()>();
-        let reaper = std::thread::Builder::new().name("ebuf-retire".into()).spawn(move || {
-            let remains = remains;
-            match remains.1.with_trap(drop) {
-                Ok(()) => drop(std::mem::ManuallyDrop::into_inner(remains)),
+        let thread = std::thread::Builder::new().name("ebuf-retire".into()).spawn(move || {
+            let resources = resources;
+            match resources.1.with_trap(drop) {
+                Ok(()) => drop(std::mem::ManuallyDrop::into_inner(resources)),
                 Err(error) => tracing::warn!(%error, "a buffer's memory cannot be freed"),
             }
             drop(done);
         });
-        if let Ok(reaper) = reaper
-            && finished.recv_timeout(RETIRE_PATIENCE) == Err(mpsc::RecvTimeoutError::Disconnected)
+        if let Ok(thread) = thread
+            && finished.recv_timeout(RETIRE_TIMEOUT) == Err(mpsc::RecvTimeoutError::Disconnected)
         {
-            let _ = reaper.join();
+            let _ = thread.join();
         }
     }
 
@@ -302,7 +302,7 @@ impl Device for Gpu {
     fn quiesce(&self, limit: Duration) -> Result<bool> {
         let (context, (done, finished)) = (self.context.clone(), mpsc::channel());
         let wait = move || {
-            let idle = await_idle(&context, Deadline::after(limit));
+            let idle = wait_until_idle(&context, Deadline::after(limit));
             let _ = done.send(idle);
         };
         std::thread::Builder::new()
@@ -317,28 +317,28 @@ impl Device for Gpu {
     }
 
     fn new_stream(&self) -> Result<OwnedStream> {
-        let _current = self.enter()?;
-        let stream = OwnStream::new(&self.context)?;
+        let _guard = self.enter()?;
+        let stream = GpuStream::new(&self.context)?;
         Ok(OwnedStream { handle: stream.1, _owner: Arc::new(stream) })
     }
 
     fn mark(&self, stream: Stream<'_>) -> Result<Option<Box<dyn Marker>>> {
-        let _current = self.enter()?;
+        let _guard = self.enter()?;
         // SAFETY: as in `is_capturing`.
         Ok(Some(Box::new(unsafe { Event::record(&self.context, handle(stream)) }?)))
     }
 
     fn is_idle(&self, stream: Stream<'_>) -> Result<bool> {
-        let _current = self.enter()?;
+        let _guard = self.enter()?;
         // SAFETY: as in `is_capturing`.
-        stream::is_over(unsafe { sys::cuStreamQuery(handle(stream)) })
+        stream::is_complete(unsafe { sys::cuStreamQuery(handle(stream)) })
     }
 
     fn is_capturing(&self, stream: Stream<'_>) -> Result<bool> {
         if let Some(stream) = stream.cudarc {
             self.check_ordinal("stream", stream.context().ordinal())?;
         }
-        let _current = self.enter()?;
+        let _guard = self.enter()?;
         // SAFETY: the stream is alive: cudarc holds it, or `Call::on_raw`'s caller vouched for it.
         let status =
             unsafe { result::stream::is_capturing(handle(stream)) }.checked("use the stream")?;
@@ -346,7 +346,7 @@ impl Device for Gpu {
     }
 
     fn stream_id(&self, stream: Stream<'_>) -> Option<u64> {
-        let (_current, mut id) = (self.enter().ok()?, 0);
+        let (_guard, mut id) = (self.enter().ok()?, 0);
         // SAFETY: as in `is_capturing`, and it writes only `id`.
         unsafe { sys::cuStreamGetId(handle(stream), &mut id) }.result().ok().map(|()| id)
     }
@@ -375,7 +375,7 @@ impl Device for Gpu {
         grid: Grid,
         stream: Stream<'_>,
     ) -> Result<()> {
-        let _current = self.enter()?;
+        let _guard = self.enter()?;
         let grid = (grid, self.description.num_sms);
         // SAFETY: the caller's contract.
         unsafe { self.functions[kernel.index()].launch(args, grid, stream, None) }
@@ -390,7 +390,7 @@ impl Device for Gpu {
         stream: Stream<'_>,
     ) -> Result<()> {
         use sys::CUresult::*;
-        let _current = Current::enter_relaxed(&self.context)?;
+        let _guard = ContextGuard::enter_relaxed(&self.context)?;
         let (function, grid) = (&self.functions[kernel.index()], (grid, self.description.num_sms));
         let spare = |events: &Mutex<Vec<_>>| {
             events.lock().pop().map_or_else(|| Event::new(&self.context), Ok)
@@ -423,7 +423,7 @@ impl Device for Gpu {
     }
 
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Stream<'_>) -> Result<()> {
-        let _current = self.enter()?;
+        let _guard = self.enter()?;
         // A copy of pageable memory waits inside the driver, where it could hold up other threads.
         self.synchronize(stream)?;
         // SAFETY: the caller's contract, and the copy is over before we return.
@@ -432,7 +432,7 @@ impl Device for Gpu {
     }
 
     fn synchronize(&self, stream: Stream<'_>) -> Result<()> {
-        let _current = self.enter()?;
+        let _guard = self.enter()?;
         // SAFETY: as in `is_capturing`.
         unsafe { result::stream::synchronize(handle(stream)) }.checked("wait for the stream")
     }

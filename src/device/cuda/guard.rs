@@ -15,17 +15,17 @@ pub(super) trait Slice {
     fn alloc_stream(&self) -> &CudaStream;
 
     /// Keeps the slice from being freed until the work that `stream` has now is done.
-    fn outlast(&self, stream: &CudaStream);
+    fn keep_until_done(&self, stream: &CudaStream);
 }
 
 /// Notes a call's use of a slice when it is dropped, which is after the call's launches.
-pub(crate) struct Guard<'a> {
+pub(crate) struct SliceGuard<'a> {
     pub(super) event: Option<SyncOnDrop<'a>>,
     /// If the call only reads the slice.
     pub(super) read: Option<&'a dyn Slice>,
 }
 
-impl Drop for Guard<'_> {
+impl Drop for SliceGuard<'_> {
     fn drop(&mut self) {
         let (Some(slice), Some(SyncOnDrop::Record(Some((readers, stream))))) =
             (self.read, &self.event)
@@ -42,7 +42,7 @@ impl Drop for Guard<'_> {
             context.record_err(stream.wait(readers));
             self.event = None;
         } else {
-            slice.outlast(stream);
+            slice.keep_until_done(stream);
             std::mem::forget(self.event.take());
         }
     }

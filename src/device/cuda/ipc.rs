@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, sys};
 
-use super::driver::{Checked, Current};
+use super::driver::{Checked, ContextGuard};
 use crate::base::{ErrorContext, Result};
 use crate::device::Pinned;
 use crate::device::export::{AddressSpace, CallerMemory, Export};
@@ -19,14 +19,14 @@ pub(super) fn allocation_at(context: &CudaContext, address: u64) -> Option<Calle
     use sys::CUpointer_attribute::*;
     let mut found = CallerMemory { address: 0, bytes: 0, id: 0 };
     let (mut is_exportable, mut owner): (c_uint, sys::CUcontext) = (0, std::ptr::null_mut());
-    let mut asked = [
+    let mut attributes = [
         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
         CU_POINTER_ATTRIBUTE_RANGE_SIZE,
         CU_POINTER_ATTRIBUTE_BUFFER_ID,
         CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
         CU_POINTER_ATTRIBUTE_CONTEXT,
     ];
-    let mut answers: [*mut c_void; 5] = [
+    let mut values: [*mut c_void; 5] = [
         (&raw mut found.address).cast(),
         (&raw mut found.bytes).cast(),
         (&raw mut found.id).cast(),
@@ -34,9 +34,11 @@ pub(super) fn allocation_at(context: &CudaContext, address: u64) -> Option<Calle
         (&raw mut owner).cast(),
     ];
     // SAFETY: each answer has room for its attribute. An unknown address leaves zeros.
-    unsafe { sys::cuPointerGetAttributes(5, asked.as_mut_ptr(), answers.as_mut_ptr(), address) }
-        .result()
-        .ok()?;
+    unsafe {
+        sys::cuPointerGetAttributes(5, attributes.as_mut_ptr(), values.as_mut_ptr(), address)
+    }
+    .result()
+    .ok()?;
     (is_exportable != 0 && owner == context.cu_ctx()).then_some(found)
 }
 
@@ -54,21 +56,21 @@ struct Mapping(Arc<CudaContext>, sys::CUdeviceptr);
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        let _current = Current::enter_relaxed(&self.0);
+        let _guard = ContextGuard::enter_relaxed(&self.0);
         // SAFETY: we opened it, and whoever drops it has waited for its users.
         unsafe { sys::cuIpcCloseMemHandle(self.1) };
     }
 }
 
 pub(super) fn import(context: &Arc<CudaContext>, export: &Export) -> Result<Pinned> {
-    const DOING: &str = "map a peer's registered memory";
+    const ACTION: &str = "map a peer's registered memory";
     if let Some(same) = export.within(space_of(context)) {
         return Ok(same);
     }
-    let bytes: [u8; _] = export.handle[..].try_into().context(DOING)?;
+    let bytes: [u8; _] = export.handle[..].try_into().context(ACTION)?;
     let handle = sys::CUipcMemHandle { reserved: bytes.map(|byte| byte as _) };
     let (mut address, flags) = (0, sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     // SAFETY: writes only `address`.
-    unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags as c_uint) }.checked(DOING)?;
+    unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, handle, flags as c_uint) }.checked(ACTION)?;
     Ok(Pinned { address, owner: Arc::new(Mapping(context.clone(), address)) })
 }

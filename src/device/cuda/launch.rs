@@ -5,13 +5,13 @@ use std::ptr::null_mut;
 use cudarc::driver::sys;
 
 use super::driver::Checked;
-use super::module::{Function, WARP};
+use super::module::{Function, WARP_SIZE};
 use super::stream::Event;
 use crate::base::Result;
 use crate::device::{Grid, Stream};
 
 /// Fewer, fuller blocks launch sooner, which a small operation feels more than the spread.
-const LEAST_WARPS: usize = 3;
+const MIN_WARPS: usize = 3;
 /// Left by even the largest budget, for the calls on other channels that a peer may need first.
 const SPARE_SMS: usize = 4;
 
@@ -45,10 +45,10 @@ impl Function {
         stream: Stream<'_>,
         event: Option<&Event>,
     ) -> Result<()> {
-        let most_blocks = grid.num_sms.min(gpu_sms.saturating_sub(SPARE_SMS).max(1));
+        let max_blocks = grid.num_sms.min(gpu_sms.saturating_sub(SPARE_SMS).max(1));
         let warps =
-            grid.teams.div_ceil(most_blocks).max(LEAST_WARPS.min(grid.teams)).min(self.max_warps);
-        let (blocks, threads) = (grid.teams.div_ceil(warps).min(most_blocks), warps * WARP);
+            grid.teams.div_ceil(max_blocks).max(MIN_WARPS.min(grid.teams)).min(self.max_warps);
+        let (blocks, threads) = (grid.teams.div_ceil(warps).min(max_blocks), warps * WARP_SIZE);
         let event_handle = event.map_or(0, |event| event.handle().expose_provenance() as u64);
         let mut attributes = [
             Attribute::new(Attribute::PROGRAMMATIC_STREAM_SERIALIZATION, 1),

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, result, sys};
 
-use super::driver::{Checked, Current};
-use super::stream::OwnStream;
+use super::driver::{Checked, ContextGuard};
+use super::stream::GpuStream;
 use crate::base::{Error, ErrorContext, ErrorKind, Result};
 use crate::device::shared_memory::SharedMemory;
 use crate::device::{Pages, Pinned};
@@ -48,7 +48,7 @@ pub(super) fn out_of_memory(context: &CudaContext, bytes: usize) -> Error {
 /// An address range, and what is mapped there.
 pub(super) struct GpuPages {
     context: Arc<CudaContext>,
-    stream: Arc<OwnStream>,
+    stream: Arc<GpuStream>,
     pub address: sys::CUdeviceptr,
     bytes: usize,
     mapped: Mutex<Vec<Range<usize>>>,
@@ -57,7 +57,7 @@ pub(super) struct GpuPages {
 impl GpuPages {
     pub fn reserve(
         context: &Arc<CudaContext>,
-        stream: &Arc<OwnStream>,
+        stream: &Arc<GpuStream>,
         bytes: usize,
     ) -> Result<Self> {
         let mut address = 0;
@@ -90,7 +90,7 @@ impl GpuPages {
     }
 
     fn allocate(&self, range: Range<usize>, for_nics: bool) -> Result<OwnedFd> {
-        let _current = Current::enter(&self.context)?;
+        let _guard = ContextGuard::enter(&self.context)?;
         // SAFETY: zero is valid for every field, and is the default of those not set below.
         let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
         properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -130,7 +130,7 @@ impl GpuPages {
     }
 
     fn dma_buf(&self, range: Range<usize>) -> Option<OwnedFd> {
-        let _current = Current::enter(&self.context).ok()?;
+        let _guard = ContextGuard::enter(&self.context).ok()?;
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
         let (mut number, start): (c_int, _) = (-1, self.address + range.start as u64);
         // SAFETY: the range is mapped, and of whole pages. The driver writes one new descriptor,
@@ -175,7 +175,7 @@ impl Pages for GpuPages {
     }
 
     fn import(&self, range: Range<usize>, descriptor: OwnedFd) -> Result<()> {
-        let _current = Current::enter(&self.context)?;
+        let _guard = ContextGuard::enter(&self.context)?;
         let number = descriptor.as_raw_fd() as usize as *mut c_void;
         let mut handle = 0;
         // SAFETY: the driver takes the descriptor in place of a pointer, and writes only `handle`.
@@ -185,7 +185,7 @@ impl Pages for GpuPages {
     }
 
     fn release(&self, range: Range<usize>) {
-        let (_current, mut mapped) = (Current::enter_relaxed(&self.context), self.mapped.lock());
+        let (_guard, mut mapped) = (ContextGuard::enter_relaxed(&self.context), self.mapped.lock());
         for known in
             mapped.extract_if(.., |known| known.start < range.end && range.start < known.end)
         {
@@ -197,7 +197,7 @@ impl Pages for GpuPages {
 
 impl Drop for GpuPages {
     fn drop(&mut self) {
-        let _current = Current::enter_relaxed(&self.context);
+        let _guard = ContextGuard::enter_relaxed(&self.context);
         self.release(0..self.bytes);
         // SAFETY: we reserved the range, and `Device::retire` has waited for its users.
         unsafe { sys::cuMemAddressFree(self.address, self.bytes) };
@@ -211,7 +211,7 @@ struct Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let _current = Current::enter_relaxed(&self.context);
+        let _guard = ContextGuard::enter_relaxed(&self.context);
         // SAFETY: we registered it, and `Device::retire` has waited for its users.
         unsafe { sys::cuMemHostUnregister(self.memory.pointer(0, 0).cast()) };
     }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 
 use super::driver;
-use super::driver::{Checked, Current};
+use super::driver::{Checked, ContextGuard};
 use crate::base::{ErrorContext, Result};
 
-pub(super) const WARP: usize = 32;
+pub(super) const WARP_SIZE: usize = 32;
 
 #[repr(C, align(16))]
 pub(super) struct Image<T: ?Sized = [u8]>(pub T);
@@ -75,7 +75,8 @@ impl Module {
         Ok(Function {
             handle,
             scratch_bytes: 0,
-            max_warps: get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as usize / WARP,
+            max_warps: get(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as usize
+                / WARP_SIZE,
             // Graphs can capture such launches since CUDA 12.3.
             starts_early: get(Attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION)? >= 90
                 && driver::version()? >= 12030,
@@ -85,7 +86,7 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        let _current = Current::enter_relaxed(&self.context);
+        let _guard = ContextGuard::enter_relaxed(&self.context);
         // SAFETY: it is ours, and the driver waits for any kernel that was launched.
         unsafe { sys::cuModuleUnload(self.handle) };
     }

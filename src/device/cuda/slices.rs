@@ -8,7 +8,7 @@ use cudarc::driver::{
 };
 
 use super::Cuda;
-use super::guard::{Guard, Slice};
+use super::guard::{Slice, SliceGuard};
 use crate::base::{DType, Element};
 use crate::device::tensor::{Erased, Origin, RawTensor, Read, TensorRef, Write};
 
@@ -21,7 +21,7 @@ fn record_as_writer<T>(slice: &impl DevicePtrMut<T>, stream: &CudaStream) {
 }
 
 /// A read-only view does not show the writer's event, so the stream that frees it waits instead.
-fn hold_home_stream<T>(view: &CudaView<'_, T>, stream: &CudaStream) {
+fn block_alloc_stream<T>(view: &CudaView<'_, T>, stream: &CudaStream) {
     stream.context().record_err(DeviceSlice::stream(view).join(stream));
 }
 
@@ -40,7 +40,7 @@ fn borrow_raw<T: Element>(
     address: u64,
     len: usize,
     origin: Origin,
-    guard: Guard<'_>,
+    guard: SliceGuard<'_>,
 ) -> TensorRef<'_> {
     TensorRef {
         _guard: Some(guard),
@@ -49,14 +49,14 @@ fn borrow_raw<T: Element>(
 }
 
 macro_rules! readable {
-    ($($type:ty => $outlast:ident),*) => {$(
+    ($($type:ty => $keep_until_done:ident),*) => {$(
         impl<T: Element> Slice for $type {
             fn alloc_stream(&self) -> &CudaStream {
                 DeviceSlice::stream(self)
             }
 
-            fn outlast(&self, stream: &CudaStream) {
-                $outlast(self, stream);
+            fn keep_until_done(&self, stream: &CudaStream) {
+                $keep_until_done(self, stream);
             }
         }
 
@@ -67,7 +67,7 @@ macro_rules! readable {
                 let mut event = Some(event);
                 // With a raw stream the caller orders the slice's uses.
                 std::mem::forget(event.take_if(|_| stream.is_none()));
-                let guard = Guard { event, read: Some(self) };
+                let guard = SliceGuard { event, read: Some(self) };
                 borrow_raw::<T>(address, self.len(), origin(self.alloc_stream(), shown), guard)
             }
 
@@ -91,7 +91,7 @@ macro_rules! writable {
                 };
                 let (len, origin) = (self.len(), origin(self.alloc_stream(), stream));
                 let (address, event) = self.device_ptr_mut(stream);
-                borrow_raw::<T>(address, len, origin, Guard { event: Some(event), read: None })
+                borrow_raw::<T>(address, len, origin, SliceGuard { event: Some(event), read: None })
             }
 
             fn erase_mut(&mut self) -> Erased<'_, Cuda> {
@@ -103,7 +103,7 @@ macro_rules! writable {
 
 readable!(
     CudaSlice<T> => record_as_writer,
-    CudaView<'_, T> => hold_home_stream,
+    CudaView<'_, T> => block_alloc_stream,
     CudaViewMut<'_, T> => record_as_writer
 );
 writable!(CudaSlice<T>, CudaViewMut<'_, T>);

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, result, sys};
 
-use super::driver::{Checked, Current};
+use super::driver::{Checked, ContextGuard};
 use crate::base::Result;
 use crate::device::Marker;
 
 /// Whether the work that a query asked about is over.
-pub(super) fn is_over(status: sys::CUresult) -> Result<bool> {
+pub(super) fn is_complete(status: sys::CUresult) -> Result<bool> {
     match status {
         sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
         other => other.checked("wait for the stream").map(|()| true),
@@ -17,10 +17,10 @@ pub(super) fn is_over(status: sys::CUresult) -> Result<bool> {
 }
 
 // Handles are kept as numbers, since the driver's may be used from any thread.
-pub(super) struct OwnStream(Arc<CudaContext>, pub usize);
+pub(super) struct GpuStream(Arc<CudaContext>, pub usize);
 pub(super) struct Event(Arc<CudaContext>, usize);
 
-impl OwnStream {
+impl GpuStream {
     /// The context must be current, here and below.
     pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
         let stream = result::stream::create(result::stream::StreamKind::NonBlocking)
@@ -29,9 +29,9 @@ impl OwnStream {
     }
 }
 
-impl Drop for OwnStream {
+impl Drop for GpuStream {
     fn drop(&mut self) {
-        let _current = Current::enter_relaxed(&self.0);
+        let _guard = ContextGuard::enter_relaxed(&self.0);
         // SAFETY: it is ours, and the driver lets queued work finish.
         unsafe { sys::cuStreamDestroy_v2(std::ptr::with_exposed_provenance_mut(self.1)) };
     }
@@ -65,14 +65,14 @@ impl Event {
 
 impl Marker for Event {
     fn is_reached(&self) -> Result<bool> {
-        let _current = Current::enter_relaxed(&self.0)?;
-        is_over(self.query())
+        let _guard = ContextGuard::enter_relaxed(&self.0)?;
+        is_complete(self.query())
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        let _current = Current::enter_relaxed(&self.0);
+        let _guard = ContextGuard::enter_relaxed(&self.0);
         // SAFETY: it is ours, and the driver keeps it for as long as the stream needs it.
         unsafe { sys::cuEventDestroy_v2(self.handle()) };
     }

@@ -28,11 +28,11 @@ impl TeamOrder {
                 order.into_iter().for_each(|index| run(index, count));
             }
             Self::Concurrent => std::thread::scope(|scope| {
-                let teams: Vec<_> =
+                let threads: Vec<_> =
                     (1..count).map(|index| scope.spawn(move || run(index, count))).collect();
                 run(0, count);
                 // ThreadSanitizer sees a join, but not the end of a scope.
-                teams.into_iter().for_each(|team| drop(team.join()));
+                threads.into_iter().for_each(|thread| drop(thread.join()));
             }),
         }
     }

@@ -12,7 +12,7 @@ use crate::device::Pages;
 use crate::device::shared_memory::{check_size, create_file};
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-const BLANK: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+const UNBACKED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
 pub(super) struct HostPages {
     pub address: usize,
@@ -23,7 +23,7 @@ impl HostPages {
     pub fn reserve(bytes: usize) -> Result<Self> {
         // SAFETY: a new mapping, at an address that the kernel chooses.
         let address = fork::map(bytes, || unsafe {
-            mmap_anonymous(std::ptr::null_mut(), bytes, ProtFlags::empty(), BLANK)
+            mmap_anonymous(std::ptr::null_mut(), bytes, ProtFlags::empty(), UNBACKED)
         })
         .map_err(|_| ErrorKind::OutOfMemory { bytes, place: "the address space".into() })?;
         Ok(Self { address, bytes })
@@ -58,7 +58,7 @@ impl Pages for HostPages {
         // Blank pages cost nothing, and a kernel that another thread has just begun cannot fault.
         // SAFETY: as in `map`.
         let _ = unsafe {
-            mmap_anonymous(self.start_of(&range), range.len(), ACCESS, BLANK | MapFlags::FIXED)
+            mmap_anonymous(self.start_of(&range), range.len(), ACCESS, UNBACKED | MapFlags::FIXED)
         };
     }
 }

@@ -15,17 +15,17 @@ use std::time::{Duration, Instant};
 
 use rustix::event::EventfdFlags;
 
-pub(crate) use self::recv::Landing;
+pub(crate) use self::recv::FrameHandler;
 pub(super) use self::recv::{signal_address, store_signal};
-use self::send::Sender;
+use self::send::SendThread;
 pub(crate) use self::state::{PeerRoute, ProxyState};
-use super::link::{Inlet, Links};
+use super::link::{LinkReceiver, Links};
 use crate::base::{ErrorContext, Result};
 use crate::bootstrap::wire::wait_readable;
 use crate::device::Owner;
 
 pub(crate) struct Proxy {
-    board: Arc<ProxyState>,
+    state: Arc<ProxyState>,
     quit: Arc<OwnedFd>,
     threads: Mutex<Threads>,
     /// All that the board's addresses point into.
@@ -48,46 +48,46 @@ fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Option<Join
 
 impl Proxy {
     pub fn start(
-        board: ProxyState,
+        state: ProxyState,
         Links { outlets, inlets }: Links,
         memory: Owner,
     ) -> Result<Self> {
         let quit =
             Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC).context("create an event")?);
         let proxy =
-            Self { board: Arc::new(board), quit, threads: Mutex::default(), _memory: memory };
+            Self { state: Arc::new(state), quit, threads: Mutex::default(), _memory: memory };
         if !inlets.is_empty() {
-            let (landing, quit) = (Landing::new(proxy.board.clone()), proxy.quit.clone());
+            let (handler, quit) = (FrameHandler::new(proxy.state.clone()), proxy.quit.clone());
             proxy.threads.lock().receiver =
-                spawn("ebuf-receiver", move || receive(inlets, landing, &quit))?;
+                spawn("ebuf-receiver", move || receive(inlets, handler, &quit))?;
         }
-        let sender = Sender::new(proxy.board.clone(), outlets);
+        let sender = SendThread::new(proxy.state.clone(), outlets);
         proxy.threads.lock().sender = spawn("ebuf-sender", move || sender.run())?;
         Ok(proxy)
     }
 
     /// A kernel has been launched, so commands are likely to follow.
     pub fn wake(&self) {
-        self.board.wake();
+        self.state.wake();
     }
 
     #[cfg(feature = "unstable")]
     pub fn sent_bytes(&self, peer: usize) -> u64 {
-        self.board.shared.sent_bytes[peer].load(Relaxed)
+        self.state.shared.sent_bytes[peer].load(Relaxed)
     }
 
     /// Whether to go on carrying commands although the status says to stop.
     pub fn set_draining(&self, draining: bool) {
-        self.board.shared.draining.store(draining, Relaxed);
+        self.state.shared.draining.store(draining, Relaxed);
     }
 
     /// Delivers what is queued, and then ends the threads.
     pub fn close(&self) {
         let mut threads = self.threads.lock();
-        self.board.shared.closing.store(true, SeqCst); // the sender then sees every command
-        self.board.queue().doorbell.ring();
+        self.state.shared.closing.store(true, SeqCst); // the sender then sees every command
+        self.state.queue().doorbell.ring();
         let _ = threads.sender.take().map(JoinHandle::join);
-        self.board.shared.closed.store(true, Relaxed);
+        self.state.shared.closed.store(true, Relaxed);
         let _ = rustix::io::write(&*self.quit, &1u64.to_ne_bytes());
         let _ = threads.receiver.take().map(JoinHandle::join);
     }
@@ -99,21 +99,22 @@ impl Drop for Proxy {
     }
 }
 
-fn receive(mut inlets: Vec<Box<dyn Inlet>>, mut landing: Landing, quit: &OwnedFd) {
+fn receive(mut inlets: Vec<Box<dyn LinkReceiver>>, mut handler: FrameHandler, quit: &OwnedFd) {
     let (mut last_work, mut armed) = (Instant::now(), false);
-    while !landing.board.shared.closed.load(Relaxed) {
-        let moved = inlets.iter_mut().fold(false, |moved, inlet| inlet.drain(&mut landing) | moved);
-        landing.announce();
+    while !handler.state.shared.closed.load(Relaxed) {
+        let moved =
+            inlets.iter_mut().fold(false, |moved, receiver| receiver.poll(&mut handler) | moved);
+        handler.ring_doorbells();
         if moved {
             (last_work, armed) = (Instant::now(), false);
-        } else if last_work.elapsed() < landing.board.eager {
+        } else if last_work.elapsed() < handler.state.eager {
             std::thread::yield_now();
         } else if std::mem::replace(&mut armed, true) {
-            let sources = inlets.iter().flat_map(|inlet| inlet.descriptors());
+            let sources = inlets.iter().flat_map(|receiver| receiver.descriptors());
             wait_readable(sources.chain([quit.as_fd()]), Duration::from_secs(3600));
             armed = false;
         } else {
-            inlets.iter_mut().for_each(|inlet| inlet.arm());
+            inlets.iter_mut().for_each(|receiver| receiver.arm());
         }
     }
 }

@@ -7,13 +7,13 @@ use std::sync::atomic::Ordering::{Release, SeqCst};
 use super::state::ProxyState;
 use crate::memory::Parts;
 use crate::protocol::abi::CONTROL;
-use crate::transport::frame::{Destination, Frame, Kind, NO_SIGNAL, Parcel, Payload, Sink};
+use crate::transport::frame::{Destination, Frame, Header, Kind, NO_SIGNAL, Payload, Sink};
 use crate::transport::relay;
 
-pub(crate) struct Landing {
-    pub board: Arc<ProxyState>,
+pub(crate) struct FrameHandler {
+    pub state: Arc<ProxyState>,
     /// By source: relayed bytes that have landed, and that it has not been told of.
-    owed: Vec<u64>,
+    unreturned_credits: Vec<u64>,
     signalled: bool,
 }
 
@@ -31,36 +31,36 @@ pub(crate) unsafe fn store_signal(address: u64, value: u64) {
     word.store(value, SeqCst); // pairs with the kernels' `read_signal`
 }
 
-impl Landing {
-    pub fn new(board: Arc<ProxyState>) -> Self {
-        Self { owed: vec![0; board.ways.len()], board, signalled: false }
+impl FrameHandler {
+    pub fn new(state: Arc<ProxyState>) -> Self {
+        Self { unreturned_credits: vec![0; state.ways.len()], state, signalled: false }
     }
 
     /// Wakes the host kernels that may wait for what has landed.
-    pub fn announce(&mut self) {
+    pub fn ring_doorbells(&mut self) {
         if std::mem::take(&mut self.signalled) {
-            let ProxyState { status, readers, .. } = &*self.board;
+            let ProxyState { status, readers, .. } = &*self.state;
             [status].into_iter().chain(readers).for_each(|page| page.get().doorbell.ring());
         }
     }
 
-    fn write(&mut self, frame: Frame) {
-        let (source, way) =
-            (usize::from(frame.source), &self.board.ways[usize::from(frame.source)]);
+    fn write(&mut self, header: Header) {
+        let (source, route) =
+            (usize::from(header.source), &self.state.ways[usize::from(header.source)]);
         if let Some(address) =
-            way.parts.as_ref().and_then(|parts| signal_address(parts, frame.signal))
+            route.parts.as_ref().and_then(|parts| signal_address(parts, header.signal))
         {
             // SAFETY: the board keeps the segment.
-            unsafe { store_signal(address, frame.value) };
+            unsafe { store_signal(address, header.value) };
             self.signalled = true;
         }
-        if way.hop != source {
-            self.owed[source] += relay::cost(&frame);
-            if self.owed[source] >= relay::WINDOW / 4 {
-                let value = std::mem::take(&mut self.owed[source]);
+        if route.hop != source {
+            self.unreturned_credits[source] += relay::cost(&header);
+            if self.unreturned_credits[source] >= relay::MAX_INFLIGHT_BYTES / 4 {
+                let value = std::mem::take(&mut self.unreturned_credits[source]);
                 let credit =
-                    Frame { value, ..Frame::notice(Kind::Credit, self.board.rank, source) };
-                self.board.tell_sender(Parcel::bare(credit));
+                    Header { value, ..Header::control(Kind::Credit, self.state.rank, source) };
+                self.state.hand_to_sender(Frame::empty(credit));
             }
         }
     }
@@ -68,45 +68,48 @@ impl Landing {
 
 // SAFETY: an address lies within the source's own part of an inbox in host memory, which the
 // proxy's threads keep mapped. The source has one way here, and so one decoder.
-unsafe impl Sink for Landing {
-    fn admit(&self, neighbour: usize, frame: &Frame) -> Option<Destination> {
-        let (source, target) = (usize::from(frame.source), usize::from(frame.target));
-        if frame.kind != Kind::Write && frame.bytes != 0 {
+unsafe impl Sink for FrameHandler {
+    fn destination(&self, neighbour: usize, header: &Header) -> Option<Destination> {
+        let (source, target) = (usize::from(header.source), usize::from(header.target));
+        if header.kind != Kind::Write && header.bytes != 0 {
             return None;
         }
-        if target != self.board.rank {
+        if target != self.state.rank {
             let expected =
-                self.board.relays.contains(&(source, target)) && frame.bytes <= relay::PIECE_BYTES;
-            return expected.then(|| Destination::Held(vec![0; frame.bytes as usize]));
+                self.state.relays.contains(&(source, target)) && header.bytes <= relay::CHUNK_BYTES;
+            return expected.then(|| Destination::Owned(vec![0; header.bytes as usize]));
         }
-        let way = self.board.ways.get(source).filter(|way| way.last_hop == Some(neighbour))?;
-        let parts = way.parts.as_ref()?;
-        if frame.signal != NO_SIGNAL {
-            signal_address(parts, frame.signal)?;
+        let route =
+            self.state.ways.get(source).filter(|route| route.last_hop == Some(neighbour))?;
+        let parts = route.parts.as_ref()?;
+        if header.signal != NO_SIGNAL {
+            signal_address(parts, header.signal)?;
         }
-        if frame.bytes == 0 {
-            return Some(Destination::Held(Vec::new()));
+        if header.bytes == 0 {
+            return Some(Destination::Owned(Vec::new()));
         }
-        let region = Some(usize::from(frame.region))
+        let region = Some(usize::from(header.region))
             .filter(|&region| region != CONTROL && !parts.gpudirect)?;
-        let address = parts.inbox.get(region)?.address_of(frame.offset, frame.bytes)?;
-        Some(Destination::EpochMemory(address as usize))
+        let address = parts.inbox.get(region)?.address_of(header.offset, header.bytes)?;
+        Some(Destination::Inbox(address as usize))
     }
 
-    fn complete(&mut self, frame: Frame, destination: Destination) {
-        let (rank, source) = (self.board.rank, usize::from(frame.source));
-        match (frame.kind, destination) {
-            (_, Destination::Held(bytes)) if usize::from(frame.target) != rank => {
-                self.board.tell_sender(Parcel { frame, payload: Payload::Owned(bytes) });
+    fn complete(&mut self, header: Header, destination: Destination) {
+        let (rank, source) = (self.state.rank, usize::from(header.source));
+        match (header.kind, destination) {
+            (_, Destination::Owned(bytes)) if usize::from(header.target) != rank => {
+                self.state.hand_to_sender(Frame { header, payload: Payload::Owned(bytes) });
             }
-            (Kind::Write, _) => self.write(frame),
+            (Kind::Write, _) => self.write(header),
             (Kind::Flush, _) => {
                 let answer =
-                    Frame { value: frame.value, ..Frame::notice(Kind::Flushed, rank, source) };
-                self.board.tell_sender(Parcel::bare(answer));
+                    Header { value: header.value, ..Header::control(Kind::Flushed, rank, source) };
+                self.state.hand_to_sender(Frame::empty(answer));
             }
-            (Kind::Farewell, _) => drop(self.board.shared.departed.fetch_or(1 << source, Release)),
-            (Kind::Credit | Kind::Flushed, _) => self.board.tell_sender(Parcel::bare(frame)),
+            (Kind::Close, _) => {
+                self.state.shared.closing_peers.fetch_or(1 << source, Release);
+            }
+            (Kind::Credit | Kind::Flushed, _) => self.state.hand_to_sender(Frame::empty(header)),
         }
     }
 }

@@ -8,172 +8,173 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::recv::signal_address;
-use super::state::{BENEFIT_OF_DOUBT, ProxyState};
+use super::state::{LINK_ERROR_GRACE, ProxyState};
 use crate::base::{Error, ErrorKind, Result};
 use crate::memory::Layout;
 use crate::protocol::abi;
 use crate::protocol::abi::Command;
-use crate::transport::frame::{Frame, Kind, NO_SIGNAL, Parcel, Payload};
-use crate::transport::link::Outlet;
-use crate::transport::relay::Detour;
+use crate::transport::frame::{Frame, Header, Kind, NO_SIGNAL, Payload};
+use crate::transport::link::LinkSender;
+use crate::transport::relay::RelayQueue;
 
 const MAX_BATCH: usize = 256;
 const MAX_BACKLOG: usize = 4096;
 /// A GPU cannot ring a doorbell, so an idle thread polls ever more rarely, down to once in this.
-const LONGEST_NAP: Duration = Duration::from_millis(4);
+const MAX_BACKOFF: Duration = Duration::from_millis(4);
 /// How long a closing buffer waits with nothing moving: for its data to land, and then for the
 /// ranks between which it relays.
-const PARTING_PATIENCE: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The writes to one rank: all, those that a `Flush` has followed, and those known to have landed.
 #[derive(Clone, Copy, Default)]
-struct Writes {
+struct WriteCounts {
     sent: u64,
-    asked: u64,
-    landed: u64,
+    flush_requested: u64,
+    delivered: u64,
 }
 
-pub(super) struct Sender {
-    board: Arc<ProxyState>,
+pub(super) struct SendThread {
+    state: Arc<ProxyState>,
     /// By neighbour, while the link works.
-    outlets: Vec<Option<Box<dyn Outlet>>>,
-    detours: Vec<Detour>,
+    links: Vec<Option<Box<dyn LinkSender>>>,
+    relay_queues: Vec<RelayQueue>,
     /// A mask of the ranks with work in an outlet or a detour.
     active: u64,
     /// By rank.
-    counts: Vec<Writes>,
+    writes: Vec<WriteCounts>,
     /// Since when some writes have been in doubt, because their relay has left.
-    doubt: Option<Instant>,
+    unconfirmed_since: Option<Instant>,
     /// The pairs that may still need us as their relay.
-    clients: Vec<(usize, usize)>,
+    relayed_pairs: Vec<(usize, usize)>,
     /// Commands taken.
     tail: u64,
     last_work: Instant,
 }
 
-impl Sender {
-    pub fn new(board: Arc<ProxyState>, outlets: Vec<Option<Box<dyn Outlet>>>) -> Self {
+impl SendThread {
+    pub fn new(state: Arc<ProxyState>, links: Vec<Option<Box<dyn LinkSender>>>) -> Self {
         Self {
-            detours: outlets.iter().map(|_| Detour::default()).collect(),
-            counts: vec![Writes::default(); outlets.len()],
-            clients: board.relays.clone(),
-            board,
-            outlets,
+            relay_queues: links.iter().map(|_| RelayQueue::default()).collect(),
+            writes: vec![WriteCounts::default(); links.len()],
+            relayed_pairs: state.relays.clone(),
+            state,
+            links,
             active: 0,
-            doubt: None,
+            unconfirmed_since: None,
             tail: 0,
             last_work: Instant::now(),
         }
     }
 
     pub fn run(mut self) {
-        let closing = |sender: &Self| sender.board.shared.closing.load(Acquire);
-        let outcome = self.work_until(Duration::MAX, closing).and_then(|_| self.part());
-        outcome.unwrap_or_else(&self.board.on_error);
+        let closing = |sender: &Self| sender.state.shared.closing.load(Acquire);
+        let outcome = self.work_until(Duration::MAX, closing).and_then(|_| self.close());
+        outcome.unwrap_or_else(&self.state.on_error);
     }
 
     /// Sees all that is queued land, and tells the peers that our links will close.
-    fn part(&mut self) -> Result<()> {
-        let board = self.board.clone();
+    fn close(&mut self) -> Result<()> {
+        let state = self.state.clone();
         let mut peers: Vec<_> =
-            (0..board.ways.len()).filter(|&peer| board.ways[peer].last_hop.is_some()).collect();
+            (0..state.ways.len()).filter(|&peer| state.ways[peer].last_hop.is_some()).collect();
         // A relay must pass our farewell on before it hears its own.
-        peers.sort_by_key(|&peer| board.ways[peer].hop == peer);
-        self.work_until(PARTING_PATIENCE, |sender| sender.next_command().is_none())?;
+        peers.sort_by_key(|&peer| state.ways[peer].hop == peer);
+        self.work_until(CLOSE_TIMEOUT, |sender| sender.next_command().is_none())?;
         peers.iter().for_each(|&peer| self.flush(peer));
         let unflushed =
             |sender: &Self| peers.iter().copied().find(|&peer| sender.is_unflushed(peer));
-        if !self.work_until(PARTING_PATIENCE, |sender| unflushed(sender).is_none())?
+        if !self.work_until(CLOSE_TIMEOUT, |sender| unflushed(sender).is_none())?
             && let Some(peer) = unflushed(self)
         {
             let call = "delivering the last data".into();
-            return Err(ErrorKind::Unresponsive { call, peer, waited: PARTING_PATIENCE }.into());
+            return Err(ErrorKind::Unresponsive { call, peer, waited: CLOSE_TIMEOUT }.into());
         }
         for &peer in &peers {
-            self.post(Parcel::bare(Frame::notice(Kind::Farewell, board.rank, peer)));
+            self.post(Frame::empty(Header::control(Kind::Close, state.rank, peer)));
         }
         let done = |sender: &Self| {
-            let left = |&(a, b): &(usize, usize)| board.has_left(a) || board.has_left(b);
-            sender.active == 0 && sender.clients.iter().all(left)
+            let left = |&(a, b): &(usize, usize)| state.has_left(a) || state.has_left(b);
+            sender.active == 0 && sender.relayed_pairs.iter().all(left)
         };
-        self.work_until(PARTING_PATIENCE, done).map(drop)
+        self.work_until(CLOSE_TIMEOUT, done).map(drop)
     }
 
     /// False if `patience` passed with nothing moving. A buffer that has failed sends no more.
-    fn work_until(&mut self, patience: Duration, done: impl Fn(&Self) -> bool) -> Result<bool> {
+    fn work_until(&mut self, timeout: Duration, done: impl Fn(&Self) -> bool) -> Result<bool> {
         self.last_work = Instant::now();
-        while !self.board.has_failed() {
-            let moved = self.take_news() | self.take_commands()? | self.pump();
+        while !self.state.has_failed() {
+            let moved = self.take_handoff() | self.take_commands()? | self.progress();
             self.check_relays()?;
             if done(self) {
                 break;
             }
-            if moved || self.is_roused() {
+            if moved || self.take_wake_request() {
                 self.last_work = Instant::now();
                 continue;
             }
             match self.last_work.elapsed() {
-                idle if idle > patience => return Ok(false),
-                idle if idle < self.board.eager => std::thread::yield_now(),
-                idle => self.nap(LONGEST_NAP.min(idle / 16), || done(self)),
+                idle if idle > timeout => return Ok(false),
+                idle if idle < self.state.eager => std::thread::yield_now(),
+                idle => self.sleep(MAX_BACKOFF.min(idle / 16), || done(self)),
             }
         }
         Ok(true)
     }
 
-    fn is_roused(&self) -> bool {
-        let roused = &self.board.shared.roused;
-        roused.load(Relaxed) && roused.swap(false, Relaxed)
+    fn take_wake_request(&self) -> bool {
+        let wake_requested = &self.state.shared.wake_requested;
+        wake_requested.load(Relaxed) && wake_requested.swap(false, Relaxed)
     }
 
-    fn nap(&self, limit: Duration, done: impl Fn() -> bool) {
-        let shared = &self.board.shared;
-        self.board.queue().doorbell.sleep_unless(limit, || {
-            self.next_command().is_some_and(|command| self.has_room(command))
-                || shared.has_news.load(SeqCst)
-                || shared.attention.load(SeqCst) != 0
-                || shared.roused.load(SeqCst)
+    fn sleep(&self, limit: Duration, done: impl Fn() -> bool) {
+        let shared = &self.state.shared;
+        self.state.queue().doorbell.sleep_unless(limit, || {
+            self.next_command().is_some_and(|command| self.can_accept(command))
+                || shared.has_handoff.load(SeqCst)
+                || shared.needs_progress.load(SeqCst) != 0
+                || shared.wake_requested.load(SeqCst)
                 || done()
         });
     }
 
     fn next_command(&self) -> Option<&Command> {
-        let index = self.tail as usize & (self.board.queue_depth - 1);
-        let command: &Command = self.board.segment.atomic(Layout::command_offset(index));
+        let index = self.tail as usize & (self.state.queue_depth - 1);
+        let command: &Command = self.state.segment.atomic(Layout::command_offset(index));
         // Pairs with the kernel's release of `number`.
         (command.number.load(SeqCst) == self.tail + 1).then_some(command)
     }
 
-    fn has_room(&self, command: &Command) -> bool {
+    fn can_accept(&self, command: &Command) -> bool {
         let peer = command.peer.load(Relaxed) as usize;
-        let direct = self.outlets.get(peer).and_then(Option::as_ref).map(|outlet| outlet.backlog());
-        direct.or(self.detours.get(peer).map(|detour| detour.waiting.len())) < Some(MAX_BACKLOG)
+        let direct = self.links.get(peer).and_then(Option::as_ref).map(|link| link.backlog());
+        direct.or(self.relay_queues.get(peer).map(|relay_queue| relay_queue.pending.len()))
+            < Some(MAX_BACKLOG)
     }
 
     fn take_commands(&mut self) -> Result<bool> {
         let first = self.tail;
         while self.tail < first + MAX_BATCH as u64
-            && let Some(command) = self.next_command().filter(|command| self.has_room(command))
+            && let Some(command) = self.next_command().filter(|command| self.can_accept(command))
         {
-            let parcel = self.read(command);
-            let parcel =
-                parcel.ok_or_else(|| Error::system("carry a command", "it is out of bounds"))?;
-            let (peer, sent) = (usize::from(parcel.frame.target), &self.board.shared.sent_bytes);
-            sent[peer].store(sent[peer].load(Relaxed) + parcel.frame.bytes, Relaxed);
-            self.counts[peer].sent += 1;
-            self.post(parcel);
+            let frame = self.read(command);
+            let frame =
+                frame.ok_or_else(|| Error::system("carry a command", "it is out of bounds"))?;
+            let (peer, sent) = (usize::from(frame.header.target), &self.state.shared.sent_bytes);
+            sent[peer].store(sent[peer].load(Relaxed) + frame.header.bytes, Relaxed);
+            self.writes[peer].sent += 1;
+            self.post(frame);
             self.tail += 1;
         }
         if self.tail != first {
-            self.board.queue().tail.store(self.tail, SeqCst); // lets kernels reuse the entries
-            self.board.status.get().doorbell.ring();
+            self.state.queue().tail.store(self.tail, SeqCst); // lets kernels reuse the entries
+            self.state.status.get().doorbell.ring();
         }
         Ok(self.tail != first)
     }
 
-    fn read(&self, command: &Command) -> Option<Parcel> {
+    fn read(&self, command: &Command) -> Option<Frame> {
         let peer = command.peer.load(Relaxed) as usize;
-        let parts = self.board.ways.get(peer)?.parts.as_ref()?;
+        let parts = self.state.ways.get(peer)?.parts.as_ref()?;
         let (region, offset, bytes) = (
             command.region.load(Relaxed),
             command.offset.load(Relaxed),
@@ -190,33 +191,36 @@ impl Sender {
             }
         };
         let (region, value) = (region as u8, command.value.load(Relaxed));
-        let write = Frame::notice(Kind::Write, self.board.rank, peer);
-        Some(Parcel { frame: Frame { region, signal, offset, bytes, value, ..write }, payload })
+        let write = Header::control(Kind::Write, self.state.rank, peer);
+        Some(Frame { header: Header { region, signal, offset, bytes, value, ..write }, payload })
     }
 
     fn is_unflushed(&self, peer: usize) -> bool {
-        self.counts[peer].landed < self.counts[peer].sent && !self.board.is_gone(peer)
+        self.writes[peer].delivered < self.writes[peer].sent && !self.state.is_gone(peer)
     }
 
     fn flush(&mut self, peer: usize) {
-        let Writes { sent, asked, .. } = &mut self.counts[peer];
-        if std::mem::replace(asked, *sent) < *sent {
-            let flush = Frame { value: *sent, ..Frame::notice(Kind::Flush, self.board.rank, peer) };
-            self.post(Parcel::bare(flush));
+        let WriteCounts { sent, flush_requested, .. } = &mut self.writes[peer];
+        if std::mem::replace(flush_requested, *sent) < *sent {
+            let flush =
+                Header { value: *sent, ..Header::control(Kind::Flush, self.state.rank, peer) };
+            self.post(Frame::empty(flush));
         }
     }
 
     /// While a relay is leaving, each write is followed up. So once it has left, either nothing is
     /// missing, or that is an error.
     fn check_relays(&mut self) -> Result<()> {
-        let (leaving, left) =
-            (self.board.shared.departed.load(Relaxed), self.board.status.get().left.load(Relaxed));
+        let (leaving, left) = (
+            self.state.shared.closing_peers.load(Relaxed),
+            self.state.status.get().left.load(Relaxed),
+        );
         if leaving | left == 0 {
             return Ok(());
         }
         let mut lost = None;
-        for peer in 0..self.counts.len() {
-            let relays = self.board.ways[peer].relays;
+        for peer in 0..self.writes.len() {
+            let relays = self.state.ways[peer].relays;
             if relays & leaving != 0 {
                 self.flush(peer);
             }
@@ -224,8 +228,10 @@ impl Sender {
                 lost = Some((peer, (relays & left).trailing_zeros()));
             }
         }
-        self.doubt = lost.map(|_| self.doubt.unwrap_or_else(Instant::now));
-        match lost.filter(|_| self.doubt.is_some_and(|since| since.elapsed() > BENEFIT_OF_DOUBT)) {
+        self.unconfirmed_since = lost.map(|_| self.unconfirmed_since.unwrap_or_else(Instant::now));
+        match lost.filter(|_| {
+            self.unconfirmed_since.is_some_and(|since| since.elapsed() > LINK_ERROR_GRACE)
+        }) {
             None => Ok(()),
             Some((peer, relay)) => {
                 let (link, cause) =
@@ -237,69 +243,72 @@ impl Sender {
 
     /// What a departed rank would have got is dropped. Kernels that need its answer see that it
     /// left.
-    fn post(&mut self, parcel: Parcel) {
-        let Frame { kind, source, target, .. } = parcel.frame;
-        let (target, is_ours) = (usize::from(target), usize::from(source) == self.board.rank);
-        let way = &self.board.ways[target];
-        let hop = if is_ours { way.hop } else { way.onward };
+    fn post(&mut self, frame: Frame) {
+        let Header { kind, source, target, .. } = frame.header;
+        let (target, is_ours) = (usize::from(target), usize::from(source) == self.state.rank);
+        let route = &self.state.ways[target];
+        let hop = if is_ours { route.hop } else { route.onward };
         if is_ours && hop != target && matches!(kind, Kind::Write | Kind::Flush) {
-            self.detours[target].waiting.push_back(parcel);
+            self.relay_queues[target].pending.push_back(frame);
             self.active |= 1 << target;
-        } else if let Some(outlet) = &mut self.outlets[hop] {
-            outlet.push(parcel);
+        } else if let Some(link) = &mut self.links[hop] {
+            link.push(frame);
             self.active |= 1 << hop;
         }
     }
 
-    fn take_news(&mut self) -> bool {
-        let shared = &self.board.shared;
-        if shared.attention.load(Relaxed) != 0 {
-            self.active |= shared.attention.swap(0, SeqCst);
+    fn take_handoff(&mut self) -> bool {
+        let shared = &self.state.shared;
+        if shared.needs_progress.load(Relaxed) != 0 {
+            self.active |= shared.needs_progress.swap(0, SeqCst);
         }
-        if !shared.has_news.load(Relaxed) || !shared.has_news.swap(false, SeqCst) {
+        if !shared.has_handoff.load(Relaxed) || !shared.has_handoff.swap(false, SeqCst) {
             return false;
         }
-        let news = std::mem::take(&mut *shared.news.lock());
-        for parcel in news {
-            let Frame { kind, source, target, value, .. } = parcel.frame;
+        let handoff = std::mem::take(&mut *shared.handoff.lock());
+        for frame in handoff {
+            let Header { kind, source, target, value, .. } = frame.header;
             let (source, target) = (usize::from(source), usize::from(target));
             match kind {
-                Kind::Credit if target == self.board.rank => self.detours[source].credit(value),
-                Kind::Flushed if target == self.board.rank => self.counts[source].landed = value,
-                _ => self.post(parcel),
+                Kind::Credit if target == self.state.rank => {
+                    self.relay_queues[source].credit(value)
+                }
+                Kind::Flushed if target == self.state.rank => self.writes[source].delivered = value,
+                _ => self.post(frame),
             }
-            if kind == Kind::Farewell {
-                self.clients.retain(|&pair| pair != (source, target) && pair != (target, source));
+            if kind == Kind::Close {
+                self.relayed_pairs
+                    .retain(|&pair| pair != (source, target) && pair != (target, source));
             }
         }
         true
     }
 
-    fn pump(&mut self) -> bool {
+    fn progress(&mut self) -> bool {
         let (mut moved, mut peers) = (false, std::mem::take(&mut self.active));
         while peers != 0 {
             let peer = peers.trailing_zeros() as usize;
             peers &= peers - 1;
-            let hop = self.board.ways[peer].hop;
-            if self.board.has_left(hop) {
-                self.outlets[hop] = None;
+            let hop = self.state.ways[peer].hop;
+            if self.state.has_left(hop) {
+                self.links[hop] = None;
             }
-            let detour = &mut self.detours[peer];
-            let outlet = self.outlets[hop].as_mut().filter(|_| !self.board.has_left(peer));
-            let Some(outlet) = outlet else {
-                detour.waiting.clear();
+            let relay_queue = &mut self.relay_queues[peer];
+            let link = self.links[hop].as_mut().filter(|_| !self.state.has_left(peer));
+            let Some(link) = link else {
+                relay_queue.pending.clear();
                 continue;
             };
-            moved |= detour.pump(|piece| outlet.push(piece));
-            match outlet.pump() {
-                Ok(pumped) => {
-                    moved |= pumped;
-                    self.active |= u64::from(!detour.waiting.is_empty()) << peer;
-                    self.active |= u64::from(outlet.backlog() > 0) << hop;
+            moved |= relay_queue.progress(|chunk| link.push(chunk));
+            match link.progress() {
+                Ok(progressed) => {
+                    moved |= progressed;
+                    self.active |= u64::from(!relay_queue.pending.is_empty()) << peer;
+                    self.active |= u64::from(link.backlog() > 0) << hop;
                 }
                 Err(cause) => {
-                    self.board.broken(hop, cause);
-                    (self.outlets[hop], self.active) = (None, self.active | 1 << peer);
+                    self.state.fail_link(hop, cause);
+                    (self.links[hop], self.active) = (None, self.active | 1 << peer);
                 }
             }
         }

@@ -10,11 +10,11 @@ use crate::base::{Deadline, Error, ErrorKind};
 use crate::device::SharedMemory;
 use crate::memory::{Parts, StatusPage};
 use crate::protocol::abi::{MAX_RANKS, ProxyQueue};
-use crate::transport::frame::Parcel;
+use crate::transport::frame::Frame;
 
 /// A link also breaks when its peer dies or fails, which the watcher reports better. It gets this
 /// long.
-pub(super) const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(500);
+pub(super) const LINK_ERROR_GRACE: Duration = Duration::from_millis(500);
 
 /// How this rank reaches one other.
 #[derive(Clone, Default)]
@@ -58,13 +58,13 @@ pub(crate) struct Shared {
     /// The kernels were stopped only because the buffer closes, so their commands still go out.
     pub draining: AtomicBool,
     /// The sender is to spin again.
-    pub roused: AtomicBool,
+    pub wake_requested: AtomicBool,
     /// Masks of ranks: those that have said farewell, and those whose outlets need pumping.
-    pub departed: AtomicU64,
-    pub attention: AtomicU64,
+    pub closing_peers: AtomicU64,
+    pub needs_progress: AtomicU64,
     /// Frames for the sender to act on or to pass on.
-    pub news: Mutex<Vec<Parcel>>,
-    pub has_news: AtomicBool,
+    pub handoff: Mutex<Vec<Frame>>,
+    pub has_handoff: AtomicBool,
     /// The payload that kernels have sent to each rank.
     pub sent_bytes: [AtomicU64; MAX_RANKS],
 }
@@ -75,11 +75,11 @@ impl Default for Shared {
             closing: false.into(),
             closed: false.into(),
             draining: false.into(),
-            roused: false.into(),
-            departed: 0.into(),
-            attention: 0.into(),
-            news: Mutex::default(),
-            has_news: false.into(),
+            wake_requested: false.into(),
+            closing_peers: 0.into(),
+            needs_progress: 0.into(),
+            handoff: Mutex::default(),
+            has_handoff: false.into(),
             sent_bytes: std::array::from_fn(|_| 0.into()),
         }
     }
@@ -101,29 +101,29 @@ impl ProxyState {
 
     /// It has dropped its buffer, or is doing so.
     pub fn is_gone(&self, peer: usize) -> bool {
-        self.shared.departed.load(Acquire) >> peer & 1 == 1 || self.has_left(peer)
+        self.shared.closing_peers.load(Acquire) >> peer & 1 == 1 || self.has_left(peer)
     }
 
-    pub fn tell_sender(&self, parcel: Parcel) {
-        self.shared.news.lock().push(parcel);
-        self.shared.has_news.store(true, SeqCst); // pairs with the sender's check before it sleeps
+    pub fn hand_to_sender(&self, frame: Frame) {
+        self.shared.handoff.lock().push(frame);
+        self.shared.has_handoff.store(true, SeqCst); // pairs with the sender's check before it sleeps
         self.queue().doorbell.ring();
     }
 
     pub fn wake(&self) {
-        self.shared.roused.store(true, SeqCst); // as above
+        self.shared.wake_requested.store(true, SeqCst); // as above
         self.queue().doorbell.ring();
     }
 
-    pub fn attend_to(&self, peer: usize) {
-        self.shared.attention.fetch_or(1 << peer, SeqCst); // as above
+    pub fn request_progress(&self, peer: usize) {
+        self.shared.needs_progress.fetch_or(1 << peer, SeqCst); // as above
         self.queue().doorbell.ring();
     }
 
     /// The link to a neighbour is of no more use. That ends the epoch, unless it was to be
     /// expected.
-    pub fn broken(&self, peer: usize, cause: impl ToString) {
-        let deadline = Deadline::after(BENEFIT_OF_DOUBT);
+    pub fn fail_link(&self, peer: usize, cause: impl ToString) {
+        let deadline = Deadline::after(LINK_ERROR_GRACE);
         while !self.is_gone(peer) && !self.has_failed() && !self.shared.closed.load(Relaxed) {
             if deadline.remaining().is_none() {
                 let (link, cause) = (self.ways[peer].name.clone(), cause.to_string());

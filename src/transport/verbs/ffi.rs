@@ -28,13 +28,13 @@ mod bridge {
         gids: Vec<Gid>,
     }
 
-    struct Connection {
-        their_pair: u32,
-        their_gid: [u8; 16],
-        their_lid: u16,
+    struct ConnectParams {
+        remote_qp_num: u32,
+        remote_gid: [u8; 16],
+        remote_lid: u16,
         /// The first packet numbers.
-        their_sequence: u32,
-        our_sequence: u32,
+        remote_psn: u32,
+        local_psn: u32,
         gid_index: u8,
         global: bool,
         mtu: u32,
@@ -43,16 +43,16 @@ mod bridge {
         traffic_class: u8,
     }
 
-    enum Verb {
+    enum Opcode {
         Write,
         Read,
         Send,
     }
 
     #[derive(Clone, Copy)]
-    struct Request {
+    struct WorkRequest {
         id: u64,
-        verb: Verb,
+        opcode: Opcode,
         address: u64,
         bytes: u32,
         local_key: u32,
@@ -86,41 +86,46 @@ mod bridge {
         include!("verbs.h");
 
         fn list_ports() -> Result<Vec<PortState>>;
-        fn open_nic(device: &str, receives: u32) -> Result<SharedPtr<Nic>>;
+        fn open_context(device: &str, receives: u32) -> Result<SharedPtr<Context>>;
         fn describe_status(status: u32) -> String;
 
-        type Registration;
-        fn local_key(self: &Registration) -> u32;
-        fn remote_key(self: &Registration) -> u32;
+        type MemoryRegion;
+        fn local_key(self: &MemoryRegion) -> u32;
+        fn remote_key(self: &MemoryRegion) -> u32;
 
-        type Pair;
-        fn number(self: &Pair) -> u32;
-        fn connect(self: &Pair, connection: &Connection) -> Result<()>;
+        type QueuePair;
+        fn number(self: &QueuePair) -> u32;
+        fn connect(self: &QueuePair, params: &ConnectParams) -> Result<()>;
         /// # Safety
         /// Until a request completes, its memory is the device's to read or write.
-        unsafe fn post(self: &Pair, requests: &[Request]) -> Result<()>;
+        unsafe fn post_send(self: &QueuePair, requests: &[WorkRequest]) -> Result<()>;
         /// # Safety
         /// The same.
-        unsafe fn post_receive(self: &Pair, request: &Request) -> Result<()>;
-        fn poll_sent(self: &Pair, completions: &mut [Completion]) -> Result<usize>;
+        unsafe fn post_recv(self: &QueuePair, request: &WorkRequest) -> Result<()>;
+        fn poll_send_cq(self: &QueuePair, completions: &mut [Completion]) -> Result<usize>;
 
-        type Nic;
+        type Context;
         /// # Safety
         /// The memory stays mapped while it is registered, and if `remote`, peers may write it.
-        unsafe fn add_memory(
-            self: &Nic,
+        unsafe fn register_memory(
+            self: &Context,
             address: u64,
             bytes: usize,
             remote: bool,
             dma_buf: i32,
             offset: u64,
-        ) -> Result<UniquePtr<Registration>>;
-        fn add_pair(self: &Nic, port: u8, sends: u32, receives: u32) -> Result<UniquePtr<Pair>>;
-        fn poll_received(self: &Nic, completions: &mut [Completion]) -> Result<usize>;
-        fn arm(self: &Nic) -> Result<()>;
-        fn arrivals(self: &Nic) -> i32;
-        fn events(self: &Nic) -> i32;
-        fn next_event(self: &Nic, event: &mut Event) -> bool;
+        ) -> Result<UniquePtr<MemoryRegion>>;
+        fn create_qp(
+            self: &Context,
+            port: u8,
+            sends: u32,
+            receives: u32,
+        ) -> Result<UniquePtr<QueuePair>>;
+        fn poll_recv_cq(self: &Context, completions: &mut [Completion]) -> Result<usize>;
+        fn arm(self: &Context) -> Result<()>;
+        fn completion_fd(self: &Context) -> i32;
+        fn async_fd(self: &Context) -> i32;
+        fn next_event(self: &Context, event: &mut Event) -> bool;
     }
 }
 
@@ -133,4 +138,4 @@ macro_rules! thread_safe {
     )*};
 }
 
-thread_safe!(Nic, Pair, Registration);
+thread_safe!(Context, QueuePair, MemoryRegion);

@@ -17,10 +17,10 @@ mod send;
 pub(crate) use self::{connect as fabric, nic as adapter};
 
 /// Messages that a link may have under way, and the most bytes of one.
-const SLOTS: usize = 32;
+const SEND_SLOTS: usize = 32;
 const SLOT_BYTES: usize = 8 << 10;
 /// Credits go back with the next message, or in an empty one once half are owed. So at most two of
 /// those, which need no credit themselves, are under way.
-const RECEIVES: usize = SLOTS + 2;
+const RECV_SLOTS: usize = SEND_SLOTS + 2;
 /// Requests that a rail may have under way.
-const DEPTH: usize = 256;
+const SEND_QUEUE_DEPTH: usize = 256;

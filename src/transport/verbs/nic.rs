@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use cxx::{SharedPtr, UniquePtr};
 
 use super::ffi;
-use super::ffi::{Nic, Registration};
+use super::ffi::{Context, MemoryRegion};
 use crate::device::{Owner, SharedMemory};
 
 /// Peers write this much to prove a rail: a packet of the largest size.
@@ -24,37 +24,40 @@ pub(crate) struct Exposure<'a> {
     pub owner: Owner,
 }
 
-pub(super) struct Registered {
+pub(super) struct Registration {
     /// Dropped before its memory.
-    pub keys: UniquePtr<Registration>,
+    pub mr: UniquePtr<MemoryRegion>,
     _memory: Owner,
 }
 
 /// The inboxes and the staging.
-pub(super) type Exposed = Arc<[Registered; 2]>;
+pub(super) struct RegisteredRegion {
+    pub inboxes: Registration,
+    pub staging: Registration,
+}
 
-pub(super) struct Adapter {
+pub(super) struct Nic {
     pub device: String,
-    pub nic: SharedPtr<Nic>,
+    pub context: SharedPtr<Context>,
     /// Where proofs land, and the bytes of reads.
-    pub scratch: Registered,
-    pub messages: Registered,
+    pub scratch: Registration,
+    pub messages: Registration,
     /// A mask of the ports that have gone down.
     pub down: AtomicU64,
 }
 
 /// Running out of lockable memory is the usual failure, and its error number does not say so.
-pub(super) fn explain(device: &str, error: &cxx::Exception) -> String {
+pub(super) fn describe_failure(device: &str, error: &cxx::Exception) -> String {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
     let hint = limit.map(|bytes| format!(" (`ulimit -l` is {}: try unlimited)", bytes >> 10));
     format!("{device} cannot {error}{}", hint.unwrap_or_default())
 }
 
-impl Adapter {
+impl Nic {
     /// `memory` has the scratch bytes, and then the messages.
     pub fn open(device: &str, receives: usize, memory: &Arc<SharedMemory>) -> Result<Self, String> {
-        let nic =
-            ffi::open_nic(device, receives as u32).map_err(|error| explain(device, &error))?;
+        let context = ffi::open_context(device, receives as u32)
+            .map_err(|error| describe_failure(device, &error))?;
         let (base, owner) = (memory.address(), memory.clone());
         let whole = Exposure {
             base,
@@ -63,39 +66,43 @@ impl Adapter {
             dma_buf: None,
             owner,
         };
-        let (scratch, messages) =
-            (register(device, &nic, &whole, true)?, register(device, &nic, &whole, false)?);
-        Ok(Self { device: device.into(), nic, scratch, messages, down: AtomicU64::new(0) })
+        let (scratch, messages) = (
+            register_range(device, &context, &whole, true)?,
+            register_range(device, &context, &whole, false)?,
+        );
+        Ok(Self { device: device.into(), context, scratch, messages, down: AtomicU64::new(0) })
     }
 
     /// `None` where the buffer has no room for data.
-    pub fn expose(&self, memory: &Exposure<'_>) -> Result<Option<Exposed>, String> {
+    pub fn register_data(
+        &self,
+        memory: &Exposure<'_>,
+    ) -> Result<Option<Arc<RegisteredRegion>>, String> {
         if memory.inboxes.is_empty() {
             return Ok(None);
         }
-        let part = |remote| register(&self.device, &self.nic, memory, remote);
-        Ok(Some(Arc::new([part(true)?, part(false)?])))
+        let part = |remote| register_range(&self.device, &self.context, memory, remote);
+        Ok(Some(Arc::new(RegisteredRegion { inboxes: part(true)?, staging: part(false)? })))
     }
 }
 
 /// Peers get a key to the inboxes alone, so the NIC refuses any write outside them.
-fn register(
+fn register_range(
     device: &str,
-    nic: &Nic,
+    context: &Context,
     memory: &Exposure<'_>,
     remote: bool,
-) -> Result<Registered, String> {
+) -> Result<Registration, String> {
     let part = if remote { &memory.inboxes } else { &memory.staging };
     let offset = part.start as u64;
     // SAFETY: the result keeps the memory, and nothing takes a reference to what peers write.
     let add = |dma_buf| unsafe {
-        nic.add_memory(memory.base + offset, part.len(), remote, dma_buf, offset)
+        context.register_memory(memory.base + offset, part.len(), remote, dma_buf, offset)
     };
     // A GPU's address without a dma-buf works where nvidia-peermem is loaded.
-    let keys =
-        memory.dma_buf.and_then(|file| add(file.as_raw_fd()).ok()).map_or_else(|| add(-1), Ok);
-    Ok(Registered {
-        keys: keys.map_err(|error| explain(device, &error))?,
+    let mr = memory.dma_buf.and_then(|file| add(file.as_raw_fd()).ok()).map_or_else(|| add(-1), Ok);
+    Ok(Registration {
+        mr: mr.map_err(|error| describe_failure(device, &error))?,
         _memory: memory.owner.clone(),
     })
 }

@@ -73,7 +73,7 @@ impl std::fmt::Display for Port {
 }
 
 /// The usable ports as they are now, or why there is none. `gpu` is its PCI address.
-pub(crate) fn survey(overrides: &Overrides, gpu: Option<&str>) -> Result<Vec<Port>, String> {
+pub(crate) fn list_usable(overrides: &Overrides, gpu: Option<&str>) -> Result<Vec<Port>, String> {
     let states = ffi::list_ports().map_err(|error| error.to_string())?;
     let subnets: Vec<_> =
         host_info::interfaces().unwrap_or_default().into_iter().map(|found| found.1).collect();
@@ -222,7 +222,7 @@ mod tests {
     }
 
     #[test]
-    fn a_useless_port_says_why() {
+    fn an_unusable_port_says_why() {
         let states =
             [roce("a", &[(0, "fe80::1", true)]), PortState { active: false, ..roce("b", &[]) }];
         let reason = usable(&states, &[], &Overrides::default(), |_| 0).unwrap_err();

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use cxx::UniquePtr;
 
-use super::ffi::{Completion, Pair, Request, Verb};
-use super::nic::{Adapter, Exposed};
+use super::ffi::{Completion, Opcode, QueuePair, WorkRequest};
+use super::nic::{Nic, RegisteredRegion};
 use super::ports::Port;
-use super::{DEPTH, SLOTS, ffi};
+use super::{SEND_QUEUE_DEPTH, SEND_SLOTS, ffi};
 
 /// A NIC gives up by itself after 8 s, but with its own port down it may say nothing at all.
-const SILENCE_LIMIT: Duration = Duration::from_secs(20);
-const SILENCE_WHEN_DOWN: Duration = Duration::from_secs(2);
+const COMPLETION_TIMEOUT: Duration = Duration::from_secs(20);
+const PORT_DOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Counts of messages, between a link's two ends on one rank.
 #[derive(Default)]
@@ -28,7 +28,7 @@ pub(super) struct Credits {
 
 impl Credits {
     pub fn are_due(&self) -> bool {
-        self.owed.load(Relaxed) as usize >= SLOTS / 2
+        self.owed.load(Relaxed) as usize >= SEND_SLOTS / 2
     }
 }
 
@@ -40,34 +40,34 @@ pub(super) struct Target {
 }
 
 pub(super) struct Rail {
-    pub pair: Arc<UniquePtr<Pair>>,
-    pub adapter: Arc<Adapter>,
+    pub qp: Arc<UniquePtr<QueuePair>>,
+    pub nic: Arc<Nic>,
     port: Port,
-    pub data: Option<Exposed>,
+    pub data: Option<Arc<RegisteredRegion>>,
     pub target: Target,
     /// Requests are numbered from 1. The last ones are in `batch`, and not yet posted.
     pub issued: u64,
     pub completed: u64,
-    batch: Vec<Request>,
+    batch: Vec<WorkRequest>,
     /// The bytes of each request under way, and their sum.
     sizes: VecDeque<u32>,
-    pub in_flight: u64,
+    pub inflight_bytes: u64,
     /// The remote address of the last byte written, if no read has followed yet.
     pub unconfirmed: Option<u64>,
-    last_news: Instant,
+    last_progress: Instant,
 }
 
 impl Rail {
     pub fn new(
-        pair: Arc<UniquePtr<Pair>>,
-        adapter: Arc<Adapter>,
+        qp: Arc<UniquePtr<QueuePair>>,
+        nic: Arc<Nic>,
         port: Port,
-        data: Option<Exposed>,
+        data: Option<Arc<RegisteredRegion>>,
         target: Target,
     ) -> Self {
         Self {
-            pair,
-            adapter,
+            qp,
+            nic,
             port,
             data,
             target,
@@ -75,34 +75,34 @@ impl Rail {
             completed: 0,
             batch: Vec::new(),
             sizes: VecDeque::new(),
-            in_flight: 0,
+            inflight_bytes: 0,
             unconfirmed: None,
-            last_news: Instant::now(),
+            last_progress: Instant::now(),
         }
     }
 
-    pub fn free(&self) -> u64 {
-        DEPTH as u64 - (self.issued - self.completed)
+    pub fn free_requests(&self) -> u64 {
+        SEND_QUEUE_DEPTH as u64 - (self.issued - self.completed)
     }
 
     pub fn issue(
         &mut self,
-        verb: Verb,
+        opcode: Opcode,
         (address, bytes): (u64, u32),
         local_key: u32,
         remote_address: u64,
         immediate: u32,
     ) -> u64 {
         if self.issued == self.completed {
-            self.last_news = Instant::now();
+            self.last_progress = Instant::now();
         }
         self.issued += 1;
         self.sizes.push_back(bytes);
-        self.in_flight += u64::from(bytes);
+        self.inflight_bytes += u64::from(bytes);
         let (id, remote_key) = (self.issued, self.target.remote_key);
-        self.batch.push(Request {
+        self.batch.push(WorkRequest {
             id,
-            verb,
+            opcode,
             address,
             bytes,
             local_key,
@@ -119,32 +119,30 @@ impl Rail {
         }
         // SAFETY: staging stays as it is until the peer answers, a message's slot until its request
         // completes, and nothing but NICs touches the scratch bytes.
-        unsafe { self.pair.post(&self.batch) }.map_err(|error| format!("cannot {error}"))?;
+        unsafe { self.qp.post_send(&self.batch) }.map_err(|error| format!("cannot {error}"))?;
         self.batch.clear();
         Ok(true)
     }
 
-    pub fn reap(&mut self) -> Result<bool, String> {
+    pub fn poll(&mut self) -> Result<bool, String> {
         if self.issued == self.completed {
             return Ok(false);
         }
         let mut done = [Completion::default(); 16];
-        let count = self.pair.poll_sent(&mut done).map_err(|error| error.to_string())?;
+        let count = self.qp.poll_send_cq(&mut done).map_err(|error| error.to_string())?;
         for completion in &done[..count] {
             if completion.status != 0 {
                 return Err(format!("{}: {}", self.port, ffi::describe_status(completion.status)));
             }
             let sizes = self.sizes.drain(..(completion.id - self.completed) as usize);
-            self.in_flight -= sizes.map(u64::from).sum::<u64>();
-            (self.completed, self.last_news) = (completion.id, Instant::now());
+            self.inflight_bytes -= sizes.map(u64::from).sum::<u64>();
+            (self.completed, self.last_progress) = (completion.id, Instant::now());
         }
-        let is_down = self.adapter.down.load(Relaxed) >> (self.port.number % 64) & 1 == 1;
-        match self.last_news.elapsed() {
-            silence if is_down && silence > SILENCE_WHEN_DOWN => {
-                Err(format!("{} is down", self.port))
-            }
-            silence if silence > SILENCE_LIMIT => {
-                Err(format!("{} has completed nothing for {SILENCE_LIMIT:?}", self.port))
+        let is_down = self.nic.down.load(Relaxed) >> (self.port.number % 64) & 1 == 1;
+        match self.last_progress.elapsed() {
+            idle if is_down && idle > PORT_DOWN_TIMEOUT => Err(format!("{} is down", self.port)),
+            idle if idle > COMPLETION_TIMEOUT => {
+                Err(format!("{} has completed nothing for {COMPLETION_TIMEOUT:?}", self.port))
             }
             _ => Ok(count > 0),
         }

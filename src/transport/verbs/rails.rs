@@ -8,18 +8,18 @@ pub(super) const MAX_RAILS: usize = 4;
 const MAX_CANDIDATES: usize = 8;
 
 /// A port of each rank, by its place in that rank's list.
-pub(super) type Ends = [usize; 2];
+pub(super) type PortPair = [usize; 2];
 
 /// Addresses of other hosts, each with the one from which a rank's routing table would reach it.
 pub(crate) type Sources = Vec<(IpAddr, IpAddr)>;
 
-fn distance(ports: [&[Port]; 2], [a, b]: Ends) -> u32 {
+fn distance(ports: [&[Port]; 2], [a, b]: PortPair) -> u32 {
     ports[0][a].distance + ports[1][b].distance
 }
 
 /// The pairs worth trying, nearest first: those on one subnet, or else those that both hosts route.
-pub(super) fn candidates(ports: [&[Port]; 2], sources: [&Sources; 2]) -> Vec<Ends> {
-    let matching = |fits: &dyn Fn(&Port, &Port) -> bool| -> Vec<Ends> {
+pub(super) fn candidates(ports: [&[Port]; 2], sources: [&Sources; 2]) -> Vec<PortPair> {
+    let matching = |fits: &dyn Fn(&Port, &Port) -> bool| -> Vec<PortPair> {
         let all = (0..ports[0].len()).flat_map(|a| (0..ports[1].len()).map(move |b| [a, b]));
         all.filter(|&[a, b]| {
             ports[0][a].ethernet == ports[1][b].ethernet && fits(&ports[0][a], &ports[1][b])
@@ -36,11 +36,11 @@ pub(super) fn candidates(ports: [&[Port]; 2], sources: [&Sources; 2]) -> Vec<End
         });
     }
     // Where each rail has its own subnet, a router often joins them, which a proof will show.
-    let nearest_on_a_subnet = found.iter().map(|&ends| distance(ports, ends)).min().unwrap_or(0);
+    let nearest_on_a_subnet = found.iter().map(|&pair| distance(ports, pair)).min().unwrap_or(0);
     let routable =
         matching(&|a, b| a.ethernet && a.subnet.address.is_ipv4() == b.subnet.address.is_ipv4());
-    let nearest = routable.into_iter().min_by_key(|&ends| distance(ports, ends));
-    found.extend(nearest.filter(|&ends| distance(ports, ends) < nearest_on_a_subnet));
+    let nearest = routable.into_iter().min_by_key(|&pair| distance(ports, pair));
+    found.extend(nearest.filter(|&pair| distance(ports, pair) < nearest_on_a_subnet));
     // Among equals, ports of one name are likeliest to share a switch.
     found.sort_by_key(|&[a, b]| {
         let (ours, theirs) = (&ports[0][a], &ports[1][b]);
@@ -53,19 +53,19 @@ pub(super) fn candidates(ports: [&[Port]; 2], sources: [&Sources; 2]) -> Vec<End
 /// Of the candidates that work, by their places: the nearest, and those as near on other ports.
 pub(super) fn choose(
     ports: [&[Port]; 2],
-    candidates: &[Ends],
+    candidates: &[PortPair],
     works: impl Fn(usize) -> bool,
 ) -> Vec<usize> {
     let mut chosen: Vec<usize> = Vec::new();
-    for (place, &ends) in candidates.iter().enumerate().filter(|&(place, _)| works(place)) {
+    for (index, &pair) in candidates.iter().enumerate().filter(|&(index, _)| works(index)) {
         let goes_with = |&other: &usize| {
             let shares = |side: usize| {
-                ports[side][ends[side]].is_same_port(&ports[side][candidates[other][side]])
+                ports[side][pair[side]].is_same_port(&ports[side][candidates[other][side]])
             };
-            distance(ports, ends) == distance(ports, candidates[other]) && !shares(0) && !shares(1)
+            distance(ports, pair) == distance(ports, candidates[other]) && !shares(0) && !shares(1)
         };
         if chosen.len() < MAX_RAILS && chosen.iter().all(goes_with) {
-            chosen.push(place);
+            chosen.push(index);
         }
     }
     chosen
@@ -92,22 +92,22 @@ mod tests {
         list.iter().enumerate().map(port).collect()
     }
 
-    fn rails(a: &[(&str, u32)], b: &[(&str, u32)], dead: &[Ends]) -> Vec<Ends> {
+    fn rails(a: &[(&str, u32)], b: &[(&str, u32)], dead: &[PortPair]) -> Vec<PortPair> {
         let (a, b) = (ports(a), ports(b));
-        let tried = candidates([&a, &b], [&vec![], &vec![]]);
-        let chosen = choose([&a, &b], &tried, |place| !dead.contains(&tried[place]));
-        chosen.into_iter().map(|place| tried[place]).collect()
+        let results = candidates([&a, &b], [&vec![], &vec![]]);
+        let chosen = choose([&a, &b], &results, |index| !dead.contains(&results[index]));
+        chosen.into_iter().map(|index| results[index]).collect()
     }
 
     #[test]
-    fn a_cable_is_found_by_its_subnet() {
+    fn a_direct_link_is_found_by_its_subnet() {
         let ours = [("10.1.2.1/24", 0), ("10.1.3.1/24", 0)];
         assert_eq!(rails(&ours, &[("10.1.3.3/24", 0), ("10.2.3.3/24", 0)], &[]), [[1, 0]]);
         assert!(rails(&ours, &[("10.2.4.4/24", 0), ("10.3.4.4/24", 0)], &[]).is_empty());
     }
 
     #[test]
-    fn the_nearest_nics_share_the_work_and_a_farther_one_stands_in() {
+    fn the_nearest_nics_share_the_work_and_a_farther_one_is_the_fallback() {
         let ours = [("10.0.0.1/24", 100), ("10.0.0.2/24", 4), ("10.0.0.3/24", 4)];
         let theirs = [("10.0.0.4/24", 100), ("10.0.0.5/24", 4), ("10.0.0.6/24", 4)];
         assert_eq!(rails(&ours, &theirs, &[]), [[1, 1], [2, 2]]);

@@ -10,56 +10,56 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
-use super::ffi::Verb;
+use super::ffi::Opcode;
 use super::queue_pair::{Credits, Rail};
 use super::rails::MAX_RAILS;
-use super::{SLOT_BYTES, SLOTS};
+use super::{SEND_SLOTS, SLOT_BYTES};
 use crate::memory::Parts;
-use crate::transport::frame::{Frame, Parcel, Payload};
-use crate::transport::link::Outlet;
+use crate::transport::frame::{Frame, Header, Payload};
+use crate::transport::link::LinkSender;
 
 /// The most of one write, and what a rail gets before the next has its turn.
 const STRIPE_BYTES: u64 = 256 << 10;
 /// The most that a rail has under way, so that messages and completions keep coming.
-const FLIGHT_BYTES: u64 = 4 << 20;
+const MAX_INFLIGHT_BYTES: u64 = 4 << 20;
 /// Requests that writes leave free for a read and the messages.
-const RESERVE: u64 = SLOTS as u64 + 3;
+const RESERVED_REQUESTS: u64 = SEND_SLOTS as u64 + 3;
 
-pub(super) struct VerbsOutlet {
+pub(super) struct VerbsSender {
     rails: Vec<Rail>,
     /// Our parts at the peer, at its own addresses.
     theirs: Parts,
     /// Parcels whose payloads have yet to be written, their staged bytes, and those done of the
     /// first.
-    waiting: VecDeque<Parcel>,
-    waiting_bytes: u64,
+    pending: VecDeque<Frame>,
+    pending_bytes: u64,
     written: u64,
     /// The rail that has the turn, and what it has had of it.
-    turn: (usize, u64),
+    stripe: (usize, u64),
     /// Frames that have yet to go in a message. The first `ready` bytes may.
     stream: VecDeque<u8>,
     ready: usize,
     /// So many more bytes may, once each rail has completed its request of this number.
-    gates: VecDeque<(usize, [u64; MAX_RAILS])>,
+    fences: VecDeque<(usize, [u64; MAX_RAILS])>,
     /// The address of our slots, the request that last used each, and the messages so far.
     slots: u64,
-    slot_users: [u64; SLOTS],
+    slot_users: [u64; SEND_SLOTS],
     messages: u64,
     credits: Arc<Credits>,
 }
 
-impl VerbsOutlet {
+impl VerbsSender {
     pub fn new(rails: Vec<Rail>, theirs: Parts, slots: u64, credits: Arc<Credits>) -> Self {
         Self {
             rails,
             theirs,
-            waiting: VecDeque::new(),
-            waiting_bytes: 0,
+            pending: VecDeque::new(),
+            pending_bytes: 0,
             written: 0,
-            turn: (0, 0),
+            stripe: (0, 0),
             stream: VecDeque::new(),
             ready: 0,
-            gates: VecDeque::new(),
+            fences: VecDeque::new(),
             slots,
             slot_users: [0; _],
             messages: 0,
@@ -68,21 +68,22 @@ impl VerbsOutlet {
     }
 
     /// Issues the next write of a payload. False if its rail is full.
-    fn write(&mut self, frame: &Frame, address: u64, spread: bool) -> Result<bool, String> {
-        if self.turn.1 >= STRIPE_BYTES {
-            self.turn = ((self.turn.0 + 1) % self.rails.len(), 0);
+    fn write(&mut self, header: &Header, address: u64, spread: bool) -> Result<bool, String> {
+        if self.stripe.1 >= STRIPE_BYTES {
+            self.stripe = ((self.stripe.0 + 1) % self.rails.len(), 0);
         }
-        let index = if spread { self.turn.0 } else { 0 };
+        let index = if spread { self.stripe.0 } else { 0 };
         let rail = &mut self.rails[index];
-        if rail.free() <= RESERVE || rail.in_flight >= FLIGHT_BYTES {
+        if rail.free_requests() <= RESERVED_REQUESTS || rail.inflight_bytes >= MAX_INFLIGHT_BYTES {
             return Ok(false);
         }
-        let part = self.theirs.inbox.get(usize::from(frame.region));
-        let remote = part.and_then(|part| part.address_of(frame.offset, frame.bytes));
+        let part = self.theirs.inbox.get(usize::from(header.region));
+        let remote = part.and_then(|part| part.address_of(header.offset, header.bytes));
         let (remote, data) = remote.zip(rail.data.as_ref()).ok_or("a write is out of bounds")?;
-        let (bytes, key) = (STRIPE_BYTES.min(frame.bytes - self.written), data[1].keys.local_key());
+        let (bytes, key) =
+            (STRIPE_BYTES.min(header.bytes - self.written), data.staging.mr.local_key());
         rail.issue(
-            Verb::Write,
+            Opcode::Write,
             (address + self.written, bytes as u32),
             key,
             remote + self.written,
@@ -91,58 +92,58 @@ impl VerbsOutlet {
         self.written += bytes;
         rail.unconfirmed =
             (index > 0 || self.theirs.gpudirect).then_some(remote + self.written - 1);
-        (self.turn.1, self.waiting_bytes) = (self.turn.1 + bytes, self.waiting_bytes - bytes);
+        (self.stripe.1, self.pending_bytes) = (self.stripe.1 + bytes, self.pending_bytes - bytes);
         Ok(true)
     }
 
     /// Moves parcels into the stream, as far as their payloads can be written.
     fn write_payloads(&mut self) -> Result<(), String> {
         // A little data is quicker on the first rail alone.
-        let (spread, before) = (self.waiting_bytes > STRIPE_BYTES, self.stream.len());
-        while let Some(Parcel { frame, payload }) = self.waiting.front() {
-            match (*frame, payload) {
-                (frame, &Payload::Staged(address)) if self.written < frame.bytes => {
-                    if self.write(&frame, address, spread)? {
+        let (spread, before) = (self.pending_bytes > STRIPE_BYTES, self.stream.len());
+        while let Some(Frame { header, payload }) = self.pending.front() {
+            match (*header, payload) {
+                (header, &Payload::Staged(address)) if self.written < header.bytes => {
+                    if self.write(&header, address, spread)? {
                         continue;
                     }
                     break;
                 }
-                (frame, Payload::Staged(_)) => {
-                    self.stream.extend(Frame { bytes: 0, ..frame }.encode())
+                (header, Payload::Staged(_)) => {
+                    self.stream.extend(Header { bytes: 0, ..header }.encode())
                 }
-                (frame, Payload::Owned(bytes)) => {
-                    self.stream.extend(frame.encode());
+                (header, Payload::Owned(bytes)) => {
+                    self.stream.extend(header.encode());
                     self.stream.extend(bytes);
                 }
             }
-            self.waiting.pop_front();
+            self.pending.pop_front();
             self.written = 0;
         }
         let mut reads = [0; MAX_RAILS];
         for (rail, read) in self.rails.iter_mut().zip(&mut reads) {
             if let Some(remote) = rail.unconfirmed.take() {
-                let key = rail.adapter.scratch.keys.local_key();
-                *read = rail.issue(Verb::Read, (rail.target.scratch, 1), key, remote, 0);
+                let key = rail.nic.scratch.mr.local_key();
+                *read = rail.issue(Opcode::Read, (rail.target.scratch, 1), key, remote, 0);
             }
         }
         if self.stream.len() > before || reads != [0; MAX_RAILS] {
-            self.gates.push_back((self.stream.len() - before, reads));
+            self.fences.push_back((self.stream.len() - before, reads));
         }
         Ok(())
     }
 
     fn send_messages(&mut self) {
-        while let Some(&(bytes, reads)) = self.gates.front()
+        while let Some(&(bytes, reads)) = self.fences.front()
             && self.rails.iter().zip(reads).all(|(rail, read)| rail.completed >= read)
         {
             self.ready += bytes;
-            self.gates.pop_front();
+            self.fences.pop_front();
         }
         let rail = &mut self.rails[0];
-        let key = rail.adapter.messages.keys.local_key();
-        while rail.free() > 0 {
-            let slot = self.messages as usize % SLOTS;
-            let allowed = self.messages < SLOTS as u64 + self.credits.returned.load(Acquire)
+        let key = rail.nic.messages.mr.local_key();
+        while rail.free_requests() > 0 {
+            let slot = self.messages as usize % SEND_SLOTS;
+            let allowed = self.messages < SEND_SLOTS as u64 + self.credits.returned.load(Acquire)
                 && self.slot_users[slot] <= rail.completed;
             let bytes = if allowed { self.ready.min(SLOT_BYTES) } else { 0 };
             if bytes == 0 && !self.credits.are_due() {
@@ -150,7 +151,7 @@ impl VerbsOutlet {
             }
             let address = self.slots + (slot * SLOT_BYTES) as u64;
             let request = rail.issue(
-                Verb::Send,
+                Opcode::Send,
                 (address, bytes as u32),
                 key,
                 0,
@@ -159,14 +160,14 @@ impl VerbsOutlet {
             if bytes > 0 {
                 // SAFETY: the slot is ours, the adapter keeps it mapped, and its last use has
                 // completed.
-                let room = unsafe {
+                let buffer = unsafe {
                     std::slice::from_raw_parts_mut(
                         std::ptr::with_exposed_provenance_mut(address as usize),
                         bytes,
                     )
                 };
                 // It has that many bytes.
-                let _ = std::io::Read::read_exact(&mut self.stream, room);
+                let _ = std::io::Read::read_exact(&mut self.stream, buffer);
                 (self.slot_users[slot], self.messages, self.ready) =
                     (request, self.messages + 1, self.ready - bytes);
             }
@@ -174,18 +175,18 @@ impl VerbsOutlet {
     }
 }
 
-impl Outlet for VerbsOutlet {
-    fn push(&mut self, parcel: Parcel) {
-        if let Payload::Staged(_) = parcel.payload {
-            self.waiting_bytes += parcel.frame.bytes;
+impl LinkSender for VerbsSender {
+    fn push(&mut self, frame: Frame) {
+        if let Payload::Staged(_) = frame.payload {
+            self.pending_bytes += frame.header.bytes;
         }
-        self.waiting.push_back(parcel);
+        self.pending.push_back(frame);
     }
 
-    fn pump(&mut self) -> Result<bool, String> {
+    fn progress(&mut self) -> Result<bool, String> {
         let mut moved = false;
         for rail in &mut self.rails {
-            moved |= rail.reap()?;
+            moved |= rail.poll()?;
         }
         self.write_payloads()?;
         self.send_messages();
@@ -196,7 +197,7 @@ impl Outlet for VerbsOutlet {
     }
 
     fn backlog(&self) -> usize {
-        let under_way = self.rails.iter().any(|rail| rail.issued > rail.completed);
-        self.waiting.len() + self.stream.len().div_ceil(SLOT_BYTES) + usize::from(under_way)
+        let is_busy = self.rails.iter().any(|rail| rail.issued > rail.completed);
+        self.pending.len() + self.stream.len().div_ceil(SLOT_BYTES) + usize::from(is_busy)
     }
 }
