@@ -1,4 +1,5 @@
-//! The figures of the proxy and of set-up, on the host back end: `cargo bench --bench proxy`.
+//! Measures the proxy's throughput and idle CPU time, and the time of set-up, on the host back end.
+//! Run it with `cargo bench --bench proxy`.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use elastic_buffer::{
 const COMMANDS: u64 = 20_000_000;
 const IDLE: Duration = Duration::from_secs(10);
 
-/// Ranks that are threads, dealt out to `hosts`.
+/// Builds a buffer for each rank, on threads that are spread over `hosts` simulated hosts.
 fn build(num_ranks: usize, hosts: usize, transport: Transport) -> Result<Vec<ElasticBuffer<Host>>> {
     let (id, host) = (UniqueId::new()?, &Host::new());
     let run = move |rank: usize| {
@@ -27,7 +28,7 @@ fn build(num_ranks: usize, hosts: usize, transport: Transport) -> Result<Vec<Ela
     })
 }
 
-/// Of this process's threads with these names, in nanoseconds.
+/// The CPU time of this process's threads with these names, in nanoseconds.
 fn cpu_time(names: &[&str]) -> u64 {
     let of = |task: std::fs::DirEntry| {
         let read = |file| std::fs::read_to_string(task.path().join(file)).ok();

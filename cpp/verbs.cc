@@ -1,3 +1,4 @@
+// Implements verbs.h with libibverbs.
 #include <arpa/inet.h>
 #include <fcntl.h>
 
@@ -55,7 +56,7 @@ PortState describe_port(ibv_context* context, uint8_t number) {
   const auto query_gid = EBUF_IBV(_ibv_query_gid_ex);
   for (int index = 0; index < std::min(port.gid_tbl_len, 256); ++index) {
     ibv_gid_entry entry{};
-    if (query_gid(context, number, index, &entry, 0, sizeof(entry))) continue;  // a hole
+    if (query_gid(context, number, index, &entry, 0, sizeof(entry))) continue;  // an unused entry
     Gid gid{{}, static_cast<uint8_t>(index), entry.gid_type == IBV_GID_TYPE_ROCE_V2};
     std::memcpy(gid.raw.data(), entry.gid.raw, 16);
     state.gids.push_back(gid);
@@ -69,8 +70,10 @@ size_t poll(ibv_cq* queue, rust::Slice<Completion> completions) {
   if (count < 0) throw std::runtime_error("a completion queue cannot be polled");
   for (int i = 0; i < count; ++i) {
     const ibv_wc& completion = found[i];
-    const bool has_immediate = completion.status == IBV_WC_SUCCESS && (completion.wc_flags & IBV_WC_WITH_IMM);
-    completions[i] = {completion.wr_id, completion.status, completion.byte_len, has_immediate ? ntohl(completion.imm_data) : 0};
+    const bool has_immediate =
+        completion.status == IBV_WC_SUCCESS && (completion.wc_flags & IBV_WC_WITH_IMM);
+    completions[i] = {completion.wr_id, completion.status, completion.byte_len,
+                      has_immediate ? ntohl(completion.imm_data) : 0};
   }
   return count;
 }
@@ -145,7 +148,7 @@ class IbvQueuePair : public QueuePair {
         list[i] = translate(requests[first + i], sges[i]);
         list[i].next = i + 1 < count ? &list[i + 1] : nullptr;
       }
-      // Its completion stands for those before it.
+      // Only the last request is signalled. Its completion stands for those before it.
       list[count - 1].send_flags |= IBV_SEND_SIGNALED;
       ibv_send_wr* bad_request = nullptr;
       check(ibv_post_send(qp_.get(), list, &bad_request), "post work");
@@ -177,7 +180,7 @@ class IbvQueuePair : public QueuePair {
     if (request.opcode == Opcode::Send) {
       work.opcode = IBV_WR_SEND_WITH_IMM;
       work.imm_data = htonl(request.immediate);
-      // Never for a write: the CPU would read its source, which may be on a GPU.
+      // A write is never inline: the CPU would read its source, which may be on a GPU.
       work.send_flags = request.bytes && request.bytes <= inline_bytes_ ? IBV_SEND_INLINE : 0;
     } else {
       work.opcode = request.opcode == Opcode::Write ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
@@ -207,7 +210,7 @@ class IbvContext : public Context {
   }
 
   std::unique_ptr<MemoryRegion> register_memory(uint64_t address, size_t bytes, bool remote,
-                                           int32_t dma_buf, uint64_t offset) const override {
+                                                int32_t dma_buf, uint64_t offset) const override {
     // Without relaxed ordering, so that a message arrives after the writes before it.
     const int access =
         IBV_ACCESS_LOCAL_WRITE | (remote ? IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ : 0);
@@ -219,7 +222,8 @@ class IbvContext : public Context {
     return std::make_unique<IbvMemoryRegion>(own(region, release, "register memory", domain_));
   }
 
-  std::unique_ptr<QueuePair> create_qp(uint8_t port, uint32_t sends, uint32_t receives) const override {
+  std::unique_ptr<QueuePair> create_qp(uint8_t port, uint32_t sends,
+                                       uint32_t receives) const override {
     const auto create = EBUF_IBV(ibv_create_qp);
     const auto destroy = EBUF_IBV(ibv_destroy_qp);
     const auto send_cq = create_cq(sends, nullptr);

@@ -14,7 +14,7 @@ struct WorkRequest;
 struct Completion;
 struct Event;
 
-// A memory region.
+// Memory that is registered with a device.
 class MemoryRegion {
  public:
   virtual ~MemoryRegion() = default;
@@ -22,32 +22,36 @@ class MemoryRegion {
   virtual uint32_t remote_key() const = 0;
 };
 
-// A reliable connection, with a completion queue of its own for what it sends. One thread may send
+// A reliably connected queue pair, with its own completion queue for sends. One thread may send
 // while another posts receives.
 class QueuePair {
  public:
   virtual ~QueuePair() = default;
   virtual uint32_t number() const = 0;
   virtual void connect(const ConnectParams& params) const = 0;
+  // Only some requests yield a completion, the last among them. It stands for all before it.
   virtual void post_send(rust::Slice<const WorkRequest> requests) const = 0;
   virtual void post_recv(const WorkRequest& request) const = 0;
   virtual size_t poll_send_cq(rust::Slice<Completion> completions) const = 0;
 };
 
-// A device, with a protection domain and one completion queue for all that its pairs receive.
+// An open device, with a protection domain and one completion queue for the receives of all its
+// queue pairs.
 class Context {
  public:
   virtual ~Context() = default;
   // `dma_buf` is -1, or a descriptor in which the memory begins at `offset`.
   virtual std::unique_ptr<MemoryRegion> register_memory(uint64_t address, size_t bytes, bool remote,
-                                                   int32_t dma_buf, uint64_t offset) const = 0;
-  virtual std::unique_ptr<QueuePair> create_qp(uint8_t port, uint32_t sends, uint32_t receives) const = 0;
+                                                        int32_t dma_buf, uint64_t offset) const = 0;
+  virtual std::unique_ptr<QueuePair> create_qp(uint8_t port, uint32_t sends,
+                                               uint32_t receives) const = 0;
   virtual size_t poll_recv_cq(rust::Slice<Completion> completions) const = 0;
-  // Makes the next receive's completion show on `arrivals`.
+  // Makes the next completed receive turn `completion_fd` readable.
   virtual void arm() const = 0;
   virtual int32_t completion_fd() const = 0;
+  // Readable when `next_event` has an event.
   virtual int32_t async_fd() const = 0;
-  // False if there is none.
+  // Takes the device's next asynchronous event. False if there is none.
   virtual bool next_event(Event& event) const = 0;
 };
 

@@ -1,4 +1,4 @@
-// What a build without libibverbs's header has in place of verbs.cc.
+// Replaces verbs.cc in a build without libibverbs's header, and reports that verbs are missing.
 #include <stdexcept>
 
 #include "elastic-buffer/src/transport/verbs/ffi.rs.h"

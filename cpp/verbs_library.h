@@ -20,15 +20,15 @@ inline void* find_symbol(const char* name) {
   return symbol;
 }
 
-// Some of the names are also macros, which a name without parentheses after it does not call.
+// Looks up a function. Some names are also macros, which expand only before a parenthesis.
 #define EBUF_IBV(name) reinterpret_cast<decltype(&::name)>(find_symbol(#name))
 
-// For the functions that give 0 or an error number.
+// Checks the result of a function that returns 0 or an error number.
 inline void check(int error, const char* action) {
   if (error) throw std::system_error(error < 0 ? errno : error, std::generic_category(), action);
 }
 
-// For those that give null and set `errno`. `parents` outlive the object.
+// Checks and owns the result of a function that fails with null and `errno`. `parents` outlive it.
 template <class T, class... Parents>
 std::shared_ptr<T> own(T* object, int (*destroy)(T*), const char* action, Parents... parents) {
   if (!object) throw std::system_error(errno, std::generic_category(), action);

@@ -21,7 +21,7 @@ struct Mount {
     point: PathBuf,
 }
 
-/// The least that any limit leaves, from this process's group up. `None` if there is no limit.
+/// The bytes left under the tightest limit of this process's group and its ancestors, if any.
 pub(super) fn available_bytes() -> Option<u64> {
     static MOUNTS: OnceLock<Vec<Mount>> = OnceLock::new();
     if MOUNTS.get().is_none() {
@@ -35,13 +35,13 @@ pub(super) fn available_bytes() -> Option<u64> {
 fn mounts(table: &str) -> Vec<Mount> {
     let path = |field: &str| PathBuf::from(field.replace(r"\040", " ").replace(r"\134", r"\"));
     let parse = |line: &str| {
-        let (place, filesystem) = line.split_once(" - ")?;
+        let (mount, filesystem) = line.split_once(" - ")?;
         let version = match filesystem.split(' ').collect::<Vec<_>>()[..] {
             ["cgroup2", ..] => Version::V2,
             ["cgroup", _, options] if lists_memory(options) => Version::V1,
             _ => return None,
         };
-        let mut paths = place.split(' ').skip(3).map(path);
+        let mut paths = mount.split(' ').skip(3).map(path);
         Some(Mount { version, root: paths.next()?, point: paths.next()? })
     };
     table.lines().filter_map(parse).collect()
@@ -70,7 +70,7 @@ fn available_in(mounts: &[Mount], groups: &str) -> Option<u64> {
     mounts.iter().filter_map(available).min()
 }
 
-/// One group's limit, less what it holds that the kernel cannot reclaim without swap.
+/// One group's limit, less the memory that the kernel cannot reclaim from it without swap.
 fn left_in(group: &Path, version: Version) -> Option<u64> {
     let limit = |file| read_to_string(group.join(file)).ok()?.trim().parse::<u64>().ok();
     let stat = || read_to_string(group.join("memory.stat")).unwrap_or_default();
@@ -80,7 +80,7 @@ fn left_in(group: &Path, version: Version) -> Option<u64> {
     let (limit, stat, held) = match version {
         Version::V2 => (limit("memory.max")?, stat(), ["anon", "shmem"]),
         Version::V1 => {
-            // This also has the limits of groups above the mount point.
+            // `memory.stat` also covers the limits of groups above the mount point.
             let stat = stat();
             let inherited = field(&stat, "hierarchical_memory_limit");
             let least = limit("memory.limit_in_bytes").into_iter().chain(inherited).min();
@@ -98,7 +98,7 @@ mod tests {
     const V2: &str = "cgroup2 cgroup2 rw";
     const UNLIMITED: &str = "9223372036854771712\n";
 
-    /// In a hierarchy of these files, whose mount point shows the group `root`.
+    /// The bytes available in a hierarchy of `files`, whose mount point shows the group `root`.
     fn available(kind: &str, root: &str, groups: &str, files: &[(&str, &str)]) -> Option<u64> {
         let folder = tempfile::Builder::new().prefix("a cgroup").tempdir().unwrap();
         for (name, text) in files {

@@ -1,4 +1,4 @@
-//! An allocation of the caller's, and how another rank comes to map it.
+//! Allocations that the caller made, and their export to other ranks.
 
 use std::sync::{Arc, OnceLock};
 
@@ -12,7 +12,7 @@ use crate::base::DType;
 pub(crate) struct CallerMemory {
     pub address: u64,
     pub bytes: usize,
-    /// Tells it from a later one at the same address, where the allocator can.
+    /// Tells the allocation from a later one at the same address, where the allocator can.
     pub id: u64,
 }
 
@@ -29,7 +29,8 @@ impl CallerMemory {
     }
 }
 
-/// A process, and within it a CUDA context or 0. Its pid alone may be another namespace's too.
+/// Identifies a process, and within it a CUDA context or 0. It includes a random number, because
+/// another PID namespace may have the same PID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct AddressSpace(u64, u32, usize);
 
@@ -41,15 +42,16 @@ impl AddressSpace {
     }
 }
 
+/// What a peer needs in order to map an allocation.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Export {
     pub allocation: CallerMemory,
     pub(super) space: AddressSpace,
-    /// The driver's.
+    /// The CUDA IPC handle. It is empty on the host back end.
     pub(super) handle: Vec<u8>,
 }
 
-/// The driver need not give the same handle twice.
+/// Ignores the handle, since the driver need not give the same one twice.
 impl PartialEq for Export {
     fn eq(&self, other: &Self) -> bool {
         (self.allocation, self.space) == (other.allocation, other.space)
@@ -57,7 +59,7 @@ impl PartialEq for Export {
 }
 
 impl Export {
-    /// A rank that is a thread of the owner's has nothing to map.
+    /// The allocation itself if it is in `space`: a rank in its owner's process has nothing to map.
     pub(super) fn within(&self, space: AddressSpace) -> Option<Pinned> {
         (self.space == space)
             .then(|| Pinned { address: self.allocation.address, owner: Arc::new(()) })

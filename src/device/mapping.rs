@@ -7,35 +7,37 @@ use std::sync::Arc;
 
 use crate::base::Result;
 
+/// Keeps a resource alive until it is dropped.
 pub(crate) type Owner = Arc<dyn Any + Send + Sync>;
 
-/// Another's memory that kernels can reach at `address`, for as long as this lives.
+/// Host memory, or a peer's allocation, that kernels can reach at `address` while `owner` lives.
 pub(crate) struct Pinned {
     pub address: u64,
     pub owner: Owner,
 }
 
-/// Addresses that stay the same, whatever memory is behind them.
+/// A range of addresses that stays the same, whatever memory is mapped there.
 #[derive(Clone)]
 pub(crate) struct Reservation {
     pub address: u64,
     pub pages: Arc<dyn Pages>,
 }
 
-/// What is behind a reservation. Each range is of whole granules.
+/// Maps and unmaps the memory of a reservation. Each range is a whole number of granules.
 pub(crate) trait Pages: Any + Send + Sync {
-    /// Maps zeroed memory, and gives a descriptor by which peers import it.
+    /// Maps zeroed memory, and returns a descriptor with which peers import it.
     fn create(&self, range: Range<usize>) -> Result<OwnedFd>;
 
-    /// The same for memory that NICs read and write, with a dma-buf of it if there can be one.
+    /// Like `create`, for memory that NICs read and write. Also returns a dma-buf, if possible.
     fn create_for_nics(&self, range: Range<usize>) -> Result<(OwnedFd, Option<OwnedFd>)> {
         Ok((self.create(range)?, None))
     }
 
+    /// Maps the memory that a peer created.
     fn import(&self, range: Range<usize>, descriptor: OwnedFd) -> Result<()>;
 
-    /// Unmaps the range, and on a GPU the rest of any mapping that reaches into it. No kernel may
-    /// use those.
+    /// Unmaps the range, and on a GPU the whole of any mapping that overlaps it. No kernel may be
+    /// using that memory.
     fn release(&self, range: Range<usize>);
 
     /// Whether these are the addresses of a rank on another thread, which alone maps memory there.

@@ -33,7 +33,7 @@ use crate::protocol::Kernel;
 /// Where a buffer lives and its kernels run: [`Cuda`] or [`Host`].
 pub trait Backend: Open + Send + Sync + 'static {}
 
-/// Cannot be named outside the crate, which seals [`Backend`].
+/// Opens a back end. This trait cannot be named outside the crate, which seals [`Backend`].
 pub trait Open {
     #[doc(hidden)]
     const TUNING: BackendTuning;
@@ -48,25 +48,26 @@ pub struct Opened(pub(crate) Arc<dyn Device>);
 /// The sizes that suit a back end. They are part of the protocol, so no setting changes them.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BackendTuning {
-    /// Regions are multiples of this.
+    /// The unit in which memory is mapped. Regions are multiples of it.
     pub(crate) granule: usize,
-    /// A row of a tile that keeps one team busy.
+    /// The size of a workspace cell, which holds a row of a tile: enough to keep one coop busy.
     pub(crate) cell_bytes: usize,
-    /// And of one on symmetric tensors, which costs no signals.
+    /// The size of a row of a zero-copy tile, which costs no signals.
     pub(crate) zero_copy_row_bytes: usize,
-    /// The most of the workspace that a peer's part uses: cells, and bytes in each.
+    /// The most cells that a peer's part of the workspace has, and the most bytes of each.
     pub(crate) max_cells: usize,
     pub(crate) max_cell_bytes: usize,
-    /// The shortest row worth a team and its signals.
+    /// The shortest row that is worth a coop and its signals.
     pub(crate) min_row_bytes: usize,
     /// How many tiles a tensor should give, to occupy a typical SM budget.
     pub(crate) target_tiles: usize,
-    /// The packets of the collectives: one bank of every rank's part, the least that a team takes
-    /// of a row, and how many tiles a tensor should give.
+    /// The collectives' packets: the bytes of one bank, summed over every rank's part.
     pub(crate) packet_banks_bytes: usize,
+    /// The least that a coop takes of a row of packets.
     pub(crate) packet_row_bytes: usize,
+    /// How many tiles a tensor should give when it goes as packets.
     pub(crate) target_packet_tiles: usize,
-    /// The flagged packets of the pipeline: their room for all peers, and the largest message.
+    /// The pipeline's packets: their bytes for all peers together, and the largest message.
     pub(crate) message_packets_bytes: usize,
     pub(crate) max_packet_message: usize,
 }
@@ -75,7 +76,7 @@ pub struct BackendTuning {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stream<'a> {
     pub handle: usize,
-    /// Present if the stream came through the safe layer.
+    /// Present if the caller passed a cudarc stream, and not a raw handle.
     pub cudarc: Option<&'a CudaStream>,
 }
 
@@ -89,48 +90,54 @@ impl<'a> Stream<'a> {
     }
 }
 
-/// A stream that lasts as long as this does.
+/// A stream that the library created, and destroys when this is dropped.
 pub(crate) struct OwnedStream {
     pub handle: usize,
     pub _owner: Owner,
 }
 
-/// A place in a stream.
+/// A point in a stream's work, such as a CUDA event.
 pub(crate) trait Marker: Send {
     fn is_reached(&self) -> Result<bool>;
 }
 
-/// How many teams could work on a kernel, and on how many SMs they may.
+/// The size of a launch: how many coops could work on the kernel, and how many SMs they may use.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Grid {
     pub teams: usize,
     pub num_sms: usize,
 }
 
+/// What identifies a device, to peers and in reports.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Description {
     pub name: String,
     /// A GPU's UUID, which is the same in every process, whatever it can see.
     pub uuid: Option<String>,
     pub num_sms: usize,
-    /// A GPU's address, as sysfs writes it.
+    /// A GPU's PCI address, as sysfs writes it.
     pub pci: Option<String>,
 }
 
+/// An opened back end: one GPU with the kernels loaded, or the CPU.
+///
+/// Set-up gets memory with `reserve`, `pin` and `import`. A call checks its stream and tensors with
+/// `is_capturing` and `check_tensor`, and then launches. Memory that kernels may still be using
+/// goes back through `retire`.
 pub(crate) trait Device: Send + Sync {
     fn description(&self) -> &Description;
 
     /// Where this device's memory is.
     fn origin(&self) -> Origin;
 
-    /// Refuses at once what cannot fit.
+    /// Fails at once if `bytes` more cannot be allocated.
     fn check_room(&self, bytes: usize) -> Result<()>;
 
-    /// Addresses for one rank's region. All ranks give the same `name` for it, which no other has,
-    /// and its owner comes first.
+    /// Reserves addresses for one rank's region. All ranks pass the same `name`, which is unique to
+    /// the region, and its owner (`ours`) calls first.
     fn reserve(&self, bytes: usize, name: u128, ours: bool) -> Result<Reservation>;
 
-    /// A tensor's memory, usable in the order of `stream` and freed in that of `alloc_stream`.
+    /// Allocates a tensor that is usable in the order of `stream`, and freed on `alloc_stream`.
     fn allocate(
         &self,
         bytes: usize,
@@ -144,6 +151,7 @@ pub(crate) trait Device: Send + Sync {
     /// The caller's allocation in which a tensor lies, if that can be exported.
     fn allocation_of(&self, tensor: RawTensor) -> Option<CallerMemory>;
 
+    /// Describes an allocation of the caller's so that a peer can `import` it.
     fn export(&self, allocation: CallerMemory) -> Result<Export>;
 
     fn import(&self, export: &Export) -> Result<Pinned>;
@@ -159,7 +167,7 @@ pub(crate) trait Device: Send + Sync {
 
     fn new_stream(&self) -> Result<OwnedStream>;
 
-    /// The end of the stream's work so far; `None` where that has run already.
+    /// Marks the end of the stream's work so far. `None` on a back end where that has always run.
     fn mark(&self, stream: Stream<'_>) -> Result<Option<Box<dyn Marker>>>;
 
     fn is_idle(&self, stream: Stream<'_>) -> Result<bool>;
@@ -167,14 +175,14 @@ pub(crate) trait Device: Send + Sync {
     /// Checks that the stream is of this device, and says whether it is capturing a graph.
     fn is_capturing(&self, stream: Stream<'_>) -> Result<bool>;
 
-    /// The number by which profilers know a stream, which is not capturing.
+    /// The number by which profilers know a stream. The stream must not be capturing.
     fn stream_id(&self, stream: Stream<'_>) -> Option<u64>;
 
     /// Checks that kernels of this device can use the tensor, which is not empty.
     fn check_tensor(&self, tensor: &TensorRef<'_>, capturing: bool) -> Result<()>;
 
-    /// The largest messages that the team that waited for one should copy: itself, and with its
-    /// block.
+    /// The largest messages that the coop that waited for one should copy: alone, and with the rest
+    /// of its block.
     fn inline_bytes(&self) -> [usize; 2];
 
     /// # Safety
@@ -188,8 +196,8 @@ pub(crate) trait Device: Send + Sync {
         stream: Stream<'_>,
     ) -> Result<()>;
 
-    /// The same, on a stream on which another thread may have begun a capture since it was checked.
-    /// Then this fails, and no graph with the kernel in it can ever run.
+    /// Like `launch`, for a stream on which another thread may have begun a capture since it was
+    /// checked. In that case this fails, and no graph with the kernel in it can ever run.
     ///
     /// # Safety
     /// As for [`launch`](Self::launch).
@@ -207,7 +215,7 @@ pub(crate) trait Device: Send + Sync {
     /// Copies between any two of host and device memory, in stream order, and waits for the end.
     ///
     /// # Safety
-    /// Both ranges are valid, and apart.
+    /// Both ranges are valid, and do not overlap.
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Stream<'_>) -> Result<()>;
 
     fn synchronize(&self, stream: Stream<'_>) -> Result<()>;

@@ -11,6 +11,7 @@ use rustix::thread::futex;
 use crate::base::{Error, ErrorContext, ErrorKind, Result, fork};
 use crate::protocol::abi::{Atomic, Doorbell};
 
+/// A mapping of a memfd, which is unmapped on drop.
 pub(crate) struct SharedMemory {
     address: usize,
     bytes: usize,
@@ -28,13 +29,13 @@ pub(super) fn check_room(bytes: usize) -> Result<()> {
     }
 }
 
-/// Zeroed memory. It is committed now, so that a shortage is an error and not a later SIGBUS.
+/// Creates a memfd of zeros. It is committed now, so that a shortage is an error and not a SIGBUS.
 pub(super) fn create_file(bytes: usize) -> Result<OwnedFd> {
     const STEP: usize = 64 << 20;
     let file = rustix::fs::memfd_create("elastic-buffer", MemfdFlags::CLOEXEC)
         .context("create shared memory")?;
-    // The kernel would sooner kill a process than refuse these pages, so ask it first, and again at
-    // each step, because the other ranks are allocating too.
+    // Linux would kill a process rather than refuse these pages, so check what is available first,
+    // and again at each step, because the other ranks are allocating too.
     for offset in (0..bytes).step_by(STEP) {
         check_room(bytes - offset)?;
         let size = STEP.min(bytes - offset) as u64;
@@ -71,7 +72,7 @@ impl SharedMemory {
         Ok(Self { address: start.context("map shared memory")?, bytes })
     }
 
-    /// Frees the memory, and leaves blank pages of this process alone at its addresses.
+    /// Frees the memory, but keeps its addresses valid: private zero pages take its place.
     pub fn release_pages(&self) {
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
@@ -86,12 +87,12 @@ impl SharedMemory {
         };
     }
 
-    /// Puts new, zeroed memory at the same addresses.
+    /// Maps new, zeroed memory at the same addresses.
     pub fn reallocate(&self) -> Result<OwnedFd> {
         let file = create_file(self.bytes)?;
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
-        // SAFETY: as in `vacate`.
+        // SAFETY: as in `release_pages`.
         unsafe { rustix::mm::mmap(self.pointer(0, 0).cast(), self.bytes, access, flags, &file, 0) }
             .context("map shared memory")?;
         Ok(file)
@@ -105,7 +106,8 @@ impl SharedMemory {
         self.bytes
     }
 
-    /// The start of `bytes` at `offset`. Offsets come from the layout, so a bad one is our bug.
+    /// A pointer to `bytes` bytes at `offset`. It panics out of bounds, since offsets come from the
+    /// layout and a bad one is a bug.
     pub fn pointer(&self, offset: usize, bytes: usize) -> *mut u8 {
         assert!(offset <= self.bytes && bytes <= self.bytes - offset, "outside shared memory");
         std::ptr::with_exposed_provenance_mut(self.address + offset)
@@ -126,7 +128,7 @@ impl Drop for SharedMemory {
     }
 }
 
-/// What the machine and this process's control groups can still give.
+/// The bytes that the host and this process's control groups can still give.
 fn available_bytes() -> Option<usize> {
     let machine = || {
         let text = std::fs::read_to_string("/proc/meminfo").ok()?;
@@ -136,7 +138,7 @@ fn available_bytes() -> Option<usize> {
     machine().into_iter().chain(super::cgroup::available_bytes()).min()?.try_into().ok()
 }
 
-/// The same protocol as `ring` and `Pacer` in the kernels' `host/team.h`.
+/// The kernels of the host back end follow the same protocol when they wait and `ring`.
 impl Doorbell {
     /// Wakes the sleepers. What they wait for must have been stored with `SeqCst`.
     pub(crate) fn ring(&self) {

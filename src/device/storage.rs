@@ -7,7 +7,7 @@ use super::tensor::{Origin, RawTensor, Read, TensorRef, Write};
 use crate::base::{DType, ErrorKind, Result};
 
 pub(crate) enum TensorStorage {
-    /// In words, which suit every element's alignment.
+    /// Stored as words, which suit every element's alignment.
     Host(Vec<u64>),
     Gpu(CudaSlice<u8>),
 }
@@ -22,7 +22,7 @@ impl TensorStorage {
         Ok(Self::Host(words))
     }
 
-    /// To be written on `stream`. It may have more bytes than were asked for.
+    /// Borrows the memory to be written on `stream`. It may have more bytes than were asked for.
     pub fn borrow_raw_mut<'a>(&'a mut self, stream: Option<&'a CudaStream>) -> TensorRef<'a> {
         match self {
             Self::Host(words) => TensorRef::new(as_bytes(&raw mut words[..]), Origin::Host),

@@ -24,8 +24,8 @@ impl<B, T: Read<B> + ?Sized> Tensor<B> for T {}
 pub trait TensorMut<B>: Tensor<B> + Write<B> {}
 impl<B, T: Read<B> + Write<B> + ?Sized> TensorMut<B> for T {}
 
-// These two cannot be named outside the crate, which seals the two above. Their methods are no
-// supported interface.
+// `Read` and `Write` cannot be named outside the crate, which seals `Tensor` and `TensorMut`. Their
+// methods are not a supported interface.
 pub trait Read<B> {
     #[doc(hidden)]
     fn borrow_raw<'a>(&'a self, stream: Option<&'a CudaStream>) -> TensorRef<'a>;
@@ -35,7 +35,7 @@ pub trait Read<B> {
         Erased::TensorRef(self.borrow_raw(None))
     }
 
-    /// Its length and type.
+    /// The tensor's length and element type.
     #[doc(hidden)]
     fn describe(&self) -> (usize, DType) {
         let RawTensor { len, dtype, .. } = self.borrow_raw(None).raw;
@@ -67,7 +67,8 @@ pub trait Write<B> {
     }
 }
 
-/// A tensor of any type, borrowed before the call's stream is known. Only cudarc's need that.
+/// A tensor of any type, borrowed before the call's stream is known. cudarc's slices need the
+/// stream to give their address, so they stay references. Other tensors are resolved at once.
 pub enum Erased<'a, B> {
     TensorRef(TensorRef<'a>),
     Read(&'a dyn Read<B>),
@@ -91,25 +92,26 @@ impl<'a, B> Erased<'a, B> {
     }
 }
 
-/// How far a tensor's address can be trusted to be on the buffer's device.
+/// What is known of where a tensor's memory is.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Origin {
     Host,
     Gpu {
         ordinal: usize,
     },
-    /// A cudarc slice whose context object is not the stream's, and so cannot order its drop.
+    /// A cudarc slice of another `CudaContext` object than the stream's, so that cudarc would not
+    /// order its drop after the call.
     Untracked,
     Unknown,
 }
 
-/// A tensor on loan to one call, which holds it until its kernels are launched.
+/// A tensor borrowed by one call, which holds it until its kernels are launched.
 pub struct TensorRef<'a> {
     pub(crate) raw: RawTensor,
     pub(crate) origin: Origin,
-    /// If the memory is a buffer's, that buffer's mark for having lent any to another.
+    /// If the memory is a buffer's, the flag to set when a different buffer uses it.
     pub(crate) owner: Option<&'a AtomicBool>,
-    /// And the process that the buffer belongs to.
+    /// If the memory is a buffer's, the process that the buffer belongs to.
     pub(crate) process: Option<Process>,
     /// Lets cudarc order the tensor's later uses after ours.
     pub(crate) _guard: Option<SliceGuard<'a>>,
@@ -142,13 +144,13 @@ impl RawTensor {
     }
 
     /// Says that the tensor lies in a [`Symmetric`](crate::Symmetric) allocation, at the same
-    /// place on every rank, so that collectives may skip their copies.
+    /// offset on every rank, so that collectives may skip their copies.
     #[must_use]
     pub fn symmetric(self) -> Self {
         Self { symmetric: true, ..self }
     }
 
-    /// Some of its elements, under the same promise.
+    /// A range of the tensor's elements, under the safety contract of [`new`](Self::new).
     pub fn slice(self, range: Range<usize>) -> Result<Self> {
         if range.start > range.end || range.end > self.len {
             return Err(Error::invalid(format!("{range:?} is not within {} elements", self.len)));
@@ -165,7 +167,7 @@ impl RawTensor {
         Self::plain(slice.cast::<T>().expose_provenance() as u64, slice.len(), T::DTYPE)
     }
 
-    /// Saturates, so that an absurd length fails the next check against a limit.
+    /// The size in bytes. It saturates, so that an absurd length fails the next check of a limit.
     pub(crate) fn bytes(&self) -> usize {
         self.len.saturating_mul(self.dtype.size())
     }

@@ -1,7 +1,8 @@
 //! The numbering of a rank's channels.
 //!
 //! A channel is a sequence of calls that run one after another. Channel 0 is the collectives'. Then
-//! come a send and a receive channel for each queue of each port, and one for each MoE slab.
+//! come a send and a receive channel for each queue of each port (see `P2pPeers`), and one for each
+//! MoE slab.
 
 use std::fmt;
 use std::ops::{Index, IndexMut};
@@ -92,7 +93,7 @@ pub(crate) enum ChannelRole {
         op: Option<MoeOp>,
         batch: usize,
     },
-    /// It belongs to a port that has never had a peer.
+    /// The channel belongs to a port that has never had a peer.
     Unused,
 }
 

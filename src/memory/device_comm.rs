@@ -1,4 +1,4 @@
-//! What kernels are told of the memory: the device tables, and their counters' first values.
+//! Builds what kernels read of an epoch: the `DevComm` tables, and the counters' first values.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,7 +12,7 @@ use crate::base::Result;
 use crate::protocol::abi;
 use crate::protocol::abi::{MAX_RANKS, MOE_SIGNALS, NO_PORT};
 
-/// The table of some of another's ranks, numbered from 0.
+/// A `DevComm` of only the ranks `members` of `dev_comm`, renumbered from 0.
 fn subset(dev_comm: &abi::DevComm, members: &[usize]) -> abi::DevComm {
     let mut subset = *dev_comm;
     members
@@ -50,7 +50,7 @@ impl EpochMemory {
         peer.base[abi::HEAP] = self.at(rank, Region::Heap, 0);
         peer.base[abi::MESSAGES_OUT] = self.message_packets(self.rank, rank);
         peer.base[abi::MESSAGES_IN] = self.message_packets(rank, self.rank);
-        // Kernels ring without asking whether the peer is on this host.
+        // Kernels ring a peer's doorbell unconditionally, so a peer on another host gets our own.
         if let Some(status) =
             self.ranks[rank].status.as_ref().or(self.ranks[self.rank].status.as_ref())
         {
@@ -59,7 +59,8 @@ impl EpochMemory {
         peer
     }
 
-    /// A graph's messages for a vacant place go to the peer that has taken over its port.
+    /// The entry of a vacant rank slot. A captured graph's messages for it go to the peer that has
+    /// taken over its port.
     fn vacant_peer(&self, vacant: usize) -> abi::Peer {
         let (layout, own) = (self.layout(), self.active_peer(self.rank));
         let replacement = layout
@@ -75,7 +76,7 @@ impl EpochMemory {
         peer
     }
 
-    /// The table of every place, without its epoch and the profiler's switch.
+    /// The `DevComm` of all rank slots, with `epoch` and `tracing` left at 0.
     pub fn dev_comm(&self, slots: Slots) -> abi::DevComm {
         let layout = self.layout();
         let (num_tile_slots, cell_bytes) = layout.sizes.cells();
@@ -123,8 +124,8 @@ impl EpochMemory {
         }
     }
 
-    /// Writes the tables, and starts each channel at its count in `starts`. No rank may be running
-    /// a kernel.
+    /// Writes the `DevComm` tables, and starts each channel at its count in `starts`. No rank may
+    /// be running a kernel.
     pub fn initialise(&self, epoch: u64, slots: Slots, starts: &PerChannel<u64>) -> Result<()> {
         let (persistent, layout) = (&self.persistent, self.layout());
         {
@@ -146,7 +147,7 @@ impl EpochMemory {
             let state = abi::StateRegion { local, all: dev_comm, hosts, active };
             persistent.write(persistent.at(0), bytes_of(&state))?;
         }
-        // The last epoch's mappings of registered allocations go with it.
+        // Forget the previous epoch's mappings of registered allocations, which ended with it.
         let no_mappings = vec![0; self.ranks.len() * Layout::MAPPINGS_BYTES];
         persistent.write(persistent.at(Layout::MAPPINGS_OFFSET), &no_mappings)?;
         let start_channel = |channel: ChannelId| {
@@ -168,7 +169,7 @@ impl EpochMemory {
         persistent
             .write(persistent.channel_address(ChannelId::COLLECTIVES), cast_slice(&states))?;
         if starts.values().all(|&start| start == 0) {
-            return Ok(()); // as the signal pads are
+            return Ok(()); // the signal pads are zero already
         }
         layout.active.iter().try_for_each(|peer| {
             let collectives = starts[ChannelId::COLLECTIVES];
@@ -189,7 +190,7 @@ impl EpochMemory {
         })
     }
 
-    /// False if a call is inside a channel, or has been turned back at its lock.
+    /// False if a call is running on a channel, or has been rejected at its lock.
     pub fn are_locks_free(&self) -> Result<bool> {
         let (layout, first) =
             (self.layout(), self.persistent.channel_address(ChannelId::COLLECTIVES));
@@ -201,7 +202,8 @@ impl EpochMemory {
             .all(|(channel, state)| state.lock == free_lock(channel, state.sequence)))
     }
 
-    /// Changes the table's slot fields and no others, since a dispatch may be reading those.
+    /// Writes only the pipeline slot fields of the `DevComm`, since a dispatch may be reading the
+    /// rest.
     pub fn write_slots(&self, slots: Slots) -> Result<()> {
         let fields = offset_of!(abi::DevComm, max_inflight)..offset_of!(abi::DevComm, tracing);
         self.persistent.write(

@@ -1,4 +1,4 @@
-//! Which parts of the symmetric heap this rank uses.
+//! The allocator of the symmetric heap.
 //!
 //! Each rank frees on its own. An allocation takes the first gap that is free on all ranks, so
 //! they arrive at one offset with no shared state.
@@ -15,7 +15,7 @@ const ALIGNMENT: usize = 256;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Allocation {
     pub bytes: Range<usize>,
-    /// The elements, and their type's number.
+    /// The number of elements, and their `DType` as a number.
     contents: (usize, u8),
     /// Higher than that of any allocation that was live when this was made.
     serial: u64,
@@ -24,16 +24,18 @@ pub(crate) struct Allocation {
 #[derive(Default)]
 pub(crate) struct Heap {
     live: Mutex<Vec<Allocation>>,
-    /// On a newcomer: the job's allocations that it has yet to adopt, the oldest first.
+    /// On a newcomer, the job's allocations that it has yet to adopt, oldest first.
     adoptable: Mutex<Vec<Allocation>>,
 }
 
 impl Heap {
+    /// All allocations in use on this rank, including those not yet adopted.
     pub fn live(&self) -> Vec<Allocation> {
         [self.live.lock().clone(), self.adoptable.lock().clone()].concat()
     }
 
-    /// Takes room below `capacity` that misses all of `taken`, and gives its offset.
+    /// Allocates the first range below `capacity` that overlaps none of `taken`. Returns its
+    /// offset.
     pub fn take(
         &self,
         mut taken: Vec<Allocation>,
@@ -71,7 +73,7 @@ impl Heap {
         *self.adoptable.lock() = adoptable;
     }
 
-    /// The offset of the oldest such one.
+    /// Adopts the oldest inherited allocation of this length and type, and returns its offset.
     pub fn adopt(&self, (len, dtype): (usize, DType)) -> Option<usize> {
         let (mut live, mut adoptable) = (self.live.lock(), self.adoptable.lock());
         let index =

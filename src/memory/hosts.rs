@@ -1,4 +1,4 @@
-//! The ranks of a job by host, for the operations that cross between hosts as little as they can.
+//! The ranks of a job grouped by host, for the hierarchical operations.
 //!
 //! Here a host is a set of ranks that have all mapped each other, and nobody else.
 
@@ -8,12 +8,13 @@ use crate::base::RankSet;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Hosts {
-    /// In the order of their first ranks.
+    /// The ranks of each host. Hosts are in the order of their first ranks.
     pub all: Vec<Vec<usize>>,
 }
 
 impl Hosts {
-    /// From whom each rank has mapped. If those sets overlap, each rank is a host by itself.
+    /// Groups the ranks by the peers that each has mapped. If those sets overlap without being
+    /// equal, each rank is a host by itself.
     pub fn of(active: RankSet, mapped: &[RankSet]) -> Self {
         let is_closed =
             |rank: usize| mapped[rank].iter().all(|member| mapped[member] == mapped[rank]);
@@ -24,7 +25,8 @@ impl Hosts {
         Self { all: firsts.map(|(_, host)| host.to_vec()).collect() }
     }
 
-    /// Whether they fill `num_ranks` places, there are several, and one has several ranks.
+    /// Whether a hierarchy can help: all `num_ranks` rank slots are filled, there are several
+    /// hosts, and one of them has several ranks.
     pub fn is_worthwhile(&self, num_ranks: usize) -> bool {
         self.all.iter().flatten().count() == num_ranks && (2..num_ranks).contains(&self.count())
     }
@@ -33,18 +35,18 @@ impl Hosts {
         self.all.len()
     }
 
-    /// How many ranks every host has at least.
+    /// The number of ranks on the smallest host.
     pub fn num_rails(&self) -> usize {
         self.all.iter().map(Vec::len).min().unwrap_or(1)
     }
 
-    /// A rank's host, and its place there.
+    /// The ranks of a rank's host, and its index among them.
     pub fn find(&self, rank: usize) -> (&[usize], usize) {
         let local_rank = |host: &[usize]| host.iter().position(|&member| member == rank);
         self.all.iter().find_map(|host| Some((&host[..], local_rank(host)?))).unwrap_or_default()
     }
 
-    /// The rank that takes `source`'s tokens for `target`.
+    /// The rank on `target`'s host that receives `source`'s tokens for `target`.
     pub fn forwarder(&self, source: usize, target: usize) -> usize {
         let (host, _) = self.find(target);
         if host.contains(&source) { target } else { host[self.find(source).1 % host.len()] }

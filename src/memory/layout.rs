@@ -1,14 +1,15 @@
 //! Every size and offset, as a pure function of the settings and the routes.
 //!
-//! A pair region has one part for each peer that writes to it. The parts of mapped peers are in
-//! device memory. `proxied.rs` places the others.
+//! A *pair region* has one *part* for each peer that writes to it. The parts of mapped peers are in
+//! device memory, and `proxy_layout.rs` lays out the others. Four more areas have fixed contents:
 //!
 //! ```text
-//! state     | local | table | hosts | table of the active | mappings | records | channels |
-//!                                                                                   for good, private
-//! progress  | clock | progress of each channel |                                    the same, pinned
-//! control   | a mailbox for each place | message packets |                          for an epoch
-//! status    | status | staging for dictionaries |                                   the same, pinned
+//! Kept across epochs
+//!   state     device   | StateRegion | mappings | records | state of each channel |
+//!   progress  pinned   | clock, trap | progress of each channel |
+//! New in each epoch
+//!   control   device   | a signal pad for each rank slot | message packets |
+//!   status    pinned   | Status | staging for dictionaries |
 //! ```
 
 use std::ops::Range;
@@ -25,16 +26,17 @@ use crate::protocol::abi::{MAX_INFLIGHT, MAX_NAMED_SLOTS};
 
 const MIN_CELL: usize = 256;
 const MAX_TRACE_BYTES: usize = 1 << 30;
-/// For the host bytes of dictionaries, on each channel that carries them.
+/// The staging for a dictionary's host bytes, on each channel that carries dictionaries.
 pub(crate) const STAGING_BYTES: usize = 128 << 10;
 /// The heap is allocated in this many pieces, so that `suspend` can keep only those in use.
 const HEAP_PIECES: usize = 32;
 
-/// The greatest power of two that is no greater; 0 for 0.
+/// The greatest power of two that is at most `value`; 0 for 0.
 fn floor_power_of_two(value: usize) -> usize {
     value.checked_ilog2().map_or(0, |log| 1 << log)
 }
 
+/// An address range of a rank's device memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Region {
     Control = abi::CONTROL as isize,
@@ -43,16 +45,16 @@ pub(crate) enum Region {
     Pipeline = abi::PIPELINE as isize,
     Moe = abi::MOE as isize,
     Heap,
-    /// Proxied peers' parts, where NICs reach the device's memory.
+    /// The parts of proxied peers, under GPUDirect.
     Network,
     State,
 }
 
-/// In the order of their numbers.
+/// The regions with a part for each peer, in the order of their numbers.
 pub(crate) const PAIR_REGIONS: [Region; 5] =
     [Region::Control, Region::Packets, Region::Collectives, Region::Pipeline, Region::Moe];
 
-/// Those that `suspend` gives back.
+/// The regions whose memory `suspend` frees.
 pub(crate) const DATA_REGIONS: [Region; 5] =
     [Region::Packets, Region::Collectives, Region::Pipeline, Region::Moe, Region::Heap];
 
@@ -110,7 +112,7 @@ impl Slots {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct BufferSizes {
     pub shape: BackendTuning,
-    /// The places, active or not.
+    /// The number of rank slots, active or vacant.
     pub num_ranks: usize,
     pub slots: Slots,
     pub slabs: Slabs,
@@ -144,7 +146,7 @@ impl BufferSizes {
         Ok(())
     }
 
-    /// Whether half a cell has 16 bytes for each host, however the ranks come to be spread.
+    /// Whether half a cell has 16 bytes for each host, however the ranks are spread over hosts.
     pub fn has_cells_for_hosts(&self) -> bool {
         self.cells().1 >= 32 * self.num_ranks
     }
@@ -157,21 +159,23 @@ impl BufferSizes {
     }
 }
 
-/// One rank's layout in one epoch.
+/// One rank's layout in one epoch. Every rank computes every other's, to find its parts there.
+///
+/// `channel_id.rs` adds the numbering of the channels, and `proxy_layout.rs` the proxied parts.
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
     pub sizes: BufferSizes,
     pub ports: P2pPeers,
     pub active: RankSet,
-    /// The active ranks with which it exchanges messages, since each has declared the other.
+    /// The rank's active pipeline peers: those that it has declared, and that have declared it.
     pub linked: RankSet,
-    /// The active ranks that it reaches by loads and stores, itself among them.
+    /// The active ranks that the rank reaches by loads and stores, itself among them.
     pub mapped: RankSet,
-    /// The other active ranks, and the vacant places that keep proxied parts for their next rank.
+    /// The other active ranks, and the vacant rank slots that keep proxied parts for a newcomer.
     pub proxied: RankSet,
     /// No pair in the whole job is proxied, nor ever will be.
     pub all_mapped: bool,
-    /// There is a network region.
+    /// The proxied peers' data is in `Region::Network`, and not in pinned host memory.
     pub gpudirect: bool,
 }
 
@@ -180,27 +184,27 @@ impl Layout {
     /// follow the `abi::StateRegion`.
     pub const MAPPINGS_OFFSET: usize = size_of::<abi::StateRegion>().next_multiple_of(CACHE_LINE);
     pub const RECORDS_OFFSET: usize = Self::MAPPINGS_OFFSET + abi::MAX_RANKS * Self::MAPPINGS_BYTES;
-    /// Of each place's registered allocations.
+    /// The bytes of one rank slot's addresses of registered allocations.
     pub const MAPPINGS_BYTES: usize = abi::MAX_REGISTRATIONS * size_of::<u64>();
 
-    /// What a call may plan to use of a bank of packets; 0 if there is no use for them.
+    /// The bytes of a bank of packets that a call may plan to use; 0 if packets are never used.
     pub fn packet_bank_bytes(&self) -> usize {
         let BufferSizes { shape, num_ranks, collectives_bytes, .. } = self.sizes;
         if !self.all_mapped || collectives_bytes == 0 {
             return 0;
         }
-        // With their escapes, two banks are then whole lines.
+        // With their escape bytes, two banks are then a whole number of cache lines.
         shape.packet_banks_bytes / num_ranks / (4 * CACHE_LINE) * (4 * CACHE_LINE)
     }
 
-    /// One of the two banks of a part of the packet region. With fewer ranks, each has a larger
-    /// share of a two-shot all-reduce.
+    /// The real size of each of the two banks in a part of the packet region. It grows as ranks
+    /// leave, since each remaining rank then has a larger shard of a two-shot all-reduce.
     pub fn allocated_bank_bytes(&self) -> usize {
         let shrinkage = self.sizes.num_ranks.div_ceil(self.active.len().max(2));
         self.packet_bank_bytes() * shrinkage
     }
 
-    /// A peer's part of the message packets, in a job where no rank has more than `most_peers`.
+    /// The bytes of a peer's part of the message packets, if no rank has more than `max_peers`.
     pub fn message_packets_part(&self, max_peers: usize) -> usize {
         floor_power_of_two(self.sizes.shape.message_packets_bytes / max_peers.max(1))
     }
@@ -221,7 +225,7 @@ impl Layout {
         }
     }
 
-    /// In the order of their parts.
+    /// The peers that write to a region, in the order of their parts.
     fn writers(&self, region: Region) -> impl Iterator<Item = usize> {
         let (peers, ranks) = match region {
             Region::Pipeline => (&self.ports.peers[..], RankSet::default()),
@@ -254,7 +258,7 @@ impl Layout {
     /// Where in the region a mapped peer writes, if it does.
     pub fn device_part(&self, region: Region, peer: usize) -> Option<usize> {
         let index = match region {
-            // It is allocated before the routes are known, so it has a part for every place.
+            // This region is allocated before the routes are known, so every rank slot has a part.
             Region::Control => peer,
             _ => self.device_writers(region).position(|writer| writer == peer)?,
         };
@@ -274,7 +278,7 @@ impl Layout {
         bytes.next_multiple_of(self.sizes.shape.granule)
     }
 
-    /// Of the data regions.
+    /// The pieces of all `DATA_REGIONS`.
     pub fn pieces(&self) -> impl Iterator<Item = Piece> {
         DATA_REGIONS.into_iter().flat_map(|region| {
             let (total, count) =
@@ -310,7 +314,7 @@ impl Layout {
         1 + 2 * self.num_queues() * self.ports.count + self.sizes.slabs.count()
     }
 
-    /// The progress page has a line for the clock and the trap, and then one for each channel.
+    /// The progress page has a cache line for the clock and the trap, and one for each channel.
     pub fn progress_bytes(&self) -> usize {
         ((1 + self.num_channels()) * CACHE_LINE).next_multiple_of(HOST_PAGE)
     }
@@ -351,19 +355,46 @@ mod tests {
 
         #[test]
         fn parts_are_aligned_apart_and_inside(
-            gpu: bool, gpudirect: bool, num_ranks in 1..=64usize, peers: u64, mapped: u64, active: u64,
+            gpu: bool, gpudirect: bool, num_ranks in 1..=64usize,
+            peers: u64, mapped: u64, active: u64,
             max_tensor_bytes in 0..1usize << 33, max_inflight in 1..=8usize, named in 0..3usize,
             collectives_bytes in 16384..1usize << 28,
         ) {
-            let pick = |bits: u64| (0..num_ranks).filter(|rank| bits >> rank & 1 == 1).collect::<RankSet>();
+            let pick = |bits: u64| {
+                (0..num_ranks).filter(|rank| bits >> rank & 1 == 1).collect::<RankSet>()
+            };
             let shape = if gpu { Cuda::TUNING } else { Host::TUNING };
             let slots = Slots { max_tensor_bytes, max_inflight, named };
-            let sizes = BufferSizes { shape, num_ranks, slots, slabs: Slabs { max_tokens: max_inflight, max_row_bytes: named, max_experts: 9, batches: 2, shared: gpudirect }, collectives_bytes, heap_bytes: 0, trace_bytes: 0, queue_depth: 4 };
+            let sizes = BufferSizes {
+                shape,
+                num_ranks,
+                slots,
+                slabs: Slabs {
+                    max_tokens: max_inflight,
+                    max_row_bytes: named,
+                    max_experts: 9,
+                    batches: 2,
+                    shared: gpudirect,
+                },
+                collectives_bytes,
+                heap_bytes: 0,
+                trace_bytes: 0,
+                queue_depth: 4,
+            };
             let mapped = pick(mapped | 1);
             let (active, proxied) = (pick(active | 1), RankSet::all(num_ranks).without(mapped));
             let ports = P2pPeers::default().grown_for(&pick(peers).to_vec(), 0).unwrap();
             let (linked, all_mapped) = (ports.wanted.and(active), proxied.len() == 0);
-            let layout = Layout { sizes, ports, active, linked, mapped: mapped.and(active), proxied, all_mapped, gpudirect };
+            let layout = Layout {
+                sizes,
+                ports,
+                active,
+                linked,
+                mapped: mapped.and(active),
+                proxied,
+                all_mapped,
+                gpudirect,
+            };
             let check = |mut spans: Vec<(usize, usize)>, mut end: usize, size: usize| {
                 spans.sort();
                 for (offset, bytes) in spans.into_iter().filter(|span| span.1 > 0) {
@@ -374,13 +405,20 @@ mod tests {
             let mut proxied = [Vec::new(), Vec::new()];
             for region in PAIR_REGIONS {
                 let span = |offset: Option<usize>| Some((offset?, layout.part_bytes(region)));
-                let parts = (0..num_ranks).filter_map(|peer| span(layout.device_part(region, peer)));
+                let parts =
+                    (0..num_ranks).filter_map(|peer| span(layout.device_part(region, peer)));
                 check(parts.collect(), 0, layout.region_bytes(region));
                 for peer in 0..num_ranks {
-                    let spans = [span(layout.inbox_part(region, peer)), span(layout.staging_part(region, peer))];
-                    proxied[usize::from(layout.uses_gpudirect(region))].extend(spans.into_iter().flatten());
+                    let spans = [
+                        span(layout.inbox_part(region, peer)),
+                        span(layout.staging_part(region, peer)),
+                    ];
+                    proxied[usize::from(layout.uses_gpudirect(region))]
+                        .extend(spans.into_iter().flatten());
                     for (span, registered) in spans.into_iter().zip(layout.data_spans()) {
-                        let inside = |(offset, bytes)| registered.start <= offset && offset + bytes <= registered.end;
+                        let inside = |(offset, bytes)| {
+                            registered.start <= offset && offset + bytes <= registered.end
+                        };
                         prop_assert!(region == Region::Control || span.is_none_or(inside));
                     }
                 }

@@ -15,35 +15,40 @@ use crate::device::{Device, Export, Owner, Pages, Pinned, Reservation, SharedMem
 /// What this rank has mapped of one rank's memory, which may be its own.
 #[derive(Default)]
 pub(crate) struct RankMemory {
-    /// By `Region`. Absent if it is empty or the rank is proxied.
+    /// Indexed by `Region`. `None` if the region is empty or the rank is proxied.
     pub regions: [Option<Reservation>; Region::State as usize],
     pub status: Option<StatusPage>,
+    /// The proxy segment.
     pub proxy: Option<Arc<SharedMemory>>,
-    /// The same, as kernels reach it.
+    /// The proxy segment, as kernels reach it.
     pub pinned_proxy: Option<Pinned>,
 }
 
-/// A peer's registered allocation, with its number there.
+/// A mapping of a peer's registered allocation. `entry` has the number that the peer gave it.
 pub(crate) struct Import {
     pub rank: usize,
     pub entry: (usize, Export),
     pub mapping: Pinned,
 }
 
+/// All memory that this rank has mapped in one epoch: its own and its peers'.
+///
+/// Set-up calls `reserve` for each region, fills it through `pages`, and ends with `initialise`. On
+/// drop, the mappings are freed once no kernel can be using them.
 pub(crate) struct EpochMemory {
     pub device: Arc<dyn Device>,
     pub rank: usize,
-    /// By place, as is the next. A vacant place's mean nothing.
+    /// Indexed by rank slot, as is `ranks`. The entries of a vacant rank slot mean nothing.
     pub layouts: Vec<Layout>,
     pub ranks: Vec<RankMemory>,
     /// Our own status page, as kernels reach it.
     pub pinned_status: Option<Pinned>,
     pub imports: Mutex<Vec<Import>>,
     pub hosts: Hosts,
-    /// The hosts are those that MoE calls are planned for.
+    /// MoE calls are hierarchical: `hosts` is the topology that they were planned for.
     pub moe_hierarchical: bool,
     pub persistent: Arc<PersistentMemory>,
-    /// No kernel is using it, and none will.
+    /// No kernel is using this memory, and none will, so the drop need not wait for the device.
     pub is_idle: AtomicBool,
 }
 
@@ -80,7 +85,7 @@ impl EpochMemory {
         pinned(&self.pinned_status, Some(self.layout().staging_offset(channel)))
     }
 
-    /// Gets addresses for a rank's region, unless it is empty, and gives their name.
+    /// Reserves addresses for a rank's region, unless it is empty, and returns their name.
     pub fn reserve(&mut self, rank: usize, region: Region, name: Option<Name>) -> Result<Name> {
         let bytes = self.layouts[rank].region_bytes(region);
         if bytes == 0 {
@@ -91,7 +96,7 @@ impl EpochMemory {
         Ok(name)
     }
 
-    /// By place, the pieces of each active rank that are `chosen`.
+    /// For each rank slot, its pieces that are `chosen`. A vacant one has none.
     pub fn pieces(&self, chosen: impl Fn(&Piece) -> bool) -> Vec<Vec<Piece>> {
         let of = |(rank, layout): (usize, &Layout)| {
             layout.pieces().filter(|piece| layout.active.contains(rank) && chosen(piece)).collect()

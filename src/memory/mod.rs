@@ -25,7 +25,8 @@ pub(crate) use self::persistent::{Name, PersistentMemory};
 pub(crate) use self::proxy_layout::{Parts, Span};
 pub(crate) use self::status::{ProgressPage, StatusPage};
 
-/// The most that any one size may be, which keeps all sums of sizes far from overflow.
+/// The limit of any one size, which keeps all sums of sizes far from overflow.
 pub(crate) const MAX_BYTES: usize = 1 << 44;
 const CACHE_LINE: usize = 128;
+/// The largest page size of any host.
 const HOST_PAGE: usize = 64 << 10;

@@ -1,4 +1,5 @@
-//! How one peer's part of the MoE region is divided: a slab for each lane.
+//! How one peer's part of the MoE region is divided: a slab for each batch and operation. A slab
+//! has a head of counts, and then a record for each token.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,10 +12,10 @@ use crate::protocol::abi::{MAX_MOE_SLABS, MAX_RANKS, MOE_CHOICE_BYTES, MOE_HEAD_
 pub(crate) struct Slabs {
     pub max_tokens: usize,
     pub max_row_bytes: usize,
-    /// Of all ranks together.
+    /// The most experts of all ranks together.
     pub max_experts: usize,
     pub batches: usize,
-    /// A batch's dispatch and combine have one lane.
+    /// A batch's dispatch and combine use the same slab.
     pub shared: bool,
 }
 
@@ -57,8 +58,9 @@ impl Slabs {
         if self.shared { 1 } else { 2 }
     }
 
-    /// It has a count for each slot, of which a rank's share of the experts, rounded up, gives
-    /// more. It ends in an index, with a word for each token.
+    /// The bytes of a slab's head. It has a count for each physical expert, of which there are up
+    /// to `MAX_RANKS` more than experts, since each rank's number is rounded up. It ends in an
+    /// index with a word for each token.
     pub fn head_bytes(&self) -> usize {
         (MOE_HEAD_BYTES + 4 * (self.max_experts + MAX_RANKS + self.max_tokens))
             .next_multiple_of(CACHE_LINE)
@@ -70,7 +72,7 @@ impl Slabs {
         (offset, offset + row_bytes.next_multiple_of(CACHE_LINE))
     }
 
-    /// Of one slab. A row's scales may cost it a line more.
+    /// The bytes of one slab. A row's scales may cost each record one more cache line.
     pub fn bytes(&self) -> usize {
         let (_, record) =
             Self::record(Self::MAX_TOP_K * MOE_CHOICE_BYTES + CACHE_LINE, self.max_row_bytes);

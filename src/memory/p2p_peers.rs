@@ -1,5 +1,5 @@
-//! A rank's places for pipeline peers. Channels and slots belong to a port and not to its holder,
-//! so they stay where they are when the peers change.
+//! The assignment of a rank's pipeline peers to *ports*. Channels and slots belong to a port and
+//! not to its peer, so they stay where they are when the peers change.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,36 +7,37 @@ use crate::base::{Error, RankSet, Result};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct P2pPeers {
-    /// How many have channels.
+    /// The number of ports.
     pub count: usize,
-    /// Of each that has been used. A holder stays until another peer needs its port.
+    /// The peer of each port that has been used. A peer stays until another needs its port.
     pub peers: Vec<usize>,
-    /// The holders that this rank has declared.
+    /// The peers that this rank has declared.
     pub wanted: RankSet,
-    /// Ranks that have lost a port, and which.
+    /// Each rank that has lost its port, and that port.
     replaced: Vec<(usize, usize)>,
 }
 
 impl P2pPeers {
-    /// These, or as many more as `peers` need, of at least `count`.
+    /// Declares `peers`, after adding ports until there are enough for them and at least `count`.
     pub fn grown_for(mut self, peers: &[usize], count: usize) -> Result<Self> {
         self.count = self.count.max(count).max(RankSet::from_iter(peers.iter().copied()).len());
         self.declare(peers).map(|()| self)
     }
 
-    /// Gives the unused ports to `spare` places, so that no slot has to move when a rank joins.
+    /// Gives the unused ports to `spare` rank slots, so that no slot moves when a rank joins.
     pub fn keep_for(&mut self, spare: RankSet) {
         let unassigned = spare.filter(|rank| self.of(rank).is_none());
         self.peers.extend(unassigned.iter().take(self.count - self.peers.len()));
     }
 
-    /// A peer keeps its port, or gets back the one that it had. The others take those that are
-    /// free, in order.
+    /// Makes `peers` the declared peers. Each keeps its port, or gets back its former one if that
+    /// is free. The others take the free ports in order.
     pub fn declare(&mut self, peers: &[usize]) -> Result<()> {
         let wanted = RankSet::from_iter(peers.iter().copied());
         if wanted.len() > self.count {
             return Err(Error::invalid(format!(
-                "the pipeline was built with room for {} peers, not {}: declare spare places among them",
+                "the pipeline was built with room for {} peers, not {}: declare spare \
+                 places among them",
                 self.count,
                 wanted.len()
             )));
@@ -66,6 +67,7 @@ impl P2pPeers {
         }
     }
 
+    /// The port of `peer`.
     pub fn of(&self, peer: usize) -> Option<usize> {
         self.peers.iter().position(|&current| current == peer)
     }
@@ -74,7 +76,7 @@ impl P2pPeers {
         self.replaced.iter().find(|replaced| replaced.0 == peer).map(|replaced| replaced.1)
     }
 
-    /// Who now has the port that `peer` has lost.
+    /// The peer that holds the port that `peer` has lost.
     pub fn replacement(&self, peer: usize) -> Option<usize> {
         self.former_port(peer).map(|port| self.peers[port])
     }

@@ -1,5 +1,5 @@
-//! The memory and the addresses that a rank keeps from epoch to epoch, because graphs and callers
-//! have them: its kernels' state, symmetric tensors, and named slots.
+//! The memory and the addresses that a rank keeps across epochs, because captured graphs and
+//! callers refer to them: its kernels' state, symmetric tensors, and named slots.
 
 use bytemuck::{Pod, bytes_of};
 use rustix_futex_sync::{Mutex, MutexGuard, RwLock};
@@ -23,7 +23,7 @@ use crate::device::{
 };
 use crate::protocol::{Kernel, abi};
 
-/// Tells a reservation from all others, in any buffer.
+/// A random id that tells a reservation from all others, in any buffer.
 pub(crate) type Name = [u8; 16];
 
 #[derive(Clone)]
@@ -37,14 +37,20 @@ struct AddressRange {
 struct Reservations {
     /// By rank and region.
     ranges: HashMap<(usize, usize), AddressRange>,
+    /// The proxy segment, and its pinning.
     segment: Option<(Arc<SharedMemory>, Option<Pinned>)>,
-    /// The empty addresses of the sizes before, which a change that is undone goes back to.
+    /// The ranges and the segment from before the last change of size, without memory. A change
+    /// that is rolled back returns to these addresses.
     previous_ranges: HashMap<(usize, usize), AddressRange>,
     previous_segment: Option<Arc<SharedMemory>>,
-    /// The ranks for which all lots have their memory, unless some may have none.
+    /// The members for which every range has its memory. `None` while some may lack it.
     mapped_for: Option<RankSet>,
 }
 
+/// A rank's memory that outlives epochs.
+///
+/// An epoch's set-up gets its addresses from `reserve` and `segment`, and calls `set_mapped_for`
+/// once they all have memory. `vacate` frees that memory before the next set-up.
 pub(crate) struct PersistentMemory {
     pub device: Arc<dyn Device>,
     pub rank: usize,
@@ -52,21 +58,21 @@ pub(crate) struct PersistentMemory {
     /// The addresses of the state region, and of the progress page as kernels reach it.
     state: u64,
     pinned_progress: u64,
-    /// What is behind those two.
+    /// Keeps the state region and the pinned progress page alive.
     owners: Vec<Owner>,
     pub progress: ProgressPage,
     channels_offset: usize,
     pub heap: Heap,
-    /// The caller's allocations, by the numbers that graphs have for them.
+    /// The caller's registered allocations, indexed by the numbers that captured graphs use.
     pub registered: Mutex<Vec<Option<CallerMemory>>>,
     /// Another buffer's kernels have been given some of this memory, so draining our own channels
     /// does not show that a freed tensor is out of use.
     pub is_used_elsewhere: AtomicBool,
-    /// Copies to and from the host hold this to read, and a change of pages to write.
+    /// Read-locked by copies to and from host memory, and write-locked while pages are remapped.
     pub paging: RwLock<()>,
-    /// Held while the tables are written.
+    /// Whether kernels record traces. The lock is held while the `DevComm` tables are written.
     pub(super) tracing: Mutex<bool>,
-    /// Of the last epoch that was installed.
+    /// The layout of the last epoch that was installed.
     layout: Mutex<Layout>,
     reservations: Mutex<Reservations>,
 }
@@ -102,7 +108,7 @@ impl PersistentMemory {
         self.layout.lock()
     }
 
-    /// A tensor in this memory, for a call on any buffer.
+    /// Borrows a tensor that lies in this memory, for a call on any buffer.
     pub fn borrow_raw(&self, tensor: RawTensor) -> TensorRef<'_> {
         TensorRef {
             owner: Some(&self.is_used_elsewhere),
@@ -140,7 +146,7 @@ impl PersistentMemory {
         self.pinned_progress + ProgressPage::TRAP_OFFSET as u64
     }
 
-    /// Of a mapped rank's heap.
+    /// The address of a rank's heap, if that rank is mapped.
     pub fn heap_address(&self, rank: usize) -> Option<u64> {
         let mapped = self.layout().mapped.contains(rank);
         let reservations = self.reservations.lock();
@@ -151,9 +157,9 @@ impl PersistentMemory {
             .map(|range| range.reservation.address)
     }
 
-    /// Addresses for a rank's region, and their name. `name` is the one that its owner gave, or
-    /// `None` on the owner. Where callers may have the addresses, they are the same as before if
-    /// the size is.
+    /// Reserves addresses for a rank's region, and returns them with their name. `name` is the one
+    /// that the region's owner gave, or `None` on the owner. A region whose addresses callers may
+    /// hold keeps them, unless its size has changed.
     pub fn reserve(
         &self,
         rank: usize,
@@ -209,10 +215,11 @@ impl PersistentMemory {
         self.reservations.lock().mapped_for = ranks;
     }
 
-    /// Frees what the next epoch allocates anew, and says whether the heap can keep its pages,
-    /// which is only while the same ranks have them. No kernel and no proxy may be running.
+    /// Frees the memory that the next epoch allocates anew. Says whether the heap can keep its
+    /// pages, which it can only if the members are unchanged. No kernel and no proxy may be
+    /// running.
     ///
-    /// A rank that is no member keeps its heap mapped until it is replaced, and its named slots,
+    /// The heap and the named slots of a rank that is no member stay mapped until it is replaced,
     /// since a caller's kernel in a graph may still touch them.
     pub fn vacate(&self, members: RankSet) -> bool {
         let has_named_slots = self.layout().sizes.slots.named > 0;
@@ -226,7 +233,8 @@ impl PersistentMemory {
                 reservation.pages.release(0..*bytes);
             }
             if lacks_pages && stays {
-                let _ = reservation.pages.create(0..*bytes); // without room, such a kernel is out of luck
+                // If there is no memory for this, such a kernel faults.
+                let _ = reservation.pages.create(0..*bytes);
             }
             stays
         });
@@ -237,19 +245,19 @@ impl PersistentMemory {
         mapped_for == Some(members)
     }
 
-    /// Lets go of a region's addresses.
+    /// Forgets a region's addresses, so that the next `reserve` gets new ones.
     pub fn discard(&self, rank: usize, region: Region) {
         self.reservations.lock().ranges.remove(&(rank, region as usize));
     }
 
-    /// `address` is a place for these bytes in the buffer's memory.
+    /// Copies `bytes` to `address`, where the buffer's memory must have space for them.
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
         let from = bytes.as_ptr().expose_provenance() as u64;
         // SAFETY: callers take the address from the layout.
         unsafe { self.device.copy(address, from, bytes.len(), self.device.own_stream()) }
     }
 
-    /// Some addresses of the buffer's memory, which kernels may be writing.
+    /// Copies a range of the buffer's memory, which kernels may be writing.
     pub fn read<T: Pod>(&self, addresses: Range<u64>) -> Result<Vec<T>> {
         let mut items =
             vec![T::zeroed(); (addresses.end - addresses.start) as usize / size_of::<T>()];
@@ -278,7 +286,7 @@ impl PersistentMemory {
             })
     }
 
-    /// While they are barred, kernels turn back as they do after a failure.
+    /// While they are paused, kernels return at once, as they do after a failure.
     pub fn pause_kernels(&self, paused: bool) -> Result<()> {
         self.write(
             self.at(offset_of!(abi::LocalState, failed)),

@@ -1,7 +1,8 @@
-//! Where the parts of proxied peers lie.
+//! The layout of the parts of proxied peers.
 //!
-//! Each has an inbox, and staging that mirrors our inbox at that peer. Mailboxes are always in the
-//! proxy segment, which is pinned host memory. So is the rest, unless NICs reach the GPU directly:
+//! Each such peer has an inbox here, and staging that mirrors this rank's inbox at that peer.
+//! Signal pads are always in the proxy segment, which is pinned host memory. So is the rest, except
+//! under GPUDirect, where it is in the network region:
 //!
 //! ```text
 //! proxy     | queue | commands | inboxes, by region | staging, alike |
@@ -14,6 +15,7 @@ use super::layout::{Layout, PAIR_REGIONS, Region};
 use super::{CACHE_LINE, HOST_PAGE};
 use crate::protocol::abi;
 
+/// A range of addresses.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Span {
     pub address: u64,
@@ -21,7 +23,7 @@ pub(crate) struct Span {
 }
 
 impl Span {
-    /// `None` unless all of these bytes are inside.
+    /// The address at `offset`, or `None` unless all `bytes` from there are inside the span.
     pub fn address_of(&self, offset: u64, bytes: u64) -> Option<u64> {
         (offset.checked_add(bytes)? <= self.bytes as u64).then(|| self.address + offset)
     }
@@ -32,7 +34,7 @@ impl Span {
 pub(crate) struct Parts {
     pub inbox: [Span; PAIR_REGIONS.len()],
     pub staging: [Span; PAIR_REGIONS.len()],
-    /// All but the mailbox are in the network region, where the CPU must not touch them.
+    /// All but the signal pad are in the network region, where the CPU must not touch them.
     pub gpudirect: bool,
 }
 
@@ -46,12 +48,13 @@ impl Layout {
         self.gpudirect && region != Region::Control
     }
 
-    /// Of those `regions` that are in the network region, or of those that are not.
+    /// The bytes of the inboxes of those `regions` for which `uses_gpudirect` equals `gpudirect`.
     fn inbox_bytes(&self, gpudirect: bool, regions: &[Region]) -> usize {
         let there = regions.iter().filter(|&&region| self.uses_gpudirect(region) == gpudirect);
         there.map(|&region| self.proxied_writers(region).count() * self.part_bytes(region)).sum()
     }
 
+    /// Where a region's inboxes begin, in the proxy segment or the network region.
     fn inboxes_offset(&self, region: Region) -> usize {
         let gpudirect = self.uses_gpudirect(region);
         let queue = Self::command_offset(self.sizes.queue_depth).next_multiple_of(CACHE_LINE);
@@ -59,13 +62,13 @@ impl Layout {
             + if gpudirect { 0 } else { queue }
     }
 
-    /// Where a proxied peer's data lands, if it writes to this region.
+    /// The offset of a proxied peer's inbox, if the peer writes to this region.
     pub fn inbox_part(&self, region: Region, peer: usize) -> Option<usize> {
         let index = self.proxied_writers(region).position(|writer| writer == peer)?;
         Some(self.inboxes_offset(region) + index * self.part_bytes(region))
     }
 
-    /// Where data for a proxied peer is staged.
+    /// The offset at which data for a proxied peer is staged.
     pub fn staging_part(&self, region: Region, peer: usize) -> Option<usize> {
         Some(
             self.inbox_part(region, peer)?
@@ -73,7 +76,7 @@ impl Layout {
         )
     }
 
-    /// All inboxes but the mailboxes, and their staging.
+    /// The offsets of all inboxes other than the signal pads, and then of their staging.
     pub fn data_spans(&self) -> [Range<usize>; 2] {
         let (start, bytes) = (
             self.inboxes_offset(PAIR_REGIONS[1]),
@@ -83,7 +86,7 @@ impl Layout {
             .map(|start| start..start + bytes)
     }
 
-    /// Given the addresses of this rank's proxy segment and network region.
+    /// A peer's parts, given the addresses of this rank's proxy segment and network region.
     pub fn parts(&self, peer: usize, segment: u64, network: u64) -> Parts {
         let spans = |offset: fn(&Self, Region, usize) -> Option<usize>| {
             PAIR_REGIONS.map(|region| {
@@ -104,6 +107,7 @@ impl Layout {
         2 * self.inbox_bytes(true, &PAIR_REGIONS)
     }
 
+    /// The size of the proxy segment; 0 if no peer is proxied.
     pub fn proxy_bytes(&self) -> usize {
         match self.inbox_bytes(false, &PAIR_REGIONS) {
             0 => 0,

@@ -1,4 +1,4 @@
-//! The host memory through which kernels and the host tell each other how things stand.
+//! The pinned pages through which kernels and CPU threads report their state to each other.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -10,7 +10,7 @@ use super::channel_id::ChannelId;
 use crate::device::SharedMemory;
 use crate::protocol::abi::{Progress, Status, Trap};
 
-/// Of one epoch.
+/// The page with an epoch's `Status`.
 #[derive(Clone)]
 pub(crate) struct StatusPage(pub Arc<SharedMemory>);
 
@@ -28,19 +28,19 @@ impl StatusPage {
     }
 }
 
-/// It stays from epoch to epoch, since graphs have its addresses.
+/// The page with each channel's progress. It outlives epochs, since graphs have its addresses.
 #[derive(Clone)]
 pub(crate) struct ProgressPage(pub Arc<SharedMemory>);
 
 impl ProgressPage {
-    /// Between the clock and the first channel.
+    /// The offset of the `Trap`, between the clock and the first channel.
     pub const TRAP_OFFSET: usize = size_of::<u64>();
 
     pub fn trap(&self) -> &Trap {
         self.0.atomic(Self::TRAP_OFFSET)
     }
 
-    /// The device's time, when the profiler asks.
+    /// The word in which the clock kernel stores the device's time for the profiler.
     pub fn clock(&self) -> &AtomicU64 {
         self.0.atomic(0)
     }

@@ -1,15 +1,18 @@
-//! What crosses a network link: a stream of frames, each a header of 32 bytes and a payload.
+//! The wire format of a link: a stream of frames, each a header of 32 bytes and a payload.
 
 pub(super) const HEADER_BYTES: usize = 32;
+/// `Header::signal` of a frame that stores no signal.
 pub(super) const NO_SIGNAL: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// Put the payload at `offset` of the source's part of `region`, and then `value` at `signal`.
+    /// Put the payload at `offset` of the source's inbox in `region`, and then store `value` at the
+    /// offset `signal` of the source's signal pad.
     Write,
     /// `value` more bytes may be sent through relays.
     Credit,
-    /// Asks for a `Flushed` with the same `value`, which shows that all earlier frames have landed.
+    /// Asks for a `Flushed` with the same `value`, which shows that all earlier frames have
+    /// arrived.
     Flush,
     Flushed,
     /// The source needs nothing more, and its links may close.
@@ -24,13 +27,13 @@ pub(crate) struct Header {
     pub region: u8,
     pub signal: u32,
     pub offset: u64,
-    /// Of the payload.
+    /// The length of the payload.
     pub bytes: u64,
     pub value: u64,
 }
 
 impl Header {
-    /// One with no payload and no signal.
+    /// A header with no payload and no signal.
     pub fn control(kind: Kind, source: usize, target: usize) -> Self {
         let (source, target) = (source as u8, target as u8);
         Self { kind, source, target, region: 0, signal: NO_SIGNAL, offset: 0, bytes: 0, value: 0 }
@@ -63,7 +66,7 @@ impl Header {
 }
 
 pub(crate) enum Payload {
-    /// At this address in staging, which stays as it is until the peer has answered.
+    /// The address of the payload in staging, which stays unchanged until the peer has answered.
     Staged(u64),
     Owned(Vec<u8>),
 }
@@ -78,12 +81,13 @@ impl Frame {
         Self { header, payload: Payload::Owned(Vec::new()) }
     }
 
-    /// Only for staging in host memory, which is all that TCP, relays and shared memory get.
+    /// The payload. A staged one must be in host memory, as it always is for TCP, relays and shared
+    /// memory.
     pub fn bytes(&self) -> &[u8] {
         match &self.payload {
             Payload::Owned(bytes) => bytes,
-            // SAFETY: the sender has checked the bounds, and the proxy's threads keep the memory.
-            // The protocol keeps kernels from writing there.
+            // SAFETY: the send thread has checked the bounds, and the proxy keeps the memory
+            // mapped. The protocol keeps kernels from writing there.
             Payload::Staged(address) => unsafe {
                 let start = std::ptr::with_exposed_provenance(*address as usize);
                 std::slice::from_raw_parts(start, self.header.bytes as usize)
@@ -94,30 +98,37 @@ impl Frame {
 
 /// Where a payload goes.
 pub(super) enum Destination {
-    /// An address with room for all of it, which only this decoder writes meanwhile.
+    /// An address with space for the whole payload, which only this decoder writes meanwhile.
     Inbox(usize),
     Owned(Vec<u8>),
 }
 
+/// Takes the frames that a [`Decoder`] reads.
+///
 /// # Safety
-/// `admit` keeps the promise of [`Destination::EpochMemory`].
+/// An address that `destination` returns must be as [`Destination::Inbox`] describes.
 pub(super) unsafe trait Sink {
-    /// Checks a header that came from `neighbour`, before any of its payload is read.
+    /// Checks a header that came from `neighbour`, before any of its payload is read. `None`
+    /// rejects the frame, which ends the stream.
     fn destination(&self, neighbour: usize, header: &Header) -> Option<Destination>;
 
+    /// Acts on a frame whose whole payload is at its destination.
     fn complete(&mut self, header: Header, destination: Destination);
 }
 
-/// The stream cannot go on.
+/// A rejected frame. Nothing after it in the stream can be decoded.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("a frame is malformed or out of bounds")]
 pub(super) struct BadFrame;
 
-/// Reads frames from bytes that arrive in any pieces.
+/// Decodes one link's frames from bytes that arrive in pieces of any size.
+///
+/// Either pass the bytes to `feed`, or avoid that copy: read them into `unfilled`, and then call
+/// `advance`.
 pub(super) struct Decoder {
     neighbour: usize,
     encoded: [u8; HEADER_BYTES],
-    /// Of the header, or of the payload if there is a body.
+    /// The bytes received of the header, or of the payload once `body` is set.
     filled: usize,
     body: Option<(Header, Destination)>,
 }
@@ -143,7 +154,8 @@ impl Decoder {
         let whole = match &mut self.body {
             None => &mut self.encoded[..],
             Some((_, Destination::Owned(bytes))) => bytes,
-            // SAFETY: the sink's promise.
+            // SAFETY: `Sink` guarantees that the payload fits there, and that nothing else writes
+            // it.
             Some((header, Destination::Inbox(address))) => unsafe {
                 let start = std::ptr::with_exposed_provenance_mut(*address);
                 std::slice::from_raw_parts_mut(start, header.bytes as usize)
@@ -152,7 +164,7 @@ impl Decoder {
         &mut whole[self.filled..]
     }
 
-    /// This much of the room has been filled.
+    /// Records that the first `count` bytes of `unfilled` have been written.
     pub fn advance(&mut self, count: usize, sink: &mut impl Sink) -> Result<(), BadFrame> {
         self.filled += count;
         if self.body.is_none() && self.filled == HEADER_BYTES {

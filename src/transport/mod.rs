@@ -1,4 +1,8 @@
-//! How bytes reach each peer.
+//! How bytes reach the peers whose memory kernels cannot map.
+//!
+//! `routes` chooses each pair's route. Kernels queue commands for the `proxy`, whose threads turn
+//! them into frames (`frame`) and pass those over links (`link`). `shm`, `tcp` and `verbs`
+//! implement links, and `relay` limits what is sent through other ranks.
 
 mod frame;
 mod link;
@@ -32,7 +36,7 @@ pub enum Transport {
     /// or else [`Route::Tcp`]. A fallback is logged with its reason.
     #[default]
     Auto,
-    /// The same, but mapping no peer.
+    /// Like [`Transport::Auto`], but with no peer mapped.
     Proxy,
     /// [`Route::Tcp`] to every peer.
     Tcp,

@@ -16,7 +16,7 @@ use crate::protocol::abi::Command;
 pub(super) const QUEUE_DEPTH: usize = 4096;
 pub(super) const PART_BYTES: usize = 256 << 10;
 
-/// Every other rank is a neighbour, with a part of each region. Errors go to `on_error`.
+/// The state of a proxy to which every other rank is a neighbour, with a part of each region.
 pub(super) fn proxy_state(
     rank: usize,
     num_ranks: usize,
@@ -79,6 +79,7 @@ pub(super) fn enqueue(
     queue.doorbell.ring();
 }
 
+/// A link that discards its frames.
 struct Null;
 
 impl LinkSender for Null {
@@ -95,7 +96,7 @@ impl LinkSender for Null {
     }
 }
 
-/// How long the proxy takes over `count` commands for seven peers, whose links discard them.
+/// How long the proxy takes to handle `count` commands for seven peers, whose links discard them.
 pub fn time_null_transport(count: u64) -> Result<Duration> {
     let mut state = proxy_state(7, 8, drop)?;
     state.ways.iter_mut().for_each(|route| route.last_hop = None);

@@ -1,25 +1,27 @@
-//! Sending to a rank with which this one shares no cable.
+//! Flow control for a peer that has no direct link, and is reached through other ranks.
 //!
-//! A relay takes all that comes and holds it on its heap, so that links never wait for each other
-//! and a ring cannot lock. What bounds that heap is a window from end to end.
+//! A relay accepts every frame and holds it on its heap, so that links never wait for each other
+//! and a ring cannot deadlock. Credits from the target to the source bound that heap.
 
 use std::collections::VecDeque;
 
 use super::frame::{Frame, HEADER_BYTES, Header, NO_SIGNAL, Payload};
 
+/// A source stops sending to a target once this much is not yet credited.
 pub(super) const MAX_INFLIGHT_BYTES: u64 = 2 << 20;
+/// The largest payload of a relayed frame.
 pub(super) const CHUNK_BYTES: u64 = 64 << 10;
 
-/// What a write takes of the window.
+/// What a write counts towards `MAX_INFLIGHT_BYTES`.
 pub(super) fn cost(header: &Header) -> u64 {
     HEADER_BYTES as u64 + header.bytes
 }
 
-/// The parcels for one such rank.
+/// The frames that wait for credit to go to one relayed peer.
 #[derive(Default)]
 pub(super) struct RelayQueue {
     pub pending: VecDeque<Frame>,
-    /// Of the first one's payload.
+    /// The bytes already sent of the first pending frame's payload.
     sent: u64,
     inflight_bytes: u64,
 }
@@ -29,7 +31,7 @@ impl RelayQueue {
         self.inflight_bytes = self.inflight_bytes.saturating_sub(bytes);
     }
 
-    /// Hands the relay what the window has room for, and says whether there was any.
+    /// Passes `send` as many chunks as the credit allows, and says whether there were any.
     pub fn progress(&mut self, mut send: impl FnMut(Frame)) -> bool {
         let mut moved = false;
         while let Some(frame) =

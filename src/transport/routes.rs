@@ -3,7 +3,7 @@
 use super::{Route, Transport};
 use crate::base::RankSet;
 
-/// From whom each rank can reach, to the pairs that manage both ways. A rank reaches itself.
+/// Reduces the set that each rank can reach to the peers that also reach it. A rank reaches itself.
 pub(crate) fn mutual(reach: &[RankSet]) -> Vec<RankSet> {
     let both = |a: usize, b: usize| a == b || (reach[a].contains(b) && reach[b].contains(a));
     (0..reach.len()).map(|a| (0..reach.len()).filter(|&b| both(a, b)).collect()).collect()
@@ -11,13 +11,13 @@ pub(crate) fn mutual(reach: &[RankSet]) -> Vec<RankSet> {
 
 pub(crate) struct Routes {
     active: RankSet,
-    /// Both by source and target.
+    /// Indexed by source and then target, as is `hops`.
     routes: Vec<Vec<Route>>,
-    /// The next rank on a shortest way along the cables, if there is such a way.
+    /// The next rank on a shortest path over direct RDMA links, if there is a path.
     hops: Vec<Vec<Option<usize>>>,
 }
 
-/// How many cables lie between each rank and `target`.
+/// The number of links between each rank and `target`.
 fn distances(direct_links: &[RankSet], target: usize) -> Vec<Option<usize>> {
     let mut found = vec![None; direct_links.len()];
     found[target] = Some(0);
@@ -34,7 +34,8 @@ fn distances(direct_links: &[RankSet], target: usize) -> Vec<Option<usize>> {
 }
 
 impl Routes {
-    /// By rank: whom it has mapped, whom it needs a network for, and to whom verbs work directly.
+    /// Each slice is indexed by rank: the peers that it has mapped, those for which it needs a
+    /// network, and those to which it has a direct RDMA link.
     pub fn new(
         active: RankSet,
         mapped: &[RankSet],
@@ -62,7 +63,7 @@ impl Routes {
         Self { active, routes: table(count, route), hops: table(count, hop) }
     }
 
-    /// Those with whom `rank` needs a network, if `neighbours` share its host.
+    /// The peers for which `rank` needs a network, given the `neighbours` that share its host.
     pub fn proxied(
         transport: Transport,
         rank: usize,
@@ -87,7 +88,7 @@ impl Routes {
         self.active.filter(|peer| self.route(source, peer) == route)
     }
 
-    /// The ranks that a frame passes on its way.
+    /// The ranks that relay a frame from `source` to `target`, in order.
     pub fn relays(&self, source: usize, target: usize) -> impl Iterator<Item = usize> {
         let next = move |&from: &usize| self.hop(from, target).filter(|&next| next != target);
         std::iter::successors(

@@ -1,4 +1,5 @@
-//! The link to a peer on this host that cannot be mapped: copies into its pinned memory.
+//! The link to a peer on this host whose device memory cannot be mapped: it copies into the peer's
+//! pinned memory, so it has no receiving end.
 
 use super::frame::Frame;
 use super::link::LinkSender;
@@ -6,7 +7,7 @@ use super::proxy::{signal_address, store_signal};
 use crate::memory::{Parts, StatusPage};
 
 pub(crate) struct SharedOutlet {
-    /// Our parts at the peer, as this process has mapped them. The proxy keeps them so.
+    /// This rank's parts at the peer, as this process has mapped them. The proxy keeps them mapped.
     pub theirs: Parts,
     pub status: StatusPage,
 }

@@ -1,5 +1,5 @@
-//! Links over TCP. Payloads go from staging to the socket, and large ones from there to their
-//! inbox, with no copy of ours.
+//! Links over TCP. Payloads go straight from staging to the socket, and large ones straight from
+//! the socket to their inbox.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
@@ -21,7 +21,7 @@ use crate::protocol::abi::MAX_RANKS;
 /// The most that one system call moves, so that the links take turns.
 const MAX_CALL_BYTES: usize = 1 << 20;
 const MAX_CALL_FRAMES: usize = 256;
-/// Frames shorter than this are read many at a time, and then copied.
+/// The size of the buffer into which short frames are read, many at a time, and then copied.
 const BATCH_BYTES: usize = 128 << 10;
 
 /// A connection for each direction. Linux locks a socket while it copies, so on a single one the
@@ -32,7 +32,7 @@ pub(crate) struct Pair {
     pub incoming: CloseOnFork,
 }
 
-/// Adds a link over each pair to `links`, and gives each one's name.
+/// Adds a link over each pair to `links`, and returns each link's peer and name.
 pub(crate) fn attach(pairs: Vec<Pair>, links: &mut Links) -> Result<Vec<(usize, String)>> {
     let events = epoll::create(epoll::CreateFlags::CLOEXEC).context("create an epoll")?;
     let mut receiver = TcpReceiver {
@@ -74,7 +74,7 @@ pub(crate) fn attach(pairs: Vec<Pair>, links: &mut Links) -> Result<Vec<(usize, 
 struct TcpSender {
     socket: Arc<CloseOnFork>,
     pending: VecDeque<([u8; HEADER_BYTES], Frame)>,
-    /// Of the first one, with its header.
+    /// The bytes already sent of the first pending frame, its header included.
     sent: usize,
 }
 
@@ -121,13 +121,14 @@ impl LinkSender for TcpSender {
 struct Stream {
     socket: CloseOnFork,
     decoder: Decoder,
-    /// Stays open when the sender ends, so that the peer sees no broken link while we still read.
+    /// Keeps the outgoing connection open after the send thread ends, so that the peer sees no
+    /// broken link while this rank still reads.
     _reverse: Arc<CloseOnFork>,
 }
 
 struct TcpReceiver {
     events: OwnedFd,
-    /// By peer, while the link works.
+    /// Indexed by peer. `None` where there is no link, or it has failed.
     streams: Vec<Option<Stream>>,
     batch: Vec<u8>,
 }

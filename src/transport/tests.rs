@@ -1,4 +1,4 @@
-//! The decoder against any bytes, and whole proxies over sockets.
+//! Tests of the decoder on arbitrary bytes, and of whole proxies over sockets.
 
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
@@ -45,7 +45,7 @@ fn write(region: usize, offset: u64, bytes: u64, signal: u32) -> Header {
     }
 }
 
-/// Rank 0's segment after these bytes have come from rank 1, in pieces of these sizes.
+/// Rank 0's result and state after it has decoded `stream` from rank 1, in pieces of these sizes.
 fn decode(stream: &[u8], pieces: &[usize]) -> (Result<(), BadFrame>, Arc<ProxyState>) {
     let state = Arc::new(proxy_state(0, 3, drop).unwrap());
     let (mut handler, mut decoder, mut rest) =
@@ -63,7 +63,9 @@ fn near_a_limit() -> impl Strategy<Value = u64> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1), cases: 128, ..Default::default()
+    })]
 
     #[test]
     fn frames_decode_alike_however_the_stream_is_split(
@@ -77,7 +79,8 @@ proptest! {
         let (segment, parts) = (&state.segment, state.ways[1].parts.unwrap());
         let mut expected = vec![0; segment.bytes()];
         for (region, offset, data, word) in &writes {
-            expected[range(segment, parts.inbox[*region])][*offset as usize..][..data.len()].copy_from_slice(data);
+            expected[range(segment, parts.inbox[*region])][*offset as usize..][..data.len()]
+                .copy_from_slice(data);
             expected[range(segment, parts.inbox[CONTROL])][8 * *word as usize] = 7;
         }
         prop_assert!(outcome.is_ok() && contents(segment) == expected);
@@ -85,11 +88,28 @@ proptest! {
 
     #[test]
     fn no_bytes_write_outside_their_senders_inboxes(
-        frames in vec(((0..6u8, 0..4u8, 0..2u8, 0..7u8), near_a_limit(), near_a_limit(), near_a_limit(), vec(1..=255u8, 0..80)), 1..4),
+        frames in vec(
+            (
+                (0..6u8, 0..4u8, 0..2u8, 0..7u8),
+                near_a_limit(), near_a_limit(), near_a_limit(), vec(1..=255u8, 0..80),
+            ),
+            1..4,
+        ),
     ) {
-        let encode = |((kind, source, target, region), offset, bytes, signal, data): ((u8, u8, u8, u8), _, _, u64, Vec<u8>)| {
+        let encode = |((kind, source, target, region), offset, bytes, signal, data): (
+            (u8, u8, u8, u8),
+            _,
+            _,
+            u64,
+            Vec<u8>,
+        )| {
             let mut encoded = write(0, offset, bytes, signal as u32).encode();
-            encoded[..4].copy_from_slice(&[kind * (kind % 2), source.min(2) | 1 >> source, target * (kind / 5), region]);
+            encoded[..4].copy_from_slice(&[
+                kind * (kind % 2),
+                source.min(2) | 1 >> source,
+                target * (kind / 5),
+                region,
+            ]);
             [&encoded[..], &data].concat()
         };
         let (_, state) = decode(&frames.into_iter().flat_map(encode).collect::<Vec<_>>(), &[61]);
@@ -121,7 +141,7 @@ fn a_bad_header_is_refused_before_its_payload() {
     }
 }
 
-/// With the smallest buffers that still let TCP flow.
+/// Two connected sockets, with the smallest buffers that still let TCP flow.
 fn socket_pair() -> [TcpStream; 2] {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let ends =
@@ -260,7 +280,8 @@ fn an_oversized_frame_or_a_disconnect_fails_the_link_with_its_name() {
         let error = reported.recv_timeout(Duration::from_secs(60)).unwrap();
         status.get().stop.store(1, SeqCst);
         assert!(
-            matches!(error.kind(), ErrorKind::LinkFailed { peer: 1, link, cause } if link == "test" && cause.contains(expected)),
+            matches!(error.kind(), ErrorKind::LinkFailed { peer: 1, link, cause }
+                if link == "test" && cause.contains(expected)),
             "{error}"
         );
     }

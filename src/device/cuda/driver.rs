@@ -32,7 +32,7 @@ pub(super) fn probe() -> Result<()> {
     Ok(())
 }
 
-/// Such as 12030 for CUDA 12.3. The driver has been probed.
+/// The driver's version, such as 12030 for CUDA 12.3. `probe` must have succeeded.
 pub(super) fn version() -> Result<c_int> {
     let mut version = 0;
     // SAFETY: writes only `version`.
@@ -41,7 +41,7 @@ pub(super) fn version() -> Result<c_int> {
 }
 
 pub(super) trait Checked<T> {
-    /// Says what we were `context` if the driver refused.
+    /// Turns a driver error into one that names the `action` that failed.
     fn checked(self, action: &str) -> Result<T>;
 }
 
@@ -65,7 +65,7 @@ impl Checked<()> for sys::CUresult {
 /// Makes a context current until dropped, and then restores the caller's.
 pub(super) struct ContextGuard {
     pushed: bool,
-    /// The thread's own, if it has been replaced.
+    /// The thread's previous capture mode, if it has been replaced.
     capture_mode: Option<sys::CUstreamCaptureMode>,
 }
 
@@ -81,8 +81,8 @@ impl ContextGuard {
         Ok(Self { pushed, capture_mode: None })
     }
 
-    /// The same, for calls that have nothing to do with any graph that is being captured. By
-    /// default the driver would refuse them, and spoil that capture.
+    /// Like `enter`, for calls that are unrelated to any graph being captured. By default the
+    /// driver would refuse them, and invalidate that capture.
     pub fn enter_relaxed(context: &CudaContext) -> Result<Self> {
         let mut guard = Self::enter(context)?;
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -101,7 +101,7 @@ impl Drop for ContextGuard {
             unsafe { sys::cuThreadExchangeStreamCaptureMode(mode) };
         }
         if self.pushed {
-            // SAFETY: pops what `enter` pushed, into a valid place.
+            // SAFETY: pops what `enter` pushed, into a valid temporary.
             unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
         }
     }

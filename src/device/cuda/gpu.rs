@@ -1,4 +1,4 @@
-//! A GPU with our kernels loaded.
+//! The CUDA back end's `Device`: a GPU with the library's kernels loaded.
 
 use rustix_futex_sync::Mutex;
 use std::ffi::{c_int, c_uint, c_void};
@@ -56,16 +56,17 @@ struct Gpu {
     description: Description,
     _module: Module,
     functions: Vec<Function>,
-    /// Copies of the module of the kernel that traps, one for each time that memory is retired.
+    /// Spare copies of the module of the kernel that traps. `retire` unloads one each time, because
+    /// that waits for the GPU.
     traps: Mutex<Vec<Module>>,
-    /// Those that no launch has now, if the driver can have a launch record one.
+    /// Spare events for `launch_uncaptured`. `None` if the driver cannot have a launch record one.
     launch_events: Option<Mutex<Vec<Event>>>,
     stream: Arc<GpuStream>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for Gpu {}
-// SAFETY: and from several at once.
+// SAFETY: the driver's handles may be used from several threads at once.
 unsafe impl Sync for Gpu {}
 
 impl Gpu {
@@ -95,7 +96,7 @@ impl Gpu {
         })
     }
 
-    /// Runs `f` on one of those, or else on a new one, whose loading may wait for the GPU.
+    /// Passes `f` a spare trap module, or else a new one, whose loading may wait for the GPU.
     fn with_trap<T>(&self, f: impl FnOnce(Module) -> T) -> Result<T> {
         let _guard = ContextGuard::enter_relaxed(&self.context)?;
         let loaded = self.traps.lock().pop();
@@ -126,7 +127,7 @@ impl Gpu {
         Err(self.wrong_device(format!("the {what} is on GPU {ordinal}")))
     }
 
-    /// Asks the driver where an address is. Pinned and managed memory will do too.
+    /// Checks with the driver that an address is on this GPU, or is pinned or managed memory.
     fn check_address(&self, address: u64) -> Result<()> {
         use sys::CUpointer_attribute as Attribute;
         let _guard = self.enter()?;
@@ -138,7 +139,7 @@ impl Gpu {
         ];
         let mut values: [*mut c_void; 3] =
             [(&raw mut kind).cast(), (&raw mut ordinal).cast(), (&raw mut managed).cast()];
-        // SAFETY: each answer has room for its attribute. An unknown address gives zeros.
+        // SAFETY: each value has the size of its attribute. An unknown address gives zeros.
         unsafe {
             sys::cuPointerGetAttributes(3, attributes.as_mut_ptr(), values.as_mut_ptr(), address)
         }
@@ -183,8 +184,8 @@ fn describe(context: &CudaContext) -> Result<Description> {
     })
 }
 
-/// Waits for all work in the context. The deadline is only for a thread that is capturing a graph,
-/// during which the driver refuses.
+/// Waits for all work in the context. The driver refuses while a thread is capturing a graph, and
+/// `deadline` limits only the retries for that.
 fn wait_until_idle(context: &Arc<CudaContext>, deadline: Deadline) -> Result<()> {
     let _guard = ContextGuard::enter(context)?;
     loop {
@@ -227,7 +228,7 @@ impl Device for Gpu {
         Ok(Reservation { address: pages.address, pages: Arc::new(pages) })
     }
 
-    /// As cudarc itself would, since the slice's drop frees it.
+    /// Allocates the way that cudarc would, since the slice's drop frees the memory.
     fn allocate(
         &self,
         bytes: usize,
@@ -278,9 +279,9 @@ impl Device for Gpu {
     }
 
     fn retire(self: Arc<Self>, memory: Vec<Owner>) {
-        // Only the whole device can say that no stream uses the memory, and it may be busy with
-        // another buffer's wait. Unloading a module asks it, even while a graph is being captured.
-        // If that cannot be done, a leak is the safe outcome.
+        // Only a wait for the whole device shows that no stream uses the memory, and the device may
+        // be busy with another buffer's wait. Unloading a module waits so, even while a graph is
+        // being captured. If that fails, a leak is the safe outcome.
         let resources = std::mem::ManuallyDrop::new((memory, self));
         let (done, finished) = mpsc::channel::<()>();
         let thread = std::thread::Builder::new().name("ebuf-retire".into()).spawn(move || {
@@ -298,7 +299,7 @@ impl Device for Gpu {
         }
     }
 
-    /// The driver's wait has no limit, so another thread makes it.
+    /// The driver's wait has no time limit, so it runs on another thread.
     fn quiesce(&self, limit: Duration) -> Result<bool> {
         let (context, (done, finished)) = (self.context.clone(), mpsc::channel());
         let wait = move || {
@@ -355,8 +356,8 @@ impl Device for Gpu {
         match tensor.origin {
             Origin::Gpu { ordinal } => self.check_ordinal("tensor", ordinal),
             Origin::Untracked => Err(Error::invalid(
-                "the slice and the stream are of different CudaContext objects, so cudarc would not \
-                 wait for this call before it frees the slice: make both from one",
+                "the slice and the stream are of different CudaContext objects, so cudarc would \
+                 not wait for this call before it frees the slice: make both from one",
             )),
             // What a graph allocates has no memory behind it until the graph runs.
             Origin::Unknown if capturing => Ok(()),
@@ -408,11 +409,11 @@ impl Device for Gpu {
                     .for_each(|(all, event)| all.lock().push(event));
                 return Ok(());
             }
-            // The capture is under way, and asking has spoilt it.
+            // The capture is still under way, and the query has invalidated it.
             CUDA_ERROR_CAPTURED_EVENT
             | CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
             | CUDA_ERROR_STREAM_CAPTURE_INVALIDATED => {}
-            // It has ended, so there is a graph that could outlive the tensors.
+            // The capture has ended, so there is a graph that could outlive the tensors.
             CUDA_ERROR_INVALID_VALUE => {
                 tracing::error!("{CAPTURED}, so all work on the GPU is stopped");
                 self.trap()?;

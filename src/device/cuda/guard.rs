@@ -1,8 +1,8 @@
 //! Keeps cudarc from freeing a slice that a call's kernels still use.
 //!
-//! cudarc frees a slice on the stream that made it, once two events have passed: those of its last
-//! writer and of its last reader. A later reader on any stream takes an earlier one's place, so a
-//! call that reads a slice must leave a mark that lasts.
+//! cudarc frees a slice on the stream that allocated it, after two events: its last writer's and
+//! its last reader's. A reader on any stream replaces the previous reader's event, so a call that
+//! reads a slice needs more than that event to hold off the free.
 
 use rustix_futex_sync::Mutex;
 
@@ -18,10 +18,10 @@ pub(super) trait Slice {
     fn keep_until_done(&self, stream: &CudaStream);
 }
 
-/// Notes a call's use of a slice when it is dropped, which is after the call's launches.
+/// Records a call's use of a slice. It acts on drop, which is after the call's launches.
 pub(crate) struct SliceGuard<'a> {
     pub(super) event: Option<SyncOnDrop<'a>>,
-    /// If the call only reads the slice.
+    /// The slice, if the call only reads it.
     pub(super) read: Option<&'a dyn Slice>,
 }
 

@@ -1,4 +1,6 @@
 //! Memory from `cudaMalloc`, which another process maps through CUDA's IPC handles.
+//!
+//! The context must be current for every function here.
 
 use std::ffi::{c_uint, c_void};
 use std::sync::Arc;
@@ -14,7 +16,7 @@ fn space_of(context: &CudaContext) -> AddressSpace {
     AddressSpace::of(context.cu_ctx().addr())
 }
 
-/// The context must be current, in all free functions.
+/// The allocation that holds `address`, if it is this context's and can be exported.
 pub(super) fn allocation_at(context: &CudaContext, address: u64) -> Option<CallerMemory> {
     use sys::CUpointer_attribute::*;
     let mut found = CallerMemory { address: 0, bytes: 0, id: 0 };
@@ -33,7 +35,7 @@ pub(super) fn allocation_at(context: &CudaContext, address: u64) -> Option<Calle
         (&raw mut is_exportable).cast(),
         (&raw mut owner).cast(),
     ];
-    // SAFETY: each answer has room for its attribute. An unknown address leaves zeros.
+    // SAFETY: each value has the size of its attribute. An unknown address leaves zeros.
     unsafe {
         sys::cuPointerGetAttributes(5, attributes.as_mut_ptr(), values.as_mut_ptr(), address)
     }
@@ -51,7 +53,7 @@ pub(super) fn export(context: &CudaContext, allocation: CallerMemory) -> Result<
     Ok(Export { allocation, space: space_of(context), handle })
 }
 
-/// It keeps the memory, even after its owner's death.
+/// An open IPC handle. It keeps the memory alive, even after its owner has died.
 struct Mapping(Arc<CudaContext>, sys::CUdeviceptr);
 
 impl Drop for Mapping {

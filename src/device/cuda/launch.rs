@@ -10,9 +10,11 @@ use super::stream::Event;
 use crate::base::Result;
 use crate::device::{Grid, Stream};
 
-/// Fewer, fuller blocks launch sooner, which a small operation feels more than the spread.
+/// The fewest warps in a block. Fewer, fuller blocks launch sooner, which matters more to a small
+/// operation than using more SMs.
 const MIN_WARPS: usize = 3;
-/// Left by even the largest budget, for the calls on other channels that a peer may need first.
+/// The SMs that even the largest budget leaves free, for calls on other channels that a peer may
+/// need first.
 const SPARE_SMS: usize = 4;
 
 /// `CUlaunchAttribute`. The bindings for CUDA 12.0 cannot name all that later drivers take.
@@ -34,7 +36,7 @@ impl Attribute {
 }
 
 impl Function {
-    /// `gpu_sms` is how many the GPU has. The launch itself records `event`, which takes CUDA 12.3.
+    /// `gpu_sms` is how many SMs the GPU has. The launch records `event`, which needs CUDA 12.3.
     ///
     /// # Safety
     /// As for [`Device::launch`](crate::device::Device::launch), and the context is current.

@@ -1,4 +1,6 @@
 //! GPU memory that peers can map, and host memory that kernels can reach.
+//!
+//! The methods of `Pages` and the drops make the context current. For the rest, the caller must.
 
 use rustix_futex_sync::Mutex;
 use std::ffi::{c_int, c_void};
@@ -24,7 +26,7 @@ fn location(context: &CudaContext) -> sys::CUmemLocation {
     unsafe { std::mem::transmute::<[c_int; 2], sys::CUmemLocation>(fields) }
 }
 
-/// Physical memory. A mapping holds a reference of its own, so this is needed only to make one.
+/// A handle to physical memory. A mapping holds its own reference, so this can go once mapped.
 struct Physical(sys::CUmemGenericAllocationHandle);
 
 impl Drop for Physical {
@@ -34,7 +36,6 @@ impl Drop for Physical {
     }
 }
 
-/// The context must be current, in all free functions.
 pub(super) fn free_bytes() -> Option<usize> {
     result::mem_get_info().ok().map(|(free, _)| free)
 }
@@ -45,7 +46,7 @@ pub(super) fn out_of_memory(context: &CudaContext, bytes: usize) -> Error {
     ErrorKind::OutOfMemory { bytes, place }.into()
 }
 
-/// An address range, and what is mapped there.
+/// A reserved range of GPU addresses, and the parts of it that are mapped.
 pub(super) struct GpuPages {
     context: Arc<CudaContext>,
     stream: Arc<GpuStream>,
@@ -160,8 +161,8 @@ impl Pages for GpuPages {
         if !self.supports(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) {
             return Err(Error::unsupported("this GPU has no GPUDirect RDMA"));
         }
-        // Otherwise a running kernel may not see what has arrived, until the host has made a CUDA
-        // call.
+        // Without this ordering, a running kernel may not see what has arrived until the CPU has
+        // made a CUDA call.
         if !self.supports(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) {
             return Err(Error::unsupported("this GPU does not order a NIC's writes"));
         }

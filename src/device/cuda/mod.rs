@@ -60,7 +60,8 @@ impl Cuda {
 fn check_kernels() -> Result<()> {
     if module::KERNELS.0.is_empty() {
         return Err(Error::unsupported(
-            "this build has no GPU kernels: build again with nvcc on PATH, or with NVCC or CUDA_HOME set",
+            "this build has no GPU kernels: build again with nvcc on PATH, or with NVCC or \
+             CUDA_HOME set",
         ));
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Loaded kernels.
+//! The embedded kernel images, and the modules and functions loaded from them.
 
 use std::ffi::CString;
 use std::sync::Arc;
@@ -14,7 +14,8 @@ pub(super) const WARP_SIZE: usize = 32;
 #[repr(C, align(16))]
 pub(super) struct Image<T: ?Sized = [u8]>(pub T);
 
-/// Both are empty if the crate was built without nvcc.
+/// The fatbins of the library's kernels and of the kernel that traps. Both are empty in a build
+/// without nvcc.
 pub(super) static KERNELS: &Image =
     &Image(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
 pub(super) static TRAP: &Image = &Image(*include_bytes!(concat!(env!("OUT_DIR"), "/trap.fatbin")));
@@ -23,12 +24,13 @@ pub(super) struct Function {
     pub handle: sys::CUfunction,
     pub max_warps: usize,
     pub scratch_bytes: u32,
-    /// It was built to wait for the stream's previous kernel itself, and so may be launched early.
+    /// The kernel itself waits for the stream's previous one, so it can use programmatic dependent
+    /// launch.
     pub starts_early: bool,
 }
 
 impl Function {
-    /// Gives each block this much shared memory beside what it declares.
+    /// Gives each block this much dynamic shared memory.
     pub fn with_scratch(self, bytes: usize) -> Result<Self> {
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         if bytes > 0 {
@@ -40,8 +42,10 @@ impl Function {
     }
 }
 
+/// A loaded module. The context must be current when its methods are called.
+///
 /// Dropping it waits for all work in the context. Unlike a synchronisation of the context, that
-/// spoils no graph that is being captured; and unlike freeing memory, it holds up no launch.
+/// invalidates no graph capture; and unlike freeing memory, it holds up no launch.
 pub(super) struct Module {
     context: Arc<CudaContext>,
     handle: sys::CUmodule,
@@ -51,14 +55,14 @@ pub(super) struct Module {
 unsafe impl Send for Module {}
 
 impl Module {
-    /// The context must be current, here and below.
     pub fn load(context: &Arc<CudaContext>, image: &Image) -> Result<Self, DriverError> {
         // SAFETY: the image is a fatbin, and aligned as one.
         let handle = unsafe { result::module::load_data(image.0.as_ptr().cast()) }?;
         Ok(Self { context: context.clone(), handle })
     }
 
-    /// This also defeats lazy loading, under which a first launch could wait for a spinning kernel.
+    /// Finds a kernel and forces it to load, since under lazy loading a first launch could wait for
+    /// a spinning kernel.
     pub fn function(&self, name: &str) -> Result<Function> {
         use sys::CUfunction_attribute as Attribute;
         let name = CString::new(name).context("name a kernel")?;

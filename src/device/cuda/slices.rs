@@ -12,7 +12,7 @@ use super::guard::{Slice, SliceGuard};
 use crate::base::{DType, Element};
 use crate::device::tensor::{Erased, Origin, RawTensor, Read, TensorRef, Write};
 
-/// Counts `stream` as the last writer, whose place only a use that waits for it can take.
+/// Records `stream` as the slice's last writer. Only a use that waits for that event replaces it.
 fn record_as_writer<T>(slice: &impl DevicePtrMut<T>, stream: &CudaStream) {
     // SAFETY: the copy is never dropped. cudarc only reads it, to wait for its events and record
     // one, and the address that it gives is not used.

@@ -1,4 +1,4 @@
-//! Streams and events of the library's own.
+//! The streams and events that the library creates. The context must be current to create one.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::driver::{Checked, ContextGuard};
 use crate::base::Result;
 use crate::device::Marker;
 
-/// Whether the work that a query asked about is over.
+/// Whether the status of a stream or event query says that the work is complete.
 pub(super) fn is_complete(status: sys::CUresult) -> Result<bool> {
     match status {
         sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
@@ -21,7 +21,6 @@ pub(super) struct GpuStream(Arc<CudaContext>, pub usize);
 pub(super) struct Event(Arc<CudaContext>, usize);
 
 impl GpuStream {
-    /// The context must be current, here and below.
     pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
         let stream = result::stream::create(result::stream::StreamKind::NonBlocking)
             .checked("create a stream")?;

@@ -1,8 +1,8 @@
-//! A test hook: runs a kernel as several teams, in orders that a GPU is free to choose.
+//! A test hook: runs a kernel as several coops, in orders that a GPU is free to choose.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-/// How the teams of a kernel are run. Their number is the SM budget.
+/// How the coops of a kernel are run. Their number is at most the SM budget.
 #[derive(Clone, Copy, Debug)]
 pub enum TeamOrder {
     /// One after another, as if only one were ever resident, in an order drawn from the seed.
@@ -12,7 +12,7 @@ pub enum TeamOrder {
 }
 
 impl TeamOrder {
-    /// Larger messages take the kernels that they would on a GPU.
+    /// Small limits for `Device::inline_bytes`, so that larger messages use the kernels of a GPU.
     pub(super) const INLINE_BYTES: [usize; 2] = [64, 128];
 
     pub(super) fn run(self, count: u32, run: impl Fn(u32, u32) + Sync) {

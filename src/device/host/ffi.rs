@@ -1,4 +1,4 @@
-//! The way into the host build of the kernels.
+//! The bindings of the kernels that are compiled for the CPU.
 
 pub(super) use bridge::{find_kernel, run_team};
 

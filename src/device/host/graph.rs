@@ -20,7 +20,7 @@ impl HostGraph {
         Self(CAPTURED.take().unwrap_or_default())
     }
 
-    /// Runs them, on the terms of [`allow_capture`](crate::Builder::allow_capture).
+    /// Runs the kernels, under the contract of [`allow_capture`](crate::Builder::allow_capture).
     pub fn launch(&self) {
         self.0.iter().for_each(|launch| launch());
     }
@@ -29,7 +29,7 @@ impl HostGraph {
         CAPTURED.with_borrow(Option::is_some)
     }
 
-    /// `run` gets the arguments, aligned as they were.
+    /// Adds a launch to the capture. `run` gets an aligned copy of `args`.
     pub(super) fn record(args: &[u8], run: impl Fn(*const u8) + Send + Sync + 'static) {
         let words: Vec<_> =
             args.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();

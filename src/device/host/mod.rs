@@ -36,7 +36,7 @@ pub use {coop_order::TeamOrder, graph::HostGraph};
 /// addresses.
 #[derive(Clone, Debug, Default)]
 pub struct Host {
-    /// By name.
+    /// The reservations of the ranks in this process, by the name given to `Device::reserve`.
     regions: Arc<Mutex<HashMap<u128, Weak<HostPages>>>>,
     process: Process,
     #[cfg(feature = "unstable")]
@@ -49,7 +49,7 @@ impl Host {
         Self::default()
     }
 
-    /// Runs kernels as several teams.
+    /// Runs each kernel as several coops, in this order.
     #[cfg(feature = "unstable")]
     #[must_use]
     pub fn team_order(self, order: TeamOrder) -> Self {
@@ -219,7 +219,7 @@ impl Device for HostDevice {
         let kernel = self.kernels[kernel.index()];
         #[cfg(feature = "unstable")]
         if HostGraph::is_capturing() {
-            // SAFETY: as below, and whoever allowed the capture vouches for the replays.
+            // SAFETY: as for `run` below, and whoever allowed the capture vouches for the replays.
             HostGraph::record(args, move |args| unsafe { ffi::run_team(kernel, args, 0, 1) });
             return Ok(());
         }

@@ -1,4 +1,4 @@
-//! An address range of the host, and the shared memory that is mapped in it.
+//! The host back end's reservations: an address range, and the shared memory mapped in it.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -55,7 +55,8 @@ impl Pages for HostPages {
     }
 
     fn release(&self, range: Range<usize>) {
-        // Blank pages cost nothing, and a kernel that another thread has just begun cannot fault.
+        // Private zero pages replace the range. They cost nothing, and a kernel that another thread
+        // has just begun cannot fault on them.
         // SAFETY: as in `map`.
         let _ = unsafe {
             mmap_anonymous(self.start_of(&range), range.len(), ACCESS, UNBACKED | MapFlags::FIXED)
@@ -70,7 +71,7 @@ impl Drop for HostPages {
     }
 }
 
-/// The pages of a rank on another thread, which maps them for both.
+/// The reservation of a rank on another thread of this process, which maps its pages for both.
 pub(super) struct Alias(#[expect(dead_code)] pub Arc<HostPages>);
 
 impl Pages for Alias {

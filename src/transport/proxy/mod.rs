@@ -1,6 +1,7 @@
-//! The threads that carry kernels' commands to proxied peers, and land what those send.
+//! The proxy: a send thread that carries kernels' commands to proxied peers, and a receive thread
+//! that writes what those peers send to the inboxes.
 //!
-//! They make no CUDA call, since that could queue behind the kernel that waits for them.
+//! Neither makes a CUDA call, since that could queue behind the kernel that waits for them.
 
 mod recv;
 mod send;
@@ -24,11 +25,16 @@ use crate::base::{ErrorContext, Result};
 use crate::bootstrap::wire::wait_readable;
 use crate::device::Owner;
 
+/// Owns the proxy's threads for one epoch.
+///
+/// `start` spawns them. Call `wake` when a kernel is launched. `close`, or a drop, delivers what is
+/// queued and joins them.
 pub(crate) struct Proxy {
     state: Arc<ProxyState>,
+    /// An eventfd that wakes the receive thread when the proxy closes.
     quit: Arc<OwnedFd>,
     threads: Mutex<Threads>,
-    /// All that the board's addresses point into.
+    /// Keeps mapped all memory that the addresses in `state` point into.
     _memory: Owner,
 }
 
@@ -66,7 +72,7 @@ impl Proxy {
         Ok(proxy)
     }
 
-    /// A kernel has been launched, so commands are likely to follow.
+    /// Makes the send thread spin, because a kernel has been launched and commands may follow.
     pub fn wake(&self) {
         self.state.wake();
     }
@@ -76,7 +82,7 @@ impl Proxy {
         self.state.shared.sent_bytes[peer].load(Relaxed)
     }
 
-    /// Whether to go on carrying commands although the status says to stop.
+    /// Sets whether to go on carrying commands although the status page says to stop.
     pub fn set_draining(&self, draining: bool) {
         self.state.shared.draining.store(draining, Relaxed);
     }
@@ -84,7 +90,7 @@ impl Proxy {
     /// Delivers what is queued, and then ends the threads.
     pub fn close(&self) {
         let mut threads = self.threads.lock();
-        self.state.shared.closing.store(true, SeqCst); // the sender then sees every command
+        self.state.shared.closing.store(true, SeqCst); // the send thread then sees every command
         self.state.queue().doorbell.ring();
         let _ = threads.sender.take().map(JoinHandle::join);
         self.state.shared.closed.store(true, Relaxed);
@@ -99,6 +105,7 @@ impl Drop for Proxy {
     }
 }
 
+/// The receive thread. It spins for a while after its last work, and then sleeps until an arrival.
 fn receive(mut inlets: Vec<Box<dyn LinkReceiver>>, mut handler: FrameHandler, quit: &OwnedFd) {
     let (mut last_work, mut armed) = (Instant::now(), false);
     while !handler.state.shared.closed.load(Relaxed) {

@@ -1,4 +1,5 @@
-//! Where frames end: each is checked, and then written to an inbox or handed to the sender.
+//! What the receive thread does with a frame: it checks the header, and then writes the frame to an
+//! inbox or hands it to the send thread.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -10,14 +11,16 @@ use crate::protocol::abi::CONTROL;
 use crate::transport::frame::{Destination, Frame, Header, Kind, NO_SIGNAL, Payload, Sink};
 use crate::transport::relay;
 
+/// The sink of every link's decoder. Call `ring_doorbells` after a batch of frames.
 pub(crate) struct FrameHandler {
     pub state: Arc<ProxyState>,
-    /// By source: relayed bytes that have landed, and that it has not been told of.
+    /// For each source, the relayed bytes that have arrived and are not yet credited to it.
     unreturned_credits: Vec<u64>,
+    /// A signal has been stored since the doorbells were last rung.
     signalled: bool,
 }
 
-/// The address of a mailbox word.
+/// The address of the word at offset `signal` of a signal pad, if it is in bounds and aligned.
 pub(crate) fn signal_address(parts: &Parts, signal: u32) -> Option<u64> {
     parts.inbox[CONTROL].address_of(signal.into(), 8).filter(|address| address % 8 == 0)
 }
@@ -36,7 +39,7 @@ impl FrameHandler {
         Self { unreturned_credits: vec![0; state.ways.len()], state, signalled: false }
     }
 
-    /// Wakes the host kernels that may wait for what has landed.
+    /// Wakes the kernels of the host back end that may be waiting for the signals stored.
     pub fn ring_doorbells(&mut self) {
         if std::mem::take(&mut self.signalled) {
             let ProxyState { status, readers, .. } = &*self.state;
@@ -50,7 +53,7 @@ impl FrameHandler {
         if let Some(address) =
             route.parts.as_ref().and_then(|parts| signal_address(parts, header.signal))
         {
-            // SAFETY: the board keeps the segment.
+            // SAFETY: the address is from `signal_address`, and `state` keeps the segment mapped.
             unsafe { store_signal(address, header.value) };
             self.signalled = true;
         }
@@ -66,8 +69,9 @@ impl FrameHandler {
     }
 }
 
-// SAFETY: an address lies within the source's own part of an inbox in host memory, which the
-// proxy's threads keep mapped. The source has one way here, and so one decoder.
+// SAFETY: an address lies within the source's own part of an inbox in host memory, which the proxy
+// keeps mapped. A source's frames are accepted from one neighbour, so only one decoder writes
+// there.
 unsafe impl Sink for FrameHandler {
     fn destination(&self, neighbour: usize, header: &Header) -> Option<Destination> {
         let (source, target) = (usize::from(header.source), usize::from(header.target));

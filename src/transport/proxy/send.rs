@@ -1,7 +1,8 @@
 //! The thread that takes kernels' commands from their queue and hands them to the links.
 //!
-//! It keeps their order for each peer, so a signal arrives after all that was put before it. A link
-//! with a long backlog stops it, and then the full queue stops the kernels.
+//! It keeps their order for each peer, so a signal arrives after all data that was put before it.
+//! It stops taking commands at a link with a long backlog, and the full queue then stops the
+//! kernels.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
@@ -17,15 +18,17 @@ use crate::transport::frame::{Frame, Header, Kind, NO_SIGNAL, Payload};
 use crate::transport::link::LinkSender;
 use crate::transport::relay::RelayQueue;
 
+/// The most commands taken before the links get a turn.
 const MAX_BATCH: usize = 256;
 const MAX_BACKLOG: usize = 4096;
-/// A GPU cannot ring a doorbell, so an idle thread polls ever more rarely, down to once in this.
+/// The longest sleep between polls. A GPU cannot ring a doorbell, so an idle thread has to poll.
 const MAX_BACKOFF: Duration = Duration::from_millis(4);
-/// How long a closing buffer waits with nothing moving: for its data to land, and then for the
+/// How long a closing buffer waits with nothing moving: for its data to arrive, and then for the
 /// ranks between which it relays.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The writes to one rank: all, those that a `Flush` has followed, and those known to have landed.
+/// The number of writes to one rank: all, those followed by a `Flush`, and those known to have
+/// arrived.
 #[derive(Clone, Copy, Default)]
 struct WriteCounts {
     sent: u64,
@@ -33,20 +36,20 @@ struct WriteCounts {
     delivered: u64,
 }
 
+/// The state of the send thread. `run` works until the proxy closes, and then flushes the links.
 pub(super) struct SendThread {
     state: Arc<ProxyState>,
-    /// By neighbour, while the link works.
+    /// Indexed by rank, as are `relay_queues` and `writes`. `None` where there is no working link.
     links: Vec<Option<Box<dyn LinkSender>>>,
     relay_queues: Vec<RelayQueue>,
-    /// A mask of the ranks with work in an outlet or a detour.
+    /// A mask of the ranks with work in a link or a relay queue.
     active: u64,
-    /// By rank.
     writes: Vec<WriteCounts>,
-    /// Since when some writes have been in doubt, because their relay has left.
+    /// Since when some writes have been unconfirmed although their relay has left.
     unconfirmed_since: Option<Instant>,
-    /// The pairs that may still need us as their relay.
+    /// The sources and targets that may still need this rank as their relay.
     relayed_pairs: Vec<(usize, usize)>,
-    /// Commands taken.
+    /// The number of commands taken from the queue.
     tail: u64,
     last_work: Instant,
 }
@@ -72,12 +75,12 @@ impl SendThread {
         outcome.unwrap_or_else(&self.state.on_error);
     }
 
-    /// Sees all that is queued land, and tells the peers that our links will close.
+    /// Waits until all that is queued has arrived, and tells the peers that the links will close.
     fn close(&mut self) -> Result<()> {
         let state = self.state.clone();
         let mut peers: Vec<_> =
             (0..state.ways.len()).filter(|&peer| state.ways[peer].last_hop.is_some()).collect();
-        // A relay must pass our farewell on before it hears its own.
+        // A relay must pass on our `Close` for other peers before it gets its own.
         peers.sort_by_key(|&peer| state.ways[peer].hop == peer);
         self.work_until(CLOSE_TIMEOUT, |sender| sender.next_command().is_none())?;
         peers.iter().for_each(|&peer| self.flush(peer));
@@ -99,7 +102,8 @@ impl SendThread {
         self.work_until(CLOSE_TIMEOUT, done).map(drop)
     }
 
-    /// False if `patience` passed with nothing moving. A buffer that has failed sends no more.
+    /// Works until `done`, or until the buffer fails. False if `timeout` passed with nothing
+    /// moving.
     fn work_until(&mut self, timeout: Duration, done: impl Fn(&Self) -> bool) -> Result<bool> {
         self.last_work = Instant::now();
         while !self.state.has_failed() {
@@ -172,6 +176,7 @@ impl SendThread {
         Ok(self.tail != first)
     }
 
+    /// The frame for a command, or `None` if the command is out of bounds.
     fn read(&self, command: &Command) -> Option<Frame> {
         let peer = command.peer.load(Relaxed) as usize;
         let parts = self.state.ways.get(peer)?.parts.as_ref()?;
@@ -199,6 +204,7 @@ impl SendThread {
         self.writes[peer].delivered < self.writes[peer].sent && !self.state.is_gone(peer)
     }
 
+    /// Asks the peer to confirm all writes so far, unless it has been asked already.
     fn flush(&mut self, peer: usize) {
         let WriteCounts { sent, flush_requested, .. } = &mut self.writes[peer];
         if std::mem::replace(flush_requested, *sent) < *sent {
@@ -208,8 +214,8 @@ impl SendThread {
         }
     }
 
-    /// While a relay is leaving, each write is followed up. So once it has left, either nothing is
-    /// missing, or that is an error.
+    /// Fails if writes may have been lost with a relay. While a relay is closing, every write
+    /// through it is followed by a `Flush`, so once it has left, an unconfirmed write is an error.
     fn check_relays(&mut self) -> Result<()> {
         let (leaving, left) = (
             self.state.shared.closing_peers.load(Relaxed),
@@ -241,8 +247,8 @@ impl SendThread {
         }
     }
 
-    /// What a departed rank would have got is dropped. Kernels that need its answer see that it
-    /// left.
+    /// Queues a frame for its next hop. If that link is gone the frame is dropped, and kernels that
+    /// need an answer see that the peer has left.
     fn post(&mut self, frame: Frame) {
         let Header { kind, source, target, .. } = frame.header;
         let (target, is_ours) = (usize::from(target), usize::from(source) == self.state.rank);

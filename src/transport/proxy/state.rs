@@ -12,36 +12,39 @@ use crate::memory::{Parts, StatusPage};
 use crate::protocol::abi::{MAX_RANKS, ProxyQueue};
 use crate::transport::frame::Frame;
 
-/// A link also breaks when its peer dies or fails, which the watcher reports better. It gets this
-/// long.
+/// How long a link's failure goes unreported. A link also breaks when its peer dies or fails, which
+/// the watchdog reports better.
 pub(super) const LINK_ERROR_GRACE: Duration = Duration::from_millis(500);
 
 /// How this rank reaches one other.
 #[derive(Clone, Default)]
 pub(crate) struct PeerRoute {
-    /// Absent unless it is proxied.
+    /// The peer's inboxes and staging on this rank. `None` unless the peer is proxied.
     pub parts: Option<Parts>,
-    /// The neighbour that gets its parcels: itself, or a relay.
+    /// The neighbour to which this rank sends its own frames for the peer: the peer, or a relay.
     pub hop: usize,
-    /// The neighbour that gets what we relay to it.
+    /// The neighbour to which this rank passes the frames that it relays to the peer.
     pub onward: usize,
-    /// The neighbour that hands us its frames, if it is across a network.
+    /// The neighbour from which the peer's frames arrive, if they cross a network.
     pub last_hop: Option<usize>,
-    /// A mask of the ranks that relay between the two, either way.
+    /// A mask of the ranks that relay between this rank and the peer, in either direction.
     pub relays: u64,
-    /// Of the link to it, if it is a neighbour.
+    /// The name that errors give the link to the peer, if the peer is a neighbour.
     pub name: String,
 }
 
-/// What the sender and the receiver both know.
+/// What both proxy threads use. Only `shared` and the contents of shared memory change.
 pub(crate) struct ProxyState {
     pub rank: usize,
+    /// Indexed by rank.
     pub ways: Vec<PeerRoute>,
     /// The sources and targets whose frames pass through this rank.
     pub relays: Vec<(usize, usize)>,
-    /// Ours, and those of the others whose kernels read our inboxes.
+    /// This rank's status page.
     pub status: StatusPage,
+    /// The status pages of the other ranks whose kernels read this rank's inboxes.
     pub readers: Vec<StatusPage>,
+    /// The proxy segment, which begins with the command queue.
     pub segment: Arc<SharedMemory>,
     pub queue_depth: usize,
     /// How long the threads spin after their last work.
@@ -50,22 +53,24 @@ pub(crate) struct ProxyState {
     pub shared: Shared,
 }
 
-/// What changes.
+/// The words through which the proxy's threads and its owner signal each other.
 pub(crate) struct Shared {
-    /// The buffer is being dropped; and later, the sender has ended.
+    /// The send thread is to deliver what is queued, and end.
     pub closing: AtomicBool,
+    /// The send thread has ended, and the receive thread is to end too.
     pub closed: AtomicBool,
     /// The kernels were stopped only because the buffer closes, so their commands still go out.
     pub draining: AtomicBool,
-    /// The sender is to spin again.
+    /// The send thread is to spin again.
     pub wake_requested: AtomicBool,
-    /// Masks of ranks: those that have said farewell, and those whose outlets need pumping.
+    /// A mask of the ranks that have sent `Kind::Close`.
     pub closing_peers: AtomicU64,
+    /// A mask of the neighbours whose links have new work, such as credits to return.
     pub needs_progress: AtomicU64,
-    /// Frames for the sender to act on or to pass on.
+    /// Frames from the receive thread, for the send thread to act on or to send.
     pub handoff: Mutex<Vec<Frame>>,
     pub has_handoff: AtomicBool,
-    /// The payload that kernels have sent to each rank.
+    /// The payload bytes that kernels have sent to each rank.
     pub sent_bytes: [AtomicU64; MAX_RANKS],
 }
 
@@ -99,29 +104,30 @@ impl ProxyState {
         self.status.get().left.load(Acquire) >> peer & 1 == 1
     }
 
-    /// It has dropped its buffer, or is doing so.
+    /// Whether the peer has dropped its buffer, or is doing so.
     pub fn is_gone(&self, peer: usize) -> bool {
         self.shared.closing_peers.load(Acquire) >> peer & 1 == 1 || self.has_left(peer)
     }
 
     pub fn hand_to_sender(&self, frame: Frame) {
         self.shared.handoff.lock().push(frame);
-        self.shared.has_handoff.store(true, SeqCst); // pairs with the sender's check before it sleeps
+        self.shared.has_handoff.store(true, SeqCst); // pairs with `SendThread::sleep`
         self.queue().doorbell.ring();
     }
 
     pub fn wake(&self) {
-        self.shared.wake_requested.store(true, SeqCst); // as above
+        self.shared.wake_requested.store(true, SeqCst); // pairs with `SendThread::sleep`
         self.queue().doorbell.ring();
     }
 
     pub fn request_progress(&self, peer: usize) {
-        self.shared.needs_progress.fetch_or(1 << peer, SeqCst); // as above
+        self.shared.needs_progress.fetch_or(1 << peer, SeqCst); // pairs with `SendThread::sleep`
         self.queue().doorbell.ring();
     }
 
-    /// The link to a neighbour is of no more use. That ends the epoch, unless it was to be
-    /// expected.
+    /// Reports that the link to a neighbour has failed, which ends the epoch. It first blocks for
+    /// up to `LINK_ERROR_GRACE`, and reports nothing if meanwhile the peer leaves, the buffer fails
+    /// or the proxy closes.
     pub fn fail_link(&self, peer: usize, cause: impl ToString) {
         let deadline = Deadline::after(LINK_ERROR_GRACE);
         while !self.is_gone(peer) && !self.has_failed() && !self.shared.closed.load(Relaxed) {

@@ -1,8 +1,8 @@
 //! Connecting a rank's rails, together with all other ranks.
 //!
-//! What goes wrong here often shows on one side only, so the ranks compare each step's outcome. No
-//! such failure is an error: it leaves a pair without a link, and with a reason. Only a shortage
-//! of descriptors is one, since TCP would need more of them.
+//! A failure here often shows on one side only, so the ranks compare the outcome of each step. Such
+//! a failure is no error: it leaves a pair without a link, and records why. The exception is a
+//! shortage of file descriptors, since TCP would need more of them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -23,27 +23,32 @@ use crate::memory::Parts;
 use crate::transport::link::Links;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A link's slots: for what it sends, and then for what it receives.
+/// The bytes of one link's message slots: those for sending, and then those for receiving.
 const LINK_BYTES: usize = (SEND_SLOTS + RECV_SLOTS) * SLOT_BYTES;
 
-/// By device, the key with which peers write a rank's inboxes.
+/// For each of a rank's NICs, its name and the key with which peers write the inboxes through it.
 pub(crate) type Keys = Vec<(String, u32)>;
 
+/// A rank's RDMA connections during set-up.
+///
+/// All ranks call `connect` together. Each then registers its memory, perhaps several times and
+/// after giving up some ranks' links, and `attach` finally hands the links to the proxy.
 pub(crate) struct Fabric {
     rank: usize,
-    /// By rank: to whom it has a link.
+    /// For each rank, the peers to which it has a direct link.
     pub cabled: Vec<RankSet>,
-    /// By rank: why it has no port, or no link at all.
+    /// For each rank, why it has no port or no link at all, if so.
     rank_errors: Vec<Option<String>>,
-    /// By peer: our rails, or why there is none.
+    /// For each peer, this rank's rails to it, or why there is none.
     rails: Vec<Result<Vec<Endpoint>, String>>,
-    /// Of `messages`: who has slots there.
+    /// The peers with a pair of ports worth probing. Each has message slots in `messages`.
     candidate_peers: RankSet,
+    /// The scratch bytes, and then the message slots.
     messages: Option<Arc<SharedMemory>>,
     registered: Vec<(Arc<Nic>, Option<Arc<RegisteredRegion>>)>,
 }
 
-/// What all ranks know before any opens a NIC.
+/// The ports and IP routes of every rank, which all know before any opens a NIC.
 struct Topology {
     ports: Vec<Vec<Port>>,
     sources: Vec<Sources>,
@@ -60,7 +65,8 @@ impl Topology {
 }
 
 impl Fabric {
-    /// Tries for a link to each of `peers`, who must name this rank too. This is collective.
+    /// Tries to link to each of `peers`, which must name this rank too. This is collective. `gpu`
+    /// is the GPU's PCI address.
     pub fn connect(
         ranks: &impl Agree,
         rank: usize,
@@ -108,7 +114,7 @@ impl Fabric {
         for_each_endpoint(&mut results, |ours, peer, index| {
             ours.connect(theirs(peer, index)?, &overrides)
         });
-        // No proof may be sent before the other end is ready for it.
+        // No probe may be sent before the other end has connected.
         ranks.agree(Ok(()))?;
         for_each_endpoint(&mut results, |ours, peer, index| ours.post_probe(theirs(peer, index)?));
         let deadline = Deadline::after(PROBE_TIMEOUT);
@@ -145,7 +151,7 @@ impl Fabric {
         Ok(fabric)
     }
 
-    /// By peer, our end of each candidate.
+    /// For each peer, opens an endpoint on each candidate pair of ports.
     fn open(&mut self, topology: &Topology) -> Vec<Vec<ProbeResult>> {
         let (rank, count) = (self.rank, topology.ports.len());
         let mut results: Vec<Vec<ProbeResult>> = (0..count).map(|_| Vec::new()).collect();
@@ -179,7 +185,7 @@ impl Fabric {
         rank_error.or_else(|| self.rails[peer].as_ref().err().cloned()).unwrap_or_default()
     }
 
-    /// Gives up all links of a rank. Every rank does so alike.
+    /// Gives up all links of `rank`. Every rank must make the same call.
     pub fn cut_off(&mut self, rank: usize, reason: String) {
         let alone = RankSet::from_iter([rank]);
         self.cabled.iter_mut().for_each(|peers| *peers = peers.without(alone));
@@ -196,13 +202,12 @@ impl Fabric {
         self.rails.iter().flatten().flatten()
     }
 
-    /// Whether each of our NICs is under the GPU's PCIe root. Elsewhere peer-to-peer reads are
-    /// slow.
+    /// Whether each NIC in use is under the GPU's PCIe root. Elsewhere peer-to-peer reads are slow.
     pub fn is_near_gpu(&self) -> bool {
         self.all_rails().all(|rail| rail.ports[0].distance < ANOTHER_ROOT)
     }
 
-    /// Registers this memory with each NIC in use, in place of any before it.
+    /// Registers `memory` with each NIC in use, replacing any earlier registration.
     pub fn expose(&mut self, memory: &Exposure<'_>) -> Result<Keys, String> {
         let mut registered: Vec<(Arc<Nic>, _)> = Vec::new();
         self.registered.clear();
@@ -218,7 +223,7 @@ impl Fabric {
         Ok(self.registered.iter().filter_map(key).collect())
     }
 
-    /// For each NIC in use, a function that has it copy `bytes` within the exposed memory.
+    /// For each NIC in use, a function that makes it copy `bytes` within the registered memory.
     pub fn echoes(
         &self,
         from: u64,
@@ -239,8 +244,9 @@ impl Fabric {
         })
     }
 
-    /// Adds the links to `links`, and gives each one's name. `theirs` gives our parts at a peer, at
-    /// its own addresses, and its keys. No rank may send before all have done this.
+    /// Adds the links to `links`, and returns each link's peer and name. `theirs` gives this rank's
+    /// parts at a peer, in the peer's address space, and the peer's keys. No rank may send before
+    /// all have attached.
     pub fn attach<'k>(
         self,
         theirs: impl Fn(usize) -> (Parts, &'k Keys),

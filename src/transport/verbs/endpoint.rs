@@ -1,4 +1,4 @@
-//! Our end of a connection that may become a rail: opening it, and proving it with a real write.
+//! This rank's end of a connection that may become a rail, and the write that probes it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,18 +13,23 @@ use super::{RECV_SLOTS, SEND_QUEUE_DEPTH, ffi};
 use crate::base::Deadline;
 use crate::bootstrap::random;
 
-/// What the other end needs to know of this one.
+/// What the peer needs to know to connect to an endpoint and probe it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct EndpointInfo {
     qp_num: u32,
+    /// The first packet sequence number.
     psn: u32,
     pub scratch: u64,
     scratch_key: u32,
 }
 
+/// A queue pair between two ports.
+///
+/// Both ranks call `new`, exchange their `info`, and call `connect`. Once both have, each calls
+/// `post_probe` and `wait_for_completion`.
 pub(super) struct Endpoint {
     pub qp: UniquePtr<QueuePair>,
-    /// Ours first.
+    /// The local port, and then the remote one.
     pub ports: [Port; 2],
     pub nic: Arc<Nic>,
     pub info: EndpointInfo,
@@ -34,7 +39,8 @@ impl Endpoint {
     pub fn new(ports: [Port; 2], nic: Arc<Nic>, scratch: u64) -> ProbeResult {
         let qp = nic.context.create_qp(ports[0].number, SEND_QUEUE_DEPTH as u32, RECV_SLOTS as u32);
         let qp = qp.map_err(|error| describe_failure(&nic.device, &error))?;
-        // So that a late packet for an earlier pair of this number is refused.
+        // A random start, so that a late packet for an earlier queue pair of this number is
+        // refused.
         let psn = u32::from_le_bytes(random().map_err(|error| error.to_string())?) >> 8;
         let info = EndpointInfo {
             qp_num: qp.number(),
@@ -85,8 +91,8 @@ impl Endpoint {
             .map_err(|error| self.describe_error(format_args!("cannot {error}")))
     }
 
-    /// On a pair that is connected to itself: copies bytes from staging to an inbox, and reads one
-    /// back.
+    /// On an endpoint that is connected to itself, copies bytes from staging to an inbox, and reads
+    /// one back.
     pub fn post_loopback(
         &self,
         data: &RegisteredRegion,
@@ -130,10 +136,11 @@ impl Endpoint {
     }
 }
 
-/// A candidate, or why it has dropped out.
+/// An endpoint that has passed every step so far, or why it failed.
 pub(super) type ProbeResult = Result<Endpoint, String>;
 
-/// Takes a step with each candidate that is left, giving it its peer and its place.
+/// Runs `step` on each endpoint that has not failed, with its peer and its index among that peer's.
+/// An error replaces the endpoint.
 pub(super) fn for_each_endpoint(
     results: &mut [Vec<ProbeResult>],
     step: impl Fn(&Endpoint, usize, usize) -> Result<(), String>,

@@ -1,4 +1,4 @@
-//! The way into `cpp/verbs.h`, which explains each item.
+//! The bindings of `cpp/verbs.h`, which documents the classes and their methods.
 
 pub(super) use bridge::*;
 
@@ -14,16 +14,16 @@ mod bridge {
     #[derive(Clone, Default)]
     struct PortState {
         device: String,
-        /// The device's, in sysfs.
+        /// The device's folder in sysfs.
         folder: String,
         number: u8,
         active: bool,
         ethernet: bool,
-        /// Its packets need a global routing header.
+        /// The port's packets need a global routing header.
         global: bool,
         mtu: u32,
         lid: u16,
-        /// How many RDMA reads a pair may have under way.
+        /// How many RDMA reads a queue pair may have in flight.
         reads: u8,
         gids: Vec<Gid>,
     }
@@ -32,7 +32,7 @@ mod bridge {
         remote_qp_num: u32,
         remote_gid: [u8; 16],
         remote_lid: u16,
-        /// The first packet numbers.
+        /// The first packet sequence numbers of the two directions.
         remote_psn: u32,
         local_psn: u32,
         gid_index: u8,
@@ -100,7 +100,7 @@ mod bridge {
         /// Until a request completes, its memory is the device's to read or write.
         unsafe fn post_send(self: &QueuePair, requests: &[WorkRequest]) -> Result<()>;
         /// # Safety
-        /// The same.
+        /// As for `post_send`.
         unsafe fn post_recv(self: &QueuePair, request: &WorkRequest) -> Result<()>;
         fn poll_send_cq(self: &QueuePair, completions: &mut [Completion]) -> Result<usize>;
 
@@ -131,9 +131,9 @@ mod bridge {
 
 macro_rules! thread_safe {
     ($($name:ident),*) => {$(
-        // SAFETY: every function of libibverbs may be called from any thread, and at once.
+        // SAFETY: every function of libibverbs may be called from any thread.
         unsafe impl Send for $name {}
-        // SAFETY: the same.
+        // SAFETY: libibverbs also allows several threads to use one object at once.
         unsafe impl Sync for $name {}
     )*};
 }

@@ -1,4 +1,4 @@
-//! An open NIC, and the memory that it may touch.
+//! An open NIC, and the memory that is registered with it.
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -11,7 +11,7 @@ use super::ffi;
 use super::ffi::{Context, MemoryRegion};
 use crate::device::{Owner, SharedMemory};
 
-/// Peers write this much to prove a rail: a packet of the largest size.
+/// The size of the write that probes a rail: one packet of the largest MTU.
 pub(super) const SCRATCH_BYTES: usize = 4096;
 
 /// The inboxes and the staging of a rank's data, in one allocation that begins at `base`.
@@ -19,18 +19,18 @@ pub(crate) struct Exposure<'a> {
     pub base: u64,
     pub inboxes: Range<usize>,
     pub staging: Range<usize>,
-    /// For GPU memory, if the driver offers one.
+    /// A dma-buf of the allocation, if it is GPU memory and the driver offers one.
     pub dma_buf: Option<BorrowedFd<'a>>,
     pub owner: Owner,
 }
 
 pub(super) struct Registration {
-    /// Dropped before its memory.
+    /// Declared first, so that the memory is deregistered before it is freed.
     pub mr: UniquePtr<MemoryRegion>,
     _memory: Owner,
 }
 
-/// The inboxes and the staging.
+/// A rank's data memory, as registered with one NIC.
 pub(super) struct RegisteredRegion {
     pub inboxes: Registration,
     pub staging: Registration,
@@ -39,14 +39,16 @@ pub(super) struct RegisteredRegion {
 pub(super) struct Nic {
     pub device: String,
     pub context: SharedPtr<Context>,
-    /// Where proofs land, and the bytes of reads.
+    /// The target of peers' probe writes, and of this rank's RDMA reads.
     pub scratch: Registration,
+    /// The message slots of all links.
     pub messages: Registration,
     /// A mask of the ports that have gone down.
     pub down: AtomicU64,
 }
 
-/// Running out of lockable memory is the usual failure, and its error number does not say so.
+/// Describes a failure, with the limit on locked memory. That limit is the usual cause, and the
+/// error number does not say so.
 pub(super) fn describe_failure(device: &str, error: &cxx::Exception) -> String {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
     let hint = limit.map(|bytes| format!(" (`ulimit -l` is {}: try unlimited)", bytes >> 10));
@@ -54,7 +56,7 @@ pub(super) fn describe_failure(device: &str, error: &cxx::Exception) -> String {
 }
 
 impl Nic {
-    /// `memory` has the scratch bytes, and then the messages.
+    /// `memory` holds the scratch bytes, and then the message slots.
     pub fn open(device: &str, receives: usize, memory: &Arc<SharedMemory>) -> Result<Self, String> {
         let context = ffi::open_context(device, receives as u32)
             .map_err(|error| describe_failure(device, &error))?;
@@ -73,7 +75,7 @@ impl Nic {
         Ok(Self { device: device.into(), context, scratch, messages, down: AtomicU64::new(0) })
     }
 
-    /// `None` where the buffer has no room for data.
+    /// Returns `None` if the buffer has no inboxes for data.
     pub fn register_data(
         &self,
         memory: &Exposure<'_>,
@@ -86,7 +88,8 @@ impl Nic {
     }
 }
 
-/// Peers get a key to the inboxes alone, so the NIC refuses any write outside them.
+/// Registers the inboxes if `remote`, and else the staging. Peers get a key to the inboxes alone,
+/// so the NIC refuses any write outside them.
 fn register_range(
     device: &str,
     context: &Context,

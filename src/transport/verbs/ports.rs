@@ -10,13 +10,13 @@ use super::ffi::PortState;
 use crate::base::{Result, env};
 use crate::bootstrap::{Subnet, host_info};
 
-/// The distance to a NIC that is not under the GPU's PCIe root, and twice that if not on its CPU.
+/// The distance to a NIC that is not under the GPU's PCIe root. It doubles on another NUMA node.
 pub(super) const ANOTHER_ROOT: u32 = 100;
 
 /// What an operator can override.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Overrides {
-    /// Each a device's name, with or without `:PORT`.
+    /// The devices that may be used, each a name with or without `:PORT`.
     devices: Option<Vec<String>>,
     gid_index: Option<u16>,
     pub service_level: u8,
@@ -47,6 +47,7 @@ pub(crate) struct Port {
     pub gid_index: u8,
     /// The GID, which on RoCE is an IP address.
     pub subnet: Subnet,
+    /// The number of PCIe links to the GPU, or a multiple of `ANOTHER_ROOT`.
     pub distance: u32,
 }
 
@@ -72,7 +73,7 @@ impl std::fmt::Display for Port {
     }
 }
 
-/// The usable ports as they are now, or why there is none. `gpu` is its PCI address.
+/// The ports that are usable now, or why there is none. `gpu` is the GPU's PCI address.
 pub(crate) fn list_usable(overrides: &Overrides, gpu: Option<&str>) -> Result<Vec<Port>, String> {
     let states = ffi::list_ports().map_err(|error| error.to_string())?;
     let subnets: Vec<_> =
@@ -112,7 +113,7 @@ fn usable(
             let address = Ipv6Addr::from(gid.raw);
             let wanted = match overrides.gid_index {
                 Some(index) => index == u16::from(gid.index),
-                // Every cable has the same link-local subnet, so that tells nothing.
+                // Every link has the same link-local subnet, which cannot show what is connected.
                 None if state.ethernet => gid.roce_v2 && !address.is_unicast_link_local(),
                 None => gid.index == 0,
             };

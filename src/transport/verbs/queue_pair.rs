@@ -13,16 +13,18 @@ use super::nic::{Nic, RegisteredRegion};
 use super::ports::Port;
 use super::{SEND_QUEUE_DEPTH, SEND_SLOTS, ffi};
 
-/// A NIC gives up by itself after 8 s, but with its own port down it may say nothing at all.
+/// How long a rail may complete nothing, and how long if its port is down. A NIC gives up by itself
+/// after 8 s, but with its own port down it may report nothing at all.
 const COMPLETION_TIMEOUT: Duration = Duration::from_secs(20);
 const PORT_DOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Counts of messages, between a link's two ends on one rank.
+/// The flow control of a link's messages. The receive thread adds to these counts, and the send
+/// thread acts on them.
 #[derive(Default)]
 pub(super) struct Credits {
-    /// Ours that the peer has read.
+    /// How many of this rank's messages the peer has read.
     pub returned: AtomicU64,
-    /// Its that we have read, and have yet to tell it of.
+    /// How many of the peer's messages this rank has read, and not yet credited.
     pub owed: AtomicU32,
 }
 
@@ -32,24 +34,29 @@ impl Credits {
     }
 }
 
+/// Where a rail's RDMA reads and writes go.
 pub(super) struct Target {
-    /// Ours, for what reads bring.
+    /// The local address that receives the byte of a read.
     pub scratch: u64,
-    /// To the peer's inboxes.
+    /// The key to the peer's inboxes.
     pub remote_key: u32,
 }
 
+/// One connected queue pair of a link, and its work requests.
+///
+/// `issue` adds a request to a batch, `post` hands the batch to the NIC, and `poll` collects
+/// completions.
 pub(super) struct Rail {
     pub qp: Arc<UniquePtr<QueuePair>>,
     pub nic: Arc<Nic>,
     port: Port,
     pub data: Option<Arc<RegisteredRegion>>,
     pub target: Target,
-    /// Requests are numbered from 1. The last ones are in `batch`, and not yet posted.
+    /// The last request issued, counting from 1. The latest are in `batch`, and not yet posted.
     pub issued: u64,
     pub completed: u64,
     batch: Vec<WorkRequest>,
-    /// The bytes of each request under way, and their sum.
+    /// The bytes of each request in flight. `inflight_bytes` is their sum.
     sizes: VecDeque<u32>,
     pub inflight_bytes: u64,
     /// The remote address of the last byte written, if no read has followed yet.
@@ -85,6 +92,7 @@ impl Rail {
         SEND_QUEUE_DEPTH as u64 - (self.issued - self.completed)
     }
 
+    /// Returns the request's number.
     pub fn issue(
         &mut self,
         opcode: Opcode,
@@ -124,6 +132,7 @@ impl Rail {
         Ok(true)
     }
 
+    /// Says whether anything completed. An error ends the link.
     pub fn poll(&mut self) -> Result<bool, String> {
         if self.issued == self.completed {
             return Ok(false);

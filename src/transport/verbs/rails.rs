@@ -1,4 +1,5 @@
-//! Which of two ranks' ports to join. Both work it out alike, the lower rank's ports first.
+//! Chooses the ports between which two ranks connect. Both ranks get the same result, because each
+//! passes the lower rank's ports first.
 
 use std::net::IpAddr;
 
@@ -7,10 +8,11 @@ use super::ports::Port;
 pub(super) const MAX_RAILS: usize = 4;
 const MAX_CANDIDATES: usize = 8;
 
-/// A port of each rank, by its place in that rank's list.
+/// A port of each rank, as its index in that rank's list.
 pub(super) type PortPair = [usize; 2];
 
-/// Addresses of other hosts, each with the one from which a rank's routing table would reach it.
+/// For one rank: addresses of other hosts, each with the source address that its routing table
+/// picks.
 pub(crate) type Sources = Vec<(IpAddr, IpAddr)>;
 
 fn distance(ports: [&[Port]; 2], [a, b]: PortPair) -> u32 {
@@ -35,7 +37,7 @@ pub(super) fn candidates(ports: [&[Port]; 2], sources: [&Sources; 2]) -> Vec<Por
             sources[0].contains(&(b, a)) && sources[1].contains(&(a, b))
         });
     }
-    // Where each rail has its own subnet, a router often joins them, which a proof will show.
+    // Where each rail has its own subnet, a router often joins them, which a probe will show.
     let nearest_on_a_subnet = found.iter().map(|&pair| distance(ports, pair)).min().unwrap_or(0);
     let routable =
         matching(&|a, b| a.ethernet && a.subnet.address.is_ipv4() == b.subnet.address.is_ipv4());
@@ -50,7 +52,7 @@ pub(super) fn candidates(ports: [&[Port]; 2], sources: [&Sources; 2]) -> Vec<Por
     found
 }
 
-/// Of the candidates that work, by their places: the nearest, and those as near on other ports.
+/// The indices of the candidates to use: the nearest that works, and those as near on other ports.
 pub(super) fn choose(
     ports: [&[Port]; 2],
     candidates: &[PortPair],

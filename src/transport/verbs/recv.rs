@@ -17,12 +17,13 @@ use crate::transport::proxy::FrameHandler;
 /// Reading a NIC's events is a system call, so a busy receiver does it once in this many rounds.
 const EVENT_PERIOD: u32 = 1024;
 
-/// Where one peer's messages arrive.
+/// The receive slots of one link, and the decoder of its messages.
 pub(super) struct RecvQueue {
     qp: Arc<UniquePtr<QueuePair>>,
     nic: Arc<Nic>,
-    /// The peer may write for as long as the pair lasts.
+    /// Kept registered, since the peer may write for as long as the queue pair lasts.
     _data: Option<Arc<RegisteredRegion>>,
+    /// The address of the first slot.
     slots: u64,
     decoder: Decoder,
     credits: Arc<Credits>,
@@ -38,7 +39,8 @@ impl RecvQueue {
         self.slots + id % RECV_SLOTS as u64 * SLOT_BYTES as u64
     }
 
-    /// An id is the peer's number times `RECEIVES`, plus the slot's.
+    /// Posts a receive for a slot. `id` is the peer's rank times `RECV_SLOTS`, plus the slot's
+    /// index.
     fn post_recv(&self, id: u64) -> Result<(), String> {
         let request = WorkRequest {
             id,
@@ -50,11 +52,11 @@ impl RecvQueue {
             remote_key: 0,
             immediate: 0,
         };
-        // SAFETY: the slot is read only between its completion and the next offer.
+        // SAFETY: the slot is read only between its completion and the next time it is posted.
         unsafe { self.qp.post_recv(&request) }.map_err(|error| format!("cannot {error}"))
     }
 
-    /// Says whether the link's outlet has anything new to do.
+    /// Decodes a message and posts its slot again. Says whether the link's sender has new work.
     fn receive(
         &mut self,
         message: &Completion,
@@ -64,12 +66,12 @@ impl RecvQueue {
             return Err(ffi::describe_status(message.status));
         }
         let start = std::ptr::with_exposed_provenance(self.address(message.id) as usize);
-        // SAFETY: the adapter keeps the slot mapped, and the NIC is done with it.
+        // SAFETY: `nic` keeps the slot mapped, and the NIC has finished writing it.
         let bytes =
             unsafe { std::slice::from_raw_parts(start, SLOT_BYTES.min(message.bytes as usize)) };
         self.decoder.feed(bytes, handler).map_err(|bad| bad.to_string())?;
         self.post_recv(message.id)?;
-        // Both follow the offer, and pair with the outlet's acquires.
+        // Both follow the posted receive, and pair with the acquires in `VerbsSender`.
         self.credits.owed.fetch_add((message.bytes > 0).into(), Release);
         self.credits.returned.fetch_add(message.immediate.into(), Release);
         Ok(self.credits.are_due() || message.immediate as usize >= SEND_SLOTS / 2)
@@ -77,7 +79,7 @@ impl RecvQueue {
 }
 
 pub(super) struct VerbsReceiver {
-    /// By peer, while the link works.
+    /// Indexed by peer. `None` where there is no link, or it has failed.
     queues: Vec<Option<RecvQueue>>,
     nics: Vec<Arc<Nic>>,
     rounds: u32,
@@ -94,7 +96,7 @@ impl VerbsReceiver {
     }
 }
 
-/// Notes which ports are down. An error is the end of the NIC.
+/// Records which ports are down. An error means that the whole NIC has failed.
 fn read_events(nic: &Nic) -> Result<(), String> {
     let mut event = Event { kind: EventKind::Other, port: 0 };
     while nic.context.next_event(&mut event) {
@@ -144,7 +146,7 @@ impl LinkReceiver for VerbsReceiver {
     }
 
     fn arm(&mut self) {
-        // A NIC that refuses has failed, which the events that the next round reads will show.
+        // A NIC that cannot be armed has failed, which its events show in the next round.
         self.nics.iter().for_each(|nic| drop(nic.context.arm()));
         self.rounds = EVENT_PERIOD - 1;
     }
@@ -152,7 +154,7 @@ impl LinkReceiver for VerbsReceiver {
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         let numbers =
             self.nics.iter().flat_map(|nic| [nic.context.completion_fd(), nic.context.async_fd()]);
-        // SAFETY: they are open for as long as their adapters last.
+        // SAFETY: the descriptors stay open for as long as `nics` holds their NICs.
         numbers.map(|number| unsafe { BorrowedFd::borrow_raw(number) }).collect()
     }
 }

@@ -1,10 +1,10 @@
 //! The sending end of a verbs link.
 //!
-//! A frame must not reach the peer's CPU before its payload is in memory. Behind writes to host
-//! memory on the first rail, the order of the connection sees to that. Elsewhere it does not: other
-//! rails have orders of their own, and a write to a GPU may still be on PCIe when a later one has
-//! reached the host. There a read of the last byte written follows, which cannot pass the writes,
-//! and the frames wait for its completion.
+//! A header must not reach the peer's CPU before its payload is in memory. For writes to host
+//! memory on the first rail, the connection's order ensures that. Otherwise it does not: other
+//! rails are not ordered with the first, and a write to a GPU may still be on PCIe when a later one
+//! has reached host memory. Such writes are followed by a read of the last byte written, which
+//! cannot pass them, and the headers wait for that read to complete.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,32 +18,36 @@ use crate::memory::Parts;
 use crate::transport::frame::{Frame, Header, Payload};
 use crate::transport::link::LinkSender;
 
-/// The most of one write, and what a rail gets before the next has its turn.
+/// The largest RDMA write, and how much a rail gets before the next one has its turn.
 const STRIPE_BYTES: u64 = 256 << 10;
-/// The most that a rail has under way, so that messages and completions keep coming.
+/// The most bytes that a rail has in flight, so that messages and completions keep coming.
 const MAX_INFLIGHT_BYTES: u64 = 4 << 20;
 /// Requests that writes leave free for a read and the messages.
 const RESERVED_REQUESTS: u64 = SEND_SLOTS as u64 + 3;
 
 pub(super) struct VerbsSender {
     rails: Vec<Rail>,
-    /// Our parts at the peer, at its own addresses.
+    /// This rank's parts at the peer, in the peer's address space.
     theirs: Parts,
-    /// Parcels whose payloads have yet to be written, their staged bytes, and those done of the
-    /// first.
+    /// Frames whose payloads have yet to be written.
     pending: VecDeque<Frame>,
+    /// The staged bytes of `pending` that are still to write.
     pending_bytes: u64,
+    /// The bytes already written of the first pending payload.
     written: u64,
-    /// The rail that has the turn, and what it has had of it.
+    /// The rail of the current stripe, and the bytes written of that stripe.
     stripe: (usize, u64),
-    /// Frames that have yet to go in a message. The first `ready` bytes may.
+    /// Encoded frames that have yet to go in a message. The first `ready` bytes may be sent.
     stream: VecDeque<u8>,
     ready: usize,
-    /// So many more bytes may, once each rail has completed its request of this number.
+    /// Each makes so many more bytes of `stream` ready, once every rail has completed the request
+    /// with the given number.
     fences: VecDeque<(usize, [u64; MAX_RAILS])>,
-    /// The address of our slots, the request that last used each, and the messages so far.
+    /// The address of the first send slot.
     slots: u64,
+    /// The request that last used each slot.
     slot_users: [u64; SEND_SLOTS],
+    /// How many messages have been sent, not counting empty ones.
     messages: u64,
     credits: Arc<Credits>,
 }
@@ -96,7 +100,7 @@ impl VerbsSender {
         Ok(true)
     }
 
-    /// Moves parcels into the stream, as far as their payloads can be written.
+    /// Issues the writes that the rails can take, and moves each finished frame into `stream`.
     fn write_payloads(&mut self) -> Result<(), String> {
         // A little data is quicker on the first rail alone.
         let (spread, before) = (self.pending_bytes > STRIPE_BYTES, self.stream.len());
@@ -132,6 +136,7 @@ impl VerbsSender {
         Ok(())
     }
 
+    /// Sends the ready part of `stream` as far as credits allow, and returns the credits owed.
     fn send_messages(&mut self) {
         while let Some(&(bytes, reads)) = self.fences.front()
             && self.rails.iter().zip(reads).all(|(rail, read)| rail.completed >= read)
@@ -158,15 +163,15 @@ impl VerbsSender {
                 self.credits.owed.swap(0, Acquire),
             );
             if bytes > 0 {
-                // SAFETY: the slot is ours, the adapter keeps it mapped, and its last use has
-                // completed.
+                // SAFETY: the slot is this link's, the rail's `Nic` keeps it mapped, and its last
+                // send has completed.
                 let buffer = unsafe {
                     std::slice::from_raw_parts_mut(
                         std::ptr::with_exposed_provenance_mut(address as usize),
                         bytes,
                     )
                 };
-                // It has that many bytes.
+                // This cannot fail: `stream` has at least `ready` bytes.
                 let _ = std::io::Read::read_exact(&mut self.stream, buffer);
                 (self.slot_users[slot], self.messages, self.ready) =
                     (request, self.messages + 1, self.ready - bytes);
