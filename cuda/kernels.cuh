@@ -2,10 +2,10 @@
 #pragma once
 
 #include "kernel_list.h"
-#include "all_reduce_by_host.cuh"
-#include "all_reduce_registered.cuh"
-#include "moe/merge.cuh"
+#include "coll/all_reduce/hierarchical.cuh"
+#include "coll/all_reduce/registered.cuh"
+#include "moe/host_reduce.cuh"
 #include "moe/small.cuh"
-#include "pipeline.cuh"
-#include "shares/tiles.cuh"
-#include "specialised/kernels.cuh"
+#include "p2p/send_recv.cuh"
+#include "coll/sharded/signals.cuh"
+#include "coll/specialised/kernels.cuh"

@@ -5,7 +5,7 @@
 // A record has the weights that are carried back, and then the row.
 #pragma once
 
-#include "routing.cuh"
+#include "moe/routing.cuh"
 
 namespace ebuf {
 

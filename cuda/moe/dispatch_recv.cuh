@@ -2,7 +2,7 @@
 // in a row for each of their experts here.
 #pragma once
 
-#include "dispatch_send.cuh"
+#include "moe/dispatch_send.cuh"
 
 namespace ebuf {
 

@@ -5,7 +5,7 @@
 // grouped, to that of its first choice there, from which the peer copies it to the others.
 #pragma once
 
-#include "routing.cuh"
+#include "moe/routing.cuh"
 
 namespace ebuf {
 

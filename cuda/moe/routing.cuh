@@ -7,7 +7,7 @@
 // repeated id counts once.
 #pragma once
 
-#include "stage.cuh"
+#include "moe/frame.cuh"
 
 namespace ebuf {
 

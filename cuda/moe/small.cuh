@@ -8,8 +8,8 @@
 // What crosses a link is the same as from halves of two kernels, so ranks may differ in the choice.
 #pragma once
 
-#include "combine.cuh"
-#include "dispatch_recv.cuh"
+#include "moe/combine.cuh"
+#include "moe/dispatch_recv.cuh"
 
 namespace ebuf {
 

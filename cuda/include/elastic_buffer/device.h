@@ -13,7 +13,7 @@
 //   would, for a failure that nobody asks about.
 #pragma once
 
-#include "one_sided.h"
+#include "detail/one_sided.h"
 
 // Grows when functions are added. Code for an earlier version still compiles.
 #define EBUF_DEVICE_API_VERSION 1

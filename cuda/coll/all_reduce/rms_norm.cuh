@@ -1,0 +1,121 @@
+// All-reduce, residual add and RMSNorm in one kernel. An item is some whole rows, and a block
+// takes it: its teams all-reduce the rows' tiles, and then it normalises them while they are
+// cached.
+#pragma once
+
+#include "coll/all_reduce/signals.cuh"
+#include "coll/all_reduce/packets.cuh"
+#include "prims/norm.h"
+
+namespace ebuf {
+
+enum class Medium { kPackets1, kPackets2, kTiles, kDirect };
+
+// How a call's rows are cut into items, and those into tiles.
+class NormItems {
+ public:
+  // As they were planned.
+  EBUF_FN NormItems(const NormArgs& args, u32 num_ranks)
+      : args_(args),
+        num_ranks_(num_ranks),
+        slice_bytes_(args.plan.slice_bytes),
+        item_tiles_(args.item_tiles),
+        num_tiles_(args.plan.num_tiles) {}
+
+  template <bool kInCells>
+  EBUF_FN static NormItems fitted_to(const DevComm& dev_comm, const NormArgs& args) {
+    NormItems items(args, dev_comm.num_ranks);
+    if (!needs_fitting(dev_comm, args.plan)) return items;
+    items.slice_bytes_ = fitted<kInCells>(dev_comm, args.plan).slice_bytes;
+    const u32 full_items = args.plan.bytes / items.item_bytes();
+    items.item_tiles_ = count_tiles(items.item_bytes(), items.tile_bytes());
+    items.num_tiles_ =
+        full_items * items.item_tiles_ +
+        count_tiles(args.plan.bytes - full_items * items.item_bytes(), items.tile_bytes());
+    return items;
+  }
+
+  EBUF_FN u32 num_tiles() const { return num_tiles_; }
+
+  // The whole block calls this, and gets the same result. A team runs `reduce(stretch, tile,
+  // index)` for each of the item's tiles, and then all run `conclude(ok)`.
+  template <class T, class Reduce, class Conclude>
+  EBUF_FN bool run(Team team, u32 item, bool ok, Reduce reduce, Conclude conclude) const {
+    const u64 begin = item * item_bytes();
+    ReducePlan plan = args_.plan;
+    plan.input += begin;
+    plan.output += begin;
+    plan.bytes = clip(begin, item_bytes(), plan.bytes);
+    plan.slice_bytes = slice_bytes_;
+    // With more ranks the exchange is long, and fetching many rows this early only slows it.
+    if (num_ranks_ <= 2 || args_.item_rows == 1)
+      prefetch_in_block(args_.residual + begin, plan.bytes);
+    prefetch_in_block(args_.weight, args_.row_bytes);
+
+    EBUF_LOOP for (u32 tile = team.place(); ok && u64{tile} * tile_bytes() < plan.bytes;
+                   tile += team.block_teams()) {
+      ok = reduce(plan, tile, item * item_tiles_ + tile);
+    }
+    if (!conclude(team.all_in_block(ok))) return false;
+    if (team.num_blocks() >= args_.num_items) admit_next_kernel();
+    add_and_normalize<T>(team, {plan.output, args_.residual + begin, args_.weight,
+                                static_cast<u32>(plan.bytes), args_.row_bytes, args_.epsilon});
+    return true;
+  }
+
+ private:
+  EBUF_FN u64 item_bytes() const { return u64{args_.item_rows} * args_.row_bytes; }
+  EBUF_FN u32 tile_bytes() const {
+    return slice_bytes_ * (args_.plan.method & kAlgoTwoShot ? num_ranks_ : 1);
+  }
+
+  const NormArgs& args_;
+  u32 num_ranks_;
+  u32 slice_bytes_;
+  u32 item_tiles_;
+  u32 num_tiles_;
+};
+
+// A team: waits until every peer has written its share of an item's rows to our tensor.
+EBUF_FN bool await_direct_rows(const Collective& collective, u32 item) {
+  const Tile tile(collective, item);
+  return tile.await_slot() && tile.exchange(1, 0, [](u32) { return 0u; }) &&
+         none_has_given_up(collective) && tile.pass();
+}
+
+template <class T, Medium kMedium>
+EBUF_FN void all_reduce_norm(Team team, const NormArgs& args) {
+  constexpr bool kIsDirect = kMedium == Medium::kDirect, kInCells = kMedium == Medium::kTiles;
+  if (!kIsDirect && !kInCells) prefetch_share(args.plan.input, args.plan.bytes);
+  Collective collective(team, args.collective, kIsDirect, true);
+  const NormItems items = NormItems::fitted_to<kInCells>(collective.dev_comm(), args);
+  const auto reduce = [&](const ReducePlan& plan, u32 tile, u32 index) {
+    if constexpr (kIsDirect || kInCells) {
+      return reduce_tile<T, kIsDirect>(team, collective, plan, tile, index);
+    } else {
+      constexpr bool kTwoShots = kMedium == Medium::kPackets2;
+      return reduce_packet_tile<T, kTwoShots>(team, collective.scope, plan, tile, index);
+    }
+  };
+  const auto work = [&](u32 item, bool ok) {
+    return items.run<T>(team, item, ok, reduce, [&](bool reduced) {
+      if (!kIsDirect) return reduced;
+      return team.all_in_block(reduced &&
+                               (team.place() != 0 || await_direct_rows(collective, item)));
+    });
+  };
+  const u32 num_tiles = kInCells ? items.num_tiles() : 0;
+  collective.run_in_blocks(args.num_items, kIsDirect ? args.num_items : num_tiles, work);
+}
+
+template <class T>
+EBUF_FN void norm_tiles(Team team, const NormArgs& args) {
+  all_reduce_norm<T, Medium::kTiles>(team, args);
+}
+
+template <class T>
+EBUF_FN void norm_direct(Team team, const NormArgs& args) {
+  all_reduce_norm<T, Medium::kDirect>(team, args);
+}
+
+}  // namespace ebuf

@@ -1,0 +1,111 @@
+// All-reduce with signals: through the workspace, or directly on symmetric tensors.
+//
+// A two-shot tile has a row for each rank, which reduces it and shares the result; in a one-shot
+// tile every rank reduces the one row. Every method reduces in rank order and rounds once, so all
+// give the same bits.
+//
+//   push: a row goes to our cell at its reducer; a result, to the second half of that cell.
+//   pull: a row waits here in its reducer's cell; a result, in our own.
+#pragma once
+
+#include "coll/workspace.cuh"
+
+namespace ebuf {
+
+EBUF_FN u32 tile_bytes_of(const DevComm& dev_comm, const ReducePlan& plan) {
+  return plan.slice_bytes * (plan.method & kAlgoTwoShot ? dev_comm.num_ranks : 1);
+}
+
+// A call may date from other ranks or another workspace. Then its tiles are cut anew.
+EBUF_FN bool needs_fitting(const DevComm& dev_comm, const ReducePlan& planned) {
+  return EBUF_RARELY(!is_full(dev_comm) || planned.cell_bytes != dev_comm.cell_bytes);
+}
+
+EBUF_FN u32 count_tiles(u64 bytes, u32 tile_bytes) { return (bytes + tile_bytes - 1) / tile_bytes; }
+
+template <bool kInCells>
+EBUF_FN ReducePlan fitted(const DevComm& dev_comm, ReducePlan plan) {
+  if (!needs_fitting(dev_comm, plan)) return plan;
+  const u32 room = dev_comm.cell_bytes / (plan.method == (kAlgoTwoShot | kAlgoPush) ? 2 : 1);
+  if (kInCells) plan.slice_bytes = lesser(plan.longest_slice, room);
+  plan.num_tiles = count_tiles(plan.bytes, tile_bytes_of(dev_comm, plan));
+  return plan;
+}
+
+// Tile `item` of the stretch, which is tile `index` of the collective.
+template <class T, bool kIsDirect>
+EBUF_FN bool reduce_tile(Team team, Collective& collective, const ReducePlan& plan, u32 item,
+                         u32 index) {
+  const DevComm& dev_comm = collective.dev_comm();
+  const bool two_shots = plan.method & kAlgoTwoShot, pushes = plan.method & kAlgoPush;
+  const u32 tile_bytes = tile_bytes_of(dev_comm, plan);
+  const u64 begin = u64{item} * tile_bytes;
+  const Steps others{1, dev_comm.num_ranks};
+  const Steps self{0, 1};
+  const Rows rows{others, plan.slice_bytes, two_shots ? plan.slice_bytes : 0,
+                  static_cast<u32>(clip(begin, tile_bytes, plan.bytes))};
+  const u64 mine = begin + dev_comm.rank * rows.stride;
+  Reduction job{{}, plan.input + mine,         plan.output + mine, {},
+                {}, rows.bytes(dev_comm.rank), plan.reduction};
+
+  if constexpr (kIsDirect) {
+    // The match says that the peers' tensors are ready, and are the ones we mean.
+    if (!collective.match()) return false;
+    const u64 heap = peer_ptr(dev_comm, dev_comm.rank, 0);
+    job.sources = {kHeap, job.input - heap, 0};
+    job.copies = {kHeap, job.output - heap, 0};
+    if (two_shots) job.copy_steps = others;
+    reduce<T>(team, dev_comm, job);
+    return true;
+  } else {
+    const Tile tile(collective, index);
+    const u32 half = dev_comm.cell_bytes / 2;
+    if (!tile.await_slot()) return false;
+
+    // First shot: rows go to their reducers.
+    Rows staged = rows;
+    if (pushes) {
+      job.sources = tile.here();
+      job.copies = tile.there(half);
+    } else {
+      job.sources = two_shots ? tile.there() : tile.at_home();
+      job.copies = tile.here();
+      if (!two_shots) staged.steps = self;
+    }
+    if (two_shots) job.copy_steps = pushes ? others : self;
+    copy_rows(team, dev_comm, pushes ? tile.there() : tile.here(),
+              {kNoBase, plan.input + begin, rows.stride}, staged);
+    if (!tile.exchange(1, 0, [&](u32 peer) { return rows.bytes(peer); })) return false;
+    reduce<T>(team, dev_comm, job);
+
+    // Second shot: results go to everyone.
+    if (two_shots) {
+      if (!tile.exchange(2, half, [&](u32) { return job.bytes; })) return false;
+      copy_rows(team, dev_comm, {kNoBase, plan.output + begin, rows.stride},
+                pushes ? tile.here(half) : tile.at_home(), rows);
+    }
+    return tile.consume();
+  }
+}
+
+template <class T, bool kIsDirect>
+EBUF_FN void all_reduce_with_signals(Team team, const AllReduceArgs& args) {
+  Collective collective(team, args.collective, kIsDirect);
+  const ReducePlan plan = fitted<!kIsDirect>(collective.dev_comm(), args.plan);
+  collective.run(
+      plan.num_tiles, kIsDirect ? 0 : plan.num_tiles,
+      [&](u32 item) { return reduce_tile<T, kIsDirect>(team, collective, plan, item, item); },
+      [&] { return !kIsDirect || let_go_of_tensors(collective); });
+}
+
+template <class T>
+EBUF_FN void all_reduce_tiles(Team team, const AllReduceArgs& args) {
+  all_reduce_with_signals<T, false>(team, args);
+}
+
+template <class T>
+EBUF_FN void all_reduce_direct(Team team, const AllReduceArgs& args) {
+  all_reduce_with_signals<T, true>(team, args);
+}
+
+}  // namespace ebuf

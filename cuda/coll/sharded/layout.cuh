@@ -1,0 +1,105 @@
+// The collectives that cut a tensor into a share for each rank.
+//
+// The *whole* tensor is rows, and each row has a *run* of every rank's share, in rank order. So a
+// cut along the first dimension has one row. All-gather makes the whole from the shares, and
+// reduce-scatter the reverse. Broadcast and reduce are those with all of it in the root's share.
+// An inactive rank keeps its run, which is neither read nor written.
+#pragma once
+
+#include "coll/frame.cuh"
+
+namespace ebuf {
+
+// One share, as it lies in a whole tensor.
+struct Share {
+  u64 offset;  // of its first run
+  u64 run;
+  u64 pitch;
+  u64 bytes;
+
+  EBUF_FN static Share of(const ShardArgs& args, const u64* cuts, u32 rank) {
+    const u64 run = cuts[rank + 1] - cuts[rank];
+    return {cuts[rank], run, args.pitch, run * args.num_rows};
+  }
+
+  // Calls `f(done, offset in the whole, bytes)` for each run's part of `count` bytes from `begin`.
+  template <class F>
+  EBUF_FN void each_run(u64 begin, u32 count, F f) const {
+    if (!count) return;
+    u64 row = run == bytes ? 0 : begin / run, within = begin - row * run;
+    EBUF_LOOP for (u32 done = 0; done < count; ++row, within = 0) {
+      const u32 part = lesser<u64>(count - done, run - within);
+      f(done, offset + row * pitch + within, part);
+      done += part;
+    }
+  }
+};
+
+// Runs that are too short for a team go word by word.
+template <class Word>
+EBUF_FN void copy_short_runs(Team team, const Share& share, u64 whole, u64 begin, u64 flat,
+                             u32 count, bool to_whole) {
+  const u32 run = share.run, within = begin % run;
+  const u64 first_run = whole + share.offset + begin / run * share.pitch;
+  team.each(count / sizeof(Word), [&](u32 i) {
+    const u32 position = within + i * sizeof(Word);
+    Word* apart = at<Word>(first_run + position / run * share.pitch + position % run);
+    Word* together = at<Word>(flat) + i;
+    *(to_whole ? apart : together) = *(to_whole ? together : apart);
+  });
+}
+
+// A team: copies between `count` bytes of a share from `begin`, and as many at `flat`.
+EBUF_COLD void copy_share_part(Team team, Share share, u64 whole, u64 begin, u64 flat, u32 count,
+                               bool to_whole) {
+  if (!count) return;
+  if (share.run >= kLongRunBytes || share.run == share.bytes) {
+    return share.each_run(begin, count, [&](u32 done, u64 offset, u32 bytes) {
+      const u64 together = flat + done, apart = whole + offset;
+      if (together != apart)
+        copy(team, to_whole ? apart : together, to_whole ? together : apart, bytes);
+    });
+  }
+  const u64 bits = whole | flat | share.offset | share.run | share.pitch;
+  if (bits % 8 == 0) return copy_short_runs<u64>(team, share, whole, begin, flat, count, to_whole);
+  if (bits % 2 == 0) return copy_short_runs<u16>(team, share, whole, begin, flat, count, to_whole);
+  copy_short_runs<u8>(team, share, whole, begin, flat, count, to_whole);
+}
+
+// A team, where the ranks' shares are uneven and no header could hold them all: tells each peer
+// the bytes that we send it and expect of it, and the `most` that we have in any share.
+template <class Sent, class Expected>
+EBUF_FN bool post_terms(const Collective& collective, Sent sent, Expected expected, u64 most) {
+  const Scope& scope = collective.scope;
+  const u64 split_sizes = EBUF_SIGNAL(split_sizes, collective.bank() * kSplitWords);
+  return collective.each_peer([&](u32 peer) {
+    return put_word(scope, peer, split_sizes, sent(peer)) &&
+           put_word(scope, peer, split_sizes + 8, expected(peer)) &&
+           put_word(scope, peer, split_sizes + 16, most) &&
+           signal(scope, peer, split_sizes + 24, scope.sequence + 1);
+  });
+}
+
+// A team, after the headers have matched: checks the peers' terms, and raises `most` to theirs.
+template <class Sent, class Expected>
+EBUF_FN bool match_terms(const Collective& collective, Sent sent, Expected expected, u64& most) {
+  const Scope& scope = collective.scope;
+  const u64 split_sizes = EBUF_SIGNAL(split_sizes, collective.bank() * kSplitWords);
+  const auto term = [&](u32 peer, u32 i) {
+    return read_word(*scope.dev_comm, peer, split_sizes + 8 * i);
+  };
+  const bool ok = collective.each_peer([&](u32 peer) {
+    if (!wait_until(scope, peer, split_sizes + 24, scope.sequence + 1)) return false;
+    const Header ours{{sent(peer), expected(peer)}}, theirs{{term(peer, 0), term(peer, 1)}};
+    if (ours.words[0] == theirs.words[1] && ours.words[1] == theirs.words[0]) return true;
+    fail_on_mismatch(scope, peer, ours, theirs, kFaultSplitSizes);
+    return false;
+  });
+  for (u32 step = 1; ok && step < scope.dev_comm->num_ranks; ++step) {
+    const u64 theirs = term(staggered(*scope.dev_comm, step), 2);
+    most = theirs > most ? theirs : most;
+  }
+  return ok;
+}
+
+}  // namespace ebuf

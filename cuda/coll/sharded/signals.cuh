@@ -1,0 +1,205 @@
+// Shares with signals: through the workspace, or directly on a symmetric whole tensor.
+//
+// Tile n has the n-th slice of every share. A slice is pushed to our cell at its reader, or waits
+// here to be pulled: in its reader's cell, or in our own if all read the same.
+#pragma once
+
+#include "coll/sharded/layout.cuh"
+#include "coll/workspace.cuh"
+
+namespace ebuf {
+
+enum class Flow { kGather, kScatter, kAllToAll };
+
+// `T` is what a scatter reduces.
+template <Flow kFlow, bool kIsDirect, class T = void>
+class Sharer {
+ public:
+  EBUF_FN Sharer(Team team, const SplitArgs& args)
+      : team_(team),
+        args_(args.shards),
+        cuts_(args.offsets),
+        sent_cuts_(kFlow == Flow::kAllToAll ? args.sent_offsets : args.offsets),
+        collective_(team, args.shards.collective, kIsDirect),
+        slice_bytes_(kIsDirect ? args_.slice_bytes
+                               : lesser(args_.slice_bytes, dev_comm().cell_bytes)) {}
+
+  EBUF_FN void run() {
+    u64 most = args_.most_bytes;
+    if (is(kAlgoRooted)) collective_.require_active(args_.root);
+    if (EBUF_RARELY(is(kAlgoUneven))) {
+      const auto sent = [&](u32 peer) { return to(peer).bytes; };
+      const auto expected = [&](u32 peer) { return from(peer).bytes; };
+      collective_.agree([&] { return post_terms(collective_, sent, expected, most); },
+                        [&] { return match_terms(collective_, sent, expected, most); });
+    }
+    // A direct item waits for no peer's, so there each rank has only its own.
+    const u64 bytes = kIsDirect ? share(cuts_, dev_comm().rank).bytes : most;
+    const u32 count = (bytes + slice_bytes_ - 1) / slice_bytes_;
+    collective_.run(
+        count, kIsDirect ? 0 : count,
+        [&](u32 item) { return kIsDirect ? move_directly(item) : move_tile(item); },
+        [&] { return !kIsDirect || let_go_of_tensors(collective_); });
+  }
+
+ private:
+  EBUF_FN bool is(u32 bit) const { return args_.method & bit; }
+  EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
+  EBUF_FN Steps others() const { return {1, dev_comm().num_ranks}; }
+
+  EBUF_FN bool is_regular() const { return is(kAlgoRegular) && is_full(dev_comm()); }
+  EBUF_FN Share share(const u64* cuts, u32 peer) const {
+    return Share::of(args_, cuts, dev_comm().peers[peer].number);
+  }
+
+  // What we send to a rank, and what it sends to us.
+  EBUF_FN Share to(u32 peer) const {
+    return share(sent_cuts_, kFlow == Flow::kGather ? dev_comm().rank : peer);
+  }
+  EBUF_FN Share from(u32 peer) const {
+    return share(cuts_, kFlow == Flow::kScatter ? dev_comm().rank : peer);
+  }
+  EBUF_FN u32 slice(const Share& whole, u64 begin) const {
+    return clip(begin, slice_bytes_, whole.bytes);
+  }
+
+  EBUF_FN bool move_directly(u32 item) {
+    // The match says that the peers' tensors are ready, and are the ones we mean.
+    if (!collective_.match()) return false;
+    const u64 begin = u64{item} * slice_bytes_, heap = peer_ptr(dev_comm(), dev_comm().rank, 0);
+    const Share ours = share(cuts_, dev_comm().rank);
+    ours.each_run(begin, slice(ours, begin), [&](u32 done, u64 offset, u32 bytes) {
+      if constexpr (kFlow == Flow::kScatter) {
+        const u64 input = args_.input + offset;
+        reduce<T>(team_, dev_comm(),
+                  {{kHeap, input - heap, 0},
+                   input,
+                   args_.output + begin + done,
+                   {},
+                   {},
+                   bytes,
+                   args_.reduction});
+      } else {
+        const u64 input = args_.input + begin + done, output = args_.output + offset;
+        copy_to_ranks(team_, dev_comm(), {kHeap, output - heap, 0}, others(),
+                      output == input ? 0 : output, input, bytes);
+      }
+    });
+    return true;
+  }
+
+  // Copies between the cells of the other ranks and their shares' slices.
+  template <bool kToWhole>
+  EBUF_FN void copy_slices(Places cells, u64 whole, const u64* cuts, u64 begin) const {
+    if (EBUF_RARELY(!is_regular())) {
+      EBUF_LOOP for (u32 step = 1; step < dev_comm().num_ranks; ++step) {
+        const u32 peer = staggered(dev_comm(), step);
+        const Share theirs = share(cuts, peer);
+        copy_share_part(team_, theirs, whole, begin, cells.of(dev_comm(), peer),
+                        slice(theirs, begin), kToWhole);
+      }
+      return;
+    }
+    const Share first = share(cuts, 0);
+    first.each_run(begin, slice(first, begin), [&](u32 done, u64 offset, u32 bytes) {
+      const Places apart{kNoBase, whole + offset, first.run};
+      const Places together{cells.base, cells.offset + done, cells.stride};
+      copy_rows(team_, dev_comm(), kToWhole ? apart : together, kToWhole ? together : apart,
+                {others(), bytes, 0, bytes});
+    });
+  }
+
+  EBUF_FN void stage(const Tile& tile, u64 begin) const {
+    const Share ours = to(dev_comm().rank);
+    const u32 bytes = slice(ours, begin);
+    if constexpr (kFlow == Flow::kGather) {
+      const u64 input = args_.input + begin;
+      const Places cells = is(kAlgoPush) ? tile.there() : tile.here();
+      const Steps readers = is(kAlgoPush) ? others() : Steps{0, 1};
+      if (EBUF_RARELY(!is_regular())) {
+        copy_to_ranks(team_, dev_comm(), cells, readers, 0, input, bytes);
+        return copy_share_part(team_, ours, args_.output, begin, input, bytes, true);
+      }
+      ours.each_run(begin, bytes, [&](u32 done, u64 offset, u32 part) {
+        const u64 output = args_.output + offset;
+        copy_to_ranks(team_, dev_comm(), {cells.base, cells.offset + done, 0}, readers,
+                      output == input + done ? 0 : output, input + done, part);
+      });
+    } else {
+      copy_slices<false>(is(kAlgoPush) ? tile.there() : tile.here(), args_.input, sent_cuts_, begin);
+      if (kFlow == Flow::kAllToAll) {
+        const u64 output = args_.output + from(dev_comm().rank).offset + begin;
+        copy_share_part(team_, ours, args_.input, begin, output, bytes, false);
+      } else if (EBUF_RARELY(!is_regular())) {
+        copy_share_part(team_, ours, args_.input, begin,
+                        tile.here().of(dev_comm(), dev_comm().rank), bytes, false);
+      }
+    }
+  }
+
+  EBUF_FN void deliver(const Tile& tile, u64 begin) const {
+    const Places cells = is(kAlgoPush)                ? tile.here()
+                         : kFlow == Flow::kGather ? tile.at_home()
+                                                  : tile.there();
+    if constexpr (kFlow == Flow::kScatter) {
+      // Our own slice is still in the input, unless `stage` has put its runs together.
+      Share ours = from(dev_comm().rank);
+      const u32 bytes = slice(ours, begin);
+      if (!is_regular()) ours.run = ours.bytes;
+      ours.each_run(begin, bytes, [&](u32 done, u64 offset, u32 part) {
+        const Places sources{cells.base, cells.offset + done, 0};
+        const u64 own =
+            is_regular() ? args_.input + offset : sources.of(dev_comm(), dev_comm().rank);
+        reduce<T>(team_, dev_comm(),
+                  {sources, own, args_.output + begin + done, {}, {}, part, args_.reduction});
+      });
+    } else {
+      copy_slices<true>(cells, args_.output, cuts_, begin);
+    }
+  }
+
+  EBUF_FN bool move_tile(u32 item) const {
+    const Tile tile(collective_, item);
+    const u64 begin = u64{item} * slice_bytes_;
+    if (!tile.await_slot()) return false;
+    stage(tile, begin);
+    const bool arrived = collective_.each_peer([&](u32 peer) {
+      const u32 bytes = slice(to(peer), begin);
+      return !bytes || tile.announce(peer, 1, 0, bytes);
+    }) && tile.await_peers(1, [&](u32 peer) { return slice(from(peer), begin) != 0; });
+    if (!arrived) return false;
+    deliver(tile, begin);
+    return EBUF_RARELY(!is_regular()) ? tile.consume_in_order() : tile.consume();
+  }
+
+  Team team_;
+  const ShardArgs& args_;
+  const u64* cuts_;
+  const u64* sent_cuts_;
+  Collective collective_;
+  u32 slice_bytes_;
+};
+
+EBUF_FN void gather_tiles(Team team, const SplitArgs& args) {
+  Sharer<Flow::kGather, false>(team, args).run();
+}
+
+EBUF_FN void gather_direct(Team team, const SplitArgs& args) {
+  Sharer<Flow::kGather, true>(team, args).run();
+}
+
+template <class T>
+EBUF_FN void scatter_tiles(Team team, const SplitArgs& args) {
+  Sharer<Flow::kScatter, false, T>(team, args).run();
+}
+
+template <class T>
+EBUF_FN void scatter_direct(Team team, const SplitArgs& args) {
+  Sharer<Flow::kScatter, true, T>(team, args).run();
+}
+
+EBUF_FN void all_to_all(Team team, const SplitArgs& args) {
+  Sharer<Flow::kAllToAll, false>(team, args).run();
+}
+
+}  // namespace ebuf

@@ -1,0 +1,248 @@
+// The barrier and the kernels of packets. On a GPU they have code of their own for aligned
+// tensors and 2 to 8 ranks. It sends the same packets as the general code, and gives the same
+// bits.
+#pragma once
+
+#include "coll/all_reduce/rms_norm.cuh"
+#include "coll/barrier.cuh"
+#include "coll/sharded/packets.cuh"
+
+#ifdef __CUDACC__
+#include "coll/specialised/column.cuh"
+#endif
+
+namespace ebuf {
+
+#ifdef __CUDACC__
+
+// Calls `f` with a constant that is the number of ranks rounded up to a power of two, if there is
+// code for that.
+template <class F>
+EBUF_FN bool specialise(const CollectiveArgs& args, bool is_usual, F f) {
+  if (!is_usual || args.capacity > kMaxSpecialisedRanks) return false;
+  if (args.capacity > 4) return f(std::integral_constant<u32, 8>{}), true;
+  if (args.capacity > 2) return f(std::integral_constant<u32, 4>{}), true;
+  if (args.capacity == 2) return f(std::integral_constant<u32, 2>{}), true;
+  return false;
+}
+
+// As `reduce_packet_tile`, but it gives each thread's own result.
+template <class T, bool kTwoShots, u32 kRanks>
+EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collective,
+                                     const ReducePlan& plan, u32 item, u32 index) {
+  if (!collective.is_as_planned())
+    return reduce_packet_tile<T, kTwoShots>(Team{}, collective.scope, plan, item, index);
+  return with_column(collective, plan.slice_bytes, [&](auto column) {
+    using Column = decltype(column);
+    constexpr u32 kSlice = Column::kSliceBytes, kStride = kTwoShots ? kSlice : 0;
+    const u32 begin = item * kSlice * (kTwoShots ? collective.num_ranks() : 1) + Column::offset();
+    const u32 bytes = plan.bytes, rank = collective.rank();
+    const u32 first_shot = index * (kSlice + kStride);
+    if (begin >= bytes) return true;
+    const auto place = [&](u32 row, u32 line) {
+      return begin + row * kStride + line * Column::kLineBytes;
+    };
+    const auto has = [&](u32 row, u32 line) {
+      return (!kTwoShots && line == 0) || place(row, line) < bytes;
+    };
+    const auto we_have = [&](u32, u32 line) { return has(rank, line); };
+
+    typename Column::Row rows[kTwoShots ? kRanks : 1], sums = {};
+    EBUF_UNROLL for (u32 step = 0; step < (kTwoShots ? kRanks : 1); ++step) {
+      const u32 row = collective.peer(step);
+      Column::each_line([&](u32 line) {
+        rows[step][line] = Column::load_if(collective.exists(step) & has(row, line),
+                                           plan.input + place(row, line));
+      });
+    }
+    column.send(first_shot, has,
+                [&](u32 step, u32 line) { return rows[kTwoShots ? step : 0][line]; });
+    const bool summed = column.receive(first_shot, we_have, rows[0], [&](auto received) {
+      Column::each_line([&](u32 line) {
+        sums[line] = column.template reduce<T>(received, line, plan.reduction);
+      });
+      if (kTwoShots)
+        return column.send(first_shot + kSlice, we_have, [&](u32, u32 line) { return sums[line]; });
+      Column::each_line([&](u32 line) {
+        Column::store_if(has(0, line), plan.output + place(0, line), sums[line]);
+      });
+    });
+    if (!kTwoShots || !summed) return summed;
+    return column.receive(first_shot + kSlice, has, sums, [&](auto received) {
+      EBUF_UNROLL for (u32 row = 0; row < kRanks; ++row) {
+        Column::each_line([&](u32 line) {
+          Column::store_if(collective.exists(row) & has(row, line), plan.output + place(row, line),
+                           received(row, line));
+        });
+      }
+    });
+  });
+}
+
+// As `share_packet_tile`, likewise.
+template <class T, u32 kRanks>
+EBUF_FN bool specialised_share_tile(const SpecialisedCollective<kRanks>& collective,
+                                    const ShardArgs& args, u32 item) {
+  if (!collective.is_as_planned())
+    return share_packet_tile<T>(Team{}, collective.scope, &args, item);
+  return with_column(collective, args.slice_bytes, [&](auto column) {
+    using Column = decltype(column);
+    const u32 slice = item * Column::kSliceBytes, begin = slice + Column::offset();
+    const u32 bytes = args.most_bytes;
+    if (begin >= bytes) return true;
+    const auto position = [&](u32 line) { return begin + line * Column::kLineBytes; };
+    // Of a broadcast or a reduction, only the root has a share.
+    const bool is_rooted = args.method & kAlgoRooted;
+    const u32 stride = is_rooted ? 0 : args.run;
+    const auto has = [&](u32 rank, u32 line) {
+      return collective.exists(rank) & (!is_rooted | (rank == args.root)) &
+             (line == 0 || position(line) < bytes);
+    };
+    const auto we_have = [&](u32, u32 line) { return has(collective.rank(), line); };
+    u32 places[Column::kSliceBytes / Column::kLineBytes];
+    Column::each_line([&](u32 line) { places[line] = place_in_whole(args, position(line)); });
+
+    if constexpr (std::is_void_v<T>) {
+      typename Column::Row own;
+      Column::each_line([&](u32 line) {
+        own[line] = Column::load_if(we_have(0, line), args.input + position(line));
+      });
+      column.send(slice, we_have, [&](u32, u32 line) { return own[line]; });
+      return column.receive(slice, has, own, [&](auto received) {
+        EBUF_UNROLL for (u32 rank = 0; rank < kRanks; ++rank) {
+          Column::each_line([&](u32 line) {
+            const bool is_in_place = is_rooted & (rank == collective.rank());
+            Column::store_if(has(rank, line) & !is_in_place,
+                             args.output + (places[line] + rank * stride), received(rank, line));
+          });
+        }
+      });
+    } else {
+      typename Column::Row rows[kRanks];
+      EBUF_UNROLL for (u32 step = 0; step < kRanks; ++step) {
+        Column::each_line([&](u32 line) {
+          rows[step][line] =
+              Column::load_if(collective.exists(step) & has(collective.peer(step), line),
+                              args.input + (places[line] + collective.peer(step) * stride));
+        });
+      }
+      column.send(slice, has, [&](u32 step, u32 line) { return rows[step][line]; });
+      return column.receive(slice, we_have, rows[0], [&](auto received) {
+        Column::each_line([&](u32 line) {
+          Column::store_if(we_have(0, line), args.output + position(line),
+                           column.template reduce<T>(received, line, args.reduction));
+        });
+      });
+    }
+  });
+}
+
+EBUF_FN bool is_aligned(const ReducePlan& plan) {
+  return (plan.input | plan.output | plan.bytes) % 16 == 0;
+}
+
+// Each of these four is false if it has no code for the call.
+EBUF_FN bool specialised_barrier(Team team, const CollectiveArgs& args) {
+  return specialise(args, true, [&](auto ranks) {
+    const SpecialisedCollective<decltype(ranks)::value, true> collective(team, args);
+    collective.meet([&] { return drain_proxy(team, collective.scope); });
+  });
+}
+
+template <class T, bool kTwoShots>
+EBUF_FN bool specialised_all_reduce(Team team, const AllReduceArgs& args) {
+  const ReducePlan& plan = args.plan;
+  return specialise(args.collective, is_aligned(plan), [&](auto ranks) {
+    prefetch_share(plan.input, plan.bytes);
+    const SpecialisedCollective<decltype(ranks)::value> collective(team, args.collective);
+    const u32 count = collective.is_as_planned()
+                          ? plan.num_tiles
+                          : count_packet_tiles<kTwoShots>(*collective.scope.dev_comm, plan);
+    collective.run(count, [&](u32 item) {
+      return specialised_reduce_tile<T, kTwoShots>(collective, plan, item, item);
+    });
+  });
+}
+
+template <class T>
+EBUF_FN bool specialised_shares(Team team, const ShardArgs& args) {
+  const bool is_usual = (args.input | args.output | args.run) % 16 == 0;
+  return specialise(args.collective, is_usual, [&](auto ranks) {
+    prefetch_shares<T>(args);
+    const SpecialisedCollective<decltype(ranks)::value> collective(team, args.collective);
+    collective.run(args.num_tiles,
+                   [&](u32 item) { return specialised_share_tile<T>(collective, args, item); });
+  });
+}
+
+template <class T, bool kTwoShots>
+EBUF_FN bool specialised_norm(Team team, const NormArgs& args) {
+  const bool is_usual = is_aligned(args.plan) && args.row_bytes % 16 == 0;
+  return specialise(args.collective, is_usual, [&](auto ranks) {
+    prefetch_share(args.plan.input, args.plan.bytes);
+    const SpecialisedCollective<decltype(ranks)::value> collective(team, args.collective);
+    const NormItems items = collective.is_as_planned()
+                                ? NormItems(args, collective.num_ranks())
+                                : NormItems::fitted_to<false>(*collective.scope.dev_comm, args);
+    collective.run_in_blocks(args.num_items, [&](u32 item, bool ok) {
+      const auto reduce = [&](const ReducePlan& plan, u32 tile, u32 index) {
+        ReducePlan sum = plan;
+        sum.reduction = kSum;  // as it is, but now the compiler knows
+        return __all_sync(~0u, specialised_reduce_tile<T, kTwoShots>(collective, sum, tile, index));
+      };
+      return items.template run<T>(team, item, ok, reduce, [](bool ok) { return ok; });
+    });
+  });
+}
+
+#else
+
+inline bool specialised_barrier(Team, const CollectiveArgs&) { return false; }
+
+template <class T, bool kTwoShots>
+bool specialised_all_reduce(Team, const AllReduceArgs&) {
+  return false;
+}
+
+template <class T>
+bool specialised_shares(Team, const ShardArgs&) {
+  return false;
+}
+
+template <class T, bool kTwoShots>
+bool specialised_norm(Team, const NormArgs&) {
+  return false;
+}
+
+#endif
+
+EBUF_FN void barrier(Team team, const CollectiveArgs& args) {
+  if (!specialised_barrier(team, args)) general_barrier(team, args);
+}
+
+template <class T>
+EBUF_FN void all_reduce_packets1(Team team, const AllReduceArgs& args) {
+  if (!specialised_all_reduce<T, false>(team, args)) all_reduce_packets<T, false>(team, args);
+}
+
+template <class T>
+EBUF_FN void all_reduce_packets2(Team team, const AllReduceArgs& args) {
+  if (!specialised_all_reduce<T, true>(team, args)) all_reduce_packets<T, true>(team, args);
+}
+
+template <class T>
+EBUF_FN void share_by_packets(Team team, const ShardArgs& args) {
+  if (!specialised_shares<T>(team, args)) share_packets<T>(team, args);
+}
+
+template <class T>
+EBUF_FN void norm_packets1(Team team, const NormArgs& args) {
+  if (!specialised_norm<T, false>(team, args)) all_reduce_norm<T, Medium::kPackets1>(team, args);
+}
+
+template <class T>
+EBUF_FN void norm_packets2(Team team, const NormArgs& args) {
+  if (!specialised_norm<T, true>(team, args)) all_reduce_norm<T, Medium::kPackets2>(team, args);
+}
+
+}  // namespace ebuf

@@ -1,0 +1,110 @@
+// How collectives with signals take turns in the workspace, and in each other's tensors.
+//
+// Each part of the workspace is a ring of cells, and a tile uses the same cell of every part.
+#pragma once
+
+#include "coll/frame.cuh"
+
+namespace ebuf {
+
+struct EveryRank {
+  EBUF_FN bool operator()(u32) const { return true; }
+};
+
+class Tile {
+ public:
+  // `index` counts the tiles of this collective.
+  EBUF_FN Tile(const Collective& collective, u32 index)
+      : collective_(collective),
+        number_(collective.first_tile() + index),
+        slot_(number_ % collective.dev_comm().num_tile_slots) {}
+
+  EBUF_FN u64 cell() const { return u64{slot_} * dev_comm().cell_bytes; }
+  // Our cell at each rank, and each rank's here.
+  EBUF_FN Places there(u64 offset = 0) const {
+    return {kOutbox + kCollectives, cell() + offset, 0};
+  }
+  EBUF_FN Places here(u64 offset = 0) const { return {kInbox + kCollectives, cell() + offset, 0}; }
+  // Each rank's cell in its own part of its own workspace.
+  EBUF_FN Places at_home() const { return {kWorkspace, cell(), dev_comm().part_bytes}; }
+
+  // Waits until every rank, this one too, has consumed the slot's previous tile.
+  EBUF_FN bool await_slot() const {
+    const u64 lap = dev_comm().num_tile_slots;
+    return number_ < lap || collective_.await_signals(0, EBUF_SIGNAL(tile_consumed, slot_),
+                                                      number_ - lap + 1, EveryRank{});
+  }
+
+  // One thread: tells a peer that shot 1 or 2 is ready, in `bytes` at `offset` in the cell.
+  EBUF_FN bool announce(u32 peer, u32 shot, u32 offset, u32 bytes) const {
+    return signal_after(scope(), peer, {kCollectives, cell() + offset, bytes},
+                        EBUF_SIGNAL(tile_ready, slot_), 2 * number_ + shot);
+  }
+
+  // One thread.
+  EBUF_FN bool await(u32 peer, u32 shot) const {
+    return wait_until(scope(), peer, EBUF_SIGNAL(tile_ready, slot_), 2 * number_ + shot);
+  }
+
+  // Waits for the peers that are `wanted(peer)`.
+  template <class Wanted>
+  EBUF_FN bool await_peers(u32 shot, Wanted wanted) const {
+    return collective_.await_signals(1, EBUF_SIGNAL(tile_ready, slot_), 2 * number_ + shot, wanted);
+  }
+
+  // Announces `bytes(peer)` to every peer, and waits for them all.
+  template <class Bytes>
+  EBUF_FN bool exchange(u32 shot, u32 offset, Bytes bytes) const {
+    return collective_.each_peer([&](u32 peer) {
+      return announce(peer, shot, offset, bytes(peer));
+    }) && await_peers(shot, EveryRank{});
+  }
+
+  // For a tile whose end depends on every peer's having begun it.
+  EBUF_FN bool consume() const {
+    return collective_.each_rank([&](u32 peer) {
+      return signal(scope(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
+    });
+  }
+
+  // The same for a tile that did not wait for every peer. The slot's next tile may not either, so
+  // only our own word keeps that tile's signals behind these. It goes last.
+  EBUF_FN bool consume_in_order() const {
+    const auto tell = [&](u32 peer) {
+      return signal(scope(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
+    };
+    return collective_.each_peer(tell) &&
+           collective_.each_rank([&](u32 peer) { return peer != dev_comm().rank || tell(peer); });
+  }
+
+  // The same where the cells were not used, which needs no fence.
+  EBUF_FN bool pass() const {
+    return collective_.each_rank([&](u32 peer) {
+      const bool told = put_word(scope(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
+      ring(dev_comm().peers[peer].doorbell);
+      return told;
+    });
+  }
+
+ private:
+  EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
+  EBUF_FN const Scope& scope() const { return collective_.scope; }
+
+  const Collective& collective_;
+  u64 number_;
+  u32 slot_;
+};
+
+EBUF_FN bool none_has_given_up(const Collective& collective) {
+  return collective.each_peer([&](u32 peer) { return has_not_given_up(collective.scope, peer); });
+}
+
+// Ends a collective on symmetric tensors once no peer reads or writes ours.
+EBUF_FN bool let_go_of_tensors(const Collective& collective) {
+  const Scope& scope = collective.scope;
+  const u64 finished = EBUF_SIGNAL(finished, 0), value = scope.sequence + 1;
+  return collective.each_peer([&](u32 peer) { return signal(scope, peer, finished, value); }) &&
+         collective.await_signals(1, finished, value, EveryRank{}) && none_has_given_up(collective);
+}
+
+}  // namespace ebuf

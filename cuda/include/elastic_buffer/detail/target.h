@@ -1,0 +1,64 @@
+// Selects the primitives that differ between a GPU and the host. Both targets offer:
+//
+// - `Team`: the threads that run shared code together. `each(n, f)` and `all(n, f)` spread
+//   indices over them, `first(f)` runs once, and `one(f)` also shares the result; `find` gives the
+//   first index that passes a test, and `scan` running sums. All order the team's memory accesses
+//   before and after. The teams of a block are resident together.
+// - Loads and stores of 64-bit words: acquire and release at system scope, `flag` for words
+//   that carry their own tag, and `local` for words that stay on this device.
+// - `Pacer`, `ring` and `now_ns`, from which `wait` is built; and `nap` and `trap`, for failures.
+// - `enter_block`, `await_previous_kernel` and `admit_next_kernel`, which begin and end a kernel.
+// - Conversions of 16-bit floats.
+//
+// A small operation lasts as long as one warp takes to fetch and run its instructions, at 2 ns each
+// or more. So whatever is rare goes in an `EBUF_COLD` function, which takes its arguments by value.
+#pragma once
+
+#include "abi.h"
+
+#define EBUF_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
+
+namespace ebuf {
+struct F16 {
+  u16 bits;
+};
+struct BF16 {
+  u16 bits;
+};
+}  // namespace ebuf
+
+#ifdef __CUDACC__
+#include "gpu/coop.cuh"
+#else
+#include "host/coop.h"
+#endif
+
+namespace ebuf {
+
+template <class T>
+EBUF_FN T* at(u64 address) {
+  return reinterpret_cast<T*>(address);
+}
+
+template <class T>
+EBUF_FN T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+// How much of [begin, begin + size) lies below `end`.
+EBUF_FN u64 clip(u64 begin, u64 size, u64 end) {
+  return begin < end ? lesser(size, end - begin) : 0;
+}
+
+EBUF_FN bool is_active(const DevComm& dev_comm, u32 rank) { return dev_comm.active >> rank & 1; }
+
+// Of the collectives' table: whether every place has a rank, as calls are planned for.
+EBUF_FN bool is_full(const DevComm& dev_comm) { return dev_comm.num_ranks == dev_comm.capacity; }
+
+// The rank `step` places after ours. Visiting peers in this order spreads the load over links.
+EBUF_FN u32 staggered(const DevComm& dev_comm, u32 step) {
+  const u32 peer = dev_comm.rank + step;
+  return peer < dev_comm.num_ranks ? peer : peer - dev_comm.num_ranks;
+}
+
+}  // namespace ebuf

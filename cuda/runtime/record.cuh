@@ -1,0 +1,70 @@
+// The profiler's side on the device. An operation's place in its channel's ring follows from its
+// number, so recording takes a few stores and no trip to memory.
+#pragma once
+
+#include "elastic_buffer/detail/wait.h"
+
+namespace ebuf {
+
+EBUF_COLD void begin_record(Record* record, u64 place, u64 call, u64 time, u32 what, u64 size) {
+  record->number = place + 1;
+  record->call = call;
+  record->began = time;
+  record->size = size;
+  record->detail = 0;
+  record->what = what;
+}
+
+EBUF_COLD Record* find_record(const DevComm* dev_comm, u32 channel, u64 place) {
+  return at<Record>(dev_comm->records) + channel * dev_comm->num_records +
+         (place & (dev_comm->num_records - 1));
+}
+
+// Each function is for one thread, and does nothing while the profiler is off.
+class Recorder {
+ public:
+  Recorder() = default;
+  EBUF_FN Recorder(const DevComm& dev_comm, const ChannelTicket& ticket, u64 place)
+      : record_(EBUF_RARELY(dev_comm.tracing) ? find_record(&dev_comm, ticket.index, place)
+                                              : nullptr) {}
+
+  EBUF_FN void begin(const ChannelTicket& ticket, u64 place, u64 time, u32 what, u64 size) const {
+    if (EBUF_RARELY(record_))
+      begin_record(record_, place, record_call(ticket.token, !ticket.turn), time, what, size);
+  }
+
+  // Of several notes the last stands.
+  EBUF_FN void note(u64 detail) const {
+    if (record_) store_flag(&record_->detail, detail);
+  }
+
+  EBUF_FN void note_wait(const DevComm& dev_comm, u32 peer) const {
+    if (record_) note(dev_comm.peers[peer].number + 1);
+  }
+  EBUF_FN void describe(u32 what, u64 size) const {
+    if (!record_) return;
+    record_->what = what;
+    record_->size = size;
+  }
+
+  EBUF_FN void ready() const {
+    if (record_) record_->ready = now_ns();
+  }
+
+  EBUF_FN void end(Team team) const {
+    if (!record_) return;
+    record_->grid = record_grid(team.num_blocks(), team.block_teams() * kTeamThreads);
+    record_->ended = now_ns();
+  }
+
+ private:
+  Record* record_ = nullptr;
+};
+
+// Lets the host compare the device's clock with its own.
+EBUF_FN void read_clock(Team team, const ClockArgs& args) {
+  await_previous_kernel();
+  team.first([&] { store_flag(at<u64>(args.word), now_ns()); });
+}
+
+}  // namespace ebuf
