@@ -6,6 +6,7 @@
 #include "coll/all_reduce/registered.cuh"
 #include "moe/host_reduce.cuh"
 #include "moe/small.cuh"
-#include "p2p/send_recv.cuh"
+#include "p2p/wait_kernel.cuh"
+#include "p2p/copy_kernel.cuh"
 #include "coll/sharded/signals.cuh"
 #include "coll/specialised/kernels.cuh"

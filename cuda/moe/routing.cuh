@@ -7,7 +7,7 @@
 // repeated id counts once.
 #pragma once
 
-#include "moe/frame.cuh"
+#include "moe/slab.cuh"
 
 namespace ebuf {
 
