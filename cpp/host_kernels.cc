@@ -11,12 +11,12 @@ namespace {
 
 struct Kernel {
   std::string_view name;
-  void (*run)(Team, const u8*);
+  void (*run)(Coop, const u8*);
 };
 
 #define EBUF_DEFINE(name, Args, threads, function) \
   {"ebuf_" #name,                                  \
-   [](Team team, const u8* args) { function(team, *reinterpret_cast<const Args*>(args)); }},
+   [](Coop coop, const u8* args) { function(coop, *reinterpret_cast<const Args*>(args)); }},
 
 constexpr Kernel kKernels[] = {EBUF_KERNELS(EBUF_DEFINE)};
 
@@ -30,7 +30,7 @@ std::size_t find_kernel(rust::Str name) noexcept {
 }
 
 void run_team(std::size_t kernel, const u8* args, u32 index, u32 count) noexcept {
-  kKernels[kernel].run(Team{index, count}, args);
+  kKernels[kernel].run(Coop{index, count}, args);
 }
 
 }  // namespace ebuf

@@ -7,12 +7,12 @@
   KERNEL(clock, ClockArgs, 32, read_clock) \
   KERNEL(turn, CollectiveArgs, 32, hold_until_turn) \
   KERNEL(barrier, CollectiveArgs, 32, barrier) \
-  KERNEL(pipeline_small, PipelineArgs, 64, pipeline_wait<Mover::kTeam>) \
+  KERNEL(pipeline_small, PipelineArgs, 64, pipeline_wait<Mover::kCoop>) \
   KERNEL(pipeline_block, PipelineArgs, 512, pipeline_wait<Mover::kBlock>) \
   KERNEL(pipeline_wait, PipelineArgs, 32, pipeline_wait<Mover::kNextKernel>) \
   KERNEL(pipeline_copy, PipelineArgs, 1024, pipeline_copy) \
-  KERNEL(gather_packets, ShardArgs, 512, share_by_packets<void>) \
-  KERNEL(gather_direct, SplitArgs, 640, gather_direct) \
+  KERNEL(gather_packets, ShardArgs, 512, sharded_packets<void>) \
+  KERNEL(gather_direct, SplitArgs, 640, gather_zero_copy) \
   KERNEL(gather_tiles, SplitArgs, 512, gather_tiles) \
   KERNEL(all_to_all, SplitArgs, 512, all_to_all) \
   KERNEL(moe_mark, MoeArgs, 1024, moe_mark) \
@@ -37,39 +37,39 @@
   KERNEL(all_reduce_packets2_f64, AllReduceArgs, 512, all_reduce_packets2<double>) \
   KERNEL(all_reduce_packets2_i32, AllReduceArgs, 512, all_reduce_packets2<int32_t>) \
   KERNEL(all_reduce_packets2_i64, AllReduceArgs, 512, all_reduce_packets2<int64_t>) \
-  KERNEL(all_reduce_direct_f16, AllReduceArgs, 512, all_reduce_direct<F16>) \
-  KERNEL(all_reduce_direct_bf16, AllReduceArgs, 512, all_reduce_direct<BF16>) \
-  KERNEL(all_reduce_direct_f32, AllReduceArgs, 512, all_reduce_direct<float>) \
-  KERNEL(all_reduce_direct_f64, AllReduceArgs, 512, all_reduce_direct<double>) \
-  KERNEL(all_reduce_direct_i32, AllReduceArgs, 512, all_reduce_direct<int32_t>) \
-  KERNEL(all_reduce_direct_i64, AllReduceArgs, 512, all_reduce_direct<int64_t>) \
+  KERNEL(all_reduce_direct_f16, AllReduceArgs, 512, all_reduce_zero_copy<F16>) \
+  KERNEL(all_reduce_direct_bf16, AllReduceArgs, 512, all_reduce_zero_copy<BF16>) \
+  KERNEL(all_reduce_direct_f32, AllReduceArgs, 512, all_reduce_zero_copy<float>) \
+  KERNEL(all_reduce_direct_f64, AllReduceArgs, 512, all_reduce_zero_copy<double>) \
+  KERNEL(all_reduce_direct_i32, AllReduceArgs, 512, all_reduce_zero_copy<int32_t>) \
+  KERNEL(all_reduce_direct_i64, AllReduceArgs, 512, all_reduce_zero_copy<int64_t>) \
   KERNEL(all_reduce_tiles_f16, AllReduceArgs, 512, all_reduce_tiles<F16>) \
   KERNEL(all_reduce_tiles_bf16, AllReduceArgs, 512, all_reduce_tiles<BF16>) \
   KERNEL(all_reduce_tiles_f32, AllReduceArgs, 512, all_reduce_tiles<float>) \
   KERNEL(all_reduce_tiles_f64, AllReduceArgs, 512, all_reduce_tiles<double>) \
   KERNEL(all_reduce_tiles_i32, AllReduceArgs, 512, all_reduce_tiles<int32_t>) \
   KERNEL(all_reduce_tiles_i64, AllReduceArgs, 512, all_reduce_tiles<int64_t>) \
-  KERNEL(all_reduce_by_host_f16, AllReduceArgs, 512, all_reduce_by_host<F16>) \
-  KERNEL(all_reduce_by_host_bf16, AllReduceArgs, 512, all_reduce_by_host<BF16>) \
-  KERNEL(all_reduce_by_host_f32, AllReduceArgs, 512, all_reduce_by_host<float>) \
-  KERNEL(all_reduce_by_host_f64, AllReduceArgs, 512, all_reduce_by_host<double>) \
-  KERNEL(all_reduce_by_host_i32, AllReduceArgs, 512, all_reduce_by_host<int32_t>) \
-  KERNEL(all_reduce_by_host_i64, AllReduceArgs, 512, all_reduce_by_host<int64_t>) \
+  KERNEL(all_reduce_by_host_f16, AllReduceArgs, 512, all_reduce_hierarchical<F16>) \
+  KERNEL(all_reduce_by_host_bf16, AllReduceArgs, 512, all_reduce_hierarchical<BF16>) \
+  KERNEL(all_reduce_by_host_f32, AllReduceArgs, 512, all_reduce_hierarchical<float>) \
+  KERNEL(all_reduce_by_host_f64, AllReduceArgs, 512, all_reduce_hierarchical<double>) \
+  KERNEL(all_reduce_by_host_i32, AllReduceArgs, 512, all_reduce_hierarchical<int32_t>) \
+  KERNEL(all_reduce_by_host_i64, AllReduceArgs, 512, all_reduce_hierarchical<int64_t>) \
   KERNEL(all_reduce_registered_f16, RegisteredArgs, 512, all_reduce_registered<F16>) \
   KERNEL(all_reduce_registered_bf16, RegisteredArgs, 512, all_reduce_registered<BF16>) \
   KERNEL(all_reduce_registered_f32, RegisteredArgs, 512, all_reduce_registered<float>) \
-  KERNEL(scatter_packets_f16, ShardArgs, 512, share_by_packets<F16>) \
-  KERNEL(scatter_packets_bf16, ShardArgs, 512, share_by_packets<BF16>) \
-  KERNEL(scatter_packets_f32, ShardArgs, 512, share_by_packets<float>) \
-  KERNEL(scatter_packets_f64, ShardArgs, 512, share_by_packets<double>) \
-  KERNEL(scatter_packets_i32, ShardArgs, 512, share_by_packets<int32_t>) \
-  KERNEL(scatter_packets_i64, ShardArgs, 512, share_by_packets<int64_t>) \
-  KERNEL(scatter_direct_f16, SplitArgs, 640, scatter_direct<F16>) \
-  KERNEL(scatter_direct_bf16, SplitArgs, 640, scatter_direct<BF16>) \
-  KERNEL(scatter_direct_f32, SplitArgs, 640, scatter_direct<float>) \
-  KERNEL(scatter_direct_f64, SplitArgs, 640, scatter_direct<double>) \
-  KERNEL(scatter_direct_i32, SplitArgs, 640, scatter_direct<int32_t>) \
-  KERNEL(scatter_direct_i64, SplitArgs, 640, scatter_direct<int64_t>) \
+  KERNEL(scatter_packets_f16, ShardArgs, 512, sharded_packets<F16>) \
+  KERNEL(scatter_packets_bf16, ShardArgs, 512, sharded_packets<BF16>) \
+  KERNEL(scatter_packets_f32, ShardArgs, 512, sharded_packets<float>) \
+  KERNEL(scatter_packets_f64, ShardArgs, 512, sharded_packets<double>) \
+  KERNEL(scatter_packets_i32, ShardArgs, 512, sharded_packets<int32_t>) \
+  KERNEL(scatter_packets_i64, ShardArgs, 512, sharded_packets<int64_t>) \
+  KERNEL(scatter_direct_f16, SplitArgs, 640, scatter_zero_copy<F16>) \
+  KERNEL(scatter_direct_bf16, SplitArgs, 640, scatter_zero_copy<BF16>) \
+  KERNEL(scatter_direct_f32, SplitArgs, 640, scatter_zero_copy<float>) \
+  KERNEL(scatter_direct_f64, SplitArgs, 640, scatter_zero_copy<double>) \
+  KERNEL(scatter_direct_i32, SplitArgs, 640, scatter_zero_copy<int32_t>) \
+  KERNEL(scatter_direct_i64, SplitArgs, 640, scatter_zero_copy<int64_t>) \
   KERNEL(scatter_tiles_f16, SplitArgs, 512, scatter_tiles<F16>) \
   KERNEL(scatter_tiles_bf16, SplitArgs, 512, scatter_tiles<BF16>) \
   KERNEL(scatter_tiles_f32, SplitArgs, 512, scatter_tiles<float>) \
@@ -82,9 +82,9 @@
   KERNEL(norm_packets2_f16, NormArgs, 512, norm_packets2<F16>) \
   KERNEL(norm_packets2_bf16, NormArgs, 512, norm_packets2<BF16>) \
   KERNEL(norm_packets2_f32, NormArgs, 512, norm_packets2<float>) \
-  KERNEL(norm_direct_f16, NormArgs, 512, norm_direct<F16>) \
-  KERNEL(norm_direct_bf16, NormArgs, 512, norm_direct<BF16>) \
-  KERNEL(norm_direct_f32, NormArgs, 512, norm_direct<float>) \
+  KERNEL(norm_direct_f16, NormArgs, 512, norm_zero_copy<F16>) \
+  KERNEL(norm_direct_bf16, NormArgs, 512, norm_zero_copy<BF16>) \
+  KERNEL(norm_direct_f32, NormArgs, 512, norm_zero_copy<float>) \
   KERNEL(norm_tiles_f16, NormArgs, 512, norm_tiles<F16>) \
   KERNEL(norm_tiles_bf16, NormArgs, 512, norm_tiles<BF16>) \
   KERNEL(norm_tiles_f32, NormArgs, 512, norm_tiles<float>) \

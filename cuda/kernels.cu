@@ -4,7 +4,8 @@
 #define EBUF_DEFINE(name, Args, threads, function)           \
   extern "C" __global__ void __launch_bounds__(threads, 1)   \
       ebuf_##name(const __grid_constant__ ebuf::Args args) { \
-    using namespace ebuf; function(Team{}, args);                      \
+    using namespace ebuf;                                    \
+    function(Coop{}, args);                                  \
   }
 
 EBUF_KERNELS(EBUF_DEFINE)

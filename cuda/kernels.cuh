@@ -1,12 +1,19 @@
 // Every kernel, for both targets. `kernel_list.h` has their entry points.
+//
+// runtime/   a call's entry to its channel, its profiler record, and its end after a failure
+// coll/      the collectives; begin with `coll/frame.cuh`
+// p2p/       pipeline messages; begin with `p2p/send_recv.cuh`
+// moe/       dispatch and combine; begin with `moe/slab.cuh`
+// prims/     primitives that only these kernels use; the others are in `elastic_buffer/detail/`
 #pragma once
 
-#include "kernel_list.h"
 #include "coll/all_reduce/hierarchical.cuh"
 #include "coll/all_reduce/registered.cuh"
+#include "kernel_list.h"
 #include "moe/host_reduce.cuh"
 #include "moe/small.cuh"
-#include "p2p/wait_kernel.cuh"
 #include "p2p/copy_kernel.cuh"
+#include "p2p/wait_kernel.cuh"
+
 #include "coll/sharded/signals.cuh"
 #include "coll/specialised/kernels.cuh"

@@ -1,7 +1,7 @@
 // The frame of every collective.
 //
-// The work is a list of items, the same on all ranks, which teams take in order. An item waits
-// only for the same or earlier items of the peers, so any number of teams, resident or not, gets
+// The work is a list of items, the same on all ranks, which coops take in order. An item waits
+// only for the same or earlier items of the peers, so any number of coops, resident or not, gets
 // through. Item 0 exchanges the headers.
 //
 // Ranks are the active ones, numbered from 0. A call is planned for a job with every place taken,
@@ -14,30 +14,30 @@
 namespace ebuf {
 
 // A graph may have a root that has become inactive since, which is a fault.
-EBUF_FN bool check_root(Team team, const Scope& scope, u32 root) {
-  if (!EBUF_RARELY(!is_active(*scope.dev_comm, root))) return true;
-  team.first([&] { fail_with(scope, kFaultNoPeer, scope.dev_comm->rank, root, false, 0); });
+EBUF_FN bool check_root(Coop coop, const OpContext& op, u32 root) {
+  if (!EBUF_RARELY(!is_active(*op.dev_comm, root))) return true;
+  coop.first([&] { fail_with(op, kFaultNoPeer, op.dev_comm->rank, root, false, 0); });
   return false;
 }
 
 // A collective of `count` items after the header. If it is so small, it is all but over once every
 // rank has begun it, and the next kernel may be launched then. That takes the word of every block,
 // and only item 0's has to wait.
-EBUF_FN bool is_brief(Team team, u32 count) {
-  return team.block_teams() <= 4 && team.count() > count;
+EBUF_FN bool is_short_collective(Coop coop, u32 count) {
+  return coop.block_coops() <= 4 && coop.count() > count;
 }
 
 // The work of a collective in which a whole block takes each item. `work(i, ok)` has a barrier, to
-// which it brings `ok`. The last team of the first item's block runs `open()` beforehand.
+// which it brings `ok`. The last coop of the first item's block runs `open()` beforehand.
 template <class Open, class Work>
-EBUF_FN bool each_block_item(Team team, const CollectiveGate& lock, const Scope& scope, u32 taken,
+EBUF_FN bool each_block_item(Coop coop, const CollectiveLock& lock, const OpContext& op, u32 taken,
                              u32 count, Open open, Work work) {
-  const u32 width = team.block_teams();
-  bool ok = taken != 0 || team.place() != width - 1 || open();
+  const u32 width = coop.block_coops();
+  bool ok = taken != 0 || coop.warp_id() != width - 1 || open();
   for (u32 item = taken / width; item < count;) {
     ok = work(item, ok);
-    if (!ok || team.num_blocks() >= count) break;
-    const u64 next = team.one_in_block([&] { return lock.take(scope, width); });
+    if (!ok || coop.num_blocks() >= count) break;
+    const u64 next = coop.one_in_block([&] { return lock.take(op, width); });
     ok = next != kNone;
     item = ok ? static_cast<u32>(next) / width : count;
   }
@@ -46,85 +46,85 @@ EBUF_FN bool each_block_item(Team team, const CollectiveGate& lock, const Scope&
 
 class Collective {
  public:
-  Scope scope;
+  OpContext op;
 
   // The whole block calls this. `ordered`: the header releases this rank's earlier writes, a match
-  // acquires the peers', and `finish` comes after the writes of all teams. `defers_fence`: the
+  // acquires the peers', and `finish` comes after the writes of all coops. `defers_fence`: the
   // header's fence is left to `run_in_blocks`, or to the `post` of `agree`.
-  EBUF_FN Collective(Team team, const CollectiveArgs& args, bool ordered, bool defers_fence = false)
-      : team_(team), args_(args), gate_(team, args, ordered), ordered_(ordered) {
-    scope = gate_.first_scope();
-    scope.dev_comm = &enter_block(active_dev_comm_at(args.dev_comm), entry_, [&] {
+  EBUF_FN Collective(Coop coop, const CollectiveArgs& args, bool ordered, bool defers_fence = false)
+      : coop_(coop), args_(args), lock_(coop, args, ordered), ordered_(ordered) {
+    op = lock_.initial_op();
+    op.dev_comm = &enter_block(active_dev_comm_at(args.dev_comm), entry_, [&] {
       Entry entry;
-      team.first([&] { gate_.knock(); });
-      if (ordered && !defers_fence) release_next_flags();  // the header, if this team is to post it
-      team.first([&] { entry = gate_.entry(); });
+      coop.first([&] { lock_.try_lock(); });
+      if (ordered && !defers_fence) release_next_flags();  // the header, if this coop is to post it
+      coop.first([&] { entry = lock_.entry(); });
       return entry;
     });
-    scope.sequence = entry_.sequence;
+    op.sequence = entry_.sequence;
   }
 
-  EBUF_FN const DevComm& dev_comm() const { return *scope.dev_comm; }
-  EBUF_FN u32 bank() const { return scope.sequence % 2; }
+  EBUF_FN const DevComm& dev_comm() const { return *op.dev_comm; }
+  EBUF_FN u32 bank() const { return op.sequence % 2; }
   // The tiles that earlier collectives put through the workspace.
   EBUF_FN u64 first_tile() const { return entry_.tiles; }
 
-  // Before `run`, for a collective whose work depends on what the peers say. The team with item 0
-  // runs `post()`, and every team runs `check()` once the headers have matched.
+  // Before `run`, for a collective whose work depends on what the peers say. The coop with item 0
+  // runs `post()`, and every coop runs `check()` once the headers have matched.
   template <class Post, class Check>
   EBUF_FN void agree(Post post, Check check) {
     if (entry_.is_skipped()) return;
-    opened_ = entry_.first_item + team_.place() == 0;
+    opened_ = entry_.first_item + coop_.warp_id() == 0;
     agreed_ = (opened_ ? post() && open() : match()) && check();
   }
 
   // Before `run`.
   EBUF_FN void require_active(u32 root) {
-    if (!check_root(team_, scope, root)) agreed_ = false;
+    if (!check_root(coop_, op, root)) agreed_ = false;
   }
 
-  // Runs `work(i)` for each i below `count`, and then `finish()` on the last team. Both return
+  // Runs `work(i)` for each i below `count`, and then `finish()` on the last coop. Both return
   // false on a fault. `num_tiles` is how many tiles the work puts through the workspace.
   template <class Work, class Finish>
   EBUF_FN void run(u32 count, u32 num_tiles, Work work, Finish finish) {
-    if (entry_.is_skipped()) return gate_.skip(scope, entry_);
-    const bool brief = is_brief(team_, count);
-    if (brief && entry_.first_item != 0) admit_next_kernel();
-    u64 item = agreed_ ? entry_.first_item + team_.place() : kNone;
+    if (entry_.is_skipped()) return lock_.skip(op, entry_);
+    const bool is_short = is_short_collective(coop_, count);
+    if (is_short && entry_.first_item != 0) launch_dependents();
+    u64 item = agreed_ ? entry_.first_item + coop_.warp_id() : kNone;
     bool ok = agreed_;
-    const auto go_on = [&](bool succeeded) {
-      // Where there is a team for every item, none needs another.
-      const bool more = succeeded && team_.count() <= count;
-      item = more ? team_.one([&] { return gate_.take(scope); }) : kNone;
+    const auto take_next = [&](bool succeeded) {
+      // Where there is a coop for every item, none needs another.
+      const bool more = succeeded && coop_.count() <= count;
+      item = more ? coop_.one([&] { return lock_.take(op); }) : kNone;
       ok = succeeded && !(more && item == kNone);
     };
     if (item == 0) {
-      go_on(opened_ || open());
-      if (brief && ok) admit_next_kernel();
+      take_next(opened_ || open());
+      if (is_short && ok) launch_dependents();
     }
-    while (item <= count) go_on(work(item - 1));
+    while (item <= count) take_next(work(item - 1));
     // The barrier follows the loop at once. With code between them, ptxas wraps the loop in a
     // convergence region of its own, in which a warp that has split runs slowly.
-    ok = team_.all_in_block(ok);
-    gate_.close(scope, ok, first_tile() + num_tiles, dev_comm().tracing, finish);
+    ok = coop_.all_in_block(ok);
+    lock_.close(op, ok, first_tile() + num_tiles, dev_comm().tracing, finish);
   }
 
   // The same through `each_block_item`.
   template <class Work>
   EBUF_FN void run_in_blocks(u32 count, u32 num_tiles, Work work) {
-    if (entry_.is_skipped()) return gate_.skip(scope, entry_);
+    if (entry_.is_skipped()) return lock_.skip(op, entry_);
     const auto release_and_open = [&] {
       if (ordered_) release_next_flags();  // the header
       return open();
     };
-    const bool ok = team_.all_in_block(
-        each_block_item(team_, gate_, scope, entry_.first_item, count, release_and_open, work));
-    gate_.close(scope, ok, first_tile() + num_tiles, dev_comm().tracing, [] { return true; });
+    const bool ok = coop_.all_in_block(
+        each_block_item(coop_, lock_, op, entry_.first_item, count, release_and_open, work));
+    lock_.close(op, ok, first_tile() + num_tiles, dev_comm().tracing, [] { return true; });
   }
 
   // Waits for every peer's header, and compares it with ours.
   EBUF_FN bool match() {
-    matched_ = matched_ || match_headers(team_, scope, args_, ordered_, {});
+    matched_ = matched_ || match_headers(coop_, op, args_, ordered_, {});
     return matched_;
   }
 
@@ -132,7 +132,7 @@ class Collective {
   // of 1 leaves this rank out.
   template <class Wanted>
   EBUF_FN bool await_signals(u32 first_step, u64 signal, u64 value, Wanted wanted) const {
-    return wait_for_ranks(team_, scope, first_step, [&](u32 peer) {
+    return wait_for_ranks(coop_, op, first_step, [&](u32 peer) {
       return !wanted(peer) || read_signal(dev_comm(), peer, signal) >= value;
     });
   }
@@ -140,24 +140,24 @@ class Collective {
   // Spreads `f` over the other ranks.
   template <class F>
   EBUF_FN bool each_peer(F f) const {
-    return ebuf::each_peer(team_, dev_comm(), f);
+    return ebuf::each_peer(coop_, dev_comm(), f);
   }
 
   // Spreads `f` over all ranks.
   template <class F>
   EBUF_FN bool each_rank(F f) const {
-    return team_.all(dev_comm().num_ranks, [&](u32 i) { return f(staggered(dev_comm(), i)); });
+    return coop_.all(dev_comm().num_ranks, [&](u32 i) { return f(rank_after(dev_comm(), i)); });
   }
 
  private:
   EBUF_FN bool open() {
-    matched_ = exchange_headers(team_, scope, args_, ordered_, entry_.began);
+    matched_ = exchange_headers(coop_, op, args_, ordered_, entry_.began);
     return matched_;
   }
 
-  Team team_;
+  Coop coop_;
   const CollectiveArgs& args_;
-  CollectiveGate gate_;
+  CollectiveLock lock_;
   Entry entry_;
   bool ordered_;
   bool opened_ = false;

@@ -10,15 +10,16 @@
 
 namespace ebuf {
 
-EBUF_FN u32 header_signal(const Scope& scope) {
-  return EBUF_SIGNAL(header, scope.sequence % 2 * kHeaderWords);
+EBUF_FN u32 header_signal(const OpContext& op) {
+  return EBUF_SIGNAL(header, op.sequence % 2 * kHeaderWords);
 }
 
 // Each word has 48 bits of content under a tag: a set bit, then the epoch and the sequence.
 EBUF_FN Header tagged_header(const CollectiveArgs& args, u32 epoch, u64 sequence) {
   const u64 tag = 1u << 15 | (epoch & 0x7f) << 8 | (sequence & 0xff);
   Header header;
-  EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) header.words[i] = tag << kHeaderWordBits | args.header[i];
+  EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) header.words[i] =
+      tag << kHeaderWordBits | args.header[i];
   return header;
 }
 
@@ -46,58 +47,57 @@ EBUF_FN u64 difference_of(const Header& ours, const Header& theirs) {
   return difference;
 }
 
-EBUF_COLD bool post_header_by_proxy(Scope scope, u32 peer, u64 signal, Header header) {
+EBUF_COLD bool post_header_by_proxy(OpContext op, u32 peer, u64 signal, Header header) {
   bool ok = true;
   EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) {
-    ok = ok && enqueue(scope, peer, Extent{}, signal + 8 * i, header.words[i]);
+    ok = ok && enqueue(op, peer, Extent{}, signal + 8 * i, header.words[i]);
   }
   return ok;
 }
 
-// A team: spreads `f` over the other ranks.
+// A coop: spreads `f` over the other ranks.
 template <class F>
-EBUF_FN bool each_peer(Team team, const DevComm& dev_comm, F f) {
-  return team.all(dev_comm.num_ranks - 1, [&](u32 i) { return f(staggered(dev_comm, i + 1)); });
+EBUF_FN bool each_peer(Coop coop, const DevComm& dev_comm, F f) {
+  return coop.all(dev_comm.num_ranks - 1, [&](u32 i) { return f(rank_after(dev_comm, i + 1)); });
 }
 
-// A team: waits for every peer's header, and compares it with ours.
-EBUF_FN bool match_headers(Team team, const Scope& scope, const CollectiveArgs& args, bool acquires,
-                           const Recorder& recorder) {
-  const DevComm& dev_comm = *scope.dev_comm;
-  const Header ours = tagged_header(args, dev_comm.epoch, scope.sequence);
+// A coop: waits for every peer's header, and compares it with ours.
+EBUF_FN bool match_headers(Coop coop, const OpContext& op, const CollectiveArgs& args,
+                           bool acquires, const Recorder& recorder) {
+  const DevComm& dev_comm = *op.dev_comm;
+  const Header ours = tagged_header(args, dev_comm.epoch, op.sequence);
   bool differs = false;
-  const bool arrived = wait_for_ranks(team, scope, 1, [&](u32 peer) {
+  const bool arrived = wait_for_ranks(coop, op, 1, [&](u32 peer) {
     if (EBUF_RARELY(differs)) return true;
-    const Header theirs =
-        load_header(inbox(dev_comm, peer, kControl, header_signal(scope)), acquires);
+    const Header theirs = load_header(inbox(dev_comm, peer, kControl, header_signal(op)), acquires);
     const u64 difference = difference_of(ours, theirs);
     if (difference >> kHeaderWordBits) return recorder.note_wait(dev_comm, peer), false;
     differs = difference != 0;
-    if (EBUF_RARELY(differs)) fail_on_mismatch(scope, peer, ours, theirs);
+    if (EBUF_RARELY(differs)) fail_on_mismatch(op, peer, ours, theirs);
     return true;
   });
-  return team.all(kTeamThreads, [&](u32) { return arrived && !differs; });
+  return coop.all(kCoopThreads, [&](u32) { return arrived && !differs; });
 }
 
-// A team: item 0 of every collective, which `began` then. Its wait has the earliest deadline, since
+// A coop: item 0 of every collective, which `began` then. Its wait has the earliest deadline, since
 // it knows best who is missing.
-EBUF_FN bool exchange_headers(Team team, const Scope& scope, const CollectiveArgs& args,
+EBUF_FN bool exchange_headers(Coop coop, const OpContext& op, const CollectiveArgs& args,
                               bool acquires, u64 began) {
-  const DevComm& dev_comm = *scope.dev_comm;
-  const Header ours = tagged_header(args, dev_comm.epoch, scope.sequence);
-  const bool posted = each_peer(team, dev_comm, [&](u32 peer) {
+  const DevComm& dev_comm = *op.dev_comm;
+  const Header ours = tagged_header(args, dev_comm.epoch, op.sequence);
+  const bool posted = each_peer(coop, dev_comm, [&](u32 peer) {
     if (EBUF_RARELY(dev_comm.peers[peer].proxied))
-      return post_header_by_proxy(scope, peer, header_signal(scope), ours);
-    store_header(outbox(dev_comm, peer, kControl, header_signal(scope)), ours);
-    ring(dev_comm.peers[peer].doorbell);
+      return post_header_by_proxy(op, peer, header_signal(op), ours);
+    store_header(outbox(dev_comm, peer, kControl, header_signal(op)), ours);
+    ring_doorbell(dev_comm.peers[peer].doorbell);
     return true;
   });
   if (!posted) return false;
-  const Recorder recorder(dev_comm, args.ticket, scope.sequence);
-  team.first(
-      [&] { recorder.begin(args.ticket, scope.sequence, began, args.header[0], args.size); });
-  if (!match_headers(team, scope.with(Patience::kTimeout), args, acquires, recorder)) return false;
-  team.first([&] { recorder.ready(); });
+  const Recorder recorder(dev_comm, args.ticket, op.sequence);
+  coop.first([&] { recorder.begin(args.ticket, op.sequence, began, args.header[0], args.size); });
+  if (!match_headers(coop, op.with_deadline(DeadlineMode::kTimeout), args, acquires, recorder))
+    return false;
+  coop.first([&] { recorder.ready(); });
   return true;
 }
 

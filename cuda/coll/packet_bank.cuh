@@ -2,27 +2,25 @@
 #pragma once
 
 #include "coll/frame.cuh"
-#include "prims/packets.h"
 #include "coll/sentinel.cuh"
+#include "prims/packets.h"
 
 namespace ebuf {
 
 class PacketBank {
  public:
-  EBUF_FN explicit PacketBank(const Scope& scope) : scope_(scope), dev_comm_(*scope.dev_comm) {}
+  EBUF_FN explicit PacketBank(const OpContext& op) : op_(op), dev_comm_(*op.dev_comm) {}
 
   EBUF_FN u32 rank() const { return dev_comm_.rank; }
   EBUF_FN u32 num_ranks() const { return dev_comm_.num_ranks; }
   // A rank's number in the job, and the reverse.
   EBUF_FN u32 number(u32 peer) const { return dev_comm_.peers[peer].number; }
-  EBUF_FN u32 place_of(u32 number) const {
+  EBUF_FN u32 rank_of(u32 number) const {
     const u64 before = dev_comm_.active & ((u64{1} << number) - 1);
     return count_bits(before) + count_bits(before >> 32);
   }
   // Where this operation's bank begins.
-  EBUF_FN u32 start() const {
-    return scope_.sequence % 2 * static_cast<u32>(dev_comm_.packet_bytes);
-  }
+  EBUF_FN u32 start() const { return op_.sequence % 2 * static_cast<u32>(dev_comm_.packet_bytes); }
 
   // Payload `i` of a row of `bytes`, which is at `address`.
   EBUF_FN static u64 load(u64 address, u32 i, u32 bytes) {
@@ -35,7 +33,7 @@ class PacketBank {
 
   EBUF_FN void send_to_all(u32 offset, u64 payload) const {
     EBUF_LOOP for (u32 step = 1; step < num_ranks(); ++step) {
-      send(staggered(dev_comm_, step), offset, payload);
+      send(rank_after(dev_comm_, step), offset, payload);
     }
   }
 
@@ -82,9 +80,10 @@ class PacketBank {
     return ok;
   }
 
-  EBUF_FN void wake(Team team) const {
+  EBUF_FN void wake(Coop coop) const {
     if (kSleeps)
-      team.each(dev_comm_.num_ranks, [&](u32 peer) { ring(dev_comm_.peers[peer].doorbell); });
+      coop.each(dev_comm_.num_ranks,
+                [&](u32 peer) { ring_doorbell(dev_comm_.peers[peer].doorbell); });
   }
 
  private:
@@ -105,7 +104,7 @@ class PacketBank {
                          ~(rank() - first < kGroup ? 1u << (rank() - first) : 0);
       const auto awaited = [&](u32 k, u32) -> bool { return others >> k & 1; };
       arrivals.each([&](u32 k, u32) { arrivals.packets[k][0] = {own ^ kSentinel}; });
-      if (!arrivals.receive(scope_, offset, awaited)) return false;
+      if (!arrivals.receive(op_, offset, awaited)) return false;
       u64 payloads[kGroup];
       arrivals.each([&](u32 k, u32) { payloads[k] = arrivals.packets[k][0].flipped().words[0]; });
       arrivals.clear(awaited);
@@ -114,7 +113,7 @@ class PacketBank {
     return true;
   }
 
-  const Scope& scope_;
+  const OpContext& op_;
   const DevComm& dev_comm_;
 };
 

@@ -53,12 +53,12 @@ struct alignas(8 * kWords) Words {
   }
 };
 
-// How a thread's words lie at each peer: `kLines` runs of `kWords`, with a team's runs side by
+// How a thread's words lie at each peer: `kLines` runs of `kWords`, with a coop's runs side by
 // side. A set of such words has a bit for each, rank after rank.
 template <u32 kWords, u32 kLines>
 struct WordLayout {
   static constexpr u32 kEach = kWords * kLines;
-  static constexpr u32 kLineBytes = kTeamThreads * 8 * kWords;
+  static constexpr u32 kLineBytes = kCoopThreads * 8 * kWords;
 
   // The words of a run of rank number `k` that are 0.
   EBUF_FN static u32 zeros_of(const Words<kWords>& run, u32 k, u32 line) {
@@ -70,7 +70,7 @@ struct WordLayout {
   // Sets the escapes of some words. Ranks count from this one.
   EBUF_COLD static void send_escapes(const DevComm* dev_comm, u32 offset, u32 words) {
     each_word(offset, words, [&](u32 step, u32 word) {
-      return send_escape(dev_comm, staggered(*dev_comm, step), word), true;
+      return send_escape(dev_comm, rank_after(*dev_comm, step), word), true;
     });
   }
 
@@ -113,12 +113,14 @@ class Arrivals {
 
   // Waits for those for which `awaited(k, line)` holds. `offset` is where they are in a part.
   template <class Awaited>
-  EBUF_FN bool receive(const Scope& scope, u32 offset, Awaited awaited) {
+  EBUF_FN bool receive(const OpContext& op, u32 offset, Awaited awaited) {
     const auto arrived = [&] {
-      bool is_short = false;
-      each([&](u32 k, u32 line) { packets[k][line].load_if(awaited(k, line), place(k, line)); });
-      each([&](u32 k, u32 line) { is_short |= packets[k][line].has_zero(); });
-      return !is_short;
+      bool is_incomplete = false;
+      each([&](u32 k, u32 line) {
+        packets[k][line].load_if(awaited(k, line), address_of(k, line));
+      });
+      each([&](u32 k, u32 line) { is_incomplete |= packets[k][line].has_zero(); });
+      return !is_incomplete;
     };
     const auto missing = [&] {
       u32 bits = 0;
@@ -129,22 +131,21 @@ class Arrivals {
     };
     u32 polls = 0;
     return wait_for_peers(
-        scope,
+        op,
         [&] {
           return arrived() || (EBUF_RARELY(++polls % kEscapePeriod == 0) &&
-                               Layout::take_escapes(scope.dev_comm, first_, offset, missing()));
+                               Layout::take_escapes(op.dev_comm, first_, offset, missing()));
         },
         [&] {
           const u32 bits = missing();
-          return bits ? first_ + count_bits((bits & -bits) - 1) / Layout::kEach
-                      : scope.dev_comm->rank;
+          return bits ? first_ + count_bits((bits & -bits) - 1) / Layout::kEach : op.dev_comm->rank;
         });
   }
 
   // Makes them 0 again, for the operation after the next.
   template <class Awaited>
   EBUF_FN void clear(Awaited awaited) const {
-    each([&](u32 k, u32 line) { Words<kWords>{}.store_if(awaited(k, line), place(k, line)); });
+    each([&](u32 k, u32 line) { Words<kWords>{}.store_if(awaited(k, line), address_of(k, line)); });
   }
 
   template <class F>
@@ -158,7 +159,7 @@ class Arrivals {
   // A thread that sleeps between its polls looks for escapes in each.
   static constexpr u32 kEscapePeriod = kSleeps ? 1 : 32;
 
-  EBUF_FN u64 place(u32 k, u32 line) const {
+  EBUF_FN u64 address_of(u32 k, u32 line) const {
     return address_ + (k * part_bytes_ + line * Layout::kLineBytes);
   }
 

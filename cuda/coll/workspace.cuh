@@ -21,12 +21,14 @@ class Tile {
 
   EBUF_FN u64 cell() const { return u64{slot_} * dev_comm().cell_bytes; }
   // Our cell at each rank, and each rank's here.
-  EBUF_FN Places there(u64 offset = 0) const {
+  EBUF_FN RankAddresses remote_cells(u64 offset = 0) const {
     return {kOutbox + kCollectives, cell() + offset, 0};
   }
-  EBUF_FN Places here(u64 offset = 0) const { return {kInbox + kCollectives, cell() + offset, 0}; }
+  EBUF_FN RankAddresses local_cells(u64 offset = 0) const {
+    return {kInbox + kCollectives, cell() + offset, 0};
+  }
   // Each rank's cell in its own part of its own workspace.
-  EBUF_FN Places at_home() const { return {kWorkspace, cell(), dev_comm().part_bytes}; }
+  EBUF_FN RankAddresses owner_cells() const { return {kWorkspace, cell(), dev_comm().part_bytes}; }
 
   // Waits until every rank, this one too, has consumed the slot's previous tile.
   EBUF_FN bool await_slot() const {
@@ -37,13 +39,13 @@ class Tile {
 
   // One thread: tells a peer that shot 1 or 2 is ready, in `bytes` at `offset` in the cell.
   EBUF_FN bool announce(u32 peer, u32 shot, u32 offset, u32 bytes) const {
-    return signal_after(scope(), peer, {kCollectives, cell() + offset, bytes},
+    return signal_after(op(), peer, {kCollectives, cell() + offset, bytes},
                         EBUF_SIGNAL(tile_ready, slot_), 2 * number_ + shot);
   }
 
   // One thread.
   EBUF_FN bool await(u32 peer, u32 shot) const {
-    return wait_until(scope(), peer, EBUF_SIGNAL(tile_ready, slot_), 2 * number_ + shot);
+    return wait_until(op(), peer, EBUF_SIGNAL(tile_ready, slot_), 2 * number_ + shot);
   }
 
   // Waits for the peers that are `wanted(peer)`.
@@ -63,48 +65,49 @@ class Tile {
   // For a tile whose end depends on every peer's having begun it.
   EBUF_FN bool consume() const {
     return collective_.each_rank([&](u32 peer) {
-      return signal(scope(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
+      return signal(op(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
     });
   }
 
   // The same for a tile that did not wait for every peer. The slot's next tile may not either, so
   // only our own word keeps that tile's signals behind these. It goes last.
   EBUF_FN bool consume_in_order() const {
-    const auto tell = [&](u32 peer) {
-      return signal(scope(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
+    const auto notify = [&](u32 peer) {
+      return signal(op(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
     };
-    return collective_.each_peer(tell) &&
-           collective_.each_rank([&](u32 peer) { return peer != dev_comm().rank || tell(peer); });
+    return collective_.each_peer(notify) &&
+           collective_.each_rank([&](u32 peer) { return peer != dev_comm().rank || notify(peer); });
   }
 
   // The same where the cells were not used, which needs no fence.
-  EBUF_FN bool pass() const {
+  EBUF_FN bool consume_unused() const {
     return collective_.each_rank([&](u32 peer) {
-      const bool told = put_word(scope(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
-      ring(dev_comm().peers[peer].doorbell);
-      return told;
+      const bool sent = put_word(op(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
+      ring_doorbell(dev_comm().peers[peer].doorbell);
+      return sent;
     });
   }
 
  private:
   EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
-  EBUF_FN const Scope& scope() const { return collective_.scope; }
+  EBUF_FN const OpContext& op() const { return collective_.op; }
 
   const Collective& collective_;
   u64 number_;
   u32 slot_;
 };
 
-EBUF_FN bool none_has_given_up(const Collective& collective) {
-  return collective.each_peer([&](u32 peer) { return has_not_given_up(collective.scope, peer); });
+EBUF_FN bool no_peer_has_failed(const Collective& collective) {
+  return collective.each_peer([&](u32 peer) { return peer_has_not_failed(collective.op, peer); });
 }
 
 // Ends a collective on symmetric tensors once no peer reads or writes ours.
-EBUF_FN bool let_go_of_tensors(const Collective& collective) {
-  const Scope& scope = collective.scope;
-  const u64 finished = EBUF_SIGNAL(finished, 0), value = scope.sequence + 1;
-  return collective.each_peer([&](u32 peer) { return signal(scope, peer, finished, value); }) &&
-         collective.await_signals(1, finished, value, EveryRank{}) && none_has_given_up(collective);
+EBUF_FN bool release_tensors(const Collective& collective) {
+  const OpContext& op = collective.op;
+  const u64 finished = EBUF_SIGNAL(finished, 0), value = op.sequence + 1;
+  return collective.each_peer([&](u32 peer) { return signal(op, peer, finished, value); }) &&
+         collective.await_signals(1, finished, value, EveryRank{}) &&
+         no_peer_has_failed(collective);
 }
 
 }  // namespace ebuf

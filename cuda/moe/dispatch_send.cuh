@@ -10,13 +10,13 @@
 namespace ebuf {
 
 // A record begins with one of these for each k.
-struct alignas(16) Choice {
-  u32 slot;
+struct alignas(16) TopkEntry {
+  u32 physical_expert;
   u32 position;  // among the source's tokens for that slot
   float weight;
   u32 token;
 };
-static_assert(sizeof(Choice) == kMoeChoiceBytes);
+static_assert(sizeof(TopkEntry) == kMoeChoiceBytes);
 
 EBUF_FN u64 scale_address(const MoeArgs& args, u32 row, u32 column) {
   return args.scales + row * args.scale_row_stride + column * args.scale_column_stride;
@@ -39,34 +39,34 @@ EBUF_FN void store_scale(const MoeArgs& args, u64 address, u32 value) {
 }
 
 // Numbers of a head, as indices of its words.
-EBUF_FN u32 rank_word(u32 rank) { return offsetof(Head, to_rank) / 4 + rank; }
-EBUF_FN u32 slot_word(u32 slot) { return kMoeHeadBytes / 4 + slot; }
+EBUF_FN u32 rank_word(u32 rank) { return offsetof(CountsHeader, to_rank) / 4 + rank; }
+EBUF_FN u32 expert_word(u32 physical) { return kMoeHeadBytes / 4 + physical; }
 
 // One thread, once all heads have come: adds up one number of them in rank order. It calls
 // `f(source, sum)` with the sum before each source, and gives the total.
 template <class F>
-EBUF_FN u32 sum_heads(const Stage& stage, u32 word, F f) {
+EBUF_FN u32 sum_counts(const MoePhase& phase, u32 word, F f) {
   constexpr u32 kBatch = 8;
-  const u32 n = stage.dev_comm().num_ranks, most = stage.dev_comm().moe_tokens;
+  const u32 n = phase.dev_comm().num_ranks, limit = phase.dev_comm().moe_tokens;
   u32 sum = 0;
   EBUF_LOOP for (u32 first = 0; first < n; first += kBatch) {
     u32 counts[kBatch];
     EBUF_UNROLL for (u32 k = 0; k < kBatch; ++k) {
-      counts[k] = reinterpret_cast<const u32*>(&stage.head_from(lesser(first + k, n - 1)))[word];
+      counts[k] = reinterpret_cast<const u32*>(&phase.counts_from(lesser(first + k, n - 1)))[word];
     }
     EBUF_UNROLL for (u32 k = 0; k < kBatch; ++k) {
       if (first + k >= n) break;
       f(first + k, sum);
-      sum += is_active(stage.dev_comm(), first + k) ? lesser(counts[k], most) : 0;
+      sum += is_active(phase.dev_comm(), first + k) ? lesser(counts[k], limit) : 0;
     }
   }
   return sum;
 }
 
 // The same, storing the sum before this rank.
-EBUF_FN u32 sum_heads_to(const Stage& stage, u32 word, u32& before) {
-  return sum_heads(stage, word, [&](u32 source, u32 sum) {
-    if (source == stage.dev_comm().rank) before = sum;
+EBUF_FN u32 sum_counts_before(const MoePhase& phase, u32 word, u32& before) {
+  return sum_counts(phase, word, [&](u32 source, u32 sum) {
+    if (source == phase.dev_comm().rank) before = sum;
   });
 }
 
@@ -74,108 +74,109 @@ EBUF_FN u32 with_padding(const MoeArgs& args, u32 rows) {
   return (rows + args.alignment - 1) / args.alignment * args.alignment;
 }
 
-// A team: calls `f(expert, offset)` with where each of a rank's experts begins, and gives the end.
+// A coop: calls `f(expert, offset)` with where each of a rank's experts begins, and gives the end.
 template <class F>
-EBUF_FN u32 each_offset(Team team, const MoeArgs& args, u32 rank, F f) {
+EBUF_FN u32 each_offset(Coop coop, const MoeArgs& args, u32 rank, F f) {
   const u32 local = args.experts_per_rank;
-  return team.scan(
+  return coop.scan(
       local, [&](u32 expert) { return word_at(args.handle.padded, rank * local + expert); }, f);
 }
 
 // A block, in a direct dispatch: works out where our rows begin on each rank, and whether all fit.
-EBUF_FN bool find_places(Team team, const MoeArgs& args, const Stage& stage) {
-  const u32 n = stage.dev_comm().num_ranks, local = args.experts_per_rank;
-  const auto check_room = [&](u32 peer, u32 rows) {
-    const u32 room = stage.head_from(peer).room;
-    if (EBUF_RARELY(rows > room)) fail_with(stage.scope, kFaultNoRoom, peer, rows, room, 0);
-    return rows <= room;
+EBUF_FN bool find_row_offsets(Coop coop, const MoeArgs& args, const MoePhase& phase) {
+  const u32 n = phase.dev_comm().num_ranks, local = args.experts_per_rank;
+  const auto check_capacity = [&](u32 peer, u32 rows) {
+    const u32 max_rows = phase.counts_from(peer).max_rows;
+    if (EBUF_RARELY(rows > max_rows)) fail_with(phase.op, kFaultNoRoom, peer, rows, max_rows, 0);
+    return rows <= max_rows;
   };
-  if (!stage.is(kMoeGrouped)) {
-    return all_in_block(team, n, [&](u32 peer) {
-      return check_room(peer,
-                        sum_heads_to(stage, rank_word(peer), word_at(args.handle.bases, peer)));
+  if (!phase.is(kMoeGrouped)) {
+    return all_in_block(coop, n, [&](u32 peer) {
+      return check_capacity(
+          peer, sum_counts_before(phase, rank_word(peer), word_at(args.handle.bases, peer)));
     });
   }
-  each_in_block(team, n * local, [&](u32 slot) {
-    const u32 rows = sum_heads_to(stage, slot_word(slot), word_at(args.handle.firsts, slot));
-    word_at(args.handle.padded, slot) = with_padding(args, rows);
+  each_in_block(coop, n * local, [&](u32 physical) {
+    const u32 rows =
+        sum_counts_before(phase, expert_word(physical), word_at(args.handle.firsts, physical));
+    word_at(args.handle.padded, physical) = with_padding(args, rows);
   });
   bool fits = true;
-  EBUF_LOOP for (u32 peer = team.place(); peer < n; peer += team.block_teams()) {
-    const u32 rows = each_offset(team, args, peer, [&](u32 expert, u32 offset) {
+  EBUF_LOOP for (u32 peer = coop.warp_id(); peer < n; peer += coop.block_coops()) {
+    const u32 rows = each_offset(coop, args, peer, [&](u32 expert, u32 offset) {
       word_at(args.handle.firsts, peer * local + expert) += offset;
     });
-    fits &= team.one([&] { return check_room(peer, rows); });
+    fits &= coop.one([&] { return check_capacity(peer, rows); });
   }
-  return team.all_in_block(fits);
+  return coop.all_in_block(fits);
 }
 
-// A block: fills in the heads, except for what `post_heads` does.
-EBUF_FN void write_heads(Team team, const MoeArgs& args, const Stage& stage) {
-  const Routing routing(stage.dev_comm(), args);
-  const u32 n = stage.dev_comm().num_ranks, local = args.experts_per_rank;
-  if (routing.is_by_host()) {
-    each_in_block(team, n, [&](u32 peer) {
-      stage.head_to(peer).to_agent =
-          stage.is_afar(peer) ? routing.total(routing.records_bucket(peer)) : 0;
+// A block: fills in the heads, except for what `post_counts` does.
+EBUF_FN void write_counts(Coop coop, const MoeArgs& args, const MoePhase& phase) {
+  const Routing routing(phase.dev_comm(), args);
+  const u32 n = phase.dev_comm().num_ranks, local = args.experts_per_rank;
+  if (routing.is_hierarchical()) {
+    each_in_block(coop, n, [&](u32 peer) {
+      phase.counts_to(peer).to_forwarder =
+          phase.is_proxied(peer) ? routing.total(routing.records_bucket(peer)) : 0;
     });
   }
-  each_in_block(team, n + routing.num_slots(), [&](u32 bucket) {
-    const u32 total = routing.total(bucket), slot = bucket - n;
-    const bool to_all = bucket < n || (stage.is(kMoeZeroCopy) && stage.is(kMoeGrouped));
-    const u32 first = to_all ? 0 : slot / local, end = to_all ? n : first + 1;
+  each_in_block(coop, n + routing.num_physical_experts(), [&](u32 bucket) {
+    const u32 total = routing.total(bucket), physical = bucket - n;
+    const bool to_all = bucket < n || (phase.is(kMoeZeroCopy) && phase.is(kMoeGrouped));
+    const u32 first = to_all ? 0 : physical / local, end = to_all ? n : first + 1;
     EBUF_LOOP for (u32 peer = first; peer < end; ++peer) {
       reinterpret_cast<u32*>(
-          &stage.head_to(peer))[bucket < n ? rank_word(bucket) : slot_word(slot)] = total;
+          &phase.counts_to(peer))[bucket < n ? rank_word(bucket) : expert_word(physical)] = total;
     }
   });
 }
 
 // A block: opens the send half. It routes the tokens, waits for the slabs, and posts the heads.
-EBUF_FN bool route(Team team, const MoeArgs& args, Stage& stage) {
-  const DevComm& dev_comm = stage.dev_comm();
+EBUF_FN bool route(Coop coop, const MoeArgs& args, MoePhase& phase) {
+  const DevComm& dev_comm = phase.dev_comm();
   const Routing routing(dev_comm, args);
   const u32 n = dev_comm.num_ranks;
   u32* handle_tags = at<u32>(args.handle.handle_tags);
-  const u64 emptied = stage.look_at_slabs();
-  if (!stage.is(kMoeReplay)) {
-    if (!stage.is(kMoeMarked)) stage.ok = routing.mark(team, stage.scope, 0, routing.num_words());
-    routing.count(team);
+  const u64 emptied = phase.load_emptied();
+  if (!phase.is(kMoeReplay)) {
+    if (!phase.is(kMoeMarked)) phase.ok = routing.mark(coop, phase.op, 0, routing.num_words());
+    routing.count(coop);
   }
 
-  const bool free = stage.in_first_team([&] {
-    const bool routed = team.one([&] {
-      if (!stage.is(kMoeReplay)) handle_tags[0] = stage.handle_seal(0);
-      handle_tags[1] = 0;
+  const bool free = phase.in_first_coop([&] {
+    const bool routed = coop.one([&] {
+      if (!phase.is(kMoeReplay)) handle_tags[kRoutedTag] = phase.handle_tag(kRoutedTag);
+      handle_tags[kDeliveredTag] = 0;
       const u32 absent = routing.total(routing.absent_bucket());
-      handle_tags[2] = absent;
-      handle_tags[3] = stage.is(kMoeReplay) ? 0 : absent;
+      handle_tags[kAbsentTokens] = absent;
+      handle_tags[kUnreportedAbsentTokens] = phase.is(kMoeReplay) ? 0 : absent;
       // The host has checked this, but a graph may date from before the slabs shrank.
       const bool fits = args.num_tokens <= dev_comm.moe_tokens;
       if (EBUF_RARELY(!fits))
-        fail_with(stage.scope, kFaultTooManyTokens, dev_comm.rank, args.num_tokens,
+        fail_with(phase.op, kFaultTooManyTokens, dev_comm.rank, args.num_tokens,
                   dev_comm.moe_tokens, 0);
-      return fits && stage.expect(handle_tags[0] == stage.handle_seal(0));
+      return fits && phase.expect(handle_tags[kRoutedTag] == phase.handle_tag(kRoutedTag));
     });
-    return routed && stage.await_slabs(emptied);
+    return routed && phase.await_slabs(emptied);
   });
   if (!free) return false;
-  const bool direct = stage.is(kMoeZeroCopy);
-  if (!direct) admit_next_kernel();
-  if (stage.leads()) write_heads(team, args, stage);
-  stage.post_heads(4 * n * args.experts_per_rank);
-  if (direct) {
-    if (!stage.in_first_team([&] {
-          return stage.await_heads() && stage.match_heads() && stage.none_has_given_up();
+  const bool zero_copy = phase.is(kMoeZeroCopy);
+  if (!zero_copy) launch_dependents();
+  if (phase.is_leader()) write_counts(coop, args, phase);
+  phase.post_counts(4 * n * args.experts_per_rank);
+  if (zero_copy) {
+    if (!phase.in_first_coop([&] {
+          return phase.await_counts() && phase.match_headers() && phase.no_peer_has_failed();
         }) ||
-        !find_places(team, args, stage))
+        !find_row_offsets(coop, args, phase))
       return false;
   }
-  if (team.place() != 0) return true;
+  if (coop.warp_id() != 0) return true;
   u32 rows = 0;
   for (u32 peer = 0; dev_comm.tracing && peer < n; ++peer)
     rows += routing.total(routing.records_bucket(peer));
-  return stage.hand_over(rows, rows - routing.total(dev_comm.rank));
+  return phase.end_opening(rows, rows - routing.total(dev_comm.rank));
 }
 
 EBUF_FN void prefetch_ids(const MoeArgs& args) {
@@ -183,62 +184,63 @@ EBUF_FN void prefetch_ids(const MoeArgs& args) {
 }
 
 // After a fault here, the next kernel finds that the rank has failed.
-EBUF_FN void moe_route(Team team, const MoeArgs& args) {
+EBUF_FN void moe_route(Coop coop, const MoeArgs& args) {
   if (!(args.mode & (kMoeMarked | kMoeReplay))) prefetch_ids(args);
-  Stage stage(team, args, Stage::kOpens);
-  if (stage.ok) route(team, args, stage);
+  MoePhase phase(coop, args, MoePhase::kOpens);
+  if (phase.ok) route(coop, args, phase);
 }
 
 // In a direct and grouped dispatch: the row of a token's first choice on a rank.
 EBUF_FN u32 first_row(const Routing& routing, const MoeArgs& args, u32 token, u32 peer) {
   u32 found = kNowhere;
   for (u32 k = args.top_k; k-- > 0;) {
-    const u32 slot = routing.slot(token, k);
-    if (slot != kNowhere && slot - peer * args.experts_per_rank < args.experts_per_rank)
-      found = slot;
+    const u32 physical = routing.physical_expert(token, k);
+    if (physical != kNowhere && physical - peer * args.experts_per_rank < args.experts_per_rank)
+      found = physical;
   }
   if (found == kNowhere) return kNowhere;
-  return word_at(args.handle.firsts, found) + routing.position(token, routing.slot_bucket(found));
+  return word_at(args.handle.firsts, found) + routing.position(token, routing.expert_bucket(found));
 }
 
 // An item is a piece of a token's row, or what else goes in its records.
 template <bool kQuantize>
-EBUF_FN void scatter(Team team, const MoeArgs& args, const Stage& stage) {
-  const DevComm& dev_comm = stage.dev_comm();
+EBUF_FN void scatter(Coop coop, const MoeArgs& args, const MoePhase& phase) {
+  const DevComm& dev_comm = phase.dev_comm();
   const Routing routing(dev_comm, args);
   const u32 row_bytes = kQuantize ? 2 * args.data_bytes : args.data_bytes;
   const u32 pieces = (row_bytes + kPieceBytes - 1) / kPieceBytes;
-  const u32 scales_at = args.top_k * sizeof(Choice);
+  const u32 scales_at = args.top_k * sizeof(TopkEntry);
 
-  stage.each_item(args.num_tokens * (pieces + 1), [&](u32 item) {
+  phase.each_item(args.num_tokens * (pieces + 1), [&](u32 item) {
     const u32 token = item / (pieces + 1), piece = item % (pieces + 1);
     // Each place has the row's address, and the scales'.
-    const List list = collect(team, dev_comm.num_ranks, [&](u32 step) {
-      const u32 peer = staggered(dev_comm, step),
+    const RowList list = collect(coop, dev_comm.num_ranks, [&](u32 step) {
+      const u32 peer = rank_after(dev_comm, step),
                 position = routing.position(token, routing.records_bucket(peer));
-      if (position == kNowhere || !stage.is_below(position, dev_comm.moe_tokens)) return Place{};
-      const u64 record = stage.record_to(peer, position);
-      if (!stage.is(kMoeZeroCopy)) return Place{record + args.row_offset, record + scales_at};
-      const u32 row = stage.is(kMoeGrouped) ? first_row(routing, args, token, peer)
+      if (position == kNowhere || !phase.is_below(position, dev_comm.moe_tokens)) return RowRef{};
+      const u64 record = phase.record_to(peer, position);
+      if (!phase.is(kMoeZeroCopy)) return RowRef{record + args.row_offset, record + scales_at};
+      const u32 row = phase.is(kMoeGrouped) ? first_row(routing, args, token, peer)
                                             : word_at(args.handle.bases, peer) + position;
-      if (!stage.is_below(row, stage.head_from(peer).room)) return Place{};
-      return Place{peer_ptr(dev_comm, peer, args.heap_offset) + u64{row} * args.data_bytes,
-                   record + scales_at};
+      if (!phase.is_below(row, phase.counts_from(peer).max_rows)) return RowRef{};
+      return RowRef{peer_ptr(dev_comm, peer, args.heap_offset) + u64{row} * args.data_bytes,
+                    record + scales_at};
     });
     const u64 row = args.rows + u64{token} * row_bytes;
     const u32 begin = piece * kPieceBytes, bytes = clip(begin, kPieceBytes, row_bytes);
     if (piece < pieces) {
       if (kQuantize)
-        return quantize_to_list(team, list, begin / 2, bytes / 2, row, stage.is(kMoePowerOfTwo));
-      return copy_to_list(team, list, begin, row + begin, bytes, stage.is(kMoeAligned),
+        return quantize_to_list(coop, list, begin / 2, bytes / 2, row, phase.is(kMoePowerOfTwo));
+      return copy_to_list(coop, list, begin, row + begin, bytes, phase.is(kMoeAligned),
                           row_policy(args));
     }
-    team.each(args.top_k, [&](u32 k) {
-      const u32 slot = routing.slot(token, k);
-      const Choice choice{
-          slot, slot == kNowhere ? 0 : routing.position(token, routing.slot_bucket(slot)),
+    coop.each(args.top_k, [&](u32 k) {
+      const u32 physical = routing.physical_expert(token, k);
+      const TopkEntry entry{
+          physical,
+          physical == kNowhere ? 0 : routing.position(token, routing.expert_bucket(physical)),
           args.weights ? at<const float>(args.weights)[u64{token} * args.top_k + k] : 0.0f, token};
-      for (u32 i = 0; i < list.count; ++i) at<Choice>(list[i].extra - scales_at)[k] = choice;
+      for (u32 i = 0; i < list.count; ++i) at<TopkEntry>(list[i].extra - scales_at)[k] = entry;
       if (!args.kept_ids) return;
       const u32 index = token * args.top_k + k;
       if (args.id_bytes == 8) {
@@ -247,31 +249,31 @@ EBUF_FN void scatter(Team team, const MoeArgs& args, const Stage& stage) {
         word_at(args.kept_ids, index) = routing.id_of(index);
       }
     });
-    team.each(routing.is_by_host() ? dev_comm.num_ranks : 0, [&](u32 peer) {
-      const u32 position = stage.is_afar(peer) ? routing.position(token, peer) : kNowhere;
-      if (position == kNowhere || !stage.is_below(position, dev_comm.moe_tokens)) return;
-      word_at(stage.index_to(peer), position) =
-          routing.position(token, routing.records_bucket(routing.agent_for(peer)));
+    coop.each(routing.is_hierarchical() ? dev_comm.num_ranks : 0, [&](u32 peer) {
+      const u32 position = phase.is_proxied(peer) ? routing.position(token, peer) : kNowhere;
+      if (position == kNowhere || !phase.is_below(position, dev_comm.moe_tokens)) return;
+      word_at(phase.index_to(peer), position) =
+          routing.position(token, routing.records_bucket(routing.forwarder_for(peer)));
     });
-    team.each(kQuantize ? 0 : args.num_scales, [&](u32 column) {
+    coop.each(kQuantize ? 0 : args.num_scales, [&](u32 column) {
       const u32 value = load_scale(args, scale_address(args, token, column));
       for (u32 i = 0; i < list.count; ++i)
         store_scale(args, list[i].extra + column * args.scale_bytes, value);
     });
   });
 
-  stage.finish([&] {
+  phase.finish([&] {
     const auto tokens = [&](u32 peer) { return routing.total(peer); };
     const auto records = [&](u32 peer) { return routing.total(routing.records_bucket(peer)); };
-    return (!routing.is_by_host() || stage.send_indices(tokens)) && stage.fill(records) &&
-           stage.close();
+    return (!routing.is_hierarchical() || phase.send_indices(tokens)) &&
+           phase.signal_filled(records) && phase.close();
   });
 }
 
 template <bool kQuantize>
-EBUF_FN void moe_scatter(Team team, const MoeArgs& args) {
-  const Stage stage(team, args, Stage::kWorks);
-  stage.ok ? scatter<kQuantize>(team, args, stage) : stage.skip();
+EBUF_FN void moe_scatter(Coop coop, const MoeArgs& args) {
+  const MoePhase phase(coop, args, MoePhase::kWorks);
+  phase.ok ? scatter<kQuantize>(coop, args, phase) : phase.skip();
 }
 
 }  // namespace ebuf

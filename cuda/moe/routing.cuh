@@ -15,17 +15,17 @@ constexpr u32 kNowhere = ~0u;
 
 // In place of its slot, the handle has this for a choice whose expert is on an inactive rank.
 constexpr u32 kAbsent = 1u << 31;
-EBUF_FN u32 absent_choice(u32 expert, u32 rank) { return kAbsent | rank << 16 | expert; }
+EBUF_FN u32 absent_entry(u32 expert, u32 rank) { return kAbsent | rank << 16 | expert; }
 
 // One thread: fails the dispatch, and names the first such choice.
-EBUF_COLD void fail_on_absent_expert(Scope scope, const MoeArgs* args) {
-  const u32* slots = at<const u32>(args->handle.slots);
-  const u32 choices = args->num_tokens * args->top_k;
+EBUF_COLD void fail_on_absent_expert(OpContext op, const MoeArgs* args) {
+  const u32* physicals = at<const u32>(args->handle.slots);
+  const u32 entries = args->num_tokens * args->top_k;
   u32 first = 0;
-  while (first < choices && (slots[first] < kAbsent || slots[first] == kNowhere)) ++first;
-  if (first == choices) return fail(scope, kFaultBadHandle, scope.dev_comm->rank);
-  fail_with(scope, kFaultAbsentExpert, scope.dev_comm->rank, first / args->top_k,
-            slots[first] & 0xffff, (slots[first] - kAbsent) >> 16);
+  while (first < entries && (physicals[first] < kAbsent || physicals[first] == kNowhere)) ++first;
+  if (first == entries) return fail(op, kFaultBadHandle, op.dev_comm->rank);
+  fail_with(op, kFaultAbsentExpert, op.dev_comm->rank, first / args->top_k,
+            physicals[first] & 0xffff, (physicals[first] - kAbsent) >> 16);
 }
 
 class Routing {
@@ -34,30 +34,32 @@ class Routing {
       : dev_comm_(dev_comm),
         args_(args),
         num_ranks_(dev_comm.num_ranks),
-        num_slots_(num_ranks_ * args.experts_per_rank) {}
+        num_physical_experts_(num_ranks_ * args.experts_per_rank) {}
 
   EBUF_FN u32 num_words() const { return (args_.num_tokens + 31) / 32; }
-  EBUF_FN u32 num_slots() const { return num_slots_; }
+  EBUF_FN u32 num_physical_experts() const { return num_physical_experts_; }
   EBUF_FN u32 num_buckets() const { return absent_bucket() + 1; }
   // The tokens that have an expert on an inactive rank.
-  EBUF_FN u32 absent_bucket() const { return num_slots_ + (is_by_host() ? 2 : 1) * num_ranks_; }
-  EBUF_FN u32 slot_bucket(u32 slot) const { return num_ranks_ + slot; }
-  EBUF_FN bool is_by_host() const {
+  EBUF_FN u32 absent_bucket() const {
+    return num_physical_experts_ + (is_hierarchical() ? 2 : 1) * num_ranks_;
+  }
+  EBUF_FN u32 expert_bucket(u32 physical) const { return num_ranks_ + physical; }
+  EBUF_FN bool is_hierarchical() const {
     return EBUF_RARELY(has_mode(dev_comm_, args_, kMoeHierarchical));
   }
-  EBUF_FN u32 agent_for(u32 rank) const {
+  EBUF_FN u32 forwarder_for(u32 rank) const {
     return hosts_of(dev_comm_).forward_routes[rank].our_forwarder;
   }
   // The tokens whose records go to a rank itself.
   EBUF_FN u32 records_bucket(u32 rank) const {
-    return is_by_host() ? num_ranks_ + num_slots_ + rank : rank;
+    return is_hierarchical() ? num_ranks_ + num_physical_experts_ + rank : rank;
   }
   EBUF_FN u32 total(u32 bucket) const { return word_at(args_.handle.totals, bucket); }
 
   // The slot of a token's choice number k, or kNowhere.
-  EBUF_FN u32 slot(u32 token, u32 k) const {
-    const u32 slot = word_at(args_.handle.slots, u64{token} * args_.top_k + k);
-    return slot < num_slots_ ? slot : kNowhere;
+  EBUF_FN u32 physical_expert(u32 token, u32 k) const {
+    const u32 physical = word_at(args_.handle.slots, u64{token} * args_.top_k + k);
+    return physical < num_physical_experts_ ? physical : kNowhere;
   }
 
   // The token's position in the bucket, or kNowhere.
@@ -70,32 +72,32 @@ class Routing {
   }
 
   // A block: sets the bits of some words. False after a fault.
-  EBUF_FN bool mark(Team team, const Scope& scope, u32 first_word, u32 end_word) const {
+  EBUF_FN bool mark(Coop coop, const OpContext& op, u32 first_word, u32 end_word) const {
     u32* bits = &word_at(args_.handle.bits, u64{first_word} * num_buckets());
-    each_in_block(team, (end_word - first_word) * num_buckets(), [&](u32 i) { bits[i] = 0; });
+    each_in_block(coop, (end_word - first_word) * num_buckets(), [&](u32 i) { bits[i] = 0; });
     const u32 first_token = 32 * first_word, end_token = lesser(32 * end_word, args_.num_tokens);
-    return all_in_block(team, (end_token - first_token) * args_.top_k, [&](u32 i) {
-      const u32 token = i / args_.top_k, choice = first_token * args_.top_k + i;
-      u32 slot = kNowhere;
-      const bool is_valid = look_up(scope, first_token + token, choice, slot);
-      const u32 rank = slot / args_.experts_per_rank;
-      const bool absent = EBUF_RARELY(slot != kNowhere && !is_active(dev_comm_, rank));
-      word_at(args_.handle.slots, choice) = absent ? absent_choice(id_of(choice), rank) : slot;
-      if (slot == kNowhere) return is_valid;
+    return all_in_block(coop, (end_token - first_token) * args_.top_k, [&](u32 i) {
+      const u32 token = i / args_.top_k, entry = first_token * args_.top_k + i;
+      u32 physical = kNowhere;
+      const bool is_valid = look_up(op, first_token + token, entry, physical);
+      const u32 rank = physical / args_.experts_per_rank;
+      const bool absent = EBUF_RARELY(physical != kNowhere && !is_active(dev_comm_, rank));
+      word_at(args_.handle.slots, entry) = absent ? absent_entry(id_of(entry), rank) : physical;
+      if (physical == kNowhere) return is_valid;
       u32* word = bits + token / 32 * num_buckets();
       set_bits(word + (absent ? absent_bucket() : rank), 1u << token % 32);
       if (absent) return true;
-      set_bits(word + slot_bucket(slot), 1u << token % 32);
-      if (is_by_host()) set_bits(word + records_bucket(agent_for(rank)), 1u << token % 32);
+      set_bits(word + expert_bucket(physical), 1u << token % 32);
+      if (is_hierarchical()) set_bits(word + records_bucket(forwarder_for(rank)), 1u << token % 32);
       return true;
     });
   }
 
   // A block, after all words are marked.
-  EBUF_FN void count(Team team) const {
+  EBUF_FN void count(Coop coop) const {
     constexpr u32 kBatch = 32;
     const u32 stride = num_buckets(), words = num_words();
-    each_in_block(team, stride, [&](u32 bucket) {
+    each_in_block(coop, stride, [&](u32 bucket) {
       const u32* bits = &word_at(args_.handle.bits, bucket);
       u32* before = &word_at(args_.handle.before, bucket);
       u32 sum = 0, word = 0;
@@ -117,47 +119,47 @@ class Routing {
     });
   }
 
-  EBUF_FN int64_t id_of(u32 choice) const {
-    return args_.id_bytes == 8 ? at<const int64_t>(args_.ids)[choice]
-                               : at<const int32_t>(args_.ids)[choice];
+  EBUF_FN int64_t id_of(u32 entry) const {
+    return args_.id_bytes == 8 ? at<const int64_t>(args_.ids)[entry]
+                               : at<const int32_t>(args_.ids)[entry];
   }
 
  private:
   // Sets `found` if the choice has a slot. False after a fault.
-  EBUF_FN bool look_up(const Scope& scope, u32 token, u32 choice, u32& found) const {
-    const int64_t id = id_of(choice);
+  EBUF_FN bool look_up(const OpContext& op, u32 token, u32 entry, u32& found) const {
+    const int64_t id = id_of(entry);
     if (id == -1) return true;
     if (EBUF_RARELY(static_cast<u64>(id) >= args_.num_experts)) {
-      fail_with(scope, kFaultBadExpert, scope.dev_comm->rank, token, id, args_.num_experts);
+      fail_with(op, kFaultBadExpert, op.dev_comm->rank, token, id, args_.num_experts);
       return false;
     }
-    const u32 slot = args_.placement ? word_at(args_.placement, id) : id;
-    if (EBUF_RARELY(slot >= num_slots_ && slot != kNowhere)) {
-      fail_with(scope, kFaultBadPlacement, scope.dev_comm->rank, id, static_cast<int32_t>(slot),
-                num_slots_);
+    const u32 physical = args_.placement ? word_at(args_.placement, id) : id;
+    if (EBUF_RARELY(physical >= num_physical_experts_ && physical != kNowhere)) {
+      fail_with(op, kFaultBadPlacement, op.dev_comm->rank, id, static_cast<int32_t>(physical),
+                num_physical_experts_);
       return false;
     }
-    found = slot;
+    found = physical;
     return true;
   }
 
   const DevComm& dev_comm_;
   const MoeArgs& args_;
   u32 num_ranks_;
-  u32 num_slots_;
+  u32 num_physical_experts_;
 };
 
 // Marks a large batch with the whole SM budget, ahead of its send half.
-EBUF_FN void moe_mark(Team team, const MoeArgs& args) {
+EBUF_FN void moe_mark(Coop coop, const MoeArgs& args) {
   u64 halves;
   const DevComm& dev_comm = enter_block(
       args.dev_comm, halves, [&] { return load_flag(&channel_of(args.ticket).sequence); });
   const Routing routing(dev_comm, args);
-  const u32 share = (routing.num_words() + team.num_blocks() - 1) / team.num_blocks();
-  const u32 first = team.block() * share;
+  const u32 words_per_block = (routing.num_words() + coop.num_blocks() - 1) / coop.num_blocks();
+  const u32 first = coop.block() * words_per_block;
   if (first >= routing.num_words()) return;
-  routing.mark(team, {&dev_comm, halves / 2, kOpDispatch, Patience::kTimeout}, first,
-               lesser(first + share, routing.num_words()));
+  routing.mark(coop, {&dev_comm, halves / 2, kOpDispatch, DeadlineMode::kTimeout}, first,
+               lesser(first + words_per_block, routing.num_words()));
 }
 
 // The ranks' tokens lie here one rank after another. This finds whose token number `index` is.
@@ -179,7 +181,7 @@ struct Arrival {
 };
 
 // By host: the tokens of all sources whose agent this rank is.
-EBUF_FN u32 num_client_tokens(const DevComm& dev_comm, const MoeArgs& args) {
+EBUF_FN u32 num_forwarded_tokens(const DevComm& dev_comm, const MoeArgs& args) {
   return lesser(word_at(args.handle.forwarded_offsets, dev_comm.num_ranks), args.max_forwarded);
 }
 

@@ -3,7 +3,7 @@
 // Each batch has a lane for either, or one for both, and each lane a slab in every part of the MoE
 // region: a head, and then a record for each token. A call has a send half and a receive half,
 // which take turns on the lane's channel. A half is two kernels. One block opens it and does all
-// the waiting; then the whole SM budget moves the rows, and its last team closes it. For a small
+// the waiting; then the whole SM budget moves the rows, and its last coop closes it. For a small
 // batch a half can be one kernel instead: see `small.cuh`.
 //
 // Three signals count a lane's calls: the head is `posted`, the records are `filled`, and the
@@ -22,24 +22,24 @@ namespace ebuf {
 
 // What a sender tells each rank first. The tokens for each slot follow it: for all slots if that
 // rank needs them to place rows, and else for its own.
-struct Head {
+struct CountsHeader {
   Header header;
-  u32 room;  // rows in the sender's symmetric tensor
+  u32 max_rows;  // rows in the sender's symmetric tensor
   u32 to_rank[kMaxRanks];
-  u32 to_agent;  // by host: the records that this very rank gets
+  u32 to_forwarder;  // by host: the records that this very rank gets
 };
-static_assert(sizeof(Head) <= kMoeHeadBytes);
+static_assert(sizeof(CountsHeader) <= kMoeHeadBytes);
 
 // One of a half's kernels, with its slabs.
-class Stage : public MoeFrame {
+class MoePhase : public MoeFrame {
  public:
-  EBUF_FN Stage(Team team, const MoeArgs& args, Role role) : MoeFrame(team, args, role) {}
+  EBUF_FN MoePhase(Coop coop, const MoeArgs& args, Role role) : MoeFrame(coop, args, role) {}
 
-  EBUF_FN Head& head_to(u32 peer) const {
-    return *at<Head>(outbox(dev_comm(), peer, kMoe, slab()));
+  EBUF_FN CountsHeader& counts_to(u32 peer) const {
+    return *at<CountsHeader>(outbox(dev_comm(), peer, kMoe, slab()));
   }
-  EBUF_FN const Head& head_from(u32 peer) const {
-    return *at<Head>(inbox(dev_comm(), peer, kMoe, slab()));
+  EBUF_FN const CountsHeader& counts_from(u32 peer) const {
+    return *at<CountsHeader>(inbox(dev_comm(), peer, kMoe, slab()));
   }
   EBUF_FN u64 record_to(u32 peer, u32 position) const {
     return outbox(dev_comm(), peer, kMoe, record(position));
@@ -51,118 +51,118 @@ class Stage : public MoeFrame {
   // By host: where among the agent's records each token of a rank is.
   EBUF_FN u64 index_to(u32 peer) const { return outbox(dev_comm(), peer, kMoe, index()); }
   EBUF_FN u64 index_from(u32 peer) const { return inbox(dev_comm(), peer, kMoe, index()); }
-  EBUF_FN const ForwardRoute& liaison(u32 peer) const {
+  EBUF_FN const ForwardRoute& forward_route(u32 peer) const {
     return hosts_of(dev_comm()).forward_routes[peer];
   }
-  EBUF_FN bool is_afar(u32 peer) const { return dev_comm().peers[peer].proxied; }
-  EBUF_FN u64 record_at_agent(u32 source, u32 position) const {
-    return liaison(source).slabs + record(position);
+  EBUF_FN bool is_proxied(u32 peer) const { return dev_comm().peers[peer].proxied; }
+  EBUF_FN u64 record_at_forwarder(u32 source, u32 position) const {
+    return forward_route(source).slabs + record(position);
   }
   // What a rank of our host has staged for one of another.
-  EBUF_FN u64 record_staged(u32 mate, u32 peer, u32 position) const {
-    return liaison(mate).staging + liaison(peer).staging + record(position);
+  EBUF_FN u64 record_staged(u32 host_peer, u32 peer, u32 position) const {
+    return forward_route(host_peer).staging + forward_route(peer).staging + record(position);
   }
 
   // Spreads `f` over the active ranks.
   template <class F>
   EBUF_FN bool each_rank(F f) const {
-    return team_.all(dev_comm().num_ranks, [&](u32 step) {
-      const u32 peer = staggered(dev_comm(), step);
+    return coop_.all(dev_comm().num_ranks, [&](u32 step) {
+      const u32 peer = rank_after(dev_comm(), step);
       return !is_active(dev_comm(), peer) || f(peer);
     });
   }
 
-  // A team: whether every rank has given this signal `calls` times.
-  EBUF_FN bool has_come(u32 which, u64 calls) const {
+  // A coop: whether every rank has given this signal `calls` times.
+  EBUF_FN bool all_signalled(u32 which, u64 calls) const {
     return each_rank(
         [&](u32 peer) { return read_signal(dev_comm(), peer, signal_word(which)) >= calls; });
   }
 
-  // A team: waits for that.
+  // A coop: waits for that.
   EBUF_FN bool await(u32 which, u64 calls) const {
-    const Recorder notes = role_ == kWorks || leads() ? recorder() : Recorder();
+    const Recorder notes = role_ == kWorks || is_leader() ? recorder() : Recorder();
     return each_rank([&](u32 peer) {
-      return wait(scope, peer, [&] {
-        const bool there = read_signal(dev_comm(), peer, signal_word(which)) >= calls;
-        if (!there) notes.note(peer + 1);
-        return there;
+      return wait(op, peer, [&] {
+        const bool arrived = read_signal(dev_comm(), peer, signal_word(which)) >= calls;
+        if (!arrived) notes.note(peer + 1);
+        return arrived;
       });
     });
   }
 
-  // The first team: begins to read whether the peers have emptied their slabs. Each thread gets one
+  // The first coop: begins to read whether the peers have emptied their slabs. Each thread gets one
   // rank's count, and need not wait for it before `await_slabs`.
-  EBUF_FN u64 look_at_slabs() const {
+  EBUF_FN u64 load_emptied() const {
     u64 emptied = 0;
-    if (team_.place() != 0 || dev_comm().num_ranks > kTeamThreads) return emptied;
-    team_.each(dev_comm().num_ranks, [&](u32 step) {
-      emptied = read_word(dev_comm(), staggered(dev_comm(), step), signal_word(kEmptied));
+    if (coop_.warp_id() != 0 || dev_comm().num_ranks > kCoopThreads) return emptied;
+    coop_.each(dev_comm().num_ranks, [&](u32 step) {
+      emptied = read_word(dev_comm(), rank_after(dev_comm(), step), signal_word(kEmptied));
     });
     return emptied;
   }
 
-  // The first team. No acquire is needed: our stores cannot pass the loads that they depend on.
+  // The first coop. No acquire is needed: our stores cannot pass the loads that they depend on.
   EBUF_FN bool await_slabs(u64 emptied) const {
-    return !EBUF_RARELY(!each_rank([&](u32) { return emptied >= scope.sequence; })) ||
-           await(kEmptied, scope.sequence);
+    return !EBUF_RARELY(!each_rank([&](u32) { return emptied >= op.sequence; })) ||
+           await(kEmptied, op.sequence);
   }
 
-  // A team: waits until the other hosts' records of this dispatch are at their agents.
-  EBUF_FN bool await_agents() const {
+  // A coop: waits until the other hosts' records of this dispatch are at their agents.
+  EBUF_FN bool await_forwarders() const {
     return each_rank([&](u32 peer) {
-      const u64* filled = at<u64>(liaison(peer).signal_pad + signal_word(kFilled));
+      const u64* filled = at<u64>(forward_route(peer).signal_pad + signal_word(kFilled));
       // Pairs with the release of the agent's proxy.
-      return !is_afar(peer) ||
-             wait(scope, peer, [&] { return load_acquire(filled) > scope.sequence; });
+      return !is_proxied(peer) ||
+             wait(op, peer, [&] { return load_acquire(filled) > op.sequence; });
     });
   }
 
-  // The last team: tells the ranks of our host that this kernel's writes are done, waits for
+  // The last coop: tells the ranks of our host that this kernel's writes are done, waits for
   // theirs, and hands over to one more kernel.
-  EBUF_FN bool meet_host() const {
+  EBUF_FN bool sync_host() const {
     const bool met =
-        each_rank([&](u32 peer) { return is_afar(peer) || tell(peer, kFilled); }) &&
+        each_rank([&](u32 peer) { return is_proxied(peer) || notify(peer, kFilled); }) &&
         each_rank([&](u32 peer) {
-          return is_afar(peer) || wait_until(scope, peer, signal_word(kFilled), scope.sequence + 1);
+          return is_proxied(peer) || wait_until(op, peer, signal_word(kFilled), op.sequence + 1);
         });
-    admit_next_kernel();
-    team_.first([&] { store_flag(&channel().taken, 0); });
+    launch_dependents();
+    coop_.first([&] { store_flag(&channel().taken, 0); });
     return met;
   }
 
-  // A team: sends the first `tokens(peer)` words of the index to each rank of the other hosts.
+  // A coop: sends the first `tokens(peer)` words of the index to each rank of the other hosts.
   template <class F>
   EBUF_FN bool send_indices(F tokens) const {
     return each_rank([&](u32 peer) {
       const u64 bytes = u64{lesser(tokens(peer), dev_comm().moe_tokens)} * 4;
-      return !is_afar(peer) || !bytes ||
-             signal_after(scope, peer, {kMoe, index(), bytes}, kNone, 0);
+      return !is_proxied(peer) || !bytes ||
+             signal_after(op, peer, {kMoe, index(), bytes}, kNone, 0);
     });
   }
 
-  // The whole block calls this. The leading block's last team sends the heads with `extra` bytes
+  // The whole block calls this. The leading block's last coop sends the heads with `extra` bytes
   // after each. A fault shows in the next wait, or in `finish`.
-  EBUF_FN void post_heads(u32 extra) const {
-    if (!leads() || !is_last_in_block(team_)) return;
+  EBUF_FN void post_counts(u32 extra) const {
+    if (!is_leader() || !is_last_in_block(coop_)) return;
     each_rank([&](u32 peer) {
-      EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) head_to(peer).header.words[i] =
+      EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) counts_to(peer).header.words[i] =
           args_.header[i];
-      head_to(peer).room = args_.max_rows;
-      const Extent head{kMoe, slab(), kMoeHeadBytes + extra};
-      return signal_after(scope, peer, head, signal_word(kPosted), scope.sequence + 1);
+      counts_to(peer).max_rows = args_.max_rows;
+      const Extent counts{kMoe, slab(), kMoeHeadBytes + extra};
+      return signal_after(op, peer, counts, signal_word(kPosted), op.sequence + 1);
     });
   }
 
-  // A team: waits for all heads.
-  EBUF_FN bool await_heads() const { return await(kPosted, scope.sequence + 1); }
+  // A coop: waits for all heads.
+  EBUF_FN bool await_counts() const { return await(kPosted, op.sequence + 1); }
 
-  // A team: compares them with this call.
-  EBUF_FN bool match_heads() const {
+  // A coop: compares them with this call.
+  EBUF_FN bool match_headers() const {
     // Every rank has begun, so no long wait lies ahead. But on a shared GPU, two kernels that each
     // hold the whole budget could leave no SM to the peers.
-    if (role_ == kOpens) admit_next_kernel();
+    if (role_ == kOpens) launch_dependents();
     return each_rank([&](u32 peer) {
-      const Header theirs = head_from(peer).header;
+      const Header theirs = counts_from(peer).header;
       Header ours = theirs;
       u64 difference = 0;
       EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) {
@@ -170,30 +170,30 @@ class Stage : public MoeFrame {
         if (i == 1 || !is(kMoePeek)) ours.words[i] = args_.header[i];
         difference |= ours.words[i] ^ theirs.words[i];
       }
-      if (EBUF_RARELY(difference)) fail_on_mismatch(scope, peer, ours, theirs);
+      if (EBUF_RARELY(difference)) fail_on_mismatch(op, peer, ours, theirs);
       return !difference;
     });
   }
 
-  // A team, before it writes the peers' tensors or after it has read them.
-  EBUF_FN bool none_has_given_up() const {
-    return each_rank([&](u32 peer) { return has_not_given_up(scope, peer); });
+  // A coop, before it writes the peers' tensors or after it has read them.
+  EBUF_FN bool no_peer_has_failed() const {
+    return each_rank([&](u32 peer) { return peer_has_not_failed(op, peer); });
   }
 
-  // A team: sends the first `records(peer)` records to each rank.
+  // A coop: sends the first `records(peer)` records to each rank.
   template <class F>
-  EBUF_FN bool fill(F records) const {
+  EBUF_FN bool signal_filled(F records) const {
     return each_rank([&](u32 peer) {
-      if (!EBUF_RARELY(dev_comm().peers[peer].proxied)) return tell(peer, kFilled);
+      if (!EBUF_RARELY(dev_comm().peers[peer].proxied)) return notify(peer, kFilled);
       const u64 bytes = u64{lesser(records(peer), dev_comm().moe_tokens)} * args_.record_bytes;
-      return signal_after(scope, peer, {kMoe, record(0), bytes}, signal_word(kFilled),
-                          scope.sequence + 1);
+      return signal_after(op, peer, {kMoe, record(0), bytes}, signal_word(kFilled),
+                          op.sequence + 1);
     });
   }
 
-  // A team.
-  EBUF_FN bool empty() const {
-    return each_rank([&](u32 peer) { return tell(peer, kEmptied); });
+  // A coop.
+  EBUF_FN bool signal_emptied() const {
+    return each_rank([&](u32 peer) { return notify(peer, kEmptied); });
   }
 
  private:
@@ -206,10 +206,10 @@ class Stage : public MoeFrame {
     return EBUF_SIGNAL(moe, args_.slab_index * kMoeSignals + which);
   }
 
-  EBUF_FN bool tell(u32 peer, u32 which) const {
-    const bool told = put_word(scope, peer, signal_word(which), scope.sequence + 1);
-    ring(dev_comm().peers[peer].doorbell);
-    return told;
+  EBUF_FN bool notify(u32 peer, u32 which) const {
+    const bool sent = put_word(op, peer, signal_word(which), op.sequence + 1);
+    ring_doorbell(dev_comm().peers[peer].doorbell);
+    return sent;
   }
 };
 

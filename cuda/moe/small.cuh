@@ -24,12 +24,12 @@ class ScratchHandle {
     ((args.handle.*parts += shift_), ...);
   }
 
-  // The last half of the last block's teams, which have the fewest rows to move: copies to the
+  // The last half of the last block's coops, which have the fewest rows to move: copies to the
   // caller's handle, between two addresses in that.
-  EBUF_FN void publish(Team team, u64 begin, u64 end) const {
-    const u32 index = team.block_teams() - 1 - team.place(), teams = (team.block_teams() + 1) / 2;
-    if (team.block() != team.num_blocks() - 1 || index >= teams) return;
-    each_in_teams(team, index, teams, (end - begin) / 4,
+  EBUF_FN void publish(Coop coop, u64 begin, u64 end) const {
+    const u32 index = coop.block_coops() - 1 - coop.warp_id(), coops = (coop.block_coops() + 1) / 2;
+    if (coop.block() != coop.num_blocks() - 1 || index >= coops) return;
+    each_in_coops(coop, index, coops, (end - begin) / 4,
                   [&](u32 i) { word_at(begin, i) = word_at(begin + shift_, i); });
   }
 
@@ -38,41 +38,41 @@ class ScratchHandle {
 };
 
 template <bool kQuantize>
-EBUF_FN void moe_dispatch_send(Team team, const MoeArgs& call) {
+EBUF_FN void moe_dispatch_send(Coop coop, const MoeArgs& call) {
   using H = MoeHandle;
   prefetch_ids(call);
-  prefetch_share(call.rows, call.num_tokens * call.data_bytes * (kQuantize ? 2 : 1));
-  prefetch_share(call.weights, call.weights ? call.num_tokens * call.top_k * 4 : 0);
-  prefetch_share(call.scales, call.num_tokens * call.num_scales * call.scale_bytes);
-  Stage stage(team, call, Stage::kOpensAndWorks);
+  prefetch_in_grid(call.rows, call.num_tokens * call.data_bytes * (kQuantize ? 2 : 1));
+  prefetch_in_grid(call.weights, call.weights ? call.num_tokens * call.top_k * 4 : 0);
+  prefetch_in_grid(call.scales, call.num_tokens * call.num_scales * call.scale_bytes);
+  MoePhase phase(coop, call, MoePhase::kOpensAndWorks);
   const ScratchHandle scratch(call, &H::handle_tags, &H::bases, &H::padded, &H::firsts, &H::totals,
                               &H::bits, &H::before, &H::slots);
-  if (!stage.ok || !route(team, scratch.args, stage)) return stage.skip();
-  scratch.publish(team, call.handle.handle_tags, call.handle.rank_offsets);
-  scratch.publish(team, call.handle.totals, call.handle.rows);
-  scatter<kQuantize>(team, scratch.args, stage);
+  if (!phase.ok || !route(coop, scratch.args, phase)) return phase.skip();
+  scratch.publish(coop, call.handle.handle_tags, call.handle.rank_offsets);
+  scratch.publish(coop, call.handle.totals, call.handle.rows);
+  scatter<kQuantize>(coop, scratch.args, phase);
 }
 
-EBUF_FN void moe_dispatch_recv(Team team, const MoeArgs& call) {
+EBUF_FN void moe_dispatch_recv(Coop coop, const MoeArgs& call) {
   using H = MoeHandle;
-  Stage stage(team, call, Stage::kOpensAndWorks);
+  MoePhase phase(coop, call, MoePhase::kOpensAndWorks);
   const ScratchHandle scratch(call, &H::rank_offsets, &H::counts, &H::offsets, &H::bases,
                               &H::starts, &H::padded);
-  if (!plan(team, scratch.args, stage)) return stage.skip();
-  scratch.publish(team, call.handle.rank_offsets, call.handle.starts);
-  Gatherer(team, scratch.args, stage).run();
+  if (!plan(coop, scratch.args, phase)) return phase.skip();
+  scratch.publish(coop, call.handle.rank_offsets, call.handle.starts);
+  Gatherer(coop, scratch.args, phase).run();
 }
 
 template <class T>
-EBUF_FN void moe_combine_send(Team team, const MoeArgs& args) {
-  Stage stage(team, args, Stage::kOpensAndWorks);
-  open_push(team, args, stage) ? push<T>(team, args, stage) : stage.skip();
+EBUF_FN void moe_combine_send(Coop coop, const MoeArgs& args) {
+  MoePhase phase(coop, args, MoePhase::kOpensAndWorks);
+  open_push(coop, args, phase) ? push<T>(coop, args, phase) : phase.skip();
 }
 
 template <class T>
-EBUF_FN void moe_combine_recv(Team team, const MoeArgs& args) {
-  Stage stage(team, args, Stage::kOpensAndWorks);
-  open_sum(args, stage) ? sum<T>(team, args, stage) : stage.skip();
+EBUF_FN void moe_combine_recv(Coop coop, const MoeArgs& args) {
+  MoePhase phase(coop, args, MoePhase::kOpensAndWorks);
+  open_sum(args, phase) ? sum<T>(coop, args, phase) : phase.skip();
 }
 
 }  // namespace ebuf

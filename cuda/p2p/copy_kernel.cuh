@@ -6,14 +6,14 @@
 namespace ebuf {
 
 // What a wait leaves to the kernel after it.
-struct Handover {
+struct PendingCopy {
   u64 sequence;
   u64 bytes;  // or kNone if there is nothing to do
   u64 from;   // or 0 for packets
   u64 to;
 
-  EBUF_FN static Handover of(const Transfer& call) {
-    Handover found{0, kNone, 0, 0};
+  EBUF_FN static PendingCopy of(const Transfer& call) {
+    PendingCopy found{0, kNone, 0, 0};
     if (!(call.mode & kTransferPresent)) return found;
     const ChannelState& channel = channel_of(call.ticket);
     u64 lock;
@@ -27,58 +27,60 @@ struct Handover {
 };
 
 template <bool kSend>
-EBUF_FN void copy_message(Team team, const DevComm& dev_comm, const PipelineArgs& args,
-                          const Handover& found) {
+EBUF_FN void copy_message(Coop coop, const DevComm& dev_comm, const PipelineArgs& args,
+                          const PendingCopy& found) {
   if (found.bytes == kNone) return;
   const ChannelTicket& ticket = (kSend ? args.send : args.recv).ticket;
-  if (found.from) copy_share(team, found.to, found.from, found.bytes, &channel_of(ticket).taken);
-  if (!team.all_in_block(true) || team.place() != 0) return;
-  admit_next_kernel();
-  const Exit exit = count_out(team, ticket, kSend);
+  if (found.from)
+    copy_with_grid(coop, found.to, found.from, found.bytes, &channel_of(ticket).taken);
+  if (!coop.all_in_block(true) || coop.warp_id() != 0) return;
+  launch_dependents();
+  const BlockExit exit = count_block_exit(coop, ticket, kSend);
   if (!exit.is_last) return;
   Side<kSend> side(dev_comm, args);
-  if (EBUF_RARELY(exit.has_failed)) return side.abandon(team);
+  if (EBUF_RARELY(exit.has_failed)) return side.abandon(coop);
   // The counter has carried all blocks' writes to the first thread, and this takes them on.
   if (kSend) release_next_flags();
-  side.conclude(team, found.sequence, found.bytes);
+  side.finish_copy(coop, found.sequence, found.bytes);
 }
 
-// The first team of a block of the copy kernel that finds the rank failed. Other blocks may not
+// The first coop of a block of the copy kernel that finds the rank failed. Other blocks may not
 // have, so where there was a message to copy, the last of them abandons it.
-EBUF_COLD void skip_copy(Team team, const DevComm* dev_comm, const Transfer* call, bool sends,
-                         bool handed_over) {
+EBUF_COLD void skip_copy(Coop coop, const DevComm* dev_comm, const Transfer* call, bool sends,
+                         bool has_pending_copy) {
   if (!(call->mode & kTransferPresent)) return;
   const u64 token = call->ticket.token << kTokenShift;
-  const bool abandons =
-      handed_over ? count_out(team, call->ticket, true, true).is_last : !sends && team.one([&] {
-        return load_flag(&channel_of(call->ticket).receiving) == token;
-      });
-  if (abandons) abandon_transfer(team, dev_comm, call, sends);
+  const bool abandons = has_pending_copy
+                            ? count_block_exit(coop, call->ticket, true, true).is_last
+                            : !sends && coop.one([&] {
+                                return load_flag(&channel_of(call->ticket).receiving) == token;
+                              });
+  if (abandons) abandon_transfer(coop, dev_comm, call, sends);
 }
 
-EBUF_FN void pipeline_copy(Team team, const PipelineArgs& args) {
+EBUF_FN void pipeline_copy(Coop coop, const PipelineArgs& args) {
   struct {
-    Handover send;
-    Handover recv;
+    PendingCopy send;
+    PendingCopy recv;
     u64 failed;
   } found;
   const DevComm& dev_comm = enter_block(args.dev_comm, found, [&] {
     const u64 failed = load_flag(&local_at(args.dev_comm).failed);
-    return decltype(found){Handover::of(args.send), Handover::of(args.recv), failed};
+    return decltype(found){PendingCopy::of(args.send), PendingCopy::of(args.recv), failed};
   });
   // What was handed over may be an overlapping replay's.
   if (EBUF_RARELY(found.failed)) {
-    if (team.place() != 0) return;
-    skip_copy(team, &dev_comm, &args.recv, false, found.recv.bytes != kNone);
-    return skip_copy(team, &dev_comm, &args.send, true, found.send.bytes != kNone);
+    if (coop.warp_id() != 0) return;
+    skip_copy(coop, &dev_comm, &args.recv, false, found.recv.bytes != kNone);
+    return skip_copy(coop, &dev_comm, &args.send, true, found.send.bytes != kNone);
   }
-  copy_message<true>(team, dev_comm, args, found.send);
-  copy_message<false>(team, dev_comm, args, found.recv);
-  // The first team is busy ending the call.
-  if (args.first || team.place() != team.block_teams() - 1) return;
-  team.first([&] {
+  copy_message<true>(coop, dev_comm, args, found.send);
+  copy_message<false>(coop, dev_comm, args, found.recv);
+  // The first coop is busy ending the call.
+  if (args.first || coop.warp_id() != coop.block_coops() - 1) return;
+  coop.first([&] {
     u64* const word = fused_word(args);
-    if (word && add_flag(word, 1) == team.num_blocks()) store_flag(word, 0);
+    if (word && add_flag(word, 1) == coop.num_blocks()) store_flag(word, 0);
   });
 }
 

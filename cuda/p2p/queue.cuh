@@ -6,7 +6,7 @@
 
 namespace ebuf {
 
-// A lane's gate, from its low end: the seal, two marks, and the token of the call inside.
+// A lane's lock, from its low end: the seal, two marks, and the token of the call inside.
 constexpr u64 kHalted = 1 << 8;     // a receive had the wrong size
 constexpr u64 kSlotReady = 1 << 9;  // the copy kernel may go ahead
 constexpr u32 kTokenShift = 10;
@@ -14,18 +14,18 @@ constexpr u32 kTokenShift = 10;
 // Ends a call with nothing moved.
 EBUF_FN void stop_call(const DevComm& dev_comm, const ChannelTicket& ticket, bool halted) {
   const u64 sequence = load_flag(&channel_of(ticket).sequence);
-  leave(dev_comm, ticket, sequence, seq_tag(sequence) | halted * kHalted);
+  release_channel(dev_comm, ticket, sequence, seq_tag(sequence) | halted * kHalted);
 }
 
-// For a call that found the gate not open, or has come to open it.
-EBUF_COLD void turn_away(Scope scope, const Transfer* call, u64 lock) {
-  if ((lock & ~kHalted) != seq_tag(scope.sequence))
-    return fail(scope, kFaultConcurrent, scope.dev_comm->rank);
+// For a call that found the lock not open, or has come to open it.
+EBUF_COLD void reject(OpContext op, const Transfer* call, u64 lock) {
+  if ((lock & ~kHalted) != seq_tag(op.sequence))
+    return fail(op, kFaultConcurrent, op.dev_comm->rank);
   // Receives behind one of the wrong size are skipped: they would get the wrong message.
   if (!(call->mode & kTransferResume)) return;
   store_flag(&progress_of(call->ticket).halted, 0);
-  store_flag(&trap_of(*scope.dev_comm).since_ns, 0);
-  stop_call(*scope.dev_comm, call->ticket, false);
+  store_flag(&trap_of(*op.dev_comm).since_ns, 0);
+  stop_call(*op.dev_comm, call->ticket, false);
 }
 
 // Named slots lie after the window's.
@@ -35,11 +35,11 @@ EBUF_FN u64 named_slot_address(const DevComm& dev_comm, const Transfer& call, bo
                : inbox(dev_comm, call.peer, kPipeline, offset);
 }
 
-// A team, when the wait for a named slot has failed. The caller's kernels go on to use the slot.
+// A coop, when the wait for a named slot has failed. The caller's kernels go on to use the slot.
 // A receiver's would read the last message again, so that is poisoned unless the next has come.
 // A sender's will write over a message that may not have been read, so that is withdrawn. Either
 // way the slot is marked, and a recovery sends nothing from it.
-EBUF_FN void abandon_named_slot(Team team, const DevComm& dev_comm, const Transfer& call,
+EBUF_FN void abandon_named_slot(Coop coop, const DevComm& dev_comm, const Transfer& call,
                                 bool sends) {
   if (load_flag(&local_of(dev_comm).failed) <= kPaused ||
       dev_comm.peers[call.peer].port != call.port ||
@@ -48,7 +48,7 @@ EBUF_FN void abandon_named_slot(Team team, const DevComm& dev_comm, const Transf
   SignalPad& signal_pad = *at<SignalPad>(sends ? outbox(dev_comm, call.peer, kControl, 0)
                                                : inbox(dev_comm, call.peer, kControl, 0));
   u64* announced = &signal_pad.announced[announcement_index(call.queue, 0)];
-  const bool overwrites = team.one([&] {
+  const bool overwrites = coop.one([&] {
     const u64 sequence = load_flag(&channel_of(call.ticket).sequence);
     if (!sends && announces(load_flag(announced), sequence)) return false;
     store_flag(&signal_pad.overwritten[call.queue - 1], 1);
@@ -56,47 +56,47 @@ EBUF_FN void abandon_named_slot(Team team, const DevComm& dev_comm, const Transf
     return true;
   });
   release_next_flags();  // a recovery that reads what comes next finds the mark
-  if (overwrites && !sends) poison(team, call.data, lesser(call.bytes, dev_comm.max_tensor_bytes));
+  if (overwrites && !sends) poison(coop, call.data, lesser(call.bytes, dev_comm.max_tensor_bytes));
 }
 
-// A team: ends one direction of a call that has failed or is skipped.
-EBUF_COLD void abandon_transfer(Team team, const DevComm* dev_comm, const Transfer* call,
+// A coop: ends one direction of a call that has failed or is skipped.
+EBUF_COLD void abandon_transfer(Coop coop, const DevComm* dev_comm, const Transfer* call,
                                 bool sends) {
-  if (!sends && call->length) team.first([&] { *at<u64>(call->length) = 0; });
+  if (!sends && call->length) coop.first([&] { *at<u64>(call->length) = 0; });
   if (!sends && call->mode & kTransferCopy) {
-    await_drained(team, *dev_comm);
-    poison(team, call->data, call->bytes);
+    await_drained(coop, *dev_comm);
+    poison(coop, call->data, call->bytes);
   }
   if (call->queue && !(call->mode & kTransferPassOn) && is_queued(call->ticket))
-    abandon_named_slot(team, *dev_comm, *call, sends);
-  team.first([&] {
+    abandon_named_slot(coop, *dev_comm, *call, sends);
+  coop.first([&] {
     // Without a fault it is a receive of the wrong size, or one behind that.
     if (!sends && !has_failed(*dev_comm)) stop_call(*dev_comm, call->ticket, true);
   });
-  end_failed_call(team, *dev_comm, call->ticket);
+  end_failed_call(coop, *dev_comm, call->ticket);
 }
 
 // For a call on a named slot, or one that may have to be refused. True if it can go on.
-EBUF_COLD bool enter_unusual(Scope scope, const Transfer* call, u64 lock, bool sends) {
-  const DevComm& dev_comm = *scope.dev_comm;
+EBUF_COLD bool enter_slow_path(OpContext op, const Transfer* call, u64 lock, bool sends) {
+  const DevComm& dev_comm = *op.dev_comm;
   const u32 peer = call->peer;
   const bool resumes = call->mode & kTransferResume;
   // The host has checked the peer and the slot, but a graph may date from other peers or sizes.
   if (dev_comm.peers[peer].port != call->port) {
-    fail_with(scope, kFaultNoPeer, dev_comm.rank, peer, is_active(dev_comm, peer), 0);
+    fail_with(op, kFaultNoPeer, dev_comm.rank, peer, is_active(dev_comm, peer), 0);
     return false;
   }
   if (call->queue && !resumes && named_slot_address(dev_comm, *call, sends) != call->data) {
-    fail(scope, kFaultStale, dev_comm.rank);
+    fail(op, kFaultStale, dev_comm.rank);
     return false;
   }
-  if (lock == seq_tag(scope.sequence) && !resumes) return true;
-  turn_away(scope, call, lock);
+  if (lock == seq_tag(op.sequence) && !resumes) return true;
+  reject(op, call, lock);
   return false;
 }
 
-EBUF_COLD void refuse_length(Scope scope, const Transfer* call, u64 bytes) {
-  const DevComm& dev_comm = *scope.dev_comm;
+EBUF_COLD void reject_length(OpContext op, const Transfer* call, u64 bytes) {
+  const DevComm& dev_comm = *op.dev_comm;
   if (bytes <= dev_comm.max_tensor_bytes) {
     Progress& progress = progress_of(call->ticket);
     store_flag(&progress.sent_bytes, bytes);
@@ -105,17 +105,17 @@ EBUF_COLD void refuse_length(Scope scope, const Transfer* call, u64 bytes) {
     return store_release(&progress.halted, load_local(&channel_of(call->ticket).turn) + 1);
   }
   // The host has checked this, but a graph may date from before the slots shrank.
-  fail_with(scope, kFaultTooLarge, call->peer, bytes, dev_comm.max_tensor_bytes, 0);
+  fail_with(op, kFaultTooLarge, call->peer, bytes, dev_comm.max_tensor_bytes, 0);
 }
 
 // Laps are counted in the largest window, in which every slot of packets gets one turn.
-EBUF_COLD void scrub_message_slot(Team team, Scope scope, u64 slot) {
-  if (scope.sequence % kMaxInflight >= scope.dev_comm->num_packet_slots) return;
-  scrub(team, slot, scope.dev_comm->packet_stride, scope.sequence / kMaxInflight);
+EBUF_COLD void scrub_message_slot(Coop coop, OpContext op, u64 slot) {
+  if (op.sequence % kMaxInflight >= op.dev_comm->num_packet_slots) return;
+  scrub(coop, slot, op.dev_comm->packet_stride, op.sequence / kMaxInflight);
   release_next_flags();  // ahead of the packets that other threads write there next
 }
 
-// A large fused call may open a gate two kernels before it ends. Another replay of it has the same
+// A large fused call may open a lock two kernels before it ends. Another replay of it has the same
 // token, so it is kept out by a word that counts the first kernel in and the last one's blocks out.
 EBUF_FN u64* fused_word(const PipelineArgs& args) {
   const bool fused = args.send.mode & args.recv.mode & kTransferPresent;

@@ -5,34 +5,34 @@
 
 namespace ebuf {
 
-// A team: waits for the sides of a call, until all are done or one is left to the next kernel.
-// `shared`: another team has the call's other direction.
+// A coop: waits for the sides of a call, until all are done or one is left to the next kernel.
+// `shared`: another coop has the call's other direction.
 template <Mover kMover, bool kSends, bool kReceives>
-EBUF_FN void serve(Team team, const PipelineArgs& args, bool shared) {
+EBUF_FN void run_sides(Coop coop, const PipelineArgs& args, bool shared) {
   const DevComm& dev_comm = *at<const DevComm>(args.dev_comm);
   constexpr bool kInline = kMover != Mover::kNextKernel;
   Side<true> send(dev_comm, args, kSends);
   Side<false> recv(dev_comm, args, kReceives);
-  send.prepare_to_look(args);
+  send.enable_early_poll(args);
   await_previous_kernel();
   if (u64* word = fused_word(args); kSends && kReceives && !kInline && word && args.first) {
-    if (EBUF_RARELY(team.one([&] { return add_flag(word, 1); }))) {
-      team.first([&] { fail(send.scope(), kFaultConcurrent, dev_comm.rank); });
-      return recv.abandon(team);
+    if (EBUF_RARELY(coop.one([&] { return add_flag(word, 1); }))) {
+      coop.first([&] { fail(send.op(), kFaultConcurrent, dev_comm.rank); });
+      return recv.abandon(coop);
     }
   }
-  team.first([&] {
-    send.knock(args);
-    recv.knock(args);
+  coop.first([&] {
+    send.try_lock(args);
+    recv.try_lock(args);
   });
-  send.template begin<kInline>(team, args.first);
-  recv.template begin<kInline>(team, args.first);
+  send.template begin<kInline>(coop, args.first);
+  recv.template begin<kInline>(coop, args.first);
   while (send.pending || recv.pending) {
-    const u64 ready = team.one([&] {
+    const u64 ready = coop.one([&] {
       // With both pending, blame the send: its deadline holds even where the receive has none.
-      const Scope scope = send.pending ? send.scope() : recv.scope();
+      const OpContext op = send.pending ? send.op() : recv.op();
       u32 sides = 0;
-      wait(scope, send.pending ? send.peer() : recv.peer(), [&] {
+      wait(op, send.pending ? send.peer() : recv.peer(), [&] {
         // The peer is waiting for our send, so one that can go does not wait for a look at the
         // other.
         sides = send.poll(false);
@@ -42,34 +42,34 @@ EBUF_FN void serve(Team team, const PipelineArgs& args, bool shared) {
       return sides;
     });
     if (EBUF_RARELY(!ready)) {
-      if (recv.pending) recv.abandon(team);
-      if (send.pending) send.abandon(team);
+      if (recv.pending) recv.abandon(coop);
+      if (send.pending) send.abandon(coop);
       return;
     }
     const bool last_wait = !shared && ready == (u32{send.pending} | u32{recv.pending} << 1);
-    if (!kInline || last_wait) admit_next_kernel();
-    bool handed_over = ready & 1 && send.template proceed<kMover>(team);
-    handed_over |= ready & 2 && recv.template proceed<kMover>(team);
-    if (handed_over) return;
+    if (!kInline || last_wait) launch_dependents();
+    bool has_pending_copy = ready & 1 && send.template proceed<kMover>(coop);
+    has_pending_copy |= ready & 2 && recv.template proceed<kMover>(coop);
+    if (has_pending_copy) return;
   }
 }
 
 template <Mover kMover>
-EBUF_FN void pipeline_wait(Team team, const PipelineArgs& args) {
+EBUF_FN void pipeline_wait(Coop coop, const PipelineArgs& args) {
   if (kMover != Mover::kNextKernel)
-    prefetch_share(args.send.data, args.send.mode & kTransferCopy ? args.send.bytes : 0);
-  if (kMover == Mover::kBlock && team.place() != 0) return help_to_copy(team);
+    prefetch_in_grid(args.send.data, args.send.mode & kTransferCopy ? args.send.bytes : 0);
+  if (kMover == Mover::kBlock && coop.warp_id() != 0) return help_to_copy(coop);
   const bool fused = args.send.mode & args.recv.mode & kTransferPresent;
-  // A GPU gives a small fused call two teams.
-  const bool shared = kMover == Mover::kTeam && kTeamThreads > 1 && fused;
+  // A GPU gives a small fused call two coops.
+  const bool shared = kMover == Mover::kCoop && kCoopThreads > 1 && fused;
   if (fused && !shared) {
-    serve<kMover, true, true>(team, args, false);
-  } else if (args.send.mode & kTransferPresent && team.place() == 0) {
-    serve<kMover, true, false>(team, args, shared);
+    run_sides<kMover, true, true>(coop, args, false);
+  } else if (args.send.mode & kTransferPresent && coop.warp_id() == 0) {
+    run_sides<kMover, true, false>(coop, args, shared);
   } else {
-    serve<kMover, false, true>(team, args, shared);
+    run_sides<kMover, false, true>(coop, args, shared);
   }
-  if (kMover == Mover::kBlock) dismiss_helpers(team);
+  if (kMover == Mover::kBlock) dismiss_helpers(coop);
 }
 
 }  // namespace ebuf

@@ -1,6 +1,6 @@
 // Residual add and RMSNorm, the same bit for bit on every target. A whole block calls it.
 //
-//   add_and_normalize<T>(team, job)
+//   add_and_normalize<T>(coop, job)
 //
 // A row's squares are summed in f32, in chunks. Each of 32 columns adds up its 16 bytes of each of
 // a chunk's lines, and the columns are added in pairs 16, 8, 4, 2 and 1 apart. The chunks' sums are

@@ -9,7 +9,6 @@
 
 namespace ebuf {
 
-
 // Packets travel in pairs, with 8 bytes of payload.
 struct Pair {
   u64 low;
@@ -30,10 +29,10 @@ struct Pair {
 constexpr u32 kScrubPeriod = 64;
 EBUF_FN bool is_scrub_due(u64 lap) { return lap % kScrubPeriod == kScrubPeriod - 1; }
 
-EBUF_COLD void scrub(Team team, u64 area, u32 bytes, u64 lap) {
+EBUF_COLD void scrub(Coop coop, u64 area, u32 bytes, u64 lap) {
   constexpr u32 kPairs = 32;
   const u32 first = static_cast<u32>(lap / kScrubPeriod) * kPairs;
-  team.each(lesser(kPairs, bytes / 16),
+  coop.each(lesser(kPairs, bytes / 16),
             [&](u32 i) { store_flags(at<u64>(area + ((first + i) * 16 & (bytes - 1))), 0, 0); });
 }
 
@@ -65,86 +64,86 @@ EBUF_FN u32 payload_bytes(u32 i, u32 bytes) {
 // One thread keeps this many loads in flight.
 constexpr u32 kPairsInFlight = 8;
 
-// Calls `f(k)` for each k below both `kMost` and `count`.
-template <u32 kMost = kPairsInFlight, class F>
+// Calls `f(k)` for each k below both `kMaxCount` and `count`.
+template <u32 kMaxCount = kPairsInFlight, class F>
 EBUF_FN void each_below(u32 count, F f) {
-  EBUF_UNROLL for (u32 k = 0; k < kMost; ++k) {
+  EBUF_UNROLL for (u32 k = 0; k < kMaxCount; ++k) {
     if (k < count) f(k);
   }
 }
 
 // Payloads from number `first` on, of which the last may be short and any may be misaligned.
-EBUF_COLD void pack_ragged(Team team, u64 flag, u64 to, u64 from, u32 first, u32 bytes) {
-  team.each((bytes + 7) / 8 - first, [&](u32 step) {
+EBUF_COLD void pack_ragged(Coop coop, u64 flag, u64 to, u64 from, u32 first, u32 bytes) {
+  coop.each((bytes + 7) / 8 - first, [&](u32 step) {
     const u32 i = first + step;
     Pair::of(flag, load_payload(from + 8 * i, payload_bytes(i, bytes))).store(to + 16 * i);
   });
 }
 
-EBUF_COLD bool unpack_ragged(Team team, Scope scope, u32 peer, u64 to, u64 from, u32 first,
+EBUF_COLD bool unpack_ragged(Coop coop, OpContext op, u32 peer, u64 to, u64 from, u32 first,
                              u32 bytes) {
-  return team.all((bytes + 7) / 8 - first, [&](u32 step) {
+  return coop.all((bytes + 7) / 8 - first, [&](u32 step) {
     const u32 i = first + step;
     Pair pair;
-    const bool arrived = wait(scope, peer, [&] {
+    const bool arrived = wait(op, peer, [&] {
       pair.load(from + 16 * i);
-      return !pair.lacks(packet_flag(scope.sequence));
+      return !pair.lacks(packet_flag(op.sequence));
     });
     if (arrived) store_payload(to + 8 * i, payload_bytes(i, bytes), pair.payload());
     return arrived;
   });
 }
 
-// Spreads `whole` payloads over a team. `f(first, count)` gets up to `kMost` of a thread's, a
-// team's width apart.
-template <u32 kMost, class F>
-EBUF_FN bool each_batch(Team team, u32 whole, F f) {
-  return team.all(kTeamThreads, [&](u32 thread) {
-    EBUF_LOOP for (u32 first = thread; first < whole; first += kMost * kTeamThreads) {
-      if (!f(first, (whole - first + kTeamThreads - 1) / kTeamThreads)) return false;
+// Spreads `whole` payloads over a coop. `f(first, count)` gets up to `kMaxCount` of a thread's, a
+// coop's width apart.
+template <u32 kMaxCount, class F>
+EBUF_FN bool each_batch(Coop coop, u32 whole, F f) {
+  return coop.all(kCoopThreads, [&](u32 thread) {
+    EBUF_LOOP for (u32 first = thread; first < whole; first += kMaxCount * kCoopThreads) {
+      if (!f(first, (whole - first + kCoopThreads - 1) / kCoopThreads)) return false;
     }
     return true;
   });
 }
 
-// A team: writes `bytes` from `from` as packets at `to`.
-EBUF_FN void pack(Team team, const Scope& scope, u64 to, u64 from, u32 bytes) {
-  constexpr u32 kMost = 2 * kPairsInFlight;
+// A coop: writes `bytes` from `from` as packets at `to`.
+EBUF_FN void pack(Coop coop, const OpContext& op, u64 to, u64 from, u32 bytes) {
+  constexpr u32 kMaxCount = 2 * kPairsInFlight;
   const u32 whole = from % 8 == 0 ? bytes / 8 : 0;
-  const u64 flag = packet_flag(scope.sequence);
-  each_batch<kMost>(team, whole, [&](u32 first, u32 count) {
+  const u64 flag = packet_flag(op.sequence);
+  each_batch<kMaxCount>(coop, whole, [&](u32 first, u32 count) {
     const u64* source = at<const u64>(from) + first;
     const u64 target = to + 16 * first;
-    u64 payloads[kMost] = {};
-    each_below<kMost>(count, [&](u32 k) { payloads[k] = source[k * kTeamThreads]; });
-    each_below<kMost>(
-        count, [&](u32 k) { Pair::of(flag, payloads[k]).store(target + 16 * k * kTeamThreads); });
+    u64 payloads[kMaxCount] = {};
+    each_below<kMaxCount>(count, [&](u32 k) { payloads[k] = source[k * kCoopThreads]; });
+    each_below<kMaxCount>(
+        count, [&](u32 k) { Pair::of(flag, payloads[k]).store(target + 16 * k * kCoopThreads); });
     return true;
   });
-  if (EBUF_RARELY(8 * whole < bytes)) pack_ragged(team, flag, to, from, whole, bytes);
+  if (EBUF_RARELY(8 * whole < bytes)) pack_ragged(coop, flag, to, from, whole, bytes);
 }
 
-// A team: waits for the packets that `peer` has packed at `from`, and writes their bytes to `to`.
-EBUF_FN bool unpack(Team team, const Scope& scope, u32 peer, u64 to, u64 from, u32 bytes) {
+// A coop: waits for the packets that `peer` has packed at `from`, and writes their bytes to `to`.
+EBUF_FN bool unpack(Coop coop, const OpContext& op, u32 peer, u64 to, u64 from, u32 bytes) {
   const u32 whole = to % 8 == 0 ? bytes / 8 : 0;
-  const u64 flag = packet_flag(scope.sequence);
-  const bool ok = each_batch<kPairsInFlight>(team, whole, [&](u32 first, u32 count) {
+  const u64 flag = packet_flag(op.sequence);
+  const bool ok = each_batch<kPairsInFlight>(coop, whole, [&](u32 first, u32 count) {
     const u64 source = from + 16 * first;
     u64* target = at<u64>(to) + first;
     Pair pairs[kPairsInFlight];
-    const bool arrived = wait(scope, peer, [&] {
+    const bool arrived = wait(op, peer, [&] {
       u32 lacking = 0;
       // A short batch repeats its last load, since loads under a condition wait for each other.
       each_below(kPairsInFlight,
-                 [&](u32 k) { pairs[k].load(source + 16 * kTeamThreads * lesser(k, count - 1)); });
+                 [&](u32 k) { pairs[k].load(source + 16 * kCoopThreads * lesser(k, count - 1)); });
       each_below(kPairsInFlight, [&](u32 k) { lacking |= pairs[k].lacks(flag); });
       return lacking == 0;
     });
-    if (arrived) each_below(count, [&](u32 k) { target[k * kTeamThreads] = pairs[k].payload(); });
+    if (arrived) each_below(count, [&](u32 k) { target[k * kCoopThreads] = pairs[k].payload(); });
     return arrived;
   });
   return EBUF_RARELY(8 * whole < bytes)
-             ? ok && unpack_ragged(team, scope, peer, to, from, whole, bytes)
+             ? ok && unpack_ragged(coop, op, peer, to, from, whole, bytes)
              : ok;
 }
 

@@ -1,12 +1,12 @@
-// Bulk primitives on the rows of tokens. A whole team calls them.
+// Bulk primitives on the rows of tokens. A whole coop calls them.
 //
-//   collect(team, n, f)
+//   collect(coop, n, f)
 //     a List of the places `f(i)` that have an address, in order
-//   copy_to_list(team, list, at, from, bytes, aligned, policy)
+//   copy_to_list(coop, list, at, from, bytes, aligned, policy)
 //     up to a piece, to `at` bytes into each place
-//   quantize_to_list(team, list, first, count, from, power_of_two)
+//   quantize_to_list(coop, list, first, count, from, power_of_two)
 //     up to a piece of a bf16 row to each `address`, and its scales to each `extra`
-//   sum_list<In, Out>(team, list, ...)
+//   sum_list<In, Out>(coop, list, ...)
 #pragma once
 
 #include "elastic_buffer/detail/tiles.h"
@@ -15,18 +15,18 @@ namespace ebuf {
 
 constexpr u32 kScaleGroup = 128;
 
-struct Place {
+struct RowRef {
   u64 address;
   u64 extra;
 };
 
-// It lasts until its team's next `collect`.
-struct List {
-  const Place* items;
+// It lasts until its coop's next `collect`.
+struct RowList {
+  const RowRef* items;
   u32 count;
 
-  EBUF_FN const Place& operator[](u32 i) const { return items[i]; }
-  EBUF_FN List without_first(u32 n) const { return {items + n, count - n}; }
+  EBUF_FN const RowRef& operator[](u32 i) const { return items[i]; }
+  EBUF_FN RowList without_first(u32 n) const { return {items + n, count - n}; }
 };
 
 // The scale that brings a group's largest magnitude within e4m3's 448.
@@ -112,10 +112,10 @@ struct RowSum {
 };
 
 template <class In, class Out, u32 kCount>
-EBUF_FN void sum_packs(Team team, const List& list, const RowSum& job) {
+EBUF_FN void sum_packs(Coop coop, const RowList& list, const RowSum& job) {
   constexpr u32 kWidth = 4, kGroup = 2;  // packs of each row, and rows, in flight
-  constexpr u32 kLine = kTeamThreads * kCount;
-  team.each(kTeamThreads, [&](u32 thread) {
+  constexpr u32 kLine = kCoopThreads * kCount;
+  coop.each(kCoopThreads, [&](u32 thread) {
     EBUF_LOOP for (u32 first = job.begin + thread * kCount; first < job.end;
                    first += kWidth * kLine) {
       const auto across = [&](auto f) {
@@ -158,9 +158,9 @@ EBUF_FN void sum_packs(Team team, const List& list, const RowSum& job) {
 // From zero and in f32, adds each row of the list times the weight in its `extra`, and then the
 // biases; rounds once. `aligned`: every row starts and ends on 16 bytes.
 template <class In, class Out>
-EBUF_FN void sum_list(Team team, const List& list, const RowSum& job, bool aligned) {
-  if (EBUF_RARELY(!aligned)) return sum_packs<In, Out, 1>(team, list, job);
-  sum_packs<In, Out, 16 / sizeof(In)>(team, list, job);
+EBUF_FN void sum_list(Coop coop, const RowList& list, const RowSum& job, bool aligned) {
+  if (EBUF_RARELY(!aligned)) return sum_packs<In, Out, 1>(coop, list, job);
+  sum_packs<In, Out, 16 / sizeof(In)>(coop, list, job);
 }
 
 }  // namespace ebuf

@@ -1,6 +1,6 @@
 // Keeps the calls on one channel apart, whatever streams they are on. Eager calls wait for their
 // turn, so they run in the order issued. The host never sees a graph's replays, so they have no
-// turn: one that meets another call at the channel's gate is refused.
+// turn: one that meets another call at the channel's lock is refused.
 //
 // Entering takes one trip to memory, and a graph's call leaves without a fence. For that, each word
 // of state carries the low byte of the sequence number as a seal. Words whose seals differ were
@@ -24,28 +24,28 @@ EBUF_FN bool is_queued(const ChannelTicket& ticket) {
 }
 
 // One thread. The call ahead has a deadline of its own, or has opted out, so this wait has none.
-EBUF_COLD bool await_turn(Scope scope, const ChannelState* channel, u64 turn) {
+EBUF_COLD bool await_turn(OpContext op, const ChannelState* channel, u64 turn) {
   // The host knows of a failure, and has launched the call only to poison its outputs.
   if (turn == kNone) {
-    fail(scope, kFaultStopped, scope.dev_comm->rank);
+    fail(op, kFaultStopped, op.dev_comm->rank);
     return false;
   }
-  // Pairs with the release in `pass_turn`.
-  return wait(scope.with(Patience::kEndless), scope.dev_comm->rank,
+  // Pairs with the release in `advance_turn`.
+  return wait(op.with_deadline(DeadlineMode::kNoDeadline), op.dev_comm->rank,
               [&] { return load_local(&channel->turn) + 1 >= turn; });
 }
 
-EBUF_FN bool await_turn(const Scope& scope, const ChannelTicket& ticket) {
-  return !EBUF_RARELY(ticket.turn) || await_turn(scope, &channel_of(ticket), ticket.turn);
+EBUF_FN bool await_turn(const OpContext& op, const ChannelTicket& ticket) {
+  return !EBUF_RARELY(ticket.turn) || await_turn(op, &channel_of(ticket), ticket.turn);
 }
 
-// A kernel of one team. It goes ahead of a collective whose turn may be far off, so that the
+// A kernel of one coop. It goes ahead of a collective whose turn may be far off, so that the
 // collective's blocks do not hold the SMs that an earlier call needs.
-EBUF_FN void hold_until_turn(Team team, const CollectiveArgs& args) {
+EBUF_FN void hold_until_turn(Coop coop, const CollectiveArgs& args) {
   await_previous_kernel();
-  const Scope scope{at<const DevComm>(args.dev_comm), 0, static_cast<u8>(args.header[0]),
-                    Patience::kEndless};
-  team.first([&] { await_turn(scope, args.ticket); });
+  const OpContext op{at<const DevComm>(args.dev_comm), 0, header_operation(args.header[0]),
+                     DeadlineMode::kNoDeadline};
+  coop.first([&] { await_turn(op, args.ticket); });
 }
 
 // Odd, and different for two calls or two instances of one graph.
@@ -53,57 +53,58 @@ EBUF_FN u32 launch_token(const ChannelTicket& ticket) {
   return static_cast<u32>(ticket.token) * 2 + 1 + launch_id() * 0x9e3779b2u;
 }
 
-// One thread: adds to the gate, and reads the state without waiting for that.
-struct Knock {
+// One thread: adds to the lock, and reads the state without waiting for that.
+struct TryLock {
   u64 lock = 0;  // as it was
   u64 sequence = 0;
   u64 failed = 0;
 
-  Knock() = default;
-  EBUF_FN Knock(u64 dev_comm, const ChannelTicket& ticket, u64 addend)
+  TryLock() = default;
+  EBUF_FN TryLock(u64 dev_comm, const ChannelTicket& ticket, u64 addend)
       : lock(add_flag(&channel_of(ticket).lock, addend)),
         sequence(load_flag(&channel_of(ticket).sequence)),
         failed(load_flag(&local_at(dev_comm).failed)) {}
 };
 
 // What a block learns by counting itself out. An enum would be tested through a jump table.
-struct Exit {
+struct BlockExit {
   bool is_last;
   bool has_failed;  // any block
 };
 
-// The first team of each block whose call holds the gate, when the block is done or has `failed`.
+// The first coop of each block whose call holds the lock, when the block is done or has `failed`.
 // The last block's first thread has acquired the writes of all the others, if `ordered` or if the
 // call is eager.
-EBUF_FN Exit count_out(Team team, const ChannelTicket& ticket, bool ordered, bool failed = false) {
-  if (team.num_blocks() == 1) return {true, failed};
+EBUF_FN BlockExit count_block_exit(Coop coop, const ChannelTicket& ticket, bool ordered,
+                                   bool failed = false) {
+  if (coop.num_blocks() == 1) return {true, failed};
   u64* exited = &channel_of(ticket).exited;
-  const u64 all = team.one([&] {
+  const u64 all = coop.one([&] {
     const u64 ours = u64{failed} << 32 | 1;
     const u64 sum =
         ours + (ordered || ticket.turn ? add_acq_rel(exited, ours) : add_flag(exited, ours));
-    if (static_cast<u32>(sum) == team.num_blocks()) store_flag(exited, 0);
+    if (static_cast<u32>(sum) == coop.num_blocks()) store_flag(exited, 0);
     return sum;
   });
-  return {static_cast<u32>(all) == team.num_blocks(), all >> 32 != 0};
+  return {static_cast<u32>(all) == coop.num_blocks(), all >> 32 != 0};
 }
 
-EBUF_COLD void pass_turn(const DevComm* dev_comm, ChannelState* channel, Progress* progress,
-                         u64 turn) {
+EBUF_COLD void advance_turn(const DevComm* dev_comm, ChannelState* channel, Progress* progress,
+                            u64 turn) {
   store_release(&progress->turn, turn);  // pairs with the host's acquire
   store_local(&channel->turn, turn);     // pairs with `await_turn`
-  ring(dev_comm->peers[dev_comm->rank].doorbell);
+  ring_doorbell(dev_comm->peers[dev_comm->rank].doorbell);
 }
 
 // One thread: ends the call, with `sequence` operations now complete.
-EBUF_FN void leave(const DevComm& dev_comm, const ChannelTicket& ticket, u64 sequence,
-                   u64 open_gate) {
+EBUF_FN void release_channel(const DevComm& dev_comm, const ChannelTicket& ticket, u64 sequence,
+                             u64 free_lock) {
   ChannelState& channel = channel_of(ticket);
   Progress& progress = progress_of(ticket);
   store_flag(&progress.sequence, sequence);
   store_flag(&channel.sequence, sequence);
-  store_flag(&channel.lock, open_gate);
-  if (ticket.turn) pass_turn(&dev_comm, &channel, &progress, ticket.turn);
+  store_flag(&channel.lock, free_lock);
+  if (ticket.turn) advance_turn(&dev_comm, &channel, &progress, ticket.turn);
 }
 
 }  // namespace ebuf

@@ -10,22 +10,22 @@ namespace ebuf {
 // stopped reading a tensor that the two share, and a peer has stopped writing a symmetric one.
 constexpr u64 kDrainNs = 5000000;
 
-// A team.
-EBUF_FN void await_drained(Team team, const DevComm& dev_comm) {
-  team.first([&] {
+// A coop.
+EBUF_FN void await_drained(Coop coop, const DevComm& dev_comm) {
+  coop.first([&] {
     const u64 failed_at = load_flag(&local_of(dev_comm).failed);
-    while (failed_at > kPaused && now_ns() - failed_at < kDrainNs) nap();
+    while (failed_at > kPaused && now_ns() - failed_at < kDrainNs) sleep_briefly();
   });
   release_next_flags();  // a peer that reads the poison then sees that this rank has given up
 }
 
-// A team.
-EBUF_FN void poison(Team team, u64 address, u64 bytes) { fill(team, address, bytes, 0xff); }
+// A coop.
+EBUF_FN void poison(Coop coop, u64 address, u64 bytes) { fill(coop, address, bytes, 0xff); }
 
-// A team, last of all. A call that returns the error itself has reported it.
-EBUF_FN void end_failed_call(Team team, const DevComm& dev_comm, const ChannelTicket& ticket) {
+// A coop, last of all. A call that returns the error itself has reported it.
+EBUF_FN void end_failed_call(Coop coop, const DevComm& dev_comm, const ChannelTicket& ticket) {
   if (!is_queued(ticket)) return;
-  team.first([&] { trap_if_unreported(&dev_comm, ticket.index); });
+  coop.first([&] { trap_if_unreported(&dev_comm, ticket.index); });
 }
 
 }  // namespace ebuf

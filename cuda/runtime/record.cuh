@@ -6,8 +6,9 @@
 
 namespace ebuf {
 
-EBUF_COLD void begin_record(Record* record, u64 place, u64 call, u64 time, u32 what, u64 size) {
-  record->number = place + 1;
+EBUF_COLD void begin_record(Record* record, u64 record_index, u64 call, u64 time, u32 what,
+                            u64 size) {
+  record->number = record_index + 1;
   record->call = call;
   record->began = time;
   record->size = size;
@@ -15,22 +16,24 @@ EBUF_COLD void begin_record(Record* record, u64 place, u64 call, u64 time, u32 w
   record->what = what;
 }
 
-EBUF_COLD Record* find_record(const DevComm* dev_comm, u32 channel, u64 place) {
+EBUF_COLD Record* find_record(const DevComm* dev_comm, u32 channel, u64 record_index) {
   return at<Record>(dev_comm->records) + channel * dev_comm->num_records +
-         (place & (dev_comm->num_records - 1));
+         (record_index & (dev_comm->num_records - 1));
 }
 
 // Each function is for one thread, and does nothing while the profiler is off.
 class Recorder {
  public:
   Recorder() = default;
-  EBUF_FN Recorder(const DevComm& dev_comm, const ChannelTicket& ticket, u64 place)
-      : record_(EBUF_RARELY(dev_comm.tracing) ? find_record(&dev_comm, ticket.index, place)
+  EBUF_FN Recorder(const DevComm& dev_comm, const ChannelTicket& ticket, u64 record_index)
+      : record_(EBUF_RARELY(dev_comm.tracing) ? find_record(&dev_comm, ticket.index, record_index)
                                               : nullptr) {}
 
-  EBUF_FN void begin(const ChannelTicket& ticket, u64 place, u64 time, u32 what, u64 size) const {
+  EBUF_FN void begin(const ChannelTicket& ticket, u64 record_index, u64 time, u32 what,
+                     u64 size) const {
     if (EBUF_RARELY(record_))
-      begin_record(record_, place, record_call(ticket.token, !ticket.turn), time, what, size);
+      begin_record(record_, record_index, record_call(ticket.token, !ticket.turn), time, what,
+                   size);
   }
 
   // Of several notes the last stands.
@@ -51,9 +54,9 @@ class Recorder {
     if (record_) record_->ready = now_ns();
   }
 
-  EBUF_FN void end(Team team) const {
+  EBUF_FN void end(Coop coop) const {
     if (!record_) return;
-    record_->grid = record_grid(team.num_blocks(), team.block_teams() * kTeamThreads);
+    record_->grid = record_grid(coop.num_blocks(), coop.block_coops() * kCoopThreads);
     record_->ended = now_ns();
   }
 
@@ -62,9 +65,9 @@ class Recorder {
 };
 
 // Lets the host compare the device's clock with its own.
-EBUF_FN void read_clock(Team team, const ClockArgs& args) {
+EBUF_FN void read_clock(Coop coop, const ClockArgs& args) {
   await_previous_kernel();
-  team.first([&] { store_flag(at<u64>(args.word), now_ns()); });
+  coop.first([&] { store_flag(at<u64>(args.word), now_ns()); });
 }
 
 }  // namespace ebuf

@@ -80,17 +80,17 @@ impl AlgoProto {
         use Kernel::*;
         let [packets1, packets2, zero_copy, tiles] = match operation {
             Operation::AllReduce => {
-                [AllReducePackets1, AllReducePackets2, AllReduceDirect, AllReduceTiles]
+                [AllReducePackets1, AllReducePackets2, AllReduceZeroCopy, AllReduceTiles]
                     .map(|of| of(dtype))
             }
             Operation::AllReduceRmsNorm => {
-                [NormPackets1, NormPackets2, NormDirect, NormTiles].map(|of| of(dtype))
+                [NormPackets1, NormPackets2, NormZeroCopy, NormTiles].map(|of| of(dtype))
             }
             Operation::ReduceScatter | Operation::Reduce => {
-                [ScatterPackets, ScatterPackets, ScatterDirect, ScatterTiles].map(|of| of(dtype))
+                [ScatterPackets, ScatterPackets, ScatterZeroCopy, ScatterTiles].map(|of| of(dtype))
             }
             Operation::AllGather | Operation::Broadcast => {
-                [GatherPackets, GatherPackets, GatherDirect, GatherTiles]
+                [GatherPackets, GatherPackets, GatherZeroCopy, GatherTiles]
             }
             Operation::AllToAll => return AllToAll,
             _ => return Barrier,
@@ -98,7 +98,7 @@ impl AlgoProto {
         match self {
             Self::OneShotPackets => packets1,
             Self::TwoShotPackets => packets2,
-            Self::Hierarchical => AllReduceByHost(dtype),
+            Self::Hierarchical => AllReduceHierarchical(dtype),
             _ if self.is_zero_copy() => zero_copy,
             _ => tiles,
         }

@@ -18,7 +18,7 @@ use sha2::{Digest, Sha256};
 
 pub(crate) const MAX_DIMENSIONS: usize = 15;
 const NO_DIMENSION: usize = MAX_DIMENSIONS;
-const PLACE_BITS: u32 = 45;
+const OFFSET_BITS: u32 = 45;
 /// Marks a digest, which stands for sizes that do not fit.
 const DIGEST: u64 = 1 << (HEADER_WORD_BITS - 1);
 
@@ -78,9 +78,9 @@ impl OpDescriptor {
     }
 
     pub fn read(word: u64) -> Option<Self> {
-        let [code, dtype, op, method, ..] = word.to_le_bytes().map(usize::from);
+        let [_, dtype, op, method, ..] = word.to_le_bytes().map(usize::from);
         Some(Self {
-            operation: operation_of(code as u8)?,
+            operation: operation_of(abi::header_operation(word))?,
             dtype: *DType::ALL.get(dtype)?,
             op: ReduceOp::ALL[op & 3],
             root: op >> 2,
@@ -111,16 +111,16 @@ impl OpDescriptor {
 #[derive(Clone, Copy)]
 pub(crate) struct Header(pub [u64; HEADER_WORDS]);
 
-fn place(offset: Option<u64>) -> u64 {
+fn offset_word(offset: Option<u64>) -> u64 {
     offset.map_or(0, |offset| offset + 1)
 }
 
 /// Of an offset and some sizes. It leaves the bits above an offset free.
-fn digest(place: u64, sizes: &[usize]) -> u64 {
-    let hash = Sha256::new().chain_update(place.to_le_bytes());
+fn digest(heap_offset: u64, sizes: &[usize]) -> u64 {
+    let hash = Sha256::new().chain_update(heap_offset.to_le_bytes());
     let hash = sizes.iter().fold(hash, |hash, size| hash.chain_update(size.to_le_bytes()));
     let bits = hash.finalize()[..8].iter().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
-    DIGEST | (bits % (1 << PLACE_BITS))
+    DIGEST | (bits % (1 << OFFSET_BITS))
 }
 
 /// Three bits to a digit, with a fourth that says that more follow.
@@ -160,19 +160,19 @@ impl Header {
     pub const BARRIER: Self = Self([abi::OP_BARRIER as u64, 0, 0, 0]);
 
     pub fn new(what: OpDescriptor, len: usize, offset: Option<u64>) -> Self {
-        Self([what.bits(), len as u64, place(offset), 0])
+        Self([what.bits(), len as u64, offset_word(offset), 0])
     }
 
     pub fn with_output(mut self, offset: Option<u64>) -> Self {
-        self.0[3] = place(offset);
+        self.0[3] = offset_word(offset);
         self
     }
 
     /// The elements of a norm's row, which are below 2^20. Offsets leave three bits of a word free.
     pub fn with_row(mut self, hidden: usize) -> Self {
         self.0[0] |= (hidden as u64 & 0xffff) << 32;
-        self.0[2] |= (hidden as u64 >> 16 & 7) << PLACE_BITS;
-        self.0[3] |= (hidden as u64 >> 19) << PLACE_BITS;
+        self.0[2] |= (hidden as u64 >> 16 & 7) << OFFSET_BITS;
+        self.0[3] |= (hidden as u64 >> 19) << OFFSET_BITS;
         self
     }
 
@@ -195,8 +195,8 @@ impl Header {
 
     /// For a header whose last word is in use.
     pub fn with_digest(mut self, shape: &[usize]) -> Self {
-        let place = self.0[3] % (1 << PLACE_BITS);
-        self.0[3] = (self.0[3] - place) | digest(place, shape);
+        let heap_offset = self.0[3] % (1 << OFFSET_BITS);
+        self.0[3] = (self.0[3] - heap_offset) | digest(heap_offset, shape);
         self
     }
 
@@ -243,19 +243,19 @@ impl fmt::Display for Header {
         if what.is_rooted() {
             write!(f, ", with root {root}")?;
         }
-        let mut show_place = |tensor: &str, word: u64| {
-            let offset = (word % (1 << PLACE_BITS)).checked_sub(1);
+        let mut show_offset = |tensor: &str, word: u64| {
+            let offset = (word % (1 << OFFSET_BITS)).checked_sub(1);
             offset.map_or(Ok(()), |offset| write!(f, ", {tensor} at symmetric offset {offset}"))
         };
-        show_place(if what.reduces() { "input" } else { "output" }, offset)?;
+        show_offset(if what.reduces() { "input" } else { "output" }, offset)?;
         let is_norm = operation == Operation::AllReduceRmsNorm;
         match is_norm || (operation == Operation::AllReduce && first >> 32 == 0) {
-            true if last & DIGEST == 0 => show_place("output", last)?,
+            true if last & DIGEST == 0 => show_offset("output", last)?,
             true => write!(f, ", with the digest {last:#x} of its shape and its output's place")?,
             false => f.write_str(&Self::shape(first, len, last))?,
         }
         if is_norm {
-            let row = first >> 32 | (offset >> PLACE_BITS) << 16 | (last >> PLACE_BITS & 1) << 19;
+            let row = first >> 32 | (offset >> OFFSET_BITS) << 16 | (last >> OFFSET_BITS & 1) << 19;
             write!(f, ", in rows of {row}")?;
         }
         f.write_str(")")

@@ -62,12 +62,12 @@ kernels! {
     Clock: "clock", ClockArgs, 32, "read_clock";
     Turn: "turn", CollectiveArgs, 32, "hold_until_turn";
     Barrier: "barrier", CollectiveArgs, 32, "barrier";
-    PipelineSmall: "pipeline_small", PipelineArgs, 64, "pipeline_wait<Mover::kTeam>";
+    PipelineSmall: "pipeline_small", PipelineArgs, 64, "pipeline_wait<Mover::kCoop>";
     PipelineBlock: "pipeline_block", PipelineArgs, 512, "pipeline_wait<Mover::kBlock>";
     PipelineWait: "pipeline_wait", PipelineArgs, 32, "pipeline_wait<Mover::kNextKernel>";
     PipelineCopy: "pipeline_copy", PipelineArgs, 1024, "pipeline_copy";
-    GatherPackets: "gather_packets", ShardArgs, 512, "share_by_packets<void>";
-    GatherDirect: "gather_direct", SplitArgs, 640, "gather_direct";
+    GatherPackets: "gather_packets", ShardArgs, 512, "sharded_packets<void>";
+    GatherZeroCopy: "gather_direct", SplitArgs, 640, "gather_zero_copy";
     GatherTiles: "gather_tiles", SplitArgs, 512, "gather_tiles";
     AllToAll: "all_to_all", SplitArgs, 512, "all_to_all";
     MoeMark: "moe_mark", MoeArgs, 1024, "moe_mark";
@@ -84,16 +84,16 @@ kernels! {
     ---
     AllReducePackets1(REDUCIBLE): "all_reduce_packets1", AllReduceArgs, 512, "all_reduce_packets1<T>";
     AllReducePackets2(REDUCIBLE): "all_reduce_packets2", AllReduceArgs, 512, "all_reduce_packets2<T>";
-    AllReduceDirect(REDUCIBLE): "all_reduce_direct", AllReduceArgs, 512, "all_reduce_direct<T>";
+    AllReduceZeroCopy(REDUCIBLE): "all_reduce_direct", AllReduceArgs, 512, "all_reduce_zero_copy<T>";
     AllReduceTiles(REDUCIBLE): "all_reduce_tiles", AllReduceArgs, 512, "all_reduce_tiles<T>";
-    AllReduceByHost(REDUCIBLE): "all_reduce_by_host", AllReduceArgs, 512, "all_reduce_by_host<T>";
+    AllReduceHierarchical(REDUCIBLE): "all_reduce_by_host", AllReduceArgs, 512, "all_reduce_hierarchical<T>";
     AllReduceRegistered(MODEL_TYPES): "all_reduce_registered", RegisteredArgs, 512, "all_reduce_registered<T>";
-    ScatterPackets(REDUCIBLE): "scatter_packets", ShardArgs, 512, "share_by_packets<T>";
-    ScatterDirect(REDUCIBLE): "scatter_direct", SplitArgs, 640, "scatter_direct<T>";
+    ScatterPackets(REDUCIBLE): "scatter_packets", ShardArgs, 512, "sharded_packets<T>";
+    ScatterZeroCopy(REDUCIBLE): "scatter_direct", SplitArgs, 640, "scatter_zero_copy<T>";
     ScatterTiles(REDUCIBLE): "scatter_tiles", SplitArgs, 512, "scatter_tiles<T>";
     NormPackets1(MODEL_TYPES): "norm_packets1", NormArgs, 512, "norm_packets1<T>";
     NormPackets2(MODEL_TYPES): "norm_packets2", NormArgs, 512, "norm_packets2<T>";
-    NormDirect(MODEL_TYPES): "norm_direct", NormArgs, 512, "norm_direct<T>";
+    NormZeroCopy(MODEL_TYPES): "norm_direct", NormArgs, 512, "norm_zero_copy<T>";
     NormTiles(MODEL_TYPES): "norm_tiles", NormArgs, 512, "norm_tiles<T>";
     MoePush(MODEL_TYPES): "moe_push", MoeArgs, 512, "moe_push<T>";
     MoeMerge(MODEL_TYPES): "moe_merge", MoeArgs, 512, "moe_merge<T>";

@@ -66,7 +66,7 @@ impl MoeHeader {
 impl fmt::Display for MoeHeader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [what, routing, bytes, layout] = self.0;
-        let op = if what as u8 == abi::OP_COMBINE { MoeOp::Combine } else { MoeOp::Dispatch };
+        let op = if abi::header_operation(what) == abi::OP_COMBINE { MoeOp::Combine } else { MoeOp::Dispatch };
         let dtype = DType::ALL
             .get(usize::from((what >> 8) as u8))
             .map(DType::to_string)

@@ -16,45 +16,45 @@
 namespace ebuf {
 
 template <class T>
-EBUF_COLD void reduce_among(Team team, const DevComm* ranks, Reduction job) {
-  reduce<T>(team, *ranks, job);
+EBUF_COLD void reduce_among(Coop coop, const DevComm* ranks, Reduction job) {
+  reduce<T>(coop, *ranks, job);
 }
 
 // `Tile::exchange` within a view, whose numbers `bytes` takes.
 template <class Bytes>
-EBUF_FN bool exchange_within(Team team, const SubComm& view, const Tile& tile, u32 shot, u32 offset,
-                             Bytes bytes) {
+EBUF_FN bool exchange_within(Coop coop, const SubComm& sub_comm, const Tile& tile, u32 shot,
+                             u32 offset, Bytes bytes) {
   const auto each_other = [&](auto f) {
-    return team.all(view.dev_comm.num_ranks - 1,
-                    [&](u32 i) { return f(staggered(view.dev_comm, i + 1)); });
+    return coop.all(sub_comm.dev_comm.num_ranks - 1,
+                    [&](u32 i) { return f(rank_after(sub_comm.dev_comm, i + 1)); });
   };
   return each_other(
-             [&](u32 i) { return tile.announce(view.members[i], shot, offset, bytes(i)); }) &&
-         each_other([&](u32 i) { return tile.await(view.members[i], shot); });
+             [&](u32 i) { return tile.announce(sub_comm.members[i], shot, offset, bytes(i)); }) &&
+         each_other([&](u32 i) { return tile.await(sub_comm.members[i], shot); });
 }
 
 // Step 2, on `bytes` at `row`.
 template <class T>
-EBUF_FN bool reduce_along_rail(Team team, const SubComm& rail, const Tile& tile,
+EBUF_FN bool reduce_along_rail(Coop coop, const SubComm& rail, const Tile& tile,
                                const ReducePlan& plan, u64 row, u32 bytes) {
   const u32 half = rail.dev_comm.cell_bytes / 2, slice = plan.slice_bytes;
-  const Rows shares{{1, rail.dev_comm.num_ranks}, slice, slice, bytes};
+  const Rows slices{{1, rail.dev_comm.num_ranks}, slice, slice, bytes};
   const u64 mine = row + rail.dev_comm.rank * slice;
-  const Reduction job{tile.here(),      mine,         mine,
-                      tile.there(half), shares.steps, shares.bytes(rail.dev_comm.rank),
+  const Reduction job{tile.local_cells(),      mine,         mine,
+                      tile.remote_cells(half), slices.steps, slices.bytes(rail.dev_comm.rank),
                       plan.reduction};
-  copy_rows(team, rail.dev_comm, tile.there(), {kNoBase, row, slice}, shares);
-  if (!exchange_within(team, rail, tile, 1, 0, [&](u32 i) { return shares.bytes(i); }))
+  copy_rows(coop, rail.dev_comm, tile.remote_cells(), {kNoBase, row, slice}, slices);
+  if (!exchange_within(coop, rail, tile, 1, 0, [&](u32 i) { return slices.bytes(i); }))
     return false;
-  reduce_among<T>(team, &rail.dev_comm, job);
-  if (!exchange_within(team, rail, tile, 2, half, [&](u32) { return job.bytes; })) return false;
-  copy_rows(team, rail.dev_comm, {kNoBase, row, slice}, tile.here(half), shares);
+  reduce_among<T>(coop, &rail.dev_comm, job);
+  if (!exchange_within(coop, rail, tile, 2, half, [&](u32) { return job.bytes; })) return false;
+  copy_rows(coop, rail.dev_comm, {kNoBase, row, slice}, tile.local_cells(half), slices);
   return true;
 }
 
 template <class T>
-EBUF_FN bool reduce_tile_by_host(Team team, const Collective& collective, const ReducePlan& plan,
-                                 u32 item) {
+EBUF_FN bool reduce_tile_hierarchical(Coop coop, const Collective& collective,
+                                      const ReducePlan& plan, u32 item) {
   const Hosts& hosts = hosts_of(collective.dev_comm());
   const DevComm& local = hosts.local.dev_comm;
   const u32 half = local.cell_bytes / 2, num_rails = hosts.num_rails;
@@ -65,31 +65,31 @@ EBUF_FN bool reduce_tile_by_host(Team team, const Collective& collective, const 
                   row_bytes,
                   static_cast<u32>(clip(begin, row_bytes * num_rails, plan.bytes))};
   const Tile tile(collective, item);
-  const auto meet = [&](u32 shot) {
-    return exchange_within(team, hosts.local, tile, shot, 0, [](u32) { return 0u; });
+  const auto sync_host = [&](u32 shot) {
+    return exchange_within(coop, hosts.local, tile, shot, 0, [](u32) { return 0u; });
   };
 
   if (!tile.await_slot()) return false;
-  copy_rows(team, local, tile.there(), {kNoBase, plan.input + begin, row_bytes}, rows);
-  if (!meet(1)) return false;
+  copy_rows(coop, local, tile.remote_cells(), {kNoBase, plan.input + begin, row_bytes}, rows);
+  if (!sync_host(1)) return false;
   if (local.rank < num_rails) {
     const u64 row = plan.output + mine;
     const u32 bytes = rows.bytes(local.rank);
-    reduce_among<T>(team, &local,
-                    {tile.here(), plan.input + mine, row, {}, {}, bytes, plan.reduction});
-    team.sync();
-    if (!reduce_along_rail<T>(team, hosts.rail, tile, plan, row, bytes)) return false;
-    team.sync();
-    copy_to_ranks(team, local, tile.there(half), rows.steps, 0, row, bytes);
+    reduce_among<T>(coop, &local,
+                    {tile.local_cells(), plan.input + mine, row, {}, {}, bytes, plan.reduction});
+    coop.sync();
+    if (!reduce_along_rail<T>(coop, hosts.rail, tile, plan, row, bytes)) return false;
+    coop.sync();
+    copy_to_ranks(coop, local, tile.remote_cells(half), rows.steps, 0, row, bytes);
   }
-  if (!meet(2)) return false;
-  copy_rows(team, local, {kNoBase, plan.output + begin, row_bytes}, tile.here(half), rows);
+  if (!sync_host(2)) return false;
+  copy_rows(coop, local, {kNoBase, plan.output + begin, row_bytes}, tile.local_cells(half), rows);
   return tile.consume();
 }
 
 template <class T>
-EBUF_FN void all_reduce_by_host(Team team, const AllReduceArgs& args) {
-  Collective collective(team, args.collective, false);
+EBUF_FN void all_reduce_hierarchical(Coop coop, const AllReduceArgs& args) {
+  Collective collective(coop, args.collective, false);
   // The hosts may not be those that the call was planned for.
   const Hosts& hosts = hosts_of(collective.dev_comm());
   const u32 count = hosts.count, num_rails = hosts.num_rails;
@@ -98,7 +98,7 @@ EBUF_FN void all_reduce_by_host(Team team, const AllReduceArgs& args) {
   const u32 num_tiles = count_tiles(plan.bytes, plan.slice_bytes * count * num_rails);
   collective.run(
       num_tiles, num_tiles,
-      [&](u32 item) { return reduce_tile_by_host<T>(team, collective, plan, item); },
+      [&](u32 item) { return reduce_tile_hierarchical<T>(coop, collective, plan, item); },
       [] { return true; });
 }
 

@@ -11,33 +11,31 @@ template <class T, bool kTwoShots>
 class PacketTile {
  public:
   // Tile `item` of the stretch, which is tile `index` of the collective.
-  EBUF_FN PacketTile(const Scope& scope, const ReducePlan& plan, u32 item, u32 index)
-      : bank_(scope),
-        stretch_(plan),
+  EBUF_FN PacketTile(const OpContext& op, const ReducePlan& plan, u32 item, u32 index)
+      : bank_(op),
+        plan_(plan),
         begin_(item * plan.slice_bytes * (kTwoShots ? bank_.num_ranks() : 1)),
         first_shot_(bank_.start() + index * plan.slice_bytes * (kTwoShots ? 2 : 1)) {}
 
-  EBUF_FN bool run(Team team) const {
-    team.each(columns(0), [&](u32 i) {
+  EBUF_FN bool run(Coop coop) const {
+    coop.each(columns(0), [&](u32 i) {
       if (!kTwoShots) return bank_.send_to_all(first_shot_ + 8 * i, input(0, i));
       bank_.scatter(0, rows_with(i), first_shot_ + 8 * i, [&](u32 rank) { return input(rank, i); });
     });
-    bank_.wake(team);
-    if (!team.all(columns(bank_.rank()), [&](u32 i) { return reduce(i); })) return false;
+    bank_.wake(coop);
+    if (!coop.all(columns(bank_.rank()), [&](u32 i) { return reduce(i); })) return false;
     if (!kTwoShots) return true;
-    bank_.wake(team);
-    return team.all(columns(0), [&](u32 i) {
+    bank_.wake(coop);
+    return coop.all(columns(0), [&](u32 i) {
       return bank_.collect(0, rows_with(i), second_shot() + 8 * i,
                            [&](u32 rank, u64 payload) { output(rank, i, payload); });
     });
   }
 
  private:
-  EBUF_FN u32 second_shot() const { return first_shot_ + stretch_.slice_bytes; }
-  EBUF_FN u32 row(u32 rank) const { return begin_ + (kTwoShots ? rank * stretch_.slice_bytes : 0); }
-  EBUF_FN u32 row_bytes(u32 rank) const {
-    return clip(row(rank), stretch_.slice_bytes, stretch_.bytes);
-  }
+  EBUF_FN u32 second_shot() const { return first_shot_ + plan_.slice_bytes; }
+  EBUF_FN u32 row(u32 rank) const { return begin_ + (kTwoShots ? rank * plan_.slice_bytes : 0); }
+  EBUF_FN u32 row_bytes(u32 rank) const { return clip(row(rank), plan_.slice_bytes, plan_.bytes); }
   EBUF_FN u32 columns(u32 rank) const { return (row_bytes(rank) + 7) / 8; }
 
   // Only the last rows can be short.
@@ -48,30 +46,30 @@ class PacketTile {
   }
 
   EBUF_FN u64 input(u32 rank, u32 i) const {
-    return PacketBank::load(stretch_.input + (row(rank) + 8 * i), i, row_bytes(rank));
+    return PacketBank::load(plan_.input + (row(rank) + 8 * i), i, row_bytes(rank));
   }
 
   EBUF_FN void output(u32 rank, u32 i, u64 payload) const {
-    PacketBank::store(stretch_.output + (row(rank) + 8 * i), i, row_bytes(rank), payload);
+    PacketBank::store(plan_.output + (row(rank) + 8 * i), i, row_bytes(rank), payload);
   }
 
   EBUF_FN bool reduce(u32 i) const {
     u64 payload = input(bank_.rank(), i);
-    if (!bank_.reduce<T>(first_shot_ + 8 * i, stretch_.reduction, payload)) return false;
+    if (!bank_.reduce<T>(first_shot_ + 8 * i, plan_.reduction, payload)) return false;
     if (kTwoShots) bank_.send_to_all(second_shot() + 8 * i, payload);
     output(bank_.rank(), i, payload);
     return true;
   }
 
   PacketBank bank_;
-  const ReducePlan& stretch_;
+  const ReducePlan& plan_;
   u32 begin_;
   u32 first_shot_;
 };
 
 template <class T, bool kTwoShots>
-EBUF_COLD bool reduce_packet_tile(Team team, Scope scope, ReducePlan plan, u32 item, u32 index) {
-  return PacketTile<T, kTwoShots>(scope, plan, item, index).run(team);
+EBUF_COLD bool reduce_packet_tile(Coop coop, OpContext op, ReducePlan plan, u32 item, u32 index) {
+  return PacketTile<T, kTwoShots>(op, plan, item, index).run(coop);
 }
 
 // The banks have room for the further tiles that fewer ranks make.
@@ -81,11 +79,11 @@ EBUF_FN u32 count_packet_tiles(const DevComm& dev_comm, const ReducePlan& plan) 
 }
 
 template <class T, bool kTwoShots>
-EBUF_FN void all_reduce_packets(Team team, const AllReduceArgs& args) {
-  prefetch_share(args.plan.input, args.plan.bytes);
-  Collective collective(team, args.collective, false);
+EBUF_FN void all_reduce_packets(Coop coop, const AllReduceArgs& args) {
+  prefetch_in_grid(args.plan.input, args.plan.bytes);
+  Collective collective(coop, args.collective, false);
   const auto work = [&](u32 item) {
-    return reduce_packet_tile<T, kTwoShots>(team, collective.scope, args.plan, item, item);
+    return reduce_packet_tile<T, kTwoShots>(coop, collective.op, args.plan, item, item);
   };
   collective.run(count_packet_tiles<kTwoShots>(collective.dev_comm(), args.plan), 0, work,
                  [] { return true; });

@@ -18,45 +18,45 @@ EBUF_FN u64 mapped_address(const RegisteredArgs& args, u32 number, u64 location)
 }
 
 template <class T>
-EBUF_FN void all_reduce_registered(Team team, const RegisteredArgs& args) {
+EBUF_FN void all_reduce_registered(Coop coop, const RegisteredArgs& args) {
   const AllReduceArgs& call = args.call;
   // A graph may date from before the mappings were made, or from other ones.
   const u64 input = mapped_address(args, call.collective.rank, args.input),
             output = mapped_address(args, call.collective.rank, args.output);
-  Collective collective(team, call.collective, true, true);
+  Collective collective(coop, call.collective, true, true);
   const DevComm& dev_comm = collective.dev_comm();
-  const u64 told = EBUF_SIGNAL(tensors, collective.bank() * kTensorWords);
-  const u64 calls = collective.scope.sequence + 1;
-  bool is_direct = input == call.plan.input && output == call.plan.output;
+  const u64 tensors_signal = EBUF_SIGNAL(tensors, collective.bank() * kTensorWords);
+  const u64 calls = collective.op.sequence + 1;
+  bool is_zero_copy = input == call.plan.input && output == call.plan.output;
 
   bool has_opened = false;
-  const auto tell = [&] {
+  const auto post_tensors = [&] {
     has_opened = true;
     collective.each_peer([&](u32 peer) {
-      u64* words = at<u64>(outbox(dev_comm, peer, kControl, told));
+      u64* words = at<u64>(outbox(dev_comm, peer, kControl, tensors_signal));
       store_flags(words, args.input, args.output);
-      store_flag(words + 2, is_direct ? calls : 0);
+      store_flag(words + 2, is_zero_copy ? calls : 0);
       return true;
     });
     release_next_flags();  // the header
     return true;
   };
-  const DevComm* direct_dev_comm = nullptr;
+  const DevComm* zero_copy_comm = nullptr;
   const auto find_tensors = [&] {
     u64 locations[2] = {};
-    const auto has_told = [&](u32 peer) {
-      const u64* words = at<u64>(inbox(dev_comm, peer, kControl, told));
+    const auto has_posted = [&](u32 peer) {
+      const u64* words = at<u64>(inbox(dev_comm, peer, kControl, tensors_signal));
       load_flags(words, locations[0], locations[1]);
       return load_flag(words + 2) == calls;
     };
-    is_direct = is_direct && collective.each_peer(has_told);
-    if (!is_direct) return true;
+    is_zero_copy = is_zero_copy && collective.each_peer(has_posted);
+    if (!is_zero_copy) return true;
     // The primitives find a rank's tensors through its bases, and these two are of no other use
     // here.
     DevComm& own = writable_dev_comm(dev_comm);
     collective.each_peer([&](u32 peer) {
-      if (dev_comm.num_ranks > kTeamThreads)
-        has_told(peer);  // or else the thread has read just these
+      if (dev_comm.num_ranks > kCoopThreads)
+        has_posted(peer);  // or else the thread has read just these
       Peer& entry = own.peers[peer];
       const u64 theirs[] = {mapped_address(args, entry.number, locations[0]),
                             mapped_address(args, entry.number, locations[1])};
@@ -64,20 +64,20 @@ EBUF_FN void all_reduce_registered(Team team, const RegisteredArgs& args) {
       entry.base[kWorkspace] = theirs[1];
       return true;
     });
-    direct_dev_comm = &own;
-    team.first([&] {
+    zero_copy_comm = &own;
+    coop.first([&] {
       if (!has_opened) return;
       Recorder(dev_comm, call.collective.ticket, calls - 1)
           .describe(args.what, call.collective.size);
     });
     return true;
   };
-  collective.agree(tell, find_tensors);
+  collective.agree(post_tensors, find_tensors);
 
-  if (!direct_dev_comm) {
+  if (!zero_copy_comm) {
     const ReducePlan plan = fitted<true>(dev_comm, call.plan);
     const auto work = [&](u32 item) {
-      return reduce_tile<T, false>(team, collective, plan, item, item);
+      return reduce_tile<T, false>(coop, collective, plan, item, item);
     };
     return collective.run(plan.num_tiles, plan.num_tiles, work, [] { return true; });
   }
@@ -85,7 +85,7 @@ EBUF_FN void all_reduce_registered(Team team, const RegisteredArgs& args) {
   const auto work = [&](u32 item) {
     const u64 own = u64{item} * tile_bytes + dev_comm.rank * args.slice_bytes;
     const u32 bytes = clip(own, args.slice_bytes, call.plan.bytes);
-    reduce<T>(team, *direct_dev_comm,
+    reduce<T>(coop, *zero_copy_comm,
               {{kHeap, own, 0},
                input + own,
                output + own,
@@ -96,7 +96,7 @@ EBUF_FN void all_reduce_registered(Team team, const RegisteredArgs& args) {
     return true;
   };
   collective.run(count_tiles(call.plan.bytes, tile_bytes), 0, work,
-                 [&] { return let_go_of_tensors(collective); });
+                 [&] { return release_tensors(collective); });
 }
 
 }  // namespace ebuf

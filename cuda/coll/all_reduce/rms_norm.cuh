@@ -1,15 +1,15 @@
 // All-reduce, residual add and RMSNorm in one kernel. An item is some whole rows, and a block
-// takes it: its teams all-reduce the rows' tiles, and then it normalises them while they are
+// takes it: its coops all-reduce the rows' tiles, and then it normalises them while they are
 // cached.
 #pragma once
 
-#include "coll/all_reduce/signals.cuh"
 #include "coll/all_reduce/packets.cuh"
+#include "coll/all_reduce/signals.cuh"
 #include "prims/norm.h"
 
 namespace ebuf {
 
-enum class Medium { kPackets1, kPackets2, kTiles, kDirect };
+enum class Medium { kPackets1, kPackets2, kTiles, kZeroCopy };
 
 // How a call's rows are cut into items, and those into tiles.
 class NormItems {
@@ -37,10 +37,10 @@ class NormItems {
 
   EBUF_FN u32 num_tiles() const { return num_tiles_; }
 
-  // The whole block calls this, and gets the same result. A team runs `reduce(stretch, tile,
+  // The whole block calls this, and gets the same result. A coop runs `reduce(stretch, tile,
   // index)` for each of the item's tiles, and then all run `conclude(ok)`.
-  template <class T, class Reduce, class Conclude>
-  EBUF_FN bool run(Team team, u32 item, bool ok, Reduce reduce, Conclude conclude) const {
+  template <class T, class Reduce, class AfterReduce>
+  EBUF_FN bool run(Coop coop, u32 item, bool ok, Reduce reduce, AfterReduce after_reduce) const {
     const u64 begin = item * item_bytes();
     ReducePlan plan = args_.plan;
     plan.input += begin;
@@ -52,13 +52,13 @@ class NormItems {
       prefetch_in_block(args_.residual + begin, plan.bytes);
     prefetch_in_block(args_.weight, args_.row_bytes);
 
-    EBUF_LOOP for (u32 tile = team.place(); ok && u64{tile} * tile_bytes() < plan.bytes;
-                   tile += team.block_teams()) {
+    EBUF_LOOP for (u32 tile = coop.warp_id(); ok && u64{tile} * tile_bytes() < plan.bytes;
+                   tile += coop.block_coops()) {
       ok = reduce(plan, tile, item * item_tiles_ + tile);
     }
-    if (!conclude(team.all_in_block(ok))) return false;
-    if (team.num_blocks() >= args_.num_items) admit_next_kernel();
-    add_and_normalize<T>(team, {plan.output, args_.residual + begin, args_.weight,
+    if (!after_reduce(coop.all_in_block(ok))) return false;
+    if (coop.num_blocks() >= args_.num_items) launch_dependents();
+    add_and_normalize<T>(coop, {plan.output, args_.residual + begin, args_.weight,
                                 static_cast<u32>(plan.bytes), args_.row_bytes, args_.epsilon});
     return true;
   }
@@ -76,46 +76,46 @@ class NormItems {
   u32 num_tiles_;
 };
 
-// A team: waits until every peer has written its share of an item's rows to our tensor.
-EBUF_FN bool await_direct_rows(const Collective& collective, u32 item) {
+// A coop: waits until every peer has written its share of an item's rows to our tensor.
+EBUF_FN bool await_zero_copy_rows(const Collective& collective, u32 item) {
   const Tile tile(collective, item);
   return tile.await_slot() && tile.exchange(1, 0, [](u32) { return 0u; }) &&
-         none_has_given_up(collective) && tile.pass();
+         no_peer_has_failed(collective) && tile.consume_unused();
 }
 
 template <class T, Medium kMedium>
-EBUF_FN void all_reduce_norm(Team team, const NormArgs& args) {
-  constexpr bool kIsDirect = kMedium == Medium::kDirect, kInCells = kMedium == Medium::kTiles;
-  if (!kIsDirect && !kInCells) prefetch_share(args.plan.input, args.plan.bytes);
-  Collective collective(team, args.collective, kIsDirect, true);
+EBUF_FN void all_reduce_norm(Coop coop, const NormArgs& args) {
+  constexpr bool kIsZeroCopy = kMedium == Medium::kZeroCopy, kInCells = kMedium == Medium::kTiles;
+  if (!kIsZeroCopy && !kInCells) prefetch_in_grid(args.plan.input, args.plan.bytes);
+  Collective collective(coop, args.collective, kIsZeroCopy, true);
   const NormItems items = NormItems::fitted_to<kInCells>(collective.dev_comm(), args);
   const auto reduce = [&](const ReducePlan& plan, u32 tile, u32 index) {
-    if constexpr (kIsDirect || kInCells) {
-      return reduce_tile<T, kIsDirect>(team, collective, plan, tile, index);
+    if constexpr (kIsZeroCopy || kInCells) {
+      return reduce_tile<T, kIsZeroCopy>(coop, collective, plan, tile, index);
     } else {
       constexpr bool kTwoShots = kMedium == Medium::kPackets2;
-      return reduce_packet_tile<T, kTwoShots>(team, collective.scope, plan, tile, index);
+      return reduce_packet_tile<T, kTwoShots>(coop, collective.op, plan, tile, index);
     }
   };
   const auto work = [&](u32 item, bool ok) {
-    return items.run<T>(team, item, ok, reduce, [&](bool reduced) {
-      if (!kIsDirect) return reduced;
-      return team.all_in_block(reduced &&
-                               (team.place() != 0 || await_direct_rows(collective, item)));
+    return items.run<T>(coop, item, ok, reduce, [&](bool reduced) {
+      if (!kIsZeroCopy) return reduced;
+      return coop.all_in_block(reduced &&
+                               (coop.warp_id() != 0 || await_zero_copy_rows(collective, item)));
     });
   };
   const u32 num_tiles = kInCells ? items.num_tiles() : 0;
-  collective.run_in_blocks(args.num_items, kIsDirect ? args.num_items : num_tiles, work);
+  collective.run_in_blocks(args.num_items, kIsZeroCopy ? args.num_items : num_tiles, work);
 }
 
 template <class T>
-EBUF_FN void norm_tiles(Team team, const NormArgs& args) {
-  all_reduce_norm<T, Medium::kTiles>(team, args);
+EBUF_FN void norm_tiles(Coop coop, const NormArgs& args) {
+  all_reduce_norm<T, Medium::kTiles>(coop, args);
 }
 
 template <class T>
-EBUF_FN void norm_direct(Team team, const NormArgs& args) {
-  all_reduce_norm<T, Medium::kDirect>(team, args);
+EBUF_FN void norm_zero_copy(Coop coop, const NormArgs& args) {
+  all_reduce_norm<T, Medium::kZeroCopy>(coop, args);
 }
 
 }  // namespace ebuf

@@ -26,15 +26,16 @@ EBUF_FN u32 count_tiles(u64 bytes, u32 tile_bytes) { return (bytes + tile_bytes 
 template <bool kInCells>
 EBUF_FN ReducePlan fitted(const DevComm& dev_comm, ReducePlan plan) {
   if (!needs_fitting(dev_comm, plan)) return plan;
-  const u32 room = dev_comm.cell_bytes / (plan.method == (kAlgoTwoShot | kAlgoPush) ? 2 : 1);
-  if (kInCells) plan.slice_bytes = lesser(plan.longest_slice, room);
+  const u32 cell_capacity =
+      dev_comm.cell_bytes / (plan.method == (kAlgoTwoShot | kAlgoPush) ? 2 : 1);
+  if (kInCells) plan.slice_bytes = lesser(plan.longest_slice, cell_capacity);
   plan.num_tiles = count_tiles(plan.bytes, tile_bytes_of(dev_comm, plan));
   return plan;
 }
 
 // Tile `item` of the stretch, which is tile `index` of the collective.
-template <class T, bool kIsDirect>
-EBUF_FN bool reduce_tile(Team team, Collective& collective, const ReducePlan& plan, u32 item,
+template <class T, bool kIsZeroCopy>
+EBUF_FN bool reduce_tile(Coop coop, Collective& collective, const ReducePlan& plan, u32 item,
                          u32 index) {
   const DevComm& dev_comm = collective.dev_comm();
   const bool two_shots = plan.method & kAlgoTwoShot, pushes = plan.method & kAlgoPush;
@@ -48,14 +49,14 @@ EBUF_FN bool reduce_tile(Team team, Collective& collective, const ReducePlan& pl
   Reduction job{{}, plan.input + mine,         plan.output + mine, {},
                 {}, rows.bytes(dev_comm.rank), plan.reduction};
 
-  if constexpr (kIsDirect) {
+  if constexpr (kIsZeroCopy) {
     // The match says that the peers' tensors are ready, and are the ones we mean.
     if (!collective.match()) return false;
     const u64 heap = peer_ptr(dev_comm, dev_comm.rank, 0);
     job.sources = {kHeap, job.input - heap, 0};
     job.copies = {kHeap, job.output - heap, 0};
     if (two_shots) job.copy_steps = others;
-    reduce<T>(team, dev_comm, job);
+    reduce<T>(coop, dev_comm, job);
     return true;
   } else {
     const Tile tile(collective, index);
@@ -65,47 +66,47 @@ EBUF_FN bool reduce_tile(Team team, Collective& collective, const ReducePlan& pl
     // First shot: rows go to their reducers.
     Rows staged = rows;
     if (pushes) {
-      job.sources = tile.here();
-      job.copies = tile.there(half);
+      job.sources = tile.local_cells();
+      job.copies = tile.remote_cells(half);
     } else {
-      job.sources = two_shots ? tile.there() : tile.at_home();
-      job.copies = tile.here();
+      job.sources = two_shots ? tile.remote_cells() : tile.owner_cells();
+      job.copies = tile.local_cells();
       if (!two_shots) staged.steps = self;
     }
     if (two_shots) job.copy_steps = pushes ? others : self;
-    copy_rows(team, dev_comm, pushes ? tile.there() : tile.here(),
+    copy_rows(coop, dev_comm, pushes ? tile.remote_cells() : tile.local_cells(),
               {kNoBase, plan.input + begin, rows.stride}, staged);
     if (!tile.exchange(1, 0, [&](u32 peer) { return rows.bytes(peer); })) return false;
-    reduce<T>(team, dev_comm, job);
+    reduce<T>(coop, dev_comm, job);
 
     // Second shot: results go to everyone.
     if (two_shots) {
       if (!tile.exchange(2, half, [&](u32) { return job.bytes; })) return false;
-      copy_rows(team, dev_comm, {kNoBase, plan.output + begin, rows.stride},
-                pushes ? tile.here(half) : tile.at_home(), rows);
+      copy_rows(coop, dev_comm, {kNoBase, plan.output + begin, rows.stride},
+                pushes ? tile.local_cells(half) : tile.owner_cells(), rows);
     }
     return tile.consume();
   }
 }
 
-template <class T, bool kIsDirect>
-EBUF_FN void all_reduce_with_signals(Team team, const AllReduceArgs& args) {
-  Collective collective(team, args.collective, kIsDirect);
-  const ReducePlan plan = fitted<!kIsDirect>(collective.dev_comm(), args.plan);
+template <class T, bool kIsZeroCopy>
+EBUF_FN void all_reduce_with_signals(Coop coop, const AllReduceArgs& args) {
+  Collective collective(coop, args.collective, kIsZeroCopy);
+  const ReducePlan plan = fitted<!kIsZeroCopy>(collective.dev_comm(), args.plan);
   collective.run(
-      plan.num_tiles, kIsDirect ? 0 : plan.num_tiles,
-      [&](u32 item) { return reduce_tile<T, kIsDirect>(team, collective, plan, item, item); },
-      [&] { return !kIsDirect || let_go_of_tensors(collective); });
+      plan.num_tiles, kIsZeroCopy ? 0 : plan.num_tiles,
+      [&](u32 item) { return reduce_tile<T, kIsZeroCopy>(coop, collective, plan, item, item); },
+      [&] { return !kIsZeroCopy || release_tensors(collective); });
 }
 
 template <class T>
-EBUF_FN void all_reduce_tiles(Team team, const AllReduceArgs& args) {
-  all_reduce_with_signals<T, false>(team, args);
+EBUF_FN void all_reduce_tiles(Coop coop, const AllReduceArgs& args) {
+  all_reduce_with_signals<T, false>(coop, args);
 }
 
 template <class T>
-EBUF_FN void all_reduce_direct(Team team, const AllReduceArgs& args) {
-  all_reduce_with_signals<T, true>(team, args);
+EBUF_FN void all_reduce_zero_copy(Coop coop, const AllReduceArgs& args) {
+  all_reduce_with_signals<T, true>(coop, args);
 }
 
 }  // namespace ebuf

@@ -11,15 +11,15 @@
 namespace ebuf {
 
 // One share, as it lies in a whole tensor.
-struct Share {
+struct Shard {
   u64 offset;  // of its first run
   u64 run;
   u64 pitch;
   u64 bytes;
 
-  EBUF_FN static Share of(const ShardArgs& args, const u64* cuts, u32 rank) {
-    const u64 run = cuts[rank + 1] - cuts[rank];
-    return {cuts[rank], run, args.pitch, run * args.num_rows};
+  EBUF_FN static Shard of(const ShardArgs& args, const u64* offsets, u32 rank) {
+    const u64 run = offsets[rank + 1] - offsets[rank];
+    return {offsets[rank], run, args.pitch, run * args.num_rows};
   }
 
   // Calls `f(done, offset in the whole, bytes)` for each run's part of `count` bytes from `begin`.
@@ -35,69 +35,73 @@ struct Share {
   }
 };
 
-// Runs that are too short for a team go word by word.
+// Runs that are too short for a coop go word by word.
 template <class Word>
-EBUF_FN void copy_short_runs(Team team, const Share& share, u64 whole, u64 begin, u64 flat,
+EBUF_FN void copy_short_runs(Coop coop, const Shard& shard, u64 whole, u64 begin, u64 flat,
                              u32 count, bool to_whole) {
-  const u32 run = share.run, within = begin % run;
-  const u64 first_run = whole + share.offset + begin / run * share.pitch;
-  team.each(count / sizeof(Word), [&](u32 i) {
+  const u32 run = shard.run, within = begin % run;
+  const u64 first_run = whole + shard.offset + begin / run * shard.pitch;
+  coop.each(count / sizeof(Word), [&](u32 i) {
     const u32 position = within + i * sizeof(Word);
-    Word* apart = at<Word>(first_run + position / run * share.pitch + position % run);
-    Word* together = at<Word>(flat) + i;
-    *(to_whole ? apart : together) = *(to_whole ? together : apart);
+    Word* strided = at<Word>(first_run + position / run * shard.pitch + position % run);
+    Word* packed = at<Word>(flat) + i;
+    *(to_whole ? strided : packed) = *(to_whole ? packed : strided);
   });
 }
 
-// A team: copies between `count` bytes of a share from `begin`, and as many at `flat`.
-EBUF_COLD void copy_share_part(Team team, Share share, u64 whole, u64 begin, u64 flat, u32 count,
+// A coop: copies between `count` bytes of a share from `begin`, and as many at `flat`.
+EBUF_COLD void copy_shard_part(Coop coop, Shard shard, u64 whole, u64 begin, u64 flat, u32 count,
                                bool to_whole) {
   if (!count) return;
-  if (share.run >= kLongRunBytes || share.run == share.bytes) {
-    return share.each_run(begin, count, [&](u32 done, u64 offset, u32 bytes) {
-      const u64 together = flat + done, apart = whole + offset;
-      if (together != apart)
-        copy(team, to_whole ? apart : together, to_whole ? together : apart, bytes);
+  if (shard.run >= kLongRunBytes || shard.run == shard.bytes) {
+    return shard.each_run(begin, count, [&](u32 done, u64 offset, u32 bytes) {
+      const u64 packed = flat + done, strided = whole + offset;
+      if (packed != strided)
+        copy(coop, to_whole ? strided : packed, to_whole ? packed : strided, bytes);
     });
   }
-  const u64 bits = whole | flat | share.offset | share.run | share.pitch;
-  if (bits % 8 == 0) return copy_short_runs<u64>(team, share, whole, begin, flat, count, to_whole);
-  if (bits % 2 == 0) return copy_short_runs<u16>(team, share, whole, begin, flat, count, to_whole);
-  copy_short_runs<u8>(team, share, whole, begin, flat, count, to_whole);
+  const u64 bits = whole | flat | shard.offset | shard.run | shard.pitch;
+  if (bits % 8 == 0) return copy_short_runs<u64>(coop, shard, whole, begin, flat, count, to_whole);
+  if (bits % 2 == 0) return copy_short_runs<u16>(coop, shard, whole, begin, flat, count, to_whole);
+  copy_short_runs<u8>(coop, shard, whole, begin, flat, count, to_whole);
 }
 
-// A team, where the ranks' shares are uneven and no header could hold them all: tells each peer
-// the bytes that we send it and expect of it, and the `most` that we have in any share.
+// A coop, where the ranks' shares are uneven and no header could hold them all: tells each peer
+// the bytes that we send it and expect of it, and the `max_bytes` that we have in any share.
 template <class Sent, class Expected>
-EBUF_FN bool post_terms(const Collective& collective, Sent sent, Expected expected, u64 most) {
-  const Scope& scope = collective.scope;
+EBUF_FN bool post_split_sizes(const Collective& collective, Sent sent, Expected expected,
+                              u64 max_bytes) {
+  const OpContext& op = collective.op;
   const u64 split_sizes = EBUF_SIGNAL(split_sizes, collective.bank() * kSplitWords);
   return collective.each_peer([&](u32 peer) {
-    return put_word(scope, peer, split_sizes, sent(peer)) &&
-           put_word(scope, peer, split_sizes + 8, expected(peer)) &&
-           put_word(scope, peer, split_sizes + 16, most) &&
-           signal(scope, peer, split_sizes + 24, scope.sequence + 1);
+    return put_word(op, peer, split_sizes, sent(peer)) &&
+           put_word(op, peer, split_sizes + 8, expected(peer)) &&
+           put_word(op, peer, split_sizes + 16, max_bytes) &&
+           signal(op, peer, split_sizes + 24, op.sequence + 1);
   });
 }
 
-// A team, after the headers have matched: checks the peers' terms, and raises `most` to theirs.
+// A coop, after the headers have matched: checks the peers' terms, and raises `max_bytes` to
+// theirs.
 template <class Sent, class Expected>
-EBUF_FN bool match_terms(const Collective& collective, Sent sent, Expected expected, u64& most) {
-  const Scope& scope = collective.scope;
+EBUF_FN bool match_split_sizes(const Collective& collective, Sent sent, Expected expected,
+                               u64& max_bytes) {
+  const OpContext& op = collective.op;
   const u64 split_sizes = EBUF_SIGNAL(split_sizes, collective.bank() * kSplitWords);
-  const auto term = [&](u32 peer, u32 i) {
-    return read_word(*scope.dev_comm, peer, split_sizes + 8 * i);
+  const auto size_word = [&](u32 peer, u32 i) {
+    return read_word(*op.dev_comm, peer, split_sizes + 8 * i);
   };
   const bool ok = collective.each_peer([&](u32 peer) {
-    if (!wait_until(scope, peer, split_sizes + 24, scope.sequence + 1)) return false;
-    const Header ours{{sent(peer), expected(peer)}}, theirs{{term(peer, 0), term(peer, 1)}};
+    if (!wait_until(op, peer, split_sizes + 24, op.sequence + 1)) return false;
+    const Header ours{{sent(peer), expected(peer)}},
+        theirs{{size_word(peer, 0), size_word(peer, 1)}};
     if (ours.words[0] == theirs.words[1] && ours.words[1] == theirs.words[0]) return true;
-    fail_on_mismatch(scope, peer, ours, theirs, kFaultSplitSizes);
+    fail_on_mismatch(op, peer, ours, theirs, kFaultSplitSizes);
     return false;
   });
-  for (u32 step = 1; ok && step < scope.dev_comm->num_ranks; ++step) {
-    const u64 theirs = term(staggered(*scope.dev_comm, step), 2);
-    most = theirs > most ? theirs : most;
+  for (u32 step = 1; ok && step < op.dev_comm->num_ranks; ++step) {
+    const u64 theirs = size_word(rank_after(*op.dev_comm, step), 2);
+    max_bytes = theirs > max_bytes ? theirs : max_bytes;
   }
   return ok;
 }

@@ -7,50 +7,50 @@
 namespace ebuf {
 
 // Where a byte of the first share lies in the whole tensor.
-EBUF_FN u32 place_in_whole(const ShardArgs& args, u32 position) {
+EBUF_FN u32 offset_in_whole(const ShardArgs& args, u32 position) {
   if (args.num_rows == 1) return position;
   return position / args.run * static_cast<u32>(args.pitch) + position % args.run;
 }
 
 // `T` is what it reduces, or void for a gather.
 template <class T>
-EBUF_COLD bool share_packet_tile(Team team, Scope scope, const ShardArgs* call, u32 item) {
+EBUF_COLD bool shard_packet_tile(Coop coop, OpContext op, const ShardArgs* call, u32 item) {
   const ShardArgs& args = *call;
   const bool rooted = args.method & kAlgoRooted;
-  if (rooted && !check_root(team, scope, args.root)) return false;
-  const PacketBank bank(scope);
+  if (rooted && !check_root(coop, op, args.root)) return false;
+  const PacketBank bank(op);
   const u32 begin = item * args.slice_bytes, bytes = clip(begin, args.slice_bytes, args.most_bytes);
   // The ranks that have a share.
-  const u32 first = rooted ? bank.place_of(args.root) : 0,
+  const u32 first = rooted ? bank.rank_of(args.root) : 0,
             end = rooted ? first + 1 : bank.num_ranks();
-  const bool has_share = !rooted || bank.rank() == first;
+  const bool has_shard = !rooted || bank.rank() == first;
   const u32 stride = rooted ? 0 : args.run, columns = (bytes + 7) / 8;
   const auto packet = [&](u32 i) { return bank.start() + begin + 8 * i; };
-  const auto place = [&](u32 i, u32 rank) {
-    return place_in_whole(args, begin + 8 * i) + bank.number(rank) * stride;
+  const auto whole_offset = [&](u32 i, u32 rank) {
+    return offset_in_whole(args, begin + 8 * i) + bank.number(rank) * stride;
   };
 
   if constexpr (std::is_void_v<T>) {
-    team.each(has_share ? columns : 0, [&](u32 i) {
+    coop.each(has_shard ? columns : 0, [&](u32 i) {
       const u64 payload = PacketBank::load(args.input + (begin + 8 * i), i, bytes);
       bank.send_to_all(packet(i), payload);
-      if (!rooted) PacketBank::store(args.output + place(i, bank.rank()), i, bytes, payload);
+      if (!rooted) PacketBank::store(args.output + whole_offset(i, bank.rank()), i, bytes, payload);
     });
-    bank.wake(team);
-    return team.all(columns, [&](u32 i) {
+    bank.wake(coop);
+    return coop.all(columns, [&](u32 i) {
       return bank.collect(first, end, packet(i), [&](u32 peer, u64 payload) {
-        PacketBank::store(args.output + place(i, peer), i, bytes, payload);
+        PacketBank::store(args.output + whole_offset(i, peer), i, bytes, payload);
       });
     });
   } else {
-    team.each(columns, [&](u32 i) {
+    coop.each(columns, [&](u32 i) {
       bank.scatter(first, end, packet(i), [&](u32 peer) {
-        return PacketBank::load(args.input + place(i, peer), i, bytes);
+        return PacketBank::load(args.input + whole_offset(i, peer), i, bytes);
       });
     });
-    bank.wake(team);
-    return team.all(has_share ? columns : 0, [&](u32 i) {
-      u64 payload = PacketBank::load(args.input + place(i, bank.rank()), i, bytes);
+    bank.wake(coop);
+    return coop.all(has_shard ? columns : 0, [&](u32 i) {
+      u64 payload = PacketBank::load(args.input + whole_offset(i, bank.rank()), i, bytes);
       if (!bank.reduce<T>(packet(i), args.reduction, payload)) return false;
       PacketBank::store(args.output + (begin + 8 * i), i, bytes, payload);
       return true;
@@ -59,16 +59,16 @@ EBUF_COLD bool share_packet_tile(Team team, Scope scope, const ShardArgs* call, 
 }
 
 template <class T>
-EBUF_FN void prefetch_shares(const ShardArgs& args) {
-  prefetch_share(args.input, std::is_void_v<T> ? args.most_bytes : args.pitch * args.num_rows);
+EBUF_FN void prefetch_shards(const ShardArgs& args) {
+  prefetch_in_grid(args.input, std::is_void_v<T> ? args.most_bytes : args.pitch * args.num_rows);
 }
 
 template <class T>
-EBUF_FN void share_packets(Team team, const ShardArgs& args) {
-  prefetch_shares<T>(args);
-  Collective collective(team, args.collective, false);
+EBUF_FN void general_sharded_packets(Coop coop, const ShardArgs& args) {
+  prefetch_shards<T>(args);
+  Collective collective(coop, args.collective, false);
   const auto work = [&](u32 item) {
-    return share_packet_tile<T>(team, collective.scope, &args, item);
+    return shard_packet_tile<T>(coop, collective.op, &args, item);
   };
   collective.run(args.num_tiles, 0, work, [] { return true; });
 }

@@ -12,34 +12,34 @@ namespace ebuf {
 enum class Flow { kGather, kScatter, kAllToAll };
 
 // `T` is what a scatter reduces.
-template <Flow kFlow, bool kIsDirect, class T = void>
-class Sharer {
+template <Flow kFlow, bool kIsZeroCopy, class T = void>
+class ShardedCollective {
  public:
-  EBUF_FN Sharer(Team team, const SplitArgs& args)
-      : team_(team),
+  EBUF_FN ShardedCollective(Coop coop, const SplitArgs& args)
+      : coop_(coop),
         args_(args.shards),
-        cuts_(args.offsets),
-        sent_cuts_(kFlow == Flow::kAllToAll ? args.sent_offsets : args.offsets),
-        collective_(team, args.shards.collective, kIsDirect),
-        slice_bytes_(kIsDirect ? args_.slice_bytes
-                               : lesser(args_.slice_bytes, dev_comm().cell_bytes)) {}
+        offsets_(args.offsets),
+        sent_offsets_(kFlow == Flow::kAllToAll ? args.sent_offsets : args.offsets),
+        collective_(coop, args.shards.collective, kIsZeroCopy),
+        slice_bytes_(kIsZeroCopy ? args_.slice_bytes
+                                 : lesser(args_.slice_bytes, dev_comm().cell_bytes)) {}
 
   EBUF_FN void run() {
-    u64 most = args_.most_bytes;
+    u64 max_bytes = args_.most_bytes;
     if (is(kAlgoRooted)) collective_.require_active(args_.root);
     if (EBUF_RARELY(is(kAlgoUneven))) {
       const auto sent = [&](u32 peer) { return to(peer).bytes; };
       const auto expected = [&](u32 peer) { return from(peer).bytes; };
-      collective_.agree([&] { return post_terms(collective_, sent, expected, most); },
-                        [&] { return match_terms(collective_, sent, expected, most); });
+      collective_.agree([&] { return post_split_sizes(collective_, sent, expected, max_bytes); },
+                        [&] { return match_split_sizes(collective_, sent, expected, max_bytes); });
     }
     // A direct item waits for no peer's, so there each rank has only its own.
-    const u64 bytes = kIsDirect ? share(cuts_, dev_comm().rank).bytes : most;
+    const u64 bytes = kIsZeroCopy ? shard(offsets_, dev_comm().rank).bytes : max_bytes;
     const u32 count = (bytes + slice_bytes_ - 1) / slice_bytes_;
     collective_.run(
-        count, kIsDirect ? 0 : count,
-        [&](u32 item) { return kIsDirect ? move_directly(item) : move_tile(item); },
-        [&] { return !kIsDirect || let_go_of_tensors(collective_); });
+        count, kIsZeroCopy ? 0 : count,
+        [&](u32 item) { return kIsZeroCopy ? move_zero_copy(item) : move_tile(item); },
+        [&] { return !kIsZeroCopy || release_tensors(collective_); });
   }
 
  private:
@@ -48,30 +48,30 @@ class Sharer {
   EBUF_FN Steps others() const { return {1, dev_comm().num_ranks}; }
 
   EBUF_FN bool is_regular() const { return is(kAlgoRegular) && is_full(dev_comm()); }
-  EBUF_FN Share share(const u64* cuts, u32 peer) const {
-    return Share::of(args_, cuts, dev_comm().peers[peer].number);
+  EBUF_FN Shard shard(const u64* offsets, u32 peer) const {
+    return Shard::of(args_, offsets, dev_comm().peers[peer].number);
   }
 
   // What we send to a rank, and what it sends to us.
-  EBUF_FN Share to(u32 peer) const {
-    return share(sent_cuts_, kFlow == Flow::kGather ? dev_comm().rank : peer);
+  EBUF_FN Shard to(u32 peer) const {
+    return shard(sent_offsets_, kFlow == Flow::kGather ? dev_comm().rank : peer);
   }
-  EBUF_FN Share from(u32 peer) const {
-    return share(cuts_, kFlow == Flow::kScatter ? dev_comm().rank : peer);
+  EBUF_FN Shard from(u32 peer) const {
+    return shard(offsets_, kFlow == Flow::kScatter ? dev_comm().rank : peer);
   }
-  EBUF_FN u32 slice(const Share& whole, u64 begin) const {
+  EBUF_FN u32 slice(const Shard& whole, u64 begin) const {
     return clip(begin, slice_bytes_, whole.bytes);
   }
 
-  EBUF_FN bool move_directly(u32 item) {
+  EBUF_FN bool move_zero_copy(u32 item) {
     // The match says that the peers' tensors are ready, and are the ones we mean.
     if (!collective_.match()) return false;
     const u64 begin = u64{item} * slice_bytes_, heap = peer_ptr(dev_comm(), dev_comm().rank, 0);
-    const Share ours = share(cuts_, dev_comm().rank);
+    const Shard ours = shard(offsets_, dev_comm().rank);
     ours.each_run(begin, slice(ours, begin), [&](u32 done, u64 offset, u32 bytes) {
       if constexpr (kFlow == Flow::kScatter) {
         const u64 input = args_.input + offset;
-        reduce<T>(team_, dev_comm(),
+        reduce<T>(coop_, dev_comm(),
                   {{kHeap, input - heap, 0},
                    input,
                    args_.output + begin + done,
@@ -81,7 +81,7 @@ class Sharer {
                    args_.reduction});
       } else {
         const u64 input = args_.input + begin + done, output = args_.output + offset;
-        copy_to_ranks(team_, dev_comm(), {kHeap, output - heap, 0}, others(),
+        copy_to_ranks(coop_, dev_comm(), {kHeap, output - heap, 0}, others(),
                       output == input ? 0 : output, input, bytes);
       }
     });
@@ -90,71 +90,72 @@ class Sharer {
 
   // Copies between the cells of the other ranks and their shares' slices.
   template <bool kToWhole>
-  EBUF_FN void copy_slices(Places cells, u64 whole, const u64* cuts, u64 begin) const {
+  EBUF_FN void copy_slices(RankAddresses cells, u64 whole, const u64* offsets, u64 begin) const {
     if (EBUF_RARELY(!is_regular())) {
       EBUF_LOOP for (u32 step = 1; step < dev_comm().num_ranks; ++step) {
-        const u32 peer = staggered(dev_comm(), step);
-        const Share theirs = share(cuts, peer);
-        copy_share_part(team_, theirs, whole, begin, cells.of(dev_comm(), peer),
+        const u32 peer = rank_after(dev_comm(), step);
+        const Shard theirs = shard(offsets, peer);
+        copy_shard_part(coop_, theirs, whole, begin, cells.of(dev_comm(), peer),
                         slice(theirs, begin), kToWhole);
       }
       return;
     }
-    const Share first = share(cuts, 0);
+    const Shard first = shard(offsets, 0);
     first.each_run(begin, slice(first, begin), [&](u32 done, u64 offset, u32 bytes) {
-      const Places apart{kNoBase, whole + offset, first.run};
-      const Places together{cells.base, cells.offset + done, cells.stride};
-      copy_rows(team_, dev_comm(), kToWhole ? apart : together, kToWhole ? together : apart,
+      const RankAddresses strided{kNoBase, whole + offset, first.run};
+      const RankAddresses packed{cells.base, cells.offset + done, cells.stride};
+      copy_rows(coop_, dev_comm(), kToWhole ? strided : packed, kToWhole ? packed : strided,
                 {others(), bytes, 0, bytes});
     });
   }
 
   EBUF_FN void stage(const Tile& tile, u64 begin) const {
-    const Share ours = to(dev_comm().rank);
+    const Shard ours = to(dev_comm().rank);
     const u32 bytes = slice(ours, begin);
     if constexpr (kFlow == Flow::kGather) {
       const u64 input = args_.input + begin;
-      const Places cells = is(kAlgoPush) ? tile.there() : tile.here();
+      const RankAddresses cells = is(kAlgoPush) ? tile.remote_cells() : tile.local_cells();
       const Steps readers = is(kAlgoPush) ? others() : Steps{0, 1};
       if (EBUF_RARELY(!is_regular())) {
-        copy_to_ranks(team_, dev_comm(), cells, readers, 0, input, bytes);
-        return copy_share_part(team_, ours, args_.output, begin, input, bytes, true);
+        copy_to_ranks(coop_, dev_comm(), cells, readers, 0, input, bytes);
+        return copy_shard_part(coop_, ours, args_.output, begin, input, bytes, true);
       }
       ours.each_run(begin, bytes, [&](u32 done, u64 offset, u32 part) {
         const u64 output = args_.output + offset;
-        copy_to_ranks(team_, dev_comm(), {cells.base, cells.offset + done, 0}, readers,
+        copy_to_ranks(coop_, dev_comm(), {cells.base, cells.offset + done, 0}, readers,
                       output == input + done ? 0 : output, input + done, part);
       });
     } else {
-      copy_slices<false>(is(kAlgoPush) ? tile.there() : tile.here(), args_.input, sent_cuts_, begin);
+      copy_slices<false>(is(kAlgoPush) ? tile.remote_cells() : tile.local_cells(), args_.input,
+                         sent_offsets_, begin);
       if (kFlow == Flow::kAllToAll) {
         const u64 output = args_.output + from(dev_comm().rank).offset + begin;
-        copy_share_part(team_, ours, args_.input, begin, output, bytes, false);
+        copy_shard_part(coop_, ours, args_.input, begin, output, bytes, false);
       } else if (EBUF_RARELY(!is_regular())) {
-        copy_share_part(team_, ours, args_.input, begin,
-                        tile.here().of(dev_comm(), dev_comm().rank), bytes, false);
+        copy_shard_part(coop_, ours, args_.input, begin,
+                        tile.local_cells().of(dev_comm(), dev_comm().rank), bytes, false);
       }
     }
   }
 
   EBUF_FN void deliver(const Tile& tile, u64 begin) const {
-    const Places cells = is(kAlgoPush)                ? tile.here()
-                         : kFlow == Flow::kGather ? tile.at_home()
-                                                  : tile.there();
+    const RankAddresses cells = is(kAlgoPush)            ? tile.local_cells()
+                                : kFlow == Flow::kGather ? tile.owner_cells()
+                                                         : tile.remote_cells();
     if constexpr (kFlow == Flow::kScatter) {
       // Our own slice is still in the input, unless `stage` has put its runs together.
-      Share ours = from(dev_comm().rank);
+      Shard ours = from(dev_comm().rank);
       const u32 bytes = slice(ours, begin);
       if (!is_regular()) ours.run = ours.bytes;
       ours.each_run(begin, bytes, [&](u32 done, u64 offset, u32 part) {
-        const Places sources{cells.base, cells.offset + done, 0};
+        const RankAddresses sources{cells.base, cells.offset + done, 0};
         const u64 own =
             is_regular() ? args_.input + offset : sources.of(dev_comm(), dev_comm().rank);
-        reduce<T>(team_, dev_comm(),
+        reduce<T>(coop_, dev_comm(),
                   {sources, own, args_.output + begin + done, {}, {}, part, args_.reduction});
       });
     } else {
-      copy_slices<true>(cells, args_.output, cuts_, begin);
+      copy_slices<true>(cells, args_.output, offsets_, begin);
     }
   }
 
@@ -172,34 +173,34 @@ class Sharer {
     return EBUF_RARELY(!is_regular()) ? tile.consume_in_order() : tile.consume();
   }
 
-  Team team_;
+  Coop coop_;
   const ShardArgs& args_;
-  const u64* cuts_;
-  const u64* sent_cuts_;
+  const u64* offsets_;
+  const u64* sent_offsets_;
   Collective collective_;
   u32 slice_bytes_;
 };
 
-EBUF_FN void gather_tiles(Team team, const SplitArgs& args) {
-  Sharer<Flow::kGather, false>(team, args).run();
+EBUF_FN void gather_tiles(Coop coop, const SplitArgs& args) {
+  ShardedCollective<Flow::kGather, false>(coop, args).run();
 }
 
-EBUF_FN void gather_direct(Team team, const SplitArgs& args) {
-  Sharer<Flow::kGather, true>(team, args).run();
-}
-
-template <class T>
-EBUF_FN void scatter_tiles(Team team, const SplitArgs& args) {
-  Sharer<Flow::kScatter, false, T>(team, args).run();
+EBUF_FN void gather_zero_copy(Coop coop, const SplitArgs& args) {
+  ShardedCollective<Flow::kGather, true>(coop, args).run();
 }
 
 template <class T>
-EBUF_FN void scatter_direct(Team team, const SplitArgs& args) {
-  Sharer<Flow::kScatter, true, T>(team, args).run();
+EBUF_FN void scatter_tiles(Coop coop, const SplitArgs& args) {
+  ShardedCollective<Flow::kScatter, false, T>(coop, args).run();
 }
 
-EBUF_FN void all_to_all(Team team, const SplitArgs& args) {
-  Sharer<Flow::kAllToAll, false>(team, args).run();
+template <class T>
+EBUF_FN void scatter_zero_copy(Coop coop, const SplitArgs& args) {
+  ShardedCollective<Flow::kScatter, true, T>(coop, args).run();
+}
+
+EBUF_FN void all_to_all(Coop coop, const SplitArgs& args) {
+  ShardedCollective<Flow::kAllToAll, false>(coop, args).run();
 }
 
 }  // namespace ebuf

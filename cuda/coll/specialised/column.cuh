@@ -37,7 +37,7 @@ class PacketColumn {
       : collective_(collective) {}
 
   // Where the column begins in a row.
-  EBUF_FN static u32 offset() { return Team{}.lane() * sizeof(Data); }
+  EBUF_FN static u32 offset() { return Coop{}.lane() * sizeof(Data); }
 
   template <class F>
   EBUF_FN static void each_line(F f) {
@@ -69,7 +69,7 @@ class PacketColumn {
     each([&](u32 step, u32 line, bool wanted, Data packet) {
       zeros |= wanted ? Layout::zeros_of(packet, step, line) : 0;
     });
-    Layout::send_escapes(collective_.scope.dev_comm, start, zeros);
+    Layout::send_escapes(collective_.op.dev_comm, start, zeros);
   }
 
   // Waits for the peers' rows, and calls `f(rows)`, in which `own` stands for all that do not come.
@@ -81,7 +81,7 @@ class PacketColumn {
       return collective_.exists(rank) & (rank != collective_.rank()) & has(rank, line);
     };
     received.each([&](u32 rank, u32 line) { received.packets[rank][line] = own[line].flipped(); });
-    if (!received.receive(collective_.scope, start, awaited)) return false;
+    if (!received.receive(collective_.op, start, awaited)) return false;
     f([&](u32 rank, u32 line) { return received.packets[rank][line].flipped(); });
     received.clear(awaited);
     return true;

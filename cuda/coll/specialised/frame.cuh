@@ -3,7 +3,7 @@
 //
 // It keeps to the protocol of `Collective`, so ranks may differ in which they use. But such a
 // collective lasts as long as its instructions and its dependent loads. So all that it needs of the
-// table goes to registers, while the previous kernel ends or the gate is passed.
+// table goes to registers, while the previous kernel ends or the lock is passed.
 #pragma once
 
 #include "coll/frame.cuh"
@@ -12,19 +12,20 @@
 namespace ebuf {
 
 template <bool kOrdered>
-EBUF_COLD bool exchange_any_headers(Team team, Scope scope, const CollectiveArgs* args, u64 began) {
-  return exchange_headers(team, scope, *args, kOrdered, began);
+EBUF_COLD bool exchange_any_headers(Coop coop, OpContext op, const CollectiveArgs* args,
+                                    u64 began) {
+  return exchange_headers(coop, op, *args, kOrdered, began);
 }
 
 // `kIsBarrier`: there are no packets, peers may be proxied, and the header orders memory.
 template <u32 kRanks, bool kIsBarrier = false>
 class SpecialisedCollective {
  public:
-  Scope scope;
+  OpContext op;
 
   // The whole block calls this.
-  EBUF_FN SpecialisedCollective(Team team, const CollectiveArgs& args)
-      : team_(team), args_(args), gate_(team, args, kIsBarrier) {
+  EBUF_FN SpecialisedCollective(Coop coop, const CollectiveArgs& args)
+      : coop_(coop), args_(args), lock_(coop, args, kIsBarrier) {
     const DevComm& dev_comm = *at<const DevComm>(active_dev_comm_at(args.dev_comm));
     if constexpr (!kIsBarrier) {
       EBUF_UNROLL for (u32 step = 1; step < kRanks; ++step) {
@@ -34,8 +35,8 @@ class SpecialisedCollective {
       bank_bytes_ = load_now(&dev_comm.packet_bytes);
     }
     has_proxy_ = kIsBarrier && load_now(&dev_comm.queue);
-    header_out_ = load_now(&dev_comm.peers[peer(team.lane() % kRanks)].base[kOutbox + kControl]);
-    header_in_ = load_now(&dev_comm.peers[peer(team.lane() % kRanks)].base[kInbox + kControl]);
+    header_out_ = load_now(&dev_comm.peers[peer(coop.lane() % kRanks)].base[kOutbox + kControl]);
+    header_in_ = load_now(&dev_comm.peers[peer(coop.lane() % kRanks)].base[kInbox + kControl]);
     const u32 num_ranks = load_now(&dev_comm.num_ranks);
     epoch_ = load_now(&dev_comm.epoch);
     tracing_ = load_now(&dev_comm.tracing);
@@ -43,18 +44,18 @@ class SpecialisedCollective {
     __shared__ Entry shared;
     await_previous_kernel();
     if constexpr (kIsBarrier) {
-      team.first([&] { gate_.knock(); });
+      coop.first([&] { lock_.try_lock(); });
       release_next_flags();  // the header
-      team.first([&] { shared = gate_.entry(); });
+      coop.first([&] { shared = lock_.entry(); });
     } else if (threadIdx.x == 0) {
-      gate_.knock();
-      shared = gate_.entry();
+      lock_.try_lock();
+      shared = lock_.entry();
     }
     __syncthreads();
     entry_ = &shared;
-    scope = gate_.first_scope();
-    scope.dev_comm = &dev_comm;
-    scope.sequence = shared.sequence;
+    op = lock_.initial_op();
+    op.dev_comm = &dev_comm;
+    op.sequence = shared.sequence;
     is_as_planned_ = num_ranks == this->num_ranks();
   }
 
@@ -68,7 +69,7 @@ class SpecialisedCollective {
   EBUF_FN u32 peer(u32 step) const { return lesser(rank() + step, rank() + step - num_ranks()); }
   EBUF_FN u32 part_bytes() const { return packet_part_bytes(bank_bytes_); }
   // Where this operation's bank begins in a part.
-  EBUF_FN u32 bank() const { return scope.sequence % 2 * bank_bytes_; }
+  EBUF_FN u32 bank() const { return op.sequence % 2 * bank_bytes_; }
   // Our part at the peer `step` ranks on, and rank 0's here.
   EBUF_FN u64 outbox(u32 step) const { return outboxes_[step - 1]; }
   EBUF_FN u64 inboxes() const { return inboxes_; }
@@ -76,72 +77,71 @@ class SpecialisedCollective {
   // As `Collective::run`, but `work` gives each thread's own result.
   template <class Work>
   EBUF_FN void run(u32 count, Work work) const {
-    if (entry_->is_skipped()) return gate_.skip(scope, *entry_);
+    if (entry_->is_skipped()) return lock_.skip(op, *entry_);
     const u32 first_item = entry_->first_item;
-    const bool brief = is_brief(team_, count), takes_more = team_.count() <= count;
-    if (brief && first_item != 0) admit_next_kernel();
+    const bool is_short = is_short_collective(coop_, count), takes_more = coop_.count() <= count;
+    if (is_short && first_item != 0) launch_dependents();
     bool ok = true;
-    EBUF_LOOP for (u32 item = first_item + team_.place(); item <= count;) {
+    EBUF_LOOP for (u32 item = first_item + coop_.warp_id(); item <= count;) {
       if (item != 0) {
         ok = work(item - 1);
-      } else if ((ok = open()) && brief) {
-        admit_next_kernel();
+      } else if ((ok = open()) && is_short) {
+        launch_dependents();
       }
       if (!takes_more || !__all_sync(~0u, ok)) break;
-      const u64 taken = team_.one([&] { return gate_.take(scope); });
+      const u64 taken = coop_.one([&] { return lock_.take(op); });
       ok = taken != kNone;
       item = taken;
     }
     close(ok);
   }
 
-  // A barrier's one team. It runs `drain()` if there is a proxy.
+  // A barrier's one coop. It runs `drain()` if there is a proxy.
   template <class Drain>
-  EBUF_FN void meet(Drain drain) const {
-    if (entry_->is_skipped()) return gate_.skip(scope, *entry_);
-    const bool ok = open();  // the same on all threads of the block's one team
-    if (ok) admit_next_kernel();
-    gate_.close(scope, ok, entry_->tiles, tracing_,
+  EBUF_FN void run_barrier(Drain drain) const {
+    if (entry_->is_skipped()) return lock_.skip(op, *entry_);
+    const bool ok = open();  // the same on all threads of the block's one coop
+    if (ok) launch_dependents();
+    lock_.close(op, ok, entry_->tiles, tracing_,
                 [&] { return !EBUF_RARELY(has_proxy_) || drain(); });
   }
 
   // As `Collective::run_in_blocks`.
   template <class Work>
   EBUF_FN void run_in_blocks(u32 count, Work work) const {
-    if (entry_->is_skipped()) return gate_.skip(scope, *entry_);
-    close(each_block_item(
-        team_, gate_, scope, entry_->first_item, count, [&] { return open(); }, work));
+    if (entry_->is_skipped()) return lock_.skip(op, *entry_);
+    close(
+        each_block_item(coop_, lock_, op, entry_->first_item, count, [&] { return open(); }, work));
   }
 
  private:
   // After so many polls, a header is late enough for the general code.
-  static constexpr u32 kBriefPolls = 64;
+  static constexpr u32 kFastPolls = 64;
 
   EBUF_FN bool open() const {
     if (!EBUF_RARELY(!is_as_planned_ | has_proxy_ | tracing_)) {
-      const Header ours = tagged_header(args_, epoch_, scope.sequence);
+      const Header ours = tagged_header(args_, epoch_, op.sequence);
       u64 difference = 0;
-      if (team_.lane() - 1 < num_ranks() - 1) {
-        store_header(header_out_ + header_signal(scope), ours);
+      if (coop_.lane() - 1 < num_ranks() - 1) {
+        store_header(header_out_ + header_signal(op), ours);
         u32 polls = 0;
         do {
-          difference =
-              difference_of(ours, load_header(header_in_ + header_signal(scope), kIsBarrier));
-        } while (difference && ++polls < kBriefPolls);
+          difference = difference_of(ours, load_header(header_in_ + header_signal(op), kIsBarrier));
+        } while (difference && ++polls < kFastPolls);
       }
       if (!EBUF_RARELY(__any_sync(~0u, difference != 0))) return true;
     }
-    return exchange_any_headers<kIsBarrier>(team_, scope, &args_, entry_->began);
+    return exchange_any_headers<kIsBarrier>(coop_, op, &args_, entry_->began);
   }
 
   EBUF_FN void close(bool ok) const {
-    ok = team_.all_in_block(ok);
-    gate_.close(scope, ok, entry_->tiles, tracing_, [] { return true; });
+    ok = coop_.all_in_block(ok);
+    lock_.close(op, ok, entry_->tiles, tracing_, [] { return true; });
   }
 
-  Team team_;
+  Coop coop_;
   const CollectiveArgs& args_;
-  CollectiveGate gate_;
+  CollectiveLock lock_;
   const Entry* entry_;
   u64 outboxes_[kRanks - 1];
   u64 inboxes_;

@@ -31,7 +31,7 @@ template <class T, bool kTwoShots, u32 kRanks>
 EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collective,
                                      const ReducePlan& plan, u32 item, u32 index) {
   if (!collective.is_as_planned())
-    return reduce_packet_tile<T, kTwoShots>(Team{}, collective.scope, plan, item, index);
+    return reduce_packet_tile<T, kTwoShots>(Coop{}, collective.op, plan, item, index);
   return with_column(collective, plan.slice_bytes, [&](auto column) {
     using Column = decltype(column);
     constexpr u32 kSlice = Column::kSliceBytes, kStride = kTwoShots ? kSlice : 0;
@@ -39,11 +39,11 @@ EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collec
     const u32 bytes = plan.bytes, rank = collective.rank();
     const u32 first_shot = index * (kSlice + kStride);
     if (begin >= bytes) return true;
-    const auto place = [&](u32 row, u32 line) {
+    const auto offset_of = [&](u32 row, u32 line) {
       return begin + row * kStride + line * Column::kLineBytes;
     };
     const auto has = [&](u32 row, u32 line) {
-      return (!kTwoShots && line == 0) || place(row, line) < bytes;
+      return (!kTwoShots && line == 0) || offset_of(row, line) < bytes;
     };
     const auto we_have = [&](u32, u32 line) { return has(rank, line); };
 
@@ -52,7 +52,7 @@ EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collec
       const u32 row = collective.peer(step);
       Column::each_line([&](u32 line) {
         rows[step][line] = Column::load_if(collective.exists(step) & has(row, line),
-                                           plan.input + place(row, line));
+                                           plan.input + offset_of(row, line));
       });
     }
     column.send(first_shot, has,
@@ -64,27 +64,26 @@ EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collec
       if (kTwoShots)
         return column.send(first_shot + kSlice, we_have, [&](u32, u32 line) { return sums[line]; });
       Column::each_line([&](u32 line) {
-        Column::store_if(has(0, line), plan.output + place(0, line), sums[line]);
+        Column::store_if(has(0, line), plan.output + offset_of(0, line), sums[line]);
       });
     });
     if (!kTwoShots || !summed) return summed;
     return column.receive(first_shot + kSlice, has, sums, [&](auto received) {
       EBUF_UNROLL for (u32 row = 0; row < kRanks; ++row) {
         Column::each_line([&](u32 line) {
-          Column::store_if(collective.exists(row) & has(row, line), plan.output + place(row, line),
-                           received(row, line));
+          Column::store_if(collective.exists(row) & has(row, line),
+                           plan.output + offset_of(row, line), received(row, line));
         });
       }
     });
   });
 }
 
-// As `share_packet_tile`, likewise.
+// As `shard_packet_tile`, likewise.
 template <class T, u32 kRanks>
-EBUF_FN bool specialised_share_tile(const SpecialisedCollective<kRanks>& collective,
+EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<kRanks>& collective,
                                     const ShardArgs& args, u32 item) {
-  if (!collective.is_as_planned())
-    return share_packet_tile<T>(Team{}, collective.scope, &args, item);
+  if (!collective.is_as_planned()) return shard_packet_tile<T>(Coop{}, collective.op, &args, item);
   return with_column(collective, args.slice_bytes, [&](auto column) {
     using Column = decltype(column);
     const u32 slice = item * Column::kSliceBytes, begin = slice + Column::offset();
@@ -99,8 +98,9 @@ EBUF_FN bool specialised_share_tile(const SpecialisedCollective<kRanks>& collect
              (line == 0 || position(line) < bytes);
     };
     const auto we_have = [&](u32, u32 line) { return has(collective.rank(), line); };
-    u32 places[Column::kSliceBytes / Column::kLineBytes];
-    Column::each_line([&](u32 line) { places[line] = place_in_whole(args, position(line)); });
+    u32 whole_offsets[Column::kSliceBytes / Column::kLineBytes];
+    Column::each_line(
+        [&](u32 line) { whole_offsets[line] = offset_in_whole(args, position(line)); });
 
     if constexpr (std::is_void_v<T>) {
       typename Column::Row own;
@@ -113,7 +113,8 @@ EBUF_FN bool specialised_share_tile(const SpecialisedCollective<kRanks>& collect
           Column::each_line([&](u32 line) {
             const bool is_in_place = is_rooted & (rank == collective.rank());
             Column::store_if(has(rank, line) & !is_in_place,
-                             args.output + (places[line] + rank * stride), received(rank, line));
+                             args.output + (whole_offsets[line] + rank * stride),
+                             received(rank, line));
           });
         }
       });
@@ -123,7 +124,7 @@ EBUF_FN bool specialised_share_tile(const SpecialisedCollective<kRanks>& collect
         Column::each_line([&](u32 line) {
           rows[step][line] =
               Column::load_if(collective.exists(step) & has(collective.peer(step), line),
-                              args.input + (places[line] + collective.peer(step) * stride));
+                              args.input + (whole_offsets[line] + collective.peer(step) * stride));
         });
       }
       column.send(slice, has, [&](u32 step, u32 line) { return rows[step][line]; });
@@ -142,22 +143,22 @@ EBUF_FN bool is_aligned(const ReducePlan& plan) {
 }
 
 // Each of these four is false if it has no code for the call.
-EBUF_FN bool specialised_barrier(Team team, const CollectiveArgs& args) {
+EBUF_FN bool specialised_barrier(Coop coop, const CollectiveArgs& args) {
   return specialise(args, true, [&](auto ranks) {
-    const SpecialisedCollective<decltype(ranks)::value, true> collective(team, args);
-    collective.meet([&] { return drain_proxy(team, collective.scope); });
+    const SpecialisedCollective<decltype(ranks)::value, true> collective(coop, args);
+    collective.run_barrier([&] { return drain_proxy(coop, collective.op); });
   });
 }
 
 template <class T, bool kTwoShots>
-EBUF_FN bool specialised_all_reduce(Team team, const AllReduceArgs& args) {
+EBUF_FN bool specialised_all_reduce(Coop coop, const AllReduceArgs& args) {
   const ReducePlan& plan = args.plan;
   return specialise(args.collective, is_aligned(plan), [&](auto ranks) {
-    prefetch_share(plan.input, plan.bytes);
-    const SpecialisedCollective<decltype(ranks)::value> collective(team, args.collective);
+    prefetch_in_grid(plan.input, plan.bytes);
+    const SpecialisedCollective<decltype(ranks)::value> collective(coop, args.collective);
     const u32 count = collective.is_as_planned()
                           ? plan.num_tiles
-                          : count_packet_tiles<kTwoShots>(*collective.scope.dev_comm, plan);
+                          : count_packet_tiles<kTwoShots>(*collective.op.dev_comm, plan);
     collective.run(count, [&](u32 item) {
       return specialised_reduce_tile<T, kTwoShots>(collective, plan, item, item);
     });
@@ -165,84 +166,84 @@ EBUF_FN bool specialised_all_reduce(Team team, const AllReduceArgs& args) {
 }
 
 template <class T>
-EBUF_FN bool specialised_shares(Team team, const ShardArgs& args) {
+EBUF_FN bool specialised_sharded(Coop coop, const ShardArgs& args) {
   const bool is_usual = (args.input | args.output | args.run) % 16 == 0;
   return specialise(args.collective, is_usual, [&](auto ranks) {
-    prefetch_shares<T>(args);
-    const SpecialisedCollective<decltype(ranks)::value> collective(team, args.collective);
+    prefetch_shards<T>(args);
+    const SpecialisedCollective<decltype(ranks)::value> collective(coop, args.collective);
     collective.run(args.num_tiles,
-                   [&](u32 item) { return specialised_share_tile<T>(collective, args, item); });
+                   [&](u32 item) { return specialised_shard_tile<T>(collective, args, item); });
   });
 }
 
 template <class T, bool kTwoShots>
-EBUF_FN bool specialised_norm(Team team, const NormArgs& args) {
+EBUF_FN bool specialised_norm(Coop coop, const NormArgs& args) {
   const bool is_usual = is_aligned(args.plan) && args.row_bytes % 16 == 0;
   return specialise(args.collective, is_usual, [&](auto ranks) {
-    prefetch_share(args.plan.input, args.plan.bytes);
-    const SpecialisedCollective<decltype(ranks)::value> collective(team, args.collective);
+    prefetch_in_grid(args.plan.input, args.plan.bytes);
+    const SpecialisedCollective<decltype(ranks)::value> collective(coop, args.collective);
     const NormItems items = collective.is_as_planned()
                                 ? NormItems(args, collective.num_ranks())
-                                : NormItems::fitted_to<false>(*collective.scope.dev_comm, args);
+                                : NormItems::fitted_to<false>(*collective.op.dev_comm, args);
     collective.run_in_blocks(args.num_items, [&](u32 item, bool ok) {
       const auto reduce = [&](const ReducePlan& plan, u32 tile, u32 index) {
         ReducePlan sum = plan;
         sum.reduction = kSum;  // as it is, but now the compiler knows
         return __all_sync(~0u, specialised_reduce_tile<T, kTwoShots>(collective, sum, tile, index));
       };
-      return items.template run<T>(team, item, ok, reduce, [](bool ok) { return ok; });
+      return items.template run<T>(coop, item, ok, reduce, [](bool ok) { return ok; });
     });
   });
 }
 
 #else
 
-inline bool specialised_barrier(Team, const CollectiveArgs&) { return false; }
+inline bool specialised_barrier(Coop, const CollectiveArgs&) { return false; }
 
 template <class T, bool kTwoShots>
-bool specialised_all_reduce(Team, const AllReduceArgs&) {
+bool specialised_all_reduce(Coop, const AllReduceArgs&) {
   return false;
 }
 
 template <class T>
-bool specialised_shares(Team, const ShardArgs&) {
+bool specialised_sharded(Coop, const ShardArgs&) {
   return false;
 }
 
 template <class T, bool kTwoShots>
-bool specialised_norm(Team, const NormArgs&) {
+bool specialised_norm(Coop, const NormArgs&) {
   return false;
 }
 
 #endif
 
-EBUF_FN void barrier(Team team, const CollectiveArgs& args) {
-  if (!specialised_barrier(team, args)) general_barrier(team, args);
+EBUF_FN void barrier(Coop coop, const CollectiveArgs& args) {
+  if (!specialised_barrier(coop, args)) general_barrier(coop, args);
 }
 
 template <class T>
-EBUF_FN void all_reduce_packets1(Team team, const AllReduceArgs& args) {
-  if (!specialised_all_reduce<T, false>(team, args)) all_reduce_packets<T, false>(team, args);
+EBUF_FN void all_reduce_packets1(Coop coop, const AllReduceArgs& args) {
+  if (!specialised_all_reduce<T, false>(coop, args)) all_reduce_packets<T, false>(coop, args);
 }
 
 template <class T>
-EBUF_FN void all_reduce_packets2(Team team, const AllReduceArgs& args) {
-  if (!specialised_all_reduce<T, true>(team, args)) all_reduce_packets<T, true>(team, args);
+EBUF_FN void all_reduce_packets2(Coop coop, const AllReduceArgs& args) {
+  if (!specialised_all_reduce<T, true>(coop, args)) all_reduce_packets<T, true>(coop, args);
 }
 
 template <class T>
-EBUF_FN void share_by_packets(Team team, const ShardArgs& args) {
-  if (!specialised_shares<T>(team, args)) share_packets<T>(team, args);
+EBUF_FN void sharded_packets(Coop coop, const ShardArgs& args) {
+  if (!specialised_sharded<T>(coop, args)) general_sharded_packets<T>(coop, args);
 }
 
 template <class T>
-EBUF_FN void norm_packets1(Team team, const NormArgs& args) {
-  if (!specialised_norm<T, false>(team, args)) all_reduce_norm<T, Medium::kPackets1>(team, args);
+EBUF_FN void norm_packets1(Coop coop, const NormArgs& args) {
+  if (!specialised_norm<T, false>(coop, args)) all_reduce_norm<T, Medium::kPackets1>(coop, args);
 }
 
 template <class T>
-EBUF_FN void norm_packets2(Team team, const NormArgs& args) {
-  if (!specialised_norm<T, true>(team, args)) all_reduce_norm<T, Medium::kPackets2>(team, args);
+EBUF_FN void norm_packets2(Coop coop, const NormArgs& args) {
+  if (!specialised_norm<T, true>(coop, args)) all_reduce_norm<T, Medium::kPackets2>(coop, args);
 }
 
 }  // namespace ebuf

@@ -43,9 +43,9 @@ EBUF_FN bool is_mapped(const DevComm& dev_comm, u32 rank) {
   return rank < dev_comm.num_ranks && is_active(dev_comm, rank) && dev_comm.peers[rank].base[kHeap];
 }
 
-// The address of a rank's copy of some items, or 0 after a fault. A team calls it.
+// The address of a rank's copy of some items, or 0 after a fault. A coop calls it.
 EBUF_FN u64 reach(const DevComm* dev_comm, u32 rank, const void* address, u64 count, u64 size) {
-  return Team{}.one([&]() -> u64 {
+  return Coop{}.one([&]() -> u64 {
     if (!dev_comm) return 0;
     const u64 offset = heap_offset(*dev_comm, address, count, size);
     if (!has_failed(*dev_comm) && offset != kNone && is_mapped(*dev_comm, rank))
@@ -53,7 +53,8 @@ EBUF_FN u64 reach(const DevComm* dev_comm, u32 rank, const void* address, u64 co
     const u32 kind = offset == kNone                                            ? kFaultOutsideHeap
                      : rank < dev_comm->num_ranks && is_active(*dev_comm, rank) ? kFaultUnmapped
                                                                                 : kFaultNoPeer;
-    fail_with({dev_comm, 0, kOpWaitUntil, Patience::kTimeout}, kind, dev_comm->rank, rank, 0, 0);
+    fail_with({dev_comm, 0, kOpWaitUntil, DeadlineMode::kTimeout}, kind, dev_comm->rank, rank, 0,
+              0);
     trap_if_unreported(dev_comm, 0);
     return 0;
   });
@@ -88,12 +89,12 @@ EBUF_FN T* peer_ptr(const Context* context, uint32_t rank, T* address) {
 // Copies `count` items from any memory of this rank to a rank's copy of `to`.
 template <class T>
 EBUF_FN bool put(const Context* context, uint32_t rank, T* to, const T* from, uint64_t count) {
-  constexpr uint64_t kMostBytes = 1 << 30;  // of one copy
+  constexpr uint64_t kMaxBytes = 1 << 30;  // of one copy
   const uint64_t there =
       ebuf::device::reach(ebuf::device::dev_comm_of(context), rank, to, count, sizeof(T));
-  for (uint64_t done = 0; there && done < count * sizeof(T); done += kMostBytes) {
-    ebuf::copy(ebuf::Team{}, there + done, reinterpret_cast<uint64_t>(from) + done,
-               ebuf::clip(done, kMostBytes, count * sizeof(T)));
+  for (uint64_t done = 0; there && done < count * sizeof(T); done += kMaxBytes) {
+    ebuf::copy(ebuf::Coop{}, there + done, reinterpret_cast<uint64_t>(from) + done,
+               ebuf::clip(done, kMaxBytes, count * sizeof(T)));
   }
   return there != 0;
 }
@@ -103,9 +104,9 @@ EBUF_FN bool signal(const Context* context, uint32_t rank, uint64_t* word, uint6
   const ebuf::DevComm* dev_comm = ebuf::device::dev_comm_of(context);
   const uint64_t there = ebuf::device::reach(dev_comm, rank, word, 1, sizeof(*word));
   if (!there) return false;
-  ebuf::Team{}.first([&] {
+  ebuf::Coop{}.first([&] {
     ebuf::store_release(ebuf::at<uint64_t>(there), value);  // pairs with `wait_until`
-    ebuf::ring(dev_comm->peers[rank].doorbell);
+    ebuf::ring_doorbell(dev_comm->peers[rank].doorbell);
   });
   return true;
 }
@@ -123,9 +124,9 @@ EBUF_FN bool wait_until(const Context* context, uint32_t rank, const uint64_t* w
                         uint64_t value) {
   const ebuf::DevComm* dev_comm = ebuf::device::dev_comm_of(context);
   if (!ebuf::device::reach(dev_comm, rank, word, 1, sizeof(*word))) return false;
-  const ebuf::Scope scope{dev_comm, value, ebuf::kOpWaitUntil, ebuf::Patience::kTimeout};
-  return ebuf::Team{}.one([&] {
-    const bool arrived = ebuf::wait(scope, rank, [&] { return ebuf::load_acquire(word) >= value; });
+  const ebuf::OpContext op{dev_comm, value, ebuf::kOpWaitUntil, ebuf::DeadlineMode::kTimeout};
+  return ebuf::Coop{}.one([&] {
+    const bool arrived = ebuf::wait(op, rank, [&] { return ebuf::load_acquire(word) >= value; });
     if (!arrived) ebuf::trap_if_unreported(dev_comm, 0);
     return arrived;
   });

@@ -9,9 +9,9 @@ using Vector = uint4;
 constexpr u32 kListWarps = 24;
 static_assert(kPieceBytes == kBatchBytes);
 
-EBUF_FN Place* list_memory(Team team) {
-  __shared__ Place lists[kListWarps][kMaxRanks];
-  return lists[team.place()];
+EBUF_FN RowRef* list_memory(Coop coop) {
+  __shared__ RowRef lists[kListWarps][kMaxRanks];
+  return lists[coop.warp_id()];
 }
 
 // `kMoeScratchBytes` of the block's own, in the kernels that are launched with them.
@@ -21,27 +21,27 @@ EBUF_FN u64 block_scratch() {
 }
 
 template <class F>
-EBUF_FN List collect(Team team, u32 n, F f) {
-  Place* items = list_memory(team);
+EBUF_FN RowList collect(Coop coop, u32 n, F f) {
+  RowRef* items = list_memory(coop);
   u32 count = 0;
   __syncwarp();
   EBUF_LOOP for (u32 first = 0; first < n; first += kWarp) {
-    const Place place = first + team.lane() < n ? f(first + team.lane()) : Place{};
-    const u32 present = __ballot_sync(~0u, place.address != 0);
-    if (place.address) items[count + __popc(present & ((1u << team.lane()) - 1))] = place;
+    const RowRef row = first + coop.lane() < n ? f(first + coop.lane()) : RowRef{};
+    const u32 present = __ballot_sync(~0u, row.address != 0);
+    if (row.address) items[count + __popc(present & ((1u << coop.lane()) - 1))] = row;
     count += __popc(present);
   }
   __syncwarp();
   return {items, count};
 }
 
-EBUF_FN void copy_to_list(Team team, const List& list, u32 at, u64 from, u32 bytes, bool aligned,
+EBUF_FN void copy_to_list(Coop coop, const RowList& list, u32 at, u64 from, u32 bytes, bool aligned,
                           u64 policy) {
   if (EBUF_RARELY(!aligned)) {
     for (u32 i = 0; i < list.count; ++i) copy_out_of_line(list[i].address + at, from, bytes);
     return;
   }
-  const u32 first = team.lane() * 16;
+  const u32 first = coop.lane() * 16;
   const auto across = [&](auto f) {
     EBUF_UNROLL for (u32 k = 0; k < kDepth; ++k) {
       if (first + k * kLineBytes < bytes) f(k);
@@ -65,11 +65,11 @@ EBUF_FN u32 to_e4m3_pair(float low, float high) {
 }
 
 // A lane has 8 values of each line, so half a warp has a group.
-EBUF_FN void quantize_to_list(Team team, const List& list, u32 first, u32 count, u64 from,
+EBUF_FN void quantize_to_list(Coop coop, const RowList& list, u32 first, u32 count, u64 from,
                               bool power_of_two) {
   if (!list.count) return;
   constexpr u32 kLineValues = kLineBytes / 2;
-  const u32 mine = team.lane() * 8;
+  const u32 mine = coop.lane() * 8;
   uint4 vectors[kDepth] = {};
   EBUF_UNROLL for (u32 k = 0; k < kDepth; ++k) {
     if (mine + k * kLineValues < count)
@@ -85,21 +85,21 @@ EBUF_FN void quantize_to_list(Team team, const List& list, u32 first, u32 count,
     EBUF_UNROLL for (u32 step = 1; step < 16; step *= 2) largest =
         fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
     const float scale = scale_for(largest, power_of_two), inverse = 1.0f / scale;
-    if (team.lane() % 16 == k) kept = scale;
+    if (coop.lane() % 16 == k) kept = scale;
     packed[k] = 0;
     EBUF_UNROLL for (u32 i = 0; i < 8; i += 2) {
       packed[k] |= u64{to_e4m3_pair(widen(items[i]) * inverse, widen(items[i + 1]) * inverse)}
                    << 8 * i;
     }
   }
-  const u32 group = team.lane() % 16 * 2 + team.lane() / 16;
+  const u32 group = coop.lane() % 16 * 2 + coop.lane() / 16;
   EBUF_LOOP for (u32 i = 0; i < list.count; ++i) {
-    const Place place = list[i];
+    const RowRef row = list[i];
     EBUF_UNROLL for (u32 k = 0; k < kDepth; ++k) {
       if (mine + k * kLineValues < count)
-        *at<u64>(place.address + first + mine + k * kLineValues) = packed[k];
+        *at<u64>(row.address + first + mine + k * kLineValues) = packed[k];
     }
-    if (group * kScaleGroup < count) at<float>(place.extra)[first / kScaleGroup + group] = kept;
+    if (group * kScaleGroup < count) at<float>(row.extra)[first / kScaleGroup + group] = kept;
   }
 }
 

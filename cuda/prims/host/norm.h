@@ -30,7 +30,7 @@ void normalize_rows(const Norm& job) {
 }
 
 template <class T>
-void add_and_normalize(Team, const Norm& job) {
+void add_and_normalize(Coop, const Norm& job) {
   job.is_aligned() ? normalize_rows<T, true>(job) : normalize_rows<T, false>(job);
 }
 

@@ -14,8 +14,8 @@ inline u64 cache_policy(bool) { return 0; }
 inline Vector load_vector(u64 address, u64 = 0) { return *at<const Vector>(address); }
 inline void store_vector(u64 address, Vector vector, u64 = 0) { *at<Vector>(address) = vector; }
 
-inline Place* list_memory() {
-  thread_local Place list[kMaxRanks];
+inline RowRef* list_memory() {
+  thread_local RowRef list[kMaxRanks];
   return list;
 }
 
@@ -25,20 +25,20 @@ inline u64 block_scratch() {
 }
 
 template <class F>
-List collect(Team, u32 n, F f) {
-  Place* items = list_memory();
+RowList collect(Coop, u32 n, F f) {
+  RowRef* items = list_memory();
   u32 count = 0;
   for (u32 i = 0; i < n; ++i) {
-    if (const Place place = f(i); place.address) items[count++] = place;
+    if (const RowRef row = f(i); row.address) items[count++] = row;
   }
   return {items, count};
 }
 
-inline void copy_to_list(Team team, const List& list, u32 at, u64 from, u32 bytes, bool, u64) {
-  for (u32 i = 0; i < list.count; ++i) copy(team, list[i].address + at, from, bytes);
+inline void copy_to_list(Coop coop, const RowList& list, u32 at, u64 from, u32 bytes, bool, u64) {
+  for (u32 i = 0; i < list.count; ++i) copy(coop, list[i].address + at, from, bytes);
 }
 
-inline void quantize_to_list(Team team, const List& list, u32 first, u32 count, u64 from,
+inline void quantize_to_list(Coop coop, const RowList& list, u32 first, u32 count, u64 from,
                              bool power_of_two) {
   for (u32 begin = first; list.count && begin < first + count; begin += kScaleGroup) {
     const BF16* values = at<const BF16>(from) + begin;
@@ -50,7 +50,7 @@ inline void quantize_to_list(Team team, const List& list, u32 first, u32 count, 
     const float scale = scale_for(largest, power_of_two), inverse = 1.0f / scale;
     u8 packed[kScaleGroup];
     for (u32 i = 0; i < kScaleGroup; ++i) packed[i] = to_e4m3(widen(values[i]) * inverse);
-    copy_to_list(team, list, begin, reinterpret_cast<u64>(packed), kScaleGroup, false, 0);
+    copy_to_list(coop, list, begin, reinterpret_cast<u64>(packed), kScaleGroup, false, 0);
     for (u32 i = 0; i < list.count; ++i) at<float>(list[i].extra)[begin / kScaleGroup] = scale;
   }
 }

@@ -105,10 +105,17 @@ pub const MOE_SIGNALS: usize = 3;
 pub const POSTED: u32 = 0;
 pub const FILLED: u32 = 1;
 pub const EMPTIED: u32 = 2;
+/// Indices into `MoeHandle::handle_tags`: the tags that a dispatch's send half and receive half
+/// leave, the tokens that lost an expert, and that count again unless the dispatch is a replay.
+pub const ROUTED_TAG: usize = 0;
+pub const DELIVERED_TAG: usize = 1;
+pub const ABSENT_TOKENS: usize = 2;
+pub const UNREPORTED_ABSENT_TOKENS: usize = 3;
+pub const HANDLE_TAG_WORDS: usize = 4;
 /// The shared memory in which a block of a small dispatch keeps its copy of the handle.
 pub const MOE_SCRATCH_BYTES: usize = 32 << 10;
 /// Marks a combine in `Record::what`, whose other bits are a row's bytes.
-pub const MOE_RECORD_OF_COMBINE: u32 = 1 << 31;
+pub const MOE_RECORD_OF_COMBINE: u32 = 1_u32 << 31;
 /// The bytes of a slab before the experts' counts.
 pub const MOE_HEAD_BYTES: usize = 384;
 /// The bytes of one of a token's top-k entries, as it travels.

@@ -22,6 +22,11 @@ pub const fn tiles_of(word: u64) -> u64 {
     word >> 8
 }
 
+/// The operation's code, from the first word of a header.
+pub const fn header_operation(first_word: u64) -> u8 {
+    first_word as u8
+}
+
 /// The bytes of a peer's part of the packets region: two banks, and an escape byte for each word.
 pub const fn packet_part_bytes(bank_bytes: u32) -> u32 {
     2 * (bank_bytes + bank_bytes / 8)

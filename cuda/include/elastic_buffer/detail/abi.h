@@ -116,10 +116,17 @@ constexpr u32 kMoeSignals = 3;
 constexpr u32 kPosted = 0;
 constexpr u32 kFilled = 1;
 constexpr u32 kEmptied = 2;
+// Indices into `MoeHandle::handle_tags`: the tags that a dispatch's send half and receive half
+// leave, the tokens that lost an expert, and that count again unless the dispatch is a replay.
+constexpr u32 kRoutedTag = 0;
+constexpr u32 kDeliveredTag = 1;
+constexpr u32 kAbsentTokens = 2;
+constexpr u32 kUnreportedAbsentTokens = 3;
+constexpr u32 kHandleTagWords = 4;
 // The shared memory in which a block of a small dispatch keeps its copy of the handle.
 constexpr u32 kMoeScratchBytes = 32 << 10;
 // Marks a combine in `Record::what`, whose other bits are a row's bytes.
-constexpr u32 kMoeRecordOfCombine = 1 << 31;
+constexpr u32 kMoeRecordOfCombine = u32{1} << 31;
 // The bytes of a slab before the experts' counts.
 constexpr u32 kMoeHeadBytes = 384;
 // The bytes of one of a token's top-k entries, as it travels.
@@ -725,6 +732,11 @@ EBUF_WORD_FN u64 tiles_word(u64 tiles, u64 sequence) {
 
 EBUF_WORD_FN u64 tiles_of(u64 word) {
   return word >> 8;
+}
+
+// The operation's code, from the first word of a header.
+EBUF_WORD_FN u8 header_operation(u64 first_word) {
+  return static_cast<u8>(first_word);
 }
 
 // The bytes of a peer's part of the packets region: two banks, and an escape byte for each word.

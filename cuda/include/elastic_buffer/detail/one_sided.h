@@ -5,7 +5,7 @@
 // the proxy carries them. So staging may be written again exactly when the part may.
 //
 // Signals are words of the `SignalPad`, each with one writer. A signal arrives after all that its
-// team put before it. Every function that returns false has recorded a fault.
+// coop put before it. Every function that returns false has recorded a fault.
 #pragma once
 
 #include "tiles.h"
@@ -38,12 +38,12 @@ EBUF_FN u64 peer_ptr(const DevComm& dev_comm, u32 peer, u64 offset) {
 }
 
 // Waits until the proxy has taken `count` commands.
-EBUF_COLD bool wait_for_proxy(Scope scope, u64 count) {
-  const DevComm& dev_comm = *scope.dev_comm;
+EBUF_COLD bool wait_for_proxy(OpContext op, u64 count) {
+  const DevComm& dev_comm = *op.dev_comm;
   LocalState& local = local_of(dev_comm);
   if (load_local(&local.queue_tail) >= count) return true;
   u64 tail = 0;
-  const bool ok = wait(scope, dev_comm.rank, [&] {
+  const bool ok = wait(op, dev_comm.rank, [&] {
     tail = load_acquire(&at<ProxyQueue>(dev_comm.queue)->tail);  // pairs with the proxy's release
     return tail >= count;
   });
@@ -51,11 +51,11 @@ EBUF_COLD bool wait_for_proxy(Scope scope, u64 count) {
   return ok;
 }
 
-EBUF_COLD bool enqueue(Scope scope, u32 peer, Extent data, u64 signal, u64 value) {
-  const DevComm& dev_comm = *scope.dev_comm;
+EBUF_COLD bool enqueue(OpContext op, u32 peer, Extent data, u64 signal, u64 value) {
+  const DevComm& dev_comm = *op.dev_comm;
   const u64 position = add_acquire(&local_of(dev_comm).queue_head, 1);
   const u64 depth = dev_comm.queue_depth;
-  if (position >= depth && !wait_for_proxy(scope, position - depth + 1)) return false;
+  if (position >= depth && !wait_for_proxy(op, position - depth + 1)) return false;
   Command& command = at<Command>(dev_comm.queue + sizeof(ProxyQueue))[position & (depth - 1)];
   command.peer = dev_comm.peers[peer].number;
   command.region = data.region;
@@ -64,47 +64,46 @@ EBUF_COLD bool enqueue(Scope scope, u32 peer, Extent data, u64 signal, u64 value
   command.signal = signal;
   command.value = value;
   store_release(&command.number, position + 1);  // pairs with the proxy's acquire
-  ring(dev_comm.queue + offsetof(ProxyQueue, doorbell));
+  ring_doorbell(dev_comm.queue + offsetof(ProxyQueue, doorbell));
   return true;
 }
 
 // One thread: sends `data`, which is already in the outbox, and then the signal.
-EBUF_FN bool signal_after(const Scope& scope, u32 peer, Extent data, u64 signal, u64 value) {
-  const DevComm& dev_comm = *scope.dev_comm;
-  if (EBUF_RARELY(dev_comm.peers[peer].proxied)) return enqueue(scope, peer, data, signal, value);
+EBUF_FN bool signal_after(const OpContext& op, u32 peer, Extent data, u64 signal, u64 value) {
+  const DevComm& dev_comm = *op.dev_comm;
+  if (EBUF_RARELY(dev_comm.peers[peer].proxied)) return enqueue(op, peer, data, signal, value);
   store_release(at<u64>(outbox(dev_comm, peer, kControl, signal)),
                 value);  // pairs with `read_signal`
-  ring(dev_comm.peers[peer].doorbell);
+  ring_doorbell(dev_comm.peers[peer].doorbell);
   return true;
 }
 
 // One thread.
-EBUF_FN bool signal(const Scope& scope, u32 peer, u64 signal, u64 value) {
-  return signal_after(scope, peer, Extent{}, signal, value);
+EBUF_FN bool signal(const OpContext& op, u32 peer, u64 signal, u64 value) {
+  return signal_after(op, peer, Extent{}, signal, value);
 }
 
 // One thread: a mailbox word that orders nothing before it, and so costs no fence.
-EBUF_FN bool put_word(const Scope& scope, u32 peer, u64 signal, u64 value) {
-  const DevComm& dev_comm = *scope.dev_comm;
-  if (EBUF_RARELY(dev_comm.peers[peer].proxied))
-    return enqueue(scope, peer, Extent{}, signal, value);
+EBUF_FN bool put_word(const OpContext& op, u32 peer, u64 signal, u64 value) {
+  const DevComm& dev_comm = *op.dev_comm;
+  if (EBUF_RARELY(dev_comm.peers[peer].proxied)) return enqueue(op, peer, Extent{}, signal, value);
   store_flag(at<u64>(outbox(dev_comm, peer, kControl, signal)), value);
   return true;
 }
 
-// A team: copies up to 4 GiB from local memory to the peer, and then signals unless `signal` is
+// A coop: copies up to 4 GiB from local memory to the peer, and then signals unless `signal` is
 // kNone. The source is free on return.
-EBUF_FN bool put_signal(Team team, const Scope& scope, u32 peer, Extent data, u64 from, u64 signal,
+EBUF_FN bool put_signal(Coop coop, const OpContext& op, u32 peer, Extent data, u64 from, u64 signal,
                         u64 value) {
-  const DevComm& dev_comm = *scope.dev_comm;
-  copy(team, outbox(dev_comm, peer, data.region, data.offset), from, data.bytes);
+  const DevComm& dev_comm = *op.dev_comm;
+  copy(coop, outbox(dev_comm, peer, data.region, data.offset), from, data.bytes);
   if (signal == kNone && !dev_comm.peers[peer].proxied) return true;
-  return team.one([&] { return signal_after(scope, peer, data, signal, value); });
+  return coop.one([&] { return signal_after(op, peer, data, signal, value); });
 }
 
-// A team.
-EBUF_FN bool put(Team team, const Scope& scope, u32 peer, Extent data, u64 from) {
-  return put_signal(team, scope, peer, data, from, kNone, 0);
+// A coop.
+EBUF_FN bool put(Coop coop, const OpContext& op, u32 peer, Extent data, u64 from) {
+  return put_signal(coop, op, peer, data, from, kNone, 0);
 }
 
 // A word that `put_word` wrote.
@@ -119,22 +118,21 @@ EBUF_FN u64 read_signal(const DevComm& dev_comm, u32 peer, u64 signal) {
 }
 
 // One thread: waits until the peer's signal is at least `value`.
-EBUF_FN bool wait_until(const Scope& scope, u32 peer, u64 signal, u64 value) {
-  return wait(scope, peer, [&] { return read_signal(*scope.dev_comm, peer, signal) >= value; });
+EBUF_FN bool wait_until(const OpContext& op, u32 peer, u64 signal, u64 value) {
+  return wait(op, peer, [&] { return read_signal(*op.dev_comm, peer, signal) >= value; });
 }
 
 // One thread, after reading a mapped peer's tensor. A peer that gave up may have reused the tensor
 // meanwhile. Then this wait lasts until the host hears why.
-EBUF_FN bool has_not_given_up(const Scope& scope, u32 peer) {
-  return wait(scope, peer,
-              [&] { return !read_word(*scope.dev_comm, peer, EBUF_SIGNAL(failed, 0)); });
+EBUF_FN bool peer_has_not_failed(const OpContext& op, u32 peer) {
+  return wait(op, peer, [&] { return !read_word(*op.dev_comm, peer, EBUF_SIGNAL(failed, 0)); });
 }
 
 // One thread: waits until the proxy has taken all that this rank has queued. Each peer gets that
 // before anything later, even if the buffer is dropped next.
-EBUF_FN bool quiet(const Scope& scope) {
-  const DevComm& dev_comm = *scope.dev_comm;
-  return !dev_comm.queue || wait_for_proxy(scope, load_local(&local_of(dev_comm).queue_head));
+EBUF_FN bool quiet(const OpContext& op) {
+  const DevComm& dev_comm = *op.dev_comm;
+  return !dev_comm.queue || wait_for_proxy(op, load_local(&local_of(dev_comm).queue_head));
 }
 
 }  // namespace ebuf

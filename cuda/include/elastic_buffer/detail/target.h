@@ -1,13 +1,14 @@
 // Selects the primitives that differ between a GPU and the host. Both targets offer:
 //
-// - `Team`: the threads that run shared code together. `each(n, f)` and `all(n, f)` spread
+// - `Coop`: the threads that run shared code together. `each(n, f)` and `all(n, f)` spread
 //   indices over them, `first(f)` runs once, and `one(f)` also shares the result; `find` gives the
-//   first index that passes a test, and `scan` running sums. All order the team's memory accesses
-//   before and after. The teams of a block are resident together.
+//   first index that passes a test, and `scan` running sums. All order the coop's memory accesses
+//   before and after. The coops of a block are resident together.
 // - Loads and stores of 64-bit words: acquire and release at system scope, `flag` for words
 //   that carry their own tag, and `local` for words that stay on this device.
-// - `Pacer`, `ring` and `now_ns`, from which `wait` is built; and `nap` and `trap`, for failures.
-// - `enter_block`, `await_previous_kernel` and `admit_next_kernel`, which begin and end a kernel.
+// - `Backoff`, `ring_doorbell` and `now_ns`, from which `wait` is built; and `sleep_briefly` and
+// `trap`, for failures.
+// - `enter_block`, `await_previous_kernel` and `launch_dependents`, which begin and end a kernel.
 // - Conversions of 16-bit floats.
 //
 // A small operation lasts as long as one warp takes to fetch and run its instructions, at 2 ns each
@@ -56,7 +57,7 @@ EBUF_FN bool is_active(const DevComm& dev_comm, u32 rank) { return dev_comm.acti
 EBUF_FN bool is_full(const DevComm& dev_comm) { return dev_comm.num_ranks == dev_comm.capacity; }
 
 // The rank `step` places after ours. Visiting peers in this order spreads the load over links.
-EBUF_FN u32 staggered(const DevComm& dev_comm, u32 step) {
+EBUF_FN u32 rank_after(const DevComm& dev_comm, u32 step) {
   const u32 peer = dev_comm.rank + step;
   return peer < dev_comm.num_ranks ? peer : peer - dev_comm.num_ranks;
 }

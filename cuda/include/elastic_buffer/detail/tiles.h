@@ -1,15 +1,15 @@
-// Bulk primitives, tuned for each target. A whole team calls them, with any length and alignment.
+// Bulk primitives, tuned for each target. A whole coop calls them, with any length and alignment.
 //
-//   copy(team, to, from, bytes)
+//   copy(coop, to, from, bytes)
 //   copy_out_of_line(to, from, bytes)          the same, for where it is rare
-//   copy_share(team, to, from, bytes, taken)   this team's share of a copy that all teams make;
+//   copy_share(coop, to, from, bytes, taken)   this coop's share of a copy that all coops make;
 //                                              `taken` is a word of theirs that starts at 0
-//   copy_with_block(team, to, from, bytes)     by a block's first team, while the others are in
-//                                              `help_to_copy(team)`, until `dismiss_helpers(team)`
-//   fill(team, to, bytes, value)               sets each byte
-//   copy_rows(team, table, to, from, rows)
-//   copy_to_ranks(team, table, to, steps, also, from, bytes)   and to `also`, unless that is 0
-//   reduce<T>(team, table, job)
+//   copy_with_block(coop, to, from, bytes)     by a block's first coop, while the others are in
+//                                              `help_to_copy(coop)`, until `dismiss_helpers(coop)`
+//   fill(coop, to, bytes, value)               sets each byte
+//   copy_rows(coop, table, to, from, rows)
+//   copy_to_ranks(coop, table, to, steps, also, from, bytes)   and to `also`, unless that is 0
+//   reduce<T>(coop, table, job)
 #pragma once
 
 #include "numeric.h"
@@ -19,7 +19,7 @@ namespace ebuf {
 constexpr u32 kNoBase = ~0u;
 
 // One address for each rank.
-struct Places {
+struct RankAddresses {
   u32 base;    // into `Peer::base`, or kNoBase for a local tensor
   u64 offset;  // from that base
   u64 stride;  // added once for each rank number
@@ -29,7 +29,7 @@ struct Places {
   }
 };
 
-// Some of the ranks: `staggered(dev_comm, step)` for each step in [begin, end).
+// Some of the ranks: `rank_after(dev_comm, step)` for each step in [begin, end).
 struct Steps {
   u32 begin;
   u32 end;
@@ -48,10 +48,10 @@ struct Rows {
 // Reduces `bytes` from every rank, in rank order, to `output` and to some of `copies`.
 // The copies are aligned to 16 bytes whenever `output` is.
 struct Reduction {
-  Places sources;
+  RankAddresses sources;
   u64 input;  // stands for this rank's source
   u64 output;
-  Places copies;
+  RankAddresses copies;
   Steps copy_steps;
   u32 bytes;
   u32 reduction;

@@ -7,16 +7,18 @@ namespace ebuf {
 
 // A wait that may be stuck behind another gets a little longer, so that the other names the
 // culprit.
-enum class Patience : u32 { kTimeout, kLonger, kEndless };
+enum class DeadlineMode : u32 { kTimeout, kExtended, kNoDeadline };
 
 // The operation on whose behalf a thread acts.
-struct Scope {
+struct OpContext {
   const DevComm* dev_comm;
   u64 sequence;
   u32 operation;
-  Patience patience;
+  DeadlineMode deadline;
 
-  EBUF_FN Scope with(Patience other) const { return {dev_comm, sequence, operation, other}; }
+  EBUF_FN OpContext with_deadline(DeadlineMode other) const {
+    return {dev_comm, sequence, operation, other};
+  }
 };
 
 EBUF_FN LocalState& local_of(const DevComm& dev_comm) { return *at<LocalState>(dev_comm.local); }
@@ -28,7 +30,9 @@ EBUF_FN const Hosts& hosts_of(const DevComm& dev_comm) {
   return at<const StateRegion>(dev_comm.local)->hosts;
 }
 // From the first table's address, that of the collectives'.
-EBUF_FN u64 active_dev_comm_at(u64 dev_comm) { return dev_comm + (offsetof(StateRegion, active) - offsetof(StateRegion, all)); }
+EBUF_FN u64 active_dev_comm_at(u64 dev_comm) {
+  return dev_comm + (offsetof(StateRegion, active) - offsetof(StateRegion, all));
+}
 EBUF_FN Status& status_of(const DevComm& dev_comm) { return *at<Status>(dev_comm.status); }
 EBUF_FN bool has_failed(const DevComm& dev_comm) {
   return load_flag(&local_of(dev_comm).failed) != 0;
@@ -41,31 +45,31 @@ EBUF_FN Fault* claim_fault(const DevComm& dev_comm) {
 
 // Hands the record to the host, which passes it on to the other ranks. Mapped peers are also told
 // at once: they may be reading a tensor that our caller is about to reuse.
-EBUF_COLD void publish_fault(Scope scope, Fault* fault, u32 kind, u32 peer) {
-  const DevComm& dev_comm = *scope.dev_comm;
+EBUF_COLD void publish_fault(OpContext op, Fault* fault, u32 kind, u32 peer) {
+  const DevComm& dev_comm = *op.dev_comm;
   for (u32 other = 0; other < dev_comm.num_ranks; ++other) {
     if (dev_comm.peers[other].proxied) continue;
     store_flag(&at<SignalPad>(dev_comm.peers[other].base[kOutbox + kControl])->failed, 1);
   }
-  fault->operation = scope.operation;
-  fault->sequence = scope.sequence;
+  fault->operation = op.operation;
+  fault->sequence = op.sequence;
   fault->peer = dev_comm.peers[peer].number;
   store_release(&fault->kind, kind);  // pairs with the host's acquire of `kind`
-  ring(dev_comm.peers[dev_comm.rank].doorbell);
+  ring_doorbell(dev_comm.peers[dev_comm.rank].doorbell);
 }
 
-EBUF_COLD void fail(Scope scope, u32 kind, u32 peer) {
-  if (Fault* fault = claim_fault(*scope.dev_comm)) publish_fault(scope, fault, kind, peer);
+EBUF_COLD void fail(OpContext op, u32 kind, u32 peer) {
+  if (Fault* fault = claim_fault(*op.dev_comm)) publish_fault(op, fault, kind, peer);
 }
 
 // A fault that three numbers explain.
-EBUF_COLD void fail_with(Scope scope, u32 kind, u32 peer, u64 first, u64 second, u64 third) {
-  Fault* fault = claim_fault(*scope.dev_comm);
+EBUF_COLD void fail_with(OpContext op, u32 kind, u32 peer, u64 first, u64 second, u64 third) {
+  Fault* fault = claim_fault(*op.dev_comm);
   if (!fault) return;
   fault->ours[0] = first;
   fault->ours[1] = second;
   fault->ours[2] = third;
-  publish_fault(scope, fault, kind, peer);
+  publish_fault(op, fault, kind, peer);
 }
 
 // What the ranks of a collective call must agree on.
@@ -73,15 +77,15 @@ struct Header {
   u64 words[kHeaderWords];
 };
 
-EBUF_COLD void fail_on_mismatch(Scope scope, u32 peer, Header ours, Header theirs,
+EBUF_COLD void fail_on_mismatch(OpContext op, u32 peer, Header ours, Header theirs,
                                 u32 kind = kFaultMismatch) {
-  Fault* fault = claim_fault(*scope.dev_comm);
+  Fault* fault = claim_fault(*op.dev_comm);
   if (!fault) return;
   EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) {
     fault->ours[i] = ours.words[i];
     fault->theirs[i] = theirs.words[i];
   }
-  publish_fault(scope, fault, kind, peer);
+  publish_fault(op, fault, kind, peer);
 }
 
 EBUF_FN Trap& trap_of(const DevComm& dev_comm) { return *at<Trap>(local_of(dev_comm).trap); }
@@ -96,7 +100,7 @@ EBUF_COLD void trap_if_unreported(const DevComm* dev_comm, u64 channel) {
   if (!since) store_flag(&state.since_ns, now);
   if ((since ? now - lesser(since, now) : 0) < grace) return;
   store_release(&state.requested, channel + 1);  // pairs with the host's acquire
-  while (!load_flag(&state.logged) && now_ns() - now < kLongestLogNs) nap();
+  while (!load_flag(&state.logged) && now_ns() - now < kLongestLogNs) sleep_briefly();
   trap();
 }
 
@@ -104,8 +108,8 @@ EBUF_COLD void trap_if_unreported(const DevComm* dev_comm, u64 channel) {
 constexpr u64 kLongWaitNs = 1000000;
 
 // The fault that ends a wait for `peer` that began at `since`, or 0 to wait on.
-EBUF_FN u32 reason_to_give_up(const Scope& scope, u32 peer, u64 since) {
-  const DevComm& dev_comm = *scope.dev_comm;
+EBUF_FN u32 fault_of_wait(const OpContext& op, u32 peer, u64 since) {
+  const DevComm& dev_comm = *op.dev_comm;
   Status& status = status_of(dev_comm);
   if (has_failed(dev_comm) || load_flag(&status.stop)) return kFaultStopped;
   // Pairs with the host's release, which follows all that the peer wrote before it left.
@@ -114,67 +118,68 @@ EBUF_FN u32 reason_to_give_up(const Scope& scope, u32 peer, u64 since) {
   const u64 now = now_ns();
   u64 waited = now > since ? now - since : 0;
   if (waited > kLongWaitNs && peer != dev_comm.rank)
-    store_flag(&status.waiting, long_wait_word(scope.sequence, number, scope.operation));
-  if (scope.patience == Patience::kLonger) waited -= lesser(waited, waited / 8 + 10000000);
-  const bool late = scope.patience != Patience::kEndless && waited > load_flag(&status.timeout_ns);
+    store_flag(&status.waiting, long_wait_word(op.sequence, number, op.operation));
+  if (op.deadline == DeadlineMode::kExtended) waited -= lesser(waited, waited / 8 + 10000000);
+  const bool late =
+      op.deadline != DeadlineMode::kNoDeadline && waited > load_flag(&status.timeout_ns);
   return late ? kFaultTimeout : 0;
 }
 
 // What a long wait remembers between its slow checks.
-struct Vigil {
+struct WaitState {
   u64 since = 0;  // or kNone once it has failed
   u32 reason = 0;
-  u32 suspect = 0;
+  u32 peer = 0;
 };
 
 // It fails only on the check after the one that found a reason, so that a peer's last words count.
-EBUF_COLD Vigil keep_vigil(Scope scope, u32 peer, Vigil vigil) {
-  if (vigil.reason && vigil.suspect == peer) {
-    fail(scope, vigil.reason, peer);
+EBUF_COLD WaitState check_wait(OpContext op, u32 peer, WaitState state) {
+  if (state.reason && state.peer == peer) {
+    fail(op, state.reason, peer);
     return {kNone};
   }
-  const u64 since = vigil.since ? vigil.since : now_ns();
-  return {since, reason_to_give_up(scope, peer, since), peer};
+  const u64 since = state.since ? state.since : now_ns();
+  return {since, fault_of_wait(op, peer, since), peer};
 }
 
 // Waits, on one thread, until `ready()`. False means that the rank has failed. `missing()` gives a
 // peer whose write is awaited.
 template <class Ready, class Missing>
-EBUF_FN bool wait_for_peers(const Scope& scope, Ready ready, Missing missing) {
-  Pacer pacer;
-  Vigil vigil;
+EBUF_FN bool wait_for_peers(const OpContext& op, Ready ready, Missing missing) {
+  Backoff backoff;
+  WaitState state;
   while (!ready()) {
-    if (EBUF_RARELY(pacer.pause(*scope.dev_comm))) {
-      vigil = keep_vigil(scope, missing(), vigil);
-      if (vigil.since == kNone) return false;
+    if (EBUF_RARELY(backoff.pause(*op.dev_comm))) {
+      state = check_wait(op, missing(), state);
+      if (state.since == kNone) return false;
     }
   }
   return true;
 }
 
 template <class Ready>
-EBUF_FN bool wait(const Scope& scope, u32 peer, Ready ready) {
-  return wait_for_peers(scope, ready, [=] { return peer; });
+EBUF_FN bool wait(const OpContext& op, u32 peer, Ready ready) {
+  return wait_for_peers(op, ready, [=] { return peer; });
 }
 
-// A team: waits until `ready(peer)` for each rank from `first_step` ranks after this one on. Its
+// A coop: waits until `ready(peer)` for each rank from `first_step` ranks after this one on. Its
 // threads poll together. If each waited for a peer of its own, a warp could stay split afterwards,
 // and would then make every copy and fence once for each part.
 template <class Ready>
-EBUF_FN bool wait_for_ranks(Team team, const Scope& scope, u32 first_step, Ready ready) {
-  const DevComm& dev_comm = *scope.dev_comm;
-  const auto is_missing = [&](u32 step) { return !ready(staggered(dev_comm, step)); };
-  Pacer pacer;
-  Vigil vigil;
+EBUF_FN bool wait_for_ranks(Coop coop, const OpContext& op, u32 first_step, Ready ready) {
+  const DevComm& dev_comm = *op.dev_comm;
+  const auto is_missing = [&](u32 step) { return !ready(rank_after(dev_comm, step)); };
+  Backoff backoff;
+  WaitState state;
   for (u32 step = first_step;
-       (step = team.find(step, dev_comm.num_ranks, is_missing)) < dev_comm.num_ranks;) {
-    if (!EBUF_RARELY(pacer.pause(dev_comm))) continue;
-    // This rank's own signal comes from a team that has a deadline, and knows whom it waits for.
-    const Scope waiter = step ? scope : scope.with(Patience::kEndless);
+       (step = coop.find(step, dev_comm.num_ranks, is_missing)) < dev_comm.num_ranks;) {
+    if (!EBUF_RARELY(backoff.pause(dev_comm))) continue;
+    // This rank's own signal comes from a coop that has a deadline, and knows whom it waits for.
+    const OpContext waiting_op = step ? op : op.with_deadline(DeadlineMode::kNoDeadline);
     const auto check = [&] {
-      return (vigil = keep_vigil(waiter, staggered(dev_comm, step), vigil)).since;
+      return (state = check_wait(waiting_op, rank_after(dev_comm, step), state)).since;
     };
-    if (team.one(check) == kNone) return false;
+    if (coop.one(check) == kNone) return false;
   }
   return true;
 }

@@ -1,4 +1,4 @@
-// On a GPU a team is a warp: while one waits for a peer, the SM's other warps move data.
+// On a GPU a coop is a warp: while one waits for a peer, the SM's other warps move data.
 #pragma once
 
 #include "ptx.cuh"
@@ -6,21 +6,21 @@
 namespace ebuf {
 
 constexpr u32 kWarp = 32;
-constexpr u32 kTeamThreads = kWarp;
+constexpr u32 kCoopThreads = kWarp;
 
-struct Team {
+struct Coop {
   EBUF_FN u32 lane() const { return threadIdx.x % kWarp; }
-  // Neighbouring teams are on different SMs, so a little work still spreads over all of them.
+  // Neighbouring coops are on different SMs, so a little work still spreads over all of them.
   EBUF_FN u32 index() const { return threadIdx.x / kWarp * gridDim.x + blockIdx.x; }
   EBUF_FN u32 count() const { return blockDim.x / kWarp * gridDim.x; }
 
-  EBUF_FN u32 place() const { return threadIdx.x / kWarp; }  // in its block
-  EBUF_FN u32 block_teams() const { return blockDim.x / kWarp; }
+  EBUF_FN u32 warp_id() const { return threadIdx.x / kWarp; }  // in its block
+  EBUF_FN u32 block_coops() const { return blockDim.x / kWarp; }
   EBUF_FN u32 block() const { return blockIdx.x; }
   EBUF_FN u32 num_blocks() const { return gridDim.x; }
   // The whole block calls this. It orders the block's memory accesses before and after.
   EBUF_FN bool all_in_block(bool ok) const { return __syncthreads_and(ok); }
-  // The same for the team.
+  // The same for the coop.
   EBUF_FN void sync() const { __syncwarp(); }
 
   template <class F>
@@ -97,7 +97,7 @@ struct Team {
 
 // Spins, and after about 100 us naps between polls, which leaves the SM to its other warps. `pause`
 // returns true when it is time for the slow checks, which cross PCIe.
-class Pacer {
+class Backoff {
  public:
   EBUF_FN bool pause(const DevComm&) {
     if (polls_ >= kPeriod) __nanosleep(256);
@@ -109,24 +109,24 @@ class Pacer {
   u32 polls_ = 0;
 };
 
-EBUF_FN void nap() { __nanosleep(10000); }
+EBUF_FN void sleep_briefly() { __nanosleep(10000); }
 
 // A call returns before its kernels run.
 constexpr bool kQueuesCalls = true;
 
 // No wait on a GPU needs waking.
 constexpr bool kSleeps = false;
-EBUF_FN void ring(u64) {}
+EBUF_FN void ring_doorbell(u64) {}
 
 EBUF_FN u32 count_bits(u32 bits) { return __popc(bits); }
 // Other threads of the block may be setting bits of the same word.
 EBUF_FN void set_bits(u32* word, u32 bits) { atomicOr(word, bits); }
 
 // The time, for a record that may turn out not to be wanted.
-EBUF_FN u64 stamp(const DevComm&) { return now_ns(); }
+EBUF_FN u64 timestamp(const DevComm&) { return now_ns(); }
 
 // Brings the start of a tensor into the L2 cache, a line for each thread of the grid.
-EBUF_FN void prefetch_share(u64 address, u32 bytes) {
+EBUF_FN void prefetch_in_grid(u64 address, u32 bytes) {
   const u32 offset = (blockIdx.x * blockDim.x + threadIdx.x) * 128;
   if (offset < bytes) prefetch(address + offset);
 }
@@ -137,7 +137,7 @@ EBUF_FN void prefetch_in_block(u64 address, u32 bytes) {
 }
 
 // The whole block calls this first. It gets a copy of the table in shared memory, since every
-// acquire empties L1, and what `lead()`, which its first team runs, returns on the first thread.
+// acquire empties L1, and what `lead()`, which its first coop runs, returns on the first thread.
 // Both take the same trip to memory.
 template <class Entry, class Lead>
 EBUF_FN const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
@@ -150,7 +150,7 @@ EBUF_FN const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
   constexpr u32 kEach = 3;
   constexpr u32 kFirst = kEach * kWarp;  // enough for ten ranks
   // The shuffle keeps the address in a register. Otherwise each use works it out anew, slowly.
-  const u32 place = __shfl_sync(~0u, static_cast<u32>(__cvta_generic_to_shared(copy)), 0);
+  const u32 shared_address = __shfl_sync(~0u, static_cast<u32>(__cvta_generic_to_shared(copy)), 0);
   uint4 loaded[kEach] = {};
   if (threadIdx.x < kWarp) {
     EBUF_UNROLL for (u32 k = 0; k < kEach; ++k) {
@@ -164,7 +164,7 @@ EBUF_FN const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
     EBUF_UNROLL for (u32 k = 0; k < kEach; ++k) copy[k * kWarp + threadIdx.x] = loaded[k];
   }
   __syncthreads();
-  const DevComm& dev_comm = *static_cast<const DevComm*>(__cvta_shared_to_generic(place));
+  const DevComm& dev_comm = *static_cast<const DevComm*>(__cvta_shared_to_generic(shared_address));
   if (const u32 count = vectors(dev_comm.num_ranks); EBUF_RARELY(count > kFirst)) {
     EBUF_LOOP for (u32 i = kFirst + threadIdx.x; i < count; i += blockDim.x) {
       copy[i] = load_vector(address + i * 16);
@@ -175,7 +175,7 @@ EBUF_FN const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
   return dev_comm;
 }
 
-// The table that `enter_block` gave. All teams of the block must make the same changes.
+// The table that `enter_block` gave. All coops of the block must make the same changes.
 EBUF_FN DevComm& writable_dev_comm(const DevComm& dev_comm) {
   return const_cast<DevComm&>(dev_comm);
 }

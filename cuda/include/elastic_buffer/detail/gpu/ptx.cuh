@@ -42,7 +42,7 @@ EBUF_ADD(add_ordered, "acq_rel.gpu.global")
 #undef EBUF_STORE
 #undef EBUF_ADD
 
-// The next two are for a team's first thread, whose lane is 0. An address that seems to differ by
+// The next two are for a coop's first thread, whose lane is 0. An address that seems to differ by
 // lane keeps the compiler from pooling the warp's additions, which would wait for the result.
 EBUF_FN u32 lane_id() {
   u32 lane;
@@ -52,7 +52,7 @@ EBUF_FN u32 lane_id() {
 EBUF_FN u64 add_flag(u64* word, u64 value) { return add_relaxed(word + lane_id(), value); }
 EBUF_FN u64 add_acq_rel(u64* word, u64 value) { return add_ordered(word + lane_id(), value); }
 
-// A fence by each thread of the team. A flag that one of them stores next releases all that came
+// A fence by each thread of the coop. A flag that one of them stores next releases all that came
 // before, with what the thread has acquired or seen across a barrier.
 EBUF_FN void release_next_flags() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
@@ -180,7 +180,7 @@ EBUF_FN void store_vector(u64 address, uint4 v) {
 }
 
 // As `__syncthreads`, but the warps may call it from different places.
-EBUF_FN void meet_block() { asm volatile("barrier.sync 1;" ::: "memory"); }
+EBUF_FN void sync_block() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
 EBUF_FN void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
@@ -193,7 +193,7 @@ EBUF_FN void await_previous_kernel() {
 }
 
 // Lets the stream's next kernel take SMs, so call it only when no long wait lies ahead.
-EBUF_FN void admit_next_kernel() {
+EBUF_FN void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif

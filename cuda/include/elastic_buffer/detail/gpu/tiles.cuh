@@ -33,9 +33,9 @@ EBUF_COLD void copy_ragged(u32 lane, u64 to, u64 from, u32 bytes) {
   copy_words<u8>(lane, to + done, from + done, bytes - done);
 }
 
-EBUF_FN void copy(Team team, u64 to, u64 from, u32 bytes) {
+EBUF_FN void copy(Coop coop, u64 to, u64 from, u32 bytes) {
   const u32 body = (to | from) % 16 == 0 ? bytes & ~15u : 0;
-  EBUF_LOOP for (u32 first = team.lane() * 16; first < body; first += kBatchBytes) {
+  EBUF_LOOP for (u32 first = coop.lane() * 16; first < body; first += kBatchBytes) {
     uint4 vectors[kDepth] = {};
     EBUF_UNROLL for (u32 k = 0; k < kDepth; ++k) {
       if (first + k * kLineBytes < body) vectors[k] = load_vector(from + first + k * kLineBytes);
@@ -44,10 +44,10 @@ EBUF_FN void copy(Team team, u64 to, u64 from, u32 bytes) {
       if (first + k * kLineBytes < body) store_vector(to + first + k * kLineBytes, vectors[k]);
     }
   }
-  if (body != bytes) copy_ragged(team.lane(), to + body, from + body, bytes - body);
+  if (body != bytes) copy_ragged(coop.lane(), to + body, from + body, bytes - body);
 }
 
-EBUF_COLD void copy_out_of_line(u64 to, u64 from, u32 bytes) { copy(Team{}, to, from, bytes); }
+EBUF_COLD void copy_out_of_line(u64 to, u64 from, u32 bytes) { copy(Coop{}, to, from, bytes); }
 
 struct BlockCopy {
   u64 to;  // 0 dismisses the helpers
@@ -56,58 +56,58 @@ struct BlockCopy {
 };
 
 // Every warp of the block, from any place in the code. The first gives `asked`.
-EBUF_FN bool join_copy(Team team, BlockCopy asked) {
+EBUF_FN bool join_copy(Coop coop, BlockCopy asked) {
   __shared__ BlockCopy shared;
   if (threadIdx.x == 0) shared = asked;
-  meet_block();
+  sync_block();
   const BlockCopy job = shared;
   if (!job.to) return false;
-  const u32 share = (job.bytes / team.block_teams() + kLineBytes - 1) / kLineBytes * kLineBytes;
-  const u32 first = team.place() * share;
-  const bool is_last = team.place() == team.block_teams() - 1;
-  copy(team, job.to + first, job.from + first, clip(first, is_last ? job.bytes : share, job.bytes));
-  meet_block();
+  const u32 part = (job.bytes / coop.block_coops() + kLineBytes - 1) / kLineBytes * kLineBytes;
+  const u32 first = coop.warp_id() * part;
+  const bool is_last = coop.warp_id() == coop.block_coops() - 1;
+  copy(coop, job.to + first, job.from + first, clip(first, is_last ? job.bytes : part, job.bytes));
+  sync_block();
   return true;
 }
 
-EBUF_FN void copy_with_block(Team team, u64 to, u64 from, u32 bytes) {
-  if (bytes) join_copy(team, {to, from, bytes});
+EBUF_FN void copy_with_block(Coop coop, u64 to, u64 from, u32 bytes) {
+  if (bytes) join_copy(coop, {to, from, bytes});
 }
 
-EBUF_FN void help_to_copy(Team team) {
-  while (join_copy(team, {})) {
+EBUF_FN void help_to_copy(Coop coop) {
+  while (join_copy(coop, {})) {
   }
 }
 
-EBUF_FN void dismiss_helpers(Team team) { join_copy(team, {}); }
+EBUF_FN void dismiss_helpers(Coop coop) { join_copy(coop, {}); }
 
-EBUF_COLD void fill(Team team, u64 to, u64 bytes, u8 value) {
+EBUF_COLD void fill(Coop coop, u64 to, u64 bytes, u8 value) {
   const u32 word = value * 0x01010101u;
   const u64 head = lesser(bytes, -to % 16), tail = head + (bytes - head) / 16 * 16;
-  EBUF_LOOP for (u64 offset = head + team.lane() * 16; offset < tail; offset += kLineBytes) {
+  EBUF_LOOP for (u64 offset = head + coop.lane() * 16; offset < tail; offset += kLineBytes) {
     store_vector(to + offset, {word, word, word, word});
   }
-  if (team.lane() < head) at<u8>(to)[team.lane()] = value;
-  if (tail + team.lane() < bytes) at<u8>(to)[tail + team.lane()] = value;
+  if (coop.lane() < head) at<u8>(to)[coop.lane()] = value;
+  if (tail + coop.lane() < bytes) at<u8>(to)[tail + coop.lane()] = value;
 }
 
 // SMs differ in their reach to memory, so warps take batches as they go, which is a tenth faster
 // than equal shares.
-EBUF_FN void copy_share(Team team, u64 to, u64 from, u64 bytes, u64* taken) {
+EBUF_FN void copy_with_grid(Coop coop, u64 to, u64 from, u64 bytes, u64* taken) {
   constexpr u32 kVectors = 10;  // measured best for 32 warps an SM
   constexpr u32 kBytes = kVectors * kLineBytes;
   constexpr u64 kCachedBytes = 16 << 20;
   // The source is read once, and a large copy would only push all else out of the cache.
   const u64 load_policy = cache_policy(true), store_policy = cache_policy(bytes > kCachedBytes);
   const u32 whole = (to | from) % 16 == 0 ? bytes / kBytes : 0;
-  const bool enough_teams = bytes <= u64{team.count()} * kBytes;
+  const bool enough_coops = bytes <= u64{coop.count()} * kBytes;
   const auto take = [&] {
-    const u32 before = enough_teams || team.lane() != 0 ? 0 : add_flag(taken, 1);
-    return team.count() + __shfl_sync(~0u, before, 0);
+    const u32 before = enough_coops || coop.lane() != 0 ? 0 : add_flag(taken, 1);
+    return coop.count() + __shfl_sync(~0u, before, 0);
   };
-  u32 batch = team.index();
+  u32 batch = coop.index();
   for (; batch < whole; batch = take()) {
-    const u64 offset = u64{batch} * kBytes + team.lane() * 16;
+    const u64 offset = u64{batch} * kBytes + coop.lane() * 16;
     uint4 vectors[kVectors];
     EBUF_UNROLL for (u32 k = 0; k < kVectors; ++k) {
       vectors[k] = load_vector(from + offset + k * kLineBytes, load_policy);
@@ -121,24 +121,25 @@ EBUF_FN void copy_share(Team team, u64 to, u64 from, u64 bytes, u64* taken) {
   }
 }
 
-EBUF_FN void copy_rows(Team team, const DevComm& dev_comm, Places to, Places from, Rows rows) {
+EBUF_FN void copy_rows(Coop coop, const DevComm& dev_comm, RankAddresses to, RankAddresses from,
+                       Rows rows) {
   const u32 num_rows = rows.steps.end - rows.steps.begin;
   const bool aligned =
       (to.offset | to.stride | from.offset | from.stride | rows.tile_bytes) % 16 == 0;
   if (!aligned || rows.row_bytes >= lesser(num_rows, kDepth) * kLineBytes) {
     EBUF_LOOP for (u32 step = rows.steps.begin; step < rows.steps.end; ++step) {
-      const u32 peer = staggered(dev_comm, step);
-      copy(team, to.of(dev_comm, peer), from.of(dev_comm, peer), rows.bytes(peer));
+      const u32 peer = rank_after(dev_comm, step);
+      copy(coop, to.of(dev_comm, peer), from.of(dev_comm, peer), rows.bytes(peer));
     }
     return;
   }
   // Short rows: the loads in flight go across them.
-  EBUF_LOOP for (u32 offset = team.lane() * 16; offset < rows.row_bytes; offset += kLineBytes) {
+  EBUF_LOOP for (u32 offset = coop.lane() * 16; offset < rows.row_bytes; offset += kLineBytes) {
     EBUF_LOOP for (u32 step = rows.steps.begin; step < rows.steps.end; step += kDepth) {
       uint4 vectors[kDepth] = {};
       const auto visit = [&](auto f) {
         EBUF_UNROLL for (u32 k = 0; k < kDepth; ++k) {
-          const u32 peer = staggered(dev_comm, step + k);
+          const u32 peer = rank_after(dev_comm, step + k);
           if (step + k < rows.steps.end && peer * rows.stride + offset < rows.tile_bytes)
             f(k, peer);
         }
@@ -149,15 +150,15 @@ EBUF_FN void copy_rows(Team team, const DevComm& dev_comm, Places to, Places fro
   }
 }
 
-EBUF_FN void copy_to_ranks(Team team, const DevComm& dev_comm, Places to, Steps steps, u64 also,
-                           u64 from, u32 bytes) {
+EBUF_FN void copy_to_ranks(Coop coop, const DevComm& dev_comm, RankAddresses to, Steps steps,
+                           u64 also, u64 from, u32 bytes) {
   const auto each_target = [&](auto f) {
     EBUF_LOOP for (u32 step = steps.begin; step < steps.end; ++step)
-        f(to.of(dev_comm, staggered(dev_comm, step)));
+        f(to.of(dev_comm, rank_after(dev_comm, step)));
     if (also) f(also);
   };
   const u32 body = (to.offset | to.stride | also | from) % 16 == 0 ? bytes & ~15u : 0;
-  EBUF_LOOP for (u32 first = team.lane() * 16; first < body; first += kBatchBytes) {
+  EBUF_LOOP for (u32 first = coop.lane() * 16; first < body; first += kBatchBytes) {
     const auto across = [&](auto f) {
       EBUF_UNROLL for (u32 k = 0; k < kDepth; ++k) {
         if (first + k * kLineBytes < body) f(k, first + k * kLineBytes);
@@ -191,12 +192,12 @@ EBUF_FN void store_bits(u64 address, Bits bits) {
 
 // Reduces bytes [begin, end), loading kWidth `Bits` from each of kGroup ranks at a time.
 template <class T, class Bits, u32 kReduction, u32 kGroup, u32 kWidth>
-EBUF_FN void reduce_range(Team team, const DevComm& dev_comm, const Reduction& job, u32 begin,
+EBUF_FN void reduce_range(Coop coop, const DevComm& dev_comm, const Reduction& job, u32 begin,
                           u32 end) {
   constexpr u32 kLine = kWarp * sizeof(Bits);
   const u32 num_ranks = dev_comm.num_ranks;
   const bool is_average = kReduction == kSum && job.reduction == kAvg;
-  EBUF_LOOP for (u32 first = begin + team.lane() * sizeof(Bits); first < end;
+  EBUF_LOOP for (u32 first = begin + coop.lane() * sizeof(Bits); first < end;
                  first += kWidth * kLine) {
     const auto across = [&](auto f) {
       EBUF_UNROLL for (u32 w = 0; w < kWidth; ++w) {
@@ -229,7 +230,7 @@ EBUF_FN void reduce_range(Team team, const DevComm& dev_comm, const Reduction& j
       across([&](u32 w) { store_bits(target + first + w * kLine, results[w]); });
     };
     EBUF_LOOP for (u32 step = job.copy_steps.begin; step < job.copy_steps.end; ++step) {
-      store(job.copies.of(dev_comm, staggered(dev_comm, step)));
+      store(job.copies.of(dev_comm, rank_after(dev_comm, step)));
     }
     store(job.output);
   }
@@ -240,24 +241,24 @@ EBUF_COLD void reduce_anything(const DevComm* dev_comm, Reduction job, u32 begin
   const u32 body = job.is_aligned() ? job.bytes & ~15u : 0;
   with_combiner(job.reduction, [&](auto how) {
     constexpr u32 kHow = decltype(how)::value;
-    reduce_range<T, uint4, kHow, 4, 2>(Team{}, *dev_comm, job, begin, body);
-    reduce_range<T, T, kHow, 4, 4>(Team{}, *dev_comm, job, body, job.bytes);
+    reduce_range<T, uint4, kHow, 4, 2>(Coop{}, *dev_comm, job, begin, body);
+    reduce_range<T, T, kHow, 4, 4>(Coop{}, *dev_comm, job, body, job.bytes);
   });
 }
 
 // Aligned sums are what models run, so they alone get a shape for each number of ranks.
 template <class T>
-EBUF_FN void reduce(Team team, const DevComm& dev_comm, const Reduction& job) {
+EBUF_FN void reduce(Coop coop, const DevComm& dev_comm, const Reduction& job) {
   const bool usual = job.is_aligned() && job.reduction == kSum;
   const u32 body = usual ? job.bytes & ~15u : 0;
   Reduction sum = job;
   sum.reduction = kSum;
   if (dev_comm.num_ranks <= 2) {
-    reduce_range<T, uint4, kSum, 2, 4>(team, dev_comm, sum, 0, body);
+    reduce_range<T, uint4, kSum, 2, 4>(coop, dev_comm, sum, 0, body);
   } else if (dev_comm.num_ranks <= 4) {
-    reduce_range<T, uint4, kSum, 4, 2>(team, dev_comm, sum, 0, body);
+    reduce_range<T, uint4, kSum, 4, 2>(coop, dev_comm, sum, 0, body);
   } else {
-    reduce_range<T, uint4, kSum, 8, 1>(team, dev_comm, sum, 0, body);
+    reduce_range<T, uint4, kSum, 8, 1>(coop, dev_comm, sum, 0, body);
   }
   if (EBUF_RARELY(body != job.bytes)) reduce_anything<T>(&dev_comm, job, body);
 }

@@ -1,4 +1,4 @@
-// On the host a team is one thread. Ordering comes from acquire and release operations, never
+// On the host a coop is one thread. Ordering comes from acquire and release operations, never
 // from fences, which ThreadSanitizer cannot follow.
 #pragma once
 
@@ -20,17 +20,17 @@
 
 namespace ebuf {
 
-constexpr u32 kTeamThreads = 1;
+constexpr u32 kCoopThreads = 1;
 
-// Each team is a block of its own.
-struct Team {
+// Each coop is a block of its own.
+struct Coop {
   u32 position;
   u32 size;
 
   u32 index() const { return position; }
   u32 count() const { return size; }
-  u32 place() const { return 0; }
-  u32 block_teams() const { return 1; }
+  u32 warp_id() const { return 0; }
+  u32 block_coops() const { return 1; }
   u32 block() const { return position; }
   u32 num_blocks() const { return size; }
   bool all_in_block(bool ok) const { return ok; }
@@ -160,16 +160,16 @@ inline u64 now_ns() {
   return static_cast<u64>(now.tv_sec) * 1000000000 + static_cast<u64>(now.tv_nsec);
 }
 
-inline u64 stamp(const DevComm& dev_comm) { return dev_comm.tracing ? now_ns() : 0; }
+inline u64 timestamp(const DevComm& dev_comm) { return dev_comm.tracing ? now_ns() : 0; }
 
 inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline void set_bits(u32* word, u32 bits) { *word |= bits; }
 
 inline u32 launch_id() { return 0; }
-inline void prefetch_share(u64, u32) {}
+inline void prefetch_in_grid(u64, u32) {}
 inline void prefetch_in_block(u64, u32) {}
 inline void await_previous_kernel() {}
-inline void admit_next_kernel() {}
+inline void launch_dependents() {}
 
 template <class Entry, class Lead>
 const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
@@ -182,14 +182,14 @@ inline DevComm& writable_dev_comm(const DevComm& dev_comm) {
   return copy = dev_comm;
 }
 
-inline void nap() { usleep(100); }
+inline void sleep_briefly() { usleep(100); }
 inline void trap() { std::abort(); }
 
 constexpr bool kQueuesCalls = false;
 constexpr bool kSleeps = true;
 
-// Wakes whoever sleeps on a doorbell. `Doorbell::ring` in Rust is its twin.
-inline void ring(u64 address) {
+// Wakes whoever sleeps on a doorbell. `Doorbell::ring_doorbell` in Rust is its twin.
+inline void ring_doorbell(u64 address) {
   Doorbell& bell = *reinterpret_cast<Doorbell*>(address);
   // Keeps earlier flags, which are only releases, ahead of the look at the sleepers.
   u32 barrier = 0;
@@ -201,11 +201,11 @@ inline void ring(u64 address) {
 
 // Spins, then yields, then sleeps on the rank's doorbell. `pause` returns true after each sleep,
 // which is short enough that a missed ring delays a wait and never hangs it.
-class Pacer {
+class Backoff {
  public:
-  Pacer() = default;
-  Pacer(const Pacer&) = delete;
-  ~Pacer() {
+  Backoff() = default;
+  Backoff(const Backoff&) = delete;
+  ~Backoff() {
     if (bell_) __atomic_fetch_sub(&bell_->sleepers, 1, __ATOMIC_RELAXED);
   }
 
@@ -224,7 +224,7 @@ class Pacer {
       syscall(SYS_futex, &bell_->rings, FUTEX_WAIT, rings_, &limit, nullptr, 0);
     } else {
       bell_ = reinterpret_cast<Doorbell*>(dev_comm.peers[dev_comm.rank].doorbell);
-      __atomic_fetch_add(&bell_->sleepers, 1, __ATOMIC_SEQ_CST);  // pairs with `ring`
+      __atomic_fetch_add(&bell_->sleepers, 1, __ATOMIC_SEQ_CST);  // pairs with `ring_doorbell`
     }
     // The caller looks once more between this read and the sleep that depends on it.
     rings_ = __atomic_load_n(&bell_->rings, __ATOMIC_SEQ_CST);

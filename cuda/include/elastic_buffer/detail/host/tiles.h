@@ -8,7 +8,7 @@ extern "C" void __tsan_write_range(void*, unsigned long);
 
 namespace ebuf {
 
-inline void copy(Team, u64 to, u64 from, u64 bytes) {
+inline void copy(Coop, u64 to, u64 from, u64 bytes) {
   if (bytes == 0) return;  // the pointers may be null
 #ifdef __SANITIZE_THREAD__
   // The sanitizer is told to ignore `memcpy`, because Rust code that it cannot follow calls it too.
@@ -20,31 +20,32 @@ inline void copy(Team, u64 to, u64 from, u64 bytes) {
 
 inline void copy_out_of_line(u64 to, u64 from, u64 bytes) { copy({}, to, from, bytes); }
 
-inline void copy_with_block(Team team, u64 to, u64 from, u32 bytes) { copy(team, to, from, bytes); }
-inline void help_to_copy(Team) {}
-inline void dismiss_helpers(Team) {}
+inline void copy_with_block(Coop coop, u64 to, u64 from, u32 bytes) { copy(coop, to, from, bytes); }
+inline void help_to_copy(Coop) {}
+inline void dismiss_helpers(Coop) {}
 
-inline void fill(Team, u64 to, u64 bytes, u8 value) {
+inline void fill(Coop, u64 to, u64 bytes, u8 value) {
   if (bytes) std::memset(at<void>(to), value, bytes);
 }
 
-inline void copy_share(Team team, u64 to, u64 from, u64 bytes, u64*) {
-  const u64 share = (bytes / team.count() + 64) & ~u64{63};
-  const u64 first = share * team.index();
-  copy(team, to + first, from + first, clip(first, share, bytes));
+inline void copy_with_grid(Coop coop, u64 to, u64 from, u64 bytes, u64*) {
+  const u64 part = (bytes / coop.count() + 64) & ~u64{63};
+  const u64 first = part * coop.index();
+  copy(coop, to + first, from + first, clip(first, part, bytes));
 }
 
-inline void copy_rows(Team team, const DevComm& dev_comm, Places to, Places from, Rows rows) {
+inline void copy_rows(Coop coop, const DevComm& dev_comm, RankAddresses to, RankAddresses from,
+                      Rows rows) {
   for (u32 step = rows.steps.begin; step < rows.steps.end; ++step) {
-    const u32 peer = staggered(dev_comm, step);
-    copy(team, to.of(dev_comm, peer), from.of(dev_comm, peer), rows.bytes(peer));
+    const u32 peer = rank_after(dev_comm, step);
+    copy(coop, to.of(dev_comm, peer), from.of(dev_comm, peer), rows.bytes(peer));
   }
 }
 
-inline void copy_to_ranks(Team team, const DevComm& dev_comm, Places to, Steps steps, u64 also,
-                          u64 from, u32 bytes) {
-  copy_rows(team, dev_comm, to, {kNoBase, from, 0}, {steps, bytes, 0, bytes});
-  if (also) copy(team, also, from, bytes);
+inline void copy_to_ranks(Coop coop, const DevComm& dev_comm, RankAddresses to, Steps steps,
+                          u64 also, u64 from, u32 bytes) {
+  copy_rows(coop, dev_comm, to, {kNoBase, from, 0}, {steps, bytes, 0, bytes});
+  if (also) copy(coop, also, from, bytes);
 }
 
 // Reduces `kCount` elements from `offset`, few enough that the running results stay in registers.
@@ -79,13 +80,13 @@ void reduce_block(const u64* sources, u32 num_ranks, float divisor, u64 output, 
 template <class T, u32 kReduction>
 void reduce_all(const DevComm& dev_comm, const Reduction& job) {
   constexpr u32 kCount = 256 / sizeof(Wide<T>);
-  constexpr u32 kStretchBytes = 8192;  // copied on while it is in the L1 cache
+  constexpr u32 kChunkBytes = 8192;  // copied on while it is in the L1 cache
   const u32 num_ranks = dev_comm.num_ranks;
   const float divisor = job.reduction == kAvg ? dev_comm.divisor : 0;
   u64 sources[kMaxRanks] = {};
   for (u32 peer = 0; peer < num_ranks; ++peer) sources[peer] = job.source(dev_comm, peer);
-  for (u32 begin = 0; begin < job.bytes; begin += kStretchBytes) {
-    const u32 end = lesser(begin + kStretchBytes, job.bytes);
+  for (u32 begin = 0; begin < job.bytes; begin += kChunkBytes) {
+    const u32 end = lesser(begin + kChunkBytes, job.bytes);
     u32 offset = begin;
     for (; offset + kCount * sizeof(T) <= end; offset += kCount * sizeof(T)) {
       reduce_block<T, kReduction, kCount>(sources, num_ranks, divisor, job.output, offset);
@@ -94,7 +95,7 @@ void reduce_all(const DevComm& dev_comm, const Reduction& job) {
       reduce_block<T, kReduction, 1>(sources, num_ranks, divisor, job.output, offset);
     }
     for (u32 step = job.copy_steps.begin; step < job.copy_steps.end; ++step) {
-      copy({}, job.copies.of(dev_comm, staggered(dev_comm, step)) + begin, job.output + begin,
+      copy({}, job.copies.of(dev_comm, rank_after(dev_comm, step)) + begin, job.output + begin,
            end - begin);
     }
   }
@@ -109,7 +110,7 @@ __attribute__((target("avx2"), flatten)) void sum_with_avx2(const DevComm& dev_c
 #endif
 
 template <class T>
-void reduce(Team, const DevComm& dev_comm, const Reduction& job) {
+void reduce(Coop, const DevComm& dev_comm, const Reduction& job) {
   with_combiner(job.reduction, [&](auto how) {
 #ifdef __x86_64__
     if (how == kSum && __builtin_cpu_supports("avx2")) return sum_with_avx2<T>(dev_comm, job);
