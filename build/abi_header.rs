@@ -8,7 +8,7 @@ use syn::{Attribute, Expr, FnArg, Ident, Item, Lit, Meta, Pat, ReturnType, Stmt,
 
 use crate::Result;
 
-/// In an order in which each needs only those before it.
+/// The files of `src/protocol/abi/`, in an order in which each needs only those before it.
 const FILES: [&str; 6] = ["constants", "flags", "state", "pinned", "args", "words"];
 
 const PREAMBLE: &str = "#include <stddef.h>
@@ -74,7 +74,7 @@ fn write_item(out: &mut String, item: &Item) -> Result<()> {
     Ok(())
 }
 
-/// The body of a `bitflags!`. `MoeMode::PEEK` becomes `kMoePeek`.
+/// Translates the body of a `bitflags!`. `MoeMode::PEEK` becomes `kMoePeek`.
 fn flags(input: ParseStream<'_>) -> syn::Result<String> {
     let mut out = String::new();
     while !input.is_empty() {
@@ -143,7 +143,8 @@ fn declare(of: &Type, name: &str) -> Result<String> {
     }
 }
 
-/// Operands get parentheses, since the two languages rank their operators differently.
+/// Translates an expression. Operands get parentheses, since the two languages rank their operators
+/// differently.
 fn expression(expr: &Expr) -> Result<String> {
     let operand = |expr: &Expr| -> Result<String> {
         let text = expression(expr)?;

@@ -31,6 +31,7 @@ pub fn generate() -> Result<String> {
     ))
 }
 
+/// Parses the body of `kernels!`, and gives a `KERNEL(...)` line for each symbol.
 fn lines(input: ParseStream<'_>) -> syn::Result<Vec<String>> {
     let mut lines = Vec::new();
     while !input.is_empty() {

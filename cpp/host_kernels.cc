@@ -1,4 +1,5 @@
-// The host build of the kernels.
+// The kernels of `cuda/`, built for the host back end: an entry point for each line of
+// `kernel_list.h`.
 #include "host_kernels.h"
 
 #include <iterator>

@@ -1,4 +1,4 @@
-// What Rust calls of the host build of the kernels.
+// The functions by which Rust runs kernels on the host back end.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@ namespace ebuf {
 // The kernel's number, or SIZE_MAX if there is none of that name.
 std::size_t find_kernel(rust::Str name) noexcept;
 
-// Runs one team of a kernel to its end.
+// Runs coop `index` of a kernel's `count` to its end, on the calling thread.
 void run_team(std::size_t kernel, const std::uint8_t* args, std::uint32_t index,
               std::uint32_t count) noexcept;
 

@@ -1,4 +1,4 @@
-// The GPU build of the kernels.
+// The GPU build of the kernels: an entry point for each line of `kernel_list.h`.
 #include "kernels.cuh"
 
 #define EBUF_DEFINE(name, Args, threads, function)           \

@@ -1,11 +1,12 @@
-// A barrier is a collective with nothing but its header.
+// The barrier: a collective that only exchanges headers. Posting ours releases this rank's earlier
+// writes, and matching the peers' acquires theirs.
 #pragma once
 
 #include "coll/frame.cuh"
 
 namespace ebuf {
 
-// A coop. The caller may drop the buffer next, so nothing stays behind in the proxy's queue.
+// Coop-wide: waits until the proxy's queue is empty, since the caller may drop the buffer next.
 EBUF_FN bool drain_proxy(Coop coop, const OpContext& op) {
   return coop.one([&] { return quiet(op); }) != 0;
 }

@@ -1,10 +1,11 @@
-// The frame of every collective.
+// The frame of every collective: it takes the channel, exchanges headers, hands out the work, and
+// releases the channel.
 //
-// The work is a list of items, the same on all ranks, which coops take in order. An item waits
-// only for the same or earlier items of the peers, so any number of coops, resident or not, gets
+// The work is a list of items, the same on all ranks, which coops take in order. An item waits only
+// for the same or earlier items of the peers, so any number of coops, resident or not, gets
 // through. Item 0 exchanges the headers.
 //
-// Ranks are the active ones, numbered from 0. A call is planned for a job with every place taken,
+// Ranks are the active ones, numbered from 0. A call is planned for a job with no vacant rank slot,
 // so that it is the same whenever it was captured; its kernel fits the plan to the ranks that
 // remain.
 #pragma once
@@ -20,15 +21,16 @@ EBUF_FN bool check_root(Coop coop, const OpContext& op, u32 root) {
   return false;
 }
 
-// A collective of `count` items after the header. If it is so small, it is all but over once every
-// rank has begun it, and the next kernel may be launched then. That takes the word of every block,
-// and only item 0's has to wait.
+// Whether a collective of `count` items after the header is so small that it is all but over once
+// every rank has begun it. The next kernel may be launched then. That needs `launch_dependents`
+// from every block, and only the block with item 0 has to wait first.
 EBUF_FN bool is_short_collective(Coop coop, u32 count) {
   return coop.block_coops() <= 4 && coop.count() > count;
 }
 
-// The work of a collective in which a whole block takes each item. `work(i, ok)` has a barrier, to
-// which it brings `ok`. The last coop of the first item's block runs `open()` beforehand.
+// Block-wide: runs a collective in which a whole block takes each item. `work(i, ok)` has a
+// barrier, to which it brings `ok`. The last coop of the first item's block runs `open()`
+// beforehand.
 template <class Open, class Work>
 EBUF_FN bool each_block_item(Coop coop, const CollectiveLock& lock, const OpContext& op, u32 taken,
                              u32 count, Open open, Work work) {
@@ -44,20 +46,23 @@ EBUF_FN bool each_block_item(Coop coop, const CollectiveLock& lock, const OpCont
   return ok;
 }
 
+// A block's part in one collective. Construct it, call `require_active` and `agree` if needed, and
+// then `run` or `run_in_blocks`, which ends the call. The work uses the other methods.
 class Collective {
  public:
   OpContext op;
 
-  // The whole block calls this. `ordered`: the header releases this rank's earlier writes, a match
-  // acquires the peers', and `finish` comes after the writes of all coops. `defers_fence`: the
-  // header's fence is left to `run_in_blocks`, or to the `post` of `agree`.
+  // Block-wide: takes the channel. `ordered`: the header releases this rank's earlier writes, a
+  // match acquires the peers', and `finish` comes after the writes of all coops. `defers_fence`:
+  // the header's fence is left to `run_in_blocks`, or to the `post` of `agree`.
   EBUF_FN Collective(Coop coop, const CollectiveArgs& args, bool ordered, bool defers_fence = false)
       : coop_(coop), args_(args), lock_(coop, args, ordered), ordered_(ordered) {
     op = lock_.initial_op();
     op.dev_comm = &enter_block(active_dev_comm_at(args.dev_comm), entry_, [&] {
       Entry entry;
       coop.first([&] { lock_.try_lock(); });
-      if (ordered && !defers_fence) release_next_flags();  // the header, if this coop is to post it
+      if (ordered && !defers_fence)
+        release_next_flags();  // for the header, if this coop is to post it
       coop.first([&] { entry = lock_.entry(); });
       return entry;
     });
@@ -78,7 +83,7 @@ class Collective {
     agreed_ = (opened_ ? post() && open() : match()) && check();
   }
 
-  // Before `run`.
+  // Before `run`: fails the collective if `root` is inactive.
   EBUF_FN void require_active(u32 root) {
     if (!check_root(coop_, op, root)) agreed_ = false;
   }
@@ -109,12 +114,12 @@ class Collective {
     lock_.close(op, ok, first_tile() + num_tiles, dev_comm().tracing, finish);
   }
 
-  // The same through `each_block_item`.
+  // As `run`, but a whole block takes each item, as in `each_block_item`.
   template <class Work>
   EBUF_FN void run_in_blocks(u32 count, u32 num_tiles, Work work) {
     if (entry_.is_skipped()) return lock_.skip(op, entry_);
     const auto release_and_open = [&] {
-      if (ordered_) release_next_flags();  // the header
+      if (ordered_) release_next_flags();  // for the header
       return open();
     };
     const bool ok = coop_.all_in_block(
@@ -150,6 +155,7 @@ class Collective {
   }
 
  private:
+  // Item 0.
   EBUF_FN bool open() {
     matched_ = exchange_headers(coop_, op, args_, ordered_, entry_.began);
     return matched_;

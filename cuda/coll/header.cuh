@@ -1,8 +1,8 @@
 // The header that the ranks of a collective exchange. No collective succeeds unless all match.
 //
-// A peer's header is also its consumed counter for whole operations: by posting header n it says
-// that it is done with operation n - 1. We finished n - 1 only on seeing every header n - 1, so
-// in operation n we may overwrite what we sent in n - 2. Headers and packets have two banks.
+// A header also gives flow control: by posting header n a peer says that it is done with operation
+// n - 1. We finished n - 1 only on seeing every header n - 1, so in operation n we may overwrite
+// what we sent in n - 2. That is why headers and packets have two banks, used in turn.
 #pragma once
 
 #include "elastic_buffer/detail/one_sided.h"
@@ -29,7 +29,7 @@ EBUF_FN void store_header(u64 address, const Header& header) {
   }
 }
 
-// `acquires` pairs with the peer's `release_next_flags`.
+// If `acquires`, the load pairs with the peer's `release_next_flags`.
 EBUF_FN Header load_header(u64 address, bool acquires) {
   static_assert(kHeaderWords == 4);
   const u64* words = at<u64>(address);
@@ -40,7 +40,7 @@ EBUF_FN Header load_header(u64 address, bool acquires) {
   return header;
 }
 
-// The bits that differ in any word. With any in the tag, a header has not arrived.
+// The bits that differ in any word. If any is in the tag, the peer's header has not arrived.
 EBUF_FN u64 difference_of(const Header& ours, const Header& theirs) {
   u64 difference = 0;
   EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) difference |= theirs.words[i] ^ ours.words[i];
@@ -55,13 +55,13 @@ EBUF_COLD bool post_header_by_proxy(OpContext op, u32 peer, u64 signal, Header h
   return ok;
 }
 
-// A coop: spreads `f` over the other ranks.
+// Coop-wide: spreads `f` over the other ranks.
 template <class F>
 EBUF_FN bool each_peer(Coop coop, const DevComm& dev_comm, F f) {
   return coop.all(dev_comm.num_ranks - 1, [&](u32 i) { return f(rank_after(dev_comm, i + 1)); });
 }
 
-// A coop: waits for every peer's header, and compares it with ours.
+// Coop-wide: waits for every peer's header, and compares it with ours.
 EBUF_FN bool match_headers(Coop coop, const OpContext& op, const CollectiveArgs& args,
                            bool acquires, const Recorder& recorder) {
   const DevComm& dev_comm = *op.dev_comm;
@@ -79,8 +79,9 @@ EBUF_FN bool match_headers(Coop coop, const OpContext& op, const CollectiveArgs&
   return coop.all(kCoopThreads, [&](u32) { return arrived && !differs; });
 }
 
-// A coop: item 0 of every collective, which `began` then. Its wait has the earliest deadline, since
-// it knows best who is missing.
+// Coop-wide: item 0 of every collective, which posts our header and matches the peers'. `began` is
+// the time for the profiler. This wait has the earliest deadline, since it knows best who is
+// missing.
 EBUF_FN bool exchange_headers(Coop coop, const OpContext& op, const CollectiveArgs& args,
                               bool acquires, u64 began) {
   const DevComm& dev_comm = *op.dev_comm;

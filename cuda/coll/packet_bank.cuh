@@ -1,4 +1,5 @@
-// A thread's use of the collectives' packets, for any ranks, lengths and alignments.
+// Sends, receives and reduces the collectives' packets (see `sentinel.cuh`), for any ranks, lengths
+// and alignments.
 #pragma once
 
 #include "coll/frame.cuh"
@@ -7,13 +8,15 @@
 
 namespace ebuf {
 
+// One thread's access to an operation's bank of packets. A payload is 8 bytes of data, and an
+// offset is within a rank's part of the packets region.
 class PacketBank {
  public:
   EBUF_FN explicit PacketBank(const OpContext& op) : op_(op), dev_comm_(*op.dev_comm) {}
 
   EBUF_FN u32 rank() const { return dev_comm_.rank; }
   EBUF_FN u32 num_ranks() const { return dev_comm_.num_ranks; }
-  // A rank's number in the job, and the reverse.
+  // `number` gives an active rank's rank slot, and `rank_of` is the reverse.
   EBUF_FN u32 number(u32 peer) const { return dev_comm_.peers[peer].number; }
   EBUF_FN u32 rank_of(u32 number) const {
     const u64 before = dev_comm_.active & ((u64{1} << number) - 1);
@@ -22,7 +25,7 @@ class PacketBank {
   // Where this operation's bank begins.
   EBUF_FN u32 start() const { return op_.sequence % 2 * static_cast<u32>(dev_comm_.packet_bytes); }
 
-  // Payload `i` of a row of `bytes`, which is at `address`.
+  // Loads payload `i` of a row of `bytes`. `address` is the payload's.
   EBUF_FN static u64 load(u64 address, u32 i, u32 bytes) {
     return load_payload(address, payload_bytes(i, bytes));
   }
@@ -80,6 +83,7 @@ class PacketBank {
     return ok;
   }
 
+  // Coop-wide, after sending: wakes the peers, where waits sleep.
   EBUF_FN void wake(Coop coop) const {
     if (kSleeps)
       coop.each(dev_comm_.num_ranks,

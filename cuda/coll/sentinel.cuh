@@ -1,4 +1,5 @@
-// The collectives' packets, for mapped peers: one trip, no fence, and no byte but the data's own.
+// The collectives' packets, for mapped peers. They need no fence and no separate signal, and carry
+// only data.
 //
 // A packet is a word of 8 bytes, stored atomically: the data XOR a sentinel. A bank is all zeros
 // between operations, so a word that is not 0 has arrived, and its reader clears it again. Data
@@ -12,16 +13,16 @@
 
 namespace ebuf {
 
-// It holds a NaN in every floating-point type, so models never send it. With the low halves clear,
-// a kernel need not undo it for every other bf16.
+// The sentinel holds a NaN in every floating-point type, so models never send it. Its 32-bit words
+// have their low halves clear, so every other bf16 needs no XOR.
 constexpr u64 kSentinel = 0xfff500007fc30000;
 
-// Where a word's escape is.
+// The offset of the escape of the word at `offset`.
 EBUF_FN u32 escape_offset(const DevComm& dev_comm, u32 offset) {
   return 2 * static_cast<u32>(dev_comm.packet_bytes) + offset / 8;
 }
 
-// One thread, which has sent the peer a word of 0.
+// One thread, after sending the peer a word of 0: sets that word's escape.
 EBUF_COLD void send_escape(const DevComm* dev_comm, u32 peer, u32 offset) {
   store_escape(at<u8>(outbox(*dev_comm, peer, kPackets, escape_offset(*dev_comm, offset))), 1);
 }
@@ -54,28 +55,28 @@ struct alignas(8 * kWords) Words {
 };
 
 // How a thread's words lie at each peer: `kLines` runs of `kWords`, with a coop's runs side by
-// side. A set of such words has a bit for each, rank after rank.
+// side. A mask of such words has a bit for each, rank after rank.
 template <u32 kWords, u32 kLines>
 struct WordLayout {
   static constexpr u32 kEach = kWords * kLines;
   static constexpr u32 kLineBytes = kCoopThreads * 8 * kWords;
 
-  // The words of a run of rank number `k` that are 0.
+  // The mask of the words that are 0 in a run of rank number `k`.
   EBUF_FN static u32 zeros_of(const Words<kWords>& run, u32 k, u32 line) {
     u32 zeros = 0;
     EBUF_UNROLL for (u32 w = 0; w < kWords; ++w) zeros |= u32{!run.words[w]} << w;
     return zeros << (k * kEach + line * kWords);
   }
 
-  // Sets the escapes of some words. Ranks count from this one.
+  // Sets the escapes of the mask `words`, whose ranks count from this rank.
   EBUF_COLD static void send_escapes(const DevComm* dev_comm, u32 offset, u32 words) {
     each_word(offset, words, [&](u32 step, u32 word) {
       return send_escape(dev_comm, rank_after(*dev_comm, step), word), true;
     });
   }
 
-  // If all of some words have their escapes set, this clears those and is true. Ranks count from
-  // `first`.
+  // If every word of the mask `words` has its escape set, this clears those and is true. The mask's
+  // ranks count from `first`.
   EBUF_COLD static bool take_escapes(const DevComm* dev_comm, u32 first, u32 offset, u32 words) {
     const auto escape = [&](u32 k, u32 word) {
       return at<u8>(inbox(*dev_comm, first + k, kPackets, escape_offset(*dev_comm, word)));
@@ -97,21 +98,22 @@ struct WordLayout {
   }
 };
 
-// One thread's packets from `kRanks` consecutive ranks.
+// One thread's packets from `kRanks` consecutive ranks. Preset `packets`, call `receive`, use them,
+// and call `clear`.
 template <u32 kRanks, u32 kWords = 1, u32 kLines = 1>
 class Arrivals {
   using Layout = WordLayout<kWords, kLines>;
   static_assert(kRanks * Layout::kEach < 32);
 
  public:
-  // Those that are not awaited keep what the caller has put here, which had better not be 0.
+  // A packet that is not awaited keeps the value that the caller has put here, which must not be 0.
   Words<kWords> packets[kRanks][kLines];
 
-  // They are at `address` in the part of rank `first`.
+  // `address` is that of the packets in the part of rank `first`.
   EBUF_FN Arrivals(u32 first, u64 address, u32 part_bytes)
       : first_(first), address_(address), part_bytes_(part_bytes) {}
 
-  // Waits for those for which `awaited(k, line)` holds. `offset` is where they are in a part.
+  // Waits for the packets for which `awaited(k, line)` holds. `offset` is where they are in a part.
   template <class Awaited>
   EBUF_FN bool receive(const OpContext& op, u32 offset, Awaited awaited) {
     const auto arrived = [&] {
@@ -142,7 +144,7 @@ class Arrivals {
         });
   }
 
-  // Makes them 0 again, for the operation after the next.
+  // Zeroes the packets in the bank, for the operation after the next.
   template <class Awaited>
   EBUF_FN void clear(Awaited awaited) const {
     each([&](u32 k, u32 line) { Words<kWords>{}.store_if(awaited(k, line), address_of(k, line)); });

@@ -1,6 +1,9 @@
-// How collectives with signals take turns in the workspace, and in each other's tensors.
+// The signals by which collectives take turns in the workspace, and in each other's tensors.
 //
-// Each part of the workspace is a ring of cells, and a tile uses the same cell of every part.
+// Each rank's workspace has a part for every rank, and each part is a ring of cells. Tiles are
+// numbered across collectives, and a tile uses the same slot of every ring. Its data moves in one
+// or two *shots*, each with a signal. When every rank has signalled that it has consumed the tile,
+// the slot is free again.
 #pragma once
 
 #include "coll/frame.cuh"
@@ -11,6 +14,8 @@ struct EveryRank {
   EBUF_FN bool operator()(u32) const { return true; }
 };
 
+// One tile's use of its slot: `await_slot`; for each shot a write to the cells and an `exchange`
+// (or `announce` and `await`); and one of the `consume` methods.
 class Tile {
  public:
   // `index` counts the tiles of this collective.
@@ -20,14 +25,15 @@ class Tile {
         slot_(number_ % collective.dev_comm().num_tile_slots) {}
 
   EBUF_FN u64 cell() const { return u64{slot_} * dev_comm().cell_bytes; }
-  // Our cell at each rank, and each rank's here.
+  // Our cell in each rank's workspace.
   EBUF_FN RankAddresses remote_cells(u64 offset = 0) const {
     return {kOutbox + kCollectives, cell() + offset, 0};
   }
+  // Each rank's cell in our workspace.
   EBUF_FN RankAddresses local_cells(u64 offset = 0) const {
     return {kInbox + kCollectives, cell() + offset, 0};
   }
-  // Each rank's cell in its own part of its own workspace.
+  // Each rank's own cell in its own workspace.
   EBUF_FN RankAddresses owner_cells() const { return {kWorkspace, cell(), dev_comm().part_bytes}; }
 
   // Waits until every rank, this one too, has consumed the slot's previous tile.
@@ -43,12 +49,12 @@ class Tile {
                         EBUF_SIGNAL(tile_ready, slot_), 2 * number_ + shot);
   }
 
-  // One thread.
+  // One thread: waits until a peer has announced the shot.
   EBUF_FN bool await(u32 peer, u32 shot) const {
     return wait_until(op(), peer, EBUF_SIGNAL(tile_ready, slot_), 2 * number_ + shot);
   }
 
-  // Waits for the peers that are `wanted(peer)`.
+  // Waits until the peers that are `wanted(peer)` have announced the shot.
   template <class Wanted>
   EBUF_FN bool await_peers(u32 shot, Wanted wanted) const {
     return collective_.await_signals(1, EBUF_SIGNAL(tile_ready, slot_), 2 * number_ + shot, wanted);
@@ -62,15 +68,16 @@ class Tile {
     }) && await_peers(shot, EveryRank{});
   }
 
-  // For a tile whose end depends on every peer's having begun it.
+  // Tells every rank that we are done with the slot. It is for a tile that has waited for every
+  // peer.
   EBUF_FN bool consume() const {
     return collective_.each_rank([&](u32 peer) {
       return signal(op(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
     });
   }
 
-  // The same for a tile that did not wait for every peer. The slot's next tile may not either, so
-  // only our own word keeps that tile's signals behind these. It goes last.
+  // As `consume`, for a tile that did not wait for every peer. The slot's next tile may not either,
+  // so only the signal to ourselves keeps that tile's signals behind these. That signal goes last.
   EBUF_FN bool consume_in_order() const {
     const auto notify = [&](u32 peer) {
       return signal(op(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
@@ -79,7 +86,7 @@ class Tile {
            collective_.each_rank([&](u32 peer) { return peer != dev_comm().rank || notify(peer); });
   }
 
-  // The same where the cells were not used, which needs no fence.
+  // As `consume`, for a tile that did not use the cells, and so needs no fence.
   EBUF_FN bool consume_unused() const {
     return collective_.each_rank([&](u32 peer) {
       const bool sent = put_word(op(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);

@@ -1,6 +1,7 @@
-// Combine: a dispatch backwards. A rank sums its experts' rows for a token, in the order of the
-// token's choices, and sends the sum to the position from which the token came. The source adds up
-// the ranks' sums in rank order. In a direct combine it reads them from their symmetric tensors.
+// Combine, which is a dispatch backwards. In the send half (`push`), a rank sums its experts' rows
+// for a token, in the order of the token's top-k entries, and sends the sum to the position from
+// which the token came. In the receive half (`sum`), the source adds up the ranks' sums in rank
+// order. In a zero-copy combine it reads them from their symmetric tensors.
 //
 // A record has the weights that are carried back, and then the row.
 #pragma once
@@ -34,7 +35,7 @@ class Pieces {
   u32 shift_;  // a piece has 2 to this power values
 };
 
-// A direct combine that carries no weights has no records.
+// A zero-copy combine that carries no weights has no records.
 EBUF_FN bool has_records(const MoePhase& phase) {
   return !phase.is(kMoeZeroCopy) || phase.is(kMoeCarries);
 }
@@ -43,7 +44,7 @@ EBUF_FN u32 arrivals_from(const MoeArgs& args, u32 source) {
   return word_at(args.handle.rank_offsets, source + 1) - word_at(args.handle.rank_offsets, source);
 }
 
-// One thread.
+// One thread: checks that both halves of a dispatch with this routing have written the handle.
 EBUF_FN bool check_handle(const MoeArgs& args, const MoePhase& phase) {
   const u32* handle_tags = at<const u32>(args.handle.handle_tags);
   const u32 routed = handle_tags[kRoutedTag], delivered = handle_tags[kDeliveredTag];
@@ -51,7 +52,7 @@ EBUF_FN bool check_handle(const MoeArgs& args, const MoePhase& phase) {
                       delivered == phase.handle_tag(kDeliveredTag));
 }
 
-// A block: opens the send half. It waits for the slabs, and posts the heads.
+// Block-wide: opens the send half. It waits for the slabs, and posts the headers.
 EBUF_FN bool open_push(Coop coop, const MoeArgs& args, MoePhase& phase) {
   const DevComm& dev_comm = phase.dev_comm();
   const bool free = phase.in_first_coop([&] {
@@ -61,7 +62,8 @@ EBUF_FN bool open_push(Coop coop, const MoeArgs& args, MoePhase& phase) {
         phase.is(kMoeGrouped) ? word_at(args.handle.offsets, args.experts_per_rank) : arrivals;
     if (!coop.one([&] { return check_handle(args, phase); })) return false;
     if (EBUF_RARELY(rows > args.max_rows)) {
-      coop.first([&] { fail_with(phase.op, kFaultNoRoom, dev_comm.rank, rows, args.max_rows, 0); });
+      coop.first(
+          [&] { fail_with(phase.op, kFaultTooFewRows, dev_comm.rank, rows, args.max_rows, 0); });
       return false;
     }
     if (!phase.await_slabs(emptied)) return false;
@@ -77,11 +79,11 @@ EBUF_FN bool open_push(Coop coop, const MoeArgs& args, MoePhase& phase) {
   return free;
 }
 
-// A block: opens the receive half, which is to wait for the peers' sums.
+// Block-wide: opens the receive half, by waiting for the peers' sums.
 EBUF_FN bool open_sum(const MoeArgs& args, MoePhase& phase) {
   const u64 calls = phase.op.sequence + 1;
   const auto await_sums = [&] {
-    // A slab is filled after its head is posted.
+    // A slab is filled after its header is posted.
     const bool filled = has_records(phase) && phase.all_signalled(kFilled, calls);
     return (filled || phase.await_counts()) && phase.match_headers() &&
            (filled || !has_records(phase) || phase.await(kFilled, calls)) &&
@@ -90,7 +92,7 @@ EBUF_FN bool open_sum(const MoeArgs& args, MoePhase& phase) {
   return phase.in_first_coop_while([&] { return check_handle(args, phase); }, await_sums);
 }
 
-// Opens either half. It is one coop.
+// A kernel of one coop that opens either half.
 EBUF_FN void moe_open_combine(Coop coop, const MoeArgs& args) {
   MoePhase phase(coop, args, MoePhase::kOpens);
   if (phase.is(kMoeReceives)) {
@@ -100,7 +102,8 @@ EBUF_FN void moe_open_combine(Coop coop, const MoeArgs& args) {
   }
 }
 
-// `Sent` is T, or f32 to spare the sums a rounding.
+// Writes the records. A token has an item for each piece of its row, and one for any carried
+// weights. `Sent` is T, or f32 to spare the sums a rounding.
 template <class T, class Sent>
 EBUF_FN void push_sums(Coop coop, const MoeArgs& args, const MoePhase& phase) {
   const DevComm& dev_comm = phase.dev_comm();
@@ -126,6 +129,8 @@ EBUF_FN void push_sums(Coop coop, const MoeArgs& args, const MoePhase& phase) {
         word_at(record, k) = row < args.max_rows ? word_at(args.carried, at_weight) : 0;
       });
     }
+    // The token's rows here, each with its weight. A repeated entry has the top bit set, and is
+    // left out.
     const RowList list = collect(coop, grouped ? args.top_k : 1, [&](u32 k) {
       const u32 row = row_of(k);
       if (row >> 31 || !phase.is_below(row, args.max_rows)) return RowRef{};
@@ -133,6 +138,7 @@ EBUF_FN void push_sums(Coop coop, const MoeArgs& args, const MoePhase& phase) {
                     args.weights ? word_at(args.weights, row) : float_bits(1.0f)};
     });
     const RowSum job = split.job(piece, record + args.row_offset);
+    // One row without a weight is only copied.
     if (std::is_same_v<T, Sent> && list.count == 1 && !args.weights) {
       const RowRef to{job.output, 0};
       EBUF_UNROLL for (u32 i = 0; i < Pieces::kMaxValues * sizeof(T) / kPieceBytes; ++i) {
@@ -150,7 +156,7 @@ template <class T>
 EBUF_FN void push(Coop coop, const MoeArgs& args, const MoePhase& phase) {
   phase.is(kMoeExact) ? push_sums<T, float>(coop, args, phase) : push_sums<T, T>(coop, args, phase);
   const auto last = [&] {
-    // `moe_merge` goes on from there.
+    // If the forwarders add up the sums, `moe_merge` ends the half.
     if (EBUF_RARELY(phase.is(kMoeHostSums))) return phase.sync_host();
     return phase.signal_filled([&](u32 peer) { return arrivals_from(args, peer); }) &&
            phase.close();
@@ -164,6 +170,7 @@ EBUF_FN void moe_push(Coop coop, const MoeArgs& args) {
   phase.ok ? push<T>(coop, args, phase) : phase.skip();
 }
 
+// Adds up the ranks' sums into the output, with items as in `push_sums`.
 template <class T, class Sent>
 EBUF_FN void add_sums(Coop coop, const MoeArgs& args, const MoePhase& phase) {
   const DevComm& dev_comm = phase.dev_comm();
@@ -187,6 +194,7 @@ EBUF_FN void add_sums(Coop coop, const MoeArgs& args, const MoePhase& phase) {
             found == kNowhere ? 0 : word_at(phase.record_from(peer, found), k);
       });
     }
+    // The sums that came for the token, in rank order.
     const RowList list = collect(coop, dev_comm.num_ranks, [&](u32 peer) {
       const u32 found = position(token, peer);
       if (found == kNowhere) return RowRef{};
@@ -208,8 +216,8 @@ EBUF_FN void add_sums(Coop coop, const MoeArgs& args, const MoePhase& phase) {
 template <class T>
 EBUF_FN void sum(Coop coop, const MoeArgs& args, const MoePhase& phase) {
   phase.is(kMoeExact) ? add_sums<T, float>(coop, args, phase) : add_sums<T, T>(coop, args, phase);
-  // A direct combine ends once no peer reads our tensor, and only if none gave up while we read
-  // its.
+  // A zero-copy combine ends once no peer reads our tensor, and only if no peer failed while we
+  // read its tensor.
   const auto release_tensors = [&] {
     return phase.await(kEmptied, phase.op.sequence + 1) && phase.no_peer_has_failed();
   };

@@ -1,19 +1,20 @@
-// The receive half of a dispatch. It orders the tokens by source rank and token, in a row each or
-// in a row for each of their experts here.
+// The receive half of a dispatch. `plan` turns the peers' counts into offsets and waits for their
+// records, and `Gatherer` copies the records to the caller's tensors. Tokens are ordered by source
+// rank and token, in a row each or, if grouped, in a row for each of their experts here.
 #pragma once
 
 #include "moe/dispatch_send.cuh"
 
 namespace ebuf {
 
-// A block: opens the receive half. It turns the heads into offsets, in the handle and in the
+// Block-wide: opens the receive half. It turns the counts into offsets, in the handle and in the
 // caller's tensors, and waits for the rows.
 EBUF_FN bool plan(Coop coop, const MoeArgs& args, MoePhase& phase) {
   const DevComm& dev_comm = phase.dev_comm();
   const MoeHandle& handle = args.handle;
   const u32 n = dev_comm.num_ranks, local = args.experts_per_rank;
   const bool peek = phase.is(kMoePeek);
-  // The receive half has left the counts there.
+  // A peek after the receive half finds the counts already in the handle.
   if (phase.ok && peek &&
       word_at(handle.handle_tags, kDeliveredTag) == phase.handle_tag(kDeliveredTag))
     return phase.in_first_coop([&] { return phase.close(); });
@@ -22,19 +23,20 @@ EBUF_FN bool plan(Coop coop, const MoeArgs& args, MoePhase& phase) {
               absent = word_at(handle.handle_tags, kUnreportedAbsentTokens);
     if (!phase.expect(phase.is_between_halves() && tag == phase.handle_tag(kRoutedTag)))
       return false;
-    // A caller who asks for the count of such tokens has chosen to go on without those experts.
+    // A caller who asks for the count of tokens with absent experts has chosen to go on without
+    // those experts.
     if (!EBUF_RARELY(absent && !args.absent && !peek)) return true;
     fail_on_absent_expert(phase.op, &phase.args());
     return false;
   };
-  // A slab is filled after its head is posted.
+  // Wait for the counts. A slab is filled after its counts are posted, so either signal will do.
   bool filled = false;
   const bool posted = phase.in_first_coop_while(check_handle, [&] {
     filled = phase.all_signalled(kFilled, phase.op.sequence + 1);
     return filled || phase.await_counts();
   });
 
-  // Otherwise the rows are on their way meanwhile.
+  // Add up the counts for each expert here and for each rank, while the rows are on their way.
   if (posted) {
     const u32 first_physical = dev_comm.rank * local;
     const auto add_up = [&](u32 i) {
@@ -62,6 +64,7 @@ EBUF_FN bool plan(Coop coop, const MoeArgs& args, MoePhase& phase) {
             [&](u32 source, u32 sum) { word_at(handle.forwarded_offsets, source) = sum; });
       });
     }
+    // Work out the experts' offsets, check that the rows fit, and wait for them.
     phase.in_first_coop([&] {
       const u32 padded = each_offset(coop, args, dev_comm.rank, [&](u32 expert, u32 offset) {
         word_at(handle.offsets, expert) = offset;
@@ -78,7 +81,7 @@ EBUF_FN bool plan(Coop coop, const MoeArgs& args, MoePhase& phase) {
       }
       if (EBUF_RARELY(rows > args.max_rows)) {
         coop.first(
-            [&] { fail_with(phase.op, kFaultNoRoom, dev_comm.rank, rows, args.max_rows, 0); });
+            [&] { fail_with(phase.op, kFaultTooFewRows, dev_comm.rank, rows, args.max_rows, 0); });
         return false;
       }
       if (!filled && !phase.await(kFilled, phase.op.sequence + 1)) return false;
@@ -90,6 +93,7 @@ EBUF_FN bool plan(Coop coop, const MoeArgs& args, MoePhase& phase) {
     });
   }
 
+  // One coop copies the counts and offsets to the caller's tensors.
   if (!phase.ok || !phase.is_leader() || !is_last_in_block(coop)) return phase.ok;
   const auto publish = [&](u64 to, u64 from, u32 i) {
     if (to) word_at(to, i) = word_at(from, i);
@@ -116,6 +120,8 @@ EBUF_FN void moe_plan(Coop coop, const MoeArgs& args) {
   plan(coop, args, phase);
 }
 
+// Copies the records to the caller's tensors, and ends the half. An item is a piece of a token's
+// row. *Metadata* is all outputs but the rows: ids, weights, sources and padding.
 class Gatherer {
  public:
   EBUF_FN Gatherer(Coop coop, const MoeArgs& args, const MoePhase& phase)
@@ -126,7 +132,7 @@ class Gatherer {
     const u32 pieces = phase_.is(kMoeZeroCopy) && !grouped()
                            ? 0
                            : (args_.data_bytes + kPieceBytes - 1) / kPieceBytes;
-    // In a small batch the coops without rows label them meanwhile.
+    // In a small batch the coops without rows write the metadata meanwhile.
     const u32 items = arrivals * pieces, coops = coop_.count();
     if (phase_.is_small()) metadata_coops_ = items <= coops / 2 ? coops - items : (coops + 3) / 4;
     if (metadata_index() < metadata_coops_) write_metadata(arrivals);
@@ -138,14 +144,13 @@ class Gatherer {
   EBUF_FN const DevComm& dev_comm() const { return phase_.dev_comm(); }
   EBUF_FN bool grouped() const { return phase_.is(kMoeGrouped); }
 
-  // They are the last coops.
+  // The last `metadata_coops_` coops write the metadata, and this numbers them from the end.
   EBUF_FN u32 metadata_index() const { return coop_.count() - 1 - coop_.index(); }
   template <class F>
   EBUF_FN void each_metadata(u64 n, F f) const {
     each_in_coops(coop_, metadata_index(), metadata_coops_, n, f);
   }
 
-  // Writes all outputs but the rows.
   EBUF_FN void write_metadata(u32 arrivals) const {
     each_metadata(u64{arrivals} * args_.top_k,
                   [&](u32 i) { write_entry(i / args_.top_k, i % args_.top_k); });
@@ -167,7 +172,8 @@ class Gatherer {
                : 0;
   }
 
-  // For combine: where each token is at its agent, and as an agent, which ranks have each.
+  // Notes in the handle, for the combine, each token's position at its forwarder, and for each
+  // token that we forward, the ranks of its experts.
   EBUF_FN void record_combine_route(u32 arrivals) const {
     each_metadata(arrivals, [&](u32 index) {
       const Arrival arrival(dev_comm(), args_, index);
@@ -188,13 +194,13 @@ class Gatherer {
     });
   }
 
-  // A slot's expert on this rank, or kNowhere.
+  // A physical expert's number on this rank, or kNowhere.
   EBUF_FN u32 expert_of(u32 physical) const {
     const u32 expert = physical - dev_comm().rank * args_.experts_per_rank;
     return expert < args_.experts_per_rank && physical != kNowhere ? expert : kNowhere;
   }
 
-  // In the grouped layout: a choice's row, or kNowhere.
+  // In the grouped layout: an entry's row, or kNowhere.
   EBUF_FN u32 row_of(const Arrival& arrival, const TopkEntry& entry) const {
     const u32 expert = expert_of(entry.physical_expert);
     if (expert == kNowhere) return kNowhere;
@@ -203,6 +209,7 @@ class Gatherer {
     return phase_.is_below(row, args_.max_rows) ? row : kNowhere;
   }
 
+  // Whether an earlier entry of the token has the same expert.
   EBUF_FN static bool is_repeat(const TopkEntry* entries, u32 k) {
     bool repeat = false;
     for (u32 earlier = 0; earlier < k; ++earlier)
@@ -232,6 +239,8 @@ class Gatherer {
     each_metadata(clip(first, kNone, args_.num_ids), [&](u64 i) { set_id(first + i, kNowhere); });
   }
 
+  // Writes the metadata of entry `k` of received token `index`. If grouped, repeated entries have
+  // one row, with the sum of their weights.
   EBUF_FN void write_entry(u32 index, u32 k) const {
     const Arrival arrival(dev_comm(), args_, index);
     const TopkEntry* entries = at<const TopkEntry>(record_of(arrival));
@@ -285,7 +294,7 @@ class Gatherer {
     const Arrival arrival(dev_comm(), args_, index);
     const u64 record = record_of(arrival);
     const TopkEntry* entries = at<const TopkEntry>(record);
-    // Each place has a row's address, and its number.
+    // The token's destinations: each has a row's address, and its number.
     const RowList list = collect(
         coop_,
         !record     ? 0
@@ -299,7 +308,7 @@ class Gatherer {
                                       : RowRef{};
         });
     const u32 begin = piece * kPieceBytes;
-    // In a direct dispatch the source has written the first row.
+    // In a zero-copy dispatch the source has written the first row.
     const bool is_in_place = phase_.is(kMoeZeroCopy) && list.count;
     const u64 from = is_in_place ? list[0].address : record + args_.row_offset;
     copy_to_list(coop_, list.without_first(is_in_place), begin, from + begin,
@@ -312,7 +321,7 @@ class Gatherer {
     });
   }
 
-  // The rows between one expert's last and the next one's first.
+  // Writes the padding: the rows between one expert's last and the next one's first.
   EBUF_FN void pad() const {
     const u32 limit = args_.alignment - 1, count = args_.experts_per_rank * limit;
     const auto padding_row = [&](u32 i) {

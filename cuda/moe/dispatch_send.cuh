@@ -1,8 +1,10 @@
-// The send half of a dispatch. A token goes once to each rank that has an expert of it.
+// The send half of a dispatch. `route` works out where the tokens go and posts the counts, and
+// `scatter` writes each token once to each rank that has an expert of it.
 //
-// Its record in the slab has its choices, its scales and its row. In a direct dispatch the ranks
-// exchange their counts first, and the row goes straight to its place in the peer's tensor: if
-// grouped, to that of its first choice there, from which the peer copies it to the others.
+// A token's record in the slab has its top-k entries, its scales and its row. In a zero-copy
+// dispatch the ranks exchange their counts first, and the row goes straight to its position in the
+// peer's tensor: if grouped, to that of its first entry there, from which the peer copies it to the
+// others.
 #pragma once
 
 #include "moe/routing.cuh"
@@ -12,7 +14,7 @@ namespace ebuf {
 // A record begins with one of these for each k.
 struct alignas(16) TopkEntry {
   u32 physical_expert;
-  u32 position;  // among the source's tokens for that slot
+  u32 position;  // among the source's tokens for that expert
   float weight;
   u32 token;
 };
@@ -38,11 +40,12 @@ EBUF_FN void store_scale(const MoeArgs& args, u64 address, u32 value) {
   }
 }
 
-// Numbers of a head, as indices of its words.
+// The index, in 32-bit words from the start of a slab, of the count for a rank or a physical
+// expert.
 EBUF_FN u32 rank_word(u32 rank) { return offsetof(CountsHeader, to_rank) / 4 + rank; }
 EBUF_FN u32 expert_word(u32 physical) { return kMoeHeadBytes / 4 + physical; }
 
-// One thread, once all heads have come: adds up one number of them in rank order. It calls
+// One thread, once all counts have come: adds up one `word` of them in rank order. It calls
 // `f(source, sum)` with the sum before each source, and gives the total.
 template <class F>
 EBUF_FN u32 sum_counts(const MoePhase& phase, u32 word, F f) {
@@ -63,7 +66,7 @@ EBUF_FN u32 sum_counts(const MoePhase& phase, u32 word, F f) {
   return sum;
 }
 
-// The same, storing the sum before this rank.
+// As `sum_counts`, and stores the sum before this rank in `before`.
 EBUF_FN u32 sum_counts_before(const MoePhase& phase, u32 word, u32& before) {
   return sum_counts(phase, word, [&](u32 source, u32 sum) {
     if (source == phase.dev_comm().rank) before = sum;
@@ -74,7 +77,8 @@ EBUF_FN u32 with_padding(const MoeArgs& args, u32 rows) {
   return (rows + args.alignment - 1) / args.alignment * args.alignment;
 }
 
-// A coop: calls `f(expert, offset)` with where each of a rank's experts begins, and gives the end.
+// Coop-wide: calls `f(expert, offset)` with where each of a rank's experts begins, and gives the
+// end.
 template <class F>
 EBUF_FN u32 each_offset(Coop coop, const MoeArgs& args, u32 rank, F f) {
   const u32 local = args.experts_per_rank;
@@ -82,12 +86,14 @@ EBUF_FN u32 each_offset(Coop coop, const MoeArgs& args, u32 rank, F f) {
       local, [&](u32 expert) { return word_at(args.handle.padded, rank * local + expert); }, f);
 }
 
-// A block, in a direct dispatch: works out where our rows begin on each rank, and whether all fit.
+// Block-wide, in a zero-copy dispatch: works out where our rows begin on each rank, and whether all
+// fit.
 EBUF_FN bool find_row_offsets(Coop coop, const MoeArgs& args, const MoePhase& phase) {
   const u32 n = phase.dev_comm().num_ranks, local = args.experts_per_rank;
   const auto check_capacity = [&](u32 peer, u32 rows) {
     const u32 max_rows = phase.counts_from(peer).max_rows;
-    if (EBUF_RARELY(rows > max_rows)) fail_with(phase.op, kFaultNoRoom, peer, rows, max_rows, 0);
+    if (EBUF_RARELY(rows > max_rows))
+      fail_with(phase.op, kFaultTooFewRows, peer, rows, max_rows, 0);
     return rows <= max_rows;
   };
   if (!phase.is(kMoeGrouped)) {
@@ -111,7 +117,7 @@ EBUF_FN bool find_row_offsets(Coop coop, const MoeArgs& args, const MoePhase& ph
   return coop.all_in_block(fits);
 }
 
-// A block: fills in the heads, except for what `post_counts` does.
+// Block-wide: writes our counts of tokens to each rank's slab. `post_counts` sends them.
 EBUF_FN void write_counts(Coop coop, const MoeArgs& args, const MoePhase& phase) {
   const Routing routing(phase.dev_comm(), args);
   const u32 n = phase.dev_comm().num_ranks, local = args.experts_per_rank;
@@ -132,18 +138,20 @@ EBUF_FN void write_counts(Coop coop, const MoeArgs& args, const MoePhase& phase)
   });
 }
 
-// A block: opens the send half. It routes the tokens, waits for the slabs, and posts the heads.
+// Block-wide: opens the send half. It routes the tokens, waits for the slabs, and posts the counts.
 EBUF_FN bool route(Coop coop, const MoeArgs& args, MoePhase& phase) {
   const DevComm& dev_comm = phase.dev_comm();
   const Routing routing(dev_comm, args);
   const u32 n = dev_comm.num_ranks;
   u32* handle_tags = at<u32>(args.handle.handle_tags);
   const u64 emptied = phase.load_emptied();
+  // Route the tokens, unless the handle already has the routing.
   if (!phase.is(kMoeReplay)) {
     if (!phase.is(kMoeMarked)) phase.ok = routing.mark(coop, phase.op, 0, routing.num_words());
     routing.count(coop);
   }
 
+  // Tag the handle, and wait until the peers have emptied their slabs.
   const bool free = phase.in_first_coop([&] {
     const bool routed = coop.one([&] {
       if (!phase.is(kMoeReplay)) handle_tags[kRoutedTag] = phase.handle_tag(kRoutedTag);
@@ -151,7 +159,7 @@ EBUF_FN bool route(Coop coop, const MoeArgs& args, MoePhase& phase) {
       const u32 absent = routing.total(routing.absent_bucket());
       handle_tags[kAbsentTokens] = absent;
       handle_tags[kUnreportedAbsentTokens] = phase.is(kMoeReplay) ? 0 : absent;
-      // The host has checked this, but a graph may date from before the slabs shrank.
+      // The CPU has checked this, but a graph may date from before the slabs shrank.
       const bool fits = args.num_tokens <= dev_comm.moe_tokens;
       if (EBUF_RARELY(!fits))
         fail_with(phase.op, kFaultTooManyTokens, dev_comm.rank, args.num_tokens,
@@ -163,6 +171,7 @@ EBUF_FN bool route(Coop coop, const MoeArgs& args, MoePhase& phase) {
   if (!free) return false;
   const bool zero_copy = phase.is(kMoeZeroCopy);
   if (!zero_copy) launch_dependents();
+  // Post the counts. A zero-copy dispatch also needs the peers', to know where its rows go.
   if (phase.is_leader()) write_counts(coop, args, phase);
   phase.post_counts(4 * n * args.experts_per_rank);
   if (zero_copy) {
@@ -190,7 +199,7 @@ EBUF_FN void moe_route(Coop coop, const MoeArgs& args) {
   if (phase.ok) route(coop, args, phase);
 }
 
-// In a direct and grouped dispatch: the row of a token's first choice on a rank.
+// In a zero-copy and grouped dispatch: the row of a token's first entry on a rank.
 EBUF_FN u32 first_row(const Routing& routing, const MoeArgs& args, u32 token, u32 peer) {
   u32 found = kNowhere;
   for (u32 k = args.top_k; k-- > 0;) {
@@ -202,7 +211,8 @@ EBUF_FN u32 first_row(const Routing& routing, const MoeArgs& args, u32 token, u3
   return word_at(args.handle.firsts, found) + routing.position(token, routing.expert_bucket(found));
 }
 
-// An item is a piece of a token's row, or what else goes in its records.
+// Writes the records, and ends the half. A token has an item for each piece of its row, and one for
+// the rest of its records.
 template <bool kQuantize>
 EBUF_FN void scatter(Coop coop, const MoeArgs& args, const MoePhase& phase) {
   const DevComm& dev_comm = phase.dev_comm();
@@ -213,7 +223,7 @@ EBUF_FN void scatter(Coop coop, const MoeArgs& args, const MoePhase& phase) {
 
   phase.each_item(args.num_tokens * (pieces + 1), [&](u32 item) {
     const u32 token = item / (pieces + 1), piece = item % (pieces + 1);
-    // Each place has the row's address, and the scales'.
+    // The token's destinations: each has the address of the row, and of the scales.
     const RowList list = collect(coop, dev_comm.num_ranks, [&](u32 step) {
       const u32 peer = rank_after(dev_comm, step),
                 position = routing.position(token, routing.records_bucket(peer));
@@ -234,6 +244,7 @@ EBUF_FN void scatter(Coop coop, const MoeArgs& args, const MoePhase& phase) {
       return copy_to_list(coop, list, begin, row + begin, bytes, phase.is(kMoeAligned),
                           row_policy(args));
     }
+    // The token's last item: its entries, its words of the indices, and its scales.
     coop.each(args.top_k, [&](u32 k) {
       const u32 physical = routing.physical_expert(token, k);
       const TopkEntry entry{
@@ -262,6 +273,7 @@ EBUF_FN void scatter(Coop coop, const MoeArgs& args, const MoePhase& phase) {
     });
   });
 
+  // The last coop signals that the slabs are filled.
   phase.finish([&] {
     const auto tokens = [&](u32 peer) { return routing.total(peer); };
     const auto records = [&](u32 peer) { return routing.total(routing.records_bucket(peer)); };

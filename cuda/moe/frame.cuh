@@ -1,4 +1,5 @@
-// The frame of every MoE kernel.
+// The frame of every MoE kernel: it takes the channel, hands out the work, and ends the half or
+// poisons its outputs. `slab.cuh` has the protocol.
 #pragma once
 
 #include "moe/loops.cuh"
@@ -8,19 +9,20 @@
 
 namespace ebuf {
 
-// A call that was planned by host goes rank by rank while the hosts are not as planned.
+// Whether the call has a flag of `MoeMode`. A hierarchical call runs as a flat one while the hosts
+// are not as planned.
 EBUF_FN bool has_mode(const DevComm& dev_comm, const MoeArgs& args, u32 bit) {
   return args.mode & bit &&
          (!(bit & (kMoeHierarchical | kMoeHostSums)) || dev_comm.moe_hierarchical);
 }
 
-// The rows of a small batch leave the L2 cache first, which spares what its short kernels look up.
-// A large batch is a few percent slower that way.
+// The cache policy for rows. A small batch's rows leave the L2 cache first, which spares what its
+// short kernels look up. A large batch is a few percent slower that way.
 EBUF_FN u64 row_policy(const MoeArgs& args) {
   return cache_policy(u64{args.num_tokens} * args.data_bytes <= 4 << 20);
 }
 
-// A coop: ends a half that has failed or is skipped. A dispatch leaves counts of 0, so that the
+// Coop-wide: ends a half that has failed or is skipped. A dispatch leaves counts of 0, so that the
 // kernels behind it stay in bounds.
 EBUF_COLD void abandon_half(Coop coop, const DevComm* dev_comm, const MoeArgs* call) {
   const MoeArgs& args = *call;
@@ -56,14 +58,16 @@ EBUF_COLD void abandon_half(Coop coop, const DevComm* dev_comm, const MoeArgs* c
   end_failed_call(coop, *dev_comm, args.ticket);
 }
 
-// One of a half's kernels.
+// A block's part in one kernel of a half. A kernel that opens the half takes the channel's lock,
+// and calls `end_opening` when its waits are over. A kernel that works calls `each_item` and
+// `finish`, whose last step is `close`; or `skip`, unless `ok`.
 class MoeFrame {
  public:
   enum Role { kOpens, kWorks, kOpensAndWorks };
   OpContext op;
-  bool ok;  // this call is inside its channel, and the rank has not failed
+  bool ok;  // this call holds its channel, and the rank has not failed
 
-  // The whole block calls this.
+  // Block-wide: takes the channel, or for `kWorks` checks that the call still holds it.
   EBUF_FN MoeFrame(Coop coop, const MoeArgs& args, Role role)
       : op{at<const DevComm>(args.dev_comm), 0, header_operation(args.header[0]),
            DeadlineMode::kTimeout},
@@ -84,10 +88,10 @@ class MoeFrame {
   EBUF_FN const DevComm& dev_comm() const { return *op.dev_comm; }
   EBUF_FN const MoeArgs& args() const { return args_; }
   EBUF_FN bool is_small() const { return role_ == kOpensAndWorks; }
-  // This block was the first through the lock. It does what an opening must do only once.
+  // Whether this block was the first to take the lock. It does what an opening must do only once.
   EBUF_FN bool is_leader() const { return role_ == kOpens || (role_ != kWorks && entry_.is_first); }
   EBUF_FN bool is(u32 bit) const { return has_mode(dev_comm(), args_, bit); }
-  // A handle is good for one epoch. A seal is never 0.
+  // The value that a tag in the handle must have. It is good for one epoch, and is never 0.
   EBUF_FN u32 handle_tag(u32 which) const {
     return args_.handle_tags[which] + 2 * dev_comm().epoch;
   }
@@ -96,22 +100,23 @@ class MoeFrame {
     return is(kMoePeek) ? Recorder() : Recorder(dev_comm(), args_.ticket, entry_.halves);
   }
 
-  // These check what came from a handle or a peer.
+  // `expect` and `is_below` check what came from a handle or a peer, and record a fault if it is
+  // wrong.
   EBUF_FN bool expect(bool holds) const {
     if (EBUF_RARELY(!holds)) fail(op, kFaultBadHandle, dev_comm().rank);
     return holds;
   }
   EBUF_FN bool is_below(u32 value, u32 limit) const { return expect(value < limit); }
 
-  // The whole block calls this; `f` is for a coop. It keeps `ok` up to date for all.
+  // Block-wide: the first coop runs `f` if `ok`, and its result becomes every thread's `ok`.
   template <class F>
   EBUF_FN bool in_first_coop(F f) {
     ok = coop_.all_in_block(ok && (coop_.warp_id() != 0 || f()));
     return ok;
   }
 
-  // The same with `check()` on one thread of the last coop meanwhile, or first if there is one
-  // coop.
+  // As `in_first_coop`, while one thread of the last coop runs `check()`. A block of one coop runs
+  // that first.
   template <class Check, class F>
   EBUF_FN bool in_first_coop_while(Check check, F f) {
     const bool checked = !ok || !is_last_in_block(coop_) || coop_.one(check);
@@ -119,8 +124,8 @@ class MoeFrame {
     return ok;
   }
 
-  // A coop: ends the opening. The record gets the rows that this half moves, and those that cross a
-  // link.
+  // Coop-wide: ends the opening. The profiler's record gets the rows that this half moves, and
+  // those that cross a link.
   EBUF_FN bool end_opening(u32 rows, u32 link_rows) const {
     launch_dependents();
     coop_.first([&] {
@@ -131,7 +136,7 @@ class MoeFrame {
     return true;
   }
 
-  // All coops: shares out `count` items of work.
+  // Every coop of the grid calls this, which spreads `count` items of work over them.
   template <class F>
   EBUF_FN void each_item(u32 count, F f) const {
     EBUF_LOOP for (u32 item = coop_.index(); item < count;) {
@@ -153,20 +158,23 @@ class MoeFrame {
     if (!exit.is_last) return;
     u64 failed = 0;
     coop_.first([&] { failed = load_flag(&local_of(dev_comm()).failed); });
-    // The counter has carried all blocks' writes to the first thread, and this takes them on.
+    // The exit counter has made all blocks' writes visible to the first thread. This fence releases
+    // them with the signals of `last()`, and pairs with the peers' `read_signal`.
     if (!is(kMoeReceives)) release_next_flags();
     const bool is_sound = !exit.has_failed && !coop_.one([&] { return failed; });
     if (EBUF_RARELY(!is_sound || !last())) abandon_half(coop_, &dev_comm(), &args_);
   }
 
-  // In place of the work, unless `ok`. If the call holds the lock, other blocks may be at work.
+  // Block-wide: ends a kernel that is not `ok`. If the call holds the lock, other blocks may be at
+  // work, so only the last one abandons the half.
   EBUF_FN void skip() const {
     if (coop_.warp_id() != 0) return;
     if (entry_.halves == kNone || count_block_exit(coop_, args_.ticket, true, true).is_last)
       abandon_half(coop_, &dev_comm(), &args_);
   }
 
-  // A coop: ends the half. A look at the counts is none.
+  // Coop-wide: ends the half and releases the channel. A peek at the counts does not count as a
+  // half.
   EBUF_FN bool close() const {
     launch_dependents();
     coop_.first([&] {
@@ -179,11 +187,12 @@ class MoeFrame {
   }
 
  protected:
-  // In place of a count: the rank has failed. The call holds the lock, or with kNone not.
+  // As `Entry::halves`: the rank has failed, and the call holds the lock. kNone means that it does
+  // not hold it.
   static constexpr u64 kRankFailed = kNone - 1;
 
   struct Entry {
-    u64 halves;  // completed on this lane
+    u64 halves;  // completed on this channel
     u64 began;
     bool is_first;
   };
@@ -193,10 +202,11 @@ class MoeFrame {
     return args_.data_bytes | (op.operation == kOpCombine ? kMoeRecordOfCombine : 0);
   }
   EBUF_FN u64 token() const { return args_.ticket.token << 8; }
-  // Where every block opens the half, the lock counts them above its seal, and adds up their
-  // tokens.
+  // Where every block opens the half, the lock counts the blocks above its `seq_tag`, and adds up
+  // their tokens.
   EBUF_FN u64 block_addend() const { return u64{launch_token(args_.ticket)} << 24 | 1 << 8; }
 
+  // One thread: waits for the call's turn, takes the lock, and checks that this half is the next.
   EBUF_FN Entry open() const {
     if (!await_turn(op, args_.ticket)) return {kNone, 0, false};
     const u64 began = timestamp(dev_comm());
@@ -212,6 +222,7 @@ class MoeFrame {
     return {kNone, 0, false};
   }
 
+  // One thread: checks that the call's opening kernel has taken the lock.
   EBUF_FN Entry find_open() const {
     u64 lock, sequence;
     load_flags(&channel().lock, lock, sequence);

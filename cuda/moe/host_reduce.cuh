@@ -1,6 +1,6 @@
-// The end of a combine's send half that sums by host. The ranks of a host have staged their sums
-// for another host's token at one position. The source's agent adds them up in rank order, over its
-// own, and only that crosses.
+// The last kernel of a combine's send half, if it sums within each host first. The ranks of a host
+// have each staged their sum for another host's token, at the same position. The source's forwarder
+// adds these up in rank order, over its own, and only the result crosses between the hosts.
 #pragma once
 
 #include "moe/combine.cuh"
@@ -22,6 +22,7 @@ EBUF_FN void merge_sums(Coop coop, const MoeArgs& args, MoePhase& phase) {
     const auto record_of = [&](u32 host_peer) {
       return phase.record_staged(host_peer, token.source, token.position);
     };
+    // The token's last item gathers the carried weights from the ranks that have its experts.
     if (piece == pieces) {
       return coop.each(args.top_k, [&](u32 k) {
         const u32 owner = owners[k];
@@ -29,6 +30,7 @@ EBUF_FN void merge_sums(Coop coop, const MoeArgs& args, MoePhase& phase) {
         word_at(record_of(dev_comm.rank), k) = here ? word_at(record_of(owner), k) : 0;
       });
     }
+    // The staged sums of the ranks that have an expert of the token.
     const RowList list = collect(coop, host.dev_comm.num_ranks, [&](u32 i) {
       bool has_it = false;
       for (u32 k = 0; k < args.top_k; ++k) has_it |= owners[k] == host.members[i];

@@ -1,11 +1,12 @@
-// Loops over the threads of a block.
+// Loops that spread indices over the threads of a block or of some coops, for the MoE kernels.
 #pragma once
 
 #include "elastic_buffer/detail/target.h"
 
 namespace ebuf {
 
-// The whole block calls these two. They end in a barrier, to which each thread brings `ok`.
+// Block-wide: calls `f(i)` for each i below `n`. It ends in a barrier, and gives whether every
+// call, and every thread's `ok`, was true.
 template <class F>
 EBUF_FN bool all_in_block(Coop coop, u32 n, F f, bool ok = true) {
   const u32 threads = coop.block_coops() * kCoopThreads;
@@ -15,6 +16,7 @@ EBUF_FN bool all_in_block(Coop coop, u32 n, F f, bool ok = true) {
   return coop.all_in_block(ok);
 }
 
+// As `all_in_block`, for an `f` that cannot fail.
 template <class F>
 EBUF_FN void each_in_block(Coop coop, u32 n, F f) {
   all_in_block(coop, n, [&](u32 i) { return f(i), true; });

@@ -1,10 +1,11 @@
-// Where each token goes, and in what place it arrives.
+// Works out where each token goes, and at what position it arrives.
 //
-// A *slot* is an expert's place in the job: its rank times the experts of a rank, plus its number
-// there. A *bucket* is a rank or a slot, or by host one of our agents. The handle has a bit for
-// each token and bucket, in words of 32 tokens, and beside each word the bits set before it. So a
-// token's position among those of a bucket is a count of bits: it follows the tokens' order, and a
-// repeated id counts once.
+// A *physical expert* is an expert's position in the job: its rank times the experts of a rank,
+// plus its number there. An *entry* is one of a token's top-k. A *bucket* is a rank, a physical
+// expert, or if hierarchical one of our forwarders. The handle has a bit for each token and bucket,
+// in words of 32 tokens, and beside each word the count of bits set before it. So a token's
+// position among those of a bucket is a count of bits: it follows the tokens' order, and a repeated
+// id counts once.
 #pragma once
 
 #include "moe/slab.cuh"
@@ -13,21 +14,23 @@ namespace ebuf {
 
 constexpr u32 kNowhere = ~0u;
 
-// In place of its slot, the handle has this for a choice whose expert is on an inactive rank.
+// For an entry whose expert is on an inactive rank, the handle has an `absent_entry` instead of a
+// physical expert.
 constexpr u32 kAbsent = 1u << 31;
 EBUF_FN u32 absent_entry(u32 expert, u32 rank) { return kAbsent | rank << 16 | expert; }
 
-// One thread: fails the dispatch, and names the first such choice.
+// One thread: fails the dispatch, and names its first absent entry.
 EBUF_COLD void fail_on_absent_expert(OpContext op, const MoeArgs* args) {
-  const u32* physicals = at<const u32>(args->handle.slots);
+  const u32* experts = at<const u32>(args->handle.slots);
   const u32 entries = args->num_tokens * args->top_k;
   u32 first = 0;
-  while (first < entries && (physicals[first] < kAbsent || physicals[first] == kNowhere)) ++first;
+  while (first < entries && (experts[first] < kAbsent || experts[first] == kNowhere)) ++first;
   if (first == entries) return fail(op, kFaultBadHandle, op.dev_comm->rank);
-  fail_with(op, kFaultAbsentExpert, op.dev_comm->rank, first / args->top_k,
-            physicals[first] & 0xffff, (physicals[first] - kAbsent) >> 16);
+  fail_with(op, kFaultAbsentExpert, op.dev_comm->rank, first / args->top_k, experts[first] & 0xffff,
+            (experts[first] - kAbsent) >> 16);
 }
 
+// The routing in a handle. `mark` and then `count` write it, and the other methods read it.
 class Routing {
  public:
   EBUF_FN Routing(const DevComm& dev_comm, const MoeArgs& args)
@@ -39,7 +42,7 @@ class Routing {
   EBUF_FN u32 num_words() const { return (args_.num_tokens + 31) / 32; }
   EBUF_FN u32 num_physical_experts() const { return num_physical_experts_; }
   EBUF_FN u32 num_buckets() const { return absent_bucket() + 1; }
-  // The tokens that have an expert on an inactive rank.
+  // The bucket of the tokens that have an expert on an inactive rank.
   EBUF_FN u32 absent_bucket() const {
     return num_physical_experts_ + (is_hierarchical() ? 2 : 1) * num_ranks_;
   }
@@ -50,13 +53,13 @@ class Routing {
   EBUF_FN u32 forwarder_for(u32 rank) const {
     return hosts_of(dev_comm_).forward_routes[rank].our_forwarder;
   }
-  // The tokens whose records go to a rank itself.
+  // The bucket of the tokens whose records are written to a rank's own slab.
   EBUF_FN u32 records_bucket(u32 rank) const {
     return is_hierarchical() ? num_ranks_ + num_physical_experts_ + rank : rank;
   }
   EBUF_FN u32 total(u32 bucket) const { return word_at(args_.handle.totals, bucket); }
 
-  // The slot of a token's choice number k, or kNowhere.
+  // The physical expert of a token's entry `k`, or kNowhere.
   EBUF_FN u32 physical_expert(u32 token, u32 k) const {
     const u32 physical = word_at(args_.handle.slots, u64{token} * args_.top_k + k);
     return physical < num_physical_experts_ ? physical : kNowhere;
@@ -71,7 +74,8 @@ class Routing {
     return bits & bit ? before + count_bits(bits & (bit - 1)) : kNowhere;
   }
 
-  // A block: sets the bits of some words. False after a fault.
+  // Block-wide: looks up the entries of the tokens in some words, and sets their bits. False after
+  // a fault.
   EBUF_FN bool mark(Coop coop, const OpContext& op, u32 first_word, u32 end_word) const {
     u32* bits = &word_at(args_.handle.bits, u64{first_word} * num_buckets());
     each_in_block(coop, (end_word - first_word) * num_buckets(), [&](u32 i) { bits[i] = 0; });
@@ -93,7 +97,7 @@ class Routing {
     });
   }
 
-  // A block, after all words are marked.
+  // Block-wide, after all words are marked: counts each bucket's bits before each word, and in all.
   EBUF_FN void count(Coop coop) const {
     constexpr u32 kBatch = 32;
     const u32 stride = num_buckets(), words = num_words();
@@ -125,7 +129,7 @@ class Routing {
   }
 
  private:
-  // Sets `found` if the choice has a slot. False after a fault.
+  // Sets `found` if the entry has a physical expert. False after a fault.
   EBUF_FN bool look_up(const OpContext& op, u32 token, u32 entry, u32& found) const {
     const int64_t id = id_of(entry);
     if (id == -1) return true;
@@ -162,15 +166,16 @@ EBUF_FN void moe_mark(Coop coop, const MoeArgs& args) {
                lesser(first + words_per_block, routing.num_words()));
 }
 
-// The ranks' tokens lie here one rank after another. This finds whose token number `index` is.
+// The source of received token number `index`. Received tokens are numbered one source rank after
+// another.
 struct Arrival {
   u32 source = 0;
-  u32 position;  // among the source's
+  u32 position;  // among the source's tokens for this rank
 
   EBUF_FN Arrival(const DevComm& dev_comm, const MoeArgs& args, u32 index)
       : Arrival(dev_comm, args.handle.rank_offsets, index) {}
 
-  // Among the tokens that `offsets` divides.
+  // `offsets` has the first index of each source.
   EBUF_FN Arrival(const DevComm& dev_comm, u64 offsets, u32 index) {
     EBUF_LOOP for (u32 step = kMaxRanks / 2; step; step /= 2) {
       if (source + step < dev_comm.num_ranks && word_at(offsets, source + step) <= index)
@@ -180,7 +185,7 @@ struct Arrival {
   }
 };
 
-// By host: the tokens of all sources whose agent this rank is.
+// If hierarchical: the tokens of all sources whose forwarder this rank is.
 EBUF_FN u32 num_forwarded_tokens(const DevComm& dev_comm, const MoeArgs& args) {
   return lesser(word_at(args.handle.forwarded_offsets, dev_comm.num_ranks), args.max_forwarded);
 }

@@ -1,36 +1,39 @@
-// The frame of dispatch and combine.
+// The protocol of dispatch and combine.
 //
-// Each batch has a lane for either, or one for both, and each lane a slab in every part of the MoE
-// region: a head, and then a record for each token. A call has a send half and a receive half,
-// which take turns on the lane's channel. A half is two kernels. One block opens it and does all
-// the waiting; then the whole SM budget moves the rows, and its last coop closes it. For a small
-// batch a half can be one kernel instead: see `small.cuh`.
+// Each batch has a channel for either, or one for both, and each channel a *slab* in every rank's
+// part of the MoE region: a `CountsHeader`, and then a *record* for each token. A call has a send
+// half and a receive half, which take turns on the channel. A half is two kernels, its phases. One
+// block opens it and does all the waiting; then the whole SM budget moves the rows, and its last
+// coop closes it. For a small batch a half can be one kernel instead: see `small.cuh`.
 //
-// Three signals count a lane's calls: the head is `posted`, the records are `filled`, and the
+// Three signals count a slab's calls: the counts are `posted`, the records are `filled`, and the
 // reader has `emptied` the slab. Nothing that a kernel reads from a handle or a slab is trusted.
 //
-// By host, a dispatch sends a token's record to another host once, to the source's agent there.
-// Each rank of that host gets only an index into those records, and reads them where they landed.
-// So the agent's kernels play no part, and nobody waits for them.
+// A hierarchical dispatch sends a token's record to another host once, to the source's *forwarder*
+// there. Each rank of that host gets only an index into those records, and reads them from the
+// forwarder's slab. So the forwarder's kernels play no part, and nobody waits for them.
 //
-// An inactive rank gets no token and sends none. Its slabs in the table are this rank's own.
+// An inactive rank gets no token and sends none. Its slabs in the `DevComm` are this rank's own.
 #pragma once
 
 #include "moe/frame.cuh"
 
 namespace ebuf {
 
-// What a sender tells each rank first. The tokens for each slot follow it: for all slots if that
-// rank needs them to place rows, and else for its own.
+// What a sender tells each rank first. The count of tokens for each physical expert follows it: for
+// all of them if the reader needs those to work out where rows go, and else for the reader's own.
 struct CountsHeader {
   Header header;
-  u32 max_rows;  // rows in the sender's symmetric tensor
-  u32 to_rank[kMaxRanks];
-  u32 to_forwarder;  // by host: the records that this very rank gets
+  u32 max_rows;            // rows in the sender's symmetric tensor
+  u32 to_rank[kMaxRanks];  // the sender's tokens for each rank
+  u32 to_forwarder;        // if hierarchical: the records that the reader gets as a forwarder
 };
 static_assert(sizeof(CountsHeader) <= kMoeHeadBytes);
 
-// One of a half's kernels, with its slabs.
+// An `MoeFrame` with the slabs' addresses and signals. A send half calls `await_slabs` and
+// `post_counts`, writes the records, and calls `signal_filled`. A receive half calls
+// `await_counts`, `match_headers` and `await(kFilled)`, reads the records, and calls
+// `signal_emptied`.
 class MoePhase : public MoeFrame {
  public:
   EBUF_FN MoePhase(Coop coop, const MoeArgs& args, Role role) : MoeFrame(coop, args, role) {}
@@ -48,7 +51,8 @@ class MoePhase : public MoeFrame {
     return inbox(dev_comm(), peer, kMoe, record(position));
   }
 
-  // By host: where among the agent's records each token of a rank is.
+  // If hierarchical: the index, which gives the position among the forwarder's records of each
+  // token for a rank.
   EBUF_FN u64 index_to(u32 peer) const { return outbox(dev_comm(), peer, kMoe, index()); }
   EBUF_FN u64 index_from(u32 peer) const { return inbox(dev_comm(), peer, kMoe, index()); }
   EBUF_FN const ForwardRoute& forward_route(u32 peer) const {
@@ -58,7 +62,7 @@ class MoePhase : public MoeFrame {
   EBUF_FN u64 record_at_forwarder(u32 source, u32 position) const {
     return forward_route(source).slabs + record(position);
   }
-  // What a rank of our host has staged for one of another.
+  // The record that `host_peer`, a rank of our host, has staged for `peer` on another host.
   EBUF_FN u64 record_staged(u32 host_peer, u32 peer, u32 position) const {
     return forward_route(host_peer).staging + forward_route(peer).staging + record(position);
   }
@@ -72,13 +76,13 @@ class MoePhase : public MoeFrame {
     });
   }
 
-  // A coop: whether every rank has given this signal `calls` times.
+  // Coop-wide: whether every rank has given this signal `calls` times.
   EBUF_FN bool all_signalled(u32 which, u64 calls) const {
     return each_rank(
         [&](u32 peer) { return read_signal(dev_comm(), peer, signal_word(which)) >= calls; });
   }
 
-  // A coop: waits for that.
+  // Coop-wide: waits until every rank has given this signal `calls` times.
   EBUF_FN bool await(u32 which, u64 calls) const {
     const Recorder notes = role_ == kWorks || is_leader() ? recorder() : Recorder();
     return each_rank([&](u32 peer) {
@@ -90,8 +94,8 @@ class MoePhase : public MoeFrame {
     });
   }
 
-  // The first coop: begins to read whether the peers have emptied their slabs. Each thread gets one
-  // rank's count, and need not wait for it before `await_slabs`.
+  // In the first coop: starts to load the peers' `emptied` signals. Each thread gets one rank's,
+  // and need not wait for it before `await_slabs`.
   EBUF_FN u64 load_emptied() const {
     u64 emptied = 0;
     if (coop_.warp_id() != 0 || dev_comm().num_ranks > kCoopThreads) return emptied;
@@ -101,24 +105,25 @@ class MoePhase : public MoeFrame {
     return emptied;
   }
 
-  // The first coop. No acquire is needed: our stores cannot pass the loads that they depend on.
+  // In the first coop: waits until the peers have emptied their slabs. No acquire is needed: our
+  // stores cannot pass the loads that they depend on.
   EBUF_FN bool await_slabs(u64 emptied) const {
     return !EBUF_RARELY(!each_rank([&](u32) { return emptied >= op.sequence; })) ||
            await(kEmptied, op.sequence);
   }
 
-  // A coop: waits until the other hosts' records of this dispatch are at their agents.
+  // Coop-wide: waits until the other hosts' records of this dispatch are at their forwarders.
   EBUF_FN bool await_forwarders() const {
     return each_rank([&](u32 peer) {
       const u64* filled = at<u64>(forward_route(peer).signal_pad + signal_word(kFilled));
-      // Pairs with the release of the agent's proxy.
+      // Pairs with the release of the forwarder's proxy.
       return !is_proxied(peer) ||
              wait(op, peer, [&] { return load_acquire(filled) > op.sequence; });
     });
   }
 
-  // The last coop: tells the ranks of our host that this kernel's writes are done, waits for
-  // theirs, and hands over to one more kernel.
+  // In the last coop: tells the ranks of our host that this kernel's writes are done, and waits for
+  // theirs. One more kernel then ends the half.
   EBUF_FN bool sync_host() const {
     const bool met =
         each_rank([&](u32 peer) { return is_proxied(peer) || notify(peer, kFilled); }) &&
@@ -130,7 +135,7 @@ class MoePhase : public MoeFrame {
     return met;
   }
 
-  // A coop: sends the first `tokens(peer)` words of the index to each rank of the other hosts.
+  // Coop-wide: sends the first `tokens(peer)` words of the index to each rank of the other hosts.
   template <class F>
   EBUF_FN bool send_indices(F tokens) const {
     return each_rank([&](u32 peer) {
@@ -140,8 +145,8 @@ class MoePhase : public MoeFrame {
     });
   }
 
-  // The whole block calls this. The leading block's last coop sends the heads with `extra` bytes
-  // after each. A fault shows in the next wait, or in `finish`.
+  // Block-wide: the leader's last coop completes and sends each `CountsHeader`, with `extra` bytes
+  // after it. A fault shows in the next wait, or in `finish`.
   EBUF_FN void post_counts(u32 extra) const {
     if (!is_leader() || !is_last_in_block(coop_)) return;
     each_rank([&](u32 peer) {
@@ -153,10 +158,10 @@ class MoePhase : public MoeFrame {
     });
   }
 
-  // A coop: waits for all heads.
+  // Coop-wide: waits for every rank's `CountsHeader`.
   EBUF_FN bool await_counts() const { return await(kPosted, op.sequence + 1); }
 
-  // A coop: compares them with this call.
+  // Coop-wide: compares the header in each `CountsHeader` with this call's.
   EBUF_FN bool match_headers() const {
     // Every rank has begun, so no long wait lies ahead. But on a shared GPU, two kernels that each
     // hold the whole budget could leave no SM to the peers.
@@ -166,7 +171,7 @@ class MoePhase : public MoeFrame {
       Header ours = theirs;
       u64 difference = 0;
       EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) {
-        // A look at the counts knows only the routing's word.
+        // A peek at the counts knows only the routing, which is word 1 of `MoeHeader`.
         if (i == 1 || !is(kMoePeek)) ours.words[i] = args_.header[i];
         difference |= ours.words[i] ^ theirs.words[i];
       }
@@ -175,12 +180,13 @@ class MoePhase : public MoeFrame {
     });
   }
 
-  // A coop, before it writes the peers' tensors or after it has read them.
+  // Coop-wide, before writing the peers' tensors or after reading them: false if a peer has failed,
+  // and so may have reused its tensor.
   EBUF_FN bool no_peer_has_failed() const {
     return each_rank([&](u32 peer) { return peer_has_not_failed(op, peer); });
   }
 
-  // A coop: sends the first `records(peer)` records to each rank.
+  // Coop-wide: sends the first `records(peer)` records to each rank.
   template <class F>
   EBUF_FN bool signal_filled(F records) const {
     return each_rank([&](u32 peer) {
@@ -191,7 +197,7 @@ class MoePhase : public MoeFrame {
     });
   }
 
-  // A coop.
+  // Coop-wide: tells every rank that it may write its slab here again.
   EBUF_FN bool signal_emptied() const {
     return each_rank([&](u32 peer) { return notify(peer, kEmptied); });
   }
@@ -206,6 +212,7 @@ class MoePhase : public MoeFrame {
     return EBUF_SIGNAL(moe, args_.slab_index * kMoeSignals + which);
   }
 
+  // One thread: gives a signal without a fence. `finish` says why none is needed.
   EBUF_FN bool notify(u32 peer, u32 which) const {
     const bool sent = put_word(op, peer, signal_word(which), op.sequence + 1);
     ring_doorbell(dev_comm().peers[peer].doorbell);

@@ -1,8 +1,8 @@
-// Halves of one kernel, for the small batches of decoding.
+// Dispatch and combine with one kernel for each half, for the small batches of decoding.
 //
-// There the time goes to dependent trips to memory, not to the rows. So no block waits for another
-// to open the half: each opens it for itself, with its part of the handle in the block's scratch
-// memory. One of them also posts the heads, and one writes the caller's handle. A block
+// There the time goes to dependent round trips to memory, not to the rows. So no block waits for
+// another to open the half: each opens it for itself, with its part of the handle in the block's
+// scratch memory. One of them also posts the counts, and one writes the caller's handle. A block
 // waits only for peers, so none needs another to be resident.
 //
 // What crosses a link is the same as from halves of two kernels, so ranks may differ in the choice.
@@ -24,8 +24,8 @@ class ScratchHandle {
     ((args.handle.*parts += shift_), ...);
   }
 
-  // The last half of the last block's coops, which have the fewest rows to move: copies to the
-  // caller's handle, between two addresses in that.
+  // Copies from scratch memory to the addresses from `begin` to `end` of the caller's handle. The
+  // last half of the last block's coops do it, since they have the fewest rows to move.
   EBUF_FN void publish(Coop coop, u64 begin, u64 end) const {
     const u32 index = coop.block_coops() - 1 - coop.warp_id(), coops = (coop.block_coops() + 1) / 2;
     if (coop.block() != coop.num_blocks() - 1 || index >= coops) return;

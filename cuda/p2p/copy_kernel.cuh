@@ -1,11 +1,13 @@
-// The copy kernel.
+// The kernel that moves a large message, once the wait kernel has found its slot ready. All coops
+// copy parts of the message, and the last block to finish signals the peer and releases the
+// channel. `send_recv.cuh` has the protocol.
 #pragma once
 
 #include "p2p/send_recv.cuh"
 
 namespace ebuf {
 
-// What a wait leaves to the kernel after it.
+// The copy that the wait kernel has left in the channel's state.
 struct PendingCopy {
   u64 sequence;
   u64 bytes;  // or kNone if there is nothing to do
@@ -33,19 +35,21 @@ EBUF_FN void copy_message(Coop coop, const DevComm& dev_comm, const PipelineArgs
   const ChannelTicket& ticket = (kSend ? args.send : args.recv).ticket;
   if (found.from)
     copy_with_grid(coop, found.to, found.from, found.bytes, &channel_of(ticket).taken);
+  // The last block to finish ends the call.
   if (!coop.all_in_block(true) || coop.warp_id() != 0) return;
   launch_dependents();
   const BlockExit exit = count_block_exit(coop, ticket, kSend);
   if (!exit.is_last) return;
   Side<kSend> side(dev_comm, args);
   if (EBUF_RARELY(exit.has_failed)) return side.abandon(coop);
-  // The counter has carried all blocks' writes to the first thread, and this takes them on.
+  // The exit counter has made all blocks' writes visible to the first thread. This fence releases
+  // them with the announcement, and pairs with the receiver's acquire.
   if (kSend) release_next_flags();
   side.finish_copy(coop, found.sequence, found.bytes);
 }
 
-// The first coop of a block of the copy kernel that finds the rank failed. Other blocks may not
-// have, so where there was a message to copy, the last of them abandons it.
+// Ends a block that finds the rank failed. Its first coop calls this. Other blocks may not have
+// found that, so where there was a message to copy, the last of them abandons it.
 EBUF_COLD void skip_copy(Coop coop, const DevComm* dev_comm, const Transfer* call, bool sends,
                          bool has_pending_copy) {
   if (!(call->mode & kTransferPresent)) return;
@@ -68,7 +72,7 @@ EBUF_FN void pipeline_copy(Coop coop, const PipelineArgs& args) {
     const u64 failed = load_flag(&local_at(args.dev_comm).failed);
     return decltype(found){PendingCopy::of(args.send), PendingCopy::of(args.recv), failed};
   });
-  // What was handed over may be an overlapping replay's.
+  // After a failure nothing is copied, since the pending copy may be an overlapping replay's.
   if (EBUF_RARELY(found.failed)) {
     if (coop.warp_id() != 0) return;
     skip_copy(coop, &dev_comm, &args.recv, false, found.recv.bytes != kNone);
@@ -76,7 +80,8 @@ EBUF_FN void pipeline_copy(Coop coop, const PipelineArgs& args) {
   }
   copy_message<true>(coop, dev_comm, args, found.send);
   copy_message<false>(coop, dev_comm, args, found.recv);
-  // The first coop is busy ending the call.
+  // Count this block out of a fused call. The last coop does it, as the first is busy ending the
+  // call.
   if (args.first || coop.warp_id() != coop.block_coops() - 1) return;
   coop.first([&] {
     u64* const word = fused_word(args);

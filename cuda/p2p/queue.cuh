@@ -1,4 +1,5 @@
-// A queue's lock, and the rare paths of a pipeline call: rejection, failure and scrubbing.
+// A pipeline queue's lock, and the rare paths of a call on it: rejection, failure, and the
+// scrubbing of packets. `send_recv.cuh` has the protocol.
 #pragma once
 
 #include "prims/packets.h"
@@ -6,7 +7,8 @@
 
 namespace ebuf {
 
-// A lane's lock, from its low end: the seal, two marks, and the token of the call inside.
+// A queue's lock has, from its low end: the `seq_tag`, these two flags, and the token of the call
+// that holds it.
 constexpr u64 kHalted = 1 << 8;     // a receive had the wrong size
 constexpr u64 kSlotReady = 1 << 9;  // the copy kernel may go ahead
 constexpr u32 kTokenShift = 10;
@@ -17,7 +19,7 @@ EBUF_FN void stop_call(const DevComm& dev_comm, const ChannelTicket& ticket, boo
   release_channel(dev_comm, ticket, sequence, seq_tag(sequence) | halted * kHalted);
 }
 
-// For a call that found the lock not open, or has come to open it.
+// Handles a call that did not find the lock free, or that is to resume a halted queue.
 EBUF_COLD void reject(OpContext op, const Transfer* call, u64 lock) {
   if ((lock & ~kHalted) != seq_tag(op.sequence))
     return fail(op, kFaultConcurrent, op.dev_comm->rank);
@@ -28,17 +30,17 @@ EBUF_COLD void reject(OpContext op, const Transfer* call, u64 lock) {
   stop_call(*op.dev_comm, call->ticket, false);
 }
 
-// Named slots lie after the window's.
+// Named slots lie after the FIFO's.
 EBUF_FN u64 named_slot_address(const DevComm& dev_comm, const Transfer& call, bool sends) {
   const u64 offset = message_slot(call.queue, 0, dev_comm.max_inflight) * dev_comm.slot_stride;
   return sends ? outbox(dev_comm, call.peer, kPipeline, offset)
                : inbox(dev_comm, call.peer, kPipeline, offset);
 }
 
-// A coop, when the wait for a named slot has failed. The caller's kernels go on to use the slot.
-// A receiver's would read the last message again, so that is poisoned unless the next has come.
-// A sender's will write over a message that may not have been read, so that is withdrawn. Either
-// way the slot is marked, and a recovery sends nothing from it.
+// Coop-wide, when the wait for a named slot has failed. The caller's kernels go on to use the slot.
+// A receiver's would read the last message again, so that is poisoned unless the next has come. A
+// sender's will write over a message that may not have been read, so its announcement is cleared.
+// Either way the slot is marked `overwritten`, and a recovery sends nothing from it.
 EBUF_FN void abandon_named_slot(Coop coop, const DevComm& dev_comm, const Transfer& call,
                                 bool sends) {
   if (load_flag(&local_of(dev_comm).failed) <= kPaused ||
@@ -59,7 +61,7 @@ EBUF_FN void abandon_named_slot(Coop coop, const DevComm& dev_comm, const Transf
   if (overwrites && !sends) poison(coop, call.data, lesser(call.bytes, dev_comm.max_tensor_bytes));
 }
 
-// A coop: ends one direction of a call that has failed or is skipped.
+// Coop-wide: ends one direction of a call that has failed or is skipped.
 EBUF_COLD void abandon_transfer(Coop coop, const DevComm* dev_comm, const Transfer* call,
                                 bool sends) {
   if (!sends && call->length) coop.first([&] { *at<u64>(call->length) = 0; });
@@ -76,12 +78,12 @@ EBUF_COLD void abandon_transfer(Coop coop, const DevComm* dev_comm, const Transf
   end_failed_call(coop, *dev_comm, call->ticket);
 }
 
-// For a call on a named slot, or one that may have to be refused. True if it can go on.
+// Checks a call on a named slot, or one that may have to be rejected. True if it can go on.
 EBUF_COLD bool enter_slow_path(OpContext op, const Transfer* call, u64 lock, bool sends) {
   const DevComm& dev_comm = *op.dev_comm;
   const u32 peer = call->peer;
   const bool resumes = call->mode & kTransferResume;
-  // The host has checked the peer and the slot, but a graph may date from other peers or sizes.
+  // The CPU has checked the peer and the slot, but a graph may date from other peers or sizes.
   if (dev_comm.peers[peer].port != call->port) {
     fail_with(op, kFaultNoPeer, dev_comm.rank, peer, is_active(dev_comm, peer), 0);
     return false;
@@ -95,28 +97,31 @@ EBUF_COLD bool enter_slow_path(OpContext op, const Transfer* call, u64 lock, boo
   return false;
 }
 
+// Handles a message of the wrong length: it reports the two sizes, which halts the queue, or
+// records a fault if no slot can hold the message.
 EBUF_COLD void reject_length(OpContext op, const Transfer* call, u64 bytes) {
   const DevComm& dev_comm = *op.dev_comm;
   if (bytes <= dev_comm.max_tensor_bytes) {
     Progress& progress = progress_of(call->ticket);
     store_flag(&progress.sent_bytes, bytes);
     store_flag(&progress.asked_bytes, call->bytes);
-    // Pairs with the host's acquire.
+    // Pairs with the CPU's acquire.
     return store_release(&progress.halted, load_local(&channel_of(call->ticket).turn) + 1);
   }
-  // The host has checked this, but a graph may date from before the slots shrank.
+  // The CPU has checked this, but a graph may date from before the slots shrank.
   fail_with(op, kFaultTooLarge, call->peer, bytes, dev_comm.max_tensor_bytes, 0);
 }
 
-// Laps are counted in the largest window, in which every slot of packets gets one turn.
+// A lap is `kMaxInflight` messages, in which each slot of packets is scrubbed once.
 EBUF_COLD void scrub_message_slot(Coop coop, OpContext op, u64 slot) {
   if (op.sequence % kMaxInflight >= op.dev_comm->num_packet_slots) return;
   scrub(coop, slot, op.dev_comm->packet_stride, op.sequence / kMaxInflight);
   release_next_flags();  // ahead of the packets that other threads write there next
 }
 
-// A large fused call may open a lock two kernels before it ends. Another replay of it has the same
-// token, so it is kept out by a word that counts the first kernel in and the last one's blocks out.
+// `ChannelState::fused` for a fused call in a graph, or null. A large fused call may release a lock
+// two kernels before it ends. Another replay of it has the same token, so it is kept out by this
+// word, which counts the first kernel in and the last one's blocks out.
 EBUF_FN u64* fused_word(const PipelineArgs& args) {
   const bool fused = args.send.mode & args.recv.mode & kTransferPresent;
   return fused && !args.send.ticket.turn ? &channel_of(args.send.ticket).fused : nullptr;

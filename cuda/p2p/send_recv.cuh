@@ -1,12 +1,16 @@
-// Pipeline messages. A lane is a ring of slots in the receiver's memory. The sender announces each
-// message's length, and the receiver signals how many it has `received`. The queue is a lane of
-// `max_inflight` slots; each named slot is a lane of one. A small message to a mapped peer goes as
-// flagged packets instead, in a ring of their own, and then neither side needs a fence.
+// Pipeline messages.
 //
-// A wait may be long, so it takes one coop. That coop also moves a small message, and with the rest
-// of its block one of middling size. A large one is left to a second kernel with the whole SM
-// budget, which never waits for a peer. A fused send and receive takes whichever is ready first, so
-// it runs that pair of kernels twice; if both messages are small, a GPU gives each a coop.
+// A *queue* is a ring of slots in the receiver's memory: a peer's FIFO has `max_inflight` slots,
+// and a named slot is a queue of one. The sender waits for a free slot, copies the message there
+// and announces its length. The receiver waits for that, copies the message out and signals how
+// many it has `received`. A small message to a mapped peer goes as packets instead, in a ring of
+// their own, and then neither side needs a fence.
+//
+// A wait may be long, so it takes one coop (`wait_kernel.cuh`). That coop also moves a small
+// message, and with the rest of its block one of middling size. A large one is left to a second
+// kernel with the whole SM budget (`copy_kernel.cuh`), which never waits for a peer. A fused send
+// and receive takes whichever is ready first, so it runs that pair of kernels twice; if both
+// messages are small, a GPU gives each a coop.
 #pragma once
 
 #include "p2p/queue.cuh"
@@ -17,13 +21,15 @@ namespace ebuf {
 // Who moves a message that does not go as packets, once its slot is ready.
 enum class Mover { kCoop, kBlock, kNextKernel };
 
-// One direction of a call.
+// One direction of a call. The wait kernel calls `try_lock` and `begin`, `poll` until it is true,
+// and `proceed`. If that leaves the message to the copy kernel, the copy kernel calls
+// `finish_copy`. After a fault, `abandon` ends the call.
 template <bool kSend>
 class Side {
  public:
   bool pending = false;
 
-  // Reads all that it needs of the table now, in one trip.
+  // Loads all that it needs of the `DevComm` at once, in one round trip.
   EBUF_FN Side(const DevComm& dev_comm, const PipelineArgs& args, bool present = true)
       : call_(kSend ? args.send : args.recv),
         present_(present),
@@ -46,8 +52,8 @@ class Side {
   EBUF_FN const OpContext& op() const { return op_; }
   EBUF_FN u32 peer() const { return call_.peer; }
 
-  // Lets `try_lock` take a first look at the receiver's count. That word is in the epoch's memory,
-  // which a failed rank may have given up.
+  // Lets `try_lock` make the first poll of the receiver's count. That word is in the epoch's
+  // memory, which a failed rank may have released.
   EBUF_FN void enable_early_poll(const PipelineArgs& args) {
     polls_early_ = present_ && !load_flag(&local_at(args.dev_comm).failed);
   }
@@ -61,11 +67,11 @@ class Side {
     }
     began_ = timestamp(dev_comm());
     attempt_ = TryLock(args.dev_comm, call_.ticket, args.first ? token() : 0);
-    // This word only grows, so a first look can share the trip.
+    // The receiver's count only grows, so its load can be in flight with the lock's.
     if (kSend && polls_early_) seen_ = load_flag(polled_word());
   }
 
-  // Finds out whether this call holds the channel, with work left to do.
+  // Coop-wide: sets `pending` if this call holds the channel, with work left to do.
   template <bool kInline>
   EBUF_FN void begin(Coop coop, bool first) {
     if (!present_) return;
@@ -84,8 +90,9 @@ class Side {
 
   EBUF_FN void abandon(Coop coop) const { abandon_transfer(coop, &dev_comm(), &call_, kSend); }
 
-  // One thread. A receive's acquire pairs with the sender's fence. But it empties L1, and packets
-  // have no need of it. Nor has a sender, whose stores cannot pass the poll that they depend on.
+  // One thread: whether the slot is free for a send, or has a message for a receive. A receive's
+  // acquire pairs with the sender's fence. But it empties L1, and packets do not need it. Nor does
+  // a sender, whose stores cannot pass the poll that they depend on.
   EBUF_FN bool poll(bool acquires) {
     if (!pending) return false;
     if (kSend && polls_early_ && has_free_slot()) return true;
@@ -93,7 +100,8 @@ class Side {
     return kSend ? has_free_slot() : announces(seen_, op_.sequence);
   }
 
-  // The slot is ready: moves the message now, or is true and leaves it to the copy kernel.
+  // Coop-wide, once the slot is ready: moves the message and ends the call, or is true and leaves
+  // both to the copy kernel.
   template <Mover kMover>
   EBUF_FN bool proceed(Coop coop) {
     constexpr bool kInline = kMover != Mover::kNextKernel;
@@ -105,6 +113,7 @@ class Side {
     }
     coop.first([&] {
       if (!kInline) {
+        // Leave a `PendingCopy` in the channel's state.
         const bool packets = as_packets(bytes);
         store_flags(&channel().bytes, bytes, packets ? 0 : source());
         store_flags(&channel().to, packets ? 0 : target(), 0);
@@ -113,6 +122,7 @@ class Side {
       if (kInline && !kSend && !as_packets(bytes)) load_acquire(polled_word());  // as in `poll`
     });
     if (!kInline) return true;
+    // Move the message.
     if (as_packets(bytes)) {
       if (EBUF_RARELY(!move_packets(coop, bytes))) return abandon(coop), false;
     } else if (is(kTransferCopy)) {
@@ -123,8 +133,8 @@ class Side {
     return false;
   }
 
-  // The copy kernel's last coop. Only a fused call, or a receive with room to spare, leaves a
-  // message of packets to it.
+  // Ends the call, in the copy kernel's last coop. It also moves a message of packets, which only a
+  // fused call, or a receive with room to spare, leaves to that kernel.
   EBUF_FN void finish_copy(Coop coop, u64 sequence, u64 bytes) {
     op_.sequence = sequence;
     if (EBUF_RARELY(as_packets(bytes))) {
@@ -151,7 +161,7 @@ class Side {
   EBUF_FN u64 token() const { return call_.ticket.token << kTokenShift; }
   EBUF_FN u64 held_lock() const { return token() | seq_tag(op_.sequence); }
 
-  // A named slot's message takes two calls, each with a record.
+  // The index of the profiler's record. A named slot's message takes two calls, each with a record.
   EBUF_FN u64 record_index() const {
     return call_.queue ? 2 * op_.sequence + is(kTransferPassOn) : op_.sequence;
   }
@@ -178,7 +188,8 @@ class Side {
     return packets_ + packet_slot_offset(op_.sequence, num_packet_slots_, packet_stride_);
   }
 
-  // One thread. Packets carry their own flags, so they are announced beforehand.
+  // One thread: announces the message without a fence. Packets carry their own flags, so they are
+  // announced beforehand.
   EBUF_FN void announce(u64 bytes) const {
     store_flag(at<u64>(peers_signal_pad_ + announcement_signal()),
                announcement(op_.sequence, bytes));
@@ -191,6 +202,7 @@ class Side {
     return true;
   }
 
+  // Checks the result of `try_lock`. True if the call can go on.
   EBUF_FN bool enter() const {
     // A single branch, since each one here shows in the time of a small message.
     const bool usual = (port_ == call_.port) & !call_.queue & !is(kTransferResume) &
@@ -210,6 +222,7 @@ class Side {
     return kNone;
   }
 
+  // Hands the slot to the peer: a send announces its message, and a receive raises its count.
   EBUF_FN bool pass_on(u64 bytes, bool released) const {
     const u64 received = EBUF_SIGNAL(received, call_.queue);
     if (EBUF_RARELY(is_proxied_)) {
@@ -219,6 +232,7 @@ class Side {
                           announcement(op_.sequence, bytes));
     }
     if (kSend && !as_packets(bytes)) {
+      // The release pairs with the receiver's acquire in `poll` or `proceed`.
       released ? announce(bytes)
                : store_release(at<u64>(peers_signal_pad_ + announcement_signal()),
                                announcement(op_.sequence, bytes));
@@ -231,7 +245,7 @@ class Side {
     return true;
   }
 
-  // `released`: a fence has followed the message's bytes.
+  // One thread: ends the call. `released`: a fence has followed the message's bytes.
   EBUF_FN bool finish(Coop coop, u64 bytes, bool released) const {
     if (!kSend && call_.length) *at<u64>(call_.length) = bytes;
     if (is(kTransferPassOn) && !pass_on(bytes, released)) return false;

@@ -1,11 +1,13 @@
-// The wait kernel.
+// The kernel that begins a send, a receive or both. It takes each direction's channel, and polls
+// until a slot is ready. It then moves the message itself, or leaves it to the copy kernel, as
+// `Mover` says. `send_recv.cuh` has the protocol.
 #pragma once
 
 #include "p2p/send_recv.cuh"
 
 namespace ebuf {
 
-// A coop: waits for the sides of a call, until all are done or one is left to the next kernel.
+// Coop-wide: waits for the sides of a call, until all are done or one is left to the next kernel.
 // `shared`: another coop has the call's other direction.
 template <Mover kMover, bool kSends, bool kReceives>
 EBUF_FN void run_sides(Coop coop, const PipelineArgs& args, bool shared) {
@@ -15,6 +17,7 @@ EBUF_FN void run_sides(Coop coop, const PipelineArgs& args, bool shared) {
   Side<false> recv(dev_comm, args, kReceives);
   send.enable_early_poll(args);
   await_previous_kernel();
+  // Keep out another replay of a large fused call.
   if (u64* word = fused_word(args); kSends && kReceives && !kInline && word && args.first) {
     if (EBUF_RARELY(coop.one([&] { return add_flag(word, 1); }))) {
       coop.first([&] { fail(send.op(), kFaultConcurrent, dev_comm.rank); });
@@ -27,14 +30,15 @@ EBUF_FN void run_sides(Coop coop, const PipelineArgs& args, bool shared) {
   });
   send.template begin<kInline>(coop, args.first);
   recv.template begin<kInline>(coop, args.first);
+  // Wait until a side is ready, and let it proceed.
   while (send.pending || recv.pending) {
     const u64 ready = coop.one([&] {
       // With both pending, blame the send: its deadline holds even where the receive has none.
       const OpContext op = send.pending ? send.op() : recv.op();
       u32 sides = 0;
       wait(op, send.pending ? send.peer() : recv.peer(), [&] {
-        // The peer is waiting for our send, so one that can go does not wait for a look at the
-        // other.
+        // The peer is waiting for our send, so a send that can go does not wait for a poll of the
+        // receive.
         sides = send.poll(false);
         if (!sides || !kInline) sides |= u32{recv.poll(!kInline)} << 1;
         return sides != 0;

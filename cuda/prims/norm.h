@@ -1,6 +1,5 @@
-// Residual add and RMSNorm, the same bit for bit on every target. A whole block calls it.
-//
-//   add_and_normalize<T>(coop, job)
+// Residual add and RMSNorm, the same bit for bit on every target. `gpu/norm.cuh` and `host/norm.h`
+// define the block-wide `add_and_normalize<T>(coop, job)`.
 //
 // A row's squares are summed in f32, in chunks. Each of 32 columns adds up its 16 bytes of each of
 // a chunk's lines, and the columns are added in pairs 16, 8, 4, 2 and 1 apart. The chunks' sums are
@@ -18,7 +17,8 @@ constexpr u32 kNormLines = 2;
 constexpr u32 kNormLineBytes = kNormColumns * 16;
 constexpr u32 kNormChunkBytes = kNormLines * kNormLineBytes;
 
-// Adds `rows` to `residual`, and replaces them with that, normalised and times `weight`.
+// A job that adds `rows` to `residual`, and replaces `rows` with the sum, normalised and times
+// `weight`.
 struct Norm {
   u64 rows;
   u64 residual;
@@ -103,7 +103,8 @@ struct NormColumn {
     }
   }
 
-  // The two steps, for the row at `row` in a job.
+  // Step 1, for the row at byte `row` of the job: adds it to the residual, and gives the column's
+  // sum of squares.
   EBUF_FN static float update_residual(const Norm& job, u32 row, u32 offset) {
     NormColumn column, residual;
     column.load(job.rows + row, offset, job.row_bytes);
@@ -113,6 +114,7 @@ struct NormColumn {
     return squares;
   }
 
+  // Step 2: writes the residual, times `scale` and the weight, over the row.
   EBUF_FN static void write_output(const Norm& job, u32 row, u32 offset, float scale) {
     NormColumn column, weights;
     column.load(job.residual + row, offset, job.row_bytes);

@@ -1,8 +1,9 @@
-// Flagged packets, for messages to mapped peers: one trip and no fence, for twice the bytes.
+// The packets of small pipeline messages to mapped peers, as in NCCL's LL protocol. Data arrives
+// with its own flag, so it needs no fence and no separate signal, but takes twice the bytes.
 //
 // A packet is 8 bytes, stored atomically: 4 of data under a flag, which is the operation's sequence
 // number. Readers clear nothing, so a recovery finds the message whole. A flag comes round again
-// after 2^31 operations, and long before that its writer has scrubbed it.
+// after 2^31 operations, and long before that its writer has scrubbed (zeroed) it.
 #pragma once
 
 #include "elastic_buffer/detail/one_sided.h"
@@ -24,8 +25,8 @@ struct Pair {
   EBUF_FN u64 payload() const { return static_cast<u32>(low) | high << 32; }
 };
 
-// A writer calls `scrub` in each lap that is due, on an area of packets that nobody is reading.
-// `bytes` is a power of two.
+// A lap is one use of an area of packets. In each lap that is due, the writer calls `scrub` while
+// nobody reads the area, which zeroes the next 32 pairs. `bytes` is a power of two.
 constexpr u32 kScrubPeriod = 64;
 EBUF_FN bool is_scrub_due(u64 lap) { return lap % kScrubPeriod == kScrubPeriod - 1; }
 
@@ -36,7 +37,7 @@ EBUF_COLD void scrub(Coop coop, u64 area, u32 bytes, u64 lap) {
             [&](u32 i) { store_flags(at<u64>(area + ((first + i) * 16 & (bytes - 1))), 0, 0); });
 }
 
-// Up to 8 bytes, at any address.
+// Loads up to 8 bytes from any address.
 EBUF_FN u64 load_payload(u64 address, u32 bytes) {
   if (bytes == 8 && address % 8 == 0) return *at<const u64>(address);
   u64 payload = 0;
@@ -61,7 +62,7 @@ EBUF_FN u32 payload_bytes(u32 i, u32 bytes) {
   return 8 * i < bytes ? lesser(8u, bytes - 8 * i) : 0;
 }
 
-// One thread keeps this many loads in flight.
+// The loads that one thread keeps in flight.
 constexpr u32 kPairsInFlight = 8;
 
 // Calls `f(k)` for each k below both `kMaxCount` and `count`.
@@ -72,7 +73,8 @@ EBUF_FN void each_below(u32 count, F f) {
   }
 }
 
-// Payloads from number `first` on, of which the last may be short and any may be misaligned.
+// Packs the payloads from number `first` on, of which the last may be short and any may be
+// misaligned.
 EBUF_COLD void pack_ragged(Coop coop, u64 flag, u64 to, u64 from, u32 first, u32 bytes) {
   coop.each((bytes + 7) / 8 - first, [&](u32 step) {
     const u32 i = first + step;
@@ -106,7 +108,7 @@ EBUF_FN bool each_batch(Coop coop, u32 whole, F f) {
   });
 }
 
-// A coop: writes `bytes` from `from` as packets at `to`.
+// Coop-wide: writes `bytes` from `from` as packets at `to`.
 EBUF_FN void pack(Coop coop, const OpContext& op, u64 to, u64 from, u32 bytes) {
   constexpr u32 kMaxCount = 2 * kPairsInFlight;
   const u32 whole = from % 8 == 0 ? bytes / 8 : 0;
@@ -123,7 +125,8 @@ EBUF_FN void pack(Coop coop, const OpContext& op, u64 to, u64 from, u32 bytes) {
   if (EBUF_RARELY(8 * whole < bytes)) pack_ragged(coop, flag, to, from, whole, bytes);
 }
 
-// A coop: waits for the packets that `peer` has packed at `from`, and writes their bytes to `to`.
+// Coop-wide: waits for the packets that `peer` has packed at `from`, and writes their bytes to
+// `to`.
 EBUF_FN bool unpack(Coop coop, const OpContext& op, u32 peer, u64 to, u64 from, u32 bytes) {
   const u32 whole = to % 8 == 0 ? bytes / 8 : 0;
   const u64 flag = packet_flag(op.sequence);

@@ -1,26 +1,29 @@
-// Bulk primitives on the rows of tokens. A whole coop calls them.
+// Coop-wide primitives on the rows of MoE tokens. `gpu/rows.cuh` and `host/rows.h` define the first
+// three.
 //
 //   collect(coop, n, f)
-//     a List of the places `f(i)` that have an address, in order
+//     a RowList of those `f(i)` that have an address, in order
 //   copy_to_list(coop, list, at, from, bytes, aligned, policy)
-//     up to a piece, to `at` bytes into each place
+//     copies up to `kPieceBytes`, to `at` bytes into each row of the list
 //   quantize_to_list(coop, list, first, count, from, power_of_two)
-//     up to a piece of a bf16 row to each `address`, and its scales to each `extra`
-//   sum_list<In, Out>(coop, list, ...)
+//     up to `kPieceBytes` of a bf16 row as e4m3 to each `address`, and its scales to each `extra`
+//   sum_list<In, Out>(coop, list, job, aligned)
 #pragma once
 
 #include "elastic_buffer/detail/tiles.h"
 
 namespace ebuf {
 
+// The values that have one scale in common.
 constexpr u32 kScaleGroup = 128;
 
+// A row's address, and a word of the caller's: a weight, a row number or the address of scales.
 struct RowRef {
   u64 address;
   u64 extra;
 };
 
-// It lasts until its coop's next `collect`.
+// A list is valid until its coop's next `collect`.
 struct RowList {
   const RowRef* items;
   u32 count;
@@ -35,7 +38,7 @@ EBUF_FN float scale_for(float largest, bool power_of_two) {
   return power_of_two ? bits_float((float_bits(scale) + 0x7fffff) & 0x7f800000) : scale;
 }
 
-// To nearest even, and saturating. It gives the bits of the GPUs' own instruction.
+// Rounds to nearest even and saturates, with the same bits as the GPUs' own instruction.
 EBUF_FN u32 to_e4m3(float x) {
   const u32 bits = float_bits(x), magnitude = bits & 0x7fffffff;
   if (magnitude > 0x7f800000) return 0x7f;
@@ -155,8 +158,8 @@ EBUF_FN void sum_packs(Coop coop, const RowList& list, const RowSum& job) {
   });
 }
 
-// From zero and in f32, adds each row of the list times the weight in its `extra`, and then the
-// biases; rounds once. `aligned`: every row starts and ends on 16 bytes.
+// Adds up each row of the list times the weight in its `extra`, and then the biases. It sums from
+// zero in f32, and rounds once. `aligned`: every row starts and ends on 16 bytes.
 template <class In, class Out>
 EBUF_FN void sum_list(Coop coop, const RowList& list, const RowSum& job, bool aligned) {
   if (EBUF_RARELY(!aligned)) return sum_packs<In, Out, 1>(coop, list, job);

@@ -1,10 +1,11 @@
-// Keeps the calls on one channel apart, whatever streams they are on. Eager calls wait for their
-// turn, so they run in the order issued. The host never sees a graph's replays, so they have no
-// turn: one that meets another call at the channel's lock is refused.
+// Keeps the calls on one channel apart, whatever streams they are on. An eager call waits for the
+// turn on its ticket, so eager calls run in the order issued. The CPU never sees a graph's replays,
+// so they have no turn: one that finds another call holding the channel's lock is a fault.
 //
-// Entering takes one trip to memory, and a graph's call leaves without a fence. For that, each word
-// of state carries the low byte of the sequence number as a seal. Words whose seals differ were
-// read while another call was leaving, which is an overlap like any other.
+// A call runs `await_turn`, `TryLock`, its work, `count_block_exit` and `release_channel`. Entering
+// takes one round trip to memory, and a graph's call leaves without a fence. For that, each word of
+// state carries the `seq_tag` of the sequence number. Words whose tags differ were read while
+// another call was leaving, which is an overlap like any other.
 #pragma once
 
 #include "elastic_buffer/detail/one_sided.h"
@@ -18,14 +19,15 @@ EBUF_FN Progress& progress_of(const ChannelTicket& ticket) {
   return *at<Progress>(ticket.progress);
 }
 
-// Whether the host goes on before the call's kernels have run, without an error.
+// Whether the call returns to its caller, without an error, before its kernels have run.
 EBUF_FN bool is_queued(const ChannelTicket& ticket) {
   return ticket.turn != kNone && (kQueuesCalls || !ticket.turn);
 }
 
-// One thread. The call ahead has a deadline of its own, or has opted out, so this wait has none.
+// One thread: waits until the eager calls before `turn` are done. The call ahead has a deadline of
+// its own, or has opted out, so this wait has none.
 EBUF_COLD bool await_turn(OpContext op, const ChannelState* channel, u64 turn) {
-  // The host knows of a failure, and has launched the call only to poison its outputs.
+  // The CPU knows of a failure, and has launched the call only to poison its outputs.
   if (turn == kNone) {
     fail(op, kFaultStopped, op.dev_comm->rank);
     return false;
@@ -48,14 +50,15 @@ EBUF_FN void hold_until_turn(Coop coop, const CollectiveArgs& args) {
   coop.first([&] { await_turn(op, args.ticket); });
 }
 
-// Odd, and different for two calls or two instances of one graph.
+// A number that is odd, and differs between two calls or two instances of one graph.
 EBUF_FN u32 launch_token(const ChannelTicket& ticket) {
   return static_cast<u32>(ticket.token) * 2 + 1 + launch_id() * 0x9e3779b2u;
 }
 
-// One thread: adds to the lock, and reads the state without waiting for that.
+// One thread: adds to the channel's lock, and loads the state without waiting for the addition. The
+// caller tells from the fields whether it holds the lock.
 struct TryLock {
-  u64 lock = 0;  // as it was
+  u64 lock = 0;  // before the addition
   u64 sequence = 0;
   u64 failed = 0;
 
@@ -66,15 +69,15 @@ struct TryLock {
         failed(load_flag(&local_at(dev_comm).failed)) {}
 };
 
-// What a block learns by counting itself out. An enum would be tested through a jump table.
+// The result of `count_block_exit`. An enum would be tested through a jump table.
 struct BlockExit {
   bool is_last;
-  bool has_failed;  // any block
+  bool has_failed;  // in any block
 };
 
-// The first coop of each block whose call holds the lock, when the block is done or has `failed`.
-// The last block's first thread has acquired the writes of all the others, if `ordered` or if the
-// call is eager.
+// Counts a block as done, or as `failed`. The first coop of each block calls it, if the call holds
+// the lock. If `ordered` or the call is eager, the last block's first thread has then acquired the
+// writes of all the others.
 EBUF_FN BlockExit count_block_exit(Coop coop, const ChannelTicket& ticket, bool ordered,
                                    bool failed = false) {
   if (coop.num_blocks() == 1) return {true, failed};
@@ -91,7 +94,7 @@ EBUF_FN BlockExit count_block_exit(Coop coop, const ChannelTicket& ticket, bool 
 
 EBUF_COLD void advance_turn(const DevComm* dev_comm, ChannelState* channel, Progress* progress,
                             u64 turn) {
-  store_release(&progress->turn, turn);  // pairs with the host's acquire
+  store_release(&progress->turn, turn);  // pairs with the CPU's acquire
   store_local(&channel->turn, turn);     // pairs with `await_turn`
   ring_doorbell(dev_comm->peers[dev_comm->rank].doorbell);
 }

@@ -1,5 +1,5 @@
-// The profiler's side on the device. An operation's place in its channel's ring follows from its
-// number, so recording takes a few stores and no trip to memory.
+// Writes the profiler's records. An operation's index in its channel's ring of records follows from
+// its sequence number, so recording takes a few stores and no round trip to memory.
 #pragma once
 
 #include "elastic_buffer/detail/wait.h"
@@ -21,7 +21,8 @@ EBUF_COLD Record* find_record(const DevComm* dev_comm, u32 channel, u64 record_i
          (record_index & (dev_comm->num_records - 1));
 }
 
-// Each function is for one thread, and does nothing while the profiler is off.
+// Writes one operation's record: `begin`, `ready` once the wait for peers is over, and `end`. Each
+// method is for one thread, and does nothing while the profiler is off.
 class Recorder {
  public:
   Recorder() = default;
@@ -36,7 +37,7 @@ class Recorder {
                    size);
   }
 
-  // Of several notes the last stands.
+  // Sets `Record::detail`, replacing any earlier value.
   EBUF_FN void note(u64 detail) const {
     if (record_) store_flag(&record_->detail, detail);
   }
@@ -64,7 +65,7 @@ class Recorder {
   Record* record_ = nullptr;
 };
 
-// Lets the host compare the device's clock with its own.
+// A kernel that lets the CPU compare the device's clock with its own.
 EBUF_FN void read_clock(Coop coop, const ClockArgs& args) {
   await_previous_kernel();
   coop.first([&] { store_flag(at<u64>(args.word), now_ns()); });

@@ -1,10 +1,11 @@
-//! The ways to run a collective.
+//! The algorithms and protocols by which a collective can run, and the kernel for each.
 
 use super::abi::AlgoMode;
 use super::kernels::Kernel;
 use crate::base::{Algorithm, DType, Operation};
 
-/// An algorithm, and how its data travels.
+/// An algorithm, and how its data travels: as packets, pushed or pulled through the workspace with
+/// signals, or zero-copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum AlgoProto {
     OneShotPackets,
@@ -20,7 +21,7 @@ pub(crate) enum AlgoProto {
 }
 
 impl AlgoProto {
-    /// In the order of their numbers.
+    /// Every variant, in the order of their numbers.
     pub const ALL: [Self; 9] = [
         Self::OneShotPackets,
         Self::TwoShotPackets,
@@ -42,7 +43,7 @@ impl AlgoProto {
         }
     }
 
-    /// As the kernel reads it.
+    /// The flags that tell a kernel the algorithm.
     pub fn mode(self) -> AlgoMode {
         match self {
             Self::OneShotPackets | Self::OneShotPush => AlgoMode::PUSH,
@@ -62,7 +63,7 @@ impl AlgoProto {
         matches!(self, Self::OneShotZeroCopy | Self::TwoShotZeroCopy)
     }
 
-    /// What the data goes through.
+    /// What the data goes through, as a trace shows it.
     pub fn medium(self) -> &'static str {
         match self {
             _ if self.is_packets() => "packets",

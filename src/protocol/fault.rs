@@ -18,7 +18,8 @@ pub(crate) fn read_long_wait(word: u64) -> Option<Wait> {
     })
 }
 
-/// The caller has acquired `kind`, which the kernel released after the other fields.
+/// The error for a fault. The caller has acquired `kind`, which the kernel released after the other
+/// fields.
 pub(crate) fn read_fault(fault: &Fault) -> ErrorKind {
     let get = |word: &AtomicU64| word.load(Relaxed);
     let (peer, sequence) = (get(&fault.peer) as usize, get(&fault.sequence));
@@ -26,7 +27,7 @@ pub(crate) fn read_fault(fault: &Fault) -> ErrorKind {
     let operation = operation_of(get(&fault.operation) as u8).unwrap_or(Operation::Recv);
     let invalid = |reason| ErrorKind::InvalidArgument { reason };
     match get(&fault.kind) as u32 {
-        // Set-up's barrier has the number before 0.
+        // The barrier that tests an epoch's links has the sequence number before 0.
         abi::FAULT_TIMEOUT if sequence == u64::MAX && operation != Operation::WaitUntil => {
             ErrorKind::System {
                 action: format!("prove the link to rank {peer}"),
@@ -82,7 +83,7 @@ pub(crate) fn read_fault(fault: &Fault) -> ErrorKind {
             expert: ours[1] as usize,
             peer: ours[2] as usize,
         },
-        abi::FAULT_NO_ROOM => ErrorKind::TooFewRows {
+        abi::FAULT_TOO_FEW_ROWS => ErrorKind::TooFewRows {
             operation,
             peer,
             rows: ours[0] as usize,

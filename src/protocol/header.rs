@@ -1,11 +1,11 @@
-//! What the ranks of a collective must agree on, in four words of 48 bits.
+//! A collective's header: what its ranks must agree on, in four words of 48 bits.
 //!
 //! | Word | |
 //! |--|--|
-//! | 0 | a [`OpDescriptor`]; above it a shape's length, and the dimension that is cut |
+//! | 0 | an [`OpDescriptor`]; above it a shape's length, and the dimension that is cut |
 //! | 1 | the elements of the whole tensor |
-//! | 2 | where the tensor that peers use lies in the heap, plus one |
-//! | 3 | an all-reduce's second such place, or a shape's leading sizes, or a digest of both |
+//! | 2 | the heap offset of the tensor that peers use, plus one |
+//! | 3 | an all-reduce's output offset likewise, or a shape's leading sizes, or a digest of both |
 
 use std::fmt;
 
@@ -49,7 +49,7 @@ pub(crate) fn operation_of(code: u8) -> Option<Operation> {
     OPERATIONS.iter().find(|known| known.0 == code).map(|known| known.1)
 }
 
-/// The first 32 bits, which the profiler's record keeps too.
+/// What a collective does. It is the header's first 32 bits, which the profiler's record keeps too.
 #[derive(Clone, Copy)]
 pub(crate) struct OpDescriptor {
     pub operation: Operation,
@@ -111,11 +111,12 @@ impl OpDescriptor {
 #[derive(Clone, Copy)]
 pub(crate) struct Header(pub [u64; HEADER_WORDS]);
 
+/// A heap offset plus one, or 0 for none.
 fn offset_word(offset: Option<u64>) -> u64 {
     offset.map_or(0, |offset| offset + 1)
 }
 
-/// Of an offset and some sizes. It leaves the bits above an offset free.
+/// A digest of an offset and some sizes. It leaves the bits above an offset free, except `DIGEST`.
 fn digest(heap_offset: u64, sizes: &[usize]) -> u64 {
     let hash = Sha256::new().chain_update(heap_offset.to_le_bytes());
     let hash = sizes.iter().fold(hash, |hash, size| hash.chain_update(size.to_le_bytes()));
@@ -123,7 +124,8 @@ fn digest(heap_offset: u64, sizes: &[usize]) -> u64 {
     DIGEST | (bits % (1 << OFFSET_BITS))
 }
 
-/// Three bits to a digit, with a fourth that says that more follow.
+/// Packs sizes as digits of three bits, with a fourth that says that more follow. Sizes that do not
+/// fit give their digest.
 fn pack(sizes: &[usize]) -> u64 {
     let (mut word, mut shift) = (0, 0);
     for mut size in sizes.iter().copied() {
@@ -168,7 +170,8 @@ impl Header {
         self
     }
 
-    /// The elements of a norm's row, which are below 2^20. Offsets leave three bits of a word free.
+    /// Adds the elements of a norm's row, which are below 2^20. Offsets leave three bits of a word
+    /// free.
     pub fn with_row(mut self, hidden: usize) -> Self {
         self.0[0] |= (hidden as u64 & 0xffff) << 32;
         self.0[2] |= (hidden as u64 >> 16 & 7) << OFFSET_BITS;
@@ -176,15 +179,15 @@ impl Header {
         self
     }
 
-    /// The whole tensor's shape, whose last size follows from the others.
+    /// Adds the whole tensor's shape, whose last size follows from the others.
     pub fn with_shape(mut self, shape: &[usize], dim: usize) -> Self {
         self.0[0] |= (shape.len().min(MAX_DIMENSIONS) as u64) << 32 | (dim as u64) << 36;
         self.0[3] = pack(&shape[..shape.len() - 1]);
         self
     }
 
-    /// The same for a call that cuts no dimension. A shape of one size says no more than the
-    /// length.
+    /// Adds the shape of a call that cuts no dimension. A shape of one size says no more than the
+    /// length, and is left out.
     pub fn with_tensor_shape(self, shape: Option<&[usize]>) -> Self {
         match shape.filter(|shape| shape.len() > 1) {
             None => self,
@@ -193,7 +196,7 @@ impl Header {
         }
     }
 
-    /// For a header whose last word is in use.
+    /// Adds a shape to a header whose last word is in use, as a digest of both.
     pub fn with_digest(mut self, shape: &[usize]) -> Self {
         let heap_offset = self.0[3] % (1 << OFFSET_BITS);
         self.0[3] = (self.0[3] - heap_offset) | digest(heap_offset, shape);

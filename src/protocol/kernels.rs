@@ -8,7 +8,7 @@ use crate::base::DType;
 pub(crate) const REDUCIBLE: &[DType] =
     &[DType::F16, DType::BF16, DType::F32, DType::F64, DType::I32, DType::I64];
 
-/// The types that models compute in, likewise.
+/// The types that models compute in, which are the first three in `DType`.
 pub(crate) const MODEL_TYPES: &[DType] = &[DType::F16, DType::BF16, DType::F32];
 
 macro_rules! kernels {
@@ -24,7 +24,7 @@ macro_rules! kernels {
         }
 
         impl Kernel {
-            /// In the order of `index`.
+            /// Every kernel, in the order of `index`.
             pub fn all() -> impl Iterator<Item = Self> {
                 [$(Self::$plain),*].into_iter()$(.chain($types.iter().map(|&dtype| Self::$typed(dtype))))*
             }
@@ -56,8 +56,9 @@ macro_rules! kernels {
     };
 }
 
-// Each line has the variant, the symbol without `ebuf_`, the arguments, the most threads of a block,
-// and the C++ function. A kernel below the dashes exists for each of its types, which is `T` in C++.
+// Each entry has the variant, the symbol without `ebuf_`, the arguments, the most threads of a
+// block, and the C++ function. A kernel below the dashes exists for each of its types, which is `T`
+// in C++. Traces show the symbols.
 kernels! {
     Clock: "clock", ClockArgs, 32, "read_clock";
     Turn: "turn", CollectiveArgs, 32, "hold_until_turn";
@@ -82,12 +83,17 @@ kernels! {
     MoeDispatchRecv: "moe_dispatch_recv", MoeArgs, 512, "moe_dispatch_recv";
 
     ---
-    AllReducePackets1(REDUCIBLE): "all_reduce_packets1", AllReduceArgs, 512, "all_reduce_packets1<T>";
-    AllReducePackets2(REDUCIBLE): "all_reduce_packets2", AllReduceArgs, 512, "all_reduce_packets2<T>";
-    AllReduceZeroCopy(REDUCIBLE): "all_reduce_direct", AllReduceArgs, 512, "all_reduce_zero_copy<T>";
+    AllReducePackets1(REDUCIBLE):
+        "all_reduce_packets1", AllReduceArgs, 512, "all_reduce_packets1<T>";
+    AllReducePackets2(REDUCIBLE):
+        "all_reduce_packets2", AllReduceArgs, 512, "all_reduce_packets2<T>";
+    AllReduceZeroCopy(REDUCIBLE):
+        "all_reduce_direct", AllReduceArgs, 512, "all_reduce_zero_copy<T>";
     AllReduceTiles(REDUCIBLE): "all_reduce_tiles", AllReduceArgs, 512, "all_reduce_tiles<T>";
-    AllReduceHierarchical(REDUCIBLE): "all_reduce_by_host", AllReduceArgs, 512, "all_reduce_hierarchical<T>";
-    AllReduceRegistered(MODEL_TYPES): "all_reduce_registered", RegisteredArgs, 512, "all_reduce_registered<T>";
+    AllReduceHierarchical(REDUCIBLE):
+        "all_reduce_by_host", AllReduceArgs, 512, "all_reduce_hierarchical<T>";
+    AllReduceRegistered(MODEL_TYPES):
+        "all_reduce_registered", RegisteredArgs, 512, "all_reduce_registered<T>";
     ScatterPackets(REDUCIBLE): "scatter_packets", ShardArgs, 512, "sharded_packets<T>";
     ScatterZeroCopy(REDUCIBLE): "scatter_direct", SplitArgs, 640, "scatter_zero_copy<T>";
     ScatterTiles(REDUCIBLE): "scatter_tiles", SplitArgs, 512, "scatter_tiles<T>";

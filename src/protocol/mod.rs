@@ -1,4 +1,4 @@
-//! Every struct, constant and bit field that the host and the kernels share.
+//! Every struct, constant and bit field that Rust and the kernels share.
 
 pub(crate) mod abi;
 mod algo_proto;

@@ -1,4 +1,4 @@
-//! What the ranks of a dispatch or a combine must agree on.
+//! The header of a dispatch or a combine: what its ranks must agree on.
 
 use std::fmt;
 
@@ -39,6 +39,8 @@ pub(crate) struct RowFormat {
     pub zero_copy: Option<u64>,
 }
 
+/// The four words have the operation and its flags, the routing, a row's bytes, and a zero-copy
+/// call's layout.
 #[derive(Clone, Copy)]
 pub(crate) struct MoeHeader(pub [u64; HEADER_WORDS]);
 
@@ -66,7 +68,11 @@ impl MoeHeader {
 impl fmt::Display for MoeHeader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [what, routing, bytes, layout] = self.0;
-        let op = if abi::header_operation(what) == abi::OP_COMBINE { MoeOp::Combine } else { MoeOp::Dispatch };
+        let op = if abi::header_operation(what) == abi::OP_COMBINE {
+            MoeOp::Combine
+        } else {
+            MoeOp::Dispatch
+        };
         let dtype = DType::ALL
             .get(usize::from((what >> 8) as u8))
             .map(DType::to_string)

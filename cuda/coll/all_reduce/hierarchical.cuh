@@ -1,14 +1,15 @@
-// All-reduce that sums within each host before anything crosses between them.
+// Hierarchical all-reduce, which sums within each host before anything crosses between hosts.
 //
-// A tile has a row for each lane, and the rank in that place on each host looks after the row:
+// A *rail* is the ranks that have the same local rank, one on each host. A tile has a row for each
+// rail, and on each host the rail's rank handles that row:
 //
 //   1. It reduces the row over its host, and rounds.
-//   2. It makes a two-shot all-reduce of that with its rail, the same ranks of the other hosts.
-//   3. It hands the result round its host.
+//   2. It makes a two-shot all-reduce of the result with its rail.
+//   3. It copies the result to the other ranks of its host.
 //
-// So 2(H - 1)/H of the tensor leaves each of H hosts, spread over the lanes and their NICs. Host
-// and rail share no peer, so two shots' signals serve for all four trips. Between the steps the row
-// waits in the output.
+// So 2(H - 1)/H of the tensor leaves each of H hosts, spread over the rails and their NICs. A
+// rank's host and rail have no peer in common, so the signals of two shots serve for all four
+// exchanges. Between the steps the row waits in the output.
 #pragma once
 
 #include "coll/all_reduce/signals.cuh"
@@ -20,7 +21,7 @@ EBUF_COLD void reduce_among(Coop coop, const DevComm* ranks, Reduction job) {
   reduce<T>(coop, *ranks, job);
 }
 
-// `Tile::exchange` within a view, whose numbers `bytes` takes.
+// As `Tile::exchange`, among the ranks of `sub_comm`. `bytes` takes their numbers in it.
 template <class Bytes>
 EBUF_FN bool exchange_within(Coop coop, const SubComm& sub_comm, const Tile& tile, u32 shot,
                              u32 offset, Bytes bytes) {
@@ -33,7 +34,7 @@ EBUF_FN bool exchange_within(Coop coop, const SubComm& sub_comm, const Tile& til
          each_other([&](u32 i) { return tile.await(sub_comm.members[i], shot); });
 }
 
-// Step 2, on `bytes` at `row`.
+// Step 2: all-reduces the `bytes` at `row` in place, over the rail.
 template <class T>
 EBUF_FN bool reduce_along_rail(Coop coop, const SubComm& rail, const Tile& tile,
                                const ReducePlan& plan, u64 row, u32 bytes) {
@@ -69,6 +70,7 @@ EBUF_FN bool reduce_tile_hierarchical(Coop coop, const Collective& collective,
     return exchange_within(coop, hosts.local, tile, shot, 0, [](u32) { return 0u; });
   };
 
+  // Step 1: each row goes to its rail's rank on this host, which reduces it.
   if (!tile.await_slot()) return false;
   copy_rows(coop, local, tile.remote_cells(), {kNoBase, plan.input + begin, row_bytes}, rows);
   if (!sync_host(1)) return false;
@@ -78,8 +80,10 @@ EBUF_FN bool reduce_tile_hierarchical(Coop coop, const Collective& collective,
     reduce_among<T>(coop, &local,
                     {tile.local_cells(), plan.input + mine, row, {}, {}, bytes, plan.reduction});
     coop.sync();
+    // Step 2.
     if (!reduce_along_rail<T>(coop, hosts.rail, tile, plan, row, bytes)) return false;
     coop.sync();
+    // Step 3: the result goes to the cells of this host's ranks, and from there to their outputs.
     copy_to_ranks(coop, local, tile.remote_cells(half), rows.steps, 0, row, bytes);
   }
   if (!sync_host(2)) return false;

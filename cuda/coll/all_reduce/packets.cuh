@@ -1,5 +1,8 @@
-// All-reduce of packets, which are pushed. Each thread keeps to the same columns of a tile in every
-// phase, so it can work in place.
+// All-reduce of a small tensor as packets, which are pushed.
+//
+// With one shot, a rank sends a tile to every peer and reduces all of it. With two, the tile has a
+// row for each rank, which gets that row from every peer, reduces it and sends them the result. A
+// thread keeps to the same columns of a tile in every phase, so the call can work in place.
 #pragma once
 
 #include "coll/all_reduce/signals.cuh"
@@ -10,7 +13,7 @@ namespace ebuf {
 template <class T, bool kTwoShots>
 class PacketTile {
  public:
-  // Tile `item` of the stretch, which is tile `index` of the collective.
+  // Tile `item` of the plan, which is tile `index` of the collective.
   EBUF_FN PacketTile(const OpContext& op, const ReducePlan& plan, u32 item, u32 index)
       : bank_(op),
         plan_(plan),
@@ -18,14 +21,17 @@ class PacketTile {
         first_shot_(bank_.start() + index * plan.slice_bytes * (kTwoShots ? 2 : 1)) {}
 
   EBUF_FN bool run(Coop coop) const {
+    // First shot: rows go to their reducers.
     coop.each(columns(0), [&](u32 i) {
       if (!kTwoShots) return bank_.send_to_all(first_shot_ + 8 * i, input(0, i));
       bank_.scatter(0, rows_with(i), first_shot_ + 8 * i, [&](u32 rank) { return input(rank, i); });
     });
     bank_.wake(coop);
+    // Reduce our row. With two shots, this also sends the result.
     if (!coop.all(columns(bank_.rank()), [&](u32 i) { return reduce(i); })) return false;
     if (!kTwoShots) return true;
     bank_.wake(coop);
+    // Second shot: take the other rows' results.
     return coop.all(columns(0), [&](u32 i) {
       return bank_.collect(0, rows_with(i), second_shot() + 8 * i,
                            [&](u32 rank, u64 payload) { output(rank, i, payload); });
@@ -38,7 +44,7 @@ class PacketTile {
   EBUF_FN u32 row_bytes(u32 rank) const { return clip(row(rank), plan_.slice_bytes, plan_.bytes); }
   EBUF_FN u32 columns(u32 rank) const { return (row_bytes(rank) + 7) / 8; }
 
-  // Only the last rows can be short.
+  // How many rows are long enough to have this column. Only the last rows can be short.
   EBUF_FN u32 rows_with(u32 column) const {
     u32 count = bank_.num_ranks();
     while (column >= columns(count - 1)) --count;
@@ -72,7 +78,7 @@ EBUF_COLD bool reduce_packet_tile(Coop coop, OpContext op, ReducePlan plan, u32 
   return PacketTile<T, kTwoShots>(op, plan, item, index).run(coop);
 }
 
-// The banks have room for the further tiles that fewer ranks make.
+// Fewer ranks than planned make more two-shot tiles. The banks have room for those.
 template <bool kTwoShots>
 EBUF_FN u32 count_packet_tiles(const DevComm& dev_comm, const ReducePlan& plan) {
   return kTwoShots ? fitted<false>(dev_comm, plan).num_tiles : plan.num_tiles;

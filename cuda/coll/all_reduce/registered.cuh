@@ -1,9 +1,9 @@
 // All-reduce by a rank whose tensors lie in registered allocations, which its peers have mapped.
 //
-// The call is planned, and has its header, as if they did not. Ahead of the header such a rank
-// tells its peers where the tensors are. If every rank has, all work on the tensors directly.
-// Otherwise they follow the plan, as a rank without registered tensors has been doing from the
-// start.
+// The call has the plan and the header of an all-reduce through the workspace. Ahead of the header,
+// such a rank tells its peers where its tensors are. If every rank has, all run a zero-copy
+// two-shot all-reduce. Otherwise they follow the plan, as a rank without registered tensors does
+// from the start.
 #pragma once
 
 #include "coll/all_reduce/signals.cuh"
@@ -29,6 +29,7 @@ EBUF_FN void all_reduce_registered(Coop coop, const RegisteredArgs& args) {
   const u64 calls = collective.op.sequence + 1;
   bool is_zero_copy = input == call.plan.input && output == call.plan.output;
 
+  // Before the header: tell the peers where our tensors are.
   bool has_opened = false;
   const auto post_tensors = [&] {
     has_opened = true;
@@ -38,9 +39,10 @@ EBUF_FN void all_reduce_registered(Coop coop, const RegisteredArgs& args) {
       store_flag(words + 2, is_zero_copy ? calls : 0);
       return true;
     });
-    release_next_flags();  // the header
+    release_next_flags();  // for the header
     return true;
   };
+  // After the headers have matched: find the peers' tensors, if all have told of theirs.
   const DevComm* zero_copy_comm = nullptr;
   const auto find_tensors = [&] {
     u64 locations[2] = {};
@@ -51,12 +53,12 @@ EBUF_FN void all_reduce_registered(Coop coop, const RegisteredArgs& args) {
     };
     is_zero_copy = is_zero_copy && collective.each_peer(has_posted);
     if (!is_zero_copy) return true;
-    // The primitives find a rank's tensors through its bases, and these two are of no other use
-    // here.
+    // The primitives find a rank's tensors through `Peer::base`. Zero-copy has no other use for the
+    // two entries that this overwrites.
     DevComm& own = writable_dev_comm(dev_comm);
     collective.each_peer([&](u32 peer) {
       if (dev_comm.num_ranks > kCoopThreads)
-        has_posted(peer);  // or else the thread has read just these
+        has_posted(peer);  // with fewer ranks, `locations` is still this peer's
       Peer& entry = own.peers[peer];
       const u64 theirs[] = {mapped_address(args, entry.number, locations[0]),
                             mapped_address(args, entry.number, locations[1])};
@@ -74,6 +76,7 @@ EBUF_FN void all_reduce_registered(Coop coop, const RegisteredArgs& args) {
   };
   collective.agree(post_tensors, find_tensors);
 
+  // Some rank's tensors are not registered: go through the workspace.
   if (!zero_copy_comm) {
     const ReducePlan plan = fitted<true>(dev_comm, call.plan);
     const auto work = [&](u32 item) {
@@ -81,6 +84,7 @@ EBUF_FN void all_reduce_registered(Coop coop, const RegisteredArgs& args) {
     };
     return collective.run(plan.num_tiles, plan.num_tiles, work, [] { return true; });
   }
+  // Zero-copy: reduce our row of each tile from all inputs, into all outputs.
   const u32 tile_bytes = args.slice_bytes * dev_comm.num_ranks;
   const auto work = [&](u32 item) {
     const u64 own = u64{item} * tile_bytes + dev_comm.rank * args.slice_bytes;

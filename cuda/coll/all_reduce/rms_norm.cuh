@@ -1,6 +1,5 @@
-// All-reduce, residual add and RMSNorm in one kernel. An item is some whole rows, and a block
-// takes it: its coops all-reduce the rows' tiles, and then it normalises them while they are
-// cached.
+// All-reduce, residual add and RMSNorm in one kernel. An item is some whole rows, and a block takes
+// it: its coops all-reduce the rows' tiles, and then it normalises the rows while they are cached.
 #pragma once
 
 #include "coll/all_reduce/packets.cuh"
@@ -9,12 +8,13 @@
 
 namespace ebuf {
 
+// How the all-reduce moves its data: packets in one or two shots, the workspace, or zero-copy.
 enum class Medium { kPackets1, kPackets2, kTiles, kZeroCopy };
 
 // How a call's rows are cut into items, and those into tiles.
 class NormItems {
  public:
-  // As they were planned.
+  // The cut that the CPU planned.
   EBUF_FN NormItems(const NormArgs& args, u32 num_ranks)
       : args_(args),
         num_ranks_(num_ranks),
@@ -22,6 +22,7 @@ class NormItems {
         item_tiles_(args.item_tiles),
         num_tiles_(args.plan.num_tiles) {}
 
+  // The cut for the present ranks and workspace.
   template <bool kInCells>
   EBUF_FN static NormItems fitted_to(const DevComm& dev_comm, const NormArgs& args) {
     NormItems items(args, dev_comm.num_ranks);
@@ -37,8 +38,8 @@ class NormItems {
 
   EBUF_FN u32 num_tiles() const { return num_tiles_; }
 
-  // The whole block calls this, and gets the same result. A coop runs `reduce(stretch, tile,
-  // index)` for each of the item's tiles, and then all run `conclude(ok)`.
+  // Block-wide: does one item, with the same result on all threads. A coop runs
+  // `reduce(plan, tile, index)` for each of the item's tiles, and then all run `after_reduce(ok)`.
   template <class T, class Reduce, class AfterReduce>
   EBUF_FN bool run(Coop coop, u32 item, bool ok, Reduce reduce, AfterReduce after_reduce) const {
     const u64 begin = item * item_bytes();
@@ -52,12 +53,14 @@ class NormItems {
       prefetch_in_block(args_.residual + begin, plan.bytes);
     prefetch_in_block(args_.weight, args_.row_bytes);
 
+    // All-reduce the item's tiles into the output.
     EBUF_LOOP for (u32 tile = coop.warp_id(); ok && u64{tile} * tile_bytes() < plan.bytes;
                    tile += coop.block_coops()) {
       ok = reduce(plan, tile, item * item_tiles_ + tile);
     }
     if (!after_reduce(coop.all_in_block(ok))) return false;
     if (coop.num_blocks() >= args_.num_items) launch_dependents();
+    // Normalise the output in place.
     add_and_normalize<T>(coop, {plan.output, args_.residual + begin, args_.weight,
                                 static_cast<u32>(plan.bytes), args_.row_bytes, args_.epsilon});
     return true;
@@ -76,7 +79,7 @@ class NormItems {
   u32 num_tiles_;
 };
 
-// A coop: waits until every peer has written its share of an item's rows to our tensor.
+// Coop-wide: waits until every peer has written its part of an item's rows to our tensor.
 EBUF_FN bool await_zero_copy_rows(const Collective& collective, u32 item) {
   const Tile tile(collective, item);
   return tile.await_slot() && tile.exchange(1, 0, [](u32) { return 0u; }) &&

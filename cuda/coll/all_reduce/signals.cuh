@@ -1,11 +1,12 @@
-// All-reduce with signals: through the workspace, or directly on symmetric tensors.
+// All-reduce with signals: through the workspace, or zero-copy on symmetric tensors.
 //
-// A two-shot tile has a row for each rank, which reduces it and shares the result; in a one-shot
-// tile every rank reduces the one row. Every method reduces in rank order and rounds once, so all
-// give the same bits.
+// The tensor is cut into tiles, and a coop takes a tile. A two-shot tile has a row for each rank,
+// which reduces that row and gives the others the result. In a one-shot tile every rank reduces the
+// one row. Every method reduces in rank order and rounds once, so all give the same bits.
 //
 //   push: a row goes to our cell at its reducer; a result, to the second half of that cell.
 //   pull: a row waits here in its reducer's cell; a result, in our own.
+//   zero-copy: a reducer reads the peers' inputs, and with two shots writes their outputs.
 #pragma once
 
 #include "coll/workspace.cuh"
@@ -16,13 +17,15 @@ EBUF_FN u32 tile_bytes_of(const DevComm& dev_comm, const ReducePlan& plan) {
   return plan.slice_bytes * (plan.method & kAlgoTwoShot ? dev_comm.num_ranks : 1);
 }
 
-// A call may date from other ranks or another workspace. Then its tiles are cut anew.
+// Whether the call was planned for other ranks or another workspace, so that its tiles must be cut
+// anew.
 EBUF_FN bool needs_fitting(const DevComm& dev_comm, const ReducePlan& planned) {
   return EBUF_RARELY(!is_full(dev_comm) || planned.cell_bytes != dev_comm.cell_bytes);
 }
 
 EBUF_FN u32 count_tiles(u64 bytes, u32 tile_bytes) { return (bytes + tile_bytes - 1) / tile_bytes; }
 
+// The plan for the present ranks and workspace. `kInCells`: a row must fit in a cell.
 template <bool kInCells>
 EBUF_FN ReducePlan fitted(const DevComm& dev_comm, ReducePlan plan) {
   if (!needs_fitting(dev_comm, plan)) return plan;
@@ -33,7 +36,7 @@ EBUF_FN ReducePlan fitted(const DevComm& dev_comm, ReducePlan plan) {
   return plan;
 }
 
-// Tile `item` of the stretch, which is tile `index` of the collective.
+// Coop-wide: all-reduces tile `item` of the plan, which is tile `index` of the collective.
 template <class T, bool kIsZeroCopy>
 EBUF_FN bool reduce_tile(Coop coop, Collective& collective, const ReducePlan& plan, u32 item,
                          u32 index) {
@@ -50,7 +53,7 @@ EBUF_FN bool reduce_tile(Coop coop, Collective& collective, const ReducePlan& pl
                 {}, rows.bytes(dev_comm.rank), plan.reduction};
 
   if constexpr (kIsZeroCopy) {
-    // The match says that the peers' tensors are ready, and are the ones we mean.
+    // Matching headers show that the peers' tensors are ready, and at the same offsets as ours.
     if (!collective.match()) return false;
     const u64 heap = peer_ptr(dev_comm, dev_comm.rank, 0);
     job.sources = {kHeap, job.input - heap, 0};

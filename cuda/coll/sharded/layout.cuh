@@ -1,16 +1,16 @@
-// The collectives that cut a tensor into a share for each rank.
+// The layout of the collectives that cut a tensor into a shard for each rank.
 //
-// The *whole* tensor is rows, and each row has a *run* of every rank's share, in rank order. So a
-// cut along the first dimension has one row. All-gather makes the whole from the shares, and
-// reduce-scatter the reverse. Broadcast and reduce are those with all of it in the root's share.
-// An inactive rank keeps its run, which is neither read nor written.
+// The *whole* tensor is rows, and each row has a *run* of every rank's shard, in rank order. So a
+// cut along the first dimension has one row. All-gather makes the whole from the shards, and
+// reduce-scatter the reverse. Broadcast and reduce are those two with everything in the root's
+// shard. An inactive rank keeps its run, which is neither read nor written.
 #pragma once
 
 #include "coll/frame.cuh"
 
 namespace ebuf {
 
-// One share, as it lies in a whole tensor.
+// One shard, as it lies in a whole tensor.
 struct Shard {
   u64 offset;  // of its first run
   u64 run;
@@ -35,7 +35,7 @@ struct Shard {
   }
 };
 
-// Runs that are too short for a coop go word by word.
+// As `copy_shard_part`, word by word, for runs that are too short to keep a coop busy.
 template <class Word>
 EBUF_FN void copy_short_runs(Coop coop, const Shard& shard, u64 whole, u64 begin, u64 flat,
                              u32 count, bool to_whole) {
@@ -49,7 +49,8 @@ EBUF_FN void copy_short_runs(Coop coop, const Shard& shard, u64 whole, u64 begin
   });
 }
 
-// A coop: copies between `count` bytes of a share from `begin`, and as many at `flat`.
+// Coop-wide: copies between `count` bytes of a shard from `begin`, and as many contiguous ones at
+// `flat`.
 EBUF_COLD void copy_shard_part(Coop coop, Shard shard, u64 whole, u64 begin, u64 flat, u32 count,
                                bool to_whole) {
   if (!count) return;
@@ -66,8 +67,8 @@ EBUF_COLD void copy_shard_part(Coop coop, Shard shard, u64 whole, u64 begin, u64
   copy_short_runs<u8>(coop, shard, whole, begin, flat, count, to_whole);
 }
 
-// A coop, where the ranks' shares are uneven and no header could hold them all: tells each peer
-// the bytes that we send it and expect of it, and the `max_bytes` that we have in any share.
+// Coop-wide, for uneven shards, whose sizes no header could hold: tells each peer the bytes that we
+// send it and expect of it, and the `max_bytes` that we have in any shard.
 template <class Sent, class Expected>
 EBUF_FN bool post_split_sizes(const Collective& collective, Sent sent, Expected expected,
                               u64 max_bytes) {
@@ -81,8 +82,8 @@ EBUF_FN bool post_split_sizes(const Collective& collective, Sent sent, Expected 
   });
 }
 
-// A coop, after the headers have matched: checks the peers' terms, and raises `max_bytes` to
-// theirs.
+// Coop-wide, after the headers have matched: checks the peers' sizes against ours, and raises
+// `max_bytes` to theirs.
 template <class Sent, class Expected>
 EBUF_FN bool match_split_sizes(const Collective& collective, Sent sent, Expected expected,
                                u64& max_bytes) {

@@ -1,18 +1,21 @@
-// Shares as packets, which are pushed. The shares are equal or all the root's, and no payload spans
-// two runs.
+// All-gather, reduce-scatter, broadcast and reduce as packets, which are pushed.
+//
+// In a gather, a rank sends its shard to every peer and stores theirs. In a scatter, it sends each
+// peer that peer's shard, and reduces its own. The shards are equal or all the root's, and no
+// payload spans two runs (see `layout.cuh`).
 #pragma once
 
 #include "coll/packet_bank.cuh"
 
 namespace ebuf {
 
-// Where a byte of the first share lies in the whole tensor.
+// Where a byte of the first shard lies in the whole tensor.
 EBUF_FN u32 offset_in_whole(const ShardArgs& args, u32 position) {
   if (args.num_rows == 1) return position;
   return position / args.run * static_cast<u32>(args.pitch) + position % args.run;
 }
 
-// `T` is what it reduces, or void for a gather.
+// Coop-wide: moves slice `item` of every shard. `T` is the type to reduce, or void for a gather.
 template <class T>
 EBUF_COLD bool shard_packet_tile(Coop coop, OpContext op, const ShardArgs* call, u32 item) {
   const ShardArgs& args = *call;
@@ -20,7 +23,7 @@ EBUF_COLD bool shard_packet_tile(Coop coop, OpContext op, const ShardArgs* call,
   if (rooted && !check_root(coop, op, args.root)) return false;
   const PacketBank bank(op);
   const u32 begin = item * args.slice_bytes, bytes = clip(begin, args.slice_bytes, args.most_bytes);
-  // The ranks that have a share.
+  // The ranks that have a shard.
   const u32 first = rooted ? bank.rank_of(args.root) : 0,
             end = rooted ? first + 1 : bank.num_ranks();
   const bool has_shard = !rooted || bank.rank() == first;
@@ -31,6 +34,7 @@ EBUF_COLD bool shard_packet_tile(Coop coop, OpContext op, const ShardArgs* call,
   };
 
   if constexpr (std::is_void_v<T>) {
+    // Send our shard, and then store the peers'.
     coop.each(has_shard ? columns : 0, [&](u32 i) {
       const u64 payload = PacketBank::load(args.input + (begin + 8 * i), i, bytes);
       bank.send_to_all(packet(i), payload);
@@ -43,6 +47,7 @@ EBUF_COLD bool shard_packet_tile(Coop coop, OpContext op, const ShardArgs* call,
       });
     });
   } else {
+    // Send the peers their shards, and then reduce ours.
     coop.each(columns, [&](u32 i) {
       bank.scatter(first, end, packet(i), [&](u32 peer) {
         return PacketBank::load(args.input + whole_offset(i, peer), i, bytes);

@@ -1,7 +1,9 @@
-// Shares with signals: through the workspace, or directly on a symmetric whole tensor.
+// All-gather, reduce-scatter, broadcast, reduce and all-to-all with signals.
 //
-// Tile n has the n-th slice of every share. A slice is pushed to our cell at its reader, or waits
-// here to be pulled: in its reader's cell, or in our own if all read the same.
+// Through the workspace, tile n has the n-th slice of every shard. A slice is pushed to our cell at
+// its reader, or waits here to be pulled: in its reader's cell, or in our own if all read the same.
+// A zero-copy call has a symmetric whole tensor instead, and each rank writes or reduces its own
+// shard in all copies of it.
 #pragma once
 
 #include "coll/sharded/layout.cuh"
@@ -11,7 +13,7 @@ namespace ebuf {
 
 enum class Flow { kGather, kScatter, kAllToAll };
 
-// `T` is what a scatter reduces.
+// A block's part in one such call. `T` is the type that a scatter reduces.
 template <Flow kFlow, bool kIsZeroCopy, class T = void>
 class ShardedCollective {
  public:
@@ -33,7 +35,7 @@ class ShardedCollective {
       collective_.agree([&] { return post_split_sizes(collective_, sent, expected, max_bytes); },
                         [&] { return match_split_sizes(collective_, sent, expected, max_bytes); });
     }
-    // A direct item waits for no peer's, so there each rank has only its own.
+    // A zero-copy item waits for no peer's item, so a rank counts only those of its own shard.
     const u64 bytes = kIsZeroCopy ? shard(offsets_, dev_comm().rank).bytes : max_bytes;
     const u32 count = (bytes + slice_bytes_ - 1) / slice_bytes_;
     collective_.run(
@@ -47,6 +49,7 @@ class ShardedCollective {
   EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
   EBUF_FN Steps others() const { return {1, dev_comm().num_ranks}; }
 
+  // Whether the shards are equal and in long runs, with no rank slot vacant.
   EBUF_FN bool is_regular() const { return is(kAlgoRegular) && is_full(dev_comm()); }
   EBUF_FN Shard shard(const u64* offsets, u32 peer) const {
     return Shard::of(args_, offsets, dev_comm().peers[peer].number);
@@ -64,7 +67,7 @@ class ShardedCollective {
   }
 
   EBUF_FN bool move_zero_copy(u32 item) {
-    // The match says that the peers' tensors are ready, and are the ones we mean.
+    // Matching headers show that the peers' tensors are ready, and at the same offsets as ours.
     if (!collective_.match()) return false;
     const u64 begin = u64{item} * slice_bytes_, heap = peer_ptr(dev_comm(), dev_comm().rank, 0);
     const Shard ours = shard(offsets_, dev_comm().rank);
@@ -88,7 +91,7 @@ class ShardedCollective {
     return true;
   }
 
-  // Copies between the cells of the other ranks and their shares' slices.
+  // Copies between the other ranks' cells and the slices of their shards.
   template <bool kToWhole>
   EBUF_FN void copy_slices(RankAddresses cells, u64 whole, const u64* offsets, u64 begin) const {
     if (EBUF_RARELY(!is_regular())) {
@@ -109,6 +112,8 @@ class ShardedCollective {
     });
   }
 
+  // Puts the slices that we send in the cells. A gather or an all-to-all also copies our own to the
+  // output.
   EBUF_FN void stage(const Tile& tile, u64 begin) const {
     const Shard ours = to(dev_comm().rank);
     const u32 bytes = slice(ours, begin);
@@ -138,6 +143,7 @@ class ShardedCollective {
     }
   }
 
+  // Copies or reduces the slices that have arrived into the output.
   EBUF_FN void deliver(const Tile& tile, u64 begin) const {
     const RankAddresses cells = is(kAlgoPush)            ? tile.local_cells()
                                 : kFlow == Flow::kGather ? tile.owner_cells()
@@ -159,6 +165,7 @@ class ShardedCollective {
     }
   }
 
+  // Moves one tile through the workspace. Empty slices are neither announced nor awaited.
   EBUF_FN bool move_tile(u32 item) const {
     const Tile tile(collective_, item);
     const u64 begin = u64{item} * slice_bytes_;

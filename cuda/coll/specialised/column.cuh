@@ -5,7 +5,7 @@
 
 namespace ebuf {
 
-// A reduction other than a sum, of the first `count` of some words.
+// Reduces the first `count` of some words, with an operator other than a sum.
 template <class T, class... Word>
 EBUF_COLD u64 reduce_words(u32 reduction, u32 count, Word... each) {
   const u64 words[] = {each...};
@@ -44,10 +44,10 @@ class PacketColumn {
     EBUF_UNROLL for (u32 line = 0; line < kLines; ++line) f(line);
   }
 
-  // Below, `slice` is where the rows go in the bank, and `has(rank, line)` tells whether the rank's
-  // row is long enough for that line of this column.
+  // In `send` and `receive`, `slice` is the rows' offset in the bank, and `has(rank, line)` tells
+  // whether the rank's row is long enough for that line of this column.
 
-  // Sends `data(step, line)` to the rank `step` places on.
+  // Sends `data(step, line)` to the rank `step` after ours.
   template <class Has, class F>
   EBUF_FN void send(u32 slice, Has has, F data) const {
     const u32 start = collective_.bank() + slice + offset();
@@ -72,7 +72,8 @@ class PacketColumn {
     Layout::send_escapes(collective_.op.dev_comm, start, zeros);
   }
 
-  // Waits for the peers' rows, and calls `f(rows)`, in which `own` stands for all that do not come.
+  // Waits for the peers' rows, and calls `f(rows)`. `rows(rank, line)` gives `own` for any that is
+  // not awaited.
   template <class Has, class F>
   EBUF_FN bool receive(u32 slice, Has has, const Row& own, F f) const {
     const u32 start = collective_.bank() + slice + offset();
@@ -120,7 +121,7 @@ class PacketColumn {
   const SpecialisedCollective<kRanks>& collective_;
 };
 
-// The host gives a slice one of three lengths. This calls `f(column)` with the code for it.
+// The CPU plans a slice with one of three lengths. This calls `f(column)` with the code for it.
 template <u32 kRanks, class F>
 EBUF_FN bool with_column(const SpecialisedCollective<kRanks>& collective, u32 slice_bytes, F f) {
   if (slice_bytes == PacketColumn<kRanks, 1, 1>::kSliceBytes)

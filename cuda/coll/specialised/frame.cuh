@@ -1,9 +1,9 @@
-// The frame of a collective of packets on a GPU, for up to `kRanks` ranks and more than half as
-// many.
+// The frame of the barrier and of collectives of packets on a GPU, for up to `kRanks` ranks and
+// more than half as many.
 //
 // It keeps to the protocol of `Collective`, so ranks may differ in which they use. But such a
 // collective lasts as long as its instructions and its dependent loads. So all that it needs of the
-// table goes to registers, while the previous kernel ends or the lock is passed.
+// `DevComm` is loaded into registers while the previous kernel ends or the lock is taken.
 #pragma once
 
 #include "coll/frame.cuh"
@@ -17,13 +17,14 @@ EBUF_COLD bool exchange_any_headers(Coop coop, OpContext op, const CollectiveArg
   return exchange_headers(coop, op, *args, kOrdered, began);
 }
 
+// A block's part in one collective. Construct it, and call `run`, `run_in_blocks` or `run_barrier`.
 // `kIsBarrier`: there are no packets, peers may be proxied, and the header orders memory.
 template <u32 kRanks, bool kIsBarrier = false>
 class SpecialisedCollective {
  public:
   OpContext op;
 
-  // The whole block calls this.
+  // Block-wide: loads the addresses, and takes the channel.
   EBUF_FN SpecialisedCollective(Coop coop, const CollectiveArgs& args)
       : coop_(coop), args_(args), lock_(coop, args, kIsBarrier) {
     const DevComm& dev_comm = *at<const DevComm>(active_dev_comm_at(args.dev_comm));
@@ -45,7 +46,7 @@ class SpecialisedCollective {
     await_previous_kernel();
     if constexpr (kIsBarrier) {
       coop.first([&] { lock_.try_lock(); });
-      release_next_flags();  // the header
+      release_next_flags();  // for the header
       coop.first([&] { shared = lock_.entry(); });
     } else if (threadIdx.x == 0) {
       lock_.try_lock();
@@ -59,19 +60,20 @@ class SpecialisedCollective {
     is_as_planned_ = num_ranks == this->num_ranks();
   }
 
-  // Otherwise a place is vacant, and the work must go by the table.
+  // False if a rank slot is vacant. The work must then use the general code.
   EBUF_FN bool is_as_planned() const { return !EBUF_RARELY(!is_as_planned_); }
   EBUF_FN u32 rank() const { return args_.rank; }
   EBUF_FN u32 num_ranks() const { return kRanks == 2 ? 2 : args_.capacity; }
   // Whether there is such a rank, or such a step.
   EBUF_FN bool exists(u32 index) const { return index <= kRanks / 2 || index < num_ranks(); }
-  // For a step that does not exist, it is still below `kRanks`.
+  // The rank `step` after ours. For a step that does not exist, it is still below `kRanks`.
   EBUF_FN u32 peer(u32 step) const { return lesser(rank() + step, rank() + step - num_ranks()); }
   EBUF_FN u32 part_bytes() const { return packet_part_bytes(bank_bytes_); }
   // Where this operation's bank begins in a part.
   EBUF_FN u32 bank() const { return op.sequence % 2 * bank_bytes_; }
-  // Our part at the peer `step` ranks on, and rank 0's here.
+  // Our part of the packets at the rank `step` after ours.
   EBUF_FN u64 outbox(u32 step) const { return outboxes_[step - 1]; }
+  // Rank 0's part of the packets here. The other ranks' follow it.
   EBUF_FN u64 inboxes() const { return inboxes_; }
 
   // As `Collective::run`, but `work` gives each thread's own result.
@@ -96,7 +98,7 @@ class SpecialisedCollective {
     close(ok);
   }
 
-  // A barrier's one coop. It runs `drain()` if there is a proxy.
+  // Runs a barrier, whose grid is one coop. It calls `drain()` if there is a proxy.
   template <class Drain>
   EBUF_FN void run_barrier(Drain drain) const {
     if (entry_->is_skipped()) return lock_.skip(op, *entry_);
@@ -115,9 +117,10 @@ class SpecialisedCollective {
   }
 
  private:
-  // After so many polls, a header is late enough for the general code.
+  // After so many polls for the headers, the general code takes over.
   static constexpr u32 kFastPolls = 64;
 
+  // Item 0: exchanges the headers, with a lane for each peer.
   EBUF_FN bool open() const {
     if (!EBUF_RARELY(!is_as_planned_ | has_proxy_ | tracing_)) {
       const Header ours = tagged_header(args_, epoch_, op.sequence);
@@ -146,7 +149,7 @@ class SpecialisedCollective {
   u64 outboxes_[kRanks - 1];
   u64 inboxes_;
   u32 bank_bytes_;
-  // Each lane has another peer's.
+  // The `SignalPad`s to write and to read. Each lane has those of a different peer.
   u64 header_out_;
   u64 header_in_;
   u32 epoch_;

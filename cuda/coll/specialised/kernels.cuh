@@ -1,6 +1,6 @@
-// The barrier and the kernels of packets. On a GPU they have code of their own for aligned
-// tensors and 2 to 8 ranks. It sends the same packets as the general code, and gives the same
-// bits.
+// The entry points of the barrier and of the collectives of packets. On a GPU they have specialised
+// code for aligned tensors and 2 to 8 ranks, which sends the same packets as the general code and
+// gives the same bits. Any other call runs the general code.
 #pragma once
 
 #include "coll/all_reduce/rms_norm.cuh"
@@ -15,8 +15,8 @@ namespace ebuf {
 
 #ifdef __CUDACC__
 
-// Calls `f` with a constant that is the number of ranks rounded up to a power of two, if there is
-// code for that.
+// Calls `f` with the number of ranks, rounded up to a power of two, as a constant. False if there
+// is no code for the call.
 template <class F>
 EBUF_FN bool specialise(const CollectiveArgs& args, bool is_usual, F f) {
   if (!is_usual || args.capacity > kMaxSpecialisedRanks) return false;
@@ -47,6 +47,7 @@ EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collec
     };
     const auto we_have = [&](u32, u32 line) { return has(rank, line); };
 
+    // First shot: send the rows to their reducers, and reduce ours.
     typename Column::Row rows[kTwoShots ? kRanks : 1], sums = {};
     EBUF_UNROLL for (u32 step = 0; step < (kTwoShots ? kRanks : 1); ++step) {
       const u32 row = collective.peer(step);
@@ -68,6 +69,7 @@ EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collec
       });
     });
     if (!kTwoShots || !summed) return summed;
+    // Second shot: store every rank's results.
     return column.receive(first_shot + kSlice, has, sums, [&](auto received) {
       EBUF_UNROLL for (u32 row = 0; row < kRanks; ++row) {
         Column::each_line([&](u32 line) {
@@ -79,7 +81,7 @@ EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collec
   });
 }
 
-// As `shard_packet_tile`, likewise.
+// As `shard_packet_tile`, but it gives each thread's own result.
 template <class T, u32 kRanks>
 EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<kRanks>& collective,
                                     const ShardArgs& args, u32 item) {
@@ -90,7 +92,7 @@ EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<kRanks>& collect
     const u32 bytes = args.most_bytes;
     if (begin >= bytes) return true;
     const auto position = [&](u32 line) { return begin + line * Column::kLineBytes; };
-    // Of a broadcast or a reduction, only the root has a share.
+    // In a broadcast or a reduce, only the root has a shard.
     const bool is_rooted = args.method & kAlgoRooted;
     const u32 stride = is_rooted ? 0 : args.run;
     const auto has = [&](u32 rank, u32 line) {
@@ -103,6 +105,7 @@ EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<kRanks>& collect
         [&](u32 line) { whole_offsets[line] = offset_in_whole(args, position(line)); });
 
     if constexpr (std::is_void_v<T>) {
+      // Send our shard, and then store every rank's.
       typename Column::Row own;
       Column::each_line([&](u32 line) {
         own[line] = Column::load_if(we_have(0, line), args.input + position(line));
@@ -119,6 +122,7 @@ EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<kRanks>& collect
         }
       });
     } else {
+      // Send the peers their shards, and then reduce ours.
       typename Column::Row rows[kRanks];
       EBUF_UNROLL for (u32 step = 0; step < kRanks; ++step) {
         Column::each_line([&](u32 line) {
@@ -142,7 +146,7 @@ EBUF_FN bool is_aligned(const ReducePlan& plan) {
   return (plan.input | plan.output | plan.bytes) % 16 == 0;
 }
 
-// Each of these four is false if it has no code for the call.
+// The four functions below are false if they have no code for the call.
 EBUF_FN bool specialised_barrier(Coop coop, const CollectiveArgs& args) {
   return specialise(args, true, [&](auto ranks) {
     const SpecialisedCollective<decltype(ranks)::value, true> collective(coop, args);
@@ -188,7 +192,7 @@ EBUF_FN bool specialised_norm(Coop coop, const NormArgs& args) {
     collective.run_in_blocks(args.num_items, [&](u32 item, bool ok) {
       const auto reduce = [&](const ReducePlan& plan, u32 tile, u32 index) {
         ReducePlan sum = plan;
-        sum.reduction = kSum;  // as it is, but now the compiler knows
+        sum.reduction = kSum;  // it always is; this makes it a constant
         return __all_sync(~0u, specialised_reduce_tile<T, kTwoShots>(collective, sum, tile, index));
       };
       return items.template run<T>(coop, item, ok, reduce, [](bool ok) { return ok; });

@@ -24,7 +24,8 @@ struct Context;
 
 namespace ebuf::device {
 
-// The table, or null if this kernel was built from the headers of a release with another layout.
+// The device communicator, or null if this kernel was built from the headers of a release with
+// another layout.
 EBUF_FN const DevComm* dev_comm_of(const elastic_buffer::Context* opaque) {
   const auto* context = reinterpret_cast<const Context*>(opaque);
   if (context->layout == kLayoutVersion) return reinterpret_cast<const DevComm*>(context + 1);
@@ -43,7 +44,7 @@ EBUF_FN bool is_mapped(const DevComm& dev_comm, u32 rank) {
   return rank < dev_comm.num_ranks && is_active(dev_comm, rank) && dev_comm.peers[rank].base[kHeap];
 }
 
-// The address of a rank's copy of some items, or 0 after a fault. A coop calls it.
+// Coop-wide: the address of a rank's copy of some items, or 0 after a fault.
 EBUF_FN u64 reach(const DevComm* dev_comm, u32 rank, const void* address, u64 count, u64 size) {
   return Coop{}.one([&]() -> u64 {
     if (!dev_comm) return 0;
@@ -70,7 +71,7 @@ EBUF_FN uint32_t rank(const Context* context) {
   return dev_comm ? dev_comm->rank : 0;
 }
 
-// How many places the job has, vacant ones included.
+// The job's rank slots, vacant ones included.
 EBUF_FN uint32_t num_ranks(const Context* context) {
   const ebuf::DevComm* dev_comm = ebuf::device::dev_comm_of(context);
   return dev_comm ? dev_comm->num_ranks : 1;
@@ -89,7 +90,7 @@ EBUF_FN T* peer_ptr(const Context* context, uint32_t rank, T* address) {
 // Copies `count` items from any memory of this rank to a rank's copy of `to`.
 template <class T>
 EBUF_FN bool put(const Context* context, uint32_t rank, T* to, const T* from, uint64_t count) {
-  constexpr uint64_t kMaxBytes = 1 << 30;  // of one copy
+  constexpr uint64_t kMaxBytes = 1 << 30;  // for one call of `copy`
   const uint64_t there =
       ebuf::device::reach(ebuf::device::dev_comm_of(context), rank, to, count, sizeof(T));
   for (uint64_t done = 0; there && done < count * sizeof(T); done += kMaxBytes) {

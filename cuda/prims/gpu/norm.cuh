@@ -15,7 +15,7 @@ EBUF_FN float sum_columns(float x) {
   return x;
 }
 
-// Any rows, one at a time.
+// Normalises rows of any length, one at a time.
 template <class T, bool kAligned>
 EBUF_COLD void normalize_any_rows(Norm job) {
   using Column = NormColumn<T, kAligned>;
@@ -39,7 +39,8 @@ EBUF_COLD void normalize_any_rows(Norm job) {
   }
 }
 
-// Aligned rows with a warp for each chunk. They stay in registers, and the next ones are loading.
+// Normalises aligned rows with a warp for each chunk. The rows stay in registers while the next
+// ones load.
 template <class T>
 EBUF_FN void normalize_held_rows(Coop coop, const Norm& job) {
   using Column = NormColumn<T, true>;
@@ -79,7 +80,7 @@ EBUF_FN void normalize_held_rows(Coop coop, const Norm& job) {
   }
 }
 
-// The block has a barrier between any two calls.
+// The block must have a barrier between any two calls.
 template <class T>
 EBUF_FN void add_and_normalize(Coop coop, const Norm& job) {
   if (EBUF_RARELY(!job.is_aligned())) return normalize_any_rows<T, false>(job);

@@ -1,4 +1,4 @@
-// A warp's primitives on the rows of tokens.
+// The primitives of `prims/rows.h` for a warp.
 #pragma once
 
 namespace ebuf {
@@ -14,7 +14,7 @@ EBUF_FN RowRef* list_memory(Coop coop) {
   return lists[coop.warp_id()];
 }
 
-// `kMoeScratchBytes` of the block's own, in the kernels that are launched with them.
+// The block's `kMoeScratchBytes` of shared memory, in the kernels that are launched with them.
 EBUF_FN u64 block_scratch() {
   extern __shared__ uint4 scratch[];
   return reinterpret_cast<u64>(scratch);
@@ -64,7 +64,7 @@ EBUF_FN u32 to_e4m3_pair(float low, float high) {
 #endif
 }
 
-// A lane has 8 values of each line, so half a warp has a group.
+// A lane has 8 values of each line, so half a warp has the values of one scale.
 EBUF_FN void quantize_to_list(Coop coop, const RowList& list, u32 first, u32 count, u64 from,
                               bool power_of_two) {
   if (!list.count) return;

@@ -1,4 +1,4 @@
-// RMSNorm by a host thread.
+// RMSNorm by a CPU thread, which adds in the same order as a GPU's warps.
 #pragma once
 
 namespace ebuf {

@@ -1,4 +1,4 @@
-// A host thread's primitives on the rows of tokens.
+// The primitives of `prims/rows.h` for a CPU thread.
 #pragma once
 
 #include <cmath>

@@ -14,7 +14,8 @@ static_assert(EBUF_DEVICE_API_VERSION >= 1);
 
 namespace eb = elastic_buffer;
 
-// `inbox` and `hops` are symmetric. The first has room for `len` values from each other rank.
+// `inbox` and `hops` are symmetric tensors. `inbox` has room for `len` values from each other rank.
+// At each hop a rank adds what it receives, and passes that on to the next rank.
 extern "C" KERNEL void ring_sum(const eb::Context* context, float* values, uint64_t len,
                                 float* inbox, uint64_t* hops) {
   const uint32_t rank = eb::rank(context), num_ranks = eb::num_ranks(context);

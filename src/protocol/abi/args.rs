@@ -45,10 +45,10 @@ pub struct CollectiveArgs {
     pub ticket: ChannelTicket,
     /// What all ranks must agree on. Its lowest byte is the operation.
     pub header: [u64; HEADER_WORDS],
-    /// The elements, for the profiler's record.
+    /// The number of elements, for the profiler's record.
     pub size: u64,
     pub outputs: [Output; 2],
-    /// The rank and the number of ranks, which hold while no rank slot is vacant.
+    /// This rank and the number of ranks, which are valid while no rank slot is vacant.
     pub rank: u32,
     pub capacity: u32,
 }
@@ -119,11 +119,11 @@ pub struct ShardArgs {
     pub output: u64,
     /// The rows of the whole tensor, each of which has one run of every shard.
     pub num_rows: u64,
-    /// The bytes of such a row.
+    /// The bytes of a row of the whole tensor.
     pub pitch: u64,
     /// The bytes of the largest shard that this rank knows of.
     pub most_bytes: u64,
-    /// The bytes of a shard in one tile. Through the workspace, at most a cell of this is used.
+    /// The bytes of a shard in one tile. Through the workspace, it is cut down to one cell.
     pub slice_bytes: u32,
     pub reduction: u32,
     pub method: AlgoMode,
@@ -149,7 +149,7 @@ pub struct SplitArgs {
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Transfer {
     pub ticket: ChannelTicket,
-    /// The tensor, or where the caller takes a named slot to be.
+    /// The tensor, or the address that the caller has for a named slot.
     pub data: u64,
     pub bytes: u64,
     /// Where to report the length received, or 0.
@@ -168,7 +168,7 @@ pub struct PipelineArgs {
     pub dev_comm: u64,
     pub send: Transfer,
     pub recv: Transfer,
-    /// Whether this is the call's first wait kernel, or the copy kernel after it.
+    /// Not 0 for the call's first wait kernel, and for the copy kernel after it.
     pub first: u32,
     /// Whether the receive may wait past the timeout.
     pub no_deadline: u32,
@@ -178,8 +178,7 @@ pub struct PipelineArgs {
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct MoeHandle {
-    /// Check words of the routing and of the delivery. Then come the tokens that lost an expert,
-    /// and that number again unless the dispatch is a replay.
+    /// The `HANDLE_TAG_WORDS` words that `ROUTED_TAG` and the constants after it index.
     pub handle_tags: u64,
     /// Where each source rank's tokens begin here, and their end.
     pub rank_offsets: u64,
@@ -243,7 +242,7 @@ pub struct MoeArgs {
     pub scale_row_stride: u64,
     pub scale_column_stride: u64,
     pub biases: [u64; 2],
-    /// What the handle's check words must be.
+    /// The values of the handle's two tags, before the epoch is added.
     pub handle_tags: [u32; 2],
     pub slab_index: u32,
     pub mode: MoeMode,

@@ -67,8 +67,8 @@ pub const OP_ALL_REDUCE_NORM: u8 = 12;
 /// A wait in a kernel of the caller's.
 pub const OP_WAIT_UNTIL: u8 = 13;
 
-/// The kinds of fault, which `protocol/fault.rs` turns into errors. With the first, the host has
-/// asked the kernel to stop, and knows why.
+/// The kinds of fault, which `protocol/fault.rs` turns into errors. `FAULT_STOPPED` means that the
+/// CPU has asked the kernel to stop, and knows why.
 pub const FAULT_STOPPED: u32 = 1;
 pub const FAULT_TIMEOUT: u32 = 2;
 pub const FAULT_PEER_LEFT: u32 = 3;
@@ -77,7 +77,7 @@ pub const FAULT_CONCURRENT: u32 = 5;
 pub const FAULT_TOO_LARGE: u32 = 6;
 pub const FAULT_BAD_EXPERT: u32 = 7;
 pub const FAULT_BAD_PLACEMENT: u32 = 8;
-pub const FAULT_NO_ROOM: u32 = 9;
+pub const FAULT_TOO_FEW_ROWS: u32 = 9;
 pub const FAULT_BAD_HANDLE: u32 = 10;
 pub const FAULT_OUT_OF_ORDER: u32 = 11;
 pub const FAULT_SPLIT_SIZES: u32 = 12;

@@ -4,6 +4,7 @@
 //! comments, into `cuda/include/elastic_buffer/detail/abi.h`, so they keep to a subset of Rust:
 //! constants, `bitflags!`, `repr(C)` structs without padding, and `const fn`s of one expression.
 //! In C++ a constant `MAX_RANKS` is `kMaxRanks`, and a flag `MoeMode::PEEK` is `kMoePeek`.
+//! A literal without a suffix is an `int` there, so a shift that reaches bit 31 needs a suffix.
 #![allow(dead_code)] // some items are used by the kernels alone
 
 mod args;

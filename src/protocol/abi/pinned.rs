@@ -1,10 +1,10 @@
-//! The state in pinned host memory, which the host reads and writes without a CUDA call.
+//! The state in pinned host memory, which the CPU reads and writes without a CUDA call.
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::constants::*;
 
-/// A type that the host may read while kernels or other processes write it.
+/// A type that the CPU may read while kernels or other processes write it.
 ///
 /// # Safety
 /// All of the type is atomic integers.
@@ -18,7 +18,7 @@ macro_rules! atomic {
 }
 atomic!(AtomicU64, Progress, Trap, Status, Command, ProxyQueue);
 
-/// What a channel publishes to the host.
+/// What a channel publishes to the CPU.
 #[repr(C)]
 pub struct Progress {
     /// Copies of the fields of `ChannelState`.
@@ -30,16 +30,16 @@ pub struct Progress {
     pub asked_bytes: AtomicU64,
 }
 
-/// When work on a failed buffer is stopped by a trap. It outlives epochs.
+/// The state by which kernels on a failed buffer decide to trap. It outlives epochs.
 #[repr(C)]
 pub struct Trap {
-    /// How long such work may go on, or `NONE`.
+    /// How long kernels may go on running after the failure, or `NONE` for ever.
     pub grace_ns: AtomicU64,
-    /// When the first of it ran, by the device's clock.
+    /// When the first such kernel ran, by the device's clock.
     pub since_ns: AtomicU64,
     /// Set by a kernel that is about to trap: its channel's index, plus one.
     pub requested: AtomicU64,
-    /// Set once the host has logged the cause.
+    /// Set once the CPU has logged the cause.
     pub logged: AtomicU64,
 }
 
@@ -53,7 +53,7 @@ pub struct Doorbell {
 /// The record of a rank's first fault.
 #[repr(C)]
 pub struct Fault {
-    /// Set last.
+    /// One of the `FAULT_` codes. It is set last, with a release.
     pub kind: AtomicU64,
     pub operation: AtomicU64,
     pub sequence: AtomicU64,
@@ -63,7 +63,7 @@ pub struct Fault {
     pub theirs: [AtomicU64; HEADER_WORDS],
 }
 
-/// What the host and the kernels tell each other about one epoch.
+/// What the CPU and the kernels tell each other about one epoch.
 #[repr(C)]
 pub struct Status {
     /// The abort flag, which ends every wait.

@@ -19,7 +19,7 @@ pub struct Peer {
     pub number: u32,
 }
 
-/// The device communicator: all that a kernel knows of the job. The host changes a field only
+/// The device communicator: all that a kernel knows of the job. The CPU changes a field only
 /// while no kernel uses it, except for `tracing`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -32,7 +32,7 @@ pub struct DevComm {
     pub slot_stride: u64,
     /// The slots for messages that go as packets: a power of two, and at least `max_inflight`.
     pub num_packet_slots: u32,
-    /// The bytes of such a slot: a power of two.
+    /// The bytes of a slot of packets: a power of two.
     pub packet_stride: u32,
     pub max_packet_message: u32,
     pub tracing: u32,
@@ -52,9 +52,10 @@ pub struct DevComm {
     pub status: u64,
     /// The address of the `ProxyQueue`, or 0 without proxied peers.
     pub queue: u64,
-    /// A power of two.
+    /// The commands that the proxy's queue holds: a power of two.
     pub queue_depth: u64,
     pub moe_slab_bytes: u64,
+    /// The bytes of a slab before its records.
     pub moe_head_bytes: u32,
     /// The most tokens of one rank.
     pub moe_tokens: u32,
@@ -181,7 +182,7 @@ pub struct ChannelState {
     pub lock: u64,
     /// The operations completed.
     pub sequence: u64,
-    /// The workspace tiles that they have used, as `tiles_word` gives them.
+    /// The workspace tiles that those operations have used, as `tiles_word` gives them.
     pub tiles: u64,
     /// The eager calls completed.
     pub turn: u64,
@@ -207,7 +208,7 @@ pub struct ChannelState {
 pub struct Record {
     /// The record's position among all that its channel has made, plus one.
     pub number: u64,
-    /// As `record_call` gives it.
+    /// The call's token, and whether it is in a graph, as `record_call` gives them.
     pub call: u64,
     pub began: u64,
     /// When the wait for peers was over.
@@ -219,6 +220,6 @@ pub struct Record {
     pub detail: u64,
     /// The low half of a collective's first header word, a `TransferMode`, or an MoE row's bytes.
     pub what: u32,
-    /// As `record_grid` gives it.
+    /// The blocks and their threads, as `record_grid` gives them.
     pub grid: u32,
 }

@@ -1,4 +1,4 @@
-//! The bit fields and the address arithmetic that both the host and the kernels need.
+//! The bit fields and the address arithmetic that both Rust and the kernels need.
 
 use super::constants::*;
 
@@ -13,7 +13,7 @@ pub const fn free_collective_lock(sequence: u64) -> u64 {
     seq_tag(sequence) << 32
 }
 
-/// `ChannelState::tiles`.
+/// `ChannelState::tiles`: the count of tiles, over the `seq_tag`.
 pub const fn tiles_word(tiles: u64, sequence: u64) -> u64 {
     (tiles << 8) | seq_tag(sequence)
 }
@@ -84,7 +84,7 @@ pub const fn packet_flag(sequence: u64) -> u64 {
     (sequence << 32) | (1_u64 << 63)
 }
 
-/// `Status::waiting`.
+/// `Status::waiting`: the operation that is waiting, and for which peer.
 pub const fn long_wait_word(sequence: u64, peer: u32, operation: u8) -> u64 {
     (sequence << 16) | (peer << 8) as u64 | operation as u64
 }

@@ -80,8 +80,8 @@ constexpr u8 kOpAllToAll = 11;
 constexpr u8 kOpAllReduceNorm = 12;
 // A wait in a kernel of the caller's.
 constexpr u8 kOpWaitUntil = 13;
-// The kinds of fault, which `protocol/fault.rs` turns into errors. With the first, the host has
-// asked the kernel to stop, and knows why.
+// The kinds of fault, which `protocol/fault.rs` turns into errors. `FAULT_STOPPED` means that the
+// CPU has asked the kernel to stop, and knows why.
 constexpr u32 kFaultStopped = 1;
 constexpr u32 kFaultTimeout = 2;
 constexpr u32 kFaultPeerLeft = 3;
@@ -90,7 +90,7 @@ constexpr u32 kFaultConcurrent = 5;
 constexpr u32 kFaultTooLarge = 6;
 constexpr u32 kFaultBadExpert = 7;
 constexpr u32 kFaultBadPlacement = 8;
-constexpr u32 kFaultNoRoom = 9;
+constexpr u32 kFaultTooFewRows = 9;
 constexpr u32 kFaultBadHandle = 10;
 constexpr u32 kFaultOutOfOrder = 11;
 constexpr u32 kFaultSplitSizes = 12;
@@ -208,7 +208,7 @@ struct Peer {
   u32 number;
 };
 
-// The device communicator: all that a kernel knows of the job. The host changes a field only
+// The device communicator: all that a kernel knows of the job. The CPU changes a field only
 // while no kernel uses it, except for `tracing`.
 struct DevComm {
   u32 rank;
@@ -219,7 +219,7 @@ struct DevComm {
   u64 slot_stride;
   // The slots for messages that go as packets: a power of two, and at least `max_inflight`.
   u32 num_packet_slots;
-  // The bytes of such a slot: a power of two.
+  // The bytes of a slot of packets: a power of two.
   u32 packet_stride;
   u32 max_packet_message;
   u32 tracing;
@@ -239,9 +239,10 @@ struct DevComm {
   u64 status;
   // The address of the `ProxyQueue`, or 0 without proxied peers.
   u64 queue;
-  // A power of two.
+  // The commands that the proxy's queue holds: a power of two.
   u64 queue_depth;
   u64 moe_slab_bytes;
+  // The bytes of a slab before its records.
   u32 moe_head_bytes;
   // The most tokens of one rank.
   u32 moe_tokens;
@@ -352,7 +353,7 @@ struct ChannelState {
   u64 lock;
   // The operations completed.
   u64 sequence;
-  // The workspace tiles that they have used, as `tiles_word` gives them.
+  // The workspace tiles that those operations have used, as `tiles_word` gives them.
   u64 tiles;
   // The eager calls completed.
   u64 turn;
@@ -376,7 +377,7 @@ struct ChannelState {
 struct Record {
   // The record's position among all that its channel has made, plus one.
   u64 number;
-  // As `record_call` gives it.
+  // The call's token, and whether it is in a graph, as `record_call` gives them.
   u64 call;
   u64 began;
   // When the wait for peers was over.
@@ -388,14 +389,14 @@ struct Record {
   u64 detail;
   // The low half of a collective's first header word, a `TransferMode`, or an MoE row's bytes.
   u32 what;
-  // As `record_grid` gives it.
+  // The blocks and their threads, as `record_grid` gives them.
   u32 grid;
 };
 
 
-// The state in pinned host memory, which the host reads and writes without a CUDA call.
+// The state in pinned host memory, which the CPU reads and writes without a CUDA call.
 
-// What a channel publishes to the host.
+// What a channel publishes to the CPU.
 struct Progress {
   // Copies of the fields of `ChannelState`.
   u64 sequence;
@@ -406,15 +407,15 @@ struct Progress {
   u64 asked_bytes;
 };
 
-// When work on a failed buffer is stopped by a trap. It outlives epochs.
+// The state by which kernels on a failed buffer decide to trap. It outlives epochs.
 struct Trap {
-  // How long such work may go on, or `NONE`.
+  // How long kernels may go on running after the failure, or `NONE` for ever.
   u64 grace_ns;
-  // When the first of it ran, by the device's clock.
+  // When the first such kernel ran, by the device's clock.
   u64 since_ns;
   // Set by a kernel that is about to trap: its channel's index, plus one.
   u64 requested;
-  // Set once the host has logged the cause.
+  // Set once the CPU has logged the cause.
   u64 logged;
 };
 
@@ -426,7 +427,7 @@ struct Doorbell {
 
 // The record of a rank's first fault.
 struct Fault {
-  // Set last.
+  // One of the `FAULT_` codes. It is set last, with a release.
   u64 kind;
   u64 operation;
   u64 sequence;
@@ -436,7 +437,7 @@ struct Fault {
   u64 theirs[kHeaderWords];
 };
 
-// What the host and the kernels tell each other about one epoch.
+// What the CPU and the kernels tell each other about one epoch.
 struct Status {
   // The abort flag, which ends every wait.
   u64 stop;
@@ -505,10 +506,10 @@ struct CollectiveArgs {
   ChannelTicket ticket;
   // What all ranks must agree on. Its lowest byte is the operation.
   u64 header[kHeaderWords];
-  // The elements, for the profiler's record.
+  // The number of elements, for the profiler's record.
   u64 size;
   Output outputs[2];
-  // The rank and the number of ranks, which hold while no rank slot is vacant.
+  // This rank and the number of ranks, which are valid while no rank slot is vacant.
   u32 rank;
   u32 capacity;
 };
@@ -569,11 +570,11 @@ struct ShardArgs {
   u64 output;
   // The rows of the whole tensor, each of which has one run of every shard.
   u64 num_rows;
-  // The bytes of such a row.
+  // The bytes of a row of the whole tensor.
   u64 pitch;
   // The bytes of the largest shard that this rank knows of.
   u64 most_bytes;
-  // The bytes of a shard in one tile. Through the workspace, at most a cell of this is used.
+  // The bytes of a shard in one tile. Through the workspace, it is cut down to one cell.
   u32 slice_bytes;
   u32 reduction;
   AlgoMode method;
@@ -595,7 +596,7 @@ struct SplitArgs {
 // One direction of a pipeline call.
 struct Transfer {
   ChannelTicket ticket;
-  // The tensor, or where the caller takes a named slot to be.
+  // The tensor, or the address that the caller has for a named slot.
   u64 data;
   u64 bytes;
   // Where to report the length received, or 0.
@@ -612,7 +613,7 @@ struct PipelineArgs {
   u64 dev_comm;
   Transfer send;
   Transfer recv;
-  // Whether this is the call's first wait kernel, or the copy kernel after it.
+  // Not 0 for the call's first wait kernel, and for the copy kernel after it.
   u32 first;
   // Whether the receive may wait past the timeout.
   u32 no_deadline;
@@ -620,8 +621,7 @@ struct PipelineArgs {
 
 // The addresses of the parts of a caller's MoE handle, which are all of 32-bit words.
 struct MoeHandle {
-  // Check words of the routing and of the delivery. Then come the tokens that lost an expert,
-  // and that number again unless the dispatch is a replay.
+  // The `HANDLE_TAG_WORDS` words that `ROUTED_TAG` and the constants after it index.
   u64 handle_tags;
   // Where each source rank's tokens begin here, and their end.
   u64 rank_offsets;
@@ -683,7 +683,7 @@ struct MoeArgs {
   u64 scale_row_stride;
   u64 scale_column_stride;
   u64 biases[2];
-  // What the handle's check words must be.
+  // The values of the handle's two tags, before the epoch is added.
   u32 handle_tags[2];
   u32 slab_index;
   MoeMode mode;
@@ -712,7 +712,7 @@ struct MoeArgs {
 };
 
 
-// The bit fields and the address arithmetic that both the host and the kernels need.
+// The bit fields and the address arithmetic that both Rust and the kernels need.
 
 // The low byte of a sequence number. Each word of a channel's state carries it, so a kernel can
 // tell that it has read the words while another call was changing them.
@@ -725,7 +725,7 @@ EBUF_WORD_FN u64 free_collective_lock(u64 sequence) {
   return seq_tag(sequence) << 32;
 }
 
-// `ChannelState::tiles`.
+// `ChannelState::tiles`: the count of tiles, over the `seq_tag`.
 EBUF_WORD_FN u64 tiles_word(u64 tiles, u64 sequence) {
   return (tiles << 8) | seq_tag(sequence);
 }
@@ -792,7 +792,7 @@ EBUF_WORD_FN u64 packet_flag(u64 sequence) {
   return (sequence << 32) | (u64{1} << 63);
 }
 
-// `Status::waiting`.
+// `Status::waiting`: the operation that is waiting, and for which peer.
 EBUF_WORD_FN u64 long_wait_word(u64 sequence, u32 peer, u8 operation) {
   return ((sequence << 16) | static_cast<u64>(peer << 8)) | static_cast<u64>(operation);
 }

@@ -42,7 +42,7 @@ EBUF_FN auto with_combiner(u32 reduction, F f) {
 }
 
 // A sum can overflow where the average does not. So an average also sums its values divided by
-// this, which cannot.
+// `kHeadroom`, and that sum cannot overflow.
 constexpr int kHeadroomBits = 7;
 constexpr int kHeadroom = 1 << kHeadroomBits;
 static_assert(kMaxRanks < kHeadroom);
@@ -56,7 +56,8 @@ EBUF_FN W scale_down(W x) {
   }
 }
 
-// From the two sums. Integers give the exact average, truncated towards zero.
+// The average, from the plain sum and the sum of the `scale_down` values. Integers give the exact
+// average, truncated towards zero.
 template <class W>
 EBUF_FN W average(W sum, W scaled, float divisor) {
   const W n = static_cast<W>(divisor);
@@ -94,7 +95,7 @@ struct Accumulator {
     }
   }
 
-  // Rounds once.
+  // The results as `T`, rounded once.
   EBUF_FN Bits finish() const {
     T items[kCount + 1];
     if constexpr (sizeof(T) == 2) {

@@ -11,10 +11,12 @@
 #include "tiles.h"
 #include "wait.h"
 
+// The offset in a `SignalPad` of `field[index]`.
 #define EBUF_SIGNAL(field, index) (offsetof(::ebuf::SignalPad, field) + ::ebuf::u64{8} * (index))
 
 namespace ebuf {
 
+// Some bytes of this rank's part of a peer's region.
 struct Extent {
   u32 region;
   u64 offset;
@@ -47,10 +49,11 @@ EBUF_COLD bool wait_for_proxy(OpContext op, u64 count) {
     tail = load_acquire(&at<ProxyQueue>(dev_comm.queue)->tail);  // pairs with the proxy's release
     return tail >= count;
   });
-  store_local(&local.queue_tail, tail);  // an older value only costs another look
+  store_local(&local.queue_tail, tail);  // a stale value only costs another load
   return ok;
 }
 
+// One thread: queues a `Command` for the proxy, first waiting for room in the queue.
 EBUF_COLD bool enqueue(OpContext op, u32 peer, Extent data, u64 signal, u64 value) {
   const DevComm& dev_comm = *op.dev_comm;
   const u64 position = add_acquire(&local_of(dev_comm).queue_head, 1);
@@ -72,18 +75,19 @@ EBUF_COLD bool enqueue(OpContext op, u32 peer, Extent data, u64 signal, u64 valu
 EBUF_FN bool signal_after(const OpContext& op, u32 peer, Extent data, u64 signal, u64 value) {
   const DevComm& dev_comm = *op.dev_comm;
   if (EBUF_RARELY(dev_comm.peers[peer].proxied)) return enqueue(op, peer, data, signal, value);
-  store_release(at<u64>(outbox(dev_comm, peer, kControl, signal)),
-                value);  // pairs with `read_signal`
+  // Pairs with the acquire in `read_signal`.
+  store_release(at<u64>(outbox(dev_comm, peer, kControl, signal)), value);
   ring_doorbell(dev_comm.peers[peer].doorbell);
   return true;
 }
 
-// One thread.
+// One thread: sends a signal without data.
 EBUF_FN bool signal(const OpContext& op, u32 peer, u64 signal, u64 value) {
   return signal_after(op, peer, Extent{}, signal, value);
 }
 
-// One thread: a mailbox word that orders nothing before it, and so costs no fence.
+// One thread: writes a word of the peer's `SignalPad`. It orders nothing before it, and so costs no
+// fence.
 EBUF_FN bool put_word(const OpContext& op, u32 peer, u64 signal, u64 value) {
   const DevComm& dev_comm = *op.dev_comm;
   if (EBUF_RARELY(dev_comm.peers[peer].proxied)) return enqueue(op, peer, Extent{}, signal, value);
@@ -91,7 +95,7 @@ EBUF_FN bool put_word(const OpContext& op, u32 peer, u64 signal, u64 value) {
   return true;
 }
 
-// A coop: copies up to 4 GiB from local memory to the peer, and then signals unless `signal` is
+// Coop-wide: copies up to 4 GiB from local memory to the peer, and then signals unless `signal` is
 // kNone. The source is free on return.
 EBUF_FN bool put_signal(Coop coop, const OpContext& op, u32 peer, Extent data, u64 from, u64 signal,
                         u64 value) {
@@ -101,20 +105,20 @@ EBUF_FN bool put_signal(Coop coop, const OpContext& op, u32 peer, Extent data, u
   return coop.one([&] { return signal_after(op, peer, data, signal, value); });
 }
 
-// A coop.
+// Coop-wide: a `put_signal` without the signal.
 EBUF_FN bool put(Coop coop, const OpContext& op, u32 peer, Extent data, u64 from) {
   return put_signal(coop, op, peer, data, from, kNone, 0);
 }
 
-// A word that `put_word` wrote.
+// Reads a word that the peer's `put_word` wrote.
 EBUF_FN u64 read_word(const DevComm& dev_comm, u32 peer, u64 signal) {
   return load_flag(at<u64>(inbox(dev_comm, peer, kControl, signal)));
 }
 
-// A signal's value. What the peer put before it can be read afterwards.
+// Reads a signal. The acquire pairs with the release in `signal_after`, so what the peer put before
+// the signal can be read afterwards.
 EBUF_FN u64 read_signal(const DevComm& dev_comm, u32 peer, u64 signal) {
-  return load_acquire(
-      at<u64>(inbox(dev_comm, peer, kControl, signal)));  // pairs with `signal_after`
+  return load_acquire(at<u64>(inbox(dev_comm, peer, kControl, signal)));
 }
 
 // One thread: waits until the peer's signal is at least `value`.
@@ -122,8 +126,8 @@ EBUF_FN bool wait_until(const OpContext& op, u32 peer, u64 signal, u64 value) {
   return wait(op, peer, [&] { return read_signal(*op.dev_comm, peer, signal) >= value; });
 }
 
-// One thread, after reading a mapped peer's tensor. A peer that gave up may have reused the tensor
-// meanwhile. Then this wait lasts until the host hears why.
+// One thread, after reading a mapped peer's tensor. A peer that has failed may have reused the
+// tensor meanwhile. This then waits until the CPU hears the cause, and is false.
 EBUF_FN bool peer_has_not_failed(const OpContext& op, u32 peer) {
   return wait(op, peer, [&] { return !read_word(*op.dev_comm, peer, EBUF_SIGNAL(failed, 0)); });
 }

@@ -1,15 +1,20 @@
-// Selects the primitives that differ between a GPU and the host. Both targets offer:
+// Selects the primitives that differ between the two targets, a GPU and the host back end's CPU
+// threads. Both offer:
 //
-// - `Coop`: the threads that run shared code together. `each(n, f)` and `all(n, f)` spread
-//   indices over them, `first(f)` runs once, and `one(f)` also shares the result; `find` gives the
-//   first index that passes a test, and `scan` running sums. All order the coop's memory accesses
-//   before and after. The coops of a block are resident together.
-// - Loads and stores of 64-bit words: acquire and release at system scope, `flag` for words
-//   that carry their own tag, and `local` for words that stay on this device.
+// - `Coop`: the threads that run shared code together, which are a warp or one CPU thread.
+//   `each(n, f)` and `all(n, f)` spread indices over them, `first(f)` runs once, and `one(f)` also
+//   shares the result; `find` gives the first index that passes a test, and `scan` running sums.
+//   All order the coop's memory accesses before and after. The coops of a block are resident
+//   together.
+// - Loads and stores of 64-bit words: acquire and release at system scope, `flag` for words that
+//   carry their own tag, and `local` for words that stay on this device.
 // - `Backoff`, `ring_doorbell` and `now_ns`, from which `wait` is built; and `sleep_briefly` and
-// `trap`, for failures.
+//   `trap`, for failures.
 // - `enter_block`, `await_previous_kernel` and `launch_dependents`, which begin and end a kernel.
 // - Conversions of 16-bit floats.
+//
+// In comments, "coop-wide" and "block-wide" mean that every thread of the coop or block must call
+// the function, and "one thread" that a thread calls it alone.
 //
 // A small operation lasts as long as one warp takes to fetch and run its instructions, at 2 ns each
 // or more. So whatever is rare goes in an `EBUF_COLD` function, which takes its arguments by value.
@@ -53,10 +58,12 @@ EBUF_FN u64 clip(u64 begin, u64 size, u64 end) {
 
 EBUF_FN bool is_active(const DevComm& dev_comm, u32 rank) { return dev_comm.active >> rank & 1; }
 
-// Of the collectives' table: whether every place has a rank, as calls are planned for.
+// Whether no rank slot is vacant, which is what calls are planned for. `dev_comm` must be the
+// collectives' (`StateRegion::active`).
 EBUF_FN bool is_full(const DevComm& dev_comm) { return dev_comm.num_ranks == dev_comm.capacity; }
 
-// The rank `step` places after ours. Visiting peers in this order spreads the load over links.
+// The rank `step` after ours, wrapping round. Visiting peers in this order spreads the load over
+// the links.
 EBUF_FN u32 rank_after(const DevComm& dev_comm, u32 step) {
   const u32 peer = dev_comm.rank + step;
   return peer < dev_comm.num_ranks ? peer : peer - dev_comm.num_ranks;

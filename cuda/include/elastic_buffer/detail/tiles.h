@@ -1,15 +1,20 @@
-// Bulk primitives, tuned for each target. A whole coop calls them, with any length and alignment.
+// Bulk copies and reductions, tuned for each target in `gpu/tiles.cuh` and `host/tiles.h`. They are
+// coop-wide, and take any length and alignment.
 //
 //   copy(coop, to, from, bytes)
-//   copy_out_of_line(to, from, bytes)          the same, for where it is rare
-//   copy_share(coop, to, from, bytes, taken)   this coop's share of a copy that all coops make;
-//                                              `taken` is a word of theirs that starts at 0
-//   copy_with_block(coop, to, from, bytes)     by a block's first coop, while the others are in
-//                                              `help_to_copy(coop)`, until `dismiss_helpers(coop)`
-//   fill(coop, to, bytes, value)               sets each byte
-//   copy_rows(coop, table, to, from, rows)
-//   copy_to_ranks(coop, table, to, steps, also, from, bytes)   and to `also`, unless that is 0
-//   reduce<T>(coop, table, job)
+//   copy_out_of_line(to, from, bytes)
+//     a `copy` that is not inlined, for rare paths
+//   copy_with_grid(coop, to, from, bytes, taken)
+//     this coop's part of a copy that all coops make; `taken` is a shared counter that starts at 0
+//   copy_with_block(coop, to, from, bytes)
+//     by a block's first coop, while the others are in `help_to_copy`, until `dismiss_helpers`
+//   fill(coop, to, bytes, value)
+//     sets each byte
+//   copy_rows(coop, dev_comm, to, from, rows)
+//     a row for each rank
+//   copy_to_ranks(coop, dev_comm, to, steps, also, from, bytes)
+//     the same bytes to each rank, and to `also` unless that is 0
+//   reduce<T>(coop, dev_comm, job)
 #pragma once
 
 #include "numeric.h"
@@ -49,7 +54,7 @@ struct Rows {
 // The copies are aligned to 16 bytes whenever `output` is.
 struct Reduction {
   RankAddresses sources;
-  u64 input;  // stands for this rank's source
+  u64 input;  // this rank's source, instead of its entry in `sources`
   u64 output;
   RankAddresses copies;
   Steps copy_steps;

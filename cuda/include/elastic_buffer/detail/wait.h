@@ -1,15 +1,18 @@
-// The one wait, and how an operation fails.
+// The timed wait that every kernel uses, and the recording of faults.
+//
+// A wait polls. Now and then it also checks the abort flag, whether the peer has left, and the
+// timeout. A wait that gives up records a fault, which ends every other wait of the rank.
 #pragma once
 
 #include "target.h"
 
 namespace ebuf {
 
-// A wait that may be stuck behind another gets a little longer, so that the other names the
-// culprit.
+// When a wait times out. One that may be stuck behind another wait is `kExtended`, so that the
+// other times out first and names the missing peer.
 enum class DeadlineMode : u32 { kTimeout, kExtended, kNoDeadline };
 
-// The operation on whose behalf a thread acts.
+// The operation that a thread is working on, as a fault or a long wait reports it.
 struct OpContext {
   const DevComm* dev_comm;
   u64 sequence;
@@ -22,14 +25,14 @@ struct OpContext {
 };
 
 EBUF_FN LocalState& local_of(const DevComm& dev_comm) { return *at<LocalState>(dev_comm.local); }
-// The same from the table's address, without reading it.
+// As `local_of`, but from the address of `StateRegion::all`, which saves a load.
 EBUF_FN LocalState& local_at(u64 dev_comm) {
   return *at<LocalState>(dev_comm - offsetof(StateRegion, all));
 }
 EBUF_FN const Hosts& hosts_of(const DevComm& dev_comm) {
   return at<const StateRegion>(dev_comm.local)->hosts;
 }
-// From the first table's address, that of the collectives'.
+// The address of `StateRegion::active`, from that of `StateRegion::all`.
 EBUF_FN u64 active_dev_comm_at(u64 dev_comm) {
   return dev_comm + (offsetof(StateRegion, active) - offsetof(StateRegion, all));
 }
@@ -38,13 +41,14 @@ EBUF_FN bool has_failed(const DevComm& dev_comm) {
   return load_flag(&local_of(dev_comm).failed) != 0;
 }
 
-// Only a rank's first fault is recorded. Its finder gets the record to fill in; others get null.
+// Only a rank's first fault is recorded. The thread that finds it gets the record to fill in, and
+// later ones get null.
 EBUF_FN Fault* claim_fault(const DevComm& dev_comm) {
   return try_take(&local_of(dev_comm).failed, now_ns()) ? &status_of(dev_comm).fault : nullptr;
 }
 
-// Hands the record to the host, which passes it on to the other ranks. Mapped peers are also told
-// at once: they may be reading a tensor that our caller is about to reuse.
+// Hands the fault's record to the CPU, which passes it on to the other ranks. Mapped peers are also
+// told at once: they may be reading a tensor that our caller is about to reuse.
 EBUF_COLD void publish_fault(OpContext op, Fault* fault, u32 kind, u32 peer) {
   const DevComm& dev_comm = *op.dev_comm;
   for (u32 other = 0; other < dev_comm.num_ranks; ++other) {
@@ -54,7 +58,7 @@ EBUF_COLD void publish_fault(OpContext op, Fault* fault, u32 kind, u32 peer) {
   fault->operation = op.operation;
   fault->sequence = op.sequence;
   fault->peer = dev_comm.peers[peer].number;
-  store_release(&fault->kind, kind);  // pairs with the host's acquire of `kind`
+  store_release(&fault->kind, kind);  // pairs with the CPU's acquire of `kind`
   ring_doorbell(dev_comm.peers[dev_comm.rank].doorbell);
 }
 
@@ -62,7 +66,7 @@ EBUF_COLD void fail(OpContext op, u32 kind, u32 peer) {
   if (Fault* fault = claim_fault(*op.dev_comm)) publish_fault(op, fault, kind, peer);
 }
 
-// A fault that three numbers explain.
+// Records a fault with three details, which `src/protocol/fault.rs` interprets by `kind`.
 EBUF_COLD void fail_with(OpContext op, u32 kind, u32 peer, u64 first, u64 second, u64 third) {
   Fault* fault = claim_fault(*op.dev_comm);
   if (!fault) return;
@@ -90,8 +94,8 @@ EBUF_COLD void fail_on_mismatch(OpContext op, u32 peer, Header ours, Header thei
 
 EBUF_FN Trap& trap_of(const DevComm& dev_comm) { return *at<Trap>(local_of(dev_comm).trap); }
 
-// One thread, after work that has failed or was skipped. If such work has gone on for the grace
-// period, the caller is not asking for the status, and must be kept from taking it for results.
+// One thread, after work that has failed or was skipped: traps if such work has gone on for the
+// grace period. The caller is then not asking for the status, and would take poison for results.
 EBUF_COLD void trap_if_unreported(const DevComm* dev_comm, u64 channel) {
   constexpr u64 kLongestLogNs = 1000000000;
   Trap& state = trap_of(*dev_comm);
@@ -99,12 +103,13 @@ EBUF_COLD void trap_if_unreported(const DevComm* dev_comm, u64 channel) {
   if (grace == kNone) return;
   if (!since) store_flag(&state.since_ns, now);
   if ((since ? now - lesser(since, now) : 0) < grace) return;
-  store_release(&state.requested, channel + 1);  // pairs with the host's acquire
+  store_release(&state.requested, channel + 1);  // pairs with the CPU's acquire
   while (!load_flag(&state.logged) && now_ns() - now < kLongestLogNs) sleep_briefly();
   trap();
 }
 
-// From here on the host hears of a wait, so that a timeout on any rank can tell who waits for whom.
+// A wait longer than this is published in `Status::waiting`, so that a timeout on any rank can tell
+// who waits for whom.
 constexpr u64 kLongWaitNs = 1000000;
 
 // The fault that ends a wait for `peer` that began at `since`, or 0 to wait on.
@@ -112,7 +117,7 @@ EBUF_FN u32 fault_of_wait(const OpContext& op, u32 peer, u64 since) {
   const DevComm& dev_comm = *op.dev_comm;
   Status& status = status_of(dev_comm);
   if (has_failed(dev_comm) || load_flag(&status.stop)) return kFaultStopped;
-  // Pairs with the host's release, which follows all that the peer wrote before it left.
+  // The acquire pairs with the CPU's release, which follows all that the peer wrote before it left.
   const u32 number = dev_comm.peers[peer].number;
   if (load_acquire(&status.left) >> number & 1) return kFaultPeerLeft;
   const u64 now = now_ns();
@@ -127,12 +132,13 @@ EBUF_FN u32 fault_of_wait(const OpContext& op, u32 peer, u64 since) {
 
 // What a long wait remembers between its slow checks.
 struct WaitState {
-  u64 since = 0;  // or kNone once it has failed
-  u32 reason = 0;
+  u64 since = 0;   // the time of the first check, or kNone once the wait has failed
+  u32 reason = 0;  // the kind of fault that the last check found for `peer`
   u32 peer = 0;
 };
 
-// It fails only on the check after the one that found a reason, so that a peer's last words count.
+// The slow check of a wait. It fails only on the check after the one that found a reason, so that
+// what the peer wrote last is polled once more.
 EBUF_COLD WaitState check_wait(OpContext op, u32 peer, WaitState state) {
   if (state.reason && state.peer == peer) {
     fail(op, state.reason, peer);
@@ -142,8 +148,8 @@ EBUF_COLD WaitState check_wait(OpContext op, u32 peer, WaitState state) {
   return {since, fault_of_wait(op, peer, since), peer};
 }
 
-// Waits, on one thread, until `ready()`. False means that the rank has failed. `missing()` gives a
-// peer whose write is awaited.
+// One thread: waits until `ready()`. False means that the rank has failed. `missing()` gives a peer
+// whose write is awaited.
 template <class Ready, class Missing>
 EBUF_FN bool wait_for_peers(const OpContext& op, Ready ready, Missing missing) {
   Backoff backoff;
@@ -162,9 +168,9 @@ EBUF_FN bool wait(const OpContext& op, u32 peer, Ready ready) {
   return wait_for_peers(op, ready, [=] { return peer; });
 }
 
-// A coop: waits until `ready(peer)` for each rank from `first_step` ranks after this one on. Its
-// threads poll together. If each waited for a peer of its own, a warp could stay split afterwards,
-// and would then make every copy and fence once for each part.
+// Coop-wide: waits until `ready(peer)` for each rank from `first_step` ranks after this one on. The
+// threads poll together. If each waited for a peer of its own, a warp could stay diverged
+// afterwards, and would then make every copy and fence once for each part.
 template <class Ready>
 EBUF_FN bool wait_for_ranks(Coop coop, const OpContext& op, u32 first_step, Ready ready) {
   const DevComm& dev_comm = *op.dev_comm;

@@ -1,4 +1,5 @@
-// On a GPU a coop is a warp: while one waits for a peer, the SM's other warps move data.
+// The GPU's side of `target.h`. A coop is a warp: while one waits for a peer, the SM's other warps
+// move data.
 #pragma once
 
 #include "ptx.cuh"
@@ -10,7 +11,8 @@ constexpr u32 kCoopThreads = kWarp;
 
 struct Coop {
   EBUF_FN u32 lane() const { return threadIdx.x % kWarp; }
-  // Neighbouring coops are on different SMs, so a little work still spreads over all of them.
+  // The coop's index in the grid. Consecutive coops are on different SMs, so a little work still
+  // spreads over all of them.
   EBUF_FN u32 index() const { return threadIdx.x / kWarp * gridDim.x + blockIdx.x; }
   EBUF_FN u32 count() const { return blockDim.x / kWarp * gridDim.x; }
 
@@ -18,9 +20,10 @@ struct Coop {
   EBUF_FN u32 block_coops() const { return blockDim.x / kWarp; }
   EBUF_FN u32 block() const { return blockIdx.x; }
   EBUF_FN u32 num_blocks() const { return gridDim.x; }
-  // The whole block calls this. It orders the block's memory accesses before and after.
+  // Block-wide: a barrier that gives whether every thread brought `ok`. It orders the block's
+  // memory accesses before and after.
   EBUF_FN bool all_in_block(bool ok) const { return __syncthreads_and(ok); }
-  // The same for the coop.
+  // A barrier that orders the coop's memory accesses.
   EBUF_FN void sync() const { __syncwarp(); }
 
   template <class F>
@@ -95,8 +98,8 @@ struct Coop {
   }
 };
 
-// Spins, and after about 100 us naps between polls, which leaves the SM to its other warps. `pause`
-// returns true when it is time for the slow checks, which cross PCIe.
+// The pause between polls. It spins, and after about 100 us sleeps, which leaves the SM to its
+// other warps. `pause` is true when it is time for the slow checks, which cross PCIe.
 class Backoff {
  public:
   EBUF_FN bool pause(const DevComm&) {
@@ -114,7 +117,7 @@ EBUF_FN void sleep_briefly() { __nanosleep(10000); }
 // A call returns before its kernels run.
 constexpr bool kQueuesCalls = true;
 
-// No wait on a GPU needs waking.
+// No wait on a GPU needs waking, so doorbells do nothing.
 constexpr bool kSleeps = false;
 EBUF_FN void ring_doorbell(u64) {}
 
@@ -122,7 +125,7 @@ EBUF_FN u32 count_bits(u32 bits) { return __popc(bits); }
 // Other threads of the block may be setting bits of the same word.
 EBUF_FN void set_bits(u32* word, u32 bits) { atomicOr(word, bits); }
 
-// The time, for a record that may turn out not to be wanted.
+// The time for a profiler's record. Reading it does not depend on whether the profiler is on.
 EBUF_FN u64 timestamp(const DevComm&) { return now_ns(); }
 
 // Brings the start of a tensor into the L2 cache, a line for each thread of the grid.
@@ -131,14 +134,14 @@ EBUF_FN void prefetch_in_grid(u64 address, u32 bytes) {
   if (offset < bytes) prefetch(address + offset);
 }
 
-// The same, for the threads of one block.
+// As `prefetch_in_grid`, with a line for each thread of one block.
 EBUF_FN void prefetch_in_block(u64 address, u32 bytes) {
   if (threadIdx.x * 128 < bytes) prefetch(address + threadIdx.x * 128);
 }
 
-// The whole block calls this first. It gets a copy of the table in shared memory, since every
-// acquire empties L1, and what `lead()`, which its first coop runs, returns on the first thread.
-// Both take the same trip to memory.
+// Block-wide, at the start of a kernel. It copies the `DevComm` at `address` to shared memory,
+// since every acquire empties L1, and returns the copy. The first coop runs `lead()`, whose result
+// on the first thread becomes every thread's `entry`. The loads of both are in flight together.
 template <class Entry, class Lead>
 EBUF_FN const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
   __shared__ uint4 copy[sizeof(DevComm) / 16];
@@ -175,7 +178,8 @@ EBUF_FN const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
   return dev_comm;
 }
 
-// The table that `enter_block` gave. All coops of the block must make the same changes.
+// Write access to the block's copy from `enter_block`. All coops of the block must make the same
+// changes.
 EBUF_FN DevComm& writable_dev_comm(const DevComm& dev_comm) {
   return const_cast<DevComm&>(dev_comm);
 }

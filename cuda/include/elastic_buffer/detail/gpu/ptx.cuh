@@ -42,8 +42,9 @@ EBUF_ADD(add_ordered, "acq_rel.gpu.global")
 #undef EBUF_STORE
 #undef EBUF_ADD
 
-// The next two are for a coop's first thread, whose lane is 0. An address that seems to differ by
-// lane keeps the compiler from pooling the warp's additions, which would wait for the result.
+// `add_flag` and `add_acq_rel` are for a coop's first thread, whose lane is 0. An address that
+// seems to differ by lane keeps the compiler from aggregating the warp's additions, which would
+// wait for the result.
 EBUF_FN u32 lane_id() {
   u32 lane;
   asm("mov.u32 %0, %%laneid;" : "=r"(lane));
@@ -86,7 +87,7 @@ EBUF_FN void store_flags(u64* words, u64 first, u64 second) {
                : "memory");
 }
 
-// The same under a predicate. Under a branch, each load would wait for the one before.
+// Predicated accesses. Under a branch instead, each load would wait for the one before.
 #define EBUF_IF(access) "{ .reg .pred wanted; setp.ne.u32 wanted, " access "; }"
 
 EBUF_FN void load_flag_if(bool wanted, const u64* word, u64& value) {
@@ -117,6 +118,7 @@ EBUF_FN void store_flags_if(bool wanted, u64* words, u64 first, u64 second) {
 
 #undef EBUF_IF
 
+// The escape bytes of `coll/sentinel.cuh`.
 EBUF_FN u32 load_escape(const u8* byte) {
   u32 value;
   asm volatile("ld.relaxed.sys.global.u8 %0, [%1];" : "=r"(value) : "l"(byte) : "memory");
@@ -179,13 +181,13 @@ EBUF_FN void store_vector(u64 address, uint4 v) {
                : "memory");
 }
 
-// As `__syncthreads`, but the warps may call it from different places.
+// As `__syncthreads`, but the warps may call it from different points in the code.
 EBUF_FN void sync_block() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
 EBUF_FN void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // A kernel may start before the stream's previous one has ended. Every kernel calls this before it
-// touches anything but the table.
+// touches anything but the `DevComm`.
 EBUF_FN void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -199,7 +201,7 @@ EBUF_FN void launch_dependents() {
 #endif
 }
 
-// Ends all work in the context, so that the host's next synchronisation gives an error.
+// Ends all work in the context, so that the CPU's next synchronisation gives an error.
 EBUF_FN void trap() { asm volatile("trap;" ::: "memory"); }
 
 EBUF_FN u64 now_ns() {

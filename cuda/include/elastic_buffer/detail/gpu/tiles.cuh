@@ -1,4 +1,5 @@
-// Bulk primitives of a warp. Each keeps eight or more 16-byte loads a thread in flight.
+// The bulk primitives of `../tiles.h` for a warp. Each keeps eight or more 16-byte loads a thread
+// in flight.
 #pragma once
 
 namespace ebuf {
@@ -20,7 +21,7 @@ EBUF_FN void copy_words(u32 lane, u64 to, u64 from, u32 count) {
   }
 }
 
-// Whatever vectors cannot carry goes in the widest words that can.
+// Copies what is too short or misaligned for vectors, in the widest words that fit.
 EBUF_COLD void copy_ragged(u32 lane, u64 to, u64 from, u32 bytes) {
   u32 done = 0;
   if ((to | from) % 4 == 0) {
@@ -55,7 +56,8 @@ struct BlockCopy {
   u32 bytes;
 };
 
-// Every warp of the block, from any place in the code. The first gives `asked`.
+// Block-wide, from any point in the code: makes the copy that the first warp gives in `asked`.
+// False if that dismisses the helpers instead.
 EBUF_FN bool join_copy(Coop coop, BlockCopy asked) {
   __shared__ BlockCopy shared;
   if (threadIdx.x == 0) shared = asked;
@@ -91,8 +93,8 @@ EBUF_COLD void fill(Coop coop, u64 to, u64 bytes, u8 value) {
   if (tail + coop.lane() < bytes) at<u8>(to)[tail + coop.lane()] = value;
 }
 
-// SMs differ in their reach to memory, so warps take batches as they go, which is a tenth faster
-// than equal shares.
+// SMs differ in their bandwidth to memory, so warps take batches as they go, which is a tenth
+// faster than equal parts.
 EBUF_FN void copy_with_grid(Coop coop, u64 to, u64 from, u64 bytes, u64* taken) {
   constexpr u32 kVectors = 10;  // measured best for 32 warps an SM
   constexpr u32 kBytes = kVectors * kLineBytes;
@@ -236,6 +238,7 @@ EBUF_FN void reduce_range(Coop coop, const DevComm& dev_comm, const Reduction& j
   }
 }
 
+// Reduces from byte `begin` on, with any operator and alignment.
 template <class T>
 EBUF_COLD void reduce_anything(const DevComm* dev_comm, Reduction job, u32 begin) {
   const u32 body = job.is_aligned() ? job.bytes & ~15u : 0;
@@ -246,7 +249,7 @@ EBUF_COLD void reduce_anything(const DevComm* dev_comm, Reduction job, u32 begin
   });
 }
 
-// Aligned sums are what models run, so they alone get a shape for each number of ranks.
+// Models run aligned sums, so only those get code for each number of ranks.
 template <class T>
 EBUF_FN void reduce(Coop coop, const DevComm& dev_comm, const Reduction& job) {
   const bool usual = job.is_aligned() && job.reduction == kSum;

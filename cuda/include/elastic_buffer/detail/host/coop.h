@@ -1,5 +1,5 @@
-// On the host a coop is one thread. Ordering comes from acquire and release operations, never
-// from fences, which ThreadSanitizer cannot follow.
+// The host back end's side of `target.h`. A coop is one CPU thread. Ordering comes from acquire and
+// release operations, never from fences, which ThreadSanitizer cannot follow.
 #pragma once
 
 #include <linux/futex.h>
@@ -99,7 +99,8 @@ inline void store_release(u64* word, u64 value) {
   __atomic_store_n(word, value, __ATOMIC_SEQ_CST);
 }
 
-// A GPU kernel's end orders its flags before the next kernel's. Here they order themselves.
+// On a GPU, a kernel's end orders its flags before the next kernel's. On a CPU each flag is a
+// release or an acquire instead.
 inline u64 load_flag(const u64* word) { return load_acquire(word); }
 inline void store_flag(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
 inline void release_next_flags() {}
@@ -188,10 +189,10 @@ inline void trap() { std::abort(); }
 constexpr bool kQueuesCalls = false;
 constexpr bool kSleeps = true;
 
-// Wakes whoever sleeps on a doorbell. `Doorbell::ring_doorbell` in Rust is its twin.
+// Wakes the threads that sleep on a doorbell. It must match `Doorbell::ring` in Rust.
 inline void ring_doorbell(u64 address) {
   Doorbell& bell = *reinterpret_cast<Doorbell*>(address);
-  // Keeps earlier flags, which are only releases, ahead of the look at the sleepers.
+  // Keeps earlier flags, which are only releases, ahead of the load of `sleepers`.
   u32 barrier = 0;
   __atomic_exchange_n(&barrier, 0, __ATOMIC_SEQ_CST);
   if (__atomic_load_n(&bell.sleepers, __ATOMIC_SEQ_CST) == 0) return;
@@ -226,7 +227,7 @@ class Backoff {
       bell_ = reinterpret_cast<Doorbell*>(dev_comm.peers[dev_comm.rank].doorbell);
       __atomic_fetch_add(&bell_->sleepers, 1, __ATOMIC_SEQ_CST);  // pairs with `ring_doorbell`
     }
-    // The caller looks once more between this read and the sleep that depends on it.
+    // The caller polls once more between this read and the sleep that depends on it.
     rings_ = __atomic_load_n(&bell_->rings, __ATOMIC_SEQ_CST);
     return registered;
   }

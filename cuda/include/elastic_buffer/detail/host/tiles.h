@@ -1,4 +1,4 @@
-// Bulk primitives of a host thread.
+// The bulk primitives of `../tiles.h` for a CPU thread.
 #pragma once
 
 #ifdef __SANITIZE_THREAD__
@@ -80,7 +80,7 @@ void reduce_block(const u64* sources, u32 num_ranks, float divisor, u64 output, 
 template <class T, u32 kReduction>
 void reduce_all(const DevComm& dev_comm, const Reduction& job) {
   constexpr u32 kCount = 256 / sizeof(Wide<T>);
-  constexpr u32 kChunkBytes = 8192;  // copied on while it is in the L1 cache
+  constexpr u32 kChunkBytes = 8192;  // a chunk is copied to the peers while it is in the L1 cache
   const u32 num_ranks = dev_comm.num_ranks;
   const float divisor = job.reduction == kAvg ? dev_comm.divisor : 0;
   u64 sources[kMaxRanks] = {};
