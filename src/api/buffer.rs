@@ -72,7 +72,7 @@ impl<B: Backend> ElasticBuffer<B> {
 
     /// Fails in a forked child.
     pub(crate) fn own_comm(&self) -> Result<&Communicator> {
-        self.here(self.comm.get())
+        self.report(self.comm.get())
     }
 
     /// Fails once the buffer is closed, too.
@@ -81,7 +81,7 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// A forked child gets the default if one of its parent's threads held the lock.
-    fn fact<T: Default>(&self, read: impl FnOnce(&EpochInfo) -> T) -> T {
+    fn read_epoch_info<T: Default>(&self, read: impl FnOnce(&EpochInfo) -> T) -> T {
         match self.comm.get() {
             Ok(comm) => read(&comm.epoch_info.lock()),
             Err(_) => self
@@ -95,7 +95,7 @@ impl<B: Backend> ElasticBuffer<B> {
 
     /// Every error passes through this on its way to the caller, which counts as
     /// [reporting](crate::Builder::stop_on_failure) it. One that names no rank gets this one.
-    pub(crate) fn here<T>(&self, outcome: Result<T>) -> Result<T> {
+    pub(crate) fn report<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| {
             self.comm.get().into_iter().for_each(|comm| comm.control().report(&error));
             error.on(self.rank())
@@ -115,17 +115,17 @@ impl<B: Backend> ElasticBuffer<B> {
 
     /// The active ranks, by number.
     pub fn ranks(&self) -> BTreeMap<usize, RankInfo> {
-        self.fact(|epoch_info| epoch_info.ranks.clone())
+        self.read_epoch_info(|epoch_info| epoch_info.ranks.clone())
     }
 
     /// The [number](crate::Epoch::number) of the last epoch that this rank has begun.
     pub fn epoch(&self) -> u64 {
-        self.fact(|epoch_info| epoch_info.epoch)
+        self.read_epoch_info(|epoch_info| epoch_info.epoch)
     }
 
     /// The SM budget of calls that give none.
     pub fn num_sms(&self) -> usize {
-        self.fact(|epoch_info| epoch_info.num_sms)
+        self.read_epoch_info(|epoch_info| epoch_info.num_sms)
     }
 
     /// The memory that this rank's buffer holds now.
@@ -144,7 +144,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// This is collective, and first waits for the calls that this rank has queued. If the ranks
     /// ask for different tensors or the heap is too full, all get an error and nothing changes.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
-        let offset = self.here(self.epoch_state()?.alloc(len, T::DTYPE))?;
+        let offset = self.report(self.epoch_state()?.alloc(len, T::DTYPE))?;
         Ok(Symmetric::new(self.comm.persistent.clone(), offset, len))
     }
 
@@ -158,7 +158,7 @@ impl<B: Backend> ElasticBuffer<B> {
         let missing =
             || Error::invalid(format!("the job has no tensor of {len} {} to adopt", T::DTYPE));
         let offset = self
-            .here(self.open_comm()?.persistent.heap.adopt((len, T::DTYPE)).ok_or_else(missing))?;
+            .report(self.open_comm()?.persistent.heap.adopt((len, T::DTYPE)).ok_or_else(missing))?;
         Ok(Symmetric::new(self.comm.persistent.clone(), offset, len))
     }
 
@@ -192,7 +192,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let (persistent, call) = (&self.own_comm()?.persistent, call.into());
         let (tensor, host) = (to.borrow_raw_mut(call.cudarc()), RawTensor::of_host(from));
-        self.here(tensor_checks::copy_with_host(
+        self.report(tensor_checks::copy_with_host(
             persistent,
             &tensor,
             host,
@@ -211,7 +211,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let (persistent, call) = (&self.own_comm()?.persistent, call.into());
         let (tensor, host) = (from.borrow_raw(call.cudarc()), RawTensor::of_host(&raw mut *to));
-        self.here(tensor_checks::copy_with_host(
+        self.report(tensor_checks::copy_with_host(
             persistent,
             &tensor,
             host,
@@ -225,11 +225,11 @@ impl<B: Backend> ElasticBuffer<B> {
         let device = &*self.own_comm()?.persistent.device;
         let waited = tensor_checks::await_stream(device, call.into().options.stream);
         // After a trap, the driver's error is only a consequence.
-        self.here(
-            waited.or_else(|error| self.epoch_state()?.runtime.last_status().and(Err(error))),
-        )?;
+        self.report(waited.or_else(|error| {
+            self.epoch_state()?.runtime.status_ignoring_suspend().and(Err(error))
+        }))?;
         let epoch = self.epoch_state()?;
-        self.here(epoch.runtime.status()).inspect(|()| epoch.workers.reap())
+        self.report(epoch.runtime.status()).inspect(|()| epoch.workers.reap())
     }
 
     /// Gives the device memory back, for a checkpoint or for other work, until
@@ -244,7 +244,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// A graph that is replayed poisons its outputs, and makes `resume` fail.
     pub fn suspend<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
         let epoch = self.epoch_state()?;
-        self.here(epoch.suspend(call.into().options.stream)).inspect(|()| epoch.workers.reap())
+        self.report(epoch.suspend(call.into().options.stream)).inspect(|()| epoch.workers.reap())
     }
 
     /// Takes the memory again, at the same addresses, so that captured graphs still work.
@@ -252,12 +252,12 @@ impl<B: Backend> ElasticBuffer<B> {
     /// This is collective. If one rank has too little memory, all stay suspended and may try again.
     /// On a buffer that is not suspended it does nothing.
     pub fn resume(&self) -> Result<()> {
-        self.here(self.epoch_state()?.resume())
+        self.report(self.epoch_state()?.resume())
     }
 
     /// The error of any work that has failed so far. It makes no CUDA call and does not wait.
     pub fn status(&self) -> Result<()> {
-        self.here(self.epoch_state()?.runtime.status())
+        self.report(self.epoch_state()?.runtime.status())
     }
 
     /// How many operations have completed on a channel, which after a failure tells which of the
@@ -271,7 +271,8 @@ impl<B: Backend> ElasticBuffer<B> {
             Channel::Dispatch(batch) => (layout.moe_channel(MoeOp::Dispatch, batch), 2),
             Channel::Combine(batch) => (layout.moe_channel(MoeOp::Combine, batch), 2),
         };
-        Ok(self.comm.persistent.progress.channel(self.here(index)?).sequence.load(Relaxed) / halves)
+        Ok(self.comm.persistent.progress.channel(self.report(index)?).sequence.load(Relaxed)
+            / halves)
     }
 
     /// This rank's last 256 calls, the oldest first, and how far each got. It is always kept, makes
@@ -304,7 +305,7 @@ impl<B: Backend> ElasticBuffer<B> {
     pub fn refuse(&self, reason: impl Into<String>) {
         let refusal = Err(Error::invalid(reason));
         let _ =
-            self.here(self.epoch_state().and_then(|epoch| epoch.runtime.or_fail::<()>(refusal)));
+            self.report(self.epoch_state().and_then(|epoch| epoch.runtime.or_fail::<()>(refusal)));
     }
 
     /// Leaves the job as a drop does, for callers that share the buffer between threads. It needs
@@ -337,8 +338,10 @@ impl<B: Backend> ElasticBuffer<B> {
             }
             epoch => epoch?,
         };
-        self.here(
-            epoch.await_last_calls(self.comm.timeout()).and_then(|()| epoch.runtime.last_status()),
+        self.report(
+            epoch
+                .await_last_calls(self.comm.timeout())
+                .and_then(|()| epoch.runtime.status_ignoring_suspend()),
         )
     }
 }

@@ -14,9 +14,9 @@ use crate::message::Limits;
 use crate::transport::Transport;
 
 const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(10);
-const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+const DEFAULT_TRAP_GRACE: Duration = Duration::from_secs(10);
 /// Ten of the most frequent heartbeats.
-const LEAST_SILENCE_LIMIT: Duration = Duration::from_millis(100);
+const MIN_SILENCE_LIMIT: Duration = Duration::from_millis(100);
 
 /// The pipeline's share of a buffer.
 ///
@@ -148,7 +148,7 @@ impl<'g, B: Backend> Builder<'g, B> {
                 num_sms: None,
                 allow_capture: false,
                 timeout: DEFAULT_TIMEOUT,
-                grace: DEFAULT_GRACE,
+                trap_grace: DEFAULT_TRAP_GRACE,
                 unmappable: RankSet::default(),
             },
             first_count: 0,
@@ -241,7 +241,7 @@ impl<'g, B: Backend> Builder<'g, B> {
     /// By default that happens only once work has run on the failed buffer for 10 s, and no call
     /// has returned the failure.
     pub fn stop_on_failure(mut self) -> Self {
-        self.local_config.grace = Duration::ZERO;
+        self.local_config.trap_grace = Duration::ZERO;
         self
     }
 
@@ -309,19 +309,22 @@ impl<'g, B: Backend> Builder<'g, B> {
         if self.moe.is_some_and(|moe| moe.0.batches == 0) {
             return Err(Error::invalid("the MoE's batches must be at least 1"));
         }
-        if self.silence_limit < LEAST_SILENCE_LIMIT {
+        if self.silence_limit < MIN_SILENCE_LIMIT {
             return Err(Error::invalid(format!(
-                "silence_limit must be at least {LEAST_SILENCE_LIMIT:?}"
+                "silence_limit must be at least {MIN_SILENCE_LIMIT:?}"
             )));
         }
-        let mut places = vec![RankRoutes::default(); capacity];
+        let mut rank_routes = vec![RankRoutes::default(); capacity];
         if let Some(Pipeline { slots, peers }) = &self.pipeline {
             slots.check()?;
             let ring = [group.prev_rank(), group.next_rank()];
             let peers = peers.as_deref().unwrap_or(&ring);
             peers.iter().try_for_each(|&peer| check_rank(peer, capacity))?;
-            places[rank].ports = P2pPeers::default().grown_for(peers, (capacity - 1).min(2))?;
-            places[rank].ports.keep_for(RankSet::all(capacity).without(RankSet::all(num_initial)));
+            rank_routes[rank].p2p_peers =
+                P2pPeers::default().grown_for(peers, (capacity - 1).min(2))?;
+            rank_routes[rank]
+                .p2p_peers
+                .keep_for(RankSet::all(capacity).without(RankSet::all(num_initial)));
         }
         let sizes = BufferSizes {
             shape: B::TUNING,
@@ -340,7 +343,7 @@ impl<'g, B: Backend> Builder<'g, B> {
             RankSet::of(rank)
         };
         if mapped.len() < num_initial || (self.transport != Transport::Auto && capacity > 1) {
-            places[rank].proxied = RankSet::all(capacity).without(mapped);
+            rank_routes[rank].proxied = RankSet::all(capacity).without(mapped);
         }
         let Self { transport, reduction, silence_limit, first_count, .. } = *self;
         let num_groups = group.job_size.div_ceil(num_initial);
@@ -356,7 +359,7 @@ impl<'g, B: Backend> Builder<'g, B> {
             },
             topology: None,
             slot_config: (0, sizes.slots),
-            places,
+            rank_routes,
             members: RankSet::default(),
         })
     }

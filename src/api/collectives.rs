@@ -36,14 +36,14 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Holds the stream until every rank's stream has reached its barrier. What a rank wrote
     /// before the barrier, to its own or a peer's symmetric tensors, can be read after it.
     pub fn barrier<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
-        self.here(self.epoch_state()?.collectives.barrier(&call.into().options))
+        self.report(self.epoch_state()?.collectives.barrier(&call.into().options))
     }
 
     /// A [`barrier`](Self::barrier) that holds the calling thread as well. It cannot be captured.
     pub fn barrier_blocking<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
         let call = call.into();
         let runtime = &self.epoch_state()?.runtime;
-        self.here(
+        self.report(
             runtime.or_fail(runtime.refuse_capture(call.options.stream, "barrier_blocking")),
         )?;
         self.barrier(call)?;
@@ -63,7 +63,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.here(self.epoch_state()?.collectives.all_reduce(
+        self.report(self.epoch_state()?.collectives.all_reduce(
             &input.borrow_raw(call.cudarc()),
             &output.borrow_raw_mut(call.cudarc()),
             op,
@@ -80,7 +80,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let tensor = tensor.borrow_raw_mut(call.cudarc());
-        self.here(self.epoch_state()?.collectives.all_reduce(&tensor, &tensor, op, &call.options))
+        self.report(self.epoch_state()?.collectives.all_reduce(&tensor, &tensor, op, &call.options))
     }
 
     /// Sums every rank's `input` and adds that to the residual, in one kernel with what follows:
@@ -98,7 +98,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let stream = call.cudarc();
-        self.here(self.epoch_state()?.collectives.all_reduce_norm(
+        self.report(self.epoch_state()?.collectives.all_reduce_norm(
             [&input.borrow_raw(stream), &output.borrow_raw_mut(stream)],
             [&norm.residual.borrow_raw(stream), &norm.weight.borrow_raw(stream)],
             norm.epsilon,
@@ -122,7 +122,12 @@ impl<B: Backend> ElasticBuffer<B> {
         let call = call.into();
         let (input, output) =
             (input.borrow_raw(call.cudarc()), output.borrow_raw_mut(call.cudarc()));
-        self.here(self.epoch_state()?.collectives.all_gather(&input, &output, along, &call.options))
+        self.report(self.epoch_state()?.collectives.all_gather(
+            &input,
+            &output,
+            along,
+            &call.options,
+        ))
     }
 
     /// Combines every rank's `input` as [`all_reduce`](Self::all_reduce) does, and leaves each
@@ -142,7 +147,7 @@ impl<B: Backend> ElasticBuffer<B> {
         let call = call.into();
         let (input, output) =
             (input.borrow_raw(call.cudarc()), output.borrow_raw_mut(call.cudarc()));
-        self.here(self.epoch_state()?.collectives.reduce_scatter(
+        self.report(self.epoch_state()?.collectives.reduce_scatter(
             &input,
             &output,
             op,
@@ -159,7 +164,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.here(self.epoch_state()?.collectives.broadcast_or_reduce(
+        self.report(self.epoch_state()?.collectives.broadcast_or_reduce(
             &tensor.borrow_raw_mut(call.cudarc()),
             None,
             root,
@@ -177,7 +182,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.here(self.epoch_state()?.collectives.broadcast_or_reduce(
+        self.report(self.epoch_state()?.collectives.broadcast_or_reduce(
             &tensor.borrow_raw_mut(call.cudarc()),
             Some(op),
             root,
@@ -196,7 +201,7 @@ impl<B: Backend> ElasticBuffer<B> {
         let call = call.into();
         let (input, output) =
             (input.borrow_raw(call.cudarc()), output.borrow_raw_mut(call.cudarc()));
-        self.here(self.epoch_state()?.collectives.all_to_all(
+        self.report(self.epoch_state()?.collectives.all_to_all(
             [&input, &output],
             None,
             &call.options,
@@ -216,7 +221,7 @@ impl<B: Backend> ElasticBuffer<B> {
         let call = call.into();
         let (input, output) =
             (input.borrow_raw(call.cudarc()), output.borrow_raw_mut(call.cudarc()));
-        self.here(self.epoch_state()?.collectives.all_to_all(
+        self.report(self.epoch_state()?.collectives.all_to_all(
             [&input, &output],
             Some([input_lens, output_lens]),
             &call.options,

@@ -31,7 +31,7 @@ impl Change {
     /// Lets a rank go, which makes the same call. Then its own calls give
     /// [`Inactive`](crate::ErrorKind::Inactive). This can be given for several.
     pub fn remove(mut self, rank: usize) -> Self {
-        self.0.leavers.push(rank);
+        self.0.removed.push(rank);
         self
     }
 
@@ -92,7 +92,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// - Messages between the ranks that remain are kept: see [`Epoch::queues`].
     /// - Symmetric tensors keep their values, and a suspended buffer is resumed.
     pub fn recover(&self) -> Result<Epoch> {
-        self.here(self.own_comm()?.recover())
+        self.report(self.own_comm()?.recover())
     }
 
     /// Changes the ranks, the pipeline's peers or the sizes. This is collective, and waits for all
@@ -103,6 +103,6 @@ impl<B: Backend> ElasticBuffer<B> {
     /// halves. If a rank is lost meanwhile, `recover` completes the change or undoes it, on all
     /// alike.
     pub fn change(&self, change: &Change) -> Result<Epoch> {
-        self.here(self.own_comm()?.change(&change.0))
+        self.report(self.own_comm()?.change(&change.0))
     }
 }

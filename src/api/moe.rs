@@ -13,19 +13,19 @@ use crate::moe::{
 impl<B: Backend> ElasticBuffer<B> {
     /// How many `i32` a handle needs for this routing. It will do for fewer tokens too.
     pub fn moe_handle_len(&self, routing: &Routing) -> Result<usize> {
-        self.here(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.handle_len()))
+        self.report(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.handle_len()))
     }
 
     /// The most rows that a dispatch can bring to one rank, if all have `max_tokens`.
     pub fn moe_max_rows(&self, routing: &Routing) -> Result<usize> {
-        self.here(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.max_rows()))
+        self.report(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.max_rows()))
     }
 
     /// The part of a handle in which a [grouped](Routing::grouped) dispatch notes each token's
     /// rows. It has top-k `i32` for each token that came here, by source rank and token: the row of
     /// that choice, or a negative number if its expert is elsewhere or an earlier choice named it.
     pub fn moe_handle_rows(&self, routing: &Routing) -> Result<Range<usize>> {
-        self.here(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.rows_in_handle()))
+        self.report(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.rows_in_handle()))
     }
 
     /// Sends each token once to every rank that has one of its experts.
@@ -99,7 +99,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Counts> {
         let call = call.into();
-        self.here(self.epoch_state()?.moe.dispatch_counts(
+        self.report(self.epoch_state()?.moe.dispatch_counts(
             routing,
             &handle.borrow_raw_mut(call.cudarc()),
             &call.options,
@@ -164,7 +164,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: Call<'_, B>,
     ) -> Result<()> {
         let (input, output) = (borrow_raw(input, call), borrow_raw(output, call));
-        self.here(self.epoch_state()?.moe.dispatch(
+        self.report(self.epoch_state()?.moe.dispatch(
             routing,
             handle,
             [input.as_ref(), output.as_ref()],
@@ -181,7 +181,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: Call<'_, B>,
     ) -> Result<()> {
         let (input, output) = (borrow_raw(input, call), borrow_raw(output, call));
-        self.here(self.epoch_state()?.moe.combine(
+        self.report(self.epoch_state()?.moe.combine(
             routing,
             handle,
             [input.as_ref(), output.as_ref()],

@@ -27,7 +27,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
-        self.here(self.epoch_state()?.p2p.send_recv(
+        self.report(self.epoch_state()?.p2p.send_recv(
             Some((tensor.borrow_raw(call.cudarc()), to)),
             None,
             &call.options,
@@ -47,7 +47,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let recv = Receive { into: tensor.borrow_raw_mut(call.cudarc()), from, length: None };
-        self.here(self.epoch_state()?.p2p.send_recv(None, Some(recv), &call.options))
+        self.report(self.epoch_state()?.p2p.send_recv(None, Some(recv), &call.options))
     }
 
     /// A [`pp_recv`](Self::pp_recv) that also takes a shorter message. `bytes`, one `u64` or `i64`,
@@ -65,7 +65,7 @@ impl<B: Backend> ElasticBuffer<B> {
             from,
             length: Some(bytes.borrow_raw_mut(call.cudarc())),
         };
-        self.here(self.epoch_state()?.p2p.send_recv(None, Some(recv), &call.options))
+        self.report(self.epoch_state()?.p2p.send_recv(None, Some(recv), &call.options))
     }
 
     /// A [`pp_send`](Self::pp_send) and a [`pp_recv`](Self::pp_recv), in whichever order they
@@ -83,7 +83,7 @@ impl<B: Backend> ElasticBuffer<B> {
     ) -> Result<()> {
         let call = call.into();
         let recv = Receive { into: recv.borrow_raw_mut(call.cudarc()), from, length: None };
-        self.here(self.epoch_state()?.p2p.send_recv(
+        self.report(self.epoch_state()?.p2p.send_recv(
             Some((send.borrow_raw(call.cudarc()), to)),
             Some(recv),
             &call.options,
@@ -96,7 +96,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// If a dictionary was received behind the error, its tensors were skipped. Then this gives the
     /// error again and ends the epoch, and after [`recover`](Self::recover) both come again.
     pub fn pp_clear_error<'a>(&self, from: usize, call: impl Into<Call<'a, B>>) -> Result<()> {
-        self.here(self.epoch_state()?.messages.clear_error(from, &call.into().options))
+        self.report(self.epoch_state()?.messages.clear_error(from, &call.into().options))
     }
 
     /// Divides the bytes that the pipeline was built with into slots anew.
@@ -110,7 +110,7 @@ impl<B: Backend> ElasticBuffer<B> {
         max_tensor_bytes: usize,
         max_inflight_tensors: usize,
     ) -> Result<()> {
-        self.here(self.epoch_state()?.set_pipeline_config(max_tensor_bytes, max_inflight_tensors))
+        self.report(self.epoch_state()?.set_pipeline_config(max_tensor_bytes, max_inflight_tensors))
     }
 
     /// Holds the stream until [named slot](crate::Pipeline::named_slots) `slot` at rank `to` is
@@ -176,7 +176,7 @@ impl<B: Backend> ElasticBuffer<B> {
         options: &CallOptions<'_>,
     ) -> Result<ProcessLocal<Held>> {
         let epoch = self.epoch_state()?;
-        let slot = self.here(epoch.p2p.hold_slot(which, shape, length, options))?;
+        let slot = self.report(epoch.p2p.hold_slot(which, shape, length, options))?;
         Ok(ProcessLocal::new(Held { slot, epoch }))
     }
 }

@@ -17,7 +17,7 @@ use crate::device::Backend;
 use crate::profiling::{Annotations, Collector, Cupti, Label, Timeline};
 
 /// How often a recording looks whether its buffer has failed.
-const WATCH_PERIOD: Duration = Duration::from_millis(20);
+const POLL_PERIOD: Duration = Duration::from_millis(20);
 
 /// Records buffers as traces for Perfetto, in the format of PyTorch's profiler.
 ///
@@ -80,18 +80,18 @@ impl Profiler {
         let start = || {
             self.annotations.process.check()?;
             let comm = buffer.open_comm()?;
-            let probe =
+            let collector =
                 Collector::start(comm.id, &comm.persistent, comm.control(), &comm.call_history)?;
-            let cupti = probe.gpu().filter(|_| self.cupti).map(Cupti::start);
+            let cupti = collector.gpu().filter(|_| self.cupti).map(Cupti::start);
             let first_annotation = self.annotations.listen();
             let recorder = Recorder {
                 profiler: self.clone(),
-                probe,
+                collector,
                 cupti,
                 first_annotation,
                 path: path.into(),
             };
-            recorder.save(recorder.probe.header())?;
+            recorder.save(recorder.collector.header())?;
             let (stop, stopped) = mpsc::channel();
             let thread = std::thread::Builder::new()
                 .name("ebuf-trace".into())
@@ -104,7 +104,7 @@ impl Profiler {
                 ))),
             })
         };
-        buffer.here(start())
+        buffer.report(start())
     }
 
     /// Marks the time on this thread until the result is dropped. While nothing is recorded, it
@@ -122,7 +122,7 @@ pub struct Annotation(Option<(Arc<Annotations>, u64)>);
 
 impl Drop for Annotation {
     fn drop(&mut self) {
-        self.0.iter().for_each(|(annotations, place)| annotations.close(*place));
+        self.0.iter().for_each(|(annotations, index)| annotations.close(*index));
     }
 }
 
@@ -169,7 +169,7 @@ impl Drop for Recording {
 /// What the recording's thread owns.
 struct Recorder {
     profiler: Profiler,
-    probe: Collector,
+    collector: Collector,
     cupti: Option<Result<Cupti, String>>,
     first_annotation: u64,
     path: PathBuf,
@@ -179,8 +179,8 @@ impl Recorder {
     fn run(self, stopped: &mpsc::Receiver<()>) -> Result<()> {
         // After a failure the launcher may kill this process before its owner gets to finish.
         let mut saved_for = None;
-        while stopped.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout) {
-            let failure = self.probe.failure();
+        while stopped.recv_timeout(POLL_PERIOD) == Err(RecvTimeoutError::Timeout) {
+            let failure = self.collector.failure();
             if failure.is_some() && failure != saved_for {
                 let _ = self.save(self.read());
             }
@@ -190,7 +190,7 @@ impl Recorder {
     }
 
     fn read(&self) -> Timeline {
-        let mut timeline = self.probe.read();
+        let mut timeline = self.collector.read();
         timeline.annotations = self.profiler.annotations.read(self.first_annotation);
         timeline.hta_names = self.profiler.hta_names;
         match &self.cupti {

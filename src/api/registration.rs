@@ -41,6 +41,6 @@ impl<B: Backend> ElasticBuffer<B> {
     /// This is collective, and first waits for the stream and for the collectives that this rank has
     /// queued. If a rank cannot map something, it is false on all, and all calls use the workspace.
     pub fn commit_registrations<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<bool> {
-        self.here(self.epoch_state()?.collectives.commit_registrations(&call.into().options))
+        self.report(self.epoch_state()?.collectives.commit_registrations(&call.into().options))
     }
 }

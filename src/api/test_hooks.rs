@@ -18,7 +18,7 @@ impl<B: Backend> Builder<'_, B> {
 
     /// How long work may run on a failed buffer, unreported, before it is stopped.
     pub fn grace(mut self, grace: Duration) -> Self {
-        self.local_config.grace = grace;
+        self.local_config.trap_grace = grace;
         self
     }
 

@@ -6,14 +6,14 @@ use crate::base::{DType, ErrorKind, Result};
 impl EpochState {
     /// The offset of `len` elements, which is the same on all ranks. This is collective.
     pub fn alloc(&self, len: usize, dtype: DType) -> Result<usize> {
-        let _one_at_a_time = self.runtime.host_call.lock();
+        let _host_call = self.runtime.host_call.lock();
         self.runtime.check_awake()?;
         // Calls on a tensor that is now freed must be over before its place is given out again.
         // They were made before the free, and so before this list was read.
         let heap = &self.runtime.memory.persistent.heap;
         heap.inherit(Vec::new());
         let live = heap.live();
-        let drained = self.runtime.await_users("alloc");
+        let drained = self.runtime.await_heap_users("alloc");
         let request = format!("alloc of {len} {dtype}");
         let all = self.runtime.membership.all_gather("alloc", drained.map(|()| (request, live)))?;
         all.check_alike(

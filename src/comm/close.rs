@@ -10,13 +10,13 @@ use crate::memory::ChannelId;
 use crate::transport::Proxy;
 
 /// How long a closing buffer lets its calls run before it aborts them.
-const GRACE: Duration = Duration::from_millis(250);
+const CLOSE_GRACE: Duration = Duration::from_millis(250);
 /// How long it then waits for other threads to return from theirs.
-const RETURN_LIMIT: Duration = Duration::from_secs(5);
+const RETURN_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_PERIOD: Duration = Duration::from_micros(50);
 
-fn wait_while(limit: Duration, condition: impl Fn() -> bool) {
-    let deadline = Deadline::after(limit);
+fn wait_while(timeout: Duration, condition: impl Fn() -> bool) {
+    let deadline = Deadline::after(timeout);
     while condition() && deadline.remaining().is_some() {
         std::thread::sleep(POLL_PERIOD);
     }
@@ -44,8 +44,8 @@ impl EpochState {
     }
 
     /// Waits for the queued calls, blocking or not, while one of them moves within each `patience`.
-    pub fn await_last_calls(&self, patience: Duration) -> Result<()> {
-        let (mut seen, mut deadline) = (Vec::new(), Deadline::after(patience));
+    pub fn await_last_calls(&self, timeout: Duration) -> Result<()> {
+        let (mut seen, mut deadline) = (Vec::new(), Deadline::after(timeout));
         loop {
             self.runtime.membership.check()?;
             let busy: Vec<_> = self.busy_channels().collect();
@@ -62,18 +62,18 @@ impl EpochState {
             };
             let progress: Vec<_> = busy.iter().map(counts).collect();
             if progress != seen {
-                (seen, deadline) = (progress, Deadline::after(patience));
+                (seen, deadline) = (progress, Deadline::after(timeout));
             } else if deadline.remaining().is_none() {
                 let peer = self.sender_of(first).unwrap_or(self.runtime.rank());
                 let call = "destroy".into();
-                return Err(ErrorKind::Unresponsive { call, peer, waited: patience }.into());
+                return Err(ErrorKind::Unresponsive { call, peer, waited: timeout }.into());
             }
             std::thread::sleep(POLL_PERIOD);
         }
     }
 
     pub fn await_calls_briefly(&self) {
-        wait_while(GRACE, || self.runtime.membership.check().is_ok() && self.is_busy());
+        wait_while(CLOSE_GRACE, || self.runtime.membership.check().is_ok() && self.is_busy());
     }
 
     /// Ends every wait of this rank. The peers are not told, and the proxy goes on.
@@ -92,7 +92,7 @@ impl EpochState {
         if has_callers() || slots() > 0 || self.is_busy() {
             self.abort_locally();
             // A send that still completes must have its commands queued before the proxy ends.
-            wait_while(RETURN_LIMIT, || has_callers() || self.runtime.has_async_calls());
+            wait_while(RETURN_TIMEOUT, || has_callers() || self.runtime.has_async_calls());
         }
         self.runtime.proxy.iter().for_each(Proxy::close);
     }

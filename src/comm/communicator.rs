@@ -22,7 +22,7 @@ pub(crate) struct LocalConfig {
     pub allow_capture: bool,
     pub timeout: Duration,
     /// How long work may run on a failed buffer, unreported, before a kernel traps.
-    pub grace: Duration,
+    pub trap_grace: Duration,
     pub unmappable: RankSet,
 }
 
@@ -41,7 +41,7 @@ pub(crate) struct Communicator {
     pub recovery: Mutex<RecoveryState>,
     /// Held throughout `close`.
     closing: Mutex<()>,
-    watcher: Watchdog,
+    watchdog: Watchdog,
     /// Tells this buffer from all others, and is the same on all its ranks.
     pub id: [u8; 16],
     pub persistent: Arc<PersistentMemory>,
@@ -59,9 +59,9 @@ impl Communicator {
         view: View,
         connections: Vec<(usize, Connection)>,
     ) -> Result<Self> {
-        let office = ControlConfig {
+        let control_config = ControlConfig {
             rank: persistent.rank,
-            capacity: recovery.config.places.len(),
+            capacity: recovery.config.rank_routes.len(),
             silence_limit: recovery.config.shared_config.silence_limit,
             progress: persistent.progress.clone(),
         };
@@ -70,7 +70,7 @@ impl Communicator {
             epoch_state: RwLock::new(Err(ErrorKind::EpochEnded.into())),
             recovery: Mutex::new(recovery),
             closing: Mutex::default(),
-            watcher: Watchdog::start(ControlPlane::new(office, view, connections))?,
+            watchdog: Watchdog::start(ControlPlane::new(control_config, view, connections))?,
             persistent: Arc::new(persistent),
             call_history: Arc::default(),
             local_config: Mutex::new(local_config),
@@ -83,7 +83,7 @@ impl Communicator {
     }
 
     pub fn control(&self) -> &Arc<ControlPlane> {
-        &self.watcher.control
+        &self.watchdog.control
     }
 
     pub fn epoch_state(&self) -> Result<Arc<EpochState>> {
@@ -91,11 +91,11 @@ impl Communicator {
     }
 
     /// Hands later calls this epoch's engine, or this error. Gives the engine that they had.
-    pub fn switch(&self, next: Result<Arc<EpochState>>) -> Option<Arc<EpochState>> {
+    pub fn set_epoch_state(&self, next: Result<Arc<EpochState>>) -> Option<Arc<EpochState>> {
         let local_config = self.local_config.lock();
         if let Ok(next) = &next {
             next.runtime.membership.status.set_timeout(local_config.timeout);
-            self.control().arm_trap(local_config.grace);
+            self.control().arm_trap(local_config.trap_grace);
         }
         let former = std::mem::replace(&mut *self.epoch_state.write(), next);
         former.ok()
@@ -106,7 +106,7 @@ impl Communicator {
         let _closing = self.closing.lock();
         self.epoch_state().into_iter().for_each(|epoch_state| epoch_state.await_calls_briefly());
         let _no_new_epoch = self.interrupt_set_up();
-        let epoch_state = self.switch(Err(Error::from(ErrorKind::Closed).on(self.rank())));
+        let epoch_state = self.set_epoch_state(Err(Error::from(ErrorKind::Closed).on(self.rank())));
         epoch_state.iter().for_each(EpochState::close);
         self.control().leave();
     }

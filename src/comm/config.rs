@@ -34,7 +34,7 @@ pub(crate) struct PlannedTopology {
 /// What decides the addresses of a place's named slots. Its next rank inherits this.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct RankRoutes {
-    pub ports: P2pPeers,
+    pub p2p_peers: P2pPeers,
     pub proxied: RankSet,
 }
 
@@ -47,7 +47,7 @@ pub(crate) struct EpochConfig {
     pub topology: Option<PlannedTopology>,
     /// The pipeline's slots as they are divided now, after how many divisions.
     pub slot_config: (u64, Slots),
-    pub places: Vec<RankRoutes>,
+    pub rank_routes: Vec<RankRoutes>,
     /// The ranks between which the routes in `places` were settled.
     pub members: RankSet,
 }
@@ -55,20 +55,20 @@ pub(crate) struct EpochConfig {
 impl EpochConfig {
     /// A rank's layout, with the routes that it had before.
     pub fn layout(&self, rank: usize, active: RankSet) -> Layout {
-        let RankRoutes { ports, proxied } = self.places[rank].clone();
+        let RankRoutes { p2p_peers, proxied } = self.rank_routes[rank].clone();
         Layout {
             sizes: self.shared_config.sizes,
-            linked: ports
+            linked: p2p_peers
                 .wanted
                 .and(active)
-                .filter(|peer| self.places[peer].ports.wanted.contains(rank)),
+                .filter(|peer| self.rank_routes[peer].p2p_peers.wanted.contains(rank)),
             mapped: active.without(proxied),
             all_mapped: self
                 .topology
                 .as_ref()
                 .map_or(proxied.len() == 0, |topology| topology.all_mapped),
             gpudirect: false,
-            ports,
+            ports: p2p_peers,
             active,
             proxied,
         }

@@ -27,19 +27,28 @@ pub(crate) fn init(
         Ok((PersistentMemory::new(backend.open()?.0, rank, layout)?, config, status))
     });
     let ours = prepared.as_ref().map_err(Error::clone).map(|(persistent, config, _)| {
-        (&config.shared_config, persistent.device.description(), config.places[rank].ports.wanted)
+        (
+            &config.shared_config,
+            persistent.device.description(),
+            config.rank_routes[rank].p2p_peers.wanted,
+        )
     });
     compare_initial_ranks(group, ours)?;
     let (persistent, mut config, (status, status_file)) = prepared?;
     config.id = group.agree(Ok(config.id))?[0];
 
-    let links = mesh::connect(&group.address_book, group, members, Sockets::Nearest)?;
+    let connections = mesh::connect(&group.address_book, group, members, Sockets::Nearest)?;
     let mut sites = group.address_book.sites.clone();
-    sites.resize(config.places.len(), Default::default());
+    sites.resize(config.rank_routes.len(), Default::default());
     let address_book = AddressBook { sites, ..group.address_book.clone() };
     let recovery = RecoveryState::new(config.clone(), address_book.clone());
-    let comm =
-        Communicator::new(persistent, local_config, recovery, View { epoch: 0, members }, links);
+    let comm = Communicator::new(
+        persistent,
+        local_config,
+        recovery,
+        View { epoch: 0, members },
+        connections,
+    );
     let built = comm.and_then(|comm| {
         let membership = comm.control().found(status);
         let epoch_builder = EpochBuilder {

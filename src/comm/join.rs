@@ -42,7 +42,7 @@ impl JoinInfo {
     /// The first one, with all ranks' ports and the newcomer's own. By default its `peers` are the
     /// ranks that have declared it.
     fn merge(
-        visit: &JoinListener<(u32, Value)>,
+        listener: &JoinListener<(u32, Value)>,
         rank: usize,
         peers: Option<&[usize]>,
         device: &dyn Device,
@@ -56,7 +56,7 @@ impl JoinInfo {
             }))
         };
         let mut merged: Option<Self> = None;
-        for &(peer, (version, ref letter)) in &visit.letters {
+        for &(peer, (version, ref payload)) in &listener.letters {
             if version != PROTOCOL {
                 return mismatch(
                     "the protocol version",
@@ -65,29 +65,29 @@ impl JoinInfo {
                     version.to_string(),
                 );
             }
-            let theirs: Self = peer_info::read(letter)?;
+            let theirs: Self = peer_info::read(payload)?;
             let backend = backend_name(device.description());
             if theirs.backend != backend {
                 return mismatch("the back end", backend.into(), peer, theirs.backend);
             }
-            if visit.rank != rank {
-                let theirs = visit.rank.to_string();
+            if listener.rank != rank {
+                let theirs = listener.rank.to_string();
                 return mismatch("the newcomer's rank", rank.to_string(), peer, theirs);
             }
-            let place = theirs.config.places[peer].clone();
-            merged.get_or_insert(theirs).config.places[peer] = place;
+            let routes = theirs.config.rank_routes[peer].clone();
+            merged.get_or_insert(theirs).config.rank_routes[peer] = routes;
         }
         let mut merged = merged.ok_or_else(|| Error::system("join a job", "it has no rank"))?;
         let Self { view, members, config, .. } = &mut merged;
-        let (capacity, others) = (config.places.len(), members.and(view.members));
+        let (capacity, others) = (config.rank_routes.len(), members.and(view.members));
         let declared =
-            others.filter(|peer| config.places[peer].ports.wanted.contains(rank)).to_vec();
+            others.filter(|peer| config.rank_routes[peer].p2p_peers.wanted.contains(rank)).to_vec();
         let peers = peers.unwrap_or(&declared);
         peers.iter().try_for_each(|&peer| check_rank(peer, capacity))?;
-        let place = &mut config.places[rank];
+        let routes = &mut config.rank_routes[rank];
         if config.shared_config.sizes.slots.max_inflight > 0 {
-            place.ports = place.ports.clone().grown_for(peers, (capacity - 1).min(2))?;
-            place.ports.keep_for(RankSet::all(capacity).without(*members));
+            routes.p2p_peers = routes.p2p_peers.clone().grown_for(peers, (capacity - 1).min(2))?;
+            routes.p2p_peers.keep_for(RankSet::all(capacity).without(*members));
         }
         Ok(merged)
     }
@@ -102,8 +102,8 @@ pub(crate) fn join(
 ) -> Result<Communicator> {
     // Before the job comes to a halt for us.
     let (peers, device) = (peers?, backend.open()?.0);
-    let visit = JoinListener::receive(id, Deadline::after(local_config.timeout))?;
-    let prepared = JoinInfo::merge(&visit, rank, peers, &*device).and_then(|join_info| {
+    let listener = JoinListener::receive(id, Deadline::after(local_config.timeout))?;
+    let prepared = JoinInfo::merge(&listener, rank, peers, &*device).and_then(|join_info| {
         let layout = join_info.config.layout(rank, join_info.members);
         // The others may still hold a predecessor's heap and pipeline on this GPU.
         let inherited = layout.region_bytes(Region::Heap) + layout.region_bytes(Region::Pipeline);
@@ -111,8 +111,8 @@ pub(crate) fn join(
         let status = status_page(&layout, local_config.timeout)?;
         Ok((PersistentMemory::new(device, rank, layout)?, join_info, status))
     });
-    let token = visit.token.clone();
-    let ((persistent, join_info, (status, status_file)), connections) = visit
+    let token = listener.token.clone();
+    let ((persistent, join_info, (status, status_file)), connections) = listener
         .answer(prepared.map_err(|error| error.on(rank)), Deadline::after(local_config.timeout))?;
     let recovery = RecoveryState::new(
         join_info.config.clone(),
@@ -120,6 +120,11 @@ pub(crate) fn join(
     );
     let comm = Communicator::new(persistent, local_config, recovery, join_info.view, connections)?;
     let membership = comm.control().advance(join_info.members, Vec::new(), status);
-    comm.attempt(&mut comm.recovery.lock(), membership, status_file, Ok(Some(join_info.config)))?;
+    comm.attempt_epoch(
+        &mut comm.recovery.lock(),
+        membership,
+        status_file,
+        Ok(Some(join_info.config)),
+    )?;
     Ok(comm)
 }

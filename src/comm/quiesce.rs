@@ -11,7 +11,7 @@ use crate::memory::QueueChannels;
 use crate::protocol::MoeOp;
 
 /// How long a dictionary that is under op gets to finish.
-const ASYNC_CALL_PATIENCE: Duration = Duration::from_millis(250);
+const ASYNC_CALL_GRACE: Duration = Duration::from_millis(250);
 
 /// One rank's counts on one lane, with queued calls counted as done.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -25,7 +25,7 @@ pub(crate) struct QueueCounts {
 
 impl EpochState {
     /// Until the result is dropped, other threads' messages wait before they begin.
-    pub fn hold_pipeline(&self, call: &str) -> Result<impl Sized + use<'_>> {
+    pub fn lock_pipeline(&self, call: &str) -> Result<impl Sized + use<'_>> {
         let slots = self.p2p.slots.try_write().ok_or_else(|| in_use(call))?;
         let message_streams = self
             .messages
@@ -44,15 +44,15 @@ impl EpochState {
     }
 
     /// Gives dictionaries that are under op a moment to finish. No named slot may be held either.
-    pub fn await_dictionaries(&self, call: &str) -> Result<()> {
-        let deadline = Deadline::after(ASYNC_CALL_PATIENCE);
+    pub fn await_not_in_use(&self, call: &str) -> Result<()> {
+        let deadline = Deadline::after(ASYNC_CALL_GRACE);
         while self.check_not_in_use(call).is_err() && deadline.remaining().is_some() {
             std::thread::sleep(Duration::from_millis(1));
         }
         self.check_not_in_use(call)
     }
 
-    pub fn check_batches(&self, call: &str) -> Result<()> {
+    pub fn check_no_moe_half_pending(&self, call: &str) -> Result<()> {
         for batch in 0..self.runtime.memory.layout().sizes.slabs.batches {
             for op in [MoeOp::Dispatch, MoeOp::Combine] {
                 if self.runtime.sequence(self.runtime.layout().moe_channel(op, batch)?) % 2 == 1 {
@@ -66,7 +66,7 @@ impl EpochState {
         Ok(())
     }
 
-    pub fn snapshot(&self) -> Vec<QueueCounts> {
+    pub fn queue_counts(&self) -> Vec<QueueCounts> {
         let queue = |QueueChannels { peer, queue, send, recv }| {
             let pending = [send, recv].map(|channel| self.runtime.pending(channel));
             let done = [send, recv].map(|channel| {
@@ -89,12 +89,12 @@ impl EpochState {
     pub fn await_empty_queues(
         &self,
         call: &str,
-        matter: impl Fn(usize, usize) -> bool,
+        must_be_empty: impl Fn(usize, usize) -> bool,
     ) -> Result<Vec<QueueCounts>> {
         let deadline = Deadline::after(self.runtime.membership.status.timeout());
         let mut previous = Vec::new();
         loop {
-            let ours = self.snapshot();
+            let ours = self.queue_counts();
             let late = ours.iter().any(|queue| queue.busy) && deadline.remaining().is_none();
             let all = self
                 .runtime
@@ -102,14 +102,14 @@ impl EpochState {
                 .all_gather(
                     call,
                     if late {
-                        Err(self.runtime.still_busy(call, deadline.limit))
+                        Err(self.runtime.unresponsive(call, deadline.limit))
                     } else {
                         Ok(ours)
                     },
                 )?
                 .or(Vec::new());
             let busy = all.iter().flatten().any(|queue| queue.busy);
-            match unmatched(&all, &matter) {
+            match unmatched(&all, &must_be_empty) {
                 None if !busy => return Ok(all[self.runtime.rank()].clone()),
                 // A snapshot taken as a call completes can count it twice, but not twice running.
                 Some(error) if !busy || all == previous => return Err(error),
@@ -126,12 +126,15 @@ pub(super) fn in_use(call: &str) -> Error {
     ))
 }
 
-fn unmatched(all: &[Vec<QueueCounts>], matter: impl Fn(usize, usize) -> bool) -> Option<Error> {
+fn unmatched(
+    all: &[Vec<QueueCounts>],
+    must_be_empty: impl Fn(usize, usize) -> bool,
+) -> Option<Error> {
     all.iter().enumerate().find_map(|(from, queues)| {
         queues.iter().find_map(|&QueueCounts { peer: to, queue, sent, .. }| {
             let received =
                 all.get(to)?.iter().find(|back| back.peer == from && back.queue == queue)?.received;
-            (sent != received && matter(from, to))
+            (sent != received && must_be_empty(from, to))
                 .then(|| Error::from(ErrorKind::Undelivered { from, to, sent, received }).on(to))
         })
     })

@@ -8,7 +8,7 @@ use super::connect::peer_info::{check_mutual, versioned};
 use super::connect::status_page;
 use super::epoch::EpochState;
 use super::join::JoinInfo;
-use super::recover::is_about_members;
+use super::recover::is_membership_error;
 use super::recovery_state::RecoveryState;
 use super::report::Epoch;
 use crate::base::{Deadline, Error, ErrorKind, RankSet, Result, check_rank};
@@ -28,19 +28,19 @@ pub(crate) struct ChangeRequest {
     pub max_tokens: Option<usize>,
     pub peers: Option<Vec<usize>>,
     pub newcomers: Vec<(usize, UniqueId)>,
-    pub leavers: Vec<usize>,
+    pub removed: Vec<usize>,
 }
 
 impl ChangeRequest {
     /// The parts that all ranks must agree on.
-    fn words(&self) -> String {
-        let leavers = std::collections::BTreeSet::from_iter(&self.leavers);
+    fn describe(&self) -> String {
+        let removed = std::collections::BTreeSet::from_iter(&self.removed);
         let parts = [
             self.slots.map(|(bytes, max_inflight)| format!("pipeline({bytes}, {max_inflight})")),
             self.collectives_bytes.map(|bytes| format!("collectives({bytes})")),
             self.max_tokens.map(|tokens| format!("moe_max_tokens({tokens})")),
             (!self.newcomers.is_empty()).then(|| join::describe(&self.newcomers)),
-            (!leavers.is_empty()).then(|| format!("remove({leavers:?})")),
+            (!removed.is_empty()).then(|| format!("remove({removed:?})")),
         ];
         format!("change({})", Vec::from_iter(parts.into_iter().flatten()).join(", "))
     }
@@ -83,15 +83,15 @@ impl ChangeRequest {
         }
         if let Some(peers) = &self.peers {
             peers.iter().try_for_each(|&peer| check_rank(peer, before.num_ranks))?;
-            config.places[rank].ports.declare(peers)?;
+            config.rank_routes[rank].p2p_peers.declare(peers)?;
         }
         Ok((config, self.members(layout)?))
     }
 
     fn members(&self, layout: &Layout) -> Result<RankSet> {
-        self.leavers.iter().try_for_each(|&leaver| layout.check_active(leaver))?;
-        let stayers = layout.active.without(self.leavers.iter().copied().collect());
-        if stayers.len() == 0 {
+        self.removed.iter().try_for_each(|&rank| layout.check_active(rank))?;
+        let remaining = layout.active.without(self.removed.iter().copied().collect());
+        if remaining.len() == 0 {
             return Err(Error::invalid(
                 "a change cannot remove every rank: drop the buffer instead",
             ));
@@ -111,7 +111,7 @@ impl ChangeRequest {
                 None => continue,
             }));
         }
-        Ok(stayers.or(self.newcomers.iter().map(|&(rank, _)| rank).collect()))
+        Ok(remaining.or(self.newcomers.iter().map(|&(rank, _)| rank).collect()))
     }
 }
 
@@ -124,22 +124,26 @@ impl Communicator {
             epoch_state.runtime.memory.layout(),
             epoch_state.runtime.memory.layout().active,
         );
-        let one_at_a_time = epoch_state.runtime.host_call.lock();
+        let host_call = epoch_state.runtime.host_call.lock();
         epoch_state.runtime.check_awake()?;
         let current =
             EpochConfig { slot_config: epoch_state.p2p.slot_config(), ..recovery.config.clone() };
         let applied = epoch_state
-            .await_dictionaries(CHANGE)
+            .await_not_in_use(CHANGE)
             .and_then(|()| request.apply(current, layout, rank));
         let ours = applied.as_ref().map_err(Error::clone).map(|(config, members)| {
             (
-                request.words(),
-                config.places[rank].ports.wanted.filter(|_| members.contains(rank)).and(*members),
+                request.describe(),
+                config.rank_routes[rank]
+                    .p2p_peers
+                    .wanted
+                    .filter(|_| members.contains(rank))
+                    .and(*members),
             )
         });
         let all = membership.all_gather(CHANGE, ours)?;
         all.check_alike(
-            |(words, _)| words.clone(),
+            |(description, _)| description.clone(),
             |ours, peer, theirs| ErrorKind::CallMismatch { ours, peer, theirs },
         )?;
         check_mutual(&all, |(_, peers)| *peers)?;
@@ -149,22 +153,26 @@ impl Communicator {
         let would_be_lost =
             |from: usize, to: usize| request.slots.is_some() || !all[from].1.contains(to);
         epoch_state.await_empty_queues(CHANGE, would_be_lost)?;
-        let at_rest =
-            self.drain_for_change(&epoch_state).and_then(|()| epoch_state.hold_pipeline(CHANGE));
-        let no_messages = membership.all_ok(CHANGE, at_rest)?;
+        let locked =
+            self.drain_for_change(&epoch_state).and_then(|()| epoch_state.lock_pipeline(CHANGE));
+        let pipeline_lock = membership.all_ok(CHANGE, locked)?;
         epoch_state.await_empty_queues(CHANGE, would_be_lost)?;
         let stays = members.contains(rank);
         let next = Layout { gpudirect: layout.gpudirect, ..config.layout(rank, members) };
         let trial = if stays { self.trial_allocation(layout, &next) } else { Ok(Vec::new()) };
-        let room = trial.and_then(|trial| Ok((trial, status_page(layout, self.timeout())?)));
-        let (trial, (status, status_file)) = membership.all_ok(CHANGE, room)?;
+        let allocated = trial.and_then(|trial| Ok((trial, status_page(layout, self.timeout())?)));
+        let (trial, (status, status_file)) = membership.all_ok(CHANGE, allocated)?;
         drop(trial);
-        let newcomers =
-            self.gather_newcomers(membership, &recovery.address_book, request, (&config, members))?;
+        let newcomers = self.connect_newcomers(
+            membership,
+            &recovery.address_book,
+            request,
+            (&config, members),
+        )?;
 
         let (number, control) = (membership.view().epoch + 1, self.control());
         control.end_epoch(false);
-        drop((one_at_a_time, no_messages));
+        drop((host_call, pipeline_lock));
         drop(epoch_state);
         if !stays {
             self.leave(&mut recovery)?;
@@ -180,8 +188,8 @@ impl Communicator {
         }
         let membership = control.advance(members, newcomers, status);
         let config = self.quiesce_epoch(&mut recovery).map(|()| Some(config));
-        match self.attempt(&mut recovery, membership, status_file, config) {
-            Err(error) if !is_about_members(&error) => {
+        match self.attempt_epoch(&mut recovery, membership, status_file, config) {
+            Err(error) if !is_membership_error(&error) => {
                 self.undo(&mut recovery, request).and(Err(error))
             }
             outcome => outcome,
@@ -190,26 +198,26 @@ impl Communicator {
 
     /// The last step that can refuse a change. Gives a connection to each newcomer, unless this
     /// rank leaves.
-    fn gather_newcomers(
+    fn connect_newcomers(
         &self,
         membership: &Membership,
         address_book: &AddressBook,
         request: &ChangeRequest,
         (config, members): (&EpochConfig, RankSet),
     ) -> Result<Vec<(usize, Connection)>> {
-        let stayers = members.and(membership.view().members);
-        let (stays, control) = (stayers.contains(self.rank()), self.control());
+        let remaining = members.and(membership.view().members);
+        let (stays, control) = (remaining.contains(self.rank()), self.control());
         let newcomers = if stays { &request.newcomers[..] } else { &[] };
         let join_info =
             versioned(JoinInfo::new(membership.view(), members, config, &self.persistent));
         let connections = join_info.and_then(|join_info| {
             let deadline = Deadline::after(self.timeout());
-            join::knock(newcomers, (address_book, stayers), join_info, deadline, || {
+            join::knock(newcomers, (address_book, remaining), join_info, deadline, || {
                 membership.check()
             })
         });
         let ready = connections.as_ref().map(drop).map_err(Error::clone);
-        control.offer_to_leave((!stays).then_some(stayers));
+        control.offer_to_leave((!stays).then_some(remaining));
         // Those who do not knock must outwait those who do.
         if let Err(error) =
             membership.all_gather_within(CHANGE, ready, self.timeout().saturating_mul(2))
@@ -228,10 +236,12 @@ impl Communicator {
     /// After an error that all ranks have: goes back to the terms that they had. A rank that has
     /// gone meanwhile is the caller's to hear of, and to recover from.
     fn undo(&self, recovery: &mut RecoveryState, request: &ChangeRequest) -> Result<()> {
-        let before = recovery.reported;
-        let Some(&peer) = self.agree_on_view(recovery)?.lost.first() else { return Ok(()) };
-        recovery.reported = before;
-        let loss = match request.leavers.contains(&peer) {
+        let before = recovery.reported_members;
+        let Some(&peer) = self.attempt_until_installed(recovery)?.lost.first() else {
+            return Ok(());
+        };
+        recovery.reported_members = before;
+        let loss = match request.removed.contains(&peer) {
             true => ErrorKind::PeerLeft { peer, call: "undoing a change".into() },
             false => ErrorKind::PeerLost { peer },
         };
@@ -242,22 +252,26 @@ impl Communicator {
     fn drain_for_change(&self, epoch_state: &EpochState) -> Result<()> {
         epoch_state.runtime.drain(CHANGE, self.timeout())?;
         if !self.persistent.device.quiesce(self.timeout())? {
-            return Err(epoch_state.runtime.still_busy(CHANGE, self.timeout()));
+            return Err(epoch_state.runtime.unresponsive(CHANGE, self.timeout()));
         }
-        epoch_state.check_batches(CHANGE)
+        epoch_state.check_no_moe_half_pending(CHANGE)
     }
 
     /// As much memory as the next epoch needs beyond this one's, to show that it is there.
-    fn trial_allocation(&self, now: &Layout, next: &Layout) -> Result<Vec<Arc<dyn Send + Sync>>> {
+    fn trial_allocation(
+        &self,
+        current: &Layout,
+        next: &Layout,
+    ) -> Result<Vec<Arc<dyn Send + Sync>>> {
         let (device, mut trial) = (&self.persistent.device, Vec::<Arc<dyn Send + Sync>>::new());
-        let bytes = next.device_bytes().saturating_sub(now.device_bytes());
+        let bytes = next.device_bytes().saturating_sub(current.device_bytes());
         if bytes > 0 {
             device.check_room(bytes)?;
             let reservation = device.reserve(bytes, u128::from_ne_bytes(random()?), true)?;
             reservation.pages.create(0..bytes)?;
             trial.push(reservation.pages);
         }
-        let bytes = next.pinned_bytes().saturating_sub(now.pinned_bytes());
+        let bytes = next.pinned_bytes().saturating_sub(current.pinned_bytes());
         if bytes > 0 {
             trial.push(Arc::new(SharedMemory::create(bytes)?.0));
         }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::communicator::{Communicator, EpochInfo};
 use super::config::EpochConfig;
 use super::connect::epoch_builder::{EpochBuilder, PendingEpoch};
-use super::connect::{CALL, LEAST_TIMEOUT, status_page};
+use super::connect::{MIN_SETUP_TIMEOUT, SETUP, status_page};
 use super::recovery_state::{RecoveryState, Teardown};
 use super::redeliver::CompletedCounts;
 use super::report::Epoch;
@@ -27,7 +27,7 @@ use crate::memory::{Allocation, DATA_REGIONS};
 /// A rank's first word in an attempt.
 #[derive(Serialize, Deserialize)]
 struct RecoveryHello {
-    changes: bool,
+    is_change: bool,
     installed: u64,
     counts: Option<CompletedCounts>,
     allocations: Vec<Allocation>,
@@ -43,7 +43,7 @@ struct Prepared {
 }
 
 /// Whether the ranks that are left may fare better in another attempt.
-pub(crate) fn is_about_members(error: &Error) -> bool {
+pub(crate) fn is_membership_error(error: &Error) -> bool {
     use ErrorKind::*;
     matches!(
         error.kind(),
@@ -65,21 +65,20 @@ impl Communicator {
             return Err(Error::invalid("a named slot is held: drop it before recover"));
         }
         self.control().end_epoch(true);
-        self.agree_on_view(&mut recovery)
+        self.attempt_until_installed(&mut recovery)
     }
 
     /// Makes attempts with whichever ranks can go on, until one is installed.
-    pub fn agree_on_view(&self, recovery: &mut RecoveryState) -> Result<Epoch> {
+    pub fn attempt_until_installed(&self, recovery: &mut RecoveryState) -> Result<Epoch> {
         self.quiesce_epoch(recovery)?;
         // A rank that has just fallen silent gets its whole limit.
-        let patience =
-            || self.timeout().saturating_add(recovery.config.shared_config.silence_limit);
-        let (patience, overall) = (patience(), Deadline::after(patience().max(LEAST_TIMEOUT)));
+        let timeout = self.timeout().saturating_add(recovery.config.shared_config.silence_limit);
+        let deadline = Deadline::after(timeout.max(MIN_SETUP_TIMEOUT));
         loop {
             let (status, file) = status_page(&self.persistent.layout(), self.timeout())?;
-            let membership = self.control().agree_on_view(status, Deadline::after(patience))?;
-            match self.attempt(recovery, membership, file, Ok(None)) {
-                Err(error) if is_about_members(&error) && overall.remaining().is_some() => {
+            let membership = self.control().agree_on_view(status, Deadline::after(timeout))?;
+            match self.attempt_epoch(recovery, membership, file, Ok(None)) {
+                Err(error) if is_membership_error(&error) && deadline.remaining().is_some() => {
                     tracing::info!(%error, "rank {} begins its recovery again", self.rank());
                 }
                 outcome => return outcome,
@@ -92,10 +91,11 @@ impl Communicator {
         self.control().disarm_trap();
         if let Ok(epoch_state) = self.epoch_state() {
             let error = epoch_state.runtime.membership.fail(ErrorKind::EpochEnded.into());
-            recovery.teardown =
-                self.switch(Err(error)).map_or(Teardown::InUse(epoch_state), Teardown::InUse);
+            recovery.teardown = self
+                .set_epoch_state(Err(error))
+                .map_or(Teardown::InUse(epoch_state), Teardown::InUse);
         }
-        let deadline = Deadline::after(self.timeout().max(LEAST_TIMEOUT));
+        let deadline = Deadline::after(self.timeout().max(MIN_SETUP_TIMEOUT));
         let busy = |what: &str| {
             let (call, waited) = (format!("ending the epoch's {what}"), deadline.limit);
             Error::from(ErrorKind::Unresponsive { call, peer: self.rank(), waited })
@@ -128,8 +128,8 @@ impl Communicator {
                     recovery.counts = Some(epoch.completed_counts());
                     recovery.teardown = Teardown::Stopped(epoch);
                 }
-                at_rest => {
-                    recovery.teardown = at_rest;
+                quiesced => {
+                    recovery.teardown = quiesced;
                     return Ok(());
                 }
             }
@@ -138,21 +138,21 @@ impl Communicator {
 
     /// On a rank that leaves: lets go of all but its own heap, and of the job.
     pub fn leave(&self, recovery: &mut RecoveryState) -> Result<()> {
-        let (rank, at_rest) = (self.rank(), self.quiesce_epoch(recovery));
-        if at_rest.is_ok() {
+        let (rank, quiesced) = (self.rank(), self.quiesce_epoch(recovery));
+        if quiesced.is_ok() {
             recovery.teardown = Teardown::Undelivered(Vec::new());
-            for peer in (0..recovery.config.places.len()).filter(|&peer| peer != rank) {
+            for peer in (0..recovery.config.rank_routes.len()).filter(|&peer| peer != rank) {
                 DATA_REGIONS.into_iter().for_each(|region| self.persistent.discard(peer, region));
             }
             self.persistent.vacate(RankSet::of(rank));
         }
         self.control().leave();
-        self.switch(Err(Error::from(ErrorKind::Inactive { peer: rank }).on(rank)));
-        at_rest
+        self.set_epoch_state(Err(Error::from(ErrorKind::Inactive { peer: rank }).on(rank)));
+        quiesced
     }
 
     /// Sets up the epoch that `membership` has entered. A change gives its terms as the `request`.
-    pub fn attempt(
+    pub fn attempt_epoch(
         &self,
         recovery: &mut RecoveryState,
         membership: Membership,
@@ -176,8 +176,8 @@ impl Communicator {
                     keeps_heap,
                 };
                 let mut built = epoch_builder.build(config, &all_counts, undelivered)?;
-                recovery.tried.push((view.epoch, built.config.clone()));
-                membership.install(CALL)?;
+                recovery.attempted.push((view.epoch, built.config.clone()));
+                membership.install(SETUP)?;
                 if recovery.counts.is_none() {
                     self.persistent.heap.inherit(adoptable);
                 }
@@ -188,16 +188,16 @@ impl Communicator {
         let (built, queues) = built.map_err(|error| {
             // A death can show as another error first, such as a refused connection. So that stands
             // only once every rank has answered it.
-            let _ = membership.all_gather::<serde_json::Value>(CALL, Err(error.clone()));
+            let _ = membership.all_gather::<serde_json::Value>(SETUP, Err(error.clone()));
             let error = membership.fail(error);
             let _ = self
                 .persistent
                 .pause_kernels(true)
-                .and(self.persistent.device.quiesce(LEAST_TIMEOUT));
+                .and(self.persistent.device.quiesce(MIN_SETUP_TIMEOUT));
             self.call_history.close_epoch(&self.persistent.progress);
             error
         })?;
-        let before = recovery.reported;
+        let before = recovery.reported_members;
         self.commit(recovery, built);
         Ok(Epoch {
             number: view.epoch,
@@ -215,37 +215,39 @@ impl Communicator {
         membership: &Membership,
         request: Result<Option<EpochConfig>>,
     ) -> Result<Prepared> {
-        let note = request.as_ref().map_err(Error::clone).map(|request| RecoveryHello {
-            changes: request.is_some(),
+        let hello = request.as_ref().map_err(Error::clone).map(|request| RecoveryHello {
+            is_change: request.is_some(),
             installed: self.control().installed().epoch,
             counts: recovery.counts.clone(),
             allocations: self.persistent.heap.live(),
         });
-        let (notes, request) = (membership.all_gather(CALL, note)?, request?);
-        if notes.values().any(|note| note.changes != request.is_some()) {
+        let (hellos, request) = (membership.all_gather(SETUP, hello)?, request?);
+        if hellos.values().any(|hello| hello.is_change != request.is_some()) {
             return Err(ErrorKind::EpochEnded.into());
         }
         // An attempt that any rank has installed stands for all.
-        let latest = notes.values().map(|note| note.installed).max();
-        let adopted = recovery
-            .tried
+        let latest = hellos.values().map(|hello| hello.installed).max();
+        let installed_config = recovery
+            .attempted
             .iter()
             .find(|(epoch, _)| Some(*epoch) == latest)
             .map(|(_, config)| config);
-        let config = request.unwrap_or_else(|| adopted.unwrap_or(&recovery.config).clone());
-        let adoptable = notes.values().flat_map(|note| note.allocations.clone()).collect();
+        let config =
+            request.unwrap_or_else(|| installed_config.unwrap_or(&recovery.config).clone());
+        let adoptable = hellos.values().flat_map(|hello| hello.allocations.clone()).collect();
 
-        let places = 0..config.places.len();
-        let all_counts =
-            ByRank::of(places.map(|place| Some(Ok(notes.get(place)?.counts.clone()))))?;
-        let salvaged = match (&recovery.teardown, &recovery.counts) {
+        let rank_slots = 0..config.rank_routes.len();
+        let all_counts = ByRank::of(
+            rank_slots.map(|rank_slot| Some(Ok(hellos.get(rank_slot)?.counts.clone()))),
+        )?;
+        let undelivered = match (&recovery.teardown, &recovery.counts) {
             (Teardown::Stopped(epoch), Some(ours)) => {
                 epoch.read_undelivered(ours, &all_counts, self.control().living()).map(Some)
             }
             _ => Ok(None),
         };
         // A sender reads its receivers' memory, so none may be freed before all have done so.
-        if let Some(undelivered) = membership.all_ok(CALL, salvaged)? {
+        if let Some(undelivered) = membership.all_ok(SETUP, undelivered)? {
             recovery.teardown = Teardown::Undelivered(undelivered);
         }
         let keeps_heap = self.persistent.vacate(membership.view().members);
@@ -260,6 +262,6 @@ impl Communicator {
         *self.persistent.layout() = epoch_state.runtime.memory.layout().clone();
         *self.epoch_info.lock() =
             EpochInfo { epoch: epoch_state.runtime.membership.view().epoch, ranks, num_sms };
-        self.switch(Ok(epoch_state));
+        self.set_epoch_state(Ok(epoch_state));
     }
 }

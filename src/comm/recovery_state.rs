@@ -23,9 +23,9 @@ pub(crate) struct RecoveryState {
     pub config: EpochConfig,
     pub address_book: AddressBook,
     /// The ranks of the last epoch that the caller has been told of.
-    pub reported: RankSet,
+    pub reported_members: RankSet,
     /// By epoch, those of later attempts that others may have installed.
-    pub tried: Vec<(u64, EpochConfig)>,
+    pub attempted: Vec<(u64, EpochConfig)>,
     pub teardown: Teardown,
     /// `None` on a newcomer.
     pub counts: Option<CompletedCounts>,
@@ -34,10 +34,10 @@ pub(crate) struct RecoveryState {
 impl RecoveryState {
     pub fn new(config: EpochConfig, address_book: AddressBook) -> Self {
         Self {
-            reported: config.members,
+            reported_members: config.members,
             config,
             address_book,
-            tried: Vec::new(),
+            attempted: Vec::new(),
             teardown: Teardown::Undelivered(Vec::new()),
             counts: None,
         }

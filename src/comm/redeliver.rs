@@ -30,22 +30,22 @@ pub(crate) struct CompletedCounts {
 }
 
 impl CompletedCounts {
-    fn mark(&self, peer: usize, direction: Direction) -> Option<&Cursor> {
+    fn cursor(&self, peer: usize, direction: Direction) -> Option<&Cursor> {
         self.pairs.iter().find(|pair| pair.0 == peer).map(|pair| &pair.1[direction as usize])
     }
 }
 
 /// A run of things, and the number of the first.
-type Run<T> = (u64, Vec<T>);
+type Numbered<T> = (u64, Vec<T>);
 
 /// What was sent to one peer, and may not have been received.
 pub(crate) struct Undelivered {
     peer: usize,
-    queues: Vec<Run<Vec<u8>>>,
-    post: Run<u8>,
+    queues: Vec<Numbered<Vec<u8>>>,
+    host_bytes: Numbered<u8>,
 }
 
-fn between<T>((first, items): &Run<T>, from: u64, to: u64) -> Option<&[T]> {
+fn between<T>((first, items): &Numbered<T>, from: u64, to: u64) -> Option<&[T]> {
     if from == to {
         return Some(&[]);
     }
@@ -60,7 +60,7 @@ pub(crate) struct RedeliveryPlan<'a> {
     pub sent: Cursor,
     pub received: Cursor,
     queues: Vec<&'a [Vec<u8>]>,
-    post: &'a [u8],
+    host_bytes: &'a [u8],
 }
 
 impl<'a> RedeliveryPlan<'a> {
@@ -72,37 +72,45 @@ impl<'a> RedeliveryPlan<'a> {
         first_count: u64,
     ) -> Vec<Self> {
         let fresh = Cursor { queues: vec![first_count; layout.num_queues()], ..Cursor::default() };
-        let mark = |of: usize, peer, direction| {
+        let cursor = |of: usize, peer, direction| {
             all_counts
                 .get(of)
-                .and_then(|counts| counts.as_ref()?.mark(peer, direction))
+                .and_then(|counts| counts.as_ref()?.cursor(peer, direction))
                 .unwrap_or(&fresh)
                 .clone()
         };
         let plan = |peer: usize| {
             let (sent, arrived) =
-                (mark(rank, peer, Direction::Send), mark(peer, rank, Direction::Recv));
+                (cursor(rank, peer, Direction::Send), cursor(peer, rank, Direction::Recv));
             let undelivered = undelivered.iter().find(|undelivered| undelivered.peer == peer);
             let queue = |queue: usize| {
                 between(&undelivered?.queues[queue], arrived.queues[queue], sent.queues[queue])
             };
-            let post = undelivered
-                .and_then(|undelivered| between(&undelivered.post, arrived.post, sent.post));
+            let host_bytes = undelivered
+                .and_then(|undelivered| between(&undelivered.host_bytes, arrived.post, sent.post));
             let mut queues: Vec<_> =
                 (0..layout.num_queues()).map(|index| queue(index).unwrap_or_default()).collect();
             // Without all of a dictionary that the receiver had begun, the queue is cut before it.
-            let whole =
-                queue(0).and(post).filter(|_| !arrived.rejected && arrived.dicts <= sent.dicts);
+            let whole = queue(0)
+                .and(host_bytes)
+                .filter(|_| !arrived.rejected && arrived.dicts <= sent.dicts);
             let mut resumed = if whole.is_some() { sent } else { arrived.clone() };
             queues[0] = whole.map_or(&[], |_| queues[0]);
             resumed.queues = arrived
                 .queues
                 .iter()
                 .zip(&queues)
-                .map(|(first, run)| first + run.len() as u64)
+                .map(|(first, messages)| first + messages.len() as u64)
                 .collect();
-            let received = mark(rank, peer, Direction::Recv);
-            Self { peer, arrived, sent: resumed, received, queues, post: whole.unwrap_or_default() }
+            let received = cursor(rank, peer, Direction::Recv);
+            Self {
+                peer,
+                arrived,
+                sent: resumed,
+                received,
+                queues,
+                host_bytes: whole.unwrap_or_default(),
+            }
         };
         layout.linked.iter().map(plan).collect()
     }
@@ -144,9 +152,10 @@ impl EpochState {
                     .filter_map(|queue| layout.queue_channels(fifo.peer, queue));
                 let counts = queues.map(|queue| runtime.sequence(queue.of(direction))).collect();
                 let (from, to) = if sends { (rank, fifo.peer) } else { (fifo.peer, rank) };
-                let post = HostRing::between(runtime, from, to).map_or(0, |ring| ring.count(sends));
+                let host_bytes =
+                    HostRing::between(runtime, from, to).map_or(0, |ring| ring.count(sends));
                 let boundaries = &self.messages.channels[channel].boundaries;
-                boundaries.lock().mark(counts, post, runtime.effective_turn(channel))
+                boundaries.lock().mark(counts, host_bytes, runtime.effective_turn(channel))
             };
             (fifo.peer, [Direction::Send, Direction::Recv].map(cursor))
         };
@@ -167,17 +176,17 @@ impl EpochState {
         let undelivered = |(peer, [sent, _]): &(usize, [Cursor; 2])| {
             let theirs = all_counts
                 .get(*peer)
-                .and_then(|counts| counts.as_ref()?.mark(self.runtime.rank(), Direction::Recv));
+                .and_then(|counts| counts.as_ref()?.cursor(self.runtime.rank(), Direction::Recv));
             let queues = (0..sent.queues.len())
                 .map(|queue| self.read_undelivered_queue(*peer, queue, sent, theirs));
-            let post =
+            let host_bytes =
                 HostRing::between(&self.runtime, self.runtime.rank(), *peer).map(|host_ring| {
                     host_ring.read_undelivered(theirs.map(|theirs| theirs.post), sent.post)
                 });
             Ok(Undelivered {
                 peer: *peer,
                 queues: queues.collect::<Result<_>>()?,
-                post: post.unwrap_or_default(),
+                host_bytes: host_bytes.unwrap_or_default(),
             })
         };
         ours.pairs.iter().filter(|pair| living.contains(pair.0)).map(undelivered).collect()
@@ -189,7 +198,7 @@ impl EpochState {
         queue: usize,
         sent: &Cursor,
         theirs: Option<&Cursor>,
-    ) -> Result<Run<Vec<u8>>> {
+    ) -> Result<Numbered<Vec<u8>>> {
         let (memory, persistent, slots) =
             (&self.runtime.memory, &self.runtime.memory.persistent, *self.p2p.slots.read());
         let word = |field: usize, index: usize| (field + index * size_of::<u64>()) as u64;
@@ -236,20 +245,24 @@ impl EpochState {
         };
         let messages: Result<_> = (first..sent.queues[queue]).map(message).collect();
         // Read last, since the mark is set before the slot is written.
-        let mark = |named| {
+        let overwritten = |named| {
             memory.outbox(peer, Region::Control) + word(offset_of!(SignalPad, overwritten), named)
         };
-        match queue.checked_sub(1).map(|named| persistent.read_word(mark(named))).transpose()? {
+        match queue
+            .checked_sub(1)
+            .map(|named| persistent.read_word(overwritten(named)))
+            .transpose()?
+        {
             Some(1..) => Ok((first, Vec::new())),
             _ => Ok((first, messages?)),
         }
     }
 
     /// Sends the cargo again. It all fits in the window, so this waits for no receiver.
-    pub fn replay(&self, deliveries: &[RedeliveryPlan<'_>]) -> Result<()> {
+    pub fn redeliver(&self, plans: &[RedeliveryPlan<'_>]) -> Result<()> {
         let (device, persistent) = (&self.runtime.memory.device, &self.runtime.memory.persistent);
         let options = CallOptions::on(device.own_stream());
-        let queued = deliveries.iter().flat_map(|delivery| delivery.queues[0]);
+        let queued = plans.iter().flat_map(|plan| plan.queues[0]);
         let staging = queued
             .map(|message| message.len().max(1))
             .max()
@@ -274,27 +287,27 @@ impl EpochState {
             persistent.write(held.tensor.address, message)?;
             held.pass_on(&options)
         };
-        let replay =
-            |RedeliveryPlan { peer, arrived, sent, received, queues, post }: &RedeliveryPlan<
+        let redeliver =
+            |RedeliveryPlan { peer, arrived, sent, received, queues, host_bytes }: &RedeliveryPlan<
                 '_,
             >| {
                 let fifo = self.runtime.layout().linked_queue(*peer, 0)?;
-                for (channel, mark) in [(fifo.send, sent), (fifo.recv, received)] {
+                for (channel, cursor) in [(fifo.send, sent), (fifo.recv, received)] {
                     let channel = &self.messages.channels[channel];
-                    *channel.boundaries.lock() = MessageBoundaries::at(mark);
-                    channel.posted.store(mark.dicts, Relaxed);
+                    *channel.boundaries.lock() = MessageBoundaries::at(cursor);
+                    channel.posted.store(cursor.dicts, Relaxed);
                 }
                 if let Some(host_ring) =
                     HostRing::between(&self.runtime, self.runtime.rank(), *peer)
                 {
-                    host_ring.restore(arrived.post, post)?;
+                    host_ring.restore(arrived.post, host_bytes)?;
                 }
                 let mut queues = queues.iter().enumerate();
-                queues.try_for_each(|(queue, run)| {
-                    run.iter().try_for_each(|message| send(*peer, queue, message))
+                queues.try_for_each(|(queue, messages)| {
+                    messages.iter().try_for_each(|message| send(*peer, queue, message))
                 })
             };
         // After a failure too, no kernel may still read the staging when it goes.
-        deliveries.iter().try_for_each(replay).and(self.runtime.synchronize(device.own_stream()))
+        plans.iter().try_for_each(redeliver).and(self.runtime.synchronize(device.own_stream()))
     }
 }

@@ -51,10 +51,10 @@ pub struct Position {
 }
 
 impl Position {
-    pub(crate) fn at(mark: &Cursor) -> Self {
+    pub(crate) fn at(cursor: &Cursor) -> Self {
         let (tensors, named) =
-            (mark.queues[0].saturating_sub(mark.pieces), mark.queues[1..].to_vec());
-        Self { tensors, dicts: mark.dicts, named }
+            (cursor.queues[0].saturating_sub(cursor.pieces), cursor.queues[1..].to_vec());
+        Self { tensors, dicts: cursor.dicts, named }
     }
 }
 

@@ -11,7 +11,7 @@ const CALL: &str = "pp_set_config";
 
 impl EpochState {
     pub fn set_pipeline_config(&self, max_tensor_bytes: usize, max_inflight: usize) -> Result<()> {
-        let _one_at_a_time = self.runtime.host_call.lock();
+        let _host_call = self.runtime.host_call.lock();
         self.runtime.check_awake()?;
         let built = self.runtime.memory.layout().sizes.slots;
         let wanted = Slots { max_tensor_bytes, max_inflight, ..built };
@@ -34,7 +34,7 @@ impl EpochState {
         let before = self.await_empty_queues(CALL, |_, _| true)?;
         // From here on the ranks could end up divided differently, so a failure ends the epoch.
         let written = self.runtime.memory.write_slots(wanted).and_then(|()| {
-            if self.snapshot() == before {
+            if self.queue_counts() == before {
                 return Ok(());
             }
             Err(ErrorKind::ConcurrentUse { operation: Operation::Send }.into()) // a graph ran

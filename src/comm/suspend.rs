@@ -6,7 +6,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::connect::pages::{back, release};
+use super::connect::pages::{allocate_and_map, release};
 use super::epoch::EpochState;
 use crate::base::{Error, Result};
 use crate::device::Stream;
@@ -17,27 +17,27 @@ const RESUME: &str = "resume";
 
 impl EpochState {
     pub fn suspend(&self, stream: Stream<'_>) -> Result<()> {
-        let _one_at_a_time = self.runtime.host_call.lock();
+        let _host_call = self.runtime.host_call.lock();
         self.runtime.membership.check()?;
         if self.runtime.suspended.load(SeqCst) {
             return Ok(());
         }
-        let held = self
+        let locked = self
             .runtime
             .refuse_capture(stream, SUSPEND)
-            .and_then(|()| self.await_dictionaries(SUSPEND))
-            .and_then(|()| self.hold_pipeline(SUSPEND))
-            .and_then(|held| self.check_not_in_use(SUSPEND).map(|()| held));
-        let _held = self.runtime.membership.all_ok(SUSPEND, held)?;
+            .and_then(|()| self.await_not_in_use(SUSPEND))
+            .and_then(|()| self.lock_pipeline(SUSPEND))
+            .and_then(|locked| self.check_not_in_use(SUSPEND).map(|()| locked));
+        let _pipeline_lock = self.runtime.membership.all_ok(SUSPEND, locked)?;
         // Before the wait for the stream, which an undelivered message may hold; and after it,
         // when graphs have run too.
         self.await_empty_queues(SUSPEND, |_, _| true)?;
         let live = self.runtime.memory.persistent.heap.live();
         let idle = self
             .runtime
-            .await_users(SUSPEND)
+            .await_heap_users(SUSPEND)
             .and_then(|()| self.runtime.synchronize(stream))
-            .and_then(|()| self.check_batches(SUSPEND));
+            .and_then(|()| self.check_no_moe_half_pending(SUSPEND));
         let live: Vec<_> = self
             .runtime
             .membership
@@ -47,13 +47,13 @@ impl EpochState {
         self.await_empty_queues(SUSPEND, |_, _| true)?;
 
         self.runtime.suspended.store(true, SeqCst);
-        let barred = self
+        let paused = self
             .runtime
             .memory
             .persistent
             .pause_kernels(true)
             .and_then(|()| self.check_locks("ran during suspend"));
-        self.runtime.or_fail(self.runtime.membership.all_ok(SUSPEND, barred))?;
+        self.runtime.or_fail(self.runtime.membership.all_ok(SUSPEND, paused))?;
         let unused = |piece: &Piece| {
             piece.region != Region::Heap
                 || live.iter().all(|used| {
@@ -68,20 +68,20 @@ impl EpochState {
     }
 
     pub fn resume(&self) -> Result<()> {
-        let _one_at_a_time = self.runtime.host_call.lock();
+        let _host_call = self.runtime.host_call.lock();
         self.runtime.membership.check()?;
         if !self.runtime.suspended.load(SeqCst) {
             return Ok(());
         }
         let pieces = self.released.lock().clone();
-        back(&self.runtime.memory, &self.runtime.membership, RESUME, &pieces)
+        allocate_and_map(&self.runtime.memory, &self.runtime.membership, RESUME, &pieces)
             .inspect_err(|_| release(&self.runtime.memory, pieces.iter().enumerate()))?;
         self.released.lock().clear();
         self.runtime.memory.persistent.set_mapped_for(Some(self.runtime.memory.layout().active));
-        let open = self
+        let unpaused = self
             .check_locks("ran while the buffer was suspended")
             .and_then(|()| self.runtime.memory.persistent.pause_kernels(false));
-        self.runtime.or_fail(self.runtime.membership.all_ok(RESUME, open))?;
+        self.runtime.or_fail(self.runtime.membership.all_ok(RESUME, unpaused))?;
         self.runtime.suspended.store(false, SeqCst);
         Ok(())
     }

@@ -77,9 +77,11 @@ impl Runtime {
             return Ok(None);
         }
         let heap = self.memory.at(self.rank(), Region::Heap, 0);
-        let room = self.memory.layout().sizes.heap_bytes.checked_sub(tensor.raw.bytes());
+        let max_offset = self.memory.layout().sizes.heap_bytes.checked_sub(tensor.raw.bytes());
         let offset = tensor.raw.address.checked_sub(heap);
-        match offset.filter(|&offset| room.is_some_and(|room| offset <= room as u64)) {
+        match offset
+            .filter(|&offset| max_offset.is_some_and(|max_offset| offset <= max_offset as u64))
+        {
             None if matches!(tensor.origin, Origin::Unknown) && tensor.raw.len > 0 => {
                 Err(Error::invalid(
                     "a raw tensor is marked symmetric, but is not in this buffer's heap",

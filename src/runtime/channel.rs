@@ -48,7 +48,7 @@ impl Runtime {
             self.await_async_calls(id);
         }
         let channel = &self.channels[id];
-        let launching = channel.launching.lock();
+        let guard = channel.launch_lock.lock();
         let ticket = ChannelTicket {
             channel: self.memory.persistent.channel_address(id),
             progress: self.memory.persistent.progress_address(id),
@@ -62,9 +62,9 @@ impl Runtime {
         };
         if !call.skipped {
             let epoch = self.membership.view().epoch;
-            self.call_history.note(call.name, (id, channel.role), epoch, &ticket);
+            self.call_history.record(call.name, (id, channel.role), epoch, &ticket);
         }
-        (ticket, launching)
+        (ticket, guard)
     }
 
     /// Whether a call that has its claim may start before an earlier one on another stream has

@@ -11,7 +11,7 @@ use super::launch_log::LaunchLog;
 use crate::memory::{ChannelId, ChannelRole, ProgressPage};
 use crate::protocol::abi::ChannelTicket;
 
-const MOST_CALLS: usize = 256;
+const MAX_CALLS: usize = 256;
 
 /// How far a [`PastCall`] got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +75,7 @@ pub(crate) struct CallHistory {
 
 impl Default for CallHistory {
     fn default() -> Self {
-        let recent = Mutex::new(VecDeque::with_capacity(MOST_CALLS));
+        let recent = Mutex::new(VecDeque::with_capacity(MAX_CALLS));
         Self { tokens: AtomicU64::new(1), log: LaunchLog::default(), recent }
     }
 }
@@ -86,7 +86,7 @@ impl CallHistory {
         self.tokens.fetch_add(1, Relaxed)
     }
 
-    pub fn note(
+    pub fn record(
         &self,
         name: &'static str,
         (channel, role): (ChannelId, ChannelRole),
@@ -96,7 +96,7 @@ impl CallHistory {
         let ticket = (ticket.turn != 0).then_some((channel, ticket.turn));
         let state = ticket.map_or(CallState::Captured, |_| CallState::Unfinished);
         let (when, mut recent) = (Instant::now(), self.recent.lock());
-        if recent.len() == MOST_CALLS {
+        if recent.len() == MAX_CALLS {
             recent.pop_front();
         }
         recent.push_back(Entry { name, role, epoch, when, ticket, state });

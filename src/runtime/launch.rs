@@ -23,7 +23,7 @@ impl Runtime {
         call: CheckedCall<'_>,
     ) -> Result<()> {
         let grid = Grid { teams, num_sms: call.num_sms };
-        let launching = call.began.map(|_| now_ns());
+        let launch_began = call.began.map(|_| now_ns());
         self.proxy.iter().for_each(Proxy::wake);
         let (device, args) = (&self.memory.device, bytes_of(args));
         // SAFETY: the caller's contract; all other addresses are the buffer's own.
@@ -34,10 +34,10 @@ impl Runtime {
                 false => device.launch(kernel, args, grid, call.stream),
             }
         };
-        if let Some((began, launching)) = call.began.zip(launching) {
+        if let Some((began, launch_began)) = call.began.zip(launch_began) {
             let CheckedCall { name, token, capturing, stream, .. } = call;
             self.call_history.log.push(Launch {
-                span: launching..now_ns(),
+                span: launch_began..now_ns(),
                 thread: thread_id(),
                 stream: if capturing { None } else { self.memory.device.stream_id(stream) },
                 name,

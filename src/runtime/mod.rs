@@ -56,7 +56,7 @@ struct ChannelOrder {
     role: ChannelRole,
     /// Held across a call's launches, so that turns follow stream order. It keeps the stream of the
     /// last eager call.
-    launching: Mutex<usize>,
+    launch_lock: Mutex<usize>,
     /// The eager calls so far.
     turns: AtomicU64,
     /// The async calls that have not ended.
@@ -76,7 +76,7 @@ impl Runtime {
         let proxy = links.map(|(state, links)| Proxy::start(state, links, memory.clone()));
         let channels = PerChannel::new(memory.layout(), |channel| ChannelOrder {
             role: memory.layout().role(channel),
-            launching: Mutex::default(),
+            launch_lock: Mutex::default(),
             turns: AtomicU64::default(),
             async_calls: AtomicUsize::default(),
         });
@@ -117,7 +117,7 @@ impl Runtime {
     }
 
     /// The same, for a buffer that may as well end suspended.
-    pub fn last_status(&self) -> Result<()> {
+    pub fn status_ignoring_suspend(&self) -> Result<()> {
         self.membership.check()?;
         self.check_receives()
     }

@@ -45,7 +45,7 @@ pub(crate) fn copy_with_host(
     to_host: bool,
     stream: Stream<'_>,
 ) -> Result<()> {
-    let _in_place = persistent.paging.read();
+    let _paging = persistent.paging.read();
     refuse_capture(&*persistent.device, stream, "a copy to or from the host")?;
     let tensor = check(&*persistent.device, tensor, false)?;
     tensor.check_like(&host)?;

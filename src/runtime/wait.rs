@@ -13,34 +13,34 @@ const MAX_BACKOFF: Duration = Duration::from_millis(1);
 
 impl Runtime {
     /// Waits for the eager calls made so far, on all streams, while they keep completing.
-    pub fn drain(&self, call: &str, patience: Duration) -> Result<()> {
-        self.layout().channels().try_for_each(|channel| self.drain_channel(channel, call, patience))
+    pub fn drain(&self, call: &str, timeout: Duration) -> Result<()> {
+        self.layout().channels().try_for_each(|channel| self.drain_channel(channel, call, timeout))
     }
 
-    pub fn drain_channel(&self, channel: ChannelId, call: &str, patience: Duration) -> Result<()> {
-        let (goal, mut seen, mut deadline) = (self.turns(channel), 0, Deadline::after(patience));
+    pub fn drain_channel(&self, channel: ChannelId, call: &str, timeout: Duration) -> Result<()> {
+        let (issued, mut seen, mut deadline) = (self.turns(channel), 0, Deadline::after(timeout));
         loop {
             self.membership.check()?;
             match self.progress(channel).turn.load(Acquire) {
-                done if done >= goal => return Ok(()),
-                done if done > seen => (seen, deadline) = (done, Deadline::after(patience)),
+                done if done >= issued => return Ok(()),
+                done if done > seen => (seen, deadline) = (done, Deadline::after(timeout)),
                 _ if deadline.remaining().is_some() => {
                     std::thread::sleep(Duration::from_micros(50))
                 }
-                _ => return Err(self.still_busy(call, patience)),
+                _ => return Err(self.unresponsive(call, timeout)),
             }
         }
     }
 
     /// Waits until no eager call can be using memory whose tensor has been dropped, on this buffer
     /// or on one that borrowed it.
-    pub fn await_users(&self, call: &str) -> Result<()> {
-        let patience = self.membership.status.timeout();
-        self.drain(call, patience)?;
+    pub fn await_heap_users(&self, call: &str) -> Result<()> {
+        let timeout = self.membership.status.timeout();
+        self.drain(call, timeout)?;
         if self.memory.persistent.is_used_elsewhere.load(Relaxed)
-            && !self.memory.device.quiesce(patience)?
+            && !self.memory.device.quiesce(timeout)?
         {
-            return Err(self.still_busy(call, patience));
+            return Err(self.unresponsive(call, timeout));
         }
         Ok(())
     }
@@ -64,7 +64,7 @@ impl Runtime {
         }
     }
 
-    pub fn still_busy(&self, call: &str, waited: Duration) -> Error {
+    pub fn unresponsive(&self, call: &str, waited: Duration) -> Error {
         ErrorKind::Unresponsive { call: call.into(), peer: self.rank(), waited }.into()
     }
 }

@@ -55,7 +55,7 @@ impl<B: Backend> ElasticBuffer<B> {
         to: usize,
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
-        self.here(self.send_on(Path::To(to), Some(dict), &call.into()))
+        self.report(self.send_on(Path::To(to), Some(dict), &call.into()))
     }
 
     /// Waits for a dictionary from a pipeline peer. Its device tensors are allocated on the stream,
@@ -66,7 +66,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Dict<B>> {
         let from = from.into();
-        self.here(self.recv_on(Path::From(from.rank), from.gather, &call.into()))
+        self.report(self.recv_on(Path::From(from.rank), from.gather, &call.into()))
     }
 
     /// Gives every rank the dictionary of rank `root`, which alone must give one. It is collective.
@@ -77,7 +77,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Dict<B>> {
         let (path, call) = (Path::Broadcast { root }, call.into());
-        self.here(self.epoch_state()?.runtime.or_fail(match root == self.rank() {
+        self.report(self.epoch_state()?.runtime.or_fail(match root == self.rank() {
             true => self.send_on(path, dict, &call).map(|()| dict.cloned().unwrap_or_default()),
             false => self.recv_on(path, Gather::NONE, &call),
         }))
@@ -94,7 +94,7 @@ impl<B: Backend> ElasticBuffer<B> {
         to: usize,
         call: impl Into<Call<'a, B>>,
     ) -> Result<Pending<'static, B>> {
-        self.here(self.start(Path::To(to), Some(dict), Gather::NONE, &call.into()))
+        self.report(self.start(Path::To(to), Some(dict), Gather::NONE, &call.into()))
     }
 
     /// A [`recv_dict`](Self::recv_dict) that returns at once, as [`isend_dict`](Self::isend_dict)
@@ -105,7 +105,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Pending<'g, B>> {
         let from = from.into();
-        self.here(self.start(Path::From(from.rank), None, from.gather, &call.into()))
+        self.report(self.start(Path::From(from.rank), None, from.gather, &call.into()))
     }
 
     /// A [`broadcast_dict`](Self::broadcast_dict) that returns at once, likewise.
@@ -116,7 +116,7 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<Pending<'static, B>> {
         let started = self.start(Path::Broadcast { root }, dict, Gather::NONE, &call.into());
-        self.here(self.epoch_state()?.runtime.or_fail(started))
+        self.report(self.epoch_state()?.runtime.or_fail(started))
     }
 
     /// Sends any serde value, as a dictionary that has its [`Object`] under the empty key.
@@ -126,7 +126,7 @@ impl<B: Backend> ElasticBuffer<B> {
         to: usize,
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
-        self.send_dict(&self.here(wrap(value))?, to, call)
+        self.send_dict(&self.report(wrap(value))?, to, call)
     }
 
     /// Waits for what [`send_object`](Self::send_object) sent. A message of another type is an
@@ -136,7 +136,7 @@ impl<B: Backend> ElasticBuffer<B> {
         from: usize,
         call: impl Into<Call<'a, B>>,
     ) -> Result<T> {
-        self.here(unwrap(&self.recv_dict(from, call)?))
+        self.report(unwrap(&self.recv_dict(from, call)?))
     }
 
     /// Gives every rank the value of rank `root`, which alone must give one. It is collective.
@@ -147,8 +147,8 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<T> {
         let dict = value.filter(|_| root == self.rank()).map(wrap).transpose();
-        let dict = self.here(self.epoch_state()?.runtime.or_fail(dict))?;
-        self.here(unwrap(&self.broadcast_dict(dict.as_ref(), root, call)?))
+        let dict = self.report(self.epoch_state()?.runtime.or_fail(dict))?;
+        self.report(unwrap(&self.broadcast_dict(dict.as_ref(), root, call)?))
     }
 
     /// The engine, and the path's channel.
@@ -162,7 +162,7 @@ impl<B: Backend> ElasticBuffer<B> {
     fn send_on(&self, path: Path, dict: Option<&Dict<B>>, call: &Call<'_, B>) -> Result<()> {
         let (epoch, channel) = self.open_path(path, call)?;
         let (messages, runtime) = (&epoch.messages, &*epoch.runtime);
-        let (outgoing, _loans) = Outgoing::new(
+        let (outgoing, _borrows) = Outgoing::new(
             runtime,
             dict.ok_or_else(no_dict)?,
             path,
@@ -214,32 +214,33 @@ impl<B: Backend> ElasticBuffer<B> {
             (Arc::new(Completion::new(dict)), call.alloc_stream.cloned());
         let CallOptions { num_sms, no_deadline, .. } = call.options;
 
-        let theirs = (completion.clone(), alloc_stream.clone());
+        let for_worker = (completion.clone(), alloc_stream.clone());
         let async_call = move |stream: Stream<'_>, done: &dyn Fn()| {
             let runtime = &*messages.runtime;
-            let ((completion, alloc_stream), mut received) = (theirs, None);
+            let ((completion, alloc_stream), mut received) = (for_worker, None);
             let options =
                 CallOptions { num_sms, no_deadline, async_call: true, ..CallOptions::on(stream) };
             let mut run = || {
                 runtime.poll(|_| marker.as_ref().map_or(Ok(true), |marker| marker.is_reached()))?;
                 let message_stream = &mut MessageStream::open(&messages, path, channel, &options);
                 message_stream.one_at_a_time()?;
-                let announce =
-                    |header: &Arc<[u8]>| completion.post(|news| news.header = Some(header.clone()));
+                let on_header = |header: &Arc<[u8]>| {
+                    completion.update(|state| state.header = Some(header.clone()))
+                };
                 match &outgoing {
                     Some(outgoing) => runtime.or_fail(outgoing.send(message_stream)),
                     None => received.insert(Incoming::new(limits)).receive(
                         runtime,
                         message_stream,
                         (stream, alloc_stream.as_ref()),
-                        announce,
+                        on_header,
                     ),
                 }
             };
             // After a failure too, no kernel may still use a tensor when it is handed over.
             let outcome = run().and(runtime.memory.device.synchronize(stream));
-            completion.post(|news| {
-                (news.received, news.outcome) =
+            completion.update(|state| {
+                (state.received, state.outcome) =
                     (received, Some(outcome.map_err(|error| error.on(runtime.rank()))));
                 done();
             });
@@ -251,7 +252,7 @@ impl<B: Backend> ElasticBuffer<B> {
             limits,
             gather,
             alloc_stream,
-            early: None,
+            plain_entries: None,
             result: None,
             process: Default::default(),
         })

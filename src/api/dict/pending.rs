@@ -16,7 +16,7 @@ use crate::runtime::CallOptions;
 
 /// What a courier hands to the handle.
 pub(crate) struct Completion<B> {
-    pub news: Mutex<CompletionState<B>>,
+    pub state: Mutex<CompletionState<B>>,
     pub changed: Condvar,
 }
 
@@ -31,13 +31,13 @@ pub(crate) struct CompletionState<B> {
 
 impl<B> Completion<B> {
     pub fn new(sent: Option<Dict<B>>) -> Self {
-        let news = CompletionState { header: None, sent, received: None, outcome: None };
-        Self { news: Mutex::new(news), changed: Condvar::new() }
+        let state = CompletionState { header: None, sent, received: None, outcome: None };
+        Self { state: Mutex::new(state), changed: Condvar::new() }
     }
 
-    pub fn post(&self, change: impl FnOnce(&mut CompletionState<B>)) {
+    pub fn update(&self, change: impl FnOnce(&mut CompletionState<B>)) {
         sanitizer::release(self);
-        change(&mut self.news.lock());
+        change(&mut self.state.lock());
         self.changed.notify_all();
     }
 
@@ -46,10 +46,10 @@ impl<B> Completion<B> {
         &self,
         ready: impl Fn(&CompletionState<B>) -> bool,
     ) -> MutexGuard<'_, CompletionState<B>> {
-        let waiting = |news: &mut CompletionState<B>| news.outcome.is_none() && !ready(news);
-        let news = self.changed.wait_while(self.news.lock(), waiting);
+        let waiting = |state: &mut CompletionState<B>| state.outcome.is_none() && !ready(state);
+        let state = self.changed.wait_while(self.state.lock(), waiting);
         sanitizer::acquire(self);
-        news
+        state
     }
 }
 
@@ -65,7 +65,7 @@ pub struct Pending<'g, B> {
     pub(super) gather: Gather<'g, B>,
     pub(super) alloc_stream: Option<Arc<CudaStream>>,
     /// The entries without tensors, once they have been asked for.
-    pub(super) early: Option<Dict<B>>,
+    pub(super) plain_entries: Option<Dict<B>>,
     pub(super) result: Option<Result<Dict<B>>>,
     pub(super) process: Process,
 }
@@ -74,7 +74,7 @@ impl<B: Backend> Pending<'_, B> {
     /// Whether the transfer is over, well or not, so that [`wait`](Self::wait) waits for no peer of
     /// it.
     pub fn is_done(&self) -> bool {
-        !self.process.is_current() || self.completion.news.lock().outcome.is_some()
+        !self.process.is_current() || self.completion.state.lock().outcome.is_some()
     }
 
     /// Waits, and gives the dictionary that was sent or received. Later calls give the same at
@@ -98,16 +98,22 @@ impl<B: Backend> Pending<'_, B> {
     /// other is the [`wait`](Self::wait).
     pub fn get(&mut self, key: &str) -> Result<Option<&Value<B>>> {
         self.process.check()?;
-        if self.early.is_none() && self.result.is_none() {
-            let news =
-                self.completion.wait_for(|news| news.header.is_some() || news.sent.is_some());
+        if self.plain_entries.is_none() && self.result.is_none() {
+            let state =
+                self.completion.wait_for(|state| state.header.is_some() || state.sent.is_some());
             let read = |bytes| Header::check(bytes, self.limits)?.build([]);
-            self.early = news.header.as_deref().map(read).transpose()?;
+            self.plain_entries = state.header.as_deref().map(read).transpose()?;
         }
         if self.result.is_none()
-            && self.early.as_ref().is_some_and(|early| early.get(key).is_some())
+            && self
+                .plain_entries
+                .as_ref()
+                .is_some_and(|plain_entries| plain_entries.get(key).is_some())
         {
-            return Ok(self.early.as_ref().and_then(|early| early.get(key)));
+            return Ok(self
+                .plain_entries
+                .as_ref()
+                .and_then(|plain_entries| plain_entries.get(key)));
         }
         self.wait().map(|dict| dict.get(key))
     }
@@ -122,10 +128,10 @@ impl<B: Backend> Pending<'_, B> {
     }
 
     fn await_dict(&self) -> Result<Dict<B>> {
-        let mut news = self.completion.wait_for(|_| false);
+        let mut state = self.completion.wait_for(|_| false);
         let (sent, received, outcome) =
-            (news.sent.take(), news.received.take(), news.outcome.clone());
-        drop(news);
+            (state.sent.take(), state.received.take(), state.outcome.clone());
+        drop(state);
         outcome.transpose()?;
         let Some(mut received) = received else { return Ok(sent.unwrap_or_default()) };
         if received.has_slices() {
@@ -160,9 +166,9 @@ impl<B> Drop for Pending<'_, B> {
                 self.result.take(),
             ));
         }
-        let mut news = self.completion.news.lock();
-        if news.outcome.is_some() {
-            (news.sent, news.received) = (None, None);
+        let mut state = self.completion.state.lock();
+        if state.outcome.is_some() {
+            (state.sent, state.received) = (None, None);
         }
     }
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::network::{Network, Wiring};
+use super::network::{ConnectedNetwork, Network};
 use super::peer_info::PeerInfo;
-use super::{CALL, map_peers};
+use super::{SETUP, map_peers};
 use crate::base::{ByRank, RankSet, Result};
 use crate::bootstrap::{AddressBook, host_name};
 use crate::coll::LinkKind;
@@ -58,12 +58,12 @@ impl EpochBuilder<'_> {
             alias: local_config.host,
             process: std::process::id(),
             device: persistent.device.description().clone(),
-            place: config.places[rank].clone(),
+            routes: config.rank_routes[rank].clone(),
             slot_config: config.slot_config,
         };
-        let peer_infos = membership.all_gather(CALL, Ok(ours))?;
+        let peer_infos = membership.all_gather(SETUP, Ok(ours))?;
         for (peer, info) in peer_infos.iter() {
-            config.places[peer] = info.place.clone();
+            config.rank_routes[peer] = info.routes.clone();
             config.slot_config =
                 std::cmp::max_by_key(info.slot_config, config.slot_config, |slot_config| {
                     slot_config.0
@@ -73,10 +73,10 @@ impl EpochBuilder<'_> {
         let mut memory = EpochMemory {
             device: persistent.device.clone(),
             rank,
-            layouts: (0..config.places.len())
-                .map(|place| config.layout(place, view.members))
+            layouts: (0..config.rank_routes.len())
+                .map(|rank_slot| config.layout(rank_slot, view.members))
                 .collect(),
-            ranks: config.places.iter().map(|_| RankMemory::default()).collect(),
+            ranks: config.rank_routes.iter().map(|_| RankMemory::default()).collect(),
             pinned_status: None,
             imports: Default::default(),
             hosts: Hosts::default(),
@@ -96,31 +96,34 @@ impl EpochBuilder<'_> {
             Transport::Auto => view.members.without(local_config.unmappable),
             _ => RankSet::default(),
         };
-        let proxied = settled(&config, rank).and(config.places[rank].proxied);
+        let proxied = already_routed(&config, rank).and(config.rank_routes[rank].proxied);
         let mapped = map_peers::find_mapped(
             &mut memory,
             &network,
             &self.status_file,
             to_try.without(proxied),
         )?;
-        self.settle_routes(&mut config, &mut memory, &mapped, &peer_infos)?;
+        self.decide_routes(&mut config, &mut memory, &mapped, &peer_infos)?;
         map_peers::map_regions(&mut memory, membership, self.keeps_heap)?;
-        let wiring = network.connect(&mut memory)?;
-        let ranks = describe_ranks(&peer_infos, &memory, &wiring);
+        let connected = network.connect(&mut memory)?;
+        let ranks = describe_ranks(&peer_infos, &memory, &connected);
 
         let first_count = config.shared_config.first_count;
-        let deliveries =
+        let plans =
             RedeliveryPlan::plan((rank, memory.layout()), all_counts, undelivered, first_count);
-        let starts = RedeliveryPlan::starts(&deliveries, memory.layout(), all_counts, first_count);
-        membership.all_ok(CALL, memory.initialise(view.epoch, config.slot_config.1, &starts))?;
-        let num_sms =
-            local_config.num_sms.unwrap_or(share_of(&peer_infos[rank], &peer_infos, &config));
+        let starts = RedeliveryPlan::starts(&plans, memory.layout(), all_counts, first_count);
+        membership.all_ok(SETUP, memory.initialise(view.epoch, config.slot_config.1, &starts))?;
+        let num_sms = local_config.num_sms.unwrap_or(default_num_sms(
+            &peer_infos[rank],
+            &peer_infos,
+            &config,
+        ));
         let (history, limits) =
             (self.comm.call_history.clone(), (num_sms, local_config.allow_capture));
-        let runtime = Runtime::start(memory, membership.clone(), wiring.proxy, limits, history)?;
+        let runtime = Runtime::start(memory, membership.clone(), connected.proxy, limits, history)?;
         let epoch_state = Arc::new(EpochState::new(runtime, &config)?);
         // No rank may wait on the device while another still makes its streams.
-        membership.all_ok(CALL, Ok(()))?;
+        membership.all_ok(SETUP, Ok(()))?;
 
         // A barrier writes to every peer, which proves every link.
         let stream = persistent.device.own_stream();
@@ -128,40 +131,40 @@ impl EpochBuilder<'_> {
         epoch_state.runtime.or_fail(epoch_state.runtime.synchronize(stream))?;
         if view.epoch > 0 {
             // As above, since it pins memory.
-            membership.all_ok(CALL, Ok(()))?;
-            epoch_state.runtime.or_fail(epoch_state.replay(&deliveries))?;
+            membership.all_ok(SETUP, Ok(()))?;
+            epoch_state.runtime.or_fail(epoch_state.redeliver(&plans))?;
         }
-        let resume = |delivery: &RedeliveryPlan<'_>| Queue {
-            peer: delivery.peer,
-            sent: Position::at(&delivery.sent),
-            received: Position::at(&delivery.received),
+        let report = |plan: &RedeliveryPlan<'_>| Queue {
+            peer: plan.peer,
+            sent: Position::at(&plan.sent),
+            received: Position::at(&plan.received),
         };
         Ok(PendingEpoch {
             epoch_state,
             config,
             ranks,
             num_sms,
-            queues: deliveries.iter().map(resume).collect(),
+            queues: plans.iter().map(report).collect(),
         })
     }
 
     /// Writes whom each rank has `mapped` into the terms and the layouts. All ranks decide alike.
-    fn settle_routes(
+    fn decide_routes(
         &self,
         config: &mut EpochConfig,
         memory: &mut EpochMemory,
         mapped: &[RankSet],
         peer_infos: &ByRank<PeerInfo>,
     ) -> Result<()> {
-        let (active, capacity) = (self.membership.view().members, config.places.len());
+        let (active, capacity) = (self.membership.view().members, config.rank_routes.len());
         let may_map = config.shared_config.transport == Transport::Auto || capacity == 1;
         let all_mapped = may_map && active.iter().all(|rank| mapped[rank] == active);
-        let is_bound = config.topology.as_ref().is_some_and(|topology| topology.all_mapped);
+        let must_map_all = config.topology.as_ref().is_some_and(|topology| topology.all_mapped);
         for rank in active.iter() {
-            let needed = if is_bound {
+            let needed = if must_map_all {
                 active
             } else {
-                settled(config, rank).and(active).without(config.places[rank].proxied)
+                already_routed(config, rank).and(active).without(config.rank_routes[rank].proxied)
             };
             if let Some(peer) = needed.without(mapped[rank]).first() {
                 let reason =
@@ -172,18 +175,18 @@ impl EpochBuilder<'_> {
         let vacant = RankSet::all(capacity).without(active);
         for rank in active.iter() {
             // Spare places are taken to be like the founders' peers.
-            let remembered = match &config.topology {
+            let vacant_proxied = match &config.topology {
                 None if all_mapped => RankSet::default(),
                 None => vacant,
-                Some(_) => config.places[rank].proxied.and(vacant),
+                Some(_) => config.rank_routes[rank].proxied.and(vacant),
             };
-            let RankRoutes { proxied, .. } = &mut config.places[rank];
-            *proxied = active.without(mapped[rank]).or(remembered);
+            let RankRoutes { proxied, .. } = &mut config.rank_routes[rank];
+            *proxied = active.without(mapped[rank]).or(vacant_proxied);
         }
         memory.hosts = Hosts::of(active, mapped);
         if config.topology.is_none() {
-            config.topology = Some(form_topology(config, peer_infos, all_mapped, &memory.hosts));
-            warn_of_sharing(memory.rank, peer_infos, config);
+            config.topology = Some(plan_topology(config, peer_infos, all_mapped, &memory.hosts));
+            warn_of_shared_gpu(memory.rank, peer_infos, config);
         }
         config.members = active;
         memory.moe_hierarchical =
@@ -194,32 +197,32 @@ impl EpochBuilder<'_> {
 }
 
 /// The ranks with which this one has a route already. Undelivered messages need it to stay.
-fn settled(config: &EpochConfig, rank: usize) -> RankSet {
+fn already_routed(config: &EpochConfig, rank: usize) -> RankSet {
     if config.members.contains(rank) { config.members } else { RankSet::default() }
 }
 
 fn describe_ranks(
     peer_infos: &ByRank<PeerInfo>,
     memory: &EpochMemory,
-    wiring: &Wiring,
+    connected: &ConnectedNetwork,
 ) -> BTreeMap<usize, RankInfo> {
     let describe = |rank: usize, info: &PeerInfo| RankInfo {
         host: info.host.clone(),
         device: info.device.name.clone(),
         device_uuid: info.device.uuid.clone(),
-        route: wiring.routes.route(memory.rank, rank),
-        relays: wiring.routes.relays(memory.rank, rank).collect(),
-        link: wiring
+        route: connected.routes.route(memory.rank, rank),
+        relays: connected.routes.relays(memory.rank, rank).collect(),
+        link: connected
             .proxy
             .as_ref()
-            .map(|(board, _)| board.ways[board.ways[rank].hop].name.clone())
+            .map(|(state, _)| state.ways[state.ways[rank].hop].name.clone())
             .filter(|name| !name.is_empty()),
         gpudirect: memory.layouts[rank].gpudirect,
     };
     peer_infos.iter().map(|(rank, info)| (rank, describe(rank, info))).collect()
 }
 
-fn sharers_of(info: &PeerInfo, peer_infos: &ByRank<PeerInfo>) -> RankSet {
+fn ranks_on_same_gpu(info: &PeerInfo, peer_infos: &ByRank<PeerInfo>) -> RankSet {
     peer_infos
         .iter()
         .filter(|(_, other)| other.device.uuid == info.device.uuid)
@@ -230,14 +233,17 @@ fn sharers_of(info: &PeerInfo, peer_infos: &ByRank<PeerInfo>) -> RankSet {
 /// A rank's default SM budget. All ranks' spinning kernels must fit on a shared GPU together. Where
 /// a split group's ranks share one, the other groups' are taken to do likewise, and so are those
 /// that may yet join.
-fn share_of(info: &PeerInfo, peer_infos: &ByRank<PeerInfo>, config: &EpochConfig) -> usize {
-    let (sharers, vacant) =
-        (sharers_of(info, peer_infos).len(), config.places.len() - peer_infos.values().count());
-    let rivals = if sharers > 1 { (sharers + vacant) * config.shared_config.num_groups } else { 1 };
-    (info.device.num_sms / rivals).clamp(1, DEFAULT_SMS)
+fn default_num_sms(info: &PeerInfo, peer_infos: &ByRank<PeerInfo>, config: &EpochConfig) -> usize {
+    let (sharers, vacant) = (
+        ranks_on_same_gpu(info, peer_infos).len(),
+        config.rank_routes.len() - peer_infos.values().count(),
+    );
+    let num_sharing =
+        if sharers > 1 { (sharers + vacant) * config.shared_config.num_groups } else { 1 };
+    (info.device.num_sms / num_sharing).clamp(1, DEFAULT_SMS)
 }
 
-fn form_topology(
+fn plan_topology(
     config: &EpochConfig,
     peer_infos: &ByRank<PeerInfo>,
     all_mapped: bool,
@@ -247,7 +253,9 @@ fn form_topology(
     let link = match (all_mapped, first.device.uuid.is_some()) {
         (false, _) => LinkKind::Proxy,
         (true, false) => LinkKind::HostMemory,
-        (true, true) if sharers_of(first, peer_infos).len() == peer_infos.values().count() => {
+        (true, true)
+            if ranks_on_same_gpu(first, peer_infos).len() == peer_infos.values().count() =>
+        {
             LinkKind::OneGpu
         }
         (true, true) => LinkKind::PeerAccess,
@@ -257,21 +265,21 @@ fn form_topology(
         link,
         typical_sms: peer_infos
             .values()
-            .map(|info| share_of(info, peer_infos, config))
+            .map(|info| default_num_sms(info, peer_infos, config))
             .fold(DEFAULT_SMS, usize::min),
-        hosts: Some(hosts.clone()).filter(|hosts| hosts.is_worthwhile(config.places.len())),
+        hosts: Some(hosts.clone()).filter(|hosts| hosts.is_worthwhile(config.rank_routes.len())),
     }
 }
 
-fn warn_of_sharing(rank: usize, peer_infos: &ByRank<PeerInfo>, config: &EpochConfig) {
+fn warn_of_shared_gpu(rank: usize, peer_infos: &ByRank<PeerInfo>, config: &EpochConfig) {
     let ours = &peer_infos[rank];
-    let sharers = sharers_of(ours, peer_infos);
+    let sharers = ranks_on_same_gpu(ours, peer_infos);
     if ours.device.uuid.is_none() || sharers.len() == 1 || sharers.first() != Some(rank) {
         return;
     }
-    let (name, share) = (&ours.device.name, share_of(ours, peer_infos, config));
+    let (name, num_sms) = (&ours.device.name, default_num_sms(ours, peer_infos, config));
     tracing::warn!(
-        "ranks {:?} share one {name}, with {share} SMs each by default",
+        "ranks {:?} share one {name}, with {num_sms} SMs each by default",
         sharers.to_vec()
     );
     // Streams of one process share a few hardware queues, where one rank's kernel can get stuck

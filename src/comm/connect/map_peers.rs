@@ -3,9 +3,9 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use super::CALL;
+use super::SETUP;
 use super::network::Network;
-use super::pages::{back, missing_descriptor};
+use super::pages::{allocate_and_map, missing_descriptor};
 use crate::base::{RankSet, Result};
 use crate::device::SharedMemory;
 use crate::membership::Membership;
@@ -23,19 +23,19 @@ pub(crate) fn find_mapped(
 ) -> Result<Vec<RankSet>> {
     let (rank, membership, whole) =
         (memory.rank, network.membership, 0..memory.layout().region_bytes(Region::Control));
-    let neighbours = network.neighbours(rank);
+    let local_ranks = network.local_ranks(rank);
     let control = memory.device.pin(&membership.status.0).and_then(|pinned| {
         memory.pinned_status = Some(pinned);
         let name = memory.reserve(rank, Region::Control, None)?;
         Ok((name, memory.pages(rank, Region::Control)?.create(whole.clone())?))
     });
     let names =
-        membership.all_gather(CALL, control.as_ref().map(|ours| ours.0).map_err(Clone::clone))?;
+        membership.all_gather(SETUP, control.as_ref().map(|ours| ours.0).map_err(Clone::clone))?;
     let (_, control) = control?;
 
-    let mut reach = Ok(Vec::new());
-    let mut take = |peer: usize, files: Vec<OwnedFd>| -> Result<bool> {
-        if !neighbours.contains(peer) {
+    let mut mapped = Ok(Vec::new());
+    let mut try_map = |peer: usize, files: Vec<OwnedFd>| -> Result<bool> {
+        if !local_ranks.contains(peer) {
             return Ok(false);
         }
         let [status, control] = files.try_into().map_err(|_| missing_descriptor(peer))?;
@@ -57,22 +57,24 @@ pub(crate) fn find_mapped(
         }
     };
     membership.pass_descriptors(
-        CALL,
+        SETUP,
         |peer| {
             [status, &control]
                 .into_iter()
-                .filter(|_| neighbours.contains(peer))
+                .filter(|_| local_ranks.contains(peer))
                 .map(AsFd::as_fd)
                 .collect()
         },
-        |peer, files| match (take(peer, files), &mut reach) {
-            (Ok(true), Ok(reach)) => reach.push(peer),
-            (Err(error), _) => reach = Err(error),
+        |peer, files| match (try_map(peer, files), &mut mapped) {
+            (Ok(true), Ok(mapped)) => mapped.push(peer),
+            (Err(error), _) => mapped = Err(error),
             _ => {}
         },
     )?;
 
-    Ok(mutual(&membership.all_gather(CALL, reach.map(RankSet::from_iter))?.or(RankSet::default())))
+    Ok(mutual(
+        &membership.all_gather(SETUP, mapped.map(RankSet::from_iter))?.or(RankSet::default()),
+    ))
 }
 
 /// Allocates the regions that come after the routes, and maps those of the mapped peers. The heap
@@ -97,20 +99,20 @@ pub(crate) fn map_regions(
                 .map(|region| memory.reserve(rank, region, None))
                 .collect::<Result<Vec<Name>>>()
         });
-    let all = membership.all_gather(CALL, names.map(|names| (names, keeps_heap)))?;
+    let all = membership.all_gather(SETUP, names.map(|names| (names, keeps_heap)))?;
     let reserve = |peer: usize| {
         let mut regions = DATA_REGIONS.into_iter().zip(&all[peer].0);
         regions.try_for_each(|(region, &name)| memory.reserve(peer, region, Some(name)).map(drop))
     };
     membership
-        .all_ok(CALL, layout.mapped.without(RankSet::of(rank)).iter().try_for_each(reserve))?;
+        .all_ok(SETUP, layout.mapped.without(RankSet::of(rank)).iter().try_for_each(reserve))?;
 
     let keeps_heap = all.values().all(|(_, keeps_heap)| *keeps_heap);
 
-    back(
+    allocate_and_map(
         memory,
         membership,
-        CALL,
+        SETUP,
         &memory.pieces(|piece| piece.region != Region::Heap || !keeps_heap),
     )?;
     persistent.set_mapped_for(Some(layout.active));

@@ -17,14 +17,14 @@ use crate::base::Result;
 use crate::device::SharedMemory;
 use crate::memory::{Layout, StatusPage};
 
-pub(crate) const CALL: &str = "set-up";
+pub(crate) const SETUP: &str = "set-up";
 /// Allocating and mapping take their time, however short the caller's limit for operations.
-pub(crate) const LEAST_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const MIN_SETUP_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A status page for an epoch, and its descriptor.
 pub(crate) fn status_page(layout: &Layout, timeout: Duration) -> Result<(StatusPage, OwnedFd)> {
     let (memory, file) = SharedMemory::create(layout.status_bytes())?;
     let status = StatusPage(Arc::new(memory));
-    status.set_timeout(timeout.max(LEAST_TIMEOUT));
+    status.set_timeout(timeout.max(MIN_SETUP_TIMEOUT));
     Ok((status, file))
 }

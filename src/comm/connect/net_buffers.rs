@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::CALL;
+use super::SETUP;
 use super::pages::missing_descriptor;
 use crate::base::{Error, RankSet, Result, env};
 use crate::bootstrap::random;
@@ -20,7 +20,7 @@ const GPUDIRECT: &str = "EBUF_GPUDIRECT";
 
 /// What the other ranks need to know of it.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Inboxes {
+pub(crate) struct NetBufferInfo {
     pub segment: u64,
     /// The network region's address and name, if there is one.
     pub network: Option<(u64, Name)>,
@@ -32,16 +32,16 @@ pub(crate) struct Inboxes {
 pub(crate) fn allocate(
     memory: &mut EpochMemory,
     mut fabric: Option<&mut Fabric>,
-    only_cabled: bool,
-) -> Result<(Result<Inboxes, String>, Vec<OwnedFd>)> {
+    all_linked: bool,
+) -> Result<(Result<NetBufferInfo, String>, Vec<OwnedFd>)> {
     let rank = memory.rank;
     let mut gpudirect = None;
     if let Some(fabric) = &mut fabric {
-        gpudirect = match obstacle(memory, fabric, only_cabled)? {
-            Some(obstacle) => Err(obstacle.into()),
-            None => allocate_direct(memory, fabric).map_err(|error| error.to_string()),
+        gpudirect = match gpudirect_obstacle(memory, fabric, all_linked)? {
+            Some(reason) => Err(reason.into()),
+            None => allocate_gpudirect(memory, fabric).map_err(|error| error.to_string()),
         }
-        .inspect_err(|reason| tell_of_staging(memory, reason))
+        .inspect_err(|reason| log_no_gpudirect(memory, reason))
         .ok();
     }
     if gpudirect.is_none() {
@@ -51,7 +51,7 @@ pub(crate) fn allocate(
     }
     let layout = memory.layout().clone();
     if layout.proxy_bytes() == 0 {
-        return Ok((Ok(Inboxes::default()), Vec::new()));
+        return Ok((Ok(NetBufferInfo::default()), Vec::new()));
     }
     let (segment, address, file) = memory.persistent.segment(layout.proxy_bytes())?;
     // The home keeps it pinned.
@@ -59,21 +59,21 @@ pub(crate) fn allocate(
     memory.ranks[rank].proxy = Some(segment.clone());
     let base = segment.address();
     Ok(match gpudirect {
-        Some((inboxes, network)) => (Ok(Inboxes { segment: base, ..inboxes }), vec![file, network]),
+        Some((info, network)) => (Ok(NetBufferInfo { segment: base, ..info }), vec![file, network]),
         None => {
             let [inboxes, staging] = layout.data_spans();
             let exposure = Exposure { base, inboxes, staging, dma_buf: None, owner: segment };
             let keys = fabric.map_or(Ok(Keys::new()), |fabric| fabric.expose(&exposure));
-            (keys.map(|keys| Inboxes { segment: base, network: None, keys }), vec![file])
+            (keys.map(|keys| NetBufferInfo { segment: base, network: None, keys }), vec![file])
         }
     })
 }
 
 /// Why NICs should not be given the device's memory.
-fn obstacle(
+fn gpudirect_obstacle(
     memory: &EpochMemory,
     fabric: &Fabric,
-    only_cabled: bool,
+    all_linked: bool,
 ) -> Result<Option<&'static str>> {
     let always = match env::text(GPUDIRECT).map(|value| value.to_lowercase()).as_deref() {
         None | Some("auto") => false,
@@ -86,7 +86,7 @@ fn obstacle(
     Ok(match () {
         _ if memory.layout().data_spans()[0].is_empty() => Some(""),
         _ if !always && memory.device.description().uuid.is_none() => Some(""),
-        _ if !only_cabled => Some("not every proxied peer has an RDMA link of its own"),
+        _ if !all_linked => Some("not every proxied peer has an RDMA link of its own"),
         _ if !always && !fabric.is_near_gpu() => {
             Some("the NIC is under another PCIe root than the GPU")
         }
@@ -94,7 +94,7 @@ fn obstacle(
     })
 }
 
-fn tell_of_staging(memory: &EpochMemory, reason: &str) {
+fn log_no_gpudirect(memory: &EpochMemory, reason: &str) {
     if !reason.is_empty() {
         tracing::warn!(
             "rank {} has no GPUDirect, and goes through pinned host memory: {reason}",
@@ -103,7 +103,10 @@ fn tell_of_staging(memory: &EpochMemory, reason: &str) {
     }
 }
 
-fn allocate_direct(memory: &mut EpochMemory, fabric: &mut Fabric) -> Result<(Inboxes, OwnedFd)> {
+fn allocate_gpudirect(
+    memory: &mut EpochMemory,
+    fabric: &mut Fabric,
+) -> Result<(NetBufferInfo, OwnedFd)> {
     let rank = memory.rank;
     memory.layouts[rank].gpudirect = true;
     let name = memory.reserve(rank, Region::Network, None)?;
@@ -123,12 +126,12 @@ fn allocate_direct(memory: &mut EpochMemory, fabric: &mut Fabric) -> Result<(Inb
             "{reason}; that takes NVIDIA's open kernel module or nvidia-peermem"
         ))
     })?;
-    prove_direct(memory, fabric)?;
-    Ok((Inboxes { segment: 0, network: Some((base, name)), keys }, file))
+    verify_gpudirect(memory, fabric)?;
+    Ok((NetBufferInfo { segment: 0, network: Some((base, name)), keys }, file))
 }
 
 /// Registering can succeed where an IOMMU or ACS then keeps the bytes from arriving.
-fn prove_direct(memory: &EpochMemory, fabric: &Fabric) -> Result<()> {
+fn verify_gpudirect(memory: &EpochMemory, fabric: &Fabric) -> Result<()> {
     let [inbox, staging] = memory.layout().data_spans().map(|span| span.start);
     let [to, from] = [inbox, staging].map(|offset| memory.at(memory.rank, Region::Network, offset));
     for echo in fabric.echoes(from, to, size_of::<u64>()) {
@@ -146,19 +149,19 @@ fn prove_direct(memory: &EpochMemory, fabric: &Fabric) -> Result<()> {
 pub(crate) fn share(
     memory: &mut EpochMemory,
     membership: &Membership,
-    (files, all): (&[OwnedFd], &[Inboxes]),
+    (files, all): (&[OwnedFd], &[NetBufferInfo]),
     unmapped: RankSet,
-    mates: RankSet,
+    moe_readers: RankSet,
 ) -> Result<()> {
-    let is_wanted = |peer: usize| unmapped.contains(peer) || mates.contains(peer);
-    let mut take = |peer: usize, files: Vec<OwnedFd>| {
+    let is_wanted = |peer: usize| unmapped.contains(peer) || moe_readers.contains(peer);
+    let mut map_peer = |peer: usize, files: Vec<OwnedFd>| {
         let mut files = files.into_iter();
         let mut next = || files.next().ok_or_else(|| missing_descriptor(peer));
         let layout = memory.layouts[peer].clone();
         let segment = memory.ranks[peer]
             .proxy
             .insert(Arc::new(SharedMemory::map(next()?, layout.proxy_bytes())?));
-        if mates.contains(peer) {
+        if moe_readers.contains(peer) {
             memory.ranks[peer].pinned_proxy = Some(memory.device.pin(segment)?);
             if let Some((_, name)) = all[peer].network {
                 memory.reserve(peer, Region::Network, Some(name))?;
@@ -171,13 +174,13 @@ pub(crate) fn share(
     };
     let mut outcome = Ok(());
     membership.pass_descriptors(
-        CALL,
+        SETUP,
         |peer| files.iter().filter(|_| is_wanted(peer)).map(AsFd::as_fd).collect(),
         |peer, files| {
             if outcome.is_ok() && is_wanted(peer) {
-                outcome = take(peer, files);
+                outcome = map_peer(peer, files);
             }
         },
     )?;
-    membership.all_ok(CALL, outcome)
+    membership.all_ok(SETUP, outcome)
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::net_buffers::Inboxes;
+use super::net_buffers::NetBufferInfo;
 use super::peer_info::PeerInfo;
-use super::{CALL, net_buffers};
+use super::{SETUP, net_buffers};
 use crate::base::{ByRank, Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::{AddressBook, Agree, Sockets, mesh};
 use crate::membership::Membership;
@@ -17,8 +17,8 @@ use crate::transport::{Links, PeerRoute, ProxyState, Route, Routes, SharedOutlet
 
 /// How long the proxy spins after its last work. Host kernels wake it, and need its core. A GPU
 /// cannot wake it, so there it spins through the gaps between a model's layers.
-const EAGER_ON_HOST: Duration = Duration::from_micros(50);
-const EAGER_ON_GPU: Duration = Duration::from_millis(5);
+const SPIN_ON_CPU: Duration = Duration::from_micros(50);
+const SPIN_ON_GPU: Duration = Duration::from_millis(5);
 
 pub(crate) struct Network<'a> {
     pub address_book: &'a AddressBook,
@@ -30,7 +30,7 @@ pub(crate) struct Network<'a> {
 /// Within a set-up.
 impl Agree for Membership {
     fn agree<T: Serialize + DeserializeOwned>(&self, ours: Result<T>) -> Result<ByRank<T>> {
-        self.all_gather(CALL, ours)
+        self.all_gather(SETUP, ours)
     }
 
     fn is_sound(&self) -> bool {
@@ -39,14 +39,14 @@ impl Agree for Membership {
 }
 
 /// What set-up hands to the proxy.
-pub(crate) struct Wiring {
+pub(crate) struct ConnectedNetwork {
     pub routes: Routes,
     pub proxy: Option<(ProxyState, Links)>,
 }
 
 impl Network<'_> {
     /// The ranks on this one's host, itself among them.
-    pub fn neighbours(&self, rank: usize) -> RankSet {
+    pub fn local_ranks(&self, rank: usize) -> RankSet {
         let sites = &self.address_book.sites;
         self.membership.view().members.filter(|peer| {
             sites[peer].is_beside(&sites[rank])
@@ -54,20 +54,24 @@ impl Network<'_> {
         })
     }
 
-    pub fn connect(&self, memory: &mut EpochMemory) -> Result<Wiring> {
+    pub fn connect(&self, memory: &mut EpochMemory) -> Result<ConnectedNetwork> {
         let (rank, count, active) = (memory.rank, memory.layouts.len(), memory.layout().active);
-        let by_place = |of: &dyn Fn(usize) -> RankSet| -> Vec<_> {
-            (0..count)
-                .map(|place| if active.contains(place) { of(place) } else { RankSet::default() })
-                .collect()
-        };
-        let mapped = by_place(&|rank| memory.layouts[rank].mapped);
-        let proxied =
-            by_place(&|rank| Routes::proxied(self.transport, rank, active, self.neighbours(rank)));
-        let uncabled = vec![RankSet::default(); count];
+        let by_rank_slot =
+            |of: &dyn Fn(usize) -> RankSet| -> Vec<_> {
+                (0..count)
+                    .map(|rank_slot| {
+                        if active.contains(rank_slot) { of(rank_slot) } else { RankSet::default() }
+                    })
+                    .collect()
+            };
+        let mapped = by_rank_slot(&|rank| memory.layouts[rank].mapped);
+        let proxied = by_rank_slot(&|rank| {
+            Routes::proxied(self.transport, rank, active, self.local_ranks(rank))
+        });
+        let no_links = vec![RankSet::default(); count];
         if memory.layout().all_mapped {
-            return Ok(Wiring {
-                routes: Routes::new(active, &mapped, &proxied, &uncabled),
+            return Ok(ConnectedNetwork {
+                routes: Routes::new(active, &mapped, &proxied, &no_links),
                 proxy: None,
             });
         }
@@ -80,23 +84,24 @@ impl Network<'_> {
 
         // Each round that does not end this takes some rank's links away.
         let (routes, files, all) = loop {
-            let cabled = fabric.as_ref().map_or(&uncabled, |fabric| &fabric.cabled);
-            let (routes, cables) = (Routes::new(active, &mapped, &proxied, cabled), cabled[rank]);
+            let direct_links = fabric.as_ref().map_or(&no_links, |fabric| &fabric.cabled);
+            let (routes, linked_peers) =
+                (Routes::new(active, &mapped, &proxied, direct_links), direct_links[rank]);
             let allocated = self.check_routes(&routes, fabric.as_ref()).and_then(|()| {
-                let only_cabled = cables == memory.layout().active_proxied();
+                let all_linked = linked_peers == memory.layout().active_proxied();
                 net_buffers::allocate(
                     memory,
-                    fabric.as_mut().filter(|_| cables.len() > 0),
-                    only_cabled,
+                    fabric.as_mut().filter(|_| linked_peers.len() > 0),
+                    all_linked,
                 )
             });
             let all = self
                 .membership
                 .all_gather(
-                    CALL,
+                    SETUP,
                     allocated.as_ref().map(|(ours, _)| ours.clone()).map_err(Error::clone),
                 )?
-                .or(Ok(Inboxes::default()));
+                .or(Ok(NetBufferInfo::default()));
             if let Ok(all) = all.iter().cloned().collect::<Result<Vec<_>, _>>() {
                 break (routes, allocated?.1, all);
             }
@@ -106,25 +111,28 @@ impl Network<'_> {
                 fabric.iter_mut().for_each(|fabric| fabric.cut_off(peer, reason.clone()));
             }
         };
-        self.tell_of_fallbacks(&routes, fabric.as_ref());
+        self.log_fallbacks(&routes, fabric.as_ref());
         for (layout, theirs) in memory.layouts.iter_mut().zip(&all) {
             layout.gpudirect = theirs.network.is_some();
         }
         let has_moe = memory.layout().sizes.slabs.batches > 0;
-        let mates = mapped[rank].filter(|mate| mate != rank && has_moe && memory.moe_hierarchical);
+        let moe_readers =
+            mapped[rank].filter(|reader| reader != rank && has_moe && memory.moe_hierarchical);
         net_buffers::share(
             memory,
             self.membership,
             (&files, &all),
             routes.peers_by(rank, Route::Proxy),
-            mates,
+            moe_readers,
         )?;
 
         let sockets = self.connect_tcp(&routes)?;
-        let linked = link(memory, &routes, sockets, fabric, &all);
-        let (links, names) = self.membership.all_ok(CALL, linked)?;
-        Ok(Wiring {
-            proxy: self.board(memory, &routes, names, mates).map(|board| (board, links)),
+        let linked = make_links(memory, &routes, sockets, fabric, &all);
+        let (links, names) = self.membership.all_ok(SETUP, linked)?;
+        Ok(ConnectedNetwork {
+            proxy: self
+                .proxy_state(memory, &routes, names, moe_readers)
+                .map(|state| (state, links)),
             routes,
         })
     }
@@ -150,8 +158,8 @@ impl Network<'_> {
     }
 
     fn check_routes(&self, routes: &Routes, fabric: Option<&Fabric>) -> Result<()> {
-        let lacking = routes.peers_by(self.address_book.rank, Route::Tcp).first();
-        match lacking.zip(fabric).filter(|_| self.transport == Transport::Verbs) {
+        let first_by_tcp = routes.peers_by(self.address_book.rank, Route::Tcp).first();
+        match first_by_tcp.zip(fabric).filter(|_| self.transport == Transport::Verbs) {
             None => Ok(()),
             Some((peer, fabric)) => {
                 let (host, reason) = (self.peer_infos[peer].host.clone(), fabric.reason(peer));
@@ -161,14 +169,14 @@ impl Network<'_> {
     }
 
     /// Of a host's ranks that fare alike, the first speaks.
-    fn tell_of_fallbacks(&self, routes: &Routes, fabric: Option<&Fabric>) {
+    fn log_fallbacks(&self, routes: &Routes, fabric: Option<&Fabric>) {
         let rank = self.address_book.rank;
         let by_tcp = routes.peers_by(rank, Route::Tcp);
-        let speaker = self
-            .neighbours(rank)
+        let first_alike = self
+            .local_ranks(rank)
             .iter()
             .find(|&other| routes.peers_by(other, Route::Tcp) == by_tcp);
-        let Some(fabric) = fabric.filter(|_| speaker == Some(rank)) else {
+        let Some(fabric) = fabric.filter(|_| first_alike == Some(rank)) else {
             return;
         };
         if let Some(first) = by_tcp.first() {
@@ -186,16 +194,16 @@ impl Network<'_> {
     }
 
     /// `None` if this rank has no proxied peer.
-    fn board(
+    fn proxy_state(
         &self,
         memory: &EpochMemory,
         routes: &Routes,
         names: Vec<(usize, String)>,
-        mates: RankSet,
+        moe_readers: RankSet,
     ) -> Option<ProxyState> {
         let (rank, layout, reporter) = (memory.rank, memory.layout(), self.membership.clone());
         let segment = memory.ranks[rank].proxy.clone()?;
-        let way = |peer: usize| PeerRoute {
+        let peer_route = |peer: usize| PeerRoute {
             parts: layout.active_proxied().contains(peer).then(|| {
                 layout.parts(peer, segment.address(), memory.at(rank, Region::Network, 0))
             }),
@@ -209,7 +217,7 @@ impl Network<'_> {
                 .fold(0, |mask, relay| mask | 1 << relay),
             name: String::new(),
         };
-        let mut ways: Vec<_> = (0..memory.layouts.len()).map(way).collect();
+        let mut ways: Vec<_> = (0..memory.layouts.len()).map(peer_route).collect();
         names.into_iter().for_each(|(peer, name)| ways[peer].name = name);
         let passes = |&(source, target): &(usize, usize)| {
             routes.relays(source, target).any(|relay| relay == rank)
@@ -219,13 +227,16 @@ impl Network<'_> {
             ways,
             relays: routes.pairs().filter(passes).collect(),
             status: self.membership.status.clone(),
-            readers: mates.iter().filter_map(|mate| memory.ranks[mate].status.clone()).collect(),
+            readers: moe_readers
+                .iter()
+                .filter_map(|reader| memory.ranks[reader].status.clone())
+                .collect(),
             segment,
             queue_depth: layout.sizes.queue_depth,
             eager: if memory.device.description().uuid.is_some() {
-                EAGER_ON_GPU
+                SPIN_ON_GPU
             } else {
-                EAGER_ON_HOST
+                SPIN_ON_CPU
             },
             on_error: Box::new(move |error| drop(reporter.fail(error))),
             shared: Default::default(),
@@ -234,12 +245,12 @@ impl Network<'_> {
 }
 
 /// The links to all neighbours, and the names of those over a network.
-fn link(
+fn make_links(
     memory: &EpochMemory,
     routes: &Routes,
     sockets: Vec<tcp::Pair>,
     fabric: Option<Fabric>,
-    all: &[Inboxes],
+    all: &[NetBufferInfo],
 ) -> Result<(Links, Vec<(usize, String)>)> {
     let rank = memory.rank;
     let mut links = Links { outlets: all.iter().map(|_| None).collect(), inlets: Vec::new() };
@@ -254,7 +265,7 @@ fn link(
     let mut names = tcp::attach(sockets, &mut links)?;
     if let Some(fabric) = fabric {
         let theirs = |peer: usize| {
-            let Inboxes { segment, network, keys } = &all[peer];
+            let NetBufferInfo { segment, network, keys } = &all[peer];
             (
                 memory.layouts[peer].parts(rank, *segment, network.map_or(0, |network| network.0)),
                 keys,

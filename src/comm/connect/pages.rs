@@ -14,7 +14,7 @@ pub(crate) fn missing_descriptor(peer: usize) -> Error {
 
 /// Allocates this rank's pieces, and maps those of its mapped peers, in place of what is there.
 /// `pieces` is by place. Symmetric tensors keep their values.
-pub(crate) fn back(
+pub(crate) fn allocate_and_map(
     memory: &EpochMemory,
     membership: &Membership,
     call: &str,
@@ -30,8 +30,8 @@ pub(crate) fn back(
     for round in 0..rounds {
         let batch =
             |rank: usize| pieces[rank].iter().skip(round * MAX_DESCRIPTORS).take(MAX_DESCRIPTORS);
-        let files: Vec<OwnedFd> =
-            membership.all_ok(call, batch(rank).map(|piece| renew(memory, piece)).collect())?;
+        let files: Vec<OwnedFd> = membership
+            .all_ok(call, batch(rank).map(|piece| replace_pages(memory, piece)).collect())?;
 
         let mut outcome = Ok(());
         membership.pass_descriptors(
@@ -54,10 +54,10 @@ pub(crate) fn back(
 }
 
 /// Puts fresh pages behind one of our pieces. Whoever has the old ones can no longer reach us.
-fn renew(memory: &EpochMemory, piece: &Piece) -> Result<OwnedFd> {
+fn replace_pages(memory: &EpochMemory, piece: &Piece) -> Result<OwnedFd> {
     let (device, pages, range) =
         (&memory.device, memory.pages(memory.rank, piece.region)?, piece.bytes.clone());
-    let _moving = memory.persistent.paging.write();
+    let _paging = memory.persistent.paging.write();
     let live =
         if piece.region == Region::Heap { memory.persistent.heap.live() } else { Vec::new() };
     let inside =

@@ -21,7 +21,7 @@ pub(crate) struct PeerInfo {
     pub alias: Option<String>,
     pub process: u32,
     pub device: Description,
-    pub place: RankRoutes,
+    pub routes: RankRoutes,
     pub slot_config: (u64, Slots),
 }
 
