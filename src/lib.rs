@@ -22,24 +22,26 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Without a GPU, [`Host`] runs the same kernel source on slices. Other frameworks' memory and
+//! [`ElasticBuffer`] has all the operations, and is the page to read first. Without a GPU, [`Host`]
+//! runs the same kernel source on CPU threads, with slices as tensors. Other frameworks' memory and
 //! streams come in through [`RawTensor`] and [`Call::on_raw`].
 //!
 //! # Rules that the crate keeps
 //!
-//! - No wait is unbounded. A failure is an [`Error`] that names its rank, and the others can
+//! - No wait is unbounded. A failure is an [`Error`] that names its rank, and the other ranks can
 //!   [recover](ElasticBuffer::recover) from it.
-//! - A failure never passes for a result. The outputs of a failed operation get all-one bits, and
-//!   work that goes on for 10 s with nobody asking is [stopped](Builder::stop_on_failure).
-//! - After set-up an operation on tensors allocates nothing and never waits for the host. All its
+//! - A failure never passes for a result. The outputs of a failed operation get all-one bits. If
+//!   work goes on for 10 s on a failed buffer and no call has returned the error, that work is
+//!   [stopped](Builder::stop_on_failure).
+//! - After set-up an operation on tensors allocates nothing and never waits for the CPU. All its
 //!   state is in device memory, so it can be captured in a CUDA graph and mixed with eager calls.
-//! - Each [`Channel`] runs its eager calls in the order issued, on whatever streams. A graph
-//!   replay that overlaps another call on its channel is an error.
+//! - Each [`Channel`] runs its eager calls in the order issued, whichever streams they are on. A
+//!   graph replay that overlaps another call on its channel is an error.
 //! - The crate does not panic on input, exit or print. It logs through `tracing`. Its only
-//!   process-wide state is its handlers for `fork`, and what CUPTI demands once a [`Profiler`] uses
-//!   that.
-//! - A forked child cannot harm its parent's job. Calls on what it has inherited give
-//!   [`Forked`](ErrorKind::Forked), and drops do nothing. It can make groups and buffers of its own.
+//!   process-wide state is its `fork` handlers, and CUPTI's state once a [`Profiler`] uses CUPTI.
+//! - A forked child cannot harm its parent's job. Calls on inherited objects return
+//!   [`Forked`](ErrorKind::Forked), and dropping them does nothing. The child can make groups and
+//!   buffers of its own.
 //!
 //! # A rule for the caller
 //!
@@ -49,9 +51,25 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
 compile_error!("elastic-buffer needs 64-bit little-endian Linux");
 
-// The layers, of which each uses only those after it. `scripts/check-layers` checks that.
-// api, comm, message, profiling, (coll, p2p, moe), runtime, membership, transport, memory,
-// (device, bootstrap), protocol, base.
+// The layers, from the top. A module uses only those in later rows, and no files import each other
+// in a circle. `scripts/check-layers` checks both.
+//
+// api                `ElasticBuffer` and its calls, which forward to the layers below
+// comm               a buffer's life: set-up, recovery, changes, joining, suspending, closing
+// message            dictionaries and objects, carried by `p2p` and `coll`
+// profiling          the kernels' records, and the traces made of them
+// coll, p2p, moe     collectives, pipeline messages, and dispatch and combine
+// runtime            checks a call, orders it on its channel, launches it and waits for it
+// membership         heartbeats, failures, and agreement on each epoch's ranks
+// transport          the proxy, which reaches unmapped peers by shared memory, TCP or RDMA
+// memory             the layout of a rank's regions, their mappings, and the symmetric heap
+// device, bootstrap  the CUDA and host back ends; and how ranks find each other, as a `Group`
+// protocol           the structs, constants and bit fields that Rust and the kernels share
+// base               errors, element types, rank sets and deadlines
+//
+// The kernels are in `cuda/`. To follow one call down, read `api/collectives.rs`,
+// `coll/all_reduce.rs` and `runtime/mod.rs`. To follow a recovery, read `comm/recover.rs`.
+
 mod api;
 mod base;
 mod bootstrap;
@@ -87,7 +105,7 @@ pub use runtime::{CallState, PastCall};
 pub use transport::time_null_transport;
 pub use transport::{Route, Transport};
 
-// The crates whose types this one takes, in the versions that it does.
+// The crates whose types appear in this API, so that callers can use the same versions.
 pub use {cudarc, float8, half};
 
 #[cfg(doctest)]

@@ -1,4 +1,5 @@
-//! The buffer: its life, its memory and its state.
+//! `ElasticBuffer`, with the calls that concern its life, its memory and its status. The operations
+//! are in the other files of this folder.
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -20,21 +21,36 @@ use crate::message::Limits;
 use crate::protocol::{MoeOp, abi};
 use crate::runtime::{PastCall, tensor_checks};
 
-/// One rank's end of a job's communication: memory that peers write into, and operations over it.
+/// One rank's end of a job's communication: memory that peers write into, and the operations over
+/// it. It plays the part of an NCCL communicator, or of DeepEP's buffer.
 ///
-/// On the CUDA back end a call queues its work on the stream and returns, and a later failure
-/// shows in [`synchronize`](Self::synchronize), [`status`](Self::status) and the next call. On the
-/// host back end a call returns when its work is done.
+/// # Order of calls
 ///
-/// A pipeline call that is refused for its arguments changes nothing. A refused collective, and
-/// any failure on the device other than a receive of the wrong size, ends the *epoch* on all ranks:
-/// every later call gives that error, until [`recover`](Self::recover).
+/// 1. **Build.** Each rank of a [`Group`](crate::Group) calls [`builder`](Self::builder), and then
+///    [`build`](crate::Builder::build). A rank that joins later starts from
+///    [`newcomer`](Self::newcomer).
+/// 2. **Communicate.** There are collectives such as [`all_reduce`](Self::all_reduce), pipeline
+///    messages such as [`pp_send`](Self::pp_send), [dictionaries](crate::dict), and MoE
+///    [`dispatch`](Self::dispatch) and [`combine`](Self::combine). All ranks make the same
+///    collective calls in the same order.
+/// 3. **Check.** On the CUDA back end a call queues its work on the stream and returns. A later
+///    failure shows in [`synchronize`](Self::synchronize), in [`status`](Self::status) and in the
+///    next call. On the host back end a call returns when its work is done.
+/// 4. **Recover or change**, as often as needed. [`recover`](Self::recover) goes on after a
+///    failure, and [`change`](Self::change) admits ranks, removes them or resizes the buffer. Each
+///    begins a new *epoch*, in which step 2 goes on.
+/// 5. **End.** Dropping the buffer [closes](Self::close) it, and needs no peer.
+///    [`destroy`](Self::destroy) first waits for the queued calls. A process that ends with the
+///    buffer open counts as dead.
 ///
-/// Dropping the buffer needs no peer, and [closes](Self::close) it. [`destroy`](Self::destroy)
-/// first waits for the queued calls. A process that ends with the buffer open counts as dead.
+/// # Errors
 ///
-/// In a forked child every call that can fail gives [`Forked`](ErrorKind::Forked), without taking a
-/// lock. The others, and a drop, do nothing.
+/// A pipeline call that is refused for its arguments changes nothing. A refused collective ends the
+/// epoch on all ranks, and so does any failure on the device other than a receive of the wrong
+/// size. Every later call then returns that error, until [`recover`](Self::recover).
+///
+/// In a forked child every call that can fail returns [`Forked`](ErrorKind::Forked), without taking
+/// a lock. The other calls, and a drop, do nothing.
 pub struct ElasticBuffer<B> {
     pub(crate) comm: ProcessLocal<Communicator>,
     num_ranks: usize,
@@ -42,8 +58,8 @@ pub struct ElasticBuffer<B> {
     backend: PhantomData<B>,
 }
 
-/// A sequence of operations that run one after another. Different channels are independent, and
-/// may overlap on different streams.
+/// A sequence of operations that run one after another. Different channels are independent, and may
+/// overlap on different streams. Unlike NCCL's channels, they do not divide one operation's work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Channel {
@@ -55,7 +71,7 @@ pub enum Channel {
     RecvFrom(usize),
     /// The dispatches of an MoE batch. Each counts when its receive half has completed.
     Dispatch(usize),
-    /// Its combines, likewise.
+    /// The combines of an MoE batch. Each counts when its receive half has completed.
     Combine(usize),
 }
 
@@ -65,22 +81,23 @@ impl<B: Backend> ElasticBuffer<B> {
         Self { comm: ProcessLocal::new(comm), num_ranks, limits, backend: PhantomData }
     }
 
-    /// The current epoch's, for the length of a call.
+    /// The current epoch. Hold it only for the length of a call, since a recovery waits for it.
     pub(crate) fn epoch_state(&self) -> Result<Arc<EpochState>> {
         self.own_comm()?.epoch_state()
     }
 
-    /// Fails in a forked child.
+    /// The communicator, or an error in a forked child.
     pub(crate) fn own_comm(&self) -> Result<&Communicator> {
         self.report(self.comm.get())
     }
 
-    /// Fails once the buffer is closed, too.
+    /// The communicator, or an error in a forked child or once the buffer is closed.
     pub(crate) fn open_comm(&self) -> Result<&Communicator> {
         self.own_comm().and_then(|comm| comm.check_open().map(|()| comm))
     }
 
-    /// A forked child gets the default if one of its parent's threads held the lock.
+    /// Reads the last epoch's info. A forked child gets the default if one of its parent's threads
+    /// held the lock.
     fn read_epoch_info<T: Default>(&self, read: impl FnOnce(&EpochInfo) -> T) -> T {
         match self.comm.get() {
             Ok(comm) => read(&comm.epoch_info.lock()),
@@ -93,8 +110,8 @@ impl<B: Backend> ElasticBuffer<B> {
         }
     }
 
-    /// Every error passes through this on its way to the caller, which counts as
-    /// [reporting](crate::Builder::stop_on_failure) it. One that names no rank gets this one.
+    /// Marks an error as [reported](crate::Builder::stop_on_failure) to the caller, and gives it
+    /// this rank if it names none. Every call passes its outcome through this.
     pub(crate) fn report<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| {
             self.comm.get().into_iter().for_each(|comm| comm.control().report(&error));
@@ -102,13 +119,14 @@ impl<B: Backend> ElasticBuffer<B> {
         })
     }
 
-    /// This rank's number.
+    /// This rank's number: its rank in the buffer's group or, on a newcomer, the one that it joined
+    /// with.
     pub fn rank(&self) -> usize {
         self.comm.rank()
     }
 
-    /// How many places the job has, [spare](crate::Builder::capacity) and vacant ones included. Shapes
-    /// that have a part for each rank have this many.
+    /// How many rank slots the buffer has, [spare](crate::Builder::capacity) and vacant ones
+    /// included. A shape with a part for each rank has this many parts.
     pub fn num_ranks(&self) -> usize {
         self.num_ranks
     }
@@ -123,7 +141,7 @@ impl<B: Backend> ElasticBuffer<B> {
         self.read_epoch_info(|epoch_info| epoch_info.epoch)
     }
 
-    /// The SM budget of calls that give none.
+    /// The SM budget of calls that set none with [`Call::num_sms`].
     pub fn num_sms(&self) -> usize {
         self.read_epoch_info(|epoch_info| epoch_info.num_sms)
     }
@@ -138,8 +156,8 @@ impl<B: Backend> ElasticBuffer<B> {
         Footprint { device_bytes: whole.device_bytes.saturating_sub(released), ..whole }
     }
 
-    /// Takes a tensor from the [heap](crate::Builder::heap), at the same place on every rank. Its
-    /// contents are unspecified.
+    /// Allocates a tensor in the [heap](crate::Builder::heap), at the same offset on every rank.
+    /// Its contents are unspecified.
     ///
     /// This is collective, and first waits for the calls that this rank has queued. If the ranks
     /// ask for different tensors or the heap is too full, all get an error and nothing changes.
@@ -148,12 +166,16 @@ impl<B: Backend> ElasticBuffer<B> {
         Ok(Symmetric::new(self.comm.persistent.clone(), offset, len))
     }
 
-    /// On a [newcomer](Self::newcomer): its copy of the oldest tensor of this type and length that
-    /// the others had when it joined, and that it has not adopted yet. Its contents are
-    /// unspecified.
+    /// On a [newcomer](Self::newcomer): takes this rank's copy of a symmetric tensor that the other
+    /// ranks had when it joined. It picks the oldest one of this type and length that has not been
+    /// adopted yet.
     ///
-    /// This involves no other rank. What is not adopted by the next [`alloc`](Self::alloc) is
-    /// forgone.
+    /// No values are transferred. The tensor only lies at the same offset as the others' copies,
+    /// and its contents are unspecified until the caller fills it, as with a
+    /// [`broadcast`](Self::broadcast).
+    ///
+    /// This involves no other rank. After the next [`alloc`](Self::alloc), nothing more can be
+    /// adopted.
     pub fn adopt<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
         let missing =
             || Error::invalid(format!("the job has no tensor of {len} {} to adopt", T::DTYPE));
@@ -162,8 +184,9 @@ impl<B: Backend> ElasticBuffer<B> {
         Ok(Symmetric::new(self.comm.persistent.clone(), offset, len))
     }
 
-    /// Waits for the stream, and frees a tensor that the caller's own kernels may be using on it.
-    /// Dropping a tensor frees it too. Its place is used again once all ranks have freed it.
+    /// Waits for the stream, and frees a tensor that the caller's own kernels may be using on that
+    /// stream. Dropping a tensor frees it too. Its part of the heap is used again once all ranks
+    /// have freed it.
     pub fn free<'a, T>(&self, tensor: Symmetric<T, B>, call: impl Into<Call<'a, B>>) -> Result<()> {
         let outcome = self.synchronize(call).or_else(|error| match error.kind() {
             ErrorKind::Suspended => Ok(()),
@@ -177,7 +200,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// `elastic_buffer/device.h`. A dependent crate's build script finds its folder in
     /// `DEP_ELASTIC_BUFFER_INCLUDE`.
     ///
-    /// It is the same in every epoch, and good until the buffer is dropped.
+    /// The pointer is the same in every epoch, and valid until the buffer is dropped.
     pub fn device_context(&self) -> *const c_void {
         let address = self.comm.persistent.at(offset_of!(abi::LocalState, context));
         std::ptr::with_exposed_provenance(address as usize)
@@ -220,7 +243,7 @@ impl<B: Backend> ElasticBuffer<B> {
         ))
     }
 
-    /// Waits for the stream, and gives the [`status`](Self::status).
+    /// Waits for the stream, and returns the [`status`](Self::status).
     pub fn synchronize<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
         let device = &*self.own_comm()?.persistent.device;
         let waited = tensor_checks::await_stream(device, call.into().options.stream);
@@ -232,22 +255,24 @@ impl<B: Backend> ElasticBuffer<B> {
         self.report(epoch.runtime.status()).inspect(|()| epoch.workers.reap())
     }
 
-    /// Gives the device memory back, for a checkpoint or for other work, until
-    /// [`resume`](Self::resume). It keeps a few MiB of state, and each 32nd of the heap in which
-    /// any rank has a [`Symmetric`] tensor. Those tensors keep their values.
+    /// Releases the device memory until [`resume`](Self::resume), for a checkpoint or for other
+    /// work. It keeps a few MiB of state, and each 32nd of the heap in which any rank has a
+    /// [`Symmetric`] tensor. Those tensors keep their values.
     ///
     /// This is collective, and waits for queued calls and for the stream. It is refused on all
     /// ranks, with nothing changed, while a message is undelivered or a dispatch or combine is
     /// between its halves. On a suspended buffer it does nothing.
     ///
-    /// Meanwhile operations and [`status`](Self::status) give [`Suspended`](ErrorKind::Suspended).
-    /// A graph that is replayed poisons its outputs, and makes `resume` fail.
+    /// While the buffer is suspended, operations and [`status`](Self::status) return
+    /// [`Suspended`](ErrorKind::Suspended). A graph that is replayed fills its outputs with all-one
+    /// bits, and makes `resume` fail.
     pub fn suspend<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
         let epoch = self.epoch_state()?;
         self.report(epoch.suspend(call.into().options.stream)).inspect(|()| epoch.workers.reap())
     }
 
-    /// Takes the memory again, at the same addresses, so that captured graphs still work.
+    /// Allocates a suspended buffer's memory again, at the same addresses, so that captured graphs
+    /// still work.
     ///
     /// This is collective. If one rank has too little memory, all stay suspended and may try again.
     /// On a buffer that is not suspended it does nothing.
@@ -260,7 +285,7 @@ impl<B: Backend> ElasticBuffer<B> {
         self.report(self.epoch_state()?.runtime.status())
     }
 
-    /// How many operations have completed on a channel, which after a failure tells which of the
+    /// How many operations have completed on a channel. After a failure, this tells which of the
     /// queued ones did. It makes no CUDA call.
     pub fn completed(&self, channel: Channel) -> Result<u64> {
         let layout = self.own_comm()?.persistent.layout();
@@ -275,32 +300,32 @@ impl<B: Backend> ElasticBuffer<B> {
             / halves)
     }
 
-    /// This rank's last 256 calls, the oldest first, and how far each got. It is always kept, makes
-    /// no CUDA call, and works after a failure.
+    /// This rank's last 256 calls, the oldest first, and how far each got. The history is always
+    /// kept. Reading it makes no CUDA call, and works after a failure.
     pub fn history(&self) -> Vec<PastCall> {
         self.own_comm()
             .map(|comm| comm.call_history.read(&comm.persistent.progress))
             .unwrap_or_default()
     }
 
-    /// Changes the longest that one wait may last, also for running calls and captured graphs.
+    /// Changes the [timeout](crate::Builder::timeout), also for running calls and captured graphs.
     pub fn set_timeout(&self, timeout: Duration) {
         if let Ok(comm) = self.own_comm() {
             comm.set_timeout(timeout);
         }
     }
 
-    /// Ends every wait, a recovery too, and the epoch on all ranks. Any thread may call it, any
-    /// number of times.
+    /// Ends the epoch on all ranks, and with it every wait. It also ends a recovery that this rank
+    /// is in. Any thread may call it, any number of times.
     pub fn abort(&self) {
         if let Ok(comm) = self.own_comm() {
             comm.control().abort();
         }
     }
 
-    /// Stands for a collective call that this rank will not make, as when a layer above finds a bad
-    /// argument. The epoch ends on all ranks with an
-    /// [`InvalidArgument`](ErrorKind::InvalidArgument) that names this one. After another failure
+    /// Call this in place of a collective call that this rank will not make, as when a layer above
+    /// finds a bad argument. The epoch ends on all ranks with an
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) that names this rank. After another failure
     /// it does nothing.
     pub fn refuse(&self, reason: impl Into<String>) {
         let refusal = Err(Error::invalid(reason));
@@ -311,29 +336,30 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Leaves the job as a drop does, for callers that share the buffer between threads. It needs
     /// no peer. Any thread may call it, any number of times.
     ///
-    /// Calls that are queued or under way get a quarter of a second. Then they end with
-    /// [`Aborted`](ErrorKind::Aborted), on this rank alone, and so does a recovery. Later calls give
-    /// [`Closed`](ErrorKind::Closed), except for copies to and from the host.
+    /// Calls that are queued or running get a quarter of a second to finish. Then they end with
+    /// [`Aborted`](ErrorKind::Aborted), on this rank alone, and so does a recovery. Later calls
+    /// return [`Closed`](ErrorKind::Closed), except for [`copy_to_host`](Self::copy_to_host) and
+    /// [`copy_from_host`](Self::copy_from_host).
     ///
-    /// The peers can still receive every message whose send has completed. Only one that waits for
-    /// more gets [`PeerLeft`](ErrorKind::PeerLeft). Over a network this call sees the last bytes
-    /// arrive, unless nothing moves for 5 s.
+    /// The peers can still receive every message whose send has completed. Only a peer that waits
+    /// for more gets [`PeerLeft`](ErrorKind::PeerLeft). Over a network this call waits until the
+    /// last bytes have arrived, unless nothing moves for 5 s.
     pub fn close(&self) {
         if let Ok(comm) = self.own_comm() {
             comm.close();
         }
     }
 
-    /// Waits for the queued calls, releases the buffer, and gives its last status. It is not
+    /// Waits for the queued calls, releases the buffer, and returns its last status. It is not
     /// collective, and messages that this rank has sent can still be received. The memory stays
     /// until the last [`Symmetric`] tensor is dropped.
     ///
-    /// A receive whose message does not come within the timeout, with or without a deadline, ends
-    /// as in [`close`](Self::close), and this gives [`Unresponsive`](ErrorKind::Unresponsive).
+    /// If a receive's message does not come within the timeout, even under [`Call::no_deadline`],
+    /// the receive ends as in [`close`](Self::close), and this returns
+    /// [`Unresponsive`](ErrorKind::Unresponsive).
     pub fn destroy(self) -> Result<()> {
         let epoch = match self.epoch_state() {
-            Err(error) if matches!(error.kind(), ErrorKind::Inactive { peer } if *peer == self.rank()) =>
-            {
+            Err(error) if *error.kind() == (ErrorKind::Inactive { peer: self.rank() }) => {
                 return Ok(());
             }
             epoch => epoch?,

@@ -1,4 +1,4 @@
-//! A buffer's settings.
+//! `Builder`: a buffer's settings, and their checks.
 
 use std::marker::PhantomData;
 use std::time::Duration;
@@ -15,10 +15,10 @@ use crate::transport::Transport;
 
 const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(10);
 const DEFAULT_TRAP_GRACE: Duration = Duration::from_secs(10);
-/// Ten of the most frequent heartbeats.
+/// Ten times the shortest heartbeat period.
 const MIN_SILENCE_LIMIT: Duration = Duration::from_millis(100);
 
-/// The pipeline's share of a buffer.
+/// The settings of a buffer's pipeline messages.
 ///
 /// Each rank holds `max_inflight_tensors` slots of `max_tensor_bytes` for each of its peers, and
 /// senders write straight into them.
@@ -30,7 +30,9 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// A window of 1 to 1,024 messages in each direction, between neighbours on the ring of ranks.
+    /// Lets `max_inflight_tensors` messages, from 1 to 1,024, be in flight in each direction. By
+    /// default a rank's peers are its neighbours on the ring of the group's ranks,
+    /// [`Group::prev_rank`] and [`Group::next_rank`]. Spare rank slots are not on that ring.
     pub fn new(max_tensor_bytes: usize, max_inflight_tensors: usize) -> Self {
         Self {
             slots: Slots { max_tensor_bytes, max_inflight: max_inflight_tensors, named: 0 },
@@ -38,8 +40,9 @@ impl Pipeline {
         }
     }
 
-    /// The ranks that this one exchanges messages with, in place of its two neighbours. Each of
-    /// them must list this rank too. A rank may list itself, and spare places.
+    /// The ranks that this one exchanges messages with, in place of its two neighbours. They are
+    /// numbered as in the buffer's group, and each must list this rank too. A rank may list itself,
+    /// and spare rank slots.
     pub fn peers(self, peers: impl IntoIterator<Item = usize>) -> Self {
         Self { peers: Some(peers.into_iter().collect()), ..self }
     }
@@ -57,7 +60,7 @@ impl Pipeline {
     }
 }
 
-/// The share of a buffer that [dispatch and combine](crate::moe) get.
+/// The settings of a buffer's [dispatch and combine](crate::moe).
 ///
 /// Each rank holds, for each batch and direction, `max_tokens` rows from every rank.
 #[derive(Clone, Copy, Debug)]
@@ -75,8 +78,8 @@ impl Moe {
         Self(Slabs { batches, ..self.0 })
     }
 
-    /// Halves the memory: a batch's dispatches and combines take turns in one slab. Neither may then
-    /// begin while the other is between its halves, and both count as one
+    /// Halves the memory, by having a batch's dispatches and combines take turns in one area.
+    /// Neither may then begin while the other is between its halves, and both count as one
     /// [`Channel`](crate::Channel).
     pub fn share_slabs(self) -> Self {
         Self(Slabs { shared: true, ..self.0 })
@@ -109,12 +112,13 @@ pub struct Builder<'g, B> {
     reduction: Reduction,
     silence_limit: Duration,
     pub(super) local_config: LocalConfig,
-    /// Only tests change these two.
+    /// Only tests change `first_count` and `queue_depth`.
     pub(super) first_count: u64,
     pub(super) queue_depth: usize,
     backend: PhantomData<B>,
 }
 
+/// How the rank comes into the job.
 #[derive(Debug)]
 enum Origin<'g> {
     Initial(&'g Group),
@@ -157,8 +161,8 @@ impl<'g, B: Backend> Builder<'g, B> {
         }
     }
 
-    /// How many places the job has, up to 64; by default the group's ranks. The further ones are
-    /// spare, for [newcomers](ElasticBuffer::newcomer).
+    /// How many rank slots the buffer has, up to 64; by default as many as the group has ranks.
+    /// Those beyond the group's ranks are spare, for [newcomers](ElasticBuffer::newcomer).
     pub fn capacity(self, num_ranks: usize) -> Self {
         Self { capacity: Some(num_ranks), ..self }
     }
@@ -173,14 +177,14 @@ impl<'g, B: Backend> Builder<'g, B> {
         Self { moe: Some(moe), ..self }
     }
 
-    /// The workspace of the collectives. Larger tensors pass through it in chunks, so it limits
-    /// only speed. 16 MiB is plenty; a barrier needs none.
+    /// The size of the collectives' workspace. Larger tensors pass through it in chunks, so it
+    /// limits only speed. 16 MiB is plenty; a barrier needs none.
     pub fn collectives(self, bytes: usize) -> Self {
         Self { collectives_bytes: bytes, ..self }
     }
 
-    /// The heap from which [`ElasticBuffer::alloc`] takes symmetric tensors, each at a multiple of
-    /// 256 bytes.
+    /// The size of the heap in which [`ElasticBuffer::alloc`] puts symmetric tensors, each at a
+    /// multiple of 256 bytes.
     pub fn heap(self, bytes: usize) -> Self {
         Self { heap_bytes: bytes, ..self }
     }
@@ -201,14 +205,15 @@ impl<'g, B: Backend> Builder<'g, B> {
         Self { transport, ..self }
     }
 
-    /// Has this rank play the host of that name, so that one machine can be several. Ranks with
-    /// different names reach each other only over the network. The default is `EBUF_HOST`, if set.
+    /// Treats this rank as running on the host of that name, so that one machine can simulate
+    /// several. Ranks with different names reach each other only over the network. The default is
+    /// `EBUF_HOST`, if set.
     pub fn host(mut self, name: impl Into<String>) -> Self {
         self.local_config.host = Some(name.into());
         self
     }
 
-    /// The promise about the order of sums.
+    /// What reductions guarantee about the order in which they sum.
     pub fn reduction(self, reduction: Reduction) -> Self {
         Self { reduction, ..self }
     }
@@ -219,26 +224,26 @@ impl<'g, B: Backend> Builder<'g, B> {
         self
     }
 
-    /// How long a rank's heartbeats may cease before it is
+    /// How long a rank may send no heartbeat before it counts as
     /// [unreachable](crate::ErrorKind::PeerUnreachable): 10 s by default, and at least 0.1 s. A
     /// rank that is only busy keeps sending them.
     pub fn silence_limit(self, silence_limit: Duration) -> Self {
         Self { silence_limit, ..self }
     }
 
-    /// The SM budget of calls that give none. By default it is 32, or an equal share of the GPU
-    /// if ranks share one and that is less. Ranks may differ in it.
+    /// The SM budget of calls that set none. By default it is 32, or an equal part of the GPU if
+    /// ranks share one and that is less. Ranks may differ in it.
     pub fn num_sms(mut self, num_sms: usize) -> Self {
         self.local_config.num_sms = Some(num_sms);
         self
     }
 
-    /// For an interface whose callers never ask for the [status](ElasticBuffer::status): a queued
-    /// operation that fails stops all work in its CUDA context, with the cause in the log. So the
-    /// next synchronisation gives an error before the host can read the operation's outputs, and
-    /// the process cannot recover. Ranks may differ in it.
+    /// Makes a queued operation that fails stop all work in its CUDA context, with the cause in the
+    /// log. The next synchronisation then returns an error before the CPU can read the operation's
+    /// outputs, and the process cannot recover. It is for an interface whose callers never ask for
+    /// the [status](ElasticBuffer::status). Ranks may differ in it.
     ///
-    /// By default that happens only once work has run on the failed buffer for 10 s, and no call
+    /// By default work is stopped only once it has run on the failed buffer for 10 s, and no call
     /// has returned the failure.
     pub fn stop_on_failure(mut self) -> Self {
         self.local_config.trap_grace = Duration::ZERO;
@@ -249,7 +254,7 @@ impl<'g, B: Backend> Builder<'g, B> {
     ///
     /// # Safety
     /// A replay uses the tensors of the captured calls without borrowing them. They and the buffer
-    /// must outlive every replay, and during one they must meet the terms of
+    /// must outlive every replay, and during a replay the tensors must meet the conditions of
     /// [`RawTensor::new`](crate::RawTensor::new). No thread may begin or end a capture on a stream
     /// while another makes a call on it.
     pub unsafe fn allow_capture(mut self) -> Self {
@@ -258,9 +263,9 @@ impl<'g, B: Backend> Builder<'g, B> {
     }
 
     /// The exact memory that [`build`](Self::build) would take on this rank. It allocates nothing
-    /// and needs no peer, so under [`Transport::Auto`] it assumes that every peer on this machine
-    /// can be mapped. With GPUDirect, the data of proxied peers moves from the pinned bytes to the
-    /// device's. A newcomer cannot know it.
+    /// and needs no peer, so under [`Transport::Auto`] it assumes that every peer on this host can
+    /// be mapped. With GPUDirect, the data of proxied peers moves from the pinned bytes to the
+    /// device's. On a newcomer it is an error, since the job decides the sizes.
     pub fn size_hint(&self) -> Result<Footprint> {
         let Origin::Initial(group) = self.origin else {
             return Err(Error::unsupported("a newcomer gets its sizes from the job that it joins"));
@@ -295,7 +300,8 @@ impl<'g, B: Backend> Builder<'g, B> {
         self.limits.check()
     }
 
-    /// Checks a founder's settings. Its routes are those that they lead one to expect.
+    /// Checks an initial rank's settings, and returns its configuration. The routes in it are a
+    /// prediction, which set-up replaces with what it finds.
     fn config(&self, group: &Group) -> Result<EpochConfig> {
         let (rank, num_initial) = (group.rank(), group.num_ranks());
         let capacity = self.capacity.unwrap_or(num_initial);
@@ -366,7 +372,8 @@ impl<'g, B: Backend> Builder<'g, B> {
 }
 
 impl<B: Backend> ElasticBuffer<B> {
-    /// Starts on the settings of a buffer for the ranks of `group`.
+    /// A builder of a buffer for the ranks of `group`. The buffer numbers its ranks as the group
+    /// does; [`Group::global_ranks`] has their numbers in the whole job.
     pub fn builder(group: &Group) -> Builder<'_, B> {
         Builder::new(group)
     }

@@ -1,4 +1,4 @@
-//! The last argument of every operation.
+//! `Call`, the last argument of every operation: a stream, and options.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -21,7 +21,8 @@ use crate::runtime::CallOptions;
 #[must_use]
 pub struct Call<'a, B> {
     pub(crate) options: CallOptions<'a>,
-    /// The stream again, if tensors that the call allocates can hold on to it.
+    /// The stream as an `Arc`, if the caller gave one. Tensors that the call allocates keep it, and
+    /// are freed on it.
     pub(crate) alloc_stream: Option<&'a Arc<CudaStream>>,
     backend: PhantomData<B>,
 }
@@ -31,19 +32,19 @@ impl<'a, B> Call<'a, B> {
         Self { options: CallOptions::on(stream), alloc_stream: None, backend: PhantomData }
     }
 
-    /// On a cudarc stream or a [`HostStream`], with the buffer's defaults.
+    /// A call on a cudarc stream or a [`HostStream`], with the buffer's defaults.
     pub fn on(stream: impl Into<Self>) -> Self {
         stream.into()
     }
 
-    /// On a `CUstream` or `cudaStream_t`. Null is the legacy default stream and `0x2` the
-    /// per-thread one. The host back end ignores it.
+    /// A call on a `CUstream` or `cudaStream_t`. Null is the legacy default stream and `0x2` the
+    /// per-thread one. The host back end ignores the handle.
     ///
     /// # Safety
-    /// The stream belongs to the buffer's context and outlives this value. cudarc cannot see it,
-    /// so a cudarc slice given to such a call must meet the terms of [`RawTensor::new`], and so
-    /// must the tensors of a dictionary that it receives. No other thread may begin or end a capture
-    /// on it during the call.
+    /// The stream belongs to the buffer's context and outlives this value. cudarc cannot see it, so
+    /// a cudarc slice given to such a call must meet the conditions of [`RawTensor::new`], and so
+    /// must the tensors of a dictionary that the call receives. No other thread may begin or end a
+    /// capture on the stream during the call.
     ///
     /// [`RawTensor::new`]: crate::RawTensor::new
     pub unsafe fn on_raw(stream: *mut c_void) -> Self {
@@ -62,12 +63,12 @@ impl<'a, B> Call<'a, B> {
         self
     }
 
-    /// The tensor's shape, which all ranks must then give alike. Without it they compare only
-    /// lengths. For an [uneven all-to-all](crate::ElasticBuffer::all_to_all_uneven) it is the shape
-    /// of one row.
+    /// The tensor's shape, which must then be the same on all ranks. Without it the ranks compare
+    /// only lengths. For an [uneven all-to-all](crate::ElasticBuffer::all_to_all_uneven) it is the
+    /// shape of one row.
     ///
-    /// All-gather and reduce-scatter have theirs in [`Along`](crate::Along). Calls other than
-    /// collectives on tensors ignore this.
+    /// All-gather and reduce-scatter take their shape from [`Along`](crate::Along) instead. Calls
+    /// other than collectives on tensors ignore this option.
     pub fn shape(mut self, shape: &'a [usize]) -> Self {
         self.options.shape = Some(shape);
         self

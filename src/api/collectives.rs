@@ -6,7 +6,7 @@ use crate::base::{ReduceOp, Result};
 use crate::coll::Along;
 use crate::device::{Backend, Erased, Tensor, TensorMut};
 
-/// What follows the sum in [`ElasticBuffer::all_reduce_rms_norm`].
+/// The residual addition and RMSNorm that follow the sum in [`ElasticBuffer::all_reduce_rms_norm`].
 #[must_use]
 pub struct RmsNorm<'t, B> {
     residual: Erased<'t, B>,
@@ -15,8 +15,8 @@ pub struct RmsNorm<'t, B> {
 }
 
 impl<'t, B> RmsNorm<'t, B> {
-    /// `residual` is like the input, and `weight` is one row of it, of up to 1 MiB. Ranks may
-    /// differ in the values of all three.
+    /// `residual` has the input's type and length, and `weight` those of one row of it, of up to 1
+    /// MiB. Ranks may differ in the values of all three arguments.
     pub fn new(
         residual: &'t mut (impl TensorMut<B> + ?Sized),
         weight: &'t (impl Tensor<B> + ?Sized),
@@ -33,13 +33,13 @@ impl<B> std::fmt::Debug for RmsNorm<'_, B> {
 }
 
 impl<B: Backend> ElasticBuffer<B> {
-    /// Holds the stream until every rank's stream has reached its barrier. What a rank wrote
+    /// Blocks the stream until every rank's stream has reached its barrier. What a rank wrote
     /// before the barrier, to its own or a peer's symmetric tensors, can be read after it.
     pub fn barrier<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
         self.report(self.epoch_state()?.collectives.barrier(&call.into().options))
     }
 
-    /// A [`barrier`](Self::barrier) that holds the calling thread as well. It cannot be captured.
+    /// A [`barrier`](Self::barrier) that blocks the calling thread as well. It cannot be captured.
     pub fn barrier_blocking<'a>(&self, call: impl Into<Call<'a, B>>) -> Result<()> {
         let call = call.into();
         let runtime = &self.epoch_state()?.runtime;
@@ -50,11 +50,11 @@ impl<B: Backend> ElasticBuffer<B> {
         self.synchronize(call)
     }
 
-    /// Combines every rank's `input` into `output`, with the same bits on all ranks.
+    /// Reduces every rank's `input` into `output`, with the same bits on all ranks.
     ///
     /// All ranks must give the same length, type and `op`. If both tensors are
-    /// [symmetric](Self::alloc), they must be so at the same places on all ranks, and large ones
-    /// then skip the workspace.
+    /// [symmetric](Self::alloc), they must be symmetric on all ranks, at the same offsets. Large
+    /// ones are then zero-copy: they skip the workspace.
     pub fn all_reduce<'a>(
         &self,
         input: &(impl Tensor<B> + ?Sized),
@@ -83,12 +83,12 @@ impl<B: Backend> ElasticBuffer<B> {
         self.report(self.epoch_state()?.collectives.all_reduce(&tensor, &tensor, op, &call.options))
     }
 
-    /// Sums every rank's `input` and adds that to the residual, in one kernel with what follows:
-    /// each row of `output` becomes the residual's row, over the root of its mean square plus
-    /// epsilon, times the weight.
+    /// An all-reduce, a residual addition and an RMSNorm in one kernel. It adds the sum of every
+    /// rank's `input` to the residual, in place. Each row of `output` then becomes
+    /// `row / sqrt(mean(row * row) + epsilon) * weight`, where `row` is the residual's.
     ///
-    /// It takes f16, bf16 and f32, and computes in f32. The sum is rounded as an
-    /// [`all_reduce`](Self::all_reduce)'s, and the residual before it is normalised.
+    /// It takes f16, bf16 and f32, and computes in f32. The sum is rounded as in an
+    /// [`all_reduce`](Self::all_reduce), and the residual is rounded before it is normalised.
     pub fn all_reduce_rms_norm<'a>(
         &self,
         input: &(impl Tensor<B> + ?Sized),
@@ -106,12 +106,12 @@ impl<B: Backend> ElasticBuffer<B> {
         ))
     }
 
-    /// Joins every rank's `input` in `output`, in rank order. An inactive rank's part stays as it
-    /// is.
+    /// Concatenates every rank's `input` in `output`, in rank order. An inactive rank's shard of
+    /// `output` stays as it is.
     ///
-    /// If `output` is [symmetric](Self::alloc), it must be so at the same place on all ranks, and
-    /// a large one then skips the workspace. A raw `input` may be this rank's part of `output`, if
-    /// that is in one piece.
+    /// If `output` is [symmetric](Self::alloc), it must be symmetric on all ranks, at the same
+    /// offset, and a large one then skips the workspace. A raw `input` may be this rank's shard of
+    /// `output`, if that shard is contiguous.
     pub fn all_gather<'a>(
         &self,
         input: &(impl Tensor<B> + ?Sized),
@@ -130,12 +130,12 @@ impl<B: Backend> ElasticBuffer<B> {
         ))
     }
 
-    /// Combines every rank's `input` as [`all_reduce`](Self::all_reduce) does, and leaves each
-    /// rank its share of the result.
+    /// Reduces every rank's `input` as [`all_reduce`](Self::all_reduce) does, and gives each rank
+    /// its shard of the result in `output`.
     ///
-    /// If `input` is [symmetric](Self::alloc), it must be so at the same place on all ranks, and
-    /// a large one then skips the workspace. A raw `output` may be this rank's part of `input`, if
-    /// that is in one piece.
+    /// If `input` is [symmetric](Self::alloc), it must be symmetric on all ranks, at the same
+    /// offset, and a large one then skips the workspace. A raw `output` may be this rank's shard of
+    /// `input`, if that shard is contiguous.
     pub fn reduce_scatter<'a>(
         &self,
         input: &(impl Tensor<B> + ?Sized),
@@ -156,7 +156,8 @@ impl<B: Backend> ElasticBuffer<B> {
         ))
     }
 
-    /// Copies rank `root`'s tensor to every other's. A symmetric one must be so on all ranks.
+    /// Copies rank `root`'s tensor to every other rank's. If the tensor is symmetric on one rank,
+    /// it must be on all.
     pub fn broadcast<'a>(
         &self,
         tensor: &mut (impl TensorMut<B> + ?Sized),
@@ -172,8 +173,8 @@ impl<B: Backend> ElasticBuffer<B> {
         ))
     }
 
-    /// Combines every rank's tensor into rank `root`'s, and leaves the others as they are. A
-    /// symmetric one must be so on all ranks.
+    /// Reduces every rank's tensor into rank `root`'s, and leaves the others as they are. If the
+    /// tensor is symmetric on one rank, it must be on all.
     pub fn reduce<'a>(
         &self,
         tensor: &mut (impl TensorMut<B> + ?Sized),
@@ -190,8 +191,8 @@ impl<B: Backend> ElasticBuffer<B> {
         ))
     }
 
-    /// Cuts `input` into equal parts, one for each rank, and joins those for this rank in `output`.
-    /// An inactive rank's part of that stays as it is.
+    /// Splits `input` into equal shards and sends one to each rank. `output` gets the shards sent
+    /// to this rank, in rank order. An inactive rank's shard of `output` stays as it is.
     pub fn all_to_all<'a>(
         &self,
         input: &(impl Tensor<B> + ?Sized),

@@ -6,9 +6,9 @@ use crate::memory::Layout;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Footprint {
-    /// On the GPU; on the host back end, in shared memory. The driver's own needs come on top.
+    /// GPU memory or, on the host back end, shared memory. The driver's own needs come on top.
     pub device_bytes: usize,
-    /// In host memory, which the CUDA back end pins.
+    /// CPU memory, which the CUDA back end pins.
     pub pinned_bytes: usize,
 }
 

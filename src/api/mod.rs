@@ -1,4 +1,4 @@
-//! The public face: `ElasticBuffer` and its calls, which forward to the layers below.
+//! The public interface: `ElasticBuffer` and its calls, which forward to the layers below.
 
 mod buffer;
 mod builder;

@@ -11,19 +11,21 @@ use crate::moe::{
 };
 
 impl<B: Backend> ElasticBuffer<B> {
-    /// How many `i32` a handle needs for this routing. It will do for fewer tokens too.
+    /// How many `i32` a handle needs for this routing. That length is enough for fewer tokens too.
     pub fn moe_handle_len(&self, routing: &Routing) -> Result<usize> {
         self.report(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.handle_len()))
     }
 
-    /// The most rows that a dispatch can bring to one rank, if all have `max_tokens`.
+    /// The most rows that a dispatch can bring to one rank, when every rank sends `max_tokens`
+    /// tokens.
     pub fn moe_max_rows(&self, routing: &Routing) -> Result<usize> {
         self.report(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.max_rows()))
     }
 
-    /// The part of a handle in which a [grouped](Routing::grouped) dispatch notes each token's
-    /// rows. It has top-k `i32` for each token that came here, by source rank and token: the row of
-    /// that choice, or a negative number if its expert is elsewhere or an earlier choice named it.
+    /// The part of a handle in which a [grouped](Routing::grouped) dispatch records each token's
+    /// output rows. It has top-k `i32` for each token that this rank received, ordered by source
+    /// rank and token. Each is the row for that choice of expert, or a negative number if the
+    /// expert is on another rank or an earlier choice named it.
     pub fn moe_handle_rows(&self, routing: &Routing) -> Result<Range<usize>> {
         self.report(self.epoch_state()?.moe.moe_plan(routing).map(|plan| plan.rows_in_handle()))
     }
@@ -31,9 +33,10 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Sends each token once to every rank that has one of its experts.
     ///
     /// If the output rows are [symmetric](Self::alloc), peers write straight into them. All ranks
-    /// must then give the same place and layout, and none may split the call.
+    /// must then give the same offset and layout, and none may split the call into halves.
     ///
-    /// If it fails or is skipped, the counts and offsets are 0, and all else has all-one bits.
+    /// If it fails or is skipped, the counts and offsets are 0, and all other outputs have all-one
+    /// bits.
     pub fn dispatch<'a>(
         &self,
         routing: &Routing,
@@ -53,7 +56,7 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// The first half of a [`dispatch`](Self::dispatch). It waits only until the peers have
-    /// received this batch's previous one. Once it has run on the stream, the input may be
+    /// received this batch's previous dispatch. Once it has run on the stream, the input may be
     /// overwritten.
     pub fn dispatch_send<'a>(
         &self,
@@ -72,7 +75,7 @@ impl<B: Backend> ElasticBuffer<B> {
         )
     }
 
-    /// The second half, with the same routing and handle.
+    /// The second half of a [`dispatch`](Self::dispatch), with the first's routing and handle.
     pub fn dispatch_recv<'a>(
         &self,
         routing: &Routing,
@@ -90,8 +93,9 @@ impl<B: Backend> ElasticBuffer<B> {
         )
     }
 
-    /// Waits on the host for a dispatch's counts, after it or between its halves. There it lets the
-    /// caller size the outputs exactly, and writes them to the handle. It cannot be captured.
+    /// Blocks the thread until a dispatch's counts are known. Call it after the dispatch, or
+    /// between its halves. Between the halves it lets the caller size the outputs exactly, and
+    /// writes the counts to the handle. It cannot be captured.
     pub fn dispatch_counts<'a>(
         &self,
         routing: &Routing,
@@ -106,12 +110,13 @@ impl<B: Backend> ElasticBuffer<B> {
         ))
     }
 
-    /// Sums each token's rows at its source, in f32. A rank first sums its own rows of the token,
-    /// in the order of the token's choices; the source adds those in rank order, and then the
-    /// biases.
+    /// Sums each token's rows at its source rank, in f32. Each rank first sums its own rows of the
+    /// token, in the order of the token's choices. The source adds those sums in rank order, and
+    /// then the biases.
     ///
     /// If the input rows are [symmetric](Self::alloc), not grouped and not weighted, peers read
-    /// them where they lie. All ranks must then give the same place, and none may split the call.
+    /// them in place. All ranks must then give the same offset, and none may split the call into
+    /// halves.
     pub fn combine<'a>(
         &self,
         routing: &Routing,
@@ -131,7 +136,7 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// The first half of a [`combine`](Self::combine). It waits only until the peers have received
-    /// this batch's previous one. Once it has run on the stream, the input may be overwritten.
+    /// this batch's previous combine. Once it has run on the stream, the input may be overwritten.
     pub fn combine_send<'a>(
         &self,
         routing: &Routing,
@@ -143,7 +148,7 @@ impl<B: Backend> ElasticBuffer<B> {
         self.combine_halves(routing, &handle.borrow_raw(call.cudarc()), Some(input.0), None, call)
     }
 
-    /// The second half, with the same routing and handle.
+    /// The second half of a [`combine`](Self::combine), with the first's routing and handle.
     pub fn combine_recv<'a>(
         &self,
         routing: &Routing,

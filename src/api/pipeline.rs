@@ -18,8 +18,8 @@ use crate::runtime::CallOptions;
 impl<B: Backend> ElasticBuffer<B> {
     /// Sends a tensor's bytes to a pipeline peer. Messages to one peer arrive in order.
     ///
-    /// It waits for the receiver only while the window is full. Once it has run on the stream, the
-    /// tensor may be overwritten.
+    /// It waits for the receiver only while `max_inflight_tensors` messages are in flight. Once it
+    /// has run on the stream, the tensor may be overwritten.
     pub fn pp_send<'a>(
         &self,
         tensor: &(impl Tensor<B> + ?Sized),
@@ -34,10 +34,11 @@ impl<B: Backend> ElasticBuffer<B> {
         ))
     }
 
-    /// Receives the next message from a pipeline peer, which must have just as many bytes.
+    /// Receives the next message from a pipeline peer. The message must have exactly as many bytes
+    /// as the tensor.
     ///
-    /// If it has not, the error is [`SizeMismatch`](crate::ErrorKind::SizeMismatch). The message
-    /// stays queued, and receives from that peer are skipped until
+    /// Otherwise the error is [`SizeMismatch`](crate::ErrorKind::SizeMismatch). The message stays
+    /// queued, and receives from that peer are skipped until
     /// [`pp_clear_error`](Self::pp_clear_error). Other channels carry on.
     pub fn pp_recv<'a>(
         &self,
@@ -71,8 +72,8 @@ impl<B: Backend> ElasticBuffer<B> {
     /// A [`pp_send`](Self::pp_send) and a [`pp_recv`](Self::pp_recv), in whichever order they
     /// become possible. Use it where either order of the two could deadlock.
     ///
-    /// A receive of the wrong size does not hold back its own send:
-    /// [`completed`](Self::completed) tells whether that went.
+    /// A receive of the wrong size does not hold back the send: [`completed`](Self::completed)
+    /// tells whether the send completed.
     pub fn send_recv<'a>(
         &self,
         send: &(impl Tensor<B> + ?Sized),
@@ -93,18 +94,20 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Lets receives from a peer run again after one of the wrong size, and waits for the stream.
     /// It involves no other rank.
     ///
-    /// If a dictionary was received behind the error, its tensors were skipped. Then this gives the
-    /// error again and ends the epoch, and after [`recover`](Self::recover) both come again.
+    /// If a dictionary was received after the failed receive, its tensors were skipped. This call
+    /// then returns the error again and ends the epoch. After [`recover`](Self::recover), both the
+    /// message and the dictionary are delivered again.
     pub fn pp_clear_error<'a>(&self, from: usize, call: impl Into<Call<'a, B>>) -> Result<()> {
         self.report(self.epoch_state()?.messages.clear_error(from, &call.into().options))
     }
 
-    /// Divides the bytes that the pipeline was built with into slots anew.
+    /// Changes the size and the number of the pipeline's slots, within the bytes that it was built
+    /// with. To get more bytes, use [`change`](Self::change).
     ///
     /// This is collective, and waits for queued pipeline calls. It is refused on all ranks, with
     /// nothing changed, if a message is undelivered or the slots do not fit. No graph with pipeline
     /// calls may be queued or running. Graphs stay valid afterwards if their messages still fit,
-    /// except for those with named slots. [`change`](Self::change) can take more bytes.
+    /// except for graphs that use named slots.
     pub fn pp_set_config(
         &self,
         max_tensor_bytes: usize,
@@ -113,8 +116,8 @@ impl<B: Backend> ElasticBuffer<B> {
         self.report(self.epoch_state()?.set_pipeline_config(max_tensor_bytes, max_inflight_tensors))
     }
 
-    /// Holds the stream until [named slot](crate::Pipeline::named_slots) `slot` at rank `to` is
-    /// free, and gives its first `len` elements to be filled in place.
+    /// Blocks the stream until [named slot](crate::Pipeline::named_slots) `slot` at rank `to` is
+    /// free, and returns its first `len` elements to be filled in place.
     ///
     /// Each named slot is a channel of its own, with room for one message at a fixed address.
     pub fn pp_acquire<'a, T: Element>(
@@ -133,8 +136,9 @@ impl<B: Backend> ElasticBuffer<B> {
         Ok(SendSlot(held, PhantomData))
     }
 
-    /// Holds the stream until rank `from` has committed `len` elements to named slot `slot`, and
-    /// gives them to be read in place. Another size is an error, as in [`pp_recv`](Self::pp_recv).
+    /// Blocks the stream until rank `from` has committed `len` elements to named slot `slot`, and
+    /// returns them to be read in place. A message of another size is an error, as in
+    /// [`pp_recv`](Self::pp_recv).
     pub fn pp_wait<'a, T: Element>(
         &self,
         slot: usize,
@@ -181,7 +185,8 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 }
 
-/// A held slot counts as a call that is under way, so it holds the epoch too.
+/// A named slot that the caller is working in. It counts as a running call, so it holds the epoch
+/// too.
 struct Held {
     slot: HeldSlot,
     epoch: Arc<EpochState>,
@@ -197,6 +202,7 @@ pub struct SendSlot<'b, T, B>(ProcessLocal<Held>, PhantomData<(&'b ElasticBuffer
 #[must_use = "the sender cannot use the slot again until it is released"]
 pub struct RecvSlot<'b, T, B>(ProcessLocal<Held>, PhantomData<(&'b ElasticBuffer<B>, T)>);
 
+/// Commits or releases a held slot.
 fn pass_on<B>(held: ProcessLocal<Held>, call: Call<'_, B>) -> Result<()> {
     let rank = held.epoch.runtime.rank();
     let outcome = held.into_inner().and_then(|Held { slot, epoch }| {

@@ -1,4 +1,4 @@
-//! The profiler's public face.
+//! `Profiler`, and the thread that writes a recording's trace.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ use crate::base::{Error, ErrorContext, ErrorKind, ProcessLocal, Result, thread_i
 use crate::device::Backend;
 use crate::profiling::{Annotations, Collector, Cupti, Label, Timeline};
 
-/// How often a recording looks whether its buffer has failed.
+/// How often a recording checks whether its buffer has failed.
 const POLL_PERIOD: Duration = Duration::from_millis(20);
 
 /// Records buffers as traces for Perfetto, in the format of PyTorch's profiler.
@@ -24,7 +24,8 @@ const POLL_PERIOD: Duration = Duration::from_millis(20);
 /// ```
 /// # use elastic_buffer::*;
 /// # let group = Rendezvous::unique_id(0, 1, &UniqueId::new()?).join()?;
-/// # let (buffer, stream) = (ElasticBuffer::builder(&group).build(Host::new())?, HostStream::new());
+/// # let buffer = ElasticBuffer::builder(&group).build(Host::new())?;
+/// # let stream = HostStream::new();
 /// # let folder = tempfile::tempdir()?;
 /// # let path = folder.path().join("rank0.json");
 /// let profiler = Profiler::new();
@@ -70,8 +71,9 @@ impl Profiler {
         Self { hta_names, ..self }
     }
 
-    /// Starts to record a buffer, graphs that were captured before included. It involves no other
-    /// rank. An empty trace goes to `path` at once, so a bad path is an error now.
+    /// Starts to record a buffer, including the replays of graphs that were captured earlier. It
+    /// involves no other rank. An empty trace is written to `path` at once, so a bad path fails
+    /// this call.
     pub fn record<B: Backend>(
         &self,
         buffer: &ElasticBuffer<B>,
@@ -107,15 +109,15 @@ impl Profiler {
         buffer.report(start())
     }
 
-    /// Marks the time on this thread until the result is dropped. While nothing is recorded, it
-    /// does not even format the name.
+    /// Marks a span of time on this thread, which ends when the result is dropped. While nothing is
+    /// being recorded, it does not even format the name.
     pub fn annotate(&self, name: impl fmt::Display) -> Annotation {
         let open = || (self.annotations.clone(), self.annotations.open(Label::new(name)));
         Annotation(self.annotations.is_on().then(open))
     }
 }
 
-/// A stretch of time that [`Profiler::annotate`] marks.
+/// A span of time that [`Profiler::annotate`] marks.
 #[derive(Debug)]
 #[must_use = "the annotation ends when this is dropped"]
 pub struct Annotation(Option<(Arc<Annotations>, u64)>);
@@ -126,8 +128,8 @@ impl Drop for Annotation {
     }
 }
 
-/// A trace in the making. Its file is written by [`finish`](Self::finish), on a drop, and as soon
-/// as the buffer fails. It keeps the buffer's memory mapped.
+/// A trace that is being recorded. Its file is written by [`finish`](Self::finish), on a drop, and
+/// as soon as the buffer fails. It keeps the buffer's memory mapped.
 #[derive(Debug)]
 #[must_use = "the recording ends when this is dropped"]
 pub struct Recording {
@@ -177,7 +179,8 @@ struct Recorder {
 
 impl Recorder {
     fn run(self, stopped: &mpsc::Receiver<()>) -> Result<()> {
-        // After a failure the launcher may kill this process before its owner gets to finish.
+        // Save as soon as the buffer fails, since the launcher may kill this process before the
+        // caller can finish the recording.
         let mut saved_for = None;
         while stopped.recv_timeout(POLL_PERIOD) == Err(RecvTimeoutError::Timeout) {
             let failure = self.collector.failure();
@@ -214,7 +217,8 @@ impl Drop for Recorder {
     }
 }
 
-/// The annotations that a `tracing` span has open: the profiler, the thread, and the place.
+/// The annotations that a `tracing` span has open, each as its profiler's address, its thread and
+/// its index.
 #[derive(Default)]
 struct Entered(Vec<(usize, u64, u64)>);
 

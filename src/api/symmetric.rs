@@ -1,4 +1,4 @@
-//! Tensors that lie at the same place on every rank.
+//! Tensors that lie at the same heap offset on every rank.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -11,18 +11,20 @@ use crate::base::{Element, Error, ProcessLocal, Result, fork};
 use crate::device::{RawTensor, Read, TensorRef, Write};
 use crate::memory::PersistentMemory;
 
-/// A tensor from [`ElasticBuffer::alloc`](crate::ElasticBuffer::alloc). It keeps the
-/// heap mapped, and dropping it frees its place.
+/// A tensor at the same heap offset on every rank, from
+/// [`ElasticBuffer::alloc`](crate::ElasticBuffer::alloc). It keeps the heap mapped, and dropping it
+/// frees its part of the heap.
 ///
-/// Peers can write it, so it is never a slice. Reach it through the buffer's operations and
-/// copies, or by address.
+/// Peers can write to it, so it cannot be borrowed as a slice. Use it through the buffer's
+/// operations and copies, or by address.
 ///
-/// No operation takes it in a forked child. On the host back end its address stays good there, and
-/// still is the parent's memory.
+/// No operation accepts it in a forked child. On the host back end its address stays valid there,
+/// and still refers to the parent's memory.
 pub struct Symmetric<T, B> {
     persistent: ProcessLocal<Arc<PersistentMemory>>,
-    /// Of this rank's copy, and its place in the heap.
+    /// The address of this rank's copy.
     address: u64,
+    /// The offset in the heap.
     offset: usize,
     len: usize,
     marker: PhantomData<(T, B)>,
@@ -52,7 +54,7 @@ impl<T: Element, B> Symmetric<T, B> {
         self.len
     }
 
-    /// Whether there are none.
+    /// Whether it has no elements.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -62,20 +64,21 @@ impl<T: Element, B> Symmetric<T, B> {
         std::ptr::with_exposed_provenance_mut(self.address as usize)
     }
 
-    /// The address here of a rank's copy, which kernels, `cudaMemcpy` and `cudaMemset` can use.
-    /// `None` if that rank is inactive or proxied. It is the same for each rank that the place has.
+    /// The address in this process of a rank's copy, which kernels, `cudaMemcpy` and `cudaMemset`
+    /// can use. It is `None` if that rank is inactive or proxied. It stays the same when a newcomer
+    /// replaces that rank.
     pub fn peer_ptr(&self, rank: usize) -> Option<*mut T> {
         Some(std::ptr::with_exposed_provenance_mut(
             self.persistent.get().ok()?.heap_address(rank)? as usize + self.offset,
         ))
     }
 
-    /// Some of the elements.
+    /// A range of the elements, to be read.
     pub fn slice(&self, range: Range<usize>) -> Result<SymmetricView<'_, T, B>> {
         Ok(SymmetricView(self.part(range)?, self))
     }
 
-    /// Some of the elements, to be written.
+    /// A range of the elements, to be written.
     pub fn slice_mut(&mut self, range: Range<usize>) -> Result<SymmetricViewMut<'_, T, B>> {
         Ok(SymmetricViewMut(self.part(range)?, self))
     }

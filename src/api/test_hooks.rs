@@ -10,7 +10,7 @@ use crate::memory::Region;
 use crate::protocol::abi;
 
 impl<B: Backend> Builder<'_, B> {
-    /// Starts every counter here, and not at 0.
+    /// Starts every channel's counter at `count` instead of 0.
     pub fn first_count(mut self, count: u64) -> Self {
         self.first_count = count;
         self
@@ -36,7 +36,7 @@ impl<B: Backend> Builder<'_, B> {
 }
 
 impl<B: Backend> ElasticBuffer<B> {
-    /// The payload that this rank has sent to a proxied peer.
+    /// How many bytes of payload this rank has sent to a proxied peer.
     pub fn proxied_bytes(&self, peer: usize) -> u64 {
         self.epoch_state()
             .ok()
@@ -44,7 +44,8 @@ impl<B: Backend> ElasticBuffer<B> {
             .unwrap_or(0)
     }
 
-    /// Neither hears these peers' control connections nor speaks on them, until a later call.
+    /// Stops reading and writing these peers' control connections, until a later call leaves them
+    /// out.
     pub fn cut_off(&self, peers: &[usize]) {
         self.comm.control().mute(peers.iter().copied().collect());
     }

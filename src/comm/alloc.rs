@@ -4,12 +4,13 @@ use super::epoch::EpochState;
 use crate::base::{DType, ErrorKind, Result};
 
 impl EpochState {
-    /// The offset of `len` elements, which is the same on all ranks. This is collective.
+    /// Allocates `len` elements, and returns their offset in the heap, which is the same on all
+    /// ranks. This is collective.
     pub fn alloc(&self, len: usize, dtype: DType) -> Result<usize> {
         let _host_call = self.runtime.host_call.lock();
         self.runtime.check_awake()?;
-        // Calls on a tensor that is now freed must be over before its place is given out again.
-        // They were made before the free, and so before this list was read.
+        // Calls on a freed tensor must be over before its memory is allocated again. They were made
+        // before the free, and so before `live` is read and the calls are awaited.
         let heap = &self.runtime.memory.persistent.heap;
         heap.inherit(Vec::new());
         let live = heap.live();

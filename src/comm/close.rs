@@ -11,7 +11,7 @@ use crate::transport::Proxy;
 
 /// How long a closing buffer lets its calls run before it aborts them.
 const CLOSE_GRACE: Duration = Duration::from_millis(250);
-/// How long it then waits for other threads to return from theirs.
+/// How long a closing buffer waits for other threads to return from the calls that it has aborted.
 const RETURN_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_PERIOD: Duration = Duration::from_micros(50);
 
@@ -34,7 +34,7 @@ impl EpochState {
         self.busy_channels().next().is_some()
     }
 
-    /// The peer that a channel receives messages from, if that is its job.
+    /// The peer whose messages a channel receives, or `None` if it is no receive channel.
     fn sender_of(&self, channel: ChannelId) -> Option<usize> {
         self.runtime
             .layout()
@@ -43,7 +43,8 @@ impl EpochState {
             .map(|queue| queue.peer)
     }
 
-    /// Waits for the queued calls, blocking or not, while one of them moves within each `patience`.
+    /// For `destroy`: waits for the queued and async calls. It gives up when none makes progress
+    /// within `timeout`.
     pub fn await_last_calls(&self, timeout: Duration) -> Result<()> {
         let (mut seen, mut deadline) = (Vec::new(), Deadline::after(timeout));
         loop {
@@ -53,7 +54,7 @@ impl EpochState {
             let only_receives = busy.iter().all(|&channel| self.sender_of(channel).is_some());
             if only_receives {
                 // A receive's own timeout would end the epoch on all ranks, and lose what this rank
-                // has sent. The deadline here takes its place.
+                // has sent. So only this loop's deadline applies.
                 self.runtime.membership.status.set_timeout(Duration::MAX);
             }
             let counts = |&channel: &ChannelId| {
@@ -76,15 +77,16 @@ impl EpochState {
         wait_while(CLOSE_GRACE, || self.runtime.membership.check().is_ok() && self.is_busy());
     }
 
-    /// Ends every wait of this rank. The peers are not told, and the proxy goes on.
+    /// Ends every wait of this rank, without telling the peers. Unless the epoch had another error,
+    /// the proxy goes on sending what kernels have queued.
     pub fn abort_locally(&self) {
         let set_draining = |on| self.runtime.proxy.iter().for_each(|proxy| proxy.set_draining(on));
         set_draining(true);
         set_draining(self.runtime.membership.control.abort_locally());
     }
 
-    /// Ends the calls that remain, and delivers all that completed calls have sent. No new call may
-    /// be able to get the engine.
+    /// Ends the calls that remain, and delivers all that completed calls have sent. The
+    /// communicator must have stopped handing out this epoch.
     pub fn close(self: &Arc<Self>) {
         // Each call holds a reference, and so does each named slot that the caller works in.
         let slots = || self.p2p.num_held_slots();

@@ -1,4 +1,4 @@
-//! What a buffer is from its first epoch to its last.
+//! A rank's state that outlives epochs: its settings, its addresses and its control plane.
 
 use rustix_futex_sync::{Mutex, MutexGuard, RwLock};
 use std::collections::BTreeMap;
@@ -17,12 +17,14 @@ use crate::runtime::CallHistory;
 /// The settings in which ranks may differ.
 #[derive(Clone, Debug)]
 pub(crate) struct LocalConfig {
+    /// The host name that this rank uses in place of its machine's.
     pub host: Option<String>,
     pub num_sms: Option<usize>,
     pub allow_capture: bool,
     pub timeout: Duration,
     /// How long work may run on a failed buffer, unreported, before a kernel traps.
     pub trap_grace: Duration,
+    /// The peers that a test has this rank treat as impossible to map.
     pub unmappable: RankSet,
 }
 
@@ -34,15 +36,28 @@ pub(crate) struct EpochInfo {
     pub num_sms: usize,
 }
 
+/// One rank's buffer across all its epochs. It owns what outlives an epoch, and hands each call the
+/// current [`EpochState`].
+///
+/// Its life goes in this order:
+/// 1. `init::init` makes it on an initial rank, and `join::join` on a newcomer. Both return with an
+///    epoch installed.
+/// 2. Each call takes [`epoch_state`](Self::epoch_state), and holds that until it returns.
+/// 3. [`recover`](Self::recover) or [`change`](Self::change) ends the epoch and installs the next,
+///    any number of times. Between the two epochs, `epoch_state` gives an error.
+/// 4. [`close`](Self::close), or a drop, leaves the job for good.
+///
+/// Any thread may call any method. Recoveries and changes run one at a time, under the `recovery`
+/// lock, and `close` interrupts them.
 pub(crate) struct Communicator {
-    /// Between epochs, the error that ended the last.
+    /// The current epoch or, between epochs, the error that ended the last one.
     epoch_state: RwLock<Result<Arc<EpochState>>>,
     /// Held throughout a recovery or a change.
     pub recovery: Mutex<RecoveryState>,
     /// Held throughout `close`.
     closing: Mutex<()>,
     watchdog: Watchdog,
-    /// Tells this buffer from all others, and is the same on all its ranks.
+    /// The buffer's unique id, which is the same on all its ranks.
     pub id: [u8; 16],
     pub persistent: Arc<PersistentMemory>,
     pub call_history: Arc<CallHistory>,
@@ -51,7 +66,8 @@ pub(crate) struct Communicator {
 }
 
 impl Communicator {
-    /// `view` is the founders' own, or the one that a newcomer finds.
+    /// Starts the control plane, with no epoch yet. `view` is that of epoch 0 on an initial rank,
+    /// and the job's current one on a newcomer.
     pub fn new(
         persistent: PersistentMemory,
         local_config: LocalConfig,
@@ -90,7 +106,8 @@ impl Communicator {
         self.epoch_state.read().clone()
     }
 
-    /// Hands later calls this epoch's engine, or this error. Gives the engine that they had.
+    /// Sets what later calls get: an epoch, or an error. Returns the epoch that was current, if
+    /// any.
     pub fn set_epoch_state(&self, next: Result<Arc<EpochState>>) -> Option<Arc<EpochState>> {
         let local_config = self.local_config.lock();
         if let Ok(next) = &next {
@@ -101,7 +118,8 @@ impl Communicator {
         former.ok()
     }
 
-    /// Ends this rank's calls, delivers what it has sent, and says goodbye, in that order.
+    /// Ends this rank's calls, delivers what it has sent, and tells the peers that it leaves, in
+    /// that order.
     pub fn close(&self) {
         let _closing = self.closing.lock();
         self.epoch_state().into_iter().for_each(|epoch_state| epoch_state.await_calls_briefly());
@@ -118,7 +136,7 @@ impl Communicator {
         }
     }
 
-    /// Ends a recovery or a change that another thread is in, and keeps later ones out.
+    /// Aborts any recovery or change that another thread is in. The guard keeps later ones out.
     fn interrupt_set_up(&self) -> MutexGuard<'_, RecoveryState> {
         loop {
             if let Some(recovery) = self.recovery.try_lock() {

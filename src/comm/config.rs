@@ -1,4 +1,4 @@
-//! What an epoch is built to, and hands on to the next.
+//! The configuration from which an epoch is built, and which it passes on to the next.
 
 use std::time::Duration;
 
@@ -16,44 +16,51 @@ pub(crate) struct SharedConfig {
     pub transport: Transport,
     pub reduction: Reduction,
     pub silence_limit: Duration,
+    /// Where the channels' counters start. Only tests make it other than 0.
     pub first_count: u64,
     /// How many groups of this size the whole job has.
     pub num_groups: usize,
 }
 
-/// What the founders found, and calls are planned by ever after. So an eager call matches a graph
-/// on another rank, whenever that was captured.
+/// The topology of the first epoch. Calls are always planned for it, so an eager call matches a
+/// graph on another rank, whichever epoch that graph was captured in.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct PlannedTopology {
     pub all_mapped: bool,
     pub link: LinkKind,
+    /// The smallest of the ranks' default SM budgets.
     pub typical_sms: usize,
+    /// The ranks by host, if hierarchical algorithms are worthwhile.
     pub hosts: Option<Hosts>,
 }
 
-/// What decides the addresses of a place's named slots. Its next rank inherits this.
+/// A rank slot's pipeline peers and proxied peers. They decide the addresses of its named slots, so
+/// a newcomer inherits them from the rank that it replaces.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct RankRoutes {
     pub p2p_peers: P2pPeers,
     pub proxied: RankSet,
 }
 
+/// All that decides an epoch's layouts. It is the same on all ranks once the epoch is built.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct EpochConfig {
-    /// Random, and the same on all ranks once the founders have met. It is no secret.
+    /// The buffer's id. It is random but no secret, and the initial ranks all take rank 0's.
     pub id: [u8; 16],
     pub shared_config: SharedConfig,
-    /// `None` until the founders have settled their routes.
+    /// `None` until the initial ranks have decided their routes.
     pub topology: Option<PlannedTopology>,
-    /// The pipeline's slots as they are divided now, after how many divisions.
+    /// How often the pipeline's slots have been resized, and their current sizes.
     pub slot_config: (u64, Slots),
+    /// Indexed by rank slot.
     pub rank_routes: Vec<RankRoutes>,
-    /// The ranks between which the routes in `places` were settled.
+    /// The ranks between which the routes in `rank_routes` were decided.
     pub members: RankSet,
 }
 
 impl EpochConfig {
-    /// A rank's layout, with the routes that it had before.
+    /// A rank's layout among the `active` ranks, with the routes that this configuration has for
+    /// it.
     pub fn layout(&self, rank: usize, active: RankSet) -> Layout {
         let RankRoutes { p2p_peers, proxied } = self.rank_routes[rank].clone();
         Layout {

@@ -13,11 +13,17 @@ use crate::moe::MoeCalls;
 use crate::p2p::P2p;
 use crate::runtime::Runtime;
 
-/// All that ends with an epoch. Whoever makes a call holds an `Arc` of it meanwhile, so a recovery
-/// or `close` can tell from the count when the last call has returned.
+/// All that ends with an epoch: the [`Runtime`], and the state of each feature that uses it.
 ///
-/// Its own methods are those that span features: they are in `alloc.rs`, `resize.rs`, `suspend.rs`,
-/// `close.rs` and `redeliver.rs`, and share `quiesce.rs`.
+/// Its life goes in this order:
+/// 1. `EpochBuilder::build` makes it, and `Communicator::commit` hands it to callers.
+/// 2. Each call holds an `Arc` of it, and goes to one feature: `collectives`, `p2p`, `moe` or
+///    `messages`. The calls that span features are its own methods, in `alloc.rs`, `resize.rs` and
+///    `suspend.rs`.
+/// 3. When the epoch has ended, a recovery or [`close`](Self::close) tells from the `Arc`'s count
+///    that the last call has returned.
+/// 4. A recovery or a change reads [`completed_counts`](Self::completed_counts), then
+///    [`read_undelivered`](Self::read_undelivered), and drops it.
 pub(crate) struct EpochState {
     // Dropped first, since their threads use all the rest.
     pub workers: AsyncWorkers,

@@ -12,7 +12,8 @@ use crate::device::Backend;
 use crate::membership::View;
 use crate::memory::PersistentMemory;
 
-/// Sets up the first epoch, whose ranks are the group's.
+/// Sets up epoch 0 among the ranks of `group`. This is collective. If `config` is an error on one
+/// rank, all ranks fail with it.
 pub(crate) fn init(
     group: &Group,
     config: Result<EpochConfig>,
@@ -61,8 +62,8 @@ pub(crate) fn init(
         let built = epoch_builder.build(config, &[], &[])?;
         Ok((built, comm))
     });
-    // The last word goes through the group. On the buffer's own connections, the first error of a
-    // rank that is already running could overtake it.
+    // The final agreement goes through the group. On the buffer's own connections, the first error
+    // of a rank that is already running could overtake it.
     group.agree(built.as_ref().map(|_| ()).map_err(Error::clone))?;
     let (built, comm) = built?;
     comm.commit(&mut comm.recovery.lock(), built);

@@ -1,4 +1,4 @@
-//! Joining a job that is running.
+//! A newcomer's side of joining a running job. The job's side is in `reconfigure.rs`.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -14,11 +14,12 @@ use crate::device::{Backend, Device};
 use crate::membership::View;
 use crate::memory::{PersistentMemory, Region};
 
-/// What each of the job's ranks tells it.
+/// What each of the job's ranks tells a newcomer.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct JoinInfo {
+    /// The job's current epoch and ranks.
     view: View,
-    /// Of the next epoch.
+    /// The ranks of the next epoch.
     members: RankSet,
     config: EpochConfig,
     backend: String,
@@ -39,8 +40,9 @@ impl JoinInfo {
         }
     }
 
-    /// The first one, with all ranks' ports and the newcomer's own. By default its `peers` are the
-    /// ranks that have declared it.
+    /// Checks what the job's ranks have sent, and merges it: the first rank's info, with each
+    /// rank's own routes, and with the newcomer's pipeline `peers`. By default those are the ranks
+    /// that have declared the newcomer.
     fn merge(
         listener: &JoinListener<(u32, Value)>,
         rank: usize,
@@ -100,12 +102,13 @@ pub(crate) fn join(
     local_config: LocalConfig,
     backend: impl Backend,
 ) -> Result<Communicator> {
-    // Before the job comes to a halt for us.
+    // Whatever can fail locally does so here, before the job stops to admit this rank.
     let (peers, device) = (peers?, backend.open()?.0);
     let listener = JoinListener::receive(id, Deadline::after(local_config.timeout))?;
     let prepared = JoinInfo::merge(&listener, rank, peers, &*device).and_then(|join_info| {
         let layout = join_info.config.layout(rank, join_info.members);
-        // The others may still hold a predecessor's heap and pipeline on this GPU.
+        // The other ranks may still hold the heap and the pipeline region of the rank that this one
+        // replaces, on this GPU.
         let inherited = layout.region_bytes(Region::Heap) + layout.region_bytes(Region::Pipeline);
         device.check_room(layout.device_bytes() - inherited)?;
         let status = status_page(&layout, local_config.timeout)?;

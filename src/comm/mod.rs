@@ -1,4 +1,7 @@
 //! A buffer's life: set-up, recovery, changes, joining, suspending and closing.
+//!
+//! Start at `Communicator`, which lasts as long as the buffer, and `EpochState`, which lasts for
+//! one epoch.
 
 mod alloc;
 mod close;

@@ -1,4 +1,4 @@
-//! Making sure that no message is under op, before the pipeline's memory is changed or given back.
+//! Making sure that no message is in flight, before the pipeline's memory is changed or released.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -10,21 +10,23 @@ use crate::base::{Deadline, Error, ErrorKind, Result};
 use crate::memory::QueueChannels;
 use crate::protocol::MoeOp;
 
-/// How long a dictionary that is under op gets to finish.
+/// How long async calls get to finish before the pipeline counts as in use.
 const ASYNC_CALL_GRACE: Duration = Duration::from_millis(250);
 
-/// One rank's counts on one lane, with queued calls counted as done.
+/// One rank's message counts on one queue, with queued calls counted as done.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct QueueCounts {
     peer: usize,
     queue: usize,
     sent: u64,
     received: u64,
+    /// A call on the queue has yet to finish.
     busy: bool,
 }
 
 impl EpochState {
-    /// Until the result is dropped, other threads' messages wait before they begin.
+    /// Makes other threads' messages wait before they begin, until the result is dropped. It fails
+    /// if one has already begun.
     pub fn lock_pipeline(&self, call: &str) -> Result<impl Sized + use<'_>> {
         let slots = self.p2p.slots.try_write().ok_or_else(|| in_use(call))?;
         let message_streams = self
@@ -43,7 +45,7 @@ impl EpochState {
         }
     }
 
-    /// Gives dictionaries that are under op a moment to finish. No named slot may be held either.
+    /// Gives async calls a moment to finish, and fails if one remains or a named slot is held.
     pub fn await_not_in_use(&self, call: &str) -> Result<()> {
         let deadline = Deadline::after(ASYNC_CALL_GRACE);
         while self.check_not_in_use(call).is_err() && deadline.remaining().is_some() {
@@ -52,6 +54,7 @@ impl EpochState {
         self.check_not_in_use(call)
     }
 
+    /// Fails if a dispatch or a combine has been sent but not received.
     pub fn check_no_moe_half_pending(&self, call: &str) -> Result<()> {
         for batch in 0..self.runtime.memory.layout().sizes.slabs.batches {
             for op in [MoeOp::Dispatch, MoeOp::Combine] {
@@ -84,8 +87,11 @@ impl EpochState {
         self.runtime.layout().linked_queues().map(queue).collect()
     }
 
-    /// Waits for queued calls, unless they would still leave a message or a receive unmatched
-    /// between two ranks that `matter`. All ranks judge the same snapshots, and so decide alike.
+    /// Waits for all ranks' queued pipeline calls, and returns this rank's counts. It fails if they
+    /// would leave a message or a receive unmatched between two ranks for which
+    /// `must_be_empty(from, to)` holds.
+    ///
+    /// This is collective. All ranks judge the same counts, and so decide alike.
     pub fn await_empty_queues(
         &self,
         call: &str,
@@ -96,22 +102,14 @@ impl EpochState {
         loop {
             let ours = self.queue_counts();
             let late = ours.iter().any(|queue| queue.busy) && deadline.remaining().is_none();
-            let all = self
-                .runtime
-                .membership
-                .all_gather(
-                    call,
-                    if late {
-                        Err(self.runtime.unresponsive(call, deadline.limit))
-                    } else {
-                        Ok(ours)
-                    },
-                )?
-                .or(Vec::new());
+            let ours =
+                if late { Err(self.runtime.unresponsive(call, deadline.limit)) } else { Ok(ours) };
+            let all = self.runtime.membership.all_gather(call, ours)?.or(Vec::new());
             let busy = all.iter().flatten().any(|queue| queue.busy);
             match unmatched(&all, &must_be_empty) {
                 None if !busy => return Ok(all[self.runtime.rank()].clone()),
-                // A snapshot taken as a call completes can count it twice, but not twice running.
+                // Counts that are read as a call completes can include it twice, but not in two
+                // rounds running.
                 Some(error) if !busy || all == previous => return Err(error),
                 _ => previous = all,
             }
@@ -122,10 +120,12 @@ impl EpochState {
 
 pub(super) fn in_use(call: &str) -> Error {
     Error::invalid(format!(
-        "{call} needs the pipeline to itself, but a call, an undelivered dictionary or a named slot is using it"
+        "{call} needs the pipeline to itself, but a call, an undelivered dictionary or a named \
+         slot is using it"
     ))
 }
 
+/// The error for the first queue that must be empty, but whose two ends' counts differ.
 fn unmatched(
     all: &[Vec<QueueCounts>],
     must_be_empty: impl Fn(usize, usize) -> bool,

@@ -1,4 +1,7 @@
-//! A change that the ranks make on purpose. All that can refuse it comes before the epoch ends.
+//! A change of ranks, pipeline peers or sizes that the ranks make on purpose.
+//!
+//! Every check that can refuse a change comes before the epoch ends. The next epoch is then set up
+//! as in a recovery: see `recover.rs`.
 
 use std::sync::Arc;
 
@@ -32,7 +35,7 @@ pub(crate) struct ChangeRequest {
 }
 
 impl ChangeRequest {
-    /// The parts that all ranks must agree on.
+    /// The parts of the request that all ranks must agree on, as text.
     fn describe(&self) -> String {
         let removed = std::collections::BTreeSet::from_iter(&self.removed);
         let parts = [
@@ -45,7 +48,7 @@ impl ChangeRequest {
         format!("change({})", Vec::from_iter(parts.into_iter().flatten()).join(", "))
     }
 
-    /// The next epoch's terms, and its ranks.
+    /// Checks the request, and returns the next epoch's configuration and its ranks.
     fn apply(
         &self,
         mut config: EpochConfig,
@@ -88,6 +91,7 @@ impl ChangeRequest {
         Ok((config, self.members(layout)?))
     }
 
+    /// Checks the ranks to admit and to remove, and returns the next epoch's ranks.
     fn members(&self, layout: &Layout) -> Result<RankSet> {
         self.removed.iter().try_for_each(|&rank| layout.check_active(rank))?;
         let remaining = layout.active.without(self.removed.iter().copied().collect());
@@ -116,16 +120,16 @@ impl ChangeRequest {
 }
 
 impl Communicator {
+    /// Checks the change on all ranks, ends the epoch, and installs the next one. This is
+    /// collective.
     pub fn change(&self, request: &ChangeRequest) -> Result<Epoch> {
         let (mut recovery, epoch_state, rank) =
             (self.recovery.lock(), self.epoch_state()?, self.rank());
-        let (membership, layout, active) = (
-            &epoch_state.runtime.membership,
-            epoch_state.runtime.memory.layout(),
-            epoch_state.runtime.memory.layout().active,
-        );
+        let (membership, layout) = (&epoch_state.runtime.membership, epoch_state.runtime.layout());
+        let active = layout.active;
         let host_call = epoch_state.runtime.host_call.lock();
         epoch_state.runtime.check_awake()?;
+        // Check that the request is valid, and the same on all ranks.
         let current =
             EpochConfig { slot_config: epoch_state.p2p.slot_config(), ..recovery.config.clone() };
         let applied = epoch_state
@@ -149,7 +153,8 @@ impl Communicator {
         check_mutual(&all, |(_, peers)| *peers)?;
         let (config, members) = applied?;
 
-        // Messages go along with their pair, unless that or the slots change.
+        // Check that no message would be lost. An undelivered one carries over to the next epoch,
+        // unless its two ranks stop being peers or the slots are resized.
         let would_be_lost =
             |from: usize, to: usize| request.slots.is_some() || !all[from].1.contains(to);
         epoch_state.await_empty_queues(CHANGE, would_be_lost)?;
@@ -157,6 +162,7 @@ impl Communicator {
             self.drain_for_change(&epoch_state).and_then(|()| epoch_state.lock_pipeline(CHANGE));
         let pipeline_lock = membership.all_ok(CHANGE, locked)?;
         epoch_state.await_empty_queues(CHANGE, would_be_lost)?;
+        // Check that the memory is there, and that the newcomers are.
         let stays = members.contains(rank);
         let next = Layout { gpudirect: layout.gpudirect, ..config.layout(rank, members) };
         let trial = if stays { self.trial_allocation(layout, &next) } else { Ok(Vec::new()) };
@@ -170,6 +176,7 @@ impl Communicator {
             (&config, members),
         )?;
 
+        // Nothing can refuse the change any more: end the epoch.
         let (number, control) = (membership.view().epoch + 1, self.control());
         control.end_epoch(false);
         drop((host_call, pipeline_lock));
@@ -196,8 +203,8 @@ impl Communicator {
         }
     }
 
-    /// The last step that can refuse a change. Gives a connection to each newcomer, unless this
-    /// rank leaves.
+    /// Connects to each newcomer, which is the last step that can refuse a change. A rank that
+    /// leaves connects to none.
     fn connect_newcomers(
         &self,
         membership: &Membership,
@@ -218,7 +225,8 @@ impl Communicator {
         });
         let ready = connections.as_ref().map(drop).map_err(Error::clone);
         control.offer_to_leave((!stays).then_some(remaining));
-        // Those who do not knock must outwait those who do.
+        // A rank that leaves gets here at once, so it must wait longer than the others may take to
+        // connect.
         if let Err(error) =
             membership.all_gather_within(CHANGE, ready, self.timeout().saturating_mul(2))
         {
@@ -233,8 +241,9 @@ impl Communicator {
         connections
     }
 
-    /// After an error that all ranks have: goes back to the terms that they had. A rank that has
-    /// gone meanwhile is the caller's to hear of, and to recover from.
+    /// After a change has failed with the same error on all ranks: installs an epoch with the
+    /// previous configuration. If a rank was lost meanwhile, that epoch is ended with the loss as
+    /// its error, so that the caller hears of it and recovers.
     fn undo(&self, recovery: &mut RecoveryState, request: &ChangeRequest) -> Result<()> {
         let before = recovery.reported_members;
         let Some(&peer) = self.attempt_until_installed(recovery)?.lost.first() else {
@@ -248,7 +257,8 @@ impl Communicator {
         Err(self.epoch_state()?.runtime.membership.fail(loss.into()))
     }
 
-    /// Waits for the queued calls, and for graphs.
+    /// Waits for the queued calls and for graph replays, and fails if an MoE call is between its
+    /// halves.
     fn drain_for_change(&self, epoch_state: &EpochState) -> Result<()> {
         epoch_state.runtime.drain(CHANGE, self.timeout())?;
         if !self.persistent.device.quiesce(self.timeout())? {
@@ -257,7 +267,8 @@ impl Communicator {
         epoch_state.check_no_moe_half_pending(CHANGE)
     }
 
-    /// As much memory as the next epoch needs beyond this one's, to show that it is there.
+    /// Allocates as much memory as the next epoch needs beyond the current one's, to show that it
+    /// is available. Dropping the result frees it.
     fn trial_allocation(
         &self,
         current: &Layout,

@@ -1,12 +1,31 @@
 //! From one epoch to the next, after a failure or for a change.
 //!
-//! All that peers write is allocated anew, with new links, so nothing of an old epoch can land in a
-//! later one. An attempt may fail at any step, and may then have been installed on other ranks. So
-//! a rank gives nothing up until it has installed one itself.
+//! Each surviving rank calls `Communicator::recover`, which takes these steps:
+//! 1. **End the epoch** on all ranks, if no error has yet (`ControlPlane::end_epoch`).
+//! 2. **Quiesce** (`quiesce_epoch`). Refuse new calls, wait for running calls and kernels, and note
+//!    how much had completed.
+//! 3. **Agree on the ranks** of the next epoch (`ControlPlane::agree_on_view`).
+//! 4. **Prepare** (`prepare`). Exchange the completed counts, choose the configuration, copy the
+//!    undelivered messages out of the old memory, and free that memory.
+//! 5. **Build** (`EpochBuilder::build`). Allocate, map and connect, and send the undelivered
+//!    messages again.
+//! 6. **Install** (`Membership::install`). All ranks confirm that they have built the epoch.
+//! 7. **Commit** (`commit`). Hand the epoch to callers.
+//!
+//! Steps 4 to 7 are one *attempt* (`attempt_epoch`). If another rank is lost during an attempt, the
+//! recovery goes back to step 3. A change (`reconfigure.rs`) and a newcomer (`join.rs`) know the
+//! next epoch's ranks beforehand, and so make an attempt without step 3.
+//!
+//! Two rules make this safe:
+//! - Everything that peers write to is allocated anew, with new links, so no late write of an old
+//!   epoch can land in a later one. Only the heap keeps its pages, and only if the ranks are the
+//!   same.
+//! - An attempt may fail on this rank at any step, and yet be installed on others. So a rank keeps
+//!   its counts, its undelivered messages and the configurations that it has tried, in
+//!   `RecoveryState`, until it has installed an epoch itself.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -24,25 +43,31 @@ use crate::bootstrap::HostInfo;
 use crate::membership::Membership;
 use crate::memory::{Allocation, DATA_REGIONS};
 
-/// A rank's first word in an attempt.
+/// What a rank tells all others at the start of an attempt.
 #[derive(Serialize, Deserialize)]
 struct RecoveryHello {
+    /// The rank is making a change or joining, and not recovering.
     is_change: bool,
+    /// The number of the last epoch that it knows to be installed.
     installed: u64,
+    /// What it had completed. It is `None` on a newcomer.
     counts: Option<CompletedCounts>,
+    /// Its symmetric tensors.
     allocations: Vec<Allocation>,
 }
 
+/// What `prepare` has found out for the rest of an attempt.
 struct Prepared {
     config: EpochConfig,
-    /// By place.
+    /// Each rank's completed counts, indexed by rank slot.
     all_counts: Vec<Option<CompletedCounts>>,
-    /// What a newcomer can adopt.
+    /// All ranks' symmetric tensors, which a newcomer can adopt.
     adoptable: Vec<Allocation>,
     keeps_heap: bool,
 }
 
-/// Whether the ranks that are left may fare better in another attempt.
+/// Whether the error means that a rank or a link was lost, or that the attempt was interrupted.
+/// Another attempt, among the ranks that are left, may then succeed.
 pub(crate) fn is_membership_error(error: &Error) -> bool {
     use ErrorKind::*;
     matches!(
@@ -58,6 +83,7 @@ pub(crate) fn is_membership_error(error: &Error) -> bool {
 }
 
 impl Communicator {
+    /// Ends the epoch, and installs the next with the ranks that can go on.
     pub fn recover(&self) -> Result<Epoch> {
         let mut recovery = self.recovery.lock();
         self.check_open()?;
@@ -68,10 +94,11 @@ impl Communicator {
         self.attempt_until_installed(&mut recovery)
     }
 
-    /// Makes attempts with whichever ranks can go on, until one is installed.
+    /// Steps 2 to 7: makes attempts with whichever ranks can go on, until one is installed, one
+    /// fails for a reason other than membership, or time runs out.
     pub fn attempt_until_installed(&self, recovery: &mut RecoveryState) -> Result<Epoch> {
         self.quiesce_epoch(recovery)?;
-        // A rank that has just fallen silent gets its whole limit.
+        // A rank that has just fallen silent is dropped only after the whole silence limit.
         let timeout = self.timeout().saturating_add(recovery.config.shared_config.silence_limit);
         let deadline = Deadline::after(timeout.max(MIN_SETUP_TIMEOUT));
         loop {
@@ -86,7 +113,8 @@ impl Communicator {
         }
     }
 
-    /// Brings the ended epoch to rest, and notes what it had completed.
+    /// Step 2: waits until no call and no kernel uses the ended epoch, and notes what it had
+    /// completed. After a timeout it can be called again, and continues where it stopped.
     pub fn quiesce_epoch(&self, recovery: &mut RecoveryState) -> Result<()> {
         self.control().disarm_trap();
         if let Ok(epoch_state) = self.epoch_state() {
@@ -136,7 +164,7 @@ impl Communicator {
         }
     }
 
-    /// On a rank that leaves: lets go of all but its own heap, and of the job.
+    /// On a rank that a change removes: frees all memory but its own heap, and leaves the job.
     pub fn leave(&self, recovery: &mut RecoveryState) -> Result<()> {
         let (rank, quiesced) = (self.rank(), self.quiesce_epoch(recovery));
         if quiesced.is_ok() {
@@ -151,7 +179,9 @@ impl Communicator {
         quiesced
     }
 
-    /// Sets up the epoch that `membership` has entered. A change gives its terms as the `request`.
+    /// Steps 4 to 7, for the epoch that `membership` has entered. `request` is the new
+    /// configuration in a change or a join, and `None` in a recovery. If it is an error, the
+    /// attempt fails on all ranks.
     pub fn attempt_epoch(
         &self,
         recovery: &mut RecoveryState,
@@ -161,35 +191,14 @@ impl Communicator {
     ) -> Result<Epoch> {
         let view = membership.view();
         self.call_history.log.begin_epoch(view.epoch);
-        let built = self.prepare(recovery, &membership, request).and_then(
-            |Prepared { config, all_counts, adoptable, keeps_heap }| {
-                let undelivered = if let Teardown::Undelivered(undelivered) = &recovery.teardown {
-                    &undelivered[..]
-                } else {
-                    &[]
-                };
-                let epoch_builder = EpochBuilder {
-                    comm: self,
-                    membership: membership.clone(),
-                    status_file,
-                    address_book: &recovery.address_book,
-                    keeps_heap,
-                };
-                let mut built = epoch_builder.build(config, &all_counts, undelivered)?;
-                recovery.attempted.push((view.epoch, built.config.clone()));
-                membership.install(SETUP)?;
-                if recovery.counts.is_none() {
-                    self.persistent.heap.inherit(adoptable);
-                }
-                let queues = std::mem::take(&mut built.queues);
-                Ok((built, queues))
-            },
-        );
-        let (built, queues) = built.map_err(|error| {
-            // A death can show as another error first, such as a refused connection. So that stands
-            // only once every rank has answered it.
+        let built = self.build_and_install(recovery, &membership, status_file, request);
+        let mut built = built.map_err(|error| {
+            // A rank's death can first show as another error, such as a refused connection. This
+            // exchange needs every rank, so it ends the epoch with the death if there was one. Only
+            // otherwise does `error` stand.
             let _ = membership.all_gather::<serde_json::Value>(SETUP, Err(error.clone()));
             let error = membership.fail(error);
+            // Stop the kernels that the attempt has launched.
             let _ = self
                 .persistent
                 .pause_kernels(true)
@@ -197,7 +206,7 @@ impl Communicator {
             self.call_history.close_epoch(&self.persistent.progress);
             error
         })?;
-        let before = recovery.reported_members;
+        let (before, queues) = (recovery.reported_members, std::mem::take(&mut built.queues));
         self.commit(recovery, built);
         Ok(Epoch {
             number: view.epoch,
@@ -208,7 +217,38 @@ impl Communicator {
         })
     }
 
-    /// Settles the terms, saves what is undelivered, and frees the old memory.
+    /// Steps 4 to 6.
+    fn build_and_install(
+        &self,
+        recovery: &mut RecoveryState,
+        membership: &Membership,
+        status_file: OwnedFd,
+        request: Result<Option<EpochConfig>>,
+    ) -> Result<PendingEpoch> {
+        let Prepared { config, all_counts, adoptable, keeps_heap } =
+            self.prepare(recovery, membership, request)?;
+        let undelivered = match &recovery.teardown {
+            Teardown::Undelivered(undelivered) => &undelivered[..],
+            _ => &[],
+        };
+        let epoch_builder = EpochBuilder {
+            comm: self,
+            membership: membership.clone(),
+            status_file,
+            address_book: &recovery.address_book,
+            keeps_heap,
+        };
+        let built = epoch_builder.build(config, &all_counts, undelivered)?;
+        recovery.attempted.push((membership.view().epoch, built.config.clone()));
+        membership.install(SETUP)?;
+        let is_newcomer = recovery.counts.is_none();
+        if is_newcomer {
+            self.persistent.heap.inherit(adoptable);
+        }
+        Ok(built)
+    }
+
+    /// Step 4: chooses the configuration, saves the undelivered messages, and frees the old memory.
     fn prepare(
         &self,
         recovery: &mut RecoveryState,
@@ -222,10 +262,12 @@ impl Communicator {
             allocations: self.persistent.heap.live(),
         });
         let (hellos, request) = (membership.all_gather(SETUP, hello)?, request?);
+        // A rank that is recovering interrupts the others' change.
         if hellos.values().any(|hello| hello.is_change != request.is_some()) {
             return Err(ErrorKind::EpochEnded.into());
         }
-        // An attempt that any rank has installed stands for all.
+        // If any rank has installed an earlier attempt, that attempt's configuration holds for all.
+        // This is how a recovery completes an interrupted change.
         let latest = hellos.values().map(|hello| hello.installed).max();
         let installed_config = recovery
             .attempted
@@ -246,7 +288,7 @@ impl Communicator {
             }
             _ => Ok(None),
         };
-        // A sender reads its receivers' memory, so none may be freed before all have done so.
+        // A sender reads its receivers' memory, so no rank may free any before all have read.
         if let Some(undelivered) = membership.all_ok(SETUP, undelivered)? {
             recovery.teardown = Teardown::Undelivered(undelivered);
         }
@@ -255,7 +297,7 @@ impl Communicator {
         Ok(Prepared { config, all_counts: all_counts.or(None), adoptable, keeps_heap })
     }
 
-    /// Hands the callers an epoch that is installed.
+    /// Step 7: hands an installed epoch to callers, and forgets the previous one.
     pub fn commit(&self, recovery: &mut RecoveryState, built: PendingEpoch) {
         let PendingEpoch { epoch_state, config, ranks, num_sms, .. } = built;
         *recovery = RecoveryState::new(config, recovery.address_book.clone());

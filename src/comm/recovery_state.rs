@@ -8,26 +8,32 @@ use super::redeliver::{CompletedCounts, Undelivered};
 use crate::base::RankSet;
 use crate::bootstrap::AddressBook;
 
-/// What is left of the last epoch that this rank installed.
+/// How far the last installed epoch has been torn down. It goes through the variants in order. A
+/// recovery that fails leaves it where it was, and the next one continues from there.
 pub(crate) enum Teardown {
-    /// Calls may still be in it.
+    /// Other threads may still be in calls that hold the epoch.
     InUse(Arc<EpochState>),
-    /// Kernels may still be running.
+    /// All calls have returned, but kernels may still be running.
     Stopping(Box<EpochState>),
+    /// Nothing runs any more. The memory is kept, since undelivered messages are in it.
     Stopped(Box<EpochState>),
+    /// The epoch is dropped, and only copies of its undelivered messages are left. A rank with no
+    /// ended epoch has an empty list.
     Undelivered(Vec<Undelivered>),
 }
 
 pub(crate) struct RecoveryState {
-    /// Of the last epoch that this rank installed.
+    /// The configuration of the last epoch that this rank installed.
     pub config: EpochConfig,
     pub address_book: AddressBook,
     /// The ranks of the last epoch that the caller has been told of.
     pub reported_members: RankSet,
-    /// By epoch, those of later attempts that others may have installed.
+    /// The epoch number and the configuration of each later attempt that another rank may have
+    /// installed.
     pub attempted: Vec<(u64, EpochConfig)>,
     pub teardown: Teardown,
-    /// `None` on a newcomer.
+    /// What this rank had completed when its last epoch stopped. During an attempt it is `None`
+    /// only on a newcomer.
     pub counts: Option<CompletedCounts>,
 }
 

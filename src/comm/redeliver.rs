@@ -1,8 +1,13 @@
 //! Carrying undelivered messages from one epoch to the next.
 //!
-//! Each end of a pair tells how far it has got. The sender reads what lies between the two back out
-//! of the old slots, and sends it again once the new ones are there. It keeps that cargo until an
-//! epoch is installed, and the receiver's word always says how much of it is still wanted.
+//! 1. When its epoch has stopped, each rank notes how far it has sent to and received from each
+//!    peer (`completed_counts`), and the ranks exchange these counts.
+//! 2. Each sender copies the messages that were sent but not received out of the old slots
+//!    (`read_undelivered`).
+//! 3. Once the new slots exist, it sends them again (`RedeliveryPlan::plan`, then `redeliver`).
+//!
+//! The sender keeps its copies until an epoch is installed. In each attempt, the receiver's counts
+//! say which of them are still needed.
 
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -23,9 +28,10 @@ use crate::runtime::CallOptions;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct CompletedCounts {
     collectives: u64,
-    /// The whole calls of each lane.
+    /// For each MoE channel, the calls of which both halves had completed.
     moe: Vec<u64>,
-    /// Each linked peer, with the marks of what was sent to it and received from it.
+    /// Each pipeline peer, with the cursors of what was sent to it and of what was received from
+    /// it.
     pairs: Vec<(usize, [Cursor; 2])>,
 }
 
@@ -35,16 +41,19 @@ impl CompletedCounts {
     }
 }
 
-/// A run of things, and the number of the first.
+/// The sequence number of the first item, and consecutive items from there.
 type Numbered<T> = (u64, Vec<T>);
 
 /// What was sent to one peer, and may not have been received.
 pub(crate) struct Undelivered {
     peer: usize,
+    /// The messages of each queue: the FIFO first, and then the named slots.
     queues: Vec<Numbered<Vec<u8>>>,
-    host_bytes: Numbered<u8>,
+    /// The dictionaries' bytes in the `HostRing`.
+    ring_bytes: Numbered<u8>,
 }
 
+/// The items numbered `from..to`, or `None` if some of them are missing.
 fn between<T>((first, items): &Numbered<T>, from: u64, to: u64) -> Option<&[T]> {
     if from == to {
         return Some(&[]);
@@ -52,19 +61,22 @@ fn between<T>((first, items): &Numbered<T>, from: u64, to: u64) -> Option<&[T]> 
     items.get(from.checked_sub(*first)? as usize..to.checked_sub(*first)? as usize)
 }
 
-/// How a linked pair goes on in a new epoch.
+/// Where this rank and one pipeline peer resume in a new epoch, and what this rank sends again.
 pub(crate) struct RedeliveryPlan<'a> {
     pub peer: usize,
-    /// What the peer has of ours now, what it will have after the replay, and what we have of its.
+    /// What the peer had received from this rank.
     arrived: Cursor,
+    /// What the peer will have after the redelivery.
     pub sent: Cursor,
+    /// What this rank had received from the peer.
     pub received: Cursor,
     queues: Vec<&'a [Vec<u8>]>,
-    host_bytes: &'a [u8],
+    ring_bytes: &'a [u8],
 }
 
 impl<'a> RedeliveryPlan<'a> {
-    /// A pair that is new, or a rank that is, starts from `first_count`.
+    /// One plan for each pipeline peer. Two ranks that were not peers before start from
+    /// `first_count`.
     pub fn plan(
         (rank, layout): (usize, &Layout),
         all_counts: &[Option<CompletedCounts>],
@@ -86,13 +98,14 @@ impl<'a> RedeliveryPlan<'a> {
             let queue = |queue: usize| {
                 between(&undelivered?.queues[queue], arrived.queues[queue], sent.queues[queue])
             };
-            let host_bytes = undelivered
-                .and_then(|undelivered| between(&undelivered.host_bytes, arrived.post, sent.post));
+            let ring_bytes = undelivered
+                .and_then(|undelivered| between(&undelivered.ring_bytes, arrived.post, sent.post));
             let mut queues: Vec<_> =
                 (0..layout.num_queues()).map(|index| queue(index).unwrap_or_default()).collect();
-            // Without all of a dictionary that the receiver had begun, the queue is cut before it.
+            // If a dictionary that the receiver had begun cannot be sent again whole, the FIFO is
+            // cut before it.
             let whole = queue(0)
-                .and(host_bytes)
+                .and(ring_bytes)
                 .filter(|_| !arrived.rejected && arrived.dicts <= sent.dicts);
             let mut resumed = if whole.is_some() { sent } else { arrived.clone() };
             queues[0] = whole.map_or(&[], |_| queues[0]);
@@ -109,14 +122,14 @@ impl<'a> RedeliveryPlan<'a> {
                 sent: resumed,
                 received,
                 queues,
-                host_bytes: whole.unwrap_or_default(),
+                ring_bytes: whole.unwrap_or_default(),
             }
         };
         layout.linked.iter().map(plan).collect()
     }
 
-    /// Each channel's first count. Collectives and MoE calls go on from the last that all
-    /// completed.
+    /// The count from which each channel starts. Collectives and MoE calls resume after the last
+    /// one that all ranks completed.
     pub fn starts(
         all: &[Self],
         layout: &Layout,
@@ -141,7 +154,7 @@ impl<'a> RedeliveryPlan<'a> {
 }
 
 impl EpochState {
-    /// What this rank has completed. No kernel may be running, here and in `read_undelivered`.
+    /// What this rank has completed. No kernel may be running.
     pub fn completed_counts(&self) -> CompletedCounts {
         let runtime = &*self.runtime;
         let (layout, rank) = (runtime.layout(), runtime.rank());
@@ -152,10 +165,10 @@ impl EpochState {
                     .filter_map(|queue| layout.queue_channels(fifo.peer, queue));
                 let counts = queues.map(|queue| runtime.sequence(queue.of(direction))).collect();
                 let (from, to) = if sends { (rank, fifo.peer) } else { (fifo.peer, rank) };
-                let host_bytes =
+                let ring_bytes =
                     HostRing::between(runtime, from, to).map_or(0, |ring| ring.count(sends));
                 let boundaries = &self.messages.channels[channel].boundaries;
-                boundaries.lock().mark(counts, host_bytes, runtime.effective_turn(channel))
+                boundaries.lock().mark(counts, ring_bytes, runtime.effective_turn(channel))
             };
             (fifo.peer, [Direction::Send, Direction::Recv].map(cursor))
         };
@@ -166,7 +179,8 @@ impl EpochState {
         }
     }
 
-    /// The cargo for each `living` peer. One that has no tally here may yet be in a later attempt.
+    /// Copies out what each `living` peer may not have received. That includes a peer without
+    /// counts in this attempt, since it may be in a later one. No kernel may be running.
     pub fn read_undelivered(
         &self,
         ours: &CompletedCounts,
@@ -179,19 +193,21 @@ impl EpochState {
                 .and_then(|counts| counts.as_ref()?.cursor(self.runtime.rank(), Direction::Recv));
             let queues = (0..sent.queues.len())
                 .map(|queue| self.read_undelivered_queue(*peer, queue, sent, theirs));
-            let host_bytes =
+            let ring_bytes =
                 HostRing::between(&self.runtime, self.runtime.rank(), *peer).map(|host_ring| {
                     host_ring.read_undelivered(theirs.map(|theirs| theirs.post), sent.post)
                 });
             Ok(Undelivered {
                 peer: *peer,
                 queues: queues.collect::<Result<_>>()?,
-                host_bytes: host_bytes.unwrap_or_default(),
+                ring_bytes: ring_bytes.unwrap_or_default(),
             })
         };
         ours.pairs.iter().filter(|pair| living.contains(pair.0)).map(undelivered).collect()
     }
 
+    /// Reads one queue's undelivered messages from the slots into which they were sent. `theirs` is
+    /// the receiver's cursor, if it has told it.
     fn read_undelivered_queue(
         &self,
         peer: usize,
@@ -207,7 +223,8 @@ impl EpochState {
                 memory.inbox(peer, Region::Control) + word(offset_of!(SignalPad, received), queue),
             )?,
             Some(theirs) if queue > 0 => theirs.queues[queue],
-            // A piece that was received is still there, unless a later send has begun on its slot.
+            // A dictionary's piece that was received is still in its slot, unless a later send has
+            // begun to write there.
             Some(theirs) => theirs.queues[0].max(
                 theirs.reached.min((sent.reached + 1).saturating_sub(slots.max_inflight as u64)),
             ),
@@ -244,7 +261,8 @@ impl EpochState {
                 .collect())
         };
         let messages: Result<_> = (first..sent.queues[queue]).map(message).collect();
-        // Read last, since the mark is set before the slot is written.
+        // A named slot's `overwritten` flag is read last, since it is set before the slot is
+        // written.
         let overwritten = |named| {
             memory.outbox(peer, Region::Control) + word(offset_of!(SignalPad, overwritten), named)
         };
@@ -258,7 +276,8 @@ impl EpochState {
         }
     }
 
-    /// Sends the cargo again. It all fits in the window, so this waits for no receiver.
+    /// Sends the undelivered messages again. They all fit within `max_inflight`, so this waits for
+    /// no receiver.
     pub fn redeliver(&self, plans: &[RedeliveryPlan<'_>]) -> Result<()> {
         let (device, persistent) = (&self.runtime.memory.device, &self.runtime.memory.persistent);
         let options = CallOptions::on(device.own_stream());
@@ -287,27 +306,24 @@ impl EpochState {
             persistent.write(held.tensor.address, message)?;
             held.pass_on(&options)
         };
-        let redeliver =
-            |RedeliveryPlan { peer, arrived, sent, received, queues, host_bytes }: &RedeliveryPlan<
-                '_,
-            >| {
-                let fifo = self.runtime.layout().linked_queue(*peer, 0)?;
-                for (channel, cursor) in [(fifo.send, sent), (fifo.recv, received)] {
-                    let channel = &self.messages.channels[channel];
-                    *channel.boundaries.lock() = MessageBoundaries::at(cursor);
-                    channel.posted.store(cursor.dicts, Relaxed);
-                }
-                if let Some(host_ring) =
-                    HostRing::between(&self.runtime, self.runtime.rank(), *peer)
-                {
-                    host_ring.restore(arrived.post, host_bytes)?;
-                }
-                let mut queues = queues.iter().enumerate();
-                queues.try_for_each(|(queue, messages)| {
-                    messages.iter().try_for_each(|message| send(*peer, queue, message))
-                })
-            };
-        // After a failure too, no kernel may still read the staging when it goes.
+        let redeliver = |plan: &RedeliveryPlan<'_>| {
+            let RedeliveryPlan { peer, arrived, sent, received, queues, ring_bytes } = plan;
+            let fifo = self.runtime.layout().linked_queue(*peer, 0)?;
+            for (channel, cursor) in [(fifo.send, sent), (fifo.recv, received)] {
+                let channel = &self.messages.channels[channel];
+                *channel.boundaries.lock() = MessageBoundaries::at(cursor);
+                channel.posted.store(cursor.dicts, Relaxed);
+            }
+            if let Some(host_ring) = HostRing::between(&self.runtime, self.runtime.rank(), *peer) {
+                host_ring.restore(arrived.post, ring_bytes)?;
+            }
+            let mut queues = queues.iter().enumerate();
+            queues.try_for_each(|(queue, messages)| {
+                messages.iter().try_for_each(|message| send(*peer, queue, message))
+            })
+        };
+        // Synchronize after a failure too: no kernel may still read the staging memory when it is
+        // freed.
         plans.iter().try_for_each(redeliver).and(self.runtime.synchronize(device.own_stream()))
     }
 }

@@ -3,37 +3,39 @@
 use crate::message::Cursor;
 use crate::transport::Route;
 
-/// The epoch that a [recovery](crate::ElasticBuffer::recover) or a [change](crate::ElasticBuffer::change) has
-/// begun.
+/// The epoch that a [recovery](crate::ElasticBuffer::recover) or a
+/// [change](crate::ElasticBuffer::change) has begun.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Epoch {
-    /// The same on all ranks. It is 0 at first, and may skip numbers.
+    /// Its number, which is the same on all ranks. The first epoch is 0, and later ones may skip
+    /// numbers.
     pub number: u64,
     /// Its ranks, in order.
     pub active: Vec<usize>,
-    /// Those of this rank's last epoch that are not among them.
+    /// The ranks of this rank's previous epoch that are not in this one.
     pub lost: Vec<usize>,
-    /// Those that are new.
+    /// The ranks that were not in this rank's previous epoch.
     pub joined: Vec<usize>,
-    /// For each pipeline peer, where its messages go on.
+    /// For each pipeline peer, where the messages resume.
     pub queues: Vec<Queue>,
 }
 
-/// Where the messages between this rank and a peer go on. Counts begin when the two became peers.
+/// Where the messages between this rank and a peer resume in a new epoch. The counts begin when the
+/// two became peers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Queue {
     /// The peer.
     pub peer: usize,
-    /// What the peer has received or will, each exactly once. Whatever came after is to be sent
-    /// again.
+    /// The messages that the peer has received or will receive, each exactly once. Send any later
+    /// ones again.
     ///
     /// It counts every send that completed, with one exception. If the peer had received part of a
-    /// dictionary, and that part's slots have been used again or it refused the rest, this ends
-    /// before that dictionary, even if an earlier epoch said more.
+    /// dictionary, and either that part's slots have been used again or the peer refused the rest,
+    /// the count ends before that dictionary, even if an earlier epoch reported more.
     pub sent: Position,
-    /// What this rank has received. The next receive gets what comes after.
+    /// The messages that this rank has received. The next receive gets the one after them.
     pub received: Position,
 }
 
@@ -41,12 +43,13 @@ pub struct Queue {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Position {
-    /// Through the queue, by [`pp_send`](crate::ElasticBuffer::pp_send) and its like.
+    /// Tensors through the queue, from [`pp_send`](crate::ElasticBuffer::pp_send) or
+    /// [`send_recv`](crate::ElasticBuffer::send_recv).
     pub tensors: u64,
     /// Dictionaries and objects. One that has arrived counts even if
     /// [gathering](crate::dict::Source::gather_over) it then fails.
     pub dicts: u64,
-    /// Through each named slot.
+    /// Messages through each named slot.
     pub named: Vec<u64>,
 }
 
@@ -70,10 +73,11 @@ pub struct RankInfo {
     pub device_uuid: Option<String>,
     /// The route between it and this rank.
     pub route: Route,
-    /// The ranks that relay what this one sends it, in order.
+    /// The ranks that relay this rank's data to it, in order.
     pub relays: Vec<usize>,
     /// Over a network, the two ends of the first link on the way, in words.
     pub link: Option<String>,
-    /// Whether its NICs read and write its device's memory, and not pinned host memory.
+    /// Whether its NICs read and write its device's memory directly, without staging in pinned CPU
+    /// memory.
     pub gpudirect: bool,
 }

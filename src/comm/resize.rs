@@ -1,4 +1,4 @@
-//! `pp_set_config`, which divides the pipeline's memory into slots anew.
+//! `pp_set_config`, which divides the pipeline's memory into slots of another size or number.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -32,7 +32,7 @@ impl EpochState {
         }
 
         let before = self.await_empty_queues(CALL, |_, _| true)?;
-        // From here on the ranks could end up divided differently, so a failure ends the epoch.
+        // From here on the ranks could end up with different slots, so a failure ends the epoch.
         let written = self.runtime.memory.write_slots(wanted).and_then(|()| {
             if self.queue_counts() == before {
                 return Ok(());

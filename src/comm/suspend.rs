@@ -1,8 +1,8 @@
-//! Giving the memory back, and taking it again.
+//! Releasing a buffer's device memory, and allocating it again.
 //!
-//! The state and control regions stay, with every counter, so nothing else holds state once no
-//! message is under way. Meanwhile the `failed` word makes a kernel that a graph replays turn back
-//! at its gate.
+//! The state and control regions stay, with every counter. The other regions hold no state once no
+//! message is in flight. While the buffer is suspended its `failed` word is set, so a kernel that a
+//! graph replays skips its work. That leaves its channel's lock taken, which makes `resume` fail.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -17,76 +17,72 @@ const RESUME: &str = "resume";
 
 impl EpochState {
     pub fn suspend(&self, stream: Stream<'_>) -> Result<()> {
-        let _host_call = self.runtime.host_call.lock();
-        self.runtime.membership.check()?;
-        if self.runtime.suspended.load(SeqCst) {
+        let runtime = &*self.runtime;
+        let (membership, memory) = (&runtime.membership, &*runtime.memory);
+        let _host_call = runtime.host_call.lock();
+        membership.check()?;
+        if runtime.suspended.load(SeqCst) {
             return Ok(());
         }
-        let locked = self
-            .runtime
+        let locked = runtime
             .refuse_capture(stream, SUSPEND)
             .and_then(|()| self.await_not_in_use(SUSPEND))
             .and_then(|()| self.lock_pipeline(SUSPEND))
             .and_then(|locked| self.check_not_in_use(SUSPEND).map(|()| locked));
-        let _pipeline_lock = self.runtime.membership.all_ok(SUSPEND, locked)?;
-        // Before the wait for the stream, which an undelivered message may hold; and after it,
-        // when graphs have run too.
+        let _pipeline_lock = membership.all_ok(SUSPEND, locked)?;
+        // The queues are checked before the wait for the stream, which an undelivered message may
+        // block, and again after it, when graphs have run too.
         self.await_empty_queues(SUSPEND, |_, _| true)?;
-        let live = self.runtime.memory.persistent.heap.live();
-        let idle = self
-            .runtime
+        let live = memory.persistent.heap.live();
+        let idle = runtime
             .await_heap_users(SUSPEND)
-            .and_then(|()| self.runtime.synchronize(stream))
+            .and_then(|()| runtime.synchronize(stream))
             .and_then(|()| self.check_no_moe_half_pending(SUSPEND));
-        let live: Vec<_> = self
-            .runtime
-            .membership
-            .all_gather(SUSPEND, idle.map(|()| live))?
-            .or(Vec::new())
-            .concat();
+        let live: Vec<_> =
+            membership.all_gather(SUSPEND, idle.map(|()| live))?.or(Vec::new()).concat();
         self.await_empty_queues(SUSPEND, |_, _| true)?;
 
-        self.runtime.suspended.store(true, SeqCst);
-        let paused = self
-            .runtime
-            .memory
+        runtime.suspended.store(true, SeqCst);
+        let paused = memory
             .persistent
             .pause_kernels(true)
             .and_then(|()| self.check_locks("ran during suspend"));
-        self.runtime.or_fail(self.runtime.membership.all_ok(SUSPEND, paused))?;
+        runtime.or_fail(membership.all_ok(SUSPEND, paused))?;
         let unused = |piece: &Piece| {
             piece.region != Region::Heap
                 || live.iter().all(|used| {
                     used.bytes.end <= piece.bytes.start || used.bytes.start >= piece.bytes.end
                 })
         };
-        let pieces = self.runtime.memory.pieces(unused);
-        self.runtime.memory.persistent.set_mapped_for(None);
-        release(&self.runtime.memory, pieces.iter().enumerate());
+        let pieces = memory.pieces(unused);
+        memory.persistent.set_mapped_for(None);
+        release(memory, pieces.iter().enumerate());
         *self.released.lock() = pieces;
-        self.runtime.membership.all_ok(SUSPEND, Ok(()))
+        membership.all_ok(SUSPEND, Ok(()))
     }
 
     pub fn resume(&self) -> Result<()> {
-        let _host_call = self.runtime.host_call.lock();
-        self.runtime.membership.check()?;
-        if !self.runtime.suspended.load(SeqCst) {
+        let runtime = &*self.runtime;
+        let (membership, memory) = (&runtime.membership, &*runtime.memory);
+        let _host_call = runtime.host_call.lock();
+        membership.check()?;
+        if !runtime.suspended.load(SeqCst) {
             return Ok(());
         }
         let pieces = self.released.lock().clone();
-        allocate_and_map(&self.runtime.memory, &self.runtime.membership, RESUME, &pieces)
-            .inspect_err(|_| release(&self.runtime.memory, pieces.iter().enumerate()))?;
+        allocate_and_map(memory, membership, RESUME, &pieces)
+            .inspect_err(|_| release(memory, pieces.iter().enumerate()))?;
         self.released.lock().clear();
-        self.runtime.memory.persistent.set_mapped_for(Some(self.runtime.memory.layout().active));
+        memory.persistent.set_mapped_for(Some(memory.layout().active));
         let unpaused = self
             .check_locks("ran while the buffer was suspended")
-            .and_then(|()| self.runtime.memory.persistent.pause_kernels(false));
-        self.runtime.or_fail(self.runtime.membership.all_ok(RESUME, unpaused))?;
-        self.runtime.suspended.store(false, SeqCst);
+            .and_then(|()| memory.persistent.pause_kernels(false));
+        runtime.or_fail(membership.all_ok(RESUME, unpaused))?;
+        runtime.suspended.store(false, SeqCst);
         Ok(())
     }
 
-    /// The bytes of this rank's memory that are given back.
+    /// How many bytes of this rank's memory `suspend` has released.
     pub fn released_bytes(&self) -> usize {
         self.released
             .lock()
@@ -97,6 +93,7 @@ impl EpochState {
             .sum()
     }
 
+    /// Fails unless every channel's lock is free. `when` completes the error's text.
     fn check_locks(&self, when: &str) -> Result<()> {
         if self.runtime.memory.are_locks_free()? {
             return Ok(());

@@ -19,15 +19,16 @@ impl Runtime {
         self.check_options(name, options)
     }
 
-    /// Checks a call with outputs. On a failed buffer it goes on as `skipped`, and its launch gives
-    /// the buffer's error.
+    /// Checks a call with outputs. On a failed buffer an eager call is still admitted, as
+    /// `skipped`: its launch poisons the outputs, and then returns the buffer's error.
     pub fn admit_or_skip<'a>(
         &self,
         name: &'static str,
         options: &CallOptions<'a>,
     ) -> Result<CheckedCall<'a>> {
         let Err(error) = self.check_awake() else { return self.check_options(name, options) };
-        // A suspended buffer's tensors may have no memory, and a dictionary's are not handed out.
+        // Nothing needs poisoning: a suspended buffer's tensors may have no memory, and those of a
+        // failed async call never reach the caller.
         if self.suspended.load(Relaxed) || options.async_call {
             return Err(error);
         }
@@ -66,12 +67,15 @@ impl Runtime {
         if let Some(is_used_elsewhere) = tensor.owner
             && !std::ptr::eq(is_used_elsewhere, &self.memory.persistent.is_used_elsewhere)
         {
-            is_used_elsewhere.store(true, Relaxed); // whatever orders the tensor's drop after this call orders this
+            // The tensor is another buffer's, whose `await_heap_users` reads this flag. Whatever
+            // orders the tensor's drop after this call also orders this store.
+            is_used_elsewhere.store(true, Relaxed);
         }
         tensor_checks::check(&*self.memory.device, tensor, capturing)
     }
 
-    /// Where in our heap a symmetric tensor lies. One of another buffer counts as plain.
+    /// A symmetric tensor's offset in this rank's heap. It is `None` for a plain tensor, and for a
+    /// symmetric tensor of another buffer.
     pub fn symmetric_offset(&self, tensor: &TensorRef<'_>) -> Result<Option<u64>> {
         if !tensor.raw.symmetric {
             return Ok(None);

@@ -18,7 +18,7 @@ impl Runtime {
         self.memory.persistent.progress.channel(channel)
     }
 
-    /// The eager calls on a channel so far.
+    /// How many eager calls have taken a ticket on a channel, which is also the last one's turn.
     pub fn turns(&self, channel: ChannelId) -> u64 {
         self.channels[channel].turns.load(Relaxed)
     }
@@ -29,8 +29,8 @@ impl Runtime {
         self.turns(channel).saturating_sub(done)
     }
 
-    /// The last turn that has run, short of a receive of the wrong size and those skipped behind
-    /// it.
+    /// The last turn that took effect. A receive of the wrong size did not, nor did the receives
+    /// that were skipped behind it.
     pub fn effective_turn(&self, channel: ChannelId) -> u64 {
         let progress = self.progress(channel);
         // Pairs with the kernels' `leave`, which comes after a halt.
@@ -38,7 +38,7 @@ impl Runtime {
         progress.halted.load(Relaxed).checked_sub(1).unwrap_or(done)
     }
 
-    /// Gives a call its place on a channel. Launch its kernels before dropping the guard.
+    /// Gives a call its turn on a channel. Launch its kernels before dropping the guard.
     pub fn take_ticket(
         &self,
         id: ChannelId,
@@ -67,8 +67,9 @@ impl Runtime {
         (ticket, guard)
     }
 
-    /// Whether a call that has its claim may start before an earlier one on another stream has
-    /// ended. It must not hold many SMs meanwhile. `last_stream` is from the claim's guard.
+    /// Whether a call that has its ticket may start while an earlier call still runs on another
+    /// stream. It then waits for its turn on the device, and must not occupy many SMs meanwhile.
+    /// `last_stream` is the content of the ticket's guard.
     pub fn may_await_turn(
         &self,
         channel: ChannelId,
@@ -84,6 +85,7 @@ impl Runtime {
         !in_order && self.pending(channel) > 1
     }
 
+    /// Fails if a receive of the wrong size has halted the channel.
     pub fn check_receive(&self, channel: ChannelId, peer: usize) -> Result<()> {
         let progress = self.progress(channel);
         // Pairs with the kernel's release, after the two sizes.
@@ -99,12 +101,13 @@ impl Runtime {
         .into())
     }
 
-    /// The operations that have completed on a channel, graphs' included.
+    /// How many operations have completed on a channel, those of graph replays included.
     pub fn sequence(&self, channel: ChannelId) -> u64 {
         self.progress(channel).sequence.load(Relaxed)
     }
 
-    /// From now until `end_async_call`, blocking calls on the channel wait before they launch.
+    /// Until the matching `end_async_call`, other calls on the channel wait before they launch,
+    /// unless they are async too.
     pub fn begin_async_call(&self, channel: ChannelId) {
         self.channels[channel].async_calls.fetch_add(1, Release);
     }
@@ -114,7 +117,7 @@ impl Runtime {
         self.channels[channel].async_calls.fetch_sub(1, Release); // pairs with `async_calls`
     }
 
-    /// The async calls on a channel that have not ended.
+    /// How many async calls on a channel have not ended.
     pub fn async_calls(&self, channel: ChannelId) -> usize {
         let count = self.channels[channel].async_calls.load(Acquire);
         sanitizer::acquire(&self.channels[channel].async_calls);
@@ -128,7 +131,7 @@ impl Runtime {
     /// Keeps a call behind the async calls that were made before it on its channel.
     pub fn await_async_calls(&self, channel: ChannelId) {
         if self.async_calls(channel) > 0 {
-            // After a failure the call does nothing anyway.
+            // The error can be ignored, since a call on a failed buffer does nothing.
             let _ = self.poll(|_| Ok(self.async_calls(channel) == 0));
         }
     }

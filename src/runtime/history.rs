@@ -1,4 +1,4 @@
-//! What a buffer remembers of its calls, from epoch to epoch.
+//! A buffer's most recent calls, across epochs. PyTorch calls this a flight recorder.
 
 use rustix_futex_sync::Mutex;
 use std::collections::VecDeque;
@@ -17,25 +17,26 @@ const MAX_CALLS: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CallState {
-    /// It went into a graph, whose replays the host does not see.
+    /// It was captured in a graph. The history does not see replays.
     Captured,
     /// It is queued or running, or it has failed.
     Unfinished,
-    /// It has run to its end, which for a receive of the wrong size is a refusal.
+    /// It has run to its end. A receive that refused a message of the wrong size counts too.
     Finished,
 }
 
-/// A line of [`ElasticBuffer::history`](crate::ElasticBuffer::history).
+/// An entry of [`ElasticBuffer::history`](crate::ElasticBuffer::history).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PastCall {
-    /// Such as `all_reduce`. A dictionary shows as its pieces, and a dispatch as its halves.
+    /// The operation, such as `all_reduce`. A dictionary shows as its pieces, and a dispatch as its
+    /// two halves.
     pub name: &'static str,
     /// Its channel, in words.
     pub channel: String,
     /// The epoch in which it was made.
     pub epoch: u64,
-    /// How long ago that was.
+    /// How long ago it was made.
     pub age: Duration,
     /// How far it got.
     pub state: CallState,
@@ -53,7 +54,7 @@ struct Entry {
     role: ChannelRole,
     epoch: u64,
     when: Instant,
-    /// The channel and the turn, while the state may change.
+    /// The call's channel and turn. It is `None` once `state` is final.
     ticket: Option<(ChannelId, u64)>,
     state: CallState,
 }
@@ -67,8 +68,9 @@ impl Entry {
 }
 
 pub(crate) struct CallHistory {
+    /// The next call's token.
     tokens: AtomicU64,
-    /// The profiler's.
+    /// The launches that a profiler records.
     pub log: LaunchLog,
     recent: Mutex<VecDeque<Entry>>,
 }
@@ -81,7 +83,7 @@ impl Default for CallHistory {
 }
 
 impl CallHistory {
-    /// Tells a call from all others on the buffer.
+    /// A number that no other call on the buffer has.
     pub fn next_token(&self) -> u64 {
         self.tokens.fetch_add(1, Relaxed)
     }
@@ -102,7 +104,8 @@ impl CallHistory {
         recent.push_back(Entry { name, role, epoch, when, ticket, state });
     }
 
-    /// No kernel of the calls so far will run any more, and the channels' turns begin again.
+    /// Makes each entry's state final, since the next epoch counts turns from the start. No kernel
+    /// of the calls so far may run any more.
     pub fn close_epoch(&self, progress: &ProgressPage) {
         for entry in &mut *self.recent.lock() {
             (entry.state, entry.ticket) = (entry.state(progress), None);

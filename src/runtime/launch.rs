@@ -11,10 +11,11 @@ use crate::protocol::Kernel;
 use crate::transport::Proxy;
 
 impl Runtime {
-    /// A failure to launch ends the epoch, since the call has taken its turn.
+    /// Queues one of a call's kernels. A failure to launch ends the epoch, since the call has taken
+    /// its turn.
     ///
     /// # Safety
-    /// `args` is the kernel's argument struct, and its tensors have been checked and are on loan.
+    /// `args` is the kernel's argument struct, and its tensors have been checked and are borrowed.
     pub unsafe fn launch(
         &self,
         kernel: Kernel,
@@ -28,7 +29,8 @@ impl Runtime {
         let (device, args) = (&self.memory.device, bytes_of(args));
         // SAFETY: the caller's contract; all other addresses are the buffer's own.
         let outcome = unsafe {
-            // Only these callers have not promised that no capture begins meanwhile.
+            // With `allow_capture` or a raw stream, the caller has promised that no capture begins
+            // during the call. Other callers have not.
             match !self.allow_capture && call.stream.cudarc.is_some() {
                 true => device.launch_uncaptured(kernel, args, grid, call.stream),
                 false => device.launch(kernel, args, grid, call.stream),
@@ -46,7 +48,7 @@ impl Runtime {
             });
         }
         outcome.map_err(|error| self.membership.fail(error))?;
-        // On the host the kernel has run by now.
+        // On the host back end the kernel has already run, and may have failed.
         self.membership.check()
     }
 }

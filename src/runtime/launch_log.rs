@@ -1,4 +1,4 @@
-//! The host's log of kernel launches, which is kept while a profiler is on.
+//! The log of kernel launches, which is kept while a profiler is on.
 
 use rustix_futex_sync::Mutex;
 use std::ops::Range;
@@ -12,10 +12,12 @@ use crate::base::{RingBuffer, now_ns};
 pub(crate) struct Launch {
     pub name: &'static str,
     pub token: u64,
+    /// When the call began, in nanoseconds of `now_ns`.
     pub call_began: u64,
+    /// When the launch began and ended, on the same clock.
     pub span: Range<u64>,
     pub thread: u64,
-    /// `None` if the stream was capturing.
+    /// The stream's id, or `None` if it was capturing.
     pub stream: Option<u64>,
 }
 
@@ -33,7 +35,7 @@ impl LaunchLog {
         self.on.load(Relaxed)
     }
 
-    /// False if it is on already.
+    /// Turns the log on, for the last `capacity` launches. Returns false if it is on already.
     pub fn start(&self, capacity: usize) -> bool {
         let mut launches = self.launches.lock();
         if self.is_on() {
@@ -49,7 +51,8 @@ impl LaunchLog {
         self.launches.lock().push(launch);
     }
 
-    /// Call it after the last kernel of the old epoch, and before the first of the new.
+    /// Logs the start of an epoch. Call it after the old epoch's last kernel, and before the new
+    /// one's first.
     pub fn begin_epoch(&self, number: u64) {
         if self.is_on() {
             self.epochs.lock().push((now_ns(), number));

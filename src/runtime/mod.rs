@@ -25,17 +25,19 @@ use crate::membership::Membership;
 use crate::memory::{ChannelRole, EpochMemory, Layout, PerChannel};
 use crate::transport::{Links, Proxy, ProxyState};
 
-/// One epoch's machinery for launching kernels, which every feature uses. It knows no operation.
+/// One epoch's machinery for launching kernels: its memory, its membership, its proxy, and the
+/// order of calls on each channel. Every feature holds it, and it knows none of their operations.
 ///
-/// A call goes through it in this order:
-/// 1. [`admit`](Self::admit) checks the buffer's state and the call's options, and
-///    [`check_tensor`](Self::check_tensor) each tensor. A collective passes a refusal on to its
-///    peers with [`or_fail`](Self::or_fail).
+/// [`start`](Self::start) makes one during set-up. Each call then goes through it in this order:
+/// 1. [`admit`](Self::admit) or [`admit_or_skip`](Self::admit_or_skip) checks the buffer's state
+///    and the call's options, and [`check_tensor`](Self::check_tensor) checks each tensor. A
+///    collective passes a refusal on to its peers with [`or_fail`](Self::or_fail).
 /// 2. [`take_ticket`](Self::take_ticket) gives the call its turn on its channel.
-/// 3. [`launch`](Self::launch) queues its kernels.
+/// 3. [`launch`](Self::launch) queues its kernels, while the ticket's guard is held.
 ///
-/// Afterwards [`pending`](Self::pending) and [`status`](Self::status) tell how calls fare, and
-/// [`drain`](Self::drain) waits for them.
+/// Afterwards [`pending`](Self::pending) counts the unfinished calls, [`drain`](Self::drain) waits
+/// for them, and [`status`](Self::status) gives their error. An error of the epoch is final: a
+/// recovery makes a new `Runtime`.
 pub(crate) struct Runtime {
     // Dropped first, since its threads use the memory.
     pub proxy: Option<Proxy>,
@@ -46,7 +48,8 @@ pub(crate) struct Runtime {
     allow_capture: bool,
     channels: PerChannel<ChannelOrder>,
     call_history: Arc<CallHistory>,
-    /// Held by a collective call that the hosts make among themselves, such as `alloc`.
+    /// Held throughout a collective call that runs on the CPU, such as `alloc`, so that a rank
+    /// makes one at a time.
     pub host_call: Mutex<()>,
     pub suspended: AtomicBool,
 }
@@ -54,12 +57,12 @@ pub(crate) struct Runtime {
 /// What keeps one channel's calls in the order issued.
 struct ChannelOrder {
     role: ChannelRole,
-    /// Held across a call's launches, so that turns follow stream order. It keeps the stream of the
-    /// last eager call.
+    /// Held across a call's launches, so that turns follow stream order. It holds the stream handle
+    /// of the last eager call.
     launch_lock: Mutex<usize>,
-    /// The eager calls so far.
+    /// How many eager calls have taken a ticket.
     turns: AtomicU64,
-    /// The async calls that have not ended.
+    /// How many async calls have not ended.
     async_calls: AtomicUsize,
 }
 
@@ -105,18 +108,19 @@ impl Runtime {
         self.memory.ranks.len()
     }
 
+    /// Fails if the epoch has ended or the buffer is suspended.
     pub fn check_awake(&self) -> Result<()> {
         self.membership.check()?;
         if self.suspended.load(Relaxed) { Err(ErrorKind::Suspended.into()) } else { Ok(()) }
     }
 
-    /// The buffer's error, or else that of a receive of the wrong size.
+    /// The epoch's error, or else `Suspended`, or else the error of a receive of the wrong size.
     pub fn status(&self) -> Result<()> {
         self.check_awake()?;
         self.check_receives()
     }
 
-    /// The same, for a buffer that may as well end suspended.
+    /// Like `status`, but being suspended is no error.
     pub fn status_ignoring_suspend(&self) -> Result<()> {
         self.membership.check()?;
         self.check_receives()
@@ -131,10 +135,11 @@ impl Runtime {
         tensor_checks::refuse_capture(&*self.memory.device, stream, what)
     }
 
-    /// The peers are waiting for this rank's part, so a refusal ends the collective for them too.
+    /// Ends the epoch on all ranks if `outcome` is an error. A collective call needs this when it
+    /// is refused, since the peers are waiting for this rank's part.
     pub fn or_fail<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| match error.kind() {
-            ErrorKind::Suspended => error.on(self.rank()), // and so are the peers
+            ErrorKind::Suspended => error.on(self.rank()), // the peers are suspended too
             _ => self.membership.fail(error),
         })
     }

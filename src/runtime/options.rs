@@ -11,7 +11,7 @@ pub(crate) struct CallOptions<'a> {
     pub algorithm: Algorithm,
     pub no_deadline: bool,
     pub shape: Option<&'a [usize]>,
-    /// The call is part of a dictionary, which has waited for those before it.
+    /// The call is one piece of an async call, which has already waited for the calls before it.
     pub async_call: bool,
 }
 
@@ -28,7 +28,7 @@ impl<'a> CallOptions<'a> {
     }
 }
 
-/// A call whose stream and budget have been checked.
+/// A call whose stream and SM budget have been checked.
 #[derive(Clone, Copy)]
 pub(crate) struct CheckedCall<'a> {
     pub stream: Stream<'a>,
@@ -38,8 +38,8 @@ pub(crate) struct CheckedCall<'a> {
     /// The buffer has failed, so the call is launched only to poison its outputs.
     pub skipped: bool,
     pub name: &'static str,
-    /// Tells this call from all others on the buffer.
+    /// A number that no other call on the buffer has.
     pub token: u64,
-    /// When it began, if a profiler wants to know.
+    /// When the call began. It is `None` unless a profiler is on.
     pub began: Option<u64>,
 }

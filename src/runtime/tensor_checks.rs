@@ -1,9 +1,11 @@
-//! Checks and copies that need only the device, and so work between epochs too.
+//! Checks of tensors and streams, and copies to and from the CPU. They need only the device, and so
+//! work between epochs too.
 
 use crate::base::{Error, Process, Result};
 use crate::device::{Device, RawTensor, Stream, TensorRef};
 use crate::memory::{MAX_BYTES, PersistentMemory};
 
+/// Checks a tensor's process, size and alignment, and that the device can use its memory.
 pub(crate) fn check(
     device: &dyn Device,
     tensor: &TensorRef<'_>,
@@ -37,7 +39,7 @@ pub(crate) fn await_stream(device: &dyn Device, stream: Stream<'_>) -> Result<()
     device.synchronize(stream)
 }
 
-/// Copies between a tensor and a host slice, and waits for it.
+/// Copies between a tensor and a slice in CPU memory, and waits for the copy.
 pub(crate) fn copy_with_host(
     persistent: &PersistentMemory,
     tensor: &TensorRef<'_>,
@@ -53,6 +55,6 @@ pub(crate) fn copy_with_host(
     if to.len == 0 {
         return Ok(());
     }
-    // SAFETY: both are on loan, one of them exclusively, and they have the same size.
+    // SAFETY: both are borrowed, the target exclusively, and they have the same size.
     unsafe { persistent.device.copy(to.address, from.address, to.bytes(), stream) }
 }

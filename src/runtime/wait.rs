@@ -1,4 +1,4 @@
-//! Waiting on the host for calls that have been launched.
+//! Waiting on the CPU for calls that have been launched.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
@@ -7,12 +7,13 @@ use super::Runtime;
 use crate::base::{Deadline, Error, ErrorKind, Result};
 use crate::memory::ChannelId;
 
-/// A wait spins for `SPIN_TIME`, and then sleeps for ever longer, up to `MAX_BACKOFF`.
+/// `poll` spins for `SPIN_TIME`, and then sleeps for ever longer, up to `MAX_BACKOFF` at a time.
 const SPIN_TIME: Duration = Duration::from_micros(500);
 const MAX_BACKOFF: Duration = Duration::from_millis(1);
 
 impl Runtime {
-    /// Waits for the eager calls made so far, on all streams, while they keep completing.
+    /// Waits for the eager calls made so far, on all streams. It gives up when a channel completes
+    /// none within `timeout`. `call` names the caller in that error.
     pub fn drain(&self, call: &str, timeout: Duration) -> Result<()> {
         self.layout().channels().try_for_each(|channel| self.drain_channel(channel, call, timeout))
     }
@@ -32,8 +33,8 @@ impl Runtime {
         }
     }
 
-    /// Waits until no eager call can be using memory whose tensor has been dropped, on this buffer
-    /// or on one that borrowed it.
+    /// Waits until no eager call can be using a symmetric tensor that has been dropped, whether the
+    /// call was made on this buffer or on another.
     pub fn await_heap_users(&self, call: &str) -> Result<()> {
         let timeout = self.membership.status.timeout();
         self.drain(call, timeout)?;
@@ -45,7 +46,8 @@ impl Runtime {
         Ok(())
     }
 
-    /// Waits until `ready(slowly)`, or the buffer fails. It is for work that has its own deadline.
+    /// Waits until `ready` returns true or the epoch ends. `ready` is told whether the wait has
+    /// stopped spinning. There is no deadline, so the awaited work must have its own.
     pub fn poll(&self, mut ready: impl FnMut(bool) -> Result<bool>) -> Result<()> {
         let since = Instant::now();
         loop {
@@ -64,6 +66,7 @@ impl Runtime {
         }
     }
 
+    /// The error for this rank's own work not finishing within `waited`.
     pub fn unresponsive(&self, call: &str, waited: Duration) -> Error {
         ErrorKind::Unresponsive { call: call.into(), peer: self.rank(), waited }.into()
     }

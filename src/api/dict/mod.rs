@@ -1,8 +1,8 @@
 //! Dictionaries of tensors and values, and serde objects: messages that describe themselves.
 //!
-//! They go to [pipeline](crate::Pipeline) peers, in order with the other messages there and in
-//! pieces of a slot; or to all ranks, through the collectives' workspace. The receiver needs to
-//! know nothing beforehand, so the host takes part, and they cannot be captured in a graph.
+//! They go either to a [pipeline](crate::Pipeline) peer, in order with the other messages to it and
+//! in pieces of one slot each, or to all ranks, through the collectives' workspace. The receiver
+//! needs to know nothing beforehand. So the CPU takes part, and they cannot be captured in a graph.
 //!
 //! ```
 //! use elastic_buffer::dict::{Array, Dict};
@@ -10,7 +10,8 @@
 //!
 //! # let group = Rendezvous::unique_id(0, 1, &UniqueId::new()?).join()?;
 //! # let (stream, next, previous) = (HostStream::new(), 0, 0);
-//! let buffer = ElasticBuffer::builder(&group).pipeline(Pipeline::new(4096, 2)).build(Host::new())?;
+//! let pipeline = Pipeline::new(4096, 2);
+//! let buffer = ElasticBuffer::builder(&group).pipeline(pipeline).build(Host::new())?;
 //!
 //! let mut dict = Dict::new();
 //! dict.insert("hidden", Array::device(vec![0.5f32; 8 * 7168], &[8, 7168])?);
@@ -47,8 +48,8 @@ use crate::runtime::CallOptions;
 
 impl<B: Backend> ElasticBuffer<B> {
     /// Sends a dictionary to a pipeline peer. Each device tensor goes as one or more messages,
-    /// which are held back while the window is full. So is the thread, past 127 KiB of unread host
-    /// bytes.
+    /// which wait on the stream while `max_inflight_tensors` are in flight. The calling thread
+    /// waits too, once the peer has 127 KiB of host bytes that it has not read.
     pub fn send_dict<'a>(
         &self,
         dict: &Dict<B>,
@@ -59,7 +60,7 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// Waits for a dictionary from a pipeline peer. Its device tensors are allocated on the stream,
-    /// and filled in its order.
+    /// and filled in stream order.
     pub fn recv_dict<'a, 'g>(
         &self,
         from: impl Into<Source<'g, B>>,
@@ -83,11 +84,11 @@ impl<B: Backend> ElasticBuffer<B> {
         }))
     }
 
-    /// A [`send_dict`](Self::send_dict) that returns at once, and holds up neither the thread nor
-    /// the stream. It begins when the stream's work so far has run.
+    /// A [`send_dict`](Self::send_dict) that returns at once, and blocks neither the thread nor the
+    /// stream. It begins when the stream's work so far has run.
     ///
-    /// A later call on the same [`Channel`](crate::Channel) first waits for it, unless that is
-    /// non-blocking too. No graph may be replayed there meanwhile.
+    /// A later call on the same [`Channel`](crate::Channel) first waits for it, unless that call is
+    /// async too. No graph may be replayed on that channel meanwhile.
     pub fn isend_dict<'a>(
         &self,
         dict: Dict<B>,
@@ -108,7 +109,8 @@ impl<B: Backend> ElasticBuffer<B> {
         self.report(self.start(Path::From(from.rank), None, from.gather, &call.into()))
     }
 
-    /// A [`broadcast_dict`](Self::broadcast_dict) that returns at once, likewise.
+    /// A [`broadcast_dict`](Self::broadcast_dict) that returns at once, as
+    /// [`isend_dict`](Self::isend_dict) does.
     pub fn ibroadcast_dict<'a>(
         &self,
         dict: Option<Dict<B>>,
@@ -130,7 +132,7 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// Waits for what [`send_object`](Self::send_object) sent. A message of another type is an
-    /// error, and is gone.
+    /// error, and is discarded.
     pub fn recv_object<'a, T: DeserializeOwned>(
         &self,
         from: usize,
@@ -151,7 +153,7 @@ impl<B: Backend> ElasticBuffer<B> {
         self.report(unwrap(&self.broadcast_dict(dict.as_ref(), root, call)?))
     }
 
-    /// The engine, and the path's channel.
+    /// Checks the path, and returns the current epoch and the path's channel.
     fn open_path(&self, path: Path, call: &Call<'_, B>) -> Result<(Arc<EpochState>, ChannelId)> {
         let epoch = self.epoch_state()?;
         let channel = epoch.messages.message_channel(path, &call.options)?;
@@ -195,6 +197,7 @@ impl<B: Backend> ElasticBuffer<B> {
         incoming.into_dict()
     }
 
+    /// Hands an async call to its channel's worker. `dict` is the one to send, if this rank sends.
     fn start<'g>(
         &self,
         path: Path,
@@ -237,7 +240,8 @@ impl<B: Backend> ElasticBuffer<B> {
                     ),
                 }
             };
-            // After a failure too, no kernel may still use a tensor when it is handed over.
+            // Synchronize after a failure too: no kernel may still use a tensor when the handle
+            // gets it.
             let outcome = run().and(runtime.memory.device.synchronize(stream));
             completion.update(|state| {
                 (state.received, state.outcome) =

@@ -1,4 +1,4 @@
-//! The handle of a non-blocking call.
+//! The handle of an async dictionary call.
 
 use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 use std::fmt;
@@ -14,18 +14,20 @@ use crate::device::{Backend, Stream};
 use crate::message::{Dict, Header, Incoming, Limits, Value};
 use crate::runtime::CallOptions;
 
-/// What a courier hands to the handle.
+/// The state that an async call's worker shares with its `Pending` handle.
 pub(crate) struct Completion<B> {
     pub state: Mutex<CompletionState<B>>,
     pub changed: Condvar,
 }
 
 pub(crate) struct CompletionState<B> {
-    /// Of a dictionary that is arriving.
+    /// The header of a dictionary that is being received, once it has arrived.
     pub header: Option<Arc<[u8]>>,
-    /// One of these two, which hold the tensors.
+    /// On a sender, the dictionary, which keeps its tensors alive.
     pub sent: Option<Dict<B>>,
+    /// On a receiver, the tensors, once the call has ended.
     pub received: Option<Incoming>,
+    /// `None` until the call has ended.
     pub outcome: Option<Result<()>>,
 }
 
@@ -41,7 +43,8 @@ impl<B> Completion<B> {
         self.changed.notify_all();
     }
 
-    /// Every wait of the courier's has a deadline or has opted out, so this one has none.
+    /// Waits until `ready` holds or the call has ended. It needs no deadline, since each of the
+    /// worker's waits has one, unless the caller opted out.
     fn wait_for(
         &self,
         ready: impl Fn(&CompletionState<B>) -> bool,
@@ -53,7 +56,7 @@ impl<B> Completion<B> {
     }
 }
 
-/// A dictionary on its way out or in.
+/// The handle of an async call that sends or receives a dictionary.
 ///
 /// If the handle is dropped the call still completes, and its tensors are freed by a later call on
 /// the buffer. Only the [gathering](super::Source::gather_over) of slices needs the handle.
@@ -71,31 +74,31 @@ pub struct Pending<'g, B> {
 }
 
 impl<B: Backend> Pending<'_, B> {
-    /// Whether the transfer is over, well or not, so that [`wait`](Self::wait) waits for no peer of
-    /// it.
+    /// Whether the transfer has ended, with or without an error. If so, [`wait`](Self::wait) does
+    /// not wait for the transfer's peer, though it may still gather slices.
     pub fn is_done(&self) -> bool {
         !self.process.is_current() || self.completion.state.lock().outcome.is_some()
     }
 
-    /// Waits, and gives the dictionary that was sent or received. Later calls give the same at
+    /// Waits, and returns the dictionary that was sent or received. Later calls return the same at
     /// once.
     ///
-    /// Its tensors are complete, for any stream. Gathered ones are so in the order of the stream
-    /// that the receive was given.
+    /// Its tensors are complete, and can be used on any stream. Gathered tensors are the exception:
+    /// they are complete in the order of the stream that the receive was given.
     pub fn wait(&mut self) -> Result<&Dict<B>> {
         self.process.check()?;
         let result = self.result.take().unwrap_or_else(|| self.finish());
         self.result.insert(result).as_ref().map_err(Error::clone)
     }
 
-    /// A [`wait`](Self::wait) that gives the dictionary up.
+    /// A [`wait`](Self::wait) that returns the dictionary by value.
     pub fn into_dict(mut self) -> Result<Dict<B>> {
         self.process.check()?;
         self.result.take().unwrap_or_else(|| self.finish())
     }
 
-    /// A key's value. One without a tensor comes as soon as it is known; the first use of any
-    /// other is the [`wait`](Self::wait).
+    /// A key's value. A received value without a tensor is returned as soon as it has arrived. For
+    /// any other, this first [waits](Self::wait) for the whole dictionary.
     pub fn get(&mut self, key: &str) -> Result<Option<&Value<B>>> {
         self.process.check()?;
         if self.plain_entries.is_none() && self.result.is_none() {
@@ -146,7 +149,8 @@ impl<B: Backend> Pending<'_, B> {
             runtime.refuse_capture(stream, "the wait for a dictionary")?;
             let gathered =
                 received.gather(runtime, group, self.gather.allow_absent, &CallOptions::on(stream));
-            // After a failure too, since the tensors are freed on another stream.
+            // Without the caller's stream, synchronize even after a failure: the tensors are freed
+            // on another stream.
             let idle = group
                 .filter(|_| self.alloc_stream.is_none())
                 .map(|group| group.runtime.synchronize(stream));
@@ -159,7 +163,7 @@ impl<B: Backend> Pending<'_, B> {
 impl<B> Drop for Pending<'_, B> {
     fn drop(&mut self) {
         if !self.process.is_current() {
-            // Freeing the tensors or the stream would call CUDA.
+            // Freeing the tensors or the stream would call CUDA, which a forked child must not.
             return std::mem::forget((
                 self.completion.clone(),
                 self.alloc_stream.take(),

@@ -30,18 +30,19 @@ impl<'g, B> Source<'g, B> {
         Self { rank, gather: Gather::NONE }
     }
 
-    /// Completes [replicated](crate::dict::Dict::set_replicated) tensors by all-gathers over `group`, in which
-    /// this rank has the place that its sender has in its own. All of its ranks must receive them.
+    /// Completes [replicated](crate::dict::Dict::set_replicated) tensors by all-gathers over
+    /// `group`. This rank must have the same number in `group` as its sender has in the sender's
+    /// group, and all ranks of `group` must receive the tensors.
     ///
-    /// If one of those is inactive, the receive gives [`Inactive`](crate::ErrorKind::Inactive), and the
-    /// dictionary is gone.
+    /// If one of them is inactive, the receive returns [`Inactive`](crate::ErrorKind::Inactive),
+    /// and the dictionary is discarded.
     pub fn gather_over(mut self, group: &'g ElasticBuffer<B>) -> Self {
         self.gather.group = Some(group);
         self
     }
 
     /// Goes on without the slices of the gathering group's inactive ranks, which become zeros. All
-    /// of its ranks must choose alike.
+    /// ranks of that group must make the same choice.
     pub fn allow_absent(mut self) -> Self {
         self.gather.allow_absent = true;
         self

@@ -1,4 +1,4 @@
-//! The steps that every epoch's set-up has: from the ranks' offers to a running engine.
+//! Building one epoch, from the exchange of `PeerInfo` to a running `EpochState`.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -20,20 +20,33 @@ use crate::memory::{EpochMemory, Hosts, RankMemory};
 use crate::runtime::{CallOptions, Runtime};
 use crate::transport::Transport;
 
-/// Enough to saturate a GPU's memory, or its links.
+/// The default SM budget, which is enough to saturate a GPU's memory or its links.
 const DEFAULT_SMS: usize = 32;
 
-/// An attempt at an epoch.
+/// One attempt to build an epoch whose ranks are already agreed. The first epoch, a recovery, a
+/// change and a join all use it.
+///
+/// All ranks call [`build`](Self::build) together, which:
+/// 1. exchanges each rank's [`PeerInfo`];
+/// 2. finds which peers can be mapped, and decides the routes;
+/// 3. allocates the data regions, and maps those of the mapped peers;
+/// 4. connects the proxied peers;
+/// 5. writes the kernels' state, and starts the [`Runtime`] and the features;
+/// 6. tests every link with a barrier, and sends undelivered messages again.
+///
+/// The caller then has all ranks agree that this worked, and gives the [`PendingEpoch`] to
+/// `Communicator::commit`.
 pub(crate) struct EpochBuilder<'a> {
     pub comm: &'a Communicator,
     pub membership: Membership,
+    /// The descriptor of `membership`'s status page.
     pub status_file: OwnedFd,
     pub address_book: &'a AddressBook,
-    /// As far as this rank is concerned.
+    /// Whether this rank's heap can keep its pages. It does so only if every rank's can.
     pub keeps_heap: bool,
 }
 
-/// An epoch that lacks only the ranks' last word.
+/// An epoch that is built, but that the ranks have yet to agree to install.
 pub(crate) struct PendingEpoch {
     pub epoch_state: Arc<EpochState>,
     pub config: EpochConfig,
@@ -43,7 +56,7 @@ pub(crate) struct PendingEpoch {
 }
 
 impl EpochBuilder<'_> {
-    /// `all_counts` is by place, or empty for the founders.
+    /// `all_counts` is indexed by rank slot. For the first epoch, it and `undelivered` are empty.
     pub fn build(
         self,
         mut config: EpochConfig,
@@ -53,6 +66,7 @@ impl EpochBuilder<'_> {
         let (membership, persistent, local_config) =
             (&self.membership, &self.comm.persistent, self.comm.local_config.lock().clone());
         let (rank, view) = (persistent.rank, membership.view());
+        // 1. Exchange each rank's info. The latest revision of the pipeline's slots wins.
         let ours = PeerInfo {
             host: local_config.host.clone().unwrap_or_else(host_name),
             alias: local_config.host,
@@ -70,6 +84,7 @@ impl EpochBuilder<'_> {
                 });
         }
 
+        // 2. Map the peers that can be mapped. A peer that was proxied stays so.
         let mut memory = EpochMemory {
             device: persistent.device.clone(),
             rank,
@@ -104,10 +119,12 @@ impl EpochBuilder<'_> {
             to_try.without(proxied),
         )?;
         self.decide_routes(&mut config, &mut memory, &mapped, &peer_infos)?;
+        // 3 and 4. Allocate and map the data regions, and connect the proxied peers.
         map_peers::map_regions(&mut memory, membership, self.keeps_heap)?;
         let connected = network.connect(&mut memory)?;
         let ranks = describe_ranks(&peer_infos, &memory, &connected);
 
+        // 5. Start each channel from the count at which it resumes.
         let first_count = config.shared_config.first_count;
         let plans =
             RedeliveryPlan::plan((rank, memory.layout()), all_counts, undelivered, first_count);
@@ -122,15 +139,16 @@ impl EpochBuilder<'_> {
             (self.comm.call_history.clone(), (num_sms, local_config.allow_capture));
         let runtime = Runtime::start(memory, membership.clone(), connected.proxy, limits, history)?;
         let epoch_state = Arc::new(EpochState::new(runtime, &config)?);
-        // No rank may wait on the device while another still makes its streams.
+        // No rank may launch a kernel that waits for peers while another still makes its streams.
         membership.all_ok(SETUP, Ok(()))?;
 
-        // A barrier writes to every peer, which proves every link.
+        // 6. A barrier writes to every peer, and so tests every link.
         let stream = persistent.device.own_stream();
         epoch_state.collectives.barrier(&CallOptions::on(stream))?;
         epoch_state.runtime.or_fail(epoch_state.runtime.synchronize(stream))?;
         if view.epoch > 0 {
-            // As above, since it pins memory.
+            // Redelivery pins memory, so no rank may begin it while another's barrier still waits
+            // on the device.
             membership.all_ok(SETUP, Ok(()))?;
             epoch_state.runtime.or_fail(epoch_state.redeliver(&plans))?;
         }
@@ -148,7 +166,8 @@ impl EpochBuilder<'_> {
         })
     }
 
-    /// Writes whom each rank has `mapped` into the terms and the layouts. All ranks decide alike.
+    /// Records in the configuration and the layouts which peers each rank has `mapped`. It fails if
+    /// a pair that must stay mapped is not. All ranks decide alike.
     fn decide_routes(
         &self,
         config: &mut EpochConfig,
@@ -174,7 +193,8 @@ impl EpochBuilder<'_> {
         }
         let vacant = RankSet::all(capacity).without(active);
         for rank in active.iter() {
-            // Spare places are taken to be like the founders' peers.
+            // A spare rank slot is assumed to be proxied, unless the initial ranks are all mapped.
+            // A vacant one keeps the route that it had.
             let vacant_proxied = match &config.topology {
                 None if all_mapped => RankSet::default(),
                 None => vacant,
@@ -196,7 +216,8 @@ impl EpochBuilder<'_> {
     }
 }
 
-/// The ranks with which this one has a route already. Undelivered messages need it to stay.
+/// The ranks to which `rank` already has a route. Those routes must not change, since undelivered
+/// messages depend on them.
 fn already_routed(config: &EpochConfig, rank: usize) -> RankSet {
     if config.members.contains(rank) { config.members } else { RankSet::default() }
 }
@@ -230,9 +251,9 @@ fn ranks_on_same_gpu(info: &PeerInfo, peer_infos: &ByRank<PeerInfo>) -> RankSet 
         .collect()
 }
 
-/// A rank's default SM budget. All ranks' spinning kernels must fit on a shared GPU together. Where
-/// a split group's ranks share one, the other groups' are taken to do likewise, and so are those
-/// that may yet join.
+/// A rank's default SM budget. The spinning kernels of all ranks on one GPU must fit on it
+/// together. If ranks of this group share a GPU, the ranks of the job's other groups and those that
+/// may yet join are assumed to share it too.
 fn default_num_sms(info: &PeerInfo, peer_infos: &ByRank<PeerInfo>, config: &EpochConfig) -> usize {
     let (sharers, vacant) = (
         ranks_on_same_gpu(info, peer_infos).len(),

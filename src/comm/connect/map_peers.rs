@@ -1,4 +1,4 @@
-//! Allocating the regions, and mapping the peers'.
+//! Finding the peers that can be mapped, allocating this rank's regions, and mapping the peers'.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -12,9 +12,12 @@ use crate::membership::Membership;
 use crate::memory::{DATA_REGIONS, EpochMemory, Name, Region, StatusPage};
 use crate::transport::mutual;
 
-/// Shares the status pages and the control regions with the neighbours on this host, and gives by
-/// place whom each rank has mapped. Trying to map is the one test of peer access that also works
-/// when each rank sees only its own GPU.
+/// Shares the status pages and the control regions among the ranks of this host, and tries to map
+/// the control region of each peer in `to_try`. Returns each rank slot's mapped peers: those with
+/// which it worked both ways.
+///
+/// Trying to map is the only test of peer access that also works when each rank sees only its own
+/// GPU.
 pub(crate) fn find_mapped(
     memory: &mut EpochMemory,
     network: &Network<'_>,
@@ -77,8 +80,8 @@ pub(crate) fn find_mapped(
     ))
 }
 
-/// Allocates the regions that come after the routes, and maps those of the mapped peers. The heap
-/// keeps its pages if it can on all ranks.
+/// Allocates the data regions, whose layout depends on the routes, and maps those of the mapped
+/// peers. The heap keeps its pages if `keeps_heap` is true on all ranks.
 pub(crate) fn map_regions(
     memory: &mut EpochMemory,
     membership: &Membership,
@@ -87,7 +90,8 @@ pub(crate) fn map_regions(
     let (rank, layout, persistent) =
         (memory.rank, memory.layout().clone(), memory.persistent.clone());
     for peer in layout.active_proxied().iter() {
-        DATA_REGIONS.into_iter().for_each(|region| persistent.discard(peer, region)); // a predecessor's
+        // The rank that this peer replaces may have been mapped.
+        DATA_REGIONS.into_iter().for_each(|region| persistent.discard(peer, region));
     }
     let fresh = layout
         .pieces()

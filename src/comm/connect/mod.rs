@@ -1,4 +1,4 @@
-//! The steps of set-up that every epoch has.
+//! The steps of set-up that every epoch has. `EpochBuilder` runs them in order.
 //!
 //! After each step the ranks agree on its outcome, so all succeed or all fail with the same error.
 
@@ -17,11 +17,13 @@ use crate::base::Result;
 use crate::device::SharedMemory;
 use crate::memory::{Layout, StatusPage};
 
+/// The name of set-up's collective steps, which errors show.
 pub(crate) const SETUP: &str = "set-up";
-/// Allocating and mapping take their time, however short the caller's limit for operations.
+/// The shortest timeout of a set-up. Allocating and mapping take their time, however short the
+/// caller's timeout for operations is.
 pub(crate) const MIN_SETUP_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A status page for an epoch, and its descriptor.
+/// Makes an epoch's status page, and the descriptor by which the ranks of this host map it.
 pub(crate) fn status_page(layout: &Layout, timeout: Duration) -> Result<(StatusPage, OwnedFd)> {
     let (memory, file) = SharedMemory::create(layout.status_bytes())?;
     let status = StatusPage(Arc::new(memory));

@@ -1,5 +1,8 @@
-//! The memory of a rank's proxied peers: allocating it, showing it to the NICs, and sharing it with
-//! the ranks of this host that use it.
+//! The buffers through which a rank reaches its proxied peers: allocating them, registering them
+//! with the NICs, and sharing them with the ranks of this host that use them.
+//!
+//! They are in the proxy segment, which is pinned CPU memory. With GPUDirect, the data goes in the
+//! device's network region instead.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -18,17 +21,21 @@ use crate::transport::verbs::fabric::{Fabric, Keys};
 
 const GPUDIRECT: &str = "EBUF_GPUDIRECT";
 
-/// What the other ranks need to know of it.
+/// What the other ranks need to know to write into a rank's buffers.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct NetBufferInfo {
+    /// The proxy segment's address in its owner's process.
     pub segment: u64,
-    /// The network region's address and name, if there is one.
+    /// With GPUDirect, the network region's address and name.
     pub network: Option<(u64, Name)>,
     pub keys: Keys,
 }
 
-/// `only_cabled`: each proxied peer is at the far end of a rail. The descriptors are the segment's
-/// and the network region's. The inner error is a NIC's refusal.
+/// Allocates this rank's buffers, and registers them with the NICs of `fabric`. `all_linked` says
+/// that each proxied peer has a direct RDMA link to this rank.
+///
+/// The descriptors are the segment's and, with GPUDirect, the network region's. The inner error is
+/// a NIC's refusal to register the segment.
 pub(crate) fn allocate(
     memory: &mut EpochMemory,
     mut fabric: Option<&mut Fabric>,
@@ -54,7 +61,7 @@ pub(crate) fn allocate(
         return Ok((Ok(NetBufferInfo::default()), Vec::new()));
     }
     let (segment, address, file) = memory.persistent.segment(layout.proxy_bytes())?;
-    // The home keeps it pinned.
+    // `PersistentMemory` keeps the segment pinned, so this needs no owner.
     memory.ranks[rank].pinned_proxy = Some(Pinned { address, owner: Arc::new(()) });
     memory.ranks[rank].proxy = Some(segment.clone());
     let base = segment.address();
@@ -69,7 +76,7 @@ pub(crate) fn allocate(
     })
 }
 
-/// Why NICs should not be given the device's memory.
+/// The reason not to use GPUDirect, if there is one. An empty reason is not worth a warning.
 fn gpudirect_obstacle(
     memory: &EpochMemory,
     fabric: &Fabric,
@@ -130,7 +137,8 @@ fn allocate_gpudirect(
     Ok((NetBufferInfo { segment: 0, network: Some((base, name)), keys }, file))
 }
 
-/// Registering can succeed where an IOMMU or ACS then keeps the bytes from arriving.
+/// Has each NIC copy a word within the network region. Registration can succeed even though an
+/// IOMMU or ACS then keeps the bytes from arriving.
 fn verify_gpudirect(memory: &EpochMemory, fabric: &Fabric) -> Result<()> {
     let [inbox, staging] = memory.layout().data_spans().map(|span| span.start);
     let [to, from] = [inbox, staging].map(|offset| memory.at(memory.rank, Region::Network, offset));
@@ -145,7 +153,9 @@ fn verify_gpudirect(memory: &EpochMemory, fabric: &Fabric) -> Result<()> {
     Ok(())
 }
 
-/// The proxy writes the segments of `unmapped` neighbours. Kernels read all that `mates` have.
+/// Maps the buffers of other ranks of this host. This is collective. The proxy writes into the
+/// segments of the `unmapped` ranks. The MoE kernels read the segments and the network regions of
+/// the `moe_readers`, whose kernels read this rank's in turn.
 pub(crate) fn share(
     memory: &mut EpochMemory,
     membership: &Membership,

@@ -1,4 +1,4 @@
-//! Settling the routes of the pairs that are not mapped, and connecting them.
+//! Deciding the routes of the pairs of ranks that are not mapped, and connecting them.
 
 use std::time::Duration;
 
@@ -15,11 +15,12 @@ use crate::memory::{EpochMemory, Region};
 use crate::transport::verbs::fabric::Fabric;
 use crate::transport::{Links, PeerRoute, ProxyState, Route, Routes, SharedOutlet, Transport, tcp};
 
-/// How long the proxy spins after its last work. Host kernels wake it, and need its core. A GPU
-/// cannot wake it, so there it spins through the gaps between a model's layers.
+/// How long the proxy spins after its last work. The host back end's kernels wake it, and need its
+/// core. A GPU cannot wake it, so there it spins through the gaps between a model's layers.
 const SPIN_ON_CPU: Duration = Duration::from_micros(50);
 const SPIN_ON_GPU: Duration = Duration::from_millis(5);
 
+/// What the network's set-up needs to know about an epoch's ranks.
 pub(crate) struct Network<'a> {
     pub address_book: &'a AddressBook,
     pub peer_infos: &'a ByRank<PeerInfo>,
@@ -27,7 +28,7 @@ pub(crate) struct Network<'a> {
     pub membership: &'a Membership,
 }
 
-/// Within a set-up.
+/// Lets the bootstrap and verbs code agree on its steps over the buffer's own connections.
 impl Agree for Membership {
     fn agree<T: Serialize + DeserializeOwned>(&self, ours: Result<T>) -> Result<ByRank<T>> {
         self.all_gather(SETUP, ours)
@@ -38,14 +39,14 @@ impl Agree for Membership {
     }
 }
 
-/// What set-up hands to the proxy.
+/// The routes of all pairs and, if this rank has a proxied peer, what its proxy starts from.
 pub(crate) struct ConnectedNetwork {
     pub routes: Routes,
     pub proxy: Option<(ProxyState, Links)>,
 }
 
 impl Network<'_> {
-    /// The ranks on this one's host, itself among them.
+    /// The ranks on `rank`'s host, itself among them.
     pub fn local_ranks(&self, rank: usize) -> RankSet {
         let sites = &self.address_book.sites;
         self.membership.view().members.filter(|peer| {
@@ -54,6 +55,8 @@ impl Network<'_> {
         })
     }
 
+    /// Decides each proxied pair's route, allocates the buffers, and opens the links. This is
+    /// collective.
     pub fn connect(&self, memory: &mut EpochMemory) -> Result<ConnectedNetwork> {
         let (rank, count, active) = (memory.rank, memory.layouts.len(), memory.layout().active);
         let by_rank_slot =
@@ -82,7 +85,8 @@ impl Network<'_> {
             .then(|| Fabric::connect(self.membership, rank, proxied[rank], gpu))
             .transpose()?;
 
-        // Each round that does not end this takes some rank's links away.
+        // A rank whose NIC refuses its buffers loses its RDMA links, and the routes are decided
+        // again. Each repeat removes some rank's links, so the loop ends.
         let (routes, files, all) = loop {
             let direct_links = fabric.as_ref().map_or(&no_links, |fabric| &fabric.cabled);
             let (routes, linked_peers) =
@@ -137,7 +141,8 @@ impl Network<'_> {
         })
     }
 
-    /// This is collective. A pair's first connection carries the lower rank's frames.
+    /// Opens two connections to each TCP peer, of which the first carries the lower rank's frames.
+    /// This is collective.
     fn connect_tcp(&self, routes: &Routes) -> Result<Vec<tcp::Pair>> {
         if routes.pairs().all(|(source, target)| routes.route(source, target) != Route::Tcp) {
             return Ok(Vec::new());
@@ -157,6 +162,7 @@ impl Network<'_> {
         Ok(pairs.collect())
     }
 
+    /// Under `Transport::Verbs`, fails if a peer could be reached only over TCP.
     fn check_routes(&self, routes: &Routes, fabric: Option<&Fabric>) -> Result<()> {
         let first_by_tcp = routes.peers_by(self.address_book.rank, Route::Tcp).first();
         match first_by_tcp.zip(fabric).filter(|_| self.transport == Transport::Verbs) {
@@ -168,7 +174,8 @@ impl Network<'_> {
         }
     }
 
-    /// Of a host's ranks that fare alike, the first speaks.
+    /// Logs the peers that are reached over TCP or through a relay. Of a host's ranks with the same
+    /// TCP peers, only the first logs.
     fn log_fallbacks(&self, routes: &Routes, fabric: Option<&Fabric>) {
         let rank = self.address_book.rank;
         let by_tcp = routes.peers_by(rank, Route::Tcp);
@@ -193,7 +200,7 @@ impl Network<'_> {
         }
     }
 
-    /// `None` if this rank has no proxied peer.
+    /// The state that the proxy's threads share, or `None` if this rank has no proxied peer.
     fn proxy_state(
         &self,
         memory: &EpochMemory,
@@ -244,7 +251,8 @@ impl Network<'_> {
     }
 }
 
-/// The links to all neighbours, and the names of those over a network.
+/// Makes the links to all peers that this rank reaches without a relay. It also returns the names
+/// of those that cross a network.
 fn make_links(
     memory: &EpochMemory,
     routes: &Routes,

@@ -1,4 +1,5 @@
-//! Putting memory behind the regions' addresses, on all ranks together, and taking it away.
+//! Mapping physical memory at the regions' reserved addresses, on all ranks together, and unmapping
+//! it.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -12,8 +13,9 @@ pub(crate) fn missing_descriptor(peer: usize) -> Error {
     Error::system(format!("map rank {peer}'s memory"), "its descriptor did not arrive")
 }
 
-/// Allocates this rank's pieces, and maps those of its mapped peers, in place of what is there.
-/// `pieces` is by place. Symmetric tensors keep their values.
+/// Allocates this rank's pieces and maps those of its mapped peers, replacing any pages that are
+/// there. `pieces` is indexed by rank slot. Symmetric tensors keep their values. This is
+/// collective.
 pub(crate) fn allocate_and_map(
     memory: &EpochMemory,
     membership: &Membership,
@@ -21,10 +23,11 @@ pub(crate) fn allocate_and_map(
     pieces: &[Vec<Piece>],
 ) -> Result<()> {
     let (rank, mapped) = (memory.rank, memory.layout().mapped);
-    // First, so that old pages are free as soon as their owner lets go.
+    // Unmap the peers' pieces first, so that old pages are freed as soon as their owner releases
+    // them.
     release(memory, pieces.iter().enumerate().filter(|(owner, _)| *owner != rank));
     membership.all_ok(call, Ok(()))?;
-    // A few at a time, so that few descriptors are open at once.
+    // The pieces go in rounds, so that few descriptors are open at once.
     let rounds =
         pieces.iter().map(|pieces| pieces.len().div_ceil(MAX_DESCRIPTORS)).max().unwrap_or(0);
     for round in 0..rounds {
@@ -53,7 +56,8 @@ pub(crate) fn allocate_and_map(
     Ok(())
 }
 
-/// Puts fresh pages behind one of our pieces. Whoever has the old ones can no longer reach us.
+/// Gives one of this rank's pieces new pages, copies its symmetric tensors over, and returns the
+/// pages' descriptor. A rank that still maps the old pages can no longer write to this one.
 fn replace_pages(memory: &EpochMemory, piece: &Piece) -> Result<OwnedFd> {
     let (device, pages, range) =
         (&memory.device, memory.pages(memory.rank, piece.region)?, piece.bytes.clone());
@@ -82,7 +86,8 @@ fn replace_pages(memory: &EpochMemory, piece: &Piece) -> Result<OwnedFd> {
     pages.import(range, copy).map(|()| file)
 }
 
-/// Unmaps whatever this rank has of these ranks' pieces. Memory is free once all ranks have.
+/// Unmaps each listed rank's pieces on this rank. Their memory is freed once all ranks have done
+/// so.
 pub(crate) fn release<'a>(
     memory: &EpochMemory,
     pieces: impl Iterator<Item = (usize, &'a Vec<Piece>)>,

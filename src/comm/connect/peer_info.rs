@@ -1,4 +1,4 @@
-//! What ranks tell each other first, and the check that they belong together.
+//! What ranks tell each other at the start of a set-up, and the check that their settings match.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -10,14 +10,15 @@ use crate::comm::config::{RankRoutes, SharedConfig};
 use crate::device::Description;
 use crate::memory::Slots;
 
-/// Raise this with any change to the kernels' protocol, the layout or the cost model.
+/// The protocol version. Raise it with any change to the kernels' protocol, the layout, the cost
+/// model or the messages of set-up.
 pub(crate) const PROTOCOL: u32 = 3;
 
-/// A rank's word at the start of each epoch.
+/// What a rank tells all others at the start of each epoch's set-up, like NCCL's `ncclPeerInfo`.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
     pub host: String,
-    /// The host that the rank plays, if not its own.
+    /// The host name that the rank was given in place of its machine's, if any.
     pub alias: Option<String>,
     pub process: u32,
     pub device: Description,
@@ -25,7 +26,8 @@ pub(crate) struct PeerInfo {
     pub slot_config: (u64, Slots),
 }
 
-/// A message whose form may depend on the version before it.
+/// Pairs a message with the protocol version, so that a peer can check the version before it parses
+/// the message.
 pub(crate) fn versioned(message: impl Serialize) -> Result<(u32, Value)> {
     Ok((PROTOCOL, serde_json::to_value(message).context("write the settings")?))
 }
@@ -38,7 +40,7 @@ pub(crate) fn backend_name(device: &Description) -> &'static str {
     if device.uuid.is_some() { "cuda" } else { "host" }
 }
 
-/// By name.
+/// The name and the value of each setting that ranks must share.
 fn settings(shared_config: &SharedConfig, device: &Description) -> Vec<(&'static str, String)> {
     let sizes = shared_config.sizes;
     vec![
@@ -63,8 +65,8 @@ fn settings(shared_config: &SharedConfig, device: &Description) -> Vec<(&'static
     ]
 }
 
-/// Checks that the founders have the same settings, and have declared each other. `ours` ends in
-/// this rank's pipeline peers.
+/// Checks that the initial ranks have the same settings, and have declared each other as pipeline
+/// peers. The `RankSet` in `ours` is this rank's pipeline peers.
 pub(crate) fn compare_initial_ranks(
     group: &Group,
     ours: Result<(&SharedConfig, &Description, RankSet)>,
