@@ -12,9 +12,9 @@
 //! allocated for its values.
 
 use super::array::{Array, MAX_DIMENSIONS, Meta, len_of};
+use super::limits::{Limits, too_deep, within};
 use super::value::{Dict, Object, Value};
 use crate::base::{DType, Error, ErrorKind, Result};
-use crate::memory::MAX_BYTES;
 use crate::protocol::abi::MAX_RANKS;
 
 const MAGIC: [u8; 8] = *b"ebufdic1";
@@ -30,76 +30,6 @@ const LIST: u8 = 6;
 const DICT: u8 = 7;
 const ARRAY: u8 = 8;
 const OBJECT: u8 = 9;
-
-/// The most that one dictionary or object may hold. A rank refuses to send or to receive more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Limits {
-    max_header_bytes: usize,
-    max_total_tensor_bytes: usize,
-    max_values: usize,
-    pub(crate) max_depth: usize,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            max_header_bytes: 16 << 20,
-            max_total_tensor_bytes: 16 << 30,
-            max_values: 1 << 20,
-            max_depth: 64,
-        }
-    }
-}
-
-impl Limits {
-    /// Of keys, values and objects together: 16 MiB by default, and up to 2 GiB.
-    pub fn max_header_bytes(self, max_header_bytes: usize) -> Self {
-        Self { max_header_bytes, ..self }
-    }
-
-    /// Of all tensors together: 16 GiB by default.
-    pub fn max_total_tensor_bytes(self, max_total_tensor_bytes: usize) -> Self {
-        Self { max_total_tensor_bytes, ..self }
-    }
-
-    /// How many values, at any depth: 1,048,576 by default. An object is one.
-    pub fn max_values(self, max_values: usize) -> Self {
-        Self { max_values, ..self }
-    }
-
-    /// How deep dictionaries and lists nest, and likewise each object: 64 by default, and up to
-    /// 256.
-    pub fn max_depth(self, max_depth: usize) -> Self {
-        Self { max_depth, ..self }
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        for (name, value, most) in [
-            ("max_header_bytes", self.max_header_bytes, 2 << 30),
-            ("max_total_tensor_bytes", self.max_total_tensor_bytes, MAX_BYTES),
-            ("max_depth", self.max_depth, 256),
-        ] {
-            if value > most {
-                return Err(Error::invalid(format!(
-                    "the messages' {name} is {value}; the most is {most}"
-                )));
-            }
-        }
-        Ok(())
-    }
-}
-
-fn within(what: &str, found: usize, limit: usize) -> Result<()> {
-    if found <= limit {
-        return Ok(());
-    }
-    Err(ErrorKind::OverLimit { what: what.into(), found: found as u64, limit: limit as u64 }.into())
-}
-
-pub(crate) fn too_deep(limit: u64) -> Error {
-    ErrorKind::OverLimit { what: "levels or more".into(), found: limit + 1, limit }.into()
-}
 
 fn bad(reason: &str) -> Error {
     ErrorKind::BadMessage { reason: reason.into() }.into()

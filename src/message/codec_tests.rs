@@ -3,7 +3,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::array::Array;
-use super::codec::{Header, Limits, PREAMBLE_BYTES, encode, header_bytes};
+use super::codec::{Header, PREAMBLE_BYTES, encode, header_bytes};
+use super::limits::Limits;
 use super::value::{Dict, Object, Value};
 use crate::base::{ErrorKind, Result};
 use crate::device::Host;

@@ -6,8 +6,8 @@ use cudarc::driver::CudaStream;
 
 use super::array::{Array, Meta};
 use super::channels::Path;
-use super::codec;
-use super::codec::{Header, Limits};
+use super::codec::{self, Header};
+use super::limits::Limits;
 use super::stream::MessageStream;
 use super::value::Dict;
 use crate::base::{Algorithm, Error, ErrorKind, Result};

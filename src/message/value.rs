@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::array::Array;
-use super::codec::Limits;
+use super::limits::{Limits, too_deep};
 use crate::base::{Error, ErrorKind, Result};
 
 /// Values by name, in the order of their insertion. A clone shares the tensors.
@@ -58,7 +58,7 @@ impl Object {
         let limit = self.max_depth as u64;
         from_reader_with_recursion_limit(&self.bytes[..], self.max_depth).map_err(|error| {
             match error {
-                Error::RecursionLimitExceeded => super::codec::too_deep(limit),
+                Error::RecursionLimitExceeded => too_deep(limit),
                 error => {
                     let reason =
                         format!("its object is no {}: {error}", std::any::type_name::<T>());

@@ -1,6 +1,6 @@
 //! Combine.
 
-use super::half::{Half, MoeCalls, check_alike};
+use super::launch::{Half, MoeCalls, check_alike};
 use super::operands::{Checker, Operands, Part, address};
 use super::routing::{Plan, Routing};
 use crate::base::{DType, Error, Result};

@@ -1,6 +1,6 @@
 //! Dispatch.
 
-use super::half::{FEW_CHOICES, Half, MoeCalls, check_alike};
+use super::launch::{FEW_CHOICES, Half, MoeCalls, check_alike};
 use super::operands::{Checker, Operands, Part, address};
 use super::routing::{Counts, MAX_ALIGNMENT, Plan, Routing};
 use crate::base::{DType, Error, Result};

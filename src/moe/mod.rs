@@ -33,12 +33,12 @@
 
 mod combine;
 mod dispatch;
-pub(crate) mod half;
+mod launch;
 mod operands;
 mod routing;
-pub(crate) mod tensors;
+mod tensors;
 
-pub(crate) use self::half::MoeCalls;
+pub(crate) use self::launch::MoeCalls;
 pub(crate) use self::operands::Operands;
 pub use self::routing::{Counts, Routing};
 pub(crate) use self::tensors::Borrowed;

@@ -7,7 +7,7 @@ use crate::harness::*;
 use crate::moe::{HIDDEN, Layer, MAX_TOKENS, ids};
 use crate::norm::{BF16, normalise};
 use crate::pipeline::{exchange_small_for_large, pass_round_the_ring};
-use crate::shares::{exchange, join_and_cut};
+use crate::sharded::{exchange, join_and_cut};
 
 fn everything<B: Target>(r: &Rank<B>, transport: Transport) {
     let builder =
