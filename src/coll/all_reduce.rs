@@ -13,14 +13,14 @@ use crate::runtime::{CallOptions, CheckedCall};
 #[derive(Clone, Copy)]
 pub(crate) struct Tiling {
     /// The bytes of a tile's row, in the workspace's cells as they are; and in the largest.
-    pub slice: usize,
+    pub slice_bytes: usize,
     pub longest_slice: usize,
-    pub cell: usize,
-    pub tiles: usize,
+    pub cell_bytes: usize,
+    pub num_tiles: usize,
 }
 
 /// An all-reduce's arguments, checked.
-pub(crate) struct Checked<'a> {
+pub(crate) struct CheckedAllReduce<'a> {
     pub call: CheckedCall<'a>,
     pub input: RawTensor,
     pub output: RawTensor,
@@ -29,15 +29,16 @@ pub(crate) struct Checked<'a> {
     pub shape: Option<&'a [usize]>,
 }
 
-impl Checked<'_> {
+impl CheckedAllReduce<'_> {
     pub fn header(&self, operation: Operation, op: ReduceOp, method: AlgoProto) -> (Header, usize) {
         let [input, output] = match method {
             AlgoProto::OneShotZeroCopy => [self.offsets[0], None],
             AlgoProto::TwoShotZeroCopy => self.offsets,
             _ => [None; 2],
         };
-        let what = OpDescriptor { op, ..OpDescriptor::new(operation, self.input.dtype, method) };
-        (Header::new(what, self.input.len, input).with_output(output), self.input.len)
+        let descriptor =
+            OpDescriptor { op, ..OpDescriptor::new(operation, self.input.dtype, method) };
+        (Header::new(descriptor, self.input.len, input).with_output(output), self.input.len)
     }
 
     pub fn plan(&self, op: ReduceOp, method: AlgoProto, tiling: Tiling) -> Result<ReducePlan> {
@@ -45,11 +46,11 @@ impl Checked<'_> {
             input: self.input.address,
             output: self.output.address,
             bytes: self.input.bytes() as u64,
-            slice_bytes: tiling.slice as u32,
+            slice_bytes: tiling.slice_bytes as u32,
             reduction: op as u32,
             method: method.mode(),
-            num_tiles: count_items(tiling.tiles, self.input.bytes())?,
-            cell_bytes: tiling.cell as u32,
+            num_tiles: count_items(tiling.num_tiles, self.input.bytes())?,
+            cell_bytes: tiling.cell_bytes as u32,
             longest_slice: tiling.longest_slice as u32,
         })
     }
@@ -66,21 +67,23 @@ impl Collectives {
         let plan = || {
             let checked =
                 self.check_all_reduce(Operation::AllReduce, REDUCIBLE, [input, output], options)?;
-            let cut = |method| self.cut(method, checked.input.bytes());
+            let tiling = |method| self.tiling(method, checked.input.bytes());
             let method =
-                self.choose_method(&checked, options.algorithm, |method| Some(cut(method)))?;
+                self.choose_method(&checked, options.algorithm, |method| Some(tiling(method)))?;
             // Where a second trip pays, so does keeping most bytes off the network.
             // A host's part of an average of integers would lose its remainder.
             let is_integer = matches!(checked.input.dtype, DType::I32 | DType::I64);
-            let free = options.algorithm == Algorithm::Auto
+            let may_be_hierarchical = options.algorithm == Algorithm::Auto
                 && method == AlgoProto::TwoShotPush
                 && !(op == ReduceOp::Avg && is_integer);
-            let (method, cut) = match self.cut_hierarchical(checked.input.bytes()).filter(|_| free)
+            let (method, tiling) = match self
+                .hierarchical_tiling(checked.input.bytes())
+                .filter(|_| may_be_hierarchical)
             {
-                Some(cut) => (AlgoProto::Hierarchical, cut),
-                None => (method, cut(method)),
+                Some(tiling) => (AlgoProto::Hierarchical, tiling),
+                None => (method, tiling(method)),
             };
-            Ok((checked.plan(op, method, cut)?, method, checked))
+            Ok((checked.plan(op, method, tiling)?, method, checked))
         };
         let (plan, method, checked) = self.runtime.or_fail(plan())?;
         let kernel = method.kernel(Operation::AllReduce, checked.input.dtype);
@@ -96,31 +99,31 @@ impl Collectives {
                 let args = AllReduceArgs { collective, plan };
                 let Some([input, output]) = locations else {
                     // The extra team exchanges the headers.
-                    let teams = plan.num_tiles as usize + 1;
+                    let coops = plan.num_tiles as usize + 1;
                     // SAFETY: these are the kernel's arguments, and both tensors have been checked.
-                    return unsafe { self.runtime.launch(kernel, &args, teams, checked.call) };
+                    return unsafe { self.runtime.launch(kernel, &args, coops, checked.call) };
                 };
-                let zero_copy = self.cut(AlgoProto::TwoShotZeroCopy, checked.input.bytes());
+                let zero_copy = self.tiling(AlgoProto::TwoShotZeroCopy, checked.input.bytes());
                 let args = RegisteredArgs {
                     call: args,
                     mappings: self.runtime.memory.persistent.at(Layout::MAPPINGS_OFFSET),
                     input,
                     output,
-                    slice_bytes: zero_copy.slice as u32,
+                    slice_bytes: zero_copy.slice_bytes as u32,
                     what: checked.header(Operation::AllReduce, op, AlgoProto::TwoShotZeroCopy).0.0
                         [0] as u32,
                 };
                 let kernel = Kernel::AllReduceRegistered(checked.input.dtype);
-                let teams = zero_copy.tiles.max(plan.num_tiles as usize) + 1;
+                let coops = zero_copy.num_tiles.max(plan.num_tiles as usize) + 1;
                 // SAFETY: as above, and whoever registered the tensors vouches for the peers' use.
-                unsafe { self.runtime.launch(kernel, &args, teams, checked.call) }
+                unsafe { self.runtime.launch(kernel, &args, coops, checked.call) }
             },
         )
     }
 
     fn registered_locations(
         &self,
-        Checked { input, output, .. }: &Checked<'_>,
+        CheckedAllReduce { input, output, .. }: &CheckedAllReduce<'_>,
     ) -> Option<[u64; 2]> {
         let is_usable = MODEL_TYPES.contains(&input.dtype)
             && (input.address | output.address).is_multiple_of(16)
@@ -135,7 +138,7 @@ impl Collectives {
         dtypes: &[DType],
         [input, output]: [&TensorRef<'_>; 2],
         options: &CallOptions<'a>,
-    ) -> Result<Checked<'a>> {
+    ) -> Result<CheckedAllReduce<'a>> {
         let call = self.admit_collective(operation, options)?;
         let offsets =
             [self.runtime.symmetric_offset(input)?, self.runtime.symmetric_offset(output)?];
@@ -149,7 +152,7 @@ impl Collectives {
         if input.address != output.address && input.overlaps(&output) {
             return Err(Error::invalid(format!("{operation}'s input and output partly overlap")));
         }
-        Ok(Checked { call, input, output, offsets, shape: options.shape })
+        Ok(CheckedAllReduce { call, input, output, offsets, shape: options.shape })
     }
 
     /// Depends only on what the ranks agree on: never on alignment, the SM budget, or what an
@@ -157,21 +160,21 @@ impl Collectives {
     /// below, or `None` for a method that the caller cannot use.
     pub(crate) fn choose_method(
         &self,
-        checked: &Checked<'_>,
+        checked: &CheckedAllReduce<'_>,
         algorithm: Algorithm,
-        cut: impl Fn(AlgoProto) -> Option<Tiling>,
+        tiling: impl Fn(AlgoProto) -> Option<Tiling>,
     ) -> Result<AlgoProto> {
         let (layout, symmetric) =
             (self.runtime.memory.layout(), checked.offsets.map(|offset| offset.is_some()));
         let in_place = checked.input.address == checked.output.address;
-        let possible = |method: &AlgoProto| match (method, cut(*method)) {
+        let possible = |method: &AlgoProto| match (method, tiling(*method)) {
             (_, None) | (AlgoProto::Hierarchical, _) => false,
             (AlgoProto::OneShotPush | AlgoProto::TwoShotPush, _) => true,
             _ if !layout.all_mapped => false,
             (
                 AlgoProto::OneShotPackets | AlgoProto::TwoShotPackets,
-                Some(Tiling { slice, tiles, .. }),
-            ) => method.shots() * slice * tiles <= layout.packet_bank_bytes(),
+                Some(Tiling { slice_bytes, num_tiles, .. }),
+            ) => method.shots() * slice_bytes * num_tiles <= layout.packet_bank_bytes(),
             (AlgoProto::OneShotPull | AlgoProto::TwoShotPull, _) => true,
             // Ranks may differ in working in place, so only a caller who asks for it gets this.
             (AlgoProto::OneShotZeroCopy, _) => {
@@ -184,29 +187,31 @@ impl Collectives {
             .into_iter()
             .filter(|method| algorithm == Algorithm::Auto || algorithm == method.algorithm())
             .filter(possible)
-            .map(|method| (method.time_us(self.link, self.runtime.num_ranks(), bytes), method))
+            .map(|method| {
+                (method.all_reduce_time_us(self.link, self.runtime.num_ranks(), bytes), method)
+            })
             .min_by(|a, b| a.0.total_cmp(&b.0))
             .map(|(_, method)| method)
             .ok_or_else(|| ErrorKind::NeedsMappedPeers { algorithm: algorithm.to_string() }.into())
     }
 
     /// If sums may go by host. A slice is then one host's share of a tile's row.
-    fn cut_hierarchical(&self, bytes: usize) -> Option<Tiling> {
+    fn hierarchical_tiling(&self, bytes: usize) -> Option<Tiling> {
         let sizes = &self.runtime.memory.layout().sizes;
         let hosts = self.hosts.as_ref().filter(|_| self.reduction == Reduction::Fast)?;
-        let (shares, cell) = (hosts.num_rails() * hosts.count(), sizes.cells().1);
+        let (num_shards, cell_bytes) = (hosts.num_rails() * hosts.count(), sizes.cells().1);
         let longest_slice =
-            bytes.div_ceil(shares).next_multiple_of(16).min(sizes.shape.max_cell_bytes);
-        let slice = longest_slice.min(cell / 2 / hosts.count() / 16 * 16);
-        (slice > 0 && sizes.has_cells_for_hosts()).then(|| Tiling {
-            slice,
+            bytes.div_ceil(num_shards).next_multiple_of(16).min(sizes.shape.max_cell_bytes);
+        let slice_bytes = longest_slice.min(cell_bytes / 2 / hosts.count() / 16 * 16);
+        (slice_bytes > 0 && sizes.has_cells_for_hosts()).then(|| Tiling {
+            slice_bytes,
             longest_slice,
-            cell,
-            tiles: bytes.div_ceil(shares * slice),
+            cell_bytes,
+            num_tiles: bytes.div_ceil(num_shards * slice_bytes),
         })
     }
 
-    pub(crate) fn cut(&self, method: AlgoProto, bytes: usize) -> Tiling {
+    pub(crate) fn tiling(&self, method: AlgoProto, bytes: usize) -> Tiling {
         let layout = self.runtime.memory.layout();
         let target_tiles = match method {
             // Each signal to a proxied peer is a command, so there tiles are few and large.
@@ -214,29 +219,43 @@ impl Collectives {
             _ if method.is_packets() => layout.sizes.shape.target_packet_tiles,
             _ => layout.sizes.shape.target_tiles,
         };
-        self.cut_into(target_tiles, method, bytes)
+        self.tiling_for(target_tiles, method, bytes)
     }
 
     /// The same, with no more than `target_tiles` unless the rows would be too long.
-    pub(crate) fn cut_into(&self, target_tiles: usize, method: AlgoProto, bytes: usize) -> Tiling {
+    pub(crate) fn tiling_for(
+        &self,
+        target_tiles: usize,
+        method: AlgoProto,
+        bytes: usize,
+    ) -> Tiling {
         let sizes = &self.runtime.memory.layout().sizes;
-        let (shape, cell) = (sizes.shape, sizes.cells().1);
+        let (tuning, cell_bytes) = (sizes.shape, sizes.cells().1);
         let rows = if method.shots() == 1 { 1 } else { self.runtime.num_ranks() };
-        let (least, most) = match method {
+        let (min_bytes, max_bytes) = match method {
             // A GPU has code for three lengths. In the longest, a thread has 128 bytes in flight.
             _ if method.is_packets() => {
                 let longest = (16 / self.runtime.num_ranks().next_power_of_two()).max(2);
-                (shape.packet_row_bytes, longest * shape.packet_row_bytes)
+                (tuning.packet_row_bytes, longest * tuning.packet_row_bytes)
             }
             AlgoProto::OneShotZeroCopy | AlgoProto::TwoShotZeroCopy => {
-                (shape.min_row_bytes, shape.zero_copy_row_bytes)
+                (tuning.min_row_bytes, tuning.zero_copy_row_bytes)
             }
-            AlgoProto::TwoShotPush => (shape.min_row_bytes, cell / 2),
-            _ => (shape.min_row_bytes, cell),
+            AlgoProto::TwoShotPush => (tuning.min_row_bytes, cell_bytes / 2),
+            _ => (tuning.min_row_bytes, cell_bytes),
         };
-        let wanted = bytes.div_ceil(rows * target_tiles).max(1).next_multiple_of(least);
-        let slice = if method.is_packets() && wanted > 2 * least { most } else { wanted.min(most) };
-        let longest_slice = wanted.min(shape.max_cell_bytes);
-        Tiling { slice, longest_slice, cell, tiles: bytes.div_ceil(rows * slice) }
+        let wanted = bytes.div_ceil(rows * target_tiles).max(1).next_multiple_of(min_bytes);
+        let slice_bytes = if method.is_packets() && wanted > 2 * min_bytes {
+            max_bytes
+        } else {
+            wanted.min(max_bytes)
+        };
+        let longest_slice = wanted.min(tuning.max_cell_bytes);
+        Tiling {
+            slice_bytes,
+            longest_slice,
+            cell_bytes,
+            num_tiles: bytes.div_ceil(rows * slice_bytes),
+        }
     }
 }

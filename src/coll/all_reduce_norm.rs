@@ -1,7 +1,7 @@
 //! All-reduce fused with a residual add and RMSNorm.
 
 use super::Collectives;
-use super::all_reduce::{Checked, Tiling};
+use super::all_reduce::{CheckedAllReduce, Tiling};
 use super::launch::count_items;
 use crate::base::{Algorithm, Error, Operation, ReduceOp, Result};
 use crate::device::{RawTensor, TensorRef};
@@ -11,7 +11,7 @@ use crate::runtime::{CallOptions, CheckedCall};
 
 const OPERATION: Operation = Operation::AllReduceRmsNorm;
 /// A block has 16 teams, of which one may be exchanging the headers.
-const BLOCK_TEAMS: usize = 16;
+const BLOCK_COOPS: usize = 16;
 /// The least that is worth a block, and the most that stays in the cache.
 const ITEM_BYTES: [usize; 2] = [8 << 10, 256 << 10];
 
@@ -33,20 +33,21 @@ impl Collectives {
             self.runtime.or_fail(self.check_norm(&checked, [residual, weight], epsilon))?;
 
         let (rows, row_bytes) = (checked.input.len / weight.len, weight.bytes());
-        let [least, most] = ITEM_BYTES.map(|bytes| (bytes / row_bytes).max(1));
+        let [min_rows, max_rows] = ITEM_BYTES.map(|bytes| (bytes / row_bytes).max(1));
         // An item waits for the peers once or twice, so each SM should get as few as can be.
-        let waves = rows.div_ceil(most * self.typical_sms).max(1);
-        let item_rows = rows.div_ceil(waves * self.typical_sms).max(least).min(rows.max(1));
+        let waves = rows.div_ceil(max_rows * self.typical_sms).max(1);
+        let item_rows = rows.div_ceil(waves * self.typical_sms).max(min_rows).min(rows.max(1));
         let (items, n) = (rows.div_ceil(item_rows), self.runtime.num_ranks());
-        let item_tiles = if self.runtime.memory.layout().all_mapped { BLOCK_TEAMS - 1 } else { 1 };
-        let cut_item = |method| self.cut_into(item_tiles, method, item_rows * row_bytes);
-        let cut = |method: AlgoProto| {
-            let tiling = cut_item(method);
-            let last = (rows - items.saturating_sub(1) * item_rows) * row_bytes;
-            let tile_bytes = tiling.slice * if method.shots() == 1 { 1 } else { n };
+        let item_tiles = if self.runtime.memory.layout().all_mapped { BLOCK_COOPS - 1 } else { 1 };
+        let item_tiling = |method| self.tiling_for(item_tiles, method, item_rows * row_bytes);
+        let tiling = |method: AlgoProto| {
+            let item = item_tiling(method);
+            let last_item_bytes = (rows - items.saturating_sub(1) * item_rows) * row_bytes;
+            let tile_bytes = item.slice_bytes * if method.shots() == 1 { 1 } else { n };
             Tiling {
-                tiles: items.saturating_sub(1) * tiling.tiles + last.div_ceil(tile_bytes),
-                ..tiling
+                num_tiles: items.saturating_sub(1) * item.num_tiles
+                    + last_item_bytes.div_ceil(tile_bytes),
+                ..item
             }
         };
         // One SM has a whole row, and would be slow to send all of it to many ranks.
@@ -56,12 +57,12 @@ impl Collectives {
         };
         let plan = || {
             let method = self.choose_method(&checked, options.algorithm, |method| {
-                usable(method).then(|| cut(method))
+                usable(method).then(|| tiling(method))
             })?;
-            let plan = checked.plan(ReduceOp::Sum, method, cut(method))?;
-            Ok((method, plan, count_items(BLOCK_TEAMS * items, checked.input.bytes())?))
+            let plan = checked.plan(ReduceOp::Sum, method, tiling(method))?;
+            Ok((method, plan, count_items(BLOCK_COOPS * items, checked.input.bytes())?))
         };
-        let (method, plan, teams) = self.runtime.or_fail(plan())?;
+        let (method, plan, coops) = self.runtime.or_fail(plan())?;
 
         let (header, size) = checked.header(OPERATION, ReduceOp::Sum, method);
         let call = CheckedCall { num_sms: checked.call.num_sms.min(items.max(1)), ..checked.call };
@@ -76,7 +77,7 @@ impl Collectives {
                 weight: weight.address,
                 row_bytes: row_bytes as u32,
                 item_rows: item_rows as u32,
-                item_tiles: cut_item(method).tiles as u32,
+                item_tiles: item_tiling(method).num_tiles as u32,
                 num_items: items as u32,
                 epsilon,
                 padding: 0,
@@ -86,7 +87,7 @@ impl Collectives {
                 self.runtime.launch(
                     method.kernel(OPERATION, weight.dtype),
                     &args,
-                    teams.max(1) as usize,
+                    coops.max(1) as usize,
                     call,
                 )
             }
@@ -95,11 +96,11 @@ impl Collectives {
 
     fn check_norm(
         &self,
-        checked: &Checked<'_>,
+        checked: &CheckedAllReduce<'_>,
         [residual, weight]: [&TensorRef<'_>; 2],
         epsilon: f32,
     ) -> Result<[RawTensor; 2]> {
-        let Checked { input, output, call, shape, .. } = checked;
+        let CheckedAllReduce { input, output, call, shape, .. } = checked;
         let (residual, weight) = (
             self.runtime.check_tensor(residual, call.capturing)?,
             self.runtime.check_tensor(weight, call.capturing)?,

@@ -49,7 +49,7 @@ impl Collectives {
     pub fn commit_registrations(&self, options: &CallOptions<'_>) -> Result<bool> {
         let _one_at_a_time = self.runtime.host_call.lock();
         self.runtime.check_awake()?;
-        let exports = self.become_idle(options.stream).map(|()| self.export_all());
+        let exports = self.await_idle(options.stream).map(|()| self.export_all());
         let all = self.runtime.membership.all_gather(CALL, exports)?;
         let (rank, mut imports) = (self.runtime.rank(), self.runtime.memory.imports.lock());
         // Each rank is idle, so no kernel uses a mapping that goes.
@@ -78,7 +78,7 @@ impl Collectives {
         written.map(|()| outcome.is_ok()).map_err(|error| self.runtime.membership.fail(error))
     }
 
-    fn become_idle(&self, stream: Stream<'_>) -> Result<()> {
+    fn await_idle(&self, stream: Stream<'_>) -> Result<()> {
         self.runtime.refuse_capture(stream, CALL)?;
         self.runtime.drain_channel(
             ChannelId::COLLECTIVES,

@@ -11,37 +11,37 @@ use crate::protocol::{AlgoProto, Header, OpDescriptor, REDUCIBLE};
 use crate::runtime::{CallOptions, CheckedCall};
 
 /// A call, checked.
-struct Request<'a> {
+struct CheckedSharded<'a> {
     call: CheckedCall<'a>,
     /// Its method is yet to be chosen.
-    what: OpDescriptor,
+    descriptor: OpDescriptor,
     input: RawTensor,
     output: RawTensor,
     /// Of the whole tensor, if it is symmetric.
     offset: Option<u64>,
-    cut: Split,
+    split: Split,
     /// An all-to-all's input.
     sent: SplitOffsets,
 }
 
-impl Request<'_> {
+impl CheckedSharded<'_> {
     fn gathers(&self) -> bool {
-        matches!(self.what.operation, Operation::AllGather | Operation::Broadcast)
+        matches!(self.descriptor.operation, Operation::AllGather | Operation::Broadcast)
     }
 
     fn in_bytes(&self, len: usize) -> usize {
-        len.saturating_mul(self.what.dtype.size())
+        len.saturating_mul(self.descriptor.dtype.size())
     }
 
-    fn most_bytes(&self) -> usize {
+    fn max_shard_bytes(&self) -> usize {
         let longest =
-            self.cut.cuts.shortest_and_longest().1.max(self.sent.shortest_and_longest().1);
-        self.in_bytes(longest.saturating_mul(self.cut.num_rows))
+            self.split.offsets.shortest_and_longest().1.max(self.sent.shortest_and_longest().1);
+        self.in_bytes(longest.saturating_mul(self.split.num_rows))
     }
 
     fn has_long_runs(&self) -> bool {
-        self.cut.num_rows == 1
-            || self.in_bytes(self.cut.cuts.shortest_and_longest().0) >= LONG_RUN_BYTES
+        self.split.num_rows == 1
+            || self.in_bytes(self.split.offsets.shortest_and_longest().0) >= LONG_RUN_BYTES
     }
 }
 
@@ -63,8 +63,8 @@ impl Collectives {
         along: Along<'_>,
         options: &CallOptions<'_>,
     ) -> Result<()> {
-        let request = self.cut_along(Operation::AllGather, [input, output], along, options);
-        self.share(request, options)
+        let checked = self.check_along(Operation::AllGather, [input, output], along, options);
+        self.launch_sharded(checked, options)
     }
 
     pub fn reduce_scatter(
@@ -75,9 +75,12 @@ impl Collectives {
         along: Along<'_>,
         options: &CallOptions<'_>,
     ) -> Result<()> {
-        let request = self.cut_along(Operation::ReduceScatter, [input, output], along, options);
-        self.share(
-            request.map(|request| Request { what: OpDescriptor { op, ..request.what }, ..request }),
+        let checked = self.check_along(Operation::ReduceScatter, [input, output], along, options);
+        self.launch_sharded(
+            checked.map(|checked| CheckedSharded {
+                descriptor: OpDescriptor { op, ..checked.descriptor },
+                ..checked
+            }),
             options,
         )
     }
@@ -91,17 +94,17 @@ impl Collectives {
         options: &CallOptions<'_>,
     ) -> Result<()> {
         let operation = op.map_or(Operation::Broadcast, |_| Operation::Reduce);
-        let request = self.runtime.memory.layout().check_active(root).and_then(|()| {
-            let cuts = SplitOffsets::new(self.runtime.num_ranks(), |rank| {
+        let checked = self.runtime.memory.layout().check_active(root).and_then(|()| {
+            let offsets = SplitOffsets::new(self.runtime.num_ranks(), |rank| {
                 if rank == root { tensor.raw.len } else { 0 }
             });
-            let mut request =
-                self.request(operation, [tensor; 2], Split::flat(cuts, false), options)?;
+            let mut checked =
+                self.check_sharded(operation, [tensor; 2], Split::flat(offsets, false), options)?;
             check_shape(options.shape, tensor.raw.len)?;
-            (request.what.op, request.what.root) = (op.unwrap_or(ReduceOp::Sum), root);
-            Ok(request)
+            (checked.descriptor.op, checked.descriptor.root) = (op.unwrap_or(ReduceOp::Sum), root);
+            Ok(checked)
         });
-        self.share(request, options)
+        self.launch_sharded(checked, options)
     }
 
     pub fn all_to_all(
@@ -111,13 +114,13 @@ impl Collectives {
         options: &CallOptions<'_>,
     ) -> Result<()> {
         let (rank, n) = (self.runtime.rank(), self.runtime.num_ranks());
-        let cuts_of = |side: usize| {
-            let (name, len) = (["input", "output"][side], tensors[side].raw.len);
-            let lens = lens.map(|lens| lens[side]);
+        let offsets_of = |index: usize| {
+            let (name, len) = (["input", "output"][index], tensors[index].raw.len);
+            let lens = lens.map(|lens| lens[index]);
             lens.map_or(Ok(()), |lens| check_count(&format!("{name}_lens"), lens, n))?;
-            let cuts = SplitOffsets::new(n, |rank| lens.map_or(len / n, |lens| lens[rank]));
+            let offsets = SplitOffsets::new(n, |rank| lens.map_or(len / n, |lens| lens[rank]));
             match lens {
-                _ if cuts.row() == len => Ok(cuts),
+                _ if offsets.row_len() == len => Ok(offsets),
                 None => Err(Error::invalid(format!(
                     "the {name} has {len} elements, which do not divide by {n} ranks"
                 ))),
@@ -126,46 +129,47 @@ impl Collectives {
                 ))),
             }
         };
-        let request = || {
-            let (sent, received) = (cuts_of(0)?, cuts_of(1)?);
-            if sent.run(rank) != received.run(rank) {
+        let checked = || {
+            let (sent, received) = (offsets_of(0)?, offsets_of(1)?);
+            if sent.run_len(rank) != received.run_len(rank) {
                 return Err(Error::invalid(format!(
                     "this rank sends itself {} elements, but expects {}",
-                    sent.run(rank),
-                    received.run(rank)
+                    sent.run_len(rank),
+                    received.run_len(rank)
                 )));
             }
-            let request = self.request(
+            let checked = self.check_sharded(
                 Operation::AllToAll,
                 tensors,
                 Split::flat(received, lens.is_some()),
                 options,
             )?;
-            if request.input.overlaps(&request.output) {
+            if checked.input.overlaps(&checked.output) {
                 return Err(Error::invalid("all_to_all's input and output overlap"));
             }
             match (lens, options.shape) {
                 (Some(lens), Some(row)) => check_whole_rows(lens, row)?,
-                _ => check_shape(options.shape, request.input.len)?,
+                _ => check_shape(options.shape, checked.input.len)?,
             }
-            Ok(Request { sent, offset: None, ..request })
+            Ok(CheckedSharded { sent, offset: None, ..checked })
         };
-        self.share(request(), options)
+        self.launch_sharded(checked(), options)
     }
 
-    fn request<'a>(
+    fn check_sharded<'a>(
         &self,
         operation: Operation,
         [input, output]: [&TensorRef<'_>; 2],
-        cut: Split,
+        split: Split,
         options: &CallOptions<'a>,
-    ) -> Result<Request<'a>> {
+    ) -> Result<CheckedSharded<'a>> {
         let call = self.admit_collective(operation, options)?;
-        let what = OpDescriptor {
-            uneven: cut.uneven,
+        let descriptor = OpDescriptor {
+            uneven: split.uneven,
             ..OpDescriptor::new(operation, input.raw.dtype, AlgoProto::OneShotPush)
         };
-        let offset = self.runtime.symmetric_offset(if what.reduces() { input } else { output })?;
+        let offset =
+            self.runtime.symmetric_offset(if descriptor.reduces() { input } else { output })?;
         let (input, output) = (
             self.runtime.check_tensor(input, call.capturing)?,
             self.runtime.check_tensor(output, call.capturing)?,
@@ -176,51 +180,55 @@ impl Collectives {
                 input.dtype, output.dtype
             )));
         }
-        if what.reduces() {
+        if descriptor.reduces() {
             check_dtype(operation, input.dtype, REDUCIBLE)?;
         }
-        Ok(Request { call, what, input, output, offset, sent: cut.cuts, cut })
+        Ok(CheckedSharded { call, descriptor, input, output, offset, sent: split.offsets, split })
     }
 
-    fn cut_along<'a>(
+    fn check_along<'a>(
         &self,
         operation: Operation,
         tensors: [&TensorRef<'_>; 2],
         along: Along<'_>,
         options: &CallOptions<'a>,
-    ) -> Result<Request<'a>> {
+    ) -> Result<CheckedSharded<'a>> {
         let (rank, gathers) = (self.runtime.rank(), operation == Operation::AllGather);
-        let cut = along.cut(tensors[0].raw.len, gathers, rank, self.runtime.num_ranks())?;
-        let request = self.request(operation, tensors, cut, options)?;
-        let Request { input, output, cut, .. } = &request;
-        let needed =
-            cut.num_rows.saturating_mul(if gathers { cut.cuts.row() } else { cut.cuts.run(rank) });
+        let split = along.split(tensors[0].raw.len, gathers, rank, self.runtime.num_ranks())?;
+        let checked = self.check_sharded(operation, tensors, split, options)?;
+        let CheckedSharded { input, output, split, .. } = &checked;
+        let needed = split.num_rows.saturating_mul(if gathers {
+            split.offsets.row_len()
+        } else {
+            split.offsets.run_len(rank)
+        });
         if output.len != needed {
             return Err(Error::invalid(format!(
                 "{operation} of {} elements gives {needed}, but the output has {}",
                 input.len, output.len
             )));
         }
-        let (whole, share) = if gathers { (output, input) } else { (input, output) };
+        let (whole, shard) = if gathers { (output, input) } else { (input, output) };
         let in_place = || {
-            cut.num_rows == 1
-                && share.address == whole.address + request.in_bytes(cut.cuts.at[rank]) as u64
+            split.num_rows == 1
+                && shard.address
+                    == whole.address + checked.in_bytes(split.offsets.starts[rank]) as u64
         };
-        if share.overlaps(whole) && !in_place() {
+        if shard.overlaps(whole) && !in_place() {
             return Err(Error::invalid(format!(
                 "{operation}'s input and output overlap, other than as this rank's share"
             )));
         }
-        Ok(request)
+        Ok(checked)
     }
 
     /// The bytes of a slice, of which the kernel uses no more than a cell if it goes through them;
     /// and how many the largest share that this rank knows of has.
-    fn slices(&self, request: &Request<'_>, method: AlgoProto) -> (usize, usize) {
-        let (sizes, bytes) = (&self.runtime.memory.layout().sizes, request.most_bytes());
-        let slice = match request.what.operation {
+    fn shard_tiling(&self, checked: &CheckedSharded<'_>, method: AlgoProto) -> (usize, usize) {
+        let (sizes, bytes) = (&self.runtime.memory.layout().sizes, checked.max_shard_bytes());
+        let slice = match checked.descriptor.operation {
             // The ranks do not know each other's sizes yet.
-            Operation::AllToAll if request.cut.uneven => sizes.shape.max_cell_bytes,
+            Operation::AllToAll if checked.split.uneven => sizes.shape.max_cell_bytes,
             _ if method.is_zero_copy() => {
                 // Eight ranks' rows of an all-reduce keep a team busy, and so do as many bytes
                 // here.
@@ -232,49 +240,53 @@ impl Collectives {
                     .next_multiple_of(sizes.shape.min_row_bytes)
                     .min(most)
             }
-            _ if method.is_packets() => self.cut(method, bytes).slice,
-            _ => self.cut(method, bytes).longest_slice,
+            _ if method.is_packets() => self.tiling(method, bytes).slice_bytes,
+            _ => self.tiling(method, bytes).longest_slice,
         };
         let in_cells = !method.is_zero_copy() && !method.is_packets();
         (slice, bytes.div_ceil(if in_cells { slice.min(sizes.cells().1) } else { slice }))
     }
 
     /// Depends only on what the ranks agree on.
-    fn choose_for_shares(&self, request: &Request<'_>, algorithm: Algorithm) -> Result<AlgoProto> {
-        let (layout, cut) = (self.runtime.memory.layout(), &request.cut);
-        let to_all = request.what.operation == Operation::AllToAll;
+    fn choose_sharded_method(
+        &self,
+        checked: &CheckedSharded<'_>,
+        algorithm: Algorithm,
+    ) -> Result<AlgoProto> {
+        let (layout, split) = (self.runtime.memory.layout(), &checked.split);
+        let to_all = checked.descriptor.operation == Operation::AllToAll;
         let possible = |&method: &AlgoProto| match method {
             AlgoProto::OneShotPush => true,
             _ if !layout.all_mapped => false,
             AlgoProto::OneShotPackets => {
-                let (slice, tiles) = self.slices(request, method);
-                let whole_payloads =
-                    cut.num_rows == 1 || request.in_bytes(cut.cuts.run(0)).is_multiple_of(8);
+                let (slice, tiles) = self.shard_tiling(checked, method);
+                let whole_payloads = split.num_rows == 1
+                    || checked.in_bytes(split.offsets.run_len(0)).is_multiple_of(8);
                 // That kernel checks the root in each tile, and there would be none.
-                let is_empty_and_rooted = request.what.is_rooted() && tiles == 0;
+                let is_empty_and_rooted = checked.descriptor.is_rooted() && tiles == 0;
                 !to_all
-                    && !cut.uneven
+                    && !split.uneven
                     && !is_empty_and_rooted
                     && whole_payloads
                     && slice * tiles <= layout.packet_bank_bytes()
             }
-            AlgoProto::OneShotZeroCopy => request.offset.is_some() && request.has_long_runs(),
+            AlgoProto::OneShotZeroCopy => checked.offset.is_some() && checked.has_long_runs(),
             _ => true,
         };
         let asked = |&method: &AlgoProto| {
             let pushes =
-                OpDescriptor { method, ..request.what }.algorithm() == Algorithm::OneShotPush;
+                OpDescriptor { method, ..checked.descriptor }.algorithm() == Algorithm::OneShotPush;
             match algorithm {
                 Algorithm::Auto => !to_all || pushes,
                 _ => pushes == matches!(algorithm, Algorithm::OneShotPush | Algorithm::TwoShotPush),
             }
         };
         let time = |method: AlgoProto| {
-            method.share_time_us(
+            method.sharded_time_us(
                 self.link,
                 self.runtime.num_ranks(),
-                request.gathers(),
-                request.most_bytes(),
+                checked.gathers(),
+                checked.max_shard_bytes(),
             )
         };
         [
@@ -290,60 +302,67 @@ impl Collectives {
         .ok_or_else(|| ErrorKind::NeedsMappedPeers { algorithm: algorithm.to_string() }.into())
     }
 
-    fn share(&self, request: Result<Request<'_>>, options: &CallOptions<'_>) -> Result<()> {
-        let request = self.runtime.or_fail(request)?;
-        let method = self.runtime.or_fail(self.choose_for_shares(&request, options.algorithm))?;
-        let (slice_bytes, tiles) = self.slices(&request, method);
-        let num_tiles = self.runtime.or_fail(count_items(tiles, request.most_bytes()))?;
+    fn launch_sharded(
+        &self,
+        checked: Result<CheckedSharded<'_>>,
+        options: &CallOptions<'_>,
+    ) -> Result<()> {
+        let checked = self.runtime.or_fail(checked)?;
+        let method =
+            self.runtime.or_fail(self.choose_sharded_method(&checked, options.algorithm))?;
+        let (slice_bytes, tiles) = self.shard_tiling(&checked, method);
+        let num_tiles = self.runtime.or_fail(count_items(tiles, checked.max_shard_bytes()))?;
 
-        let Request { call, what, input, output, cut, .. } = &request;
-        let (what, len) = (OpDescriptor { method, ..*what }, input.len.max(output.len));
-        let to_all = what.operation == Operation::AllToAll;
-        let agreed_len = if to_all && cut.uneven { options.shape.map_or(0, product) } else { len };
+        let CheckedSharded { call, descriptor, input, output, split, .. } = &checked;
+        let (descriptor, len) = (OpDescriptor { method, ..*descriptor }, input.len.max(output.len));
+        let to_all = descriptor.operation == Operation::AllToAll;
+        let agreed_len =
+            if to_all && split.uneven { options.shape.map_or(0, product) } else { len };
         let header =
-            Header::new(what, agreed_len, request.offset.filter(|_| method.is_zero_copy()));
-        let header = match to_all || what.is_rooted() {
+            Header::new(descriptor, agreed_len, checked.offset.filter(|_| method.is_zero_copy()));
+        let header = match to_all || descriptor.is_rooted() {
             true => header.with_tensor_shape(options.shape),
-            false => header.with_shape(&cut.shape[..cut.dimensions], cut.dim),
+            false => header.with_shape(&split.shape[..split.dimensions], split.dim),
         };
         // A broadcast only reads the root's tensor, and a reduction only writes that.
-        let writes = !what.is_rooted() || (what.root == self.runtime.rank()) == what.reduces();
+        let writes = !descriptor.is_rooted()
+            || (descriptor.root == self.runtime.rank()) == descriptor.reduces();
         let outputs = if writes { std::slice::from_ref(output) } else { &[] };
-        let regular = !cut.uneven && !what.is_rooted() && request.has_long_runs();
+        let regular = !split.uneven && !descriptor.is_rooted() && checked.has_long_runs();
         let mut mode = method.mode();
         mode.set(AlgoMode::REGULAR, regular);
-        mode.set(AlgoMode::UNEVEN, cut.uneven);
-        mode.set(AlgoMode::ROOTED, what.is_rooted());
-        let kernel = method.kernel(what.operation, what.dtype);
+        mode.set(AlgoMode::UNEVEN, split.uneven);
+        mode.set(AlgoMode::ROOTED, descriptor.is_rooted());
+        let kernel = method.kernel(descriptor.operation, descriptor.dtype);
         self.collective((header, len), outputs, *call, |collective| {
             let shards = ShardArgs {
                 collective,
                 input: input.address,
                 output: output.address,
-                num_rows: cut.num_rows as u64,
-                pitch: request.in_bytes(cut.cuts.row()) as u64,
-                most_bytes: request.most_bytes() as u64,
+                num_rows: split.num_rows as u64,
+                pitch: checked.in_bytes(split.offsets.row_len()) as u64,
+                most_bytes: checked.max_shard_bytes() as u64,
                 slice_bytes: slice_bytes as u32,
-                reduction: what.op as u32,
+                reduction: descriptor.op as u32,
                 method: mode,
                 num_tiles,
-                run: request.in_bytes(cut.cuts.run(what.root)) as u32,
-                root: what.root as u32,
+                run: checked.in_bytes(split.offsets.run_len(descriptor.root)) as u32,
+                root: descriptor.root as u32,
             };
             // The extra team exchanges the headers.
-            let teams = tiles + 1;
+            let coops = tiles + 1;
             if method.is_packets() {
                 // SAFETY: these are the kernel's arguments, and the tensors hold what the cut says.
-                return unsafe { self.runtime.launch(kernel, &shards, teams, *call) };
+                return unsafe { self.runtime.launch(kernel, &shards, coops, *call) };
             }
-            let [offsets, sent_offsets] = [&cut.cuts, &request.sent]
-                .map(|cuts| cuts.at.map(|len| request.in_bytes(len) as u64));
+            let [offsets, sent_offsets] = [&split.offsets, &checked.sent]
+                .map(|offsets| offsets.starts.map(|len| checked.in_bytes(len) as u64));
             // SAFETY: as above.
             unsafe {
                 self.runtime.launch(
                     kernel,
                     &SplitArgs { shards, offsets, sent_offsets },
-                    teams,
+                    coops,
                     *call,
                 )
             }

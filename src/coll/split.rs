@@ -41,35 +41,35 @@ impl<'a> Along<'a> {
 /// Where each rank's run begins in a row of the whole tensor, in elements; and the row's end.
 #[derive(Clone, Copy)]
 pub(crate) struct SplitOffsets {
-    pub at: [usize; MAX_RANKS + 1],
+    pub starts: [usize; MAX_RANKS + 1],
     num_ranks: usize,
 }
 
 impl SplitOffsets {
     /// Sums saturate, so that an absurd size fails the next check against a tensor.
     pub fn new(num_ranks: usize, run: impl Fn(usize) -> usize) -> Self {
-        let mut at = [0usize; MAX_RANKS + 1];
-        (0..num_ranks).for_each(|rank| at[rank + 1] = at[rank].saturating_add(run(rank)));
-        Self { at, num_ranks }
+        let mut starts = [0usize; MAX_RANKS + 1];
+        (0..num_ranks).for_each(|rank| starts[rank + 1] = starts[rank].saturating_add(run(rank)));
+        Self { starts, num_ranks }
     }
 
-    pub fn run(&self, rank: usize) -> usize {
-        self.at[rank + 1] - self.at[rank]
+    pub fn run_len(&self, rank: usize) -> usize {
+        self.starts[rank + 1] - self.starts[rank]
     }
 
-    pub fn row(&self) -> usize {
-        self.at[self.num_ranks]
+    pub fn row_len(&self) -> usize {
+        self.starts[self.num_ranks]
     }
 
     /// Of the runs that are not empty.
     pub fn shortest_and_longest(&self) -> (usize, usize) {
-        let runs = (0..self.num_ranks).map(|rank| self.run(rank)).filter(|&run| run > 0);
+        let runs = (0..self.num_ranks).map(|rank| self.run_len(rank)).filter(|&run| run > 0);
         runs.fold((usize::MAX, 0), |(least, most), run| (least.min(run), most.max(run)))
     }
 }
 
 pub(crate) struct Split {
-    pub cuts: SplitOffsets,
+    pub offsets: SplitOffsets,
     pub num_rows: usize,
     pub uneven: bool,
     /// The whole tensor's, in the first `dimensions` places.
@@ -79,8 +79,8 @@ pub(crate) struct Split {
 }
 
 impl Split {
-    pub fn flat(cuts: SplitOffsets, uneven: bool) -> Self {
-        Self { cuts, num_rows: 1, uneven, shape: [0; _], dimensions: 1, dim: 0 }
+    pub fn flat(offsets: SplitOffsets, uneven: bool) -> Self {
+        Self { offsets, num_rows: 1, uneven, shape: [0; _], dimensions: 1, dim: 0 }
     }
 }
 
@@ -93,7 +93,7 @@ pub(crate) fn check_count(name: &str, list: &[usize], num_ranks: usize) -> Resul
 
 impl Along<'_> {
     /// `gathers`: the input, of `len` elements, is this rank's share and not the whole.
-    pub(crate) fn cut(
+    pub(crate) fn split(
         &self,
         len: usize,
         gathers: bool,
@@ -122,7 +122,7 @@ impl Along<'_> {
         self.sizes.map_or(Ok(()), |sizes| check_count("sizes", sizes, num_ranks))?;
         let equal = if gathers { size } else { size / num_ranks };
         let size_of = |rank: usize| self.sizes.map_or(equal, |sizes| sizes[rank]);
-        let total = SplitOffsets::new(num_ranks, size_of).row();
+        let total = SplitOffsets::new(num_ranks, size_of).row_len();
         match self.sizes {
             None if !gathers && total != size => {
                 return refuse(format!(
@@ -140,7 +140,7 @@ impl Along<'_> {
         whole[..dimensions].copy_from_slice(shape);
         whole[dim] = total;
         Ok(Split {
-            cuts: SplitOffsets::new(num_ranks, |rank| size_of(rank).saturating_mul(inner)),
+            offsets: SplitOffsets::new(num_ranks, |rank| size_of(rank).saturating_mul(inner)),
             num_rows: product(&shape[..dim]),
             // From the sizes, so that a rank that lists equal ones matches one that lists none.
             uneven: (1..num_ranks).any(|rank| size_of(rank) != size_of(0)),

@@ -17,7 +17,7 @@ pub(crate) enum LinkKind {
     Proxy,
 }
 
-struct Parameters {
+struct LinkParameters {
     /// For a packet to cross, for a fence and a signal, and to read a peer's memory.
     packet_us: f64,
     signal_us: f64,
@@ -31,7 +31,7 @@ struct Parameters {
 }
 
 impl LinkKind {
-    fn parameters(self, num_ranks: f64) -> Parameters {
+    fn parameters(self, num_ranks: f64) -> LinkParameters {
         let ([packet_us, signal_us, read_us], [link_rate, memory_rate, cache_bytes]) = match self {
             // Fitted to an H100.
             Self::OneGpu => {
@@ -46,23 +46,25 @@ impl LinkKind {
         let is_general = cache_bytes > 0.0 && num_ranks > MAX_SPECIALISED_RANKS as f64;
         let (packet_us, cache_bytes) =
             if is_general { (packet_us + 1.5, 0.0) } else { (packet_us, cache_bytes) };
-        Parameters { packet_us, signal_us, read_us, link_rate, memory_rate, cache_bytes }
+        LinkParameters { packet_us, signal_us, read_us, link_rate, memory_rate, cache_bytes }
     }
 }
 
 impl AlgoProto {
     /// Of an all-reduce.
-    pub fn time_us(self, link: LinkKind, num_ranks: usize, bytes: usize) -> f64 {
+    pub fn all_reduce_time_us(self, link: LinkKind, num_ranks: usize, bytes: usize) -> f64 {
         let n = num_ranks as f64;
         let p = link.parameters(n);
-        let (peers, share) = (n - 1.0, (n - 1.0) / n);
+        let (peers, remote_fraction) = (n - 1.0, (n - 1.0) / n);
         let (latency, through_memory) = match self {
             Self::OneShotPackets => (p.packet_us, 2.0 + 3.0 * peers),
-            Self::TwoShotPackets => (2.0 * p.packet_us, 2.0 + 6.0 * share),
+            Self::TwoShotPackets => (2.0 * p.packet_us, 2.0 + 6.0 * remote_fraction),
             Self::OneShotPush => (p.signal_us, 2.0 + 3.0 * peers),
-            Self::TwoShotPush | Self::Hierarchical => (2.0 * p.signal_us, 2.0 + 4.0 * share),
+            Self::TwoShotPush | Self::Hierarchical => {
+                (2.0 * p.signal_us, 2.0 + 4.0 * remote_fraction)
+            }
             Self::OneShotPull => (p.signal_us + p.read_us, 3.0 + n),
-            Self::TwoShotPull => (2.0 * (p.signal_us + p.read_us), 3.0 + 2.0 * share),
+            Self::TwoShotPull => (2.0 * (p.signal_us + p.read_us), 3.0 + 2.0 * remote_fraction),
             Self::OneShotZeroCopy => (1.25 * p.signal_us + p.read_us, 1.0 + n),
             Self::TwoShotZeroCopy => (1.25 * p.signal_us + p.read_us, 2.0),
         };
@@ -70,7 +72,7 @@ impl AlgoProto {
     }
 
     /// Of a collective in which each rank has a share of `bytes`. It has one shot.
-    pub fn share_time_us(
+    pub fn sharded_time_us(
         self,
         link: LinkKind,
         num_ranks: usize,
@@ -93,7 +95,7 @@ impl AlgoProto {
     /// The dependent trips, plus the slower of the link and the memory.
     fn total_us(
         self,
-        p: &Parameters,
+        p: &LinkParameters,
         latency: f64,
         [over_link, through_memory]: [f64; 2],
         bytes: usize,
@@ -119,8 +121,9 @@ mod tests {
         for (num_ranks, measured) in [(3, 256 << 10), (4, 128 << 10), (6, 128 << 10), (8, 64 << 10)]
         {
             let prefers_one_shot = |bytes| {
-                let time =
-                    |method: AlgoProto| method.time_us(LinkKind::PeerAccess, num_ranks, bytes);
+                let time = |method: AlgoProto| {
+                    method.all_reduce_time_us(LinkKind::PeerAccess, num_ranks, bytes)
+                };
                 time(AlgoProto::OneShotPackets) < time(AlgoProto::TwoShotPackets)
             };
             assert!(

@@ -34,10 +34,10 @@ impl Meta {
     }
 
     /// The elements of a slice.
-    pub fn part(&self, index: usize) -> Range<usize> {
-        let edge =
+    pub fn slice_range(&self, index: usize) -> Range<usize> {
+        let boundary =
             |index: usize| (self.len() as u128 * index as u128 / self.slice.1 as u128) as usize;
-        edge(index)..edge(index + 1)
+        boundary(index)..boundary(index + 1)
     }
 }
 
@@ -60,7 +60,7 @@ pub struct Array<B> {
     meta: Box<Meta>,
     memory: Arc<dyn Memory<B>>,
     /// The memory is the host's, and nothing else can write it.
-    private: bool,
+    host_readable: bool,
 }
 
 impl<B> Array<B> {
@@ -89,12 +89,16 @@ impl<B> Array<B> {
                 meta.len()
             )));
         }
-        Ok(Self { meta: Box::new(meta), memory, private: on_host })
+        Ok(Self { meta: Box::new(meta), memory, host_readable: on_host })
     }
 
-    pub(crate) fn received(meta: Meta, block: TensorStorage) -> Self {
-        let private = matches!(block, TensorStorage::Host(_));
-        Self { meta: Box::new(Meta { slice: (0, 1), ..meta }), memory: Arc::new(block), private }
+    pub(crate) fn received(meta: Meta, storage: TensorStorage) -> Self {
+        let host_readable = matches!(storage, TensorStorage::Host(_));
+        Self {
+            meta: Box::new(Meta { slice: (0, 1), ..meta }),
+            memory: Arc::new(storage),
+            host_readable,
+        }
     }
 
     pub(crate) fn meta(&self) -> &Meta {
@@ -127,7 +131,7 @@ impl<B> Array<B> {
 
     /// The elements of a host tensor, or of any that the host back end has received.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
-        if !self.private || T::DTYPE != self.dtype() {
+        if !self.host_readable || T::DTYPE != self.dtype() {
             return Err(Error::invalid(format!(
                 "{self:?} cannot be read as a slice of {}",
                 T::DTYPE
@@ -153,12 +157,12 @@ impl Array<Cuda> {
             return Err(self);
         }
         let memory: Arc<dyn Any + Send + Sync> = self.memory;
-        let block = match memory.downcast::<CudaSlice<T>>().map(Arc::into_inner) {
+        let storage = match memory.downcast::<CudaSlice<T>>().map(Arc::into_inner) {
             Ok(Some(slice)) => return Ok(slice),
             Ok(None) => None,
             Err(memory) => memory.downcast().ok().and_then(Arc::into_inner),
         };
-        let Some(TensorStorage::Gpu(bytes)) = block else {
+        let Some(TensorStorage::Gpu(bytes)) = storage else {
             unreachable!("checked above, and no other has it")
         };
         let stream = bytes.stream().clone();
@@ -172,9 +176,9 @@ impl Array<Cuda> {
 
 impl<B> Read<B> for Array<B> {
     fn borrow_raw<'a>(&'a self, stream: Option<&'a CudaStream>) -> TensorRef<'a> {
-        let mut lent = self.memory.borrow_raw(stream);
-        (lent.raw.len, lent.raw.dtype) = (self.meta.len(), self.meta.dtype);
-        lent
+        let mut tensor = self.memory.borrow_raw(stream);
+        (tensor.raw.len, tensor.raw.dtype) = (self.meta.len(), self.meta.dtype);
+        tensor
     }
 
     fn erase(&self) -> Erased<'_, B> {
@@ -188,13 +192,17 @@ impl<B> Read<B> for Array<B> {
 
 impl<B> Clone for Array<B> {
     fn clone(&self) -> Self {
-        Self { meta: self.meta.clone(), memory: self.memory.clone(), private: self.private }
+        Self {
+            meta: self.meta.clone(),
+            memory: self.memory.clone(),
+            host_readable: self.host_readable,
+        }
     }
 }
 
 impl<B> fmt::Debug for Array<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let place = if self.is_on_host() { "host" } else { "device" };
-        write!(f, "a {place} tensor of {:?} {}", self.shape(), self.dtype())
+        let location = if self.is_on_host() { "host" } else { "device" };
+        write!(f, "a {location} tensor of {:?} {}", self.shape(), self.dtype())
     }
 }

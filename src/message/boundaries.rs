@@ -20,7 +20,7 @@ pub(crate) struct Cursor {
     pub rejected: bool,
 }
 
-struct Entry {
+struct OpenDict {
     /// The postbox's count before it.
     post: u64,
     /// Of the calls that carry its pieces.
@@ -35,56 +35,56 @@ pub(crate) struct MessageBoundaries {
     dicts: u64,
     pieces: u64,
     /// The later ones.
-    open: VecDeque<Entry>,
+    open: VecDeque<OpenDict>,
     pub rejected: bool,
 }
 
 impl MessageBoundaries {
-    pub fn at(mark: &Cursor) -> Self {
-        Self { dicts: mark.dicts, pieces: mark.pieces, ..Self::default() }
+    pub fn at(cursor: &Cursor) -> Self {
+        Self { dicts: cursor.dicts, pieces: cursor.pieces, ..Self::default() }
     }
 
     /// `done` is the channel's last turn that has run.
     pub fn begin(&mut self, post: u64, done: u64) {
-        self.close_whole(done);
-        self.open.push_back(Entry { post, turns: Vec::new(), ended: false });
+        self.count_complete(done);
+        self.open.push_back(OpenDict { post, turns: Vec::new(), ended: false });
     }
 
     pub fn add_piece(&mut self, turn: u64) {
-        self.open.back_mut().into_iter().for_each(|entry| entry.turns.push(turn));
+        self.open.back_mut().into_iter().for_each(|dict| dict.turns.push(turn));
     }
 
     pub fn end(&mut self) {
-        self.open.back_mut().into_iter().for_each(|entry| entry.ended = true);
+        self.open.back_mut().into_iter().for_each(|dict| dict.ended = true);
     }
 
     /// The last one was refused before any of it moved.
-    pub fn withdraw(&mut self) {
+    pub fn cancel(&mut self) {
         self.open.pop_back();
     }
 
     /// Whether a dictionary has a piece with a later turn.
     pub fn has_piece_after(&self, turn: u64) -> bool {
-        self.open.iter().any(|entry| entry.turns.last().is_some_and(|&last| last > turn))
+        self.open.iter().any(|dict| dict.turns.last().is_some_and(|&last| last > turn))
     }
 
-    fn close_whole(&mut self, done: u64) {
-        while let Some(entry) = self.open.front()
-            && entry.ended
-            && entry.turns.iter().all(|&turn| turn <= done)
+    fn count_complete(&mut self, done: u64) {
+        while let Some(dict) = self.open.front()
+            && dict.ended
+            && dict.turns.iter().all(|&turn| turn <= done)
         {
-            (self.dicts, self.pieces) = (self.dicts + 1, self.pieces + entry.turns.len() as u64);
+            (self.dicts, self.pieces) = (self.dicts + 1, self.pieces + dict.turns.len() as u64);
             self.open.pop_front();
         }
     }
 
     /// Once nothing runs any more. `queues` and `post` are the counts as they stand.
     pub fn mark(&mut self, mut queues: Vec<u64>, post: u64, done: u64) -> Cursor {
-        self.close_whole(done);
-        let torn = self.open.iter().flat_map(|entry| &entry.turns).filter(|&&turn| turn <= done);
+        self.count_complete(done);
+        let torn = self.open.iter().flat_map(|dict| &dict.turns).filter(|&&turn| turn <= done);
         let reached = queues[0];
         queues[0] = reached.saturating_sub(torn.count() as u64);
-        let post = self.open.front().map_or(post, |entry| entry.post);
+        let post = self.open.front().map_or(post, |dict| dict.post);
         Cursor {
             queues,
             reached,
@@ -110,8 +110,8 @@ mod tests {
                 turns.for_each(|turn| boundaries.add_piece(turn));
                 boundaries.end();
             }
-            let mark = boundaries.mark(vec![done], 30, done);
-            (mark.queues[0], mark.dicts, mark.pieces, mark.post)
+            let cursor = boundaries.mark(vec![done], 30, done);
+            (cursor.queues[0], cursor.dicts, cursor.pieces, cursor.post)
         };
         assert_eq!(
             [2, 3, 5, 6].map(after),

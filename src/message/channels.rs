@@ -12,7 +12,7 @@ use crate::memory::{ChannelId, Direction, PerChannel};
 use crate::p2p::P2p;
 use crate::runtime::{CallOptions, Runtime};
 
-const LEAST_SLOT_BYTES: usize = 64;
+const MIN_SLOT_BYTES: usize = 64;
 
 /// Where a message goes, or comes from.
 #[derive(Clone, Copy, Debug)]
@@ -67,9 +67,9 @@ impl Messages {
         self.runtime.admit("message", options)?;
         let channel = self.runtime.layout().linked_queue(peer, 0)?.of(direction);
         match self.p2p.slots.read().max_tensor_bytes {
-            LEAST_SLOT_BYTES.. => Ok(channel),
+            MIN_SLOT_BYTES.. => Ok(channel),
             bytes => Err(Error::invalid(format!(
-                "a dictionary needs pipeline slots of {LEAST_SLOT_BYTES} bytes or more, not {bytes}"
+                "a dictionary needs pipeline slots of {MIN_SLOT_BYTES} bytes or more, not {bytes}"
             ))),
         }
     }

@@ -39,16 +39,17 @@ struct Writer<'d, B> {
     bytes: Vec<u8>,
     arrays: Vec<&'d Array<B>>,
     limits: Limits,
-    whole: bool,
+    unsliced: bool,
 }
 
 /// The header, and the tensors in its order. `whole`: no tensor is sent as a slice.
 pub(crate) fn encode<B>(
     dict: &Dict<B>,
     limits: Limits,
-    whole: bool,
+    unsliced: bool,
 ) -> Result<(Vec<u8>, Vec<&Array<B>>)> {
-    let mut writer = Writer { bytes: [MAGIC, [0; 8]].concat(), arrays: Vec::new(), limits, whole };
+    let mut writer =
+        Writer { bytes: [MAGIC, [0; 8]].concat(), arrays: Vec::new(), limits, unsliced };
     writer.dict(dict, 1)?;
     let Writer { mut bytes, arrays, .. } = writer;
     let body_bytes = (bytes.len() - PREAMBLE_BYTES) as u64;
@@ -107,7 +108,7 @@ impl<'d, B> Writer<'d, B> {
             }
             Value::Array(array) => {
                 let Meta { dtype, on_host, slice, shape } = array.meta();
-                let (index, count) = if self.whole { (0, 1) } else { *slice };
+                let (index, count) = if self.unsliced { (0, 1) } else { *slice };
                 self.tagged(
                     ARRAY,
                     &[
@@ -189,14 +190,14 @@ impl<'h> Reader<'h> {
             DICT => Token::Dict(self.count()?),
             ARRAY => {
                 let [dtype, on_host, index, count, dimensions] = self.array()?.map(usize::from);
-                let most_slices = if on_host == 0 { MAX_RANKS } else { 1 };
-                let sound = on_host <= 1
+                let max_slices = if on_host == 0 { MAX_RANKS } else { 1 };
+                let is_valid = on_host <= 1
                     && index < count
-                    && count <= most_slices
+                    && count <= max_slices
                     && dimensions <= MAX_DIMENSIONS;
                 let dtype = *DType::ALL
                     .get(dtype)
-                    .filter(|_| sound)
+                    .filter(|_| is_valid)
                     .ok_or_else(|| bad("it has a tensor of no known kind"))?;
                 let meta =
                     Meta { dtype, on_host: on_host == 1, slice: (index, count), shape: Vec::new() };

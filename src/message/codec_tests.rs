@@ -40,9 +40,9 @@ fn decode(bytes: &[u8], limits: Limits) -> Result<Vec<u8>> {
     header_bytes(bytes, limits)?;
     let header = Header::check(bytes, limits)?;
     let arrays = header.tensors()?.into_iter().map(|meta| {
-        let (slice, block) =
+        let (slice, storage) =
             (meta.slice, crate::device::TensorStorage::on_host(meta.len() * meta.dtype.size()));
-        let mut array = Array::<Host>::received(meta, block.unwrap());
+        let mut array = Array::<Host>::received(meta, storage.unwrap());
         array.set_slice(slice.0, slice.1);
         array
     });
@@ -57,25 +57,25 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn a_header_comes_back_whole(dict in dicts()) {
+    fn a_header_round_trips(dict in dicts()) {
         let (bytes, _) = encode(&dict, small(), false).unwrap();
         prop_assert_eq!(header_bytes(&bytes, small()), Ok(bytes.len()));
         prop_assert_eq!(decode(&bytes, small()), Ok(bytes));
     }
 
     #[test]
-    fn a_cut_or_lengthened_header_is_refused(dict in dicts(), place: prop::sample::Index) {
+    fn a_truncated_or_extended_header_is_refused(dict in dicts(), position: prop::sample::Index) {
         let (mut bytes, _) = encode(&dict, small(), false).unwrap();
-        prop_assert!(decode(&bytes[..place.index(bytes.len())], small()).is_err());
+        prop_assert!(decode(&bytes[..position.index(bytes.len())], small()).is_err());
         bytes.push(0);
         prop_assert!(decode(&bytes, small()).is_err());
     }
 
     #[test]
-    fn a_spoilt_header_is_refused_or_read_as_it_stands(dict in dicts(), spoils in vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
+    fn a_corrupt_header_is_refused_or_round_trips(dict in dicts(), corruptions in vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
         let (mut bytes, _) = encode(&dict, small(), false).unwrap();
         let body = bytes.len() - PREAMBLE_BYTES;
-        spoils.iter().for_each(|(place, byte)| bytes[PREAMBLE_BYTES + place.index(body)] = *byte);
+        corruptions.iter().for_each(|(position, byte)| bytes[PREAMBLE_BYTES + position.index(body)] = *byte);
         match decode(&bytes, small()) {
             Ok(again) => prop_assert_eq!(again, bytes),
             Err(error) => assert!(matches!(error.kind(), ErrorKind::BadMessage { .. } | ErrorKind::OverLimit { .. })),
@@ -109,7 +109,7 @@ fn each_limit_holds_exactly() {
 }
 
 #[test]
-fn huge_claims_are_refused_from_a_few_bytes() {
+fn huge_declared_sizes_are_refused_from_a_few_bytes() {
     let start =
         |value: &[u8]| [b"ebufdic1".as_slice(), &[0; 8], &[1, 0, 0, 0], &[0; 4], value].concat();
     let tensor = [[8, 2, 0, 0, 1, 2].as_slice(), &[0xff; 16]].concat();

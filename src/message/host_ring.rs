@@ -10,11 +10,11 @@ use crate::memory::STAGING_BYTES;
 use crate::runtime::Runtime;
 
 /// The counts of bytes written and read come first, a cache line each.
-const COUNTS: [usize; 2] = [0, 128];
-const DATA: usize = 256;
-const CAPACITY: usize = STAGING_BYTES - DATA;
+const COUNT_OFFSETS: [usize; 2] = [0, 128];
+const DATA_OFFSET: usize = 256;
+const CAPACITY: usize = STAGING_BYTES - DATA_OFFSET;
 /// Little enough that the two ends copy at the same time.
-const MOST_AT_ONCE: usize = CAPACITY / 4;
+const MAX_CHUNK_BYTES: usize = CAPACITY / 4;
 
 pub(crate) struct HostRing<'a> {
     runtime: &'a Runtime,
@@ -40,7 +40,9 @@ impl<'a> HostRing<'a> {
 
     /// The bytes that have been written, or those that have been read.
     pub fn count(&self, written: bool) -> u64 {
-        self.page.atomic::<AtomicU64>(self.start + COUNTS[usize::from(!written)]).load(Acquire)
+        self.page
+            .atomic::<AtomicU64>(self.start + COUNT_OFFSETS[usize::from(!written)])
+            .load(Acquire)
     }
 
     /// On the writer, which has stopped: what the ring still has of the bytes from `from` to before
@@ -48,36 +50,37 @@ impl<'a> HostRing<'a> {
     pub fn read_undelivered(&self, from: Option<u64>, to: u64) -> (u64, Vec<u8>) {
         let oldest = self.count(true).saturating_sub(CAPACITY as u64);
         let first = from.unwrap_or_else(|| self.count(false)).max(oldest);
-        let place =
-            |position: u64| self.page.pointer(self.start + DATA + position as usize % CAPACITY, 1);
+        let address_of = |position: u64| {
+            self.page.pointer(self.start + DATA_OFFSET + position as usize % CAPACITY, 1)
+        };
         // SAFETY: it is in the ring, which only this rank writes.
-        (first, (first..to).map(|position| unsafe { place(position).read() }).collect())
+        (first, (first..to).map(|position| unsafe { address_of(position).read() }).collect())
     }
 
     /// On the writer, before the reader begins: the ring has `unread` from byte number `position`
     /// on.
     pub fn restore(&self, position: u64, unread: &[u8]) -> Result<()> {
-        COUNTS.into_iter().for_each(|offset| {
+        COUNT_OFFSETS.into_iter().for_each(|offset| {
             self.page.atomic::<AtomicU64>(self.start + offset).store(position, Release)
         });
         self.write(unread)
     }
 
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
-        self.pass(true, bytes.len(), false, |ring, done, count| {
+        self.transfer(true, bytes.len(), false, |ring, done, count| {
             // SAFETY: both have that many bytes there, and the reader is done with the ring's.
             unsafe { ring.copy_from_nonoverlapping(bytes[done..][..count].as_ptr(), count) }
         })
     }
 
     pub fn read(&self, bytes: &mut [u8], no_deadline: bool) -> Result<()> {
-        self.pass(false, bytes.len(), no_deadline, |ring, done, count| {
+        self.transfer(false, bytes.len(), no_deadline, |ring, done, count| {
             // SAFETY: both have that many bytes there, and the writer is done with the ring's.
             unsafe { ring.copy_to_nonoverlapping(bytes[done..][..count].as_mut_ptr(), count) }
         })
     }
 
-    fn pass(
+    fn transfer(
         &self,
         writes: bool,
         total: usize,
@@ -85,7 +88,7 @@ impl<'a> HostRing<'a> {
         mut copy: impl FnMut(*mut u8, usize, usize),
     ) -> Result<()> {
         let [written, read] =
-            COUNTS.map(|offset| self.page.atomic::<AtomicU64>(self.start + offset));
+            COUNT_OFFSETS.map(|offset| self.page.atomic::<AtomicU64>(self.start + offset));
         let (ours, theirs, lead) =
             if writes { (written, read, CAPACITY) } else { (read, written, 0) };
         let mut done = 0;
@@ -96,8 +99,8 @@ impl<'a> HostRing<'a> {
                 || (theirs.load(Acquire) as usize).wrapping_add(lead).wrapping_sub(position);
             self.wait(writes, no_deadline, || ready() > 0)?;
             let offset = position % CAPACITY;
-            let count = ready().min(total - done).min(CAPACITY - offset).min(MOST_AT_ONCE);
-            copy(self.page.pointer(self.start + DATA + offset, count), done, count);
+            let count = ready().min(total - done).min(CAPACITY - offset).min(MAX_CHUNK_BYTES);
+            copy(self.page.pointer(self.start + DATA_OFFSET + offset, count), done, count);
             ours.store(position.wrapping_add(count) as u64, Release);
             done += count;
         }

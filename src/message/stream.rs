@@ -17,7 +17,7 @@ use crate::p2p::Receive;
 use crate::runtime::{CallOptions, Runtime};
 
 /// The most of a message's first piece, whose length the receiver does not know.
-const FIRST_BYTES: usize = 2 << 10;
+const MAX_FIRST_PIECE_BYTES: usize = 2 << 10;
 const ALIGNMENT: usize = 16;
 
 pub(crate) struct MessageStream<'a> {
@@ -31,7 +31,7 @@ pub(crate) struct MessageStream<'a> {
     host_ring: Option<HostRing<'a>>,
     slot_bytes: usize,
     /// On a courier's stream: the channel's count of operations, as it should be.
-    expected: Option<u64>,
+    expected_sequence: Option<u64>,
 }
 
 impl<'a> MessageStream<'a> {
@@ -67,18 +67,18 @@ impl<'a> MessageStream<'a> {
             staged,
             host_ring,
             slot_bytes,
-            expected: None,
+            expected_sequence: None,
         };
-        let post = message_stream
+        let ring_bytes = message_stream
             .host_ring
             .as_ref()
             .map_or(0, |host_ring| host_ring.count(messages.sends_on(path)));
         let done = runtime.effective_turn(channel);
-        message_stream.book(|boundaries| boundaries.begin(post, done));
+        message_stream.update_boundaries(|boundaries| boundaries.begin(ring_bytes, done));
         message_stream
     }
 
-    fn book(&self, change: impl FnOnce(&mut MessageBoundaries)) {
+    fn update_boundaries(&self, change: impl FnOnce(&mut MessageBoundaries)) {
         if !matches!(self.path, Path::Broadcast { .. }) {
             change(&mut self.messages.channels[self.channel].boundaries.lock());
         }
@@ -86,30 +86,30 @@ impl<'a> MessageStream<'a> {
 
     /// All of the message has moved, or is queued.
     pub fn end(&self) {
-        self.book(MessageBoundaries::end);
+        self.update_boundaries(MessageBoundaries::end);
     }
 
     /// The message has failed past its first piece. The two ends are then out of step, so that ends
     /// the epoch.
-    pub fn abandon(&self, error: Error) -> Error {
+    pub fn fail_epoch(&self, error: Error) -> Error {
         // After a receive of the wrong size, the right calls can still take all that was sent.
         let is_refusal = self.runtime.membership.check().is_ok()
             && !matches!(error.kind(), ErrorKind::SizeMismatch { .. });
-        self.book(|boundaries| boundaries.rejected |= is_refusal);
+        self.update_boundaries(|boundaries| boundaries.rejected |= is_refusal);
         self.runtime.membership.fail(error)
     }
 
     /// The message has failed at its first piece.
-    pub fn withdraw(&self, error: Error) -> Error {
+    pub fn cancel(&self, error: Error) -> Error {
         if self.runtime.membership.check().is_ok() {
-            self.book(MessageBoundaries::withdraw);
+            self.update_boundaries(MessageBoundaries::cancel);
         }
         error
     }
 
     /// A piece through the queue. It is booked even if the call fails, since its kernel may have
     /// run.
-    fn transfer(
+    fn send_recv(
         &self,
         send: Option<(TensorRef<'_>, usize)>,
         recv: Option<Receive<'_>>,
@@ -118,7 +118,7 @@ impl<'a> MessageStream<'a> {
         let before = self.runtime.turns(self.channel);
         let outcome = self.messages.p2p.send_recv(send, recv, options);
         if self.runtime.turns(self.channel) > before {
-            self.book(|boundaries| boundaries.add_piece(before + 1));
+            self.update_boundaries(|boundaries| boundaries.add_piece(before + 1));
         }
         outcome
     }
@@ -126,8 +126,8 @@ impl<'a> MessageStream<'a> {
     /// Keeps to one kernel at a time on the stream. Streams can share a hardware queue, where a
     /// kernel behind one that waits would hold up the others.
     pub fn one_at_a_time(&mut self) -> Result<()> {
-        self.settle().map_err(|error| self.withdraw(error))?;
-        self.expected = Some(self.runtime.sequence(self.channel));
+        self.await_channel().map_err(|error| self.cancel(error))?;
+        self.expected_sequence = Some(self.runtime.sequence(self.channel));
         Ok(())
     }
 
@@ -138,16 +138,17 @@ impl<'a> MessageStream<'a> {
         if self.host_ring.is_some() {
             return Ok(bytes);
         }
-        let most = FIRST_BYTES.min(self.slot_bytes);
-        let (first, rest) = bytes.split_at(most.min(bytes.len()));
+        let max_bytes = MAX_FIRST_PIECE_BYTES.min(self.slot_bytes);
+        let (first, rest) = bytes.split_at(max_bytes.min(bytes.len()));
         // A broadcast has one length on all ranks.
-        let padded = if matches!(self.path, Path::Broadcast { .. }) { most } else { first.len() };
+        let padded =
+            if matches!(self.path, Path::Broadcast { .. }) { max_bytes } else { first.len() };
         let piece = self.stage(first, padded)?;
-        self.piece(piece).map(|()| rest)
+        self.transfer_piece(piece).map(|()| rest)
     }
 
     /// A first piece, which may have padding. Every message has `least` bytes.
-    pub fn recv_first(&mut self, least: usize) -> Result<Vec<u8>> {
+    pub fn recv_first(&mut self, min_bytes: usize) -> Result<Vec<u8>> {
         // Once the sender has begun, a long wait is a fault.
         let options = self.options;
         self.options.no_deadline = false;
@@ -155,29 +156,30 @@ impl<'a> MessageStream<'a> {
             self.runtime.check_receive(self.channel, from)?;
         }
         if let Some(host_ring) = &self.host_ring {
-            let mut bytes = vec![0; least];
+            let mut bytes = vec![0; min_bytes];
             host_ring.read(&mut bytes, options.no_deadline)?;
             self.messages.channels[self.channel].posted.fetch_add(1, Relaxed);
             return Ok(bytes);
         }
-        let room = self.reserve(ALIGNMENT + FIRST_BYTES.min(self.slot_bytes))?;
-        let (length, mut piece) = (part(room, 0, 8), part(room, ALIGNMENT, room.len - ALIGNMENT));
+        let reserved = self.reserve(ALIGNMENT + MAX_FIRST_PIECE_BYTES.min(self.slot_bytes))?;
+        let (length, mut piece) =
+            (byte_range(reserved, 0, 8), byte_range(reserved, ALIGNMENT, reserved.len - ALIGNMENT));
         if let Path::From(from) = self.path {
             let reported = RawTensor { len: 1, dtype: DType::U64, ..length };
             let recv = Receive {
-                into: self.borrow_raw(piece),
+                into: self.tensor_ref(piece),
                 from,
-                length: Some(self.borrow_raw(reported)),
+                length: Some(self.tensor_ref(reported)),
             };
-            self.transfer(None, Some(recv), &options)?;
-            self.count();
-            self.settle()?;
+            self.send_recv(None, Some(recv), &options)?;
+            self.count_operation();
+            self.await_channel()?;
             let mut word = [0; 8];
             self.unstage(length, &mut word);
             piece.len = piece.len.min(u64::from_ne_bytes(word) as usize);
         } else {
-            self.piece(piece)?;
-            self.settle()?;
+            self.transfer_piece(piece)?;
+            self.await_channel()?;
         }
         let mut bytes = vec![0; piece.len];
         self.unstage(piece, &mut bytes);
@@ -191,7 +193,7 @@ impl<'a> MessageStream<'a> {
         }
         bytes.chunks(self.host_piece_bytes()).try_for_each(|chunk| {
             let piece = self.stage(chunk, chunk.len())?;
-            self.piece(piece)
+            self.transfer_piece(piece)
         })
     }
 
@@ -201,61 +203,63 @@ impl<'a> MessageStream<'a> {
         }
         for chunk in bytes.chunks_mut(self.host_piece_bytes()) {
             let piece = self.reserve(chunk.len())?;
-            self.piece(piece)?;
-            self.settle()?;
+            self.transfer_piece(piece)?;
+            self.await_channel()?;
             self.unstage(piece, chunk);
         }
         Ok(())
     }
 
     /// Sends or receives a tensor on the device, which has been checked, in stream order.
-    pub fn carry(&mut self, tensor: RawTensor) -> Result<()> {
-        let (bytes, most) = (tensor.bytes(), self.slot_bytes);
-        (0..bytes)
-            .step_by(most)
-            .try_for_each(|first| self.piece(part(tensor, first, most.min(bytes - first))))
+    pub fn transfer_tensor(&mut self, tensor: RawTensor) -> Result<()> {
+        let (bytes, max_bytes) = (tensor.bytes(), self.slot_bytes);
+        (0..bytes).step_by(max_bytes).try_for_each(|first| {
+            self.transfer_piece(byte_range(tensor, first, max_bytes.min(bytes - first)))
+        })
     }
 
     fn host_piece_bytes(&self) -> usize {
         self.slot_bytes.min(STAGING_BYTES / 2)
     }
 
-    fn borrow_raw(&self, piece: RawTensor) -> TensorRef<'static> {
+    fn tensor_ref(&self, piece: RawTensor) -> TensorRef<'static> {
         TensorRef::new(piece, self.runtime.memory.device.origin())
     }
 
-    fn piece(&mut self, piece: RawTensor) -> Result<()> {
-        let (runtime, options, tensor) = (self.runtime, self.options, self.borrow_raw(piece));
+    fn transfer_piece(&mut self, piece: RawTensor) -> Result<()> {
+        let (runtime, options, tensor) = (self.runtime, self.options, self.tensor_ref(piece));
         let await_slot = |direction, peer| {
-            if self.expected.is_none() || piece.len <= runtime.memory.device.inline_bytes()[0] {
+            if self.expected_sequence.is_none()
+                || piece.len <= runtime.memory.device.inline_bytes()[0]
+            {
                 return Ok(());
             }
             self.messages.p2p.await_slot(direction, peer, piece.len, &options)?;
-            self.settle()
+            self.await_channel()
         };
         match self.path {
             Path::To(peer) => {
                 await_slot(Direction::Send, peer)?;
-                self.transfer(Some((tensor, peer)), None, &options)?;
+                self.send_recv(Some((tensor, peer)), None, &options)?;
             }
             Path::From(from) => {
                 await_slot(Direction::Recv, from)?;
-                self.transfer(None, Some(Receive { into: tensor, from, length: None }), &options)?;
+                self.send_recv(None, Some(Receive { into: tensor, from, length: None }), &options)?;
             }
             Path::Broadcast { root } => {
                 self.messages.collectives.broadcast_or_reduce(&tensor, None, root, &options)?
             }
         }
-        self.count();
-        self.expected.map_or(Ok(()), |_| self.settle())
+        self.count_operation();
+        self.expected_sequence.map_or(Ok(()), |_| self.await_channel())
     }
 
-    fn count(&mut self) {
-        self.expected = self.expected.map(|count| count.wrapping_add(1));
+    fn count_operation(&mut self) {
+        self.expected_sequence = self.expected_sequence.map(|count| count.wrapping_add(1));
     }
 
     /// Waits until the channel's calls have run.
-    fn settle(&self) -> Result<()> {
+    fn await_channel(&self) -> Result<()> {
         let Self { runtime, channel, .. } = *self;
         let device = &runtime.memory.device;
         // Asking the stream brings out an error that would keep the kernel from ever running.
@@ -267,7 +271,7 @@ impl<'a> MessageStream<'a> {
             runtime.check_receive(channel, peer)?;
         }
         let operation = match self.path {
-            _ if self.expected.is_none_or(|count| count == runtime.sequence(channel)) => {
+            _ if self.expected_sequence.is_none_or(|count| count == runtime.sequence(channel)) => {
                 return Ok(());
             }
             Path::To(_) => Operation::Send,
@@ -279,7 +283,7 @@ impl<'a> MessageStream<'a> {
 
     fn reserve(&mut self, bytes: usize) -> Result<RawTensor> {
         if *self.staged + bytes > STAGING_BYTES {
-            self.settle()?;
+            self.await_channel()?;
         }
         if self.runtime.pending(self.channel) == 0 || *self.staged + bytes > STAGING_BYTES {
             *self.staged = 0;
@@ -308,6 +312,6 @@ impl<'a> MessageStream<'a> {
     }
 }
 
-fn part(tensor: RawTensor, first: usize, bytes: usize) -> RawTensor {
+fn byte_range(tensor: RawTensor, first: usize, bytes: usize) -> RawTensor {
     RawTensor::plain(tensor.address + first as u64, bytes, DType::U8)
 }

@@ -16,9 +16,9 @@ use crate::device::{RawTensor, Read, Stream, TensorRef, TensorStorage};
 use crate::runtime::{CallOptions, Runtime};
 
 fn slice_of(whole: RawTensor, meta: &Meta, index: usize) -> RawTensor {
-    let part = meta.part(index);
-    let address = whole.address + (part.start * meta.dtype.size()) as u64;
-    RawTensor::plain(address, part.len(), meta.dtype)
+    let range = meta.slice_range(index);
+    let address = whole.address + (range.start * meta.dtype.size()) as u64;
+    RawTensor::plain(address, range.len(), meta.dtype)
 }
 
 /// A dictionary that has been checked, as addresses. Its tensors must outlive it.
@@ -37,20 +37,20 @@ impl Outgoing {
         limits: Limits,
         stream: Stream<'d>,
     ) -> Result<(Self, Vec<TensorRef<'d>>)> {
-        let whole = matches!(path, Path::Broadcast { .. });
-        let (header, arrays) = codec::encode(dict, limits, whole)?;
+        let unsliced = matches!(path, Path::Broadcast { .. });
+        let (header, arrays) = codec::encode(dict, limits, unsliced)?;
         let mut outgoing = Self { header, host: Vec::new(), device: Vec::new() };
-        let loans: Vec<_> = arrays.iter().map(|array| array.borrow_raw(stream.cudarc)).collect();
-        for (array, loan) in arrays.iter().zip(&loans) {
+        let borrows: Vec<_> = arrays.iter().map(|array| array.borrow_raw(stream.cudarc)).collect();
+        for (array, borrow) in arrays.iter().zip(&borrows) {
             if array.is_on_host() {
-                outgoing.host.push(loan.raw);
+                outgoing.host.push(borrow.raw);
             } else {
-                let tensor = runtime.check_tensor(loan, false)?;
+                let tensor = runtime.check_tensor(borrow, false)?;
                 let ours = slice_of(tensor, array.meta(), array.meta().slice.0);
-                outgoing.device.push(if whole { tensor } else { ours });
+                outgoing.device.push(if unsliced { tensor } else { ours });
             }
         }
-        Ok((outgoing, loans))
+        Ok((outgoing, borrows))
     }
 
     pub fn send(&self, message_stream: &mut MessageStream<'_>) -> Result<()> {
@@ -64,7 +64,7 @@ impl Outgoing {
         }
         self.device
             .iter()
-            .try_for_each(|&tensor| message_stream.carry(tensor))
+            .try_for_each(|&tensor| message_stream.transfer_tensor(tensor))
             .map(|()| message_stream.end())
     }
 }
@@ -84,30 +84,30 @@ impl Incoming {
         runtime: &Runtime,
         message_stream: &mut MessageStream<'_>,
         (stream, alloc_stream): (Stream<'_>, Option<&Arc<CudaStream>>),
-        announce: impl FnOnce(&Arc<[u8]>),
+        on_header: impl FnOnce(&Arc<[u8]>),
     ) -> Result<()> {
         let mut bytes = message_stream
             .recv_first(codec::PREAMBLE_BYTES)
-            .map_err(|error| message_stream.withdraw(error))?;
+            .map_err(|error| message_stream.cancel(error))?;
         let rest = || {
             let (have, total) = (bytes.len(), codec::header_bytes(&bytes, self.limits)?);
             bytes.resize(total, 0);
             message_stream.recv_host(&mut bytes[have.min(total)..])?;
             self.header = bytes.into();
             let metas = Header::check(&self.header, self.limits)?.tensors()?;
-            announce(&self.header);
+            on_header(&self.header);
 
             for meta in metas {
                 let bytes = meta.len() * meta.dtype.size();
-                let block = match meta.on_host {
+                let storage = match meta.on_host {
                     true => TensorStorage::on_host(bytes),
                     false => runtime.memory.device.allocate(bytes, stream, alloc_stream),
                 };
-                self.tensors.push((meta, block?));
+                self.tensors.push((meta, storage?));
             }
-            for (meta, block) in self.tensors.iter_mut().filter(|(meta, _)| meta.on_host) {
+            for (meta, storage) in self.tensors.iter_mut().filter(|(meta, _)| meta.on_host) {
                 let start = std::ptr::with_exposed_provenance_mut(
-                    block.borrow_raw_mut(None).raw.address as usize,
+                    storage.borrow_raw_mut(None).raw.address as usize,
                 );
                 // SAFETY: the block is new and ours, with that many initialised bytes.
                 message_stream.recv_host(unsafe {
@@ -115,15 +115,15 @@ impl Incoming {
                 })?;
             }
             let mut on_device = self.tensors.iter_mut().filter(|(meta, _)| !meta.on_host);
-            on_device.try_for_each(|(meta, block)| {
-                message_stream.carry(slice_of(
-                    block.borrow_raw_mut(stream.cudarc).raw,
+            on_device.try_for_each(|(meta, storage)| {
+                message_stream.transfer_tensor(slice_of(
+                    storage.borrow_raw_mut(stream.cudarc).raw,
                     meta,
                     meta.slice.0,
                 ))
             })
         };
-        rest().map(|()| message_stream.end()).map_err(|error| message_stream.abandon(error))
+        rest().map(|()| message_stream.end()).map_err(|error| message_stream.fail_epoch(error))
     }
 
     pub fn new(limits: Limits) -> Self {
@@ -143,10 +143,11 @@ impl Incoming {
         options: &CallOptions<'_>,
     ) -> Result<()> {
         let options = CallOptions { algorithm: Algorithm::Auto, ..*options };
-        for (meta, block) in self.tensors.iter_mut().filter(|(meta, _)| meta.slice.1 > 1) {
-            let place = group.map(|group| (group.runtime.rank(), group.runtime.num_ranks()));
-            let Some(group) = group.filter(|_| place == Some(meta.slice)) else {
-                let ours = place.map_or(
+        for (meta, storage) in self.tensors.iter_mut().filter(|(meta, _)| meta.slice.1 > 1) {
+            let rank_and_count =
+                group.map(|group| (group.runtime.rank(), group.runtime.num_ranks()));
+            let Some(group) = group.filter(|_| rank_and_count == Some(meta.slice)) else {
+                let ours = rank_and_count.map_or(
                     "it is not received with Source::gather_over".into(),
                     |(rank, count)| {
                         format!("this is rank {rank} of {count} in the gathering buffer")
@@ -167,7 +168,7 @@ impl Incoming {
             if let Some(&peer) = absent.first().filter(|_| !allow_absent) {
                 return Err(ErrorKind::Inactive { peer }.into());
             }
-            let mut whole = block.borrow_raw_mut(options.stream.cudarc);
+            let mut whole = storage.borrow_raw_mut(options.stream.cudarc);
             whole.raw = RawTensor::plain(whole.raw.address, meta.len(), meta.dtype);
             for rank in absent {
                 let slice = slice_of(whole.raw, meta, rank);
@@ -184,14 +185,15 @@ impl Incoming {
                 }?;
             }
             let ours = TensorRef::new(slice_of(whole.raw, meta, meta.slice.0), whole.origin);
-            let sizes: Vec<_> = (0..meta.slice.1).map(|index| meta.part(index).len()).collect();
+            let sizes: Vec<_> =
+                (0..meta.slice.1).map(|index| meta.slice_range(index).len()).collect();
             group.all_gather(&ours, &whole, Along::flat().uneven(&sizes), &options)?;
         }
         Ok(())
     }
 
     pub fn into_dict<B>(self) -> Result<Dict<B>> {
-        let arrays = self.tensors.into_iter().map(|(meta, block)| Array::received(meta, block));
+        let arrays = self.tensors.into_iter().map(|(meta, storage)| Array::received(meta, storage));
         Header::check(&self.header, self.limits)?.build(arrays)
     }
 }

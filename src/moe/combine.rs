@@ -1,7 +1,7 @@
 //! Combine.
 
-use super::launch::{Half, MoeCalls, check_alike};
-use super::operands::{Checker, Operands, Part, address};
+use super::launch::{Half, MoeCalls, check_same_format};
+use super::operands::{Checker, Operand, Operands, address};
 use super::routing::{Plan, Routing};
 use crate::base::{DType, Error, Result};
 use crate::device::TensorRef;
@@ -9,7 +9,7 @@ use crate::protocol::abi::{MoeMode, PIECE_BYTES};
 use crate::protocol::{Kernel, MODEL_TYPES, MoeOp, RowFormat};
 use crate::runtime::CallOptions;
 
-const OPENER: Option<(Kernel, usize, bool)> = Some((Kernel::MoeOpenCombine, 1, true));
+const OPEN_KERNEL: Option<(Kernel, usize, bool)> = Some((Kernel::MoeOpenCombine, 1, true));
 
 impl MoeCalls {
     /// Either half, or both. Only both together can read the peers' rows directly.
@@ -17,22 +17,23 @@ impl MoeCalls {
         &self,
         routing: &Routing,
         handle: &TensorRef<'_>,
-        sides: [Option<&Operands<'_>>; 2],
+        operands: [Option<&Operands<'_>>; 2],
         options: &CallOptions<'_>,
     ) -> Result<()> {
         let halves = || {
-            let (plan, [input, output]) = (self.moe_plan(routing)?, sides);
+            let (plan, [input, output]) = (self.moe_plan(routing)?, operands);
             // Rows that need weighting or summing take a pass on their own rank anyway.
-            let ready = output
+            let in_place = output
                 .and(input)
-                .filter(|input| !input.has(Part::Weights) && routing.alignment.is_none());
-            let zero_copy = ready.map(|input| self.zero_copy_offset(input)).transpose()?.flatten();
-            let half = |side, receives| {
-                self.combine_half(&plan, handle, (side, receives), zero_copy, options)
+                .filter(|input| !input.has(Operand::Weights) && routing.alignment.is_none());
+            let zero_copy =
+                in_place.map(|input| self.zero_copy_offset(input)).transpose()?.flatten();
+            let half = |operands, receives| {
+                self.combine_half(&plan, handle, (operands, receives), zero_copy, options)
             };
             let send = input.map(|input| half(input, false)).transpose()?;
             let recv = output.map(|output| half(output, true)).transpose()?;
-            check_alike(send.as_ref(), recv.as_ref()).map(|()| [send, recv])
+            check_same_format(send.as_ref(), recv.as_ref()).map(|()| [send, recv])
         };
         self.run_halves(halves())
     }
@@ -41,14 +42,14 @@ impl MoeCalls {
         &self,
         plan: &Plan,
         handle: &TensorRef<'_>,
-        (side, receives): (&Operands<'_>, bool),
+        (operands, receives): (&Operands<'_>, bool),
         zero_copy: Option<u64>,
         options: &CallOptions<'a>,
     ) -> Result<Half<'a>> {
         let Routing { num_tokens, top_k, alignment, exact_sums, .. } = plan.routing;
         let (dtype, (row_bytes, _), carries) =
-            (side.rows.raw.dtype, side.row_bytes()?, side.has(Part::Carried));
-        if side.extra_bias {
+            (operands.rows.raw.dtype, operands.row_bytes()?, operands.has(Operand::Carried));
+        if operands.extra_bias {
             return Err(Error::invalid("combine takes at most two biases"));
         }
         // Rows that are read where they lie are not rounded on the way.
@@ -56,39 +57,40 @@ impl MoeCalls {
         let mut shared_mode = MoeMode::empty();
         shared_mode.set(MoeMode::EXACT, exact);
         shared_mode.set(MoeMode::CARRIES, carries);
-        let data_bytes = if exact { 4 * side.hidden } else { row_bytes };
+        let data_bytes = if exact { 4 * operands.hidden } else { row_bytes };
         let format = RowFormat { dtype, data_bytes, scale_bytes: 0, shared_mode, zero_copy };
         let mut half = self.half((MoeOp::Combine, receives), plan, handle, format, options)?;
 
-        let least = if receives { num_tokens } else { 0 };
+        let min_rows = if receives { num_tokens } else { 0 };
         let (args, mut check) =
-            (&mut half.args, Checker::new(&self.runtime, side, half.call.capturing, least));
+            (&mut half.args, Checker::new(&self.runtime, operands, half.call.capturing, min_rows));
         let carried = if receives || alignment.is_none() { top_k } else { 1 };
         args.rows = check.rows(MODEL_TYPES)?;
-        args.weights = address(check.per_row(Part::Weights, &[DType::F32], 1)?);
-        args.carried = address(check.per_row(Part::Carried, &[DType::F32], carried)?);
-        for (bias, part) in args.biases.iter_mut().zip([Part::Bias, Part::SecondBias]) {
-            *bias = address(check.per_row(part, &[dtype], side.hidden)?);
+        args.weights = address(check.per_row(Operand::Weights, &[DType::F32], 1)?);
+        args.carried = address(check.per_row(Operand::Carried, &[DType::F32], carried)?);
+        for (bias, operand) in args.biases.iter_mut().zip([Operand::Bias, Operand::SecondBias]) {
+            *bias = address(check.per_row(operand, &[dtype], operands.hidden)?);
         }
-        (args.hidden, args.max_rows) = (side.hidden as u32, check.room as u32);
+        (args.hidden, args.max_rows) = (operands.hidden as u32, check.max_rows as u32);
         args.element_bytes = dtype.size() as u32;
         let aligned =
             (args.rows | args.biases[0] | args.biases[1] | row_bytes as u64).is_multiple_of(16);
         half.set(MoeMode::ALIGNED, aligned);
 
-        let items = side.hidden.div_ceil(PIECE_BYTES / 2) + usize::from(carries);
-        let mover = match receives {
+        let items = operands.hidden.div_ceil(PIECE_BYTES / 2) + usize::from(carries);
+        let row_kernel = match receives {
             true => Some((Kernel::MoeSum(dtype), num_tokens * items, false)),
             false if zero_copy.is_some() && !carries => None,
             false => {
-                Some((Kernel::MoePush(dtype), check.room.min(plan.max_arrivals) * items, false))
+                Some((Kernel::MoePush(dtype), check.max_rows.min(plan.max_arrivals) * items, false))
             }
         };
         let small = if receives { Kernel::MoeCombineRecv } else { Kernel::MoeCombineSend };
-        half.small = mover.map(|(_, items, _)| (small(dtype), items));
+        half.small = row_kernel.map(|(_, items, _)| (small(dtype), items));
         let merges = !receives && half.args.mode.contains(MoeMode::HOST_SUMS);
-        let merger = (Kernel::MoeMerge(dtype), plan.max_forwarded.unwrap_or(0) * items, false);
-        half.kernels = [OPENER, mover, merges.then_some(merger)];
+        let merge_kernel =
+            (Kernel::MoeMerge(dtype), plan.max_forwarded.unwrap_or(0) * items, false);
+        half.kernels = [OPEN_KERNEL, row_kernel, merges.then_some(merge_kernel)];
         Ok(half)
     }
 }

@@ -1,7 +1,7 @@
 //! Dispatch.
 
-use super::launch::{FEW_CHOICES, Half, MoeCalls, check_alike};
-use super::operands::{Checker, Operands, Part, address};
+use super::launch::{Half, MoeCalls, SMALL_BATCH_ENTRIES, check_same_format};
+use super::operands::{Checker, Operand, Operands, address};
 use super::routing::{Counts, MAX_ALIGNMENT, Plan, Routing};
 use crate::base::{DType, Error, Result};
 use crate::device::{RawTensor, TensorRef};
@@ -12,18 +12,18 @@ use crate::runtime::{CallOptions, tensor_checks};
 const SCALE_GROUP: usize = 128;
 const WORDS: &[DType] = &[DType::I32, DType::U32];
 /// The threads of a GPU's team. On the host the number of teams does not matter.
-const THREADS: usize = 32;
+const COOP_THREADS: usize = 32;
 
-fn format_of(side: &Operands<'_>, zero_copy: Option<u64>) -> Result<RowFormat> {
-    let (dtype, (data_bytes, scale_bytes)) = (side.rows.raw.dtype, side.row_bytes()?);
+fn format_of(operands: &Operands<'_>, zero_copy: Option<u64>) -> Result<RowFormat> {
+    let (dtype, (data_bytes, scale_bytes)) = (operands.rows.raw.dtype, operands.row_bytes()?);
     let plain =
         RowFormat { dtype, data_bytes, scale_bytes, shared_mode: MoeMode::empty(), zero_copy };
-    if side.quantize.is_none() {
+    if operands.quantize.is_none() {
         return Ok(plain);
     }
     if dtype != DType::BF16
-        || !side.hidden.is_multiple_of(SCALE_GROUP)
-        || !side.rows.raw.address.is_multiple_of(16)
+        || !operands.hidden.is_multiple_of(SCALE_GROUP)
+        || !operands.rows.raw.address.is_multiple_of(16)
         || scale_bytes != 0
     {
         return Err(Error::invalid(format!(
@@ -32,8 +32,8 @@ fn format_of(side: &Operands<'_>, zero_copy: Option<u64>) -> Result<RowFormat> {
     }
     Ok(RowFormat {
         dtype: DType::F8E4M3,
-        data_bytes: side.hidden,
-        scale_bytes: side.hidden / SCALE_GROUP * 4,
+        data_bytes: operands.hidden,
+        scale_bytes: operands.hidden / SCALE_GROUP * 4,
         ..plain
     })
 }
@@ -44,11 +44,11 @@ impl MoeCalls {
         &self,
         routing: &Routing,
         handle: &TensorRef<'_>,
-        sides: [Option<&Operands<'_>>; 2],
+        operands: [Option<&Operands<'_>>; 2],
         options: &CallOptions<'_>,
     ) -> Result<()> {
         let halves = || {
-            let (plan, [input, output]) = (self.moe_plan(routing)?, sides);
+            let (plan, [input, output]) = (self.moe_plan(routing)?, operands);
             let zero_copy = input
                 .and(output)
                 .map(|output| self.zero_copy_offset(output))
@@ -63,7 +63,7 @@ impl MoeCalls {
             if let Some((send, recv)) = send.as_mut().zip(recv.as_ref()) {
                 send.args.max_rows = recv.args.max_rows;
             }
-            check_alike(send.as_ref(), recv.as_ref()).map(|()| [send, recv])
+            check_same_format(send.as_ref(), recv.as_ref()).map(|()| [send, recv])
         };
         self.run_halves(halves())
     }
@@ -82,37 +82,42 @@ impl MoeCalls {
         let (args, mut check) =
             (&mut half.args, Checker::new(&self.runtime, input, half.call.capturing, num_tokens));
         args.rows = check.rows(DType::ALL)?;
-        args.weights = address(check.per_row(Part::Weights, &[DType::F32], top_k)?);
-        args.placement = address(check.fixed(Part::Placement, WORDS, num_experts)?);
+        args.weights = address(check.per_row(Operand::Weights, &[DType::F32], top_k)?);
+        args.placement = address(check.fixed(Operand::Placement, WORDS, num_experts)?);
         check.ids(top_k, args)?;
         check.scales(args)?;
-        let id_type = input.parts[Part::Ids as usize].as_ref().map(|ids| ids.raw.dtype);
-        if input.has(Part::KeptIds) && id_type.is_none() {
+        let id_type = input.optional[Operand::Ids as usize].as_ref().map(|ids| ids.raw.dtype);
+        if input.has(Operand::KeptIds) && id_type.is_none() {
             return Err(Error::invalid("a dispatch that replays its handle has no ids to keep"));
         }
-        args.kept_ids = address(check.per_row(Part::KeptIds, id_type.as_slice(), top_k)?);
-        let (replays, slots) = (!input.has(Part::Ids), plan.num_ranks * plan.experts_per_rank);
-        if !replays && !input.has(Part::Placement) && num_experts > slots {
+        args.kept_ids = address(check.per_row(Operand::KeptIds, id_type.as_slice(), top_k)?);
+        let (replays, num_physical_experts) =
+            (!input.has(Operand::Ids), plan.num_ranks * plan.experts_per_rank);
+        if !replays && !input.has(Operand::Placement) && num_experts > num_physical_experts {
             return Err(Error::invalid(format!(
-                "{num_experts} experts do not fit in the ranks' {slots} slots"
+                "{num_experts} experts do not fit in the ranks' {num_physical_experts} slots"
             )));
         }
 
-        let marks = !replays && num_tokens * top_k > FEW_CHOICES;
+        let marks = !replays && num_tokens * top_k > SMALL_BATCH_ENTRIES;
         half.set(MoeMode::REPLAY, replays);
         half.set(MoeMode::MARKED, marks);
         half.set(MoeMode::POWER_OF_TWO, input.quantize == Some(true));
         half.set(MoeMode::ALIGNED, (half.args.rows | row_bytes as u64).is_multiple_of(16));
-        let (mover, small) = match input.quantize {
+        let (send_kernel, small) = match input.quantize {
             Some(_) => (Kernel::MoeQuantize, Kernel::MoeDispatchQuantize),
             None => (Kernel::MoeScatter, Kernel::MoeDispatchSend),
         };
         let items = num_tokens * (row_bytes.div_ceil(PIECE_BYTES) + 1);
         half.small = (!replays && plan.fits_scratch()).then_some((small, items));
         half.kernels = [
-            marks.then_some((Kernel::MoeMark, num_tokens * top_k / THREADS, false)),
-            Some((Kernel::MoeRoute, (num_tokens * top_k).max(2 * slots).div_ceil(THREADS), true)),
-            Some((mover, items, false)),
+            marks.then_some((Kernel::MoeMark, num_tokens * top_k / COOP_THREADS, false)),
+            Some((
+                Kernel::MoeRoute,
+                (num_tokens * top_k).max(2 * num_physical_experts).div_ceil(COOP_THREADS),
+                true,
+            )),
+            Some((send_kernel, items, false)),
         ];
         Ok(half)
     }
@@ -131,11 +136,11 @@ impl MoeCalls {
             (&mut half.args, Checker::new(&self.runtime, output, half.call.capturing, 0));
         let width = if plan.routing.alignment.is_some() { 1 } else { plan.routing.top_k };
         args.rows = check.rows(DType::ALL)?;
-        args.weights = address(check.per_row(Part::Weights, &[DType::F32], width)?);
-        args.sources = address(check.per_row(Part::Sources, WORDS, 1)?);
-        args.counts = address(check.fixed(Part::Counts, WORDS, local)?);
-        args.offsets = address(check.fixed(Part::Offsets, WORDS, local + 1)?);
-        args.ends = address(check.fixed(Part::Ends, WORDS, local)?);
+        args.weights = address(check.per_row(Operand::Weights, &[DType::F32], width)?);
+        args.sources = address(check.per_row(Operand::Sources, WORDS, 1)?);
+        args.counts = address(check.fixed(Operand::Counts, WORDS, local)?);
+        args.offsets = address(check.fixed(Operand::Offsets, WORDS, local + 1)?);
+        args.ends = address(check.fixed(Operand::Ends, WORDS, local)?);
         if let Some(alignment) = output.alignment {
             if plan.routing.alignment.is_some() || !(1..=MAX_ALIGNMENT).contains(&alignment) {
                 return Err(Error::invalid(format!(
@@ -144,13 +149,14 @@ impl MoeCalls {
             }
             args.alignment = alignment as u32;
         }
-        args.rank_offsets = address(check.fixed(Part::RankOffsets, WORDS, plan.num_ranks + 1)?);
-        args.absent = address(check.fixed(Part::Absent, WORDS, 1)?);
+        args.rank_offsets =
+            address(check.fixed(Operand::RankOffsets, WORDS, plan.num_ranks + 1)?);
+        args.absent = address(check.fixed(Operand::Absent, WORDS, 1)?);
         let load =
-            check.fixed(Part::Load, &[DType::I32, DType::U32, DType::I64, DType::U64], local)?;
+            check.fixed(Operand::Load, &[DType::I32, DType::U32, DType::I64, DType::U64], local)?;
         check.ids(width, args)?;
         check.scales(args)?;
-        (args.load, args.max_rows) = (address(load), check.room as u32);
+        (args.load, args.max_rows) = (address(load), check.max_rows as u32);
 
         half.set(MoeMode::WIDE_LOAD, load.is_some_and(|load| load.dtype.size() == 8));
         half.set(MoeMode::ZERO_PADDING, output.zero_padding);
@@ -160,8 +166,8 @@ impl MoeCalls {
         } else {
             format.data_bytes.div_ceil(PIECE_BYTES)
         };
-        let items = check.room.min(plan.max_rows()) * pieces;
-        half.kernels = [Some(planner(plan)), Some((Kernel::MoeGather, items, false)), None];
+        let items = check.max_rows.min(plan.max_rows()) * pieces;
+        half.kernels = [Some(plan_kernel(plan)), Some((Kernel::MoeGather, items, false)), None];
         half.small = plan.fits_scratch().then_some((Kernel::MoeDispatchRecv, items));
         Ok(half)
     }
@@ -184,7 +190,7 @@ impl MoeCalls {
         };
         let mut half = self.half((MoeOp::Dispatch, true), &plan, handle, format, options)?;
         half.set(MoeMode::PEEK, true);
-        (half.call.name, half.kernels[0]) = ("dispatch_counts", Some(planner(&plan)));
+        (half.call.name, half.kernels[0]) = ("dispatch_counts", Some(plan_kernel(&plan)));
         self.run_halves(Ok([Some(half), None]))?;
 
         let mut words = vec![0u32; plan.counts_len()];
@@ -203,6 +209,6 @@ impl MoeCalls {
     }
 }
 
-fn planner(plan: &Plan) -> (Kernel, usize, bool) {
-    (Kernel::MoePlan, (plan.experts_per_rank + 2 * plan.num_ranks + 1).div_ceil(THREADS), true)
+fn plan_kernel(plan: &Plan) -> (Kernel, usize, bool) {
+    (Kernel::MoePlan, (plan.experts_per_rank + 2 * plan.num_ranks + 1).div_ceil(COOP_THREADS), true)
 }

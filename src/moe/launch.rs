@@ -12,7 +12,7 @@ use crate::protocol::{Kernel, MoeHeader, MoeOp, RowFormat, abi};
 use crate::runtime::{CallOptions, CheckedCall, Runtime};
 
 /// Up to this many choices, a batch is small: one block can route it.
-pub(super) const FEW_CHOICES: usize = 2048;
+pub(super) const SMALL_BATCH_ENTRIES: usize = 2048;
 /// The most blocks of a small batch's kernel, which holds them while it waits, and their teams.
 const SMALL_GRID: (usize, usize) = (32, 16);
 
@@ -37,7 +37,7 @@ impl Half<'_> {
     /// uses a second batch, has other work for the SMs while a half waits.
     fn launches(&self, may_hold_sms: bool) -> impl Iterator<Item = (Kernel, usize, usize)> {
         let (MoeArgs { num_tokens, top_k, mode, .. }, budget) = (self.args, self.call.num_sms);
-        let is_small = (num_tokens * top_k) as usize <= FEW_CHOICES;
+        let is_small = (num_tokens * top_k) as usize <= SMALL_BATCH_ENTRIES;
         let is_usual = self.batch == 0 && !mode.contains(MoeMode::HIERARCHICAL);
         let small = self.small.filter(|_| may_hold_sms && is_small && is_usual);
         let small = small.map(|(kernel, items)| {
@@ -45,14 +45,14 @@ impl Half<'_> {
             (kernel, blocks * SMALL_GRID.1, blocks)
         });
         let general = self.kernels.into_iter().flatten().filter(move |_| small.is_none());
-        small.into_iter().chain(general.map(move |(kernel, teams, one_block)| {
-            (kernel, teams, if one_block { 1 } else { budget })
+        small.into_iter().chain(general.map(move |(kernel, coops, one_block)| {
+            (kernel, coops, if one_block { 1 } else { budget })
         }))
     }
 }
 
 /// The two halves of a whole call must be of one format.
-pub(super) fn check_alike(send: Option<&Half<'_>>, recv: Option<&Half<'_>>) -> Result<()> {
+pub(super) fn check_same_format(send: Option<&Half<'_>>, recv: Option<&Half<'_>>) -> Result<()> {
     match send.zip(recv).map(|(send, recv)| [send.args.header, recv.args.header]) {
         Some([sent, asked]) if sent != asked => Err(Error::invalid(format!(
             "the input is for {}, but the output for {}",
@@ -154,10 +154,10 @@ impl MoeCalls {
     }
 
     /// Where peers can reach the rows on the experts' side, if they can.
-    pub(super) fn zero_copy_offset(&self, side: &Operands<'_>) -> Result<Option<u64>> {
+    pub(super) fn zero_copy_offset(&self, operands: &Operands<'_>) -> Result<Option<u64>> {
         Ok(self
             .runtime
-            .symmetric_offset(&side.rows)?
+            .symmetric_offset(&operands.rows)?
             .filter(|offset| self.runtime.memory.layout().all_mapped && offset % 16 == 0))
     }
 
@@ -172,13 +172,13 @@ impl MoeCalls {
             let args = MoeArgs { ticket, ..args };
             let may_hold_sms =
                 !self.runtime.may_await_turn(channel, call, &mut last_stream) && is_whole;
-            for (kernel, teams, num_sms) in half.launches(may_hold_sms) {
+            for (kernel, coops, num_sms) in half.launches(may_hold_sms) {
                 let call = CheckedCall { num_sms, ..call };
                 // Even after a failure, since the receive half then poisons the outputs.
                 // SAFETY: all MoE kernels take these arguments, and the half has checked its
                 // tensors.
                 outcome =
-                    outcome.and(unsafe { self.runtime.launch(kernel, &args, teams.max(1), call) });
+                    outcome.and(unsafe { self.runtime.launch(kernel, &args, coops.max(1), call) });
             }
         }
         outcome

@@ -8,7 +8,7 @@ use crate::runtime::Runtime;
 const MAX_HIDDEN: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Part {
+pub(crate) enum Operand {
     Ids,
     Weights,
     Placement,
@@ -26,7 +26,7 @@ pub(crate) enum Part {
     SecondBias,
 }
 
-impl Part {
+impl Operand {
     fn name(self) -> &'static str {
         [
             "ids",
@@ -52,7 +52,7 @@ impl Part {
 pub(crate) struct Tensors<T> {
     pub rows: T,
     pub hidden: usize,
-    pub parts: [Option<T>; 15],
+    pub optional: [Option<T>; 15],
     /// The scales of a row, and whether they lie column by column.
     pub scales: (usize, bool),
     /// Whether to quantise, and then whether to powers of two.
@@ -70,7 +70,7 @@ impl<T> Tensors<T> {
         Self {
             rows,
             hidden,
-            parts: Default::default(),
+            optional: Default::default(),
             scales: (0, false),
             quantize: None,
             zero_padding: false,
@@ -79,22 +79,22 @@ impl<T> Tensors<T> {
         }
     }
 
-    pub fn with(mut self, part: Part, tensor: T) -> Self {
-        self.parts[part as usize] = Some(tensor);
+    pub fn with(mut self, operand: Operand, tensor: T) -> Self {
+        self.optional[operand as usize] = Some(tensor);
         self
     }
 
-    pub fn has(&self, part: Part) -> bool {
-        self.parts[part as usize].is_some()
+    pub fn has(&self, operand: Operand) -> bool {
+        self.optional[operand as usize].is_some()
     }
 
     pub fn map<U>(self, borrow_raw: impl Fn(T) -> U) -> Tensors<U> {
-        let Self { rows, hidden, parts, scales, quantize, zero_padding, alignment, extra_bias } =
+        let Self { rows, hidden, optional, scales, quantize, zero_padding, alignment, extra_bias } =
             self;
         Tensors {
             rows: borrow_raw(rows),
             hidden,
-            parts: parts.map(|part| part.map(&borrow_raw)),
+            optional: optional.map(|operand| operand.map(&borrow_raw)),
             scales,
             quantize,
             zero_padding,
@@ -108,7 +108,7 @@ impl Operands<'_> {
     /// The bytes of a row, and of its scales.
     pub fn row_bytes(&self) -> Result<(usize, usize)> {
         let scale =
-            self.parts[Part::Scales as usize].as_ref().map(|scales| scales.raw.dtype.size());
+            self.optional[Operand::Scales as usize].as_ref().map(|scales| scales.raw.dtype.size());
         let sizes =
             [Some(("hidden", self.hidden)), scale.map(|_| ("the scales of a row", self.scales.0))];
         if let Some((name, len)) =
@@ -123,20 +123,20 @@ impl Operands<'_> {
 /// Checks a side's tensors one by one. Each holds `least` rows or more, and `room` is the fewest.
 pub(crate) struct Checker<'a> {
     pub runtime: &'a Runtime,
-    pub side: &'a Operands<'a>,
+    pub operands: &'a Operands<'a>,
     pub capturing: bool,
-    pub least: usize,
-    pub room: usize,
+    pub min_rows: usize,
+    pub max_rows: usize,
 }
 
 impl<'a> Checker<'a> {
     pub fn new(
         runtime: &'a Runtime,
-        side: &'a Operands<'a>,
+        operands: &'a Operands<'a>,
         capturing: bool,
-        least: usize,
+        min_rows: usize,
     ) -> Self {
-        Self { runtime, side, capturing, least, room: i32::MAX as usize }
+        Self { runtime, operands, capturing, min_rows, max_rows: i32::MAX as usize }
     }
 
     fn check(
@@ -171,36 +171,43 @@ impl<'a> Checker<'a> {
         dtypes: &[DType],
         width: usize,
     ) -> Result<RawTensor> {
-        let tensor = self.check(name, tensor, dtypes, self.least * width)?;
-        self.room = self.room.min(tensor.len / width);
+        let tensor = self.check(name, tensor, dtypes, self.min_rows * width)?;
+        self.max_rows = self.max_rows.min(tensor.len / width);
         Ok(tensor)
     }
 
     pub fn rows(&mut self, dtypes: &[DType]) -> Result<u64> {
-        Ok(self.per_row_of("rows", &self.side.rows, dtypes, self.side.hidden)?.address)
+        Ok(self.per_row_of("rows", &self.operands.rows, dtypes, self.operands.hidden)?.address)
     }
 
     /// A tensor with `width` elements for each row.
     pub fn per_row(
         &mut self,
-        part: Part,
+        operand: Operand,
         dtypes: &[DType],
         width: usize,
     ) -> Result<Option<RawTensor>> {
-        let tensor = self.side.parts[part as usize].as_ref();
-        tensor.map(|tensor| self.per_row_of(part.name(), tensor, dtypes, width)).transpose()
+        let tensor = self.operands.optional[operand as usize].as_ref();
+        tensor.map(|tensor| self.per_row_of(operand.name(), tensor, dtypes, width)).transpose()
     }
 
     /// A tensor of `len` elements or more.
-    pub fn fixed(&self, part: Part, dtypes: &[DType], len: usize) -> Result<Option<RawTensor>> {
-        self.side.parts[part as usize]
+    pub fn fixed(
+        &self,
+        operand: Operand,
+        dtypes: &[DType],
+        len: usize,
+    ) -> Result<Option<RawTensor>> {
+        self.operands.optional[operand as usize]
             .as_ref()
-            .map(|tensor| self.check(part.name(), tensor, dtypes, len))
+            .map(|tensor| self.check(operand.name(), tensor, dtypes, len))
             .transpose()
     }
 
     pub fn ids(&mut self, width: usize, args: &mut MoeArgs) -> Result<()> {
-        if let Some(ids) = self.per_row(Part::Ids, &[DType::I32, DType::U32, DType::I64], width)? {
+        if let Some(ids) =
+            self.per_row(Operand::Ids, &[DType::I32, DType::U32, DType::I64], width)?
+        {
             (args.ids, args.num_ids, args.id_bytes) =
                 (ids.address, ids.len as u64, ids.dtype.size() as u32);
         }
@@ -208,8 +215,8 @@ impl<'a> Checker<'a> {
     }
 
     pub fn scales(&mut self, args: &mut MoeArgs) -> Result<()> {
-        let (count, column_major) = self.side.scales;
-        let Some(scales) = self.per_row(Part::Scales, DType::ALL, count)? else {
+        let (count, column_major) = self.operands.scales;
+        let Some(scales) = self.per_row(Operand::Scales, DType::ALL, count)? else {
             return Ok(());
         };
         let (size, row_bytes) = (scales.dtype.size(), count * scales.dtype.size());

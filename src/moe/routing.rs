@@ -103,7 +103,7 @@ impl Plan {
     ) -> Result<Self> {
         let Routing { num_tokens, num_experts, top_k, alignment, .. } = routing;
         let experts_per_rank = routing.experts_per_rank.unwrap_or(num_experts.div_ceil(num_ranks));
-        for (name, value, most) in [
+        for (name, value, max) in [
             ("top_k", top_k, Slabs::MAX_TOP_K),
             ("num_experts", num_experts, MAX_EXPERTS),
             (
@@ -113,8 +113,8 @@ impl Plan {
             ),
             ("the alignment", alignment.unwrap_or(1), MAX_ALIGNMENT),
         ] {
-            if !(1..=most).contains(&value) {
-                return Err(Error::invalid(format!("{name} must be 1 to {most}, not {value}")));
+            if !(1..=max).contains(&value) {
+                return Err(Error::invalid(format!("{name} must be 1 to {max}, not {value}")));
             }
         }
         if num_tokens > slabs.max_tokens {

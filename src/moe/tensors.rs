@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::operands::{Part, Tensors};
+use super::operands::{Operand, Tensors};
 use crate::device::{Erased, Tensor, TensorMut};
 
 pub(crate) type Borrowed<'a, B> = Tensors<Erased<'a, B>>;
@@ -27,7 +27,7 @@ pub enum Scaling {
     PowerOfTwo,
 }
 
-macro_rules! sides {
+macro_rules! operand_builders {
     ($($(#[$doc:meta])* $name:ident;)*) => {$(
         $(#[$doc])*
         #[must_use]
@@ -41,7 +41,7 @@ macro_rules! sides {
     )*};
 }
 
-sides! {
+operand_builders! {
     /// A rank's tokens.
     DispatchIn;
     /// Where the tokens for a rank's experts go. It is an error if any tensor has too few rows.
@@ -61,24 +61,24 @@ impl<'a, B> DispatchIn<'a, B> {
     /// Each token's top-k experts, as `i32`, `u32` or `i64`, with -1 or all bits set for none.
     /// Without them, the dispatch replays the routing that its handle has.
     pub fn ids(self, ids: &'a (impl Tensor<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Ids, ids.erase()))
+        Self(self.0.with(Operand::Ids, ids.erase()))
     }
 
     /// Copies the ids to a tensor of their type, for a caller who is about to overwrite them.
     pub fn keep_ids(self, copy: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::KeptIds, copy.erase_mut()))
+        Self(self.0.with(Operand::KeptIds, copy.erase_mut()))
     }
 
     /// An `f32` for each id.
     pub fn weights(self, weights: &'a (impl Tensor<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Weights, weights.erase()))
+        Self(self.0.with(Operand::Weights, weights.erase()))
     }
 
     /// An `i32` for each expert: its rank times
     /// [`experts_per_rank`](super::Routing::experts_per_rank) plus its number there, or -1 to drop
     /// it. The kernel reads it, so it can change between replays.
     pub fn placement(self, slots: &'a (impl Tensor<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Placement, slots.erase()))
+        Self(self.0.with(Operand::Placement, slots.erase()))
     }
 
     /// `per_row` scales of any type, which travel with each row unchanged.
@@ -90,7 +90,7 @@ impl<'a, B> DispatchIn<'a, B> {
     ) -> Self {
         Self(
             Tensors { scales: (per_row, order == ScaleOrder::ColumnMajor), ..self.0 }
-                .with(Part::Scales, scales.erase()),
+                .with(Operand::Scales, scales.erase()),
         )
     }
 
@@ -110,13 +110,13 @@ impl<'a, B> DispatchOut<'a, B> {
     /// Each row's top-k experts by their numbers on this rank, with -1 for those elsewhere; or in
     /// the grouped layout, its one expert. All the rest of the tensor becomes -1.
     pub fn ids(self, ids: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Ids, ids.erase_mut()))
+        Self(self.0.with(Operand::Ids, ids.erase_mut()))
     }
 
     /// An `f32` for each of those ids, and 0 for -1. An expert that a token names twice has one
     /// grouped row, with the sum of the weights.
     pub fn weights(self, weights: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Weights, weights.erase_mut()))
+        Self(self.0.with(Operand::Weights, weights.erase_mut()))
     }
 
     /// Each row's scales, which must be asked for if they travel.
@@ -128,24 +128,24 @@ impl<'a, B> DispatchOut<'a, B> {
     ) -> Self {
         Self(
             Tensors { scales: (per_row, order == ScaleOrder::ColumnMajor), ..self.0 }
-                .with(Part::Scales, scales.erase_mut()),
+                .with(Operand::Scales, scales.erase_mut()),
         )
     }
 
     /// An `i32` for each row: its source rank times `max_tokens`, plus its token; -1 for padding.
     pub fn sources(self, sources: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Sources, sources.erase_mut()))
+        Self(self.0.with(Operand::Sources, sources.erase_mut()))
     }
 
     /// An `i32` for each of this rank's experts: its tokens.
     pub fn counts(self, counts: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Counts, counts.erase_mut()))
+        Self(self.0.with(Operand::Counts, counts.erase_mut()))
     }
 
     /// An `i32` for each of this rank's experts, and one more: the sum of the aligned counts before
     /// it. In the grouped layout that is its first row, and the last is the padded total.
     pub fn offsets(self, offsets: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Offsets, offsets.erase_mut()))
+        Self(self.0.with(Operand::Offsets, offsets.erase_mut()))
     }
 
     /// Aligns the counts in those offsets as [`grouped`](super::Routing::grouped) would, for a caller
@@ -156,17 +156,17 @@ impl<'a, B> DispatchOut<'a, B> {
 
     /// An `i32` for each of this rank's experts: its offset plus its count.
     pub fn ends(self, ends: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Ends, ends.erase_mut()))
+        Self(self.0.with(Operand::Ends, ends.erase_mut()))
     }
 
     /// An `i32` for each rank, and one more: the tokens from the ranks before it.
     pub fn rank_offsets(self, offsets: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::RankOffsets, offsets.erase_mut()))
+        Self(self.0.with(Operand::RankOffsets, offsets.erase_mut()))
     }
 
     /// A 32-bit or 64-bit integer for each of this rank's experts, to which its count is added.
     pub fn load(self, load: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Load, load.erase_mut()))
+        Self(self.0.with(Operand::Load, load.erase_mut()))
     }
 
     /// One `i32`: how many of this rank's own tokens lost an expert, because its rank is
@@ -174,7 +174,7 @@ impl<'a, B> DispatchOut<'a, B> {
     /// those experts, as if their ids were -1. Otherwise such a token is an
     /// [`AbsentExpert`](crate::ErrorKind::AbsentExpert).
     pub fn absent(self, count: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Absent, count.erase_mut()))
+        Self(self.0.with(Operand::Absent, count.erase_mut()))
     }
 
     /// Zeroes the rows and scales between the experts of the grouped layout.
@@ -191,13 +191,13 @@ impl<'a, B> CombineIn<'a, B> {
 
     /// An `f32` for each row, by which it is multiplied.
     pub fn weights(self, weights: &'a (impl Tensor<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Weights, weights.erase()))
+        Self(self.0.with(Operand::Weights, weights.erase()))
     }
 
     /// `f32` values in the shape of [the dispatch's weights](DispatchOut::weights), to be carried
     /// back unchanged, as their gradients are.
     pub fn carry(self, weights: &'a (impl Tensor<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Carried, weights.erase()))
+        Self(self.0.with(Operand::Carried, weights.erase()))
     }
 }
 
@@ -209,15 +209,16 @@ impl<'a, B> CombineOut<'a, B> {
 
     /// Adds a tensor like the output. It can be given twice.
     pub fn bias(self, bias: &'a (impl Tensor<B> + ?Sized)) -> Self {
-        let part = if self.0.has(Part::Bias) { Part::SecondBias } else { Part::Bias };
+        let operand = if self.0.has(Operand::Bias) { Operand::SecondBias } else { Operand::Bias };
         Self(
-            Tensors { extra_bias: self.0.has(Part::SecondBias), ..self.0 }.with(part, bias.erase()),
+            Tensors { extra_bias: self.0.has(Operand::SecondBias), ..self.0 }
+                .with(operand, bias.erase()),
         )
     }
 
     /// An `f32` for each token and choice: what its expert's rank [carried](CombineIn::carry), or
     /// 0.
     pub fn carried(self, weights: &'a mut (impl TensorMut<B> + ?Sized)) -> Self {
-        Self(self.0.with(Part::Carried, weights.erase_mut()))
+        Self(self.0.with(Operand::Carried, weights.erase_mut()))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::P2p;
-use super::send_recv::{CheckedTransfer, fitting};
+use super::send_recv::{CheckedTransfer, check_fits};
 use crate::base::{DType, Error, Result};
 use crate::device::{RawTensor, TensorRef};
 use crate::memory::{Direction, Region};
@@ -16,7 +16,7 @@ pub(crate) struct HeldSlot {
     p2p: Arc<P2p>,
     pub tensor: RawTensor,
     direction: Direction,
-    side: CheckedTransfer,
+    checked: CheckedTransfer,
 }
 
 impl P2p {
@@ -41,23 +41,23 @@ impl P2p {
         } else {
             TransferMode::PRESENT | TransferMode::EXACT
         };
-        let mut side = self.side(direction, peer, 1 + slot, mode)?;
-        side.transfer.bytes = fitting(len.saturating_mul(dtype.size()), &slots)?;
-        let part = match direction {
+        let mut checked = self.check_transfer(direction, peer, 1 + slot, mode)?;
+        checked.transfer.bytes = check_fits(len.saturating_mul(dtype.size()), &slots)?;
+        let region = match direction {
             Direction::Send => self.runtime.memory.outbox(peer, Region::Pipeline),
             Direction::Recv => self.runtime.memory.inbox(peer, Region::Pipeline),
         };
-        let tensor = RawTensor::plain(part + slots.named_offset(slot) as u64, len, dtype);
-        side.transfer.data = tensor.address;
+        let tensor = RawTensor::plain(region + slots.named_offset(slot) as u64, len, dtype);
+        checked.transfer.data = tensor.address;
         // Pairs with the release in `HeldSlot::drop`.
-        if self.held[side.channel].swap(true, Acquire) {
+        if self.held[checked.channel].swap(true, Acquire) {
             return Err(Error::invalid(format!(
                 "named slot {slot} with rank {peer} is already held"
             )));
         }
-        let held = HeldSlot { p2p: self.clone(), tensor, direction, side };
-        side.transfer.length = self.length_address(length.as_ref(), call)?;
-        self.run_one(direction, side, options.no_deadline, call).map(|()| held)
+        let held = HeldSlot { p2p: self.clone(), tensor, direction, checked };
+        checked.transfer.length = self.length_address(length.as_ref(), call)?;
+        self.launch_one(direction, checked, options.no_deadline, call).map(|()| held)
     }
 }
 
@@ -65,14 +65,14 @@ impl HeldSlot {
     /// Commits or releases the slot.
     pub fn pass_on(self, options: &CallOptions<'_>) -> Result<()> {
         let call = self.p2p.runtime.admit(self.direction.slot_call(true), options)?;
-        let mut side = self.side;
-        side.transfer.mode |= TransferMode::PASS_ON;
-        self.p2p.run_one(self.direction, side, options.no_deadline, call)
+        let mut checked = self.checked;
+        checked.transfer.mode |= TransferMode::PASS_ON;
+        self.p2p.launch_one(self.direction, checked, options.no_deadline, call)
     }
 }
 
 impl Drop for HeldSlot {
     fn drop(&mut self) {
-        self.p2p.held[self.side.channel].store(false, Release);
+        self.p2p.held[self.checked.channel].store(false, Release);
     }
 }

@@ -9,8 +9,8 @@ use crate::protocol::abi::{PipelineArgs, Transfer, TransferMode};
 use crate::runtime::{CallOptions, CheckedCall};
 
 /// What one team copies at a time.
-const TEAM_BYTES: usize = 5 << 10;
-const BLOCK_TEAMS: usize = 16;
+const COOP_BYTES: usize = 5 << 10;
+const BLOCK_COOPS: usize = 16;
 
 /// The receiving half of a call.
 pub(crate) struct Receive<'a> {
@@ -42,8 +42,8 @@ impl P2p {
         };
         let slots = self.slots.read();
         let call = self.runtime.admit_or_skip(name, options)?;
-        let queued = |direction, peer, tensor: &TensorRef<'_>, mode| -> Result<CheckedTransfer> {
-            let mut side = self.side(
+        let check = |direction, peer, tensor: &TensorRef<'_>, mode| -> Result<CheckedTransfer> {
+            let mut checked = self.check_transfer(
                 direction,
                 peer,
                 0,
@@ -56,25 +56,28 @@ impl P2p {
             } else {
                 tensor.bytes().min(slots.max_tensor_bytes)
             };
-            (side.transfer.data, side.transfer.bytes) = (tensor.address, fitting(bytes, &slots)?);
-            Ok(side)
+            (checked.transfer.data, checked.transfer.bytes) =
+                (tensor.address, check_fits(bytes, &slots)?);
+            Ok(checked)
         };
         let sending = send
             .as_ref()
-            .map(|(tensor, to)| queued(Direction::Send, *to, tensor, TransferMode::EXACT))
+            .map(|(tensor, to)| check(Direction::Send, *to, tensor, TransferMode::EXACT))
             .transpose();
         let receiving = recv.as_ref().map(|recv| -> Result<CheckedTransfer> {
             let mode =
                 if recv.length.is_some() { TransferMode::empty() } else { TransferMode::EXACT };
-            let mut side = queued(Direction::Recv, recv.from, &recv.into, mode)?;
-            side.transfer.length = self.length_address(recv.length.as_ref(), call)?;
+            let mut checked = check(Direction::Recv, recv.from, &recv.into, mode)?;
+            checked.transfer.length = self.length_address(recv.length.as_ref(), call)?;
             if send.as_ref().is_some_and(|(tensor, _)| tensor.raw.overlaps(&recv.into.raw)) {
                 return Err(Error::invalid("send_recv's two tensors overlap"));
             }
-            Ok(side)
+            Ok(checked)
         });
         match sending.and_then(|sending| Ok((sending, receiving.transpose()?))) {
-            Ok((sending, receiving)) => self.run(sending, receiving, options.no_deadline, call),
+            Ok((sending, receiving)) => {
+                self.launch_transfers(sending, receiving, options.no_deadline, call)
+            }
             Err(refusal) => self.runtime.membership.check().and(Err(refusal)),
         }
     }
@@ -89,10 +92,10 @@ impl P2p {
         options: &CallOptions<'_>,
     ) -> Result<()> {
         let call = self.runtime.admit(["pp_send", "pp_recv"][direction as usize], options)?;
-        let mut side =
-            self.side(direction, peer, 0, TransferMode::PRESENT | TransferMode::EXACT)?;
-        side.transfer.bytes = bytes as u64;
-        self.run_one(direction, side, false, call)
+        let mut checked =
+            self.check_transfer(direction, peer, 0, TransferMode::PRESENT | TransferMode::EXACT)?;
+        checked.transfer.bytes = bytes as u64;
+        self.launch_one(direction, checked, false, call)
     }
 
     /// Lets receives from `peer` run again after one of the wrong size. `must_fail(channel, turn)` says
@@ -106,23 +109,23 @@ impl P2p {
         self.runtime.refuse_capture(options.stream, "pp_clear_error")?;
         let call = self.runtime.admit("pp_clear_error", options)?;
         for queue in 0..self.runtime.memory.layout().num_queues() {
-            let side = self.side(
+            let checked = self.check_transfer(
                 Direction::Recv,
                 peer,
                 queue,
                 TransferMode::PRESENT | TransferMode::RESUME,
             )?;
-            let Err(error) = self.runtime.check_receive(side.channel, peer) else { continue };
-            if must_fail(side.channel, self.runtime.effective_turn(side.channel)) {
+            let Err(error) = self.runtime.check_receive(checked.channel, peer) else { continue };
+            if must_fail(checked.channel, self.runtime.effective_turn(checked.channel)) {
                 return Err(self.runtime.membership.fail(error));
             }
-            self.run_one(Direction::Recv, side, false, call)?;
+            self.launch_one(Direction::Recv, checked, false, call)?;
         }
         self.runtime.memory.device.synchronize(call.stream)?;
         self.runtime.membership.check()
     }
 
-    pub(super) fn side(
+    pub(super) fn check_transfer(
         &self,
         direction: Direction,
         peer: usize,
@@ -150,20 +153,20 @@ impl P2p {
         }
     }
 
-    pub(super) fn run_one(
+    pub(super) fn launch_one(
         &self,
         direction: Direction,
-        side: CheckedTransfer,
+        checked: CheckedTransfer,
         no_deadline: bool,
         call: CheckedCall<'_>,
     ) -> Result<()> {
         match direction {
-            Direction::Send => self.run(Some(side), None, no_deadline, call),
-            Direction::Recv => self.run(None, Some(side), no_deadline, call),
+            Direction::Send => self.launch_transfers(Some(checked), None, no_deadline, call),
+            Direction::Recv => self.launch_transfers(None, Some(checked), no_deadline, call),
         }
     }
 
-    fn run(
+    fn launch_transfers(
         &self,
         send: Option<CheckedTransfer>,
         recv: Option<CheckedTransfer>,
@@ -171,8 +174,8 @@ impl P2p {
         call: CheckedCall<'_>,
     ) -> Result<()> {
         let check_halt = || match recv {
-            Some(side) if !side.transfer.mode.contains(TransferMode::RESUME) => {
-                self.runtime.check_receive(side.channel, side.transfer.peer as usize)
+            Some(checked) if !checked.transfer.mode.contains(TransferMode::RESUME) => {
+                self.runtime.check_receive(checked.channel, checked.transfer.peer as usize)
             }
             _ => Ok(()),
         };
@@ -183,27 +186,28 @@ impl P2p {
         }
         let send = send.filter(|_| halt.is_ok());
         // Always the send's channel first, so two fused calls cannot deadlock here.
-        let checked = [send, recv];
-        let ticketed = checked.map(|side| {
-            side.map(|CheckedTransfer { channel, transfer }| {
-                let (ticket, turn) = self.runtime.take_ticket(channel, call);
-                (Transfer { ticket, ..transfer }, turn)
+        let transfers = [send, recv];
+        let ticketed = transfers.map(|checked| {
+            checked.map(|CheckedTransfer { channel, transfer }| {
+                let (ticket, guard) = self.runtime.take_ticket(channel, call);
+                (Transfer { ticket, ..transfer }, guard)
             })
         });
-        let [send, recv] =
-            ticketed.each_ref().map(|side| side.as_ref().map(|side| side.0).unwrap_or_default());
+        let [send, recv] = ticketed
+            .each_ref()
+            .map(|entry| entry.as_ref().map(|entry| entry.0).unwrap_or_default());
         let dev_comm = self.runtime.memory.persistent.dev_comm_address();
         let mut args =
             PipelineArgs { dev_comm, send, recv, first: 1, no_deadline: no_deadline.into() };
         // SAFETY: all pipeline kernels take these arguments, and our callers check the tensors.
-        let launch = |kernel, args: &PipelineArgs, teams| unsafe {
-            self.runtime.launch(kernel, args, teams, call)
+        let launch = |kernel, args: &PipelineArgs, coops| unsafe {
+            self.runtime.launch(kernel, args, coops, call)
         };
 
         // A message that has moved is no failure, whatever has happened since.
         let unless_done = |error| {
-            let is_done = |side: &CheckedTransfer| self.runtime.pending(side.channel) == 0;
-            if !call.capturing && !call.skipped && checked.iter().flatten().all(is_done) {
+            let is_done = |checked: &CheckedTransfer| self.runtime.pending(checked.channel) == 0;
+            if !call.capturing && !call.skipped && transfers.iter().flatten().all(is_done) {
                 Ok(())
             } else {
                 Err(error)
@@ -213,27 +217,27 @@ impl P2p {
             if transfer.mode.contains(TransferMode::COPY) { transfer.bytes as usize } else { 0 }
         };
         let bytes = copied(send).max(copied(recv));
-        let ([team_bytes, block_bytes], sides) =
+        let ([coop_bytes, block_bytes], num_directions) =
             (self.runtime.memory.device.inline_bytes(), ticketed.iter().flatten().count());
         // A receive on its own often waits long, and then should hold no more than a warp.
-        if bytes <= if send.mode.is_empty() { team_bytes } else { block_bytes } {
-            let (kernel, teams) = match bytes <= team_bytes {
+        if bytes <= if send.mode.is_empty() { coop_bytes } else { block_bytes } {
+            let (kernel, coops) = match bytes <= coop_bytes {
                 // A team for each direction, which must be resident together.
-                true => (Kernel::PipelineSmall, sides),
-                false => (Kernel::PipelineBlock, BLOCK_TEAMS),
+                true => (Kernel::PipelineSmall, num_directions),
+                false => (Kernel::PipelineBlock, BLOCK_COOPS),
             };
             // SAFETY: as above.
             unsafe {
-                self.runtime.launch(kernel, &args, teams, CheckedCall { num_sms: 1, ..call })
+                self.runtime.launch(kernel, &args, coops, CheckedCall { num_sms: 1, ..call })
             }
             .or_else(unless_done)?;
         } else {
             // All of them after a failure too, since any may be the one to poison the tensor.
             let mut outcome = Ok(());
-            for _ in 0..sides {
+            for _ in 0..num_directions {
                 outcome = outcome.and(launch(Kernel::PipelineWait, &args, 1));
                 outcome =
-                    outcome.and(launch(Kernel::PipelineCopy, &args, bytes.div_ceil(TEAM_BYTES)));
+                    outcome.and(launch(Kernel::PipelineCopy, &args, bytes.div_ceil(COOP_BYTES)));
                 args.first = 0;
             }
             outcome.or_else(unless_done)?;
@@ -244,7 +248,7 @@ impl P2p {
     }
 }
 
-pub(super) fn fitting(bytes: usize, slots: &Slots) -> Result<u64> {
+pub(super) fn check_fits(bytes: usize, slots: &Slots) -> Result<u64> {
     if bytes > slots.max_tensor_bytes {
         return Err(ErrorKind::TooLarge { bytes, limit: slots.max_tensor_bytes }.into());
     }

@@ -19,10 +19,10 @@ struct Clipped(String);
 
 impl Write for Clipped {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        let room = MAX_TEXT_BYTES - self.0.len();
-        let end = (0..=room.min(text.len())).rfind(|&end| text.is_char_boundary(end));
+        let remaining = MAX_TEXT_BYTES - self.0.len();
+        let end = (0..=remaining.min(text.len())).rfind(|&end| text.is_char_boundary(end));
         self.0.push_str(&text[..end.unwrap_or(0)]);
-        if text.len() > room { Err(fmt::Error) } else { Ok(()) }
+        if text.len() > remaining { Err(fmt::Error) } else { Ok(()) }
     }
 }
 
@@ -96,8 +96,8 @@ impl Annotations {
         self.listeners.fetch_sub(1, Relaxed);
     }
 
-    pub fn read(&self, place: u64) -> RingBuffer<Span> {
-        self.spans.lock().since(place)
+    pub fn read(&self, position: u64) -> RingBuffer<Span> {
+        self.spans.lock().since(position)
     }
 
     /// Gives the place to [`close`](Self::close).
@@ -107,10 +107,10 @@ impl Annotations {
         spans.end() - 1
     }
 
-    pub fn close(&self, place: u64) {
+    pub fn close(&self, position: u64) {
         let now = now_ns();
         if self.process.is_current()
-            && let Some(span) = self.spans.lock().get_mut(place)
+            && let Some(span) = self.spans.lock().get_mut(position)
         {
             span.ended = Some(now);
         }

@@ -22,7 +22,7 @@ pub(crate) struct Track {
 
 /// An end of the arrow from a launch to its kernel.
 #[derive(Clone, Copy)]
-pub(crate) enum Arrow {
+pub(crate) enum Flow {
     From(u64),
     To(u64),
 }
@@ -33,7 +33,7 @@ pub(crate) struct Slice {
     pub name: String,
     pub span: Range<u64>,
     pub args: Value,
-    pub arrow: Option<Arrow>,
+    pub flow: Option<Flow>,
 }
 
 #[derive(Default)]
@@ -54,29 +54,29 @@ fn microseconds(nanoseconds: u64) -> f64 {
 impl Document {
     /// Perfetto drops a slice that partly overlaps another on its track. Each such slice moves to
     /// a further lane, which is a track of its own.
-    fn spread_over_lanes(&mut self) {
+    fn spread_over_tracks(&mut self) {
         // A stable sort, so that of two equal spans the one added first is the parent.
         self.slices.sort_by_key(|slice| (slice.track, slice.span.start, Reverse(slice.span.end)));
         let mut spare = FIRST_SPARE_TID..;
         for slices in self.slices.chunk_by_mut(|a, b| a.track == b.track) {
-            let home = slices[0].track;
+            let original = slices[0].track;
             // Each has the ends of its open slices.
-            let mut lanes = vec![(home, Vec::new())];
+            let mut tracks = vec![(original, Vec::new())];
             for slice in slices {
                 let Range { start, end } = slice.span;
-                let fits = lanes.iter_mut().position(|(_, ends)| {
+                let fits = tracks.iter_mut().position(|(_, ends)| {
                     ends.retain(|&open| open > start);
                     ends.last().is_none_or(|&open| open >= end)
                 });
-                let lane = fits.unwrap_or_else(|| {
-                    let track = Track { tid: spare.next().unwrap_or_default(), ..home };
-                    let name = self.track_names.get(&home).map_or("", String::as_str);
-                    self.track_names.insert(track, format!("{name} ({})", lanes.len() + 1));
-                    lanes.push((track, Vec::new()));
-                    lanes.len() - 1
+                let index = fits.unwrap_or_else(|| {
+                    let track = Track { tid: spare.next().unwrap_or_default(), ..original };
+                    let name = self.track_names.get(&original).map_or("", String::as_str);
+                    self.track_names.insert(track, format!("{name} ({})", tracks.len() + 1));
+                    tracks.push((track, Vec::new()));
+                    tracks.len() - 1
                 });
-                slice.track = lanes[lane].0;
-                lanes[lane].1.push(end);
+                slice.track = tracks[index].0;
+                tracks[index].1.push(end);
             }
         }
     }
@@ -87,7 +87,7 @@ impl Document {
             span.start = span.start.saturating_sub(origin);
             span.end = span.end.saturating_sub(origin).max(span.start);
         }
-        self.spread_over_lanes();
+        self.spread_over_tracks();
         let naming = |kind: &str, pid: u64, tid: u64, name: String| json!({"ph": "M", "name": kind, "ts": 0, "pid": pid, "tid": tid, "args": {"name": name}});
         let processes = self
             .process_names
@@ -98,14 +98,14 @@ impl Document {
             .into_iter()
             .map(move |(track, name)| naming("thread_name", track.pid, track.tid, name));
         let slices = self.slices.into_iter().flat_map(|slice| {
-            let Slice { track: Track { pid, tid }, category, name, span, args, arrow } = slice;
+            let Slice { track: Track { pid, tid }, category, name, span, args, flow } = slice;
             let (ts, dur) = (microseconds(span.start), microseconds(span.end - span.start));
-            let arrow = arrow.map(|arrow| match arrow {
-                Arrow::From(id) => json!({"ph": "s", "cat": "ac2g", "name": "ac2g", "id": id, "pid": pid, "tid": tid, "ts": ts}),
-                Arrow::To(id) => json!({"ph": "f", "bp": "e", "cat": "ac2g", "name": "ac2g", "id": id, "pid": pid, "tid": tid, "ts": ts}),
+            let flow = flow.map(|flow| match flow {
+                Flow::From(id) => json!({"ph": "s", "cat": "ac2g", "name": "ac2g", "id": id, "pid": pid, "tid": tid, "ts": ts}),
+                Flow::To(id) => json!({"ph": "f", "bp": "e", "cat": "ac2g", "name": "ac2g", "id": id, "pid": pid, "tid": tid, "ts": ts}),
             });
             let slice = json!({"ph": "X", "cat": category, "name": name, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": args});
-            [slice].into_iter().chain(arrow)
+            [slice].into_iter().chain(flow)
         });
         let counters = self.counters.into_iter().map(move |(pid, name, time, value)| {
             let ts = microseconds(time.saturating_sub(origin));
@@ -139,12 +139,12 @@ fn replace_file(path: &Path, write: impl FnOnce(File) -> io::Result<()>) -> io::
     if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
         return write(File::create(path)?);
     }
-    let mut draft = path.as_os_str().to_owned();
-    draft.push(format!(".{}.tmp", thread_id()));
-    File::create(&draft)
+    let mut temporary = path.as_os_str().to_owned();
+    temporary.push(format!(".{}.tmp", thread_id()));
+    File::create(&temporary)
         .and_then(write)
-        .and_then(|()| std::fs::rename(&draft, path))
-        .inspect_err(|_| drop(std::fs::remove_file(&draft)))
+        .and_then(|()| std::fs::rename(&temporary, path))
+        .inspect_err(|_| drop(std::fs::remove_file(&temporary)))
 }
 
 #[cfg(test)]
@@ -158,7 +158,7 @@ mod tests {
             name: "a\"b\\c\u{1}".into(),
             span: span.clone(),
             args: json!({}),
-            arrow: None,
+            flow: None,
         };
         let document = Document { slices: spans.iter().map(slice).collect(), ..Default::default() };
         let mut text = Vec::new();
@@ -174,7 +174,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_partial_overlap_takes_another_lane() {
+    fn only_a_partial_overlap_takes_another_track() {
         let events =
             events(&[0..10_000, 5_000..15_000, 2_000..2_000, 2_100..10_000, 10_000..11_000]);
         let placed: Vec<_> =

@@ -17,13 +17,13 @@ use crate::runtime::CallHistory;
 
 const CLOCK_SAMPLES: usize = 8;
 /// A GPU that is shared or full may take this long to get to the clock's kernel.
-const CLOCK_PATIENCE: Duration = Duration::from_secs(10);
+const CLOCK_TIMEOUT: Duration = Duration::from_secs(10);
 /// A large message takes two kernels.
 const LAUNCHES_PER_RECORD: usize = 2;
 
 /// One moment on the device's clock, and what to add to get the host's.
 #[derive(Clone, Copy, Default)]
-struct Moment {
+struct ClockSample {
     device: u64,
     offset: u64,
 }
@@ -36,7 +36,7 @@ pub(crate) struct Collector {
     buffer_id: [u8; 16],
     first_epoch: u64,
     began: u64,
-    first: Moment,
+    first_sample: ClockSample,
     /// The operations that each channel had completed.
     completed: Vec<u64>,
 }
@@ -59,23 +59,23 @@ impl Collector {
         if !call_history.log.start(LAUNCHES_PER_RECORD * depth * channels) {
             return Err(Error::invalid("the buffer is being recorded already"));
         }
-        let mut probe = Self {
+        let mut collector = Self {
             persistent: persistent.clone(),
             control: control.clone(),
             call_history: call_history.clone(),
             buffer_id,
             first_epoch: control.installed().epoch,
             began: now_ns(),
-            first: Moment::default(),
+            first_sample: ClockSample::default(),
             completed: Vec::new(),
         };
-        probe.first = probe.read_clock()?;
+        collector.first_sample = collector.read_clock()?;
         persistent.set_tracing(true)?;
-        probe.completed = layout
+        collector.completed = layout
             .channels()
             .map(|channel| persistent.progress.channel(channel).sequence.load(Relaxed))
             .collect();
-        Ok(probe)
+        Ok(collector)
     }
 
     pub fn failure(&self) -> Option<Error> {
@@ -92,24 +92,24 @@ impl Collector {
 
     /// The host sees the device's time a little late, so the least offset is the truest. What is
     /// left of the error, about a microsecond on a GPU, makes kernels seem later and never earlier.
-    fn read_clock(&self) -> Result<Moment> {
+    fn read_clock(&self) -> Result<ClockSample> {
         let (device, word) = (&self.persistent.device, self.persistent.progress.clock());
         let sample = |_| {
             word.store(0, Relaxed);
-            let deadline = Deadline::after(CLOCK_PATIENCE);
+            let deadline = Deadline::after(CLOCK_TIMEOUT);
             self.persistent.launch_clock(device.own_stream())?;
             loop {
                 match (word.load(Relaxed), now_ns()) {
                     (0, _) if deadline.remaining().is_some() => std::hint::spin_loop(),
                     (0, _) => return Err(Error::system("read the device's clock", "no answer")),
                     (device, host) => {
-                        return Ok(Moment { device, offset: host.wrapping_sub(device) });
+                        return Ok(ClockSample { device, offset: host.wrapping_sub(device) });
                     }
                 }
             }
         };
         let samples: Vec<_> = (0..CLOCK_SAMPLES).map(sample).collect::<Result<_>>()?;
-        let lateness = |moment: &&Moment| moment.offset.wrapping_sub(samples[0].offset) as i64;
+        let lateness = |sample: &&ClockSample| sample.offset.wrapping_sub(samples[0].offset) as i64;
         Ok(*samples.iter().min_by_key(lateness).unwrap_or(&samples[0]))
     }
 
@@ -149,7 +149,7 @@ impl Collector {
     }
 
     fn read_device(&self, timeline: &mut Timeline) -> Result<()> {
-        let (layout, first) = (&self.persistent.layout().clone(), self.first);
+        let (layout, first) = (&self.persistent.layout().clone(), self.first_sample);
         let (start, count) = (Layout::RECORDS_OFFSET, layout.num_records() * layout.num_channels());
         let records: Vec<Record> = self.persistent.read(
             self.persistent.at(start)..self.persistent.at(start + count * size_of::<Record>()),

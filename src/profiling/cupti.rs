@@ -51,7 +51,7 @@ struct Library {
 static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
 static LISTENERS: Mutex<Vec<Arc<Listener>>> = Mutex::new(Vec::new());
 /// Held while CUPTI is switched on or off. The callbacks never take it.
-static SWITCH: Mutex<()> = Mutex::new(());
+static ENABLE_LOCK: Mutex<()> = Mutex::new(());
 
 fn open(name: &str) -> Result<Library, libloading::Error> {
     // SAFETY: NVIDIA's library, with the signatures of its header.
@@ -96,7 +96,7 @@ impl Cupti {
         let names = ["libcupti.so", "libcupti.so.13", "libcupti.so.12"];
         let library = LIBRARY.get_or_init(|| names.into_iter().find_map(|name| open(name).ok()));
         let library = library.as_ref().ok_or("libcupti is not on the library path")?;
-        let _switch = SWITCH.lock();
+        let _guard = ENABLE_LOCK.lock();
         if LISTENERS.lock().is_empty() {
             // SAFETY: the callbacks keep CUPTI's contract, and last as long as the process.
             let status = match unsafe { (library.register)(request, complete) } {
@@ -132,7 +132,7 @@ impl Cupti {
 
 impl Drop for Cupti {
     fn drop(&mut self) {
-        let _switch = SWITCH.lock();
+        let _guard = ENABLE_LOCK.lock();
         LISTENERS.lock().retain(|listener| !Arc::ptr_eq(listener, &self.listener));
         if LISTENERS.lock().is_empty() {
             // SAFETY: it takes a plain number.

@@ -30,12 +30,17 @@ fn torch_name(dtype: DType) -> &'static str {
 }
 
 /// `len` is of the whole tensor. What depends on uneven shares is left out.
-fn collective_args(what: OpDescriptor, len: u64, rank: usize, num_ranks: usize) -> Option<Value> {
-    let OpDescriptor { operation, dtype, op, root, method, uneven } = what;
+fn collective_args(
+    descriptor: OpDescriptor,
+    len: u64,
+    rank: usize,
+    num_ranks: usize,
+) -> Option<Value> {
+    let OpDescriptor { operation, dtype, op, root, method, uneven } = descriptor;
     let (n, bytes) = (num_ranks as u64, len.checked_mul(dtype.size() as u64)?);
     let is_root = u64::from(rank == root);
     // Each is Kineto's name, the elements in and out, and the bytes that the link factor is of.
-    let (name, input, output, share) = match operation {
+    let (name, input, output, base_bytes) = match operation {
         Operation::AllReduce | Operation::AllReduceRmsNorm => ("allreduce", len, len, bytes),
         Operation::AllGather => ("_allgather_base", len / n, len, bytes / n),
         Operation::ReduceScatter => ("_reduce_scatter_base", len, len / n, bytes / n),
@@ -48,18 +53,18 @@ fn collective_args(what: OpDescriptor, len: u64, rank: usize, num_ranks: usize) 
         "Collective name": name,
         "dtype": torch_name(dtype),
         "Bytes": bytes,
-        "Algorithm": what.algorithm().to_string(),
+        "Algorithm": descriptor.algorithm().to_string(),
         "Through": method.medium(),
     });
     if !uneven {
         let factor = method.link_factor(if operation == Operation::Reduce { 2 } else { num_ranks });
-        args["Link bytes"] = ((share as f64 * factor).round() as u64).into();
+        args["Link bytes"] = ((base_bytes as f64 * factor).round() as u64).into();
         (args["In msg nelems"], args["Out msg nelems"]) = (input.into(), output.into());
     }
-    if what.reduces() {
+    if descriptor.reduces() {
         args["Reduction"] = op.to_string().into();
     }
-    if what.is_rooted() {
+    if descriptor.is_rooted() {
         args["Root"] = root.into();
     }
     Some(args)
@@ -80,15 +85,19 @@ pub(super) fn describe(
 ) -> Option<Op> {
     let Record { number, call, began, ready, ended, size, detail, what, grid } = *record;
     let mut sequence = number.checked_sub(1)? / records_per_op(role);
-    let is_set = |moment: &u64| *moment >= began;
+    let is_set = |time: &u64| *time >= began;
     let ready = Some(ready).filter(is_set);
     let mut in_flight = None;
     let (name, kernel, mut args) = match role {
         ChannelRole::Unused => return None,
         ChannelRole::Collectives => {
-            let what = OpDescriptor::read(what.into())?;
-            let kernel = what.method.kernel(what.operation, what.dtype).symbol();
-            (what.operation.name(), kernel, collective_args(what, size, rank, num_ranks)?)
+            let descriptor = OpDescriptor::read(what.into())?;
+            let kernel = descriptor.method.kernel(descriptor.operation, descriptor.dtype).symbol();
+            (
+                descriptor.operation.name(),
+                kernel,
+                collective_args(descriptor, size, rank, num_ranks)?,
+            )
         }
         ChannelRole::Moe { batch, .. } => {
             let op =

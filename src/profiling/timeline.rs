@@ -9,7 +9,7 @@ use rustix::time::ClockId;
 use serde_json::{Value, json};
 
 use super::annotations::Span;
-use super::chrome::{Arrow, Document, Slice, Track};
+use super::chrome::{Document, Flow, Slice, Track};
 use super::cupti::ForeignKernel;
 use crate::base::{RingBuffer, offset_from, read_clock};
 use crate::runtime::Launch;
@@ -74,7 +74,7 @@ struct Launched {
     slice: usize,
 }
 
-struct Layout<'a> {
+struct TraceBuilder<'a> {
     timeline: &'a Timeline,
     document: Document,
     correlations: u64,
@@ -83,13 +83,13 @@ struct Layout<'a> {
 impl Timeline {
     pub fn write(&self, path: &Path) -> io::Result<()> {
         let document = Document { origin: self.span.start, ..Default::default() };
-        let mut layout = Layout { timeline: self, document, correlations: 0 };
-        layout.add_annotations();
-        let launched = layout.add_host_calls();
-        layout.add_kernels(&launched);
-        layout.add_foreign_kernels();
-        self.ops.iter().for_each(|op| layout.add_op(op));
-        layout.document.write(&self.header(path), path)
+        let mut builder = TraceBuilder { timeline: self, document, correlations: 0 };
+        builder.add_annotations();
+        let launched = builder.add_host_calls();
+        builder.add_kernels(&launched);
+        builder.add_foreign_kernels();
+        self.ops.iter().for_each(|op| builder.add_op(op));
+        builder.document.write(&self.header(path), path)
     }
 
     fn header(&self, path: &Path) -> Value {
@@ -129,7 +129,7 @@ impl Timeline {
     }
 }
 
-impl Layout<'_> {
+impl TraceBuilder<'_> {
     fn add(
         &mut self,
         track: Track,
@@ -145,7 +145,7 @@ impl Layout<'_> {
             name: name.into(),
             span,
             args,
-            arrow: None,
+            flow: None,
         });
         &mut self.document.slices[index]
     }
@@ -223,10 +223,10 @@ impl Layout<'_> {
         let timeline = self.timeline;
         let mut ops: Vec<_> = timeline.ops.iter().collect();
         ops.sort_by_key(|op| (op.token, op.began));
-        let all_ok = |a: &&Op, b: &&Op| {
+        let same_call = |a: &&Op, b: &&Op| {
             a.token == b.token && a.channel != b.channel && b.began <= timeline.span_of(a).end
         };
-        for call in ops.chunk_by(all_ok) {
+        for call in ops.chunk_by(same_call) {
             let (first, ends) = (call[0], call.iter().map(|op| timeline.span_of(op).end));
             let span = first.began..ends.max().unwrap_or(first.began);
             let launch = launched.get(&first.token).filter(|_| !first.in_graph);
@@ -257,10 +257,10 @@ impl Layout<'_> {
             let prefix = if timeline.hta_names { "ncclKernel_" } else { "" };
             // Perfetto loses an arrow that ends before it starts.
             let span = span.start.max(launch.map_or(0, |launch| launch.at))..span.end;
-            self.add(track, "kernel", &format!("{prefix}{name}"), span, args).arrow =
-                launch.map(|_| Arrow::To(correlation));
+            self.add(track, "kernel", &format!("{prefix}{name}"), span, args).flow =
+                launch.map(|_| Flow::To(correlation));
             if let Some(launch) = launch {
-                self.document.slices[launch.slice].arrow = Some(Arrow::From(correlation));
+                self.document.slices[launch.slice].flow = Some(Flow::From(correlation));
             }
         }
     }

@@ -6,12 +6,12 @@ use elastic_buffer::*;
 
 use crate::harness::*;
 use crate::moe::Layer;
-use crate::recovery::lose;
-use crate::workload::{MAX_TOKENS, WIRINGS, Wiring, Workload, active};
+use crate::recovery::drop_and_recover;
+use crate::workload::{MAX_TOKENS, TOPOLOGIES, Topology, Workload, active};
 
 on_both_back_ends!(
     graphs_outlast_every_resize,
-    a_spare_place_is_taken_and_a_rank_leaves,
+    a_vacant_rank_slot_is_taken_and_a_rank_leaves,
     several_newcomers_join_in_one_change,
     newcomers_join_all_together_or_not_at_all,
     a_graph_follows_the_ring_round_a_gap_and_back,
@@ -22,10 +22,10 @@ on_both_back_ends!(
 );
 
 fn graphs_outlast_every_resize<B: Target>() {
-    for wiring in [Wiring::Mapped, Wiring::Hosts] {
+    for topology in [Topology::Mapped, Topology::Hosts] {
         job::<B, _>(4, |r| {
-            let buffer = wiring.found(r);
-            let workload = Workload::new(r, &buffer, wiring, false);
+            let buffer = topology.init(r);
+            let workload = Workload::new(r, &buffer, topology, false);
             let (sent, received) = (r.tensor(&pattern(999, r.rank)), r.tensor(&[0; 999]));
             let shift = B::capture(&r.stream, || {
                 buffer.send_recv(sent, r.next(), received, r.previous(), r.call()).unwrap()
@@ -37,7 +37,7 @@ fn graphs_outlast_every_resize<B: Target>() {
                 ((1 << 20, 9), 8 << 20, 2 * MAX_TOKENS),
                 ((1 << 15, 4), 1 << 16, MAX_TOKENS),
             ] {
-                r.meet();
+                r.host_sync();
                 let change = Change::new()
                     .pipeline(slots.0, slots.1)
                     .collectives(workspace)
@@ -58,37 +58,37 @@ fn graphs_outlast_every_resize<B: Target>() {
                     && first.device_bytes < sizes[1].device_bytes
             );
             assert_eq!((sizes[2], workload.symmetric[0].as_ptr()), (first, address));
-            r.meet();
+            r.host_sync();
         });
     }
 }
 
-fn a_spare_place_is_taken_and_a_rank_leaves<B: Target>() {
-    for wiring in WIRINGS {
+fn a_vacant_rank_slot_is_taken_and_a_rank_leaves<B: Target>() {
+    for topology in TOPOLOGIES {
         let id = UniqueId::new().unwrap();
         job::<B, _>(4, |r| {
-            let founders = r.group.split(r.rank / 3, 0).unwrap();
-            let founded = (r.rank < 3).then(|| {
+            let initial_ranks = r.group.split(r.rank / 3, 0).unwrap();
+            let initial = (r.rank < 3).then(|| {
                 let builder =
-                    wiring.configure(ElasticBuffer::builder(&founders), r.rank).capacity(5);
+                    topology.configure(ElasticBuffer::builder(&initial_ranks), r.rank).capacity(5);
                 let hint = builder.size_hint().unwrap();
                 let buffer = r.build_for_graphs(builder);
-                assert!(wiring == Wiring::Hosts || buffer.footprint() == hint);
+                assert!(topology == Topology::Hosts || buffer.footprint() == hint);
                 assert_eq!((buffer.num_ranks(), active(&buffer)), (5, vec![0, 1, 2]));
                 let tensors = [3, 5, 3].map(|len| buffer.alloc::<i32>(len).unwrap());
                 // It waits between ranks 1 and 2 while the others change.
                 (r.rank == 1).then(|| buffer.send_object("kept", 2, r.call()).unwrap());
                 (buffer, tensors)
             });
-            r.meet();
-            let (buffer, mut tensors) = match founded {
+            r.host_sync();
+            let (buffer, mut tensors) = match initial {
                 Some((buffer, tensors)) => {
                     let ring = [(r.rank + 3) % 4, r.rank + 1];
                     buffer.change(&Change::new().admit(3, &id).peers(ring)).unwrap();
                     (buffer, tensors)
                 }
                 None => {
-                    let buffer = wiring.join(r, &id);
+                    let buffer = topology.join(r, &id);
                     let [five, first, second] =
                         [5, 3, 3].map(|len| buffer.adopt::<i32>(len).unwrap());
                     assert_kind!(buffer.adopt::<i32>(3), InvalidArgument { .. });
@@ -109,13 +109,13 @@ fn a_spare_place_is_taken_and_a_rank_leaves<B: Target>() {
             let graph = B::capture(&r.stream, || {
                 buffer.all_reduce_in_place(ours, ReduceOp::Sum, r.call()).unwrap()
             });
-            r.meet();
+            r.host_sync();
             let epoch = buffer.change(&Change::new().remove(0)).unwrap();
             assert_eq!((epoch.number, epoch.active, epoch.lost), (2, vec![1, 2, 3], vec![0]));
-            r.meet();
+            r.host_sync();
             graph();
             assert_eq!(r.peek::<i32>(&buffer, ours, 3), [if r.rank == 0 { -1 } else { 6 }; 3]);
-            r.meet();
+            r.host_sync();
             if r.rank == 0 {
                 assert_kind!(buffer.barrier(r.call()), Inactive { peer: 0, .. });
                 assert_kind!(buffer.recover(), Evicted);
@@ -126,13 +126,13 @@ fn a_spare_place_is_taken_and_a_rank_leaves<B: Target>() {
 }
 
 fn several_newcomers_join_in_one_change<B: Target>() {
-    for wiring in WIRINGS {
+    for topology in TOPOLOGIES {
         let ids = [(); 6].map(|()| UniqueId::new().unwrap());
         job::<B, _>(6, |r| {
-            let founders = r.group.split(r.rank / 3, 0).unwrap();
+            let initial_ranks = r.group.split(r.rank / 3, 0).unwrap();
             let ring = Pipeline::new(1 << 15, 4).peers([r.previous(), r.next()]);
             let buffer = if r.rank < 3 {
-                let builder = wiring.configure(ElasticBuffer::builder(&founders), r.rank);
+                let builder = topology.configure(ElasticBuffer::builder(&initial_ranks), r.rank);
                 let buffer = r.build(builder.capacity(6));
                 // The order is each rank's own.
                 let order = if r.rank == 0 { [3, 4, 5] } else { [5, 3, 4] };
@@ -143,22 +143,22 @@ fn several_newcomers_join_in_one_change<B: Target>() {
                 buffer
             } else {
                 let builder = ElasticBuffer::newcomer(r.rank, &ids[r.rank]);
-                r.build(wiring.configure(builder, r.rank).pipeline(ring))
+                r.build(topology.configure(builder, r.rank).pipeline(ring))
             };
             assert_eq!((buffer.epoch(), active(&buffer)), (1, Vec::from_iter(0..6)));
             let (ours, theirs) = (r.tensor(&pattern(99, r.rank)), r.tensor(&[0; 99]));
-            r.meet();
+            r.host_sync();
             buffer.send_recv(ours, r.next(), theirs, r.previous(), r.call()).unwrap();
             buffer.all_reduce_in_place(ours, ReduceOp::Sum, r.call()).unwrap();
             assert_eq!(r.read::<i32>(&buffer, theirs, 99), pattern(99, r.previous()));
             assert_eq!(r.read::<i32>(&buffer, ours, 99), sum_of_patterns(99, 0..6));
-            r.meet();
+            r.host_sync();
             // The newcomers need no founder to reach each other.
-            if let Some((buffer, _)) = lose(r, buffer, &[0, 1, 2]) {
+            if let Some((buffer, _)) = drop_and_recover(r, buffer, &[0, 1, 2]) {
                 buffer.all_reduce_in_place(theirs, ReduceOp::Sum, r.call()).unwrap();
                 assert_eq!(r.read::<i32>(&buffer, theirs, 99), sum_of_patterns(99, 2..5));
             }
-            r.meet();
+            r.host_sync();
         });
     }
 }
@@ -166,9 +166,10 @@ fn several_newcomers_join_in_one_change<B: Target>() {
 fn newcomers_join_all_together_or_not_at_all<B: Target>() {
     let ids = [(); 4].map(|()| UniqueId::new().unwrap());
     job::<B, _>(4, |r| {
-        let founders = r.group.split(r.rank / 2, 0).unwrap();
-        let buffer = (r.rank < 2)
-            .then(|| r.build(ElasticBuffer::builder(&founders).capacity(5).collectives(1 << 16)));
+        let initial_ranks = r.group.split(r.rank / 2, 0).unwrap();
+        let buffer = (r.rank < 2).then(|| {
+            r.build(ElasticBuffer::builder(&initial_ranks).capacity(5).collectives(1 << 16))
+        });
         let admit = |pairs: [(usize, usize); 2]| {
             pairs.iter().fold(Change::new(), |change, &(rank, id)| change.admit(rank, &ids[id]))
         };
@@ -191,7 +192,7 @@ fn newcomers_join_all_together_or_not_at_all<B: Target>() {
             None => join(2 * r.rank - 2).map(drop),
         };
         assert_kind!(outcome, ConfigMismatch { ours, theirs, .. } if ours == "4" && theirs == "3");
-        r.meet();
+        r.host_sync();
 
         // One is late. The other goes on waiting, and joins with it at the next try.
         let buffer = std::thread::scope(|scope| {
@@ -204,7 +205,7 @@ fn newcomers_join_all_together_or_not_at_all<B: Target>() {
                 buffer.set_timeout(Duration::from_secs(20));
                 assert_eq!((buffer.epoch(), active(buffer)), (0, vec![0, 1]));
             }
-            r.meet();
+            r.host_sync();
             match (buffer, early) {
                 (Some(buffer), _) => buffer.change(&both).map(|_| buffer),
                 (_, Some(early)) => early.join().unwrap(),
@@ -212,17 +213,17 @@ fn newcomers_join_all_together_or_not_at_all<B: Target>() {
             }
         });
         let (buffer, tensor) = (buffer.unwrap(), r.tensor(&[1 << r.rank]));
-        r.meet();
+        r.host_sync();
         buffer.all_reduce_in_place(tensor, ReduceOp::Sum, r.call()).unwrap();
         assert_eq!(r.read::<i32>(&buffer, tensor, 1), [15]);
-        r.meet();
+        r.host_sync();
     });
 }
 
 fn a_graph_follows_the_ring_round_a_gap_and_back<B: Target>() {
-    for wiring in WIRINGS {
+    for topology in TOPOLOGIES {
         let id = UniqueId::new().unwrap();
-        job_apart::<B>(4, |r| {
+        job_with_own_mappings::<B>(4, |r| {
             let (sent, received) = (
                 raw::<B, i32>(r.tensor(&pattern(5000, r.rank)), 0, 5000),
                 raw::<B, i32>(r.tensor(&[0; 5000]), 0, 5000),
@@ -252,40 +253,40 @@ fn a_graph_follows_the_ring_round_a_gap_and_back<B: Target>() {
                 shift();
                 assert!(
                     r.read::<i32>(buffer, &received, 5000) == pattern(5000, previous),
-                    "{wiring:?}"
+                    "{topology:?}"
                 );
             };
-            let buffer = wiring.found(r);
+            let buffer = topology.init(r);
             let [shift, named] = graphs(&buffer);
-            r.meet();
-            let (buffer, [shift, named]) = match lose(r, buffer, &[1]) {
+            r.host_sync();
+            let (buffer, [shift, named]) = match drop_and_recover(r, buffer, &[1]) {
                 Some((buffer, _)) => {
                     let round =
                         |rank: usize, step: usize| if rank == 1 { (rank + step) % 4 } else { rank };
                     let [previous, next] = [round(r.previous(), 3), round(r.next(), 1)];
                     buffer.change(&Change::new().peers([previous, next])).unwrap();
                     check(&buffer, &shift, previous);
-                    r.meet();
+                    r.host_sync();
                     buffer
                         .change(&Change::new().admit(1, &id).peers([r.previous(), r.next()]))
                         .unwrap();
                     (buffer, [shift, named])
                 }
                 None => {
-                    r.meet();
-                    let buffer = wiring.join(r, &id);
+                    r.host_sync();
+                    let buffer = topology.join(r, &id);
                     let graphs = graphs(&buffer);
                     (buffer, graphs)
                 }
             };
-            r.meet();
+            r.host_sync();
             check(&buffer, &shift, r.previous());
             // A port that had a peer on another route has had other slots.
-            if wiring != Wiring::Hosts {
+            if topology != Topology::Hosts {
                 named();
             }
             buffer.barrier_blocking(r.call()).unwrap();
-            r.meet();
+            r.host_sync();
         });
     }
 }
@@ -318,7 +319,7 @@ fn a_refused_change_changes_nothing<B: Target>() {
         buffer.pp_recv(tensor, r.previous(), r.call()).unwrap();
         assert_eq!(r.read::<i32>(&buffer, tensor, 1), [r.previous() as i32]);
         assert_kind!(refused(Change::new().pipeline(1 << 40, 2)), OutOfMemory { .. });
-        r.meet();
+        r.host_sync();
         buffer.set_timeout(Duration::from_secs(1));
         assert_kind!(refused(Change::new().admit(3, &id).remove(0)), NeverStarted { missing, .. } if *missing == [3]);
         assert_eq!(
@@ -331,14 +332,14 @@ fn a_refused_change_changes_nothing<B: Target>() {
 fn a_newcomer_that_does_not_fit_leaves_the_job_as_it_was<B: Target>() {
     let ids = [(); 2].map(|()| UniqueId::new().unwrap());
     job::<B, _>(3, |r| {
-        let founders = r.group.split(r.rank / 2, 0).unwrap();
-        let builder = ElasticBuffer::builder(&founders)
+        let initial_ranks = r.group.split(r.rank / 2, 0).unwrap();
+        let builder = ElasticBuffer::builder(&initial_ranks)
             .capacity(4)
             .heap(64)
             .pipeline(Pipeline::new(64, 2).named_slots(1));
         let buffer = (r.rank < 2).then(|| r.build(builder));
         buffer.iter().for_each(|buffer| buffer.send_object(&r.rank, 1 - r.rank, r.call()).unwrap());
-        r.meet();
+        r.host_sync();
         // One has the wrong rank. The other cannot be mapped, which shows only in the new epoch.
         let attempt = |id: &UniqueId, rank: usize| match &buffer {
             Some(buffer) => buffer.change(&Change::new().admit(2, id)).map(drop),
@@ -373,9 +374,9 @@ fn graphs_that_no_longer_fit_are_refused<B: Target>() {
         };
         let old = B::capture(&r.stream, || dispatch(&mut layer).unwrap());
         let after = |change: Change, run: &mut dyn FnMut()| {
-            r.meet();
+            r.host_sync();
             buffer.change(&change).unwrap();
-            r.meet();
+            r.host_sync();
             run();
             let outcome = r.finish(&buffer, buffer.barrier(r.call()));
             buffer.recover().unwrap();
@@ -396,19 +397,20 @@ fn graphs_that_no_longer_fit_are_refused<B: Target>() {
 }
 
 fn named_slots_stay_put_when_a_rank_joins<B: Target>() {
-    for wiring in [Wiring::Mapped, Wiring::Tcp] {
+    for topology in [Topology::Mapped, Topology::Tcp] {
         let id = UniqueId::new().unwrap();
         job::<B, _>(3, |r| {
-            let founders = r.group.split(r.rank / 2, 0).unwrap();
+            let initial_ranks = r.group.split(r.rank / 2, 0).unwrap();
             if r.rank == 2 {
-                r.meet();
-                return wiring.join(r, &id).barrier_blocking(r.call()).unwrap();
+                r.host_sync();
+                return topology.join(r, &id).barrier_blocking(r.call()).unwrap();
             }
-            let buffer =
-                r.build(wiring.configure(ElasticBuffer::builder(&founders), r.rank).capacity(3));
+            let buffer = r.build(
+                topology.configure(ElasticBuffer::builder(&initial_ranks), r.rank).capacity(3),
+            );
             let address = || buffer.pp_acquire::<u8>(0, 1, 1 - r.rank, r.call()).unwrap().as_ptr();
             let before = address();
-            r.meet();
+            r.host_sync();
             buffer.change(&Change::new().admit(2, &id).peers([1 - r.rank, 2])).unwrap();
             assert_eq!(address(), before);
             buffer.barrier_blocking(r.call()).unwrap();

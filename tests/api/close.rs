@@ -32,9 +32,9 @@ fn sends_survive<B: Target>(
                         .for_each(|tensor| buffer.pp_send(&**tensor, 1, r.call()).unwrap());
                     buffer.synchronize(r.call()).unwrap();
                 });
-                return r.meet();
+                return r.host_sync();
             }
-            r.meet();
+            r.host_sync();
             pause(50); // an abort would have been heard of by now
             for (tensor, len) in tensors.into_iter().zip(LENS) {
                 buffer.pp_recv(tensor, 0, r.call()).unwrap();
@@ -125,7 +125,7 @@ fn close_ends_a_recovery_and_a_change<B: Target>() {
                 assert_kind!(recovery.join().unwrap(), Aborted | ErrorKind::Closed);
             });
         }
-        r.meet();
+        r.host_sync();
         if r.rank == 1 {
             assert_eq!(buffer.recover().unwrap().active, [1]);
         }

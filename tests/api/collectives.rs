@@ -4,9 +4,9 @@ use half::{bf16, f16};
 use crate::harness::*;
 
 on_both_back_ends!(
-    no_value_stands_for_not_yet_arrived,
+    no_value_is_mistaken_for_an_empty_packet,
     sums_are_in_rank_order_for_every_algorithm,
-    halves_round_once_to_nearest_even,
+    f16_and_bf16_round_once_to_nearest_even,
     nan_and_negative_zero_survive,
     an_average_is_right_where_the_sum_overflows,
     shapes_that_differ_are_refused,
@@ -17,7 +17,7 @@ on_both_back_ends!(
     mapped_and_proxied_peers_mix_over_a_tiny_queue,
     more_than_eight_ranks,
     disagreements_name_both_sides,
-    symmetric_tensors_must_be_at_the_same_place,
+    symmetric_tensors_must_be_at_the_same_offset,
     a_refusal_reaches_the_other_ranks,
     pulling_from_a_proxied_peer_is_refused,
     two_streams_on_one_buffer_are_ordered,
@@ -56,7 +56,7 @@ fn same_f32(a: f32, b: f32) -> bool {
     a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())
 }
 
-fn no_value_stands_for_not_yet_arrived<B: Target>() {
+fn no_value_is_mistaken_for_an_empty_packet<B: Target>() {
     let words = [0x8000_0000u32, 0x8000_0001, 0, 0xffff_ffff];
     for len in [16, 40_000] {
         // All 16 pairs of words meet.
@@ -88,7 +88,7 @@ fn sums_are_in_rank_order_for_every_algorithm<B: Target>() {
     }
 }
 
-fn halves_round_once_to_nearest_even<B: Target>() {
+fn f16_and_bf16_round_once_to_nearest_even<B: Target>() {
     // Every value meets a neighbour and a stranger: ties, subnormals, overflow and NaN included.
     let bits = |rank: usize| {
         (0..=u16::MAX).map(move |i| [i, i.wrapping_add(1), i.wrapping_mul(40_503)][rank])
@@ -175,7 +175,7 @@ fn shapes_that_differ_are_refused<B: Target>() {
         ];
         for call in calls {
             r.finish(&buffer, call(r.call().shape(&[2, 3, 4]))).unwrap();
-            r.meet();
+            r.host_sync();
             let ours = r.call().shape([&[2, 3, 4], &[3, 2, 4]][r.rank]);
             assert_kind!(r.finish(&buffer, call(ours)), CallMismatch { .. });
             buffer.recover().unwrap();
@@ -352,7 +352,7 @@ fn disagreements_name_both_sides<B: Target>() {
     }
 }
 
-fn symmetric_tensors_must_be_at_the_same_place<B: Target>() {
+fn symmetric_tensors_must_be_at_the_same_offset<B: Target>() {
     job::<B, _>(2, |r| {
         let buffer = r.build(r.builder().collectives(1 << 16).heap(1 << 20));
         let mut tensor = buffer.alloc::<i32>(200_000).unwrap();
@@ -365,7 +365,7 @@ fn symmetric_tensors_must_be_at_the_same_place<B: Target>() {
         );
         let message = assert_kind!(r.finish(&buffer, call), CallMismatch { .. }).to_string();
         assert!(message.contains("offset 0") && message.contains("offset 400000"), "{message}");
-        r.meet();
+        r.host_sync();
         let mut expected = pattern(200_000, r.rank);
         expected[r.rank * 100_000..][..100_000].fill(-1);
         assert!(r.peek::<i32>(&buffer, &tensor, 200_000) == expected, "a peer wrote it");
@@ -434,7 +434,7 @@ fn two_streams_on_one_buffer_are_ordered<B: Target>() {
         let buffer = r.build(r.builder().collectives(1 << 20).num_sms(8));
         let mut tensors: Vec<_> =
             (0..20).map(|i| r.tensor(&pattern(LEN, 2 * i + r.rank))).collect();
-        r.meet();
+        r.host_sync();
         // The ranks change streams at different calls.
         for (i, tensor) in tensors.iter_mut().enumerate() {
             let stream = if i / (1 + r.rank) % 2 == 0 { &r.stream } else { &r.other_stream };

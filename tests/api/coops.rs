@@ -7,7 +7,7 @@ use crate::harness::*;
 use crate::moe::{HIDDEN, Layer, MAX_TOKENS, ids};
 use crate::norm::{BF16, normalise};
 use crate::pipeline::{exchange_small_for_large, pass_round_the_ring};
-use crate::sharded::{exchange, join_and_cut};
+use crate::sharded::{exchange, gather_and_scatter};
 
 fn everything<B: Target>(r: &Rank<B>, transport: Transport) {
     let builder =
@@ -27,7 +27,7 @@ fn everything<B: Target>(r: &Rank<B>, transport: Transport) {
     }
 
     for shape in [(1, &[40; 3][..], 1), (9, &[4000; 3], 1), (2, &[5, 90_000, 0], 1)] {
-        join_and_cut(r, &buffer, shape, algorithms(transport));
+        gather_and_scatter(r, &buffer, shape, algorithms(transport));
     }
     exchange(r, &buffer, |from, to| from * to * 50_000, Algorithm::Auto);
     for shape in [(3, 64), (50, 4100)] {
@@ -58,18 +58,18 @@ fn with_order(order: TeamOrder) {
 }
 
 #[test]
-fn one_team_at_a_time_in_any_order() {
+fn one_coop_at_a_time_in_any_order() {
     (0..3).map(TeamOrder::Shuffled).for_each(with_order);
 }
 
 #[test]
-fn all_teams_at_once() {
+fn all_coops_at_once() {
     with_order(TeamOrder::Concurrent);
 }
 
 /// A root waits for no peer's data, so its teams can be a lap of the workspace apart.
 #[test]
-fn a_slow_team_cannot_take_back_the_word_that_a_later_tile_is_consumed() {
+fn a_slow_coop_cannot_undo_a_later_tiles_consumed_signal() {
     const LEN: usize = 700;
     let rounds = if cfg!(feature = "unstable-tsan") { 30 } else { 3000 };
     for transport in TRANSPORTS {

@@ -33,7 +33,7 @@ fn a_graph_replays_with_new_input_a_late_rank_and_eager_calls_between() {
             let shift = capture(&r.stream, || {
                 buffer.send_recv(input, r.next(), received, r.previous(), r.call()).unwrap()
             });
-            r.meet();
+            r.host_sync();
             for replay in 0..100 {
                 buffer.copy_from_host(&pattern(len, 3 * replay + r.rank), input, r.call()).unwrap();
                 pause(u64::from(replay % 10 == r.rank));
@@ -53,7 +53,7 @@ fn a_graph_replays_with_new_input_a_late_rank_and_eager_calls_between() {
                 }
             }
             buffer.barrier_blocking(r.call()).unwrap();
-            r.meet();
+            r.host_sync();
         });
     }
 }
@@ -73,7 +73,7 @@ fn memory_of_any_allocator_works_under_capture() {
             buffer.all_reduce(&mapped, &mut pooled, ReduceOp::Min, r.call()).unwrap();
             buffer.all_reduce(&pooled, plain, ReduceOp::Max, r.call()).unwrap();
         });
-        r.meet();
+        r.host_sync();
         graph.launch().unwrap();
         assert!(r.read::<i32>(&buffer, plain, LEN) == sum_of_patterns(LEN, 0..2));
         // The raw layer recognises the pool's memory too.
@@ -81,7 +81,7 @@ fn memory_of_any_allocator_works_under_capture() {
             .all_reduce_in_place(&mut raw::<Cuda, i32>(&pooled, 0, LEN), ReduceOp::Max, r.call())
             .unwrap();
         assert!(r.read::<i32>(&buffer, &pooled, LEN) == sum_of_patterns(LEN, 0..2));
-        r.meet();
+        r.host_sync();
     });
 }
 
@@ -118,7 +118,7 @@ fn replays_that_overlap_on_a_channel_are_refused() {
                 assert_kind!(buffer.synchronize(&r.other_stream), ConcurrentUse { .. });
                 assert_kind!(buffer.synchronize(&r.stream), ConcurrentUse { .. });
             }
-            r.meet();
+            r.host_sync();
         });
     }
 }
@@ -135,10 +135,10 @@ fn the_timeout_and_the_slots_can_change_after_capture() {
         (0..10).for_each(|_| graph.launch().unwrap());
         assert_eq!(r.read::<i32>(&buffer, received, 5000), pattern(5000, peer));
         buffer.pp_set_config(19_999, 7).unwrap();
-        r.meet();
+        r.host_sync();
         graph.launch().unwrap();
         assert_kind!(buffer.synchronize(r.call()), TooLarge { bytes: 20_000, limit: 19_999, .. });
-        r.meet();
+        r.host_sync();
     });
     job::<Cuda, _>(2, |r| {
         let buffer = build(r, Transport::Auto);
@@ -149,7 +149,7 @@ fn the_timeout_and_the_slots_can_change_after_capture() {
             graph.launch().unwrap();
             assert_kind!(buffer.synchronize(r.call()), Timeout { peer: 1, .. });
         }
-        r.meet();
+        r.host_sync();
     });
 }
 
@@ -194,7 +194,7 @@ fn memset_and_memcpy_reach_a_peers_copy() {
         // SAFETY: in bounds, and the ranks take turns.
         unsafe { result::memset_d8_sync(theirs, 10 + r.rank as u8, 64) }.unwrap();
         r.backend.context().synchronize().unwrap();
-        r.meet();
+        r.host_sync();
         // SAFETY: as above.
         unsafe { result::memcpy_dtoh_sync(&mut read, theirs) }.unwrap();
         assert_eq!(read, [10 + r.rank as u8; 64]);
@@ -222,7 +222,7 @@ fn a_drop_ends_its_own_waits_and_does_not_wait_for_another_buffers() {
             assert!(start.elapsed() < Duration::from_secs(10));
             r.backend.context().synchronize().unwrap();
         }
-        r.meet();
+        r.host_sync();
     });
 }
 
@@ -231,9 +231,9 @@ fn a_drop_ends_its_own_waits_and_does_not_wait_for_another_buffers() {
 fn destroy_gives_the_memory_back() {
     job::<Cuda, _>(2, |r| {
         let free = || {
-            r.meet();
+            r.host_sync();
             let (free, _) = result::mem_get_info().unwrap();
-            r.meet();
+            r.host_sync();
             free
         };
         build(r, Transport::Auto).destroy().unwrap();
@@ -367,14 +367,16 @@ fn two_instances_of_a_large_fused_call_are_exact_or_refused() {
             // One message ahead, so that both directions are ready in the first round.
             buffer.pp_send(sent, 0, r.call()).unwrap();
             buffer.synchronize(r.call()).unwrap();
-            let mut twin = std::ptr::null_mut();
+            let mut second_instance = std::ptr::null_mut();
             // SAFETY: the graph outlives its second instance, and both write the same values.
             unsafe {
-                sys::cuGraphInstantiateWithFlags(&mut twin, graph.cu_graph(), 0).result().unwrap();
+                sys::cuGraphInstantiateWithFlags(&mut second_instance, graph.cu_graph(), 0)
+                    .result()
+                    .unwrap();
                 graph.launch().unwrap();
-                sys::cuGraphLaunch(twin, r.other_stream.cu_stream()).result().unwrap();
+                sys::cuGraphLaunch(second_instance, r.other_stream.cu_stream()).result().unwrap();
                 r.backend.context().synchronize().unwrap();
-                sys::cuGraphExecDestroy(twin).result().unwrap();
+                sys::cuGraphExecDestroy(second_instance).result().unwrap();
             }
             match buffer.status() {
                 Ok(()) => assert!(
@@ -398,7 +400,7 @@ fn moe_graphs_of_several_shapes_replay_in_any_order() {
             (capture(&r.stream, || layer.run(r, &buffer).unwrap()), layer)
         });
         let mut layers: Vec<_> = layers.collect();
-        r.meet();
+        r.host_sync();
         // Ranks must agree on the hidden size, but not on the tokens.
         for (hidden, tokens) in ids(60, 1, 2, 7).into_iter().zip(ids(60, 1, 3, r.rank)) {
             let (graph, layer) = &mut layers[(2 * tokens + hidden) as usize];
@@ -406,7 +408,7 @@ fn moe_graphs_of_several_shapes_replay_in_any_order() {
             graph.launch().unwrap();
             assert!(layer.result(r, &buffer) == layer.expected);
         }
-        r.meet();
+        r.host_sync();
     });
 }
 
@@ -417,9 +419,9 @@ fn a_placement_can_be_replaced_between_replays() {
     job::<Cuda, _>(2, |r| {
         let buffer = build(r, Transport::Auto);
         let layer = Layer::new(r, &buffer, &[0, 0, 1], (4, 1, 8));
-        let (slots, counts) = (r.tensor(&[0i32; 4]), r.tensor(&[0i32; 2]));
+        let (physical_experts, counts) = (r.tensor(&[0i32; 4]), r.tensor(&[0i32; 2]));
         let graph = capture(&r.stream, || {
-            let input = DispatchIn::new(layer.x, 8).ids(layer.ids).placement(slots);
+            let input = DispatchIn::new(layer.x, 8).ids(layer.ids).placement(physical_experts);
             buffer
                 .dispatch(
                     &layer.routing,
@@ -430,15 +432,15 @@ fn a_placement_can_be_replaced_between_replays() {
                 )
                 .unwrap();
         });
-        r.meet();
+        r.host_sync();
         for (placement, expected) in
             [([0, 1, 2, 3], [[4, 2], [0, 0]]), ([3, 0, 1, 2], [[2, 0], [0, 4]])]
         {
-            buffer.copy_from_host(&placement, slots, r.call()).unwrap();
+            buffer.copy_from_host(&placement, physical_experts, r.call()).unwrap();
             graph.launch().unwrap();
             assert_eq!(r.read::<i32>(&buffer, counts, 2), expected[r.rank]);
         }
-        r.meet();
+        r.host_sync();
     });
 }
 
@@ -451,28 +453,28 @@ fn the_other_collectives_replay_across_a_suspension() {
         job::<Cuda, _>(2, |r| {
             let buffer = build(r, transport);
             let mut whole = buffer.alloc::<i32>(2 * len).unwrap();
-            let [input, share, swapped, received] =
+            let [input, shard, swapped, received] =
                 [len, len, 2 * len, len].map(|len| r.tensor(&vec![0i32; len]));
             let [ones, residual, normed] = [(); 3].map(|()| r.tensor(&[1f32; 64]));
             let graph = capture(&r.stream, || {
                 buffer.all_gather(input, &mut whole, Along::flat(), r.call()).unwrap();
                 buffer
-                    .reduce_scatter(&whole, share, ReduceOp::Sum, Along::flat(), r.call())
+                    .reduce_scatter(&whole, shard, ReduceOp::Sum, Along::flat(), r.call())
                     .unwrap();
                 buffer.all_to_all_uneven(&whole, &[len; 2], swapped, &[len; 2], r.call()).unwrap();
-                buffer.broadcast(share, 1, r.call()).unwrap();
+                buffer.broadcast(shard, 1, r.call()).unwrap();
                 buffer.send_recv(input, r.next(), received, r.next(), r.call()).unwrap();
                 buffer
                     .all_reduce_rms_norm(ones, normed, RmsNorm::new(residual, ones, 0.0), r.call())
                     .unwrap();
             });
-            r.meet();
+            r.host_sync();
             for replay in 0..4 {
                 let ours = pattern(len, 2 * replay + r.rank);
                 buffer.copy_from_host(&ours, input, r.call()).unwrap();
                 graph.launch().unwrap();
                 assert!(
-                    r.read::<i32>(&buffer, share, len) == sum_of_patterns(len, [2 * replay + 1; 2])
+                    r.read::<i32>(&buffer, shard, len) == sum_of_patterns(len, [2 * replay + 1; 2])
                 );
                 assert!(r.read::<i32>(&buffer, swapped, 2 * len) == ours.repeat(2));
                 assert!(
@@ -499,19 +501,19 @@ fn suspend_gives_the_memory_to_the_driver() {
         let buffer = r.build(builder.heap(128 << 20));
         let _tensor = buffer.alloc::<u8>(1).unwrap();
         let free = || {
-            r.meet();
-            (result::mem_get_info().unwrap().0, r.meet()).0
+            r.host_sync();
+            (result::mem_get_info().unwrap().0, r.host_sync()).0
         };
         let (before, whole) = (free(), buffer.footprint().device_bytes);
         buffer.suspend(r.call()).unwrap();
         let (gained, kept) = (free() - before, buffer.footprint().device_bytes);
-        let sharers = buffer
+        let ranks_on_device = buffer
             .ranks()
             .into_values()
             .filter(|rank| rank.device_uuid == buffer.ranks()[&r.rank].device_uuid);
         // The state and the mailboxes, and a 32nd of the heap.
         assert!(
-            kept == (2 + 2 + 4) << 20 && gained >= sharers.count() * (whole - kept),
+            kept == (2 + 2 + 4) << 20 && gained >= ranks_on_device.count() * (whole - kept),
             "{gained} of {whole}"
         );
     });

@@ -34,7 +34,7 @@ fn build<B: Target>(r: &Rank<B>, slot_bytes: usize, transport: Transport) -> Ela
             .collectives(1 << 18)
             .transport(transport),
     );
-    r.meet();
+    r.host_sync();
     buffer
 }
 
@@ -118,7 +118,7 @@ fn a_broadcast_reaches_every_rank<B: Target>() {
                 assert!(text.unwrap() == format!("from {root}") && pending.is_done());
                 check(r, &buffer, pending.wait().unwrap(), len, root);
             }
-            r.meet();
+            r.host_sync();
             assert_kind!(buffer.broadcast_dict(None, 1, r.call()), InvalidArgument { .. });
         });
     }
@@ -161,7 +161,7 @@ fn both_send_first<B: Target>(r: &Rank<B>, transport: Transport) {
     let mut sending = buffer.isend_dict(sample(r, 50_000, r.rank), peer, r.call()).unwrap();
     pause(20);
     assert!(!sending.is_done(), "it is far larger than the window");
-    r.meet();
+    r.host_sync();
     let mut receiving = buffer.irecv_dict(peer, r.call()).unwrap();
     for _ in 0..2 {
         check(r, &buffer, sending.wait().unwrap(), 50_000, r.rank);
@@ -203,7 +203,7 @@ fn a_dropped_handle_completes_and_is_reaped<B: Target>() {
     job::<B, _>(2, |r| {
         let buffer = build(r, 1024, Transport::Auto);
         if r.rank == 1 {
-            r.meet();
+            r.host_sync();
             drop(buffer.irecv_dict(0, r.call()).unwrap());
             let dict = buffer.recv_dict(0, r.call()).unwrap();
             return assert!(
@@ -217,7 +217,7 @@ fn a_dropped_handle_completes_and_is_reaped<B: Target>() {
         }
         buffer.synchronize(r.call()).unwrap();
         assert_eq!(Arc::strong_count(&tensor), 3, "both are kept while they are needed");
-        r.meet();
+        r.host_sync();
         let start = Instant::now();
         while Arc::strong_count(&tensor) > 1 {
             assert!(start.elapsed() < Duration::from_secs(20), "they are never freed");
@@ -239,7 +239,7 @@ fn values_come_before_the_tensors<B: Target>() {
             assert!(
                 matches!(pending.get("step").unwrap(), Some(Value::Int(5))) && !pending.is_done()
             );
-            r.meet();
+            r.host_sync();
             let Some(Value::Array(x)) = pending.get("x").unwrap() else { panic!() };
             assert_eq!(r.read::<i32>(&buffer, x, 2), [7, 8]);
             assert!(pending.get("absent").unwrap().is_none());
@@ -250,7 +250,7 @@ fn values_come_before_the_tensors<B: Target>() {
             buffer.pp_recv(x, 1, r.call()).unwrap();
             let header = raw::<B, u8>(header, 0, r.read::<u64>(&buffer, length, 1)[0] as usize);
             buffer.pp_send(&header, 1, r.call()).unwrap();
-            r.meet();
+            r.host_sync();
             buffer.pp_send(x, 1, r.call()).unwrap();
         }
         buffer.barrier_blocking(r.call()).unwrap();
@@ -306,7 +306,7 @@ fn a_plain_message_is_no_dictionary<B: Target>() {
         buffer.pp_clear_error(peer, r.call()).unwrap();
         buffer.pp_recv(large, peer, r.call()).unwrap();
         buffer.barrier_blocking(r.call()).unwrap();
-        r.meet();
+        r.host_sync();
         if r.rank == 0 {
             buffer.pp_send(r.tensor(&[1u8; 40]), 1, r.call()).unwrap();
         }
@@ -321,15 +321,15 @@ fn a_sender_that_is_silent_or_gone_is_named<B: Target>() {
             if r.rank == 0 {
                 buffer.send_object(&5, 1, r.call()).unwrap();
                 let _kept = (!gone).then_some(buffer);
-                return (r.meet(), r.meet()).0;
+                return (r.host_sync(), r.host_sync()).0;
             }
-            r.meet();
+            r.host_sync();
             buffer.set_timeout(Duration::from_millis(if gone { 20_000 } else { 50 }));
             assert_eq!(buffer.recv_object::<u8>(0, r.call()), Ok(5));
             let error = buffer.recv_dict(0, r.call()).unwrap_err();
             match (gone, error.kind()) {
                 (true, ErrorKind::PeerLeft { peer: 0, .. })
-                | (false, ErrorKind::Unresponsive { peer: 0, .. }) => r.meet(),
+                | (false, ErrorKind::Unresponsive { peer: 0, .. }) => r.host_sync(),
                 _ => panic!("{error}"),
             }
         });
@@ -337,7 +337,7 @@ fn a_sender_that_is_silent_or_gone_is_named<B: Target>() {
 }
 
 #[test]
-fn couriers_probe_before_a_large_piece() {
+fn workers_await_the_slot_before_a_large_piece() {
     for transport in TRANSPORTS {
         job_on(vec![Host::new().team_order(TeamOrder::Shuffled(1)); 2], |r| {
             both_send_first(r, transport)

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use elastic_buffer::*;
 
 use crate::harness::*;
-use crate::recovery::lose;
-use crate::workload::Wiring;
+use crate::recovery::drop_and_recover;
+use crate::workload::Topology;
 
 on_both_back_ends!(
     a_peer_that_never_calls_is_named,
@@ -14,7 +14,7 @@ on_both_back_ends!(
     an_idle_receive_outlasts_the_timeout,
     abort_ends_the_waits_of_two_buffers,
     host_calls_time_out_too,
-    a_refusal_from_above_ends_the_epoch_once,
+    a_callers_refusal_ends_the_epoch_once,
     a_timeout_follows_the_chain_of_waits,
     the_history_tells_which_calls_finished,
 );
@@ -49,7 +49,7 @@ fn a_peer_that_never_calls_is_named<B: Target>() {
         job::<B, _>(3, |r| {
             let buffer = build(r, transport, Duration::from_secs(20));
             buffer.barrier_blocking(r.call()).unwrap();
-            r.meet();
+            r.host_sync();
             buffer.set_timeout(LIMIT);
             if r.rank != 1 {
                 assert_kind!(
@@ -61,9 +61,9 @@ fn a_peer_that_never_calls_is_named<B: Target>() {
                 pause(1); // the absent rank hears of it too
             }
             assert_kind!(buffer.status(), Timeout { peer: 1, .. });
-            r.meet();
+            r.host_sync();
             drop(buffer);
-            r.meet();
+            r.host_sync();
             // The device is still good.
             build(r, transport, Duration::from_secs(20)).barrier_blocking(r.call()).unwrap();
         });
@@ -120,7 +120,7 @@ fn abort_ends_the_waits_of_two_buffers<B: Target>() {
                 // Far above the true time, and far below a hang.
                 assert!(start.elapsed() < Duration::from_secs(10));
             }
-            r.meet();
+            r.host_sync();
             for buffer in &buffers {
                 assert_eq!(
                     assert_kind!(buffer.barrier_blocking(r.call()), Aborted).rank(),
@@ -137,7 +137,7 @@ fn host_calls_time_out_too<B: Target>() {
         if r.rank == 0 {
             assert_kind!(buffer.alloc::<u8>(1), Unresponsive { peer: 1, .. });
         }
-        r.meet();
+        r.host_sync();
     });
     job::<B, _>(2, |r| {
         let buffer = build(r, Transport::Auto, Duration::from_secs(20));
@@ -151,7 +151,7 @@ fn host_calls_time_out_too<B: Target>() {
     });
 }
 
-fn a_refusal_from_above_ends_the_epoch_once<B: Target>() {
+fn a_callers_refusal_ends_the_epoch_once<B: Target>() {
     job::<B, _>(2, |r| {
         let buffer = build(r, Transport::Auto, Duration::from_secs(20));
         if r.rank == 1 {
@@ -168,10 +168,10 @@ fn a_refusal_from_above_ends_the_epoch_once<B: Target>() {
 
 fn a_timeout_follows_the_chain_of_waits<B: Target>() {
     job::<B, _>(4, |r| {
-        let buffer = Wiring::Mapped.found(r);
+        let buffer = Topology::Mapped.init(r);
         buffer.barrier_blocking(r.call()).unwrap();
         let tensor = r.tensor(&[0]);
-        r.meet();
+        r.host_sync();
         buffer.set_timeout(Duration::from_millis(if r.rank == 0 { 1500 } else { 3000 }));
         if r.rank < 3 {
             let error = r.finish(&buffer, buffer.pp_recv(tensor, r.next(), r.call()));
@@ -179,15 +179,15 @@ fn a_timeout_follows_the_chain_of_waits<B: Target>() {
             let end = "rank 2 is waiting for rank 3 in pp_recv number 0; rank 3 is in no wait, after 1 collectives";
             assert!(error.ends_with(end), "{error}");
         }
-        r.meet();
+        r.host_sync();
     });
 }
 
 fn the_history_tells_which_calls_finished<B: Target>() {
     job::<B, _>(2, |r| {
-        let buffer = Wiring::Mapped.found(r);
+        let buffer = Topology::Mapped.init(r);
         (0..300).try_for_each(|_| buffer.barrier(r.call())).unwrap();
-        let Some((buffer, _)) = lose(r, buffer, &[1]) else { return };
+        let Some((buffer, _)) = drop_and_recover(r, buffer, &[1]) else { return };
         let history = buffer.history();
         let last =
             Vec::from_iter(history[253..].iter().map(|call| (call.name, call.epoch, call.state)));

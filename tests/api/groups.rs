@@ -75,7 +75,7 @@ fn two_by_two<B: Target>(r: &Rank<B>) -> [ElasticBuffer<B>; 2] {
 fn in_turns<B: Target, T>(r: &Rank<B>, turn: usize, build: impl Fn() -> T) -> T {
     let built = [0, 1].map(|now| {
         let built = (now == turn).then(&build);
-        r.meet();
+        r.host_sync();
         built
     });
     built.into_iter().flatten().next().unwrap()
@@ -96,7 +96,7 @@ fn two_by_two_ranks_reduce_and_pass_on<B: Target>() {
             let salts = [2 * step, 2 * step + 1].repeat(1 + pp.rank());
             assert!(r.read::<i32>(&tp, hidden, 5000) == sum_of_patterns(5000, salts));
         }
-        r.meet();
+        r.host_sync();
     });
 }
 
@@ -136,7 +136,7 @@ fn replicated_tensors_go_as_slices_and_others_whole<B: Target>() {
             assert!(read("own") == own(tp.rank()));
         }
         pp.synchronize(r.call()).unwrap();
-        r.meet();
+        r.host_sync();
     });
 }
 
@@ -144,14 +144,14 @@ fn a_gather_that_lacks_a_rank_is_an_error_unless_allowed<B: Target>() {
     job::<B, _>(4, |r| {
         let [tp, pp] = two_by_two(r);
         let is_sender = pp.rank() == 0;
-        r.meet();
+        r.host_sync();
         let tp = (is_sender || tp.rank() == 0).then_some(tp);
         let tp = tp.as_ref().filter(|tp| tp.rank() == 0);
-        r.meet();
+        r.host_sync();
         if let Some(tp) = tp.filter(|_| !is_sender) {
             assert_eq!(tp.recover().unwrap().active, [0]);
         }
-        r.meet();
+        r.host_sync();
         if let Some(tp) = tp.filter(|_| is_sender) {
             let mut dict = Dict::from_iter([("x", r.array(&[1; 8], &[8]))]);
             dict.set_replicated("x", tp).unwrap();
@@ -171,7 +171,7 @@ fn a_gather_that_lacks_a_rank_is_an_error_unless_allowed<B: Target>() {
                 );
             }
         }
-        r.meet();
+        r.host_sync();
     });
 }
 
@@ -191,6 +191,6 @@ fn slices_without_their_group_are_an_error<B: Target>() {
             let error = assert_kind!(pp.recv_dict(0, r.call()), BadMessage { .. });
             assert!(error.to_string().contains("gather_over"), "{error}");
         }
-        r.meet();
+        r.host_sync();
     });
 }

@@ -208,7 +208,7 @@ impl<B: Target> Rank<B> {
     }
 
     /// Waits for the other ranks' threads, not for their streams.
-    pub fn meet(&self) {
+    pub fn host_sync(&self) {
         self.group.all_gather(&[]).unwrap();
     }
 
@@ -278,18 +278,18 @@ pub fn sum_of_patterns(len: usize, salts: impl IntoIterator<Item = usize>) -> Ve
 }
 
 pub fn job<B: Target, T: Send>(num_ranks: usize, body: impl Fn(&Rank<B>) -> T + Sync) -> Vec<T> {
-    let _alone = take_turn::<B>();
+    let _alone = lock_gpu::<B>();
     job_on(B::for_ranks(num_ranks), body)
 }
 
 /// Each rank has mappings of its own, as a process does.
-pub fn job_apart<B: Target>(num_ranks: usize, body: impl Fn(&Rank<B>) + Sync) {
-    let _alone = take_turn::<B>();
+pub fn job_with_own_mappings<B: Target>(num_ranks: usize, body: impl Fn(&Rank<B>) + Sync) {
+    let _alone = lock_gpu::<B>();
     job_on((0..num_ranks).map(|rank| B::for_ranks(rank + 1).remove(rank)).collect(), body);
 }
 
 /// On a GPU, one job's set-up would wait for another's kernels.
-fn take_turn<B: Target>() -> impl Sized {
+fn lock_gpu<B: Target>() -> impl Sized {
     static GPU: Mutex<()> = Mutex::new(());
     std::any::type_name::<B>().ends_with("Cuda").then(|| GPU.lock())
 }
@@ -304,7 +304,7 @@ pub fn job_on<B: Target, T: Send>(backends: Vec<B>, body: impl Fn(&Rank<B>) -> T
             .unwrap();
         let rank = Rank { rank, group, backend, stream, other_stream, arena, used: Cell::new(0) };
         let result = body(&rank);
-        rank.meet();
+        rank.host_sync();
         B::free_arena(arena);
         result
     };

@@ -23,24 +23,25 @@ fn end_capture(r: &Rank<Cuda>) -> Option<cudarc::driver::CudaGraph> {
 fn a_slice_read_on_two_streams_is_freed_after_both() {
     for as_view in [false, true] {
         job::<Cuda, _>(1, |r| {
-            let [buffer, gate] = [(); 2].map(|()| r.build(builder(r)));
-            let [home, third] = [(); 2].map(|()| r.backend.context().new_stream().unwrap());
-            let [token, key, into] = [1, 1, LEN].map(|len| r.tensor(&vec![0; len]));
-            let (token, key) = (&mut raw::<Cuda, i32>(token, 0, 1), raw::<Cuda, i32>(key, 0, 1));
-            let slice = home.clone_htod(&pattern(LEN, 1)).unwrap();
-            home.synchronize().unwrap();
+            let [buffer, blocker] = [(); 2].map(|()| r.build(builder(r)));
+            let [alloc_stream, third] = [(); 2].map(|()| r.backend.context().new_stream().unwrap());
+            let [token, release, into] = [1, 1, LEN].map(|len| r.tensor(&vec![0; len]));
+            let (token, release) =
+                (&mut raw::<Cuda, i32>(token, 0, 1), raw::<Cuda, i32>(release, 0, 1));
+            let slice = alloc_stream.clone_htod(&pattern(LEN, 1)).unwrap();
+            alloc_stream.synchronize().unwrap();
 
             // The first reader is held up, and the second is not.
-            gate.pp_recv(token, 0, r.call()).unwrap();
+            blocker.pp_recv(token, 0, r.call()).unwrap();
             match as_view {
                 true => buffer.pp_send(&slice.as_view(), 0, r.call()).unwrap(),
                 false => buffer.pp_send(&slice, 0, r.call()).unwrap(),
             }
             drop(r.other_stream.clone_dtod(&slice).unwrap());
             drop(slice);
-            let _in_its_place = home.alloc_zeros::<i32>(LEN).unwrap();
+            let _reused = alloc_stream.alloc_zeros::<i32>(LEN).unwrap();
             pause(50);
-            gate.pp_send(&key, 0, &third).unwrap();
+            blocker.pp_send(&release, 0, &third).unwrap();
             buffer.pp_recv(into, 0, r.call()).unwrap();
             assert!(r.read::<i32>(&buffer, into, LEN) == pattern(LEN, 1));
         });
@@ -83,21 +84,21 @@ fn a_buffer_dropped_during_a_capture_does_not_spoil_it() {
             old.all_reduce_in_place(&mut symmetric, ReduceOp::Max, r.call()).unwrap();
             old.broadcast_object(Some(&1), 0, r.call()).unwrap();
             old.synchronize(r.call()).unwrap();
-            r.meet();
+            r.host_sync();
             // Rank 0's mode restricts every thread, so rank 1 can make its graph only after it.
             let mode = [CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_RELAXED][r.rank];
             r.stream.begin_capture(mode).unwrap();
-            r.meet();
+            r.host_sync();
             drop((old, symmetric));
             buffer.all_reduce_in_place(tensor, ReduceOp::Sum, r.call()).unwrap();
-            r.meet();
+            r.host_sync();
             let first = (r.rank == 0).then(|| end_capture(r));
-            r.meet();
+            r.host_sync();
             let graph = first.unwrap_or_else(|| end_capture(r)).expect("the capture is spoilt");
-            r.meet();
+            r.host_sync();
             graph.launch().unwrap();
             assert!(r.read::<i32>(&buffer, tensor, LEN) == sum_of_patterns(LEN, 0..2));
-            r.meet();
+            r.host_sync();
         });
     }
 }

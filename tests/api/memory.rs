@@ -8,7 +8,7 @@ on_both_back_ends!(
     the_heap_is_reused_once_all_ranks_have_freed,
     a_peers_copy_is_reached_by_its_address,
     a_symmetric_tensor_outlives_its_buffer,
-    a_freed_place_waits_for_the_buffer_that_borrowed_it,
+    a_freed_heap_range_waits_for_the_buffer_that_borrowed_it,
     the_moes_bytes_are_known_without_a_group,
 );
 
@@ -42,7 +42,7 @@ fn too_little_memory_fails_on_all_ranks<B: Target>() {
             r.builder().pipeline(pipeline).build(r.backend.clone()),
             OutOfMemory { .. }
         );
-        r.meet();
+        r.host_sync();
         r.build(r.builder()).barrier_blocking(r.call()).unwrap();
         error
     });
@@ -125,7 +125,7 @@ const _: fn() = || {
     shared::<(Group, ElasticBuffer<Cuda>, Symmetric<f32, Cuda>, SendSlot<'_, f32, Host>, Error)>();
 };
 
-fn a_freed_place_waits_for_the_buffer_that_borrowed_it<B: Target>() {
+fn a_freed_heap_range_waits_for_the_buffer_that_borrowed_it<B: Target>() {
     job::<B, _>(2, |r| {
         let borrower = r.build(r.builder().pipeline(Pipeline::new(1024, 1)));
         let alone = r.group.split(r.rank, 0).unwrap();
@@ -133,7 +133,7 @@ fn a_freed_place_waits_for_the_buffer_that_borrowed_it<B: Target>() {
             (r.build(ElasticBuffer::builder(&alone).heap(1024)), r.tensor(&[7u8]));
         for suspends in [false, true] {
             let mut tensor = owner.alloc::<u8>(1).unwrap();
-            r.meet();
+            r.host_sync();
             if r.rank == 1 {
                 pause(100);
                 borrower.pp_send(message, 0, r.call()).unwrap();
@@ -144,7 +144,7 @@ fn a_freed_place_waits_for_the_buffer_that_borrowed_it<B: Target>() {
                     .unwrap();
                 assert_eq!(borrower.completed(Channel::RecvFrom(1)), Ok(1 + u64::from(suspends)));
             }
-            r.meet();
+            r.host_sync();
         }
     });
 }

@@ -34,22 +34,22 @@ pub fn ids(tokens: usize, top_k: usize, experts: usize, salt: usize) -> Vec<i32>
         .collect()
 }
 
-type Kept<B, T> = &'static mut <B as Target>::Tensor<T>;
+type Leaked<B, T> = &'static mut <B as Target>::Tensor<T>;
 
 /// An MoE layer whose experts change nothing, so each token comes back times its weights' sum.
 /// All its numbers are small integers, which are exact.
 pub struct Layer<B: Target> {
     pub routing: Routing,
     pub hidden: usize,
-    pub handle: Kept<B, i32>,
-    pub x: Kept<B, f32>,
-    pub ids: Kept<B, i32>,
-    pub weights: Kept<B, f32>,
-    pub rows: Kept<B, f32>,
-    pub row_ids: Kept<B, i32>,
-    pub row_weights: Kept<B, f32>,
-    pub y: Kept<B, f32>,
-    pub room: usize,
+    pub handle: Leaked<B, i32>,
+    pub x: Leaked<B, f32>,
+    pub ids: Leaked<B, i32>,
+    pub weights: Leaked<B, f32>,
+    pub rows: Leaked<B, f32>,
+    pub row_ids: Leaked<B, i32>,
+    pub row_weights: Leaked<B, f32>,
+    pub y: Leaked<B, f32>,
+    pub max_rows: usize,
     pub expected: Vec<f32>,
 }
 
@@ -62,7 +62,7 @@ impl<B: Target> Layer<B> {
     ) -> Self {
         let tokens = ids.len() / top_k;
         let routing = Routing::new(tokens, experts, top_k).grouped(2);
-        let room = buffer.moe_max_rows(&routing).unwrap().min(4000);
+        let max_rows = buffer.moe_max_rows(&routing).unwrap().min(4000);
         let x: Vec<_> = (0..tokens * hidden).map(|i| ((i * 7 + r.rank) % 251) as f32).collect();
         let weights: Vec<_> = (0..ids.len()).map(|i| (i % 5 + 1) as f32).collect();
         let factor = |token: usize| {
@@ -77,12 +77,12 @@ impl<B: Target> Layer<B> {
             x: r.tensor(&x),
             ids: r.tensor(ids),
             weights: r.tensor(&weights),
-            rows: r.tensor(&vec![f32::NAN; room * hidden]),
-            row_ids: r.tensor(&vec![1; room]),
-            row_weights: r.tensor(&vec![f32::NAN; room]),
+            rows: r.tensor(&vec![f32::NAN; max_rows * hidden]),
+            row_ids: r.tensor(&vec![1; max_rows]),
+            row_weights: r.tensor(&vec![f32::NAN; max_rows]),
             routing,
             hidden,
-            room,
+            max_rows,
         }
     }
 
@@ -247,11 +247,11 @@ fn a_routing_gives_the_same_bytes_whoever_is_late<B: Target>() {
             pause(delay as u64);
             layer.check(r, &buffer);
             let rows: Vec<_> = r
-                .read::<f32>(&buffer, layer.rows, layer.room * HIDDEN)
+                .read::<f32>(&buffer, layer.rows, layer.max_rows * HIDDEN)
                 .iter()
                 .map(|x| x.to_bits())
                 .collect();
-            outputs.insert((rows, r.read::<i32>(&buffer, layer.row_ids, layer.room)));
+            outputs.insert((rows, r.read::<i32>(&buffer, layer.row_ids, layer.max_rows)));
         }
         assert_eq!(outputs.len(), 1);
     });
@@ -352,7 +352,7 @@ fn shared_slabs_halve_the_memory_and_take_turns<B: Target>() {
             let mut layers = [5, MAX_TOKENS]
                 .map(|tokens| Layer::new(r, &buffer, &ids(tokens, 2, 6, r.rank), (6, 2, HIDDEN)));
             layers.iter_mut().for_each(|layer| layer.check(r, &buffer));
-            r.meet();
+            r.host_sync();
 
             let [first, second] = &mut layers;
             let outcome = first

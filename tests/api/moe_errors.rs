@@ -11,7 +11,7 @@ on_both_back_ends!(
     one_token_over_capacity_releases_the_peers,
     an_output_that_is_too_small_is_an_error,
     mistakes_on_one_rank_are_named_on_all,
-    a_scribbled_handle_stays_in_bounds,
+    a_corrupt_handle_stays_in_bounds,
     a_rank_that_never_dispatches_is_named,
     an_empty_symmetric_output_is_still_symmetric,
 );
@@ -19,7 +19,7 @@ on_both_back_ends!(
 const SHAPE: (usize, usize, usize) = (6, 2, HIDDEN);
 
 /// The error that ends the buffer, which a rank that is itself done may hear of a little later.
-fn ending<B: Target>(r: &Rank<B>, buffer: &ElasticBuffer<B>, call: Result<()>) -> Result<()> {
+fn final_error<B: Target>(r: &Rank<B>, buffer: &ElasticBuffer<B>, call: Result<()>) -> Result<()> {
     r.finish(buffer, call).and_then(|()| buffer.barrier_blocking(r.call()))
 }
 
@@ -36,7 +36,7 @@ fn a_bad_id_names_its_token_and_releases_the_peers<B: Target>() {
                 .counts(counts)
                 .offsets(offsets);
             // Rank 1 comes last, so that the others' calls are accepted.
-            r.meet();
+            r.host_sync();
             pause(if r.rank == 1 { 200 } else { 0 });
             let call = buffer.dispatch(
                 &layer.routing,
@@ -52,7 +52,10 @@ fn a_bad_id_names_its_token_and_releases_the_peers<B: Target>() {
                     (r.peek::<i32>(&buffer, counts, 2), r.peek::<i32>(&buffer, offsets, 3)),
                     (vec![0; 2], vec![0; 3])
                 );
-                assert!(r.peek::<i32>(&buffer, layer.row_ids, layer.room) == vec![-1; layer.room]);
+                assert!(
+                    r.peek::<i32>(&buffer, layer.row_ids, layer.max_rows)
+                        == vec![-1; layer.max_rows]
+                );
             }
         });
     }
@@ -89,13 +92,13 @@ fn an_output_that_is_too_small_is_an_error<B: Target>() {
             );
             let call = buffer.dispatch(&routing, layer.handle, input, output, r.call());
             assert_kind!(
-                ending(r, &buffer, call),
+                final_error(r, &buffer, call),
                 TooFewRows { operation: Operation::Dispatch, peer: 1, rows: 20, room: 19, .. }
             );
-            r.meet();
+            r.host_sync();
             let found = r.peek::<f32>(&buffer, &whole, 20 * HIDDEN);
-            let (room, beyond) = found.split_at(19 * HIDDEN);
-            assert!(beyond == [7.0; HIDDEN] && (r.rank == 0 || room.iter().all(|x| x.is_nan())));
+            let (within, beyond) = found.split_at(19 * HIDDEN);
+            assert!(beyond == [7.0; HIDDEN] && (r.rank == 0 || within.iter().all(|x| x.is_nan())));
         });
     }
 }
@@ -156,13 +159,13 @@ fn mistakes_on_one_rank_are_named_on_all<B: Target>() {
             let mut layer = Layer::new(r, &buffer, &[0, 1, 2, 3, 4, 5, 0, 5], SHAPE);
             let call =
                 if r.rank == 1 { mistake(r, &buffer, &mut layer) } else { layer.run(r, &buffer) };
-            let message = ending(r, &buffer, call).unwrap_err().to_string();
+            let message = final_error(r, &buffer, call).unwrap_err().to_string();
             assert!(message.contains(cause), "{cause}: {message}");
         });
     }
 }
 
-fn a_scribbled_handle_stays_in_bounds<B: Target>() {
+fn a_corrupt_handle_stays_in_bounds<B: Target>() {
     for salt in 0..8 {
         job::<B, _>(2, |r| {
             let buffer = build(r, Transport::Auto);
@@ -176,7 +179,7 @@ fn a_scribbled_handle_stays_in_bounds<B: Target>() {
             buffer.copy_from_host(&words, layer.handle, r.call()).unwrap();
             let guarded = r.tensor(&[7f32; 3 * 100 * HIDDEN]);
             let mut rows = raw::<B, f32>(guarded, 100 * HIDDEN, 100 * HIDDEN);
-            r.meet();
+            r.host_sync();
             let call = match salt % 2 {
                 0 => layer.combine_send(r, &buffer).and_then(|()| layer.combine_recv(r, &buffer)),
                 _ => buffer.dispatch(
@@ -188,7 +191,7 @@ fn a_scribbled_handle_stays_in_bounds<B: Target>() {
                 ),
             };
             assert_kind!(
-                ending(r, &buffer, call),
+                final_error(r, &buffer, call),
                 InvalidArgument { .. } | ErrorKind::TooFewRows { .. }
             );
             let after = r.peek::<f32>(&buffer, guarded, 300 * HIDDEN);
@@ -202,7 +205,7 @@ fn a_rank_that_never_dispatches_is_named<B: Target>() {
         let buffer = build(r, Transport::Auto);
         let mut layer = Layer::new(r, &buffer, &[0, 5], SHAPE);
         layer.check(r, &buffer);
-        r.meet();
+        r.host_sync();
         buffer.set_timeout(Duration::from_millis(200));
         if r.rank != 1 {
             let call = layer.dispatch(r, &buffer);
@@ -211,7 +214,7 @@ fn a_rank_that_never_dispatches_is_named<B: Target>() {
                 Timeout { operation: Operation::Dispatch, sequence: 1, peer: 1, .. }
             );
         }
-        r.meet();
+        r.host_sync();
     });
 }
 

@@ -9,9 +9,9 @@ use half::bf16;
 use crate::harness::*;
 
 on_both_back_ends!(
-    an_all_reduce_leaves_each_host_as_little_as_it_can,
+    an_all_reduce_sends_the_fewest_bytes_between_hosts,
     only_fast_sums_round_within_a_host,
-    an_average_by_host_does_not_overflow,
+    a_hierarchical_average_does_not_overflow,
     a_token_crosses_to_a_host_once_and_comes_back_once,
     what_was_sent_arrives_after_its_sender_has_gone,
 );
@@ -26,7 +26,7 @@ fn sent<B: Target>(r: &Rank<B>, buffer: &ElasticBuffer<B>) -> u64 {
     (0..buffer.num_ranks()).map(|peer| buffer.proxied_bytes(peer)).sum()
 }
 
-fn an_all_reduce_leaves_each_host_as_little_as_it_can<B: Target>() {
+fn an_all_reduce_sends_the_fewest_bytes_between_hosts<B: Target>() {
     const LEN: usize = 360_000;
     for (hosts, count) in [("aaaabbbb", 2), ("abcabc", 3), ("aabab", 2), ("abbb", 2)] {
         let n = hosts.len();
@@ -66,7 +66,7 @@ fn an_all_reduce_leaves_each_host_as_little_as_it_can<B: Target>() {
     }
 }
 
-fn an_average_by_host_does_not_overflow<B: Target>() {
+fn a_hierarchical_average_does_not_overflow<B: Target>() {
     const LEN: usize = 200_000;
     job::<B, _>(5, |r| {
         let buffer = r.build(on_hosts(r, "aaabb").collectives(1 << 20));

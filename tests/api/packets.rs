@@ -37,16 +37,16 @@ fn packets_are_exact_for_any_number_of_ranks<B: Target>() {
 
 /// A packet's flag is the low 31 bits of its message's number.
 #[test]
-fn old_packets_are_gone_long_before_their_flag_comes_round() {
+fn old_packets_are_cleared_long_before_their_flag_wraps() {
     // Enough for the writer to scrub the one line of each slot, on the host and with this window.
     const QUIET: u64 = 65_536;
     job::<Host, _>(2, |r| {
         let buffer = r.build(r.builder().pipeline(Pipeline::new(64, 64)));
         let (peer, none) = (r.next(), r.tensor(&[0i32; 0]));
         let first_packets = || {
-            r.meet();
+            r.host_sync();
             let count = buffer.count_packets(0).unwrap().0;
-            r.meet();
+            r.host_sync();
             count
         };
         buffer.send_recv(&[1i32; 8], peer, &mut [0i32; 8], peer, r.call()).unwrap();
@@ -58,9 +58,9 @@ fn old_packets_are_gone_long_before_their_flag_comes_round() {
 
 fn assert_banks_are_clear<B: Target>(r: &Rank<B>, buffer: &ElasticBuffer<B>) {
     buffer.synchronize(r.call()).unwrap();
-    r.meet();
+    r.host_sync();
     assert_eq!(buffer.count_packets(0).unwrap().1, 0);
-    r.meet();
+    r.host_sync();
 }
 
 fn data_that_equals_the_sentinel_arrives<B: Target>() {

@@ -7,7 +7,7 @@ use crate::harness::*;
 on_both_back_ends!(
     rings_of_any_size_keep_their_order,
     a_send_does_not_wait_and_frees_its_source,
-    a_full_window_holds_the_sender_back,
+    a_sender_waits_at_max_inflight,
     send_recv_takes_whichever_half_is_ready,
     a_wrong_size_names_both_and_loses_nothing,
     a_receive_can_ask_for_the_true_length,
@@ -25,8 +25,8 @@ on_both_back_ends!(
 /// A message that one team moves, and one that takes the whole budget.
 const LENS: [usize; 2] = [100, 30_001];
 
-fn ring<B: Target>(r: &Rank<B>, transport: Transport, window: usize) -> ElasticBuffer<B> {
-    r.build(r.builder().pipeline(Pipeline::new(4 * LENS[1], window)).transport(transport))
+fn ring<B: Target>(r: &Rank<B>, transport: Transport, max_inflight: usize) -> ElasticBuffer<B> {
+    r.build(r.builder().pipeline(Pipeline::new(4 * LENS[1], max_inflight)).transport(transport))
 }
 
 fn each_route_and_size<B: Target>(
@@ -37,7 +37,7 @@ fn each_route_and_size<B: Target>(
         job::<B, _>(num_ranks, |r| {
             LENS.into_iter().for_each(|len| {
                 body(r, transport, len);
-                r.meet();
+                r.host_sync();
             })
         });
     }
@@ -62,12 +62,12 @@ pub fn pass_round_the_ring<B: Target>(
     r: &Rank<B>,
     buffer: &ElasticBuffer<B>,
     len: usize,
-    window: usize,
+    max_inflight: usize,
     laps: usize,
 ) {
-    for first in (0..laps).map(|lap| lap * window) {
-        (first..first + window).for_each(|i| send(r, buffer, len, 64 * i + r.rank, r.next()));
-        (first..first + window)
+    for first in (0..laps).map(|lap| lap * max_inflight) {
+        (first..first + max_inflight).for_each(|i| send(r, buffer, len, 64 * i + r.rank, r.next()));
+        (first..first + max_inflight)
             .for_each(|i| expect(r, buffer, len, 64 * i + r.previous(), r.previous()));
     }
 }
@@ -90,14 +90,14 @@ fn a_send_does_not_wait_and_frees_its_source<B: Target>() {
             buffer.pp_send(source, 1, r.call()).unwrap();
             buffer.copy_from_host(&pattern(len, 3), source, r.call()).unwrap();
         }
-        r.meet();
+        r.host_sync();
         if r.rank == 1 {
             [1, 2].into_iter().for_each(|salt| expect(r, &buffer, len, salt, 0));
         }
     });
 }
 
-fn a_full_window_holds_the_sender_back<B: Target>() {
+fn a_sender_waits_at_max_inflight<B: Target>() {
     each_route_and_size::<B>(2, |r, transport, len| {
         let (buffer, peer) = (ring(r, transport, 2), r.next());
         let extra = r.tensor(&pattern(len, 4));
@@ -112,7 +112,7 @@ fn a_full_window_holds_the_sender_back<B: Target>() {
                 pause(50);
                 assert_eq!(buffer.completed(Channel::SendTo(1)), Ok(2));
             }
-            r.meet();
+            r.host_sync();
             (0..2).for_each(|i| expect(r, &buffer, len, 2 * i + peer, peer));
             if r.rank == 1 {
                 expect(r, &buffer, len, 4, 0);
@@ -248,9 +248,9 @@ fn set_config_divides_the_same_bytes_anew<B: Target>() {
         job::<B, _>(3, |r| {
             let buffer =
                 r.build(r.builder().pipeline(Pipeline::new(1 << 16, 3)).transport(transport));
-            for (bytes, window) in [(1 << 16, 3), (3 << 16, 1), (1 << 12, 48), (1 << 15, 5)] {
-                buffer.pp_set_config(bytes, window).unwrap();
-                pass_round_the_ring(r, &buffer, bytes / 4, window, 2);
+            for (bytes, max_inflight) in [(1 << 16, 3), (3 << 16, 1), (1 << 12, 48), (1 << 15, 5)] {
+                buffer.pp_set_config(bytes, max_inflight).unwrap();
+                pass_round_the_ring(r, &buffer, bytes / 4, max_inflight, 2);
                 assert_kind!(
                     buffer.pp_send(r.tensor(&vec![0u8; bytes + 1]), r.next(), r.call()),
                     TooLarge { .. }
@@ -358,9 +358,9 @@ fn messages_outlive_their_sender<B: Target>() {
         if r.rank == 0 {
             send(r, &buffer, len, 1, 1);
             buffer.destroy().unwrap();
-            return r.meet();
+            return r.host_sync();
         }
-        r.meet();
+        r.host_sync();
         buffer.set_timeout(Duration::MAX);
         expect(r, &buffer, len, 1, 0);
         let call = buffer.pp_recv(r.tensor(&vec![0i32; len]), 0, r.call());
@@ -372,9 +372,9 @@ fn small_messages_of_any_length_and_alignment_are_exact<B: Target>() {
     // Round each limit of packets, on the host and on a GPU, and round a thread's batches.
     let lens = [0, 1, 7, 8, 9, 63, 64, 65, 255, 264, 2048, 2055, 4104, 16_383, 16_384, 16_385];
     // With the wide window, few of them fit in a slot of packets.
-    for window in [2, 1000] {
+    for max_inflight in [2, 1000] {
         job::<B, _>(3, |r| {
-            let buffer = r.build(r.builder().pipeline(Pipeline::new(16_385, window)));
+            let buffer = r.build(r.builder().pipeline(Pipeline::new(16_385, max_inflight)));
             for (len, skews) in
                 lens.into_iter().flat_map(|len| [[8, 8], [3, 8], [8, 5]].map(|skews| (len, skews)))
             {

@@ -7,7 +7,7 @@ use elastic_buffer::*;
 
 use crate::harness::*;
 use crate::moe::{HIDDEN, Layer, ids};
-use crate::workload::{Wiring, Workload};
+use crate::workload::{Topology, Workload};
 
 on_both_back_ends!(
     every_collective_that_fails_or_is_skipped_poisons_its_output,
@@ -23,40 +23,40 @@ const LONG: Duration = Duration::from_secs(20);
 /// Rank 0 runs `alone` while the others make no call, so that its first wait fails. Then all
 /// recover.
 pub fn fail_alone<B: Target>(r: &Rank<B>, buffer: &ElasticBuffer<B>, alone: impl FnOnce()) {
-    r.meet();
+    r.host_sync();
     if r.rank == 0 {
         buffer.set_timeout(BRIEF);
         alone();
         assert_kind!(buffer.synchronize(r.call()), Timeout { .. });
         buffer.set_timeout(LONG);
     }
-    r.meet();
+    r.host_sync();
     buffer.recover().unwrap();
 }
 
 fn every_collective_that_fails_or_is_skipped_poisons_its_output<B: Target>() {
-    for (wiring, num_ranks) in [(Wiring::Mapped, 2), (Wiring::Hosts, 3)] {
+    for (topology, num_ranks) in [(Topology::Mapped, 2), (Topology::Hosts, 3)] {
         job::<B, _>(num_ranks, |r| {
-            let buffer = wiring.found(r);
-            Workload::new(r, &buffer, wiring, false).fail(&buffer);
+            let buffer = topology.init(r);
+            Workload::new(r, &buffer, topology, false).fail(&buffer);
         });
     }
 }
 
 #[test]
-fn poison_does_not_depend_on_the_order_of_teams() {
+fn poison_does_not_depend_on_the_order_of_coops() {
     for order in [TeamOrder::Shuffled(1), TeamOrder::Concurrent] {
         job_on(vec![Host::new().team_order(order); 2], |r| {
-            let buffer = r.build_for_graphs(Wiring::Mapped.configure(r.builder(), 0).num_sms(3));
-            Workload::new(r, &buffer, Wiring::Mapped, false).fail(&buffer);
+            let buffer = r.build_for_graphs(Topology::Mapped.configure(r.builder(), 0).num_sms(3));
+            Workload::new(r, &buffer, Topology::Mapped, false).fail(&buffer);
         });
     }
 }
 
 fn a_receive_that_fails_or_is_skipped_poisons_its_tensor<B: Target>() {
-    for wiring in [Wiring::Mapped, Wiring::Proxy] {
+    for topology in [Topology::Mapped, Topology::Proxy] {
         job::<B, _>(2, |r| {
-            let buffer = wiring.found(r);
+            let buffer = topology.init(r);
             for (len, form) in [1, 4099, 30_001].into_iter().flat_map(|l| [(l, 0), (l, 1), (l, 2)])
             {
                 let (framed, length) = (r.tensor(&vec![7u8; len + 2]), r.tensor(&[9u64]));
@@ -102,18 +102,19 @@ fn a_failed_dispatch_poisons_all_but_its_counts<B: Target>() {
         let layer = Layer::new(r, &buffer, &ids(9, 2, 4, r.rank), (4, 2, HIDDEN));
         fail_alone(r, &buffer, || {
             for _ in 0..2 {
-                let room = layer.room;
-                let [rows, weights] = [room * HIDDEN, room].map(|len| r.tensor(&vec![7f32; len]));
-                let [row_ids, sources] = [room; 2].map(|len| r.tensor(&vec![7; len]));
+                let max_rows = layer.max_rows;
+                let [rows, weights] =
+                    [max_rows * HIDDEN, max_rows].map(|len| r.tensor(&vec![7f32; len]));
+                let [row_ids, sources] = [max_rows; 2].map(|len| r.tensor(&vec![7; len]));
                 let [counts, offsets, absent] = [2, 3, 1].map(|len| r.tensor(&vec![7; len]));
                 let input = DispatchIn::new(layer.x, HIDDEN).ids(layer.ids).weights(layer.weights);
                 let output = DispatchOut::new(rows, HIDDEN).weights(weights).ids(row_ids);
                 let output = output.sources(sources).counts(counts).offsets(offsets).absent(absent);
                 let _ = buffer.dispatch(&layer.routing, layer.handle, input, output, r.call());
-                for (floats, len) in [(rows, room * HIDDEN), (weights, room)] {
+                for (floats, len) in [(rows, max_rows * HIDDEN), (weights, max_rows)] {
                     assert!(r.peek::<f32>(&buffer, floats, len).iter().all(|x| x.to_bits() == !0));
                 }
-                let words = [(row_ids, room, -1), (sources, room, -1), (counts, 2, 0)];
+                let words = [(row_ids, max_rows, -1), (sources, max_rows, -1), (counts, 2, 0)];
                 for (words, len, value) in
                     words.into_iter().chain([(offsets, 3, 0), (absent, 1, 0)])
                 {
@@ -132,7 +133,7 @@ fn slot_memory(address: *const i32) -> RawTensor {
 
 fn a_named_slot_never_shows_the_last_message_again<B: Target>() {
     job::<B, _>(2, |r| {
-        let buffer = Wiring::Mapped.found(r);
+        let buffer = Topology::Mapped.init(r);
         let mut memory = None;
         let graph = B::capture(&r.stream, || {
             let slot = buffer.pp_wait::<i32>(0, 4, r.next(), r.call()).unwrap();
@@ -153,14 +154,14 @@ fn a_named_slot_never_shows_the_last_message_again<B: Target>() {
 
 fn a_named_slot_written_out_of_turn_is_not_delivered<B: Target>() {
     job::<B, _>(2, |r| {
-        let buffer = Wiring::Mapped.found(r);
+        let buffer = Topology::Mapped.init(r);
         let mut memory = None;
         let acquire = B::capture(&r.stream, || {
             let slot = buffer.pp_acquire::<i32>(0, 4, r.next(), r.call()).unwrap();
             memory = Some(slot_memory(slot.as_ptr()));
             slot.commit(r.call()).unwrap();
         });
-        r.meet();
+        r.host_sync();
         if r.rank == 0 {
             // The second wait fails, and the caller's kernel writes over the first message.
             buffer.set_timeout(BRIEF);
@@ -171,7 +172,7 @@ fn a_named_slot_written_out_of_turn_is_not_delivered<B: Target>() {
             assert_kind!(buffer.status(), Timeout { .. });
             buffer.set_timeout(LONG);
         }
-        r.meet();
+        r.host_sync();
         let queue = buffer.recover().unwrap().queues.remove(0);
         assert_eq!((queue.sent.named, queue.received.named), (vec![0], vec![0]));
         // This refuses if a message is left.

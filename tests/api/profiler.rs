@@ -50,14 +50,14 @@ pub fn record<B: Target>(
 ) -> Value {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("trace.json");
-    r.meet();
+    r.host_sync();
     let recording = profiler.record(buffer, &path).unwrap();
-    r.meet();
+    r.host_sync();
     work();
     buffer.synchronize(r.call()).unwrap();
-    r.meet();
+    r.host_sync();
     recording.finish().unwrap();
-    r.meet();
+    r.host_sync();
     assert_eq!(folder.path().read_dir().unwrap().count(), 1, "no draft is left");
     read(&path)
 }
@@ -73,7 +73,7 @@ fn a_trace_names_its_buffer_and_the_epoch_of_each_operation<B: Target>() {
                 buffer.barrier(r.call()).unwrap();
                 buffer.pp_send(tensor, peer, r.call()).unwrap();
                 buffer.synchronize(r.call()).unwrap();
-                r.meet();
+                r.host_sync();
                 epoch = buffer.recover().unwrap().number;
                 buffer.pp_recv(tensor, peer, r.call()).unwrap();
             });
@@ -237,7 +237,7 @@ fn a_failure_writes_the_trace_at_once<B: Target>() {
             assert_eq!((&args["Finished"], &args["Waited for"]), (&json!(false), &json!(1)));
             assert_eq!(names(&slices(&trace, "user_annotation")), ["still open"]);
         }
-        r.meet();
+        r.host_sync();
     });
 }
 

@@ -8,14 +8,14 @@ use elastic_buffer::*;
 
 use crate::harness::*;
 use crate::moe::Layer;
-use crate::workload::{WIRINGS, Wiring, Workload, active};
+use crate::workload::{TOPOLOGIES, Topology, Workload, active};
 
 on_both_back_ends!(
     the_same_graphs_run_as_ranks_go_and_come,
     any_error_lasts_until_recover_which_evicts_nobody,
     a_slow_rank_is_waited_for_and_never_evicted,
     completed_sends_arrive_exactly_once,
-    a_torn_dictionary_is_kept_whole_or_reported,
+    a_partly_sent_dictionary_is_kept_whole_or_reported,
     a_refused_dictionary_does_not_come_again,
     a_piece_of_the_wrong_size_does_not_count_as_received,
     absent_experts_are_reported_and_old_handles_refused,
@@ -27,7 +27,7 @@ on_both_back_ends!(
 
 /// The victims drop their buffers, and the others find that out and recover. Earlier victims call
 /// it too.
-pub fn lose<B: Target>(
+pub fn drop_and_recover<B: Target>(
     r: &Rank<B>,
     buffer: impl Into<Option<ElasticBuffer<B>>>,
     victims: &[usize],
@@ -39,7 +39,7 @@ pub fn lose<B: Target>(
         assert_kind!(r.finish(buffer, buffer.barrier(r.call())), PeerLeft { peer, .. } if victims.contains(peer));
     }
     // On a shared GPU, freeing their memory could wait for the others' kernels.
-    r.meet();
+    r.host_sync();
     survivor.map(|buffer| {
         let epoch = buffer.recover().unwrap();
         assert_eq!(
@@ -51,24 +51,24 @@ pub fn lose<B: Target>(
 }
 
 fn the_same_graphs_run_as_ranks_go_and_come<B: Target>() {
-    for wiring in WIRINGS {
+    for topology in TOPOLOGIES {
         let ids = [(); 4].map(|()| UniqueId::new().unwrap());
         job::<B, _>(5, |r| {
-            let buffer = wiring.found(r);
-            let workload = Workload::new(r, &buffer, wiring, false);
+            let buffer = topology.init(r);
+            let workload = Workload::new(r, &buffer, topology, false);
             let addresses = workload.symmetric[0].peer_ptr(4);
-            r.meet();
+            r.host_sync();
             workload.run(&buffer);
             let mut survivor = Some(buffer);
             for victims in [&[0][..], &[2], &[1, 3]] {
-                survivor = lose(r, survivor, victims).map(|(buffer, _)| buffer);
+                survivor = drop_and_recover(r, survivor, victims).map(|(buffer, _)| buffer);
                 survivor.iter().for_each(|buffer| workload.run(buffer));
                 assert!(survivor.is_none() || workload.symmetric[0].peer_ptr(victims[0]).is_none());
             }
-            r.meet();
+            r.host_sync();
             let mut state = survivor.map(|buffer| (buffer, workload));
             for newcomer in [1, 0, 3, 2] {
-                r.meet();
+                r.host_sync();
                 match &state {
                     Some((buffer, _)) => {
                         let epoch =
@@ -76,24 +76,24 @@ fn the_same_graphs_run_as_ranks_go_and_come<B: Target>() {
                         assert_eq!((epoch.joined, epoch.lost), (vec![newcomer], vec![]));
                     }
                     None if r.rank == newcomer => {
-                        let buffer = wiring.join(r, &ids[newcomer]);
-                        let workload = Workload::new(r, &buffer, wiring, true);
+                        let buffer = topology.join(r, &ids[newcomer]);
+                        let workload = Workload::new(r, &buffer, topology, true);
                         state = Some((buffer, workload));
                     }
                     None => {}
                 }
-                r.meet();
+                r.host_sync();
                 state.iter().for_each(|(buffer, workload)| workload.run(buffer));
             }
             assert!(r.rank != 4 || state.as_ref().unwrap().1.symmetric[0].peer_ptr(4) == addresses);
-            r.meet();
+            r.host_sync();
         });
     }
 }
 
 fn any_error_lasts_until_recover_which_evicts_nobody<B: Target>() {
     job::<B, _>(3, |r| {
-        let buffer = Wiring::Mapped.found(r);
+        let buffer = Topology::Mapped.init(r);
         let causes: [&dyn Fn() -> Result<()>; 3] = [
             &|| buffer.all_reduce_in_place(r.tensor(&vec![0; 1 + r.rank]), ReduceOp::Sum, r.call()),
             &|| buffer.broadcast(r.tensor(&[0]), 2 + r.rank, r.call()),
@@ -103,13 +103,13 @@ fn any_error_lasts_until_recover_which_evicts_nobody<B: Target>() {
             },
         ];
         for (round, cause) in (0..).zip(causes) {
-            r.meet();
+            r.host_sync();
             assert!(r.finish(&buffer, cause()).is_err() && buffer.barrier(r.call()).is_err());
             assert_eq!(buffer.recover().unwrap().active, [0, 1, 2]);
             assert_eq!(buffer.completed(Channel::Collectives), Ok(round));
             buffer.barrier_blocking(r.call()).unwrap();
         }
-        r.meet();
+        r.host_sync();
         assert!(buffer.recover().unwrap().lost.is_empty(), "a healthy buffer too");
         buffer.barrier_blocking(r.call()).unwrap();
     });
@@ -128,7 +128,7 @@ fn a_slow_rank_is_waited_for_and_never_evicted<B: Target>() {
             assert_kind!(buffer.status(), Timeout { peer: 2, .. });
             buffer.set_timeout(Duration::from_secs(20));
         }
-        r.meet();
+        r.host_sync();
         assert_eq!(buffer.recover().unwrap().active, [0, 1, 2]);
         buffer.barrier_blocking(r.call()).unwrap();
     });
@@ -137,9 +137,9 @@ fn a_slow_rank_is_waited_for_and_never_evicted<B: Target>() {
 fn completed_sends_arrive_exactly_once<B: Target>() {
     // As packets, not in whole packets, empty, and through a slot.
     const LENS: [usize; 7] = [4, 3, 0, 5000, 1, 8192, 16];
-    for wiring in WIRINGS {
+    for topology in TOPOLOGIES {
         job::<B, _>(4, |r| {
-            let mut buffer = wiring.found(r);
+            let mut buffer = topology.init(r);
             // Ranks 1 and 2 are neighbours, on different hosts if there are any.
             let peer = 3 - r.rank;
             let message = |from: usize, number: usize| pattern(LENS[number], 10 * from + number);
@@ -151,7 +151,7 @@ fn completed_sends_arrive_exactly_once<B: Target>() {
                 buffer.pp_recv(into, peer, r.call()).unwrap();
                 assert!(
                     r.read::<i32>(buffer, into, LENS[number]) == message(peer, number),
-                    "{wiring:?} {number}"
+                    "{topology:?} {number}"
                 );
             };
             let is_middle = r.rank == 1 || r.rank == 2;
@@ -164,8 +164,8 @@ fn completed_sends_arrive_exactly_once<B: Target>() {
                 slot.commit(r.call()).unwrap();
             }
             for (victim, received) in [(0, 1), (3, 2)] {
-                let Some((survivor, epoch)) = lose(r, buffer, &[victim]) else {
-                    return drop((victim == 0).then(|| lose(r, None, &[3])));
+                let Some((survivor, epoch)) = drop_and_recover(r, buffer, &[victim]) else {
+                    return drop((victim == 0).then(|| drop_and_recover(r, None, &[3])));
                 };
                 buffer = survivor;
                 if is_middle {
@@ -196,24 +196,24 @@ fn dict<B: Target>(r: &Rank<B>, number: usize, len: usize) -> Dict<B> {
     dict
 }
 
-fn a_torn_dictionary_is_kept_whole_or_reported<B: Target>() {
+fn a_partly_sent_dictionary_is_kept_whole_or_reported<B: Target>() {
     // The third is larger than the window, so its send is under way when the epoch ends.
     const LENS: [usize; 3] = [10, 100, 100_000];
-    for wiring in [Wiring::Mapped, Wiring::Tcp] {
+    for topology in [Topology::Mapped, Topology::Tcp] {
         job::<B, _>(2, |r| {
             let buffer =
-                r.build(wiring.configure(r.builder(), r.rank).pipeline(Pipeline::new(4096, 8)));
+                r.build(topology.configure(r.builder(), r.rank).pipeline(Pipeline::new(4096, 8)));
             let dicts = Vec::from_iter((0..3).map(|number| dict(r, number, LENS[number])));
-            let torn = (r.rank == 0).then(|| {
+            let partial = (r.rank == 0).then(|| {
                 dicts[..2].iter().for_each(|dict| buffer.send_dict(dict, 1, r.call()).unwrap());
                 buffer.pp_send(r.tensor(&[7]), 1, r.call()).unwrap();
-                let torn = buffer.isend_dict(dicts[2].clone(), 1, r.call()).unwrap();
+                let partial = buffer.isend_dict(dicts[2].clone(), 1, r.call()).unwrap();
                 while buffer.completed(Channel::SendTo(1)) != Ok(8) {
                     pause(1);
                 }
-                torn
+                partial
             });
-            r.meet();
+            r.host_sync();
             let epoch = buffer.recover().unwrap();
             let recv = |number: usize| {
                 let dict = buffer.recv_dict(0, r.call()).unwrap();
@@ -222,8 +222,8 @@ fn a_torn_dictionary_is_kept_whole_or_reported<B: Target>() {
                         == pattern(LENS[number], number)
                 );
             };
-            if let Some(mut torn) = torn {
-                assert_kind!(torn.wait(), EpochEnded);
+            if let Some(mut partial) = partial {
+                assert_kind!(partial.wait(), EpochEnded);
                 assert_eq!((epoch.queues[0].sent.dicts, epoch.queues[0].sent.tensors), (2, 1));
                 buffer.send_dict(&dicts[2], 1, r.call()).unwrap();
             } else {
@@ -239,24 +239,24 @@ fn a_torn_dictionary_is_kept_whole_or_reported<B: Target>() {
 }
 
 fn a_refused_dictionary_does_not_come_again<B: Target>() {
-    for wiring in [Wiring::Mapped, Wiring::Proxy] {
+    for topology in [Topology::Mapped, Topology::Proxy] {
         job::<B, _>(2, |r| {
             let limits = dict::Limits::default().max_total_tensor_bytes(if r.rank == 1 {
                 100
             } else {
                 1000
             });
-            let buffer = r.build(wiring.configure(r.builder(), r.rank).message_limits(limits));
+            let buffer = r.build(topology.configure(r.builder(), r.rank).message_limits(limits));
             if r.rank == 0 {
                 let large = Dict::from_iter([("x", Array::host(vec![0u8; 500], &[500]).unwrap())]);
                 buffer.send_dict(&large, 1, r.call()).unwrap();
                 buffer.synchronize(r.call()).unwrap();
             }
-            r.meet();
+            r.host_sync();
             if r.rank == 1 {
                 assert_kind!(buffer.recv_dict(0, r.call()), OverLimit { .. });
             }
-            r.meet();
+            r.host_sync();
             assert_eq!(buffer.recover().unwrap().queues[0].sent.dicts, 0);
             match r.rank {
                 0 => buffer.send_object(&5, 1, r.call()).unwrap(),
@@ -276,7 +276,7 @@ fn a_piece_of_the_wrong_size_does_not_count_as_received<B: Target>() {
             buffer.send_dict(&dict(r, 0, 10), 1, r.call()).unwrap();
             buffer.synchronize(r.call()).unwrap();
         }
-        r.meet();
+        r.host_sync();
         if r.rank == 1 {
             buffer.pp_recv(into, 0, r.call()).unwrap();
             // The second tensor is still ahead of the dictionary's piece.
@@ -284,7 +284,7 @@ fn a_piece_of_the_wrong_size_does_not_count_as_received<B: Target>() {
             assert_kind!(outcome, SizeMismatch { .. });
             assert_kind!(buffer.pp_clear_error(0, r.call()), SizeMismatch { .. });
         }
-        r.meet();
+        r.host_sync();
         let epoch = buffer.recover().unwrap();
         if r.rank == 0 {
             assert_eq!((epoch.queues[0].sent.dicts, epoch.queues[0].sent.tensors), (1, 2));
@@ -303,7 +303,7 @@ fn absent_experts_are_reported_and_old_handles_refused<B: Target>() {
         let buffer = crate::moe::build(r, Transport::Auto);
         let mut layer = Layer::new(r, &buffer, &[0, 1, 1, 1, 2, -1, 2, 0], (3, 2, 4));
         layer.dispatch_send(r, &buffer).and_then(|()| layer.dispatch_recv(r, &buffer)).unwrap();
-        let Some((buffer, _)) = lose(r, buffer, &[1]) else { return };
+        let Some((buffer, _)) = drop_and_recover(r, buffer, &[1]) else { return };
         assert_kind!(r.finish(&buffer, layer.combine_send(r, &buffer)), InvalidArgument { .. });
         buffer.recover().unwrap();
         // Rank 0 alone has such a token.
@@ -316,8 +316,8 @@ fn absent_experts_are_reported_and_old_handles_refused<B: Target>() {
         assert_eq!(error.rank(), Some(0));
         buffer.recover().unwrap();
         // And then a placement moves the expert to a rank that is there.
-        for (slots, absent, here) in [([0, 1, 2], 2, [4, 4]), ([0, 2, 2], 0, [4, 8])] {
-            let (count, placement) = (r.tensor(&[9]), r.tensor(&slots));
+        for (physical_experts, absent, here) in [([0, 1, 2], 2, [4, 4]), ([0, 2, 2], 0, [4, 8])] {
+            let (count, placement) = (r.tensor(&[9]), r.tensor(&physical_experts));
             let input = DispatchIn::new(layer.x, 4).ids(layer.ids).placement(placement);
             let output = DispatchOut::new(layer.rows, 4).absent(count);
             buffer.dispatch(&layer.routing, layer.handle, input, output, r.call()).unwrap();
@@ -337,7 +337,7 @@ fn absent_experts_are_reported_and_old_handles_refused<B: Target>() {
 
 fn calls_and_graphs_that_name_an_inactive_rank_say_so<B: Target>() {
     job::<B, _>(2, |r| {
-        let buffer = Wiring::Mapped.found(r);
+        let buffer = Topology::Mapped.init(r);
         let [empty, small, large] =
             [0, 1, 5000].map(|len| raw::<B, i32>(r.tensor(&vec![0; len]), 0, len));
         type Attempt<'a, B> = &'a dyn Fn(&ElasticBuffer<B>) -> Result<()>;
@@ -353,8 +353,8 @@ fn calls_and_graphs_that_name_an_inactive_rank_say_so<B: Target>() {
         ];
         let graphs = calls
             .map(|call| (r.rank == 0).then(|| B::capture(&r.stream, || call(&buffer).unwrap())));
-        r.meet();
-        let Some((buffer, _)) = lose(r, buffer, &[1]) else { return };
+        r.host_sync();
+        let Some((buffer, _)) = drop_and_recover(r, buffer, &[1]) else { return };
         for (call, graph) in calls.into_iter().zip(graphs) {
             assert_kind!(call(&buffer), Inactive { peer: 1, .. });
             buffer.recover().unwrap();
@@ -367,13 +367,13 @@ fn calls_and_graphs_that_name_an_inactive_rank_say_so<B: Target>() {
 
 fn a_suspended_buffer_recovers<B: Target>() {
     job::<B, _>(3, |r| {
-        let buffer = Wiring::Mapped.found(r);
+        let buffer = Topology::Mapped.init(r);
         let mut kept = buffer.alloc::<i32>(50_000).unwrap();
         buffer.copy_from_host(&pattern(50_000, r.rank), &mut kept, r.call()).unwrap();
         buffer.suspend(r.call()).unwrap();
-        r.meet();
+        r.host_sync();
         let survivor = (r.rank != 0).then_some((buffer, kept));
-        r.meet();
+        r.host_sync();
         if let Some((buffer, mut kept)) = survivor {
             assert_kind!(buffer.resume(), PeerLeft { peer: 0, .. });
             buffer.recover().unwrap();
@@ -399,7 +399,7 @@ fn abort_ends_a_recovery<B: Target>() {
                 assert_kind!(recovery.join().unwrap(), Aborted);
             });
         }
-        r.meet();
+        r.host_sync();
         buffer.recover().unwrap();
         buffer.barrier_blocking(r.call()).unwrap();
     });
@@ -407,28 +407,28 @@ fn abort_ends_a_recovery<B: Target>() {
 
 fn a_recording_goes_on_through_a_recovery<B: Target>() {
     job::<B, _>(2, |r| {
-        let (buffer, folder) = (Wiring::Mapped.found(r), tempfile::tempdir().unwrap());
+        let (buffer, folder) = (Topology::Mapped.init(r), tempfile::tempdir().unwrap());
         let path = folder.path().join("trace.json");
         let recording = Profiler::new().cupti(false).record(&buffer, &path).unwrap();
         let tensor = r.tensor(&[1]);
-        r.meet();
+        r.host_sync();
         buffer.recover().unwrap();
         buffer.all_reduce_in_place(tensor, ReduceOp::Sum, r.call()).unwrap();
         buffer.synchronize(r.call()).unwrap();
-        r.meet();
+        r.host_sync();
         recording.finish().unwrap();
         assert!(std::fs::read_to_string(path).unwrap().contains("ebuf_all_reduce_packets1_i32"));
     });
 }
 
 /// Ranks that soon miss each other.
-fn cuttable_job(
+fn partitionable_job(
     count: usize,
-    wiring: Wiring,
+    topology: Topology,
     body: impl Fn(&Rank<Host>, ElasticBuffer<Host>) + Sync,
 ) {
-    job_apart::<Host>(count, |r| {
-        let builder = wiring.configure(r.builder(), r.rank).silence_limit(Duration::from_secs(1));
+    job_with_own_mappings::<Host>(count, |r| {
+        let builder = topology.configure(r.builder(), r.rank).silence_limit(Duration::from_secs(1));
         let buffer = r.build_for_graphs(builder);
         body(r, buffer);
     });
@@ -440,14 +440,14 @@ fn await_failure(buffer: &ElasticBuffer<Host>) -> Error {
 
 #[test]
 fn an_evicted_rank_gets_an_error_and_its_late_writes_reach_nobody() {
-    cuttable_job(3, Wiring::Mapped, |r, buffer| {
+    partitionable_job(3, Topology::Mapped, |r, buffer| {
         let mut tensor = buffer.alloc::<i32>(4).unwrap();
         buffer.copy_from_host(&[5; 4], &mut tensor, r.call()).unwrap();
         let (theirs, slot) = (
             tensor.peer_ptr(1).unwrap(),
             (r.rank == 0).then(|| buffer.pp_acquire::<i32>(0, 1, 1, r.call()).unwrap().as_ptr()),
         );
-        r.meet();
+        r.host_sync();
         buffer.cut_off(if r.rank == 0 { &[1, 2] } else { &[0] });
         let error = await_failure(&buffer);
         if r.rank == 0 {
@@ -463,17 +463,17 @@ fn an_evicted_rank_gets_an_error_and_its_late_writes_reach_nobody() {
             buffer.copy_from_host(&[6], &mut slot, r.call()).unwrap();
             slot.commit(r.call()).unwrap();
         }
-        r.meet();
+        r.host_sync();
         if let Some(slot) = slot {
             // SAFETY: the evicted rank still has its mappings.
             unsafe {
                 [(theirs, 4), (slot, 1)]
                     .into_iter()
-                    .for_each(|(place, len)| place.write_bytes(0xff, len))
+                    .for_each(|(address, len)| address.write_bytes(0xff, len))
             };
         }
         buffer.cut_off(&[]);
-        r.meet();
+        r.host_sync();
         if r.rank == 0 {
             while *buffer.recover().unwrap_err().kind() != ErrorKind::Evicted {}
         } else {
@@ -482,22 +482,22 @@ fn an_evicted_rank_gets_an_error_and_its_late_writes_reach_nobody() {
             assert_eq!(r.read::<i32>(&buffer, &slot, 1), [6]);
             buffer.barrier_blocking(r.call()).unwrap();
         }
-        r.meet();
+        r.host_sync();
     });
 }
 
 #[test]
-fn halves_get_an_error_and_go_on_together_once_the_cut_heals() {
-    cuttable_job(4, Wiring::Tcp, |r, buffer| {
+fn halves_get_an_error_and_go_on_together_once_the_partition_heals() {
+    partitionable_job(4, Topology::Tcp, |r, buffer| {
         buffer.pp_send(&[r.rank as i32], r.next(), r.call()).unwrap();
-        r.meet();
+        r.host_sync();
         buffer.cut_off(if r.rank < 2 { &[2, 3] } else { &[0, 1] });
         await_failure(&buffer);
         assert_kind!(buffer.recover(), NoMajority { .. });
-        r.meet();
+        r.host_sync();
         buffer.cut_off(&[]);
         // Three that heard each other first would be a majority.
-        r.meet();
+        r.host_sync();
         pause(500);
         let epoch = buffer.recover().unwrap();
         let mut from = [9];

@@ -46,7 +46,7 @@ fn medium_of<B: Target>(
 ) -> String {
     buffer.copy_from_host(&vec![0f32; LEN], &mut output, r.call()).unwrap();
     buffer.copy_from_host(&values(r.rank), &mut input, r.call()).unwrap();
-    r.meet();
+    r.host_sync();
     let trace = record(r, buffer, &Profiler::new().cupti(false), run);
     assert!(r.read::<f32>(buffer, &output, LEN) == sum(r.group.num_ranks()));
     slices(&trace, "ebuf_op")[0]["args"]["Through"].as_str().unwrap().into()

@@ -5,16 +5,16 @@ use elastic_buffer::*;
 use crate::harness::*;
 
 on_both_back_ends!(
-    any_dimension_is_joined_and_cut,
-    uneven_shares_are_joined_and_cut,
-    a_share_may_lie_in_the_whole,
+    any_dimension_is_gathered_and_scattered,
+    uneven_shards_are_gathered_and_scattered,
+    a_shard_may_lie_in_the_whole,
     any_rank_can_be_the_root,
     each_pair_has_its_own_split,
     bytes_of_any_length_are_gathered,
-    more_than_eight_ranks_share,
+    more_than_eight_ranks_gather_and_scatter,
     a_shape_that_does_not_divide_is_named,
     shapes_that_differ_are_both_named,
-    uneven_shares_that_differ_are_both_named,
+    uneven_shards_that_differ_are_both_named,
 );
 
 const DIRECTIONS: [Algorithm; 3] =
@@ -29,7 +29,7 @@ fn build<B: Target>(r: &Rank<B>, transport: Transport) -> ElasticBuffer<B> {
 }
 
 /// A rank's part of a whole tensor of `[outer, sum of sizes, inner]`.
-fn share(whole: &[i32], sizes: &[usize], inner: usize, rank: usize) -> Vec<i32> {
+fn shard(whole: &[i32], sizes: &[usize], inner: usize, rank: usize) -> Vec<i32> {
     let (start, row) =
         (sizes[..rank].iter().sum::<usize>() * inner, sizes.iter().sum::<usize>() * inner);
     whole
@@ -39,7 +39,7 @@ fn share(whole: &[i32], sizes: &[usize], inner: usize, rank: usize) -> Vec<i32> 
 }
 
 /// Gathers and scatters `[outer, sizes, inner]`, on plain and on symmetric tensors.
-pub fn join_and_cut<B: Target>(
+pub fn gather_and_scatter<B: Target>(
     r: &Rank<B>,
     buffer: &ElasticBuffer<B>,
     (outer, sizes, inner): (usize, &[usize], usize),
@@ -49,32 +49,35 @@ pub fn join_and_cut<B: Target>(
     let (len, shapes) =
         (outer * total * inner, [sizes[r.rank], total].map(|size| [outer, size, inner]));
     let even = sizes.iter().all(|&size| size == sizes[0]);
-    let [of_share, of_whole] = [(1, &shapes[0]), (-2, &shapes[1])].map(|(dim, shape)| {
+    let [of_shard, of_whole] = [(1, &shapes[0]), (-2, &shapes[1])].map(|(dim, shape)| {
         if even { Along::dim(dim, shape) } else { Along::dim(dim, shape).uneven(sizes) }
     });
-    let (whole, sum) = (pattern(len, 77), share(&sum_of_patterns(len, 0..n), sizes, inner, r.rank));
+    let (whole, sum) = (pattern(len, 77), shard(&sum_of_patterns(len, 0..n), sizes, inner, r.rank));
     let (ours, addends) =
-        (r.tensor(&share(&whole, sizes, inner, r.rank)), r.tensor(&pattern(len, r.rank)));
+        (r.tensor(&shard(&whole, sizes, inner, r.rank)), r.tensor(&pattern(len, r.rank)));
     let mut symmetric = buffer.alloc::<i32>(len).unwrap();
     for &algorithm in algorithms {
         let (call, case) = (
             r.call().algorithm(algorithm),
             format!("{outer} x {sizes:?} x {inner} by {algorithm}"),
         );
-        let (joined, cut) =
+        let (gathered, scattered) =
             (r.tensor(&vec![0; len]), [(); 2].map(|()| r.tensor(&vec![0; sum.len()])));
-        buffer.all_gather(ours, joined, of_share, call).unwrap();
-        buffer.reduce_scatter(addends, cut[0], ReduceOp::Sum, of_whole, call).unwrap();
+        buffer.all_gather(ours, gathered, of_shard, call).unwrap();
+        buffer.reduce_scatter(addends, scattered[0], ReduceOp::Sum, of_whole, call).unwrap();
         buffer.copy_from_host(&pattern(len, r.rank), &mut symmetric, r.call()).unwrap();
-        buffer.reduce_scatter(&symmetric, cut[1], ReduceOp::Sum, of_whole, call).unwrap();
-        buffer.all_gather(ours, &mut symmetric, of_share, call).unwrap();
-        assert!(r.read::<i32>(buffer, joined, len) == whole, "{case}");
+        buffer.reduce_scatter(&symmetric, scattered[1], ReduceOp::Sum, of_whole, call).unwrap();
+        buffer.all_gather(ours, &mut symmetric, of_shard, call).unwrap();
+        assert!(r.read::<i32>(buffer, gathered, len) == whole, "{case}");
         assert!(r.read::<i32>(buffer, &symmetric, len) == whole, "{case}");
-        assert!(cut.iter().all(|cut| r.read::<i32>(buffer, &**cut, sum.len()) == sum), "{case}");
+        assert!(
+            scattered.iter().all(|scattered| r.read::<i32>(buffer, &**scattered, sum.len()) == sum),
+            "{case}"
+        );
     }
 }
 
-fn any_dimension_is_joined_and_cut<B: Target>() {
+fn any_dimension_is_gathered_and_scattered<B: Target>() {
     for (n, transport) in
         [(1, Transport::Auto), (3, Transport::Auto), (4, Transport::Auto), (3, Transport::Proxy)]
     {
@@ -92,13 +95,18 @@ fn any_dimension_is_joined_and_cut<B: Target>() {
                 (3, 70, 128),
                 (1, 30_001, 1),
             ] {
-                join_and_cut(r, &buffer, (outer, &vec![size; n], inner), directions(transport));
+                gather_and_scatter(
+                    r,
+                    &buffer,
+                    (outer, &vec![size; n], inner),
+                    directions(transport),
+                );
             }
         });
     }
 }
 
-fn uneven_shares_are_joined_and_cut<B: Target>() {
+fn uneven_shards_are_gathered_and_scattered<B: Target>() {
     for transport in TRANSPORTS {
         job::<B, _>(3, |r| {
             let buffer = build(r, transport);
@@ -108,17 +116,17 @@ fn uneven_shares_are_joined_and_cut<B: Target>() {
                 (50, [1, 2, 3], 2),
                 (7, [65, 900, 0], 4),
             ] {
-                join_and_cut(r, &buffer, (outer, &sizes, inner), directions(transport));
+                gather_and_scatter(r, &buffer, (outer, &sizes, inner), directions(transport));
             }
         });
     }
 }
 
-fn more_than_eight_ranks_share<B: Target>() {
+fn more_than_eight_ranks_gather_and_scatter<B: Target>() {
     job::<B, _>(9, |r| {
         let buffer = build(r, Transport::Auto);
-        join_and_cut(r, &buffer, (2, &[6; 9], 1), &DIRECTIONS);
-        join_and_cut(
+        gather_and_scatter(r, &buffer, (2, &[6; 9], 1), &DIRECTIONS);
+        gather_and_scatter(
             r,
             &buffer,
             (1, &Vec::from_iter((0..9).map(|rank| 500 * rank)), 1),
@@ -127,7 +135,7 @@ fn more_than_eight_ranks_share<B: Target>() {
     });
 }
 
-fn a_share_may_lie_in_the_whole<B: Target>() {
+fn a_shard_may_lie_in_the_whole<B: Target>() {
     job::<B, _>(3, |r| {
         let buffer = build(r, Transport::Auto);
         for (len, algorithm) in [4, 20_000].into_iter().flat_map(|len| DIRECTIONS.map(|a| (len, a)))
@@ -169,7 +177,7 @@ fn any_rank_can_be_the_root<B: Target>() {
                     );
                 }
             }
-            r.meet();
+            r.host_sync();
             assert_kind!(
                 buffer.broadcast(r.tensor(&[0u8]), 3, r.call()),
                 RankOutOfRange { given: 3, .. }
@@ -230,13 +238,13 @@ fn bytes_of_any_length_are_gathered<B: Target>() {
             let ours: Vec<_> =
                 whole.chunks(run).skip(r.rank).step_by(2).flatten().copied().collect();
             // One rank's output is off alignment.
-            let room = r.tensor(&vec![7u8; whole.len() + 2]);
-            let mut output = raw::<B, u8>(room, r.rank, whole.len());
+            let framed = r.tensor(&vec![7u8; whole.len() + 2]);
+            let mut output = raw::<B, u8>(framed, r.rank, whole.len());
             buffer
                 .all_gather(r.tensor(&ours), &mut output, Along::dim(-1, &[rows, run]), r.call())
                 .unwrap();
             assert!(
-                r.read::<u8>(&buffer, room, whole.len() + 2)
+                r.read::<u8>(&buffer, framed, whole.len() + 2)
                     == [&vec![7; r.rank], &whole, &vec![7; 2 - r.rank]].map(Vec::as_slice).concat()
             );
         }
@@ -264,7 +272,7 @@ fn assert_all_say(messages: &[String], words: &[&str]) {
 }
 
 fn a_shape_that_does_not_divide_is_named<B: Target>() {
-    let cut = |along: Along<'static>, len: usize| {
+    let scatter = |along: Along<'static>, len: usize| {
         refusal::<B>(3, move |r, buffer| {
             buffer.reduce_scatter(
                 r.tensor(&[0; 24]),
@@ -275,12 +283,12 @@ fn a_shape_that_does_not_divide_is_named<B: Target>() {
             )
         })
     };
-    assert_all_say(&cut(Along::dim(-1, &[3, 8]), 8), &["[3, 8]", "3 ranks"]);
-    assert_all_say(&cut(Along::dim(-3, &[3, 8]), 8), &["no dimension -3"]);
-    assert_all_say(&cut(Along::dim(0, &[3, 9]), 8), &["27", "24"]);
-    assert_all_say(&cut(Along::flat(), 7), &["gives 8", "has 7"]);
-    assert_all_say(&cut(Along::flat().uneven(&[8, 16]), 8), &["2 sizes for 3 ranks"]);
-    assert_all_say(&cut(Along::flat().uneven(&[usize::MAX, 25, 0]), 8), &["does not fit"]);
+    assert_all_say(&scatter(Along::dim(-1, &[3, 8]), 8), &["[3, 8]", "3 ranks"]);
+    assert_all_say(&scatter(Along::dim(-3, &[3, 8]), 8), &["no dimension -3"]);
+    assert_all_say(&scatter(Along::dim(0, &[3, 9]), 8), &["27", "24"]);
+    assert_all_say(&scatter(Along::flat(), 7), &["gives 8", "has 7"]);
+    assert_all_say(&scatter(Along::flat().uneven(&[8, 16]), 8), &["2 sizes for 3 ranks"]);
+    assert_all_say(&scatter(Along::flat().uneven(&[usize::MAX, 25, 0]), 8), &["does not fit"]);
     let to_all = refusal::<B>(3, |r, buffer| {
         buffer.all_to_all(r.tensor(&[0; 7]), r.tensor(&[0; 7]), r.call())
     });
@@ -298,7 +306,7 @@ fn shapes_that_differ_are_both_named<B: Target>() {
     assert_all_say(&messages, &["root 0", "root 1"]);
 }
 
-fn uneven_shares_that_differ_are_both_named<B: Target>() {
+fn uneven_shards_that_differ_are_both_named<B: Target>() {
     let messages = refusal::<B>(2, |r, buffer| {
         let sizes = [[3, 7], [4, 6]][r.rank];
         buffer.all_gather(

@@ -22,7 +22,7 @@ fn free_address() -> SocketAddr {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }
 
-fn by_hand(rank: usize, num_ranks: usize, address: SocketAddr) -> Rendezvous {
+fn at_address(rank: usize, num_ranks: usize, address: SocketAddr) -> Rendezvous {
     Rendezvous::master(rank, num_ranks, address).unwrap().token("ours")
 }
 
@@ -36,11 +36,11 @@ fn sum(group: Group, value: i64) -> i64 {
 }
 
 #[test]
-fn by_hand_in_any_order_and_twice_on_one_port() {
+fn ranks_join_at_an_address_in_any_order_and_twice_on_one_port() {
     let address = free_address();
     let sums = threads(&[0, 1, 2], |rank| {
         pause(60 - 30 * rank as u64);
-        [1, 10].map(|value| sum(by_hand(rank, 3, address).join().unwrap(), value))
+        [1, 10].map(|value| sum(at_address(rank, 3, address).join().unwrap(), value))
     });
     assert_eq!(sums, [[3, 30]; 3]);
 }
@@ -50,7 +50,8 @@ fn tokens_that_differ_are_named_on_all_ranks() {
     let address = free_address();
     threads(&[0, 1, 2], |rank| {
         let token = if rank == 2 { "theirs" } else { "ours" };
-        let joined = by_hand(rank, 3, address).token(token).timeout(Duration::from_secs(3)).join();
+        let joined =
+            at_address(rank, 3, address).token(token).timeout(Duration::from_secs(3)).join();
         let other = if rank == 2 { 0 } else { 2 };
         let error = assert_kind!(joined, TokenMismatch { peer, .. } if *peer == other);
         assert!(error.to_string().contains("EBUF_TOKEN") && !error.to_string().contains("ours"));
@@ -84,13 +85,13 @@ fn an_id_can_carry_an_address() {
 }
 
 #[derive(Clone)]
-struct Board {
+struct InMemoryBootstrap {
     rank: usize,
-    place: usize,
+    index: usize,
     shared: Arc<(Mutex<[Vec<u8>; 3]>, Barrier)>,
 }
 
-impl Bootstrap for Board {
+impl Bootstrap for InMemoryBootstrap {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -102,7 +103,7 @@ impl Bootstrap for Board {
         bytes: &[u8],
     ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> {
         let (parts, barrier) = &*self.shared;
-        parts.lock().unwrap()[self.place] = bytes.to_vec();
+        parts.lock().unwrap()[self.index] = bytes.to_vec();
         barrier.wait();
         let all = parts.lock().unwrap().to_vec();
         barrier.wait();
@@ -113,13 +114,15 @@ impl Bootstrap for Board {
 #[test]
 fn through_the_callers_bootstrap() {
     let shared = Arc::new((Mutex::default(), Barrier::new(3)));
-    let join = |rank, place| Group::from_bootstrap(Board { rank, place, shared: shared.clone() });
+    let join = |rank, index| {
+        Group::from_bootstrap(InMemoryBootstrap { rank, index, shared: shared.clone() })
+    };
     assert_eq!(threads(&[0, 1, 2], |rank| sum(join(rank, rank).unwrap(), 2)), [6; 3]);
-    threads(&[0, 1, 2], |place| {
-        assert_kind!(join(place.min(1), place), DuplicateRank { duplicate: 1, .. })
+    threads(&[0, 1, 2], |index| {
+        assert_kind!(join(index.min(1), index), DuplicateRank { duplicate: 1, .. })
     });
-    threads(&[0, 1, 2], |place| {
-        assert_kind!(join(place + 1, place), RankOutOfRange { given: 3, .. })
+    threads(&[0, 1, 2], |index| {
+        assert_kind!(join(index + 1, index), RankOutOfRange { given: 3, .. })
     });
 }
 
@@ -154,7 +157,7 @@ fn a_rank_that_never_starts_is_named() {
 }
 
 #[test]
-fn a_bad_place_is_refused_at_once() {
+fn a_bad_rank_or_address_is_refused_at_once() {
     let id = UniqueId::new().unwrap();
     assert_kind!(
         Rendezvous::unique_id(2, 2, &id).join(),
@@ -168,10 +171,10 @@ fn a_bad_place_is_refused_at_once() {
 
 #[test]
 fn a_port_in_use_is_named() {
-    let squatter = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = squatter.local_addr().unwrap();
+    let occupant = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = occupant.local_addr().unwrap();
     threads(&[0, 1], |rank| {
-        let joined = by_hand(rank, 2, address).timeout(Duration::from_millis(100)).join();
+        let joined = at_address(rank, 2, address).timeout(Duration::from_millis(100)).join();
         let error = assert_kind!(joined, AddressInUse { .. });
         assert!(
             error.rank() == Some(rank) && error.to_string().contains(&address.port().to_string())
@@ -180,10 +183,10 @@ fn a_port_in_use_is_named() {
 }
 
 #[test]
-fn strangers_neither_join_nor_stall() {
+fn stray_connections_neither_join_nor_stall() {
     let address = free_address();
     let sums = threads(&[0, 1], |rank| {
-        let mut strangers = Vec::new();
+        let mut strays = Vec::new();
         for bytes in [
             &b""[..],
             b"GET / HTTP/1.1\r\n\r\n",
@@ -193,15 +196,15 @@ fn strangers_neither_join_nor_stall() {
         .into_iter()
         .filter(|_| rank == 1)
         {
-            let mut stranger =
+            let mut stray =
                 std::iter::repeat_with(|| TcpStream::connect(address).inspect_err(|_| pause(5)))
                     .flatten()
                     .next()
                     .unwrap();
-            stranger.write_all(bytes).unwrap();
-            strangers.push(stranger);
+            stray.write_all(bytes).unwrap();
+            strays.push(stray);
         }
-        sum(by_hand(rank, 2, address).join().unwrap(), 4)
+        sum(at_address(rank, 2, address).join().unwrap(), 4)
     });
     assert_eq!(sums, [8, 8]);
 }

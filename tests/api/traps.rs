@@ -9,7 +9,7 @@ use elastic_buffer::*;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::harness::*;
-use crate::workload::Wiring;
+use crate::workload::Topology;
 
 on_both_back_ends!(
     stop_on_failure_ends_the_first_failed_replay,
@@ -61,7 +61,7 @@ struct Replay<'r, B: Target> {
 
 impl<'r, B: Target> Replay<'r, B> {
     fn new(r: &'r Rank<B>, builder: Builder<'_, B>) -> Self {
-        let buffer = r.build_for_graphs(Wiring::Mapped.configure(builder, 0));
+        let buffer = r.build_for_graphs(Topology::Mapped.configure(builder, 0));
         let (input, mut output) = (r.tensor(&[0]), raw::<B, i32>(r.tensor(&[0]), 0, 1));
         let graph = B::capture(&r.stream, || {
             buffer.pp_recv(input, 0, r.call()).unwrap();

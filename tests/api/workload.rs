@@ -16,7 +16,7 @@ const UNTOUCHED: f32 = -1.0;
 
 /// How a job's ranks reach each other.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Wiring {
+pub enum Topology {
     Mapped,
     Proxy,
     Tcp,
@@ -24,9 +24,10 @@ pub enum Wiring {
     Hosts,
 }
 
-pub const WIRINGS: [Wiring; 4] = [Wiring::Mapped, Wiring::Proxy, Wiring::Tcp, Wiring::Hosts];
+pub const TOPOLOGIES: [Topology; 4] =
+    [Topology::Mapped, Topology::Proxy, Topology::Tcp, Topology::Hosts];
 
-impl Wiring {
+impl Topology {
     pub fn configure<B: Target>(self, builder: Builder<'_, B>, rank: usize) -> Builder<'_, B> {
         let builder = builder
             .collectives(1 << 16)
@@ -41,7 +42,7 @@ impl Wiring {
         }
     }
 
-    pub fn found<B: Target>(self, r: &Rank<B>) -> ElasticBuffer<B> {
+    pub fn init<B: Target>(self, r: &Rank<B>) -> ElasticBuffer<B> {
         r.build_for_graphs(self.configure(r.builder(), r.rank))
     }
 
@@ -92,7 +93,7 @@ impl<'r, B: Target> Workload<'r, B> {
     pub fn new(
         r: &'r Rank<B>,
         buffer: &ElasticBuffer<B>,
-        wiring: Wiring,
+        topology: Topology,
         is_newcomer: bool,
     ) -> Self {
         let input = Vec::from_iter((0..LONGEST).map(|index| value(r.rank, index)));
@@ -101,13 +102,14 @@ impl<'r, B: Target> Workload<'r, B> {
         buffer.copy_from_host(&input, &mut symmetric[0], r.call()).unwrap();
         let mut all =
             Self { r, cases: Vec::new(), plain: [r.tensor(&input), r.tensor(&input)], symmetric };
-        let transport = if wiring == Wiring::Mapped { Transport::Auto } else { Transport::Proxy };
+        let transport =
+            if topology == Topology::Mapped { Transport::Auto } else { Transport::Proxy };
         for (&algorithm, len) in algorithms(transport)
             .iter()
             .flat_map(|a| [1, 130, 600, LONGEST / 8].map(|len| (a, len)))
         {
             all.add_all_reduces(buffer, algorithm, len);
-            all.add_shares(buffer, algorithm, len);
+            all.add_sharded(buffer, algorithm, len);
         }
         all.add_moe(buffer, Routing::grouped, false);
         all.add_moe(buffer, |routing, _| routing, true);
@@ -115,14 +117,14 @@ impl<'r, B: Target> Workload<'r, B> {
     }
 
     /// The start of the memory that the cases use as inputs (`side` 0) or as outputs.
-    fn backing(&self, symmetric: bool, side: usize, len: usize) -> RawTensor {
+    fn backing(&self, symmetric: bool, index: usize, len: usize) -> RawTensor {
         match symmetric {
             true => {
                 // SAFETY: it is within the tensor, which outlives the cases.
-                unsafe { RawTensor::new(self.symmetric[side].as_ptr().cast(), len, DType::F32) }
+                unsafe { RawTensor::new(self.symmetric[index].as_ptr().cast(), len, DType::F32) }
                     .symmetric()
             }
-            false => raw::<B, f32>(self.plain[side], 0, len),
+            false => raw::<B, f32>(self.plain[index], 0, len),
         }
     }
 
@@ -133,7 +135,7 @@ impl<'r, B: Target> Workload<'r, B> {
         calls: impl Fn(&ElasticBuffer<B>, RawTensor, RawTensor, Call<'_, B>) -> Result<()> + 'static,
         expected: impl Fn(&[usize], usize) -> f32 + 'static,
     ) {
-        let tensors = [0, 1].map(|side| self.backing(symmetric, side, lens[side]));
+        let tensors = [0, 1].map(|index| self.backing(symmetric, index, lens[index]));
         let graph = B::capture(&self.r.stream, || {
             calls(buffer, tensors[0], tensors[1], self.r.call()).unwrap()
         });
@@ -178,7 +180,7 @@ impl<'r, B: Target> Workload<'r, B> {
         }
     }
 
-    fn add_shares(&mut self, buffer: &ElasticBuffer<B>, algorithm: Algorithm, len: usize) {
+    fn add_sharded(&mut self, buffer: &ElasticBuffer<B>, algorithm: Algorithm, len: usize) {
         let (rank, n) = (self.r.rank, buffer.num_ranks());
         let or_untouched = |ranks: &[usize], from: usize, value| {
             if ranks.contains(&from) { value } else { UNTOUCHED }
@@ -260,14 +262,18 @@ impl<'r, B: Target> Workload<'r, B> {
         let (ids, handle) =
             (words(&ids), words(&vec![0; 2 * buffer.moe_handle_len(&routing).unwrap()]));
         let absent = words(&[0]);
-        let room = buffer.moe_max_rows(&routing).unwrap() * HIDDEN;
+        let rows_len = buffer.moe_max_rows(&routing).unwrap() * HIDDEN;
         let rows = match symmetric {
             // SAFETY: the end of the tensor, which the case's output does not reach.
             true => unsafe {
-                RawTensor::new(self.symmetric[1].as_ptr().add(LONGEST / 2).cast(), room, DType::F32)
+                RawTensor::new(
+                    self.symmetric[1].as_ptr().add(LONGEST / 2).cast(),
+                    rows_len,
+                    DType::F32,
+                )
             }
             .symmetric(),
-            false => raw::<B, f32>(r.tensor(&vec![0f32; room]), 0, room),
+            false => raw::<B, f32>(r.tensor(&vec![0f32; rows_len]), 0, rows_len),
         };
         self.add(
             buffer,
