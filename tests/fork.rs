@@ -11,8 +11,8 @@ use elastic_buffer::*;
 const TRANSPORTS: [Transport; 3] = [Transport::Auto, Transport::Proxy, Transport::Tcp];
 static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
-/// Runs `body` in a child, and gives what waits for that and says whether it passed. The parent
-/// keeps `owned`, and the child gets its copy.
+/// Runs `body` in a child with its copy of `owned`. Returns the parent's `owned`, and a function
+/// that waits for the child and says whether it passed.
 fn fork<T>(owned: T, body: impl FnOnce(T)) -> (T, impl FnOnce() -> bool) {
     // SAFETY: the child ends here, and the alarm ends it if it finds a lock held.
     let child = unsafe {
@@ -145,7 +145,7 @@ fn a_child_waits_for_no_lock_and_keeps_no_socket_or_shared_memory() {
     let peer = std::thread::spawn(move || rank(1));
     let ((buffer, group), (peer_buffer, peer_group)) = (rank(0), peer.join().unwrap());
     std::thread::scope(|scope| {
-        // These wait for rank 1: with the group's lock, with that of epochs, and with a listener.
+        // These wait for rank 1, holding the group's lock, the lock on epochs, and a listener.
         scope.spawn(|| group.all_gather(&[]).unwrap());
         scope.spawn(|| buffer.change(&Change::new()).unwrap());
         scope.spawn(|| join(0, 2, &late));
@@ -174,7 +174,7 @@ fn a_child_does_not_hide_its_parents_death() {
             drop(writer);
             let buffer = build(&join(1, 2, &id), transport, Host::new());
             let _ = fork(reader, |mut reader| drop(reader.read(&mut [0])));
-            std::mem::forget(buffer); // the process ends with no goodbye
+            std::mem::forget(buffer); // the process ends without telling its peer
         });
         let buffer = build(&join(0, 2, &id), transport, Host::new());
         assert!(passed());

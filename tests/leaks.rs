@@ -1,4 +1,5 @@
-//! In a process of its own, so that other tests do not disturb the counts.
+//! Buffers leak no descriptor, thread or mapping. This is a program of its own, so that other tests
+//! do not disturb the counts.
 
 use elastic_buffer::*;
 

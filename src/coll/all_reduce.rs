@@ -1,4 +1,4 @@
-//! All-reduce.
+//! All-reduce: its checks, its choice of method, and its tiling.
 
 use super::Collectives;
 use super::launch::{check_dtype, check_shape, count_items};
@@ -9,12 +9,15 @@ use crate::protocol::abi::{AllReduceArgs, ReducePlan, RegisteredArgs};
 use crate::protocol::{AlgoProto, Header, Kernel, MODEL_TYPES, OpDescriptor, REDUCIBLE};
 use crate::runtime::{CallOptions, CheckedCall};
 
-/// How a tensor is cut into tiles, if every place has a rank.
+/// How a tensor is cut into tiles, assuming that no rank slot is vacant. A tile has one *slice* in
+/// a one-shot method, and one for each rank in a two-shot method.
 #[derive(Clone, Copy)]
 pub(crate) struct Tiling {
-    /// The bytes of a tile's row, in the workspace's cells as they are; and in the largest.
+    /// The size of a slice, with the workspace's current cells.
     pub slice_bytes: usize,
+    /// The size of a slice with the largest cells, which a later change may bring.
     pub longest_slice: usize,
+    /// The size of a cell, which is the workspace that one tile has for one peer.
     pub cell_bytes: usize,
     pub num_tiles: usize,
 }
@@ -24,12 +27,13 @@ pub(crate) struct CheckedAllReduce<'a> {
     pub call: CheckedCall<'a>,
     pub input: RawTensor,
     pub output: RawTensor,
-    /// Of the two in the symmetric heap.
+    /// The offsets of the input and the output in the symmetric heap, if they are there.
     offsets: [Option<u64>; 2],
     pub shape: Option<&'a [usize]>,
 }
 
 impl CheckedAllReduce<'_> {
+    /// The header that all ranks must match, and the element count for the profiler.
     pub fn header(&self, operation: Operation, op: ReduceOp, method: AlgoProto) -> (Header, usize) {
         let [input, output] = match method {
             AlgoProto::OneShotZeroCopy => [self.offsets[0], None],
@@ -70,8 +74,8 @@ impl Collectives {
             let tiling = |method| self.tiling(method, checked.input.bytes());
             let method =
                 self.choose_method(&checked, options.algorithm, |method| Some(tiling(method)))?;
-            // Where a second trip pays, so does keeping most bytes off the network.
-            // A host's part of an average of integers would lose its remainder.
+            // A tensor large enough for two shots also gains from keeping most bytes off the
+            // network. But one host's part of an average of integers would lose its remainder.
             let is_integer = matches!(checked.input.dtype, DType::I32 | DType::I64);
             let may_be_hierarchical = options.algorithm == Algorithm::Auto
                 && method == AlgoProto::TwoShotPush
@@ -98,7 +102,7 @@ impl Collectives {
             |collective| {
                 let args = AllReduceArgs { collective, plan };
                 let Some([input, output]) = locations else {
-                    // The extra team exchanges the headers.
+                    // The extra coop exchanges the headers.
                     let coops = plan.num_tiles as usize + 1;
                     // SAFETY: these are the kernel's arguments, and both tensors have been checked.
                     return unsafe { self.runtime.launch(kernel, &args, coops, checked.call) };
@@ -115,7 +119,7 @@ impl Collectives {
                 };
                 let kernel = Kernel::AllReduceRegistered(checked.input.dtype);
                 let coops = zero_copy.num_tiles.max(plan.num_tiles as usize) + 1;
-                // SAFETY: as above, and whoever registered the tensors vouches for the peers' use.
+                // SAFETY: as above, and whoever registered the tensors lets the peers use them.
                 unsafe { self.runtime.launch(kernel, &args, coops, checked.call) }
             },
         )
@@ -155,9 +159,9 @@ impl Collectives {
         Ok(CheckedAllReduce { call, input, output, offsets, shape: options.shape })
     }
 
-    /// Depends only on what the ranks agree on: never on alignment, the SM budget, or what an
-    /// epoch can change. `cut` is as
-    /// below, or `None` for a method that the caller cannot use.
+    /// Picks the cheapest possible method. The choice depends only on what the ranks agree on:
+    /// never on alignment, the SM budget, or what an epoch can change. `tiling` gives a method's
+    /// tiling, or `None` if the caller cannot use that method.
     pub(crate) fn choose_method(
         &self,
         checked: &CheckedAllReduce<'_>,
@@ -176,7 +180,7 @@ impl Collectives {
                 Some(Tiling { slice_bytes, num_tiles, .. }),
             ) => method.shots() * slice_bytes * num_tiles <= layout.packet_bank_bytes(),
             (AlgoProto::OneShotPull | AlgoProto::TwoShotPull, _) => true,
-            // Ranks may differ in working in place, so only a caller who asks for it gets this.
+            // Some ranks may work in place and others not, so `Auto` never picks this.
             (AlgoProto::OneShotZeroCopy, _) => {
                 symmetric[0] && !in_place && algorithm != Algorithm::Auto
             }
@@ -195,7 +199,8 @@ impl Collectives {
             .ok_or_else(|| ErrorKind::NeedsMappedPeers { algorithm: algorithm.to_string() }.into())
     }
 
-    /// If sums may go by host. A slice is then one host's share of a tile's row.
+    /// The tiling of a hierarchical all-reduce, if one is allowed. A tile then has a slice for each
+    /// host and rail.
     fn hierarchical_tiling(&self, bytes: usize) -> Option<Tiling> {
         let sizes = &self.runtime.memory.layout().sizes;
         let hosts = self.hosts.as_ref().filter(|_| self.reduction == Reduction::Fast)?;
@@ -211,6 +216,7 @@ impl Collectives {
         })
     }
 
+    /// The tiling of `bytes`, in about as many tiles as suit the back end.
     pub(crate) fn tiling(&self, method: AlgoProto, bytes: usize) -> Tiling {
         let layout = self.runtime.memory.layout();
         let target_tiles = match method {
@@ -222,7 +228,8 @@ impl Collectives {
         self.tiling_for(target_tiles, method, bytes)
     }
 
-    /// The same, with no more than `target_tiles` unless the rows would be too long.
+    /// The tiling of `bytes` in at most `target_tiles` tiles, or more if the slices would be too
+    /// long.
     pub(crate) fn tiling_for(
         &self,
         target_tiles: usize,
@@ -231,9 +238,10 @@ impl Collectives {
     ) -> Tiling {
         let sizes = &self.runtime.memory.layout().sizes;
         let (tuning, cell_bytes) = (sizes.shape, sizes.cells().1);
-        let rows = if method.shots() == 1 { 1 } else { self.runtime.num_ranks() };
+        let slices_per_tile = if method.shots() == 1 { 1 } else { self.runtime.num_ranks() };
         let (min_bytes, max_bytes) = match method {
-            // A GPU has code for three lengths. In the longest, a thread has 128 bytes in flight.
+            // A GPU has code for three slice sizes. In the largest, a thread has 128 bytes in
+            // flight.
             _ if method.is_packets() => {
                 let longest = (16 / self.runtime.num_ranks().next_power_of_two()).max(2);
                 (tuning.packet_row_bytes, longest * tuning.packet_row_bytes)
@@ -244,7 +252,8 @@ impl Collectives {
             AlgoProto::TwoShotPush => (tuning.min_row_bytes, cell_bytes / 2),
             _ => (tuning.min_row_bytes, cell_bytes),
         };
-        let wanted = bytes.div_ceil(rows * target_tiles).max(1).next_multiple_of(min_bytes);
+        let wanted =
+            bytes.div_ceil(slices_per_tile * target_tiles).max(1).next_multiple_of(min_bytes);
         let slice_bytes = if method.is_packets() && wanted > 2 * min_bytes {
             max_bytes
         } else {
@@ -255,7 +264,7 @@ impl Collectives {
             slice_bytes,
             longest_slice,
             cell_bytes,
-            num_tiles: bytes.div_ceil(rows * slice_bytes),
+            num_tiles: bytes.div_ceil(slices_per_tile * slice_bytes),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! All-reduce fused with a residual add and RMSNorm.
+//! All-reduce fused with a residual add and RMSNorm. The norm needs whole rows, so the tensor is
+//! cut into *items* of whole rows, each for one block, and each item into tiles.
 
 use super::Collectives;
 use super::all_reduce::{CheckedAllReduce, Tiling};
@@ -10,9 +11,9 @@ use crate::protocol::{AlgoProto, Header, MODEL_TYPES};
 use crate::runtime::{CallOptions, CheckedCall};
 
 const OPERATION: Operation = Operation::AllReduceRmsNorm;
-/// A block has 16 teams, of which one may be exchanging the headers.
+/// The coops of a block, of which one may be exchanging the headers.
 const BLOCK_COOPS: usize = 16;
-/// The least that is worth a block, and the most that stays in the cache.
+/// An item's size: the least that is worth a block, and the most that stays in the cache.
 const ITEM_BYTES: [usize; 2] = [8 << 10, 256 << 10];
 
 impl Collectives {
@@ -66,7 +67,7 @@ impl Collectives {
 
         let (header, size) = checked.header(OPERATION, ReduceOp::Sum, method);
         let call = CheckedCall { num_sms: checked.call.num_sms.min(items.max(1)), ..checked.call };
-        // The length and the row tell the rest of a shape of two sizes.
+        // The length and the row's length determine a shape of up to two dimensions.
         let shape = checked.shape.filter(|shape| shape.len() > 2);
         let header = shape.into_iter().fold(header.with_row(weight.len), Header::with_digest);
         self.collective((header, size), &[checked.output, residual], call, |collective| {

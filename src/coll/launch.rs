@@ -1,4 +1,4 @@
-//! What collectives share on the host, and the barrier, which is nothing more.
+//! The checks and the launch that all collectives share, and the barrier, which needs nothing more.
 
 use super::Collectives;
 use crate::base::{DType, Error, Operation, Result};
@@ -16,7 +16,7 @@ pub(crate) fn check_dtype(operation: Operation, dtype: DType, allowed: &[DType])
     Err(Error::invalid(format!("{operation} takes {}, not {dtype}", names.join(", "))))
 }
 
-/// The kernels count items in 32 bits.
+/// Checks that a count of work items, for a tensor of `bytes`, fits the kernels' 32 bits.
 pub(crate) fn count_items(count: usize, bytes: usize) -> Result<u32> {
     let too_many = |_| Error::invalid(format!("{bytes} bytes need a larger collectives workspace"));
     i32::try_from(count).map(i32::cast_unsigned).map_err(too_many)
@@ -26,7 +26,8 @@ fn as_output(tensor: &RawTensor) -> Output {
     Output { address: tensor.address, bytes: tensor.bytes() as u64 }
 }
 
-/// A [shape](crate::Call::shape) that the caller gave for a tensor of `len` elements.
+/// Checks the [shape](crate::Call::shape) that the caller gave, if any, for a tensor of `len`
+/// elements.
 pub(crate) fn check_shape(shape: Option<&[usize]>, len: usize) -> Result<()> {
     match shape.map(|shape| (shape, product(shape))) {
         Some((shape, elements)) if elements != len => Err(Error::invalid(format!(
@@ -36,7 +37,7 @@ pub(crate) fn check_shape(shape: Option<&[usize]>, len: usize) -> Result<()> {
     }
 }
 
-/// Saturates, so that an absurd size fails the next check against a tensor.
+/// The product saturates, so that an absurd size fails the next check against a tensor.
 pub(crate) fn product(sizes: &[usize]) -> usize {
     sizes.iter().fold(1, |product, &size| product.saturating_mul(size))
 }
@@ -57,8 +58,8 @@ impl Collectives {
         Ok(call)
     }
 
-    /// Takes the collectives' channel for the length of `launch`. `size` is for the profiler, and
-    /// a failure poisons the `outputs`.
+    /// Takes a ticket on the collectives' channel, and calls `launch` with the common arguments.
+    /// `size` is the element count for the profiler, and a failure poisons the `outputs`.
     pub fn collective(
         &self,
         (header, size): (Header, usize),
@@ -76,8 +77,10 @@ impl Collectives {
             rank: self.runtime.rank() as u32,
             capacity: self.runtime.num_ranks() as u32,
         };
+        // An earlier call may still run on another stream. A kernel of one coop waits for it, so
+        // that this call holds no other SMs meanwhile.
         if self.runtime.may_await_turn(ChannelId::COLLECTIVES, call, &mut last_stream) {
-            // SAFETY: these are its arguments, and it takes no tensor.
+            // SAFETY: these are the kernel's arguments, and it takes no tensor.
             let waiting = unsafe { self.runtime.launch(Kernel::Turn, &args, 1, call) };
             return waiting.and(launch(args));
         }

@@ -1,5 +1,11 @@
-//! The collectives: checking their arguments, choosing an algorithm, cutting tiles, and launching.
-//! Their kernels are in `cuda/coll/`.
+//! The CPU side of the collectives, whose kernels are in `cuda/coll/`.
+//!
+//! - `launch`: the checks and the launch that all collectives share, and the barrier.
+//! - `all_reduce`, `all_reduce_norm`: all-reduce, alone and fused with RMSNorm.
+//! - `sharded`: all-gather, reduce-scatter, broadcast, reduce and all-to-all.
+//! - `split`: where each rank's shard lies in a tensor.
+//! - `tuner`: the cost model that picks an algorithm and a protocol.
+//! - `registration`: the caller's allocations that peers map.
 
 mod all_reduce;
 mod all_reduce_norm;
@@ -17,8 +23,11 @@ use crate::base::Reduction;
 use crate::memory::Hosts;
 use crate::runtime::Runtime;
 
-/// One epoch's collectives. Each call checks its arguments, picks an `AlgoProto` by the cost model,
-/// cuts the tensor into tiles, and launches one kernel with a header that all ranks must match.
+/// One epoch's collectives. A call takes these steps:
+/// 1. It checks its arguments, starting with `admit_collective`. A refusal ends the epoch.
+/// 2. It picks the cheapest possible *method*, which is an `AlgoProto`.
+/// 3. It cuts the tensor into *tiles*, each the work of one coop.
+/// 4. `collective` takes a ticket and launches the kernel, with a header that all ranks must match.
 ///
 /// Every field but `runtime` is the same on all ranks and in every epoch. So an eager call matches
 /// a graph on another rank, whenever that was captured.

@@ -1,4 +1,5 @@
-//! The caller's own allocations, which peers map so that an all-reduce needs no workspace.
+//! Registers the caller's own allocations, which peers map so that an all-reduce needs no
+//! workspace. Each rank calls `register`, and then all call `commit_registrations`.
 
 use super::Collectives;
 use crate::base::{Error, Result};
@@ -11,6 +12,7 @@ use crate::runtime::CallOptions;
 const CALL: &str = "commit_registrations";
 
 impl Collectives {
+    /// Notes the tensor's allocation for the next commit. False if it cannot be registered.
     pub fn register(&self, tensor: RawTensor) -> bool {
         let found = self.runtime.memory.device.allocation_of(tensor);
         let Some(allocation) = found.filter(|_| self.runtime.memory.layout().all_mapped) else {
@@ -31,12 +33,13 @@ impl Collectives {
         }
     }
 
-    /// False if the caller has freed it, even if another allocation has its addresses now.
+    /// False if the caller has freed `allocation`, even if another has taken its addresses.
     fn is_allocated(&self, allocation: CallerMemory) -> bool {
         self.runtime.memory.device.allocation_of(allocation.tensor()) == Some(allocation)
     }
 
-    /// A tensor's place as kernels take it: its allocation's number, over its offset in that.
+    /// A registered tensor's allocation number and its offset in that allocation, packed for a
+    /// kernel.
     pub fn registered_location(&self, tensor: RawTensor) -> Option<u64> {
         let registered = self.runtime.memory.persistent.registered.lock();
         registered.iter().zip(0u64..).find_map(|(entry, number)| {
@@ -45,14 +48,15 @@ impl Collectives {
         })
     }
 
-    /// This is collective. False, on all ranks, if any allocation could not be mapped.
+    /// Maps the peers' registered allocations. This is collective. False, on all ranks, if any
+    /// allocation could not be mapped.
     pub fn commit_registrations(&self, options: &CallOptions<'_>) -> Result<bool> {
         let _one_at_a_time = self.runtime.host_call.lock();
         self.runtime.check_awake()?;
         let exports = self.await_idle(options.stream).map(|()| self.export_all());
         let all = self.runtime.membership.all_gather(CALL, exports)?;
         let (rank, mut imports) = (self.runtime.rank(), self.runtime.memory.imports.lock());
-        // Each rank is idle, so no kernel uses a mapping that goes.
+        // Every rank is idle, so no kernel uses a mapping that is dropped.
         imports.retain(|import| all.get(import.rank).is_some_and(|it| it.contains(&import.entry)));
         let mut addresses = vec![0; self.runtime.num_ranks() * MAX_REGISTRATIONS];
         let mapped = all.iter().try_for_each(|(owner, entries)| {
@@ -88,7 +92,8 @@ impl Collectives {
         self.runtime.synchronize(stream)
     }
 
-    /// With their numbers. It forgets those that have been freed, or cannot be exported.
+    /// Exports the registered allocations, each with its number. Forgets those that have been
+    /// freed, or cannot be exported.
     fn export_all(&self) -> Vec<(usize, Export)> {
         let mut registered = self.runtime.memory.persistent.registered.lock();
         let export = |(number, entry): (usize, &mut Option<CallerMemory>)| {

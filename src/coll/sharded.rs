@@ -1,5 +1,8 @@
-//! The collectives that cut a tensor into a share for each rank. `cuda/shares/cut.cuh` has the
-//! terms.
+//! The collectives that cut a tensor into a shard for each rank.
+//!
+//! All-gather makes the *whole* tensor from the shards, and reduce-scatter does the reverse.
+//! Broadcast and reduce are those two with everything in the root's shard. All-to-all cuts both its
+//! input and its output. `split.rs` says how shards lie in the whole.
 
 use super::Collectives;
 use super::launch::{check_dtype, check_shape, count_items, product};
@@ -10,17 +13,17 @@ use crate::protocol::abi::{AlgoMode, LONG_RUN_BYTES, ShardArgs, SplitArgs};
 use crate::protocol::{AlgoProto, Header, OpDescriptor, REDUCIBLE};
 use crate::runtime::{CallOptions, CheckedCall};
 
-/// A call, checked.
+/// A sharded collective's arguments, checked.
 struct CheckedSharded<'a> {
     call: CheckedCall<'a>,
-    /// Its method is yet to be chosen.
+    /// The descriptor's method is a placeholder until `launch_sharded` chooses one.
     descriptor: OpDescriptor,
     input: RawTensor,
     output: RawTensor,
-    /// Of the whole tensor, if it is symmetric.
+    /// The whole tensor's offset in the symmetric heap, if it is there.
     offset: Option<u64>,
     split: Split,
-    /// An all-to-all's input.
+    /// The offsets in an all-to-all's input. For other operations they equal those of `split`.
     sent: SplitOffsets,
 }
 
@@ -45,7 +48,7 @@ impl CheckedSharded<'_> {
     }
 }
 
-/// An uneven all-to-all's lengths, where the caller has given the shape of a row.
+/// Checks that an uneven all-to-all's lengths are multiples of the row whose shape the caller gave.
 fn check_whole_rows(lens: [&[usize]; 2], row: &[usize]) -> Result<()> {
     match lens.into_iter().flatten().find(|len| !len.is_multiple_of(product(row))) {
         Some(len) => {
@@ -186,6 +189,7 @@ impl Collectives {
         Ok(CheckedSharded { call, descriptor, input, output, offset, sent: split.offsets, split })
     }
 
+    /// Checks an all-gather or a reduce-scatter.
     fn check_along<'a>(
         &self,
         operation: Operation,
@@ -222,16 +226,16 @@ impl Collectives {
         Ok(checked)
     }
 
-    /// The bytes of a slice, of which the kernel uses no more than a cell if it goes through them;
-    /// and how many the largest share that this rank knows of has.
+    /// Returns the bytes of a shard in one tile, and the number of tiles in the largest shard that
+    /// this rank knows of. Through the workspace, a tile takes at most a cell of those bytes.
     fn shard_tiling(&self, checked: &CheckedSharded<'_>, method: AlgoProto) -> (usize, usize) {
         let (sizes, bytes) = (&self.runtime.memory.layout().sizes, checked.max_shard_bytes());
         let slice = match checked.descriptor.operation {
             // The ranks do not know each other's sizes yet.
             Operation::AllToAll if checked.split.uneven => sizes.shape.max_cell_bytes,
             _ if method.is_zero_copy() => {
-                // Eight ranks' rows of an all-reduce keep a team busy, and so do as many bytes
-                // here.
+                // A tile of an all-reduce over eight ranks keeps a coop busy, and so do as many
+                // bytes here.
                 let most =
                     sizes.shape.zero_copy_row_bytes * (8 / self.runtime.num_ranks()).clamp(2, 4);
                 bytes
@@ -247,7 +251,7 @@ impl Collectives {
         (slice, bytes.div_ceil(if in_cells { slice.min(sizes.cells().1) } else { slice }))
     }
 
-    /// Depends only on what the ranks agree on.
+    /// Picks the cheapest possible method. The choice depends only on what the ranks agree on.
     fn choose_sharded_method(
         &self,
         checked: &CheckedSharded<'_>,
@@ -262,7 +266,7 @@ impl Collectives {
                 let (slice, tiles) = self.shard_tiling(checked, method);
                 let whole_payloads = split.num_rows == 1
                     || checked.in_bytes(split.offsets.run_len(0)).is_multiple_of(8);
-                // That kernel checks the root in each tile, and there would be none.
+                // The packet kernel checks the root in each tile, and an empty tensor has none.
                 let is_empty_and_rooted = checked.descriptor.is_rooted() && tiles == 0;
                 !to_all
                     && !split.uneven
@@ -349,10 +353,10 @@ impl Collectives {
                 run: checked.in_bytes(split.offsets.run_len(descriptor.root)) as u32,
                 root: descriptor.root as u32,
             };
-            // The extra team exchanges the headers.
+            // The extra coop exchanges the headers.
             let coops = tiles + 1;
             if method.is_packets() {
-                // SAFETY: these are the kernel's arguments, and the tensors hold what the cut says.
+                // SAFETY: these are the kernel's arguments, and the tensors match the split.
                 return unsafe { self.runtime.launch(kernel, &shards, coops, *call) };
             }
             let [offsets, sent_offsets] = [&split.offsets, &checked.sent]

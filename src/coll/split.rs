@@ -1,4 +1,7 @@
-//! How a whole tensor is cut into the ranks' shares.
+//! How a whole tensor is cut into the ranks' shards.
+//!
+//! The whole tensor is a series of rows, and each row has one contiguous *run* of every rank's
+//! shard, in rank order. A cut along the first dimension has one row.
 
 use super::launch::product;
 use crate::base::{Error, Result};
@@ -21,7 +24,7 @@ pub struct Along<'a> {
 }
 
 impl<'a> Along<'a> {
-    /// The shares lie one after another, as along the first dimension.
+    /// The shards lie one after another, as along the first dimension.
     pub fn flat() -> Self {
         Self { dim: 0, shape: None, sizes: None }
     }
@@ -61,20 +64,22 @@ impl SplitOffsets {
         self.starts[self.num_ranks]
     }
 
-    /// Of the runs that are not empty.
+    /// The lengths of the shortest and the longest run that is not empty.
     pub fn shortest_and_longest(&self) -> (usize, usize) {
         let runs = (0..self.num_ranks).map(|rank| self.run_len(rank)).filter(|&run| run > 0);
         runs.fold((usize::MAX, 0), |(least, most), run| (least.min(run), most.max(run)))
     }
 }
 
+/// The layout of the shards in a whole tensor.
 pub(crate) struct Split {
     pub offsets: SplitOffsets,
     pub num_rows: usize,
     pub uneven: bool,
-    /// The whole tensor's, in the first `dimensions` places.
+    /// The whole tensor's shape, in the first `dimensions` entries.
     pub shape: [usize; MAX_DIMENSIONS],
     pub dimensions: usize,
+    /// The dimension that is cut.
     pub dim: usize,
 }
 
@@ -92,7 +97,8 @@ pub(crate) fn check_count(name: &str, list: &[usize], num_ranks: usize) -> Resul
 }
 
 impl Along<'_> {
-    /// `gathers`: the input, of `len` elements, is this rank's share and not the whole.
+    /// Checks the dimension and the sizes against an input of `len` elements. With `gathers` the
+    /// input is this rank's shard, and otherwise the whole tensor.
     pub(crate) fn split(
         &self,
         len: usize,
@@ -142,7 +148,7 @@ impl Along<'_> {
         Ok(Split {
             offsets: SplitOffsets::new(num_ranks, |rank| size_of(rank).saturating_mul(inner)),
             num_rows: product(&shape[..dim]),
-            // From the sizes, so that a rank that lists equal ones matches one that lists none.
+            // Compares the sizes, so that a rank that lists equal ones matches one that lists none.
             uneven: (1..num_ranks).any(|rank| size_of(rank) != size_of(0)),
             shape: whole,
             dimensions,

@@ -1,4 +1,4 @@
-//! A model of what each way to run a collective costs on each kind of link.
+//! The cost model: how long each `AlgoProto` takes on each kind of link.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,15 +14,17 @@ pub(crate) enum LinkKind {
     PeerAccess,
     /// The host back end.
     HostMemory,
+    /// Some peer is reached through the proxy.
     Proxy,
 }
 
 struct LinkParameters {
-    /// For a packet to cross, for a fence and a signal, and to read a peer's memory.
+    /// The latencies of a packet, of a fence and a signal, and of a read of a peer's memory.
     packet_us: f64,
     signal_us: f64,
     read_us: f64,
-    /// In bytes a microsecond: out of a rank, and through its memory, reads and writes counted.
+    /// The rates in bytes a microsecond: out of a rank, and through its memory with both reads and
+    /// writes counted.
     link_rate: f64,
     memory_rate: f64,
     /// A rank's share of the cache. Packets that fit in it go through memory faster than
@@ -51,7 +53,7 @@ impl LinkKind {
 }
 
 impl AlgoProto {
-    /// Of an all-reduce.
+    /// The estimated time of an all-reduce of `bytes`.
     pub fn all_reduce_time_us(self, link: LinkKind, num_ranks: usize, bytes: usize) -> f64 {
         let n = num_ranks as f64;
         let p = link.parameters(n);
@@ -71,7 +73,7 @@ impl AlgoProto {
         self.total_us(&p, latency, [self.link_factor(num_ranks), through_memory], bytes)
     }
 
-    /// Of a collective in which each rank has a share of `bytes`. It has one shot.
+    /// The estimated time of a sharded collective with shards of `bytes`. These all have one shot.
     pub fn sharded_time_us(
         self,
         link: LinkKind,
@@ -92,7 +94,8 @@ impl AlgoProto {
         self.total_us(&p, latency, [self.link_factor(num_ranks), 1.0 + n + staging], bytes)
     }
 
-    /// The dependent trips, plus the slower of the link and the memory.
+    /// The latency, plus the time on the link or in memory, whichever is longer. `over_link` and
+    /// `through_memory` are the bytes that pass each, for each of `bytes`.
     fn total_us(
         self,
         p: &LinkParameters,

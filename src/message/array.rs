@@ -13,17 +13,19 @@ use crate::device::{Cuda, Erased, Origin, RawTensor, Read, Tensor, TensorRef, Te
 
 pub(crate) const MAX_DIMENSIONS: usize = 64;
 
-/// All that travels with a tensor.
+/// A tensor's description in a dictionary's header.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Meta {
     pub dtype: DType,
     pub on_host: bool,
-    /// Which of how many slices is sent.
+    /// The index of the slice that is sent, and the number of slices. Only a replicated tensor has
+    /// more than one.
     pub slice: (usize, usize),
     pub shape: Vec<usize>,
 }
 
-/// Saturates, so that an absurd shape fails the next check against a limit.
+/// The elements of a shape. It saturates, so that an absurd shape fails the next check against a
+/// limit.
 pub(crate) fn len_of(shape: impl IntoIterator<Item = usize>) -> usize {
     shape.into_iter().fold(1, usize::saturating_mul)
 }
@@ -33,7 +35,7 @@ impl Meta {
         len_of(self.shape.iter().copied())
     }
 
-    /// The elements of a slice.
+    /// The range of elements in slice `index`.
     pub fn slice_range(&self, index: usize) -> Range<usize> {
         let boundary =
             |index: usize| (self.len() as u128 * index as u128 / self.slice.1 as u128) as usize;
@@ -53,13 +55,13 @@ impl<B, T: Element> Read<B> for HostVec<T> {
     }
 }
 
-/// A row-major tensor with its shape and type, which owns its memory. A clone shares that.
+/// A row-major tensor with its shape and type, which owns its memory. A clone shares the memory.
 ///
-/// One on the device is a [`Tensor`], so any operation can read it.
+/// An array on the device is a [`Tensor`], so any operation can read it.
 pub struct Array<B> {
     meta: Box<Meta>,
     memory: Arc<dyn Memory<B>>,
-    /// The memory is the host's, and nothing else can write it.
+    /// The memory is the CPU's and nothing else can write it, so it can be read as a slice.
     host_readable: bool,
 }
 
@@ -143,8 +145,8 @@ impl<B> Array<B> {
 }
 
 impl Array<Cuda> {
-    /// The slice that it was made from or was received into, with no copy. It is given back if it
-    /// is on the host, is of another type, or has a clone.
+    /// The `CudaSlice` that the array was made from or received into, with no copy. The error is
+    /// the array itself, if it is on the host, is of another type, or has a clone.
     pub fn into_cuda_slice<T: Element>(mut self) -> Result<CudaSlice<T>, Self> {
         let (len, dtype) = (self.meta.len(), self.dtype());
         let memory = Arc::get_mut(&mut self.memory).map(|memory| memory as &mut dyn Any);

@@ -1,40 +1,46 @@
-//! Where the dictionaries lie among a queue's messages, so that a recovery keeps only whole ones.
+//! Records which of a FIFO's messages are pieces of which dictionary, so that a recovery keeps only
+//! complete dictionaries.
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-/// How far one end of a pair has got, not counting a dictionary that is torn.
+/// How far one rank has got in sending to a peer, or in receiving from it. A dictionary that has
+/// moved only in part is not counted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Cursor {
-    /// The messages of each lane.
+    /// The messages of each queue: the FIFO first, and then the named slots.
     pub queues: Vec<u64>,
-    /// Those of the queue, with a torn dictionary's.
+    /// The FIFO's messages, including the pieces of a partial dictionary.
     pub reached: u64,
+    /// The complete dictionaries.
     pub dicts: u64,
-    /// The queue's messages that were pieces of those.
+    /// The FIFO's messages that were pieces of the complete dictionaries.
     pub pieces: u64,
-    /// The bytes through the postbox.
+    /// The bytes that have gone through the `HostRing`.
     pub post: u64,
     /// The receiver has refused the next dictionary, and would do so again.
     pub rejected: bool,
 }
 
+/// A dictionary that has begun, and is not yet known to be complete.
 struct OpenDict {
-    /// The postbox's count before it.
+    /// The `HostRing`'s byte count when the dictionary began.
     post: u64,
-    /// Of the calls that carry its pieces.
+    /// The turns on the channel of the calls that carry its pieces.
     turns: Vec<u64>,
-    /// The host has done its part.
+    /// All its pieces have been launched.
     ended: bool,
 }
 
+/// The dictionaries of one direction of a FIFO. For each, a `MessageStream` calls `begin`, then
+/// `add_piece` for each piece, and `end`. A recovery reads the `cursor`, and resumes with `at`.
 #[derive(Default)]
 pub(crate) struct MessageBoundaries {
-    /// Of those that are known to be whole.
+    /// The dictionaries that are known to be complete, and their pieces.
     dicts: u64,
     pieces: u64,
-    /// The later ones.
+    /// The dictionaries after the complete ones, oldest first.
     open: VecDeque<OpenDict>,
     pub rejected: bool,
 }
@@ -44,7 +50,8 @@ impl MessageBoundaries {
         Self { dicts: cursor.dicts, pieces: cursor.pieces, ..Self::default() }
     }
 
-    /// `done` is the channel's last turn that has run.
+    /// Opens a dictionary, when the `HostRing` has carried `post` bytes. `done` is the channel's
+    /// last turn that has run.
     pub fn begin(&mut self, post: u64, done: u64) {
         self.count_complete(done);
         self.open.push_back(OpenDict { post, turns: Vec::new(), ended: false });
@@ -58,12 +65,12 @@ impl MessageBoundaries {
         self.open.back_mut().into_iter().for_each(|dict| dict.ended = true);
     }
 
-    /// The last one was refused before any of it moved.
+    /// Forgets the newest dictionary, which was refused before any of it moved.
     pub fn cancel(&mut self) {
         self.open.pop_back();
     }
 
-    /// Whether a dictionary has a piece with a later turn.
+    /// Whether an open dictionary has a piece whose turn is after `turn`.
     pub fn has_piece_after(&self, turn: u64) -> bool {
         self.open.iter().any(|dict| dict.turns.last().is_some_and(|&last| last > turn))
     }
@@ -78,12 +85,13 @@ impl MessageBoundaries {
         }
     }
 
-    /// Once nothing runs any more. `queues` and `post` are the counts as they stand.
+    /// The position after the last complete dictionary. No kernel may be running. `queues` and
+    /// `post` are the current counts, which include any partial dictionary.
     pub fn mark(&mut self, mut queues: Vec<u64>, post: u64, done: u64) -> Cursor {
         self.count_complete(done);
-        let torn = self.open.iter().flat_map(|dict| &dict.turns).filter(|&&turn| turn <= done);
+        let partial = self.open.iter().flat_map(|dict| &dict.turns).filter(|&&turn| turn <= done);
         let reached = queues[0];
-        queues[0] = reached.saturating_sub(torn.count() as u64);
+        queues[0] = reached.saturating_sub(partial.count() as u64);
         let post = self.open.front().map_or(post, |dict| dict.post);
         Cursor {
             queues,
@@ -101,7 +109,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_dictionary_is_whole_once_its_last_piece_has_run() {
+    fn a_dictionary_is_complete_once_its_last_piece_has_run() {
         // A tensor has turn 1. Then come dictionaries of two pieces, of three, and of none.
         let after = |done: u64| {
             let mut boundaries = MessageBoundaries::default();

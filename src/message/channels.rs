@@ -22,9 +22,14 @@ pub(crate) enum Path {
     Broadcast { root: usize },
 }
 
-/// One epoch's dictionaries and objects. They have no kernels of their own, and go as pipeline
-/// messages or broadcasts: [`message_channel`](Self::message_channel) checks the path, and then an
-/// `Outgoing` or an `Incoming` moves the dictionary through a `MessageStream`.
+/// One epoch's state for dictionaries. They have no kernels of their own, and travel as pipeline
+/// messages or broadcasts.
+///
+/// A call takes these steps, the last two on a worker if it is async:
+/// 1. [`message_channel`](Self::message_channel) checks the path. A sender's `Outgoing::new` checks
+///    and encodes the dictionary.
+/// 2. `MessageStream::open` takes the channel.
+/// 3. `Outgoing::send` or `Incoming::receive` moves the dictionary.
 pub(crate) struct Messages {
     pub runtime: Arc<Runtime>,
     pub p2p: Arc<P2p>,
@@ -34,9 +39,10 @@ pub(crate) struct Messages {
 
 #[derive(Default)]
 pub(crate) struct MessageChannel {
-    /// The dictionaries whose first bytes have passed.
+    /// How many dictionaries have begun to be sent or received.
     pub posted: AtomicU64,
-    /// Held while a dictionary passes. It has the bytes of the staging that are in use.
+    /// The bytes of the channel's staging memory that are in use. A `MessageStream` holds this lock
+    /// for its whole life.
     pub staged: Mutex<usize>,
     pub boundaries: Mutex<MessageBoundaries>,
 }
@@ -74,6 +80,7 @@ impl Messages {
         }
     }
 
+    /// Whether this rank is the sender on `path`.
     pub fn sends_on(&self, path: Path) -> bool {
         match path {
             Path::To(_) => true,
@@ -82,9 +89,9 @@ impl Messages {
         }
     }
 
-    /// Lets receives from `peer` run again after one of the wrong size, unless a dictionary's pieces
-    /// were skipped behind it. The host has taken that dictionary's header, so the next header would
-    /// get those pieces.
+    /// Lets receives from `peer` run again after one of the wrong size. If a dictionary's pieces
+    /// were skipped behind that one, the epoch ends instead: the CPU has already read the
+    /// dictionary's header, so the next dictionary would get those pieces.
     pub fn clear_error(&self, peer: usize, options: &CallOptions<'_>) -> Result<()> {
         self.p2p.clear_error(peer, options, |channel, turn| {
             self.channels[channel].boundaries.lock().has_piece_after(turn)

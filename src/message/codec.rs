@@ -1,4 +1,5 @@
-//! A dictionary's header: all of it but its tensors' elements, which follow in the same order.
+//! Encodes and decodes a dictionary's header: everything but its tensors' elements, which follow
+//! the header.
 //!
 //! ```text
 //! header = magic, the body's bytes: u64, body
@@ -42,7 +43,8 @@ struct Writer<'d, B> {
     unsliced: bool,
 }
 
-/// The header, and the tensors in its order. `whole`: no tensor is sent as a slice.
+/// Returns the header, and the tensors in the header's order. With `unsliced`, replicated tensors
+/// are described as whole.
 pub(crate) fn encode<B>(
     dict: &Dict<B>,
     limits: Limits,
@@ -61,7 +63,7 @@ pub(crate) fn encode<B>(
 }
 
 impl<'d, B> Writer<'d, B> {
-    /// Of things that take a byte or more each.
+    /// Writes a count of items, each of which will take a byte or more.
     fn count(&mut self, count: usize) -> Result<()> {
         let least = (self.bytes.len() - PREAMBLE_BYTES).saturating_add(count);
         within("bytes or more of keys and values", least, self.limits.max_header_bytes)?;
@@ -146,7 +148,7 @@ enum Token<'h> {
     Object(&'h [u8]),
     List(usize),
     Dict(usize),
-    /// Its shape is still in the bytes.
+    /// A tensor, whose `Meta` has an empty shape, and the shape's encoded sizes.
     Array(Meta, &'h [[u8; 8]]),
 }
 
@@ -234,7 +236,7 @@ impl<'h> Reader<'h> {
     }
 }
 
-/// One that has been checked.
+/// A header that is well formed and within the limits.
 #[derive(Clone, Copy)]
 pub(crate) struct Header<'h> {
     body: &'h [u8],
@@ -242,7 +244,7 @@ pub(crate) struct Header<'h> {
 }
 
 impl<'h> Header<'h> {
-    /// It allocates nothing, unless for an error.
+    /// Checks a header. This allocates nothing, except for an error.
     pub fn check(bytes: &'h [u8], limits: Limits) -> Result<Self> {
         let header = Self {
             body: bytes.get(PREAMBLE_BYTES..).unwrap_or_default(),
@@ -278,7 +280,8 @@ impl<'h> Header<'h> {
         Ok(found)
     }
 
-    /// The dictionary, with these tensors in order. An entry that lacks one is left out.
+    /// Builds the dictionary, taking its tensors from `arrays` in order. An entry for which they
+    /// run out is left out.
     pub fn build<B>(self, arrays: impl IntoIterator<Item = Array<B>>) -> Result<Dict<B>> {
         let mut reader = Reader(self.body);
         let count = reader.count()?;

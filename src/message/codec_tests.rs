@@ -1,3 +1,5 @@
+//! Tests of the header's codec, on valid, corrupt and oversized input.
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -35,7 +37,7 @@ fn dicts() -> impl Strategy<Value = Dict<Host>> {
     entries(value.boxed())
 }
 
-/// All that a receiver does with a header. It gives the dictionary's own header.
+/// Decodes a header as a receiver does, and encodes the result again.
 fn decode(bytes: &[u8], limits: Limits) -> Result<Vec<u8>> {
     header_bytes(bytes, limits)?;
     let header = Header::check(bytes, limits)?;

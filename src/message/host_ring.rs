@@ -1,5 +1,5 @@
-//! A ring of bytes from one rank's host to a mapped peer's, in the receiver's staging. No kernel
-//! takes part, so a dictionary's header does not wait for either stream.
+//! A ring of bytes from one rank's CPU to a mapped peer's, in the receiver's staging memory. No
+//! kernel takes part, so a dictionary's header does not wait for either rank's stream.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -13,7 +13,7 @@ use crate::runtime::Runtime;
 const COUNT_OFFSETS: [usize; 2] = [0, 128];
 const DATA_OFFSET: usize = 256;
 const CAPACITY: usize = STAGING_BYTES - DATA_OFFSET;
-/// Little enough that the two ends copy at the same time.
+/// A chunk is small enough that the writer and the reader can copy at the same time.
 const MAX_CHUNK_BYTES: usize = CAPACITY / 4;
 
 pub(crate) struct HostRing<'a> {
@@ -24,7 +24,8 @@ pub(crate) struct HostRing<'a> {
 }
 
 impl<'a> HostRing<'a> {
-    /// Of the messages between two ranks, one of which is this. `None` if the other is proxied.
+    /// The ring from rank `from` to rank `to`, one of which is this rank. `None` if the other is
+    /// proxied.
     pub fn between(runtime: &'a Runtime, from: usize, to: usize) -> Option<Self> {
         let (layout, peer) =
             (&runtime.memory.layouts[to], if from == runtime.rank() { to } else { from });
@@ -38,27 +39,26 @@ impl<'a> HostRing<'a> {
         })
     }
 
-    /// The bytes that have been written, or those that have been read.
+    /// How many bytes have been written if `written`, or else read.
     pub fn count(&self, written: bool) -> u64 {
         self.page
             .atomic::<AtomicU64>(self.start + COUNT_OFFSETS[usize::from(!written)])
             .load(Acquire)
     }
 
-    /// On the writer, which has stopped: what the ring still has of the bytes from `from` to before
-    /// `to`, and the number of the first. By default it begins where the reader is.
+    /// For a writer that has stopped: the bytes in `from..to` that the ring still holds, and the
+    /// position of the first. `from` defaults to the reader's position.
     pub fn read_undelivered(&self, from: Option<u64>, to: u64) -> (u64, Vec<u8>) {
         let oldest = self.count(true).saturating_sub(CAPACITY as u64);
         let first = from.unwrap_or_else(|| self.count(false)).max(oldest);
         let address_of = |position: u64| {
             self.page.pointer(self.start + DATA_OFFSET + position as usize % CAPACITY, 1)
         };
-        // SAFETY: it is in the ring, which only this rank writes.
+        // SAFETY: the address is in the ring, which only this rank writes.
         (first, (first..to).map(|position| unsafe { address_of(position).read() }).collect())
     }
 
-    /// On the writer, before the reader begins: the ring has `unread` from byte number `position`
-    /// on.
+    /// For a writer whose reader has not begun: restarts the ring at `position`, holding `unread`.
     pub fn restore(&self, position: u64, unread: &[u8]) -> Result<()> {
         COUNT_OFFSETS.into_iter().for_each(|offset| {
             self.page.atomic::<AtomicU64>(self.start + offset).store(position, Release)
@@ -68,18 +68,20 @@ impl<'a> HostRing<'a> {
 
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
         self.transfer(true, bytes.len(), false, |ring, done, count| {
-            // SAFETY: both have that many bytes there, and the reader is done with the ring's.
+            // SAFETY: both ranges have `count` bytes, and the reader is done with the ring's.
             unsafe { ring.copy_from_nonoverlapping(bytes[done..][..count].as_ptr(), count) }
         })
     }
 
     pub fn read(&self, bytes: &mut [u8], no_deadline: bool) -> Result<()> {
         self.transfer(false, bytes.len(), no_deadline, |ring, done, count| {
-            // SAFETY: both have that many bytes there, and the writer is done with the ring's.
+            // SAFETY: both ranges have `count` bytes, and the writer is done with the ring's.
             unsafe { ring.copy_to_nonoverlapping(bytes[done..][..count].as_mut_ptr(), count) }
         })
     }
 
+    /// Writes or reads `total` bytes, calling `copy(address in the ring, bytes done, count)` for
+    /// each chunk.
     fn transfer(
         &self,
         writes: bool,
@@ -115,7 +117,7 @@ impl<'a> HostRing<'a> {
             (&self.runtime.membership, self.peer, Deadline::after(Default::default()));
         let call = || if writes { "send_dict" } else { "recv_dict" }.to_string();
         self.runtime.poll(|slowly| {
-            // Read first, so that the peer's last words count.
+            // Read before `ready`, so that bytes which the peer moved before it left still count.
             let left = slowly && membership.has_left(peer);
             deadline.limit = membership.status.timeout();
             let problem = match ready() {

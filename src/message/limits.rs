@@ -25,12 +25,12 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// Of keys, values and objects together: 16 MiB by default, and up to 2 GiB.
+    /// The bytes of keys, values and objects together: 16 MiB by default, and up to 2 GiB.
     pub fn max_header_bytes(self, max_header_bytes: usize) -> Self {
         Self { max_header_bytes, ..self }
     }
 
-    /// Of all tensors together: 16 GiB by default.
+    /// The bytes of all tensors together: 16 GiB by default.
     pub fn max_total_tensor_bytes(self, max_total_tensor_bytes: usize) -> Self {
         Self { max_total_tensor_bytes, ..self }
     }

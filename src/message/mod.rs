@@ -1,4 +1,14 @@
-//! Dictionaries and objects, carried by pipeline messages and broadcasts.
+//! Dictionaries and objects, carried by pipeline messages and broadcasts. An object travels as a
+//! dictionary of one entry.
+//!
+//! - `value`, `array`, `limits`: the public types.
+//! - `codec`: a dictionary's header, which is everything but its tensors' elements.
+//! - `channels`: `Messages`, one epoch's state. Start here.
+//! - `transfer`: sends or receives one dictionary, over a `MessageStream`.
+//! - `stream`: `MessageStream`, which cuts bytes and tensors into pieces that fit a slot.
+//! - `host_ring`: carries CPU bytes to a mapped peer without a kernel.
+//! - `boundaries`: records which pipeline messages belong to which dictionary, for recovery.
+//! - `workers`: the threads that run async calls.
 
 mod array;
 mod boundaries;

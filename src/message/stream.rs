@@ -1,8 +1,9 @@
-//! Carries a message of any size through a pipeline queue or a broadcast, piece by piece.
+//! Carries a dictionary of any size through a FIFO or a broadcast, in pieces that each fit one
+//! call.
 //!
-//! Host bytes for a mapped peer go by its postbox. Others pass through the channel's staging, which
-//! is pinned memory that kernels read and write. A sender fills that from the front, and waits only
-//! when it has to begin again.
+//! CPU bytes for a mapped peer go through a `HostRing`. Other CPU bytes pass through the channel's
+//! staging memory, which is pinned so that kernels can read and write it. A sender fills that from
+//! the front, and waits only when it has to wrap around.
 
 use rustix_futex_sync::MutexGuard;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,26 +17,35 @@ use crate::memory::{ChannelId, Direction, STAGING_BYTES};
 use crate::p2p::Receive;
 use crate::runtime::{CallOptions, Runtime};
 
-/// The most of a message's first piece, whose length the receiver does not know.
+/// The limit on a dictionary's first piece, whose length the receiver does not know.
 const MAX_FIRST_PIECE_BYTES: usize = 2 << 10;
 const ALIGNMENT: usize = 16;
 
+/// One dictionary's exclusive use of a channel. The sender and the receiver make matching calls:
+/// 1. [`open`](Self::open), and on a worker [`one_at_a_time`](Self::one_at_a_time).
+/// 2. [`send_first`](Self::send_first) or [`recv_first`](Self::recv_first), for the header's start.
+/// 3. [`send_host`](Self::send_host) or [`recv_host`](Self::recv_host), for the other CPU bytes.
+/// 4. [`transfer_tensor`](Self::transfer_tensor), for each device tensor.
+/// 5. [`end`](Self::end), or after an error [`cancel`](Self::cancel) or
+///    [`fail_epoch`](Self::fail_epoch).
 pub(crate) struct MessageStream<'a> {
     messages: &'a Messages,
     runtime: &'a Runtime,
     path: Path,
     channel: ChannelId,
     options: CallOptions<'a>,
-    /// How much of the staging queued kernels may still read.
+    /// The bytes of staging memory that queued kernels may still read.
     staged: MutexGuard<'a, usize>,
     host_ring: Option<HostRing<'a>>,
     slot_bytes: usize,
-    /// On a courier's stream: the channel's count of operations, as it should be.
+    /// On a worker: what the channel's count of operations must be once the launched pieces have
+    /// run. Another count means that something else has used the channel.
     expected_sequence: Option<u64>,
 }
 
 impl<'a> MessageStream<'a> {
-    /// `channel` is from `message_channel`.
+    /// Waits for the channel's earlier dictionaries. `channel` comes from
+    /// `Messages::message_channel`.
     pub fn open(
         messages: &'a Messages,
         path: Path,
@@ -84,13 +94,13 @@ impl<'a> MessageStream<'a> {
         }
     }
 
-    /// All of the message has moved, or is queued.
+    /// Records that all of the dictionary has moved, or is queued.
     pub fn end(&self) {
         self.update_boundaries(MessageBoundaries::end);
     }
 
-    /// The message has failed past its first piece. The two ends are then out of step, so that ends
-    /// the epoch.
+    /// Handles an error after the first piece. The two ranks are then out of step, so it ends the
+    /// epoch.
     pub fn fail_epoch(&self, error: Error) -> Error {
         // After a receive of the wrong size, the right calls can still take all that was sent.
         let is_refusal = self.runtime.membership.check().is_ok()
@@ -99,7 +109,7 @@ impl<'a> MessageStream<'a> {
         self.runtime.membership.fail(error)
     }
 
-    /// The message has failed at its first piece.
+    /// Handles an error at the first piece, when nothing of the dictionary has moved.
     pub fn cancel(&self, error: Error) -> Error {
         if self.runtime.membership.check().is_ok() {
             self.update_boundaries(MessageBoundaries::cancel);
@@ -107,8 +117,8 @@ impl<'a> MessageStream<'a> {
         error
     }
 
-    /// A piece through the queue. It is booked even if the call fails, since its kernel may have
-    /// run.
+    /// Moves a piece through the FIFO. It is recorded even if the call fails, since its kernel may
+    /// have run.
     fn send_recv(
         &self,
         send: Option<(TensorRef<'_>, usize)>,
@@ -131,7 +141,7 @@ impl<'a> MessageStream<'a> {
         Ok(())
     }
 
-    /// Moves as much of `bytes` as goes in a first piece, and gives the rest.
+    /// Sends as much of `bytes` as goes in a first piece, and returns the rest.
     pub fn send_first<'b>(&mut self, bytes: &'b [u8]) -> Result<&'b [u8]> {
         self.runtime.membership.check()?; // a change may have held it up since it was admitted
         self.messages.channels[self.channel].posted.fetch_add(1, Relaxed);
@@ -147,7 +157,8 @@ impl<'a> MessageStream<'a> {
         self.transfer_piece(piece).map(|()| rest)
     }
 
-    /// A first piece, which may have padding. Every message has `least` bytes.
+    /// Receives the first piece, which may end in padding. Every dictionary has at least
+    /// `min_bytes`.
     pub fn recv_first(&mut self, min_bytes: usize) -> Result<Vec<u8>> {
         // Once the sender has begun, a long wait is a fault.
         let options = self.options;
@@ -210,7 +221,7 @@ impl<'a> MessageStream<'a> {
         Ok(())
     }
 
-    /// Sends or receives a tensor on the device, which has been checked, in stream order.
+    /// Sends or receives a checked device tensor, in stream order.
     pub fn transfer_tensor(&mut self, tensor: RawTensor) -> Result<()> {
         let (bytes, max_bytes) = (tensor.bytes(), self.slot_bytes);
         (0..bytes).step_by(max_bytes).try_for_each(|first| {
@@ -228,6 +239,8 @@ impl<'a> MessageStream<'a> {
 
     fn transfer_piece(&mut self, piece: RawTensor) -> Result<()> {
         let (runtime, options, tensor) = (self.runtime, self.options, self.tensor_ref(piece));
+        // On a worker, waits for the slot first: a large transfer queues a copy kernel behind its
+        // wait kernel, which `one_at_a_time` forbids.
         let await_slot = |direction, peer| {
             if self.expected_sequence.is_none()
                 || piece.len <= runtime.memory.device.inline_bytes()[0]
@@ -281,6 +294,7 @@ impl<'a> MessageStream<'a> {
         Err(runtime.membership.fail(ErrorKind::ConcurrentUse { operation }.into()))
     }
 
+    /// Takes `bytes` of staging memory, first waiting for the queued kernels if it is full.
     fn reserve(&mut self, bytes: usize) -> Result<RawTensor> {
         if *self.staged + bytes > STAGING_BYTES {
             self.await_channel()?;
@@ -293,6 +307,7 @@ impl<'a> MessageStream<'a> {
         Ok(RawTensor::plain(address, bytes, DType::U8))
     }
 
+    /// Copies `bytes` into a new piece of staging memory, which is `padded` bytes long.
     fn stage(&mut self, bytes: &[u8], padded: usize) -> Result<RawTensor> {
         let piece = self.reserve(padded)?;
         // SAFETY: the piece has room, and no kernel that is queued or running uses it.

@@ -1,4 +1,5 @@
-//! The two ends of a dictionary's journey, whichever thread runs them.
+//! Sends or receives one dictionary: its header, then its CPU tensors, then its device tensors. The
+//! caller's thread or a worker runs this.
 
 use std::sync::Arc;
 
@@ -15,13 +16,14 @@ use crate::coll::{Along, Collectives};
 use crate::device::{RawTensor, Read, Stream, TensorRef, TensorStorage};
 use crate::runtime::{CallOptions, Runtime};
 
+/// Slice `index` of a replicated tensor.
 fn slice_of(whole: RawTensor, meta: &Meta, index: usize) -> RawTensor {
     let range = meta.slice_range(index);
     let address = whole.address + (range.start * meta.dtype.size()) as u64;
     RawTensor::plain(address, range.len(), meta.dtype)
 }
 
-/// A dictionary that has been checked, as addresses. Its tensors must outlive it.
+/// A checked dictionary, ready to send. It holds its tensors' addresses, so they must outlive it.
 pub(crate) struct Outgoing {
     header: Vec<u8>,
     host: Vec<RawTensor>,
@@ -29,7 +31,7 @@ pub(crate) struct Outgoing {
 }
 
 impl Outgoing {
-    /// Also gives the loans of the tensors to the stream.
+    /// Checks and encodes `dict`. Also returns the borrows of its tensors on `stream`.
     pub fn new<'d, B>(
         runtime: &Runtime,
         dict: &'d Dict<B>,
@@ -69,7 +71,8 @@ impl Outgoing {
     }
 }
 
-/// A dictionary whose tensors have arrived or are queued, apart from others' slices.
+/// A dictionary being received. Call `new`, `receive`, `gather` if it `has_slices`, and then
+/// `into_dict`.
 pub(crate) struct Incoming {
     pub header: Arc<[u8]>,
     limits: Limits,
@@ -77,8 +80,13 @@ pub(crate) struct Incoming {
 }
 
 impl Incoming {
-    /// The tensors are allocated on `stream`, and freed on `alloc_stream`. `announce` gets the header
-    /// before they come.
+    pub fn new(limits: Limits) -> Self {
+        Self { header: Arc::default(), limits, tensors: Vec::new() }
+    }
+
+    /// Receives the header and the CPU tensors, and queues the receives of the device tensors.
+    /// Those are allocated on `stream`, and freed on `alloc_stream`. `on_header` is called before
+    /// any tensor is received.
     pub fn receive(
         &mut self,
         runtime: &Runtime,
@@ -109,7 +117,7 @@ impl Incoming {
                 let start = std::ptr::with_exposed_provenance_mut(
                     storage.borrow_raw_mut(None).raw.address as usize,
                 );
-                // SAFETY: the block is new and ours, with that many initialised bytes.
+                // SAFETY: the storage is new and ours, with that many initialised bytes.
                 message_stream.recv_host(unsafe {
                     std::slice::from_raw_parts_mut(start, meta.len() * meta.dtype.size())
                 })?;
@@ -126,15 +134,12 @@ impl Incoming {
         rest().map(|()| message_stream.end()).map_err(|error| message_stream.fail_epoch(error))
     }
 
-    pub fn new(limits: Limits) -> Self {
-        Self { header: Arc::default(), limits, tensors: Vec::new() }
-    }
-
     pub fn has_slices(&self) -> bool {
         self.tensors.iter().any(|(meta, _)| meta.slice.1 > 1)
     }
 
-    /// Gathers the other slices over `group`. `runtime` is the one that received.
+    /// Completes each replicated tensor, by gathering the other ranks' slices over `group`.
+    /// `runtime` is that of the buffer that received the dictionary.
     pub fn gather(
         &mut self,
         runtime: &Runtime,
@@ -162,7 +167,7 @@ impl Incoming {
                 group.inspect(|group| _ = group.runtime.membership.fail(error.clone()));
                 return Err(runtime.membership.fail(error));
             };
-            // Every rank of the group finds the same, so none waits for another.
+            // Every rank of the group finds the same absent ranks, so all return or none does.
             let active = group.runtime.memory.layout().active;
             let absent = Vec::from_iter((0..meta.slice.1).filter(|&rank| !active.contains(rank)));
             if let Some(&peer) = absent.first().filter(|_| !allow_absent) {
@@ -174,7 +179,7 @@ impl Incoming {
                 let slice = slice_of(whole.raw, meta, rank);
                 let mut zeros = TensorStorage::on_host(slice.bytes())?;
                 let from = zeros.borrow_raw_mut(None).raw.address;
-                // SAFETY: both have that many bytes, and the block is on loan to this stream.
+                // SAFETY: both have that many bytes, and the storage is borrowed on this stream.
                 unsafe {
                     group.runtime.memory.device.copy(
                         slice.address,

@@ -52,7 +52,7 @@ impl Object {
         Ok(Self { bytes, max_depth: Limits::default().max_depth })
     }
 
-    /// Deserialises it, within the depth that the receiving buffer's [`Limits`] allow.
+    /// Deserialises the value, within the depth that the receiving buffer's [`Limits`] allow.
     pub fn get<T: DeserializeOwned>(&self) -> Result<T> {
         use ciborium::de::{Error, from_reader_with_recursion_limit};
         let limit = self.max_depth as u64;
@@ -70,12 +70,13 @@ impl Object {
 }
 
 impl<B> Dict<B> {
-    /// An empty one.
+    /// An empty dictionary.
     pub fn new() -> Self {
         Self(IndexMap::new())
     }
 
-    /// Adds a value at the end, or puts it in the place of the key's old one and gives that.
+    /// Adds a value at the end. If the key is there already, replaces its value and returns the old
+    /// one.
     pub fn insert(
         &mut self,
         key: impl Into<String>,
@@ -167,7 +168,7 @@ impl<B> From<serde_json::Value> for Value<B> {
     }
 }
 
-// Derived, these would ask the same of the back end.
+// Deriving these traits would require them of the back end `B` too.
 impl<B> Default for Dict<B> {
     fn default() -> Self {
         Self::new()

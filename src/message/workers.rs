@@ -1,5 +1,4 @@
-//! The threads that run async dictionary calls. A channel gets one when it first needs it. Each has a
-//! stream of its own, so a send never holds up a receive.
+//! The threads that run async dictionary calls.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -14,18 +13,25 @@ use crate::device::{OwnedStream, Stream};
 use crate::memory::ChannelId;
 use crate::runtime::Runtime;
 
-/// It gets the worker's stream, and a function to call when the channel is free for the next call.
+/// An async call. It is given the worker's stream, and a function that it must call once the
+/// channel is free for the next call.
 type Task = Box<dyn FnOnce(Stream<'_>, &dyn Fn()) + Send>;
 
 type Worker = (mpsc::Sender<Task>, JoinHandle<()>);
 
+/// One epoch's workers. A channel gets a thread at its first async call, which runs the channel's
+/// calls in order. Each has a stream of its own, so a send never holds up a receive.
+///
+/// [`new`](Self::new) runs at set-up and [`submit`](Self::submit) for each async call. The caller's
+/// threads call [`reap`](Self::reap) now and then, and [`stop`](Self::stop) after the epoch has
+/// ended.
 pub(crate) struct AsyncWorkers {
     runtime: Arc<Runtime>,
-    /// For each channel that carries dictionaries.
+    /// A stream for each channel that carries dictionaries.
     streams: HashMap<ChannelId, Arc<OwnedStream>>,
     threads: Mutex<HashMap<ChannelId, Worker>>,
-    /// What tasks leave. A worker must not be the last to hold a caller's tensor, since freeing one
-    /// uses the caller's stream, which may be capturing.
+    /// The tasks' results, kept until `reap`. A worker must not be the last to hold a caller's
+    /// tensor, since freeing one uses the caller's stream, which may be capturing.
     outcomes: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
@@ -46,7 +52,8 @@ impl AsyncWorkers {
         Ok(Self { runtime, streams, threads: Mutex::default(), outcomes: Mutex::default() })
     }
 
-    /// `channel` is from `Messages::message_channel`.
+    /// Queues `task`, which leaves its result in `outcome`, on the worker of `channel`. The channel
+    /// comes from `Messages::message_channel`.
     pub fn submit(
         &self,
         channel: ChannelId,
@@ -77,7 +84,7 @@ impl AsyncWorkers {
         Ok((sender, thread.context("start a worker thread")?))
     }
 
-    /// Frees what finished tasks have left, if their handles are gone.
+    /// Frees the results of finished tasks whose callers have dropped their handles.
     pub fn reap(&self) {
         self.outcomes.lock().retain(|outcome| Arc::strong_count(outcome) > 1);
     }

@@ -1,4 +1,4 @@
-//! Combine.
+//! Combine: the arguments and the kernels of its two halves.
 
 use super::launch::{Half, MoeCalls, check_same_format};
 use super::operands::{Checker, Operand, Operands, address};
@@ -12,7 +12,8 @@ use crate::runtime::CallOptions;
 const OPEN_KERNEL: Option<(Kernel, usize, bool)> = Some((Kernel::MoeOpenCombine, 1, true));
 
 impl MoeCalls {
-    /// Either half, or both. Only both together can read the peers' rows directly.
+    /// Runs the send half, the receive half or both, as `operands` has an input and an output. Only
+    /// both together can be zero-copy.
     pub fn combine(
         &self,
         routing: &Routing,
@@ -23,11 +24,11 @@ impl MoeCalls {
         let halves = || {
             let (plan, [input, output]) = (self.moe_plan(routing)?, operands);
             // Rows that need weighting or summing take a pass on their own rank anyway.
-            let in_place = output
+            let sendable_as_is = output
                 .and(input)
                 .filter(|input| !input.has(Operand::Weights) && routing.alignment.is_none());
             let zero_copy =
-                in_place.map(|input| self.zero_copy_offset(input)).transpose()?.flatten();
+                sendable_as_is.map(|input| self.zero_copy_offset(input)).transpose()?.flatten();
             let half = |operands, receives| {
                 self.combine_half(&plan, handle, (operands, receives), zero_copy, options)
             };
@@ -52,7 +53,7 @@ impl MoeCalls {
         if operands.extra_bias {
             return Err(Error::invalid("combine takes at most two biases"));
         }
-        // Rows that are read where they lie are not rounded on the way.
+        // Zero-copy rows are not rounded on the way, so they need no exact sums.
         let exact = exact_sums && zero_copy.is_none();
         let mut shared_mode = MoeMode::empty();
         shared_mode.set(MoeMode::EXACT, exact);

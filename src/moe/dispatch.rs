@@ -1,4 +1,4 @@
-//! Dispatch.
+//! Dispatch: the arguments and the kernels of its two halves, and the read of its counts.
 
 use super::launch::{Half, MoeCalls, SMALL_BATCH_ENTRIES, check_same_format};
 use super::operands::{Checker, Operand, Operands, address};
@@ -11,9 +11,10 @@ use crate::runtime::{CallOptions, tensor_checks};
 
 const SCALE_GROUP: usize = 128;
 const WORDS: &[DType] = &[DType::I32, DType::U32];
-/// The threads of a GPU's team. On the host the number of teams does not matter.
+/// The threads of a coop on a GPU. On the host back end the number of coops does not matter.
 const COOP_THREADS: usize = 32;
 
+/// The format in which rows travel: as they are, or quantised to fp8.
 fn format_of(operands: &Operands<'_>, zero_copy: Option<u64>) -> Result<RowFormat> {
     let (dtype, (data_bytes, scale_bytes)) = (operands.rows.raw.dtype, operands.row_bytes()?);
     let plain =
@@ -39,7 +40,8 @@ fn format_of(operands: &Operands<'_>, zero_copy: Option<u64>) -> Result<RowForma
 }
 
 impl MoeCalls {
-    /// Either half, or both. Only both together can place rows directly.
+    /// Runs the send half, the receive half or both, as `operands` has an input and an output. Only
+    /// both together can be zero-copy.
     pub fn dispatch(
         &self,
         routing: &Routing,
@@ -209,6 +211,7 @@ impl MoeCalls {
     }
 }
 
+/// The receive half's first kernel, which waits for the peers' counts and lays out the rows.
 fn plan_kernel(plan: &Plan) -> (Kernel, usize, bool) {
     (Kernel::MoePlan, (plan.experts_per_rank + 2 * plan.num_ranks + 1).div_ceil(COOP_THREADS), true)
 }

@@ -1,4 +1,7 @@
-//! MoE dispatch and combine: what they share. `cuda/moe/stage.cuh` has the protocol.
+//! What dispatch and combine share: their common arguments, and their launch.
+//!
+//! Each call has a send *half* and a receive *half*, which the caller may run together or apart.
+//! `cuda/moe/` describes the kernels' protocol.
 
 use std::sync::Arc;
 
@@ -11,9 +14,10 @@ use crate::protocol::abi::{MoeArgs, MoeMode};
 use crate::protocol::{Kernel, MoeHeader, MoeOp, RowFormat, abi};
 use crate::runtime::{CallOptions, CheckedCall, Runtime};
 
-/// Up to this many choices, a batch is small: one block can route it.
+/// A batch with up to this many top-k entries is small: one block can route it.
 pub(super) const SMALL_BATCH_ENTRIES: usize = 2048;
-/// The most blocks of a small batch's kernel, which holds them while it waits, and their teams.
+/// The most blocks in a small batch's kernel, which holds them while it waits, and the coops in
+/// each block.
 const SMALL_GRID: (usize, usize) = (32, 16);
 
 /// One half of a call, checked.
@@ -22,9 +26,9 @@ pub(super) struct Half<'a> {
     batch: usize,
     channel: ChannelId,
     pub args: MoeArgs,
-    /// In order: each with its teams, and whether they are one block.
+    /// The kernels in order, each with its number of coops and whether they must form one block.
     pub kernels: [Option<(Kernel, usize, bool)>; 3],
-    /// One kernel that can stand for all of them if the batch is small, with its items of work.
+    /// One kernel that can replace `kernels` if the batch is small, with its number of work items.
     pub small: Option<(Kernel, usize)>,
 }
 
@@ -33,8 +37,9 @@ impl Half<'_> {
         self.args.mode.set(flag, on);
     }
 
-    /// Its kernels in order, each with its teams and its SM budget. A caller who splits a call, or
-    /// uses a second batch, has other work for the SMs while a half waits.
+    /// The kernels to launch, each with its number of coops and its SM budget. The small batch's
+    /// kernel holds SMs while it waits, so it is not used for a caller who splits a call or uses a
+    /// second batch: that caller has other work for the SMs.
     fn launches(&self, may_hold_sms: bool) -> impl Iterator<Item = (Kernel, usize, usize)> {
         let (MoeArgs { num_tokens, top_k, mode, .. }, budget) = (self.args, self.call.num_sms);
         let is_small = (num_tokens * top_k) as usize <= SMALL_BATCH_ENTRIES;
@@ -51,7 +56,7 @@ impl Half<'_> {
     }
 }
 
-/// The two halves of a whole call must be of one format.
+/// Checks that the two halves of a whole call have the same header.
 pub(super) fn check_same_format(send: Option<&Half<'_>>, recv: Option<&Half<'_>>) -> Result<()> {
     match send.zip(recv).map(|(send, recv)| [send.args.header, recv.args.header]) {
         Some([sent, asked]) if sent != asked => Err(Error::invalid(format!(
@@ -63,8 +68,11 @@ pub(super) fn check_same_format(send: Option<&Half<'_>>, recv: Option<&Half<'_>>
     }
 }
 
-/// One epoch's dispatch and combine calls. Each plans its `Routing`, checks the operands of its one
-/// or two halves, and only then launches them, so that a refusal comes before any kernel.
+/// One epoch's MoE calls: `dispatch`, `dispatch_counts` and `combine`. Each takes these steps:
+/// 1. `moe_plan` checks the `Routing` against the buffer.
+/// 2. For each half, `half` fills the common arguments, and a `Checker` those of the tensors.
+/// 3. `run_halves` takes a ticket for each half and launches it. So any refusal comes before the
+///    first kernel.
 pub(crate) struct MoeCalls {
     pub runtime: Arc<Runtime>,
     pub reduction: Reduction,
@@ -84,7 +92,7 @@ impl MoeCalls {
         Plan::new(*routing, self.slabs(), self.runtime.num_ranks(), num_forwarded_sources)
     }
 
-    /// A half with all that does not depend on its tensors.
+    /// Admits a half, and fills the arguments that do not depend on its operands.
     pub(super) fn half<'a>(
         &self,
         (op, receives): (MoeOp, bool),
@@ -153,7 +161,8 @@ impl MoeCalls {
         Ok(half)
     }
 
-    /// Where peers can reach the rows on the experts' side, if they can.
+    /// The heap offset of the rows on the experts' side, if peers can reach them for a zero-copy
+    /// call.
     pub(super) fn zero_copy_offset(&self, operands: &Operands<'_>) -> Result<Option<u64>> {
         Ok(self
             .runtime
@@ -161,7 +170,8 @@ impl MoeCalls {
             .filter(|offset| self.runtime.memory.layout().all_mapped && offset % 16 == 0))
     }
 
-    /// A refusal of either half reaches the other ranks, and comes before anything is launched.
+    /// Launches the halves. If either was refused, launches nothing and ends the epoch on all
+    /// ranks.
     pub(super) fn run_halves(&self, halves: Result<[Option<Half<'_>>; 2]>) -> Result<()> {
         let mut outcome = Ok(());
         let halves = self.runtime.or_fail(halves)?;
@@ -174,7 +184,7 @@ impl MoeCalls {
                 !self.runtime.may_await_turn(channel, call, &mut last_stream) && is_whole;
             for (kernel, coops, num_sms) in half.launches(may_hold_sms) {
                 let call = CheckedCall { num_sms, ..call };
-                // Even after a failure, since the receive half then poisons the outputs.
+                // Launch even after a failure, since the receive half then poisons the outputs.
                 // SAFETY: all MoE kernels take these arguments, and the half has checked its
                 // tensors.
                 outcome =

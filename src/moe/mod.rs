@@ -3,7 +3,8 @@
 //! ```
 //! use elastic_buffer::moe::{CombineIn, CombineOut, DispatchIn, DispatchOut, Routing};
 //! # use elastic_buffer::*;
-//! # let (group, stream) = (Rendezvous::unique_id(0, 1, &UniqueId::new()?).join()?, HostStream::new());
+//! # let group = Rendezvous::unique_id(0, 1, &UniqueId::new()?).join()?;
+//! # let stream = HostStream::new();
 //! const HIDDEN: usize = 2;
 //! let buffer = ElasticBuffer::builder(&group).moe(Moe::new(16, 4 * HIDDEN)).build(Host::new())?;
 //!
@@ -31,6 +32,12 @@
 //! tensor may be longer than the call needs. All calls but `dispatch_counts` are collective: a
 //! refusal on one rank ends the epoch on all. A handle is good until then.
 
+// The kernels are in `cuda/moe/`. The files here:
+// - `tensors`: the public builders that collect a call's tensors.
+// - `routing`: the public `Routing`, its checked `Plan`, and the layout of the handle.
+// - `operands`: the checks of a call's tensors.
+// - `dispatch`, `combine`: the arguments and the kernels of each half.
+// - `launch`: `MoeCalls`, and the launch of the halves. Start here.
 mod combine;
 mod dispatch;
 mod launch;

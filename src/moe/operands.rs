@@ -7,6 +7,7 @@ use crate::runtime::Runtime;
 
 const MAX_HIDDEN: usize = 1 << 20;
 
+/// The optional tensors. Each is set by a method in `tensors.rs`, which describes it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Operand {
     Ids,
@@ -48,18 +49,20 @@ impl Operand {
     }
 }
 
-/// `T` is a borrowed tensor.
+/// The tensors and options of one half. `T` is a borrowed tensor.
 pub(crate) struct Tensors<T> {
     pub rows: T,
     pub hidden: usize,
+    /// Indexed by `Operand`.
     pub optional: [Option<T>; 15],
-    /// The scales of a row, and whether they lie column by column.
+    /// The number of scales in a row, and whether they are column-major.
     pub scales: (usize, bool),
-    /// Whether to quantise, and then whether to powers of two.
+    /// `Some` to quantise, and `Some(true)` for scales that are powers of two.
     pub quantize: Option<bool>,
     pub zero_padding: bool,
-    /// Of the offsets, in a layout that is not grouped.
+    /// The alignment of the offsets, in a layout that is not grouped.
     pub alignment: Option<usize>,
+    /// A third bias was given, which the call refuses.
     pub extra_bias: bool,
 }
 
@@ -120,12 +123,14 @@ impl Operands<'_> {
     }
 }
 
-/// Checks a side's tensors one by one. Each holds `least` rows or more, and `room` is the fewest.
+/// Checks a half's tensors one by one.
 pub(crate) struct Checker<'a> {
     pub runtime: &'a Runtime,
     pub operands: &'a Operands<'a>,
     pub capturing: bool,
+    /// The rows that each per-row tensor must hold.
     pub min_rows: usize,
+    /// The rows that the shortest per-row tensor checked so far can hold.
     pub max_rows: usize,
 }
 
@@ -160,7 +165,7 @@ impl<'a> Checker<'a> {
                 tensor.len
             )));
         }
-        // So that no kernel is shown an address that was not checked.
+        // An empty tensor's address is not checked, so no kernel may see it.
         Ok(if tensor.len == 0 { RawTensor { address: 0, ..tensor } } else { tensor })
     }
 
@@ -180,7 +185,7 @@ impl<'a> Checker<'a> {
         Ok(self.per_row_of("rows", &self.operands.rows, dtypes, self.operands.hidden)?.address)
     }
 
-    /// A tensor with `width` elements for each row.
+    /// Checks an optional tensor with `width` elements for each row.
     pub fn per_row(
         &mut self,
         operand: Operand,
@@ -191,7 +196,7 @@ impl<'a> Checker<'a> {
         tensor.map(|tensor| self.per_row_of(operand.name(), tensor, dtypes, width)).transpose()
     }
 
-    /// A tensor of `len` elements or more.
+    /// Checks an optional tensor of `len` elements or more.
     pub fn fixed(
         &self,
         operand: Operand,

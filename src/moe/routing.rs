@@ -50,8 +50,9 @@ impl Routing {
         Self { alignment: Some(alignment), ..self }
     }
 
-    /// The slots for experts on each rank. By default it is the experts over the ranks, rounded up.
-    /// Expert `e` is in slot `e` unless a [placement](crate::moe::DispatchIn::placement) moves it.
+    /// The number of physical experts on each rank, which errors call slots. By default it is the
+    /// experts divided by the ranks, rounded up. Expert `e` is physical expert `e` unless a
+    /// [placement](crate::moe::DispatchIn::placement) moves it.
     pub fn experts_per_rank(self, count: usize) -> Self {
         Self { experts_per_rank: Some(count), ..self }
     }
@@ -90,7 +91,7 @@ pub(crate) struct Plan {
     pub(crate) num_ranks: usize,
     /// The most tokens that can come to one rank.
     pub(crate) max_arrivals: usize,
-    /// Where tokens go by host: the most that can come to this rank as an agent.
+    /// If calls are hierarchical: the most tokens that can come to this rank as a forwarder.
     pub(crate) max_forwarded: Option<usize>,
 }
 
@@ -135,6 +136,7 @@ impl Plan {
         Ok(plan)
     }
 
+    /// The most rows that a dispatch can bring to this rank, padding included.
     pub fn max_rows(&self) -> usize {
         match self.routing.alignment {
             None => self.max_arrivals,
@@ -177,6 +179,7 @@ impl Plan {
         self.parts().iter().sum()
     }
 
+    /// The words of the handle that hold `MoeHandle::rows`.
     pub fn rows_in_handle(&self) -> Range<usize> {
         let (parts, index) = (self.parts(), offset_of!(MoeHandle, rows) / size_of::<u64>());
         let start = parts[..index].iter().sum();
@@ -188,6 +191,7 @@ impl Plan {
         4 * self.rows_in_handle().start <= abi::MOE_SCRATCH_BYTES
     }
 
+    /// Checks the caller's handle, and returns the address of each part.
     pub(crate) fn handle(&self, tensor: RawTensor) -> Result<MoeHandle> {
         if !matches!(tensor.dtype, DType::I32 | DType::U32) || tensor.len < self.handle_len() {
             return Err(Error::invalid(format!(
@@ -224,7 +228,8 @@ impl Plan {
         })
     }
 
-    /// What the send half and the receive half of a dispatch leave in the handle. Neither is 0.
+    /// The check words that a dispatch's send half and receive half leave in the handle. Neither is
+    /// 0.
     pub(crate) fn handle_tags(&self) -> [u32; 2] {
         let Routing { num_tokens, top_k, alignment, .. } = self.routing;
         [None, Some(alignment)].map(|layout| {

@@ -13,7 +13,8 @@ pub(crate) type Borrowed<'a, B> = Tensors<Erased<'a, B>>;
 pub enum ScaleOrder {
     /// A row's scales are together.
     RowMajor,
-    /// A column's are. Columns are the tensor's length over the scales of a row apart.
+    /// A column's scales are together. The stride between columns is the tensor's length divided by
+    /// the scales of a row.
     ColumnMajor,
 }
 
@@ -21,9 +22,9 @@ pub enum ScaleOrder {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Scaling {
-    /// Their largest magnitude, or 1e-4 if that is more, over 448.
+    /// The values' largest magnitude, or 1e-4 if that is more, divided by 448.
     Tight,
-    /// That, rounded up to a power of two.
+    /// The `Tight` scale, rounded up to a power of two.
     PowerOfTwo,
 }
 
@@ -148,8 +149,8 @@ impl<'a, B> DispatchOut<'a, B> {
         Self(self.0.with(Operand::Offsets, offsets.erase_mut()))
     }
 
-    /// Aligns the counts in those offsets as [`grouped`](super::Routing::grouped) would, for a caller
-    /// who groups the rows itself.
+    /// Aligns the counts in the [`offsets`](Self::offsets) as [`grouped`](super::Routing::grouped)
+    /// would, for a caller who groups the rows itself.
     pub fn align_offsets(self, alignment: usize) -> Self {
         Self(Tensors { alignment: Some(alignment), ..self.0 })
     }

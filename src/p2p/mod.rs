@@ -1,4 +1,7 @@
-//! Pipeline messages between pairs of ranks. Their kernels are in `cuda/p2p/`.
+//! The CPU side of pipeline messages between pairs of ranks, whose kernels are in `cuda/p2p/`.
+//!
+//! - `send_recv`: calls on the FIFO to each peer, and the launch of every pipeline kernel.
+//! - `named_slots`: slots that the caller fills and reads in place.
 
 mod named_slots;
 mod send_recv;
@@ -14,11 +17,17 @@ pub(crate) use self::send_recv::Receive;
 use crate::memory::{PerChannel, Slots};
 use crate::runtime::Runtime;
 
-/// One epoch's pipeline. Each peer has a FIFO, for [`send_recv`](Self::send_recv), and any named
-/// slots, for [`hold_slot`](Self::hold_slot) and then `HeldSlot::pass_on`.
+/// One epoch's pipeline. The queues to and from each peer are a FIFO and any named slots, and each
+/// direction of a queue is a channel.
+///
+/// - On the FIFO, [`send_recv`](Self::send_recv) is a whole call. After a receive of the wrong
+///   size, later receives are skipped until [`clear_error`](Self::clear_error).
+/// - On a named slot, [`hold_slot`](Self::hold_slot) waits for the slot, the caller works in it,
+///   and [`HeldSlot::pass_on`] hands it to the peer.
 pub(crate) struct P2p {
     pub runtime: Arc<Runtime>,
-    /// How each peer's memory is divided. Calls hold this to read, and `pp_set_config` to write.
+    /// How each peer's memory is divided into slots. Calls take the read lock, and `pp_set_config`
+    /// the write lock.
     pub slots: RwLock<Slots>,
     /// How often `slots` has been changed.
     pub revision: AtomicU64,

@@ -20,7 +20,8 @@ pub(crate) struct HeldSlot {
 }
 
 impl P2p {
-    /// Waits, in stream order, until a named slot is ours to fill or to read.
+    /// Waits, in stream order, until a named slot is ours to fill or to read. With `length`, a
+    /// shorter message is accepted and its length is stored there.
     pub fn hold_slot(
         self: &Arc<Self>,
         (direction, peer, slot): (Direction, usize, usize),

@@ -1,4 +1,4 @@
-//! Sends and receives through the FIFO to each peer.
+//! Sends and receives through the FIFO to each peer, and launches the pipeline's kernels.
 
 use super::P2p;
 use crate::base::{DType, Error, ErrorKind, Result};
@@ -8,7 +8,7 @@ use crate::protocol::Kernel;
 use crate::protocol::abi::{PipelineArgs, Transfer, TransferMode};
 use crate::runtime::{CallOptions, CheckedCall};
 
-/// What one team copies at a time.
+/// The bytes that one coop copies at a time.
 const COOP_BYTES: usize = 5 << 10;
 const BLOCK_COOPS: usize = 16;
 
@@ -16,7 +16,7 @@ const BLOCK_COOPS: usize = 16;
 pub(crate) struct Receive<'a> {
     pub into: TensorRef<'a>,
     pub from: usize,
-    /// If present, a shorter message is welcome and its length goes here.
+    /// If present, a shorter message is accepted and its length is stored here.
     pub length: Option<TensorRef<'a>>,
 }
 
@@ -50,7 +50,7 @@ impl P2p {
                 TransferMode::PRESENT | TransferMode::COPY | TransferMode::PASS_ON | mode,
             )?;
             let tensor = self.runtime.check_tensor(tensor, call.capturing)?;
-            // Room for more than a slot holds is harmless; insisting on that much is not.
+            // An upper bound may exceed a slot's size, but an exact size may not.
             let bytes = if mode == TransferMode::EXACT {
                 tensor.bytes()
             } else {
@@ -82,8 +82,8 @@ impl P2p {
         }
     }
 
-    /// Waits, in stream order, until the queue can take or has a message of `bytes`, which is too
-    /// large for packets. It moves nothing.
+    /// Waits, in stream order, until the FIFO can take or has a message of `bytes`, which must be
+    /// too large for packets. It moves nothing.
     pub fn await_slot(
         &self,
         direction: Direction,
@@ -98,8 +98,9 @@ impl P2p {
         self.launch_one(direction, checked, false, call)
     }
 
-    /// Lets receives from `peer` run again after one of the wrong size. `must_fail(channel, turn)` says
-    /// whether a receive after that turn was skipped that cannot be repeated. That ends the epoch.
+    /// Lets receives from `peer` run again after one of the wrong size. `must_fail(channel, turn)`
+    /// says whether a receive that was skipped after `turn` cannot be repeated, which ends the
+    /// epoch.
     pub fn clear_error(
         &self,
         peer: usize,
@@ -139,6 +140,7 @@ impl P2p {
         Ok(CheckedTransfer { channel, transfer })
     }
 
+    /// Checks the tensor that is to get a message's length, and returns its address, or 0 for none.
     pub(super) fn length_address(
         &self,
         length: Option<&TensorRef<'_>>,
@@ -166,6 +168,8 @@ impl P2p {
         }
     }
 
+    /// Takes the tickets and launches. A small message takes one kernel, which waits and copies. A
+    /// large one takes a wait kernel of one coop, and then a copy kernel with the whole SM budget.
     fn launch_transfers(
         &self,
         send: Option<CheckedTransfer>,
@@ -222,7 +226,7 @@ impl P2p {
         // A receive on its own often waits long, and then should hold no more than a warp.
         if bytes <= if send.mode.is_empty() { coop_bytes } else { block_bytes } {
             let (kernel, coops) = match bytes <= coop_bytes {
-                // A team for each direction, which must be resident together.
+                // A coop for each direction, which must be resident together.
                 true => (Kernel::PipelineSmall, num_directions),
                 false => (Kernel::PipelineBlock, BLOCK_COOPS),
             };
@@ -232,7 +236,8 @@ impl P2p {
             }
             .or_else(unless_done)?;
         } else {
-            // All of them after a failure too, since any may be the one to poison the tensor.
+            // Launches every kernel even after a failure, since any may be the one to poison the
+            // tensor.
             let mut outcome = Ok(());
             for _ in 0..num_directions {
                 outcome = outcome.and(launch(Kernel::PipelineWait, &args, 1));
@@ -242,8 +247,8 @@ impl P2p {
             }
             outcome.or_else(unless_done)?;
         }
-        // Where kernels run later, this may be an earlier receive's error. Then this one is
-        // skipped as well.
+        // On a GPU the kernels may not have run yet, so this may be an earlier receive's error.
+        // This receive is then skipped as well.
         halt.and_then(|()| check_halt())
     }
 }

@@ -1,4 +1,4 @@
-//! The embedder's own spans.
+//! Annotations: the spans with which the application marks its own work in a trace.
 
 use rustix_futex_sync::Mutex;
 use std::fmt::{self, Write};
@@ -13,7 +13,7 @@ const CAPACITY: usize = 1 << 16;
 /// Longer names and values are cut, which bounds an annotation's memory.
 const MAX_TEXT_BYTES: usize = 256;
 
-/// Text that takes no more than fits.
+/// Text that is cut at `MAX_TEXT_BYTES`.
 #[derive(Default)]
 struct Clipped(String);
 
@@ -63,7 +63,7 @@ pub(crate) struct Span {
     pub ended: Option<u64>,
 }
 
-/// Kept only while someone listens.
+/// A profiler's latest spans. They are recorded only between a `listen` and its `unlisten`.
 #[derive(Debug)]
 pub(crate) struct Annotations {
     pub process: Process,
@@ -86,7 +86,7 @@ impl Annotations {
         self.listeners.load(Relaxed) > 0 && self.process.is_current()
     }
 
-    /// Gives the place from which to [`read`](Self::read).
+    /// Adds a listener, and returns the position from which it should [`read`](Self::read).
     pub fn listen(&self) -> u64 {
         self.listeners.fetch_add(1, Relaxed);
         self.spans.lock().end()
@@ -100,7 +100,7 @@ impl Annotations {
         self.spans.lock().since(position)
     }
 
-    /// Gives the place to [`close`](Self::close).
+    /// Begins a span, and returns the position to pass to [`close`](Self::close).
     pub fn open(&self, label: Label) -> u64 {
         let mut spans = self.spans.lock();
         spans.push(Span { label, thread: thread_id(), began: now_ns(), ended: None });

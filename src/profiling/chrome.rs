@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::base::thread_id;
 
-/// Above any thread id of Linux. Extra lanes take the numbers from here.
+/// The first id of the extra tracks, which is above any Linux thread id.
 const FIRST_SPARE_TID: u64 = 5_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,7 +20,7 @@ pub(crate) struct Track {
     pub tid: u64,
 }
 
-/// An end of the arrow from a launch to its kernel.
+/// An end of a flow event, which is the arrow from a launch to its kernel.
 #[derive(Clone, Copy)]
 pub(crate) enum Flow {
     From(u64),
@@ -41,7 +41,7 @@ pub(crate) struct Document {
     /// The time that counts as 0.
     pub origin: u64,
     pub slices: Vec<Slice>,
-    /// The process, the name, the time, and the value from then on.
+    /// The counters' samples: the process, the name, the time, and the value from then on.
     pub counters: Vec<(u64, String, u64, u64)>,
     pub process_names: BTreeMap<u64, String>,
     pub track_names: BTreeMap<Track, String>,
@@ -52,15 +52,15 @@ fn microseconds(nanoseconds: u64) -> f64 {
 }
 
 impl Document {
-    /// Perfetto drops a slice that partly overlaps another on its track. Each such slice moves to
-    /// a further lane, which is a track of its own.
+    /// Perfetto drops a slice that partly overlaps another on its track, so each such slice moves
+    /// to an extra track.
     fn spread_over_tracks(&mut self) {
         // A stable sort, so that of two equal spans the one added first is the parent.
         self.slices.sort_by_key(|slice| (slice.track, slice.span.start, Reverse(slice.span.end)));
         let mut spare = FIRST_SPARE_TID..;
         for slices in self.slices.chunk_by_mut(|a, b| a.track == b.track) {
             let original = slices[0].track;
-            // Each has the ends of its open slices.
+            // The original track and its extra ones, each with the ends of its open slices.
             let mut tracks = vec![(original, Vec::new())];
             for slice in slices {
                 let Range { start, end } = slice.span;
@@ -117,7 +117,7 @@ impl Document {
     /// `header` is an object with the top level's other keys.
     fn write_to(self, header: &Value, file: impl Write) -> io::Result<()> {
         let mut file = BufWriter::new(file);
-        // With spaces, since HolisticTraceAnalysis finds the rank by its text.
+        // Pretty-printed, since HolisticTraceAnalysis finds the rank by matching text with spaces.
         let head = serde_json::to_string_pretty(header)?;
         write!(file, "{},\n  \"traceEvents\": [", head.strip_suffix("\n}").unwrap_or(&head))?;
         for (index, event) in self.into_events().enumerate() {

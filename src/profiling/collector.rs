@@ -1,4 +1,4 @@
-//! A profiler's hold on a buffer: it switches the kernels' records on, and reads them.
+//! Switches a buffer's kernel records and launch log on, and reads them.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,7 +28,11 @@ struct ClockSample {
     offset: u64,
 }
 
-/// Records until dropped.
+/// One recording of one buffer. It holds only what outlives epochs, so it goes on through a
+/// recovery, and may outlive the buffer.
+///
+/// [`start`](Self::start) begins to record, [`read`](Self::read) gives everything so far and may be
+/// called again, and a drop stops the recording.
 pub(crate) struct Collector {
     persistent: Arc<PersistentMemory>,
     control: Arc<ControlPlane>,
@@ -37,7 +41,7 @@ pub(crate) struct Collector {
     first_epoch: u64,
     began: u64,
     first_sample: ClockSample,
-    /// The operations that each channel had completed.
+    /// The operations that each channel had completed when the recording began.
     completed: Vec<u64>,
 }
 
@@ -82,7 +86,7 @@ impl Collector {
         self.control.failure()
     }
 
-    /// The GPU's ordinal, if it is one.
+    /// The GPU's ordinal, or `None` on the host back end.
     pub fn gpu(&self) -> Option<usize> {
         match self.persistent.device.origin() {
             Origin::Gpu { ordinal } => Some(ordinal),
@@ -90,8 +94,9 @@ impl Collector {
         }
     }
 
-    /// The host sees the device's time a little late, so the least offset is the truest. What is
-    /// left of the error, about a microsecond on a GPU, makes kernels seem later and never earlier.
+    /// Samples both clocks. The host sees the device's time a little late, so the least offset is
+    /// the most accurate. The remaining error, about a microsecond on a GPU, makes kernels seem
+    /// later and never earlier.
     fn read_clock(&self) -> Result<ClockSample> {
         let (device, word) = (&self.persistent.device, self.persistent.progress.clock());
         let sample = |_| {
@@ -135,7 +140,7 @@ impl Collector {
         }
     }
 
-    /// What has been recorded so far. If the device no longer answers, that is the host's part.
+    /// What has been recorded so far. If the device does not answer, its records are left out.
     pub fn read(&self) -> Timeline {
         let mut timeline = self.header();
         if let Err(error) = self.read_device(&mut timeline) {

@@ -1,7 +1,7 @@
-//! Other people's kernels, from CUPTI's activity interface.
+//! Collects the application's own kernels, through CUPTI's activity interface.
 //!
-//! CUPTI has one pair of callbacks for the process, and passes them no context. So this is the one
-//! place where the crate keeps process-wide state.
+//! CUPTI has one pair of callbacks for the process, and passes them no context, so this file's
+//! state is process-wide.
 
 use rustix_futex_sync::Mutex;
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -91,7 +91,7 @@ pub(crate) struct Cupti {
 }
 
 impl Cupti {
-    /// The error says why there will be no such kernels.
+    /// Starts to collect. The error says why CUPTI cannot be used.
     pub fn start(device: usize) -> Result<Self, String> {
         let names = ["libcupti.so", "libcupti.so.13", "libcupti.so.12"];
         let library = LIBRARY.get_or_init(|| names.into_iter().find_map(|name| open(name).ok()));
@@ -150,7 +150,7 @@ fn demangle(name: &mut String) {
 
 unsafe extern "C" fn request(buffer: *mut *mut u8, bytes: *mut usize, max_records: *mut usize) {
     let words = Box::into_raw(vec![0u64; BUFFER_WORDS].into_boxed_slice());
-    // SAFETY: CUPTI passes three places to write.
+    // SAFETY: CUPTI passes three pointers to write through.
     unsafe { (*buffer, *bytes, *max_records) = (words.cast(), 8 * BUFFER_WORDS, 0) };
 }
 
@@ -167,7 +167,7 @@ unsafe extern "C" fn complete(_: *mut c_void, _: u32, buffer: *mut u8, _: usize,
             }
             let Activity { start, end, device, stream, grid, block, name, .. } = *record;
             let name = CStr::from_ptr(name).to_string_lossy();
-            // Our kernels keep better records of their own. One that still runs has no end.
+            // Our kernels keep better records of their own. A kernel that still runs has no end.
             if name.starts_with("ebuf_") || start == 0 || end < start {
                 continue;
             }

@@ -8,7 +8,7 @@ use crate::memory::{ChannelRole, Direction};
 use crate::protocol::abi::{MOE_RECORD_OF_COMBINE, Record, TransferMode};
 use crate::protocol::{MoeOp, OpDescriptor, abi};
 
-/// As PyTorch calls it.
+/// PyTorch's name for a type.
 fn torch_name(dtype: DType) -> &'static str {
     match dtype {
         DType::F16 => "Half",
@@ -29,7 +29,8 @@ fn torch_name(dtype: DType) -> &'static str {
     }
 }
 
-/// `len` is of the whole tensor. What depends on uneven shares is left out.
+/// A collective's trace arguments. `len` is the elements of the whole tensor. Arguments that depend
+/// on the sizes of uneven shards are left out.
 fn collective_args(
     descriptor: OpDescriptor,
     len: u64,
@@ -39,7 +40,7 @@ fn collective_args(
     let OpDescriptor { operation, dtype, op, root, method, uneven } = descriptor;
     let (n, bytes) = (num_ranks as u64, len.checked_mul(dtype.size() as u64)?);
     let is_root = u64::from(rank == root);
-    // Each is Kineto's name, the elements in and out, and the bytes that the link factor is of.
+    // Kineto's name, the elements in and out, and the bytes that the link factor multiplies.
     let (name, input, output, base_bytes) = match operation {
         Operation::AllReduce | Operation::AllReduceRmsNorm => ("allreduce", len, len, bytes),
         Operation::AllGather => ("_allgather_base", len / n, len, bytes / n),
@@ -70,12 +71,13 @@ fn collective_args(
     Some(args)
 }
 
-/// How many records an operation makes.
+/// How many records an operation makes. On a named slot the wait and the hand-over make one each.
 pub(super) fn records_per_op(role: ChannelRole) -> u64 {
     if matches!(role, ChannelRole::Queue { queue: 1.., .. }) { 2 } else { 1 }
 }
 
-/// `time` turns the device's into the host's. `None` for a record that was read half written.
+/// Decodes a record, or returns `None` if it was read half written. `time` turns the device's time
+/// into the host's.
 pub(super) fn describe(
     role: ChannelRole,
     channel: usize,
@@ -85,7 +87,7 @@ pub(super) fn describe(
 ) -> Option<Op> {
     let Record { number, call, began, ready, ended, size, detail, what, grid } = *record;
     let mut sequence = number.checked_sub(1)? / records_per_op(role);
-    let is_set = |time: &u64| *time >= began;
+    let is_set = |stamp: &u64| *stamp >= began;
     let ready = Some(ready).filter(is_set);
     let mut in_flight = None;
     let (name, kernel, mut args) = match role {

@@ -1,4 +1,5 @@
-//! Lays out what one rank has recorded, as PyTorch's Kineto would, and with what it cannot show.
+//! Turns one rank's recording into trace events: those that PyTorch's Kineto would write, and a
+//! track for each channel that shows each operation's wait.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -14,7 +15,8 @@ use super::cupti::ForeignKernel;
 use crate::base::{RingBuffer, offset_from, read_clock};
 use crate::runtime::Launch;
 
-/// Raise this, and keep reading the old ones, when a change would mislead `ebuf trace`.
+/// The trace format's version. Raise it when a change would mislead `ebuf trace`, which must go on
+/// reading the old versions.
 const FORMAT: u32 = 1;
 /// The track of kernels whose stream is unknown: a kernel cannot tell where its graph is replayed.
 const GRAPH_TID: u64 = 4_500_000;
@@ -32,20 +34,21 @@ pub(crate) struct Op {
     pub ended: Option<u64>,
     /// Blocks, and threads in each.
     pub grid: (u32, u32),
-    /// For a send on the queue: the messages that it found in the window.
+    /// For a send on a FIFO: the messages that were in flight before it.
     pub in_flight: Option<u64>,
-    /// An object.
+    /// The trace event's arguments, as a JSON object.
     pub args: Value,
 }
 
+/// Everything that one rank has recorded, on the host's clock.
 #[derive(Default)]
 pub(crate) struct Timeline {
     pub span: Range<u64>,
-    /// The same on all ranks of a buffer, and on no others.
+    /// The id is the same on all ranks of a buffer, and differs between buffers.
     pub buffer_id: [u8; 16],
     /// The epoch in which the recording began.
     pub first_epoch: u64,
-    /// When each later one began, and its number.
+    /// The start time and the number of each later epoch.
     pub later_epochs: Vec<(u64, u64)>,
     pub rank: usize,
     pub num_ranks: usize,
@@ -62,6 +65,7 @@ pub(crate) struct Timeline {
     /// Why some events are missing.
     pub notes: Vec<String>,
     pub error: Option<String>,
+    /// Whether to use the names that HolisticTraceAnalysis recognises.
     pub hta_names: bool,
 }
 
@@ -70,7 +74,7 @@ struct Launched {
     correlation: u64,
     stream: Option<u64>,
     at: u64,
-    /// Among the document's slices.
+    /// The launch's index among the document's slices.
     slice: usize,
 }
 
@@ -218,7 +222,8 @@ impl TraceBuilder<'_> {
         calls.into_values().map(add).collect()
     }
 
-    /// One slice for each call, however many launches it took. A fused call has two operations.
+    /// Adds one kernel slice for each call, however many launches it took. A `send_recv` call has
+    /// two operations.
     fn add_kernels(&mut self, launched: &HashMap<u64, Launched>) {
         let timeline = self.timeline;
         let mut ops: Vec<_> = timeline.ops.iter().collect();

@@ -1,4 +1,4 @@
-//! Changes that the ranks make on purpose.
+//! `change`: resizing a buffer, and admitting and removing ranks.
 
 use std::time::Duration;
 
@@ -76,7 +76,7 @@ fn a_vacant_rank_slot_is_taken_and_a_rank_leaves<B: Target>() {
                 assert!(topology == Topology::Hosts || buffer.footprint() == hint);
                 assert_eq!((buffer.num_ranks(), active(&buffer)), (5, vec![0, 1, 2]));
                 let tensors = [3, 5, 3].map(|len| buffer.alloc::<i32>(len).unwrap());
-                // It waits between ranks 1 and 2 while the others change.
+                // This message stays undelivered between ranks 1 and 2 during the change.
                 (r.rank == 1).then(|| buffer.send_object("kept", 2, r.call()).unwrap());
                 (buffer, tensors)
             });
@@ -134,7 +134,7 @@ fn several_newcomers_join_in_one_change<B: Target>() {
             let buffer = if r.rank < 3 {
                 let builder = topology.configure(ElasticBuffer::builder(&initial_ranks), r.rank);
                 let buffer = r.build(builder.capacity(6));
-                // The order is each rank's own.
+                // Ranks may list the newcomers in different orders.
                 let order = if r.rank == 0 { [3, 4, 5] } else { [5, 3, 4] };
                 let change =
                     order.iter().fold(Change::new(), |change, &new| change.admit(new, &ids[new]));
@@ -153,7 +153,7 @@ fn several_newcomers_join_in_one_change<B: Target>() {
             assert_eq!(r.read::<i32>(&buffer, theirs, 99), pattern(99, r.previous()));
             assert_eq!(r.read::<i32>(&buffer, ours, 99), sum_of_patterns(99, 0..6));
             r.host_sync();
-            // The newcomers need no founder to reach each other.
+            // The newcomers need no initial rank to reach each other.
             if let Some((buffer, _)) = drop_and_recover(r, buffer, &[0, 1, 2]) {
                 buffer.all_reduce_in_place(theirs, ReduceOp::Sum, r.call()).unwrap();
                 assert_eq!(r.read::<i32>(&buffer, theirs, 99), sum_of_patterns(99, 2..5));
@@ -186,7 +186,7 @@ fn newcomers_join_all_together_or_not_at_all<B: Target>() {
             assert_kind!(buffer.change(&swapped), CallMismatch { .. });
         }
 
-        // One has the wrong rank, and everyone hears that.
+        // One newcomer has the wrong rank, and every rank gets the error.
         let outcome = match &buffer {
             Some(buffer) => buffer.change(&both).map(drop),
             None => join(2 * r.rank - 2).map(drop),
@@ -194,7 +194,7 @@ fn newcomers_join_all_together_or_not_at_all<B: Target>() {
         assert_kind!(outcome, ConfigMismatch { ours, theirs, .. } if ours == "4" && theirs == "3");
         r.host_sync();
 
-        // One is late. The other goes on waiting, and joins with it at the next try.
+        // One newcomer is late. The other goes on waiting, and both join at the next try.
         let buffer = std::thread::scope(|scope| {
             let (id, backend) = (&ids[2], r.backend.clone());
             let early = (r.rank == 2)
@@ -228,7 +228,7 @@ fn a_graph_follows_the_ring_round_a_gap_and_back<B: Target>() {
                 raw::<B, i32>(r.tensor(&pattern(5000, r.rank)), 0, 5000),
                 raw::<B, i32>(r.tensor(&[0; 5000]), 0, 5000),
             );
-            // The shift, and a message through a named slot.
+            // Two graphs: a shift round the ring, and a message through a named slot.
             let graphs = |buffer: &ElasticBuffer<B>| {
                 let shift = || {
                     buffer
@@ -281,7 +281,8 @@ fn a_graph_follows_the_ring_round_a_gap_and_back<B: Target>() {
             };
             r.host_sync();
             check(&buffer, &shift, r.previous());
-            // A port that had a peer on another route has had other slots.
+            // With several hosts, a port's peer changed its route and so its slots, which makes the
+            // named slot's graph stale.
             if topology != Topology::Hosts {
                 named();
             }
@@ -340,7 +341,8 @@ fn a_newcomer_that_does_not_fit_leaves_the_job_as_it_was<B: Target>() {
         let buffer = (r.rank < 2).then(|| r.build(builder));
         buffer.iter().for_each(|buffer| buffer.send_object(&r.rank, 1 - r.rank, r.call()).unwrap());
         r.host_sync();
-        // One has the wrong rank. The other cannot be mapped, which shows only in the new epoch.
+        // The first newcomer has the wrong rank. The second cannot be mapped, which shows only in
+        // the new epoch.
         let attempt = |id: &UniqueId, rank: usize| match &buffer {
             Some(buffer) => buffer.change(&Change::new().admit(2, id)).map(drop),
             None => ElasticBuffer::newcomer(rank, id)

@@ -14,7 +14,7 @@ on_both_back_ends!(
     close_ends_a_recovery_and_a_change,
 );
 
-/// Rank 0 completes three sends, and leaves in its own way. Only then does rank 1 receive them.
+/// Rank 0 completes three sends, and leaves by `leave`. Only then does rank 1 receive them.
 fn sends_survive<B: Target>(
     leave: impl Fn(&Rank<B>, ElasticBuffer<B>, &dyn Fn(&ElasticBuffer<B>)) + Sync,
 ) {

@@ -1,3 +1,5 @@
+//! All-reduce and the barrier: their results, their errors, and their order on streams.
+
 use elastic_buffer::*;
 use half::{bf16, f16};
 
@@ -25,7 +27,7 @@ on_both_back_ends!(
     a_blocking_barrier_waits_for_the_last_rank,
 );
 
-/// Checks an all-reduce of `input(rank)` by every algorithm, through the workspace and directly.
+/// Checks an all-reduce of `input(rank)` by every algorithm, through the workspace and zero-copy.
 fn check<B: Target, T: Element + Default>(
     num_ranks: usize,
     op: ReduceOp,
@@ -89,7 +91,8 @@ fn sums_are_in_rank_order_for_every_algorithm<B: Target>() {
 }
 
 fn f16_and_bf16_round_once_to_nearest_even<B: Target>() {
-    // Every value meets a neighbour and a stranger: ties, subnormals, overflow and NaN included.
+    // Every value meets its neighbour and a distant value, which covers ties, subnormals, overflow
+    // and NaN.
     let bits = |rank: usize| {
         (0..=u16::MAX).map(move |i| [i, i.wrapping_add(1), i.wrapping_mul(40_503)][rank])
     };
@@ -271,7 +274,7 @@ fn sizes_and_algorithms_alternate_without_a_sync<B: Target>() {
     let rounds = if cfg!(feature = "unstable-tsan") { 10 } else { 1000 };
     job::<B, _>(3, |r| {
         let buffer = r.build(r.builder().collectives(1 << 20));
-        // In stretches, since a GPU's launch queue holds only so much.
+        // In batches, since a GPU's launch queue holds only so much.
         for _ in 0..10 {
             sum_repeatedly(r, &buffer, &[4, 1 << 18, 12, 1 << 16], &ALGORITHMS, rounds / 10);
         }

@@ -1,4 +1,4 @@
-//! No kernel may depend on which of its teams run when, or on how many a rank has.
+//! No kernel may depend on which of its coops run when, or on how many a rank has.
 
 use elastic_buffer::*;
 
@@ -67,7 +67,7 @@ fn all_coops_at_once() {
     with_order(TeamOrder::Concurrent);
 }
 
-/// A root waits for no peer's data, so its teams can be a lap of the workspace apart.
+/// A root waits for no peer's data, so its coops can be a whole lap of the workspace apart.
 #[test]
 fn a_slow_coop_cannot_undo_a_later_tiles_consumed_signal() {
     const LEN: usize = 700;

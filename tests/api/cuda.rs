@@ -307,7 +307,7 @@ fn with_cupti_a_trace_shows_the_embedders_kernels_on_our_clock() {
         if let Some(why) =
             trace["elasticBuffer"]["notes"][0].as_str().filter(|why| why.contains("library path"))
         {
-            // Past the test runner's capture, so that it is seen.
+            // Bypasses the test runner's capture, so that the line is seen.
             return writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
         }
         let kernels = slices(&trace, "kernel");
@@ -336,7 +336,8 @@ fn collectives_that_await_their_turn_leave_the_sms_to_the_one_ahead() {
         let streams = [(); 3].map(|()| r.backend.context().new_stream().unwrap());
         let [first, token] = [LEN, 1].map(|len| r.tensor(&pattern(len, 0)));
         let later = [1, 2].map(|salt| r.tensor(&pattern(LEN, salt)));
-        // The first is stuck behind a receive while two that could fill the GPU are launched.
+        // The first collective is stuck behind a receive while two that could fill the GPU are
+        // launched.
         buffer.pp_recv(token, 0, r.call()).unwrap();
         buffer.all_reduce_in_place(first, ReduceOp::Sum, r.call()).unwrap();
         for (tensor, stream) in later.into_iter().zip(&streams) {
@@ -484,7 +485,7 @@ fn the_other_collectives_replay_across_a_suspension() {
                 assert!(r.read::<f32>(&buffer, normed, 64).iter().all(|x| (x - 1.0).abs() < 1e-6));
                 buffer.suspend(r.call()).and_then(|()| buffer.resume()).unwrap();
             }
-            // A replay on a suspended buffer touches nothing, and is found out.
+            // A replay on a suspended buffer touches nothing, and is reported.
             buffer.suspend(r.call()).unwrap();
             graph.launch().unwrap();
             assert_kind!(buffer.synchronize(r.call()), Suspended);
@@ -511,7 +512,7 @@ fn suspend_gives_the_memory_to_the_driver() {
             .ranks()
             .into_values()
             .filter(|rank| rank.device_uuid == buffer.ranks()[&r.rank].device_uuid);
-        // The state and the mailboxes, and a 32nd of the heap.
+        // The state and the signal pads, and a 32nd of the heap.
         assert!(
             kept == (2 + 2 + 4) << 20 && gained >= ranks_on_device.count() * (whole - kept),
             "{gained} of {whole}"

@@ -38,7 +38,7 @@ fn build<B: Target>(r: &Rank<B>, slot_bytes: usize, transport: Transport) -> Ela
     buffer
 }
 
-/// Some of everything, with tensors of about `len` elements.
+/// A dictionary with every kind of value, and tensors of about `len` elements.
 fn sample<B: Target>(r: &Rank<B>, len: usize, salt: usize) -> Dict<B> {
     let mut dict = Dict::new();
     dict.insert("z hidden", r.array(&pattern(3 * len, salt), &[len, 3]));
@@ -232,7 +232,8 @@ fn values_come_before_the_tensors<B: Target>() {
         let buffer = build(r, 1024, Transport::Proxy);
         let dict =
             Dict::from_iter([("x", Value::from(r.array(&[7, 8], &[2]))), ("step", 5.into())]);
-        // To a proxied peer the header is a message too. Rank 0 sends the two back apart.
+        // To a proxied peer the header is a message too. Rank 0 sends it back first, and the tensor
+        // later.
         if r.rank == 1 {
             buffer.send_dict(&dict, 0, r.call()).unwrap();
             let mut pending = buffer.irecv_dict(0, r.call()).unwrap();
@@ -300,7 +301,7 @@ fn a_plain_message_is_no_dictionary<B: Target>() {
     job::<B, _>(2, |r| {
         let (buffer, peer, large) =
             (build(r, 8000, Transport::Proxy), r.next(), r.tensor(&pattern(2000, 1)));
-        // One that is too large to be a header stays queued.
+        // A message that is too large to be a header stays queued.
         buffer.pp_send(large, peer, r.call()).unwrap();
         assert_kind!(buffer.recv_dict(peer, r.call()), SizeMismatch { sent_bytes: 8000, .. });
         buffer.pp_clear_error(peer, r.call()).unwrap();

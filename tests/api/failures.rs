@@ -191,7 +191,7 @@ fn the_history_tells_which_calls_finished<B: Target>() {
         let history = buffer.history();
         let last =
             Vec::from_iter(history[253..].iter().map(|call| (call.name, call.epoch, call.state)));
-        // The last is the new epoch's own.
+        // The last barrier is the one that starts the new epoch.
         let states =
             [(0, CallState::Finished), (0, CallState::Unfinished), (1, CallState::Finished)];
         assert_eq!(last, states.map(|(epoch, state)| ("barrier", epoch, state)));

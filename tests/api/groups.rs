@@ -71,7 +71,8 @@ fn two_by_two<B: Target>(r: &Rank<B>) -> [ElasticBuffer<B>; 2] {
     [in_turns(r, groups.pipeline.rank(), tensor), in_turns(r, groups.tensor.rank(), pipeline)]
 }
 
-/// Among threads on one GPU, one group's set-up would wait for the kernels of the other's.
+/// Lets the groups build one at a time. Among threads on one GPU, one group's set-up would wait for
+/// the other's kernels.
 fn in_turns<B: Target, T>(r: &Rank<B>, turn: usize, build: impl Fn() -> T) -> T {
     let built = [0, 1].map(|now| {
         let built = (now == turn).then(&build);

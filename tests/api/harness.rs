@@ -48,6 +48,7 @@ pub fn pause(milliseconds: u64) {
     std::thread::sleep(Duration::from_millis(milliseconds));
 }
 
+/// What the tests need of a back end.
 pub trait Target: Backend + Clone {
     type Stream: Send + Sync;
     type Tensor<T: Element>: TensorMut<Self> + ?Sized + Send + Sync + 'static;
@@ -61,7 +62,7 @@ pub trait Target: Backend + Clone {
     fn arena(&self) -> u64;
     fn free_arena(arena: u64);
     fn tensor<T: Element>(stream: &Self::Stream, at: u64, values: &[T]) -> Box<Self::Tensor<T>>;
-    /// Gives what launches the graph.
+    /// Captures `body`, and returns a function that launches the graph.
     fn capture(stream: &Self::Stream, body: impl FnOnce()) -> Box<dyn Fn()>;
     fn prepare_for_graphs(&self) {}
 }
@@ -96,8 +97,8 @@ impl Target for Host {
     }
 }
 
-/// Fills the pool of received tensors and keeps it so, since growing or shrinking it may wait for
-/// other ranks' kernels.
+/// Grows the memory pool that received tensors come from, and keeps it from shrinking, since either
+/// may wait for other ranks' kernels.
 fn keep_pool(cuda: &Cuda) {
     let (context, mut most) = (cuda.context(), u64::MAX);
     let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
@@ -170,6 +171,7 @@ pub fn capture(stream: &Arc<CudaStream>, body: impl FnOnce()) -> CudaGraph {
     graph
 }
 
+/// One rank of a job, as a test's body sees it.
 pub struct Rank<B: Target> {
     pub rank: usize,
     pub group: Group,
@@ -235,6 +237,7 @@ impl<B: Target> Rank<B> {
         self.peek(buffer, tensor, len)
     }
 
+    /// Like `read`, but it works on a failed buffer too.
     pub fn peek<T: Element + Default>(
         &self,
         buffer: &ElasticBuffer<B>,
@@ -277,18 +280,19 @@ pub fn sum_of_patterns(len: usize, salts: impl IntoIterator<Item = usize>) -> Ve
     salts.into_iter().fold(vec![0; len], add)
 }
 
+/// Runs `body` on a thread for each rank, and returns the results in rank order.
 pub fn job<B: Target, T: Send>(num_ranks: usize, body: impl Fn(&Rank<B>) -> T + Sync) -> Vec<T> {
     let _alone = lock_gpu::<B>();
     job_on(B::for_ranks(num_ranks), body)
 }
 
-/// Each rank has mappings of its own, as a process does.
+/// Like `job`, but each rank has mappings of its own, as a process does.
 pub fn job_with_own_mappings<B: Target>(num_ranks: usize, body: impl Fn(&Rank<B>) + Sync) {
     let _alone = lock_gpu::<B>();
     job_on((0..num_ranks).map(|rank| B::for_ranks(rank + 1).remove(rank)).collect(), body);
 }
 
-/// On a GPU, one job's set-up would wait for another's kernels.
+/// Runs one GPU job at a time, since one job's set-up would wait for another's kernels.
 fn lock_gpu<B: Target>() -> impl Sized {
     static GPU: Mutex<()> = Mutex::new(());
     std::any::type_name::<B>().ends_with("Cuda").then(|| GPU.lock())

@@ -12,7 +12,7 @@ fn builder(r: &Rank<Cuda>) -> Builder<'_, Cuda> {
     r.builder().pipeline(Pipeline::new(4 * LEN, 4)).collectives(1 << 16).heap(1 << 20)
 }
 
-/// Ends the capture on the rank's stream, and gives the graph if it is sound.
+/// Ends the capture on the rank's stream, and gives the graph if it is valid.
 fn end_capture(r: &Rank<Cuda>) -> Option<cudarc::driver::CudaGraph> {
     let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     r.stream.end_capture(flags).ok().flatten()

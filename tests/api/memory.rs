@@ -1,3 +1,5 @@
+//! Size hints, running out of memory, and the symmetric heap.
+
 use elastic_buffer::*;
 
 use crate::harness::*;
@@ -19,7 +21,7 @@ fn the_size_hint_is_exact<B: Target>() {
             let builder = base().pipeline(Pipeline::new(2 << 20, 3));
             let (without, hint) = (base().size_hint().unwrap(), builder.size_hint().unwrap());
             assert_eq!(r.build(builder).footprint(), hint);
-            // A window for each neighbour; twice that, and pinned, if it has to be staged.
+            // Each neighbour takes `max_inflight` slots; twice that, and pinned, if it is proxied.
             let ring = (num_ranks - 1).min(2) * 3 * (2 << 20);
             let added = (
                 hint.device_bytes - without.device_bytes,

@@ -1,3 +1,5 @@
+//! Dispatch and combine that succeed, and `Layer`, which other tests use too.
+
 use elastic_buffer::moe::*;
 use elastic_buffer::*;
 

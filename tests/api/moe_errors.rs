@@ -1,3 +1,5 @@
+//! Dispatch and combine that are refused or fail.
+
 use std::time::Duration;
 
 use elastic_buffer::moe::*;
@@ -171,7 +173,7 @@ fn a_corrupt_handle_stays_in_bounds<B: Target>() {
             let buffer = build(r, Transport::Auto);
             let mut layer = Layer::new(r, &buffer, &ids(40, 2, 6, r.rank), SHAPE);
             layer.check(r, &buffer);
-            // All but its seals, with numbers from tiny to huge.
+            // Overwrites all but the handle's check words, with numbers from tiny to huge.
             let len = buffer.moe_handle_len(&layer.routing).unwrap();
             let mut words: Vec<_> =
                 pattern(len, salt).iter().map(|x| x.wrapping_mul(*x) >> (4 * salt)).collect();

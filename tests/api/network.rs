@@ -20,7 +20,7 @@ fn on_hosts<'r, B: Target>(r: &'r Rank<B>, hosts: &str) -> Builder<'r, B> {
     r.builder().host(&hosts[r.rank..=r.rank])
 }
 
-/// What this rank has sent to other hosts.
+/// The bytes that this rank has sent to other hosts.
 fn sent<B: Target>(r: &Rank<B>, buffer: &ElasticBuffer<B>) -> u64 {
     buffer.barrier(r.call()).and_then(|()| buffer.synchronize(r.call())).unwrap();
     (0..buffer.num_ranks()).map(|peer| buffer.proxied_bytes(peer)).sum()
@@ -58,7 +58,7 @@ fn an_all_reduce_sends_the_fewest_bytes_between_hosts<B: Target>() {
         let from_a: u64 =
             hosts.chars().zip(bytes).filter(|(host, _)| *host == 'a').map(|(_, bytes)| bytes).sum();
         let least = (4 * LEN * 2 * (count - 1) / count) as u64;
-        // With two hosts the shares cancel. With more, the last tile's are uneven.
+        // With two hosts the shards balance. With more, the last tile's are uneven.
         assert!(
             from_a.abs_diff(least) <= if count == 2 { 0 } else { least / 50 },
             "{hosts}: {from_a}"

@@ -10,7 +10,7 @@ on_both_back_ends!(
     sums_of_floats_do_not_depend_on_a_ranks_alignment,
 );
 
-/// `kSentinel` of `cuda/sentinel.cuh`.
+/// The kernels' `kSentinel`, which marks a packet that has not arrived.
 const SENTINEL: u64 = 0xfff5_0000_7fc3_0000;
 const PUSHES: [Algorithm; 2] = [Algorithm::OneShotPush, Algorithm::TwoShotPush];
 
@@ -38,7 +38,8 @@ fn packets_are_exact_for_any_number_of_ranks<B: Target>() {
 /// A packet's flag is the low 31 bits of its message's number.
 #[test]
 fn old_packets_are_cleared_long_before_their_flag_wraps() {
-    // Enough for the writer to scrub the one line of each slot, on the host and with this window.
+    // Enough messages for the writer to clear the one line of each slot, on the host back end and
+    // with this `max_inflight`.
     const QUIET: u64 = 65_536;
     job::<Host, _>(2, |r| {
         let buffer = r.build(r.builder().pipeline(Pipeline::new(64, 64)));

@@ -1,3 +1,5 @@
+//! Pipeline messages, through FIFOs and named slots.
+
 use std::time::Duration;
 
 use elastic_buffer::*;
@@ -22,7 +24,7 @@ on_both_back_ends!(
     a_fused_call_mixes_a_small_and_a_large_message,
 );
 
-/// A message that one team moves, and one that takes the whole budget.
+/// A message that one coop moves, and one that takes the whole budget.
 const LENS: [usize; 2] = [100, 30_001];
 
 fn ring<B: Target>(r: &Rank<B>, transport: Transport, max_inflight: usize) -> ElasticBuffer<B> {
@@ -57,7 +59,8 @@ fn expect<B: Target>(r: &Rank<B>, buffer: &ElasticBuffer<B>, len: usize, salt: u
     );
 }
 
-/// Fills the window to the next rank and empties that from the previous, `laps` times.
+/// Sends `max_inflight` messages to the next rank and receives as many from the previous, `laps`
+/// times.
 pub fn pass_round_the_ring<B: Target>(
     r: &Rank<B>,
     buffer: &ElasticBuffer<B>,
@@ -369,9 +372,10 @@ fn messages_outlive_their_sender<B: Target>() {
 }
 
 fn small_messages_of_any_length_and_alignment_are_exact<B: Target>() {
-    // Round each limit of packets, on the host and on a GPU, and round a thread's batches.
+    // Lengths near each limit of packets, on the host and on a GPU, and near a thread's batch
+    // sizes.
     let lens = [0, 1, 7, 8, 9, 63, 64, 65, 255, 264, 2048, 2055, 4104, 16_383, 16_384, 16_385];
-    // With the wide window, few of them fit in a slot of packets.
+    // With the large `max_inflight`, few of the lengths fit in a slot of packets.
     for max_inflight in [2, 1000] {
         job::<B, _>(3, |r| {
             let buffer = r.build(r.builder().pipeline(Pipeline::new(16_385, max_inflight)));

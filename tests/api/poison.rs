@@ -175,7 +175,7 @@ fn a_named_slot_written_out_of_turn_is_not_delivered<B: Target>() {
         r.host_sync();
         let queue = buffer.recover().unwrap().queues.remove(0);
         assert_eq!((queue.sent.named, queue.received.named), (vec![0], vec![0]));
-        // This refuses if a message is left.
+        // `pp_set_config` refuses if a message is left.
         buffer.pp_set_config(64, 1).unwrap();
     });
 }

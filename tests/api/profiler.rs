@@ -1,3 +1,5 @@
+//! The profiler's traces.
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -68,7 +70,7 @@ fn a_trace_names_its_buffer_and_the_epoch_of_each_operation<B: Target>() {
             let mut epoch = 0;
             let trace = record(r, &buffer, &Profiler::new().cupti(false), || {
                 let (tensor, peer) = (r.tensor(&[1f32; 8]), r.next());
-                // The recovery's own barrier takes the number and the record of the second.
+                // The recovery's own barrier takes the second barrier's number and record.
                 buffer.barrier(r.call()).unwrap();
                 buffer.barrier(r.call()).unwrap();
                 buffer.pp_send(tensor, peer, r.call()).unwrap();

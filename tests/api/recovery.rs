@@ -32,7 +32,7 @@ pub fn drop_and_recover<B: Target>(
     buffer: impl Into<Option<ElasticBuffer<B>>>,
     victims: &[usize],
 ) -> Option<(ElasticBuffer<B>, Epoch)> {
-    // The barrier is so that the victims are past their last call.
+    // The barrier makes sure that the victims are past their last call.
     let buffer = buffer.into().inspect(|buffer| drop(buffer.barrier_blocking(r.call())));
     let survivor = buffer.filter(|_| !victims.contains(&r.rank));
     if let Some(buffer) = &survivor {
@@ -135,7 +135,7 @@ fn a_slow_rank_is_waited_for_and_never_evicted<B: Target>() {
 }
 
 fn completed_sends_arrive_exactly_once<B: Target>() {
-    // As packets, not in whole packets, empty, and through a slot.
+    // Messages of whole packets, of a partial packet, of nothing, and too large for packets.
     const LENS: [usize; 7] = [4, 3, 0, 5000, 1, 8192, 16];
     for topology in TOPOLOGIES {
         job::<B, _>(4, |r| {
@@ -184,7 +184,7 @@ fn completed_sends_arrive_exactly_once<B: Target>() {
             assert_eq!(r.read::<i32>(&buffer, &slot, 9), pattern(9, peer));
             assert_kind!(buffer.recover(), InvalidArgument { .. });
             slot.release(r.call()).unwrap();
-            // This refuses if anything is left in a queue.
+            // `pp_set_config` refuses if anything is left in a queue.
             buffer.pp_set_config(64, 1).unwrap();
         });
     }
@@ -197,7 +197,7 @@ fn dict<B: Target>(r: &Rank<B>, number: usize, len: usize) -> Dict<B> {
 }
 
 fn a_partly_sent_dictionary_is_kept_whole_or_reported<B: Target>() {
-    // The third is larger than the window, so its send is under way when the epoch ends.
+    // The third needs more than `max_inflight` slots, so its send is under way when the epoch ends.
     const LENS: [usize; 3] = [10, 100, 100_000];
     for topology in [Topology::Mapped, Topology::Tcp] {
         job::<B, _>(2, |r| {
@@ -327,7 +327,7 @@ fn absent_experts_are_reported_and_old_handles_refused<B: Target>() {
                 (absent, here[r.rank / 2], 0)
             );
             assert_eq!(r.read::<i32>(&buffer, count, 1), [absent as i32]);
-            // The choice holds for a dispatch that uses the handle's routing again.
+            // Going on without absent experts also holds for a dispatch that replays the handle.
             let (input, output) = (DispatchIn::new(layer.x, 4), DispatchOut::new(layer.rows, 4));
             let again = buffer.dispatch(&layer.routing, layer.handle, input, output, r.call());
             r.finish(&buffer, again).unwrap();
@@ -421,7 +421,7 @@ fn a_recording_goes_on_through_a_recovery<B: Target>() {
     });
 }
 
-/// Ranks that soon miss each other.
+/// A job with a short silence limit, so that its ranks soon notice a partition.
 fn partitionable_job(
     count: usize,
     topology: Topology,
@@ -496,7 +496,7 @@ fn halves_get_an_error_and_go_on_together_once_the_partition_heals() {
         assert_kind!(buffer.recover(), NoMajority { .. });
         r.host_sync();
         buffer.cut_off(&[]);
-        // Three that heard each other first would be a majority.
+        // Three ranks that heard each other before the fourth would be a majority.
         r.host_sync();
         pause(500);
         let epoch = buffer.recover().unwrap();

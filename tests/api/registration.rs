@@ -23,7 +23,7 @@ fn sum(num_ranks: usize) -> Vec<f32> {
     (1..num_ranks).fold(values(0), add)
 }
 
-/// An input and an output in one allocation, at another place on each rank.
+/// An input and an output in one allocation, at a different offset on each rank.
 fn tensors<B: Target>(r: &Rank<B>) -> [RawTensor; 3] {
     let (first, stride) = (4 * r.rank, LEN.next_multiple_of(4));
     let len = first + 2 * stride + 4;
@@ -75,7 +75,7 @@ fn registered_tensors_skip_the_workspace_once_all_have_committed<B: Target>() {
             commit();
             assert_eq!(medium(output), "tensors");
             assert_eq!(medium(if r.rank == 0 { input } else { output }), "tensors");
-            // What the peers said for earlier calls is still in the mailboxes.
+            // The peers' signals from the earlier calls are still in the signal pads.
             if r.rank == 0 {
                 buffer.unregister(input).unwrap();
             }

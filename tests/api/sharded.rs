@@ -28,7 +28,7 @@ fn build<B: Target>(r: &Rank<B>, transport: Transport) -> ElasticBuffer<B> {
     r.build(r.builder().collectives(1 << 17).heap(2 << 20).transport(transport))
 }
 
-/// A rank's part of a whole tensor of `[outer, sum of sizes, inner]`.
+/// A rank's shard of a whole tensor of `[outer, sum of sizes, inner]`.
 fn shard(whole: &[i32], sizes: &[usize], inner: usize, rank: usize) -> Vec<i32> {
     let (start, row) =
         (sizes[..rank].iter().sum::<usize>() * inner, sizes.iter().sum::<usize>() * inner);

@@ -58,7 +58,8 @@ fn everything_works_again_and_live_tensors_stay<B: Target>() {
                     (whole, addresses)
                 );
             }
-            // This lies in pieces that were given back, and in the one that was kept.
+            // The next tensor spans pieces of the heap that were given back, and the one that was
+            // kept.
             drop(kept);
             let mut large = buffer.alloc::<i32>(2 * MIB).unwrap();
             buffer.copy_from_host(&pattern(2 * MIB, r.rank), &mut large, r.call()).unwrap();

@@ -1,5 +1,5 @@
-//! Work on a failed buffer is stopped unless the caller asks. A trap ends a CUDA context, or on the
-//! host the process, so those tests run in a child.
+//! Work on a failed buffer is stopped by a trap, unless the caller has seen the error. A trap ends
+//! a CUDA context, or on the host back end the process, so those tests run in a child.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::Command;

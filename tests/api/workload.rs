@@ -20,7 +20,7 @@ pub enum Topology {
     Mapped,
     Proxy,
     Tcp,
-    /// Two ranks on each.
+    /// Several hosts, with two ranks on each.
     Hosts,
 }
 
@@ -68,7 +68,7 @@ fn sum(ranks: &[usize], index: usize) -> f32 {
 }
 
 type Calls<B> = dyn Fn(&ElasticBuffer<B>, RawTensor, RawTensor, Call<'_, B>) -> Result<()>;
-/// From the active ranks, an element of the output.
+/// Computes an element of the output from the active ranks and its index.
 type Oracle = dyn Fn(&[usize], usize) -> f32;
 
 struct Case<B> {
@@ -89,7 +89,7 @@ pub struct Workload<'r, B: Target> {
 }
 
 impl<'r, B: Target> Workload<'r, B> {
-    /// The last place is the root of rooted calls, and must be active.
+    /// The last rank slot is the root of rooted calls, and must be active.
     pub fn new(
         r: &'r Rank<B>,
         buffer: &ElasticBuffer<B>,
@@ -116,7 +116,7 @@ impl<'r, B: Target> Workload<'r, B> {
         all
     }
 
-    /// The start of the memory that the cases use as inputs (`side` 0) or as outputs.
+    /// The start of the memory that the cases use as inputs (`index` 0) or as outputs.
     fn backing(&self, symmetric: bool, index: usize, len: usize) -> RawTensor {
         match symmetric {
             true => {
@@ -245,7 +245,7 @@ impl<'r, B: Target> Workload<'r, B> {
         );
     }
 
-    /// Each place has one expert, which changes nothing. A token goes to two neighbouring ones.
+    /// Each rank slot has one expert, which changes nothing. A token goes to two neighbouring ones.
     fn add_moe(
         &mut self,
         buffer: &ElasticBuffer<B>,
