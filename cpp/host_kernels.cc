@@ -30,7 +30,7 @@ std::size_t find_kernel(rust::Str name) noexcept {
   return SIZE_MAX;
 }
 
-void run_team(std::size_t kernel, const u8* args, u32 index, u32 count) noexcept {
+void run_coop(std::size_t kernel, const u8* args, u32 index, u32 count) noexcept {
   kKernels[kernel].run(Coop{index, count}, args);
 }
 

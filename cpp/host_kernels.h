@@ -12,7 +12,7 @@ namespace ebuf {
 std::size_t find_kernel(rust::Str name) noexcept;
 
 // Runs coop `index` of a kernel's `count` to its end, on the calling thread.
-void run_team(std::size_t kernel, const std::uint8_t* args, std::uint32_t index,
+void run_coop(std::size_t kernel, const std::uint8_t* args, std::uint32_t index,
               std::uint32_t count) noexcept;
 
 }  // namespace ebuf

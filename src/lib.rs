@@ -99,7 +99,7 @@ pub use coll::Along;
 pub use comm::{Epoch, Position, Queue, RankInfo};
 pub use device::{Backend, Cuda, Host, HostStream, RawTensor, Tensor, TensorMut};
 #[cfg(feature = "unstable")]
-pub use device::{HostGraph, TeamOrder};
+pub use device::{CoopOrder, HostGraph};
 pub use runtime::{CallState, PastCall};
 #[cfg(feature = "unstable")]
 pub use transport::time_null_transport;

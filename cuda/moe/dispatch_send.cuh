@@ -18,7 +18,7 @@ struct alignas(16) TopkEntry {
   float weight;
   u32 token;
 };
-static_assert(sizeof(TopkEntry) == kMoeChoiceBytes);
+static_assert(sizeof(TopkEntry) == kMoeTopkEntryBytes);
 
 EBUF_FN u64 scale_address(const MoeArgs& args, u32 row, u32 column) {
   return args.scales + row * args.scale_row_stride + column * args.scale_column_stride;
@@ -43,7 +43,7 @@ EBUF_FN void store_scale(const MoeArgs& args, u64 address, u32 value) {
 // The index, in 32-bit words from the start of a slab, of the count for a rank or a physical
 // expert.
 EBUF_FN u32 rank_word(u32 rank) { return offsetof(CountsHeader, to_rank) / 4 + rank; }
-EBUF_FN u32 expert_word(u32 physical) { return kMoeHeadBytes / 4 + physical; }
+EBUF_FN u32 expert_word(u32 physical) { return kMoeCountsHeaderBytes / 4 + physical; }
 
 // One thread, once all counts have come: adds up one `word` of them in rank order. It calls
 // `f(source, sum)` with the sum before each source, and gives the total.

@@ -21,7 +21,7 @@ EBUF_FN u32 absent_entry(u32 expert, u32 rank) { return kAbsent | rank << 16 | e
 
 // One thread: fails the dispatch, and names its first absent entry.
 EBUF_COLD void fail_on_absent_expert(OpContext op, const MoeArgs* args) {
-  const u32* experts = at<const u32>(args->handle.slots);
+  const u32* experts = at<const u32>(args->handle.physical_experts);
   const u32 entries = args->num_tokens * args->top_k;
   u32 first = 0;
   while (first < entries && (experts[first] < kAbsent || experts[first] == kNowhere)) ++first;
@@ -61,7 +61,7 @@ class Routing {
 
   // The physical expert of a token's entry `k`, or kNowhere.
   EBUF_FN u32 physical_expert(u32 token, u32 k) const {
-    const u32 physical = word_at(args_.handle.slots, u64{token} * args_.top_k + k);
+    const u32 physical = word_at(args_.handle.physical_experts, u64{token} * args_.top_k + k);
     return physical < num_physical_experts_ ? physical : kNowhere;
   }
 
@@ -86,7 +86,8 @@ class Routing {
       const bool is_valid = look_up(op, first_token + token, entry, physical);
       const u32 rank = physical / args_.experts_per_rank;
       const bool absent = EBUF_RARELY(physical != kNowhere && !is_active(dev_comm_, rank));
-      word_at(args_.handle.slots, entry) = absent ? absent_entry(id_of(entry), rank) : physical;
+      word_at(args_.handle.physical_experts, entry) =
+          absent ? absent_entry(id_of(entry), rank) : physical;
       if (physical == kNowhere) return is_valid;
       u32* word = bits + token / 32 * num_buckets();
       set_bits(word + (absent ? absent_bucket() : rank), 1u << token % 32);

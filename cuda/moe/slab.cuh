@@ -28,7 +28,7 @@ struct CountsHeader {
   u32 to_rank[kMaxRanks];  // the sender's tokens for each rank
   u32 to_forwarder;        // if hierarchical: the records that the reader gets as a forwarder
 };
-static_assert(sizeof(CountsHeader) <= kMoeHeadBytes);
+static_assert(sizeof(CountsHeader) <= kMoeCountsHeaderBytes);
 
 // An `MoeFrame` with the slabs' addresses and signals. A send half calls `await_slabs` and
 // `post_counts`, writes the records, and calls `signal_filled`. A receive half calls
@@ -153,7 +153,7 @@ class MoePhase : public MoeFrame {
       EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) counts_to(peer).header.words[i] =
           args_.header[i];
       counts_to(peer).max_rows = args_.max_rows;
-      const Extent counts{kMoe, slab(), kMoeHeadBytes + extra};
+      const Extent counts{kMoe, slab(), kMoeCountsHeaderBytes + extra};
       return signal_after(op, peer, counts, signal_word(kPosted), op.sequence + 1);
     });
   }
@@ -206,7 +206,7 @@ class MoePhase : public MoeFrame {
   EBUF_FN u64 slab() const { return args_.slab_index * dev_comm().moe_slab_bytes; }
   EBUF_FN u64 index() const { return record(0) - u64{4} * dev_comm().moe_tokens; }
   EBUF_FN u64 record(u32 position) const {
-    return slab() + dev_comm().moe_head_bytes + u64{position} * args_.record_bytes;
+    return slab() + dev_comm().moe_records_offset + u64{position} * args_.record_bytes;
   }
   EBUF_FN u64 signal_word(u32 which) const {
     return EBUF_SIGNAL(moe, args_.slab_index * kMoeSignals + which);

@@ -46,7 +46,7 @@ EBUF_FN void moe_dispatch_send(Coop coop, const MoeArgs& call) {
   prefetch_in_grid(call.scales, call.num_tokens * call.num_scales * call.scale_bytes);
   MoePhase phase(coop, call, MoePhase::kOpensAndWorks);
   const ScratchHandle scratch(call, &H::handle_tags, &H::bases, &H::padded, &H::firsts, &H::totals,
-                              &H::bits, &H::before, &H::slots);
+                              &H::bits, &H::before, &H::physical_experts);
   if (!phase.ok || !route(coop, scratch.args, phase)) return phase.skip();
   scratch.publish(coop, call.handle.handle_tags, call.handle.rank_offsets);
   scratch.publish(coop, call.handle.totals, call.handle.rows);

@@ -152,7 +152,10 @@ class Buffer(Operations):
 
     @local
     def adopt(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """On a newcomer: its copy of the others' oldest symmetric tensor of this size."""
+        """On a newcomer: its part of the others' oldest symmetric tensor of this size.
+
+        No values are transferred: fill it, or copy them from a peer.
+        """
         return self._symmetric(shape, dtype, self._native.adopt)
 
     def _symmetric(

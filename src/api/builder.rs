@@ -330,10 +330,10 @@ impl<'g, B: Backend> Builder<'g, B> {
                 P2pPeers::default().grown_for(peers, (capacity - 1).min(2))?;
             rank_routes[rank]
                 .p2p_peers
-                .keep_for(RankSet::all(capacity).without(RankSet::all(num_initial)));
+                .reserve_for(RankSet::all(capacity).without(RankSet::all(num_initial)));
         }
         let sizes = BufferSizes {
-            shape: B::TUNING,
+            tuning: B::TUNING,
             num_ranks: capacity,
             slots: self.pipeline.as_ref().map(|pipeline| pipeline.slots).unwrap_or_default(),
             slabs: self.moe.map(|moe| moe.0).unwrap_or_default(),
@@ -344,7 +344,7 @@ impl<'g, B: Backend> Builder<'g, B> {
         };
         sizes.check()?;
         let mapped = if self.transport == Transport::Auto {
-            group.address_book.beside()
+            group.address_book.local_ranks()
         } else {
             RankSet::of(rank)
         };

@@ -19,15 +19,15 @@ pub(crate) enum Sockets {
 pub(crate) struct AddressBook {
     pub rank: usize,
     /// By rank slot.
-    pub sites: Vec<HostInfo>,
+    pub host_infos: Vec<HostInfo>,
     pub token: Token,
 }
 
 impl AddressBook {
     /// The ranks that Unix sockets reach from here, this one included.
-    pub fn beside(&self) -> RankSet {
-        RankSet::all(self.sites.len())
-            .filter(|peer| self.sites[peer].is_beside(&self.sites[self.rank]))
+    pub fn local_ranks(&self) -> RankSet {
+        RankSet::all(self.host_infos.len())
+            .filter(|peer| self.host_infos[peer].shares_unix_sockets(&self.host_infos[self.rank]))
     }
 
     /// Opens a listener that `clients` can reach, and that is no more exposed than that takes.
@@ -36,9 +36,9 @@ impl AddressBook {
         clients: RankSet,
         sockets: Sockets,
     ) -> Result<(Listener, ListenerInfo)> {
-        let (ours, unix) = (&self.sites[self.rank], sockets == Sockets::Nearest);
-        let exposure = |client: usize| match &self.sites[client] {
-            theirs if unix && ours.is_beside(theirs) => Exposure::Nowhere,
+        let (ours, unix) = (&self.host_infos[self.rank], sockets == Sockets::Nearest);
+        let exposure = |client: usize| match &self.host_infos[client] {
+            theirs if unix && ours.shares_unix_sockets(theirs) => Exposure::Nowhere,
             theirs if ours.shares_loopback(theirs) => Exposure::Loopback,
             _ => Exposure::Anywhere,
         };
@@ -50,10 +50,10 @@ impl AddressBook {
     }
 
     pub(super) fn endpoint(&self, peer: usize, info: &ListenerInfo) -> Endpoint {
-        info.endpoint(&self.token, &self.sites[self.rank], &self.sites[peer])
+        info.endpoint(&self.token, &self.host_infos[self.rank], &self.host_infos[peer])
     }
 
     pub fn no_route(&self, peer: usize, reason: String) -> Error {
-        ErrorKind::NoRoute { peer, host: self.sites[peer].name.clone(), reason }.into()
+        ErrorKind::NoRoute { peer, host: self.host_infos[peer].name.clone(), reason }.into()
     }
 }

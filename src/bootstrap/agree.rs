@@ -11,7 +11,7 @@ pub(crate) trait Agree {
     fn agree<T: Serialize + DeserializeOwned>(&self, ours: Result<T>) -> Result<ByRank<T>>;
 
     /// False once `agree` is known to fail, so that other waits can end early.
-    fn is_sound(&self) -> bool {
+    fn is_healthy(&self) -> bool {
         true
     }
 }

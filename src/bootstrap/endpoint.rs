@@ -116,7 +116,7 @@ impl ListenerInfo {
     pub(super) fn endpoint(&self, token: &Token, ours: &HostInfo, theirs: &HostInfo) -> Endpoint {
         let key = token.derive(&self.nonce);
         let addresses = match self.port {
-            Some(port) if !(self.unix && ours.is_beside(theirs)) => ours
+            Some(port) if !(self.unix && ours.shares_unix_sockets(theirs)) => ours
                 .addresses_of(theirs)
                 .into_iter()
                 .map(|ip| Address::Tcp((ip, port).into()))

@@ -115,27 +115,32 @@ impl Group {
             local_rank: rank,
             global_ranks: (0..num_ranks.min(MAX_RANKS)).collect(),
             job_size: num_ranks,
-            address_book: AddressBook { rank, sites: Vec::new(), token },
+            address_book: AddressBook { rank, host_infos: Vec::new(), token },
             transport: ProcessLocal::new(Mutex::new(transport)),
         }
     }
 
     fn gather_host_infos(self, local_rank: Option<usize>) -> Result<Self> {
-        let sites = HostInfo::of_all(&self)?;
-        let is_local = |host: &&HostInfo| host.is_beside(&sites[self.rank]);
-        let local_rank = local_rank.unwrap_or(sites[..self.rank].iter().filter(is_local).count());
-        Ok(Self { local_rank, address_book: AddressBook { sites, ..self.address_book }, ..self })
+        let host_infos = HostInfo::of_all(&self)?;
+        let is_local = |host: &&HostInfo| host.shares_unix_sockets(&host_infos[self.rank]);
+        let local_rank =
+            local_rank.unwrap_or(host_infos[..self.rank].iter().filter(is_local).count());
+        Ok(Self {
+            local_rank,
+            address_book: AddressBook { host_infos, ..self.address_book },
+            ..self
+        })
     }
 
     /// The group of `members`, given by their numbers in this one, in which this rank is `rank`.
     pub(super) fn subgroup(&self, rank: usize, members: &[usize], star: StarBootstrap) -> Self {
-        let AddressBook { sites, token, .. } = &self.address_book;
-        let sites = members.iter().map(|&member| sites[member].clone()).collect();
+        let AddressBook { host_infos, token, .. } = &self.address_book;
+        let host_infos = members.iter().map(|&member| host_infos[member].clone()).collect();
         Self {
             local_rank: self.local_rank,
             global_ranks: members.iter().map(|&member| self.global_ranks[member]).collect(),
             job_size: self.job_size,
-            address_book: AddressBook { rank, sites, token: token.clone() },
+            address_book: AddressBook { rank, host_infos, token: token.clone() },
             ..Self::new(rank, members.len(), token.clone(), Transport::Star(star))
         }
     }
@@ -172,12 +177,12 @@ impl Group {
         self.num_ranks - 1
     }
 
-    /// The rank before this one; for the first, the last.
+    /// The rank of this group before this one. The first rank gets the last.
     pub fn prev_rank(&self) -> usize {
         self.rank.checked_sub(1).unwrap_or(self.last_rank())
     }
 
-    /// The rank after this one; for the last, the first.
+    /// The rank of this group after this one. The last rank gets the first.
     pub fn next_rank(&self) -> usize {
         (self.rank + 1) % self.num_ranks
     }
@@ -192,7 +197,7 @@ impl Group {
         self.rank == self.last_rank()
     }
 
-    /// Each rank's number in the whole job, before any [`split`](Self::split).
+    /// For each rank of this group, its number in the whole job, before any [`split`](Self::split).
     pub fn global_ranks(&self) -> &[usize] {
         &self.global_ranks
     }

@@ -129,7 +129,7 @@ impl HostInfo {
     }
 
     /// Whether Unix sockets, and so descriptors, can pass between the two.
-    pub fn is_beside(&self, other: &Self) -> bool {
+    pub fn shares_unix_sockets(&self, other: &Self) -> bool {
         self.shares_loopback(other) && self.user == other.user
     }
 

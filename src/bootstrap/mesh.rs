@@ -24,7 +24,7 @@ pub(crate) fn connect(
     peers: RankSet,
     sockets: Sockets,
 ) -> Result<Vec<(usize, Connection)>> {
-    let (rank, num_ranks) = (address_book.rank, address_book.sites.len());
+    let (rank, num_ranks) = (address_book.rank, address_book.host_infos.len());
     let (lower, higher) = (peers.and(RankSet::all(rank)), peers.without(RankSet::all(rank + 1)));
     let listening = address_book.listen(higher, sockets);
     let listeners =
@@ -40,7 +40,7 @@ pub(crate) fn connect(
             hello,
             HANDSHAKE_TIMEOUT,
             &mut first,
-            &|| ranks.is_sound(),
+            &|| ranks.is_healthy(),
         )?;
         connected
             .map(|connection| (peer, connection))

@@ -206,7 +206,7 @@ impl Collectives {
         let hosts = self.hosts.as_ref().filter(|_| self.reduction == Reduction::Fast)?;
         let (num_shards, cell_bytes) = (hosts.num_rails() * hosts.count(), sizes.cells().1);
         let longest_slice =
-            bytes.div_ceil(num_shards).next_multiple_of(16).min(sizes.shape.max_cell_bytes);
+            bytes.div_ceil(num_shards).next_multiple_of(16).min(sizes.tuning.max_cell_bytes);
         let slice_bytes = longest_slice.min(cell_bytes / 2 / hosts.count() / 16 * 16);
         (slice_bytes > 0 && sizes.has_cells_for_hosts()).then(|| Tiling {
             slice_bytes,
@@ -222,8 +222,8 @@ impl Collectives {
         let target_tiles = match method {
             // Each signal to a proxied peer is a command, so there tiles are few and large.
             _ if !layout.all_mapped => 1,
-            _ if method.is_packets() => layout.sizes.shape.target_packet_tiles,
-            _ => layout.sizes.shape.target_tiles,
+            _ if method.is_packets() => layout.sizes.tuning.target_packet_tiles,
+            _ => layout.sizes.tuning.target_tiles,
         };
         self.tiling_for(target_tiles, method, bytes)
     }
@@ -237,7 +237,7 @@ impl Collectives {
         bytes: usize,
     ) -> Tiling {
         let sizes = &self.runtime.memory.layout().sizes;
-        let (tuning, cell_bytes) = (sizes.shape, sizes.cells().1);
+        let (tuning, cell_bytes) = (sizes.tuning, sizes.cells().1);
         let slices_per_tile = if method.shots() == 1 { 1 } else { self.runtime.num_ranks() };
         let (min_bytes, max_bytes) = match method {
             // A GPU has code for three slice sizes. In the largest, a thread has 128 bytes in

@@ -52,7 +52,7 @@ impl Collectives {
     /// allocation could not be mapped.
     pub fn commit_registrations(&self, options: &CallOptions<'_>) -> Result<bool> {
         let _one_at_a_time = self.runtime.host_call.lock();
-        self.runtime.check_awake()?;
+        self.runtime.check_usable()?;
         let exports = self.await_idle(options.stream).map(|()| self.export_all());
         let all = self.runtime.membership.all_gather(CALL, exports)?;
         let (rank, mut imports) = (self.runtime.rank(), self.runtime.memory.imports.lock());

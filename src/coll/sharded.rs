@@ -232,16 +232,16 @@ impl Collectives {
         let (sizes, bytes) = (&self.runtime.memory.layout().sizes, checked.max_shard_bytes());
         let slice = match checked.descriptor.operation {
             // The ranks do not know each other's sizes yet.
-            Operation::AllToAll if checked.split.uneven => sizes.shape.max_cell_bytes,
+            Operation::AllToAll if checked.split.uneven => sizes.tuning.max_cell_bytes,
             _ if method.is_zero_copy() => {
                 // A tile of an all-reduce over eight ranks keeps a coop busy, and so do as many
                 // bytes here.
                 let most =
-                    sizes.shape.zero_copy_row_bytes * (8 / self.runtime.num_ranks()).clamp(2, 4);
+                    sizes.tuning.zero_copy_row_bytes * (8 / self.runtime.num_ranks()).clamp(2, 4);
                 bytes
-                    .div_ceil(sizes.shape.target_tiles)
+                    .div_ceil(sizes.tuning.target_tiles)
                     .max(1)
-                    .next_multiple_of(sizes.shape.min_row_bytes)
+                    .next_multiple_of(sizes.tuning.min_row_bytes)
                     .min(most)
             }
             _ if method.is_packets() => self.tiling(method, bytes).slice_bytes,
@@ -345,7 +345,7 @@ impl Collectives {
                 output: output.address,
                 num_rows: split.num_rows as u64,
                 pitch: checked.in_bytes(split.offsets.row_len()) as u64,
-                most_bytes: checked.max_shard_bytes() as u64,
+                max_bytes: checked.max_shard_bytes() as u64,
                 slice_bytes: slice_bytes as u32,
                 reduction: descriptor.op as u32,
                 method: mode,

@@ -8,7 +8,7 @@ impl EpochState {
     /// ranks. This is collective.
     pub fn alloc(&self, len: usize, dtype: DType) -> Result<usize> {
         let _host_call = self.runtime.host_call.lock();
-        self.runtime.check_awake()?;
+        self.runtime.check_usable()?;
         // Calls on a freed tensor must be over before its memory is allocated again. They were made
         // before the free, and so before `live` is read and the calls are awaited.
         let heap = &self.runtime.memory.persistent.heap;

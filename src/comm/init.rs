@@ -39,9 +39,9 @@ pub(crate) fn init(
     config.id = group.agree(Ok(config.id))?[0];
 
     let connections = mesh::connect(&group.address_book, group, members, Sockets::Nearest)?;
-    let mut sites = group.address_book.sites.clone();
-    sites.resize(config.rank_routes.len(), Default::default());
-    let address_book = AddressBook { sites, ..group.address_book.clone() };
+    let mut host_infos = group.address_book.host_infos.clone();
+    host_infos.resize(config.rank_routes.len(), Default::default());
+    let address_book = AddressBook { host_infos, ..group.address_book.clone() };
     let recovery = RecoveryState::new(config.clone(), address_book.clone());
     let comm = Communicator::new(
         persistent,
@@ -51,7 +51,7 @@ pub(crate) fn init(
         connections,
     );
     let built = comm.and_then(|comm| {
-        let membership = comm.control().found(status);
+        let membership = comm.control().begin_first_epoch(status);
         let epoch_builder = EpochBuilder {
             comm: &comm,
             membership,

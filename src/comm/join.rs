@@ -58,7 +58,7 @@ impl JoinInfo {
             }))
         };
         let mut merged: Option<Self> = None;
-        for &(peer, (version, ref payload)) in &listener.letters {
+        for &(peer, (version, ref payload)) in &listener.payloads {
             if version != PROTOCOL {
                 return mismatch(
                     "the protocol version",
@@ -89,7 +89,7 @@ impl JoinInfo {
         let routes = &mut config.rank_routes[rank];
         if config.shared_config.sizes.slots.max_inflight > 0 {
             routes.p2p_peers = routes.p2p_peers.clone().grown_for(peers, (capacity - 1).min(2))?;
-            routes.p2p_peers.keep_for(RankSet::all(capacity).without(*members));
+            routes.p2p_peers.reserve_for(RankSet::all(capacity).without(*members));
         }
         Ok(merged)
     }
@@ -110,7 +110,7 @@ pub(crate) fn join(
         // The other ranks may still hold the heap and the pipeline region of the rank that this one
         // replaces, on this GPU.
         let inherited = layout.region_bytes(Region::Heap) + layout.region_bytes(Region::Pipeline);
-        device.check_room(layout.device_bytes() - inherited)?;
+        device.check_available(layout.device_bytes() - inherited)?;
         let status = status_page(&layout, local_config.timeout)?;
         Ok((PersistentMemory::new(device, rank, layout)?, join_info, status))
     });
@@ -119,10 +119,10 @@ pub(crate) fn join(
         .answer(prepared.map_err(|error| error.on(rank)), Deadline::after(local_config.timeout))?;
     let recovery = RecoveryState::new(
         join_info.config.clone(),
-        AddressBook { rank, sites: Vec::new(), token },
+        AddressBook { rank, host_infos: Vec::new(), token },
     );
     let comm = Communicator::new(persistent, local_config, recovery, join_info.view, connections)?;
-    let membership = comm.control().advance(join_info.members, Vec::new(), status);
+    let membership = comm.control().begin_next_epoch(join_info.members, Vec::new(), status);
     comm.attempt_epoch(
         &mut comm.recovery.lock(),
         membership,

@@ -128,7 +128,7 @@ impl Communicator {
         let (membership, layout) = (&epoch_state.runtime.membership, epoch_state.runtime.layout());
         let active = layout.active;
         let host_call = epoch_state.runtime.host_call.lock();
-        epoch_state.runtime.check_awake()?;
+        epoch_state.runtime.check_usable()?;
         // Check that the request is valid, and the same on all ranks.
         let current =
             EpochConfig { slot_config: epoch_state.p2p.slot_config(), ..recovery.config.clone() };
@@ -193,7 +193,7 @@ impl Communicator {
                 queues: Vec::new(),
             });
         }
-        let membership = control.advance(members, newcomers, status);
+        let membership = control.begin_next_epoch(members, newcomers, status);
         let config = self.quiesce_epoch(&mut recovery).map(|()| Some(config));
         match self.attempt_epoch(&mut recovery, membership, status_file, config) {
             Err(error) if !is_membership_error(&error) => {
@@ -219,7 +219,7 @@ impl Communicator {
             versioned(JoinInfo::new(membership.view(), members, config, &self.persistent));
         let connections = join_info.and_then(|join_info| {
             let deadline = Deadline::after(self.timeout());
-            join::knock(newcomers, (address_book, remaining), join_info, deadline, || {
+            join::invite(newcomers, (address_book, remaining), join_info, deadline, || {
                 membership.check()
             })
         });
@@ -231,7 +231,7 @@ impl Communicator {
             membership.all_gather_within(CHANGE, ready, self.timeout().saturating_mul(2))
         {
             for (_, connection) in connections.iter().flatten() {
-                membership.turn_away(connection, members, &error);
+                membership.reject_newcomer(connection, members, &error);
             }
             if membership.check().is_ok() {
                 control.offer_to_leave(None);
@@ -277,7 +277,7 @@ impl Communicator {
         let (device, mut trial) = (&self.persistent.device, Vec::<Arc<dyn Send + Sync>>::new());
         let bytes = next.device_bytes().saturating_sub(current.device_bytes());
         if bytes > 0 {
-            device.check_room(bytes)?;
+            device.check_available(bytes)?;
             let reservation = device.reserve(bytes, u128::from_ne_bytes(random()?), true)?;
             reservation.pages.create(0..bytes)?;
             trial.push(reservation.pages);

@@ -172,7 +172,7 @@ impl Communicator {
             for peer in (0..recovery.config.rank_routes.len()).filter(|&peer| peer != rank) {
                 DATA_REGIONS.into_iter().for_each(|region| self.persistent.discard(peer, region));
             }
-            self.persistent.vacate(RankSet::of(rank));
+            self.persistent.release_epoch_memory(RankSet::of(rank));
         }
         self.control().leave();
         self.set_epoch_state(Err(Error::from(ErrorKind::Inactive { peer: rank }).on(rank)));
@@ -292,8 +292,8 @@ impl Communicator {
         if let Some(undelivered) = membership.all_ok(SETUP, undelivered)? {
             recovery.teardown = Teardown::Undelivered(undelivered);
         }
-        let keeps_heap = self.persistent.vacate(membership.view().members);
-        recovery.address_book.sites = HostInfo::of_all(membership)?;
+        let keeps_heap = self.persistent.release_epoch_memory(membership.view().members);
+        recovery.address_book.host_infos = HostInfo::of_all(membership)?;
         Ok(Prepared { config, all_counts: all_counts.or(None), adoptable, keeps_heap })
     }
 

@@ -98,8 +98,9 @@ impl<'a> RedeliveryPlan<'a> {
             let queue = |queue: usize| {
                 between(&undelivered?.queues[queue], arrived.queues[queue], sent.queues[queue])
             };
-            let ring_bytes = undelivered
-                .and_then(|undelivered| between(&undelivered.ring_bytes, arrived.post, sent.post));
+            let ring_bytes = undelivered.and_then(|undelivered| {
+                between(&undelivered.ring_bytes, arrived.ring_bytes, sent.ring_bytes)
+            });
             let mut queues: Vec<_> =
                 (0..layout.num_queues()).map(|index| queue(index).unwrap_or_default()).collect();
             // If a dictionary that the receiver had begun cannot be sent again whole, the FIFO is
@@ -168,7 +169,7 @@ impl EpochState {
                 let ring_bytes =
                     HostRing::between(runtime, from, to).map_or(0, |ring| ring.count(sends));
                 let boundaries = &self.messages.channels[channel].boundaries;
-                boundaries.lock().mark(counts, ring_bytes, runtime.effective_turn(channel))
+                boundaries.lock().cursor(counts, ring_bytes, runtime.effective_turn(channel))
             };
             (fifo.peer, [Direction::Send, Direction::Recv].map(cursor))
         };
@@ -195,7 +196,8 @@ impl EpochState {
                 .map(|queue| self.read_undelivered_queue(*peer, queue, sent, theirs));
             let ring_bytes =
                 HostRing::between(&self.runtime, self.runtime.rank(), *peer).map(|host_ring| {
-                    host_ring.read_undelivered(theirs.map(|theirs| theirs.post), sent.post)
+                    host_ring
+                        .read_undelivered(theirs.map(|theirs| theirs.ring_bytes), sent.ring_bytes)
                 });
             Ok(Undelivered {
                 peer: *peer,
@@ -315,7 +317,7 @@ impl EpochState {
                 channel.posted.store(cursor.dicts, Relaxed);
             }
             if let Some(host_ring) = HostRing::between(&self.runtime, self.runtime.rank(), *peer) {
-                host_ring.restore(arrived.post, ring_bytes)?;
+                host_ring.restore(arrived.ring_bytes, ring_bytes)?;
             }
             let mut queues = queues.iter().enumerate();
             queues.try_for_each(|(queue, messages)| {

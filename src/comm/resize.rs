@@ -12,7 +12,7 @@ const CALL: &str = "pp_set_config";
 impl EpochState {
     pub fn set_pipeline_config(&self, max_tensor_bytes: usize, max_inflight: usize) -> Result<()> {
         let _host_call = self.runtime.host_call.lock();
-        self.runtime.check_awake()?;
+        self.runtime.check_usable()?;
         let built = self.runtime.memory.layout().sizes.slots;
         let wanted = Slots { max_tensor_bytes, max_inflight, ..built };
         let slots = self.p2p.slots.try_write().ok_or_else(|| in_use(CALL));

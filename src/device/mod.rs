@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use self::cuda::Cuda;
 pub(crate) use self::export::{CallerMemory, Export};
 #[cfg(feature = "unstable")]
-pub use self::host::coop_order::TeamOrder;
+pub use self::host::coop_order::CoopOrder;
 #[cfg(feature = "unstable")]
 pub use self::host::graph::HostGraph;
 pub use self::host::{Host, HostStream};
@@ -104,7 +104,7 @@ pub(crate) trait Marker: Send {
 /// The size of a launch: how many coops could work on the kernel, and how many SMs they may use.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Grid {
-    pub teams: usize,
+    pub coops: usize,
     pub num_sms: usize,
 }
 
@@ -131,7 +131,7 @@ pub(crate) trait Device: Send + Sync {
     fn origin(&self) -> Origin;
 
     /// Fails at once if `bytes` more cannot be allocated.
-    fn check_room(&self, bytes: usize) -> Result<()>;
+    fn check_available(&self, bytes: usize) -> Result<()>;
 
     /// Reserves addresses for one rank's region. All ranks pass the same `name`, which is unique to
     /// the region, and its owner (`ours`) calls first.

@@ -21,7 +21,7 @@ fn out_of_memory(bytes: usize) -> Error {
     ErrorKind::OutOfMemory { bytes, place: "host memory".into() }.into()
 }
 
-pub(super) fn check_room(bytes: usize) -> Result<()> {
+pub(super) fn check_available(bytes: usize) -> Result<()> {
     if available_bytes().is_some_and(|available| available < bytes) {
         Err(out_of_memory(bytes))
     } else {
@@ -37,7 +37,7 @@ pub(super) fn create_file(bytes: usize) -> Result<OwnedFd> {
     // Linux would kill a process rather than refuse these pages, so check what is available first,
     // and again at each step, because the other ranks are allocating too.
     for offset in (0..bytes).step_by(STEP) {
-        check_room(bytes - offset)?;
+        check_available(bytes - offset)?;
         let size = STEP.min(bytes - offset) as u64;
         rustix::io::retry_on_intr(|| {
             rustix::fs::fallocate(&file, FallocateFlags::empty(), offset as u64, size)

@@ -68,7 +68,7 @@ impl Membership {
     }
 
     /// Tells a newcomer, which has begun the next epoch with `members`, why this rank will not.
-    pub fn turn_away(&self, newcomer: &Connection, members: RankSet, error: &Error) {
+    pub fn reject_newcomer(&self, newcomer: &Connection, members: RankSet, error: &Error) {
         let next = View { epoch: self.view().epoch + 1, members };
         let _ = newcomer.send(
             Kind::Failure,

@@ -51,14 +51,14 @@ impl Membership {
 
 impl ControlPlane {
     /// Begins the first epoch, on an initial rank.
-    pub fn found(self: &Arc<Self>, status: StatusPage) -> Membership {
+    pub fn begin_first_epoch(self: &Arc<Self>, status: StatusPage) -> Membership {
         let state = self.state.lock();
         let view = state.agreement.installed();
         self.begin(state, view, status)
     }
 
     /// Begins the epoch of a planned change, to which all ranks of the current one have agreed.
-    pub fn advance(
+    pub fn begin_next_epoch(
         self: &Arc<Self>,
         members: RankSet,
         newcomers: Vec<(usize, Connection)>,

@@ -99,7 +99,7 @@ impl EpochMemory {
             slot_stride: slots.stride() as u64,
             num_packet_slots: num_packet_slots as u32,
             packet_stride: packet_stride as u32,
-            max_packet_message: (packet_stride / 16 * 8).min(layout.sizes.shape.max_packet_message)
+            max_packet_message: (packet_stride / 16 * 8).min(layout.sizes.tuning.max_packet_message)
                 as u32,
             tracing: 0,
             records: self.persistent.at(Layout::RECORDS_OFFSET),
@@ -113,7 +113,7 @@ impl EpochMemory {
             queue: pinned(&self.ranks[self.rank].pinned_proxy, Some(0)),
             queue_depth: layout.sizes.queue_depth as u64,
             moe_slab_bytes: layout.sizes.slabs.bytes() as u64,
-            moe_head_bytes: layout.sizes.slabs.head_bytes() as u32,
+            moe_records_offset: layout.sizes.slabs.head_bytes() as u32,
             moe_tokens: layout.sizes.slabs.max_tokens as u32,
             divisor: layout.active.len() as f32,
             capacity: self.ranks.len() as u32,

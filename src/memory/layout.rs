@@ -111,7 +111,7 @@ impl Slots {
 /// The settings that decide sizes. They are the same on all ranks.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct BufferSizes {
-    pub shape: BackendTuning,
+    pub tuning: BackendTuning,
     /// The number of rank slots, active or vacant.
     pub num_ranks: usize,
     pub slots: Slots,
@@ -154,8 +154,8 @@ impl BufferSizes {
     /// How many cells a part of the collectives region has, and their size.
     pub fn cells(&self) -> (usize, usize) {
         let part = self.collectives_bytes / self.num_ranks;
-        let count = (part / self.shape.cell_bytes).clamp(1, self.shape.max_cells);
-        (count, (part / count / MIN_CELL * MIN_CELL).min(self.shape.max_cell_bytes))
+        let count = (part / self.tuning.cell_bytes).clamp(1, self.tuning.max_cells);
+        (count, (part / count / MIN_CELL * MIN_CELL).min(self.tuning.max_cell_bytes))
     }
 }
 
@@ -189,12 +189,12 @@ impl Layout {
 
     /// The bytes of a bank of packets that a call may plan to use; 0 if packets are never used.
     pub fn packet_bank_bytes(&self) -> usize {
-        let BufferSizes { shape, num_ranks, collectives_bytes, .. } = self.sizes;
+        let BufferSizes { tuning, num_ranks, collectives_bytes, .. } = self.sizes;
         if !self.all_mapped || collectives_bytes == 0 {
             return 0;
         }
         // With their escape bytes, two banks are then a whole number of cache lines.
-        shape.packet_banks_bytes / num_ranks / (4 * CACHE_LINE) * (4 * CACHE_LINE)
+        tuning.packet_banks_bytes / num_ranks / (4 * CACHE_LINE) * (4 * CACHE_LINE)
     }
 
     /// The real size of each of the two banks in a part of the packet region. It grows as ranks
@@ -206,7 +206,7 @@ impl Layout {
 
     /// The bytes of a peer's part of the message packets, if no rank has more than `max_peers`.
     pub fn message_packets_part(&self, max_peers: usize) -> usize {
-        floor_power_of_two(self.sizes.shape.message_packets_bytes / max_peers.max(1))
+        floor_power_of_two(self.sizes.tuning.message_packets_bytes / max_peers.max(1))
     }
 
     /// How many records each channel's ring holds.
@@ -269,13 +269,13 @@ impl Layout {
         let bytes = match region {
             Region::State => self.channels_offset() + self.num_channels() * CACHE_LINE,
             Region::Control => {
-                self.message_packets_offset() + self.sizes.shape.message_packets_bytes
+                self.message_packets_offset() + self.sizes.tuning.message_packets_bytes
             }
             Region::Heap => self.sizes.heap_bytes,
             Region::Network => self.network_bytes(),
             _ => self.device_writers(region).count() * self.part_bytes(region),
         };
-        bytes.next_multiple_of(self.sizes.shape.granule)
+        bytes.next_multiple_of(self.sizes.tuning.granule)
     }
 
     /// The pieces of all `DATA_REGIONS`.
@@ -283,7 +283,7 @@ impl Layout {
         DATA_REGIONS.into_iter().flat_map(|region| {
             let (total, count) =
                 (self.region_bytes(region), if region == Region::Heap { HEAP_PIECES } else { 1 });
-            let size = total.div_ceil(count).max(1).next_multiple_of(self.sizes.shape.granule);
+            let size = total.div_ceil(count).max(1).next_multiple_of(self.sizes.tuning.granule);
             (0..total)
                 .step_by(size)
                 .map(move |start| Piece { region, bytes: start..total.min(start + size) })
@@ -363,10 +363,10 @@ mod tests {
             let pick = |bits: u64| {
                 (0..num_ranks).filter(|rank| bits >> rank & 1 == 1).collect::<RankSet>()
             };
-            let shape = if gpu { Cuda::TUNING } else { Host::TUNING };
+            let tuning = if gpu { Cuda::TUNING } else { Host::TUNING };
             let slots = Slots { max_tensor_bytes, max_inflight, named };
             let sizes = BufferSizes {
-                shape,
+                tuning,
                 num_ranks,
                 slots,
                 slabs: Slabs {

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use super::channel_id::ChannelId;
 use super::hosts::Hosts;
 use super::layout::{Layout, Piece, Region};
-use super::persistent::{Name, PersistentMemory};
+use super::persistent::{PersistentMemory, ReservationName};
 use super::status::StatusPage;
 use crate::base::{Error, Result};
 use crate::device::{Device, Export, Owner, Pages, Pinned, Reservation, SharedMemory};
@@ -86,10 +86,15 @@ impl EpochMemory {
     }
 
     /// Reserves addresses for a rank's region, unless it is empty, and returns their name.
-    pub fn reserve(&mut self, rank: usize, region: Region, name: Option<Name>) -> Result<Name> {
+    pub fn reserve(
+        &mut self,
+        rank: usize,
+        region: Region,
+        name: Option<ReservationName>,
+    ) -> Result<ReservationName> {
         let bytes = self.layouts[rank].region_bytes(region);
         if bytes == 0 {
-            return Ok(Name::default());
+            return Ok(ReservationName::default());
         }
         let (reservation, name) = self.persistent.reserve(rank, region, bytes, name)?;
         self.ranks[rank].regions[region as usize] = Some(reservation);

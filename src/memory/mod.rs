@@ -21,8 +21,10 @@ pub(crate) use self::layout::{
 pub(crate) use self::mappings::{EpochMemory, Import, RankMemory};
 pub(crate) use self::moe_layout::Slabs;
 pub(crate) use self::p2p_peers::P2pPeers;
-pub(crate) use self::persistent::{Name, PersistentMemory};
-pub(crate) use self::proxy_layout::{Parts, Span};
+pub(crate) use self::persistent::{PersistentMemory, ReservationName};
+pub(crate) use self::proxy_layout::Parts;
+#[cfg(any(test, feature = "unstable"))]
+pub(crate) use self::proxy_layout::Span;
 pub(crate) use self::status::{ProgressPage, StatusPage};
 
 /// The limit of any one size, which keeps all sums of sizes far from overflow.

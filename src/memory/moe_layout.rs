@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use super::{CACHE_LINE, MAX_BYTES};
 use crate::base::{Error, Result};
 use crate::protocol::MoeOp;
-use crate::protocol::abi::{MAX_MOE_SLABS, MAX_RANKS, MOE_CHOICE_BYTES, MOE_HEAD_BYTES};
+use crate::protocol::abi::{
+    MAX_MOE_SLABS, MAX_RANKS, MOE_COUNTS_HEADER_BYTES, MOE_TOPK_ENTRY_BYTES,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Slabs {
@@ -62,7 +64,7 @@ impl Slabs {
     /// to `MAX_RANKS` more than experts, since each rank's number is rounded up. It ends in an
     /// index with a word for each token.
     pub fn head_bytes(&self) -> usize {
-        (MOE_HEAD_BYTES + 4 * (self.max_experts + MAX_RANKS + self.max_tokens))
+        (MOE_COUNTS_HEADER_BYTES + 4 * (self.max_experts + MAX_RANKS + self.max_tokens))
             .next_multiple_of(CACHE_LINE)
     }
 
@@ -75,7 +77,7 @@ impl Slabs {
     /// The bytes of one slab. A row's scales may cost each record one more cache line.
     pub fn bytes(&self) -> usize {
         let (_, record) =
-            Self::record(Self::MAX_TOP_K * MOE_CHOICE_BYTES + CACHE_LINE, self.max_row_bytes);
+            Self::record(Self::MAX_TOP_K * MOE_TOPK_ENTRY_BYTES + CACHE_LINE, self.max_row_bytes);
         self.head_bytes() + self.max_tokens * record
     }
 }

@@ -25,7 +25,7 @@ impl P2pPeers {
     }
 
     /// Gives the unused ports to `spare` rank slots, so that no slot moves when a rank joins.
-    pub fn keep_for(&mut self, spare: RankSet) {
+    pub fn reserve_for(&mut self, spare: RankSet) {
         let unassigned = spare.filter(|rank| self.of(rank).is_none());
         self.peers.extend(unassigned.iter().take(self.count - self.peers.len()));
     }

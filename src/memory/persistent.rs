@@ -24,13 +24,13 @@ use crate::device::{
 use crate::protocol::{Kernel, abi};
 
 /// A random id that tells a reservation from all others, in any buffer.
-pub(crate) type Name = [u8; 16];
+pub(crate) type ReservationName = [u8; 16];
 
 #[derive(Clone)]
 struct AddressRange {
     reservation: Reservation,
     bytes: usize,
-    name: Name,
+    name: ReservationName,
 }
 
 #[derive(Default)]
@@ -50,7 +50,7 @@ struct Reservations {
 /// A rank's memory that outlives epochs.
 ///
 /// An epoch's set-up gets its addresses from `reserve` and `segment`, and calls `set_mapped_for`
-/// once they all have memory. `vacate` frees that memory before the next set-up.
+/// once they all have memory. `release_epoch_memory` frees that memory before the next set-up.
 pub(crate) struct PersistentMemory {
     pub device: Arc<dyn Device>,
     pub rank: usize,
@@ -137,7 +137,7 @@ impl PersistentMemory {
     /// Launches the kernel that stores the device's time in `ProgressPage::clock`.
     pub fn launch_clock(&self, stream: Stream<'_>) -> Result<()> {
         let (args, grid) =
-            (abi::ClockArgs { word: self.pinned_progress }, Grid { teams: 1, num_sms: 1 });
+            (abi::ClockArgs { word: self.pinned_progress }, Grid { coops: 1, num_sms: 1 });
         // SAFETY: these are its arguments, and it touches only the buffer's memory.
         unsafe { self.device.launch(Kernel::Clock, bytes_of(&args), grid, stream) }
     }
@@ -165,8 +165,8 @@ impl PersistentMemory {
         rank: usize,
         region: Region,
         bytes: usize,
-        name: Option<Name>,
-    ) -> Result<(Reservation, Name)> {
+        name: Option<ReservationName>,
+    ) -> Result<(Reservation, ReservationName)> {
         let (mut reservations, key) = (self.reservations.lock(), (rank, region as usize));
         let fits = |range: &AddressRange| {
             range.bytes == bytes
@@ -221,7 +221,7 @@ impl PersistentMemory {
     ///
     /// The heap and the named slots of a rank that is no member stay mapped until it is replaced,
     /// since a caller's kernel in a graph may still touch them.
-    pub fn vacate(&self, members: RankSet) -> bool {
+    pub fn release_epoch_memory(&self, members: RankSet) -> bool {
         let has_named_slots = self.layout().sizes.slots.named > 0;
         let mut reservations = self.reservations.lock();
         let mapped_for = reservations.mapped_for.take();

@@ -18,7 +18,7 @@ pub(crate) struct Cursor {
     /// The FIFO's messages that were pieces of the complete dictionaries.
     pub pieces: u64,
     /// The bytes that have gone through the `HostRing`.
-    pub post: u64,
+    pub ring_bytes: u64,
     /// The receiver has refused the next dictionary, and would do so again.
     pub rejected: bool,
 }
@@ -26,7 +26,7 @@ pub(crate) struct Cursor {
 /// A dictionary that has begun, and is not yet known to be complete.
 struct OpenDict {
     /// The `HostRing`'s byte count when the dictionary began.
-    post: u64,
+    ring_bytes: u64,
     /// The turns on the channel of the calls that carry its pieces.
     turns: Vec<u64>,
     /// All its pieces have been launched.
@@ -50,11 +50,11 @@ impl MessageBoundaries {
         Self { dicts: cursor.dicts, pieces: cursor.pieces, ..Self::default() }
     }
 
-    /// Opens a dictionary, when the `HostRing` has carried `post` bytes. `done` is the channel's
+    /// Opens a dictionary, when the `HostRing` has carried `ring_bytes` bytes. `done` is the channel's
     /// last turn that has run.
-    pub fn begin(&mut self, post: u64, done: u64) {
+    pub fn begin(&mut self, ring_bytes: u64, done: u64) {
         self.count_complete(done);
-        self.open.push_back(OpenDict { post, turns: Vec::new(), ended: false });
+        self.open.push_back(OpenDict { ring_bytes, turns: Vec::new(), ended: false });
     }
 
     pub fn add_piece(&mut self, turn: u64) {
@@ -86,19 +86,19 @@ impl MessageBoundaries {
     }
 
     /// The position after the last complete dictionary. No kernel may be running. `queues` and
-    /// `post` are the current counts, which include any partial dictionary.
-    pub fn mark(&mut self, mut queues: Vec<u64>, post: u64, done: u64) -> Cursor {
+    /// `ring_bytes` are the current counts, which include any partial dictionary.
+    pub fn cursor(&mut self, mut queues: Vec<u64>, ring_bytes: u64, done: u64) -> Cursor {
         self.count_complete(done);
         let partial = self.open.iter().flat_map(|dict| &dict.turns).filter(|&&turn| turn <= done);
         let reached = queues[0];
         queues[0] = reached.saturating_sub(partial.count() as u64);
-        let post = self.open.front().map_or(post, |dict| dict.post);
+        let ring_bytes = self.open.front().map_or(ring_bytes, |dict| dict.ring_bytes);
         Cursor {
             queues,
             reached,
             dicts: self.dicts,
             pieces: self.pieces,
-            post,
+            ring_bytes,
             rejected: self.rejected,
         }
     }
@@ -113,13 +113,13 @@ mod tests {
         // A tensor has turn 1. Then come dictionaries of two pieces, of three, and of none.
         let after = |done: u64| {
             let mut boundaries = MessageBoundaries::default();
-            for (post, turns) in [(0, 2..4), (10, 4..7), (20, 7..7)] {
-                boundaries.begin(post, 0);
+            for (ring_bytes, turns) in [(0, 2..4), (10, 4..7), (20, 7..7)] {
+                boundaries.begin(ring_bytes, 0);
                 turns.for_each(|turn| boundaries.add_piece(turn));
                 boundaries.end();
             }
-            let cursor = boundaries.mark(vec![done], 30, done);
-            (cursor.queues[0], cursor.dicts, cursor.pieces, cursor.post)
+            let cursor = boundaries.cursor(vec![done], 30, done);
+            (cursor.queues[0], cursor.dicts, cursor.pieces, cursor.ring_bytes)
         };
         assert_eq!(
             [2, 3, 5, 6].map(after),

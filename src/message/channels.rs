@@ -60,7 +60,7 @@ impl Messages {
             Path::To(peer) => (Direction::Send, peer),
             Path::From(peer) => (Direction::Recv, peer),
             Path::Broadcast { root } => {
-                self.runtime.check_awake()?;
+                self.runtime.check_usable()?;
                 self.collectives.admit_collective(Operation::Broadcast, options)?;
                 return self
                     .runtime

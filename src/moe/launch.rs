@@ -111,7 +111,7 @@ impl MoeCalls {
             )));
         }
         let before_row = match op {
-            MoeOp::Dispatch => routing.top_k * abi::MOE_CHOICE_BYTES + scale_bytes,
+            MoeOp::Dispatch => routing.top_k * abi::MOE_TOPK_ENTRY_BYTES + scale_bytes,
             MoeOp::Combine => routing.top_k * size_of::<f32>(),
         };
         let (row_offset, record_bytes) =

@@ -156,7 +156,7 @@ impl Plan {
         let words = num_tokens.div_ceil(32) * buckets;
         let rows = alignment.map_or(0, |_| self.max_arrivals * top_k);
         [
-            4,
+            abi::HANDLE_TAG_WORDS,
             n + 1,
             local,
             local + 1,
@@ -220,7 +220,7 @@ impl Plan {
             totals: part(),
             bits: part(),
             before: part(),
-            slots: part(),
+            physical_experts: part(),
             rows: part(),
             origins: part(),
             forwarded_offsets: part(),
@@ -246,12 +246,12 @@ impl Plan {
     }
 
     pub(crate) fn counts(&self, words: &[u32]) -> Counts {
-        let (rank_offsets, rest) = words[4..].split_at(self.num_ranks + 1);
+        let (rank_offsets, rest) = words[abi::HANDLE_TAG_WORDS..].split_at(self.num_ranks + 1);
         let (for_expert, offsets) = rest.split_at(self.experts_per_rank);
         let ends = if self.routing.alignment.is_some() { offsets } else { rank_offsets };
         Counts {
             rows: ends[ends.len() - 1] as usize,
-            absent: words[2] as usize,
+            absent: words[abi::ABSENT_TOKENS] as usize,
             from_rank: rank_offsets
                 .windows(2)
                 .map(|pair| pair[1].saturating_sub(pair[0]) as usize)

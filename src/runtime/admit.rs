@@ -15,7 +15,7 @@ impl Runtime {
         name: &'static str,
         options: &CallOptions<'a>,
     ) -> Result<CheckedCall<'a>> {
-        self.check_awake()?;
+        self.check_usable()?;
         self.check_options(name, options)
     }
 
@@ -26,7 +26,7 @@ impl Runtime {
         name: &'static str,
         options: &CallOptions<'a>,
     ) -> Result<CheckedCall<'a>> {
-        let Err(error) = self.check_awake() else { return self.check_options(name, options) };
+        let Err(error) = self.check_usable() else { return self.check_options(name, options) };
         // Nothing needs poisoning: a suspended buffer's tensors may have no memory, and those of a
         // failed async call never reach the caller.
         if self.suspended.load(Relaxed) || options.async_call {

@@ -25,7 +25,7 @@ impl Runtime {
 
     /// How many of a channel's eager calls are queued or running.
     pub fn pending(&self, channel: ChannelId) -> u64 {
-        let done = self.progress(channel).turn.load(Acquire); // pairs with the kernels' `leave`
+        let done = self.progress(channel).turn.load(Acquire); // pairs with the kernels' `release_channel`
         self.turns(channel).saturating_sub(done)
     }
 
@@ -33,7 +33,7 @@ impl Runtime {
     /// that were skipped behind it.
     pub fn effective_turn(&self, channel: ChannelId) -> u64 {
         let progress = self.progress(channel);
-        // Pairs with the kernels' `leave`, which comes after a halt.
+        // Pairs with the kernels' `release_channel`, which comes after a halt.
         let done = progress.turn.load(Acquire);
         progress.halted.load(Relaxed).checked_sub(1).unwrap_or(done)
     }

@@ -61,7 +61,7 @@ struct Entry {
 
 impl Entry {
     fn state(&self, progress: &ProgressPage) -> CallState {
-        // Pairs with the kernels' `leave`.
+        // Pairs with the kernels' `release_channel`.
         let is_done = |(channel, turn)| progress.channel(channel).turn.load(Acquire) >= turn;
         if self.ticket.is_some_and(is_done) { CallState::Finished } else { self.state }
     }

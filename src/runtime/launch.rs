@@ -20,10 +20,10 @@ impl Runtime {
         &self,
         kernel: Kernel,
         args: &impl NoUninit,
-        teams: usize,
+        coops: usize,
         call: CheckedCall<'_>,
     ) -> Result<()> {
-        let grid = Grid { teams, num_sms: call.num_sms };
+        let grid = Grid { coops, num_sms: call.num_sms };
         let launch_began = call.began.map(|_| now_ns());
         self.proxy.iter().for_each(Proxy::wake);
         let (device, args) = (&self.memory.device, bytes_of(args));

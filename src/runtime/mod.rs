@@ -109,14 +109,14 @@ impl Runtime {
     }
 
     /// Fails if the epoch has ended or the buffer is suspended.
-    pub fn check_awake(&self) -> Result<()> {
+    pub fn check_usable(&self) -> Result<()> {
         self.membership.check()?;
         if self.suspended.load(Relaxed) { Err(ErrorKind::Suspended.into()) } else { Ok(()) }
     }
 
     /// The epoch's error, or else `Suspended`, or else the error of a receive of the wrong size.
     pub fn status(&self) -> Result<()> {
-        self.check_awake()?;
+        self.check_usable()?;
         self.check_receives()
     }
 

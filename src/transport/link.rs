@@ -36,6 +36,6 @@ pub(crate) trait LinkReceiver: Send {
 #[derive(Default)]
 pub(crate) struct Links {
     /// Indexed by rank. `None` for a rank that is no neighbour.
-    pub outlets: Vec<Option<Box<dyn LinkSender>>>,
-    pub inlets: Vec<Box<dyn LinkReceiver>>,
+    pub senders: Vec<Option<Box<dyn LinkSender>>>,
+    pub receivers: Vec<Box<dyn LinkReceiver>>,
 }

@@ -26,7 +26,7 @@ pub(crate) use self::link::Links;
 pub use self::null::time_null_transport;
 pub(crate) use self::proxy::{PeerRoute, Proxy, ProxyState};
 pub(crate) use self::routes::{Routes, mutual};
-pub(crate) use self::shm::SharedOutlet;
+pub(crate) use self::shm::ShmSender;
 
 /// Which routes a buffer may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -38,20 +38,20 @@ pub(super) fn proxy_state(
             last_hop: parts.map(|_| peer),
             parts,
             hop: peer,
-            onward: peer,
+            forward_hop: peer,
             relays: 0,
             name: "test".into(),
         }
     };
     Ok(ProxyState {
         rank,
-        ways: (0..num_ranks).map(route).collect(),
+        peer_routes: (0..num_ranks).map(route).collect(),
         relays: Vec::new(),
         status: StatusPage(Arc::new(SharedMemory::create(size_of::<abi::Status>())?.0)),
         readers: Vec::new(),
         segment,
         queue_depth: QUEUE_DEPTH,
-        eager: Duration::from_micros(100),
+        spin_time: Duration::from_micros(100),
         on_error: Box::new(on_error),
         shared: Default::default(),
     })
@@ -99,10 +99,10 @@ impl LinkSender for Null {
 /// How long the proxy takes to handle `count` commands for seven peers, whose links discard them.
 pub fn time_null_transport(count: u64) -> Result<Duration> {
     let mut state = proxy_state(7, 8, drop)?;
-    state.ways.iter_mut().for_each(|route| route.last_hop = None);
-    let outlets = (0..8).map(|_| Some(Box::new(Null) as Box<dyn LinkSender>)).collect();
+    state.peer_routes.iter_mut().for_each(|route| route.last_hop = None);
+    let senders = (0..8).map(|_| Some(Box::new(Null) as Box<dyn LinkSender>)).collect();
     let segment = state.segment.clone();
-    let proxy = Proxy::start(state, Links { outlets, inlets: Vec::new() }, Arc::new(()))?;
+    let proxy = Proxy::start(state, Links { senders, receivers: Vec::new() }, Arc::new(()))?;
     let start = Instant::now();
     (0..count).for_each(|position| enqueue(&segment, position, position as usize % 7, 0..4096));
     drop(proxy);

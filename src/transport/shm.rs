@@ -6,13 +6,13 @@ use super::link::LinkSender;
 use super::proxy::{signal_address, store_signal};
 use crate::memory::{Parts, StatusPage};
 
-pub(crate) struct SharedOutlet {
+pub(crate) struct ShmSender {
     /// This rank's parts at the peer, as this process has mapped them. The proxy keeps them mapped.
     pub theirs: Parts,
     pub status: StatusPage,
 }
 
-impl LinkSender for SharedOutlet {
+impl LinkSender for ShmSender {
     fn push(&mut self, frame: Frame) {
         let (header, bytes) = (frame.header, frame.bytes());
         let inbox = self.theirs.inbox.get(usize::from(header.region));

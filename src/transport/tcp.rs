@@ -37,7 +37,7 @@ pub(crate) fn attach(pairs: Vec<Pair>, links: &mut Links) -> Result<Vec<(usize, 
     let events = epoll::create(epoll::CreateFlags::CLOEXEC).context("create an epoll")?;
     let mut receiver = TcpReceiver {
         events,
-        streams: links.outlets.iter().map(|_| None).collect(),
+        streams: links.senders.iter().map(|_| None).collect(),
         batch: vec![0; BATCH_BYTES],
     };
     let mut names = Vec::new();
@@ -62,11 +62,11 @@ pub(crate) fn attach(pairs: Vec<Pair>, links: &mut Links) -> Result<Vec<(usize, 
             decoder: Decoder::new(peer),
             _reverse: socket.clone(),
         });
-        links.outlets[peer] =
+        links.senders[peer] =
             Some(Box::new(TcpSender { socket, pending: VecDeque::new(), sent: 0 }));
     }
     if !names.is_empty() {
-        links.inlets.push(Box::new(receiver));
+        links.receivers.push(Box::new(receiver));
     }
     Ok(names)
 }

@@ -76,7 +76,7 @@ proptest! {
             [&write(*region, *offset, data.len() as u64, 8 * word).encode()[..], data].concat()
         });
         let (outcome, state) = decode(&frames.collect::<Vec<_>>().concat(), &pieces);
-        let (segment, parts) = (&state.segment, state.ways[1].parts.unwrap());
+        let (segment, parts) = (&state.segment, state.peer_routes[1].parts.unwrap());
         let mut expected = vec![0; segment.bytes()];
         for (region, offset, data, word) in &writes {
             expected[range(segment, parts.inbox[*region])][*offset as usize..][..data.len()]
@@ -114,7 +114,7 @@ proptest! {
         };
         let (_, state) = decode(&frames.into_iter().flat_map(encode).collect::<Vec<_>>(), &[61]);
         let mut found = contents(&state.segment);
-        for span in state.ways[1].parts.unwrap().inbox {
+        for span in state.peer_routes[1].parts.unwrap().inbox {
             found[range(&state.segment, span)].fill(0);
         }
         prop_assert!(found == vec![0; found.len()]);
@@ -155,7 +155,7 @@ fn socket_pair() -> [TcpStream; 2] {
 
 fn start(state: ProxyState, sockets: Vec<(usize, TcpStream)>) -> Proxy {
     let mut links =
-        Links { outlets: state.ways.iter().map(|_| None).collect(), inlets: Vec::new() };
+        Links { senders: state.peer_routes.iter().map(|_| None).collect(), receivers: Vec::new() };
     let pair = |(peer, incoming): (usize, TcpStream)| tcp::Pair {
         peer,
         outgoing: incoming.try_clone().unwrap().into(),
@@ -175,11 +175,12 @@ fn a_ring_relays_200_000_commands_with_all_ranks_sending() {
         let mut state = proxy_state(rank, 4, move |error| errors.send(error).unwrap()).unwrap();
         // Every diagonal goes the same way round, so each link waits on the next.
         let [next, across, previous] = [1, 2, 3].map(|step| (rank + step) % 4);
-        (state.ways[across].hop, state.ways[across].last_hop) = (next, Some(previous));
+        (state.peer_routes[across].hop, state.peer_routes[across].last_hop) =
+            (next, Some(previous));
         state.relays.push((previous, next));
-        let (segment, ways) = (state.segment.clone(), state.ways.clone());
+        let (segment, peer_routes) = (state.segment.clone(), state.peer_routes.clone());
         for (peer, parts) in
-            ways.iter().enumerate().filter_map(|(peer, route)| Some((peer, route.parts?)))
+            peer_routes.iter().enumerate().filter_map(|(peer, route)| Some((peer, route.parts?)))
         {
             let staging = range(&segment, parts.staging[PIPELINE]);
             // SAFETY: in bounds, and the proxy has not started.
@@ -193,9 +194,9 @@ fn a_ring_relays_200_000_commands_with_all_ranks_sending() {
             (next, socket_pairs[rank][0].take().unwrap()),
             (previous, socket_pairs[previous][1].take().unwrap()),
         ];
-        (start(state, sockets), segment, ways)
+        (start(state, sockets), segment, peer_routes)
     });
-    let run = |(rank, (proxy, segment, ways)): (
+    let run = |(rank, (proxy, segment, peer_routes)): (
         usize,
         (Proxy, Arc<SharedMemory>, Vec<super::PeerRoute>),
     )| {
@@ -210,7 +211,8 @@ fn a_ring_relays_200_000_commands_with_all_ranks_sending() {
             }
             for step in 1..4 {
                 let source = (rank + 4 - step) % 4;
-                let inbox = ways[source].parts.unwrap().inbox.map(|span| range(&segment, span));
+                let inbox =
+                    peer_routes[source].parts.unwrap().inbox.map(|span| range(&segment, span));
                 let signal: &AtomicU64 = segment.atomic(inbox[CONTROL].start);
                 let began = std::time::Instant::now();
                 while signal.load(SeqCst) != EACH - 3 + step as u64 {
@@ -241,7 +243,7 @@ fn a_relay_that_has_left_is_an_error_only_for_what_follows() {
         let states = [0, 1, 2].map(|rank| {
             let errors = errors.clone();
             let mut state = proxy_state(rank, 3, move |error| errors.send(error).unwrap()).unwrap();
-            let route = &mut state.ways[2 - rank];
+            let route = &mut state.peer_routes[2 - rank];
             (route.hop, route.last_hop, route.relays) = (1, (rank != 1).then_some(1), 2);
             state.relays.extend([(0, 2), (2, 0)].into_iter().filter(|_| rank == 1));
             state

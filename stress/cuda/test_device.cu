@@ -1,5 +1,5 @@
 // The test device's kernels, which fill, check, sleep and take time stamps. Traces show their
-// names. `src/harness/device/host.rs` does the same on the CPU.
+// names. `stress/src/harness/device/host.rs` does the same on the CPU.
 #include <stdint.h>
 
 using u8 = uint8_t;

@@ -51,20 +51,20 @@ fn everything<B: Target>(r: &Rank<B>, transport: Transport) {
     assert!(r.read::<i32>(&buffer, into, 9000) == pattern(9000, r.previous()));
 }
 
-fn with_order(order: TeamOrder) {
+fn with_order(order: CoopOrder) {
     for transport in TRANSPORTS {
-        job_on(vec![Host::new().team_order(order); 3], |r| everything(r, transport));
+        job_on(vec![Host::new().coop_order(order); 3], |r| everything(r, transport));
     }
 }
 
 #[test]
 fn one_coop_at_a_time_in_any_order() {
-    (0..3).map(TeamOrder::Shuffled).for_each(with_order);
+    (0..3).map(CoopOrder::Shuffled).for_each(with_order);
 }
 
 #[test]
 fn all_coops_at_once() {
-    with_order(TeamOrder::Concurrent);
+    with_order(CoopOrder::Concurrent);
 }
 
 /// A root waits for no peer's data, so its coops can be a whole lap of the workspace apart.
@@ -73,7 +73,7 @@ fn a_slow_coop_cannot_undo_a_later_tiles_consumed_signal() {
     const LEN: usize = 700;
     let rounds = if cfg!(feature = "unstable-tsan") { 30 } else { 3000 };
     for transport in TRANSPORTS {
-        job_on(vec![Host::new().team_order(TeamOrder::Concurrent); 3], |r| {
+        job_on(vec![Host::new().coop_order(CoopOrder::Concurrent); 3], |r| {
             let buffer = r.build(r.builder().collectives(3 << 10).transport(transport).num_sms(4));
             for round in 0..rounds {
                 let mut tensor = pattern(LEN, round + r.rank);

@@ -340,7 +340,7 @@ fn a_sender_that_is_silent_or_gone_is_named<B: Target>() {
 #[test]
 fn workers_await_the_slot_before_a_large_piece() {
     for transport in TRANSPORTS {
-        job_on(vec![Host::new().team_order(TeamOrder::Shuffled(1)); 2], |r| {
+        job_on(vec![Host::new().coop_order(CoopOrder::Shuffled(1)); 2], |r| {
             both_send_first(r, transport)
         });
     }

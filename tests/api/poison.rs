@@ -45,8 +45,8 @@ fn every_collective_that_fails_or_is_skipped_poisons_its_output<B: Target>() {
 
 #[test]
 fn poison_does_not_depend_on_the_order_of_coops() {
-    for order in [TeamOrder::Shuffled(1), TeamOrder::Concurrent] {
-        job_on(vec![Host::new().team_order(order); 2], |r| {
+    for order in [CoopOrder::Shuffled(1), CoopOrder::Concurrent] {
+        job_on(vec![Host::new().coop_order(order); 2], |r| {
             let buffer = r.build_for_graphs(Topology::Mapped.configure(r.builder(), 0).num_sms(3));
             Workload::new(r, &buffer, Topology::Mapped, false).fail(&buffer);
         });

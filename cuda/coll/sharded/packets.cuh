@@ -22,7 +22,7 @@ EBUF_COLD bool shard_packet_tile(Coop coop, OpContext op, const ShardArgs* call,
   const bool rooted = args.method & kAlgoRooted;
   if (rooted && !check_root(coop, op, args.root)) return false;
   const PacketBank bank(op);
-  const u32 begin = item * args.slice_bytes, bytes = clip(begin, args.slice_bytes, args.most_bytes);
+  const u32 begin = item * args.slice_bytes, bytes = clip(begin, args.slice_bytes, args.max_bytes);
   // The ranks that have a shard.
   const u32 first = rooted ? bank.rank_of(args.root) : 0,
             end = rooted ? first + 1 : bank.num_ranks();
@@ -65,7 +65,7 @@ EBUF_COLD bool shard_packet_tile(Coop coop, OpContext op, const ShardArgs* call,
 
 template <class T>
 EBUF_FN void prefetch_shards(const ShardArgs& args) {
-  prefetch_in_grid(args.input, std::is_void_v<T> ? args.most_bytes : args.pitch * args.num_rows);
+  prefetch_in_grid(args.input, std::is_void_v<T> ? args.max_bytes : args.pitch * args.num_rows);
 }
 
 template <class T>

@@ -27,7 +27,7 @@ class ShardedCollective {
                                  : lesser(args_.slice_bytes, dev_comm().cell_bytes)) {}
 
   EBUF_FN void run() {
-    u64 max_bytes = args_.most_bytes;
+    u64 max_bytes = args_.max_bytes;
     if (is(kAlgoRooted)) collective_.require_active(args_.root);
     if (EBUF_RARELY(is(kAlgoUneven))) {
       const auto sent = [&](u32 peer) { return to(peer).bytes; };

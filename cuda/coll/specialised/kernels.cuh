@@ -89,7 +89,7 @@ EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<kRanks>& collect
   return with_column(collective, args.slice_bytes, [&](auto column) {
     using Column = decltype(column);
     const u32 slice = item * Column::kSliceBytes, begin = slice + Column::offset();
-    const u32 bytes = args.most_bytes;
+    const u32 bytes = args.max_bytes;
     if (begin >= bytes) return true;
     const auto position = [&](u32 line) { return begin + line * Column::kLineBytes; };
     // In a broadcast or a reduce, only the root has a shard.

@@ -128,7 +128,7 @@ pub(crate) struct JoinListener<T> {
     /// The rank that the job means this newcomer to have.
     pub rank: usize,
     /// The payload of each inviter, in ascending order of rank like the connections.
-    pub letters: Vec<(usize, T)>,
+    pub payloads: Vec<(usize, T)>,
     job: Vec<(usize, Connection)>,
     newcomers: Vec<(usize, Connection)>,
 }
@@ -152,11 +152,11 @@ impl<T: DeserializeOwned> JoinListener<T> {
         let split = |(rank, (invitation, connection)): (_, (Invitation<T>, _))| {
             ((rank, invitation.payload), (rank, connection))
         };
-        let (letters, job) = connections.job.into_iter().map(split).unzip();
+        let (payloads, job) = connections.job.into_iter().map(split).unzip();
         let ours =
             connections.newcomers.into_iter().filter(|((name, _), _)| *name == admission.name);
         let newcomers = ours.map(|((_, rank), connection)| (rank, connection)).collect();
-        Ok(Self { token, rank: admission.rank, letters, job, newcomers })
+        Ok(Self { token, rank: admission.rank, payloads, job, newcomers })
     }
 
     /// Tells the job whether all newcomers are ready, and if so gives the connections.
@@ -214,7 +214,7 @@ mod tests {
         let listener = JoinListener::<()> {
             token: UniqueId::new().unwrap().token(),
             rank: 1,
-            letters: Vec::new(),
+            payloads: Vec::new(),
             job: vec![(0, to_job)],
             newcomers: vec![(2, to_other)],
         };

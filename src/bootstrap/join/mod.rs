@@ -109,14 +109,14 @@ fn peer_error(peer: usize, error: &io::Error, deadline: Deadline) -> Error {
 
 /// Sends each newcomer an invitation with `payload`, and waits until all are ready. Each of the
 /// `inviters` calls this. An error from `keep_waiting` ends the wait.
-pub(crate) fn knock(
+pub(crate) fn invite(
     newcomers: &[(usize, UniqueId)],
     (address_book, inviters): (&AddressBook, RankSet),
     payload: impl Serialize,
     deadline: Deadline,
     keep_waiting: impl Fn() -> Result<()>,
 ) -> Result<Vec<(usize, Connection)>> {
-    let hello = Hello { rank: address_book.rank, num_ranks: address_book.sites.len() };
+    let hello = Hello { rank: address_book.rank, num_ranks: address_book.host_infos.len() };
     let (mut missing, mut connections) = (newcomers.to_vec(), Vec::new());
     loop {
         for (rank, id) in std::mem::take(&mut missing) {

@@ -236,7 +236,7 @@ fn describe_ranks(
         link: connected
             .proxy
             .as_ref()
-            .map(|(state, _)| state.ways[state.ways[rank].hop].name.clone())
+            .map(|(state, _)| state.peer_routes[state.peer_routes[rank].hop].name.clone())
             .filter(|name| !name.is_empty()),
         gpudirect: memory.layouts[rank].gpudirect,
     };

@@ -9,7 +9,7 @@ use super::pages::{allocate_and_map, missing_descriptor};
 use crate::base::{RankSet, Result};
 use crate::device::SharedMemory;
 use crate::membership::Membership;
-use crate::memory::{DATA_REGIONS, EpochMemory, Name, Region, StatusPage};
+use crate::memory::{DATA_REGIONS, EpochMemory, Region, ReservationName, StatusPage};
 use crate::transport::mutual;
 
 /// Shares the status pages and the control regions among the ranks of this host, and tries to map
@@ -97,11 +97,11 @@ pub(crate) fn map_regions(
         .pieces()
         .filter(|piece| piece.region != Region::Heap || membership.view().epoch == 0);
     let names =
-        memory.device.check_room(fresh.map(|piece| piece.bytes.len()).sum()).and_then(|()| {
+        memory.device.check_available(fresh.map(|piece| piece.bytes.len()).sum()).and_then(|()| {
             DATA_REGIONS
                 .into_iter()
                 .map(|region| memory.reserve(rank, region, None))
-                .collect::<Result<Vec<Name>>>()
+                .collect::<Result<Vec<ReservationName>>>()
         });
     let all = membership.all_gather(SETUP, names.map(|names| (names, keeps_heap)))?;
     let reserve = |peer: usize| {

@@ -15,9 +15,9 @@ use crate::base::{Error, RankSet, Result, env};
 use crate::bootstrap::random;
 use crate::device::{Owner, Pinned, SharedMemory};
 use crate::membership::Membership;
-use crate::memory::{EpochMemory, Name, Region};
-use crate::transport::verbs::adapter::Exposure;
-use crate::transport::verbs::fabric::{Fabric, Keys};
+use crate::memory::{EpochMemory, Region, ReservationName};
+use crate::transport::verbs::connect::{Fabric, RemoteKeys};
+use crate::transport::verbs::nic::RegionToRegister;
 
 const GPUDIRECT: &str = "EBUF_GPUDIRECT";
 
@@ -27,8 +27,8 @@ pub(crate) struct NetBufferInfo {
     /// The proxy segment's address in its owner's process.
     pub segment: u64,
     /// With GPUDirect, the network region's address and name.
-    pub network: Option<(u64, Name)>,
-    pub keys: Keys,
+    pub network: Option<(u64, ReservationName)>,
+    pub keys: RemoteKeys,
 }
 
 /// Allocates this rank's buffers, and registers them with the NICs of `fabric`. `all_linked` says
@@ -69,8 +69,9 @@ pub(crate) fn allocate(
         Some((info, network)) => (Ok(NetBufferInfo { segment: base, ..info }), vec![file, network]),
         None => {
             let [inboxes, staging] = layout.data_spans();
-            let exposure = Exposure { base, inboxes, staging, dma_buf: None, owner: segment };
-            let keys = fabric.map_or(Ok(Keys::new()), |fabric| fabric.expose(&exposure));
+            let to_register =
+                RegionToRegister { base, inboxes, staging, dma_buf: None, owner: segment };
+            let keys = fabric.map_or(Ok(RemoteKeys::new()), |fabric| fabric.register(&to_register));
             (keys.map(|keys| NetBufferInfo { segment: base, network: None, keys }), vec![file])
         }
     })
@@ -126,9 +127,14 @@ fn allocate_gpudirect(
     let owner =
         region.map_or_else(|| Arc::new(()) as Owner, |region| region.pages.clone() as Owner);
     let (base, [inboxes, staging]) = (memory.at(rank, Region::Network, 0), layout.data_spans());
-    let exposure =
-        Exposure { base, inboxes, staging, dma_buf: dma_buf.as_ref().map(AsFd::as_fd), owner };
-    let keys = fabric.expose(&exposure).map_err(|reason| {
+    let to_register = RegionToRegister {
+        base,
+        inboxes,
+        staging,
+        dma_buf: dma_buf.as_ref().map(AsFd::as_fd),
+        owner,
+    };
+    let keys = fabric.register(&to_register).map_err(|reason| {
         Error::unsupported(format!(
             "{reason}; that takes NVIDIA's open kernel module or nvidia-peermem"
         ))
@@ -142,7 +148,7 @@ fn allocate_gpudirect(
 fn verify_gpudirect(memory: &EpochMemory, fabric: &Fabric) -> Result<()> {
     let [inbox, staging] = memory.layout().data_spans().map(|span| span.start);
     let [to, from] = [inbox, staging].map(|offset| memory.at(memory.rank, Region::Network, offset));
-    for echo in fabric.echoes(from, to, size_of::<u64>()) {
+    for echo in fabric.loopback_tests(from, to, size_of::<u64>()) {
         let word = u64::from_ne_bytes(random()?);
         memory.persistent.write(from, &word.to_ne_bytes())?;
         echo().map_err(|cause| Error::system("copy the device's memory by RDMA", cause))?;

@@ -12,8 +12,8 @@ use crate::base::{ByRank, Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::{AddressBook, Agree, Sockets, mesh};
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, Region};
-use crate::transport::verbs::fabric::Fabric;
-use crate::transport::{Links, PeerRoute, ProxyState, Route, Routes, SharedOutlet, Transport, tcp};
+use crate::transport::verbs::connect::Fabric;
+use crate::transport::{Links, PeerRoute, ProxyState, Route, Routes, ShmSender, Transport, tcp};
 
 /// How long the proxy spins after its last work. The host back end's kernels wake it, and need its
 /// core. A GPU cannot wake it, so there it spins through the gaps between a model's layers.
@@ -34,7 +34,7 @@ impl Agree for Membership {
         self.all_gather(SETUP, ours)
     }
 
-    fn is_sound(&self) -> bool {
+    fn is_healthy(&self) -> bool {
         self.check().is_ok()
     }
 }
@@ -48,9 +48,9 @@ pub(crate) struct ConnectedNetwork {
 impl Network<'_> {
     /// The ranks on `rank`'s host, itself among them.
     pub fn local_ranks(&self, rank: usize) -> RankSet {
-        let sites = &self.address_book.sites;
+        let host_infos = &self.address_book.host_infos;
         self.membership.view().members.filter(|peer| {
-            sites[peer].is_beside(&sites[rank])
+            host_infos[peer].shares_unix_sockets(&host_infos[rank])
                 && self.peer_infos[peer].alias == self.peer_infos[rank].alias
         })
     }
@@ -88,7 +88,7 @@ impl Network<'_> {
         // A rank whose NIC refuses its buffers loses its RDMA links, and the routes are decided
         // again. Each repeat removes some rank's links, so the loop ends.
         let (routes, files, all) = loop {
-            let direct_links = fabric.as_ref().map_or(&no_links, |fabric| &fabric.cabled);
+            let direct_links = fabric.as_ref().map_or(&no_links, |fabric| &fabric.direct_links);
             let (routes, linked_peers) =
                 (Routes::new(active, &mapped, &proxied, direct_links), direct_links[rank]);
             let allocated = self.check_routes(&routes, fabric.as_ref()).and_then(|()| {
@@ -112,7 +112,7 @@ impl Network<'_> {
             for (peer, reason) in
                 all.into_iter().enumerate().filter_map(|(peer, theirs)| Some((peer, theirs.err()?)))
             {
-                fabric.iter_mut().for_each(|fabric| fabric.cut_off(peer, reason.clone()));
+                fabric.iter_mut().for_each(|fabric| fabric.drop_links(peer, reason.clone()));
             }
         };
         self.log_fallbacks(&routes, fabric.as_ref());
@@ -215,7 +215,7 @@ impl Network<'_> {
                 layout.parts(peer, segment.address(), memory.at(rank, Region::Network, 0))
             }),
             hop: routes.relays(rank, peer).next().unwrap_or(peer),
-            onward: routes.hop(rank, peer).unwrap_or(peer),
+            forward_hop: routes.hop(rank, peer).unwrap_or(peer),
             last_hop: matches!(routes.route(peer, rank), Route::Tcp | Route::Verbs)
                 .then(|| routes.relays(peer, rank).last().unwrap_or(peer)),
             relays: routes
@@ -224,14 +224,14 @@ impl Network<'_> {
                 .fold(0, |mask, relay| mask | 1 << relay),
             name: String::new(),
         };
-        let mut ways: Vec<_> = (0..memory.layouts.len()).map(peer_route).collect();
-        names.into_iter().for_each(|(peer, name)| ways[peer].name = name);
+        let mut peer_routes: Vec<_> = (0..memory.layouts.len()).map(peer_route).collect();
+        names.into_iter().for_each(|(peer, name)| peer_routes[peer].name = name);
         let passes = |&(source, target): &(usize, usize)| {
             routes.relays(source, target).any(|relay| relay == rank)
         };
         Some(ProxyState {
             rank,
-            ways,
+            peer_routes,
             relays: routes.pairs().filter(passes).collect(),
             status: self.membership.status.clone(),
             readers: moe_readers
@@ -240,7 +240,7 @@ impl Network<'_> {
                 .collect(),
             segment,
             queue_depth: layout.sizes.queue_depth,
-            eager: if memory.device.description().uuid.is_some() {
+            spin_time: if memory.device.description().uuid.is_some() {
                 SPIN_ON_GPU
             } else {
                 SPIN_ON_CPU
@@ -261,13 +261,13 @@ fn make_links(
     all: &[NetBufferInfo],
 ) -> Result<(Links, Vec<(usize, String)>)> {
     let rank = memory.rank;
-    let mut links = Links { outlets: all.iter().map(|_| None).collect(), inlets: Vec::new() };
+    let mut links = Links { senders: all.iter().map(|_| None).collect(), receivers: Vec::new() };
     for peer in routes.peers_by(rank, Route::Proxy).iter() {
         if let Some((segment, status)) =
             memory.ranks[peer].proxy.as_ref().zip(memory.ranks[peer].status.clone())
         {
             let theirs = memory.layouts[peer].parts(rank, segment.address(), 0);
-            links.outlets[peer] = Some(Box::new(SharedOutlet { theirs, status }));
+            links.senders[peer] = Some(Box::new(ShmSender { theirs, status }));
         }
     }
     let mut names = tcp::attach(sockets, &mut links)?;

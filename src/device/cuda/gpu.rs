@@ -106,7 +106,7 @@ impl Gpu {
     /// Ends all work in the context, for good.
     fn trap(&self) -> Result<()> {
         self.with_trap(|module| {
-            let (stream, grid) = (GpuStream::new(&self.context)?, Grid { teams: 1, num_sms: 1 });
+            let (stream, grid) = (GpuStream::new(&self.context)?, Grid { coops: 1, num_sms: 1 });
             // SAFETY: it takes no arguments, and the stream and the module outlive it.
             unsafe { module.function(TRAP)?.launch(&[], (grid, 1), Stream::raw(stream.1), None) }
         })?
@@ -214,7 +214,7 @@ impl Device for Gpu {
         Origin::Gpu { ordinal: self.context.ordinal() }
     }
 
-    fn check_room(&self, bytes: usize) -> Result<()> {
+    fn check_available(&self, bytes: usize) -> Result<()> {
         let _guard = self.enter()?;
         match memory::free_bytes() {
             Some(free) if free < bytes => Err(memory::out_of_memory(&self.context, bytes)),

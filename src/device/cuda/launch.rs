@@ -49,8 +49,8 @@ impl Function {
     ) -> Result<()> {
         let max_blocks = grid.num_sms.min(gpu_sms.saturating_sub(SPARE_SMS).max(1));
         let warps =
-            grid.teams.div_ceil(max_blocks).max(MIN_WARPS.min(grid.teams)).min(self.max_warps);
-        let (blocks, threads) = (grid.teams.div_ceil(warps).min(max_blocks), warps * WARP_SIZE);
+            grid.coops.div_ceil(max_blocks).max(MIN_WARPS.min(grid.coops)).min(self.max_warps);
+        let (blocks, threads) = (grid.coops.div_ceil(warps).min(max_blocks), warps * WARP_SIZE);
         let event_handle = event.map_or(0, |event| event.handle().expose_provenance() as u64);
         let mut attributes = [
             Attribute::new(Attribute::PROGRAMMATIC_STREAM_SERIALIZATION, 1),

@@ -4,14 +4,14 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// How the coops of a kernel are run. Their number is at most the SM budget.
 #[derive(Clone, Copy, Debug)]
-pub enum TeamOrder {
+pub enum CoopOrder {
     /// One after another, as if only one were ever resident, in an order drawn from the seed.
     Shuffled(u64),
     /// All at once, a thread each.
     Concurrent,
 }
 
-impl TeamOrder {
+impl CoopOrder {
     /// Small limits for `Device::inline_bytes`, so that larger messages use the kernels of a GPU.
     pub(super) const INLINE_BYTES: [usize; 2] = [64, 128];
 

@@ -1,6 +1,6 @@
 //! The bindings of the kernels that are compiled for the CPU.
 
-pub(super) use bridge::{find_kernel, run_team};
+pub(super) use bridge::{find_kernel, run_coop};
 
 #[cxx::bridge(namespace = "ebuf")]
 mod bridge {
@@ -12,6 +12,6 @@ mod bridge {
 
         /// # Safety
         /// `kernel` is from `find_kernel`, and `args` is as `Device::launch` demands.
-        unsafe fn run_team(kernel: usize, args: *const u8, index: u32, count: u32);
+        unsafe fn run_coop(kernel: usize, args: *const u8, index: u32, count: u32);
     }
 }

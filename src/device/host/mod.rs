@@ -27,7 +27,7 @@ use crate::base::{Element, Error, ErrorKind, Process, Result, thread_id};
 use crate::protocol::Kernel;
 
 #[cfg(feature = "unstable")]
-pub use {coop_order::TeamOrder, graph::HostGraph};
+pub use {coop_order::CoopOrder, graph::HostGraph};
 
 /// The back end for machines without a GPU. It runs the same kernel source in shared memory.
 ///
@@ -40,7 +40,7 @@ pub struct Host {
     regions: Arc<Mutex<HashMap<u128, Weak<HostPages>>>>,
     process: Process,
     #[cfg(feature = "unstable")]
-    team_order: Option<TeamOrder>,
+    coop_order: Option<CoopOrder>,
 }
 
 impl Host {
@@ -52,8 +52,8 @@ impl Host {
     /// Runs each kernel as several coops, in this order.
     #[cfg(feature = "unstable")]
     #[must_use]
-    pub fn team_order(self, order: TeamOrder) -> Self {
-        Self { team_order: Some(order), ..self }
+    pub fn coop_order(self, order: CoopOrder) -> Self {
+        Self { coop_order: Some(order), ..self }
     }
 }
 
@@ -118,8 +118,8 @@ impl Device for HostDevice {
         Origin::Host
     }
 
-    fn check_room(&self, bytes: usize) -> Result<()> {
-        shared_memory::check_room(bytes)
+    fn check_available(&self, bytes: usize) -> Result<()> {
+        shared_memory::check_available(bytes)
     }
 
     fn reserve(&self, bytes: usize, name: u128, ours: bool) -> Result<Reservation> {
@@ -208,8 +208,8 @@ impl Device for HostDevice {
 
     fn inline_bytes(&self) -> [usize; 2] {
         #[cfg(feature = "unstable")]
-        if self.host.team_order.is_some() {
-            return TeamOrder::INLINE_BYTES;
+        if self.host.coop_order.is_some() {
+            return CoopOrder::INLINE_BYTES;
         }
         [usize::MAX; 2]
     }
@@ -220,14 +220,14 @@ impl Device for HostDevice {
         #[cfg(feature = "unstable")]
         if HostGraph::is_capturing() {
             // SAFETY: as for `run` below, and whoever allowed the capture vouches for the replays.
-            HostGraph::record(args, move |args| unsafe { ffi::run_team(kernel, args, 0, 1) });
+            HostGraph::record(args, move |args| unsafe { ffi::run_coop(kernel, args, 0, 1) });
             return Ok(());
         }
         // SAFETY: the number is from `find_kernel`, and the caller vouches for `args`.
-        let run = |index, count| unsafe { ffi::run_team(kernel, args.as_ptr(), index, count) };
+        let run = |index, count| unsafe { ffi::run_coop(kernel, args.as_ptr(), index, count) };
         #[cfg(feature = "unstable")]
-        if let Some(order) = &self.host.team_order {
-            order.run(grid.teams.min(grid.num_sms) as u32, run);
+        if let Some(order) = &self.host.coop_order {
+            order.run(grid.coops.min(grid.num_sms) as u32, run);
             return Ok(());
         }
         run(0, 1);

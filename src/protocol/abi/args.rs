@@ -122,7 +122,7 @@ pub struct ShardArgs {
     /// The bytes of a row of the whole tensor.
     pub pitch: u64,
     /// The bytes of the largest shard that this rank knows of.
-    pub most_bytes: u64,
+    pub max_bytes: u64,
     /// The bytes of a shard in one tile. Through the workspace, it is cut down to one cell.
     pub slice_bytes: u32,
     pub reduction: u32,
@@ -200,7 +200,7 @@ pub struct MoeHandle {
     pub bits: u64,
     pub before: u64,
     /// The physical expert of each of this rank's tokens and top-k entries.
-    pub slots: u64,
+    pub physical_experts: u64,
     /// If grouped: the row of each token that came here, for each top-k entry.
     pub rows: u64,
     /// If hierarchical: for each token that came here, its position at its forwarder.

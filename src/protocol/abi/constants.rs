@@ -117,8 +117,8 @@ pub const MOE_SCRATCH_BYTES: usize = 32 << 10;
 /// Marks a combine in `Record::what`, whose other bits are a row's bytes.
 pub const MOE_RECORD_OF_COMBINE: u32 = 1_u32 << 31;
 /// The bytes of a slab before the experts' counts.
-pub const MOE_HEAD_BYTES: usize = 384;
+pub const MOE_COUNTS_HEADER_BYTES: usize = 384;
 /// The bytes of one of a token's top-k entries, as it travels.
-pub const MOE_CHOICE_BYTES: usize = 16;
+pub const MOE_TOPK_ENTRY_BYTES: usize = 16;
 /// The bytes of a row that a coop moves at a time.
 pub const PIECE_BYTES: usize = 4096;

@@ -56,7 +56,7 @@ pub struct DevComm {
     pub queue_depth: u64,
     pub moe_slab_bytes: u64,
     /// The bytes of a slab before its records.
-    pub moe_head_bytes: u32,
+    pub moe_records_offset: u32,
     /// The most tokens of one rank.
     pub moe_tokens: u32,
     /// What an average divides by.

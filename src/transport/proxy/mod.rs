@@ -55,19 +55,19 @@ fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Option<Join
 impl Proxy {
     pub fn start(
         state: ProxyState,
-        Links { outlets, inlets }: Links,
+        Links { senders, receivers }: Links,
         memory: Owner,
     ) -> Result<Self> {
         let quit =
             Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC).context("create an event")?);
         let proxy =
             Self { state: Arc::new(state), quit, threads: Mutex::default(), _memory: memory };
-        if !inlets.is_empty() {
+        if !receivers.is_empty() {
             let (handler, quit) = (FrameHandler::new(proxy.state.clone()), proxy.quit.clone());
             proxy.threads.lock().receiver =
-                spawn("ebuf-receiver", move || receive(inlets, handler, &quit))?;
+                spawn("ebuf-receiver", move || receive(receivers, handler, &quit))?;
         }
-        let sender = SendThread::new(proxy.state.clone(), outlets);
+        let sender = SendThread::new(proxy.state.clone(), senders);
         proxy.threads.lock().sender = spawn("ebuf-sender", move || sender.run())?;
         Ok(proxy)
     }
@@ -106,22 +106,22 @@ impl Drop for Proxy {
 }
 
 /// The receive thread. It spins for a while after its last work, and then sleeps until an arrival.
-fn receive(mut inlets: Vec<Box<dyn LinkReceiver>>, mut handler: FrameHandler, quit: &OwnedFd) {
+fn receive(mut receivers: Vec<Box<dyn LinkReceiver>>, mut handler: FrameHandler, quit: &OwnedFd) {
     let (mut last_work, mut armed) = (Instant::now(), false);
     while !handler.state.shared.closed.load(Relaxed) {
         let moved =
-            inlets.iter_mut().fold(false, |moved, receiver| receiver.poll(&mut handler) | moved);
+            receivers.iter_mut().fold(false, |moved, receiver| receiver.poll(&mut handler) | moved);
         handler.ring_doorbells();
         if moved {
             (last_work, armed) = (Instant::now(), false);
-        } else if last_work.elapsed() < handler.state.eager {
+        } else if last_work.elapsed() < handler.state.spin_time {
             std::thread::yield_now();
         } else if std::mem::replace(&mut armed, true) {
-            let sources = inlets.iter().flat_map(|receiver| receiver.descriptors());
+            let sources = receivers.iter().flat_map(|receiver| receiver.descriptors());
             wait_readable(sources.chain([quit.as_fd()]), Duration::from_secs(3600));
             armed = false;
         } else {
-            inlets.iter_mut().for_each(|receiver| receiver.arm());
+            receivers.iter_mut().for_each(|receiver| receiver.arm());
         }
     }
 }

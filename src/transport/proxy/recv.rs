@@ -36,7 +36,7 @@ pub(crate) unsafe fn store_signal(address: u64, value: u64) {
 
 impl FrameHandler {
     pub fn new(state: Arc<ProxyState>) -> Self {
-        Self { unreturned_credits: vec![0; state.ways.len()], state, signalled: false }
+        Self { unreturned_credits: vec![0; state.peer_routes.len()], state, signalled: false }
     }
 
     /// Wakes the kernels of the host back end that may be waiting for the signals stored.
@@ -49,7 +49,7 @@ impl FrameHandler {
 
     fn write(&mut self, header: Header) {
         let (source, route) =
-            (usize::from(header.source), &self.state.ways[usize::from(header.source)]);
+            (usize::from(header.source), &self.state.peer_routes[usize::from(header.source)]);
         if let Some(address) =
             route.parts.as_ref().and_then(|parts| signal_address(parts, header.signal))
         {
@@ -84,7 +84,7 @@ unsafe impl Sink for FrameHandler {
             return expected.then(|| Destination::Owned(vec![0; header.bytes as usize]));
         }
         let route =
-            self.state.ways.get(source).filter(|route| route.last_hop == Some(neighbour))?;
+            self.state.peer_routes.get(source).filter(|route| route.last_hop == Some(neighbour))?;
         let parts = route.parts.as_ref()?;
         if header.signal != NO_SIGNAL {
             signal_address(parts, header.signal)?;

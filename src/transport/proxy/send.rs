@@ -78,10 +78,11 @@ impl SendThread {
     /// Waits until all that is queued has arrived, and tells the peers that the links will close.
     fn close(&mut self) -> Result<()> {
         let state = self.state.clone();
-        let mut peers: Vec<_> =
-            (0..state.ways.len()).filter(|&peer| state.ways[peer].last_hop.is_some()).collect();
+        let mut peers: Vec<_> = (0..state.peer_routes.len())
+            .filter(|&peer| state.peer_routes[peer].last_hop.is_some())
+            .collect();
         // A relay must pass on our `Close` for other peers before it gets its own.
-        peers.sort_by_key(|&peer| state.ways[peer].hop == peer);
+        peers.sort_by_key(|&peer| state.peer_routes[peer].hop == peer);
         self.work_until(CLOSE_TIMEOUT, |sender| sender.next_command().is_none())?;
         peers.iter().for_each(|&peer| self.flush(peer));
         let unflushed =
@@ -118,7 +119,7 @@ impl SendThread {
             }
             match self.last_work.elapsed() {
                 idle if idle > timeout => return Ok(false),
-                idle if idle < self.state.eager => std::thread::yield_now(),
+                idle if idle < self.state.spin_time => std::thread::yield_now(),
                 idle => self.sleep(MAX_BACKOFF.min(idle / 16), || done(self)),
             }
         }
@@ -179,7 +180,7 @@ impl SendThread {
     /// The frame for a command, or `None` if the command is out of bounds.
     fn read(&self, command: &Command) -> Option<Frame> {
         let peer = command.peer.load(Relaxed) as usize;
-        let parts = self.state.ways.get(peer)?.parts.as_ref()?;
+        let parts = self.state.peer_routes.get(peer)?.parts.as_ref()?;
         let (region, offset, bytes) = (
             command.region.load(Relaxed),
             command.offset.load(Relaxed),
@@ -226,7 +227,7 @@ impl SendThread {
         }
         let mut lost = None;
         for peer in 0..self.writes.len() {
-            let relays = self.state.ways[peer].relays;
+            let relays = self.state.peer_routes[peer].relays;
             if relays & leaving != 0 {
                 self.flush(peer);
             }
@@ -252,8 +253,8 @@ impl SendThread {
     fn post(&mut self, frame: Frame) {
         let Header { kind, source, target, .. } = frame.header;
         let (target, is_ours) = (usize::from(target), usize::from(source) == self.state.rank);
-        let route = &self.state.ways[target];
-        let hop = if is_ours { route.hop } else { route.onward };
+        let route = &self.state.peer_routes[target];
+        let hop = if is_ours { route.hop } else { route.forward_hop };
         if is_ours && hop != target && matches!(kind, Kind::Write | Kind::Flush) {
             self.relay_queues[target].pending.push_back(frame);
             self.active |= 1 << target;
@@ -295,7 +296,7 @@ impl SendThread {
         while peers != 0 {
             let peer = peers.trailing_zeros() as usize;
             peers &= peers - 1;
-            let hop = self.state.ways[peer].hop;
+            let hop = self.state.peer_routes[peer].hop;
             if self.state.has_left(hop) {
                 self.links[hop] = None;
             }

@@ -24,7 +24,7 @@ pub(crate) struct PeerRoute {
     /// The neighbour to which this rank sends its own frames for the peer: the peer, or a relay.
     pub hop: usize,
     /// The neighbour to which this rank passes the frames that it relays to the peer.
-    pub onward: usize,
+    pub forward_hop: usize,
     /// The neighbour from which the peer's frames arrive, if they cross a network.
     pub last_hop: Option<usize>,
     /// A mask of the ranks that relay between this rank and the peer, in either direction.
@@ -37,7 +37,7 @@ pub(crate) struct PeerRoute {
 pub(crate) struct ProxyState {
     pub rank: usize,
     /// Indexed by rank.
-    pub ways: Vec<PeerRoute>,
+    pub peer_routes: Vec<PeerRoute>,
     /// The sources and targets whose frames pass through this rank.
     pub relays: Vec<(usize, usize)>,
     /// This rank's status page.
@@ -48,7 +48,7 @@ pub(crate) struct ProxyState {
     pub segment: Arc<SharedMemory>,
     pub queue_depth: usize,
     /// How long the threads spin after their last work.
-    pub eager: Duration,
+    pub spin_time: Duration,
     pub on_error: Box<dyn Fn(Error) + Send + Sync>,
     pub shared: Shared,
 }
@@ -132,7 +132,7 @@ impl ProxyState {
         let deadline = Deadline::after(LINK_ERROR_GRACE);
         while !self.is_gone(peer) && !self.has_failed() && !self.shared.closed.load(Relaxed) {
             if deadline.remaining().is_none() {
-                let (link, cause) = (self.ways[peer].name.clone(), cause.to_string());
+                let (link, cause) = (self.peer_routes[peer].name.clone(), cause.to_string());
                 self.shared.draining.store(false, Relaxed);
                 return (self.on_error)(ErrorKind::LinkFailed { peer, link, cause }.into());
             }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::endpoint::{Endpoint, ProbeResult, for_each_endpoint};
-use super::nic::{Exposure, Nic, RegisteredRegion, SCRATCH_BYTES};
+use super::nic::{Nic, RegionToRegister, RegisteredRegion, SCRATCH_BYTES};
 use super::ports::{ANOTHER_ROOT, Overrides, Port};
 use super::queue_pair::{Credits, Rail, Target};
 use super::rails::{PortPair, Sources};
@@ -27,7 +27,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const LINK_BYTES: usize = (SEND_SLOTS + RECV_SLOTS) * SLOT_BYTES;
 
 /// For each of a rank's NICs, its name and the key with which peers write the inboxes through it.
-pub(crate) type Keys = Vec<(String, u32)>;
+pub(crate) type RemoteKeys = Vec<(String, u32)>;
 
 /// A rank's RDMA connections during set-up.
 ///
@@ -36,7 +36,7 @@ pub(crate) type Keys = Vec<(String, u32)>;
 pub(crate) struct Fabric {
     rank: usize,
     /// For each rank, the peers to which it has a direct link.
-    pub cabled: Vec<RankSet>,
+    pub direct_links: Vec<RankSet>,
     /// For each rank, why it has no port or no link at all, if so.
     rank_errors: Vec<Option<String>>,
     /// For each peer, this rank's rails to it, or why there is none.
@@ -88,7 +88,7 @@ impl Fabric {
 
         let mut fabric = Self {
             rank,
-            cabled: Vec::new(),
+            direct_links: Vec::new(),
             rank_errors,
             rails: Vec::new(),
             candidate_peers: peers
@@ -133,7 +133,7 @@ impl Fabric {
             (0..failures[a][b].len()).any(|index| failure(a, b, index).is_none())
         };
         let count = topology.ports.len();
-        fabric.cabled =
+        fabric.direct_links =
             (0..count).map(|a| (0..count).filter(|&b| is_linked(a, b)).collect()).collect();
         for (peer, row) in results.into_iter().enumerate() {
             let works = |index| index < row.len() && failure(rank, peer, index).is_none();
@@ -186,10 +186,10 @@ impl Fabric {
     }
 
     /// Gives up all links of `rank`. Every rank must make the same call.
-    pub fn cut_off(&mut self, rank: usize, reason: String) {
+    pub fn drop_links(&mut self, rank: usize, reason: String) {
         let alone = RankSet::from_iter([rank]);
-        self.cabled.iter_mut().for_each(|peers| *peers = peers.without(alone));
-        self.cabled[rank] = RankSet::default();
+        self.direct_links.iter_mut().for_each(|peers| *peers = peers.without(alone));
+        self.direct_links[rank] = RankSet::default();
         self.rank_errors[rank] = Some(reason);
         for (peer, rails) in self.rails.iter_mut().enumerate() {
             if rank == peer || rank == self.rank {
@@ -208,7 +208,7 @@ impl Fabric {
     }
 
     /// Registers `memory` with each NIC in use, replacing any earlier registration.
-    pub fn expose(&mut self, memory: &Exposure<'_>) -> Result<Keys, String> {
+    pub fn register(&mut self, memory: &RegionToRegister<'_>) -> Result<RemoteKeys, String> {
         let mut registered: Vec<(Arc<Nic>, _)> = Vec::new();
         self.registered.clear();
         for Endpoint { nic, .. } in self.all_rails() {
@@ -224,7 +224,7 @@ impl Fabric {
     }
 
     /// For each NIC in use, a function that makes it copy `bytes` within the registered memory.
-    pub fn echoes(
+    pub fn loopback_tests(
         &self,
         from: u64,
         to: u64,
@@ -249,7 +249,7 @@ impl Fabric {
     /// all have attached.
     pub fn attach<'k>(
         self,
-        theirs: impl Fn(usize) -> (Parts, &'k Keys),
+        theirs: impl Fn(usize) -> (Parts, &'k RemoteKeys),
         links: &mut Links,
     ) -> Result<Vec<(usize, String)>, String> {
         let mut receiver = VerbsReceiver::new(
@@ -285,10 +285,10 @@ impl Fabric {
                     credits.clone(),
                 ),
             )?;
-            links.outlets[peer] = Some(Box::new(VerbsSender::new(rails, parts, slots, credits)));
+            links.senders[peer] = Some(Box::new(VerbsSender::new(rails, parts, slots, credits)));
         }
         if !names.is_empty() {
-            links.inlets.push(Box::new(receiver));
+            links.receivers.push(Box::new(receiver));
         }
         Ok(names)
     }

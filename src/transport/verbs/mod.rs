@@ -17,8 +17,6 @@ mod rails;
 mod recv;
 mod send;
 
-pub(crate) use self::{connect as fabric, nic as adapter};
-
 /// The most messages that a link may have in flight. Each has a slot at both ends.
 const SEND_SLOTS: usize = 32;
 /// The largest message.

@@ -15,7 +15,7 @@ use crate::device::{Owner, SharedMemory};
 pub(super) const SCRATCH_BYTES: usize = 4096;
 
 /// The inboxes and the staging of a rank's data, in one allocation that begins at `base`.
-pub(crate) struct Exposure<'a> {
+pub(crate) struct RegionToRegister<'a> {
     pub base: u64,
     pub inboxes: Range<usize>,
     pub staging: Range<usize>,
@@ -61,7 +61,7 @@ impl Nic {
         let context = ffi::open_context(device, receives as u32)
             .map_err(|error| describe_failure(device, &error))?;
         let (base, owner) = (memory.address(), memory.clone());
-        let whole = Exposure {
+        let whole = RegionToRegister {
             base,
             inboxes: 0..SCRATCH_BYTES,
             staging: SCRATCH_BYTES..memory.bytes(),
@@ -78,7 +78,7 @@ impl Nic {
     /// Returns `None` if the buffer has no inboxes for data.
     pub fn register_data(
         &self,
-        memory: &Exposure<'_>,
+        memory: &RegionToRegister<'_>,
     ) -> Result<Option<Arc<RegisteredRegion>>, String> {
         if memory.inboxes.is_empty() {
             return Ok(None);
@@ -93,7 +93,7 @@ impl Nic {
 fn register_range(
     device: &str,
     context: &Context,
-    memory: &Exposure<'_>,
+    memory: &RegionToRegister<'_>,
     remote: bool,
 ) -> Result<Registration, String> {
     let part = if remote { &memory.inboxes } else { &memory.staging };

@@ -128,9 +128,9 @@ constexpr u32 kMoeScratchBytes = 32 << 10;
 // Marks a combine in `Record::what`, whose other bits are a row's bytes.
 constexpr u32 kMoeRecordOfCombine = u32{1} << 31;
 // The bytes of a slab before the experts' counts.
-constexpr u32 kMoeHeadBytes = 384;
+constexpr u32 kMoeCountsHeaderBytes = 384;
 // The bytes of one of a token's top-k entries, as it travels.
-constexpr u32 kMoeChoiceBytes = 16;
+constexpr u32 kMoeTopkEntryBytes = 16;
 // The bytes of a row that a coop moves at a time.
 constexpr u32 kPieceBytes = 4096;
 
@@ -243,7 +243,7 @@ struct DevComm {
   u64 queue_depth;
   u64 moe_slab_bytes;
   // The bytes of a slab before its records.
-  u32 moe_head_bytes;
+  u32 moe_records_offset;
   // The most tokens of one rank.
   u32 moe_tokens;
   // What an average divides by.
@@ -573,7 +573,7 @@ struct ShardArgs {
   // The bytes of a row of the whole tensor.
   u64 pitch;
   // The bytes of the largest shard that this rank knows of.
-  u64 most_bytes;
+  u64 max_bytes;
   // The bytes of a shard in one tile. Through the workspace, it is cut down to one cell.
   u32 slice_bytes;
   u32 reduction;
@@ -643,7 +643,7 @@ struct MoeHandle {
   u64 bits;
   u64 before;
   // The physical expert of each of this rank's tokens and top-k entries.
-  u64 slots;
+  u64 physical_experts;
   // If grouped: the row of each token that came here, for each top-k entry.
   u64 rows;
   // If hierarchical: for each token that came here, its position at its forwarder.
