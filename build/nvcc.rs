@@ -113,8 +113,9 @@ fn architectures(version: (u32, u32)) -> Result<Vec<String>> {
         None if version >= (12, 8) => (vec![80, 90, 100, 120], 90),
         None => (vec![80, 90], 90),
     };
-    let mut flags: Vec<_> =
-        machine.iter().map(|arch| format!("-gencode=arch=compute_{arch},code=sm_{arch}")).collect();
+    // The kernels use nothing newer than `ptx`, so later GPUs share one run of nvcc's front end.
+    let gencode = |&arch: &u32| format!("-gencode=arch=compute_{},code=sm_{arch}", arch.min(ptx));
+    let mut flags: Vec<_> = machine.iter().map(gencode).collect();
     flags.push(format!("-gencode=arch=compute_{ptx},code=compute_{ptx}"));
     Ok(flags)
 }

@@ -64,7 +64,8 @@ pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(bytes).context("read a peer's message")
+    // Going through `Value` compiles one parser, and not one for each type of message.
+    serde_json::from_slice(bytes).and_then(serde_json::from_value).context("read a peer's message")
 }
 
 /// The part of the next frame that has arrived so far.
