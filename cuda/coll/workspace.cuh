@@ -1,9 +1,9 @@
 // The signals by which collectives take turns in the workspace, and in each other's tensors.
 //
 // Each rank's workspace has a part for every rank, and each part is a ring of cells. Tiles are
-// numbered across collectives, and a tile uses the same slot of every ring. Its data moves in one
-// or two *shots*, each with a signal. When every rank has signalled that it has consumed the tile,
-// the slot is free again.
+// numbered across collectives, and a tile uses the cell with the same index, `slot_`, in every
+// ring. Its data moves in one or two *shots*, each with a signal. When every rank has signalled
+// that it has consumed the tile, its cells are free again.
 #pragma once
 
 #include "coll/frame.cuh"
@@ -14,7 +14,7 @@ struct EveryRank {
   EBUF_FN bool operator()(u32) const { return true; }
 };
 
-// One tile's use of its slot: `await_slot`; for each shot a write to the cells and an `exchange`
+// One tile's use of its cells: `await_slot`; for each shot a write to the cells and an `exchange`
 // (or `announce` and `await`); and one of the `consume` methods.
 class Tile {
  public:
@@ -36,7 +36,7 @@ class Tile {
   // Each rank's own cell in its own workspace.
   EBUF_FN RankAddresses owner_cells() const { return {kWorkspace, cell(), dev_comm().part_bytes}; }
 
-  // Waits until every rank, this one too, has consumed the slot's previous tile.
+  // Waits until every rank, this one too, has consumed the previous tile in these cells.
   EBUF_FN bool await_slot() const {
     const u64 lap = dev_comm().num_tile_slots;
     return number_ < lap || collective_.await_signals(0, EBUF_SIGNAL(tile_consumed, slot_),
@@ -68,7 +68,7 @@ class Tile {
     }) && await_peers(shot, EveryRank{});
   }
 
-  // Tells every rank that we are done with the slot. It is for a tile that has waited for every
+  // Tells every rank that we are done with the cells. It is for a tile that has waited for every
   // peer.
   EBUF_FN bool consume() const {
     return collective_.each_rank([&](u32 peer) {
@@ -76,8 +76,9 @@ class Tile {
     });
   }
 
-  // As `consume`, for a tile that did not wait for every peer. The slot's next tile may not either,
-  // so only the signal to ourselves keeps that tile's signals behind these. That signal goes last.
+  // As `consume`, for a tile that did not wait for every peer. The next tile in these cells may not
+  // either, so only the signal to ourselves keeps that tile's signals behind these. That signal
+  // goes last.
   EBUF_FN bool consume_in_order() const {
     const auto notify = [&](u32 peer) {
       return signal(op(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);

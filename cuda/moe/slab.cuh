@@ -1,10 +1,13 @@
 // The protocol of dispatch and combine.
 //
-// Each batch has a channel for either, or one for both, and each channel a *slab* in every rank's
-// part of the MoE region: a `CountsHeader`, and then a *record* for each token. A call has a send
-// half and a receive half, which take turns on the channel. A half is two kernels, its phases. One
-// block opens it and does all the waiting; then the whole SM budget moves the rows, and its last
-// coop closes it. For a small batch a half can be one kernel instead: see `small.cuh`.
+// Each batch has one channel for its dispatches and one for its combines, unless the two share a
+// channel. Each channel has a *slab* in every rank's part of the MoE region. A slab holds a
+// `CountsHeader`, and then a *record* for each token.
+//
+// A call has a send half and a receive half, which take turns on the channel. A half is two
+// kernels, its phases. One block opens it and does all the waiting; then the whole SM budget moves
+// the rows, and its last coop closes it. Above 2,048 top-k entries, a dispatch begins with a
+// further kernel, `moe_mark`. For a small batch a half can be one kernel instead: see `small.cuh`.
 //
 // Three signals count a slab's calls: the counts are `posted`, the records are `filled`, and the
 // reader has `emptied` the slab. Nothing that a kernel reads from a handle or a slab is trusted.

@@ -4,7 +4,8 @@
 //! - `all_reduce`, `all_reduce_norm`: all-reduce, alone and fused with RMSNorm.
 //! - `sharded`: all-gather, reduce-scatter, broadcast, reduce and all-to-all.
 //! - `split`: where each rank's shard lies in a tensor.
-//! - `tuner`: the cost model that picks an algorithm and a protocol.
+//! - `tuner`: the cost model, which estimates each method's time. `choose_method` and
+//!   `choose_sharded_method` pick by those estimates.
 //! - `registration`: the caller's allocations that peers map.
 
 mod all_reduce;

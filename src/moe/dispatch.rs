@@ -88,6 +88,8 @@ impl MoeCalls {
         args.placement = address(check.fixed(Operand::Placement, WORDS, num_experts)?);
         check.ids(top_k, args)?;
         check.scales(args)?;
+        // `KeptIds` receives a copy of the top-k ids, in their type. A dispatch without ids has
+        // none to copy: it *replays*, which means that it reuses the routing in its handle.
         let id_type = input.optional[Operand::Ids as usize].as_ref().map(|ids| ids.raw.dtype);
         if input.has(Operand::KeptIds) && id_type.is_none() {
             return Err(Error::invalid("a dispatch that replays its handle has no ids to keep"));
