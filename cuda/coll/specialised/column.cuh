@@ -22,8 +22,9 @@ EBUF_COLD u64 reduce_words(u32 reduction, u32 count, Word... each) {
   return result.finish();
 }
 
-template <u32 kRanks, u32 kWords, u32 kLines>
+template <class V, u32 kWords, u32 kLines>
 class PacketColumn {
+  static constexpr u32 kRanks = V::kMax;
   using Layout = WordLayout<kWords, kLines>;
   using Received = Arrivals<kRanks, kWords, kLines>;
 
@@ -33,7 +34,7 @@ class PacketColumn {
   static constexpr u32 kLineBytes = Layout::kLineBytes;
   static constexpr u32 kSliceBytes = kLines * kLineBytes;
 
-  EBUF_FN explicit PacketColumn(const SpecialisedCollective<kRanks>& collective)
+  EBUF_FN explicit PacketColumn(const SpecialisedCollective<V>& collective)
       : collective_(collective) {}
 
   // Where the column begins in a row.
@@ -91,7 +92,7 @@ class PacketColumn {
   // Reduces in rank order.
   template <class T, class Rows>
   EBUF_FN Data reduce(Rows rows, u32 line, u32 reduction) const {
-    if (EBUF_RARELY(reduction != kSum)) {
+    if (!V::kPlain && EBUF_RARELY(reduction != kSum)) {
       Data result;
       EBUF_UNROLL for (u32 w = 0; w < kWords; ++w) {
         const auto word = [&](u32 rank) { return rows(rank % kRanks, line).words[w]; };
@@ -118,19 +119,19 @@ class PacketColumn {
   }
 
  private:
-  const SpecialisedCollective<kRanks>& collective_;
+  const SpecialisedCollective<V>& collective_;
 };
 
 // The CPU plans a slice with one of three lengths. This calls `f(column)` with the code for it.
-template <u32 kRanks, class F>
-EBUF_FN bool with_column(const SpecialisedCollective<kRanks>& collective, u32 slice_bytes, F f) {
-  if (slice_bytes == PacketColumn<kRanks, 1, 1>::kSliceBytes)
-    return f(PacketColumn<kRanks, 1, 1>(collective));
-  if constexpr (kRanks < 8) {
-    if (slice_bytes != PacketColumn<kRanks, 2, 1>::kSliceBytes)
-      return f(PacketColumn<kRanks, 2, 8 / kRanks>(collective));
+template <class V, class F>
+EBUF_FN bool with_column(const SpecialisedCollective<V>& collective, u32 slice_bytes, F f) {
+  if (slice_bytes == PacketColumn<V, 1, 1>::kSliceBytes)
+    return f(PacketColumn<V, 1, 1>(collective));
+  if constexpr (V::kMax < 8) {
+    if (slice_bytes != PacketColumn<V, 2, 1>::kSliceBytes)
+      return f(PacketColumn<V, 2, 8 / V::kMax>(collective));
   }
-  return f(PacketColumn<kRanks, 2, 1>(collective));
+  return f(PacketColumn<V, 2, 1>(collective));
 }
 
 }  // namespace ebuf

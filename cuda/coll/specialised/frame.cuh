@@ -1,5 +1,4 @@
-// The frame of the barrier and of collectives of packets on a GPU, for up to `kRanks` ranks and
-// more than half as many.
+// The frame of the barrier and of collectives of packets on a GPU, for a few ranks.
 //
 // It keeps to the protocol of `Collective`, so ranks may differ in which they use. But such a
 // collective lasts as long as its instructions and its dependent loads. So all that it needs of the
@@ -17,10 +16,21 @@ EBUF_COLD bool exchange_any_headers(Coop coop, OpContext op, const CollectiveArg
   return exchange_headers(coop, op, *args, kOrdered, began);
 }
 
+// The calls that one copy of the code serves: from `kMin` to `kMax` ranks, a power of two. With
+// `kPlain`, only those that have no root, and sum if they reduce. Each choice that is left to run
+// time costs 5 to 20%.
+template <u32 kFewest, u32 kMost, bool kOnlyPlain>
+struct Variant {
+  static constexpr u32 kMin = kFewest, kMax = kMost;
+  static constexpr bool kPlain = kOnlyPlain;
+};
+
 // A block's part in one collective. Construct it, and call `run`, `run_in_blocks` or `run_barrier`.
 // `kIsBarrier`: there are no packets, peers may be proxied, and the header orders memory.
-template <u32 kRanks, bool kIsBarrier = false>
+template <class V, bool kIsBarrier = false>
 class SpecialisedCollective {
+  static constexpr u32 kRanks = V::kMax;
+
  public:
   OpContext op;
 
@@ -63,11 +73,14 @@ class SpecialisedCollective {
   // False if a rank slot is vacant. The work must then use the general code.
   EBUF_FN bool is_as_planned() const { return !EBUF_RARELY(!is_as_planned_); }
   EBUF_FN u32 rank() const { return args_.rank; }
-  EBUF_FN u32 num_ranks() const { return kRanks == 2 ? 2 : args_.capacity; }
+  EBUF_FN u32 num_ranks() const { return V::kMin == kRanks ? kRanks : args_.capacity; }
   // Whether there is such a rank, or such a step.
-  EBUF_FN bool exists(u32 index) const { return index <= kRanks / 2 || index < num_ranks(); }
+  EBUF_FN bool exists(u32 index) const { return index < V::kMin || index < num_ranks(); }
   // The rank `step` after ours. For a step that does not exist, it is still below `kRanks`.
-  EBUF_FN u32 peer(u32 step) const { return lesser(rank() + step, rank() + step - num_ranks()); }
+  EBUF_FN u32 peer(u32 step) const {
+    if constexpr (V::kMin == kRanks) return (rank() + step) % kRanks;
+    return lesser(rank() + step, rank() + step - num_ranks());
+  }
   EBUF_FN u32 part_bytes() const { return packet_part_bytes(bank_bytes_); }
   // Where this operation's bank begins in a part.
   EBUF_FN u32 bank() const { return op.sequence % 2 * bank_bytes_; }

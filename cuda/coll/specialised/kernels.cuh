@@ -15,20 +15,24 @@ namespace ebuf {
 
 #ifdef __CUDACC__
 
-// Calls `f` with the number of ranks, rounded up to a power of two, as a constant. False if there
-// is no code for the call.
-template <class F>
-EBUF_FN bool specialise(const CollectiveArgs& args, bool is_usual, F f) {
-  if (!is_usual || args.capacity > kMaxSpecialisedRanks) return false;
-  if (args.capacity > 4) return f(std::integral_constant<u32, 8>{}), true;
-  if (args.capacity > 2) return f(std::integral_constant<u32, 4>{}), true;
-  if (args.capacity == 2) return f(std::integral_constant<u32, 2>{}), true;
+// Calls `f` with the best `Variant` for a call, which `is_plain` or not. False if there is none.
+// `kAlwaysPlain`: every call of this kernel is plain.
+template <bool kAlwaysPlain, class F>
+EBUF_FN bool specialise(const CollectiveArgs& args, bool is_usual, bool is_plain, F f) {
+  static_assert(kMaxSpecialisedRanks == 8);
+  if (!is_usual || args.capacity > 8) return false;
+  if (is_plain && args.capacity == 8) return f(Variant<8, 8, true>{}), true;
+  if (is_plain && args.capacity == 4) return f(Variant<4, 4, true>{}), true;
+  if (is_plain && args.capacity == 2) return f(Variant<2, 2, true>{}), true;
+  if (args.capacity > 4) return f(Variant<5, 8, kAlwaysPlain>{}), true;
+  if (args.capacity > 2) return f(Variant<3, 4, kAlwaysPlain>{}), true;
+  if (!kAlwaysPlain && args.capacity == 2) return f(Variant<2, 2, kAlwaysPlain>{}), true;
   return false;
 }
 
 // As `reduce_packet_tile`, but it gives each thread's own result.
-template <class T, bool kTwoShots, u32 kRanks>
-EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collective,
+template <class T, bool kTwoShots, class V>
+EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<V>& collective,
                                      const ReducePlan& plan, u32 item, u32 index) {
   if (!collective.is_as_planned())
     return reduce_packet_tile<T, kTwoShots>(Coop{}, collective.op, plan, item, index);
@@ -48,8 +52,8 @@ EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collec
     const auto we_have = [&](u32, u32 line) { return has(rank, line); };
 
     // First shot: send the rows to their reducers, and reduce ours.
-    typename Column::Row rows[kTwoShots ? kRanks : 1], sums = {};
-    EBUF_UNROLL for (u32 step = 0; step < (kTwoShots ? kRanks : 1); ++step) {
+    typename Column::Row rows[kTwoShots ? V::kMax : 1], sums = {};
+    EBUF_UNROLL for (u32 step = 0; step < (kTwoShots ? V::kMax : 1); ++step) {
       const u32 row = collective.peer(step);
       Column::each_line([&](u32 line) {
         rows[step][line] = Column::load_if(collective.exists(step) & has(row, line),
@@ -71,7 +75,7 @@ EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collec
     if (!kTwoShots || !summed) return summed;
     // Second shot: store every rank's results.
     return column.receive(first_shot + kSlice, has, sums, [&](auto received) {
-      EBUF_UNROLL for (u32 row = 0; row < kRanks; ++row) {
+      EBUF_UNROLL for (u32 row = 0; row < V::kMax; ++row) {
         Column::each_line([&](u32 line) {
           Column::store_if(collective.exists(row) & has(row, line),
                            plan.output + offset_of(row, line), received(row, line));
@@ -82,8 +86,8 @@ EBUF_FN bool specialised_reduce_tile(const SpecialisedCollective<kRanks>& collec
 }
 
 // As `shard_packet_tile`, but it gives each thread's own result.
-template <class T, u32 kRanks>
-EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<kRanks>& collective,
+template <class T, class V>
+EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<V>& collective,
                                     const ShardArgs& args, u32 item) {
   if (!collective.is_as_planned()) return shard_packet_tile<T>(Coop{}, collective.op, &args, item);
   return with_column(collective, args.slice_bytes, [&](auto column) {
@@ -93,7 +97,7 @@ EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<kRanks>& collect
     if (begin >= bytes) return true;
     const auto position = [&](u32 line) { return begin + line * Column::kLineBytes; };
     // In a broadcast or a reduce, only the root has a shard.
-    const bool is_rooted = args.method & kAlgoRooted;
+    const bool is_rooted = !V::kPlain && (args.method & kAlgoRooted);
     const u32 stride = is_rooted ? 0 : args.run;
     const auto has = [&](u32 rank, u32 line) {
       return collective.exists(rank) & (!is_rooted | (rank == args.root)) &
@@ -112,7 +116,7 @@ EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<kRanks>& collect
       });
       column.send(slice, we_have, [&](u32, u32 line) { return own[line]; });
       return column.receive(slice, has, own, [&](auto received) {
-        EBUF_UNROLL for (u32 rank = 0; rank < kRanks; ++rank) {
+        EBUF_UNROLL for (u32 rank = 0; rank < V::kMax; ++rank) {
           Column::each_line([&](u32 line) {
             const bool is_in_place = is_rooted & (rank == collective.rank());
             Column::store_if(has(rank, line) & !is_in_place,
@@ -123,8 +127,8 @@ EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<kRanks>& collect
       });
     } else {
       // Send the peers their shards, and then reduce ours.
-      typename Column::Row rows[kRanks];
-      EBUF_UNROLL for (u32 step = 0; step < kRanks; ++step) {
+      typename Column::Row rows[V::kMax];
+      EBUF_UNROLL for (u32 step = 0; step < V::kMax; ++step) {
         Column::each_line([&](u32 line) {
           rows[step][line] =
               Column::load_if(collective.exists(step) & has(collective.peer(step), line),
@@ -148,8 +152,8 @@ EBUF_FN bool is_aligned(const ReducePlan& plan) {
 
 // The four functions below are false if they have no code for the call.
 EBUF_FN bool specialised_barrier(Coop coop, const CollectiveArgs& args) {
-  return specialise(args, true, [&](auto ranks) {
-    const SpecialisedCollective<decltype(ranks)::value, true> collective(coop, args);
+  return specialise<true>(args, true, true, [&](auto variant) {
+    const SpecialisedCollective<decltype(variant), true> collective(coop, args);
     collective.run_barrier([&] { return drain_proxy(coop, collective.op); });
   });
 }
@@ -157,24 +161,27 @@ EBUF_FN bool specialised_barrier(Coop coop, const CollectiveArgs& args) {
 template <class T, bool kTwoShots>
 EBUF_FN bool specialised_all_reduce(Coop coop, const AllReduceArgs& args) {
   const ReducePlan& plan = args.plan;
-  return specialise(args.collective, is_aligned(plan), [&](auto ranks) {
-    prefetch_in_grid(plan.input, plan.bytes);
-    const SpecialisedCollective<decltype(ranks)::value> collective(coop, args.collective);
-    const u32 count = collective.is_as_planned()
-                          ? plan.num_tiles
-                          : count_packet_tiles<kTwoShots>(*collective.op.dev_comm, plan);
-    collective.run(count, [&](u32 item) {
-      return specialised_reduce_tile<T, kTwoShots>(collective, plan, item, item);
-    });
-  });
+  return specialise<false>(
+      args.collective, is_aligned(plan), plan.reduction == kSum, [&](auto variant) {
+        prefetch_in_grid(plan.input, plan.bytes);
+        const SpecialisedCollective<decltype(variant)> collective(coop, args.collective);
+        const u32 count = collective.is_as_planned()
+                              ? plan.num_tiles
+                              : count_packet_tiles<kTwoShots>(*collective.op.dev_comm, plan);
+        collective.run(count, [&](u32 item) {
+          return specialised_reduce_tile<T, kTwoShots>(collective, plan, item, item);
+        });
+      });
 }
 
 template <class T>
 EBUF_FN bool specialised_sharded(Coop coop, const ShardArgs& args) {
   const bool is_usual = (args.input | args.output | args.run) % 16 == 0;
-  return specialise(args.collective, is_usual, [&](auto ranks) {
+  const bool is_plain =
+      !(args.method & kAlgoRooted) && (std::is_void_v<T> || args.reduction == kSum);
+  return specialise<false>(args.collective, is_usual, is_plain, [&](auto variant) {
     prefetch_shards<T>(args);
-    const SpecialisedCollective<decltype(ranks)::value> collective(coop, args.collective);
+    const SpecialisedCollective<decltype(variant)> collective(coop, args.collective);
     collective.run(args.num_tiles,
                    [&](u32 item) { return specialised_shard_tile<T>(collective, args, item); });
   });
@@ -183,17 +190,16 @@ EBUF_FN bool specialised_sharded(Coop coop, const ShardArgs& args) {
 template <class T, bool kTwoShots>
 EBUF_FN bool specialised_norm(Coop coop, const NormArgs& args) {
   const bool is_usual = is_aligned(args.plan) && args.row_bytes % 16 == 0;
-  return specialise(args.collective, is_usual, [&](auto ranks) {
+  return specialise<true>(args.collective, is_usual, true, [&](auto variant) {
     prefetch_in_grid(args.plan.input, args.plan.bytes);
-    const SpecialisedCollective<decltype(ranks)::value> collective(coop, args.collective);
+    const SpecialisedCollective<decltype(variant)> collective(coop, args.collective);
     const NormItems items = collective.is_as_planned()
                                 ? NormItems(args, collective.num_ranks())
                                 : NormItems::fitted_to<false>(*collective.op.dev_comm, args);
     collective.run_in_blocks(args.num_items, [&](u32 item, bool ok) {
       const auto reduce = [&](const ReducePlan& plan, u32 tile, u32 index) {
-        ReducePlan sum = plan;
-        sum.reduction = kSum;  // it always is; this makes it a constant
-        return __all_sync(~0u, specialised_reduce_tile<T, kTwoShots>(collective, sum, tile, index));
+        return __all_sync(~0u,
+                          specialised_reduce_tile<T, kTwoShots>(collective, plan, tile, index));
       };
       return items.template run<T>(coop, item, ok, reduce, [](bool ok) { return ok; });
     });
