@@ -179,8 +179,10 @@ impl<B: Backend> ElasticBuffer<B> {
         length: Option<TensorRef<'_>>,
         options: &CallOptions<'_>,
     ) -> Result<ProcessLocal<Held>> {
-        let epoch = self.epoch_state()?;
-        let slot = self.report(epoch.p2p.hold_slot(which, shape, length, options))?;
+        // `close` tells calls from held slots by their references, so each has its own.
+        let for_call = self.epoch_state()?;
+        let epoch = for_call.clone();
+        let slot = self.report(for_call.p2p.hold_slot(which, shape, length, options))?;
         Ok(ProcessLocal::new(Held { slot, epoch }))
     }
 }

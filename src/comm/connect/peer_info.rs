@@ -12,7 +12,7 @@ use crate::memory::Slots;
 
 /// The protocol version. Raise it with any change to the kernels' protocol, the layout, the cost
 /// model or the messages of set-up.
-pub(crate) const PROTOCOL: u32 = 3;
+pub(crate) const PROTOCOL: u32 = 4;
 
 /// What a rank tells all others at the start of each epoch's set-up, like NCCL's `ncclPeerInfo`.
 #[derive(Serialize, Deserialize)]
