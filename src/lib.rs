@@ -28,8 +28,8 @@
 //!
 //! # Rules that the crate keeps
 //!
-//! - No wait is unbounded. A failure is an [`Error`] that names its rank, and the other ranks can
-//!   [recover](ElasticBuffer::recover) from it.
+//! - No wait is unbounded, unless the call [opts out](Call::no_deadline). A failure is an [`Error`]
+//!   that names its rank, and the other ranks can [recover](Job::recover) from it.
 //! - A failure never passes for a result. The outputs of a failed operation get all-one bits. If
 //!   work goes on for 10 s on a failed buffer and no call has returned the error, that work is
 //!   [stopped](Builder::stop_on_failure).
@@ -54,16 +54,18 @@ compile_error!("elastic-buffer needs 64-bit little-endian Linux");
 // The layers, from the top. A module uses only those in later rows, and no files import each other
 // in a circle. `scripts/check-layers` checks both.
 //
-// api                `ElasticBuffer` and its calls, which forward to the layers below
+// api                `ElasticBuffer` and its calls, `Job` and `Spare`
+// job                the recovery of all buffers together, and placing spares
 // comm               a buffer's life: set-up, recovery, changes, joining, suspending, closing
 // message            dictionaries and objects, carried by `p2p` and `coll`
 // profiling          the kernels' records, and the traces made of them
 // coll, p2p, moe     collectives, pipeline messages, and dispatch and combine
 // runtime            checks a call, orders it on its channel, launches it and waits for it
-// membership         heartbeats, failures, and agreement on each epoch's ranks
+// group              `Group`: some of the job's ranks, their all-gather and their splits
+// membership         the control plane: heartbeats, failures, and agreement on each epoch's ranks
 // transport          the proxy, which reaches unmapped peers by shared memory, TCP or RDMA
 // memory             the layout of a rank's regions, their mappings, and the symmetric heap
-// device, bootstrap  the CUDA and host back ends; and how ranks find each other, as a `Group`
+// device, bootstrap  the CUDA and host back ends; and how ranks find each other
 // protocol           the structs, constants and bit fields that Rust and the kernels share
 // base               errors, element types, rank sets and deadlines
 //
@@ -76,6 +78,8 @@ mod bootstrap;
 mod coll;
 mod comm;
 mod device;
+mod group;
+mod job;
 mod membership;
 mod memory;
 mod message;
@@ -87,19 +91,22 @@ mod runtime;
 mod transport;
 
 pub use api::{
-    Annotation, Builder, Call, Change, Channel, ElasticBuffer, Footprint, Moe, Pipeline, Profiler,
-    Recording, RecvSlot, RmsNorm, SendSlot, Symmetric, SymmetricView, SymmetricViewMut, dict,
+    Annotation, Builder, Call, Change, Channel, ElasticBuffer, Footprint, Job, Moe, Pipeline,
+    Place, Profiler, Recording, RecvSlot, RmsNorm, SendSlot, Spare, StateCopy, Symmetric,
+    SymmetricView, SymmetricViewMut, dict,
 };
 pub use base::{
     Algorithm, Bool, DType, Element, Error, ErrorKind, Operation, ReduceOp, Reduction, Result,
     Standing, Wait,
 };
-pub use bootstrap::{Bootstrap, Grid, GridGroups, Group, Rendezvous, UniqueId};
+pub use bootstrap::{Bootstrap, Rendezvous, UniqueId};
 pub use coll::Along;
 pub use comm::{Epoch, Position, Queue, RankInfo};
 pub use device::{Backend, Cuda, Host, HostStream, RawTensor, Tensor, TensorMut};
 #[cfg(feature = "unstable")]
 pub use device::{CoopOrder, HostGraph};
+pub use group::{Grid, GridGroups, Group};
+pub use job::{Recovered, Recovery};
 pub use runtime::{CallState, PastCall};
 #[cfg(feature = "unstable")]
 pub use transport::time_null_transport;

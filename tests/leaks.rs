@@ -55,9 +55,34 @@ fn suspend_keeps_only_what_it_says() {
     }
 }
 
+/// Each of the other two ranks may have a folder open while this one counts.
+const SCANS: usize = 2;
+
+fn control_does_not_grow_with_groups_and_buffers() {
+    let (id, counted) = (UniqueId::new().unwrap(), std::sync::Barrier::new(3));
+    let rank = |rank| {
+        let group = Rendezvous::unique_id(rank, 3, &id).join().unwrap();
+        let control = || {
+            counted.wait();
+            let [descriptors, threads, _] = usage();
+            counted.wait();
+            [descriptors, threads]
+        };
+        let make = |_| {
+            let part = group.split(0, 0).unwrap();
+            (ElasticBuffer::builder(&part).collectives(1 << 16).build(Host::new()).unwrap(), part)
+        };
+        let (_one, with_one) = (make(0), control());
+        let _more = [0; 8].map(make);
+        assert!(control().iter().zip(with_one).all(|(now, before)| *now <= before + SCANS));
+    };
+    std::thread::scope(|scope| (0..3).for_each(|number| drop(scope.spawn(move || rank(number)))));
+}
+
 #[test]
 fn groups_come_and_go_and_leave_nothing() {
     suspend_keeps_only_what_it_says();
+    control_does_not_grow_with_groups_and_buffers();
     let before = usage();
     let mut alive = Vec::new();
     for round in 0..50 {

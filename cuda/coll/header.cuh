@@ -96,8 +96,8 @@ EBUF_FN bool exchange_headers(Coop coop, const OpContext& op, const CollectiveAr
   if (!posted) return false;
   const Recorder recorder(dev_comm, args.ticket, op.sequence);
   coop.first([&] { recorder.begin(args.ticket, op.sequence, began, args.header[0], args.size); });
-  if (!match_headers(coop, op.with_deadline(DeadlineMode::kTimeout), args, acquires, recorder))
-    return false;
+  const OpContext waiting_op = args.no_deadline ? op : op.with_deadline(DeadlineMode::kTimeout);
+  if (!match_headers(coop, waiting_op, args, acquires, recorder)) return false;
   coop.first([&] { recorder.ready(); });
   return true;
 }

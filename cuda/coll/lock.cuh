@@ -60,7 +60,7 @@ class CollectiveLock {
   // The context for faults until the block has entered, and knows the sequence number.
   EBUF_FN OpContext initial_op() const {
     return {at<const DevComm>(args_.dev_comm), 0, header_operation(args_.header[0]),
-            DeadlineMode::kExtended};
+            args_.no_deadline ? DeadlineMode::kNoDeadline : DeadlineMode::kExtended};
   }
 
   // A block's first thread: takes an item for each of its coops. This does not wait for the result.

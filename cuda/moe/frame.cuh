@@ -70,7 +70,7 @@ class MoeFrame {
   // Block-wide: takes the channel, or for `kWorks` checks that the call still holds it.
   EBUF_FN MoeFrame(Coop coop, const MoeArgs& args, Role role)
       : op{at<const DevComm>(args.dev_comm), 0, header_operation(args.header[0]),
-           DeadlineMode::kTimeout},
+           args.mode & kMoeNoDeadline ? DeadlineMode::kNoDeadline : DeadlineMode::kTimeout},
         coop_(coop),
         args_(args),
         role_(role) {

@@ -6,6 +6,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::offset_of;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -52,10 +53,27 @@ use crate::runtime::{PastCall, tensor_checks};
 /// In a forked child every call that can fail returns [`Forked`](ErrorKind::Forked), without taking
 /// a lock. The other calls, and a drop, do nothing.
 pub struct ElasticBuffer<B> {
-    pub(crate) comm: ProcessLocal<Communicator>,
+    pub(crate) comm: ProcessLocal<OwnedComm>,
     num_ranks: usize,
     pub(crate) limits: Limits,
     backend: PhantomData<B>,
+}
+
+/// Closes the buffer when it is dropped, even if the job's recovery holds the communicator too.
+pub(crate) struct OwnedComm(Arc<Communicator>);
+
+impl Deref for OwnedComm {
+    type Target = Communicator;
+
+    fn deref(&self) -> &Communicator {
+        &self.0
+    }
+}
+
+impl Drop for OwnedComm {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 /// A sequence of operations that run one after another. Different channels are independent, and may
@@ -76,9 +94,10 @@ pub enum Channel {
 }
 
 impl<B: Backend> ElasticBuffer<B> {
-    pub(crate) fn new(comm: Communicator, limits: Limits) -> Self {
+    pub(crate) fn new(comm: Arc<Communicator>) -> Self {
+        let limits = comm.local_config.lock().limits;
         let num_ranks = comm.persistent.layout().sizes.num_ranks;
-        Self { comm: ProcessLocal::new(comm), num_ranks, limits, backend: PhantomData }
+        Self { comm: ProcessLocal::new(OwnedComm(comm)), num_ranks, limits, backend: PhantomData }
     }
 
     /// The current epoch. Hold it only for the length of a call, since a recovery waits for it.
@@ -88,7 +107,7 @@ impl<B: Backend> ElasticBuffer<B> {
 
     /// The communicator, or an error in a forked child.
     pub(crate) fn own_comm(&self) -> Result<&Communicator> {
-        self.report(self.comm.get())
+        self.report(self.comm.get().map(Deref::deref))
     }
 
     /// The communicator, or an error in a forked child or once the buffer is closed.
@@ -113,10 +132,21 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Marks an error as [reported](crate::Builder::stop_on_failure) to the caller, and gives it
     /// this rank if it names none. Every call passes its outcome through this.
     pub(crate) fn report<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| {
-            self.comm.get().into_iter().for_each(|comm| comm.control().report(&error));
-            error.on(self.rank())
+        outcome.map_err(|error| match self.comm.get() {
+            Ok(comm) => comm.control().report(error),
+            Err(_) => error.on(self.rank()),
         })
+    }
+
+    /// The buffer's [name](crate::Builder::name), if it has one.
+    pub fn name(&self) -> Option<&str> {
+        self.comm.name.as_deref()
+    }
+
+    /// The job's number for one of the buffer's rank slots. It is `None` for a slot that a
+    /// [newcomer](Self::newcomer) holds or is meant for, and for every slot on a newcomer.
+    pub fn job_rank(&self, rank: usize) -> Option<usize> {
+        self.own_comm().ok()?.control().label().job_rank(rank)
     }
 
     /// This rank's number: its rank in the buffer's group or, on a newcomer, the one that it joined
@@ -375,6 +405,7 @@ impl<B: Backend> ElasticBuffer<B> {
 impl<B> fmt::Debug for ElasticBuffer<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ElasticBuffer")
+            .field("name", &self.comm.name)
             .field("rank", &self.comm.rank())
             .field("num_ranks", &self.num_ranks)
             .finish_non_exhaustive()

@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use super::buffer::ElasticBuffer;
 use super::footprint::Footprint;
-use crate::base::{DEFAULT_TIMEOUT, Error, RankSet, Reduction, Result, check_rank, env};
-use crate::bootstrap::{Group, UniqueId, check_rank_slot, random};
+use crate::base::{DEFAULT_TIMEOUT, Error, Label, RankSet, Reduction, Result, check_rank, env};
+use crate::bootstrap::{UniqueId, check_rank_slot, random};
 use crate::comm::{EpochConfig, LocalConfig, RankRoutes, SharedConfig, init, join};
 use crate::device::Backend;
+use crate::group::Group;
+use crate::membership::DEFAULT_SILENCE_LIMIT;
 use crate::memory::{BufferSizes, P2pPeers, Slabs, Slots};
 use crate::message::Limits;
 use crate::transport::Transport;
 
-const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(10);
+const MAX_NAME_BYTES: usize = 64;
 const DEFAULT_TRAP_GRACE: Duration = Duration::from_secs(10);
 /// Ten times the shortest heartbeat period.
 const MIN_SILENCE_LIMIT: Duration = Duration::from_millis(100);
@@ -101,13 +103,13 @@ impl Moe {
 #[must_use]
 pub struct Builder<'g, B> {
     origin: Origin<'g>,
+    name: Option<String>,
     capacity: Option<usize>,
     pipeline: Option<Pipeline>,
     moe: Option<Moe>,
     collectives_bytes: usize,
     heap_bytes: usize,
     trace_bytes: usize,
-    limits: Limits,
     transport: Transport,
     reduction: Reduction,
     silence_limit: Duration,
@@ -127,7 +129,7 @@ enum Origin<'g> {
 
 impl<'g, B: Backend> Builder<'g, B> {
     pub(crate) fn new(group: &'g Group) -> Self {
-        Self::of(Origin::Initial(group))
+        Self { name: group.axis().map(Into::into), ..Self::of(Origin::Initial(group)) }
     }
 
     pub(crate) fn for_newcomer(rank: usize, id: &UniqueId) -> Self {
@@ -137,13 +139,13 @@ impl<'g, B: Backend> Builder<'g, B> {
     fn of(origin: Origin<'g>) -> Self {
         Self {
             origin,
+            name: None,
             capacity: None,
             pipeline: None,
             moe: None,
             collectives_bytes: 0,
             heap_bytes: 0,
             trace_bytes: 1 << 20,
-            limits: Limits::default(),
             transport: Transport::default(),
             reduction: Reduction::default(),
             silence_limit: DEFAULT_SILENCE_LIMIT,
@@ -152,6 +154,7 @@ impl<'g, B: Backend> Builder<'g, B> {
                 num_sms: None,
                 allow_capture: false,
                 timeout: DEFAULT_TIMEOUT,
+                limits: Limits::default(),
                 trap_grace: DEFAULT_TRAP_GRACE,
                 unmappable: RankSet::default(),
             },
@@ -159,6 +162,13 @@ impl<'g, B: Backend> Builder<'g, B> {
             queue_depth: 4096,
             backend: PhantomData,
         }
+    }
+
+    /// The name by which errors, logs, traces and [spares](crate::Place::take_buffer) know the
+    /// buffer, of 1 to 64 bytes. On a [grid](Group::grid)'s group it is by default `tensor`,
+    /// `pipeline` or `expert`.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
     }
 
     /// How many rank slots the buffer has, up to 64; by default as many as the group has ranks.
@@ -196,8 +206,9 @@ impl<'g, B: Backend> Builder<'g, B> {
     }
 
     /// The most that a [dictionary or an object](crate::dict) may hold. Ranks may differ in it.
-    pub fn message_limits(self, limits: Limits) -> Self {
-        Self { limits, ..self }
+    pub fn message_limits(mut self, limits: Limits) -> Self {
+        self.local_config.limits = limits;
+        self
     }
 
     /// Which routes to use.
@@ -272,7 +283,7 @@ impl<'g, B: Backend> Builder<'g, B> {
         };
         let layout = self
             .config(group)
-            .map(|config| config.layout(group.rank(), RankSet::all(group.num_ranks())));
+            .and_then(|config| Ok(config.layout(group.rank(), group.control()?.active())));
         layout.map(|layout| Footprint::of(&layout)).map_err(|error| error.on(group.rank()))
     }
 
@@ -290,14 +301,21 @@ impl<'g, B: Backend> Builder<'g, B> {
                 (*rank, join::join((*rank, id), peers, local_config, backend))
             }
         };
-        Ok(ElasticBuffer::new(comm.map_err(|error| error.on(rank))?, self.limits))
+        let label = match self.origin {
+            Origin::Initial(group) => {
+                let job_ranks = group.global_ranks().iter().copied().map(Some).collect();
+                Label { name: self.name.filter(|name| name.len() <= MAX_NAME_BYTES), job_ranks }
+            }
+            Origin::Newcomer(..) => Label::default(),
+        };
+        comm.map(ElasticBuffer::new).map_err(|error| error.on(rank).labelled(&label))
     }
 
     fn check_local_config(&self) -> Result<()> {
         if self.local_config.num_sms == Some(0) {
             return Err(Error::invalid("num_sms must be at least 1"));
         }
-        self.limits.check()
+        self.local_config.limits.check()
     }
 
     /// Checks an initial rank's settings, and returns its configuration. The routes in it are a
@@ -312,6 +330,16 @@ impl<'g, B: Backend> Builder<'g, B> {
             )));
         }
         check_rank_slot(rank, capacity)?;
+        if let Some(bytes) = self
+            .name
+            .as_ref()
+            .map(String::len)
+            .filter(|bytes| !(1..=MAX_NAME_BYTES).contains(bytes))
+        {
+            return Err(Error::invalid(format!(
+                "a name has 1 to {MAX_NAME_BYTES} bytes, not {bytes}"
+            )));
+        }
         if self.moe.is_some_and(|moe| moe.0.batches == 0) {
             return Err(Error::invalid("the MoE's batches must be at least 1"));
         }
@@ -343,18 +371,22 @@ impl<'g, B: Backend> Builder<'g, B> {
             queue_depth: self.queue_depth,
         };
         sizes.check()?;
+        let active = group.control()?.active();
         let mapped = if self.transport == Transport::Auto {
-            group.address_book.local_ranks()
+            group.address_book()?.local_ranks().and(active)
         } else {
             RankSet::of(rank)
         };
-        if mapped.len() < num_initial || (self.transport != Transport::Auto && capacity > 1) {
+        if mapped != active || (self.transport != Transport::Auto && capacity > 1) {
             rank_routes[rank].proxied = RankSet::all(capacity).without(mapped);
         }
         let Self { transport, reduction, silence_limit, first_count, .. } = *self;
-        let num_groups = group.job_size.div_ceil(num_initial);
+        let num_groups = group.control()?.job.capacity.div_ceil(num_initial);
         Ok(EpochConfig {
             id: random()?,
+            name: self.name.clone(),
+            job_ranks: group.global_ranks().to_vec(),
+            ordinal: 0,
             shared_config: SharedConfig {
                 sizes,
                 transport,

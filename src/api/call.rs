@@ -74,8 +74,9 @@ impl<'a, B> Call<'a, B> {
         self
     }
 
-    /// Lets a receive wait past the timeout, for a stage that may be idle. An abort or a peer's
-    /// death still ends it. Other operations ignore this.
+    /// Lets a receive, a collective, a dispatch or a combine wait past the timeout, for a rank that
+    /// may be idle. Each rank chooses for itself. An abort, or a peer's death or silence, still ends
+    /// the wait. Sends ignore this.
     pub fn no_deadline(mut self) -> Self {
         self.options.no_deadline = true;
         self

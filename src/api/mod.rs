@@ -1,4 +1,4 @@
-//! The public interface: `ElasticBuffer` and its calls, which forward to the layers below.
+//! The public interface: `ElasticBuffer` and its calls, `Job` and `Spare`.
 
 mod buffer;
 mod builder;
@@ -7,10 +7,13 @@ mod collectives;
 pub mod dict;
 mod elastic;
 mod footprint;
+mod job;
 mod moe;
 mod pipeline;
 mod profiler;
 mod registration;
+mod spare;
+mod state;
 mod symmetric;
 #[cfg(feature = "unstable")]
 mod test_hooks;
@@ -21,6 +24,9 @@ pub use self::call::Call;
 pub use self::collectives::RmsNorm;
 pub use self::elastic::Change;
 pub use self::footprint::Footprint;
+pub use self::job::Job;
 pub use self::pipeline::{RecvSlot, SendSlot};
 pub use self::profiler::{Annotation, Profiler, Recording};
+pub use self::spare::{Place, Spare};
+pub use self::state::StateCopy;
 pub use self::symmetric::{Symmetric, SymmetricView, SymmetricViewMut};

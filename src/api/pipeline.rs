@@ -208,8 +208,7 @@ pub struct RecvSlot<'b, T, B>(ProcessLocal<Held>, PhantomData<(&'b ElasticBuffer
 fn pass_on<B>(held: ProcessLocal<Held>, call: Call<'_, B>) -> Result<()> {
     let rank = held.epoch.runtime.rank();
     let outcome = held.into_inner().and_then(|Held { slot, epoch }| {
-        slot.pass_on(&call.options)
-            .inspect_err(|error| epoch.runtime.membership.control.report(error))
+        slot.pass_on(&call.options).map_err(|error| epoch.runtime.membership.control.report(error))
     });
     outcome.map_err(|error| error.on(rank))
 }

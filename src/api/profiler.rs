@@ -82,8 +82,7 @@ impl Profiler {
         let start = || {
             self.annotations.process.check()?;
             let comm = buffer.open_comm()?;
-            let collector =
-                Collector::start(comm.id, &comm.persistent, comm.control(), &comm.call_history)?;
+            let collector = Collector::start(&comm.persistent, comm.control(), &comm.call_history)?;
             let cupti = collector.gpu().filter(|_| self.cupti).map(Cupti::start);
             let first_annotation = self.annotations.listen();
             let recorder = Recorder {

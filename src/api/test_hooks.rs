@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::buffer::ElasticBuffer;
 use super::builder::Builder;
+use super::job::Job;
 use crate::base::Result;
 use crate::device::Backend;
 use crate::memory::Region;
@@ -44,7 +45,7 @@ impl<B: Backend> ElasticBuffer<B> {
             .unwrap_or(0)
     }
 
-    /// Stops reading and writing these peers' control connections, until a later call leaves them
+    /// Stops reading and writing these peers' control connections, for all buffers, until a later call leaves them
     /// out.
     pub fn cut_off(&self, peers: &[usize]) {
         self.comm.control().mute(peers.iter().copied().collect());
@@ -63,5 +64,12 @@ impl<B: Backend> ElasticBuffer<B> {
         let flagged =
             messages.filter(|word| word >> 32 == abi::packet_flag(sequence.into()) >> 32).count();
         Ok((flagged, read(Region::Packets, 0)?.filter(|&word| word != 0).count()))
+    }
+}
+
+impl Job {
+    /// Closes this rank's connections without a word, as its death would.
+    pub fn crash(&self) {
+        self.0.crash();
     }
 }

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
+use super::label::Label;
 use super::operation::Operation;
 use super::wait_graph::{Standing, WaitGraphDisplay};
 
@@ -16,12 +17,14 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// A cause, and the rank that found it.
 ///
 /// An error that ends a collective or the epoch is passed on to the other ranks unchanged,
-/// so [`rank`](Self::rank) need not be the caller's. Its serde form is for processes of one
-/// release, not for storing.
+/// so [`rank`](Self::rank) need not be the caller's. Ranks are numbered as in the buffer or the
+/// group that gave the error, and the message adds the job's numbers where they differ. Its serde
+/// form is for processes of one release, not for storing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     rank: Option<usize>,
     kind: Box<ErrorKind>,
+    label: Option<Box<Label>>,
 }
 
 impl Error {
@@ -33,6 +36,23 @@ impl Error {
     /// The rank that found the error; `None` if it arose before the caller had a rank.
     pub fn rank(&self) -> Option<usize> {
         self.rank
+    }
+
+    /// The [name](crate::Builder::name) of the buffer that gave the error, if it has one.
+    pub fn buffer_name(&self) -> Option<&str> {
+        self.label.as_ref()?.name.as_deref()
+    }
+
+    /// The job's number for a rank that this error names, such as [`rank`](Self::rank) or a `peer`.
+    /// It is `None` for a rank that joined only the buffer, and in an error of no buffer or group.
+    pub fn job_rank(&self, rank: usize) -> Option<usize> {
+        self.label.as_ref()?.job_rank(rank)
+    }
+
+    /// Names the buffer or the group, unless the error already names one.
+    pub(crate) fn labelled(mut self, label: &Label) -> Self {
+        self.label.get_or_insert_with(|| Box::new(label.clone()));
+        self
     }
 
     /// Names the rank, unless the error already names one.
@@ -82,16 +102,20 @@ pub(super) fn descriptor_shortage(action: &str, cause: &str) -> Option<Error> {
 
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
-        Self { rank: None, kind: Box::new(kind) }
+        Self { rank: None, kind: Box::new(kind), label: None }
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.rank {
-            Some(rank) => write!(f, "rank {rank}: {}", self.kind),
-            None => self.kind.fmt(f),
-        }
+        let no_label = Label::default();
+        let label = self.label.as_deref().unwrap_or(&no_label);
+        self.rank.iter().try_for_each(|&rank| write!(f, "{}: ", label.rank(rank)))?;
+        self.kind.fmt(f)?;
+        self.kind.peers().into_iter().try_for_each(|peer| match label.other_number(peer) {
+            Some(job_rank) => write!(f, " (rank {peer} is job rank {job_rank})"),
+            None => Ok(()),
+        })
     }
 }
 
@@ -296,6 +320,14 @@ pub enum ErrorKind {
     #[error("the epoch has ended for a recovery or a change: call recover")]
     EpochEnded,
 
+    /// A rank has called [`Job::recover`](crate::Job::recover), which all ranks must now do.
+    /// Its numbers are the job's, whichever buffer gives it.
+    #[error(
+        "job rank {job_rank} is recovering the job, which has lost the ranks {lost:?}: call the job's recover"
+    )]
+    #[non_exhaustive]
+    JobRecovering { job_rank: usize, lost: Vec<usize> },
+
     /// A graph was replayed after a change that it cannot follow.
     #[error(
         "{operation} was captured before the buffer's sizes or routes changed: capture it again"
@@ -359,4 +391,29 @@ pub enum ErrorKind {
     #[error("cannot {action}: {cause}")]
     #[non_exhaustive]
     System { action: String, cause: String },
+}
+
+impl ErrorKind {
+    /// The other ranks that the cause is about.
+    fn peers(&self) -> Vec<usize> {
+        match *self {
+            Self::Timeout { peer, root, .. } if root != peer => vec![peer, root],
+            Self::Undelivered { from, .. } => vec![from],
+            Self::UndeclaredPeer { peer }
+            | Self::ConfigMismatch { peer, .. }
+            | Self::SizeMismatch { peer, .. }
+            | Self::AbsentExpert { peer, .. }
+            | Self::TooFewRows { peer, .. }
+            | Self::CallMismatch { peer, .. }
+            | Self::Timeout { peer, .. }
+            | Self::Unresponsive { peer, .. }
+            | Self::PeerLost { peer }
+            | Self::PeerUnreachable { peer, .. }
+            | Self::Inactive { peer }
+            | Self::NoRoute { peer, .. }
+            | Self::LinkFailed { peer, .. }
+            | Self::PeerLeft { peer, .. } => vec![peer],
+            _ => Vec::new(),
+        }
+    }
 }

@@ -27,6 +27,10 @@ impl RankSet {
         self.0.count_ones() as usize
     }
 
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
     pub fn is_within(self, other: Self) -> bool {
         self.0 & !other.0 == 0
     }
@@ -96,6 +100,15 @@ impl<T> ByRank<T> {
 
     pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> + Clone {
         self.0.iter().enumerate().filter_map(|(rank, value)| Some((rank, value.as_ref()?)))
+    }
+
+    pub fn ranks(&self) -> RankSet {
+        self.iter().map(|(rank, _)| rank).collect()
+    }
+
+    /// The lowest rank's value.
+    pub fn first(&self) -> &T {
+        self.values().next().expect("a rank is active")
     }
 
     pub fn values(&self) -> impl Iterator<Item = &T> + Clone {

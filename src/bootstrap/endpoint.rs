@@ -172,7 +172,8 @@ impl Endpoint {
                 .map(|()| connection)
             });
             match outcome {
-                Ok(connection) => {
+                Ok(mut connection) => {
+                    connection.is_client = true;
                     if self.addresses.len() > 1 {
                         *first = index;
                     }

@@ -137,8 +137,18 @@ impl Listener {
             Exposure::Anywhere => Some(Address::Tcp((Ipv6Addr::UNSPECIFIED, 0).into())),
         });
         let listener = Self::at(&addresses, key)?;
-        let port = listener.sockets.iter().find_map(Socket::port);
+        let port = listener.port();
         Ok((listener, ListenerInfo { nonce, unix, port }))
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        self.sockets.iter().find_map(Socket::port)
+    }
+
+    /// What becomes readable when `accept` has work to do.
+    fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let pending = self.pending.iter().map(|handshake| handshake.connection.as_fd());
+        pending.chain(self.sockets.iter().map(AsFd::as_fd))
     }
 
     /// The next client that completes the handshake; `None` at the deadline.
@@ -158,8 +168,7 @@ impl Listener {
             let Some(limit) = deadline.remaining() else {
                 return Ok(None);
             };
-            let pending = self.pending.iter().map(|handshake| handshake.connection.as_fd());
-            wire::wait_readable(pending.chain(self.sockets.iter().map(AsFd::as_fd)), limit);
+            wire::wait_readable(self.sources(), limit);
         }
     }
 

@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use super::endpoint::{Address, Endpoint, ListenerInfo};
-use super::group::Group;
 use super::handshake::Hello;
 use super::host_info::HostInfo;
 use super::launcher::Discovery;
@@ -13,12 +12,18 @@ use super::listener::{Exposure, Listener};
 use super::secret::Secret;
 use super::service::Service;
 use super::star::{MismatchError, StarBootstrap};
+use super::start::{JobStart, check_rank_slot};
 use super::token::{Token, random};
-use super::{group, launcher, wire};
-use crate::base::{DEFAULT_TIMEOUT, Error, ErrorKind, Result, open_files};
+use super::{launcher, wire};
+use crate::base::{DEFAULT_TIMEOUT, Error, ErrorKind, Result, env, open_files};
 
-/// Names a group that is yet to form, or a [newcomer](crate::ElasticBuffer::newcomer). One rank
-/// makes it, and the engine passes it to the others. Treat it as a secret: whoever has it can join.
+/// Set in a process that is started as a spare.
+pub(crate) const IS_SPARE: &str = "EBUF_SPARE";
+const SPARE_ID: &str = "EBUF_SPARE_ID";
+
+/// Names a group that is yet to form, a [newcomer](crate::ElasticBuffer::newcomer), or where a job
+/// [accepts spares](crate::Job::accept_spares). One rank makes it, and the engine passes it to the
+/// others. Treat it as a secret: whoever has it can join.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct UniqueId([u8; 128]);
 
@@ -47,6 +52,12 @@ impl UniqueId {
         Ok(Self(bytes))
     }
 
+    /// The id at which a launcher's spares and its job meet, if the environment has one.
+    pub(crate) fn of_spares() -> Result<Option<Self>> {
+        let invalid = |_| Error::invalid(format!("{SPARE_ID} is not a UniqueId in hexadecimal"));
+        env::text(SPARE_ID).map(|text| Self::from_hex(&text).map_err(invalid)).transpose()
+    }
+
     pub(super) fn token(&self) -> Token {
         Token::of(&self.0)
     }
@@ -60,6 +71,16 @@ impl UniqueId {
     /// The id, for sending.
     pub fn to_bytes(&self) -> [u8; 128] {
         self.0
+    }
+
+    /// The id, as hexadecimal text for an environment variable or a file.
+    pub fn to_hex(&self) -> String {
+        hex::encode(self.0)
+    }
+
+    /// Reads what [`to_hex`](Self::to_hex) gave. Spaces and line ends around it are ignored.
+    pub fn from_hex(text: &str) -> Result<Self> {
+        Self::from_bytes(&hex::decode(text.trim()).unwrap_or_default())
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) gave.
@@ -137,16 +158,23 @@ pub struct Rendezvous {
     local_rank: Option<usize>,
     method: Method,
     timeout: Duration,
+    /// Where the launcher's spares will come.
+    pub(crate) spare_id: Option<UniqueId>,
 }
 
 impl Rendezvous {
     fn new(rank: usize, num_ranks: usize, method: Method) -> Self {
-        Self { rank, num_ranks, local_rank: None, method, timeout: DEFAULT_TIMEOUT }
+        Self { rank, num_ranks, local_rank: None, method, timeout: DEFAULT_TIMEOUT, spare_id: None }
     }
 
     /// Reads the launcher's environment: `mpirun` of Open MPI or MPICH, `srun`, `torchrun` or
     /// `ebuf run`. Without one the error is [`NoLauncher`](crate::ErrorKind::NoLauncher).
     pub fn from_env() -> Result<Self> {
+        if env::text(IS_SPARE).is_some() {
+            return Err(Error::invalid(format!(
+                "{IS_SPARE} is set, so this process is a spare of a running job: it must call Spare::from_env, and form no group"
+            )));
+        }
         let placement = launcher::detect(|name| std::env::var(name).ok())?;
         tracing::debug!(
             place.launcher = placement.launcher,
@@ -165,6 +193,7 @@ impl Rendezvous {
         };
         Ok(Self {
             local_rank: placement.local_rank,
+            spare_id: UniqueId::of_spares()?,
             ..Self::new(placement.rank, placement.num_ranks, method)
         })
     }
@@ -194,8 +223,8 @@ impl Rendezvous {
         self
     }
 
-    /// How long to wait for the others, in [`join`](Self::join) and in each [`Group::all_gather`].
-    /// The default is 100 s.
+    /// How long to wait for the others, in [`join`](Self::join) in each collective call on a
+    /// [`Group`](crate::Group), and in [`Job::recover`](crate::Job::recover). The default is 100 s.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
@@ -206,13 +235,12 @@ impl Rendezvous {
         self.num_ranks
     }
 
-    /// Waits for all ranks, and gives their group.
-    pub fn join(self) -> Result<Group> {
+    /// Waits until all ranks have reached rank 0.
+    pub(crate) fn start(self) -> Result<JobStart> {
         let Self { rank, num_ranks, local_rank, .. } = self;
-        group::check_rank_slot(rank, num_ranks)
-            .and_then(|()| self.connect())
-            .and_then(|(token, star)| Group::from_star(rank, num_ranks, local_rank, token, star))
-            .map_err(|error| error.on(rank))
+        let connected = check_rank_slot(rank, num_ranks).and_then(|()| self.connect());
+        let (token, star) = connected.map_err(|error| error.on(rank))?;
+        Ok(JobStart::over_star((rank, num_ranks), local_rank, token, star))
     }
 
     fn connect(self) -> Result<(Token, StarBootstrap)> {
@@ -274,13 +302,6 @@ impl Rendezvous {
                 Ok((token, StarBootstrap::join(&endpoint, hello, timeout, None)?))
             }
         }
-    }
-}
-
-impl Group {
-    /// Joins the job that a launcher started: short for [`Rendezvous::from_env`] and `join`.
-    pub fn from_env() -> Result<Self> {
-        Rendezvous::from_env()?.join()
     }
 }
 

@@ -1,4 +1,4 @@
-//! A group's built-in all-gather, over a connection from every rank to rank 0.
+//! The all-gather with which a job starts, over a connection from every rank to rank 0.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -192,7 +192,7 @@ impl StarBootstrap {
     }
 
     /// If `outcome` is an error, sends it to the connected ranks and keeps it for all later calls.
-    pub fn propagate_error<T>(&mut self, outcome: Result<T>) -> Result<T> {
+    fn propagate_error<T>(&mut self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| {
             let error = error.on(self.rank);
             self.connections.iter().for_each(|connection| connection.send_failure(&error));

@@ -58,3 +58,17 @@ impl Token {
         Hmac::new(&block.into()).chain_update(purpose).chain_update([0]).chain_update(message)
     }
 }
+
+/// A token that only the holders of a key can read.
+#[derive(Serialize, Deserialize)]
+pub(super) struct MaskedToken(Token, Nonce);
+
+impl MaskedToken {
+    pub fn new(token: &Token, key: &Token) -> Result<Self> {
+        random().map(|nonce| Self(token.masked(key, &nonce), nonce))
+    }
+
+    pub fn unmask(&self, key: &Token) -> Token {
+        self.0.masked(key, &self.1)
+    }
+}

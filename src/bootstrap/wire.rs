@@ -4,14 +4,15 @@ use rustix_futex_sync::Mutex;
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, sockopt,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrAny, sockopt,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -32,8 +33,20 @@ pub(crate) enum Kind {
     Data,
     /// The payload is an [`Error`].
     Failure,
+    // The rest are the control plane's: see `membership/receive.rs`.
     Goodbye,
     Heartbeat,
+    GoodbyeRead,
+    State,
+    Introduction,
+    Inventory,
+}
+
+impl Kind {
+    const ALL: [Self; 8] = {
+        use Kind::*;
+        [Data, Failure, Goodbye, Heartbeat, GoodbyeRead, State, Introduction, Inventory]
+    };
 }
 
 #[derive(Debug)]
@@ -41,6 +54,8 @@ pub(crate) struct Frame {
     pub kind: Kind,
     pub payload: Vec<u8>,
     pub descriptors: Vec<OwnedFd>,
+    /// Some of the frame's descriptors are missing, because one end had too many open.
+    pub lost_descriptors: bool,
 }
 
 impl Frame {
@@ -78,13 +93,16 @@ struct PartialFrame {
 /// One end of a connection. No call blocks past its deadline.
 pub(crate) struct Connection {
     socket: CloseOnFork,
+    /// This end connected, and the other accepted.
+    pub is_client: bool,
     sending: Mutex<()>,
     partial: Mutex<PartialFrame>,
 }
 
 impl Connection {
     pub fn new(socket: impl Into<CloseOnFork>) -> Self {
-        Self { socket: socket.into(), sending: Mutex::default(), partial: Mutex::default() }
+        let (sending, partial) = Default::default();
+        Self { socket: socket.into(), is_client: false, sending, partial }
     }
 
     pub fn over_tcp(socket: impl Into<CloseOnFork>) -> io::Result<Self> {
@@ -149,6 +167,26 @@ impl Connection {
         sockopt::socket_domain(self) == Ok(rustix::net::AddressFamily::UNIX)
     }
 
+    /// This end's IP address and the other's, on TCP.
+    pub fn addresses(&self) -> Option<[IpAddr; 2]> {
+        let ip =
+            |address: SocketAddrAny| Some(SocketAddr::try_from(address).ok()?.ip().to_canonical());
+        Some([
+            ip(rustix::net::getsockname(self).ok()?)?,
+            ip(rustix::net::getpeername(self).ok()??)?,
+        ])
+    }
+
+    /// Whether the other end is still there. This reads nothing.
+    pub fn is_open(&self) -> bool {
+        !poll([self.as_fd()], PollFlags::RDHUP, Duration::ZERO)[0]
+    }
+
+    /// Whether only a part of the last frame has arrived.
+    pub fn is_within_frame(&self) -> bool {
+        !self.partial.lock().bytes.is_empty()
+    }
+
     /// Tells the peer why we give up, if it still listens.
     pub fn send_failure(&self, error: &Error) {
         let _ = self.send(Kind::Failure, &encode(error), &[], Deadline::now());
@@ -161,15 +199,17 @@ impl Connection {
             let mut wanted = HEADER_BYTES;
             if let Some(&[a, b, c, d, kind, count]) = partial.bytes.first_chunk() {
                 let length = u32::from_le_bytes([a, b, c, d]) as usize;
-                let kind =
-                    [Kind::Data, Kind::Failure, Kind::Goodbye, Kind::Heartbeat].get(kind as usize);
-                let is_valid = length <= limit && count as usize == partial.descriptors.len();
-                let &kind = kind.filter(|_| is_valid).ok_or(io::ErrorKind::InvalidData)?;
+                let is_valid = length <= limit
+                    && (partial.descriptors.len()..=MAX_DESCRIPTORS).contains(&count.into());
+                let kind = Kind::ALL.get(kind as usize).filter(|_| is_valid);
+                let &kind = kind.ok_or(io::ErrorKind::InvalidData)?;
                 wanted += length;
                 if partial.bytes.len() == wanted {
                     let PartialFrame { mut bytes, descriptors } = std::mem::take(&mut *partial);
                     let payload = bytes.split_off(HEADER_BYTES);
-                    return Ok(Some(Frame { kind, payload, descriptors: descriptors.into() }));
+                    let lost_descriptors = descriptors.len() < count.into();
+                    let descriptors = descriptors.into();
+                    return Ok(Some(Frame { kind, payload, descriptors, lost_descriptors }));
                 }
             }
             if !self.read_up_to(wanted, &mut partial)? {
@@ -189,9 +229,6 @@ impl Connection {
         let into = &mut [IoSliceMut::new(&mut chunk[..max_bytes])];
         let received = match rustix::net::recvmsg(self, into, &mut control, flags) {
             Ok(received) if received.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(received) if received.flags.contains(ReturnFlags::CTRUNC) => {
-                return Err(Errno::MFILE.into());
-            }
             Ok(received) => received.bytes,
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
             Err(errno) => return Err(errno.into()),
@@ -285,7 +322,7 @@ mod tests {
 
     #[test]
     fn a_bad_header_is_refused_before_its_payload() {
-        for header in [[4, 0, 0, 0, 0, 0], [0, 0, 0, 0, 9, 0], [0, 0, 0, 0, 0, 1]] {
+        for header in [[4, 0, 0, 0, 0, 0], [0, 0, 0, 0, 99, 0], [0, 0, 0, 0, 0, 9]] {
             let (mut writer, reader) = UnixStream::pair().unwrap();
             writer.write_all(&header).unwrap();
             let error = Connection::new(reader).try_recv(3).unwrap_err();

@@ -75,7 +75,8 @@ impl Collectives {
             size: size as u64,
             outputs: [0, 1].map(|index| outputs.get(index).map(as_output).unwrap_or_default()),
             rank: self.runtime.rank() as u32,
-            capacity: self.runtime.num_ranks() as u32,
+            capacity: self.runtime.num_ranks() as u16,
+            no_deadline: call.no_deadline.into(),
         };
         // An earlier call may still run on another stream. A kernel of one coop waits for it, so
         // that this call holds no other SMs meanwhile.

@@ -30,7 +30,7 @@ impl EpochState {
         })
     }
 
-    fn is_busy(&self) -> bool {
+    pub(super) fn is_busy(&self) -> bool {
         self.busy_channels().next().is_some()
     }
 

@@ -1,27 +1,33 @@
-//! A rank's state that outlives epochs: its settings, its addresses and its control plane.
+//! A rank's state that outlives epochs: its settings, its addresses and its roster.
 
 use rustix_futex_sync::{Mutex, MutexGuard, RwLock};
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
+use super::config::EpochConfig;
 use super::epoch::EpochState;
 use super::recovery_state::RecoveryState;
 use super::report::RankInfo;
 use crate::base::{Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire::Connection;
-use crate::membership::{ControlConfig, ControlPlane, View, Watchdog};
+use crate::membership::{BufferControl, ControlConfig, JobControl, View};
 use crate::memory::PersistentMemory;
+use crate::message::Limits;
 use crate::runtime::CallHistory;
 
 /// The settings in which ranks may differ.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct LocalConfig {
     /// The host name that this rank uses in place of its machine's.
     pub host: Option<String>,
     pub num_sms: Option<usize>,
     pub allow_capture: bool,
     pub timeout: Duration,
+    pub limits: Limits,
     /// How long work may run on a failed buffer, unreported, before a kernel traps.
     pub trap_grace: Duration,
     /// The peers that a test has this rank treat as impossible to map.
@@ -41,7 +47,7 @@ pub(crate) struct EpochInfo {
 ///
 /// Its life goes in this order:
 /// 1. `init::init` makes it on an initial rank, and `join::join` on a newcomer. Both return with an
-///    epoch installed.
+///    epoch installed. On a spare, `replace.rs` does the same in steps.
 /// 2. Each call takes [`epoch_state`](Self::epoch_state), and holds that until it returns.
 /// 3. [`recover`](Self::recover) or [`change`](Self::change) ends the epoch and installs the next,
 ///    any number of times. Between the two epochs, `epoch_state` gives an error.
@@ -56,9 +62,13 @@ pub(crate) struct Communicator {
     pub recovery: Mutex<RecoveryState>,
     /// Held throughout `close`.
     closing: Mutex<()>,
-    watchdog: Watchdog,
-    /// The buffer's unique id, which is the same on all its ranks.
-    pub id: [u8; 16],
+    control: Arc<BufferControl>,
+    /// What never changes in the configuration.
+    pub name: Option<String>,
+    pub job_ranks: Vec<usize>,
+    pub ordinal: u64,
+    /// This rank has joined a running buffer, and no copy of a peer's state to it has completed.
+    pub lacks_state: AtomicBool,
     pub persistent: Arc<PersistentMemory>,
     pub call_history: Arc<CallHistory>,
     pub local_config: Mutex<LocalConfig>,
@@ -66,27 +76,35 @@ pub(crate) struct Communicator {
 }
 
 impl Communicator {
-    /// Starts the control plane, with no epoch yet. `view` is that of epoch 0 on an initial rank,
-    /// and the job's current one on a newcomer.
+    /// Adds the buffer to the control plane, with no epoch yet. See [`BufferControl::new`] for the
+    /// ranks. Only a newcomer has `connections`.
     pub fn new(
-        persistent: PersistentMemory,
-        local_config: LocalConfig,
+        (persistent, local_config): (PersistentMemory, LocalConfig),
         recovery: RecoveryState,
-        view: View,
+        (job, view, members): (JobControl, View, RankSet),
         connections: Vec<(usize, Connection)>,
-    ) -> Result<Self> {
+    ) -> Arc<Self> {
+        let EpochConfig { id, name, job_ranks, ordinal, shared_config, .. } =
+            recovery.config.clone();
         let control_config = ControlConfig {
+            id,
+            name: name.clone(),
             rank: persistent.rank,
-            capacity: recovery.config.rank_routes.len(),
-            silence_limit: recovery.config.shared_config.silence_limit,
+            capacity: shared_config.sizes.num_ranks,
+            job_ranks: if connections.is_empty() { job_ranks.clone() } else { Vec::new() },
+            silence_limit: shared_config.silence_limit,
             progress: persistent.progress.clone(),
         };
-        Ok(Self {
-            id: recovery.config.id,
+        job.next_ordinal(Some(ordinal));
+        Arc::new(Self {
             epoch_state: RwLock::new(Err(ErrorKind::EpochEnded.into())),
             recovery: Mutex::new(recovery),
             closing: Mutex::default(),
-            watchdog: Watchdog::start(ControlPlane::new(control_config, view, connections))?,
+            control: BufferControl::new(job, control_config, (view, members), connections),
+            name,
+            job_ranks,
+            ordinal,
+            lacks_state: AtomicBool::new(false),
             persistent: Arc::new(persistent),
             call_history: Arc::default(),
             local_config: Mutex::new(local_config),
@@ -94,12 +112,18 @@ impl Communicator {
         })
     }
 
+    /// Lets the job's recovery find this buffer, which has an epoch installed.
+    pub fn register(self: Arc<Self>) -> Arc<Self> {
+        self.control.set_owner(Arc::downgrade(&self) as _);
+        self
+    }
+
     pub fn rank(&self) -> usize {
         self.persistent.rank
     }
 
-    pub fn control(&self) -> &Arc<ControlPlane> {
-        &self.watchdog.control
+    pub fn control(&self) -> &Arc<BufferControl> {
+        &self.control
     }
 
     pub fn epoch_state(&self) -> Result<Arc<EpochState>> {

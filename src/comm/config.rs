@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::{RankSet, Reduction};
 use crate::coll::LinkKind;
+use crate::membership::Id;
 use crate::memory::{BufferSizes, Hosts, Layout, P2pPeers, Slots};
 use crate::transport::Transport;
 
@@ -45,8 +46,13 @@ pub(crate) struct RankRoutes {
 /// All that decides an epoch's layouts. It is the same on all ranks once the epoch is built.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct EpochConfig {
-    /// The buffer's id. It is random but no secret, and the initial ranks all take rank 0's.
-    pub id: [u8; 16],
+    /// The buffer's id. It is random but no secret, and the initial ranks all take the first one's.
+    pub id: Id,
+    pub name: Option<String>,
+    /// The job's number for each rank of the group that built the buffer.
+    pub job_ranks: Vec<usize>,
+    /// Later buffers have higher ones. The job recovers buffers in this order.
+    pub ordinal: u64,
     pub shared_config: SharedConfig,
     /// `None` until the initial ranks have decided their routes.
     pub topology: Option<PlannedTopology>,

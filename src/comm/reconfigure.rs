@@ -10,7 +10,6 @@ use super::config::EpochConfig;
 use super::connect::peer_info::{check_mutual, versioned};
 use super::connect::status_page;
 use super::epoch::EpochState;
-use super::join::JoinInfo;
 use super::recover::is_membership_error;
 use super::recovery_state::RecoveryState;
 use super::report::Epoch;
@@ -215,8 +214,7 @@ impl Communicator {
         let remaining = members.and(membership.view().members);
         let (stays, control) = (remaining.contains(self.rank()), self.control());
         let newcomers = if stays { &request.newcomers[..] } else { &[] };
-        let join_info =
-            versioned(JoinInfo::new(membership.view(), members, config, &self.persistent));
+        let join_info = versioned(self.join_info(membership.view(), members, config));
         let connections = join_info.and_then(|join_info| {
             let deadline = Deadline::after(self.timeout());
             join::invite(newcomers, (address_book, remaining), join_info, deadline, || {

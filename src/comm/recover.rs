@@ -1,20 +1,21 @@
 //! From one epoch to the next, after a failure or for a change.
 //!
 //! Each surviving rank calls `Communicator::recover`, which takes these steps:
-//! 1. **End the epoch** on all ranks, if no error has yet (`ControlPlane::end_epoch`).
+//! 1. **End the epoch** on all ranks, if no error has yet (`BufferControl::end_epoch`).
 //! 2. **Quiesce** (`quiesce_epoch`). Refuse new calls, wait for running calls and kernels, and note
 //!    how much had completed.
-//! 3. **Agree on the ranks** of the next epoch (`ControlPlane::agree_on_view`).
+//! 3. **Agree on the ranks** of the next epoch (`BufferControl::agree_on_view`).
 //! 4. **Prepare** (`prepare`). Exchange the completed counts, choose the configuration, copy the
 //!    undelivered messages out of the old memory, and free that memory.
-//! 5. **Build** (`EpochBuilder::build`). Allocate, map and connect, and send the undelivered
-//!    messages again.
+//! 5. **Build** (`EpochBuilder::build`). Allocate, map and connect, rewrite the state that
+//!    kernels and graphs read (`EpochMemory::initialise`), and send the undelivered messages again.
 //! 6. **Install** (`Membership::install`). All ranks confirm that they have built the epoch.
 //! 7. **Commit** (`commit`). Hand the epoch to callers.
 //!
 //! Steps 4 to 7 are one *attempt* (`attempt_epoch`). If another rank is lost during an attempt, the
 //! recovery goes back to step 3. A change (`reconfigure.rs`) and a newcomer (`join.rs`) know the
-//! next epoch's ranks beforehand, and so make an attempt without step 3.
+//! next epoch's ranks beforehand, and so make an attempt without step 3. The job's recovery takes
+//! the same steps for each buffer, through `replace.rs`.
 //!
 //! Two rules make this safe:
 //! - Everything that peers write to is allocated anew, with new links, so no late write of an old
@@ -24,6 +25,7 @@
 //!   its counts, its undelivered messages and the configurations that it has tried, in
 //!   `RecoveryState`, until it has installed an epoch itself.
 
+use rustix_futex_sync::MutexGuard;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -85,28 +87,43 @@ pub(crate) fn is_membership_error(error: &Error) -> bool {
 impl Communicator {
     /// Ends the epoch, and installs the next with the ranks that can go on.
     pub fn recover(&self) -> Result<Epoch> {
-        let mut recovery = self.recovery.lock();
+        self.attempt_until_installed(&mut *self.begin_recovery()?)
+    }
+
+    /// Step 1.
+    pub(super) fn begin_recovery(&self) -> Result<MutexGuard<'_, RecoveryState>> {
+        let recovery = self.recovery.lock();
         self.check_open()?;
         if self.epoch_state().is_ok_and(|epoch_state| epoch_state.p2p.num_held_slots() > 0) {
             return Err(Error::invalid("a named slot is held: drop it before recover"));
         }
         self.control().end_epoch(true);
-        self.attempt_until_installed(&mut recovery)
+        Ok(recovery)
+    }
+
+    /// A rank that has just fallen silent is dropped only after the whole silence limit.
+    fn vote_timeout(&self, recovery: &RecoveryState) -> Duration {
+        self.timeout().saturating_add(recovery.config.shared_config.silence_limit)
+    }
+
+    /// Step 3. Also gives the descriptor of the new epoch's status page.
+    pub(super) fn agree_on_view(&self, recovery: &RecoveryState) -> Result<(Membership, OwnedFd)> {
+        let (status, file) = status_page(&self.persistent.layout(), self.timeout())?;
+        let deadline = Deadline::after(self.vote_timeout(recovery));
+        Ok((self.control().agree_on_view(status, deadline)?, file))
     }
 
     /// Steps 2 to 7: makes attempts with whichever ranks can go on, until one is installed, one
     /// fails for a reason other than membership, or time runs out.
     pub fn attempt_until_installed(&self, recovery: &mut RecoveryState) -> Result<Epoch> {
         self.quiesce_epoch(recovery)?;
-        // A rank that has just fallen silent is dropped only after the whole silence limit.
-        let timeout = self.timeout().saturating_add(recovery.config.shared_config.silence_limit);
-        let deadline = Deadline::after(timeout.max(MIN_SETUP_TIMEOUT));
+        let deadline = Deadline::after(self.vote_timeout(recovery).max(MIN_SETUP_TIMEOUT));
         loop {
-            let (status, file) = status_page(&self.persistent.layout(), self.timeout())?;
-            let membership = self.control().agree_on_view(status, Deadline::after(timeout))?;
+            let (membership, file) = self.agree_on_view(recovery)?;
             match self.attempt_epoch(recovery, membership, file, Ok(None)) {
                 Err(error) if is_membership_error(&error) && deadline.remaining().is_some() => {
-                    tracing::info!(%error, "rank {} begins its recovery again", self.rank());
+                    let rank = self.control().label().rank(self.rank());
+                    tracing::info!(%error, "{rank} begins its recovery again");
                 }
                 outcome => return outcome,
             }
@@ -207,6 +224,9 @@ impl Communicator {
             error
         })?;
         let (before, queues) = (recovery.reported_members, std::mem::take(&mut built.queues));
+        // A spare that finds no entry, or an older one, asks the other ranks.
+        let _ = self.list(&built.config);
+        self.control().acknowledge(before.without(view.members));
         self.commit(recovery, built);
         Ok(Epoch {
             number: view.epoch,
@@ -228,7 +248,7 @@ impl Communicator {
         let Prepared { config, all_counts, adoptable, keeps_heap } =
             self.prepare(recovery, membership, request)?;
         let undelivered = match &recovery.teardown {
-            Teardown::Undelivered(undelivered) => &undelivered[..],
+            Teardown::Undelivered(undelivered) if !recovery.discards => &undelivered[..],
             _ => &[],
         };
         let epoch_builder = EpochBuilder {
@@ -266,16 +286,8 @@ impl Communicator {
         if hellos.values().any(|hello| hello.is_change != request.is_some()) {
             return Err(ErrorKind::EpochEnded.into());
         }
-        // If any rank has installed an earlier attempt, that attempt's configuration holds for all.
-        // This is how a recovery completes an interrupted change.
-        let latest = hellos.values().map(|hello| hello.installed).max();
-        let installed_config = recovery
-            .attempted
-            .iter()
-            .find(|(epoch, _)| Some(*epoch) == latest)
-            .map(|(_, config)| config);
-        let config =
-            request.unwrap_or_else(|| installed_config.unwrap_or(&recovery.config).clone());
+        let installed = hellos.values().map(|hello| hello.installed);
+        let config = request.unwrap_or_else(|| recovery.latest_config(installed));
         let adoptable = hellos.values().flat_map(|hello| hello.allocations.clone()).collect();
 
         let rank_slots = 0..config.rank_routes.len();
@@ -283,6 +295,7 @@ impl Communicator {
             rank_slots.map(|rank_slot| Some(Ok(hellos.get(rank_slot)?.counts.clone()))),
         )?;
         let undelivered = match (&recovery.teardown, &recovery.counts) {
+            (Teardown::Stopped(_), _) if recovery.discards => Ok(Some(Vec::new())),
             (Teardown::Stopped(epoch), Some(ours)) => {
                 epoch.read_undelivered(ours, &all_counts, self.control().living()).map(Some)
             }
@@ -295,6 +308,12 @@ impl Communicator {
         let keeps_heap = self.persistent.release_epoch_memory(membership.view().members);
         recovery.address_book.host_infos = HostInfo::of_all(membership)?;
         Ok(Prepared { config, all_counts: all_counts.or(None), adoptable, keeps_heap })
+    }
+
+    /// Writes the buffer into this rank's inventory, for the spare that may replace it.
+    pub fn list(&self, config: &EpochConfig) -> Result<()> {
+        let view = self.control().installed();
+        self.control().job.list(config.id, &self.join_info(view, view.members, config))
     }
 
     /// Step 7: hands an installed epoch to callers, and forgets the previous one.

@@ -35,6 +35,8 @@ pub(crate) struct RecoveryState {
     /// What this rank had completed when its last epoch stopped. During an attempt it is `None`
     /// only on a newcomer.
     pub counts: Option<CompletedCounts>,
+    /// The caller has asked that undelivered messages are not sent again.
+    pub discards: bool,
 }
 
 impl RecoveryState {
@@ -46,6 +48,24 @@ impl RecoveryState {
             attempted: Vec::new(),
             teardown: Teardown::Undelivered(Vec::new()),
             counts: None,
+            discards: false,
+        }
+    }
+
+    /// The configuration that holds for all ranks, given the last epoch that each knows to be
+    /// installed. It is an earlier attempt's if any rank has installed that, which is how a recovery
+    /// completes an interrupted change.
+    pub fn latest_config(&self, installed: impl Iterator<Item = u64>) -> EpochConfig {
+        let latest = installed.max();
+        let attempt = self.attempted.iter().find(|(epoch, _)| Some(*epoch) == latest);
+        attempt.map_or(&self.config, |(_, config)| config).clone()
+    }
+
+    /// Forgets the messages to and from all but `kept`, whose rank slots others may take.
+    pub fn forget_all_but(&mut self, kept: RankSet) {
+        self.counts.iter_mut().for_each(|counts| counts.keep_peers(kept));
+        if let Teardown::Undelivered(undelivered) = &mut self.teardown {
+            undelivered.retain(|undelivered| kept.contains(undelivered.peer));
         }
     }
 }

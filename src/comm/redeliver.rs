@@ -36,6 +36,10 @@ pub(crate) struct CompletedCounts {
 }
 
 impl CompletedCounts {
+    pub fn keep_peers(&mut self, kept: RankSet) {
+        self.pairs.retain(|pair| kept.contains(pair.0));
+    }
+
     fn cursor(&self, peer: usize, direction: Direction) -> Option<&Cursor> {
         self.pairs.iter().find(|pair| pair.0 == peer).map(|pair| &pair.1[direction as usize])
     }
@@ -46,7 +50,7 @@ type Numbered<T> = (u64, Vec<T>);
 
 /// What was sent to one peer, and may not have been received.
 pub(crate) struct Undelivered {
-    peer: usize,
+    pub peer: usize,
     /// The messages of each queue: the FIFO first, and then the named slots.
     queues: Vec<Numbered<Vec<u8>>>,
     /// The dictionaries' bytes in the `HostRing`.

@@ -1,20 +1,53 @@
-//! Collective calls on the CPU, over the control connections.
+//! Collective calls on the CPU among the members of one epoch, of a buffer or of the job.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::agreement::View;
-use super::connection::tag_with_view;
-use super::epoch::Membership;
+use super::connection::Tag;
+use super::control_plane::RosterKey;
+use super::roster::EpochStatus;
+use super::watchdog::Watchdog;
 use crate::base::{ByRank, Deadline, Error, ErrorContext, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire;
-use crate::bootstrap::wire::{Connection, Frame, Kind};
+use crate::bootstrap::wire::{Frame, Kind};
 
-impl Membership {
+const PASS_MEMORY: &str = "pass memory between ranks";
+
+/// The members of one epoch. A handle stays with its epoch, and keeps giving that epoch's error.
+#[derive(Clone)]
+pub(crate) struct Members {
+    pub(super) watchdog: Arc<Watchdog>,
+    pub(super) key: RosterKey,
+    pub(super) epoch: Arc<EpochStatus>,
+    pub rank: usize,
+    pub capacity: usize,
+}
+
+impl Members {
+    pub fn view(&self) -> View {
+        self.epoch.view
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.epoch.error.get().is_some()
+    }
+
+    /// Ends the epoch on all ranks. Gives the epoch's first error, which may be an earlier one.
+    pub fn fail(&self, error: Error) -> Error {
+        // Under the lock, so that no thread can see the error and say goodbye before it is sent.
+        let mut state = self.watchdog.plane.state.lock();
+        let (roster, links) = state.roster(self.key);
+        self.watchdog.plane.changed.notify_all();
+        roster.fail(links, &self.epoch, error)
+    }
+
     /// Gathers every member's value. If some give an error, all get that of the lowest rank, and
     /// the epoch goes on. A failure of the all-gather itself ends the epoch. `call` names the
     /// operation in errors, and must be the same on all ranks.
@@ -22,101 +55,71 @@ impl Membership {
         &self,
         call: &str,
         ours: Result<T>,
-    ) -> Result<ByRank<T>> {
-        self.all_gather_within(call, ours, self.status.timeout())
-    }
-
-    /// Like [`all_gather`](Self::all_gather), with `timeout` in place of the buffer's.
-    pub fn all_gather_within<T: Serialize + DeserializeOwned>(
-        &self,
-        call: &str,
-        ours: Result<T>,
         timeout: Duration,
     ) -> Result<ByRank<T>> {
-        let (rank, payload) = (self.control.config.rank, wire::encode(&(call, &ours)));
-        let peers = self.view().members.without(RankSet::of(rank));
+        let peers = self.view().members.without(RankSet::of(self.rank));
         let deadline = Deadline::after(timeout);
-        peers.iter().try_for_each(|peer| self.send(peer, &payload, &[]))?;
-        let mut outcomes: Vec<_> = (0..self.control.config.capacity).map(|_| None).collect();
+        self.send(peers, &wire::encode(&(call, &ours)), Vec::new());
+        let mut outcomes: Vec<_> = (0..self.capacity).map(|_| None).collect();
         for peer in peers.iter() {
             let frame = self.receive(call, peer, deadline)?;
             outcomes[peer] =
                 Some(decode_outcome(call, peer, &frame).map_err(|error| self.fail(error))?);
         }
-        outcomes[rank] = Some(ours);
+        outcomes[self.rank] = Some(ours);
         ByRank::of(outcomes)
-    }
-
-    /// Gives this rank's `local` result if all ranks' are `Ok`, and else the same error on all.
-    pub fn all_ok<T>(&self, call: &str, local: Result<T>) -> Result<T> {
-        self.all_gather(call, local.as_ref().map(|_| ()).map_err(Error::clone))?;
-        local
-    }
-
-    /// Exchanges the final messages of a set-up. If that works on one rank, the view is installed.
-    /// The call then succeeds on every rank that learns so, whatever has gone wrong since.
-    pub fn install(&self, call: &str) -> Result<()> {
-        self.control.state.lock().agreement.prepare_install(self.view());
-        let outcome = self.all_ok(call, Ok(()));
-        let mut state = self.control.state.lock();
-        if outcome.is_err() && state.agreement.installed() != self.view() {
-            return outcome;
-        }
-        state.agreement.install(self.view());
-        state.publish(false);
-        Ok(())
-    }
-
-    /// Tells a newcomer, which has begun the next epoch with `members`, why this rank will not.
-    pub fn reject_newcomer(&self, newcomer: &Connection, members: RankSet, error: &Error) {
-        let next = View { epoch: self.view().epoch + 1, members };
-        let _ = newcomer.send(
-            Kind::Failure,
-            &tag_with_view(next, &wire::encode(error)),
-            &[],
-            Deadline::now(),
-        );
     }
 
     /// Sends each peer the descriptors that `outgoing` gives for it, and passes each peer's to
     /// `incoming`. It serves one peer at a time, so that few descriptors are open at once.
-    pub fn pass_descriptors<'a>(
+    pub(super) fn pass_descriptors<'a>(
         &self,
-        call: &str,
+        (call, timeout): (&str, Duration),
         outgoing: impl Fn(usize) -> Vec<BorrowedFd<'a>>,
         mut incoming: impl FnMut(usize, Vec<OwnedFd>),
     ) -> Result<()> {
-        let (members, rank) = (self.view().members, self.control.config.rank);
-        let (ring, position) = (members.to_vec(), members.position(rank).unwrap_or(0));
+        let members = self.view().members;
+        let (ring, position) = (members.to_vec(), members.position(self.rank).unwrap_or(0));
         for step in 1..ring.len() {
-            let deadline = Deadline::after(self.status.timeout());
             let [to, from] =
                 [step, ring.len() - step].map(|step| ring[(position + step) % ring.len()]);
-            self.send(to, &[], &outgoing(to))?;
-            incoming(from, self.receive(call, from, deadline)?.descriptors);
+            let copies: std::io::Result<_> =
+                outgoing(to).iter().map(BorrowedFd::try_clone_to_owned).collect();
+            self.send(
+                RankSet::of(to),
+                &[],
+                copies.context(PASS_MEMORY).map_err(|error| self.fail(error))?,
+            );
+            let frame = self.receive(call, from, Deadline::after(timeout))?;
+            if frame.lost_descriptors {
+                return Err(self.fail(Error::system(PASS_MEMORY, Errno::MFILE)));
+            }
+            incoming(from, frame.descriptors);
         }
         Ok(())
     }
 
-    /// Sending to a peer that is gone is no error: the watchdog finds out whether it left or died.
-    fn send(&self, peer: usize, payload: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<()> {
-        let copies: std::io::Result<_> =
-            descriptors.iter().map(BorrowedFd::try_clone_to_owned).collect();
-        let copies =
-            copies.context("pass memory between ranks").map_err(|error| self.fail(error))?;
-        let mut state = self.control.state.lock();
-        if let Some((_, connection)) = state.connections().find(|(other, _)| *other == peer) {
-            connection.post(Kind::Data, &tag_with_view(self.view(), payload), copies);
+    /// The descriptors go to the first peer.
+    fn send(&self, peers: RankSet, payload: &[u8], mut descriptors: Vec<OwnedFd>) {
+        let mut state = self.watchdog.plane.state.lock();
+        let (roster, links) = state.roster(self.key);
+        let frame =
+            Tag { id: roster.id, view: self.view() }.encode(Kind::Data, payload, descriptors.len());
+        for peer in peers.iter() {
+            if let Some(link) = roster.link(peer, links) {
+                link.post_with(&frame, std::mem::take(&mut descriptors));
+            }
         }
-        Ok(())
     }
 
     fn receive(&self, call: &str, peer: usize, deadline: Deadline) -> Result<Frame> {
-        let mut state = self.control.state.lock();
+        let plane = &self.watchdog.plane;
+        let mut state = plane.state.lock();
         let is_ours =
             |(view, frame): &(View, Frame)| *view == self.view() && frame.kind == Kind::Data;
         let problem = loop {
-            let inbox = &mut state.inboxes[peer];
+            let (roster, _) = state.roster(self.key);
+            let inbox = &mut roster.inboxes[peer];
             if let Some((_, frame)) =
                 inbox.iter().position(is_ours).and_then(|index| inbox.remove(index))
             {
@@ -125,13 +128,13 @@ impl Membership {
             if let Some(error) = self.epoch.error.get() {
                 return Err(error.clone());
             }
-            if self.has_left(peer) {
+            if roster.agreement.left().contains(peer) {
                 break ErrorKind::PeerLeft { peer, call: call.into() };
             }
             let Some(timeout) = deadline.remaining() else {
                 break ErrorKind::Unresponsive { call: call.into(), peer, waited: deadline.limit };
             };
-            state = self.control.changed.wait_timeout(state, timeout).0;
+            state = plane.changed.wait_timeout(state, timeout).0;
         };
         drop(state);
         Err(self.fail(problem.into()))

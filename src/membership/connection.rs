@@ -1,92 +1,118 @@
-//! A non-blocking control connection to one peer, and the view tags on its frames.
+//! A non-blocking control connection to one peer, and the tags on its frames.
 
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustix::io::Errno;
 
 use super::agreement::View;
-use super::heartbeat::Reason;
 use crate::base::{Error, RankSet, Result};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Frame, Kind};
 
-/// A silent peer gets only this many periodic heartbeats, and as many again for changes of state.
-/// That leaves room in its socket for the view that evicts it, which it must get before the socket
-/// closes.
-const MAX_UNANSWERED: u32 = 32;
+/// Names the job, a group or a buffer, on all its ranks.
+pub(crate) type Id = [u8; 16];
+pub(super) const JOB_ID: Id = [0; 16];
+
+/// Room for the tag, and for what a group adds to the most that its caller may gather.
+const MAX_FRAME: usize = wire::MAX_PAYLOAD + 1024;
+
+/// What every frame ends with: whose it is, and of which epoch, so that it is never taken for
+/// another's.
+#[derive(Clone, Copy)]
+pub(super) struct Tag {
+    pub id: Id,
+    pub view: View,
+}
+
+/// An encoded frame, which several connections can share.
+pub(super) type Encoded = Arc<[u8]>;
+
+impl Tag {
+    /// The tag of a frame that belongs to no epoch.
+    pub fn of(id: Id) -> Self {
+        Self { id, view: View::default() }
+    }
+
+    pub fn encode(self, kind: Kind, payload: &[u8], num_descriptors: usize) -> Encoded {
+        let Self { id, view } = self;
+        let tagged = [payload, &id, &view.epoch.to_le_bytes(), &view.members.0.to_le_bytes()];
+        wire::encode_frame(kind, &tagged.concat(), num_descriptors).into()
+    }
+
+    /// Removes the tag from a frame.
+    pub fn strip(frame: &mut Frame) -> Result<Self> {
+        let split = || {
+            let (rest, &members) = frame.payload.split_last_chunk()?;
+            let (rest, &epoch) = rest.split_last_chunk()?;
+            let (rest, &id) = rest.split_last_chunk()?;
+            let [epoch, members] = [epoch, members].map(u64::from_le_bytes);
+            Some((rest.len(), Self { id, view: View { epoch, members: RankSet(members) } }))
+        };
+        let untagged = || Error::system("read a peer's message", "it names no epoch");
+        let (length, tag) = split().ok_or_else(untagged)?;
+        frame.payload.truncate(length);
+        Ok(tag)
+    }
+}
 
 /// How a connection ended.
 pub(super) enum ConnectionEnd {
     /// A Unix socket has closed, after all of the peer's messages.
     ClosedByPeer,
+    /// A Unix socket has closed within a frame, so the peer had more to say.
+    CutShort,
     /// A TCP connection was closed or reset, by the peer's host or by anything on the way.
     Disconnected,
     /// The connection failed in another way, and the peer may be alive.
-    Broken(io::Error),
+    Broken,
 }
 
 /// A connection that queues what its socket has no room for. The watchdog flushes and reads it.
 pub(super) struct PeerConnection {
     pub socket: Arc<Connection>,
-    /// The unsent rest of each frame, with its descriptors if no byte of it has been sent.
-    backlog: VecDeque<(Vec<u8>, Vec<OwnedFd>)>,
+    pub is_unix: bool,
+    /// Each frame that is not wholly sent, with how much is, and its descriptors if that is none.
+    backlog: VecDeque<(Encoded, usize, Vec<OwnedFd>)>,
     /// The first error of a send. A socket reports an error only once, so it is kept for `read`.
     send_error: Option<io::Error>,
-    /// The heartbeats posted since the peer's last frame.
-    unanswered: u32,
 }
 
 impl PeerConnection {
-    pub fn new(connection: Connection, silence_limit: Duration) -> Self {
-        connection.set_ack_timeout(silence_limit.saturating_mul(3));
-        Self {
-            socket: Arc::new(connection),
-            backlog: VecDeque::new(),
-            send_error: None,
-            unanswered: 0,
-        }
+    pub fn new(connection: Connection) -> Self {
+        let (is_unix, socket) = (connection.is_unix(), Arc::new(connection));
+        Self { socket, is_unix, backlog: VecDeque::new(), send_error: None }
     }
 
-    pub fn post(&mut self, kind: Kind, payload: &[u8], descriptors: Vec<OwnedFd>) {
-        self.backlog.push_back((wire::encode_frame(kind, payload, descriptors.len()), descriptors));
-        self.flush();
+    pub fn queue(&mut self, frame: Encoded, descriptors: Vec<OwnedFd>) {
+        self.backlog.push_back((frame, 0, descriptors));
     }
 
-    /// Posts a heartbeat, unless it would only pile up.
-    pub fn post_heartbeat(&mut self, payload: &[u8], reason: Reason) {
-        let is_wanted = match reason {
-            Reason::Due => self.unanswered < MAX_UNANSWERED,
-            Reason::NewState => self.unanswered < 2 * MAX_UNANSWERED,
-            Reason::NewInstalledView => true,
-        };
-        if is_wanted {
-            self.unanswered = self.unanswered.saturating_add(1);
-            self.post(Kind::Heartbeat, payload, Vec::new());
-        }
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
     }
 
-    /// Sends as much of the backlog as the socket takes. True if none is left.
-    pub fn flush(&mut self) -> bool {
-        while let Some((bytes, descriptors)) = self.backlog.front_mut() {
+    /// Sends as much of the backlog as the socket takes.
+    pub fn flush(&mut self) {
+        while let Some((frame, done, descriptors)) = self.backlog.front_mut() {
             let borrowed: Vec<BorrowedFd<'_>> = descriptors.iter().map(AsFd::as_fd).collect();
-            match self.socket.send_some(bytes, &borrowed) {
-                Ok(0) => return false,
-                Ok(sent) if sent < bytes.len() => {
-                    bytes.drain(..sent);
+            match self.socket.send_some(&frame[*done..], &borrowed) {
+                Ok(0) => return,
+                Ok(sent) if *done + sent < frame.len() => {
+                    *done += sent;
                     descriptors.clear();
                 }
                 Ok(_) => drop(self.backlog.pop_front()),
+                // The frame goes without them, which fails its own buffer and no other.
+                Err(_) if !descriptors.is_empty() => descriptors.clear(),
                 Err(error) => {
                     self.send_error.get_or_insert(error);
                     self.backlog.clear();
                 }
             }
         }
-        true
     }
 
     /// Whether `read` has a send's error to report, even if the socket is not readable.
@@ -94,25 +120,10 @@ impl PeerConnection {
         self.send_error.as_ref().is_some_and(|error| !is_reset(error))
     }
 
-    /// Sends the backlog and discards incoming frames. False once the connection has ended.
-    pub fn flush_and_discard(&mut self) -> bool {
-        self.flush();
-        loop {
-            match self.read() {
-                Ok(Some(_)) => {}
-                last => return last.is_ok(),
-            }
-        }
-    }
-
     pub fn read(&mut self) -> Result<Option<Frame>, ConnectionEnd> {
-        let error = match self.socket.try_recv(wire::MAX_PAYLOAD) {
+        let error = match self.socket.try_recv(MAX_FRAME) {
             Ok(None) if self.has_send_error() => io::ErrorKind::UnexpectedEof.into(),
-            Ok(None) => return Ok(None),
-            Ok(frame) => {
-                self.unanswered = 0;
-                return Ok(frame);
-            }
+            Ok(frame) => return Ok(frame),
             Err(error) => error,
         };
         let error = match self.send_error.take() {
@@ -120,28 +131,13 @@ impl PeerConnection {
             _ => error,
         };
         let is_closed = error.kind() == io::ErrorKind::UnexpectedEof || is_reset(&error);
-        Err(match (is_closed, self.socket.is_unix()) {
+        Err(match (is_closed, self.is_unix) {
+            (true, true) if self.socket.is_within_frame() => ConnectionEnd::CutShort,
             (true, true) => ConnectionEnd::ClosedByPeer,
             (true, false) => ConnectionEnd::Disconnected,
-            (false, _) => ConnectionEnd::Broken(error),
+            (false, _) => ConnectionEnd::Broken,
         })
     }
-}
-
-/// Appends the view to a payload, so that a frame of one epoch is never taken for another's.
-pub(super) fn tag_with_view(view: View, payload: &[u8]) -> Vec<u8> {
-    [payload, &view.epoch.to_le_bytes(), &view.members.0.to_le_bytes()].concat()
-}
-
-/// Removes and returns the view that [`tag_with_view`] appended.
-pub(super) fn strip_view_tag(payload: &mut Vec<u8>) -> Result<View> {
-    let mut pop = || {
-        let (rest, word) = payload.split_last_chunk().map(|(rest, word)| (rest.len(), *word))?;
-        payload.truncate(rest);
-        Some(u64::from_le_bytes(word))
-    };
-    let view = pop().zip(pop()).map(|(members, epoch)| View { epoch, members: RankSet(members) });
-    view.ok_or_else(|| Error::system("read a peer's message", "it names no epoch"))
 }
 
 fn is_reset(error: &io::Error) -> bool {

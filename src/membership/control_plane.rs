@@ -1,298 +1,323 @@
-//! A rank's control connections and what it has learnt through them, and the ways to end an epoch.
+//! The state that the callers' threads and the watchdog share, and the round that keeps it current.
 
 use rustix_futex_sync::{Condvar, Mutex};
-use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Acquire, SeqCst};
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
-use super::agreement::{View, ViewAgreement, ViewFailure};
-use super::connection::{PeerConnection, tag_with_view};
-use super::heartbeat::Heartbeats;
-use super::process::PeerProcess;
-use crate::base::{Deadline, Error, ErrorKind, RankSet, Wait, root_of};
-use crate::bootstrap::wire;
-use crate::bootstrap::wire::{Connection, Frame, Kind};
-use crate::memory::{ProgressPage, StatusPage};
-use crate::protocol::read_fault;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-/// How long a goodbye may wait for room in a socket, and then to be read across a network.
-const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
+use super::agreement::DeathProof;
+use super::connection::{JOB_ID, PeerConnection, Tag};
+use super::heartbeat::{Heartbeat, Pace, period_for};
+use super::job_state::{JobState, RECOVER_FAILED};
+use super::link::{Health, Link, LinkId, Links};
+use super::process::{OwnProcess, PeerProcess, ProcessId};
+use super::roster::Roster;
+use crate::base::{ErrorKind, RankSet};
+use crate::bootstrap::redial::{RedialListeners, ReturnAddress};
+use crate::bootstrap::wire::{Connection, Kind};
+use crate::bootstrap::{Token, wire};
+use crate::protocol::abi::MAX_RANKS;
 
-/// The control plane's settings, which are the same in every epoch.
-pub(crate) struct ControlConfig {
-    pub rank: usize,
-    pub capacity: usize,
-    pub silence_limit: Duration,
-    pub progress: ProgressPage,
+/// A buffer's default, and the job's while none of its ranks has a buffer.
+pub(crate) const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(10);
+/// How long the queued work of a rank that recovers is given to arrive, before a buffer that still
+/// waits for that rank counts as stuck.
+const STUCK_AFTER: Duration = Duration::from_millis(100);
+
+/// A roster's number in this process.
+pub(super) type RosterKey = u64;
+pub(super) const JOB: RosterKey = 0;
+
+/// A process's control plane for one job.
+pub(super) struct ControlPlane {
+    pub token: Token,
+    pub state: Mutex<State>,
+    /// Wakes the threads that wait for a frame, a vote or an epoch's end.
+    pub changed: Condvar,
+    /// An event that wakes the watchdog.
+    pub wake: OwnedFd,
 }
 
-/// A rank's control connections and its part in the agreement. It lasts as long as the buffer.
-///
-/// The order of calls is:
-///
-/// 1. `new`, then `Watchdog::start`. The watchdog's thread does all the reading.
-/// 2. An epoch begins (`epoch.rs`), which gives a `Membership`: by `begin_first_epoch` on an
-///    initial rank, `begin_next_epoch` in a planned change, or `agree_on_view` in a recovery. After
-///    the last two, the set-up ends with `Membership::install`.
-/// 3. The epoch ends at its first error, or by `abort` or `end_epoch`. A recovery or a change
-///    always calls `end_epoch`, and goes back to step 2.
-/// 4. `leave` says goodbye to the peers.
-pub(crate) struct ControlPlane {
-    pub(super) config: ControlConfig,
-    pub(super) state: Mutex<State>,
-    /// Wakes the threads that wait for a frame, a vote or the epoch's end.
-    pub(super) changed: Condvar,
-}
-
-/// The view and the first error of one epoch, or of an attempt to set one up.
-pub(super) struct EpochStatus {
-    pub view: View,
-    pub page: StatusPage,
-    /// The epoch's first error. It is set before the page's stop flag.
-    pub error: OnceLock<Error>,
-}
-
-/// What the callers' threads and the watchdog share, under the control plane's lock.
 pub(super) struct State {
-    pub agreement: ViewAgreement,
-    /// By rank slot.
-    pub connections: Vec<Option<PeerConnection>>,
-    /// By rank slot: a connection that can no longer be read. It still carries our heartbeats,
-    /// since the peer takes its closing as proof that it has read our last state.
-    pub send_only: Vec<Option<PeerConnection>>,
-    /// By rank slot: the process of a TCP peer, if this rank can see it.
-    pub processes: Vec<Option<PeerProcess>>,
-    /// Connections to evicted ranks. Closing one could look like our death, so the peer closes it.
-    pub retired: Vec<PeerConnection>,
-    /// By rank slot: the data and failure frames received, in order, each with its view.
-    pub inboxes: Vec<VecDeque<(View, Frame)>>,
-    /// The current epoch, or the latest one if it has ended.
-    pub epoch: Option<Arc<EpochStatus>>,
-    pub heartbeats: Heartbeats,
-    /// Whether the buffer has been aborted since the last `end_epoch`.
-    pub aborted: bool,
-    pub said_goodbye: bool,
-    /// The epoch had no error until this rank began to leave.
-    left_cleanly: bool,
-    /// Peers that a test has cut off.
-    pub muted: RankSet,
+    pub links: Links,
+    /// The job's roster, and then each buffer's.
+    pub rosters: BTreeMap<RosterKey, Roster>,
+    pub job: JobState,
+    pub listeners: RedialListeners,
+    /// The next number for a link or a roster.
+    pub next_number: usize,
+    /// When the last heartbeat was sent, and its pace.
+    pub last_heartbeat: (Instant, Pace),
+    pub process: Option<OwnProcess>,
+    pub is_dialling: bool,
+    pub is_closed: bool,
 }
 
-impl State {
-    /// The open connections that are not muted, with their peers.
-    pub fn connections(&mut self) -> impl Iterator<Item = (usize, &mut PeerConnection)> {
-        let muted = self.muted;
-        let connections =
-            self.connections.iter_mut().enumerate().filter(move |(peer, _)| !muted.contains(*peer));
-        connections.filter_map(|(peer, connection)| Some((peer, connection.as_mut()?)))
-    }
-
-    /// Sends a heartbeat if our state has changed or one is `due`. Then retires the connections of
-    /// ranks that are no longer voters, which have thus been told of their eviction.
-    pub fn publish(&mut self, due: bool) {
-        if self.said_goodbye {
-            return;
-        }
-        let own_state = self.agreement.own_state();
-        if let Some((payload, reason)) = self.heartbeats.next_to_send(own_state, due) {
-            self.connections().for_each(|(_, peer)| peer.post_heartbeat(&payload, reason));
-            self.send_only
-                .iter_mut()
-                .flatten()
-                .for_each(|peer| peer.post_heartbeat(&payload, reason));
-        }
-        let non_voters = RankSet::all(self.connections.len()).without(self.agreement.voters());
-        for peer in non_voters.without(self.muted).iter() {
-            self.inboxes[peer].clear();
-            (self.send_only[peer], self.processes[peer]) = (None, None);
-            self.retired.extend(self.connections[peer].take());
-        }
-        let excess = self.retired.len().saturating_sub(self.connections.len());
-        self.retired.drain(..excess);
-    }
-
-    /// Ends `epoch` with `error` and stops its kernels, unless it has ended already. Gives the
-    /// epoch's first error.
-    pub fn set_error(&mut self, epoch: &EpochStatus, error: Error, tell_peers: bool) -> Error {
-        if epoch.error.set(error.clone()).is_ok() {
-            epoch.page.get().stop.store(1, SeqCst);
-            epoch.page.get().doorbell.ring();
-            if tell_peers && !self.said_goodbye {
-                // Our state goes before the error, so that a peer which is still setting this view
-                // up learns whether it is installed.
-                self.publish(false);
-                let payload = tag_with_view(epoch.view, &wire::encode(&error));
-                let members =
-                    self.connections().filter(|(peer, _)| epoch.view.members.contains(*peer));
-                members.for_each(|(_, peer)| peer.post(Kind::Failure, &payload, Vec::new()));
-            }
-        }
-        epoch.error.get().cloned().unwrap_or(error)
-    }
+/// The first frame on a TCP connection.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Introduction {
+    pub process: Option<ProcessId>,
+    pub return_address: Option<ReturnAddress>,
 }
 
 impl ControlPlane {
-    /// `view` is the initial ranks' view, or on a newcomer the job's installed one.
-    pub fn new(
-        config: ControlConfig,
-        view: View,
-        connections: Vec<(usize, Connection)>,
-    ) -> Arc<Self> {
-        let ControlConfig { rank, capacity, silence_limit, .. } = config;
-        let mut by_rank: Vec<_> = (0..capacity).map(|_| None).collect();
-        let peers = connections.iter().map(|&(peer, _)| peer).collect();
-        for (peer, connection) in connections {
-            by_rank[peer] = Some(PeerConnection::new(connection, silence_limit));
+    pub fn wake_watchdog(&self) {
+        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
+    }
+
+    /// Adds a link over a new connection.
+    pub fn add_link(
+        &self,
+        state: &mut State,
+        connection: Connection,
+        job_rank: Option<usize>,
+    ) -> LinkId {
+        let id = state.take_number();
+        let addresses = connection.addresses();
+        let mut link = Link::new(state.prepare(connection), job_rank);
+        if let Some([ours, _]) = addresses {
+            if state.process.is_none() {
+                state.process = OwnProcess::new();
+            }
+            let return_address = state.listeners.return_address(ours, &self.token, id);
+            let warn =
+                |error: &_| tracing::warn!(%error, "a cut connection will not be made again");
+            let introduction = Introduction {
+                process: state.process.as_ref().map(|process| process.id),
+                return_address: return_address.inspect_err(warn).ok(),
+            };
+            link.post(&Tag::of(JOB_ID).encode(Kind::Introduction, &wire::encode(&introduction), 0));
         }
-        let state = State {
-            agreement: ViewAgreement::new(rank, capacity, view, peers, silence_limit),
-            connections: by_rank,
-            send_only: (0..capacity).map(|_| None).collect(),
-            processes: (0..capacity).map(|_| None).collect(),
-            retired: Vec::new(),
-            inboxes: (0..capacity).map(|_| VecDeque::new()).collect(),
-            epoch: None,
-            heartbeats: Heartbeats::new(rank, capacity),
-            aborted: false,
-            said_goodbye: false,
-            left_cleanly: false,
-            muted: RankSet::default(),
+        state.links.insert(id, link);
+        // The peer needs our pace, and the watchdog the socket.
+        state.last_heartbeat.1 = Pace::default();
+        self.wake_watchdog();
+        id
+    }
+}
+
+impl State {
+    pub fn take_number(&mut self) -> usize {
+        self.next_number += 1;
+        self.next_number
+    }
+
+    pub fn prepare(&self, connection: Connection) -> PeerConnection {
+        let limits = self.rosters.values().map(|roster| roster.agreement.silence_limit());
+        connection.set_ack_timeout(limits.max().unwrap_or_default().saturating_mul(3));
+        PeerConnection::new(connection)
+    }
+
+    /// A roster stays for as long as its `BufferControl`, which is what has the key.
+    pub fn roster(&mut self, key: RosterKey) -> (&mut Roster, &mut Links) {
+        (self.rosters.get_mut(&key).expect("the roster's owner is alive"), &mut self.links)
+    }
+
+    pub fn job_roster(&self) -> &Roster {
+        &self.rosters[&JOB]
+    }
+
+    /// Calls `act` on the roster of each buffer that this rank has not left.
+    pub fn each_buffer(&mut self, mut act: impl FnMut(&mut Roster, &mut Links)) {
+        let is_open = |roster: &&mut Roster| roster.buffer.is_some() && !roster.said_goodbye;
+        self.rosters.values_mut().filter(is_open).for_each(|roster| act(roster, &mut self.links));
+    }
+
+    /// The links that some roster needs. The others are to evicted ranks and to those that left.
+    pub fn used_links(&self) -> BTreeSet<LinkId> {
+        let open = self.rosters.values().filter(|roster| !roster.said_goodbye);
+        open.flat_map(|roster| roster.links.iter().flatten().copied()).collect()
+    }
+
+    /// Records what is known of a link's peer, in every roster that has it.
+    pub fn set_health(&mut self, id: LinkId, health: Health) {
+        if let Some(link) = self.links.get_mut(&id) {
+            link.health = health;
+        }
+        for roster in self.rosters.values_mut() {
+            match (roster.peer_of(id), health) {
+                (Some(peer), Health::Dead(DeathProof::Goodbye)) => roster.hear_goodbye(peer),
+                (Some(peer), _) => health.report(&mut roster.agreement, peer),
+                (None, _) => {}
+            }
+        }
+    }
+
+    pub fn tick(&mut self, elapsed: Duration) {
+        self.job.vote.tick(elapsed);
+        for roster in self.rosters.values_mut() {
+            roster.agreement.tick(elapsed);
+            roster.sample_kernels();
+        }
+    }
+
+    /// Acts on all that has been learnt. A buffer's own cause is found before the job's, and the
+    /// job's state is sent before the buffers', which follow from it.
+    pub fn advance(&mut self) {
+        self.check_processes();
+        self.each_buffer(Roster::check_epoch);
+        self.advance_job();
+        self.follow_job();
+        self.end_epochs_for_recovery();
+        self.each_buffer(|roster, links| {
+            roster.check_epoch(links);
+            roster.publish(links);
+        });
+    }
+
+    /// Finds the unreachable peers whose processes have ended. Reachable peers are skipped, since
+    /// their goodbye may be on its way.
+    fn check_processes(&mut self) {
+        let unreachable = self.rosters.values().flat_map(|roster| {
+            let peers = roster.agreement.living().without(roster.agreement.reachable());
+            peers.iter().filter_map(|peer| roster.links[peer])
+        });
+        let has_ended = |id: &LinkId| {
+            let process = self.links.get(id).and_then(|link| link.process.as_ref());
+            process.is_some_and(PeerProcess::has_ended)
         };
-        Arc::new(Self { config, state: Mutex::new(state), changed: Condvar::new() })
+        for id in BTreeSet::from_iter(unreachable.filter(has_ended)) {
+            self.set_health(id, Health::Dead(DeathProof::ProcessEnded));
+        }
     }
 
-    pub fn installed(&self) -> View {
-        self.state.lock().agreement.installed()
-    }
-
-    /// The ranks that may yet be in an epoch with this one.
-    pub fn living(&self) -> RankSet {
-        self.state.lock().agreement.living()
-    }
-
-    /// See [`ViewAgreement::offer_to_leave`].
-    pub fn offer_to_leave(&self, remaining: Option<RankSet>) {
-        self.state.lock().agreement.offer_to_leave(remaining);
-    }
-
-    /// Ends the current epoch on all ranks, and any recovery on this one.
-    pub fn abort(&self) {
-        let mut state = self.state.lock();
-        state.aborted = true;
-        self.end(&mut state, ErrorKind::Aborted, true);
-    }
-
-    /// Like [`abort`](Self::abort) without telling the peers, for a rank that is about to leave.
-    /// True if the epoch had no other error.
-    pub fn abort_locally(&self) -> bool {
-        let mut state = self.state.lock();
-        state.aborted = true;
-        state.left_cleanly |= self.end(&mut state, ErrorKind::Aborted, false);
-        state.left_cleanly
-    }
-
-    /// Ends the current epoch, if nothing has yet, for a recovery or a change that begins now.
-    pub fn end_epoch(&self, tell_peers: bool) {
-        let mut state = self.state.lock();
-        state.aborted = false;
-        self.end(&mut state, ErrorKind::EpochEnded, tell_peers);
-    }
-
-    /// Ends the current epoch with `cause`. True if nothing else had ended it.
-    fn end(&self, state: &mut State, cause: ErrorKind, tell_peers: bool) -> bool {
-        let Some(epoch) = state.epoch.clone() else { return false };
-        self.check_kernel_fault(state, &epoch);
-        let was_healthy = epoch.error.get().is_none();
-        state.set_error(&epoch, Error::from(cause).on(self.config.rank), tell_peers);
-        self.changed.notify_all();
-        was_healthy
-    }
-
-    /// Ends the current epoch if it has a reason to. Causes are looked for before their
-    /// consequences: our kernels' fault, then a peer's error, then a lost or silent member.
-    pub(super) fn check_epoch(&self, state: &mut State) {
-        let Some(epoch) = state.epoch.clone().filter(|epoch| epoch.error.get().is_none()) else {
+    /// Takes the job's vote a step further. Each view that it installs begins an epoch.
+    fn advance_job(&mut self) {
+        let (job, links) = (&mut self.job, &mut self.links);
+        let Some(roster) = self.rosters.get_mut(&JOB).filter(|roster| !roster.said_goodbye) else {
             return;
         };
-        self.check_kernel_fault(state, &epoch);
-        let mut frames = state.inboxes.iter().flatten();
-        let reported =
-            frames.find(|(view, frame)| *view == epoch.view && frame.kind == Kind::Failure);
-        let reported = reported
-            .map(|(_, frame)| wire::decode::<Error>(&frame.payload).unwrap_or_else(|error| error));
-        let detected = || {
-            Some(Error::from(match state.agreement.failure()? {
-                ViewFailure::Lost(peer) => ErrorKind::PeerLost { peer },
-                ViewFailure::Silent(peer) => {
-                    ErrorKind::PeerUnreachable { peer, silence: self.config.silence_limit }
+        roster.check_epoch(links);
+        if let Some(error) = roster.error().filter(|error| *error.kind() != ErrorKind::EpochEnded) {
+            job.failure.get_or_insert_with(|| error.clone());
+        }
+        job.vote.advance(&mut roster.agreement);
+        let view = roster.agreement.installed();
+        if view.members.contains(roster.rank)
+            && roster.epoch.as_ref().is_none_or(|epoch| epoch.view != view)
+        {
+            roster.end(links, ErrorKind::EpochEnded, false);
+            roster.begin(links, view, None);
+        }
+        roster.publish(links);
+    }
+
+    /// Tells each buffer which of its ranks the job has evicted.
+    fn follow_job(&mut self) {
+        let job = self.job_roster();
+        let (members, is_evicted) = (job.agreement.installed().members, job.agreement.is_evicted());
+        let kept = BTreeSet::from_iter(members.iter().filter_map(|rank| job.links[rank]));
+        self.each_buffer(|roster, links| {
+            let is_gone = |peer: usize| {
+                let of_job =
+                    |id: &LinkId| links.get(id).is_some_and(|link| link.job_rank.is_some());
+                roster.links[peer].filter(of_job).is_some_and(|id| !kept.contains(&id))
+            };
+            let gone = RankSet::all(roster.links.len()).filter(is_gone);
+            let ourselves = is_evicted.then_some(roster.rank);
+            gone.iter()
+                .chain(ourselves)
+                .for_each(|rank| roster.agreement.mark_evicted_by_job(rank));
+        });
+    }
+
+    /// The job's ranks that are in its `recover` and wait for this one, and whether they recover
+    /// only the failed buffers.
+    pub fn recovering_ranks(&self) -> (RankSet, bool) {
+        let roster = self.job_roster();
+        let is_healthy = roster.error().is_none() && !self.job.is_recovering;
+        let view = roster.epoch.as_ref().filter(|_| is_healthy).map(|epoch| epoch.view);
+        let first_frame =
+            |rank: usize| roster.inboxes[rank].iter().find(|pair| Some(pair.0) == view);
+        let ranks = RankSet::all(roster.inboxes.len()).filter(|rank| first_frame(rank).is_some());
+        let call = ranks
+            .first()
+            .and_then(first_frame)
+            .and_then(|(_, frame)| wire::decode::<(String, Value)>(&frame.payload).ok());
+        (ranks, call.is_some_and(|(call, _)| call == RECOVER_FAILED))
+    }
+
+    pub fn job_recovering(&self, job_rank: usize) -> ErrorKind {
+        let job = &self.job_roster().agreement;
+        let lost = self.job.reported.without(job.reachable().without(self.job.replaced));
+        ErrorKind::JobRecovering { job_rank, lost: lost.to_vec() }
+    }
+
+    /// Ends the waits that keep this rank from joining the job's recovery, or from starting a
+    /// failed attempt at it again.
+    fn end_epochs_for_recovery(&mut self) {
+        if let Some((_, ids)) =
+            self.job.attempt.clone().filter(|(epoch, _)| epoch.error.get().is_some())
+        {
+            self.each_buffer(|roster, links| {
+                if ids.contains(&roster.id) {
+                    roster.interrupt(links, ErrorKind::EpochEnded);
                 }
-                ViewFailure::Superseded => ErrorKind::EpochEnded,
-                ViewFailure::Evicted => ErrorKind::Evicted,
-            }))
-        };
-        // A peer's error is forwarded too, since that peer may be cut off from some of the others.
-        if let Some(error) = reported.or_else(detected) {
-            state.set_error(&epoch, error.on(self.config.rank), true);
+            });
         }
+        let (ranks, only_failed) = self.recovering_ranks();
+        let Some(first) = ranks.first() else {
+            self.job.awaited_since = None;
+            return;
+        };
+        let is_overdue =
+            self.job.awaited_since.get_or_insert_with(Instant::now).elapsed() > STUCK_AFTER;
+        let cause = self.job_recovering(first);
+        self.each_buffer(|roster, links| {
+            let wait = roster.buffer.as_ref().and_then(|buffer| buffer.own.fresh_wait);
+            let awaited = wait.and_then(|wait| roster.label.job_rank(wait.peer));
+            if !only_failed || (is_overdue && awaited.is_some_and(|rank| ranks.contains(rank))) {
+                roster.interrupt(links, cause.clone());
+            }
+        });
     }
 
-    /// Ends the epoch if one of our kernels has failed.
-    pub(super) fn check_kernel_fault(&self, state: &mut State, epoch: &EpochStatus) {
-        let fault = &epoch.page.get().fault;
-        // Pairs with the release in the kernels' `publish_fault`.
-        if epoch.error.get().is_some() || fault.kind.load(Acquire) == 0 {
+    /// Sends a heartbeat if one is due, or the pace has changed. The job's silence limit is the
+    /// shortest of any buffer on any of its ranks, so that it never lags behind a buffer.
+    pub fn send_heartbeats(&mut self) {
+        let (mut standings, mut timeouts, mut silence_limit) = (Vec::new(), Vec::new(), None);
+        self.each_buffer(|roster, _| {
+            standings.extend(roster.buffer.as_ref().map(|buffer| (roster.id, buffer.own.standing)));
+            timeouts.extend(roster.page().map(|page| page.timeout()));
+            silence_limit =
+                silence_limit.into_iter().chain([roster.agreement.silence_limit()]).min();
+        });
+        let (job, links) = self.roster(JOB);
+        let theirs = job
+            .links
+            .iter()
+            .flatten()
+            .filter_map(|id| links.get(id)?.heartbeat.as_ref()?.pace.silence_limit);
+        let job_limit = theirs.chain(silence_limit).min().unwrap_or(DEFAULT_SILENCE_LIMIT);
+        job.agreement.set_silence_limit(job_limit);
+        let period = period_for(timeouts.into_iter().chain([job_limit]));
+        let pace = Pace { period, silence_limit, num_spares: self.job.spares.applications().len() };
+        if self.last_heartbeat.1 == pace && self.last_heartbeat.0.elapsed() < period {
             return;
         }
-        let mut kind = read_fault(fault);
-        if let ErrorKind::Timeout { operation, sequence, peer, root, standings } = &mut kind {
-            let wait = Wait { operation: *operation, sequence: *sequence, peer: *peer };
-            let members = epoch.view.members.without(state.agreement.left());
-            *standings = state.heartbeats.standings(members, wait, &state.agreement);
-            *root = root_of(*peer, standings);
+        self.last_heartbeat = (Instant::now(), pace);
+        let payload = wire::encode(&Heartbeat { pace, standings });
+        let frame = Tag::of(JOB_ID).encode(Kind::Heartbeat, &payload, 0);
+        for id in self.used_links() {
+            self.links.get_mut(&id).into_iter().for_each(|link| link.post_heartbeat(&frame));
         }
-        state.set_error(epoch, Error::from(kind).on(self.config.rank), true);
     }
 
-    /// The current epoch's error, unless it ended for a recovery, a change or a clean departure.
-    pub fn failure(&self) -> Option<Error> {
-        let state = self.state.lock();
-        let error = state.epoch.as_ref().filter(|_| !state.left_cleanly)?.error.get()?;
-        Some(error.clone()).filter(|error| *error.kind() != ErrorKind::EpochEnded)
-    }
-
-    /// Tells the peers that we leave on purpose, and ends any wait of ours that remains.
-    pub fn leave(&self) {
-        let mut state = self.state.lock();
-        if state.said_goodbye {
-            return;
+    /// Removes the unused links whose peers can no longer ask for our last words. An open one is
+    /// left for its peer to close, which would take our closing it for our death.
+    pub fn remove_unused_links(&mut self) {
+        let (used, mut kept) = (self.used_links(), 0);
+        for id in Vec::from_iter(self.links.keys().rev().copied().filter(|id| !used.contains(id))) {
+            kept += 1;
+            let link = &self.links[&id];
+            let is_over = matches!(link.health, Health::Dead(_))
+                || (link.connection.is_none() && link.return_address.is_none());
+            if kept > MAX_RANKS || is_over {
+                self.links.remove(&id);
+            }
         }
-        state.left_cleanly |= self.end(&mut state, ErrorKind::Aborted, false);
-        state.publish(false);
-        state.said_goodbye = true;
-        state.connections().for_each(|(_, peer)| peer.post(Kind::Goodbye, &[], Vec::new()));
-        let deadline = Deadline::after(GOODBYE_TIMEOUT);
-        while state.connections().any(|(_, peer)| !peer.flush()) && deadline.remaining().is_some() {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        // Closing a TCP socket with unread bytes resets it, which may lose the goodbye. A peer
-        // closes its own end once it has read that.
-        let is_unread = |state: &mut State| {
-            let reachable = state.agreement.reachable();
-            state
-                .connections()
-                .any(|(peer, connection)| reachable.contains(peer) && !connection.socket.is_unix())
-        };
-        let timeout = deadline.remaining().unwrap_or_default();
-        drop(self.changed.wait_timeout_while(state, timeout, is_unread));
-    }
-
-    /// For tests: neither reads from `peers` nor sends to them, until a later call leaves them out.
-    #[cfg(feature = "unstable")]
-    pub fn mute(&self, peers: RankSet) {
-        let mut state = self.state.lock();
-        state.muted = peers;
-        state.heartbeats.force_next();
-        state.publish(false);
     }
 }

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::base::{Deadline, ErrorKind, Result};
 use crate::device::SharedMemory;
-use crate::memory::STAGING_BYTES;
+use crate::memory::{ChannelId, STAGING_BYTES};
+use crate::protocol::abi;
 use crate::runtime::Runtime;
 
 /// The counts of bytes written and read come first, a cache line each.
@@ -21,6 +22,8 @@ pub(crate) struct HostRing<'a> {
     page: &'a SharedMemory,
     start: usize,
     peer: usize,
+    /// This rank's channel for the ring's direction.
+    channel: ChannelId,
 }
 
 impl<'a> HostRing<'a> {
@@ -31,7 +34,9 @@ impl<'a> HostRing<'a> {
             (&runtime.memory.layouts[to], if from == runtime.rank() { to } else { from });
         let page =
             &runtime.memory.ranks[to].status.as_ref().filter(|_| layout.mapped.contains(from))?.0;
+        let ours = runtime.layout().queue_channels(peer, 0)?;
         Some(Self {
+            channel: if from == runtime.rank() { ours.send } else { ours.recv },
             runtime,
             page,
             start: layout.staging_offset(layout.queue_channels(from, 0)?.recv),
@@ -120,6 +125,13 @@ impl<'a> HostRing<'a> {
             // Read before `ready`, so that bytes which the peer moved before it left still count.
             let left = slowly && membership.has_left(peer);
             deadline.limit = membership.status.timeout();
+            if slowly {
+                // As a kernel's long wait does, this tells the watchdog whom the rank waits for.
+                let operation = if writes { abi::OP_SEND } else { abi::OP_RECV };
+                let sequence = self.runtime.sequence(self.channel);
+                let word = abi::long_wait_word(sequence, peer as u32, operation);
+                membership.status.get().waiting.store(word, Relaxed);
+            }
             let problem = match ready() {
                 true => return Ok(true),
                 false if left => ErrorKind::PeerLeft { peer, call: call() },

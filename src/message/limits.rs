@@ -1,10 +1,12 @@
 //! The limits on what one dictionary or object may hold, and their errors.
 
+use serde::{Deserialize, Serialize};
+
 use crate::base::{Error, ErrorKind, Result};
 use crate::memory::MAX_BYTES;
 
 /// The most that one dictionary or object may hold. A rank refuses to send or to receive more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct Limits {
     pub(super) max_header_bytes: usize,

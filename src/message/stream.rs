@@ -189,7 +189,9 @@ impl<'a> MessageStream<'a> {
             self.unstage(length, &mut word);
             piece.len = piece.len.min(u64::from_ne_bytes(word) as usize);
         } else {
+            let later_options = std::mem::replace(&mut self.options, options);
             self.transfer_piece(piece)?;
+            self.options = later_options;
             self.await_channel()?;
         }
         let mut bytes = vec![0; piece.len];

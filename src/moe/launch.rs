@@ -116,6 +116,8 @@ impl MoeCalls {
         };
         let (row_offset, record_bytes) =
             Slabs::record(before_row, if zero_copy.is_some() { 0 } else { data_bytes });
+        let mut mode = shared_mode;
+        mode.set(MoeMode::NO_DEADLINE, call.no_deadline);
         let args = MoeArgs {
             dev_comm: self.runtime.memory.persistent.dev_comm_address(),
             header: MoeHeader::new(
@@ -129,7 +131,7 @@ impl MoeCalls {
             handle_tags: plan.handle_tags(),
             heap_offset: zero_copy.unwrap_or(0),
             slab_index: self.slabs().index(op, routing.batch) as u32,
-            mode: shared_mode,
+            mode,
             num_tokens: routing.num_tokens as u32,
             num_experts: routing.num_experts as u32,
             experts_per_rank: plan.experts_per_rank as u32,

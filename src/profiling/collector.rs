@@ -10,7 +10,7 @@ use super::records::{describe, records_per_op};
 use super::timeline::Timeline;
 use crate::base::{Deadline, Error, Result, now_ns};
 use crate::device::Origin;
-use crate::membership::ControlPlane;
+use crate::membership::BufferControl;
 use crate::memory::{Layout, PersistentMemory};
 use crate::protocol::abi::Record;
 use crate::runtime::CallHistory;
@@ -35,9 +35,8 @@ struct ClockSample {
 /// called again, and a drop stops the recording.
 pub(crate) struct Collector {
     persistent: Arc<PersistentMemory>,
-    control: Arc<ControlPlane>,
+    control: Arc<BufferControl>,
     call_history: Arc<CallHistory>,
-    buffer_id: [u8; 16],
     first_epoch: u64,
     began: u64,
     first_sample: ClockSample,
@@ -47,9 +46,8 @@ pub(crate) struct Collector {
 
 impl Collector {
     pub fn start(
-        buffer_id: [u8; 16],
         persistent: &Arc<PersistentMemory>,
-        control: &Arc<ControlPlane>,
+        control: &Arc<BufferControl>,
         call_history: &Arc<CallHistory>,
     ) -> Result<Self> {
         let layout = persistent.layout().clone();
@@ -67,7 +65,6 @@ impl Collector {
             persistent: persistent.clone(),
             control: control.clone(),
             call_history: call_history.clone(),
-            buffer_id,
             first_epoch: control.installed().epoch,
             began: now_ns(),
             first_sample: ClockSample::default(),
@@ -125,7 +122,7 @@ impl Collector {
         let ordinal = self.gpu().unwrap_or(0);
         Timeline {
             span: self.began..self.began,
-            buffer_id: self.buffer_id,
+            buffer_id: self.control.id,
             first_epoch: self.first_epoch,
             rank: self.persistent.rank,
             num_ranks: layout.sizes.num_ranks,

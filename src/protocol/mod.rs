@@ -12,3 +12,7 @@ pub(crate) use self::fault::{read_fault, read_long_wait};
 pub(crate) use self::header::{Header, MAX_DIMENSIONS, OpDescriptor};
 pub(crate) use self::kernels::{Kernel, MODEL_TYPES, REDUCIBLE};
 pub(crate) use self::moe_header::{MoeHeader, MoeOp, RowFormat};
+
+/// The protocol version. Raise it with any change to the kernels' protocol, the layout, the cost
+/// model or the messages between ranks.
+pub(crate) const VERSION: u32 = 4;

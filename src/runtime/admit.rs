@@ -55,6 +55,7 @@ impl Runtime {
             stream: options.stream,
             num_sms,
             capturing,
+            no_deadline: options.no_deadline,
             async_call: options.async_call,
             skipped: false,
             name,

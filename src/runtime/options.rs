@@ -34,6 +34,7 @@ pub(crate) struct CheckedCall<'a> {
     pub stream: Stream<'a>,
     pub num_sms: usize,
     pub capturing: bool,
+    pub no_deadline: bool,
     pub async_call: bool,
     /// The buffer has failed, so the call is launched only to poison its outputs.
     pub skipped: bool,

@@ -71,17 +71,6 @@ fn two_by_two<B: Target>(r: &Rank<B>) -> [ElasticBuffer<B>; 2] {
     [in_turns(r, groups.pipeline.rank(), tensor), in_turns(r, groups.tensor.rank(), pipeline)]
 }
 
-/// Lets the groups build one at a time. Among threads on one GPU, one group's set-up would wait for
-/// the other's kernels.
-fn in_turns<B: Target, T>(r: &Rank<B>, turn: usize, build: impl Fn() -> T) -> T {
-    let built = [0, 1].map(|now| {
-        let built = (now == turn).then(&build);
-        r.host_sync();
-        built
-    });
-    built.into_iter().flatten().next().unwrap()
-}
-
 fn two_by_two_ranks_reduce_and_pass_on<B: Target>() {
     job::<B, _>(4, |r| {
         let [tp, pp] = two_by_two(r);

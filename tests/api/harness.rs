@@ -1,7 +1,7 @@
 //! Runs a job of thread ranks on either back end.
 
 use std::cell::Cell;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use cudarc::driver::{CudaGraph, CudaSlice, CudaStream, DevicePtr, result, sys};
@@ -171,6 +171,21 @@ pub fn capture(stream: &Arc<CudaStream>, body: impl FnOnce()) -> CudaGraph {
     graph
 }
 
+/// A barrier for a job's threads that works in a partition too, and fails if a thread has panicked.
+#[derive(Default)]
+struct ThreadBarrier(Mutex<usize>, Condvar);
+
+impl ThreadBarrier {
+    fn wait(&self, num_threads: usize) {
+        let mut arrivals = self.0.lock().unwrap();
+        *arrivals += 1;
+        let all = arrivals.next_multiple_of(num_threads);
+        self.1.notify_all();
+        let waited = self.1.wait_timeout_while(arrivals, Duration::from_secs(60), |now| *now < all);
+        assert!(!waited.unwrap().1.timed_out(), "a rank is missing");
+    }
+}
+
 /// One rank of a job, as a test's body sees it.
 pub struct Rank<B: Target> {
     pub rank: usize,
@@ -180,6 +195,7 @@ pub struct Rank<B: Target> {
     pub other_stream: B::Stream,
     arena: u64,
     used: Cell<usize>,
+    barrier: Arc<ThreadBarrier>,
 }
 
 impl<B: Target> Rank<B> {
@@ -211,7 +227,7 @@ impl<B: Target> Rank<B> {
 
     /// Waits for the other ranks' threads, not for their streams.
     pub fn host_sync(&self) {
-        self.group.all_gather(&[]).unwrap();
+        self.barrier.wait(self.group.num_ranks());
     }
 
     pub fn tensor<T: Element>(&self, values: &[T]) -> &'static mut B::Tensor<T> {
@@ -254,6 +270,17 @@ impl<B: Target> Rank<B> {
         let status = buffer.synchronize(self.call());
         call.and(status)
     }
+}
+
+/// Lets a grid's two groups of one kind build one at a time. Among threads on one GPU, one group's
+/// set-up would wait for the other's kernels.
+pub fn in_turns<B: Target, T>(r: &Rank<B>, turn: usize, build: impl Fn() -> T) -> T {
+    let built = [0, 1].map(|now| {
+        let built = (now == turn).then(&build);
+        r.host_sync();
+        built
+    });
+    built.into_iter().flatten().next().unwrap()
 }
 
 /// `len` elements from `start` of a tensor that is never freed.
@@ -300,13 +327,15 @@ fn lock_gpu<B: Target>() -> impl Sized {
 
 pub fn job_on<B: Target, T: Send>(backends: Vec<B>, body: impl Fn(&Rank<B>) -> T + Sync) -> Vec<T> {
     let (id, num_ranks) = (UniqueId::new().unwrap(), backends.len());
+    let barrier = Arc::<ThreadBarrier>::default();
     let run = &|rank, backend: B| {
         let (arena, stream, other_stream) = (backend.arena(), backend.stream(), backend.stream());
         let group = Rendezvous::unique_id(rank, num_ranks, &id)
             .timeout(Duration::from_secs(60))
             .join()
             .unwrap();
-        let rank = Rank { rank, group, backend, stream, other_stream, arena, used: Cell::new(0) };
+        let (used, barrier) = (Cell::new(0), barrier.clone());
+        let rank = Rank { rank, group, backend, stream, other_stream, arena, used, barrier };
         let result = body(&rank);
         rank.host_sync();
         B::free_arena(arena);

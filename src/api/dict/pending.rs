@@ -125,7 +125,7 @@ impl<B: Backend> Pending<'_, B> {
         self.await_dict().inspect_err(|error| {
             let group = self.gather.group.and_then(|group| group.epoch_state().ok());
             for epoch in self.epoch.upgrade().into_iter().chain(group) {
-                epoch.runtime.membership.control.report(error);
+                epoch.runtime.membership.control.report(error.clone());
             }
         })
     }

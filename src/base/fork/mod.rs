@@ -59,6 +59,11 @@ impl<T> ProcessLocal<T> {
         self.process.check().map(|()| &*self.value)
     }
 
+    /// A value that belongs to the same process as this one.
+    pub fn derive<U>(&self, derive: impl FnOnce(&T) -> U) -> ProcessLocal<U> {
+        ProcessLocal { value: ManuallyDrop::new(derive(self)), process: self.process }
+    }
+
     pub fn into_inner(self) -> Result<T> {
         let mut this = ManuallyDrop::new(self);
         this.process.check()?;

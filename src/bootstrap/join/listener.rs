@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::{Admission, FirstMessage, Invitation, RETRY_PERIOD, endpoint, is_open, peer_error};
+use super::{Admission, FirstMessage, Invitation, RETRY_PERIOD, endpoint, peer_error};
 use crate::base::{Deadline, Error, ErrorKind, Result};
 use crate::bootstrap::endpoint::{ConnectFailure, Endpoint};
 use crate::bootstrap::handshake::Hello;
@@ -48,8 +48,8 @@ impl<T: DeserializeOwned> Connections<T> {
     /// Once all of the job's ranks have connected, tries to connect to the newcomers that they
     /// name. Gives the admission and the job's token if no connection is missing.
     fn try_complete(&mut self, deadline: Deadline) -> Result<Option<(Admission, Token)>> {
-        self.job.retain(|_, (_, connection)| is_open(connection));
-        self.newcomers.retain(|_, connection| is_open(connection));
+        self.job.retain(|_, (_, connection)| connection.is_open());
+        self.newcomers.retain(|_, connection| connection.is_open());
         let Some((Invitation { admission, token, connect_to, .. }, inviter)) =
             self.job.values().next()
         else {
@@ -66,7 +66,7 @@ impl<T: DeserializeOwned> Connections<T> {
                 continue;
             };
             let endpoint = endpoint(key.unmask(&self.key), *address);
-            match endpoint.connect(hello, deadline.limit, &mut 0, &|| is_open(inviter))? {
+            match endpoint.connect(hello, deadline.limit, &mut 0, &|| inviter.is_open())? {
                 Ok(connection) if connection.send(Kind::Data, &message, &[], deadline).is_ok() => {
                     entry.insert(connection);
                 }
@@ -176,7 +176,7 @@ impl<T: DeserializeOwned> JoinListener<T> {
     /// If the job gives up, a newcomer that lacked a connection waits for its next try and never
     /// answers. That try needs this rank too, so it must not wait here.
     fn lowest_error(&self, ours: Option<&Error>, deadline: Deadline) -> Option<Error> {
-        let closed = || self.job.iter().find(|(_, connection)| !is_open(connection));
+        let closed = || self.job.iter().find(|(_, connection)| !connection.is_open());
         let theirs = self.newcomers.iter().filter_map(|(rank, connection)| {
             let frame = connection.recv_while(wire::MAX_PAYLOAD, deadline, &|| closed().is_none());
             let error = match frame {

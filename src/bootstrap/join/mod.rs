@@ -14,14 +14,13 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::{Deserialize, Serialize};
 
 use super::address_book::AddressBook;
 use super::endpoint::{Address, ConnectFailure, Endpoint};
 use super::handshake::Hello;
 use super::rendezvous::UniqueId;
-use super::token::{Nonce, Token, random};
+use super::token::{MaskedToken, Token};
 use super::wire;
 use super::wire::{Connection, Kind};
 use crate::base::{Deadline, Error, ErrorKind, RankSet, Result};
@@ -60,20 +59,6 @@ struct Admission {
     rank: usize,
 }
 
-/// A token that only the holders of a key can read.
-#[derive(Serialize, Deserialize)]
-struct MaskedToken(Token, Nonce);
-
-impl MaskedToken {
-    fn new(token: &Token, key: &Token) -> Result<Self> {
-        random().map(|nonce| Self(token.masked(key, &nonce), nonce))
-    }
-
-    fn unmask(&self, key: &Token) -> Token {
-        self.0.masked(key, &self.1)
-    }
-}
-
 /// A newcomer's endpoint. The Unix socket comes first: ranks on its host need it for descriptors.
 fn endpoint(key: Token, address: Option<SocketAddr>) -> Endpoint {
     let addresses = [Address::local(&key)].into_iter().chain(address.map(Address::Tcp)).collect();
@@ -88,13 +73,6 @@ pub(crate) fn describe(newcomers: &[(usize, UniqueId)]) -> String {
     let mut all = Vec::from_iter(newcomers.iter().map(one));
     all.sort();
     all.join(", ")
-}
-
-/// Whether the other end is still there. This reads nothing.
-fn is_open(connection: &Connection) -> bool {
-    let mut source = [PollFd::new(connection, PollFlags::RDHUP)];
-    let _ = rustix::event::poll(&mut source, Some(&Timespec::default()));
-    source[0].revents().is_empty()
 }
 
 fn peer_error(peer: usize, error: &io::Error, deadline: Deadline) -> Error {
@@ -162,7 +140,7 @@ fn await_answers(
             .ok_or_else(|| peer_error(first, &io::ErrorKind::TimedOut.into(), deadline))?;
         wire::wait_readable(awaited.iter().map(|pair| pair.1.as_fd()), limit.min(RETRY_PERIOD));
         keep_waiting()?;
-        let closed = connections.iter().find(|(_, connection)| !is_open(connection));
+        let closed = connections.iter().find(|(_, connection)| !connection.is_open());
         for pair @ (rank, connection) in std::mem::take(&mut awaited) {
             let answer = connection.try_recv(wire::MAX_PAYLOAD);
             match answer.map_err(|error| peer_error(*rank, &error, deadline))? {

@@ -31,7 +31,7 @@ const DEFAULT_SMS: usize = 32;
 /// 2. finds which peers can be mapped, and decides the routes;
 /// 3. allocates the data regions, and maps those of the mapped peers;
 /// 4. connects the proxied peers;
-/// 5. writes the kernels' state, and starts the [`Runtime`] and the features;
+/// 5. writes the kernels' state (`EpochMemory::initialise`), and starts the [`Runtime`] and the features;
 /// 6. tests every link with a barrier, and sends undelivered messages again.
 ///
 /// The caller then has all ranks agree that this worked, and gives the [`PendingEpoch`] to
@@ -39,7 +39,7 @@ const DEFAULT_SMS: usize = 32;
 pub(crate) struct EpochBuilder<'a> {
     pub comm: &'a Communicator,
     pub membership: Membership,
-    /// The descriptor of `membership`'s status page.
+    /// The file descriptor by which the ranks of this host map `membership`'s status page.
     pub status_file: OwnedFd,
     pub address_book: &'a AddressBook,
     /// Whether this rank's heap can keep its pages. It does so only if every rank's can.
@@ -270,7 +270,7 @@ fn plan_topology(
     all_mapped: bool,
     hosts: &Hosts,
 ) -> PlannedTopology {
-    let first = &peer_infos[0];
+    let first = peer_infos.first();
     let link = match (all_mapped, first.device.uuid.is_some()) {
         (false, _) => LinkKind::Proxy,
         (true, false) => LinkKind::HostMemory,

@@ -5,14 +5,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::base::{ByRank, Error, ErrorContext, ErrorKind, RankSet, Result};
-use crate::bootstrap::{Agree, Group};
-use crate::comm::config::{RankRoutes, SharedConfig};
+use crate::bootstrap::Agree;
+use crate::comm::config::{EpochConfig, RankRoutes};
 use crate::device::Description;
+use crate::group::Group;
 use crate::memory::Slots;
-
-/// The protocol version. Raise it with any change to the kernels' protocol, the layout, the cost
-/// model or the messages of set-up.
-pub(crate) const PROTOCOL: u32 = 4;
+use crate::protocol;
 
 /// What a rank tells all others at the start of each epoch's set-up, like NCCL's `ncclPeerInfo`.
 #[derive(Serialize, Deserialize)]
@@ -29,7 +27,7 @@ pub(crate) struct PeerInfo {
 /// Pairs a message with the protocol version, so that a peer can check the version before it parses
 /// the message.
 pub(crate) fn versioned(message: impl Serialize) -> Result<(u32, Value)> {
-    Ok((PROTOCOL, serde_json::to_value(message).context("write the settings")?))
+    Ok((protocol::VERSION, serde_json::to_value(message).context("write the settings")?))
 }
 
 pub(crate) fn read<T: DeserializeOwned>(message: &Value) -> Result<T> {
@@ -41,10 +39,11 @@ pub(crate) fn backend_name(device: &Description) -> &'static str {
 }
 
 /// The name and the value of each setting that ranks must share.
-fn settings(shared_config: &SharedConfig, device: &Description) -> Vec<(&'static str, String)> {
-    let sizes = shared_config.sizes;
+fn settings(config: &EpochConfig, device: &Description) -> Vec<(&'static str, String)> {
+    let (shared_config, sizes) = (config.shared_config, config.shared_config.sizes);
     vec![
         ("the back end", backend_name(device).into()),
+        ("the name", config.name.as_ref().map_or("not set".into(), |name| format!("{name:?}"))),
         ("capacity", sizes.num_ranks.to_string()),
         ("max_tensor_bytes", sizes.slots.max_tensor_bytes.to_string()),
         ("max_inflight_tensors", sizes.slots.max_inflight.to_string()),
@@ -66,18 +65,19 @@ fn settings(shared_config: &SharedConfig, device: &Description) -> Vec<(&'static
 }
 
 /// Checks that the initial ranks have the same settings, and have declared each other as pipeline
-/// peers. The `RankSet` in `ours` is this rank's pipeline peers.
+/// peers.
 pub(crate) fn compare_initial_ranks(
     group: &Group,
-    ours: Result<(&SharedConfig, &Description, RankSet)>,
+    ours: Result<(&EpochConfig, &Description)>,
 ) -> Result<()> {
-    let ours = ours.map(|(shared_config, device, peers)| (settings(shared_config, device), peers));
-    let all = group.agree(ours.clone().and_then(versioned))?;
-    all.check_setting("the protocol version", |(version, _)| version.to_string())?;
-    let all: ByRank<(Vec<(String, String)>, RankSet)> =
-        ByRank::of(all.values().map(|(_, message)| Some(read(message))))?;
+    let ours = ours.map(|(config, device)| {
+        let settings =
+            settings(config, device).into_iter().map(|(name, value)| (name.into(), value));
+        (Vec::<(String, _)>::from_iter(settings), config.rank_routes[group.rank()].p2p_peers.wanted)
+    });
+    let all = group.agree(ours.clone())?;
     for (index, (name, _)) in ours?.0.into_iter().enumerate() {
-        all.check_setting(name, |(settings, _)| {
+        all.check_setting(&name, |(settings, _)| {
             settings.get(index).map(|pair| pair.1.clone()).unwrap_or_default()
         })?;
     }

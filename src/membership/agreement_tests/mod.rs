@@ -1,5 +1,6 @@
 //! Tests of the agreement, over seeded schedules of deaths, stops, partitions, resets and changes.
 
+mod several_groups;
 mod simulation;
 
 use self::simulation::{Phase, Rule, Simulation};

@@ -50,7 +50,8 @@ pub struct CollectiveArgs {
     pub outputs: [Output; 2],
     /// This rank and the number of ranks, which are valid while no rank slot is vacant.
     pub rank: u32,
-    pub capacity: u32,
+    pub capacity: u16,
+    pub no_deadline: u16,
 }
 
 /// An all-reduce's tensors, and how they are cut into tiles.

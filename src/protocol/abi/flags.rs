@@ -67,5 +67,6 @@ bitflags! {
         const HIERARCHICAL = 4096;
         /// The forwarders add up the rows that come back.
         const HOST_SUMS = 8192;
+        const NO_DEADLINE = 16384;
     }
 }

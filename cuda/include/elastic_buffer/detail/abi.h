@@ -191,6 +191,7 @@ constexpr MoeMode kMoeCarries = 2048;
 constexpr MoeMode kMoeHierarchical = 4096;
 // The forwarders add up the rows that come back.
 constexpr MoeMode kMoeHostSums = 8192;
+constexpr MoeMode kMoeNoDeadline = 16384;
 
 
 // The state that kernels keep in device memory.
@@ -511,7 +512,8 @@ struct CollectiveArgs {
   Output outputs[2];
   // This rank and the number of ranks, which are valid while no rank slot is vacant.
   u32 rank;
-  u32 capacity;
+  u16 capacity;
+  u16 no_deadline;
 };
 
 // An all-reduce's tensors, and how they are cut into tiles.

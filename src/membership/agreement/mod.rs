@@ -1,7 +1,8 @@
 //! The protocol by which ranks agree on the members of the next epoch. It does no I/O and reads no
 //! clock, so `agreement_tests` can run it on a simulated network.
 //!
-//! Its guarantee is that two sets of ranks never both go on as the job.
+//! Its guarantee is that two sets of ranks never both go on. The job runs it, in the background
+//! (`job.rs`), and so does each buffer when its callers recover.
 //!
 //! # Terms
 //!
@@ -16,8 +17,8 @@
 //!
 //! # A recovery
 //!
-//! There is no leader. Each rank sends its [`RankState`] to all peers, in order, in every heartbeat
-//! and whenever it changes.
+//! There is no leader. Each rank sends its [`RankState`] to all peers, in order, whenever it
+//! changes.
 //!
 //! 1. A rank that recovers votes for a set of ranks that all reach each other, and only if that set
 //!    is a quorum. The vote is computed anew as peers' states arrive.
@@ -44,11 +45,21 @@
 //!
 //! A closed TCP connection does not prove a death, since anything on its path can reset or close
 //! it. [`DeathProof`] lists what does.
+//!
+//! # Buffers follow the job
+//!
+//! A buffer does not count majorities in a view whose members are all ranks of the job. It goes on
+//! without those that are proved dead with their last messages read, or that the job has evicted,
+//! and never without any other. So all buffers drop the same ranks, and a pair can outlive a silent
+//! peer. A view with a *newcomer*, which has joined that buffer alone, needs a quorum of its own.
+
+mod job;
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub(super) use self::job::JobVote;
 use crate::base::RankSet;
 
 /// An epoch's number and its members.
@@ -72,25 +83,37 @@ pub(super) struct RankState {
     vote: Option<RankSet>,
     /// The deaths among the rank's voters.
     deaths: Deaths,
+    /// In the job: a caller on this rank wants a view after the one with this number.
+    wanted_after: Option<u64>,
 }
 
 impl RankState {
     pub fn installed(&self) -> View {
         self.installed
     }
+
+    #[cfg(test)]
+    pub fn entered(&self) -> View {
+        self.entered
+    }
+
+    #[cfg(test)]
+    pub fn is_voting(&self) -> bool {
+        self.vote.is_some()
+    }
 }
 
 /// How it is known that a peer will never act again.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum DeathProof {
-    /// The peer has dropped its buffer, and said so in its last message.
+    /// The peer has left the buffer or the job, and said so in its last message.
     Goodbye,
     /// The peer's Unix socket has closed, after all of its messages. Only the peer's operating
     /// system can close that.
     LocalClose,
     /// The peer says that it is evicted, so it will never vote again, and names the evicting view.
     Evicted,
-    /// The operating system says that the peer's process has ended. Its last messages may be lost.
+    /// The peer's process has ended, but its last messages may be lost.
     ProcessEnded,
 }
 
@@ -113,7 +136,7 @@ impl Deaths {
 }
 
 /// What a rank that recovers is to do next.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Decision {
     /// Wait for this peer: its vote differs from ours, or it may yet be proved dead.
     WaitFor(usize),
@@ -147,7 +170,7 @@ struct Peer {
 
 /// One rank's state machine for the protocol.
 ///
-/// At all times the owner feeds it with `tick`, `receive` and the `mark_*` calls, sends `own_state`
+/// At all times the owner feeds it with `tick`, `hear_from`, `receive` and the `mark_*` calls, sends `own_state`
 /// to the peers, and ends the epoch if `failure` gives a reason.
 ///
 /// - A recovery is `set_voting(true)`, then `poll` until a view is entered.
@@ -173,6 +196,10 @@ pub(super) struct ViewAgreement {
     voting: bool,
     /// The installed view that leaves this rank out.
     evicted_by: Option<View>,
+    /// In a buffer: the rank slots that ranks of the job hold, and those that the job has evicted.
+    of_job: RankSet,
+    evicted_by_job: RankSet,
+    wanted_after: Option<u64>,
 }
 
 impl ViewAgreement {
@@ -198,6 +225,9 @@ impl ViewAgreement {
             left: RankSet::default(),
             voting: false,
             evicted_by: None,
+            of_job: RankSet::default(),
+            evicted_by_job: RankSet::default(),
+            wanted_after: None,
         }
     }
 
@@ -205,14 +235,50 @@ impl ViewAgreement {
         self.installed
     }
 
+    pub fn entered(&self) -> View {
+        self.entered
+    }
+
     /// The ranks whose states count: the members of the installed view, and of any entered since.
     pub fn voters(&self) -> RankSet {
         self.voters
     }
 
-    /// The voters that are not proved dead.
+    /// The voters that are neither proved dead nor evicted by the job.
     pub fn living(&self) -> RankSet {
-        self.voters.without(self.deaths.all)
+        self.voters.without(self.deaths.all).without(self.evicted_by_job)
+    }
+
+    pub fn silence_limit(&self) -> Duration {
+        self.silence_limit
+    }
+
+    /// A shorter limit applies from now, since peers have yet to send heartbeats to match.
+    pub fn set_silence_limit(&mut self, limit: Duration) {
+        if limit < self.silence_limit {
+            self.reachable().iter().for_each(|peer| self.peers[peer].silence = Duration::ZERO);
+        }
+        self.silence_limit = limit;
+    }
+
+    /// Records whether a rank of the job holds this rank slot.
+    pub fn set_of_job(&mut self, rank: usize, is_of_job: bool) {
+        let others = self.of_job.without(RankSet::of(rank));
+        self.of_job = if is_of_job { others.or(RankSet::of(rank)) } else { others };
+    }
+
+    /// Whether only the job can let this buffer go on without a rank that may be alive.
+    pub fn follows_job(&self) -> bool {
+        self.views().any(|view| view.members.is_within(self.of_job))
+    }
+
+    /// Records that the job has gone on without this rank, or without a peer.
+    pub fn mark_evicted_by_job(&mut self, rank: usize) {
+        if rank == self.rank {
+            self.evicted_by.get_or_insert(self.installed);
+        } else {
+            self.evicted_by_job = self.evicted_by_job.or(RankSet::of(rank));
+        }
     }
 
     pub fn is_evicted(&self) -> bool {
@@ -237,7 +303,12 @@ impl ViewAgreement {
         self.accept_reported_deaths();
     }
 
-    /// Takes in the state from a peer's heartbeat.
+    /// Records a sign of life from a peer.
+    pub fn hear_from(&mut self, peer: usize) {
+        self.peers[peer].silence = Duration::ZERO;
+    }
+
+    /// Takes in a peer's state. The first one on a new connection makes the peer reachable again.
     pub fn receive(&mut self, peer: usize, state: RankState) {
         if !self.voters.contains(peer) {
             return;
@@ -267,8 +338,8 @@ impl ViewAgreement {
         self.left = self.left.or(only_if(proof == DeathProof::Goodbye));
     }
 
-    /// Records that the peer's TCP connection was closed or reset. The peer is unreachable for
-    /// good, but may be alive. `poll` waits for a proof of its death until the silence limit.
+    /// Records that the peer's TCP connection was closed or reset. The peer is unreachable, but may
+    /// be alive. Until the silence limit, `poll` waits for a new connection or a proof of death.
     pub fn mark_disconnected(&mut self, peer: usize) {
         self.peers[peer].disconnected = true;
         self.accept_reported_deaths();
@@ -285,19 +356,34 @@ impl ViewAgreement {
         self.living().filter(|peer| is_reachable(self.peers[peer]))
     }
 
+    /// The views of which a set must be a quorum.
+    fn views(&self) -> impl Iterator<Item = &View> {
+        self.maybe_installed.iter().chain([&self.installed])
+    }
+
     fn has_quorum(&self, ranks: RankSet) -> bool {
-        self.maybe_installed.iter().chain([&self.installed]).all(|&View { members, .. }| {
+        self.views().all(|&View { members, .. }| {
             let (ours, others) = (members.and(ranks), members.without(ranks));
+            if members.is_within(self.of_job) {
+                // Ranks that we have offered to leave may have gone on with newcomers, and only
+                // their last messages, or one of them, would tell.
+                let evicted = self.evicted_by_job.filter(|_| !ours.is_empty());
+                return others.is_within(self.deaths.fully_read.or(evicted));
+            }
             ours.len() > others.len()
                 || (ours.len() == others.len() && others.is_within(self.deaths.all))
                 || others.is_within(self.deaths.fully_read)
         })
     }
 
-    /// The set that this rank votes for. It takes the reachable ranks in ascending order, and keeps
+    fn vote(&self) -> Option<RankSet> {
+        self.voting.then(|| self.proposal()).flatten()
+    }
+
+    /// The set that this rank would vote for. It takes the reachable ranks in ascending order, and keeps
     /// each that has a quorum and is mutually reachable with all those kept before it. The set's
     /// members all compute the same set, whichever other ranks they reach.
-    fn vote(&self) -> Option<RankSet> {
+    fn proposal(&self) -> Option<RankSet> {
         let ours = self.reachable();
         let state = |rank: usize| self.peers[rank].state;
         let reaches = |a: usize, b: usize| state(a).is_none_or(|state| state.reachable.contains(b));
@@ -308,7 +394,7 @@ impl ViewAgreement {
             }
         }
         let is_valid = chosen.contains(self.rank) && self.has_quorum(chosen);
-        (self.voting && !self.is_evicted() && is_valid).then_some(chosen)
+        (!self.is_evicted() && is_valid).then_some(chosen)
     }
 
     pub fn own_state(&self) -> RankState {
@@ -321,6 +407,7 @@ impl ViewAgreement {
             evicted: self.is_evicted(),
             vote: self.vote(),
             deaths: self.deaths.among(self.voters),
+            wanted_after: self.wanted_after,
         }
     }
 
@@ -382,6 +469,7 @@ impl ViewAgreement {
     /// gives up.
     fn decide_without_quorum(&self, reachable: RankSet) -> Decision {
         let maybe_alive = self.voters.without(reachable).without(self.deaths.fully_read);
+        let maybe_alive = maybe_alive.without(self.evicted_by_job);
         let is_recent = |peer: usize| self.peers[peer].silence < self.silence_limit;
         maybe_alive
             .filter(is_recent)
@@ -408,7 +496,7 @@ impl ViewAgreement {
         let known = self.voters;
         (self.deaths, self.reported_deaths) =
             (self.deaths.among(known), self.reported_deaths.among(known));
-        self.left = self.left.and(known);
+        (self.left, self.evicted_by_job) = (self.left.and(known), self.evicted_by_job.and(known));
         (self.entered, self.voting, self.voters) = (view, false, known.or(view.members));
     }
 

@@ -1,0 +1,340 @@
+//! The job's handle on the control plane: starting it, and the steps of the job's recovery.
+
+use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, eventfd};
+use serde::Serialize;
+
+use super::agreement::{JobVote, View, ViewAgreement};
+use super::all_gather::Members;
+use super::connection::{Id, JOB_ID};
+use super::control_plane::{ControlPlane, DEFAULT_SILENCE_LIMIT, JOB, State};
+use super::inventory::{Inventory, InventoryChange};
+use super::job_state::{JobInfo, JobState, RECOVER_ALL};
+use super::roster::Roster;
+use super::watchdog::Watchdog;
+use crate::base::{Deadline, ErrorContext, ErrorKind, Label, RankSet, Result};
+use crate::bootstrap::spare::WaitingSpares;
+use crate::bootstrap::wire::Connection;
+use crate::bootstrap::{AddressBook, HostInfo, Token};
+
+/// See [`JobVote`]. Dialling a host that drops our packets takes 2.5 s to fail.
+const VOTE_DELAYS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(3)];
+
+/// A process's part in a job. Groups and buffers each hold a clone.
+///
+/// The job's recovery calls `begin_recovery`. Each attempt then gets a healthy epoch from
+/// `agree_on_view`, and either `admit`s spares or recovers buffers `within` that epoch. The last
+/// one calls `finish_recovery`.
+#[derive(Clone)]
+pub(crate) struct JobControl {
+    pub(super) watchdog: Arc<Watchdog>,
+    pub rank: usize,
+    pub capacity: usize,
+    /// Held throughout the job's recovery.
+    recovery: Arc<Mutex<()>>,
+}
+
+/// Marks this rank as in the job's recovery, until it is dropped.
+pub(crate) struct Recovering<'a> {
+    job: &'a JobControl,
+    _one_at_a_time: MutexGuard<'a, ()>,
+}
+
+impl Drop for Recovering<'_> {
+    fn drop(&mut self) {
+        self.job.lock().job.is_recovering = false;
+    }
+}
+
+impl JobControl {
+    /// Starts the control plane. `view` is the initial ranks' or, on a spare, the job's installed
+    /// one, which the spare then leaves for a view with all ranks that it is connected to.
+    pub fn start(
+        (rank, token): (usize, Token),
+        info: JobInfo,
+        (view, connections): (View, Vec<(usize, Connection)>),
+    ) -> Result<Self> {
+        let capacity = info.host_infos.len();
+        let members = RankSet::from_iter(connections.iter().map(|pair| pair.0).chain([rank]));
+        let mut agreement =
+            ViewAgreement::new(rank, capacity, view, members, DEFAULT_SILENCE_LIMIT);
+        let mut vote = JobVote::new(&agreement, VOTE_DELAYS);
+        let is_spare = members != view.members;
+        if is_spare {
+            vote.enter(&mut agreement, members);
+        }
+        let label = Label { name: None, job_ranks: (0..capacity).map(Some).collect() };
+        let job = JobState {
+            info,
+            vote,
+            groups: BTreeMap::new(),
+            spares: WaitingSpares::default(),
+            failure: None,
+            reported: view.members,
+            replaced: members.without(view.members),
+            acknowledged: RankSet::default(),
+            is_recovering: is_spare,
+            awaited_since: None,
+            attempt: None,
+            num_made: 0,
+        };
+        let state = State {
+            links: BTreeMap::new(),
+            rosters: [(JOB, Roster::new(JOB_ID, (rank, capacity), label, agreement))].into(),
+            job,
+            listeners: Default::default(),
+            next_number: 0,
+            last_heartbeat: (Instant::now(), Default::default()),
+            process: None,
+            is_dialling: false,
+            is_closed: false,
+        };
+        let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .context("create an event")?;
+        let plane = ControlPlane { token, state: Mutex::new(state), changed: Condvar::new(), wake };
+        plane.add_job_links(&mut plane.state.lock(), connections);
+        let watchdog = Arc::new(Watchdog::start(Arc::new(plane))?);
+        Ok(Self { watchdog, rank, capacity, recovery: Arc::default() })
+    }
+
+    /// The control plane of a buffer's newcomer, which is a job of its own.
+    pub fn alone(token: Token, timeout: Duration) -> Result<Self> {
+        let (host_infos, inventories) = (vec![HostInfo::default()], vec![Inventory::default()]);
+        let info = JobInfo { host_infos, inventories, timeout, generation: 0 };
+        Self::start((0, token), info, (View { epoch: 0, members: RankSet::of(0) }, Vec::new()))
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.watchdog.plane.state.lock()
+    }
+
+    pub fn info(&self) -> JobInfo {
+        self.lock().job.info.clone()
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.lock().job.info.timeout
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.lock().job.info.generation
+    }
+
+    pub fn silence_limit(&self) -> Duration {
+        self.lock().job_roster().agreement.silence_limit()
+    }
+
+    /// What rank number `rank` of these ranks of the job needs to connect to the others.
+    pub fn address_book(&self, rank: usize, job_ranks: &[usize]) -> AddressBook {
+        let all = &self.lock().job.info.host_infos;
+        let host_infos = job_ranks.iter().map(|&job_rank| all[job_rank].clone()).collect();
+        AddressBook { rank, host_infos, token: self.watchdog.plane.token.clone() }
+    }
+
+    /// The members of the job's last view that are not known to be gone.
+    pub fn living(&self) -> RankSet {
+        let state = self.lock();
+        let agreement = &state.job_roster().agreement;
+        agreement.living().and(agreement.installed().members)
+    }
+
+    /// The first failure since the job's last recovery.
+    pub fn status(&self) -> Result<()> {
+        let state = self.lock();
+        let roster = state.job_roster();
+        let recovering = state.recovering_ranks().0.first().map(|rank| state.job_recovering(rank));
+        let evicted = roster.agreement.is_evicted().then(|| roster.own_error(ErrorKind::Evicted));
+        let failure = evicted.or(state.job.failure.clone());
+        failure.or(recovering.map(|cause| roster.own_error(cause))).map_or(Ok(()), Err)
+    }
+
+    /// Ends the epoch of the job and of every buffer, and any recovery on this rank.
+    pub fn abort(&self) {
+        let State { rosters, links, .. } = &mut *self.lock();
+        rosters.values_mut().for_each(|roster| roster.interrupt(links, ErrorKind::Aborted));
+        self.watchdog.plane.changed.notify_all();
+    }
+
+    #[cfg(feature = "unstable")]
+    pub fn crash(&self) {
+        let state = &mut *self.lock();
+        (state.links, state.listeners, state.job.spares) = Default::default();
+    }
+
+    /// The owners of this rank's buffers.
+    pub fn buffers(&self) -> Vec<Arc<dyn Any + Send + Sync>> {
+        let state = self.lock();
+        let buffers = state.rosters.values().filter_map(|roster| roster.buffer.as_ref());
+        buffers.filter_map(|buffer| buffer.owner.as_ref()?.upgrade()).collect()
+    }
+
+    /// A number above that of every group and buffer that this rank has, given that the number
+    /// `used` is taken.
+    pub fn next_ordinal(&self, used: Option<u64>) -> u64 {
+        let job = &mut self.lock().job;
+        job.num_made = job.num_made.max(used.map_or(0, |used| used + 1));
+        job.num_made
+    }
+
+    /// Sets this rank's entry for a group or a buffer, in every rank's copy of its inventory.
+    pub fn list(&self, id: Id, entry: &impl Serialize) -> Result<()> {
+        Inventory::entry(entry).map(|change| self.change_inventory(&mut self.lock(), id, change))
+    }
+
+    /// Removes the entries of the groups and buffers that this rank no longer has.
+    pub fn prune_inventory(&self) {
+        let mut state = self.lock();
+        let mut ids = Vec::from_iter(state.job.groups.keys().copied());
+        state.each_buffer(|roster, _| ids.push(roster.id));
+        self.change_inventory(&mut state, JOB_ID, InventoryChange::Keep(ids));
+    }
+
+    fn change_inventory(&self, state: &mut State, id: Id, change: InventoryChange) {
+        let (frame, (roster, links)) = (change.encode(id), state.roster(JOB));
+        for peer in 0..self.capacity {
+            roster.link(peer, links).into_iter().for_each(|link| link.post_state(&frame));
+        }
+        state.job.info.inventories[self.rank].apply(id, change);
+    }
+
+    /// Acts on the spares that wait at this rank.
+    pub fn with_spares<T>(&self, act: impl FnOnce(&mut WaitingSpares) -> T) -> T {
+        act(&mut self.lock().job.spares)
+    }
+
+    /// How many spares wait at any rank, as far as this one has heard.
+    pub fn num_spares(&self) -> usize {
+        let state = self.lock();
+        let job = state.job_roster();
+        let peers =
+            job.agreement.reachable().iter().filter_map(|peer| state.links.get(&job.links[peer]?));
+        let theirs = peers.filter_map(|link| Some(link.heartbeat.as_ref()?.pace.num_spares));
+        theirs.sum::<usize>() + state.job.spares.applications().len()
+    }
+
+    pub fn begin_recovery(&self) -> Recovering<'_> {
+        let _one_at_a_time = self.recovery.lock();
+        let mut state = self.lock();
+        state.job.is_recovering = true;
+        state.roster(JOB).0.interruption = None;
+        Recovering { job: self, _one_at_a_time }
+    }
+
+    /// Waits until the job has an epoch without an error, and asks for a vote if that needs one.
+    pub fn agree_on_view(&self, deadline: Deadline) -> Result<Members> {
+        let (mut state, mut asked) = (self.lock(), None);
+        let problem = loop {
+            state.advance();
+            let State { rosters, job, .. } = &mut *state;
+            let roster = rosters.get_mut(&JOB).expect("the job has a roster");
+            let (installed, is_installing) =
+                (roster.agreement.installed(), JobVote::is_installing(&roster.agreement));
+            if let Some(cause) = roster
+                .agreement
+                .is_evicted()
+                .then_some(ErrorKind::Evicted)
+                .or(roster.interruption.clone())
+            {
+                break cause;
+            }
+            let is_whole = roster.agreement.entered() == installed
+                && roster.agreement.living() == installed.members;
+            match roster.epoch.clone() {
+                Some(epoch) if is_whole && epoch.error.get().is_none() => {
+                    job.failure = None;
+                    let (watchdog, rank, capacity) =
+                        (self.watchdog.clone(), self.rank, self.capacity);
+                    return Ok(Members { watchdog, key: JOB, epoch, rank, capacity });
+                }
+                _ if is_installing => {}
+                // A spare whose first view has failed.
+                None => break roster.view_failure().unwrap_or(ErrorKind::EpochEnded),
+                Some(_) if asked.replace(installed.epoch) != Some(installed.epoch) => {
+                    job.vote.request(&mut roster.agreement);
+                    continue;
+                }
+                Some(_) => {
+                    if let Some(maybe_alive) = job.vote.no_majority {
+                        break roster.no_majority(maybe_alive);
+                    }
+                }
+            }
+            let Some(limit) = deadline.remaining() else {
+                let peer = installed
+                    .members
+                    .without(roster.agreement.reachable())
+                    .first()
+                    .unwrap_or(self.rank);
+                job.vote.withdraw(&mut roster.agreement);
+                break ErrorKind::Unresponsive {
+                    call: RECOVER_ALL.into(),
+                    peer,
+                    waited: deadline.limit,
+                };
+            };
+            state = self.watchdog.plane.changed.wait_timeout(state, limit).0;
+        };
+        Err(state.job_roster().own_error(problem))
+    }
+
+    /// Enters the view that adds spares to `members`, all of which have agreed to it. `host_infos`
+    /// has the hosts of that view's ranks.
+    pub fn admit(
+        &self,
+        members: &Members,
+        spares: Vec<(usize, Connection)>,
+        host_infos: Vec<HostInfo>,
+    ) -> Result<()> {
+        let (mut state, new) = (self.lock(), RankSet::from_iter(spares.iter().map(|pair| pair.0)));
+        let State { rosters, links, job, .. } = &mut *state;
+        let roster = rosters.get_mut(&JOB).expect("the job has a roster");
+        if members.has_ended() || roster.agreement.entered() != members.view() {
+            return Err(ErrorKind::EpochEnded.into());
+        }
+        roster.end(links, ErrorKind::EpochEnded, false);
+        job.vote.enter(&mut roster.agreement, members.view().members.or(new));
+        job.info.host_infos = host_infos;
+        (job.replaced, job.acknowledged) = (job.replaced.or(new), job.acknowledged.without(new));
+        for group in job.groups.values_mut() {
+            group.left = group.left.without(new);
+            group.frames.retain(|&rank, _| !new.contains(rank));
+        }
+        self.watchdog.plane.add_job_links(&mut state, spares);
+        Ok(())
+    }
+
+    /// Runs `recover`, whose waits on these buffers end if the job's epoch does.
+    pub fn within<T>(&self, members: &Members, buffers: Vec<Id>, recover: impl FnOnce() -> T) -> T {
+        self.lock().job.attempt = Some((members.epoch.clone(), buffers));
+        let outcome = recover();
+        self.lock().job.attempt = None;
+        outcome
+    }
+
+    /// Lets the groups go on with `members`. Gives the ranks whose processes were lost, and those
+    /// that are new, since the last recovery.
+    pub fn finish_recovery(&self, members: RankSet, generation: u64) -> [RankSet; 2] {
+        let job = &mut self.lock().job;
+        (job.info.generation, job.acknowledged) =
+            (generation, RankSet::all(self.capacity).without(members));
+        let before = std::mem::replace(&mut job.reported, members);
+        let kept = before.and(members).without(std::mem::take(&mut job.replaced));
+        [before.without(kept), members.without(kept)]
+    }
+}
+
+impl ControlPlane {
+    fn add_job_links(&self, state: &mut State, connections: Vec<(usize, Connection)>) {
+        for (peer, connection) in connections {
+            let link = self.add_link(state, connection, Some(peer));
+            state.roster(JOB).0.links[peer] = Some(link);
+            state.bring_up_to_date(link);
+        }
+        state.advance();
+    }
+}

@@ -1,0 +1,316 @@
+//! The ranks of the job or of one buffer, their current epoch, and the ways in which that ends.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::{Arc, OnceLock, Weak};
+
+use super::agreement::{DeathProof, RankState, View, ViewAgreement, ViewFailure};
+use super::connection::{Encoded, Id, Tag};
+use super::heartbeat::OwnStanding;
+use super::link::{Link, LinkId, Links};
+use crate::base::{Error, ErrorKind, Label, RankSet, Standing, Wait, root_of};
+use crate::bootstrap::wire;
+use crate::bootstrap::wire::{Frame, Kind};
+use crate::memory::{ChannelId, ProgressPage, StatusPage};
+use crate::protocol::{read_fault, read_long_wait};
+
+/// The view and the first error of one epoch, or of an attempt to set one up.
+pub(super) struct EpochStatus {
+    pub view: View,
+    /// What a buffer's kernels read and write. The job has none.
+    pub page: Option<StatusPage>,
+    /// The epoch's first error. It is set before the page's abort flag.
+    pub error: OnceLock<Error>,
+}
+
+/// What only a buffer's roster has.
+pub(super) struct BufferState {
+    /// The job's number for each rank of the buffer's group. A newcomer has none.
+    pub job_ranks: Vec<usize>,
+    pub progress: ProgressPage,
+    pub own: OwnStanding,
+    /// What the job's recovery calls to recover the buffer. It is set once the buffer is built.
+    pub owner: Option<Weak<dyn Any + Send + Sync>>,
+}
+
+pub(super) struct Roster {
+    pub id: Id,
+    pub rank: usize,
+    pub label: Label,
+    pub agreement: ViewAgreement,
+    /// By rank slot: the link to each other voter that has not said goodbye.
+    pub links: Vec<Option<LinkId>>,
+    /// By rank slot: the data and failure frames received, in order, each with its view.
+    pub inboxes: Vec<VecDeque<(View, Frame)>>,
+    /// The current epoch, or the latest one if it has ended.
+    pub epoch: Option<Arc<EpochStatus>>,
+    /// Why any vote or set-up must end, until the next recovery or change begins.
+    pub interruption: Option<ErrorKind>,
+    pub said_goodbye: bool,
+    /// The epoch had no error until this rank began to leave.
+    pub left_cleanly: bool,
+    pub buffer: Option<BufferState>,
+    published: Option<RankState>,
+}
+
+impl Roster {
+    pub fn new(
+        id: Id,
+        (rank, capacity): (usize, usize),
+        label: Label,
+        agreement: ViewAgreement,
+    ) -> Self {
+        Self {
+            id,
+            rank,
+            label,
+            agreement,
+            links: vec![None; capacity],
+            inboxes: (0..capacity).map(|_| VecDeque::new()).collect(),
+            epoch: None,
+            interruption: None,
+            said_goodbye: false,
+            left_cleanly: false,
+            buffer: None,
+            published: None,
+        }
+    }
+
+    pub fn peer_of(&self, link: LinkId) -> Option<usize> {
+        self.links.iter().position(|&ours| ours == Some(link))
+    }
+
+    pub fn link<'a>(&self, peer: usize, links: &'a mut Links) -> Option<&'a mut Link> {
+        links.get_mut(&self.links[peer]?)
+    }
+
+    fn each_link(&self, peers: RankSet, links: &mut Links, mut act: impl FnMut(&mut Link)) {
+        peers.iter().for_each(|peer| self.link(peer, links).into_iter().for_each(&mut act));
+    }
+
+    fn all(&self) -> RankSet {
+        RankSet::all(self.links.len())
+    }
+
+    /// Names this rank and this roster in an error that names none.
+    pub fn own_error(&self, error: impl Into<Error>) -> Error {
+        error.into().on(self.rank).labelled(&self.label)
+    }
+
+    pub fn state_frame(&self) -> Encoded {
+        Tag::of(self.id).encode(Kind::State, &wire::encode(&self.agreement.own_state()), 0)
+    }
+
+    /// Sends our state if it has changed. Then forgets the ranks that are no longer voters, which
+    /// have thus been told of their eviction.
+    pub fn publish(&mut self, links: &mut Links) {
+        let state = self.agreement.own_state();
+        let last = self.published.replace(state);
+        if self.said_goodbye || last == Some(state) {
+            return;
+        }
+        let (frame, voters) = (self.state_frame(), self.agreement.voters());
+        let is_urgent = last.is_none_or(|last| last.installed() != state.installed());
+        self.each_link(voters, links, |link| match is_urgent {
+            true => link.post(&frame),
+            false => link.post_state(&frame),
+        });
+        self.each_link(self.all().without(voters), links, |link| link.post_last_word(&frame));
+        for peer in self.all().without(voters).iter() {
+            self.links[peer] = None;
+            self.inboxes[peer].clear();
+        }
+    }
+
+    /// Sends our state even if it is unchanged, for peers that had no roster when it was last sent.
+    pub fn republish(&mut self, links: &mut Links) {
+        self.published = None;
+        self.publish(links);
+    }
+
+    /// Begins the epoch of `view`.
+    pub fn begin(
+        &mut self,
+        links: &mut Links,
+        view: View,
+        page: Option<StatusPage>,
+    ) -> Arc<EpochStatus> {
+        if let Some(page) = &page {
+            page.get().left.store(self.agreement.left().and(view.members).0, SeqCst);
+        }
+        let epoch = Arc::new(EpochStatus { view, page, error: OnceLock::new() });
+        for inbox in &mut self.inboxes {
+            inbox.retain(|(tag, _)| *tag == view || tag.epoch > view.epoch);
+        }
+        self.epoch = Some(epoch.clone());
+        self.republish(links);
+        if let Some(cause) = self.interruption.clone() {
+            self.set_error(links, &epoch, cause.into(), true);
+        }
+        self.check_epoch(links);
+        epoch
+    }
+
+    /// Keeps a data or failure frame, unless it is of an earlier epoch.
+    pub fn deliver(&mut self, peer: usize, view: View, frame: Frame) {
+        if self
+            .epoch
+            .as_ref()
+            .is_none_or(|epoch| view == epoch.view || view.epoch > epoch.view.epoch)
+        {
+            self.inboxes[peer].push_back((view, frame));
+        }
+    }
+
+    pub fn hear_goodbye(&mut self, peer: usize) {
+        self.agreement.mark_dead(peer, DeathProof::Goodbye);
+        self.links[peer] = None;
+        if let Some(page) = self.page() {
+            // Pairs with the acquire in `wait.h` and in `Membership::has_left`.
+            page.get().left.fetch_or(1 << peer, SeqCst);
+            page.get().doorbell.ring();
+        }
+    }
+
+    /// Tells the peers that we leave on purpose, and ends any wait of ours that remains.
+    pub fn say_goodbye(&mut self, links: &mut Links) {
+        self.left_cleanly |= self.end(links, ErrorKind::Aborted, false);
+        self.said_goodbye = true;
+        for frame in [self.state_frame(), Tag::of(self.id).encode(Kind::Goodbye, &[], 0)] {
+            self.each_link(self.all(), links, |link| link.post_last_word(&frame));
+        }
+    }
+
+    pub fn page(&self) -> Option<&StatusPage> {
+        self.epoch.as_ref()?.page.as_ref()
+    }
+
+    pub fn error(&self) -> Option<&Error> {
+        self.epoch.as_ref()?.error.get()
+    }
+
+    /// Ends `epoch` and stops its kernels, unless it has ended already. Gives the epoch's first
+    /// error, which is our kernels' fault if they have one.
+    pub fn fail(&mut self, links: &mut Links, epoch: &EpochStatus, error: Error) -> Error {
+        self.check_kernel_fault(links, epoch);
+        self.set_error(links, epoch, error, true)
+    }
+
+    /// Ends the current epoch with `cause`. True if nothing else had ended it.
+    pub fn end(&mut self, links: &mut Links, cause: ErrorKind, tell_peers: bool) -> bool {
+        let Some(epoch) = self.epoch.clone() else { return false };
+        self.check_kernel_fault(links, &epoch);
+        let was_healthy = epoch.error.get().is_none();
+        self.set_error(links, &epoch, cause.into(), tell_peers);
+        was_healthy
+    }
+
+    /// Ends the current epoch on all ranks, and any vote or set-up on this one.
+    pub fn interrupt(&mut self, links: &mut Links, cause: ErrorKind) {
+        if self.interruption != Some(ErrorKind::Aborted) {
+            self.interruption = Some(cause.clone());
+        }
+        self.end(links, cause, true);
+    }
+
+    fn set_error(
+        &mut self,
+        links: &mut Links,
+        epoch: &EpochStatus,
+        error: Error,
+        tell_peers: bool,
+    ) -> Error {
+        if let Some(first) = epoch.error.get() {
+            return first.clone();
+        }
+        let error = epoch.error.get_or_init(|| self.own_error(error)).clone();
+        if let Some(page) = &epoch.page {
+            page.get().stop.store(1, SeqCst);
+            page.get().doorbell.ring();
+        }
+        if tell_peers && !self.said_goodbye {
+            // Our state goes before the error, so that a peer which is still setting this view up
+            // learns whether it is installed.
+            self.publish(links);
+            let tag = Tag { id: self.id, view: epoch.view };
+            let frame = tag.encode(Kind::Failure, &wire::encode(&error), 0);
+            self.each_link(epoch.view.members, links, |link| link.post(&frame));
+        }
+        error
+    }
+
+    /// Ends the current epoch if it has a reason to. Causes are looked for before their
+    /// consequences: our kernels' fault, then a peer's error, then a lost or silent member.
+    pub fn check_epoch(&mut self, links: &mut Links) {
+        let Some(epoch) = self.epoch.clone().filter(|epoch| epoch.error.get().is_none()) else {
+            return;
+        };
+        self.check_kernel_fault(links, &epoch);
+        let mut frames = self.inboxes.iter().flatten();
+        let reported =
+            frames.find(|(view, frame)| *view == epoch.view && frame.kind == Kind::Failure);
+        let reported = reported
+            .map(|(_, frame)| wire::decode::<Error>(&frame.payload).unwrap_or_else(|error| error));
+        // A peer's error is forwarded too, since that peer may be cut off from some of the others.
+        if let Some(error) = reported.or_else(|| self.view_failure().map(Error::from)) {
+            self.set_error(links, &epoch, error, true);
+        }
+    }
+
+    pub fn view_failure(&self) -> Option<ErrorKind> {
+        Some(match self.agreement.failure()? {
+            ViewFailure::Lost(peer) => ErrorKind::PeerLost { peer },
+            ViewFailure::Silent(peer) => {
+                let silence = self.agreement.silence(peer).min(self.agreement.silence_limit());
+                ErrorKind::PeerUnreachable { peer, silence }
+            }
+            ViewFailure::Superseded => ErrorKind::EpochEnded,
+            ViewFailure::Evicted => ErrorKind::Evicted,
+        })
+    }
+
+    pub fn no_majority(&self, maybe_alive: RankSet) -> ErrorKind {
+        let reachable = self.agreement.reachable().to_vec();
+        ErrorKind::NoMajority { reachable, unreachable: maybe_alive.to_vec() }
+    }
+
+    /// Ends the epoch if one of our kernels has failed.
+    fn check_kernel_fault(&mut self, links: &mut Links, epoch: &EpochStatus) {
+        let Some(fault) = epoch.page.as_ref().map(|page| &page.get().fault) else { return };
+        // Pairs with the release in the kernels' `publish_fault`.
+        if epoch.error.get().is_some() || fault.kind.load(Acquire) == 0 {
+            return;
+        }
+        let mut kind = read_fault(fault);
+        if let ErrorKind::Timeout { operation, sequence, peer, root, standings } = &mut kind {
+            let wait = Wait { operation: *operation, sequence: *sequence, peer: *peer };
+            let members = epoch.view.members.without(self.agreement.left());
+            *standings = members.iter().map(|rank| self.standing(rank, links, wait)).collect();
+            *root = root_of(*peer, standings);
+        }
+        self.set_error(links, epoch, kind.into(), true);
+    }
+
+    /// What a rank was doing when our `wait` timed out.
+    fn standing(&self, rank: usize, links: &mut Links, wait: Wait) -> Standing {
+        let known = match &self.buffer {
+            Some(buffer) if rank == self.rank => {
+                Some(Standing { waiting: Some(wait), ..buffer.own.standing })
+            }
+            _ => self.link(rank, links).and_then(|link| {
+                link.heartbeat.as_ref()?.standing(self.id, self.agreement.silence(rank))
+            }),
+        };
+        known.unwrap_or(Standing { rank, collectives: 0, waiting: None, silent: true })
+    }
+
+    /// Reads how far a buffer's kernels have got, and what they wait for.
+    pub fn sample_kernels(&mut self) {
+        let word = self.page().map_or(0, |page| page.get().waiting.swap(0, Relaxed));
+        if let Some(BufferState { progress, own, .. }) = &mut self.buffer {
+            let collectives = progress.channel(ChannelId::COLLECTIVES).sequence.load(Relaxed);
+            own.update(collectives, read_long_wait(word));
+        }
+    }
+}
