@@ -207,14 +207,16 @@ impl State {
 
     /// Tells each buffer which of its ranks the job has evicted.
     fn follow_job(&mut self) {
-        let job = self.job_roster();
-        let (members, is_evicted) = (job.agreement.installed().members, job.agreement.is_evicted());
-        let kept = BTreeSet::from_iter(members.iter().filter_map(|rank| job.links[rank]));
+        let (job, members) = (self.job_roster(), self.job.vote.confirmed.members);
+        let (holders, is_evicted) = (job.links.clone(), job.agreement.is_evicted());
         self.each_buffer(|roster, links| {
+            // A place gets a new holder only after all ranks have run a view without the old one.
             let is_gone = |peer: usize| {
-                let of_job =
-                    |id: &LinkId| links.get(id).is_some_and(|link| link.job_rank.is_some());
-                roster.links[peer].filter(of_job).is_some_and(|id| !kept.contains(&id))
+                let job_rank = roster.links[peer].and_then(|id| links.get(&id)?.job_rank);
+                job_rank.is_some_and(|rank| match holders[rank] {
+                    None => !members.contains(rank),
+                    holder => holder != roster.links[peer],
+                })
             };
             let gone = RankSet::all(roster.links.len()).filter(is_gone);
             let ourselves = is_evicted.then_some(roster.rank);

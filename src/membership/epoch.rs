@@ -182,7 +182,10 @@ impl BufferControl {
         let unreachable = job.agreement.installed().members.without(job.agreement.reachable());
         let has = |rank: usize| job.links[rank].is_some_and(|link| ours.peer_of(link).is_some());
         let epoch = job.agreement.installed().epoch;
-        if unreachable.iter().any(has) && asked.replace(epoch) != Some(epoch) {
+        let is_unconfirmed = state.job.vote.confirmed.epoch != epoch;
+        if unreachable.iter().any(|rank| is_unconfirmed || has(rank))
+            && asked.replace(epoch) != Some(epoch)
+        {
             let State { rosters, job, .. } = state;
             rosters.get_mut(&JOB).into_iter().for_each(|it| job.vote.request(&mut it.agreement));
             state.advance();

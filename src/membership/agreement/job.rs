@@ -3,10 +3,14 @@
 //!
 //! A rank that may be alive is evicted only when a caller on some rank asks for a vote. Ranks that
 //! have left or are proved dead are dropped unasked, so that later majorities count the living.
+//!
+//! A view may be installed on some ranks while the rest, who never learn so, vote a rank back in.
+//! So buffers follow only a *confirmed* view: one that a quorum of its members is known to run. Any
+//! later view needs one of those, and none of them would vote for a rank that it leaves out.
 
 use std::time::Duration;
 
-use super::{Decision, ViewAgreement};
+use super::{Decision, View, ViewAgreement};
 use crate::base::RankSet;
 
 /// What drives the job's [`ViewAgreement`]. The owner calls `tick` and `advance` in every round.
@@ -18,6 +22,7 @@ pub(in crate::membership) struct JobVote {
     healing_delay: Duration,
     living: (RankSet, Duration),
     reachable: (RankSet, Duration),
+    pub confirmed: View,
     /// The ranks for lack of which the last step found no quorum.
     pub no_majority: Option<RankSet>,
 }
@@ -30,6 +35,7 @@ impl JobVote {
             healing_delay,
             living: settled,
             reachable: settled,
+            confirmed: agreement.installed,
             no_majority: None,
         }
     }
@@ -80,8 +86,15 @@ impl JobVote {
         if view.members.contains(agreement.rank) && view.members.iter().all(has_entered) {
             agreement.install(view);
         }
-        let installed = agreement.installed.epoch;
-        agreement.wanted_after.take_if(|epoch| *epoch < installed);
+        let installed = agreement.installed;
+        agreement.wanted_after.take_if(|epoch| *epoch < installed.epoch);
+        let runs_it = |peer: usize| match agreement.peers[peer].state {
+            _ if peer == agreement.rank => agreement.entered == installed,
+            state => state.is_some_and(|it| it.installed == installed && it.entered == installed),
+        };
+        if self.confirmed != installed && agreement.has_quorum(installed.members.filter(runs_it)) {
+            self.confirmed = installed;
+        }
     }
 
     fn note_changes(&mut self, agreement: &ViewAgreement) {

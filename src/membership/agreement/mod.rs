@@ -333,7 +333,15 @@ impl ViewAgreement {
 
     pub fn mark_dead(&mut self, peer: usize, proof: DeathProof) {
         let only_if = |holds: bool| if holds { RankSet::of(peer) } else { RankSet::default() };
-        let (all, fully_read) = (RankSet::of(peer), only_if(proof != DeathProof::ProcessEnded));
+        // A rank that we do not hear may have installed the peer's last view, and gone on.
+        let left_us_for_others =
+            self.peers[peer].state.is_some_and(|RankState { entered, .. }| {
+                entered.epoch > self.installed.epoch
+                    && !entered.members.contains(self.rank)
+                    && !entered.members.is_within(self.voters)
+            });
+        let is_all_told = proof != DeathProof::ProcessEnded && !left_us_for_others;
+        let (all, fully_read) = (RankSet::of(peer), only_if(is_all_told));
         self.deaths = self.deaths.or(Deaths { all, fully_read });
         self.left = self.left.or(only_if(proof == DeathProof::Goodbye));
     }

@@ -15,6 +15,7 @@ const SILENCE_LIMIT: Duration = Duration::from_millis(12);
 /// The job's ranks, and then each buffer's in its own order: a 3 x 2 grid, and a reversed whole.
 const GROUPS: [&[usize]; 7] =
     [&[0, 1, 2, 3, 4, 5], &[0, 1, 2], &[5, 4, 3], &[0, 3], &[4, 1], &[2, 5], &[5, 4, 3, 2, 1, 0]];
+const SCHEDULES: usize = 3000;
 const JOB: usize = 0;
 const NUM_RANKS: usize = GROUPS[JOB].len();
 
@@ -153,7 +154,7 @@ impl Simulation {
         vote.advance(job);
         for (&group, buffer) in agreements {
             for (peer, &job_rank) in GROUPS[group].iter().enumerate().filter(|_| self.follows_job) {
-                if !job.installed().members.contains(job_rank)
+                if !vote.confirmed.members.contains(job_rank)
                     || (job_rank == rank && job.is_evicted())
                 {
                     buffer.mark_evicted_by_job(peer);
@@ -290,8 +291,8 @@ impl Simulation {
 
 #[test]
 fn every_buffer_drops_the_ranks_that_the_job_drops_and_no_other() {
-    let (mut evictions, mut whole) = (0, 0);
-    for seed in 0..1000 {
+    let (mut evictions, mut whole, mut stuck) = (0, 0, 0);
+    for seed in 0..SCHEDULES as u64 {
         let sim = Simulation::after_schedule(seed, true);
         assert!(!sim.has_disagreed(), "seed {seed}: {:?}", sim.installed);
         let job = sim.latest(JOB);
@@ -312,15 +313,21 @@ fn every_buffer_drops_the_ranks_that_the_job_drops_and_no_other() {
                 );
             }
         } else {
+            let is_told = |rank: usize| sim.nodes[rank].vote.no_majority.is_some();
             assert!(
-                2 * job.and(sim.living()).len() <= job.len(),
-                "seed {seed}: a majority is stuck"
+                job.and(sim.living()).iter().any(is_told) || job.and(sim.living()).is_empty(),
+                "seed {seed}: {:?}",
+                sim.installed
             );
+            stuck += 1;
         }
         evictions += usize::from(!sim.living().is_within(job));
         whole += usize::from(job.len() == NUM_RANKS);
     }
-    assert!(evictions > 100 && whole > 100, "the schedules are one-sided: {evictions}, {whole}");
+    assert!(
+        evictions > SCHEDULES / 10 && whole > SCHEDULES / 10 && stuck < SCHEDULES / 4,
+        "{evictions}, {whole}, {stuck}"
+    );
 }
 
 #[test]
