@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub use self::split::{Grid, GridGroups};
 use crate::base::{ByRank, Error, ProcessLocal, RankSet, Result};
 use crate::bootstrap::wire::MAX_PAYLOAD;
-use crate::bootstrap::{AddressBook, Agree, Bootstrap, JobStart, Rendezvous, wire};
+use crate::bootstrap::{AddressBook, Agree, Bootstrap, JobStart, Rendezvous, random, wire};
 use crate::membership::{GroupControl, Id, Inventory, JobControl, JobInfo, View};
 
 /// The id of the group of all of a job's ranks.
@@ -81,11 +81,12 @@ impl Group {
     /// ranks of each host are numbered in rank order.
     fn of_new_job(start: JobStart) -> Result<Self> {
         let (address_book, connections) = start.connect().map_err(|error| error.on(start.rank))?;
+        let id: Id = *start.agree(random())?.first();
         let local_rank = address_book.local_ranks().and(RankSet::all(start.rank)).len();
         let AddressBook { rank, host_infos, token } = address_book;
         let members = RankSet::all(host_infos.len());
         let inventories = vec![Inventory::default(); members.len()];
-        let info = JobInfo { host_infos, inventories, timeout: start.timeout, generation: 0 };
+        let info = JobInfo { id, host_infos, inventories, timeout: start.timeout, generation: 0 };
         let view = View { epoch: 0, members };
         let entry = GroupEntry {
             group: WHOLE_JOB,

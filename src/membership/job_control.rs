@@ -20,7 +20,7 @@ use super::watchdog::Watchdog;
 use crate::base::{Deadline, ErrorContext, ErrorKind, Label, RankSet, Result};
 use crate::bootstrap::spare::WaitingSpares;
 use crate::bootstrap::wire::Connection;
-use crate::bootstrap::{AddressBook, HostInfo, Token};
+use crate::bootstrap::{AddressBook, HostInfo, Token, random};
 
 /// See [`JobVote`]. Dialling a host that drops our packets takes 2.5 s to fail.
 const VOTE_DELAYS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(3)];
@@ -105,7 +105,7 @@ impl JobControl {
     /// The control plane of a buffer's newcomer, which is a job of its own.
     pub fn alone(token: Token, timeout: Duration) -> Result<Self> {
         let (host_infos, inventories) = (vec![HostInfo::default()], vec![Inventory::default()]);
-        let info = JobInfo { host_infos, inventories, timeout, generation: 0 };
+        let info = JobInfo { id: random()?, host_infos, inventories, timeout, generation: 0 };
         Self::start((0, token), info, (View { epoch: 0, members: RankSet::of(0) }, Vec::new()))
     }
 

@@ -23,6 +23,8 @@ pub(crate) const RECOVER_FAILED: &str = "the job's recover, of only the failed b
 /// What is the same on all ranks, and what a spare is told.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct JobInfo {
+    /// Tells this job from others. It is random, and no secret.
+    pub id: Id,
     /// By rank slot. A vacant one keeps its last holder's.
     pub host_infos: Vec<HostInfo>,
     pub inventories: Vec<Inventory>,
