@@ -15,11 +15,14 @@ use rustix::process::{Pid, Signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use crate::descendants::{self, Descendants};
+use crate::spares::Spares;
 
 /// After a rank fails, the others get this long to notice and report. SIGTERM follows, and after
 /// the same time again SIGKILL. Processes that the ranks leave running are treated alike.
 const GRACE: Duration = Duration::from_secs(5);
 pub const TICK: Duration = Duration::from_millis(5);
+/// Once only spares are left, they get this long to say that they have just got a place.
+const PLACEMENT_GRACE: Duration = Duration::from_millis(250);
 /// How often all processes are listed, once the ranks have ended.
 const LISTING_PERIOD: Duration = Duration::from_millis(50);
 
@@ -34,6 +37,9 @@ pub enum OnFailure {
     EndTheJob,
     /// The others go on. The job fails only if all of its ranks do.
     KeepGoing,
+    /// As `KeepGoing`, with `count` spares from the start. With `respawn`, a process that fails is
+    /// started again as a spare.
+    UseSpares { count: usize, respawn: bool },
     /// Death by SIGKILL is not a failure. With `replace`, the rank is started again.
     ForgiveKills { replace: bool },
 }
@@ -54,8 +60,14 @@ impl Job<'_> {
     pub fn run(&self) -> Result<ExitStatus> {
         let (caught, mut descendants) = (catch_signals()?, Descendants::adopt()?);
         let (id, on_failure) = (new_id()?, self.on_failure);
+        let mut spares = None;
+        if let OnFailure::UseSpares { count, .. } = on_failure {
+            let spares = spares.insert(Spares::new()?);
+            (0..count).for_each(|index| spares.want(self.num_ranks + index));
+        }
+        let keeps_going = on_failure == OnFailure::KeepGoing || spares.is_some();
         let mut ranks = (0..self.num_ranks)
-            .map(|rank| Ok((self.start(rank, &id, false)?, rank)))
+            .map(|rank| Ok((self.spawn(&mut self.command(rank, &id, spares.as_ref()))?, rank)))
             .collect::<Result<HashMap<_, _>>>()?;
         // A terminal sends these signals to the parent too, whose death this process must live to
         // notice. They are caught only after the ranks have started, so that those inherit what
@@ -77,19 +89,49 @@ impl Job<'_> {
                     last_kill = Some(ended);
                     // Once one rank has ended, the job is over or ending.
                     if replace && next.is_none() && !any_succeeded {
-                        ranks.extend(self.start(rank, &id, true).map(|pid| (pid, rank)));
+                        let mut command = self.command(rank, &id, None);
+                        command.env(NEWCOMER, rank.to_string());
+                        ranks.extend(self.spawn(&mut command).map(|pid| (pid, rank)));
                     }
                     continue;
                 }
                 if let Some(signal) = ended.signal().filter(|_| !ending) {
-                    esay!("rank {rank} was killed by signal {signal}");
+                    let what = if spares.is_some() { "local rank" } else { "rank" };
+                    esay!("{what} {rank} was killed by signal {signal}");
+                }
+                if let Some(spares) = &mut spares {
+                    // A spare that gives up without a place would only do so again.
+                    let was_standing_by = spares.forget(pid);
+                    let has_died =
+                        ended.signal().is_some() || !(ended.success() || was_standing_by);
+                    if has_died && matches!(on_failure, OnFailure::UseSpares { respawn: true, .. })
+                    {
+                        spares.want(rank);
+                    }
+                    if was_standing_by {
+                        continue;
+                    }
                 }
                 any_succeeded |= ended.success();
                 if status.success() && !ended.success() {
                     status = ended;
                 }
-                if !ended.success() && on_failure != OnFailure::KeepGoing {
+                if !ended.success() && !keeps_going {
                     next.get_or_insert((Signal::TERM, Instant::now() + GRACE));
+                }
+            }
+            if let Some(spares) = spares.as_mut().filter(|_| !ending && !ranks.is_empty()) {
+                let is_over = spares.count() == ranks.len();
+                next = is_over
+                    .then(|| next.unwrap_or((Signal::TERM, Instant::now() + PLACEMENT_GRACE)));
+                while !is_over && let Some(rank) = spares.next_due() {
+                    let mut command = self.command(rank, &id, Some(spares));
+                    command.stdin(Stdio::null());
+                    let name = format!("elastic-buffer/spare/{}", new_id()?);
+                    match spares.start((command, &name), |command| self.spawn(command)) {
+                        Ok(pid) => drop(ranks.insert(pid, rank)),
+                        Err(error) => esay!("{error}"),
+                    }
                 }
             }
             if self.parent.is_some_and(|parent| rustix::process::getppid() != Some(parent)) {
@@ -115,15 +157,16 @@ impl Job<'_> {
             }
             std::thread::sleep(if ranks.is_empty() { LISTING_PERIOD } else { TICK });
         }
-        Ok(match on_failure {
-            OnFailure::KeepGoing if any_succeeded => ExitStatus::default(),
-            _ if status.success() && !any_succeeded => last_kill.unwrap_or(status),
+        Ok(match any_succeeded {
+            true if keeps_going => ExitStatus::default(),
+            false if status.success() => last_kill.unwrap_or(status),
             _ => status,
         })
     }
 
-    fn start(&self, rank: usize, id: &str, is_newcomer: bool) -> Result<Pid> {
+    fn command(&self, rank: usize, id: &str, spares: Option<&Spares>) -> Command {
         let mut command = Command::new(&self.command[0]);
+        Spares::prepare_rank(spares, &mut command);
         command
             .args(&self.command[1..])
             .env("EBUF_JOB_ID", id)
@@ -132,7 +175,6 @@ impl Job<'_> {
             .env(WORLD_SIZE, self.num_ranks.to_string())
             .envs(self.variables.iter().cloned())
             .env_remove(NEWCOMER)
-            .envs(is_newcomer.then_some((NEWCOMER, rank.to_string())))
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
         // SAFETY: the closure makes one system call, which is safe between fork and exec.
         unsafe {
@@ -140,6 +182,10 @@ impl Job<'_> {
                 Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
             })
         };
+        command
+    }
+
+    fn spawn(&self, command: &mut Command) -> Result<Pid> {
         command
             .spawn()
             .map(|child| Pid::from_child(&child))

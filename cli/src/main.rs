@@ -10,6 +10,7 @@ mod launch;
 mod options;
 mod ranks;
 mod run;
+mod spares;
 mod stress;
 mod trace;
 mod workload;

@@ -20,6 +20,12 @@ pub struct Args {
     /// Let the others go on when a rank fails, and fail only if all do
     #[arg(long)]
     keep_going: bool,
+    /// Start a process that dies again, as a spare that the job can give its place. Implies --keep-going
+    #[arg(long)]
+    respawn: bool,
+    /// Start this many spares beside the ranks. Implies --keep-going
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=64))]
+    spares: u8,
     /// Be the supervisor below this process
     #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(1..))]
     supervise_for: Option<i32>,
@@ -33,7 +39,11 @@ pub fn run(args: &Args) -> Result<u8> {
     let job = Job {
         num_ranks: args.num_processes,
         command: &args.command,
-        on_failure: if args.keep_going { OnFailure::KeepGoing } else { OnFailure::EndTheJob },
+        on_failure: match *args {
+            Args { spares: 0, respawn: false, keep_going: false, .. } => OnFailure::EndTheJob,
+            Args { spares: 0, respawn: false, .. } => OnFailure::KeepGoing,
+            Args { spares, respawn, .. } => OnFailure::UseSpares { count: spares.into(), respawn },
+        },
         variables: &[],
         parent: Pid::from_raw(parent),
     };
@@ -47,6 +57,8 @@ fn start_supervisor(args: &Args) -> Result<u8> {
         .args(["run", "-n", &args.num_processes.to_string()])
         .args(["--supervise-for", &std::process::id().to_string()])
         .args(args.keep_going.then_some("--keep-going"))
+        .args(args.respawn.then_some("--respawn"))
+        .args(["--spares", &args.spares.to_string()])
         .arg("--")
         .args(&args.command)
         .spawn()

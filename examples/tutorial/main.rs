@@ -13,7 +13,7 @@ mod step7_grid_recovery;
 
 use std::process::ExitCode;
 
-use elastic_buffer::Group;
+use elastic_buffer::{Group, Spare};
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -35,9 +35,10 @@ fn run(arguments: &[&str]) -> Outcome {
         ["4"] => step4_moe::run(&join(2)?),
         ["5"] => step5_recovery::run(&join(3)?),
         ["6"] => step6_grid::run(&join(4)?),
-        ["7"] => step7_grid_recovery::run(&join(4)?),
-        // Step 7 starts this itself.
-        ["7", "replace", rank] => step7_grid_recovery::run_as_newcomer(rank.parse()?),
+        ["7"] => match Spare::from_env()? {
+            None => step7_grid_recovery::run(&join(4)?),
+            Some(spare) => step7_grid_recovery::run_as_spare(&spare),
+        },
         _ => Err("give the number of a step, from 1 to 7".into()),
     }
 }

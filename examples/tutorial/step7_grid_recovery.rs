@@ -1,143 +1,90 @@
-//! Step 7: the grid of step 6 loses rank 3, and a new process takes over its rank slots.
-//!
-//! It handles one death at a time: an error during the repair ends the program.
+//! Step 7: the grid of step 6 loses rank 3, and a spare takes its place.
 
-use std::io::{Read, Write};
-use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use elastic_buffer::{
-    Change, Channel, ElasticBuffer, Grid, Group, Host, HostStream, Pipeline, ReduceOp, Result,
-    UniqueId,
+    ElasticBuffer, Grid, Group, Host, HostStream, Job, Pipeline, Recovery, ReduceOp, Result, Spare,
 };
 
 use crate::Outcome;
 
 const ROUNDS: u64 = 4;
 
-/// A rank's three buffers.
-struct Buffers {
-    /// Has all ranks, so that all learn of any death and agree on the round to repeat.
-    job: ElasticBuffer<Host>,
-    /// The tensor-parallel group's.
+struct Rank {
+    job: Job,
+    /// The tensor-parallel group's buffer.
     tp: ElasticBuffer<Host>,
-    /// The pipeline's. A rank's number in it is its stage.
+    /// The pipeline's buffer. A rank's number in it is its stage.
     pp: ElasticBuffer<Host>,
+    /// Stands for the model, which every rank has and a spare must get.
+    weights: [f32; 2],
 }
 
-/// Where a newcomer waits to be admitted to `job`, `tp` and `pp`.
-type Ids = [UniqueId; 3];
-
-/// The program of the four ranks that the launcher starts.
+/// The program of the four ranks that the job begins with.
 pub fn run(group: &Group) -> Outcome {
     let grid = group.grid(Grid::new().tensor(2).pipeline(2))?;
+    let tp = ElasticBuffer::builder(&grid.tensor).collectives(1 << 20).build(Host::new())?;
     let slots = Pipeline::new(1024, 4);
-    let buffers = Buffers {
-        job: ElasticBuffer::builder(group).build(Host::new())?,
-        tp: ElasticBuffer::builder(&grid.tensor).collectives(1 << 20).build(Host::new())?,
-        pp: ElasticBuffer::builder(&grid.pipeline).pipeline(slots).build(Host::new())?,
-    };
-    // A group is of no use once one of its ranks has died, so all take rank 0's ids beforehand.
-    let shared_id = || UniqueId::from_bytes(&group.all_gather(&UniqueId::new()?.to_bytes())?[0]);
-    let ids = [shared_id()?, shared_id()?, shared_id()?];
-    buffers.run_rounds(&ids, group.rank() == 3)
+    let pp = ElasticBuffer::builder(&grid.pipeline).pipeline(slots).build(Host::new())?;
+    Rank { job: group.job(), tp, pp, weights: [1.0, 2.0] }.run_rounds(0, group.rank() == 3)
 }
 
-/// The program of the process that replaces the job's `rank`. It reads the ids from stdin.
-pub fn run_as_newcomer(rank: usize) -> Outcome {
-    let read_id = || -> Outcome<UniqueId> {
-        let mut bytes = [0; 128];
-        std::io::stdin().read_exact(&mut bytes)?;
-        Ok(UniqueId::from_bytes(&bytes)?)
-    };
-    let ids = [read_id()?, read_id()?, read_id()?];
-    let buffers = Buffers {
-        job: ElasticBuffer::newcomer(rank, &ids[0]).build(Host::new())?,
-        tp: ElasticBuffer::newcomer(rank % 2, &ids[1]).build(Host::new())?,
-        pp: ElasticBuffer::newcomer(rank / 2, &ids[2]).build(Host::new())?,
-    };
-    println!("a newcomer is rank {rank}");
-    buffers.run_rounds(&ids, false)
+/// The program of a process that is started as a spare.
+pub fn run_as_spare(spare: &Spare) -> Outcome {
+    let mut place = spare.join(Host::new())?;
+    println!("a spare is rank {}", place.group.rank());
+    let (tp, pp) = (place.take_buffer("tensor")?, place.take_buffer("pipeline")?);
+    let round = place.recovered.steps.unwrap_or(0);
+    Rank { job: place.group.job(), tp, pp, weights: [0.0; 2] }.run_rounds(round, false)
 }
 
-/// Does a cluster manager's work. The ids are secrets, so they are not given as arguments.
-fn start_newcomer(rank: usize, ids: &Ids) -> Outcome<Child> {
-    let mut child = Command::new(std::env::current_exe()?)
-        .args(["7", "replace", &rank.to_string()])
-        .stdin(Stdio::piped())
-        .spawn()?;
-    let mut stdin = child.stdin.take().ok_or("the newcomer has no stdin")?;
-    ids.iter().try_for_each(|id| stdin.write_all(&id.to_bytes()))?;
-    Ok(child)
-}
-
-impl Buffers {
-    /// Runs the rounds that the job has not completed. A barrier on `job` ends each.
-    fn run_rounds(&self, ids: &Ids, is_victim: bool) -> Outcome {
-        let stream = HostStream::new();
-        let mut newcomer = None;
-        while let round @ ..ROUNDS = self.job.completed(Channel::Collectives)? {
-            let outcome = self.forward(round as f32, &stream);
+impl Rank {
+    fn run_rounds(&mut self, mut round: u64, is_victim: bool) -> Outcome {
+        let (stream, mut has_recovered) = (HostStream::new(), self.tp.epoch() > 0);
+        while round < ROUNDS {
             if is_victim && round == 2 {
-                std::process::exit(0); // drops nothing, so to the others it is a kill
+                std::process::exit(1); // drops nothing, so to the others it is a kill
             }
-            match outcome.and_then(|x| self.job.barrier_blocking(&stream).map(|()| x)) {
-                Ok(x) if self.job.rank() == 2 => println!("round {round}: the output is {x}"),
-                Ok(_) => {}
-                Err(_) => newcomer = self.repair(ids)?,
+            match self.run_round(round, std::mem::take(&mut has_recovered), &stream) {
+                Ok(()) => round += 1,
+                Err(_) => {
+                    let recovery = Recovery::new()
+                        .wait_for_spares(Duration::from_secs(30))
+                        .discard_messages()
+                        .completed_steps(round);
+                    let recovered = self.job.recover(&recovery)?;
+                    if !recovered.vacant.is_empty() {
+                        return Err("no spare came: start this step with --respawn".into());
+                    }
+                    (round, has_recovered) = (recovered.steps.unwrap_or(0), true);
+                }
             }
         }
-        assert!(self.job.epoch() > 0 && self.job.ranks().len() == 4);
-        if let Some(mut newcomer) = newcomer {
-            assert!(newcomer.wait()?.success());
-        }
+        assert!(self.tp.epoch() > 0 && self.job.status().is_ok());
         Ok(())
     }
 
-    /// The forward pass of step 6. Returns this stage's output.
-    fn forward(&self, input: f32, stream: &HostStream) -> Result<f32> {
-        let Self { job, tp, pp } = self;
-        // A recovery keeps every message that was sent, even one of a round that is then repeated.
-        // So each message has the job's epoch in front, and the receiver skips older ones.
-        let epoch = job.epoch() as f32;
-        let mut x = [input];
+    /// The forward pass of step 6, on the round's number.
+    fn run_round(&mut self, round: u64, has_recovered: bool, stream: &HostStream) -> Result<()> {
+        let Self { job, tp, pp, weights } = self;
+        if has_recovered {
+            tp.copy_state(stream, |state| state.tensor(weights))?;
+        }
+        let mut x = [round as f32];
         if pp.rank() == 1 {
-            let mut message = [-1f32; 2];
-            while message[0] != epoch {
-                pp.pp_recv(&mut message, 0, stream)?;
-                pp.synchronize(stream)?;
-            }
-            x = [message[1]];
+            pp.pp_recv(&mut x, 0, stream)?;
         }
-        x[0] *= (tp.rank() + 1) as f32;
+        x[0] *= weights[tp.rank()];
         tp.all_reduce_in_place(&mut x, ReduceOp::Sum, stream)?;
-        tp.synchronize(stream)?;
         if pp.rank() == 0 {
-            pp.pp_send(&[epoch, x[0]], 1, stream)?;
-            pp.synchronize(stream)?;
+            pp.pp_send(&x, 1, stream)?;
         }
-        assert_eq!(x, [input * [3.0, 9.0][pp.rank()]]);
-        Ok(x[0])
-    }
-
-    /// Recovers each buffer, and admits the newcomer to those that have lost a rank. Returns the
-    /// newcomer's process on the rank that started it.
-    fn repair(&self, ids: &Ids) -> Outcome<Option<Child>> {
-        let Self { job, tp, pp } = self;
-        // A neighbour may be waiting for this rank in a buffer that has lost nobody.
-        tp.abort();
-        pp.abort();
-        let epochs = [job.recover()?, tp.recover()?, pp.recover()?];
-
-        let mut newcomer = None;
-        if let Some(&lost) = epochs[0].lost.first().filter(|_| job.rank() == epochs[0].active[0]) {
-            println!("rank {lost} is lost: starting a newcomer");
-            newcomer = Some(start_newcomer(lost, ids)?);
+        // The first stage must not finish, and leave, while the second may yet need a round again.
+        pp.barrier_blocking(stream)?;
+        assert_eq!(x, [round as f32 * [3.0, 9.0][pp.rank()]]);
+        if job.rank() == 2 {
+            println!("round {round}: the output is {}", x[0]);
         }
-        for ((buffer, epoch), id) in [job, tp, pp].into_iter().zip(epochs).zip(ids) {
-            if let [lost] = epoch.lost[..] {
-                buffer.change(&Change::new().admit(lost, id))?;
-            }
-        }
-        Ok(newcomer)
+        Ok(())
     }
 }

@@ -1,6 +1,8 @@
 //! `Spare`: a process that stands by to replace a lost rank, and what it gets when it does.
 
 use std::fmt;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -43,6 +45,8 @@ pub struct Spare {
     timeout: Duration,
     allow_capture: bool,
     is_cancelled: AtomicBool,
+    /// The socket at which the launcher learns that this process has got a place.
+    notify: Option<String>,
 }
 
 impl Spare {
@@ -56,6 +60,7 @@ impl Spare {
             timeout: Duration::MAX,
             allow_capture: false,
             is_cancelled: AtomicBool::new(false),
+            notify: None,
         }
     }
 
@@ -68,7 +73,7 @@ impl Spare {
         let no_id = || Error::invalid(format!("{IS_SPARE} is set, but EBUF_SPARE_ID is not"));
         let id = UniqueId::of_spares()?.ok_or_else(no_id)?;
         let local_rank = env::number("EBUF_LOCAL_RANK", 0..=u16::MAX)?.map(usize::from);
-        Ok(Some(Self { local_rank, ..Self::new(&id) }))
+        Ok(Some(Self { local_rank, notify: env::text("EBUF_SPARE_NOTIFY"), ..Self::new(&id) }))
     }
 
     /// Takes only this rank's place. By default a spare takes any, and first one on its own host.
@@ -130,6 +135,9 @@ impl Spare {
         };
         let Placed { mut groups, buffers, recovered } =
             stand_by((&self.id, self.rank, self.local_rank), &keep_waiting, &adjust, &mut open)?;
+        if let Err(error) = self.notify.as_deref().map_or(Ok(()), notify) {
+            tracing::warn!(%error, "the launcher cannot be told that this spare has a place");
+        }
         Ok(Place {
             group: groups.remove(0),
             recovered,
@@ -137,6 +145,12 @@ impl Spare {
             buffers: ProcessLocal::new(buffers),
         })
     }
+}
+
+fn notify(name: &str) -> std::io::Result<()> {
+    UnixDatagram::unbound()?
+        .send_to_addr(b"placed", &SocketAddr::from_abstract_name(name)?)
+        .map(drop)
 }
 
 /// What a [`Spare`] gets. Take every buffer before dropping this: the rank leaves those that remain.

@@ -75,3 +75,27 @@ fn rank_0_reads_the_terminal() {
     job.stdin.as_mut().unwrap().write_all(b"this\n").unwrap();
     assert_eq!(finish(job, 0).matches("got this").count(), 1);
 }
+
+#[test]
+fn a_rank_that_dies_is_started_again_as_a_spare_with_its_local_rank() {
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"
+        if [ -n "$EBUF_SPARE" ]; then
+            echo "spare $EBUF_LOCAL_RANK [$EBUF_RANK] ${#EBUF_SPARE_ID}"; touch "$0/$EBUF_LOCAL_RANK"; exec sleep 600
+        fi
+        [ "$EBUF_RANK" = 1 ] && kill -9 $$
+        until [ -e "$0/1" ] && [ -e "$0/2" ]; do sleep 0.01; done"#;
+    let text =
+        run(ebuf("run -n 2 --respawn --spares 1 -- sh -c").arg(script).arg(folder.path()), 0);
+    let mut lines = Vec::from_iter(text.lines());
+    lines.sort();
+    assert_eq!(lines, ["local rank 1 was killed by signal 9", "spare 1 [] 256", "spare 2 [] 256"]);
+}
+
+#[test]
+fn spares_end_with_a_job_whose_ranks_all_fail() {
+    let script = r#"[ -n "$EBUF_SPARE" ] && exec sleep 600; sleep 0.$EBUF_RANK; exit 3"#;
+    run(ebuf("run -n 2 --respawn --spares 2 -- sh -c").arg(script), 3);
+    let text = run(ebuf("stress barrier --backend host").env("EBUF_SPARE", "1"), 2);
+    assert!(text.contains("this process is a spare"), "{text}");
+}
