@@ -22,7 +22,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! [`ElasticBuffer`] has all the operations, and is the page to read first. Without a GPU, [`Host`]
+//! [`ElasticBuffer`] has all the operations, and is the page to read first. A [`Job`] recovers all
+//! of a process's buffers together, and a [`Spare`] replaces a lost rank. Without a GPU, [`Host`]
 //! runs the same kernel source on CPU threads, with slices as tensors. Other frameworks' memory and
 //! streams come in through [`RawTensor`] and [`Call::on_raw`].
 //!
@@ -122,6 +123,10 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/elastic.md")]
 struct ElasticPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/jobs.md")]
+struct JobsPage;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/migrating.md")]

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::request::Recovery;
-use crate::base::{ByRank, Deadline, ErrorContext, RankSet, Result};
+use crate::base::{ByRank, Deadline, ErrorContext, ErrorKind, RankSet, Result};
 use crate::bootstrap::spare::{Application, SpareConnection};
 use crate::bootstrap::wire::Connection;
 use crate::bootstrap::{AddressBook, Agree, HostInfo, Sockets, mesh};
@@ -70,8 +70,8 @@ pub(super) fn admit(
     let address_book = job.address_book(job.rank, &RankSet::all(job.capacity).to_vec());
     let mut spares = Vec::new();
     for &Assignment { rank, number, .. } in assignments.iter().filter(|it| it.contact == job.rank) {
-        let spare = job.with_spares(|spares| spares.take(number)).ok_or("it has gone");
-        let spare = spare.context("place a spare")?;
+        let spare = job.with_spares(|spares| spares.take(number));
+        let spare = spare.ok_or(ErrorKind::EpochEnded)?;
         let offer = Offer { rank, view, joining, info: info.clone(), request: *request };
         spare.offer(&address_book.token, &offer, Deadline::after(job.silence_limit()))?;
         spares.push((rank, spare));

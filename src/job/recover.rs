@@ -94,8 +94,9 @@ pub(super) fn recover_as(
             Ok(None) => continue,
             Err(error) => members.fail(error),
         };
-        let deadline =
-            first_failure.get_or_insert_with(|| Deadline::after(recovery.setup_timeout()));
+        let deadline = first_failure.get_or_insert_with(|| {
+            Deadline::after(recovery.setup_timeout().saturating_add(request.spare_timeout))
+        });
         let may_work = is_passing(&error) || (recovery.had_spares && !is_membership_error(&error));
         if !may_work || recovery.joiner.is_some() || deadline.remaining().is_none() {
             return Err(error);

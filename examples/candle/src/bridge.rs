@@ -5,29 +5,51 @@
 
 use anyhow::Result;
 use candle_core::{CpuStorage, Device, Error, InplaceOp1, Layout, Tensor};
-use elastic_buffer::{ElasticBuffer, GridGroups, Pipeline, ReduceOp, TensorMut};
+use elastic_buffer::{
+    ElasticBuffer, GridGroups, Group, Pipeline, Place, ReduceOp, Spare, TensorMut,
+};
 
 use self::backend::{Backend, Stream};
 
-/// A rank's connections: to the other ranks of its stage, and to its peers in the other stages.
+/// A rank's connections: to the other ranks of its stage, to its peers in the other stages, and to
+/// all ranks.
 pub struct Bridge {
     pub device: Device,
     stream: Stream,
     tensor: ElasticBuffer<Backend>,
     pipeline: ElasticBuffer<Backend>,
+    all: ElasticBuffer<Backend>,
 }
 
 impl Bridge {
     /// Builds the buffers, which is collective. A message between stages has up to `max_bytes`.
-    pub fn new(groups: &GridGroups, max_bytes: usize) -> Result<Self> {
+    pub fn new(all: &Group, groups: &GridGroups, max_bytes: usize) -> Result<Self> {
         let (backend, device, stream) = backend::open(groups.tensor.local_rank())?;
         let tensor =
             ElasticBuffer::builder(&groups.tensor).collectives(4 << 20).build(backend.clone())?;
         let pipeline = ElasticBuffer::builder(&groups.pipeline)
             .pipeline(Pipeline::new(max_bytes, 1))
             .collectives(1 << 20)
-            .build(backend)?;
-        Ok(Self { device, stream, tensor, pipeline })
+            .build(backend.clone())?;
+        let all = ElasticBuffer::builder(all).name("all").collectives(1 << 20).build(backend)?;
+        Ok(Self { device, stream, tensor, pipeline, all })
+    }
+
+    /// Stands by until the job has a place for this process, and takes its buffers.
+    pub fn of_spare(spare: &Spare) -> Result<(Self, Place)> {
+        let (backend, device, stream) = backend::open(spare.local_rank())?;
+        let mut place = spare.join(backend)?;
+        let [tensor, pipeline, all] = ["tensor", "pipeline", "all"].map(|it| place.take_buffer(it));
+        Ok((Self { device, stream, tensor: tensor?, pipeline: pipeline?, all: all? }, place))
+    }
+
+    /// Gives any spares the text so far.
+    pub fn share(&self, text: &mut Vec<u32>) -> Result<()> {
+        Ok(self.all.copy_state(&self.stream, |state| state.object(text))?)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        [&self.tensor, &self.pipeline, &self.all].iter().any(|buffer| buffer.status().is_err())
     }
 
     /// Replaces `x` by its sum over the ranks of this stage.
@@ -50,8 +72,10 @@ impl Bridge {
         Ok(x.inplace_op1(&Transfer(self, Kind::Broadcast { from }))?)
     }
 
-    /// On a GPU the calls above only queue their work. This waits for it, and reports any failure.
+    /// On a GPU the calls above only queue their work. This waits for all ranks' work, so that none
+    /// leaves while another may need it, and reports any failure.
     pub fn synchronize(&self) -> Result<()> {
+        self.all.barrier_blocking(&self.stream)?;
         self.tensor.synchronize(&self.stream)?;
         Ok(self.pipeline.synchronize(&self.stream)?)
     }

@@ -10,14 +10,15 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use elastic_buffer::{ErrorKind, Grid, Group, Rendezvous, UniqueId};
+use elastic_buffer::{ErrorKind, Grid, Group, Job, Recovery, Rendezvous, Spare, UniqueId};
 use lexopt::prelude::*;
 use tokenizers::Tokenizer;
 
 use crate::bridge::Bridge;
 use crate::model::{Config, Stage};
 
-const USAGE: &str = "usage: candle-gpt2 [--stages N] [--tokens N] [--model FOLDER] PROMPT";
+const USAGE: &str =
+    "usage: candle-gpt2 [--stages N] [--tokens N] [--model FOLDER] [--progress] PROMPT";
 const DISTILGPT2: &str = "https://huggingface.co/distilbert/distilgpt2/resolve/main";
 const FILES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
 
@@ -25,6 +26,7 @@ struct Options {
     stages: usize,
     tokens: usize,
     model: Option<PathBuf>,
+    progress: bool,
     prompt: String,
 }
 
@@ -38,11 +40,18 @@ fn main() -> ExitCode {
 
 fn run() -> Result<()> {
     let options = options().map_err(|error| anyhow!("{error}\n{USAGE}"))?;
-    let Some(Options { stages, tokens, model, prompt }) = options else {
+    let Some(Options { stages, tokens, model, progress, prompt }) = options else {
         return Ok(writeln!(io::stdout(), "{USAGE}")?);
     };
-    let job = join()?;
-    let ranks = job.num_ranks();
+    let (all, place) = match Spare::from_env()? {
+        None => (join()?, None),
+        Some(spare) => {
+            let (bridge, mut place) = Bridge::of_spare(&spare)?;
+            let groups = place.take_grid().context("the job has no grid")?;
+            (place.group, Some((groups, bridge, place.recovered.steps.unwrap_or(0) as usize)))
+        }
+    };
+    let (job, ranks) = (all.job(), all.num_ranks());
     ensure!(ranks.is_multiple_of(stages), "{ranks} ranks do not divide into {stages} stages");
 
     // Every rank makes the same checks. If one fails alone, the others learn that it has gone.
@@ -67,43 +76,82 @@ fn run() -> Result<()> {
         "tokenizer.json gives tokens that the model does not have"
     );
 
-    let groups = job.grid(Grid::new().tensor(ranks / stages).pipeline(stages))?;
-    let bridge = Bridge::new(&groups, config.n_embd.saturating_mul(prompt_len * size_of::<f32>()))?;
+    let (groups, bridge, mut len) = match place {
+        Some(place) => place,
+        None => {
+            let groups = all.grid(Grid::new().tensor(ranks / stages).pipeline(stages))?;
+            let max_bytes = config.n_embd.saturating_mul((prompt_len + tokens) * size_of::<f32>());
+            let bridge = Bridge::new(&all, &groups, max_bytes)?;
+            (groups, bridge, prompt_len)
+        }
+    };
     let mut stage =
         Stage::load(&weights, &config, &groups, &bridge).context("cannot load the model")?;
 
-    // The first step reads the prompt, and each later one only the token before it.
-    let mut unread = 0;
-    for _ in 0..tokens {
-        let token = stage.next_token(&text[unread..])?;
-        if Some(token) == config.eos_token_id {
-            break;
+    // `len` is the length of the text that all ranks go on from.
+    while len < prompt_len + tokens {
+        match step(&mut stage, &bridge, &mut text, len) {
+            Ok(token) if Some(token) == config.eos_token_id => break,
+            Ok(token) => {
+                text.push(token);
+                len += 1;
+            }
+            Err(error) if bridge.has_failed() => len = recover(&job, &mut stage, len, error)?,
+            Err(error) => return Err(error),
         }
-        unread = text.len();
-        text.push(token);
+        if progress && all.is_first() {
+            eprintln!("{} tokens", len - prompt_len);
+        }
     }
-    if job.is_first() {
+    if all.is_first() {
         let words = tokenizer.decode(&text, false).map_err(Error::msg)?;
         writeln!(io::stdout(), "{:?}\n{words}", &text[prompt_len..])?;
     }
     Ok(())
 }
 
+/// The next token after the first `len` of the text. After a recovery, spares first get that text.
+fn step(stage: &mut Stage, bridge: &Bridge, text: &mut Vec<u32>, len: usize) -> Result<u32> {
+    if stage.is_fresh() {
+        bridge.share(text)?;
+        text.truncate(len);
+    }
+    stage.next_token(text)
+}
+
+/// Has spares replace the lost ranks, and gives the length of the text that all ranks have.
+fn recover(job: &Job, stage: &mut Stage, len: usize, error: Error) -> Result<usize> {
+    let recovery = Recovery::new().discard_messages().completed_steps(len as u64);
+    let recovered = job.recover(&recovery.wait_for_spares(Duration::from_secs(30)))?;
+    ensure!(recovered.vacant.is_empty() && !recovered.joined.is_empty(), error);
+    eprintln!("rank {} goes on with spares as ranks {:?}", job.rank(), recovered.joined);
+    stage.forget(); // a spare's KV cache is empty, and only all ranks together can fill it
+    Ok(recovered.steps.unwrap_or(0) as usize)
+}
+
 /// Parses the command line. It returns `None` for `--help`.
 fn options() -> Result<Option<Options>> {
     let (mut stages, mut tokens, mut model, mut prompt) = (1, 12, None, None);
+    let mut progress = false;
     let mut parser = lexopt::Parser::from_env();
     while let Some(argument) = parser.next()? {
         match argument {
             Long("stages") => stages = parser.value()?.parse()?,
             Long("tokens") => tokens = parser.value()?.parse()?,
             Long("model") => model = Some(parser.value()?.into()),
+            Long("progress") => progress = true,
             Long("help") | Short('h') => return Ok(None),
             Value(text) if prompt.is_none() => prompt = Some(text.string()?),
             _ => bail!(argument.unexpected()),
         }
     }
-    Ok(Some(Options { stages, tokens, model, prompt: prompt.context("there is no prompt")? }))
+    Ok(Some(Options {
+        stages,
+        tokens,
+        model,
+        progress,
+        prompt: prompt.context("there is no prompt")?,
+    }))
 }
 
 /// The launcher's job, or without one a job of this process alone.

@@ -61,8 +61,21 @@ impl<'a> Stage<'a> {
         })
     }
 
-    /// Reads more tokens, and gives the likeliest to follow. All ranks call it, and get the same.
-    pub fn next_token(&mut self, input: &[u32]) -> Result<u32> {
+    /// Whether the KV cache is empty.
+    pub fn is_fresh(&self) -> bool {
+        self.seen == 0
+    }
+
+    /// Empties the KV cache, so that the next step reads the whole text again.
+    pub fn forget(&mut self) {
+        self.layers.iter_mut().for_each(|layer| layer.cache = None);
+        self.seen = 0;
+    }
+
+    /// Reads the tokens of `text` that it has not seen, and gives the likeliest to follow. All ranks
+    /// call it, and get the same.
+    pub fn next_token(&mut self, text: &[u32]) -> Result<u32> {
+        let input = &text[self.seen..];
         let (bridge, stages, device) = (self.bridge, self.stages, &self.bridge.device);
         let positions = self.positions.narrow(0, self.seen, input.len())?;
         let mut x = match &self.tokens {
