@@ -97,8 +97,8 @@ pub use api::{
     SymmetricView, SymmetricViewMut, dict,
 };
 pub use base::{
-    Algorithm, Bool, DType, Element, Error, ErrorKind, Operation, ReduceOp, Reduction, Result,
-    Standing, Wait,
+    Algorithm, Bool, Counters, DType, Element, Error, ErrorKind, Operation, ReduceOp, Reduction,
+    Result, Standing, Traffic, Wait,
 };
 pub use bootstrap::{Bootstrap, Rendezvous, UniqueId};
 pub use coll::Along;

@@ -14,7 +14,7 @@ use std::time::Duration;
 use super::call::Call;
 use super::footprint::Footprint;
 use super::symmetric::Symmetric;
-use crate::base::{Element, Error, ErrorKind, ProcessLocal, Result};
+use crate::base::{Counters, Element, Error, ErrorKind, ProcessLocal, Result};
 use crate::comm::{Communicator, EpochInfo, EpochState, RankInfo};
 use crate::device::{Backend, RawTensor, Tensor, TensorMut};
 use crate::memory::ChannelId;
@@ -328,6 +328,13 @@ impl<B: Backend> ElasticBuffer<B> {
         };
         Ok(self.comm.persistent.progress.channel(self.report(index)?).sequence.load(Relaxed)
             / halves)
+    }
+
+    /// This rank's calls, bytes, waits and recoveries since the buffer was built. They are always
+    /// counted. Reading them makes no CUDA call, and works after a failure. In a forked child they
+    /// are empty.
+    pub fn counters(&self) -> Counters {
+        self.own_comm().map(|comm| comm.control().meter.counters()).unwrap_or_default()
     }
 
     /// This rank's last 256 calls, the oldest first, and how far each got. The history is always

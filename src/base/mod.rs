@@ -1,6 +1,7 @@
 //! What all layers need: errors, element types, sets of ranks, deadlines and fork safety.
 
 mod clock;
+mod counters;
 mod deadline;
 mod dtype;
 pub(crate) mod env;
@@ -16,6 +17,7 @@ pub(crate) mod sanitizer;
 mod wait_graph;
 
 pub(crate) use self::clock::{now_ns, offset_from, read_clock, thread_id};
+pub use self::counters::{Counters, Traffic};
 pub(crate) use self::deadline::{DEFAULT_TIMEOUT, Deadline};
 pub use self::dtype::{Bool, DType, Element};
 pub(crate) use self::error::ErrorContext;

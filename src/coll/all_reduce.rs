@@ -96,7 +96,7 @@ impl Collectives {
             options.algorithm == Algorithm::Auto && !method.is_packets() && !method.is_zero_copy();
         let locations = may_skip_workspace.then(|| self.registered_locations(&checked)).flatten();
         self.collective(
-            (header.with_tensor_shape(checked.shape), size),
+            (header.with_tensor_shape(checked.shape), size, checked.input.bytes()),
             &[checked.output],
             checked.call,
             |collective| {

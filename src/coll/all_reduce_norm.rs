@@ -70,7 +70,8 @@ impl Collectives {
         // The length and the row's length determine a shape of up to two dimensions.
         let shape = checked.shape.filter(|shape| shape.len() > 2);
         let header = shape.into_iter().fold(header.with_row(weight.len), Header::with_digest);
-        self.collective((header, size), &[checked.output, residual], call, |collective| {
+        let bytes = checked.input.bytes();
+        self.collective((header, size, bytes), &[checked.output, residual], call, |collective| {
             let args = NormArgs {
                 collective,
                 plan,

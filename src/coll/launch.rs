@@ -3,6 +3,7 @@
 use super::Collectives;
 use crate::base::{DType, Error, Operation, Result};
 use crate::device::RawTensor;
+use crate::membership::CallKind;
 use crate::memory::ChannelId;
 use crate::protocol::abi::{CollectiveArgs, Output};
 use crate::protocol::{Header, Kernel};
@@ -59,14 +60,16 @@ impl Collectives {
     }
 
     /// Takes a ticket on the collectives' channel, and calls `launch` with the common arguments.
-    /// `size` is the element count for the profiler, and a failure poisons the `outputs`.
+    /// `size` is the element count for the profiler, and `bytes` is for the counters. A failure
+    /// poisons the `outputs`.
     pub fn collective(
         &self,
-        (header, size): (Header, usize),
+        (header, size, bytes): (Header, usize, usize),
         outputs: &[RawTensor],
         call: CheckedCall<'_>,
         launch: impl FnOnce(CollectiveArgs) -> Result<()>,
     ) -> Result<()> {
+        self.runtime.count_bytes(CallKind::Collective, bytes as u64, call);
         let (ticket, mut last_stream) = self.runtime.take_ticket(ChannelId::COLLECTIVES, call);
         let args = CollectiveArgs {
             dev_comm: self.runtime.memory.persistent.dev_comm_address(),
@@ -91,7 +94,7 @@ impl Collectives {
     pub fn barrier(&self, options: &CallOptions<'_>) -> Result<()> {
         let call = self.runtime.or_fail(self.runtime.admit("barrier", options))?;
         // SAFETY: these are the barrier's arguments, and it takes no tensor.
-        self.collective((Header::BARRIER, 0), &[], call, |args| unsafe {
+        self.collective((Header::BARRIER, 0, 0), &[], call, |args| unsafe {
             self.runtime.launch(Kernel::Barrier, &args, 1, call)
         })
     }

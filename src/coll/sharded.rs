@@ -338,7 +338,7 @@ impl Collectives {
         mode.set(AlgoMode::UNEVEN, split.uneven);
         mode.set(AlgoMode::ROOTED, descriptor.is_rooted());
         let kernel = method.kernel(descriptor.operation, descriptor.dtype);
-        self.collective((header, len), outputs, *call, |collective| {
+        self.collective((header, len, checked.in_bytes(len)), outputs, *call, |collective| {
             let shards = ShardArgs {
                 collective,
                 input: input.address,

@@ -87,7 +87,9 @@ pub(crate) fn is_membership_error(error: &Error) -> bool {
 impl Communicator {
     /// Ends the epoch, and installs the next with the ranks that can go on.
     pub fn recover(&self) -> Result<Epoch> {
-        self.attempt_until_installed(&mut *self.begin_recovery()?)
+        let epoch = self.attempt_until_installed(&mut *self.begin_recovery()?)?;
+        self.control().meter.add_recovery();
+        Ok(epoch)
     }
 
     /// Step 1.
@@ -169,6 +171,7 @@ impl Communicator {
                     }
                     epoch.runtime.memory.is_idle.store(true, Relaxed);
                     self.call_history.close_epoch(&self.persistent.progress);
+                    self.control().meter.end_epoch();
                     recovery.config.slot_config = epoch.p2p.slot_config();
                     recovery.counts = Some(epoch.completed_counts());
                     recovery.teardown = Teardown::Stopped(epoch);
@@ -323,6 +326,7 @@ impl Communicator {
         *self.persistent.layout() = epoch_state.runtime.memory.layout().clone();
         *self.epoch_info.lock() =
             EpochInfo { epoch: epoch_state.runtime.membership.view().epoch, ranks, num_sms };
+        self.control().meter.begin_epoch(epoch_state.runtime.layout());
         self.set_epoch_state(Ok(epoch_state));
     }
 }

@@ -180,6 +180,10 @@ impl JobRecovery<'_, '_> {
         job.prune_inventory();
         let buffers = held(job).into_values().filter_map(|comm| {
             let mut epoch = self.epochs.remove(&key_of(&comm))?;
+            // A spare's buffers have had no earlier epoch.
+            if self.before.contains_key(&key_of(&comm)) {
+                comm.control().meter.add_recovery();
+            }
             let after = RankSet::from_iter(epoch.active.iter().copied());
             let label = comm.control().label();
             let is_old = |rank: usize| !label.job_rank(rank).is_some_and(|it| joined.contains(it));

@@ -11,6 +11,7 @@ use super::control_plane::{RosterKey, State};
 use super::heartbeat::OwnStanding;
 use super::job_control::JobControl;
 use super::link::Links;
+use super::meter::Meter;
 use super::roster::{BufferState, Roster};
 use crate::base::{Error, ErrorKind, Label, RankSet};
 use crate::bootstrap::wire::Connection;
@@ -42,6 +43,7 @@ pub(crate) struct ControlConfig {
 pub(crate) struct BufferControl {
     pub job: JobControl,
     pub id: Id,
+    pub meter: Arc<Meter>,
     pub(super) key: RosterKey,
     pub(super) progress: ProgressPage,
 }
@@ -61,13 +63,19 @@ impl BufferControl {
         let mut agreement = ViewAgreement::new(rank, capacity, view, members, silence_limit);
         agreement.set_of_job(rank, !job_ranks.is_empty());
         let mut roster = Roster::new(id, (rank, capacity), label, agreement);
-        let own = OwnStanding::new(rank);
-        roster.buffer =
-            Some(BufferState { job_ranks, progress: progress.clone(), own, owner: None });
+        let (own, meter) =
+            (OwnStanding::new(rank), Arc::new(Meter::new(progress.clone(), capacity)));
+        roster.buffer = Some(BufferState {
+            job_ranks,
+            progress: progress.clone(),
+            own,
+            meter: meter.clone(),
+            owner: None,
+        });
 
         let plane = job.watchdog.plane.clone();
         let mut state = plane.state.lock();
-        let control = Self { job, id, key: state.take_number() as RosterKey, progress };
+        let control = Self { job, id, meter, key: state.take_number() as RosterKey, progress };
         state.rosters.insert(control.key, roster);
         control.attach(&mut state, members.without(RankSet::of(rank)), connections);
         state.send_heartbeats();

@@ -150,7 +150,7 @@ impl State {
         self.job.vote.tick(elapsed);
         for roster in self.rosters.values_mut() {
             roster.agreement.tick(elapsed);
-            roster.sample_kernels();
+            roster.sample_kernels(elapsed);
         }
     }
 

@@ -10,7 +10,7 @@ use crate::base::{Standing, Wait};
 const MIN_PERIOD: Duration = Duration::from_millis(10);
 const MAX_PERIOD: Duration = Duration::from_secs(1);
 /// A busy machine may keep a thread from running for this long.
-const SCHEDULING_SLACK: Duration = Duration::from_millis(100);
+pub(super) const SCHEDULING_SLACK: Duration = Duration::from_millis(100);
 
 /// The part of a heartbeat that is sent as soon as it changes.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]

@@ -4,11 +4,13 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use super::agreement::{DeathProof, RankState, View, ViewAgreement, ViewFailure};
 use super::connection::{Encoded, Id, Tag};
 use super::heartbeat::OwnStanding;
 use super::link::{Link, LinkId, Links};
+use super::meter::Meter;
 use crate::base::{Error, ErrorKind, Label, RankSet, Standing, Wait, root_of};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Frame, Kind};
@@ -30,6 +32,7 @@ pub(super) struct BufferState {
     pub job_ranks: Vec<usize>,
     pub progress: ProgressPage,
     pub own: OwnStanding,
+    pub meter: Arc<Meter>,
     /// What the job's recovery calls to recover the buffer. It is set once the buffer is built.
     pub owner: Option<Weak<dyn Any + Send + Sync>>,
 }
@@ -306,11 +309,12 @@ impl Roster {
     }
 
     /// Reads how far a buffer's kernels have got, and what they wait for.
-    pub fn sample_kernels(&mut self) {
+    pub fn sample_kernels(&mut self, elapsed: Duration) {
         let word = self.page().map_or(0, |page| page.get().waiting.swap(0, Relaxed));
-        if let Some(BufferState { progress, own, .. }) = &mut self.buffer {
+        if let Some(BufferState { progress, own, meter, .. }) = &mut self.buffer {
             let collectives = progress.channel(ChannelId::COLLECTIVES).sequence.load(Relaxed);
             own.update(collectives, read_long_wait(word));
+            meter.sample(own.fresh_wait, elapsed);
         }
     }
 }

@@ -9,6 +9,7 @@ use super::operands::Operands;
 use super::routing::{Plan, Routing};
 use crate::base::{Error, Reduction, Result};
 use crate::device::TensorRef;
+use crate::membership::CallKind;
 use crate::memory::{ChannelId, Hosts, Slabs};
 use crate::protocol::abi::{MoeArgs, MoeMode};
 use crate::protocol::{Kernel, MoeHeader, MoeOp, RowFormat, abi};
@@ -180,6 +181,10 @@ impl MoeCalls {
         let is_whole = halves.iter().all(Option::is_some);
         for half in halves.into_iter().flatten() {
             let Half { call, channel, args, .. } = half;
+            if args.mode.contains(MoeMode::RECEIVES) && !args.mode.contains(MoeMode::PEEK) {
+                let bytes = u64::from(args.num_tokens) * u64::from(args.data_bytes);
+                self.runtime.count_bytes(CallKind::Moe, bytes, call);
+            }
             let (ticket, mut last_stream) = self.runtime.take_ticket(channel, call);
             let args = MoeArgs { ticket, ..args };
             let may_hold_sms =

@@ -200,6 +200,11 @@ impl P2p {
         let [send, recv] = ticketed
             .each_ref()
             .map(|entry| entry.as_ref().map(|entry| entry.0).unwrap_or_default());
+        for (direction, transfer) in [(Direction::Send, send), (Direction::Recv, recv)] {
+            if transfer.mode.contains(TransferMode::PASS_ON) && halt.is_ok() {
+                self.runtime.count_bytes(direction.into(), transfer.bytes, call);
+            }
+        }
         let dev_comm = self.runtime.memory.persistent.dev_comm_address();
         let mut args =
             PipelineArgs { dev_comm, send, recv, first: 1, no_deadline: no_deadline.into() };

@@ -7,10 +7,19 @@ use super::launch_log::Launch;
 use super::options::CheckedCall;
 use crate::base::{Result, now_ns, thread_id};
 use crate::device::Grid;
+use crate::membership::CallKind;
 use crate::protocol::Kernel;
 use crate::transport::Proxy;
 
 impl Runtime {
+    /// Adds to the buffer's counters, if the call is to move its bytes now.
+    #[inline]
+    pub fn count_bytes(&self, kind: CallKind, bytes: u64, call: CheckedCall<'_>) {
+        if !call.capturing && !call.skipped {
+            self.membership.control.meter.add_bytes(kind, bytes);
+        }
+    }
+
     /// Queues one of a call's kernels. A failure to launch ends the epoch, since the call has taken
     /// its turn.
     ///

@@ -48,6 +48,19 @@ pub fn pause(milliseconds: u64) {
     std::thread::sleep(Duration::from_millis(milliseconds));
 }
 
+/// The first value that `attempt` gives.
+#[track_caller]
+pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = std::time::Instant::now();
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(start.elapsed() < Duration::from_secs(15), "it never happened");
+        pause(5);
+    }
+}
+
 /// What the tests need of a back end.
 pub trait Target: Backend + Clone {
     type Stream: Send + Sync;

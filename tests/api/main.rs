@@ -8,6 +8,7 @@ mod changes;
 mod close;
 mod collectives;
 mod coops;
+mod counters;
 mod cuda;
 mod dicts;
 mod failures;
