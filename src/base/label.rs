@@ -20,10 +20,56 @@ impl Label {
         self.job_rank(rank).filter(|&job_rank| job_rank != rank)
     }
 
+    fn of_name(&self) -> String {
+        self.name.as_ref().map(|name| format!(" of {name:?}")).unwrap_or_default()
+    }
+
+    /// Such as ` (job rank 3)`, or nothing if the job has no other number for the rank.
+    pub fn suffix(&self, rank: usize) -> String {
+        self.other_number(rank).map(|other| format!(" (job rank {other})")).unwrap_or_default()
+    }
+
     /// Such as `rank 1`, or `rank 1 of "tensor" (job rank 3)`.
     pub fn rank(&self, rank: usize) -> String {
-        let name = self.name.as_ref().map(|name| format!(" of {name:?}"));
-        let job_rank = self.other_number(rank).map(|other| format!(" (job rank {other})"));
-        format!("rank {rank}{}{}", name.unwrap_or_default(), job_rank.unwrap_or_default())
+        format!("rank {rank}{}{}", self.of_name(), self.suffix(rank))
+    }
+
+    /// Such as `ranks [0, 1]`, or `ranks [0, 1] of "tensor" (job ranks [2, 3])`.
+    pub fn ranks(&self, ranks: &[usize]) -> String {
+        let text = format!("ranks {ranks:?}{}", self.of_name());
+        if ranks.iter().all(|&rank| self.other_number(rank).is_none()) {
+            return text;
+        }
+        let number = |&rank: &usize| self.job_rank(rank).map_or("-".into(), |it| it.to_string());
+        format!("{text} (job ranks [{}])", Vec::from_iter(ranks.iter().map(number)).join(", "))
+    }
+
+    /// Begins a text that names no rank, such as `rank 1 of "tensor": `. It is empty if the buffer
+    /// has no name and the job has no other number for the rank.
+    pub fn prefix(&self, rank: usize) -> String {
+        match (&self.name, self.other_number(rank)) {
+            (None, None) => String::new(),
+            _ => format!("{}: ", self.rank(rank)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_name_or_another_number_adds_text() {
+        let texts = |label: Label| [label.rank(1), label.ranks(&[1, 2]), label.prefix(1)];
+        let whole_job = Label { name: None, job_ranks: vec![Some(0), Some(1), None] };
+        assert_eq!(texts(whole_job), ["rank 1", "ranks [1, 2]", ""]);
+        assert_eq!(
+            texts(Label { name: Some("a\n".into()), job_ranks: vec![Some(2), Some(3), None] }),
+            [
+                r#"rank 1 of "a\n" (job rank 3)"#,
+                r#"ranks [1, 2] of "a\n" (job ranks [3, -])"#,
+                r#"rank 1 of "a\n" (job rank 3): "#,
+            ]
+        );
     }
 }

@@ -72,7 +72,7 @@ impl Collectives {
         let outcome = self.runtime.membership.all_ok(CALL, mapped);
         self.runtime.membership.check()?;
         if let Err(error) = &outcome {
-            tracing::warn!(%error, "registered tensors go through the workspace");
+            tracing::warn!(%error, "{}registered tensors go through the workspace", self.log_prefix());
             imports.clear();
             addresses.fill(0);
         }
@@ -80,6 +80,10 @@ impl Collectives {
         let written = persistent
             .write(persistent.at(Layout::MAPPINGS_OFFSET), bytemuck::cast_slice(&addresses));
         written.map(|()| outcome.is_ok()).map_err(|error| self.runtime.membership.fail(error))
+    }
+
+    fn log_prefix(&self) -> String {
+        self.runtime.membership.control.label().prefix(self.runtime.rank())
     }
 
     fn await_idle(&self, stream: Stream<'_>) -> Result<()> {
@@ -95,10 +99,12 @@ impl Collectives {
     /// Exports the registered allocations, each with its number. Forgets those that have been
     /// freed, or cannot be exported.
     fn export_all(&self) -> Vec<(usize, Export)> {
+        let prefix = self.log_prefix();
         let mut registered = self.runtime.memory.persistent.registered.lock();
         let export = |(number, entry): (usize, &mut Option<CallerMemory>)| {
             let allocation = entry.take().filter(|&it| self.is_allocated(it))?;
-            let warn = |error: &Error| tracing::warn!(%error, "an allocation is not registered");
+            let warn =
+                |error: &Error| tracing::warn!(%error, "{prefix}an allocation is not registered");
             let export = self.runtime.memory.device.export(allocation).inspect_err(warn).ok()?;
             *entry = Some(allocation);
             Some((number, export))

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::network::{ConnectedNetwork, Network};
 use super::peer_info::PeerInfo;
 use super::{SETUP, map_peers};
-use crate::base::{ByRank, RankSet, Result};
+use crate::base::{ByRank, Label, RankSet, Result};
 use crate::bootstrap::{AddressBook, host_name};
 use crate::coll::LinkKind;
 use crate::comm::communicator::Communicator;
@@ -206,7 +206,7 @@ impl EpochBuilder<'_> {
         memory.hosts = Hosts::of(active, mapped);
         if config.topology.is_none() {
             config.topology = Some(plan_topology(config, peer_infos, all_mapped, &memory.hosts));
-            warn_of_shared_gpu(memory.rank, peer_infos, config);
+            warn_of_shared_gpu(memory.rank, &self.membership.control.label(), peer_infos, config);
         }
         config.members = active;
         memory.moe_hierarchical =
@@ -292,7 +292,12 @@ fn plan_topology(
     }
 }
 
-fn warn_of_shared_gpu(rank: usize, peer_infos: &ByRank<PeerInfo>, config: &EpochConfig) {
+fn warn_of_shared_gpu(
+    rank: usize,
+    label: &Label,
+    peer_infos: &ByRank<PeerInfo>,
+    config: &EpochConfig,
+) {
     let ours = &peer_infos[rank];
     let sharers = ranks_on_same_gpu(ours, peer_infos);
     if ours.device.uuid.is_none() || sharers.len() == 1 || sharers.first() != Some(rank) {
@@ -300,8 +305,8 @@ fn warn_of_shared_gpu(rank: usize, peer_infos: &ByRank<PeerInfo>, config: &Epoch
     }
     let (name, num_sms) = (&ours.device.name, default_num_sms(ours, peer_infos, config));
     tracing::warn!(
-        "ranks {:?} share one {name}, with {num_sms} SMs each by default",
-        sharers.to_vec()
+        "{} share one {name}, with {num_sms} SMs each by default",
+        label.ranks(&sharers.to_vec())
     );
     // Streams of one process share a few hardware queues, where one rank's kernel can get stuck
     // behind a kernel that waits for it.
@@ -310,8 +315,9 @@ fn warn_of_shared_gpu(rank: usize, peer_infos: &ByRank<PeerInfo>, config: &Epoch
         std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|text| text.parse().ok());
     if threads > 1 && queues.unwrap_or(8) < 2 * threads {
         tracing::warn!(
-            "{threads} ranks are threads on one GPU, and may time out on each other: \
-             set CUDA_DEVICE_MAX_CONNECTIONS=32, and use at most 16"
+            "{}{threads} ranks are threads on one GPU, and may time out on each other: \
+             set CUDA_DEVICE_MAX_CONNECTIONS=32, and use at most 16",
+            label.prefix(rank)
         );
     }
 }

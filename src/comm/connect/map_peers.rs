@@ -36,7 +36,7 @@ pub(crate) fn find_mapped(
         membership.all_gather(SETUP, control.as_ref().map(|ours| ours.0).map_err(Clone::clone))?;
     let (_, control) = control?;
 
-    let mut mapped = Ok(Vec::new());
+    let (label, mut mapped) = (membership.control.label(), Ok(Vec::new()));
     let mut try_map = |peer: usize, files: Vec<OwnedFd>| -> Result<bool> {
         if !local_ranks.contains(peer) {
             return Ok(false);
@@ -54,7 +54,7 @@ pub(crate) fn find_mapped(
             Ok(()) => Ok(true),
             Err(error) if error.is_about_open_files() => Err(error),
             Err(error) => {
-                tracing::warn!(%error, "rank {peer} cannot be mapped, and will be proxied");
+                tracing::warn!(%error, "{} cannot be mapped, and will be proxied", label.rank(peer));
                 Ok(false)
             }
         }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::SETUP;
 use super::pages::missing_descriptor;
-use crate::base::{Error, RankSet, Result, env};
+use crate::base::{Error, Label, RankSet, Result, env};
 use crate::bootstrap::random;
 use crate::device::{Owner, Pinned, SharedMemory};
 use crate::membership::Membership;
@@ -40,6 +40,7 @@ pub(crate) fn allocate(
     memory: &mut EpochMemory,
     mut fabric: Option<&mut Fabric>,
     all_linked: bool,
+    label: &Label,
 ) -> Result<(Result<NetBufferInfo, String>, Vec<OwnedFd>)> {
     let rank = memory.rank;
     let mut gpudirect = None;
@@ -48,7 +49,7 @@ pub(crate) fn allocate(
             Some(reason) => Err(reason.into()),
             None => allocate_gpudirect(memory, fabric).map_err(|error| error.to_string()),
         }
-        .inspect_err(|reason| log_no_gpudirect(memory, reason))
+        .inspect_err(|reason| log_no_gpudirect(&label.rank(rank), reason))
         .ok();
     }
     if gpudirect.is_none() {
@@ -102,12 +103,9 @@ fn gpudirect_obstacle(
     })
 }
 
-fn log_no_gpudirect(memory: &EpochMemory, reason: &str) {
+fn log_no_gpudirect(rank: &str, reason: &str) {
     if !reason.is_empty() {
-        tracing::warn!(
-            "rank {} has no GPUDirect, and goes through pinned host memory: {reason}",
-            memory.rank
-        );
+        tracing::warn!("{rank} has no GPUDirect, and goes through pinned host memory: {reason}");
     }
 }
 

@@ -97,6 +97,7 @@ impl Network<'_> {
                     memory,
                     fabric.as_mut().filter(|_| linked_peers.len() > 0),
                     all_linked,
+                    &self.membership.control.label(),
                 )
             });
             let all = self
@@ -186,14 +187,18 @@ impl Network<'_> {
         let Some(fabric) = fabric.filter(|_| first_alike == Some(rank)) else {
             return;
         };
+        let label = self.membership.control.label();
+        let ours = label.rank(rank);
         if let Some(first) = by_tcp.first() {
-            let (peers, reason) = (Vec::from_iter(by_tcp.iter()), fabric.reason(first));
-            tracing::warn!("rank {rank} reaches ranks {peers:?} over TCP, without RDMA: {reason}");
+            let (peers, reason) = (label.ranks(&by_tcp.to_vec()), fabric.reason(first));
+            tracing::warn!("{ours} reaches {peers} over TCP, without RDMA: {reason}");
         }
         for (peer, _) in self.peer_infos.iter() {
             if let Some(relay) = routes.relays(rank, peer).next() {
                 tracing::info!(
-                    "rank {rank} reaches rank {peer} through rank {relay}: {}",
+                    "{ours} reaches {} through {}: {}",
+                    label.rank(peer),
+                    label.rank(relay),
                     fabric.reason(peer)
                 );
             }
