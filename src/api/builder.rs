@@ -385,6 +385,7 @@ impl<'g, B: Backend> Builder<'g, B> {
         Ok(EpochConfig {
             id: random()?,
             name: self.name.clone(),
+            job_id: group.control()?.job.info().id,
             job_ranks: group.global_ranks().to_vec(),
             ordinal: 0,
             shared_config: SharedConfig {

@@ -74,6 +74,9 @@ impl Profiler {
     /// Starts to record a buffer, including the replays of graphs that were captured earlier. It
     /// involves no other rank. An empty trace is written to `path` at once, so a bad path fails
     /// this call.
+    ///
+    /// Each buffer needs a recording and a file of its own. `ebuf trace merge` makes one timeline
+    /// of the files of all of a job's buffers.
     pub fn record<B: Backend>(
         &self,
         buffer: &ElasticBuffer<B>,
@@ -82,7 +85,12 @@ impl Profiler {
         let start = || {
             self.annotations.process.check()?;
             let comm = buffer.open_comm()?;
-            let collector = Collector::start(&comm.persistent, comm.control(), &comm.call_history)?;
+            let collector = Collector::start(
+                &comm.persistent,
+                comm.control(),
+                &comm.call_history,
+                comm.job_id,
+            )?;
             let cupti = collector.gpu().filter(|_| self.cupti).map(Cupti::start);
             let first_annotation = self.annotations.listen();
             let recorder = Recorder {

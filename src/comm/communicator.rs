@@ -14,7 +14,7 @@ use super::recovery_state::RecoveryState;
 use super::report::RankInfo;
 use crate::base::{Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire::Connection;
-use crate::membership::{BufferControl, ControlConfig, JobControl, View};
+use crate::membership::{BufferControl, ControlConfig, Id, JobControl, View};
 use crate::memory::PersistentMemory;
 use crate::message::Limits;
 use crate::runtime::CallHistory;
@@ -65,6 +65,7 @@ pub(crate) struct Communicator {
     control: Arc<BufferControl>,
     /// What never changes in the configuration.
     pub name: Option<String>,
+    pub job_id: Id,
     pub job_ranks: Vec<usize>,
     pub ordinal: u64,
     /// This rank has joined a running buffer, and no copy of a peer's state to it has completed.
@@ -84,7 +85,7 @@ impl Communicator {
         (job, view, members): (JobControl, View, RankSet),
         connections: Vec<(usize, Connection)>,
     ) -> Arc<Self> {
-        let EpochConfig { id, name, job_ranks, ordinal, shared_config, .. } =
+        let EpochConfig { id, name, job_id, job_ranks, ordinal, shared_config, .. } =
             recovery.config.clone();
         let control_config = ControlConfig {
             id,
@@ -102,6 +103,7 @@ impl Communicator {
             closing: Mutex::default(),
             control: BufferControl::new(job, control_config, (view, members), connections),
             name,
+            job_id,
             job_ranks,
             ordinal,
             lacks_state: AtomicBool::new(false),

@@ -49,6 +49,8 @@ pub(crate) struct EpochConfig {
     /// The buffer's id. It is random but no secret, and the initial ranks all take the first one's.
     pub id: Id,
     pub name: Option<String>,
+    /// The id of the job that built the buffer, which a newcomer learns only from here.
+    pub job_id: Id,
     /// The job's number for each rank of the group that built the buffer.
     pub job_ranks: Vec<usize>,
     /// Later buffers have higher ones. The job recovers buffers in this order.

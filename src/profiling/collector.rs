@@ -9,9 +9,10 @@ use serde_json::json;
 use super::records::{describe, records_per_op};
 use super::timeline::Timeline;
 use crate::base::{Deadline, Error, Result, now_ns};
+use crate::bootstrap::host_name;
 use crate::device::Origin;
-use crate::membership::BufferControl;
-use crate::memory::{Layout, PersistentMemory};
+use crate::membership::{BufferControl, Id};
+use crate::memory::{ChannelRole, Layout, PersistentMemory};
 use crate::protocol::abi::Record;
 use crate::runtime::CallHistory;
 
@@ -37,6 +38,7 @@ pub(crate) struct Collector {
     persistent: Arc<PersistentMemory>,
     control: Arc<BufferControl>,
     call_history: Arc<CallHistory>,
+    job_id: Id,
     first_epoch: u64,
     began: u64,
     first_sample: ClockSample,
@@ -49,6 +51,7 @@ impl Collector {
         persistent: &Arc<PersistentMemory>,
         control: &Arc<BufferControl>,
         call_history: &Arc<CallHistory>,
+        job_id: Id,
     ) -> Result<Self> {
         let layout = persistent.layout().clone();
         let (depth, channels) = (layout.num_records(), layout.num_channels());
@@ -65,6 +68,7 @@ impl Collector {
             persistent: persistent.clone(),
             control: control.clone(),
             call_history: call_history.clone(),
+            job_id,
             first_epoch: control.installed().epoch,
             began: now_ns(),
             first_sample: ClockSample::default(),
@@ -119,20 +123,24 @@ impl Collector {
     pub fn header(&self) -> Timeline {
         let (layout, description) =
             (self.persistent.layout().clone(), self.persistent.device.description());
-        let ordinal = self.gpu().unwrap_or(0);
+        let (ordinal, label) = (self.gpu().unwrap_or(0), self.control.label());
+        let channel_name = |channel| match layout.role(channel) {
+            role @ ChannelRole::Queue { peer, .. } => format!("{role}{}", label.suffix(peer)),
+            role => role.to_string(),
+        };
         Timeline {
             span: self.began..self.began,
             buffer_id: self.control.id,
+            job_id: self.job_id,
+            process: format!("{}:{}", host_name(), std::process::id()),
             first_epoch: self.first_epoch,
             rank: self.persistent.rank,
             num_ranks: layout.sizes.num_ranks,
             backend: if self.gpu().is_some() { "cuda" } else { "host" },
             device: json!({"id": ordinal, "name": description.name, "numSms": description.num_sms, "uuid": description.uuid}),
             ordinal: ordinal as u64,
-            channel_names: layout
-                .channels()
-                .map(|channel| layout.role(channel).to_string())
-                .collect(),
+            channel_names: layout.channels().map(channel_name).collect(),
+            label,
             ..Default::default()
         }
     }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::annotations::Span;
 use super::chrome::{Document, Flow, Slice, Track};
 use super::cupti::ForeignKernel;
-use crate::base::{RingBuffer, offset_from, read_clock};
+use crate::base::{Label, RingBuffer, offset_from, read_clock};
 use crate::runtime::Launch;
 
 /// The trace format's version. Raise it when a change would mislead `ebuf trace`, which must go on
@@ -46,6 +46,11 @@ pub(crate) struct Timeline {
     pub span: Range<u64>,
     /// The id is the same on all ranks of a buffer, and differs between buffers.
     pub buffer_id: [u8; 16],
+    /// The id is the same for all buffers of a job, on their newcomers too.
+    pub job_id: [u8; 16],
+    pub label: Label,
+    /// The host's name and the process's id, which tell a spare from the rank that it replaced.
+    pub process: String,
     /// The epoch in which the recording began.
     pub first_epoch: u64,
     /// The start time and the number of each later epoch.
@@ -108,6 +113,10 @@ impl Timeline {
             "elasticBuffer": {
                 "format": FORMAT,
                 "id": hex::encode(self.buffer_id),
+                "name": self.label.name,
+                "job": hex::encode(self.job_id),
+                "job_ranks": self.label.job_ranks,
+                "process": self.process,
                 "epochs": [self.first_epoch, self.epoch_at(u64::MAX)],
                 "backend": self.backend,
                 "error": self.error,
@@ -156,7 +165,8 @@ impl TraceBuilder<'_> {
 
     fn track(&mut self, pid: u64, process: &str, tid: u64, name: impl FnOnce() -> String) -> Track {
         let track = Track { pid, tid };
-        self.document.process_names.entry(pid).or_insert_with(|| process.into());
+        let Timeline { label, rank, .. } = self.timeline;
+        self.document.process_names.entry(pid).or_insert_with(|| label.prefix(*rank) + process);
         self.document.track_names.entry(track).or_insert_with(name);
         track
     }

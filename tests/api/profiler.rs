@@ -1,11 +1,12 @@
 //! The profiler's traces.
 
 use std::path::Path;
+use std::sync::mpsc;
 use std::time::Duration;
 
 use elastic_buffer::*;
 use serde_json::{Value, json};
-use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::harness::*;
 use crate::moe;
@@ -240,6 +241,71 @@ fn a_failure_writes_the_trace_at_once<B: Target>() {
             assert_eq!(names(&slices(&trace, "user_annotation")), ["still open"]);
         }
         r.host_sync();
+    });
+}
+
+#[test]
+fn a_trace_gives_its_buffers_name_and_job_ranks() {
+    let job_of_a_run = || {
+        let jobs = job::<Host, _>(3, |r| {
+            let group = r.group.split(0, -(r.rank as isize)).unwrap();
+            let named = r.build(ElasticBuffer::builder(&group).name("a\"b").capacity(4));
+            let [named, plain] = [named, build(r)].map(|buffer| {
+                record(r, &buffer, &Profiler::new(), || buffer.barrier(r.call()).unwrap())
+            });
+            let label = |trace: &Value| {
+                let (extras, events) = (&trace["elasticBuffer"], trace["traceEvents"].as_array());
+                let mut names = events.unwrap().iter().filter_map(|it| it["args"]["name"].as_str());
+                json!([extras["name"], extras["job_ranks"], names.rfind(|it| it.ends_with("host"))])
+            };
+            let process = [
+                r#"rank 2 of "a\"b" (job rank 0): host"#,
+                r#"rank 1 of "a\"b": host"#,
+                r#"rank 0 of "a\"b" (job rank 2): host"#,
+            ];
+            assert_eq!(label(&named), json!(["a\"b", [2, 1, 0, null], process[r.rank]]));
+            assert_eq!(label(&plain), json!([null, [0, 1, 2], "host"]));
+            [named, plain].map(|trace| trace["elasticBuffer"]["job"].as_str().unwrap().to_string())
+        });
+        assert!(jobs.iter().flatten().all(|job| *job == jobs[0][0]));
+        jobs[0][0].clone()
+    };
+    assert_ne!(job_of_a_run(), job_of_a_run());
+}
+
+/// Sends on the text of each log line.
+struct Log(mpsc::Sender<String>);
+
+impl<S: tracing::Subscriber> Layer<S> for Log {
+    fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
+        event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+            self.0.send(format!("{value:?}")).unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_log_line_gives_its_buffers_name_and_job_ranks() {
+    job::<Host, _>(2, |r| {
+        let (sender, lines) = mpsc::channel();
+        let _subscriber =
+            tracing::subscriber::set_default(tracing_subscriber::registry().with(Log(sender)));
+        let reversed = r.group.split(0, -(r.rank as isize)).unwrap();
+        let (ours, theirs) = (r.rank, r.next());
+        let plain = format!("rank {ours} reaches ranks [{theirs}] over TCP");
+        let named = format!(
+            "rank {theirs} of \"a\" (job rank {ours}) reaches \
+             ranks [{ours}] of \"a\" (job ranks [{theirs}]) over TCP"
+        );
+        for (builder, expected) in
+            [(r.builder(), plain), (ElasticBuffer::builder(&reversed).name("a"), named)]
+        {
+            let buffer = r.build(builder.host(format!("host {ours}")));
+            let is_tcp = buffer.ranks()[&(1 - buffer.rank())].route == Route::Tcp;
+            let lines = Vec::from_iter(lines.try_iter());
+            assert_eq!(lines.iter().any(|line| line.starts_with(&expected)), is_tcp, "{lines:?}");
+            r.host_sync();
+        }
     });
 }
 
