@@ -6,7 +6,7 @@ use elastic_buffer_stress::{Result, Traces, esay, say};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Makes one timeline of the ranks' traces, with an arrow for each message
+    /// Makes one timeline of the traces of a job's ranks and buffers, with an arrow for each message
     Merge {
         /// The folder of the traces
         #[arg(value_name = "DIR")]
@@ -15,7 +15,7 @@ pub enum Command {
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
     },
-    /// Prints each operation's times, and which rank the others waited for
+    /// Prints each buffer's operations with their times, and which rank the others waited for
     Summary {
         /// The folder of the traces
         #[arg(value_name = "DIR")]
@@ -30,12 +30,7 @@ pub fn run(command: &Command) -> Result<u8> {
     crate::ranks::raise_file_limit();
     let traces = Traces::read(folder)?;
     traces.rejected.iter().for_each(|reason| esay!("error: {reason}"));
-    if let missing @ [_, ..] = &traces.missing()[..] {
-        esay!("warning: there is no trace of ranks {missing:?}");
-    }
-    if let Some(warning) = traces.different_runs_warning() {
-        esay!("warning: {warning}");
-    }
+    traces.warnings().iter().for_each(|warning| esay!("warning: {warning}"));
     match command {
         Command::Merge { output, .. } => say!("{}", traces.merge(output)?),
         Command::Summary { .. } => say!("{}", traces.summary()?),

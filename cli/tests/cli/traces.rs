@@ -1,5 +1,7 @@
 //! Recorded traces, and `ebuf trace`.
 
+mod grid;
+
 use std::io::Write;
 use std::path::PathBuf;
 

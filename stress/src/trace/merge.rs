@@ -1,6 +1,6 @@
-//! `ebuf trace merge`: one timeline of all ranks, with an arrow for each message.
+//! `ebuf trace merge`: one timeline of all ranks and buffers, with an arrow for each message.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
@@ -8,27 +8,11 @@ use flate2::write::GzEncoder;
 use serde_json::{Map, Value, json};
 
 use super::pairs::{Pairs, Part};
-use super::{Traces, align};
+use super::tracks::Tracks;
+use super::{Traces, align, same_run};
 use crate::harness::error::{Error, Result};
 use crate::harness::files::replace_file;
-use crate::harness::trace_file::{Trace, nanoseconds};
-
-/// Maps each trace's ids to numbers that no other trace uses.
-#[derive(Default)]
-struct Renumbering {
-    used: usize,
-    /// The current trace's ids, and their numbers.
-    numbers: HashMap<String, usize>,
-}
-
-impl Renumbering {
-    fn of(&mut self, id: &Value) -> usize {
-        *self.numbers.entry(id.to_string()).or_insert_with(|| {
-            self.used += 1;
-            self.used
-        })
-    }
-}
+use crate::harness::trace_file::nanoseconds;
 
 /// An end of a message's arrow.
 struct ArrowEnd {
@@ -41,7 +25,9 @@ struct ArrowEnd {
 
 /// All that must be known before the first event is written.
 struct Plan<'a> {
-    traces: &'a [Trace],
+    all: &'a Traces,
+    /// Each trace's clock, and what is added to its times.
+    clocks: Vec<usize>,
     shifts: Vec<i64>,
     base: i64,
     /// Sorted by slice.
@@ -49,13 +35,13 @@ struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    fn new(traces: &'a [Trace]) -> Result<Self> {
-        let pairs = Pairs::read(traces)?;
-        let shifts = align::shifts(&pairs, traces.len());
+    fn new(all: &'a Traces) -> Result<Self> {
+        let (pairs, clocks) = (Pairs::read(all)?, align::clocks(all));
+        let shifts = align::shifts(&pairs, &clocks);
         let bases =
-            traces.iter().zip(&shifts).map(|(trace, shift)| trace.base.saturating_add(*shift));
+            all.traces.iter().zip(&shifts).map(|(trace, shift)| trace.base.saturating_add(*shift));
         let base = bases.min().unwrap_or(0);
-        let mut plan = Self { traces, shifts, base, arrow_ends: Vec::new() };
+        let mut plan = Self { all, clocks, shifts, base, arrow_ends: Vec::new() };
         pairs.messages().for_each(|(send, recv)| plan.add_arrow(send, recv));
         plan.arrow_ends.sort_unstable_by_key(|end| end.slice);
         Ok(plan)
@@ -87,13 +73,32 @@ impl<'a> Plan<'a> {
         }
     }
 
+    /// Describes each clock that was moved.
+    fn moved(&self) -> String {
+        let a_trace_of_each =
+            BTreeMap::from_iter(self.clocks.iter().zip(0..self.clocks.len()).rev());
+        let describe = |index: usize| {
+            let (name, since) =
+                (self.all.holder_name(self.all.holder(index)), self.all.since(index));
+            format!("; {name}{since} moved by {:.3} us", self.shifts[index] as f64 / 1000.0)
+        };
+        a_trace_of_each
+            .into_values()
+            .filter(|&index| self.shifts[index] != 0)
+            .map(describe)
+            .collect()
+    }
+
     fn header(&self, output: &Path) -> Value {
-        let ranks = self.traces.iter().zip(&self.shifts).map(|(trace, shift)| {
+        let traces = &self.all.traces;
+        let job_size = traces.iter().filter_map(|trace| Some(trace.job_rank(trace.rank)? + 1));
+        let world_size = traces.iter().map(|trace| trace.world_size).chain(job_size).max();
+        let ranks = traces.iter().zip(&self.shifts).map(|(trace, shift)| {
             json!({"rank": trace.rank, "shift_ns": shift, "deviceProperties": trace.header["deviceProperties"], "elasticBuffer": trace.extras()})
         });
         json!({
             "schemaVersion": 1,
-            "distributedInfo": {"backend": "elastic-buffer", "world_size": self.traces[0].world_size},
+            "distributedInfo": {"backend": "elastic-buffer", "world_size": world_size},
             "displayTimeUnit": "ms",
             "baseTimeNanoseconds": self.base,
             "traceName": output.to_string_lossy(),
@@ -118,28 +123,19 @@ impl<'a> Plan<'a> {
 
     /// Visits the events of the merged timeline.
     fn each_event(&self, mut visit: impl FnMut(&Value) -> io::Result<()>) -> io::Result<()> {
-        let mut pids = Renumbering::default();
-        let mut flows = Renumbering { used: self.num_arrows(), ..Default::default() };
+        let mut tracks = Tracks::new(self.all, self.num_arrows());
+        tracks.process_names().try_for_each(|event| visit(&event))?;
         let mut arrow_ends = self.arrow_ends.iter().peekable();
-        for (index, trace) in self.traces.iter().enumerate() {
-            pids.numbers.clear();
-            flows.numbers.clear();
+        for (index, trace) in self.all.traces.iter().enumerate() {
+            tracks.begin(index);
             trace.each_event(|position, event: Map<String, Value>| {
                 let mut event = Value::Object(event);
                 if let Some(ts) = nanoseconds(&event["ts"]) {
                     event["ts"] = (self.aligned(index, trace.base + ts) as f64 / 1000.0).into();
                 }
-                for (key, numbering) in [("pid", &mut pids), ("id", &mut flows)] {
-                    if let Some(id) = event.get_mut(key) {
-                        *id = numbering.of(id).into();
-                    }
+                if tracks.place(&mut event) {
+                    visit(&event)?;
                 }
-                if event["name"] == "process_name"
-                    && let Some(Value::String(name)) = event.pointer_mut("/args/name")
-                {
-                    *name = format!("rank {}: {name}", trace.rank);
-                }
-                visit(&event)?;
                 let Some(end) = arrow_ends.next_if(|end| end.slice == (index, position)) else {
                     return Ok(());
                 };
@@ -169,7 +165,7 @@ impl Traces {
                 trace.rank
             )));
         }
-        let plan = Plan::new(traces)?;
+        let plan = Plan::new(self)?;
         let num_events = replace_file(output, &|file| {
             if !output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz")) {
                 return plan.write(output, file);
@@ -178,20 +174,23 @@ impl Traces {
             let num_events = plan.write(output, &mut packed)?;
             packed.into_inner()?.finish().map(|_| num_events)
         })?;
-        let moved = traces.iter().zip(&plan.shifts).filter(|(_, shift)| **shift != 0);
-        let moved: String = moved
-            .map(|(trace, shift)| {
-                format!("; rank {} moved by {:.3} us", trace.rank, *shift as f64 / 1000.0)
-            })
-            .collect();
-        if !moved.is_empty() && traces[0].id().is_none() && self.different_runs_warning().is_none()
+        let moved = plan.moved();
+        if !moved.is_empty()
+            && traces[0].id().is_none()
+            && same_run::different_runs_warning(traces).is_none()
         {
             esay!("warning: these traces have no id, so a rank that moved may be of another run");
         }
+        let ranks =
+            BTreeSet::from_iter((0..traces.len()).map(|it| self.holder_name(self.holder(it))));
+        let buffers = match self.buffers.len() {
+            1 => String::new(),
+            count => format!("{count} buffers, "),
+        };
         Ok(format!(
-            "{}: {} ranks, {num_events} events, {} messages{moved}",
+            "{}: {} ranks, {buffers}{num_events} events, {} messages{moved}",
             output.display(),
-            traces.len(),
+            ranks.len(),
             plan.num_arrows()
         ))
     }

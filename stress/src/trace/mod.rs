@@ -1,23 +1,27 @@
 //! `ebuf trace`: reads the traces of a job's ranks, to `merge` them or print a `summary`.
 
 mod align;
-
+mod buffers;
 mod merge;
 mod pairs;
 mod percentile;
+mod ranks;
 mod same_run;
 mod summary;
+mod tracks;
 
 use std::path::Path;
 
+use self::buffers::Buffer;
 use crate::harness::error::{Error, Result};
 use crate::harness::trace_file::Trace;
 
-/// The traces that the ranks of one job wrote.
+/// The traces that the ranks of one job wrote, of any of its buffers.
 #[derive(Debug)]
 pub struct Traces {
-    /// Sorted by rank. Some ranks may be missing.
+    /// Sorted by buffer, rank and epoch. A rank may have none, or one for each process that held it.
     traces: Vec<Trace>,
+    buffers: Vec<Buffer>,
     /// The reason for each file that was left out, with its name.
     pub rejected: Vec<String>,
 }
@@ -50,19 +54,27 @@ impl Traces {
             rejected.push(format!("{} has no trace of a rank", path.display()));
             return Err(Error::Usage(rejected.join("\n")));
         }
-        traces.sort_by_key(|trace| trace.rank);
-        same_run::check(&traces)?;
-        Ok(Self { traces, rejected })
+        same_run::check_ids(&traces)?;
+        let (traces, buffers) = buffers::sort(traces);
+        for buffer in &buffers {
+            same_run::check_buffer(&traces[buffer.traces.clone()])?;
+        }
+        Ok(Self { traces, buffers, rejected })
     }
 
-    /// A warning, if the traces have no id and may be from different runs.
-    pub fn different_runs_warning(&self) -> Option<String> {
-        same_run::different_runs_warning(&self.traces)
+    /// Warnings of ranks that have no file here, and of traces that may be from different runs.
+    pub fn warnings(&self) -> Vec<String> {
+        let missing = (0..self.buffers.len()).filter_map(|buffer| self.missing_ranks(buffer));
+        missing.chain(same_run::different_runs_warning(&self.traces)).collect()
     }
 
-    /// The ranks that have no file here.
-    pub fn missing(&self) -> Vec<usize> {
-        let is_missing = |&rank: &usize| self.traces.iter().all(|trace| trace.rank != rank);
-        (0..self.traces[0].world_size).filter(is_missing).collect()
+    fn missing_ranks(&self, buffer: usize) -> Option<String> {
+        let is_missing = |&rank: &usize| self.of_rank(buffer, rank).is_empty();
+        let missing = Vec::from_iter((0..self.of(buffer)[0].world_size).filter(is_missing));
+        let text = format!("there is no trace of ranks {missing:?}");
+        (!missing.is_empty()).then(|| match self.is_plain() {
+            true => text,
+            false => format!("{text} of {}", self.buffers[buffer].heading()),
+        })
     }
 }

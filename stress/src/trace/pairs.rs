@@ -1,13 +1,14 @@
 //! Matches the ranks' parts of each message or collective across their traces.
 //!
 //! A sequence number does not identify an operation for a whole run. A recovery repeats the numbers
-//! that not all ranks had completed, and the messages to and from a newcomer count from 0 again.
+//! that not all ranks had completed, and the messages to and from a newcomer or a spare
+//! count from 0 again.
 
 use std::collections::HashMap;
-use std::ops::RangeInclusive;
 
+use super::Traces;
 use crate::harness::error::Result;
-use crate::harness::trace_file::{Op, Trace};
+use crate::harness::trace_file::Op;
 
 const COLLECTIVES: [&str; 8] = [
     "barrier",
@@ -22,8 +23,15 @@ const COLLECTIVES: [&str; 8] = [
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Channel {
-    Collectives,
-    Messages { from: u16, to: u16, slot: Option<u16> },
+    Collectives {
+        buffer: u32,
+    },
+    /// `from` and `to` are the indices of traces, since several processes may hold a rank in turn.
+    Messages {
+        from: u32,
+        to: u32,
+        slot: Option<u16>,
+    },
 }
 
 /// One rank's part in an operation. Its times are nanoseconds since 1970.
@@ -42,16 +50,21 @@ pub(super) struct Part {
 }
 
 impl Part {
-    fn of(trace: usize, op: &Op) -> Option<Self> {
+    /// `None` for an operation that is not matched, or a message whose other end has no trace.
+    fn of(traces: &Traces, trace: usize, op: &Op) -> Option<Self> {
         let (name, args) = (op.name.as_str(), &op.args);
         let small = |value: &serde_json::Value| u16::try_from(value.as_u64()?).ok();
+        let (buffer, epoch, slot) =
+            (traces.buffer_of(trace), args.epoch.as_u64(), small(&args.slot));
+        let peer = |rank| Some(traces.during(buffer, small(rank)?.into(), epoch)? as u32);
         let channel = match name {
-            "pp_send" | "pp_recv" | "pp_commit" | "pp_wait" => Channel::Messages {
-                from: small(&args.src_rank)?,
-                to: small(&args.dst_rank)?,
-                slot: small(&args.slot),
-            },
-            _ if COLLECTIVES.contains(&name) => Channel::Collectives,
+            "pp_send" | "pp_commit" => {
+                Channel::Messages { from: trace as u32, to: peer(&args.dst_rank)?, slot }
+            }
+            "pp_recv" | "pp_wait" => {
+                Channel::Messages { from: peer(&args.src_rank)?, to: trace as u32, slot }
+            }
+            _ if COLLECTIVES.contains(&name) => Channel::Collectives { buffer: buffer as u32 },
             _ => return None,
         };
         Some(Self {
@@ -62,32 +75,34 @@ impl Part {
             ended: op.ended,
             channel,
             sequence: args.seq.as_u64()?,
-            epoch: args.epoch.as_u64().and_then(|epoch| epoch.try_into().ok()),
+            epoch: epoch.and_then(|epoch| epoch.try_into().ok()),
             receives: matches!(name, "pp_recv" | "pp_wait"),
             finished: op.finished,
         })
     }
 
+    fn is_collective(&self) -> bool {
+        matches!(self.channel, Channel::Collectives { .. })
+    }
+
     /// A key that all parts of an operation share. A message's has no epoch, which it may outlast.
     fn key(&self) -> (Channel, u64, Option<u32>) {
-        (self.channel, self.sequence, self.epoch.filter(|_| self.channel == Channel::Collectives))
+        (self.channel, self.sequence, self.epoch.filter(|_| self.is_collective()))
     }
 }
 
 pub(super) struct Pairs {
     /// Sorted by key, with a send before its receive.
     parts: Vec<Part>,
-    /// The epochs that each trace covers.
-    epochs: Vec<RangeInclusive<u64>>,
 }
 
 impl Pairs {
-    pub fn read(traces: &[Trace]) -> Result<Self> {
+    pub fn read(traces: &Traces) -> Result<Self> {
         let (mut parts, mut latest) = (Vec::new(), HashMap::new());
         let side = |part: &Part| (part.trace, part.channel, part.receives);
-        for (index, trace) in traces.iter().enumerate() {
+        for (index, trace) in traces.traces.iter().enumerate() {
             trace.each_op(|op| {
-                let Some(part) = Part::of(index, &op) else { return };
+                let Some(part) = Part::of(traces, index, &op) else { return };
                 latest.insert(side(&part), part.sequence);
                 parts.push(part);
             })?;
@@ -98,7 +113,7 @@ impl Pairs {
         });
         parts.dedup_by_key(|part| (part.key(), side(part)));
         parts.retain(|part| part.finished && part.sequence <= latest[&side(part)]);
-        Ok(Self { parts, epochs: traces.iter().map(Trace::epochs).collect() })
+        Ok(Self { parts })
     }
 
     fn operations(&self) -> impl Iterator<Item = &[Part]> {
@@ -107,22 +122,16 @@ impl Pairs {
 
     /// Each send with its receive, where the traces have both.
     pub fn messages(&self) -> impl Iterator<Item = (&Part, &Part)> {
-        // Outside the epochs of a trace, another process may have had its rank.
-        let is_during = |part: &Part, other: &Part| {
-            part.epoch.is_none_or(|epoch| self.epochs[other.trace].contains(&epoch.into()))
-        };
-        self.operations()
-            .filter_map(|parts| match parts {
-                [send, recv] if !send.receives && recv.receives => Some((send, recv)),
-                _ => None,
-            })
-            .filter(move |(send, recv)| is_during(send, recv) && is_during(recv, send))
+        self.operations().filter_map(|parts| match parts {
+            [send, recv] if !send.receives && recv.receives => Some((send, recv)),
+            _ => None,
+        })
     }
 
     /// Every two ranks' parts of each collective, in both orders.
     pub fn collectives(&self) -> impl Iterator<Item = (&Part, &Part)> {
         self.operations()
-            .filter(|parts| parts[0].channel == Channel::Collectives)
+            .filter(|parts| parts[0].is_collective())
             .flat_map(|parts| parts.iter().flat_map(move |a| parts.iter().map(move |b| (a, b))))
             .filter(|(a, b)| a.trace != b.trace)
     }

@@ -1,9 +1,11 @@
 //! `ebuf trace summary`: how long each operation took, and for whom the ranks waited.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use super::Traces;
 use super::percentile::{Histogram, Percentile};
+use super::ranks::Holder;
 use crate::harness::error::Result;
 use crate::harness::trace_file::{Op, Trace};
 
@@ -55,85 +57,125 @@ impl Totals {
 }
 
 /// For each rank that was waited for: the number of operations, and the total milliseconds.
-type Waits = BTreeMap<u64, (usize, f64)>;
+type Waits<K> = BTreeMap<K, (usize, f64)>;
+
+fn add_waits<K: Ord>(waits: &mut Waits<K>, peer: K, (count, milliseconds): (usize, f64)) {
+    let sum = waits.entry(peer).or_default();
+    *sum = (sum.0 + count, sum.1 + milliseconds);
+}
+
+/// A rank of a buffer, with its job rank where that is known and to be shown.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank(usize, Option<usize>);
+
+impl fmt::Display for Rank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {}", self.0)?;
+        self.1.map_or(Ok(()), |job_rank| write!(f, " (job rank {job_rank})"))
+    }
+}
 
 impl Traces {
-    /// The text of the summary.
+    /// The text of the summary: a part for each buffer, and then the waits of all together.
     pub fn summary(&self) -> Result<String> {
+        let (mut parts, mut all_waits) = (Vec::new(), Waits::new());
+        for (number, buffer) in self.buffers.iter().enumerate() {
+            let (text, waits) = self.buffer_summary(number)?;
+            parts.push(match self.is_plain() {
+                true => text,
+                false => format!("== {}\n{text}", buffer.heading()),
+            });
+            for (Rank(rank, job_rank), sum) in waits {
+                add_waits(&mut all_waits, Holder::new(number, rank, job_rank), sum);
+            }
+        }
+        if self.buffers.len() > 1 {
+            let lines = wait_lines(&all_waits, |&holder| self.holder_name(holder));
+            parts.push(format!("== all buffers\n{}", lines.join("\n")));
+        }
+        Ok(parts.join("\n\n"))
+    }
+
+    fn buffer_summary(&self, buffer: usize) -> Result<(String, Waits<Rank>)> {
         let mut totals = BTreeMap::<String, Totals>::new();
-        let (mut waits, mut problems) = (Waits::new(), Vec::new());
-        for trace in &self.traces {
-            let (rank, error) = (trace.rank, trace.extras()["error"].as_str());
-            problems.extend(error.map(|error| format!("rank {rank} failed: {}", sanitize(error))));
+        let (mut waits, mut problems, is_plain) = (Waits::new(), Vec::new(), self.is_plain());
+        let rank_in = |trace: &Trace, rank| Rank(rank, trace.job_rank(rank).filter(|_| !is_plain));
+        for index in self.buffers[buffer].traces.clone() {
+            let trace = &self.traces[index];
+            let ours = format!("{}{}", rank_in(trace, trace.rank), self.since(index));
+            let error = trace.extras()["error"].as_str();
+            problems.extend(error.map(|error| format!("{ours} failed: {}", sanitize(error))));
             trace.each_op(|op| {
-                if let Some(peer) = op.args.waited_for.as_u64().filter(|&peer| peer != rank as u64)
-                {
-                    let (count, total) = waits.entry(peer).or_default();
-                    (*count, *total) = (*count + 1, *total + times(&op).1 as f64 / 1e6);
+                // A newcomer may have taken the peer's rank slot since, so its own trace knows best.
+                let peer = op.args.waited_for.as_u64().map(|peer| {
+                    let theirs = self.during(buffer, peer as usize, op.args.epoch.as_u64());
+                    rank_in(&self.traces[theirs.unwrap_or(index)], peer as usize)
+                });
+                if let Some(peer) = peer.filter(|peer| peer.0 != trace.rank) {
+                    add_waits(&mut waits, peer, (1, times(&op).1 as f64 / 1e6));
                 }
                 match op.finished {
                     true => totals.entry(op.name.clone()).or_default().add(&op),
-                    false => problems.push(unfinished_line(rank, &op)),
+                    false => problems.push(unfinished_line(&ours, &op, peer)),
                 }
             })?;
-            problems.extend(dropped_lines(trace));
+            problems.extend(dropped_lines(&ours, trace));
         }
-        Ok([self.operation_lines(&totals)?, wait_lines(waits), problems].concat().join("\n"))
-    }
-
-    fn operation_lines(&self, totals: &BTreeMap<String, Totals>) -> Result<Vec<String>> {
-        let wanted = |Totals { wholes, waits, .. }: &Totals| {
-            [wholes.percentile(50), wholes.percentile(99), waits.percentile(50)]
-        };
-        let mut percentiles: BTreeMap<_, _> =
-            totals.iter().map(|(name, totals)| (name, wanted(totals))).collect();
-        for trace in &self.traces {
-            trace.each_op(|op| {
-                if let Some([median, p99, wait]) = percentiles.get_mut(&op.name)
-                    && op.finished
-                {
-                    let (whole, waited) = times(&op);
-                    median.add(whole);
-                    p99.add(whole);
-                    wait.add(waited);
-                }
-            })?;
-        }
-        let head =
-            "operation     count   median us      p99 us  median wait us      GB/s  GB/s moving";
-        let lines = totals.iter().map(|(name, totals)| totals.line(name, &percentiles[name]));
-        Ok([head.into()].into_iter().chain(lines).collect())
+        let operations = operation_lines(self.of(buffer), &totals)?.join("\n");
+        let rest = [wait_lines(&waits, Rank::to_string), problems].concat().join("\n");
+        Ok((format!("{operations}\n\n{rest}"), waits))
     }
 }
 
-fn wait_lines(waits: Waits) -> Vec<String> {
-    let mut waits: Vec<_> = waits.into_iter().collect();
+fn operation_lines(traces: &[Trace], totals: &BTreeMap<String, Totals>) -> Result<Vec<String>> {
+    let wanted = |Totals { wholes, waits, .. }: &Totals| {
+        [wholes.percentile(50), wholes.percentile(99), waits.percentile(50)]
+    };
+    let mut percentiles: BTreeMap<_, _> =
+        totals.iter().map(|(name, totals)| (name, wanted(totals))).collect();
+    for trace in traces {
+        trace.each_op(|op| {
+            if let Some([median, p99, wait]) = percentiles.get_mut(&op.name)
+                && op.finished
+            {
+                let (whole, waited) = times(&op);
+                median.add(whole);
+                p99.add(whole);
+                wait.add(waited);
+            }
+        })?;
+    }
+    let head = "operation     count   median us      p99 us  median wait us      GB/s  GB/s moving";
+    let lines = totals.iter().map(|(name, totals)| totals.line(name, &percentiles[name]));
+    Ok([head.into()].into_iter().chain(lines).collect())
+}
+
+fn wait_lines<K>(waits: &Waits<K>, name: impl Fn(&K) -> String) -> Vec<String> {
+    let mut waits: Vec<_> = waits.iter().map(|(peer, &sum)| (name(peer), sum)).collect();
     waits.sort_by(|a, b| b.1.1.total_cmp(&a.1.1));
     let all: f64 = waits.iter().map(|(_, (_, total))| total).sum();
     let Some((slowest, _)) = waits.first().filter(|_| all > 0.0) else {
-        return vec!["\nNo rank waited for another.".into()];
+        return vec!["No rank waited for another.".into()];
     };
-    let mut lines = vec!["\nwaited for   operations    total ms   share".into()];
+    let head = "waited for";
+    let width = waits.iter().map(|(peer, _)| peer.chars().count()).fold(head.len(), usize::max);
+    let mut lines = vec![format!("{head:width$}   operations    total ms   share")];
     lines.extend(waits.iter().map(|(peer, (count, total))| {
-        format!("rank {peer:<5} {count:12} {total:11.3} {:6.0}%", 100.0 * total / all)
+        format!("{peer:width$} {count:12} {total:11.3} {:6.0}%", 100.0 * total / all)
     }));
-    lines.push(format!("The others waited longest for rank {slowest}."));
+    lines.push(format!("The others waited longest for {slowest}."));
     lines
 }
 
-fn unfinished_line(rank: usize, op: &Op) -> String {
-    let peer = op.args.waited_for.as_u64().map(|peer| format!(", after waiting for rank {peer}"));
+fn unfinished_line(rank: &str, op: &Op, peer: Option<Rank>) -> String {
+    let peer = peer.map(|peer| format!(", after waiting for {peer}"));
     let (name, number) = (sanitize(&op.name), &op.args.seq);
-    format!("rank {rank} did not finish {name} number {number}{}", peer.unwrap_or_default())
+    format!("{rank} did not finish {name} number {number}{}", peer.unwrap_or_default())
 }
 
-fn dropped_lines(trace: &Trace) -> impl Iterator<Item = String> {
+fn dropped_lines(rank: &str, trace: &Trace) -> impl Iterator<Item = String> {
     let counts = trace.extras()["dropped"].as_object().into_iter().flatten();
-    counts.filter(|(_, count)| **count != 0).map(|(what, count)| {
-        format!(
-            "rank {} dropped its oldest {count} {}",
-            trace.rank,
-            sanitize(what).replace('_', " ")
-        )
+    counts.filter(|(_, count)| **count != 0).map(move |(what, count)| {
+        format!("{rank} dropped its oldest {count} {}", sanitize(what).replace('_', " "))
     })
 }

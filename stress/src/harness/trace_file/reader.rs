@@ -25,6 +25,8 @@ pub(crate) struct Trace {
     file: File,
     pub rank: usize,
     pub world_size: usize,
+    /// The epochs that the recording covers; all, if the header does not say.
+    pub epochs: RangeInclusive<u64>,
     /// The origin of the events' times, in nanoseconds since 1970.
     pub base: i64,
     /// The start of the first slice and the end of the last, in nanoseconds since 1970.
@@ -140,11 +142,13 @@ impl Trace {
         };
         let world_size = number(&header["distributedInfo"], "world_size", MAX_WORLD_SIZE)?;
         let base = number(&header, "baseTimeNanoseconds", 1 << 62)? as i64;
+        let [first, last] = [0, 1].map(|end| header["elasticBuffer"]["epochs"][end].as_u64());
         let mut trace = Self {
             path: path.into(),
             file,
             rank: 0,
             world_size: world_size as usize,
+            epochs: first.unwrap_or(0)..=last.unwrap_or(u64::MAX),
             base,
             span: span.map(|(first, last)| (base + first, base + last)),
             header,
@@ -169,10 +173,27 @@ impl Trace {
         self.extras()["id"].as_str()
     }
 
-    /// The epochs that the recording covers; all, if the header does not say.
-    pub(crate) fn epochs(&self) -> RangeInclusive<u64> {
-        let [first, last] = [0, 1].map(|end| self.extras()["epochs"][end].as_u64());
-        first.unwrap_or(0)..=last.unwrap_or(u64::MAX)
+    /// The id of the job. It counts only beside an [`id`](Self::id), which tells the job's buffers
+    /// apart.
+    pub(crate) fn job(&self) -> Option<&str> {
+        self.id().and(self.extras()["job"].as_str())
+    }
+
+    /// The buffer's name, which may be any text.
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.extras()["name"].as_str()
+    }
+
+    /// The job's number for a rank slot's holder when the trace was written. A newcomer has none,
+    /// and knows none.
+    pub(crate) fn job_rank(&self, rank: usize) -> Option<usize> {
+        let number = self.extras()["job_ranks"][rank].as_u64()?;
+        (number < MAX_WORLD_SIZE).then_some(number as usize)
+    }
+
+    /// The host and the process that made the recording.
+    pub(crate) fn process(&self) -> Option<&str> {
+        self.extras()["process"].as_str()
     }
 
     /// Calls `visit` with each event's index and the event.
