@@ -1,13 +1,31 @@
 """Moves PyTorch tensors between the ranks of a model.
 
-`Buffer` is this package's own interface. `elastic_buffer.deep_ep` has DeepEP's, and
+`Buffer` and `Job` are this package's own interface. `elastic_buffer.deep_ep` has DeepEP's, and
 `elastic_buffer.custom_all_reduce` the object that vLLM and SGLang expect.
 """
 
 from . import _native, errors
-from ._buffer import Buffer, Epoch, Pipeline, unique_id
+from ._buffer import Buffer, Pipeline, unique_id
+from ._group import GridGroups, Group
+from ._job import Job
 from ._profiler import Profiler
+from ._reports import Epoch, Recovered
+from ._spare import Place, Spare
 from .errors import Error
 
-__all__ = ["Buffer", "Epoch", "Error", "Pipeline", "Profiler", "errors", "unique_id"]
+__all__ = [
+    "Buffer",
+    "Epoch",
+    "Error",
+    "GridGroups",
+    "Group",
+    "Job",
+    "Pipeline",
+    "Place",
+    "Profiler",
+    "Recovered",
+    "Spare",
+    "errors",
+    "unique_id",
+]
 __version__ = _native.VERSION

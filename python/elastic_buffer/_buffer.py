@@ -1,21 +1,25 @@
 """`Buffer`: building it, its symmetric tensors, recovery and closing."""
 
 import math
+import pickle
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, cast
+from typing import Literal, TypeAlias, TypeVar, cast, overload
 
 import torch
 
-from . import _group, _native
+from . import _job, _native
 from ._device import ANY, Device, DeviceLike
+from ._group import Group, GroupHandle
 from ._operations import Operations
 from ._refusals import collective, local
+from ._reports import Epoch
 from .errors import DTypeError, Error, InvalidArgumentError
 
 Transport: TypeAlias = Literal["auto", "proxy", "tcp", "verbs"]
 Newcomer: TypeAlias = tuple[int, bytes]
+T = TypeVar("T")
 
 COLLECTIVES_BYTES = 16 << 20
 
@@ -29,33 +33,26 @@ class Pipeline:
     peers: Sequence[int] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Epoch:
-    """The epoch that a recovery or a change has begun."""
-
-    number: int
-    active: list[int]
-    lost: list[int]
-    joined: list[int]
-    sent: dict[int, int]
-    """How many messages each pipeline peer has received or will. Send the rest again."""
-    received: dict[int, int]
-    """How many messages this rank has received from each pipeline peer."""
-
-
 def unique_id(address: str | None = None) -> bytes:
-    """A secret that names a newcomer. Across hosts it needs a "host:port" of the newcomer's."""
+    """A secret that names a newcomer, or a job for its spares.
+
+    Across hosts it needs a "host:port" of the newcomer's, or of one of the job's hosts.
+    """
     return _native.unique_id(address)
 
 
 class Buffer(Operations):
     """One rank's end of a job's communication. It must outlive the CUDA graphs that use it."""
 
+    name: str | None
+    """The name by which errors, logs, traces and spares know the buffer."""
+
     def __init__(
         self,
-        group: _group.GroupLike = None,
+        group: _job.GroupLike = None,
         device: DeviceLike = None,
         *,
+        name: str | None = None,
         pipeline: Pipeline | None = None,
         collectives_bytes: int = COLLECTIVES_BYTES,
         heap_bytes: int = 0,
@@ -68,12 +65,13 @@ class Buffer(Operations):
     ) -> None:
         """Builds the buffer, on all ranks of `group` together.
 
-        `group` is any of `torch.distributed`'s, and carries only the set-up. By default it is the
-        default group, or without one the launcher's job. `device` is by default the current GPU,
-        or the CPU if there is none. Times are in seconds. With `rank_order`, sums have the same
-        bits on any network. The other settings are those of the Rust crate's `Builder`.
+        `group` is a `Group`, or any of `torch.distributed`'s, which carries only the set-up. By
+        default it is that of `Job()` if that has been called, or else the default group, or else
+        the launcher's job. `device` is by default the current GPU, or the CPU if there is none.
+        Times are in seconds. With `rank_order`, sums have the same bits on any network. The other
+        settings are those of the Rust crate's `Builder`.
         """
-        with _group.checking_arguments(group):
+        with _job.checking_arguments(group):
             self._device = Device(device)
             slots = pipeline and (
                 pipeline.max_tensor_bytes,
@@ -81,7 +79,8 @@ class Buffer(Operations):
                 pipeline.peers,
             )
         self._build(
-            _group.form(group, self._device.gpu),
+            _job.form(group, self._device.gpu),
+            name=name,
             pipeline=slots,
             collectives=collectives_bytes,
             heap=heap_bytes,
@@ -107,27 +106,42 @@ class Buffer(Operations):
         return cls._of((rank, id), Device(device), num_sms=num_sms, timeout=timeout)
 
     @classmethod
-    def _of(cls, origin: _native.Group | Newcomer, device: Device, **settings: object) -> "Buffer":
+    def _of(cls, origin: GroupHandle | Newcomer, device: Device, **settings: object) -> "Buffer":
         buffer = cls.__new__(cls)
         buffer._device = device
         buffer._build(origin, **{"collectives": 0, **settings})
         return buffer
 
-    def _build(self, origin: _native.Group | Newcomer, **settings: object) -> None:
-        self._native = _native.Buffer(origin, self._device.gpu, settings)
-        self.rank, self.num_ranks, _ = self._native.rank_info()
+    @classmethod
+    def _wrap(cls, native: _native.Buffer, device: Device, job: _job.Job) -> "Buffer":
+        buffer = cls.__new__(cls)
+        buffer._device = device
+        buffer._own(native, job)
+        return buffer
+
+    def _build(self, origin: GroupHandle | Newcomer, **settings: object) -> None:
+        source = origin._native if isinstance(origin, GroupHandle) else origin
+        native = _native.Buffer(source, self._device.gpu, settings)
+        self._own(native, origin.job if isinstance(origin, Group) else None)
+
+    def _own(self, native: _native.Buffer, job: _job.Job | None) -> None:
+        self._native, self.name = native, native.name()
+        self.rank, self.num_ranks, _ = native.rank_info()
         self._has_vacancy = len(self.active_ranks) < self.num_ranks
         # This also runs at exit, or the peers would take this rank for dead.
-        self._release = weakref.finalize(self, self._native.release)
+        self._release = weakref.finalize(self, native.release)
+        if job:
+            job._buffers[id(self)] = self
+
+    def _begin_epoch(self, active: Sequence[int] | None = None) -> None:
+        """Resets what the package keeps for one epoch, after any recovery or change."""
+        self._native.begin_epoch()
+        self._has_vacancy = len(self.active_ranks if active is None else active) < self.num_ranks
 
     def _enter(self, row: "_native._Epoch") -> Epoch:
-        number, active, lost, joined, queues = row
-        self._has_vacancy = len(active) < self.num_ranks
-        sent = {peer: count for peer, count, _ in queues}
-        received = {peer: count for peer, _, count in queues}
-        return Epoch(
-            number=number, active=active, lost=lost, joined=joined, sent=sent, received=received
-        )
+        epoch = Epoch._of(row)
+        self._begin_epoch(epoch.active)
+        return epoch
 
     @property
     def device(self) -> torch.device:
@@ -138,6 +152,11 @@ class Buffer(Operations):
     def active_ranks(self) -> list[int]:
         """The ranks of this epoch."""
         return list(self._native.ranks())
+
+    @local
+    def job_rank(self, rank: int) -> int | None:
+        """The job's number for one of the buffer's ranks. A newcomer's slot has none."""
+        return self._native.job_rank(rank)
 
     @collective
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -152,11 +171,28 @@ class Buffer(Operations):
 
     @local
     def adopt(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """On a newcomer: its part of the others' oldest symmetric tensor of this size.
+        """On a newcomer or a spare: its part of the others' oldest symmetric tensor of this size.
 
-        No values are transferred: fill it, or copy them from a peer.
+        No values are transferred: fill it, or give it to `copy_state`.
         """
         return self._symmetric(shape, dtype, self._native.adopt)
+
+    @overload
+    def copy_state(self, /, *tensors: torch.Tensor) -> None: ...
+    @overload
+    def copy_state(self, /, *tensors: torch.Tensor, objects: T) -> T: ...
+    @collective
+    def copy_state(self, /, *tensors: torch.Tensor, objects: object = None) -> object:
+        """Gives the spares and newcomers that have joined the state of the lowest rank with one.
+
+        Their `tensors` are overwritten, and they get back that rank's `objects`, which is any
+        value whose pickle is below 8 MiB. The other ranks get back their own. It is collective,
+        and waits for the current stream. A rank is new until one such call has succeeded on it, so
+        give the whole state at once. If no rank is new, nothing is copied.
+        """
+        borrowed = [self._device.borrow(tensor) for tensor in tensors]
+        theirs = self._native.copy_state(borrowed, pickle.dumps(objects), self._device.options())
+        return objects if theirs is None else pickle.loads(theirs)
 
     def _symmetric(
         self,

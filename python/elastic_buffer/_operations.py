@@ -27,7 +27,8 @@ class Operations:
 
     `num_sms` is the most SMs that a call may occupy. A collective that raises anything on one
     rank fails on all, until `recover`. The ranks' tensors must have the same shape, and `out` the
-    shape of the result.
+    shape of the result. With `no_deadline` this rank may wait past the timeout, for a rank that is
+    idle. A death or an abort still ends the wait.
     """
 
     _native: _native.Buffer
@@ -51,9 +52,9 @@ class Operations:
         return tensor.new_zeros(shape) if self._has_vacancy else tensor.new_empty(shape)
 
     @collective
-    def barrier(self) -> None:
+    def barrier(self, *, no_deadline: bool = False) -> None:
         """Holds the stream until every rank's has reached its barrier."""
-        self._native.barrier(self._device.options())
+        self._native.barrier(self._device.options(None, None, no_deadline))
 
     @collective
     def all_reduce(
@@ -63,13 +64,14 @@ class Operations:
         *,
         out: torch.Tensor | None = None,
         algorithm: Algorithm | None = None,
+        no_deadline: bool = False,
         num_sms: int | None = None,
     ) -> torch.Tensor:
         """Combines every rank's tensor, in place unless `out` is given, and returns the result."""
         device = self._device
         source = device.borrow(tensor, REDUCIBLE)
         target = None if out is None else device.borrow(out, REDUCIBLE, "out")
-        self._native.all_reduce(source, target, op, device.options(num_sms, algorithm))
+        self._native.all_reduce(source, target, op, device.options(num_sms, algorithm, no_deadline))
         return tensor if out is None else out
 
     @collective
@@ -81,6 +83,7 @@ class Operations:
         eps: float,
         *,
         out: torch.Tensor | None = None,
+        no_deadline: bool = False,
         num_sms: int | None = None,
     ) -> torch.Tensor:
         """Adds the sum of every rank's tensor to `residual`, and returns the RMSNorm of that.
@@ -96,7 +99,8 @@ class Operations:
             borrow(residual, FLOATS, "residual"),
             borrow(weight, FLOATS, "weight"),
         )
-        self._native.all_reduce_rms_norm(tensors, eps, self._device.options(num_sms))
+        options = self._device.options(num_sms, None, no_deadline)
+        self._native.all_reduce_rms_norm(tensors, eps, options)
         return out
 
     @collective
@@ -107,6 +111,7 @@ class Operations:
         *,
         sizes: Sequence[int] | None = None,
         out: torch.Tensor | None = None,
+        no_deadline: bool = False,
         num_sms: int | None = None,
     ) -> torch.Tensor:
         """Joins every rank's tensor along `dim`. `sizes` has each rank's size, if they differ."""
@@ -115,7 +120,8 @@ class Operations:
         if out is None:
             out = self._resized(tensor, dim, lambda size: sum(sizes or [size] * self.num_ranks))
         target = self._device.borrow(out, ANY, "out")
-        self._native.all_gather(source, target, (dim, sizes), self._device.options(num_sms))
+        options = self._device.options(num_sms, None, no_deadline)
+        self._native.all_gather(source, target, (dim, sizes), options)
         return out
 
     @collective
@@ -127,6 +133,7 @@ class Operations:
         *,
         sizes: Sequence[int] | None = None,
         out: torch.Tensor | None = None,
+        no_deadline: bool = False,
         num_sms: int | None = None,
     ) -> torch.Tensor:
         """Combines every rank's tensor, and returns this rank's shard along `dim`."""
@@ -137,21 +144,37 @@ class Operations:
                 tensor, dim, lambda size: sizes[self.rank] if sizes else size // self.num_ranks
             )
         target = self._device.borrow(out, REDUCIBLE, "out")
-        self._native.reduce_scatter(source, target, op, (dim, sizes), self._device.options(num_sms))
+        options = self._device.options(num_sms, None, no_deadline)
+        self._native.reduce_scatter(source, target, op, (dim, sizes), options)
         return out
 
     @collective
-    def broadcast(self, tensor: torch.Tensor, root: int, *, num_sms: int | None = None) -> None:
+    def broadcast(
+        self,
+        tensor: torch.Tensor,
+        root: int,
+        *,
+        no_deadline: bool = False,
+        num_sms: int | None = None,
+    ) -> None:
         """Copies rank `root`'s tensor into every other's."""
-        self._native.broadcast(self._device.borrow(tensor), root, self._device.options(num_sms))
+        options = self._device.options(num_sms, None, no_deadline)
+        self._native.broadcast(self._device.borrow(tensor), root, options)
 
     @collective
     def reduce(
-        self, tensor: torch.Tensor, root: int, op: Op = "sum", *, num_sms: int | None = None
+        self,
+        tensor: torch.Tensor,
+        root: int,
+        op: Op = "sum",
+        *,
+        no_deadline: bool = False,
+        num_sms: int | None = None,
     ) -> None:
         """Combines every rank's tensor into rank `root`'s."""
         source = self._device.borrow(tensor, REDUCIBLE)
-        self._native.reduce(source, op, root, self._device.options(num_sms))
+        options = self._device.options(num_sms, None, no_deadline)
+        self._native.reduce(source, op, root, options)
 
     @collective
     def all_to_all(
@@ -161,6 +184,7 @@ class Operations:
         send_sizes: Sequence[int] | None = None,
         recv_sizes: Sequence[int] | None = None,
         out: torch.Tensor | None = None,
+        no_deadline: bool = False,
         num_sms: int | None = None,
     ) -> torch.Tensor:
         """Sends each rank its rows, and returns those for this one. Without sizes, equal parts."""
@@ -175,7 +199,8 @@ class Operations:
         if out is None:
             out = self._resized(tensor, 0, lambda rows: sum(recv_sizes or [rows]))
         target = self._device.borrow(out, ANY, "out")
-        self._native.all_to_all(source, target, lens, self._device.options(num_sms))
+        options = self._device.options(num_sms, None, no_deadline)
+        self._native.all_to_all(source, target, lens, options)
         return out
 
     @local

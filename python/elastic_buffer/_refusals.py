@@ -3,7 +3,7 @@
 import functools
 import traceback
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from .errors import Error, InvalidArgumentError
 
@@ -16,6 +16,7 @@ class _Refuser(Protocol):
 P = ParamSpec("P")
 S = TypeVar("S", bound=_Refuser)
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 def describe(call: str, error: BaseException) -> str:
@@ -24,10 +25,10 @@ def describe(call: str, error: BaseException) -> str:
 
 
 def _guarded(
-    method: Callable[Concatenate[S, P], T], is_collective: bool
-) -> Callable[Concatenate[S, P], T]:
+    method: Callable[Concatenate[U, P], T], is_collective: bool
+) -> Callable[Concatenate[U, P], T]:
     @functools.wraps(method)
-    def guarded(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def guarded(self: U, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return method(self, *args, **kwargs)
         except BaseException as error:
@@ -36,7 +37,7 @@ def _guarded(
                 error._needs_no_refusal or error.kind == "Suspended"
             )
             if is_collective and not are_peers_told:
-                self._refuse(describe(method.__name__, error))
+                cast(_Refuser, self)._refuse(describe(method.__name__, error))
             is_about_argument = isinstance(error, ValueError | TypeError | OverflowError)
             if is_about_argument and not isinstance(error, Error):
                 raise InvalidArgumentError(f"{method.__name__}: {error}") from error
@@ -45,7 +46,7 @@ def _guarded(
     return guarded
 
 
-def local(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+def local(method: Callable[Concatenate[U, P], T]) -> Callable[Concatenate[U, P], T]:
     """Marks a call of one rank: a bad argument raises an `Error`, and changes nothing."""
     return _guarded(method, is_collective=False)
 

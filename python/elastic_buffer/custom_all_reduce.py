@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from . import _group, _native
+from . import _job, _native
 from ._buffer import COLLECTIVES_BYTES, Buffer
 from ._device import FLOATS, REDUCIBLE, Device, DeviceLike
-from ._group import GroupLike
+from ._job import GroupLike
 from ._refusals import collective
 from .errors import InvalidArgumentError, UnsupportedError
 
@@ -35,6 +35,8 @@ _shared: dict[int, tuple[Buffer, _native.Allocation]] = {}
 class CustomAllreduce:
     """An out-of-place sum over a group, eagerly or in graphs."""
 
+    buffer: Buffer
+    """The underlying `Buffer`, for the profiler, a failure's cause and recovery."""
     override_algo: AllReduceAlgo | None = None
     """Overrides the library's choice of algorithm. It must be the same on all ranks."""
 
@@ -45,6 +47,7 @@ class CustomAllreduce:
         max_size: int = 8 << 20,
         symm_mem_enabled: bool = False,
         *,
+        name: str | None = None,
         recoverable: bool = False,
     ) -> None:
         """`max_size` is the most bytes that it accepts. `symm_mem_enabled` means nothing here.
@@ -52,21 +55,31 @@ class CustomAllreduce:
         A failure stops this process's work on the GPU, before the host can read a failed sum. With
         `recoverable` such a sum is NaN instead, and the caller must ask `buffer` for the status.
         """
-        self.group, self.max_size = group, max_size
-        with _group.checking_arguments(group):
+        with _job.checking_arguments(group):
             resolved = Device(device)
-        self.buffer = Buffer._of(
-            _group.form(group, resolved.gpu),
+        buffer = Buffer._of(
+            _job.form(group, resolved.gpu),
             resolved,
+            name=name,
             collectives=COLLECTIVES_BYTES,
             stop_on_failure=not recoverable,
         )
-        """The underlying `Buffer`, for the profiler, a failure's cause and recovery."""
+        self._own(buffer, group, max_size, recoverable)
+
+    @staticmethod
+    def from_buffer(buffer: Buffer, max_size: int = 8 << 20) -> "CustomAllreduce":
+        """On a spare: the lost rank's `recoverable` object, from its buffer in the `Place`."""
+        reducer = CustomAllreduce.__new__(CustomAllreduce)
+        reducer._own(buffer, None, max_size, recoverable=True)
+        return reducer
+
+    def _own(self, buffer: Buffer, group: GroupLike, max_size: int, recoverable: bool) -> None:
+        self.group, self.max_size, self.buffer = group, max_size, buffer
         self.device, self.rank = self.buffer.device, self.buffer.rank
         self.world_size = self.buffer.num_ranks
         self.disabled = self.world_size == 1
         # After a failure a peer may still write a registered output, which no recovery undoes.
-        self._can_register = not recoverable and resolved.gpu is not None
+        self._can_register = not recoverable and buffer._device.gpu is not None
         self._is_registering = False
 
     def _refuse(self, reason: str) -> None:
@@ -147,7 +160,7 @@ class CustomAllreduce:
 
         `uncached` means nothing on NVIDIA's GPUs.
         """
-        with _group.checking_arguments(group):
+        with _job.checking_arguments(group):
             if size_in_bytes < 1:
                 raise InvalidArgumentError(f"a shared buffer cannot have {size_in_bytes} bytes")
         buffer = Buffer(group, device, collectives_bytes=0, heap_bytes=size_in_bytes)
@@ -182,7 +195,9 @@ class CustomAllReduceV2(CustomAllreduce):
         max_pull_size: int | None = None,
         max_push_size: int | None = None,
         *,
+        name: str | None = None,
         recoverable: bool = False,
     ) -> None:
         sizes = [size for size in (max_pull_size, max_push_size) if size is not None]
-        super().__init__(group, device, max(sizes, default=16 << 20), recoverable=recoverable)
+        max_size = max(sizes, default=16 << 20)
+        super().__init__(group, device, max_size, name=name, recoverable=recoverable)

@@ -11,6 +11,7 @@ __all__ = [
     "Error",
     "ForkedError",
     "InvalidArgumentError",
+    "JobRecoveringError",
     "MismatchError",
     "NotContiguousError",
     "OutOfMemoryError",
@@ -29,6 +30,12 @@ class Error(RuntimeError):
     """The rank that found it, which need not be this one."""
     peer: int | None = None
     """The rank that it is about, if there is one."""
+    buffer_name: str | None = None
+    """The name of the buffer that raised it, whose numbers `rank` and `peer` are."""
+    job_rank: int | None = None
+    """The job's number for `rank`."""
+    job_peer: int | None = None
+    """The job's number for `peer`."""
     _needs_no_refusal: bool = False
     """True if no other rank is left waiting in the collective that raised it."""
 
@@ -58,7 +65,7 @@ class MismatchError(Error):
 
 
 class PeerError(Error):
-    """A rank is dead, gone or out of reach. `Buffer.recover` goes on without it."""
+    """A rank is dead, gone or out of reach. A recovery goes on without it."""
 
 
 class TimeoutError(Error, builtins.TimeoutError):
@@ -69,6 +76,12 @@ class AbortedError(Error):
     """A rank aborted the buffer, was interrupted, or began a recovery."""
 
     kind = "Aborted"
+
+
+class JobRecoveringError(AbortedError):
+    """A rank has called `Job.recover`, which all ranks must now do."""
+
+    kind = "JobRecovering"
 
 
 class ForkedError(Error):
@@ -98,6 +111,7 @@ _KINDS: dict[type[Error], str] = {
     "AbsentExpert",
     TimeoutError: "Timeout Unresponsive NeverStarted",
     AbortedError: "Aborted EpochEnded",
+    JobRecoveringError: "JobRecovering",
     ForkedError: "Forked",
     OutOfMemoryError: "OutOfMemory",
     UnsupportedError: "Unsupported NeedsMappedPeers",
@@ -105,10 +119,13 @@ _KINDS: dict[type[Error], str] = {
 _CLASSES = {kind: cls for cls, kinds in _KINDS.items() for kind in kinds.split()}
 
 
-def _from_native(message: str, cause: str, rank: int | None) -> Error:
+def _from_native(
+    message: str, cause: str, rank: int | None, buffer_name: str | None, job_ranks: list[int | None]
+) -> Error:
     """Builds a native error's exception. `cause` is JSON: a kind, or a map of it to its fields."""
     parsed: str | dict[str, dict[str, Any]] = json.loads(cause)
     kind, fields = (parsed, {}) if isinstance(parsed, str) else parsed.popitem()
     error = _CLASSES.get(kind, Error)(message)
     error.kind, error.rank, error.peer = kind, rank, fields.get("peer")
+    error.buffer_name, (error.job_rank, error.job_peer) = buffer_name, job_ranks
     return error

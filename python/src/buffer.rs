@@ -201,7 +201,7 @@ impl Buffer {
         Err(of_class("AbortedError", reason.into()))
     }
 
-    /// Leaves the job, which ends other threads' waits, and drops the buffer when they are over.
+    /// Closes the buffer, which ends other threads' waits, and drops it when they are over.
     fn release(&self, py: Python<'_>) {
         let Some(inner) = self.state.get().and_then(|state| lock(&state.inner).take()) else {
             return;
@@ -213,6 +213,23 @@ impl Buffer {
     /// The rank, the number of rank slots, and the default SM budget.
     fn rank_info(&self) -> PyResult<(usize, usize, usize)> {
         Ok(on!(&*self.get()?, |it| (it.rank(), it.num_ranks(), it.num_sms())))
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        self.is_on_gpu
+    }
+
+    fn name(&self) -> PyResult<Option<String>> {
+        Ok(on!(&*self.get()?, |it| it.name().map(Into::into)))
+    }
+
+    fn job_rank(&self, rank: usize) -> PyResult<Option<usize>> {
+        Ok(on!(&*self.get()?, |it| it.job_rank(rank)))
+    }
+
+    /// The epoch's number, or `None` once the buffer is closed and in a forked child.
+    fn epoch(&self) -> Option<u64> {
+        Some(on!(&*self.get_if_open()?, |it| it.epoch()))
     }
 
     /// The host and the route of each active rank.

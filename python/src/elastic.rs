@@ -11,20 +11,27 @@ use crate::receives::Receives;
 
 /// An epoch for Python: its number; the active, lost and joined ranks; and each peer with the
 /// tensors sent and received.
-type EpochRow = (u64, Vec<usize>, Vec<usize>, Vec<usize>, Vec<(usize, u64, u64)>);
+pub type EpochRow = (u64, Vec<usize>, Vec<usize>, Vec<usize>, Vec<(usize, u64, u64)>);
 
-impl Buffer {
-    fn begin(&self, py: Python<'_>, epoch: Epoch) -> EpochRow {
-        self.set_known(KnownFailure::Nothing);
-        let _ = self.update_receives(|receives| *receives = Receives::default());
-        logging::flush(py);
-        let queues = epoch.queues.iter().map(|to| (to.peer, to.sent.tensors, to.received.tensors));
-        (epoch.number, epoch.active, epoch.lost, epoch.joined, queues.collect())
-    }
+pub fn epoch_row(epoch: Epoch) -> EpochRow {
+    let queues = epoch.queues.iter().map(|to| (to.peer, to.sent.tensors, to.received.tensors));
+    (epoch.number, epoch.active, epoch.lost, epoch.joined, queues.collect())
 }
 
 #[pymethods]
 impl Buffer {
+    /// Forgets the last epoch's failure and receives. The package calls it in each new epoch.
+    fn begin_epoch(&self, py: Python<'_>) {
+        self.set_known(KnownFailure::Nothing);
+        let _ = self.update_receives(|receives| *receives = Receives::default());
+        logging::flush(py);
+    }
+
+    /// Records that the caller has ended the epoch through the job.
+    fn note_ended(&self) {
+        self.set_known(KnownFailure::Ended);
+    }
+
     fn suspend(&self, py: Python<'_>, options: Options) -> PyResult<()> {
         self.wait_collective(py, work!(|it| it.suspend(options.call())))
     }
@@ -37,7 +44,7 @@ impl Buffer {
 
     fn recover(&self, py: Python<'_>) -> PyResult<EpochRow> {
         self.set_known(KnownFailure::Ended);
-        self.wait_collective(py, work!(|it| it.recover())).map(|epoch| self.begin(py, epoch))
+        self.wait_collective(py, work!(|it| it.recover())).map(epoch_row)
     }
 
     fn change(
@@ -58,6 +65,6 @@ impl Buffer {
         for (rank, id) in admit {
             change = change.admit(rank, &UniqueId::from_bytes(&id).or_raise()?);
         }
-        self.wait_collective(py, work!(|it| it.change(&change))).map(|epoch| self.begin(py, epoch))
+        self.wait_collective(py, work!(|it| it.change(&change))).map(epoch_row)
     }
 }

@@ -13,8 +13,11 @@ fn from_module(make: impl FnOnce(Bound<'_, PyModule>) -> PyResult<Bound<'_, PyAn
 }
 
 pub fn exception(error: &Error) -> PyErr {
-    let kind = serde_json::to_string(error.kind()).unwrap_or_default();
-    let arguments = (error.to_string(), kind, error.rank());
+    let kind = serde_json::to_value(error.kind()).unwrap_or_default();
+    let peer = kind.as_object().and_then(|kind| kind.values().next()?.get("peer")?.as_u64());
+    let job_ranks = [error.rank(), peer.map(|peer| peer as usize)].map(|it| error.job_rank(it?));
+    let arguments =
+        (error.to_string(), kind.to_string(), error.rank(), error.buffer_name(), job_ranks);
     from_module(|errors| errors.call_method1("_from_native", arguments))
 }
 

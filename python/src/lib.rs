@@ -9,7 +9,9 @@ mod collectives;
 mod elastic;
 mod error;
 mod fork;
+mod group;
 mod heap;
+mod job;
 mod logging;
 mod moe;
 mod pipeline;
@@ -17,6 +19,7 @@ mod profiler;
 mod receives;
 mod registration;
 mod setup;
+mod spare;
 mod tensors;
 mod waiting;
 
@@ -27,9 +30,11 @@ mod _native {
     #[pymodule_export]
     use crate::{
         buffer::Buffer,
+        group::Group,
         heap::Allocation,
         profiler::{Annotation, Profiler, Recording},
-        setup::{Group, moe_bytes, pipeline_bytes, unique_id},
+        setup::{moe_bytes, pipeline_bytes, unique_id},
+        spare::Spare,
         tensors::{Raw, TensorReader, dtypes},
     };
 

@@ -1,72 +1,17 @@
-//! Groups, and the building of a buffer.
-
-use std::sync::Arc;
+//! The building of a buffer.
 
 use elastic_buffer::{
-    Backend, Bootstrap, Builder, Cuda, ElasticBuffer, Host, Moe, Pipeline, Reduction, Result,
-    Transport, UniqueId,
+    Backend, Builder, Cuda, ElasticBuffer, Host, Moe, Pipeline, Reduction, Result, Transport,
+    UniqueId,
 };
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyString};
 
 use crate::arguments::{choose, seconds};
 use crate::buffer::{Buffer, Either};
 use crate::error::{OrRaise, invalid};
+use crate::group::{Group, agree};
 use crate::logging;
 use crate::waiting::run_interruptibly;
-
-/// A rank, the number of ranks, and a function from this rank's bytes to every rank's.
-struct Callback(usize, usize, Py<PyAny>);
-
-impl Bootstrap for Callback {
-    fn rank(&self) -> usize {
-        self.0
-    }
-
-    fn num_ranks(&self) -> usize {
-        self.1
-    }
-
-    fn all_gather(
-        &mut self,
-        bytes: &[u8],
-    ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> {
-        let gather = |py: Python<'_>| self.2.call1(py, (PyBytes::new(py, bytes),))?.extract(py);
-        Ok(Python::try_attach(gather).ok_or("Python is exiting")??)
-    }
-}
-
-#[pyclass(frozen)]
-pub struct Group(Arc<elastic_buffer::Group>);
-
-impl Group {
-    fn form(
-        py: Python<'_>,
-        form: impl FnOnce() -> Result<elastic_buffer::Group> + Send + 'static,
-    ) -> PyResult<Self> {
-        Ok(Self(Arc::new(run_interruptibly(py, form)?.or_raise()?)))
-    }
-}
-
-#[pymethods]
-impl Group {
-    #[new]
-    fn new(py: Python<'_>, rank: usize, num_ranks: usize, gather: Py<PyAny>) -> PyResult<Self> {
-        let form = move || elastic_buffer::Group::from_bootstrap(Callback(rank, num_ranks, gather));
-        Self::form(py, form)
-    }
-
-    #[staticmethod]
-    fn from_env(py: Python<'_>) -> PyResult<Self> {
-        Self::form(py, elastic_buffer::Group::from_env)
-    }
-
-    /// Takes this rank's part in building a buffer, so that the build fails on the other ranks.
-    fn refuse(&self, py: Python<'_>, reason: &Bound<'_, PyString>) -> PyResult<()> {
-        let (group, reason) = (self.0.clone(), reason.to_string_lossy().to_string());
-        run_interruptibly(py, move || group.all_gather(reason.as_bytes()))?.map(drop).or_raise()
-    }
-}
 
 #[derive(FromPyObject)]
 pub enum Origin {
@@ -78,6 +23,8 @@ pub enum Origin {
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub struct Settings {
+    #[pyo3(default)]
+    name: Option<String>,
     #[pyo3(default)]
     pipeline: Option<(usize, usize, Option<Vec<usize>>)>,
     #[pyo3(default)]
@@ -124,6 +71,7 @@ impl Settings {
             builder = builder.pipeline(peers.into_iter().fold(pipeline, Pipeline::peers));
         }
         builder = self.moe.map(moe).into_iter().fold(builder, Builder::moe);
+        builder = self.name.into_iter().fold(builder, Builder::name);
         builder = self.capacity.into_iter().fold(builder, Builder::capacity);
         builder = self.num_sms.into_iter().fold(builder, Builder::num_sms);
         if let Some(timeout) = self.timeout {
@@ -148,24 +96,18 @@ fn build_on<B: Backend>(
     settings: PyResult<Settings>,
     backend: Result<B>,
 ) -> PyResult<ElasticBuffer<B>> {
-    let builder = match origin {
-        Origin::Founder(group) => ElasticBuffer::builder(&group.get().0),
+    let group;
+    let prepare = |builder| Ok((settings?.apply(builder)?, backend.or_raise()?));
+    let (builder, backend) = match origin {
+        Origin::Founder(founder) => {
+            group = founder.get().inner()?;
+            agree(&group, prepare(ElasticBuffer::builder(&group)))?
+        }
         Origin::Newcomer(rank, id) => {
-            ElasticBuffer::newcomer(*rank, &UniqueId::from_bytes(id).or_raise()?)
+            prepare(ElasticBuffer::newcomer(*rank, &UniqueId::from_bytes(id).or_raise()?))?
         }
     };
-    let ready = settings
-        .and_then(|settings| settings.apply(builder))
-        .and_then(|builder| Ok((builder, backend.or_raise()?)));
-    // What fails on one rank before the library is called must not leave the others waiting.
-    if let Origin::Founder(group) = origin {
-        let ours = ready.as_ref().err().map(PyErr::to_string).unwrap_or_default();
-        let all = group.get().0.all_gather(ours.as_bytes()).or_raise()?;
-        if let Some(rank) = all.iter().position(|why| !why.is_empty()).filter(|_| ready.is_ok()) {
-            return Err(invalid(format!("rank {rank}: {}", String::from_utf8_lossy(&all[rank]))));
-        }
-    }
-    ready.and_then(|(builder, backend)| builder.build(backend).or_raise())
+    builder.build(backend).or_raise()
 }
 
 #[pymethods]

@@ -5,9 +5,10 @@ import contextlib
 import torch
 import torch.distributed as dist
 
-from .. import _group, _native
+from .. import _job, _native
 from .._buffer import Buffer, Pipeline
 from .._device import Device, DeviceLike
+from .._group import Group
 from .._refusals import collective
 from ..errors import Error, InvalidArgumentError, OutOfMemoryError, UnsupportedError
 from . import _slabs
@@ -20,7 +21,7 @@ from ._streams import Streams
 class Base:
     def __init__(
         self,
-        group: dist.ProcessGroup,
+        group: Group | dist.ProcessGroup,
         num_bytes: int | None = None,
         num_cpu_bytes: int = 0,
         num_max_tokens_per_rank: int = 0,
@@ -38,6 +39,7 @@ class Base:
         explicitly_destroy: bool = False,
         *,
         device: DeviceLike = None,
+        name: str | None = None,
         recoverable: bool = False,
     ) -> None:
         """Builds the buffer from `num_bytes`, or from tokens and hidden size. It is collective.
@@ -47,14 +49,15 @@ class Base:
         `num_allocated_qps`, `prefer_overlap_with_compute`, `num_cpu_timeout_secs` (the GPU's
         timeout ends those waits too) and `explicitly_destroy` (both ways work).
 
-        `device` is by default the current GPU, or the CPU if there is none.
+        `device` is by default the current GPU, or the CPU if there is none. `name` is that of
+        each of `buffers`.
 
         A failure stops this process's work on the GPU, before the host can read a failed output.
         With `recoverable` such outputs are NaN or -1 instead, and the caller must ask each of
         `buffers` for the status.
         """
         require(group is not None, "there is no group: call torch.distributed.init_process_group")
-        with _group.checking_arguments(group):
+        with _job.checking_arguments(group):
             if num_cpu_bytes:
                 raise UnsupportedError("num_cpu_bytes must be 0: there is no Engram storage")
             is_shaped = num_max_tokens_per_rank > 0 and hidden > 0
@@ -66,17 +69,17 @@ class Base:
             row_bytes = _slabs.combined_row_bytes(hidden, self._exact_sums)
             needed = 0
             if is_shaped:
-                needed = _slabs.size(group.size(), num_max_tokens_per_rank, row_bytes)
+                needed = _slabs.size(_job.size_of(group), num_max_tokens_per_rank, row_bytes)
             self.num_bytes = needed if num_bytes is None else num_bytes
             self._check_capacity(needed, f"{num_max_tokens_per_rank} tokens of {row_bytes} bytes")
             self._device = Device(device)
-        self._group = _group.form(group, self._device.gpu)
-        self._timeout, self._is_recoverable = num_gpu_timeout_secs, recoverable
+        self._group = _job.form(group, self._device.gpu)
+        self._name, self._timeout, self._is_recoverable = name, num_gpu_timeout_secs, recoverable
         self._streams = Streams(self._device)
         self._slabs: list[Slabs] = []
         self._pipeline: tuple[Buffer, int] | None = None
 
-        self.group, self.rank_idx, self.num_ranks = group, group.rank(), group.size()
+        self.group, self.rank_idx, self.num_ranks = group, self._group.rank, self._group.num_ranks
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.deterministic, self.explicitly_destroy = deterministic, explicitly_destroy
         self.allow_hybrid_mode, self.num_allocated_qps = allow_hybrid_mode, num_allocated_qps or 1
@@ -113,6 +116,7 @@ class Base:
             self.buffers[0].barrier()
             self.buffers[0].synchronize()
         settings |= {
+            "name": self._name,
             "timeout": self._timeout,
             "rank_order": self._exact_sums,
             "stop_on_failure": not self._is_recoverable,
@@ -140,6 +144,8 @@ class Base:
         """Waits for the queued calls, frees the memory, and raises a failure that no call has."""
         buffers, self.buffers, self._slabs, self._pipeline = self.buffers, [], [], None
         with contextlib.ExitStack() as closing:
+            if not isinstance(self._group, Group):
+                closing.callback(self._group._release)
             for buffer in buffers:
                 closing.callback(buffer.close)
             if buffers and buffers[0]._native.is_open() and not self._device.is_capturing():
@@ -147,7 +153,7 @@ class Base:
 
     @staticmethod
     def get_buffer_size_hint(
-        group: dist.ProcessGroup,
+        group: Group | dist.ProcessGroup,
         num_max_tokens_per_rank: int,
         hidden: int,
         num_topk: int = 0,
@@ -157,7 +163,7 @@ class Base:
     ) -> int:
         """The `num_bytes` for dispatch and combine."""
         row_bytes = _slabs.combined_row_bytes(hidden, not allow_multiple_reduction)
-        return _slabs.size(group.size(), num_max_tokens_per_rank, row_bytes)
+        return _slabs.size(_job.size_of(group), num_max_tokens_per_rank, row_bytes)
 
     @staticmethod
     def get_pp_buffer_size_hint(num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> int:
