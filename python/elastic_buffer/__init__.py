@@ -6,6 +6,7 @@
 
 from . import _native, errors
 from ._buffer import Buffer, Pipeline, unique_id
+from ._counters import Counters, Traffic
 from ._group import GridGroups, Group
 from ._job import Job
 from ._profiler import Profiler
@@ -15,6 +16,7 @@ from .errors import Error
 
 __all__ = [
     "Buffer",
+    "Counters",
     "Epoch",
     "Error",
     "GridGroups",
@@ -25,6 +27,7 @@ __all__ = [
     "Profiler",
     "Recovered",
     "Spare",
+    "Traffic",
     "errors",
     "unique_id",
 ]

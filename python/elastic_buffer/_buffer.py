@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias, TypeVar, cast, overload
 import torch
 
 from . import _job, _native
+from ._counters import Counters, Traffic
 from ._device import ANY, Device, DeviceLike
 from ._group import Group, GroupHandle
 from ._operations import Operations
@@ -226,6 +227,12 @@ class Buffer(Operations):
         A failure can find ranks in different calls, so each goes on from this count.
         """
         return self._native.completed()
+
+    def counters(self) -> Counters:
+        """This rank's calls, bytes, waits and recoveries. It works after a failure too."""
+        kinds, wait_seconds, recoveries = self._native.counters()
+        traffic = {name: Traffic(calls, size) for name, calls, size in kinds}
+        return Counters(**traffic, wait_seconds=wait_seconds, recoveries=recoveries)
 
     def history(self) -> list[str]:
         """This rank's last 256 calls, and how far each got."""

@@ -6,6 +6,7 @@
 mod arguments;
 mod buffer;
 mod collectives;
+mod counters;
 mod elastic;
 mod error;
 mod fork;

@@ -198,3 +198,18 @@ def test_a_graph_replays_between_eager_calls_and_after_a_recovery(buffer, gpu, r
         if step == 3:
             dist.barrier()
             buffer.recover()
+
+
+def test_the_counters_have_each_kind_of_call(buffer, device, rank, n):
+    x = torch.ones(8, device=device)
+    buffer.all_reduce(x)
+    for _ in range(2):
+        buffer.pp_send(x[:2], (rank + 1) % n)
+        buffer.pp_recv(x[:2], (rank - 1) % n)
+    buffer.synchronize()
+    dist.barrier()
+    buffer.recover()
+    counters = buffer.counters()
+    assert (counters.collectives, counters.moe) == (eb.Traffic(1, 32), eb.Traffic(0, 0))
+    assert counters.sends == counters.receives == eb.Traffic(2, 16)
+    assert (counters.recoveries, len(counters.wait_seconds)) == (1, n)
