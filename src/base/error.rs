@@ -49,6 +49,12 @@ impl Error {
         self.label.as_ref()?.job_rank(rank)
     }
 
+    /// Whether this rank of the job found the error, or is named in it.
+    pub(crate) fn is_about_job_rank(&self, job_rank: usize) -> bool {
+        let in_job = |rank| self.label.as_ref().map_or(Some(rank), |label| label.job_rank(rank));
+        self.kind.peers().into_iter().chain(self.rank).any(|rank| in_job(rank) == Some(job_rank))
+    }
+
     /// Names the buffer or the group, unless the error already names one.
     pub(crate) fn labelled(mut self, label: &Label) -> Self {
         self.label.get_or_insert_with(|| Box::new(label.clone()));

@@ -13,9 +13,7 @@ use super::star::StarBootstrap;
 use super::token::Token;
 use super::wire::Connection;
 use super::{mesh, wire};
-use crate::base::{
-    ByRank, DEFAULT_TIMEOUT, Error, ErrorContext, ErrorKind, RankSet, Result, check_rank,
-};
+use crate::base::{ByRank, Error, ErrorContext, ErrorKind, RankSet, Result, check_rank};
 use crate::protocol;
 use crate::protocol::abi::MAX_RANKS;
 
@@ -34,6 +32,12 @@ pub trait Bootstrap: Send + 'static {
         &mut self,
         bytes: &[u8],
     ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>>;
+
+    /// What [`Rendezvous::timeout`](crate::Rendezvous::timeout) is to other groups, once this one has
+    /// formed. The default is `torch.distributed`'s, 30 minutes.
+    fn timeout(&self) -> Duration {
+        Duration::from_secs(30 * 60)
+    }
 }
 
 pub(crate) fn check_rank_slot(rank: usize, num_ranks: usize) -> Result<()> {
@@ -73,10 +77,10 @@ impl JobStart {
 
     /// Checks the ranks' numbers, and shares a token. This is collective.
     pub fn over_bootstrap(bootstrap: Box<dyn Bootstrap>) -> Result<Self> {
-        let (rank, num_ranks) = (bootstrap.rank(), bootstrap.num_ranks());
+        let (rank, num_ranks, timeout) =
+            (bootstrap.rank(), bootstrap.num_ranks(), bootstrap.timeout());
         let (token, transport) = (Token::of(&[]), Mutex::new(Transport::Custom(bootstrap)));
-        let start =
-            Self { rank, num_ranks, local_rank: None, timeout: DEFAULT_TIMEOUT, token, transport };
+        let start = Self { rank, num_ranks, local_rank: None, timeout, token, transport };
         let ours = check_rank_slot(rank, num_ranks).and_then(|()| Ok((rank, Token::new()?)));
         let (claims, mut tokens): (Vec<_>, Vec<_>) = start.agree(ours)?.values().cloned().unzip();
         match claims.iter().enumerate().find(|(index, claim)| index != *claim) {

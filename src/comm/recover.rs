@@ -52,6 +52,8 @@ struct RecoveryHello {
     is_change: bool,
     /// The number of the last epoch that it knows to be installed.
     installed: u64,
+    /// Its caller has asked to drop undelivered messages, which a newcomer has no way to.
+    discards: bool,
     /// What it had completed. It is `None` on a newcomer.
     counts: Option<CompletedCounts>,
     /// Its symmetric tensors.
@@ -103,25 +105,21 @@ impl Communicator {
         Ok(recovery)
     }
 
-    /// A rank that has just fallen silent is dropped only after the whole silence limit.
-    fn vote_timeout(&self, recovery: &RecoveryState) -> Duration {
-        self.timeout().saturating_add(recovery.config.shared_config.silence_limit)
-    }
-
     /// Step 3. Also gives the descriptor of the new epoch's status page.
-    pub(super) fn agree_on_view(&self, recovery: &RecoveryState) -> Result<(Membership, OwnedFd)> {
+    pub(super) fn agree_on_view(&self, timeout: Duration) -> Result<(Membership, OwnedFd)> {
         let (status, file) = status_page(&self.persistent.layout(), self.timeout())?;
-        let deadline = Deadline::after(self.vote_timeout(recovery));
-        Ok((self.control().agree_on_view(status, deadline)?, file))
+        Ok((self.control().agree_on_view(status, Deadline::after(timeout))?, file))
     }
 
     /// Steps 2 to 7: makes attempts with whichever ranks can go on, until one is installed, one
     /// fails for a reason other than membership, or time runs out.
     pub fn attempt_until_installed(&self, recovery: &mut RecoveryState) -> Result<Epoch> {
         self.quiesce_epoch(recovery)?;
-        let deadline = Deadline::after(self.vote_timeout(recovery).max(MIN_SETUP_TIMEOUT));
+        // A rank that has just fallen silent is dropped only after the whole silence limit.
+        let timeout = self.timeout().saturating_add(recovery.config.shared_config.silence_limit);
+        let deadline = Deadline::after(timeout.max(MIN_SETUP_TIMEOUT));
         loop {
-            let (membership, file) = self.agree_on_view(recovery)?;
+            let (membership, file) = self.agree_on_view(timeout)?;
             match self.attempt_epoch(recovery, membership, file, Ok(None)) {
                 Err(error) if is_membership_error(&error) && deadline.remaining().is_some() => {
                     let rank = self.control().label().rank(self.rank());
@@ -281,6 +279,7 @@ impl Communicator {
         let hello = request.as_ref().map_err(Error::clone).map(|request| RecoveryHello {
             is_change: request.is_some(),
             installed: self.control().installed().epoch,
+            discards: recovery.discards,
             counts: recovery.counts.clone(),
             allocations: self.persistent.heap.live(),
         });
@@ -289,6 +288,7 @@ impl Communicator {
         if hellos.values().any(|hello| hello.is_change != request.is_some()) {
             return Err(ErrorKind::EpochEnded.into());
         }
+        recovery.discards = hellos.values().any(|hello| hello.discards);
         let installed = hellos.values().map(|hello| hello.installed);
         let config = request.unwrap_or_else(|| recovery.latest_config(installed));
         let adoptable = hellos.values().flat_map(|hello| hello.allocations.clone()).collect();

@@ -49,20 +49,21 @@ impl Communicator {
         self.epoch_info.lock().ranks.keys().copied().collect()
     }
 
-    pub fn recover_once(&self, discards: bool) -> Result<Epoch> {
+    /// `timeout` is the wait for the other ranks, which may still be at an earlier buffer.
+    pub fn recover_once(&self, discards: bool, timeout: Duration) -> Result<Epoch> {
         let mut recovery = self.begin_recovery()?;
         recovery.discards |= discards;
         self.quiesce_epoch(&mut recovery)?;
-        let (membership, status_file) = self.agree_on_view(&recovery)?;
+        let (membership, status_file) = self.agree_on_view(timeout)?;
         self.attempt_epoch(&mut recovery, membership, status_file, Ok(None))
     }
 
     /// Step 1. Gives what the spares need to know, which will take the rank slots `joining`.
-    pub fn vacate(&self, discards: bool, joining: RankSet) -> Result<JoinInfo> {
+    pub fn vacate(&self, discards: bool, timeout: Duration, joining: RankSet) -> Result<JoinInfo> {
         let mut recovery = self.begin_recovery()?;
         recovery.discards |= discards;
         self.quiesce_epoch(&mut recovery)?;
-        let (membership, _) = self.agree_on_view(&recovery)?;
+        let (membership, _) = self.agree_on_view(timeout)?;
         let installed = membership.all_gather(SETUP, Ok(self.control().installed().epoch))?;
         let (view, mut config) =
             (membership.view(), recovery.latest_config(installed.values().copied()));

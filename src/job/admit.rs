@@ -14,6 +14,8 @@ use crate::bootstrap::{AddressBook, Agree, HostInfo, Sockets, mesh};
 use crate::membership::{JobControl, JobInfo, Members, View};
 
 const CALL: &str = "placing spares";
+/// What a spare may need beyond the silence limit, to try a peer's addresses.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A spare's place, its contact, and its number there.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -79,7 +81,7 @@ pub(super) fn admit(
     // A spare that is stopped must not hold up the job for a whole timeout.
     let mut relay = Contact { members, spares, timeout: job.silence_limit() };
     relay.agree(Ok(()))?;
-    relay.timeout = info.timeout;
+    relay.timeout = relay.timeout.saturating_add(CONNECT_TIMEOUT);
     let (host_infos, connections) =
         connect(&relay, address_book, view.members.or(joining), joining)?;
     job.admit(members, connections, host_infos)

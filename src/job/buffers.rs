@@ -132,9 +132,14 @@ impl Attempt<'_> {
             for step in &steps {
                 match held.get(&step.key) {
                     Some(comm) if step.joining.is_empty() => {
-                        epochs.insert(step.key, comm.recover_once(self.request.discards)?);
+                        epochs.insert(
+                            step.key,
+                            comm.recover_once(self.request.discards, self.timeout)?,
+                        );
                     }
-                    Some(comm) => ours.push(comm.vacate(self.request.discards, step.joining)?),
+                    Some(comm) => {
+                        ours.push(comm.vacate(self.request.discards, self.timeout, step.joining)?)
+                    }
                     None => {
                         ours.extend(joiner.as_ref().and_then(|joiner| joiner.info_to_rebuild(step)))
                     }

@@ -20,7 +20,9 @@ use crate::membership::{JobControl, Members};
 
 /// How often the ranks look for spares while they wait for one.
 const POLL_PERIOD: Duration = Duration::from_millis(2);
-/// A spare whose attempt has failed leaves the job, and applies again within this time.
+/// After so many failures that no loss explains, the call goes on without spares.
+const MAX_FAILED_PLACEMENTS: usize = 4;
+/// A spare whose attempt has failed, or whose contact is lost, applies again within this time.
 const REAPPLY_TIMEOUT: Duration = Duration::from_secs(1);
 /// Setting up a buffer takes its time, however short the caller's timeout is.
 const MIN_SETUP_TIMEOUT: Duration = Duration::from_secs(60);
@@ -33,6 +35,7 @@ struct Hello {
     is_spare: bool,
     /// The rank still waits for spares.
     is_patient: bool,
+    takes_spares: bool,
     /// The spares that wait at this rank.
     waiting: Vec<(u64, Application)>,
     process: (String, u32),
@@ -43,8 +46,10 @@ struct JobRecovery<'a, 'j> {
     job: &'a JobControl,
     request: &'a Recovery,
     joiner: Option<&'a mut Joiner<'j>>,
-    /// Until when this rank waits for spares.
-    patience: [Deadline; 2],
+    /// Until when this rank waits for spares: as its caller asks, and for those that apply again.
+    patience: Deadline,
+    reapplications: Deadline,
+    failed_placements: usize,
     /// Whether the last attempt had a spare in it, which may be why it failed.
     had_spares: bool,
     /// Each buffer's ranks before the call, and its latest epoch since.
@@ -52,9 +57,9 @@ struct JobRecovery<'a, 'j> {
     epochs: BTreeMap<Key, Epoch>,
 }
 
-/// Whether another attempt may work.
-pub(super) fn is_passing(error: &Error) -> bool {
-    is_membership_error(error) && !matches!(error.kind(), ErrorKind::Aborted | ErrorKind::Evicted)
+/// Whether the error says only that a rank has gone, or that the attempt was interrupted.
+pub(super) fn is_loss(error: &Error) -> bool {
+    is_membership_error(error) && !matches!(error.kind(), ErrorKind::LinkFailed { .. })
 }
 
 pub(crate) fn recover(job: &JobControl, request: &Recovery) -> Result<Recovered> {
@@ -76,12 +81,14 @@ pub(super) fn recover_as(
         }
         before.insert(key, comm.reported_members());
     }
-    let patience = [Deadline::after(request.spare_timeout), Deadline::now()];
+    let patience = Deadline::after(request.spare_timeout);
     let mut recovery = JobRecovery {
         job,
         request,
         joiner,
         patience,
+        reapplications: Deadline::now(),
+        failed_placements: 0,
         had_spares: false,
         before,
         epochs: BTreeMap::new(),
@@ -97,16 +104,19 @@ pub(super) fn recover_as(
         let deadline = first_failure.get_or_insert_with(|| {
             Deadline::after(recovery.setup_timeout().saturating_add(request.spare_timeout))
         });
-        let may_work = is_passing(&error) || (recovery.had_spares && !is_membership_error(&error));
-        if !may_work || recovery.joiner.is_some() || deadline.remaining().is_none() {
+        let is_final = matches!(error.kind(), ErrorKind::Aborted | ErrorKind::Evicted)
+            || !(is_membership_error(&error) || recovery.had_spares);
+        if is_final || recovery.joiner.is_some() || deadline.remaining().is_none() {
             return Err(error);
         }
-        match is_passing(&error) {
-            true => tracing::info!(%error, "job rank {} begins the job's recovery again", job.rank),
-            false => tracing::warn!(%error, "job rank {} tries again without the spares", job.rank),
+        if recovery.had_spares && !is_loss(&error) {
+            tracing::warn!(%error, "job rank {} could not place a spare", job.rank);
+            recovery.failed_placements += 1;
+        } else {
+            tracing::info!(%error, "job rank {} begins the job's recovery again", job.rank);
         }
-        if recovery.had_spares && is_passing(&error) {
-            recovery.patience[1] = Deadline::after(REAPPLY_TIMEOUT);
+        if recovery.had_spares {
+            recovery.reapplications = Deadline::after(REAPPLY_TIMEOUT);
         }
     }
 }
@@ -127,7 +137,8 @@ impl JobRecovery<'_, '_> {
         self.had_spares = false;
         let hellos = self.exchange_hellos(members)?;
         let spares = hellos.ranks().filter(|rank| hellos[rank].is_spare);
-        let vacant = RankSet::all(job.capacity).without(hellos.ranks());
+        let takes_spares = hellos.values().all(|hello| hello.takes_spares);
+        let vacant = RankSet::all(job.capacity).without(hellos.ranks()).filter(|_| takes_spares);
         let waiting = hellos.iter().flat_map(|(contact, hello)| {
             hello.waiting.iter().map(move |(number, spare)| (contact, *number, spare))
         });
@@ -158,7 +169,9 @@ impl JobRecovery<'_, '_> {
             request: *self.request,
             generation: self.job.generation(),
             is_spare: self.joiner.is_some(),
-            is_patient: self.patience.iter().any(|deadline| deadline.remaining().is_some()),
+            is_patient: self.patience.remaining().or(self.reapplications.remaining()).is_some()
+                || self.job.has_lost_contact_within(REAPPLY_TIMEOUT),
+            takes_spares: self.failed_placements < MAX_FAILED_PLACEMENTS,
             waiting: self.job.with_spares(|spares| spares.applications()),
             process: (host_name(), std::process::id()),
         };

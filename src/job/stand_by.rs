@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use super::admit::{Offer, accept};
 use super::buffers::{Joiner, OpenDevice};
-use super::recover::{is_passing, recover_as};
+use super::recover::{is_loss, recover_as};
 use super::report::Recovered;
 use super::request::Recovery;
-use crate::base::{Error, ErrorKind, Result};
+use crate::base::{Error, Result};
 use crate::bootstrap::spare::SpareConnection;
 use crate::bootstrap::{AddressBook, Token, UniqueId};
 use crate::comm::{Communicator, LocalConfig};
 use crate::group::{Group, GroupEntry, WHOLE_JOB};
-use crate::membership::JobControl;
+use crate::membership::{GroupControl, JobControl};
 
 /// What a spare has once it is one of the job's ranks.
 pub(crate) struct Placed {
@@ -23,8 +23,8 @@ pub(crate) struct Placed {
     pub recovered: Recovered,
 }
 
-/// Waits at `id` until the job has a place, which must be `rank` if that is given. If a rank is lost
-/// while this one joins, it waits again. `adjust` and `open` are those of [`Joiner`].
+/// Waits at `id` until the job has a place, which must be `rank` if that is given. If joining fails for
+/// another rank's sake, it waits again. `adjust` and `open` are those of [`Joiner`].
 pub(crate) fn stand_by(
     (id, rank, local_rank): (&UniqueId, Option<usize>, Option<usize>),
     keep_waiting: &dyn Fn() -> Result<()>,
@@ -33,16 +33,14 @@ pub(crate) fn stand_by(
 ) -> Result<Placed> {
     loop {
         let (contact, token, offer) = SpareConnection::await_offer(id, rank, keep_waiting)?;
+        let Offer { rank: place, .. } = offer;
         let joiner = Joiner { inherited: Vec::new(), adjust, open: &mut *open, joined: Vec::new() };
         match take_offer((contact, token, offer), local_rank, joiner) {
             Ok(placed) => {
                 placed.groups[0].control()?.job.with_spares(|spares| spares.listen(*id));
                 return Ok(placed);
             }
-            Err(error)
-                if is_passing(&error)
-                    || matches!(error.kind(), ErrorKind::Aborted | ErrorKind::Evicted) =>
-            {
+            Err(error) if is_loss(&error) || !error.is_about_job_rank(place) => {
                 tracing::info!(%error, "a spare stands by again");
             }
             Err(error) => return Err(error),
@@ -75,7 +73,8 @@ fn take_offer(
 
     let job = JobControl::start((rank, token), offer.info, (offer.view, connections))?;
     let group = |entry| Group::new(job.clone(), GroupEntry { local_rank, ..entry });
-    let groups = entries.into_iter().map(group).collect::<Result<_>>()?;
+    let groups: Vec<Group> = entries.into_iter().map(group).collect::<Result<_>>()?;
+    groups.iter().flat_map(Group::control).for_each(GroupControl::forget_count);
     let request = Recovery { steps: None, spare_timeout: Duration::ZERO, ..offer.request };
     let recovered = recover_as(&job, &request, Some(&mut joiner))?;
     Ok(Placed { groups, buffers: joiner.joined, recovered })

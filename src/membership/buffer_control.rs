@@ -78,6 +78,8 @@ impl BufferControl {
         let control = Self { job, id, meter, key: state.take_number() as RosterKey, progress };
         state.rosters.insert(control.key, roster);
         control.attach(&mut state, members.without(RankSet::of(rank)), connections);
+        let connections = state.links.values().filter_map(|link| link.connection.as_ref());
+        connections.for_each(|connection| state.set_ack_timeout(&connection.socket));
         state.send_heartbeats();
         Arc::new(control)
     }

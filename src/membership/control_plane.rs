@@ -106,9 +106,14 @@ impl State {
     }
 
     pub fn prepare(&self, connection: Connection) -> PeerConnection {
+        self.set_ack_timeout(&connection);
+        PeerConnection::new(connection)
+    }
+
+    /// TCP must not give up on a peer before any buffer would.
+    pub fn set_ack_timeout(&self, connection: &Connection) {
         let limits = self.rosters.values().map(|roster| roster.agreement.silence_limit());
         connection.set_ack_timeout(limits.max().unwrap_or_default().saturating_mul(3));
-        PeerConnection::new(connection)
     }
 
     /// A roster stays for as long as its `BufferControl`, which is what has the key.
@@ -135,7 +140,10 @@ impl State {
     /// Records what is known of a link's peer, in every roster that has it.
     pub fn set_health(&mut self, id: LinkId, health: Health) {
         if let Some(link) = self.links.get_mut(&id) {
-            link.health = health;
+            let had_spares = link.heartbeat.as_ref().is_some_and(|it| it.pace.num_spares > 0);
+            if std::mem::replace(&mut link.health, health) != health && had_spares {
+                self.job.contact_lost_at = Some(Instant::now());
+            }
         }
         for roster in self.rosters.values_mut() {
             match (roster.peer_of(id), health) {

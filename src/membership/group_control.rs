@@ -5,6 +5,7 @@
 //! their view, so ranks only ever pair with ranks that have the same.
 
 use rustix_futex_sync::Mutex;
+use std::collections::BTreeSet;
 
 use super::agreement::View;
 use super::connection::{Id, Tag};
@@ -16,32 +17,15 @@ use crate::bootstrap::wire::{Frame, Kind};
 
 const CALL: &str = "the group's all-gather";
 
-/// What follows a rank's bytes in its frame.
-#[derive(Clone, Copy)]
-struct Position {
-    /// How many all-gathers the rank has completed.
-    count: u64,
-    /// False in the first call after a loss, when an earlier one may have failed on only some ranks.
-    must_match: bool,
-}
-
-impl Position {
-    fn append_to(self, bytes: &[u8]) -> Vec<u8> {
-        [bytes, &(self.count << 1 | u64::from(self.must_match)).to_le_bytes()].concat()
-    }
-
-    fn split_off(bytes: &mut Vec<u8>) -> Self {
-        let word = bytes.last_chunk().map_or(u64::MAX, |&word| u64::from_le_bytes(word));
-        bytes.truncate(bytes.len().saturating_sub(size_of::<u64>()));
-        Self { count: word >> 1, must_match: word & 1 == 1 }
-    }
-}
+/// Stands for the count of a spare, which has yet to learn it.
+const UNKNOWN_COUNT: u64 = u64::MAX;
 
 #[derive(Default)]
 struct Calls {
+    /// How many all-gathers have completed here. It follows this rank's bytes in its frame.
     count: u64,
-    /// The view of the last call, and its error. An error is given again until the view changes.
-    last: Option<(View, Result<()>)>,
+    /// The last error, which is given again until the view changes.
+    failure: Option<(View, Error)>,
 }
 
 /// A group's handle on the control plane. All its ranks make theirs before any gathers.
@@ -103,30 +87,29 @@ impl GroupControl {
     pub fn all_gather(&self, bytes: Result<&[u8]>) -> Result<Vec<Option<Vec<u8>>>> {
         let mut calls = self.calls.lock();
         let deadline = Deadline::after(self.job.lock().job.info.timeout);
-        let mut is_repeated = false;
+        let ours = bytes.map(|bytes| [bytes, &calls.count.to_le_bytes()].concat());
+        let own = |error: Error| error.on(self.rank).labelled(&self.label());
         loop {
             let view = self.view(&self.job.lock());
-            let last = calls.last.clone().filter(|(last, _)| *last == view).map(|pair| pair.1);
-            let must_match = last.transpose()?.is_some() || is_repeated;
-            let position = Position { count: calls.count, must_match };
-            let outcome = bytes
-                .clone()
-                .and_then(|bytes| self.exchange(view, position.append_to(bytes), deadline));
-            let Some(outcome) = outcome.transpose() else {
-                is_repeated = true;
-                continue;
-            };
-            let outcome = outcome.and_then(|mut parts| {
-                calls.count = next_count(&mut parts)?;
-                Ok(parts)
-            });
-            let outcome = outcome.map_err(|error| error.on(self.rank).labelled(&self.label()));
-            if let Err(error) = &outcome {
-                self.post(&mut self.job.lock(), view, Kind::Failure, &wire::encode(error));
+            if let Some((_, error)) = calls.failure.as_ref().filter(|failure| failure.0 == view) {
+                return Err(error.clone());
             }
-            calls.last = Some((view, outcome.as_ref().map(drop).map_err(Error::clone)));
-            return outcome;
+            match ours.clone().and_then(|ours| self.exchange(view, ours, deadline)).map_err(own) {
+                Ok(None) => {}
+                Ok(Some(mut parts)) => {
+                    return calls.complete(&mut parts).map(|()| parts).map_err(own);
+                }
+                Err(error) => {
+                    self.post(&mut self.job.lock(), view, Kind::Failure, &wire::encode(&error));
+                    calls.failure = Some((view, error));
+                }
+            }
         }
+    }
+
+    /// On a spare, which takes the others' count of calls in its first.
+    pub fn forget_count(&self) {
+        self.calls.lock().count = UNKNOWN_COUNT;
     }
 
     /// Sends our part and waits for the others'. `None` if the call must be made again, because a
@@ -210,18 +193,25 @@ enum Next {
     Nothing,
 }
 
-/// Takes each rank's position off its part, and checks that the parts are of one call.
-fn next_count(parts: &mut [Option<Vec<u8>>]) -> Result<u64> {
-    let positions = Vec::from_iter(parts.iter_mut().flatten().map(Position::split_off));
-    let highest = positions.iter().map(|position| position.count).max().unwrap_or(0);
-    let must_match = positions.iter().any(|position| position.must_match);
-    if must_match && positions.iter().any(|position| position.count != highest) {
-        return Err(Error::system(
-            "gather",
-            "an earlier call on the group completed on only some ranks",
-        ));
+impl Calls {
+    /// Takes each rank's count off its part. They differ if a loss has ended an earlier call on only
+    /// some ranks, who may be repeating it. That fails this call on all, and the next is in step.
+    fn complete(&mut self, parts: &mut [Option<Vec<u8>>]) -> Result<()> {
+        let split_off = |part: &mut Vec<u8>| {
+            let count = u64::from_le_bytes(*part.last_chunk()?);
+            part.truncate(part.len() - size_of::<u64>());
+            Some(count).filter(|&count| count != UNKNOWN_COUNT)
+        };
+        let counts = BTreeSet::from_iter(parts.iter_mut().flatten().filter_map(split_off));
+        self.count = counts.last().map_or(0, |highest| highest + 1);
+        if counts.len() > 1 {
+            return Err(Error::system(
+                "gather",
+                "the group's last call completed on only some ranks",
+            ));
+        }
+        Ok(())
     }
-    Ok(highest + 1)
 }
 
 impl Drop for GroupControl {
@@ -230,5 +220,23 @@ impl Drop for GroupControl {
         let view = self.view(&state);
         self.post(&mut state, view, Kind::Goodbye, &[]);
         state.job.groups.remove(&self.id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_of_different_calls_fail_once_and_a_spare_takes_the_count() {
+        let complete = |counts: [u64; 3]| {
+            let mut parts = counts.map(|count| Some([&[7][..], &count.to_le_bytes()].concat()));
+            let mut calls = Calls::default();
+            let is_ok = calls.complete(&mut parts).is_ok();
+            assert!(parts.iter().all(|part| part.as_deref() == Some(&[7])));
+            (is_ok, calls.count)
+        };
+        assert_eq!(complete([4, 4, UNKNOWN_COUNT]), (true, 5));
+        assert_eq!(complete([4, 5, 4]), (false, 6));
     }
 }

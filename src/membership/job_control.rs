@@ -47,7 +47,8 @@ pub(crate) struct Recovering<'a> {
 
 impl Drop for Recovering<'_> {
     fn drop(&mut self) {
-        self.job.lock().job.is_recovering = false;
+        let mut state = self.job.lock();
+        (state.job.is_recovering, state.roster(JOB).0.interruption) = (false, None);
     }
 }
 
@@ -74,6 +75,7 @@ impl JobControl {
             vote,
             groups: BTreeMap::new(),
             spares: WaitingSpares::default(),
+            contact_lost_at: None,
             failure: None,
             reported: view.members,
             replaced: members.without(view.members),
@@ -155,8 +157,12 @@ impl JobControl {
 
     /// Ends the epoch of the job and of every buffer, and any recovery on this rank.
     pub fn abort(&self) {
-        let State { rosters, links, .. } = &mut *self.lock();
-        rosters.values_mut().for_each(|roster| roster.interrupt(links, ErrorKind::Aborted));
+        let mut state = self.lock();
+        state.each_buffer(|roster, links| roster.interrupt(links, ErrorKind::Aborted));
+        let is_recovering = state.job.is_recovering;
+        let (roster, links) = state.roster(JOB);
+        roster.interruption = is_recovering.then_some(ErrorKind::Aborted);
+        roster.end(links, ErrorKind::Aborted, true);
         self.watchdog.plane.changed.notify_all();
     }
 
@@ -217,11 +223,14 @@ impl JobControl {
         theirs.sum::<usize>() + state.job.spares.applications().len()
     }
 
+    /// Whether a rank at which spares stood by has gone so recently.
+    pub fn has_lost_contact_within(&self, time: Duration) -> bool {
+        self.lock().job.contact_lost_at.is_some_and(|when| when.elapsed() < time)
+    }
+
     pub fn begin_recovery(&self) -> Recovering<'_> {
         let _one_at_a_time = self.recovery.lock();
-        let mut state = self.lock();
-        state.job.is_recovering = true;
-        state.roster(JOB).0.interruption = None;
+        self.lock().job.is_recovering = true;
         Recovering { job: self, _one_at_a_time }
     }
 

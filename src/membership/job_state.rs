@@ -47,6 +47,8 @@ pub(super) struct JobState {
     pub vote: JobVote,
     pub groups: BTreeMap<Id, GroupInbox>,
     pub spares: WaitingSpares,
+    /// When a rank with waiting spares last went.
+    pub contact_lost_at: Option<Instant>,
     /// The first failure since the job's last recovery.
     pub failure: Option<Error>,
     /// The ranks that the caller had after that recovery, and those that spares have taken since.

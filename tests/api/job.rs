@@ -263,6 +263,15 @@ fn an_abort_ends_the_jobs_recovery() {
         }
         r.host_sync();
         job.recover(&Recovery::new()).unwrap();
+        r.host_sync();
+        // An abort outside a recovery does not end the one that another rank then begins.
+        if r.rank == 0 {
+            job.abort();
+            pause(200);
+        } else {
+            assert_kind!(Err::<(), _>(await_error(|| job.status())), Aborted);
+        }
+        job.recover(&Recovery::new()).unwrap();
         buffer.barrier(r.call()).unwrap();
     });
 }
@@ -289,4 +298,27 @@ fn errors_name_the_buffer_and_the_jobs_ranks() {
         );
         assert_eq!(r.build(r.builder().name("a \"b\"")).name(), Some("a \"b\""));
     });
+}
+
+#[test]
+fn a_newcomers_messages_are_discarded_too() {
+    let (id, stream) = (UniqueId::new().unwrap(), HostStream::new());
+    let newcomer = std::thread::spawn(move || {
+        let (buffer, stream) =
+            (ElasticBuffer::newcomer(1, &id).build(Host::new()).unwrap(), HostStream::new());
+        buffer.pp_send(&[1], 0, &stream).unwrap();
+        buffer.abort();
+        assert_eq!(buffer.recover().unwrap().queues[0].sent.tensors, 0);
+        buffer.pp_send(&[2], 0, &stream).unwrap();
+    });
+    job::<Host, _>(1, |r| {
+        let buffer = r.build(r.builder().capacity(2).pipeline(Pipeline::new(64, 2).peers([1])));
+        buffer.change(&Change::new().admit(1, &id)).unwrap();
+        await_error(|| buffer.status());
+        r.group.job().recover(&Recovery::new().discard_messages()).unwrap();
+        let mut word = [0];
+        buffer.pp_recv(&mut word, 1, &stream).unwrap();
+        assert_eq!(word, [2]);
+    });
+    newcomer.join().unwrap();
 }

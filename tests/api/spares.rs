@@ -113,8 +113,8 @@ fn spares_get_the_groups_buffers_and_state_of_lost_ranks() {
                 // A message to or from a lost rank must not reach its spare.
                 engine.pp.pp_send(&[-1], 1 - engine.pp.rank(), &HostStream::new()).unwrap();
                 let Some(mut engine) = lose(engine, victims) else { return };
-                let recovery = Recovery::new().completed_steps(9).wait_for_spares(WAIT);
-                let recovered = job.recover(&recovery).unwrap();
+                let recovered =
+                    job.recover(&Recovery::new().completed_steps(9).wait_for_spares(WAIT)).unwrap();
                 assert_eq!((&recovered.lost[..], &recovered.joined[..]), (victims, victims));
                 let epoch = recovered.epoch("pipeline").unwrap();
                 assert!(recovered.vacant.is_empty() && epoch.lost == epoch.joined);
@@ -198,4 +198,32 @@ fn a_buffer_whose_ranks_are_all_new_has_no_state_to_copy() {
         assert_kind!(engine.copy_state(), InvalidArgument { .. });
         engine.copy_state().and(engine.step(1)).unwrap();
     });
+}
+
+#[test]
+fn spares_outlive_their_contact_and_a_survivors_mistake() {
+    let (id, spare_id) = (UniqueId::new().unwrap(), UniqueId::new().unwrap());
+    let spare =
+        std::thread::spawn(move || Spare::new(&spare_id).join(Host::new()).unwrap().recovered);
+    let rank = |rank: usize| {
+        let group = Rendezvous::unique_id(rank, 2, &id).join().unwrap();
+        let builder = ElasticBuffer::builder(&group).pipeline(Pipeline::new(64, 1).named_slots(1));
+        let (buffer, job) = (builder.build(Host::new()).unwrap(), group.job());
+        while job.num_spares() == 0 {
+            (rank == 0).then(|| job.accept_spares(&spare_id).unwrap());
+            pause(5);
+        }
+        job.accept_spares(&spare_id).unwrap();
+        let slot = buffer.pp_acquire::<u8>(0, 1, 1 - rank, &HostStream::new()).unwrap();
+        group.all_gather(&[]).unwrap();
+        if rank == 0 {
+            return job.crash();
+        }
+        await_error(|| job.status());
+        assert_kind!(job.recover(&Recovery::new()), InvalidArgument { .. });
+        drop(slot);
+        assert_eq!(job.recover(&Recovery::new().wait_for_spares(WAIT)).unwrap().joined, [0]);
+    };
+    std::thread::scope(|scope| (0..2).for_each(|it| drop(scope.spawn(move || rank(it)))));
+    assert_eq!(spare.join().unwrap().joined, [0]);
 }
