@@ -94,7 +94,7 @@ mod transport;
 pub use api::{
     Annotation, Builder, Call, Change, Channel, ElasticBuffer, Footprint, Job, Moe, Pipeline,
     Place, Profiler, Recording, RecvSlot, RmsNorm, SendSlot, Spare, StateCopy, Symmetric,
-    SymmetricView, SymmetricViewMut, dict,
+    SymmetricView, SymmetricViewMut, dict, inspect,
 };
 pub use base::{
     Algorithm, Bool, Counters, DType, Element, Error, ErrorKind, Operation, ReduceOp, Reduction,
@@ -114,6 +114,8 @@ pub use transport::time_null_transport;
 pub use transport::{Route, Transport};
 
 // The crates whose types appear in this API, so that callers can use the same versions.
+#[cfg(feature = "metrics")]
+pub use metrics;
 pub use {cudarc, float8, half};
 
 #[cfg(doctest)]

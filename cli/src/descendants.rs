@@ -27,11 +27,11 @@ impl Descendants {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid())).map_err(|error| {
             Error::Failed(format!("cannot adopt the ranks' processes: {error}"))
         })?;
-        Ok(Self { earlier: below(&HashSet::new()) })
+        Ok(Self { earlier: of(rustix::process::getpid()) })
     }
 
     pub fn list(&self) -> HashSet<Pid> {
-        below(&self.earlier)
+        below(rustix::process::getpid(), &self.earlier)
     }
 
     /// Collects the children that have ended.
@@ -68,10 +68,15 @@ pub fn send(signal: Signal, processes: impl IntoIterator<Item = Pid>) {
     }
 }
 
-/// This process's descendants, except for the `spared` and their descendants.
-fn below(spared: &HashSet<Pid>) -> HashSet<Pid> {
+/// A process's descendants.
+pub fn of(ancestor: Pid) -> HashSet<Pid> {
+    below(ancestor, &HashSet::new())
+}
+
+/// A process's descendants, except for the `spared` and their descendants.
+fn below(ancestor: Pid, spared: &HashSet<Pid>) -> HashSet<Pid> {
     let mut children = children_by_parent().unwrap_or_default();
-    let (mut found, mut parents) = (HashSet::new(), vec![rustix::process::getpid()]);
+    let (mut found, mut parents) = (HashSet::new(), vec![ancestor]);
     while let Some(parent) = parents.pop() {
         let theirs = children.remove(&parent).unwrap_or_default();
         parents

@@ -12,6 +12,7 @@ mod ranks;
 mod run;
 mod spares;
 mod stress;
+mod top;
 mod trace;
 mod workload;
 
@@ -43,6 +44,8 @@ enum Command {
     Trace(trace::Command),
     /// Starts local ranks of a program
     Run(run::Args),
+    /// Shows what the ranks of your running jobs are doing, and whom they wait for
+    Top(top::Args),
     /// Shows the back ends, GPUs, NICs and routes, and the cure for what is missing. In a job it
     /// measures every pair of ranks
     Doctor(Box<doctor::Args>),
@@ -64,6 +67,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Trace(command) => trace::run(&command),
         Command::Run(args) => run::run(&args),
+        Command::Top(args) => top::run(&args),
         Command::Doctor(args) => doctor::run(&args),
     };
     let code = outcome.unwrap_or_else(print_error);

@@ -45,6 +45,12 @@ impl Job {
         self.0.get().map_err(|error| error.on(self.rank()))
     }
 
+    /// The name under which `ebuf top` and [`inspect`](crate::inspect) show the job. It is the same
+    /// on all ranks, and no secret. In a forked child it is empty.
+    pub fn id(&self) -> String {
+        self.control().map(|job| hex::encode(job.info().id)).unwrap_or_default()
+    }
+
     /// This rank's number in the job.
     pub fn rank(&self) -> usize {
         self.0.rank

@@ -7,6 +7,7 @@ mod collectives;
 pub mod dict;
 mod elastic;
 mod footprint;
+pub mod inspect;
 mod job;
 mod moe;
 mod pipeline;

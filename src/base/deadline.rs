@@ -22,6 +22,10 @@ impl Deadline {
         Self::after(Duration::ZERO)
     }
 
+    pub fn elapsed(&self) -> Duration {
+        self.start.elapsed()
+    }
+
     /// How long to sleep before looking again; `None` once the time is up.
     pub fn remaining(&self) -> Option<Duration> {
         let left = self.limit.checked_sub(self.start.elapsed())?;

@@ -61,7 +61,7 @@ fn bind_tcp(mut address: SocketAddr) -> io::Result<CloseOnFork> {
     Ok(socket)
 }
 
-fn bind_unix(name: &str) -> io::Result<CloseOnFork> {
+pub(super) fn bind_unix(name: &str) -> io::Result<CloseOnFork> {
     let socket = stream_socket(AddressFamily::UNIX, SocketFlags::NONBLOCK)?;
     rustix::net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
     Ok(socket)

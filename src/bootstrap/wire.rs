@@ -40,12 +40,25 @@ pub(crate) enum Kind {
     State,
     Introduction,
     Inventory,
+    Inquiry,
+    Answer,
 }
 
 impl Kind {
-    const ALL: [Self; 8] = {
+    const ALL: [Self; 10] = {
         use Kind::*;
-        [Data, Failure, Goodbye, Heartbeat, GoodbyeRead, State, Introduction, Inventory]
+        [
+            Data,
+            Failure,
+            Goodbye,
+            Heartbeat,
+            GoodbyeRead,
+            State,
+            Introduction,
+            Inventory,
+            Inquiry,
+            Answer,
+        ]
     };
 }
 

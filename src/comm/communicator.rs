@@ -87,6 +87,8 @@ impl Communicator {
     ) -> Arc<Self> {
         let EpochConfig { id, name, job_id, job_ranks, ordinal, shared_config, .. } =
             recovery.config.clone();
+        let call_history = Arc::<CallHistory>::default();
+        let (history, progress) = (call_history.clone(), persistent.progress.clone());
         let control_config = ControlConfig {
             id,
             name: name.clone(),
@@ -95,6 +97,7 @@ impl Communicator {
             job_ranks: if connections.is_empty() { job_ranks.clone() } else { Vec::new() },
             silence_limit: shared_config.silence_limit,
             progress: persistent.progress.clone(),
+            unfinished_call: Box::new(move || history.oldest_unfinished(&progress)),
         };
         job.next_ordinal(Some(ordinal));
         Arc::new(Self {
@@ -108,7 +111,7 @@ impl Communicator {
             ordinal,
             lacks_state: AtomicBool::new(false),
             persistent: Arc::new(persistent),
-            call_history: Arc::default(),
+            call_history,
             local_config: Mutex::new(local_config),
             epoch_info: Mutex::default(),
         })

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::agreement::View;
 use super::connection::Tag;
-use super::control_plane::RosterKey;
+use super::control_plane::{CpuWait, RosterKey};
 use super::roster::EpochStatus;
 use super::watchdog::Watchdog;
 use crate::base::{ByRank, Deadline, Error, ErrorContext, ErrorKind, RankSet, Result};
@@ -134,7 +134,8 @@ impl Members {
             let Some(timeout) = deadline.remaining() else {
                 break ErrorKind::Unresponsive { call: call.into(), peer, waited: deadline.limit };
             };
-            state = plane.changed.wait_timeout(state, timeout).0;
+            let wait = CpuWait { roster: self.key, call: call.into(), peer, deadline };
+            state = plane.sleep(state, wait, timeout);
         };
         drop(state);
         Err(self.fail(problem.into()))

@@ -12,7 +12,7 @@ use super::heartbeat::OwnStanding;
 use super::job_control::JobControl;
 use super::link::Links;
 use super::meter::Meter;
-use super::roster::{BufferState, Roster};
+use super::roster::{BufferState, Roster, UnfinishedCall};
 use crate::base::{Error, ErrorKind, Label, RankSet};
 use crate::bootstrap::wire::Connection;
 use crate::memory::ProgressPage;
@@ -27,6 +27,7 @@ pub(crate) struct ControlConfig {
     pub job_ranks: Vec<usize>,
     pub silence_limit: Duration,
     pub progress: ProgressPage,
+    pub unfinished_call: UnfinishedCall,
 }
 
 /// A buffer's roster in the control plane. It lasts as long as the buffer.
@@ -57,7 +58,8 @@ impl BufferControl {
         (view, members): (View, RankSet),
         connections: Vec<(usize, Connection)>,
     ) -> Arc<Self> {
-        let ControlConfig { id, name, rank, capacity, job_ranks, silence_limit, progress } = config;
+        let ControlConfig { id, name, rank, capacity, job_ranks, silence_limit, progress, .. } =
+            config;
         let mut label = Label { name, job_ranks: job_ranks.iter().copied().map(Some).collect() };
         label.job_ranks.resize(capacity, None);
         let mut agreement = ViewAgreement::new(rank, capacity, view, members, silence_limit);
@@ -70,6 +72,9 @@ impl BufferControl {
             progress: progress.clone(),
             own,
             meter: meter.clone(),
+            #[cfg(feature = "metrics")]
+            exporter: Arc::new(super::export::Exporter::new(meter.clone(), rank)),
+            unfinished_call: config.unfinished_call,
             owner: None,
         });
 
@@ -236,6 +241,8 @@ impl BufferControl {
 impl Drop for BufferControl {
     fn drop(&mut self) {
         self.leave();
+        #[cfg(feature = "metrics")]
+        self.job.watchdog.plane.export(|key| key == self.key);
         self.lock().rosters.remove(&self.key);
     }
 }

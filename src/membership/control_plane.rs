@@ -1,6 +1,6 @@
 //! The state that the callers' threads and the watchdog share, and the round that keeps it current.
 
-use rustix_futex_sync::{Condvar, Mutex};
+use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -11,11 +11,12 @@ use serde_json::Value;
 use super::agreement::DeathProof;
 use super::connection::{JOB_ID, PeerConnection, Tag};
 use super::heartbeat::{Heartbeat, Pace, period_for};
+use super::inquiry::Inquiries;
 use super::job_state::{JobState, RECOVER_FAILED};
 use super::link::{Health, Link, LinkId, Links};
 use super::process::{OwnProcess, PeerProcess, ProcessId};
 use super::roster::Roster;
-use crate::base::{ErrorKind, RankSet};
+use crate::base::{Deadline, ErrorKind, RankSet};
 use crate::bootstrap::redial::{RedialListeners, ReturnAddress};
 use crate::bootstrap::wire::{Connection, Kind};
 use crate::bootstrap::{Token, wire};
@@ -47,13 +48,23 @@ pub(super) struct State {
     pub rosters: BTreeMap<RosterKey, Roster>,
     pub job: JobState,
     pub listeners: RedialListeners,
-    /// The next number for a link or a roster.
+    pub inquiries: Inquiries,
+    pub cpu_waits: BTreeMap<usize, CpuWait>,
+    /// The next number for a link, a roster or a wait.
     pub next_number: usize,
     /// When the last heartbeat was sent, and its pace.
     pub last_heartbeat: (Instant, Pace),
     pub process: Option<OwnProcess>,
     pub is_dialling: bool,
     pub is_closed: bool,
+}
+
+/// A thread's wait for a peer, in a call on the CPU. A group's counts as the job's.
+pub(super) struct CpuWait {
+    pub roster: RosterKey,
+    pub call: String,
+    pub peer: usize,
+    pub deadline: Deadline,
 }
 
 /// The first frame on a TCP connection.
@@ -66,6 +77,20 @@ pub(super) struct Introduction {
 impl ControlPlane {
     pub fn wake_watchdog(&self) {
         let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
+    }
+
+    /// Sleeps until the state changes or for `limit`. Snapshots show the `wait` meanwhile.
+    pub fn sleep<'a>(
+        &self,
+        mut state: MutexGuard<'a, State>,
+        wait: CpuWait,
+        limit: Duration,
+    ) -> MutexGuard<'a, State> {
+        let number = state.take_number();
+        state.cpu_waits.insert(number, wait);
+        state = self.changed.wait_timeout(state, limit).0;
+        state.cpu_waits.remove(&number);
+        state
     }
 
     /// Adds a link over a new connection.
@@ -103,6 +128,11 @@ impl State {
     pub fn take_number(&mut self) -> usize {
         self.next_number += 1;
         self.next_number
+    }
+
+    /// Closes every socket, without a word to the peers.
+    pub fn close_sockets(&mut self) {
+        (self.links, self.listeners, self.job.spares, self.inquiries) = Default::default();
     }
 
     pub fn prepare(&self, connection: Connection) -> PeerConnection {

@@ -12,7 +12,7 @@ use super::agreement::{Decision, View};
 use super::all_gather::Members;
 use super::buffer_control::BufferControl;
 use super::connection::Tag;
-use super::control_plane::{JOB, State};
+use super::control_plane::{CpuWait, JOB, State};
 use crate::base::{ByRank, Deadline, Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Kind};
@@ -167,7 +167,8 @@ impl BufferControl {
                     waited: deadline.limit,
                 };
             };
-            state = plane.changed.wait_timeout(state, limit).0;
+            let wait = CpuWait { roster: self.key, call: "recover".into(), peer, deadline };
+            state = plane.sleep(state, wait, limit);
         };
         let (roster, links) = state.roster(self.key);
         roster.agreement.set_voting(false);

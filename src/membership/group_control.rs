@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use super::agreement::View;
 use super::connection::{Id, Tag};
-use super::control_plane::{JOB, State};
+use super::control_plane::{CpuWait, JOB, State};
 use super::job_control::JobControl;
 use crate::base::{Deadline, Error, ErrorKind, Label, RankSet, Result};
 use crate::bootstrap::wire;
@@ -146,7 +146,9 @@ impl GroupControl {
                 waited: deadline.limit,
             };
             let timeout = deadline.remaining().ok_or_else(late)?;
-            state = self.job.watchdog.plane.changed.wait_timeout(state, timeout).0;
+            let wait =
+                CpuWait { roster: JOB, call: CALL.into(), peer: self.job_ranks[first], deadline };
+            state = self.job.watchdog.plane.sleep(state, wait, timeout);
         }
     }
 

@@ -12,7 +12,8 @@ use serde::Serialize;
 use super::agreement::{JobVote, View, ViewAgreement};
 use super::all_gather::Members;
 use super::connection::{Id, JOB_ID};
-use super::control_plane::{ControlPlane, DEFAULT_SILENCE_LIMIT, JOB, State};
+use super::control_plane::{ControlPlane, CpuWait, DEFAULT_SILENCE_LIMIT, JOB, State};
+use super::inquiry::Inquiries;
 use super::inventory::{Inventory, InventoryChange};
 use super::job_state::{JobInfo, JobState, RECOVER_ALL};
 use super::roster::Roster;
@@ -20,7 +21,7 @@ use super::watchdog::Watchdog;
 use crate::base::{Deadline, ErrorContext, ErrorKind, Label, RankSet, Result};
 use crate::bootstrap::spare::WaitingSpares;
 use crate::bootstrap::wire::Connection;
-use crate::bootstrap::{AddressBook, HostInfo, Token, random};
+use crate::bootstrap::{AddressBook, HostInfo, Token, host_name, random};
 
 /// See [`JobVote`]. Dialling a host that drops our packets takes 2.5 s to fail.
 const VOTE_DELAYS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(3)];
@@ -70,6 +71,7 @@ impl JobControl {
             vote.enter(&mut agreement, members);
         }
         let label = Label { name: None, job_ranks: (0..capacity).map(Some).collect() };
+        let inquiries = Inquiries::listen(hex::encode(info.id), rank);
         let job = JobState {
             info,
             vote,
@@ -90,6 +92,8 @@ impl JobControl {
             rosters: [(JOB, Roster::new(JOB_ID, (rank, capacity), label, agreement))].into(),
             job,
             listeners: Default::default(),
+            inquiries,
+            cpu_waits: BTreeMap::new(),
             next_number: 0,
             last_heartbeat: (Instant::now(), Default::default()),
             process: None,
@@ -106,7 +110,9 @@ impl JobControl {
 
     /// The control plane of a buffer's newcomer, which is a job of its own.
     pub fn alone(token: Token, timeout: Duration) -> Result<Self> {
-        let (host_infos, inventories) = (vec![HostInfo::default()], vec![Inventory::default()]);
+        let mut host = HostInfo::default();
+        host.name = host_name();
+        let (host_infos, inventories) = (vec![host], vec![Inventory::default()]);
         let info = JobInfo { id: random()?, host_infos, inventories, timeout, generation: 0 };
         Self::start((0, token), info, (View { epoch: 0, members: RankSet::of(0) }, Vec::new()))
     }
@@ -168,8 +174,7 @@ impl JobControl {
 
     #[cfg(feature = "unstable")]
     pub fn crash(&self) {
-        let state = &mut *self.lock();
-        (state.links, state.listeners, state.job.spares) = Default::default();
+        self.lock().close_sockets();
     }
 
     /// The owners of this rank's buffers.
@@ -273,12 +278,9 @@ impl JobControl {
                     }
                 }
             }
+            let unreachable = installed.members.without(roster.agreement.reachable());
+            let peer = unreachable.first().unwrap_or(self.rank);
             let Some(limit) = deadline.remaining() else {
-                let peer = installed
-                    .members
-                    .without(roster.agreement.reachable())
-                    .first()
-                    .unwrap_or(self.rank);
                 job.vote.withdraw(&mut roster.agreement);
                 break ErrorKind::Unresponsive {
                     call: RECOVER_ALL.into(),
@@ -286,7 +288,8 @@ impl JobControl {
                     waited: deadline.limit,
                 };
             };
-            state = self.watchdog.plane.changed.wait_timeout(state, limit).0;
+            let wait = CpuWait { roster: JOB, call: RECOVER_ALL.into(), peer, deadline };
+            state = self.watchdog.plane.sleep(state, wait, limit);
         };
         Err(state.job_roster().own_error(problem))
     }

@@ -36,10 +36,9 @@ struct CountedChannel {
 }
 
 /// A wait that the watchdog has seen lately.
-#[derive(Clone, Copy)]
-pub(super) struct LongWait {
-    pub wait: Wait,
-    pub since: Instant,
+struct LongWait {
+    wait: Wait,
+    since: Instant,
     last_seen: Instant,
 }
 
@@ -123,6 +122,15 @@ impl Meter {
         let [collectives, sends, receives, moe] = self.traffic(&totals);
         let wait_seconds = totals.waited.iter().map(Duration::as_secs_f64).collect();
         Counters { collectives, sends, receives, moe, wait_seconds, recoveries: totals.recoveries }
+    }
+
+    /// The long waits of the calls that still run, each with its length so far.
+    pub(super) fn waits(&self) -> Vec<(Wait, Duration)> {
+        let totals = self.totals.lock();
+        let current = totals.waits.iter().filter(|it| self.is_under_way(&totals, it.wait));
+        let mut waits = Vec::from_iter(current.map(|it| (it.wait, it.since.elapsed())));
+        waits.sort_by_key(|pair| std::cmp::Reverse(pair.1));
+        waits
     }
 
     /// Whether the call that has reported `wait` may still be running.

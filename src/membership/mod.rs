@@ -19,9 +19,13 @@ mod all_gather;
 mod buffer_control;
 mod connection;
 mod control_plane;
+mod describe;
 mod epoch;
+#[cfg(feature = "metrics")]
+mod export;
 mod group_control;
 mod heartbeat;
+mod inquiry;
 mod inventory;
 mod job_control;
 mod job_state;
@@ -31,6 +35,7 @@ mod process;
 mod receive;
 mod redial;
 mod roster;
+mod snapshot;
 mod trap;
 mod trap_log;
 mod watchdog;
@@ -42,7 +47,11 @@ pub(crate) use self::connection::Id;
 pub(crate) use self::control_plane::DEFAULT_SILENCE_LIMIT;
 pub(crate) use self::epoch::Membership;
 pub(crate) use self::group_control::GroupControl;
+pub(crate) use self::inquiry::ANSWER_TIMEOUT;
 pub(crate) use self::inventory::Inventory;
 pub(crate) use self::job_control::JobControl;
 pub(crate) use self::job_state::{JobInfo, RECOVER_ALL, RECOVER_FAILED};
 pub(crate) use self::meter::CallKind;
+pub use self::snapshot::{
+    BufferSnapshot, CurrentCall, CurrentWait, JobSnapshot, RankSnapshot, RankState,
+};

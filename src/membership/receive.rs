@@ -83,6 +83,12 @@ impl State {
                         .apply(tag.id, wire::decode(&frame.payload)?);
                 }
             }
+            Kind::Inquiry => self.answer_inquiry(id, wire::decode(&frame.payload)?),
+            Kind::Answer => {
+                if let Some(job_rank) = job_rank {
+                    self.inquiries.receive(job_rank, wire::decode(&frame.payload)?);
+                }
+            }
             Kind::Goodbye if tag.id == JOB_ID => {
                 link.connection = None;
                 self.set_health(id, Health::Dead(DeathProof::Goodbye));

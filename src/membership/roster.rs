@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use super::agreement::{DeathProof, RankState, View, ViewAgreement, ViewFailure};
 use super::connection::{Encoded, Id, Tag};
+#[cfg(feature = "metrics")]
+use super::export::Exporter;
 use super::heartbeat::OwnStanding;
 use super::link::{Link, LinkId, Links};
 use super::meter::Meter;
@@ -26,6 +28,10 @@ pub(super) struct EpochStatus {
     pub error: OnceLock<Error>,
 }
 
+/// Names a buffer's oldest eager call that has not finished. It runs under the control plane's
+/// lock, and must not keep the buffer alive.
+pub(super) type UnfinishedCall = Box<dyn Fn() -> Option<&'static str> + Send + Sync>;
+
 /// What only a buffer's roster has.
 pub(super) struct BufferState {
     /// The job's number for each rank of the buffer's group. A newcomer has none.
@@ -33,6 +39,9 @@ pub(super) struct BufferState {
     pub progress: ProgressPage,
     pub own: OwnStanding,
     pub meter: Arc<Meter>,
+    #[cfg(feature = "metrics")]
+    pub exporter: Arc<Exporter>,
+    pub unfinished_call: UnfinishedCall,
     /// What the job's recovery calls to recover the buffer. It is set once the buffer is built.
     pub owner: Option<Weak<dyn Any + Send + Sync>>,
 }

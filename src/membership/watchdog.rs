@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::control_plane::{ControlPlane, JOB, RosterKey, State};
+#[cfg(feature = "metrics")]
+use super::export::EXPORT_PERIOD;
 use super::link::{Health, LinkId};
 use crate::base::{Deadline, ErrorContext, Result};
 
@@ -41,8 +43,7 @@ impl Drop for Watchdog {
             let _ = thread.join();
         }
         // The thread that dials may hold the control plane for a little longer.
-        let state = &mut *self.plane.state.lock();
-        (state.links, state.listeners, state.job.spares) = Default::default();
+        self.plane.state.lock().close_sockets();
     }
 }
 
@@ -70,6 +71,8 @@ impl ControlPlane {
 
     fn watch(self: &Arc<Self>) {
         let (mut last_tick, mut next_chores) = (Instant::now(), Deadline::now());
+        #[cfg(feature = "metrics")]
+        let mut next_export = Deadline::after(EXPORT_PERIOD);
         loop {
             let readable = self.await_links();
             let mut state = self.state.lock();
@@ -94,12 +97,30 @@ impl ControlPlane {
                 self.start_dialling(&mut state);
                 state.job.spares.bind();
                 state.job.spares.update();
+                state.serve_inquiries();
             }
             self.changed.notify_all();
             let traps = state.requested_traps();
             drop(state);
             traps.into_iter().for_each(|trap| trap.log_and_allow());
+            #[cfg(feature = "metrics")]
+            if next_export.remaining().is_none() {
+                next_export = Deadline::after(EXPORT_PERIOD);
+                self.export(|_| true);
+            }
         }
+    }
+
+    /// Passes the counters of the `chosen` buffers to the program's recorder, without the lock.
+    #[cfg(feature = "metrics")]
+    pub fn export(&self, chosen: impl Fn(RosterKey) -> bool) {
+        let state = self.state.lock();
+        let rosters = state.rosters.iter().filter(|pair| chosen(*pair.0)).map(|pair| pair.1);
+        let exporters = Vec::from_iter(rosters.filter_map(|roster| {
+            Some((roster.buffer.as_ref()?.exporter.clone(), roster.label.clone()))
+        }));
+        drop(state);
+        exporters.iter().for_each(|(exporter, label)| exporter.export(label));
     }
 
     /// Sleeps until there is something to read or room to send, and gives the readable links.

@@ -112,6 +112,13 @@ impl CallHistory {
         }
     }
 
+    /// The oldest eager call of the current epoch that has not finished.
+    pub fn oldest_unfinished(&self, progress: &ProgressPage) -> Option<&'static str> {
+        let is_unfinished =
+            |it: &&Entry| it.ticket.is_some() && it.state(progress) == CallState::Unfinished;
+        self.recent.lock().iter().find(is_unfinished).map(|entry| entry.name)
+    }
+
     pub fn read(&self, progress: &ProgressPage) -> Vec<PastCall> {
         let describe = |entry: &Entry| PastCall {
             name: entry.name,

@@ -14,7 +14,7 @@ on_both_back_ends!(
 );
 
 /// The tensor and the pipeline buffer of a 2 x 2 grid.
-fn two_by_two<B: Target>(r: &Rank<B>, silence_limit: Duration) -> [ElasticBuffer<B>; 2] {
+pub fn two_by_two<B: Target>(r: &Rank<B>, silence_limit: Duration) -> [ElasticBuffer<B>; 2] {
     let groups = r.group.grid(Grid::new().tensor(2).pipeline(2)).unwrap();
     let builder = |group| {
         ElasticBuffer::builder(group).timeout(Duration::from_secs(20)).silence_limit(silence_limit)

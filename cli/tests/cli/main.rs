@@ -11,6 +11,7 @@ mod run;
 mod signals;
 mod stress;
 mod tokens;
+mod top;
 mod traces;
 mod usage;
 

@@ -24,6 +24,7 @@ fn bad_usage_exits_with_2_and_names_the_cause() {
         ),
         ("stress pp --backend host --num-sends 0 --inject corrupt", "no data to spoil"),
         ("run -n 2", "PROGRAM"),
+        ("top --pid 0", "--pid"),
     ] {
         let text = run(&mut ebuf(words), 2);
         assert!(text.contains(cause), "{words}: {text}");
