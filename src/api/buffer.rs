@@ -193,7 +193,8 @@ impl<B: Backend> ElasticBuffer<B> {
     /// ask for different tensors or the heap is too full, all get an error and nothing changes.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
         let offset = self.report(self.epoch_state()?.alloc(len, T::DTYPE))?;
-        Ok(Symmetric::new(self.comm.persistent.clone(), offset, len))
+        let tensor = Symmetric::new(self.comm.persistent.clone(), offset, len);
+        self.report(self.comm.list_allocations()).map(|()| tensor)
     }
 
     /// On a [newcomer](Self::newcomer): takes this rank's copy of a symmetric tensor that the other

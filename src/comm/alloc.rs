@@ -1,7 +1,15 @@
 //! Allocation from the symmetric heap.
 
+use super::communicator::Communicator;
 use super::epoch::EpochState;
 use crate::base::{DType, ErrorKind, Result};
+
+impl Communicator {
+    /// Brings the symmetric tensors in this rank's inventory up to date.
+    pub fn list_allocations(&self) -> Result<()> {
+        self.list(&self.recovery.lock().config)
+    }
+}
 
 impl EpochState {
     /// Allocates `len` elements, and returns their offset in the heap, which is the same on all

@@ -16,7 +16,7 @@ use crate::base::{Deadline, Error, ErrorKind, RankSet, Result, check_rank};
 use crate::bootstrap::{AddressBook, JoinListener, UniqueId};
 use crate::device::{Backend, Device};
 use crate::membership::{JobControl, View};
-use crate::memory::{PersistentMemory, Region, StatusPage};
+use crate::memory::{Allocation, PersistentMemory, Region, StatusPage};
 use crate::protocol;
 
 /// What each of a buffer's ranks tells one that joins.
@@ -31,6 +31,8 @@ pub(crate) struct JoinInfo {
     /// The sender's rank, and its own settings.
     pub rank: usize,
     pub local_config: LocalConfig,
+    /// The sender's symmetric tensors, for spares that have no other rank to learn them from.
+    pub allocations: Vec<Allocation>,
 }
 
 fn mismatch(setting: &str, ours: impl ToString, peer: usize, theirs: impl ToString) -> Error {
@@ -47,6 +49,7 @@ impl Communicator {
             backend: backend_name(self.persistent.device.description()).into(),
             rank: self.rank(),
             local_config: self.local_config.lock().clone(),
+            allocations: self.persistent.heap.live(),
         }
     }
 }

@@ -20,6 +20,7 @@ use super::report::Epoch;
 use crate::base::{RankSet, Result};
 use crate::device::Device;
 use crate::membership::{JobControl, Membership};
+use crate::memory::Allocation;
 
 /// How long the GPU's work may take to end, before a buffer that is waiting counts as stuck.
 const IDLE_TIMEOUT: Duration = Duration::from_millis(250);
@@ -30,6 +31,8 @@ pub(crate) struct Entered {
     membership: Membership,
     status_file: OwnedFd,
     config: EpochConfig,
+    /// If all ranks are spares: the symmetric tensors of the ranks that they replace.
+    inherited_tensors: Option<Vec<Allocation>>,
 }
 
 impl Communicator {
@@ -79,7 +82,13 @@ impl Communicator {
         let (status, status_file) = status_page(&self.persistent.layout(), self.timeout())?;
         self.control().end_epoch(false);
         let membership = self.control().begin_next_epoch(ours.members, Vec::new(), status);
-        Ok(Entered { comm: self, membership, status_file, config: ours.config })
+        Ok(Entered {
+            comm: self,
+            membership,
+            status_file,
+            config: ours.config,
+            inherited_tensors: None,
+        })
     }
 
     /// Step 2 on a spare, with all ranks' merged info. It has the pipeline peers of the rank that it
@@ -94,7 +103,8 @@ impl Communicator {
         let peers = info.declaring(rank).or(inherited).to_vec();
         let (persistent, (status, status_file)) =
             info.prepare((rank, &peers), device, &local_config)?;
-        let JoinInfo { view, members, config, .. } = info;
+        let JoinInfo { view, members, config, allocations, .. } = info;
+        let inherited_tensors = (view.members == members).then_some(allocations);
         let recovery =
             RecoveryState::new(config.clone(), job.address_book(rank, &config.job_ranks));
         let comm = Self::new(
@@ -105,17 +115,23 @@ impl Communicator {
         );
         comm.lacks_state.store(true, Relaxed);
         let membership = comm.control().begin_next_epoch(members, Vec::new(), status);
-        Ok(Entered { comm, membership, status_file, config })
+        Ok(Entered { comm, membership, status_file, config, inherited_tensors })
     }
 }
 
 impl Entered {
     /// Step 3.
     pub fn complete(self) -> Result<Epoch> {
-        let Self { comm, membership, status_file, config } = self;
+        let Self { comm, membership, status_file, config, inherited_tensors } = self;
         let mut recovery = comm.recovery.lock();
         comm.check_open()?;
         comm.control().republish();
-        comm.attempt_epoch(&mut recovery, membership, status_file, Ok(Some(config)))
+        let epoch = comm.attempt_epoch(&mut recovery, membership, status_file, Ok(Some(config)))?;
+        // Only now does the heap have pages.
+        if let Some(tensors) = inherited_tensors {
+            comm.persistent.heap.inherit(tensors);
+            comm.list(&recovery.config)?;
+        }
+        Ok(epoch)
     }
 }

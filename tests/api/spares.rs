@@ -227,3 +227,20 @@ fn spares_outlive_their_contact_and_a_survivors_mistake() {
     std::thread::scope(|scope| (0..2).for_each(|it| drop(scope.spawn(move || rank(it)))));
     assert_eq!(spare.join().unwrap().joined, [0]);
 }
+
+#[test]
+fn spares_for_all_ranks_of_a_buffer_adopt_its_tensors() {
+    let rank = |engine: Engine| {
+        let tensors = [16, 300].map(|len| engine.tp.alloc::<i32>(len).unwrap());
+        let Some(mut engine) = lose(engine, &[2, 3]) else { return };
+        engine.group.job().recover(&Recovery::new().wait_for_spares(WAIT)).unwrap();
+        engine.check();
+        drop(tensors);
+    };
+    with_spares((2, Transport::Auto), rank, |_, spare| {
+        let mut engine = Engine::of(spare.join(Host::new()).unwrap());
+        let [second, first] = [300, 16].map(|len| engine.tp.adopt::<i32>(len).unwrap());
+        assert!(first.as_ptr() < second.as_ptr());
+        engine.check();
+    });
+}
