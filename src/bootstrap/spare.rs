@@ -6,7 +6,7 @@
 //! 3. When the job has a place for it, the contact sends an offer with the job's token.
 //! 4. The spare connects to every rank. Until then, the contact relays its collective calls.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,9 @@ use crate::base::{Deadline, Error, ErrorKind, Result};
 use crate::protocol;
 use crate::protocol::abi::MAX_RANKS;
 
-const RETRY_PERIOD: Duration = Duration::from_millis(50);
+/// The first and the longest pause between a spare's tries to connect. A job that has just lost the
+/// spare's contact may be waiting for it.
+const RETRY_PERIODS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(50)];
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_APPLICATION_BYTES: usize = 1024;
 
@@ -68,18 +70,24 @@ impl SpareConnection {
         let (endpoint, hello) = (endpoint(id), Hello { rank: 0, num_ranks: 0 });
         let application = Application::new(host_name(), rank);
         let is_patient = || keep_waiting().is_ok();
+        let [shortest, longest] = RETRY_PERIODS;
+        let mut pause = shortest;
         loop {
             match endpoint.connect(hello, HANDSHAKE_TIMEOUT, &mut 0, &is_patient)? {
                 Ok(connection) => {
                     let spare = Self { connection, key: endpoint.key.clone() };
                     spare.send(&application, Deadline::now());
                     let for_ever = Deadline::after(Duration::MAX);
+                    let connected = Instant::now();
                     let offer =
                         spare.connection.recv_while(wire::MAX_PAYLOAD, for_ever, &is_patient);
                     if let Ok(frame) = offer {
                         let (token, offer): (MaskedToken, T) =
                             wire::decode(&frame.into_data()?.payload)?;
                         return Ok((spare, token.unmask(&endpoint.key), offer));
+                    }
+                    if connected.elapsed() > pause {
+                        pause = shortest;
                     }
                 }
                 Err(ConnectFailure { in_use: Some(error), wrong_key: true, .. }) => {
@@ -88,7 +96,8 @@ impl SpareConnection {
                 Err(_) => {}
             }
             keep_waiting()?;
-            std::thread::sleep(RETRY_PERIOD);
+            std::thread::sleep(pause);
+            pause = longest.min(pause * 3 / 2);
         }
     }
 

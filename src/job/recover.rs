@@ -165,6 +165,8 @@ impl JobRecovery<'_, '_> {
     }
 
     fn exchange_hellos(&self, members: &Members) -> Result<ByRank<Hello>> {
+        // The watchdog does this too, but too seldom for a job that waits.
+        self.job.with_spares(|spares| (spares.bind(), spares.update()));
         let hello = Hello {
             request: *self.request,
             generation: self.job.generation(),
