@@ -42,6 +42,9 @@ pub enum OnFailure {
     UseSpares { count: usize, respawn: bool },
     /// Death by SIGKILL is not a failure. With `replace`, the rank is started again.
     ForgiveKills { replace: bool },
+    /// The same, with `count` spares, and a killed process is started again as one. The job is over
+    /// once any process has ended by itself.
+    ReplaceKillsWithSpares { count: usize },
 }
 
 /// A command to run as the local ranks of a job.
@@ -61,11 +64,13 @@ impl Job<'_> {
         let (caught, mut descendants) = (catch_signals()?, Descendants::adopt()?);
         let (id, on_failure) = (new_id()?, self.on_failure);
         let mut spares = None;
-        if let OnFailure::UseSpares { count, .. } = on_failure {
+        if let OnFailure::UseSpares { count, .. } | OnFailure::ReplaceKillsWithSpares { count } =
+            on_failure
+        {
             let spares = spares.insert(Spares::new()?);
             (0..count).for_each(|index| spares.want(self.num_ranks + index));
         }
-        let keeps_going = on_failure == OnFailure::KeepGoing || spares.is_some();
+        let keeps_going = matches!(on_failure, OnFailure::KeepGoing | OnFailure::UseSpares { .. });
         let mut ranks = (0..self.num_ranks)
             .map(|rank| Ok((self.spawn(&mut self.command(rank, &id, spares.as_ref()))?, rank)))
             .collect::<Result<HashMap<_, _>>>()?;
@@ -79,7 +84,7 @@ impl Job<'_> {
         let (mut status, mut last_kill) = (ExitStatus::default(), None);
         // The next signal for the remaining processes, and when to send it.
         let mut next: Option<(Signal, Instant)> = None;
-        let mut ending = false;
+        let (mut ending, mut has_ended) = (false, false);
         loop {
             for (pid, ended) in descendants.reap() {
                 let Some(rank) = ranks.remove(&pid) else { continue };
@@ -94,6 +99,20 @@ impl Job<'_> {
                         ranks.extend(self.spawn(&mut command).map(|pid| (pid, rank)));
                     }
                     continue;
+                }
+                if let Some(spares) = spares.as_mut().filter(|_| !keeps_going) {
+                    let was_standing_by = spares.forget(pid);
+                    if ended.signal() == Some(Signal::KILL.as_raw()) && !ending {
+                        last_kill = Some(ended);
+                        spares.want(rank);
+                        continue;
+                    }
+                    if was_standing_by && ending {
+                        continue;
+                    }
+                    let grace = if ended.success() { PLACEMENT_GRACE } else { GRACE };
+                    next.get_or_insert((Signal::TERM, Instant::now() + grace));
+                    has_ended = true;
                 }
                 if let Some(signal) = ended.signal().filter(|_| !ending) {
                     let what = if spares.is_some() { "local rank" } else { "rank" };
@@ -120,7 +139,9 @@ impl Job<'_> {
                     next.get_or_insert((Signal::TERM, Instant::now() + GRACE));
                 }
             }
-            if let Some(spares) = spares.as_mut().filter(|_| !ending && !ranks.is_empty()) {
+            if let Some(spares) =
+                spares.as_mut().filter(|_| !ending && !has_ended && !ranks.is_empty())
+            {
                 let is_over = spares.count() == ranks.len();
                 next = is_over
                     .then(|| next.unwrap_or((Signal::TERM, Instant::now() + PLACEMENT_GRACE)));

@@ -70,6 +70,11 @@ impl RankArgs {
         self.run_with(default_count, timeout, (OnFailure::EndTheJob, &[]), rank)
     }
 
+    /// The number of ranks that these options give, if any.
+    pub fn num_named(&self) -> Option<usize> {
+        self.num_processes.or(self.world_size)
+    }
+
     /// How many ranks this process would start, if any.
     pub fn num_to_start(&self, default_count: usize) -> Option<usize> {
         (self.launched().is_none() && self.rank.is_none())

@@ -11,7 +11,7 @@ use elastic_buffer_stress::{Error, Result};
 use rustix::process::Pid;
 
 const IS_SPARE: &str = "EBUF_SPARE";
-const SPARE_ID: &str = "EBUF_SPARE_ID";
+pub const SPARE_ID: &str = "EBUF_SPARE_ID";
 /// Names the socket to which a spare sends a datagram when it has got a place.
 const NOTIFY: &str = "EBUF_SPARE_NOTIFY";
 /// A spare that keeps dying is started at most this often.

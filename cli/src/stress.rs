@@ -1,33 +1,42 @@
-//! The options of `ebuf stress`, and the start of its ranks and newcomers.
+//! The options of `ebuf stress`, and the start of its ranks, newcomers and spares.
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use elastic_buffer::UniqueId;
+use elastic_buffer::{Group, Spare, UniqueId};
 use elastic_buffer_stress::print::print_error;
 use elastic_buffer_stress::{
-    Error, Inject, Named, Outcome, Profile, Result, Stress, Suite, parse, remove_old_report,
+    Error, GridShape, Inject, Named, Outcome, Profile, Result, Stress, Suite, parse,
+    remove_old_report,
 };
 
 use crate::launch::{NEWCOMER, OnFailure, catch_signals};
 use crate::options::{self, JobArgs};
 use crate::ranks::{RankArgs, raise_file_limit};
+use crate::spares::SPARE_ID;
 use crate::workload::{HEADING, Workload};
 
 /// The variable that holds an id for each rank, in hexadecimal, at which its newcomers wait to
 /// join.
 const NEWCOMER_IDS: &str = "EBUF_NEWCOMER_IDS";
+/// The variable that tells the ranks of a grid that killed ones are replaced.
+const HAS_SPARES: &str = "EBUF_STRESS_HAS_SPARES";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// pp, barrier, all-reduce, collectives, messages, moe or chaos [default: all but chaos]
     #[arg(value_name = "SUITE", value_parser = parse::<Suite>)]
     suites: Vec<Suite>,
+    /// Arrange the ranks as P pipeline stages of T tensor-parallel ranks, with a buffer for each axis
+    #[arg(long, value_name = "TxP")]
+    grid: Option<GridShape>,
     /// Write a report here, and again after each round
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// Write each rank's latest operations to DIR/stress_rank<N>.json
+    /// Write each rank's latest operations to DIR/stress_rank<N>.json, or on a grid to
+    /// DIR/stress_<AXIS>_rank<N>.json
     #[arg(long, value_name = "DIR")]
     #[allow(rustdoc::invalid_html_tags)]
     dump_profile_traces: Option<PathBuf>,
@@ -53,6 +62,7 @@ impl Args {
     fn repeat_options(&self, num_ranks: usize) -> String {
         let mut words = vec!["-n".to_string(), num_ranks.to_string()];
         words.extend(self.ranks.threads.then(|| "--threads".into()));
+        words.extend(self.grid.map(|grid| format!("--grid={grid}")));
         words.extend(self.job.words());
         words.extend(self.profile.iter().map(|profile| format!("--profile={profile}")));
         words.extend(self.inject.map(|inject| format!("--inject={inject}")));
@@ -67,6 +77,10 @@ pub fn run(args: &Args) -> Result<u8> {
     // number of ranks.
     let num_ranks =
         Profile::load(args.profile.as_deref().unwrap_or("quick"), &overrides)?.num_ranks;
+    let num_ranks = args.grid.map_or(num_ranks, GridShape::num_ranks);
+    if let Some((grid, count)) = args.grid.zip(args.ranks.num_named()) {
+        grid.check(count)?;
+    }
     let chosen = |suite: &Suite| {
         args.suites.contains(suite) || (args.suites.is_empty() && *suite != Suite::Chaos)
     };
@@ -81,6 +95,8 @@ pub fn run(args: &Args) -> Result<u8> {
         Ok::<_, Error>(Stress {
             suites: Suite::ALL.iter().copied().filter(chosen).collect(),
             job: job.clone(),
+            grid: args.grid,
+            has_spares: std::env::var(HAS_SPARES).is_ok_and(|value| value == "true"),
             profile: args.profile.clone(),
             overrides: overrides.clone(),
             duration: args.duration,
@@ -98,20 +114,44 @@ pub fn run(args: &Args) -> Result<u8> {
         let stress = stress(newcomer_ids.len())?;
         return Ok(exit_code(stress.run_newcomer(rank)?, &stress));
     }
+    let stand_by = |spare, local_rank| {
+        let stress = stress(num_ranks)?;
+        Ok(exit_code(stress.run_spare(spare, local_rank)?, &stress))
+    };
+    if let Some(spare) = Spare::from_env()? {
+        raise_file_limit();
+        let local_rank = spare.local_rank();
+        return stand_by(spare, local_rank);
+    }
     remove_old_report(args.json.as_deref());
     // Only the process that starts the ranks can start them again.
-    let replaced = args.ranks.num_to_start(num_ranks).filter(|_| is_chaos && args.inject.is_none());
-    let on_failure = if is_chaos {
-        OnFailure::ForgiveKills { replace: replaced.is_some() }
-    } else {
-        OnFailure::EndTheJob
+    let replaces = |_: &usize| is_chaos && args.inject.is_none() && args.grid.is_none();
+    let replaced = args.ranks.num_to_start(num_ranks).filter(replaces);
+    let has_spares = is_chaos && args.grid.is_some();
+    let on_failure = match is_chaos {
+        true if has_spares => OnFailure::ReplaceKillsWithSpares { count: Stress::NUM_SPARES },
+        true => OnFailure::ForgiveKills { replace: replaced.is_some() },
+        false => OnFailure::EndTheJob,
     };
     let ids = (0..replaced.unwrap_or(0)).map(|_| Ok(hex::encode(UniqueId::new()?.to_bytes())));
-    let variables = [(NEWCOMER_IDS, ids.collect::<Result<Vec<_>>>()?.join(" "))];
-    args.ranks.run_with(num_ranks, args.job.timeout, (on_failure, &variables), &|group| {
-        stress(group.num_ranks())
-            .map_or_else(print_error, |stress| exit_code(stress.run(group), &stress))
-    })
+    let ids = ids.collect::<Result<Vec<_>>>()?.join(" ");
+    let variables = [(NEWCOMER_IDS, ids), (HAS_SPARES, has_spares.to_string())];
+    // The local rank of this process, if it loses its place in a grid.
+    let removed = OnceLock::new();
+    let run_rank = |group: &Group| {
+        stress(group.num_ranks()).map_or_else(print_error, |stress| {
+            let outcome = stress.run(group);
+            if outcome == Outcome::Removed && stress.has_spares {
+                let _ = removed.set(group.local_rank());
+            }
+            exit_code(outcome, &stress)
+        })
+    };
+    let code =
+        args.ranks.run_with(num_ranks, args.job.timeout, (on_failure, &variables), &run_rank)?;
+    let Some(&local_rank) = removed.get() else { return Ok(code) };
+    let id = UniqueId::from_hex(&std::env::var(SPARE_ID).unwrap_or_default())?;
+    stand_by(Spare::new(&id), local_rank)
 }
 
 fn read_newcomer_ids() -> Result<Vec<UniqueId>> {
@@ -121,7 +161,7 @@ fn read_newcomer_ids() -> Result<Vec<UniqueId>> {
 
 fn exit_code(outcome: Outcome, stress: &Stress) -> u8 {
     match outcome {
-        Outcome::Passed => 0,
+        Outcome::Passed | Outcome::Removed => 0,
         Outcome::Failed(code) => code,
         // It may be another rank that got the signal.
         Outcome::Interrupted => match stress.signal.load(Relaxed) {

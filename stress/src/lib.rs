@@ -25,6 +25,7 @@ pub use harness::names::{Named, parse};
 pub use harness::print;
 pub use harness::profile::Profile;
 pub use harness::size::parse_size;
+pub use stress::grid::GridShape;
 pub use stress::inject::Inject;
 pub use stress::options::{Stress, Suite};
 pub use stress::summary::Outcome;

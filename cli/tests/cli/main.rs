@@ -2,6 +2,7 @@
 
 mod bench;
 mod chaos;
+mod grid;
 mod lab;
 mod launchers;
 mod network;

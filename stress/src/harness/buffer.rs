@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use elastic_buffer::{
-    Backend, Builder, Call, Cuda, ElasticBuffer, Group, Host, Moe, Pipeline, RankInfo, RawTensor,
-    Result, Symmetric, UniqueId,
+    Backend, Builder, Call, Cuda, ElasticBuffer, Group, Host, Moe, Pipeline, Place, RankInfo,
+    RawTensor, Result, Symmetric, UniqueId,
 };
 
 use super::device::{AnyBackend, Span, TestDevice};
@@ -71,7 +71,7 @@ impl<'a> Buffer<'a> {
         group: &Group,
         config: BufferConfig,
     ) -> Result<Self> {
-        let position = (group.rank(), group.num_ranks());
+        let position = (group.job().rank(), group.job().num_ranks());
         Ok(match device.backend() {
             AnyBackend::Host(host, call) => {
                 Self::Host(config.build(ElasticBuffer::builder(group), job, position, host)?, call)
@@ -100,6 +100,14 @@ impl<'a> Buffer<'a> {
                 config.build(ElasticBuffer::newcomer(rank, id), job, position, cuda)?,
                 call,
             ),
+        })
+    }
+
+    /// Takes one of the buffers that a spare has got.
+    pub fn of_place(device: &'a dyn TestDevice, place: &mut Place, name: &str) -> Result<Self> {
+        Ok(match device.backend() {
+            AnyBackend::Host(_, call) => Self::Host(place.take_buffer(name)?, call),
+            AnyBackend::Cuda(_, call) => Self::Cuda(place.take_buffer(name)?, call),
         })
     }
 

@@ -45,12 +45,12 @@ impl Error {
         }
     }
 
-    /// The rank at the root of the error, if the library names one.
+    /// The job's rank at the root of the error, if the library names one.
     pub(crate) fn culprit(&self) -> Option<usize> {
         let Self::Buffer(error) = self else {
             return None;
         };
-        match *error.kind() {
+        let rank = match *error.kind() {
             ErrorKind::PeerLost { peer, .. }
             | ErrorKind::PeerLeft { peer, .. }
             | ErrorKind::LinkFailed { peer, .. }
@@ -59,7 +59,8 @@ impl Error {
             | ErrorKind::Timeout { root: peer, .. }
             | ErrorKind::Unresponsive { peer, .. } => Some(peer),
             _ => error.rank(),
-        }
+        };
+        rank.map(|rank| error.job_rank(rank).unwrap_or(rank))
     }
 }
 
@@ -84,8 +85,9 @@ impl Failure {
             Error::Buffer(_) => error.to_string(),
             _ => format!("rank {rank}: {error}"),
         };
-        let lost_0 = |kind: &ErrorKind| matches!(kind, ErrorKind::PeerLost { peer: 0, .. });
-        let rank_0_is_lost = matches!(error, Error::Buffer(error) if lost_0(error.kind()));
+        let is_loss = |kind: &ErrorKind| matches!(kind, ErrorKind::PeerLost { .. });
+        let rank_0_is_lost = matches!(error, Error::Buffer(error) if is_loss(error.kind()))
+            && error.culprit() == Some(0);
         Self {
             message,
             culprit: error.culprit().unwrap_or(rank),

@@ -44,6 +44,17 @@ pub(crate) struct Topology {
 impl Topology {
     /// Gathers the topology, and fails on all ranks if `--require` is not met. This is collective.
     pub fn of(group: &Group, buffer: &Buffer<'_>, job: &JobOptions) -> Result<Self> {
+        let topology = Self::gather(group, buffer, job)?;
+        for &wanted in &job.require {
+            if let Some(cause) = topology.why_unmet(wanted) {
+                return Err(Error::Failed(format!("--require {wanted}: {cause}")));
+            }
+        }
+        Ok(topology)
+    }
+
+    /// The same, without regard to `--require`.
+    pub fn gather(group: &Group, buffer: &Buffer<'_>, job: &JobOptions) -> Result<Self> {
         let (rank, peers) = (buffer.rank(), Vec::from_iter(buffer.ranks().into_values()));
         let ours = RankReport {
             rank,
@@ -63,13 +74,11 @@ impl Topology {
             true => mapped.into_iter().collect(),
             false => (0..ranks.len()).map(|rank| vec![rank]).collect(),
         };
-        let topology = Self { ranks, reduce_groups };
-        for &wanted in &job.require {
-            if let Some(cause) = topology.why_unmet(wanted) {
-                return Err(Error::Failed(format!("--require {wanted}: {cause}")));
-            }
-        }
-        Ok(topology)
+        Ok(Self { ranks, reduce_groups })
+    }
+
+    pub fn is_all_mapped(&self) -> bool {
+        self.transports().iter().all(|route| *route == Route::Mapped.to_string())
     }
 
     /// Whether sums are hierarchical, so that their bits may differ from those of rank order.

@@ -7,15 +7,18 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use elastic_buffer::UniqueId;
+use elastic_buffer::{Profiler, Recording, UniqueId};
 use serde_json::{Map, Value};
 
+use super::grid::{Axis, GridShape};
 use super::inject::Inject;
 use super::report::Report;
+use crate::harness::buffer::Buffer;
 use crate::harness::error::Result;
 use crate::harness::files::write_json;
 use crate::harness::job::JobOptions;
 use crate::harness::names::Named;
+use crate::harness::trace_file;
 
 /// A family of operations to stress.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +37,17 @@ pub enum Suite {
     Moe,
     /// Ranks that die and join. This suite runs last, and only if it is named.
     Chaos,
+}
+
+impl Suite {
+    /// Whether the suite runs on an axis's buffer, or with `None` on the whole job's.
+    pub(super) fn runs_on(self, axis: Option<Axis>) -> bool {
+        axis.is_none_or(|axis| match self {
+            Self::AllReduce | Self::Collectives | Self::Moe => axis == Axis::Tensor,
+            Self::Pp | Self::Messages => axis == Axis::Pipeline,
+            Self::Barrier | Self::Chaos => true,
+        })
+    }
 }
 
 impl Named for Suite {
@@ -64,6 +78,10 @@ pub struct Stress {
     pub suites: Vec<Suite>,
     /// The back end and the routes.
     pub job: JobOptions,
+    /// The grid, if the ranks form one.
+    pub grid: Option<GridShape>,
+    /// For `chaos` on a grid: spares stand by, and a killed process is started again as one.
+    pub has_spares: bool,
     /// The profile's name or file. By default it is `standard` on a GPU, and else `quick`.
     pub profile: Option<String>,
     /// Keys that replace the profile's.
@@ -87,8 +105,28 @@ pub struct Stress {
 }
 
 impl Stress {
+    /// How many spares `chaos` on a grid has, which is as many as one fault can need.
+    pub const NUM_SPARES: usize = 2;
+
     pub(super) fn is_interrupted(&self) -> bool {
         self.signal.load(Relaxed) != 0
+    }
+
+    /// The suites that have rounds.
+    pub(super) fn plain_suites(&self) -> impl Iterator<Item = Suite> {
+        self.suites.iter().copied().filter(|&suite| suite != Suite::Chaos)
+    }
+
+    /// Starts a buffer's trace, if traces are wanted.
+    pub(super) fn record(
+        &self,
+        profiler: &Profiler,
+        buffer: &Buffer<'_>,
+        axis: Option<Axis>,
+    ) -> Result<Option<Recording>> {
+        let stem = axis.map_or("stress".into(), |axis| format!("stress_{}", axis.name()));
+        let record = |folder| trace_file::record(profiler, buffer, folder, &stem);
+        self.traces.as_deref().map(record).transpose()
     }
 
     pub(super) fn write_report(&self, report: &Report) -> Result<()> {

@@ -43,12 +43,42 @@ pub(crate) struct Recovery {
     pub recover_ms: f64,
 }
 
+impl Recovery {
+    /// The name of the fault, or `outside`.
+    pub fn kind(&self) -> String {
+        self.fault.map_or("outside".into(), |fault| fault.to_string())
+    }
+}
+
+/// A summary of some times.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Spread {
+    pub count: usize,
+    pub median: f64,
+    pub p99: f64,
+    pub max: f64,
+}
+
+impl Spread {
+    /// The spread of one of the recoveries' times, for each kind of fault.
+    pub fn by_kind(recoveries: &[Recovery], time: fn(&Recovery) -> f64) -> BTreeMap<String, Self> {
+        let mut times = BTreeMap::<_, Vec<_>>::new();
+        recoveries.iter().for_each(|it| times.entry(it.kind()).or_default().push(time(it)));
+        let spread = |mut all: Vec<f64>| {
+            all.sort_by(f64::total_cmp);
+            let (count, p99) = (all.len(), all[(all.len() * 99).div_ceil(100) - 1]);
+            Self { count, median: all[count / 2], p99, max: all[count - 1] }
+        };
+        times.into_iter().map(|(kind, all)| (kind, spread(all))).collect()
+    }
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Usage {
-    descriptors: usize,
-    threads: usize,
-    mappings: usize,
-    resident_bytes: usize,
+    pub descriptors: usize,
+    pub threads: usize,
+    pub mappings: usize,
+    pub resident_bytes: usize,
 }
 
 impl Usage {
@@ -75,6 +105,7 @@ pub(crate) struct Report {
     pub state: State,
     pub backend: String,
     pub world_size: usize,
+    pub grid: Option<String>,
     pub transports: BTreeSet<String>,
     pub profile: String,
     pub seed: u64,
@@ -91,6 +122,10 @@ pub(crate) struct Report {
     /// resources at the start and at the end.
     pub faults: BTreeMap<String, u64>,
     pub usage: Option<[Usage; 2]>,
+    /// On a grid: the same for each rank, whose process may have been replaced in between.
+    pub usage_by_rank: Vec<[Usage; 2]>,
+    /// For each kind of fault, the spread of its `recoveries`. It is filled at the end.
+    pub recover_ms: BTreeMap<String, Spread>,
     pub ranks: Topology,
     pub pairs: Vec<PairTimes>,
     pub exit_code: u8,

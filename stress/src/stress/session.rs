@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use elastic_buffer::{Algorithm, Group};
 
+use super::grid::Axis;
 use super::options::Stress;
 use super::report::{Report, State, Stats};
 use crate::harness::buffer::Buffer;
@@ -72,11 +73,16 @@ pub(crate) struct Session<'a> {
     pub reporter: &'a Reporter<'a>,
     pub profile: &'a Profile,
     pub device: &'a dyn TestDevice,
+    /// The buffer's axis, if the ranks form a grid. All groups of an axis run the same seeds, so
+    /// that they call `sync` equally often.
+    pub axis: Option<Axis>,
+    pub group: &'a Group,
     pub buffer: &'a Buffer<'a>,
     pub topology: &'a Topology,
+    pub all_mapped: bool,
     pub stats: &'a RefCell<Stats>,
     /// `--inject corrupt` has not corrupted a byte on this rank yet.
-    pub to_corrupt: Cell<bool>,
+    pub to_corrupt: &'a Cell<bool>,
 }
 
 impl Session<'_> {
@@ -94,9 +100,8 @@ impl Session<'_> {
 
     /// The profile's algorithms, or else all that the routes allow.
     pub fn algorithms(&self) -> Vec<Algorithm> {
-        let all_mapped = self.reporter.report().transports.iter().all(|route| route == "mapped");
         let allowed = |algorithm: &Algorithm| {
-            all_mapped || !matches!(algorithm, Algorithm::OneShotPull | Algorithm::TwoShotPull)
+            self.all_mapped || !matches!(algorithm, Algorithm::OneShotPull | Algorithm::TwoShotPull)
         };
         match &self.profile.algos[..] {
             [] => Algorithm::ALL.iter().copied().filter(allowed).collect(),
@@ -129,10 +134,12 @@ impl Session<'_> {
         self.stats.borrow_mut().bytes_verified += result.bytes_checked();
         if let Some((id, offset)) = result.first_wrong() {
             self.stats.borrow_mut().mismatches += result.bytes_wrong();
+            let buffer = self.axis.map(|axis| format!(", on its {} buffer", axis.name()));
             return Err(Error::Failed(format!(
-                "wrong data on {} in {}: first wrong byte at offset {offset}",
+                "wrong data on {} in {}{}: first wrong byte at offset {offset}",
                 self.host(),
-                describe(id)
+                describe(id),
+                buffer.unwrap_or_default()
             )));
         }
         self.sync().map(drop)

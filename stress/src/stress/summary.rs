@@ -1,7 +1,7 @@
 //! Ends a stress run: writes the final report, and prints a summary of it.
 
 use super::options::Stress;
-use super::report::{FinalReport, Recovery, Report, State};
+use super::report::{FinalReport, Report, Spread, State, Usage};
 use crate::harness::pings::PairTimes;
 
 /// How a run ended.
@@ -13,16 +13,19 @@ pub enum Outcome {
     Failed(u8),
     /// A signal ended the run before anything went wrong.
     Interrupted,
+    /// The job has gone on without this process.
+    Removed,
 }
 
 impl Stress {
-    /// Writes and prints the final report. A rank without one has left the job, and passes.
+    /// Writes and prints the final report. A rank without one has left the job.
     pub(crate) fn summarize(&self, last: Option<FinalReport>) -> Outcome {
-        let Some(FinalReport { mut report, prints }) = last else { return Outcome::Passed };
+        let Some(FinalReport { mut report, prints }) = last else { return Outcome::Removed };
         if report.state == State::Running {
             report.state = State::Passed;
         }
         report.repeat.take_if(|_| report.ok);
+        report.recover_ms = Spread::by_kind(&report.recoveries, |recovery| recovery.recover_ms);
         // The file comes first, since printing can block.
         if prints && let Err(error) = self.write_report(&report) {
             report.errors.push(error.to_string());
@@ -43,7 +46,8 @@ impl Stress {
 
 fn print(report: &Report) {
     print_pairs(&report.pairs);
-    print_recoveries(&report.recoveries);
+    print_recoveries(report);
+    report.usage.iter().filter(|_| report.grid.is_some()).for_each(print_usage);
     match report.state {
         State::Failed => {
             report.errors.iter().for_each(|error| esay!("FAILED: {error}"));
@@ -53,29 +57,31 @@ fn print(report: &Report) {
         _ => {
             let Report { world_size, backend, transports, .. } = report;
             let transports = Vec::from_iter(transports.iter().cloned()).join(" and ");
-            say!("PASSED: {world_size} ranks, {backend}, {transports}: {}", report.totals())
+            let grid =
+                report.grid.as_ref().map(|grid| format!(" in a {grid} grid")).unwrap_or_default();
+            say!("PASSED: {world_size} ranks{grid}, {backend}, {transports}: {}", report.totals())
         }
     }
 }
 
 /// Prints the recovery times for each kind of fault.
-fn print_recoveries(recoveries: &[Recovery]) {
-    let name =
-        |recovery: &Recovery| recovery.fault.map_or("outside".into(), |fault| fault.to_string());
-    for kind in std::collections::BTreeSet::from_iter(recoveries.iter().map(name)) {
-        let alike = Vec::from_iter(recoveries.iter().filter(|recovery| name(recovery) == kind));
-        let times = |time: fn(&Recovery) -> f64| {
-            let mut all = Vec::from_iter(alike.iter().map(|recovery| time(recovery)));
-            all.sort_by(f64::total_cmp);
-            format!("{:.1} ms (worst {:.1})", all[all.len() / 2], all[all.len() - 1])
-        };
-        let (detect, recover) =
-            (times(|recovery| recovery.detect_ms), times(|recovery| recovery.recover_ms));
-        say!(
-            "{} ranks lost ({kind}): named in {detect}, next all-reduce in {recover}",
-            alike.len()
-        );
+fn print_recoveries(report: &Report) {
+    let show = |Spread { median, p99, max, .. }: Spread| {
+        format!("{median:.1} ms (p99 {p99:.1}, worst {max:.1})")
+    };
+    let next = if report.grid.is_some() { "the grid's next step" } else { "next all-reduce" };
+    for (kind, detect) in Spread::by_kind(&report.recoveries, |recovery| recovery.detect_ms) {
+        let (count, detect, recover) = (detect.count, show(detect), show(report.recover_ms[&kind]));
+        say!("{count} ranks lost ({kind}): named in {detect}, {next} in {recover}");
     }
+}
+
+fn print_usage(usage: &[Usage; 2]) {
+    let [first, last] = usage.map(|Usage { descriptors, threads, resident_bytes, .. }| {
+        let megabytes = resident_bytes as f64 / 1e6;
+        format!("{megabytes:.1} MB, {descriptors} descriptors and {threads} threads")
+    });
+    say!("the last rank began with {first}, and ended with {last}");
 }
 
 /// Prints the slowest pairs' round trips. The report has all pairs.

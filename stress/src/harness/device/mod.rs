@@ -8,7 +8,7 @@ use std::ffi::c_void;
 
 pub(crate) use cuda::CudaTestDevice;
 use cudarc::driver::CudaGraph;
-use elastic_buffer::{Call, Cuda, DType, Host, RawTensor};
+use elastic_buffer::{Call, Cuda, DType, Host, Place, RawTensor, Spare};
 pub(crate) use host::HostTestDevice;
 
 use super::error::Result;
@@ -95,6 +95,16 @@ impl CheckResult {
 pub(crate) enum AnyBackend<'a> {
     Host(Host, Call<'a, Host>),
     Cuda(Cuda, Call<'a, Cuda>),
+}
+
+impl AnyBackend<'_> {
+    /// Stands by on this back end, until the job has a place.
+    pub fn join(self, spare: &Spare) -> elastic_buffer::Result<Place> {
+        match self {
+            Self::Host(host, _) => spare.join(host),
+            Self::Cuda(cuda, _) => spare.join(cuda),
+        }
+    }
 }
 
 /// A rank's stream and scratch memory, with the operations that prepare, check and time tensors.

@@ -20,7 +20,10 @@ pub(crate) fn record(
 ) -> Result<Recording> {
     std::fs::create_dir_all(folder)
         .map_err(|error| Error::Usage(format!("cannot make {}: {error}", folder.display())))?;
-    let path = folder.join(format!("{stem}_rank{}.json", buffer.rank()));
+    // The groups of a grid, whose buffers have names, all number their ranks from 0.
+    let job_rank =
+        with_backend!(buffer, |buffer, _| buffer.name().and(buffer.job_rank(buffer.rank())));
+    let path = folder.join(format!("{stem}_rank{}.json", job_rank.unwrap_or(buffer.rank())));
     with_backend!(buffer, |buffer, _| profiler.record(buffer, path))
         .map_err(|error| Error::Usage(error.kind().to_string()))
 }

@@ -20,6 +20,15 @@ impl Fault {
         }
     }
 
+    /// How many ranks lose their places.
+    pub(super) fn num_removed(self) -> usize {
+        match self {
+            Self::Pause | Self::Resize => 0,
+            Self::Kill | Self::Stall | Self::Leave => 1,
+            Self::KillTwo => 2,
+        }
+    }
+
     /// Whether the other ranks are expected to lose the victims.
     pub(super) fn is_fatal(self) -> bool {
         matches!(self, Self::Kill | Self::KillTwo | Self::Stall)

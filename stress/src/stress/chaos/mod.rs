@@ -1,21 +1,29 @@
 //! The `chaos` suite: ranks are killed, stopped and replaced at seeded moments, under mixed traffic
 //! of which every result is checked.
+//!
+//! This file and `rank_loop` run it on one buffer, and `grid` and `grid_loop` on a grid.
 
 mod faults;
+mod grid;
+mod grid_loop;
 mod queues;
 mod rank_loop;
 mod shared_log;
+mod state;
 mod traffic;
+mod watch;
 
-use std::sync::{Mutex, mpsc};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use elastic_buffer::{Channel, ErrorKind, Group, Profiler};
 
+pub(super) use self::grid::GridChaos;
 use self::queues::Queues;
 use self::rank_loop::{Exit, RankLoop};
 use self::shared_log::{RankStatus, SharedLog};
 use self::traffic::{Checker, Scratch, Traffic};
+use self::watch::watching;
 use super::inject::{Inject, now};
 use super::options::Stress;
 use super::report::{FinalReport, Report};
@@ -24,10 +32,6 @@ use crate::harness::device::TestDevice;
 use crate::harness::error::{Failure, Result};
 use crate::harness::profile::Profile;
 use crate::harness::topology::Topology;
-use crate::harness::trace_file;
-
-/// How often the buffer's status is polled, to find the time at which a loss is noticed.
-const WATCH_PERIOD: Duration = Duration::from_millis(1);
 
 /// One process of the suite, which starts with `run_initial` or `run_newcomer`.
 pub(crate) struct Chaos<'a> {
@@ -98,8 +102,7 @@ impl<'a> Chaos<'a> {
         log: Option<SharedLog>,
     ) -> Result<Option<FinalReport>> {
         let profiler = Profiler::new();
-        let record = |folder| trace_file::record(&profiler, buffer, folder, "stress");
-        let _recording = self.stress.traces.as_deref().map(record).transpose()?;
+        let _recording = self.stress.record(&profiler, buffer, None)?;
         let (noticed, to_corrupt) = (Mutex::new(None), self.stress.inject == Some(Inject::Corrupt));
         let is_linked = |&peer: &usize| {
             with_backend!(buffer, |buffer, _| buffer.completed(Channel::SendTo(peer))).is_ok()
@@ -121,25 +124,17 @@ impl<'a> Chaos<'a> {
             last_success: now(),
         };
         let stress = self.stress;
-        let end = std::thread::scope(|scope| {
-            let (_running, over) = mpsc::channel::<()>();
-            let noticed = &noticed;
-            scope.spawn(move || {
-                while over.recv_timeout(WATCH_PERIOD) == Err(mpsc::RecvTimeoutError::Timeout) {
-                    if stress.is_interrupted() {
-                        buffer.abort();
-                    }
-                    if let Ok(mut noticed) = noticed.lock()
-                        && buffer
-                            .status()
-                            .is_err_and(|error| *error.kind() != ErrorKind::EpochEnded)
-                    {
-                        noticed.get_or_insert_with(now);
-                    }
-                }
-            });
-            rank_loop.run()
-        });
+        let poll = || {
+            if stress.is_interrupted() {
+                buffer.abort();
+            }
+            if let Ok(mut noticed) = noticed.lock()
+                && buffer.status().is_err_and(|error| *error.kind() != ErrorKind::EpochEnded)
+            {
+                noticed.get_or_insert_with(now);
+            }
+        };
+        let end = watching(poll, || rank_loop.run());
         let mut report = rank_loop.status.log.report;
         let prints = match end {
             Ok(Exit::Removed) => return Ok(None),
@@ -156,6 +151,13 @@ impl<'a> Chaos<'a> {
 }
 
 fn is_membership_error(error: &elastic_buffer::Error) -> bool {
-    use ErrorKind::{EpochEnded, PeerLeft, PeerLost, PeerUnreachable};
-    matches!(error.kind(), PeerLost { .. } | PeerLeft { .. } | PeerUnreachable { .. } | EpochEnded)
+    use ErrorKind::{EpochEnded, JobRecovering, PeerLeft, PeerLost, PeerUnreachable};
+    matches!(
+        error.kind(),
+        PeerLost { .. }
+            | PeerLeft { .. }
+            | PeerUnreachable { .. }
+            | EpochEnded
+            | JobRecovering { .. }
+    )
 }

@@ -11,6 +11,9 @@ use crate::harness::device::{Span, TestDevice};
 use crate::harness::error::{Error, Result};
 use crate::reference::data::random_bytes;
 
+/// How many messages a rank sends ahead of its receiver.
+pub(super) const LEAD: usize = 2;
+
 #[derive(Clone, Copy, Default)]
 struct Counts {
     /// The sends that are known to have completed.
@@ -18,7 +21,7 @@ struct Counts {
     received: u64,
 }
 
-/// Sends and checks the messages. Call `resume` at the start of each new epoch.
+/// Sends and checks the messages. Call `resume` or `restart` at the start of each new epoch.
 pub(super) struct Queues<'a> {
     device: &'a dyn TestDevice,
     buffer: &'a Buffer<'a>,
@@ -122,6 +125,11 @@ impl<'a> Queues<'a> {
             .contents(from, self.buffer.rank(), number)
             .repeat(1 + usize::from(is_dict(number)));
         checker.check("pp_recv", actual, &expected, || format!("message {number} from rank {from}"))
+    }
+
+    /// Begins again with empty queues, after a recovery that has discarded the messages.
+    pub fn restart(&mut self) {
+        (self.counts, self.in_doubt) = Default::default();
     }
 
     /// Continues from the new epoch's counts, which must match this rank's own.

@@ -12,7 +12,7 @@ use rand::RngExt;
 use rand::seq::IndexedRandom;
 
 use super::faults::InjectedFault;
-use super::queues::Queues;
+use super::queues::{LEAD, Queues};
 use super::shared_log::{Loss, RankStatus, SharedLog, latest_time};
 use super::traffic::{self, Checker, Traffic};
 use crate::harness::buffer::Buffer;
@@ -25,8 +25,6 @@ use crate::stress::options::Stress;
 use crate::stress::report::{Report, State, Usage};
 
 const STEPS: u64 = 6;
-/// How many messages a rank sends ahead of its receiver.
-const LEAD: usize = 2;
 
 /// Why a rank's loop ends.
 pub(super) enum Exit {
@@ -294,11 +292,7 @@ impl RankLoop<'_> {
             return Plan::Traffic;
         }
         let can_replace = !stress.newcomer_ids.is_empty();
-        let is_over = match (stress.inject, stress.duration) {
-            (Some(_), None) => log.report.rounds >= 1,
-            (_, None) => log.report.rounds >= profile.num_faults,
-            (_, Some(duration)) => log.report.seconds >= duration.as_secs_f64(),
-        };
+        let is_over = log.is_complete(stress, profile);
         let vacant = (0..num_ranks).find(|rank| can_replace && !active.contains(rank));
         let fault = match (vacant, stress.inject) {
             (None, _) if is_over => return Plan::Stop,
@@ -326,9 +320,7 @@ impl RankLoop<'_> {
                 || active.iter().copied().filter(|&member| member + 1 < num_ranks.max(2)).collect(),
                 |victim| vec![victim],
             );
-            log.injected = Some(InjectedFault::draw(fault, candidates, now, draws));
-            log.report.rounds += 1;
-            *log.report.faults.entry(fault.to_string()).or_default() += 1;
+            log.inject(InjectedFault::draw(fault, candidates, now, draws));
         }
         match (vacant, fault) {
             (Some(_), _) => Plan::Admit,

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::faults::InjectedFault;
 use crate::harness::error::{Error, Failure};
+use crate::harness::fault::Fault;
+use crate::harness::profile::Profile;
+use crate::stress::options::Stress;
 use crate::stress::report::{Recovery, Report, Stats, Usage};
 
 /// The report so far, and the fault that is under way.
@@ -26,7 +29,7 @@ pub(super) struct Loss {
     /// The end of this rank's last operation before the loss.
     pub since: Duration,
     pub noticed: Duration,
-    /// The end of this rank's first all-reduce after the loss.
+    /// The end of this rank's first all-reduce after the loss, or on a grid of its first step.
     pub recovered: Option<Duration>,
 }
 
@@ -43,9 +46,14 @@ pub(super) struct RankStatus {
     /// How many messages this rank has sent to each peer.
     pub sent: BTreeMap<usize, u64>,
     pub peers: Vec<usize>,
-    /// The resources in use. Only the rank that is never a victim sends them, and only while no
-    /// rank slot is vacant.
+    /// The resources in use. Without a grid, only the rank that is never a victim sends them, and
+    /// only while no rank slot is vacant.
     pub usage: Option<Usage>,
+    /// On a grid: the rank's completed steps, the spares that it knows of, and whether a fault of
+    /// its own has yet to come or to pass.
+    pub steps: u64,
+    pub num_spares: usize,
+    pub is_armed: bool,
 }
 
 impl SharedLog {
@@ -61,12 +69,43 @@ impl SharedLog {
             statuses.values().filter(is_new).map(|status| status.stats.clone()).collect();
         log.report.add(all_stats);
         log.add_recoveries(statuses);
-        if let Some(usage) = statuses.values().find_map(|status| status.usage) {
+        if let Some(usage) = statuses.values().rev().find_map(|status| status.usage) {
             log.report.usage.get_or_insert([usage; 2])[1] = usage;
         }
         log.version += 1;
         log.report.seconds = latest_time(statuses).saturating_sub(log.began).as_secs_f64();
         log
+    }
+
+    /// Adds what only a grid has to the log that `after` gave. All ranks must be at the same step.
+    pub fn add_grid(&mut self, statuses: &BTreeMap<usize, RankStatus>) {
+        let usages = statuses.values().filter_map(|status| status.usage);
+        let by_rank = &mut self.report.usage_by_rank;
+        if by_rank.is_empty() {
+            by_rank.extend(usages.clone().map(|usage| [usage; 2]));
+        }
+        by_rank.iter_mut().zip(usages).for_each(|(pair, usage)| pair[1] = usage);
+        let first = statuses[&0].steps;
+        if let Some((&rank, status)) = statuses.iter().find(|pair| pair.1.steps != first) {
+            let reason = format!("it is at step {}, but rank 0 at step {first}", status.steps);
+            self.report.fail(Failure::new(&Error::Failed(reason), rank));
+        }
+    }
+
+    /// Enters a new fault.
+    pub fn inject(&mut self, injected: InjectedFault) {
+        self.report.rounds += 1;
+        *self.report.faults.entry(injected.fault.to_string()).or_default() += 1;
+        self.injected = Some(injected);
+    }
+
+    /// Whether the run has had all its faults, or all its time.
+    pub fn is_complete(&self, stress: &Stress, profile: &Profile) -> bool {
+        match (stress.inject, stress.duration) {
+            (Some(_), None) => self.report.rounds >= 1,
+            (_, None) => self.report.rounds >= profile.num_faults,
+            (_, Some(duration)) => self.report.seconds >= duration.as_secs_f64(),
+        }
     }
 
     /// Reports each loss once, with the times of the slowest rank. It fails the run if an error has
@@ -77,7 +116,10 @@ impl SharedLog {
         let lost = std::collections::BTreeSet::from_iter(
             current.flat_map(|status| &status.losses).map(|loss| loss.lost),
         );
-        for &rank in &lost {
+        let has_left = |rank: usize| {
+            self.injected.iter().any(|it| it.fault == Fault::Leave && it.time_of(rank).is_some())
+        };
+        for &rank in lost.iter().filter(|&&rank| !has_left(rank)) {
             let cause = self
                 .injected
                 .as_ref()

@@ -84,7 +84,7 @@ impl Suite<'_> {
 
     /// Checks that no rank leaves a blocking barrier before the last has entered it.
     fn blocking(&self, seed: u64) -> Result<()> {
-        let Session { device, buffer, reporter, .. } = *self.session;
+        let Session { device, buffer, group, .. } = *self.session;
         let now = || {
             let time = clock_gettime(ClockId::Monotonic);
             time.tv_sec * 1_000_000_000 + time.tv_nsec
@@ -107,7 +107,7 @@ impl Suite<'_> {
         times.push((came, now()));
         let clock = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
         for (peer, (their_clock, theirs)) in
-            gather(reporter.group, &(clock.clone(), times.clone()))?.iter().enumerate()
+            gather(group, &(clock.clone(), times.clone()))?.iter().enumerate()
         {
             if let Some(index) =
                 first_too_early(&times, theirs, clock.is_some() && clock == *their_clock)
