@@ -45,6 +45,7 @@ pub struct Spare {
     timeout: Duration,
     allow_capture: bool,
     is_cancelled: AtomicBool,
+    has_had_place: AtomicBool,
     /// The socket at which the launcher learns that this process has got a place.
     notify: Option<String>,
 }
@@ -60,6 +61,7 @@ impl Spare {
             timeout: Duration::MAX,
             allow_capture: false,
             is_cancelled: AtomicBool::new(false),
+            has_had_place: AtomicBool::new(false),
             notify: None,
         }
     }
@@ -135,7 +137,9 @@ impl Spare {
         };
         let Placed { mut groups, buffers, recovered } =
             stand_by((&self.id, self.rank, self.local_rank), &keep_waiting, &adjust, &mut open)?;
-        if let Err(error) = self.notify.as_deref().map_or(Ok(()), notify) {
+        // The launcher listens only until it has been told once.
+        let is_first = !self.has_had_place.swap(true, Relaxed);
+        if let Err(error) = self.notify.as_deref().filter(|_| is_first).map_or(Ok(()), notify) {
             tracing::warn!(%error, "the launcher cannot be told that this spare has a place");
         }
         Ok(Place {

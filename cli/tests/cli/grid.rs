@@ -90,6 +90,7 @@ fn a_grid_outlives_every_fault() {
     let words = format!("{CHAOS} --grid 2x2 --hosts 2 --seed 5 --num-faults 10");
     let (report, text) = report(&mut ebuf(&words), 0);
     assert_eq!(report["faults"].as_object().unwrap().len(), 6, "{text}");
+    assert!(!text.contains("the launcher cannot be told"), "{text}");
     // The grid has recovered long before this rank wakes up.
     let text = run(&mut ebuf(&format!("{CHAOS} --grid 2x2 --inject stall:3")), 0);
     assert!(text.contains("1 ranks lost (stall)") && !text.contains("INTERRUPTED"), "{text}");
