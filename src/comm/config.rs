@@ -81,7 +81,7 @@ impl EpochConfig {
             all_mapped: self
                 .topology
                 .as_ref()
-                .map_or(proxied.len() == 0, |topology| topology.all_mapped),
+                .map_or(proxied.is_empty(), |topology| topology.all_mapped),
             gpudirect: false,
             ports: p2p_peers,
             active,

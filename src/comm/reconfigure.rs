@@ -94,7 +94,7 @@ impl ChangeRequest {
     fn members(&self, layout: &Layout) -> Result<RankSet> {
         self.removed.iter().try_for_each(|&rank| layout.check_active(rank))?;
         let remaining = layout.active.without(self.removed.iter().copied().collect());
-        if remaining.len() == 0 {
+        if remaining.is_empty() {
             return Err(Error::invalid(
                 "a change cannot remove every rank: drop the buffer instead",
             ));

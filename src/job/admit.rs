@@ -17,6 +17,11 @@ const CALL: &str = "placing spares";
 /// What a spare may need beyond the silence limit, to try a peer's addresses.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Whether a spare suits a place.
+type Preference<'a> = &'a dyn Fn(usize, &Application) -> bool;
+/// Every rank's host, and the new connections by rank.
+type Connected = (Vec<HostInfo>, Vec<(usize, Connection)>);
+
 /// A spare's place, its contact, and its number there.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Assignment {
@@ -43,7 +48,7 @@ pub(super) fn assign(
     hosts: &[&str],
     mut waiting: Vec<(usize, u64, &Application)>,
 ) -> Vec<Assignment> {
-    let preferences: [&dyn Fn(usize, &Application) -> bool; 3] = [
+    let preferences: [Preference; 3] = [
         &|rank, spare| spare.rank == Some(rank),
         &|rank, spare| spare.rank.is_none() && spare.host == hosts[rank],
         &|_, spare| spare.rank.is_none(),
@@ -92,7 +97,7 @@ pub(super) fn accept(
     contact: &SpareConnection,
     address_book: AddressBook,
     offer: &Offer,
-) -> Result<(Vec<HostInfo>, Vec<(usize, Connection)>)> {
+) -> Result<Connected> {
     let relay = ThroughContact {
         contact,
         capacity: address_book.host_infos.len(),
@@ -109,7 +114,7 @@ fn connect(
     mut address_book: AddressBook,
     members: RankSet,
     peers: RankSet,
-) -> Result<(Vec<HostInfo>, Vec<(usize, Connection)>)> {
+) -> Result<Connected> {
     let found = HostInfo::of_all(ranks)?;
     members.iter().for_each(|rank| address_book.host_infos[rank] = found[rank].clone());
     let connections = mesh::connect(&address_book, ranks, peers, Sockets::Nearest)?;

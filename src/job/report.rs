@@ -11,7 +11,8 @@ pub struct Recovered {
     pub active: Vec<usize>,
     /// The places that have no rank.
     pub vacant: Vec<usize>,
-    /// The ranks whose processes have gone since the job began, or last recovered.
+    /// The ranks whose processes have gone since the job began, or last recovered. A spare has
+    /// seen none go.
     pub lost: Vec<usize>,
     /// The ranks that spares have become.
     pub joined: Vec<usize>,

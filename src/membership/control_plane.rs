@@ -306,10 +306,17 @@ impl State {
         let is_overdue =
             self.job.awaited_since.get_or_insert_with(Instant::now).elapsed() > STUCK_AFTER;
         let cause = self.job_recovering(first);
+        let on_cpu = self.cpu_waits.values();
+        let on_cpu = Vec::from_iter(
+            on_cpu.filter_map(|it| Some((self.rosters.get(&it.roster)?.id, it.peer))),
+        );
         self.each_buffer(|roster, links| {
-            let wait = roster.buffer.as_ref().and_then(|buffer| buffer.own.fresh_wait);
-            let awaited = wait.and_then(|wait| roster.label.job_rank(wait.peer));
-            if !only_failed || (is_overdue && awaited.is_some_and(|rank| ranks.contains(rank))) {
+            let in_kernel = roster.buffer.as_ref().and_then(|buffer| buffer.own.fresh_wait);
+            let peers = on_cpu.iter().filter(|(id, _)| *id == roster.id).map(|&(_, peer)| peer);
+            let peers = peers.chain(in_kernel.map(|wait| wait.peer));
+            let is_stuck =
+                peers.filter_map(|peer| roster.label.job_rank(peer)).any(|it| ranks.contains(it));
+            if !only_failed || (is_overdue && is_stuck) {
                 roster.interrupt(links, cause.clone());
             }
         });

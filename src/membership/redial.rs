@@ -28,7 +28,7 @@ impl State {
         while let Some((id, connection)) = self.listeners.accept() {
             let is_used = self.used_links().contains(&id);
             let is_wanted = self.links.get(&id).is_some_and(|link| {
-                !matches!(link.health, Health::Dead(_)) && !(link.is_client && is_used)
+                !(matches!(link.health, Health::Dead(_)) || (link.is_client && is_used))
             });
             if is_wanted && welcome(&connection) {
                 self.reconnect(id, connection);

@@ -384,7 +384,7 @@ mod tests {
             let mapped = pick(mapped | 1);
             let (active, proxied) = (pick(active | 1), RankSet::all(num_ranks).without(mapped));
             let ports = P2pPeers::default().grown_for(&pick(peers).to_vec(), 0).unwrap();
-            let (linked, all_mapped) = (ports.wanted.and(active), proxied.len() == 0);
+            let (linked, all_mapped) = (ports.wanted.and(active), proxied.is_empty());
             let layout = Layout {
                 sizes,
                 ports,

@@ -104,11 +104,15 @@ fn a_recovery_can_discard_messages<B: Target>() {
 }
 
 fn only_the_buffers_that_were_hit_can_be_recovered<B: Target>() {
-    for is_stuck in [false, true] {
+    for stuck in ["nowhere", "in a kernel", "on the CPU"] {
+        let is_stuck = stuck != "nowhere";
         job::<B, _>(4, |r| {
             let ([tp, pp], job) = (two_by_two(r, PATIENT), r.group.job());
             match r.rank {
                 3 => return crash(r),
+                0 if stuck == "on the CPU" => {
+                    drop(assert_kind!(tp.alloc::<u8>(1).map(drop), JobRecovering { .. }))
+                }
                 0 if is_stuck => {
                     drop(assert_kind!(r.finish(&tp, tp.barrier(r.call())), JobRecovering { .. }))
                 }

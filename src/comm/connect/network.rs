@@ -79,7 +79,7 @@ impl Network<'_> {
             });
         }
         let try_verbs =
-            self.transport != Transport::Tcp && proxied.iter().any(|peers| peers.len() > 0);
+            self.transport != Transport::Tcp && proxied.iter().any(|peers| !peers.is_empty());
         let gpu = memory.device.description().pci.as_deref();
         let mut fabric = try_verbs
             .then(|| Fabric::connect(self.membership, rank, proxied[rank], gpu))
@@ -95,7 +95,7 @@ impl Network<'_> {
                 let all_linked = linked_peers == memory.layout().active_proxied();
                 net_buffers::allocate(
                     memory,
-                    fabric.as_mut().filter(|_| linked_peers.len() > 0),
+                    fabric.as_mut().filter(|_| !linked_peers.is_empty()),
                     all_linked,
                     &self.membership.control.label(),
                 )

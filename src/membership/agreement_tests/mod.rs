@@ -24,7 +24,7 @@ fn no_schedule_splits_the_job_and_each_converges_once_healed() {
         let last = *sim.installed.values().last().unwrap();
         assert!(!sim.split_brain, "seed {seed}: {:?}", sim.installed);
         assert!(
-            sim.converged_view().is_some() || last.and(sim.living()).len() == 0,
+            sim.converged_view().is_some() || last.and(sim.living()).is_empty(),
             "seed {seed}: {phases:?}"
         );
         evictions += usize::from(phases.contains(&Phase::Evicted));

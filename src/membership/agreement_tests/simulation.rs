@@ -211,7 +211,7 @@ impl Simulation {
             let (before, after) = (pair[0], pair[1]);
             let dropped = before.without(after).and(living).without(self.offered_to_leave);
             let stayed = before.and(after).len();
-            self.split_brain |= stayed == 0 || (dropped.len() > 0 && 2 * stayed <= before.len());
+            self.split_brain |= stayed == 0 || (!dropped.is_empty() && 2 * stayed <= before.len());
         }
     }
 
@@ -270,7 +270,7 @@ impl Simulation {
                     .iter()
                     .any(|entry| matches!(entry.1, Message::Failure(of) if of == view));
                 // A rank that has left ends the epoch only when a caller waits for it.
-                let misses_one = recovers && node.agreement.left().and(view.members).len() > 0;
+                let misses_one = recovers && !node.agreement.left().and(view.members).is_empty();
                 if node.phase == Phase::SettingUp(view)
                     && (is_complete || node.agreement.installed() == view)
                 {
