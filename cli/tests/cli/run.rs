@@ -96,6 +96,6 @@ fn a_rank_that_dies_is_started_again_as_a_spare_with_its_local_rank() {
 fn spares_end_with_a_job_whose_ranks_all_fail() {
     let script = r#"[ -n "$EBUF_SPARE" ] && exec sleep 600; sleep 0.$EBUF_RANK; exit 3"#;
     run(ebuf("run -n 2 --respawn --spares 2 -- sh -c").arg(script), 3);
-    let text = run(ebuf("stress barrier --backend host").env("EBUF_SPARE", "1"), 2);
+    let text = run(ebuf("doctor --backend host").env("EBUF_SPARE", "1"), 2);
     assert!(text.contains("this process is a spare"), "{text}");
 }
