@@ -64,7 +64,7 @@ impl<B: Target> Layer<B> {
     ) -> Self {
         let tokens = ids.len() / top_k;
         let routing = Routing::new(tokens, experts, top_k).grouped(2);
-        let max_rows = buffer.moe_max_rows(&routing).unwrap().min(4000);
+        let max_rows = buffer.moe_max_rows(&routing).unwrap().min(5000);
         let x: Vec<_> = (0..tokens * hidden).map(|i| ((i * 7 + r.rank) % 251) as f32).collect();
         let weights: Vec<_> = (0..ids.len()).map(|i| (i % 5 + 1) as f32).collect();
         let factor = |token: usize| {
