@@ -167,11 +167,13 @@ impl Incoming {
                 group.inspect(|group| _ = group.runtime.membership.fail(error.clone()));
                 return Err(runtime.membership.fail(error));
             };
+            // From here on, an error's ranks are the group's.
+            let of_group = |error| group.runtime.membership.control.report(error);
             // Every rank of the group finds the same absent ranks, so all return or none does.
             let active = group.runtime.memory.layout().active;
             let absent = Vec::from_iter((0..meta.slice.1).filter(|&rank| !active.contains(rank)));
             if let Some(&peer) = absent.first().filter(|_| !allow_absent) {
-                return Err(ErrorKind::Inactive { peer }.into());
+                return Err(of_group(ErrorKind::Inactive { peer }.into()));
             }
             let mut whole = storage.borrow_raw_mut(options.stream.cudarc);
             whole.raw = RawTensor::plain(whole.raw.address, meta.len(), meta.dtype);
@@ -192,7 +194,9 @@ impl Incoming {
             let ours = TensorRef::new(slice_of(whole.raw, meta, meta.slice.0), whole.origin);
             let sizes: Vec<_> =
                 (0..meta.slice.1).map(|index| meta.slice_range(index).len()).collect();
-            group.all_gather(&ours, &whole, Along::flat().uneven(&sizes), &options)?;
+            group
+                .all_gather(&ours, &whole, Along::flat().uneven(&sizes), &options)
+                .map_err(of_group)?;
         }
         Ok(())
     }

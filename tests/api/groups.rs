@@ -153,7 +153,9 @@ fn a_gather_that_lacks_a_rank_is_an_error_unless_allowed<B: Target>() {
                     true => pp.recv_dict(source, r.call()),
                     false => pp.irecv_dict(source, r.call()).unwrap().into_dict(),
                 };
-                assert_kind!(receive(Source::rank(0).gather_over(tp)), Inactive { peer: 1, .. });
+                let gathered = receive(Source::rank(0).gather_over(tp));
+                let error = assert_kind!(gathered, Inactive { peer: 1, .. });
+                assert_eq!((error.rank(), error.job_rank(1)), (Some(0), Some(3)));
                 let dict = receive(Source::rank(0).gather_over(tp).allow_absent()).unwrap();
                 assert_eq!(
                     r.read::<i32>(tp, dict.array("x").unwrap(), 8),
