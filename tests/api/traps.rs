@@ -164,8 +164,8 @@ fn a_cleared_receive_does_not_shorten_a_later_grace_period<B: Target>() {
         let receive = B::capture(&r.stream, || buffer.pp_recv(short, 0, r.call()).unwrap());
         buffer.pp_send(r.tensor(&[1, 2]), 0, r.call()).unwrap();
         receive();
+        r.peek::<i32>(buffer, short, 1); // waits for the receive to fail, and reports nothing
         buffer.pp_clear_error(0, r.call()).unwrap();
-        r.peek::<i32>(buffer, short, 1);
         buffer.pp_recv(r.tensor(&[0, 0]), 0, r.call()).unwrap();
         replay.succeed();
         std::thread::sleep(GRACE * 3 / 2);

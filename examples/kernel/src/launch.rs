@@ -1,4 +1,4 @@
-//! Runs `ring_sum.cu` on either back end.
+//! Runs a kernel on either back end.
 
 use std::ffi::c_void;
 
@@ -8,34 +8,49 @@ use elastic_buffer::{Backend, Cuda, Host};
 
 use crate::common::Outcome;
 
-/// The kernel's parameters.
+/// A kernel's parameters.
 pub type Arguments = (*const c_void, *mut f32, u64, *mut f32, *mut u64);
+
+/// What the build script has made of one kernel's source.
+pub struct Kernel {
+    pub name: &'static str,
+    pub on_host: unsafe extern "C" fn(*const c_void, *mut f32, u64, *mut f32, *mut u64),
+    pub image: &'static [u8],
+}
+
+// SAFETY: this is its signature in `ring_sum.cu`.
+unsafe extern "C" {
+    fn ring_sum(_: *const c_void, _: *mut f32, _: u64, _: *mut f32, _: *mut u64);
+}
+
+pub const RING_SUM: Kernel = Kernel {
+    name: "ring_sum",
+    on_host: ring_sum,
+    image: include_bytes!(concat!(env!("OUT_DIR"), "/ring_sum.fatbin")),
+};
 
 pub trait Launch: Backend + Clone {
     /// Runs the kernel to its end.
     ///
     /// # Safety
-    /// The arguments meet the conditions in `ring_sum.cu`, and nothing else is using the tensors.
-    unsafe fn ring_sum(&self, arguments: Arguments) -> Outcome;
+    /// The arguments meet the conditions in its source, and nothing else is using the tensors.
+    unsafe fn launch(&self, kernel: &Kernel, arguments: Arguments) -> Outcome;
 }
 
 impl Launch for Host {
-    unsafe fn ring_sum(&self, (context, values, len, inbox, hops): Arguments) -> Outcome {
-        // SAFETY: this is its signature in `ring_sum.cu`.
-        unsafe extern "C" {
-            fn ring_sum(_: *const c_void, _: *mut f32, _: u64, _: *mut f32, _: *mut u64);
-        }
+    unsafe fn launch(&self, kernel: &Kernel, arguments: Arguments) -> Outcome {
+        let (context, values, len, inbox, hops) = arguments;
         // SAFETY: the caller's contract.
-        unsafe { ring_sum(context, values, len, inbox, hops) };
+        unsafe { (kernel.on_host)(context, values, len, inbox, hops) };
         Ok(())
     }
 }
 
 impl Launch for Cuda {
-    unsafe fn ring_sum(&self, (context, values, len, inbox, hops): Arguments) -> Outcome {
-        let image = include_bytes!(concat!(env!("OUT_DIR"), "/ring_sum.fatbin"));
-        let module = self.context().load_module(Ptx::from_binary(image.to_vec()))?;
-        let (function, stream) = (module.load_function("ring_sum")?, self.context().new_stream()?);
+    unsafe fn launch(&self, kernel: &Kernel, arguments: Arguments) -> Outcome {
+        let (context, values, len, inbox, hops) = arguments;
+        let module = self.context().load_module(Ptx::from_binary(kernel.image.to_vec()))?;
+        let (function, stream) = (module.load_function(kernel.name)?, self.context().new_stream()?);
         let words = [context as u64, values as u64, len, inbox as u64, hops as u64];
         let mut launch = stream.launch_builder(&function);
         words.iter().for_each(|word| _ = launch.arg(word));

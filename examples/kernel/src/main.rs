@@ -25,7 +25,10 @@ fn run<B: Launch>(group: &Group, backend: B, call: Call<'_, B>) -> Outcome {
     let context = buffer.device_context();
     // SAFETY: the tensors have those sizes, and the buffer outlives the kernel.
     unsafe {
-        backend.ring_sum((context, values.as_ptr(), LEN as u64, inbox.as_ptr(), hops.as_ptr()))
+        backend.launch(
+            &launch::RING_SUM,
+            (context, values.as_ptr(), LEN as u64, inbox.as_ptr(), hops.as_ptr()),
+        )
     }?;
 
     assert_eq!(read(&buffer, &values, call)?, times(n * (n + 1) / 2));

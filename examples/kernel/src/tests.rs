@@ -1,10 +1,22 @@
 //! How the device header fails. Rank 0 alone launches the kernel.
 
+use std::ffi::c_void;
 use std::time::Duration;
 
 use elastic_buffer::*;
 
-use crate::launch::{Arguments, Launch};
+use crate::launch::{Arguments, Kernel, Launch};
+
+// SAFETY: this is its signature in `one_hop.cu`.
+unsafe extern "C" {
+    fn one_hop(_: *const c_void, _: *mut f32, _: u64, _: *mut f32, _: *mut u64);
+}
+
+const ONE_HOP: Kernel = Kernel {
+    name: "one_hop",
+    on_host: one_hop,
+    image: include_bytes!(concat!(env!("OUT_DIR"), "/one_hop.fatbin")),
+};
 
 /// Runs the kernel after `corrupt` has changed its arguments, and returns the buffer's error.
 fn failure<B: Launch>(
@@ -24,7 +36,7 @@ fn failure<B: Launch>(
             corrupt(&buffer, &mut arguments);
             buffer.set_timeout(Duration::from_millis(100));
             // SAFETY: the header refuses a bad argument before the kernel uses it.
-            unsafe { backend().ring_sum(arguments) }.unwrap();
+            unsafe { backend().launch(&ONE_HOP, arguments) }.unwrap();
         }
         group.all_gather(&[]).unwrap();
         let error = (0..2000).find_map(|_| {
