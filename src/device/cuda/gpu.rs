@@ -9,7 +9,7 @@ use cudarc::driver::{CudaContext, CudaStream, result, sys};
 
 use super::driver::{Checked, ContextGuard};
 use super::memory::GpuPages;
-use super::module::{Function, Module};
+use super::module::{Kernels, Module};
 use super::stream::{Event, GpuStream};
 use super::{Cuda, driver, ipc, memory, module, stream};
 use crate::base::{Deadline, Error, ErrorContext, ErrorKind, Result};
@@ -47,15 +47,14 @@ impl Open for Cuda {
     };
 
     fn open(self) -> Result<Opened> {
-        Ok(Opened(Arc::new(Gpu::load(self.context)?)))
+        Ok(Opened(Arc::new(Gpu::load(self)?)))
     }
 }
 
 struct Gpu {
     context: Arc<CudaContext>,
     description: Description,
-    _module: Module,
-    functions: Vec<Function>,
+    kernels: Arc<Kernels>,
     /// Spare copies of the module of the kernel that traps. `retire` unloads one each time, because
     /// that waits for the GPU.
     traps: Mutex<Vec<Module>>,
@@ -70,27 +69,14 @@ unsafe impl Send for Gpu {}
 unsafe impl Sync for Gpu {}
 
 impl Gpu {
-    fn load(context: Arc<CudaContext>) -> Result<Self> {
+    fn load(Cuda { context, kernels }: Cuda) -> Result<Self> {
         let _guard = ContextGuard::enter(&context)?;
         let description = describe(&context)?;
-        let kernels = match Module::load(&context, module::KERNELS) {
-            Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU => {
-                return Err(Error::unsupported(format!(
-                    "this build has no kernels for the {}: it needs compute capability 8.0 or \
-                     later, and EBUF_CUDA_ARCH unset or matching",
-                    description.name
-                )));
-            }
-            other => other.checked("load the kernels")?,
-        };
-        let functions = Kernel::all()
-            .map(|kernel| kernels.function(&kernel.symbol())?.with_scratch(kernel.scratch_bytes()));
         Ok(Self {
-            functions: functions.collect::<Result<_>>()?,
+            kernels: kernels.get_or_load(&context, &description.name)?,
             traps: Mutex::new(vec![load_trap(&context)?, load_trap(&context)?]),
             launch_events: (driver::version()? >= 12030).then(Mutex::default),
             stream: Arc::new(GpuStream::new(&context)?),
-            _module: kernels,
             context,
             description,
         })
@@ -379,7 +365,7 @@ impl Device for Gpu {
         let _guard = self.enter()?;
         let grid = (grid, self.description.num_sms);
         // SAFETY: the caller's contract.
-        unsafe { self.functions[kernel.index()].launch(args, grid, stream, None) }
+        unsafe { self.kernels.functions[kernel.index()].launch(args, grid, stream, None) }
     }
 
     /// Only an event that the launch itself records can tell whether it was captured.
@@ -392,7 +378,8 @@ impl Device for Gpu {
     ) -> Result<()> {
         use sys::CUresult::*;
         let _guard = ContextGuard::enter_relaxed(&self.context)?;
-        let (function, grid) = (&self.functions[kernel.index()], (grid, self.description.num_sms));
+        let (function, grid) =
+            (&self.kernels.functions[kernel.index()], (grid, self.description.num_sms));
         let spare = |events: &Mutex<Vec<_>>| {
             events.lock().pop().map_or_else(|| Event::new(&self.context), Ok)
         };

@@ -1,13 +1,15 @@
 //! The embedded kernel images, and the modules and functions loaded from them.
 
 use std::ffi::CString;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
+use rustix_futex_sync::Mutex;
 
 use super::driver;
 use super::driver::{Checked, ContextGuard};
-use crate::base::{ErrorContext, Result};
+use crate::base::{Error, ErrorContext, Result};
+use crate::protocol::Kernel;
 
 pub(super) const WARP_SIZE: usize = 32;
 
@@ -93,5 +95,47 @@ impl Drop for Module {
         let _guard = ContextGuard::enter_relaxed(&self.context);
         // SAFETY: it is ours, and the driver waits for any kernel that was launched.
         unsafe { sys::cuModuleUnload(self.handle) };
+    }
+}
+
+/// The library's kernels, loaded in one context.
+pub(super) struct Kernels {
+    /// In the order of [`Kernel::all`].
+    pub functions: Vec<Function>,
+    _module: Module,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Kernels {}
+// SAFETY: the driver's handles may be used from several threads at once.
+unsafe impl Sync for Kernels {}
+
+/// The kernels that a back end's clones share, for as long as some buffer uses them.
+#[derive(Clone, Debug, Default)]
+pub(super) struct SharedKernels(Arc<Mutex<Weak<Kernels>>>);
+
+impl SharedKernels {
+    /// The context must be current. `gpu` is its GPU's name, for errors.
+    pub fn get_or_load(&self, context: &Arc<CudaContext>, gpu: &str) -> Result<Arc<Kernels>> {
+        let mut shared = self.0.lock();
+        if let Some(kernels) = shared.upgrade() {
+            return Ok(kernels);
+        }
+        let module = match Module::load(context, KERNELS) {
+            Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU => {
+                return Err(Error::unsupported(format!(
+                    "this build has no kernels for the {gpu}: it needs compute capability 8.0 or \
+                     later, and EBUF_CUDA_ARCH unset or matching"
+                )));
+            }
+            other => other.checked("load the kernels")?,
+        };
+        let load = |kernel: Kernel| {
+            module.function(&kernel.symbol())?.with_scratch(kernel.scratch_bytes())
+        };
+        let functions = Kernel::all().map(load).collect::<Result<_>>()?;
+        let kernels = Arc::new(Kernels { functions, _module: module });
+        *shared = Arc::downgrade(&kernels);
+        Ok(kernels)
     }
 }
