@@ -104,7 +104,7 @@ impl Job<'_> {
                     let was_standing_by = spares.forget(pid);
                     if ended.signal() == Some(Signal::KILL.as_raw()) && !ending {
                         last_kill = Some(ended);
-                        spares.want(rank);
+                        spares.replace(rank);
                         continue;
                     }
                     if was_standing_by && ending {
@@ -125,7 +125,7 @@ impl Job<'_> {
                         ended.signal().is_some() || !(ended.success() || was_standing_by);
                     if has_died && matches!(on_failure, OnFailure::UseSpares { respawn: true, .. })
                     {
-                        spares.want(rank);
+                        spares.replace(rank);
                     }
                     if was_standing_by {
                         continue;

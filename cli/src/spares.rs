@@ -16,6 +16,9 @@ pub const SPARE_ID: &str = "EBUF_SPARE_ID";
 const NOTIFY: &str = "EBUF_SPARE_NOTIFY";
 /// A spare that keeps dying is started at most this often.
 const RESTART_PERIOD: Duration = Duration::from_secs(1);
+/// A process that opens a GPU holds up the others' calls to the driver, and so their recovery. One
+/// that the job does not need yet starts this much later.
+const REPLACEMENT_DELAY: Duration = Duration::from_millis(500);
 
 pub struct Spares {
     id: UniqueId,
@@ -38,6 +41,16 @@ impl Spares {
 
     pub fn want(&mut self, local_rank: usize) {
         self.schedule.entry(local_rank).or_insert((Instant::now(), true)).1 = true;
+    }
+
+    /// Wants a spare in place of a process that has died.
+    pub fn replace(&mut self, local_rank: usize) {
+        self.want(local_rank);
+        let num_wanted = self.schedule.values().filter(|(_, is_wanted)| *is_wanted).count();
+        if self.count() >= num_wanted {
+            let later = Instant::now() + REPLACEMENT_DELAY;
+            self.schedule.entry(local_rank).and_modify(|entry| entry.0 = entry.0.max(later));
+        }
     }
 
     /// The local rank of a spare that is to be started now.
