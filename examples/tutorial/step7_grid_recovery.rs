@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use elastic_buffer::{
-    ElasticBuffer, Grid, Group, Host, HostStream, Job, Pipeline, Recovery, ReduceOp, Result, Spare,
+    ElasticBuffer, ErrorKind, Grid, Group, Host, HostStream, Job, Pipeline, Recovery, ReduceOp,
+    Result, Spare,
 };
 
 use crate::Outcome;
@@ -47,6 +48,8 @@ impl Rank {
             }
             match self.run_round(round, std::mem::take(&mut has_recovered), &stream) {
                 Ok(()) => round += 1,
+                // Both ranks of a stage are spares, and no recovery would bring the weights back.
+                Err(error) if *error.kind() == ErrorKind::NoState => return Err(error.into()),
                 Err(_) => {
                     let recovery = Recovery::new()
                         .wait_for_spares(Duration::from_secs(30))

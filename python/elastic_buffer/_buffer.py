@@ -189,11 +189,16 @@ class Buffer(Operations):
         Their `tensors` are overwritten, and they get back that rank's `objects`, which is any
         value whose pickle is below 8 MiB. The other ranks get back their own. It is collective,
         and waits for the current stream. A rank is new until one such call has succeeded on it, so
-        give the whole state at once. If no rank is new, nothing is copied.
+        give the whole state at once. If no rank is new, nothing is copied. If all are, it raises
+        `NoStateError`: load the state, and call `mark_state_loaded`.
         """
         borrowed = [self._device.borrow(tensor) for tensor in tensors]
         theirs = self._native.copy_state(borrowed, pickle.dumps(objects), self._device.options())
         return objects if theirs is None else pickle.loads(theirs)
+
+    def mark_state_loaded(self) -> None:
+        """Says that this rank has its state by other means, and so is not new in `copy_state`."""
+        self._native.mark_state_loaded()
 
     def _symmetric(
         self,

@@ -122,6 +122,8 @@ class Job:
         was sent but not received. The least `completed_steps` of all ranks is the result's `steps`.
         `wait_for_spares` is how many seconds to wait for a spare for each vacant place.
         """
+        if completed_steps is not None and completed_steps < 0:
+            raise InvalidArgumentError(f"completed_steps cannot be {completed_steps}")
         with self._following_epochs():
             row = self.group._native.recover_job(
                 only_failed, discard_messages, completed_steps, wait_for_spares

@@ -13,6 +13,7 @@ __all__ = [
     "InvalidArgumentError",
     "JobRecoveringError",
     "MismatchError",
+    "NoStateError",
     "NotContiguousError",
     "OutOfMemoryError",
     "PeerError",
@@ -84,6 +85,12 @@ class JobRecoveringError(AbortedError):
     kind = "JobRecovering"
 
 
+class NoStateError(Error):
+    """`copy_state` has found every rank new. No recovery cures that: load the state."""
+
+    kind = "NoState"
+
+
 class ForkedError(Error):
     """A forked child used its parent's buffer. Nothing has happened to the parent's."""
 
@@ -109,9 +116,10 @@ _KINDS: dict[type[Error], str] = {
     MismatchError: "ConfigMismatch CallMismatch SizeMismatch TokenMismatch",
     PeerError: "PeerLost PeerUnreachable PeerLeft Inactive LinkFailed NoRoute NoMajority Evicted "
     "AbsentExpert",
-    TimeoutError: "Timeout Unresponsive NeverStarted",
+    TimeoutError: "Timeout Unresponsive NeverStarted NeverPlaced",
     AbortedError: "Aborted EpochEnded",
     JobRecoveringError: "JobRecovering",
+    NoStateError: "NoState",
     ForkedError: "Forked",
     OutOfMemoryError: "OutOfMemory",
     UnsupportedError: "Unsupported NeedsMappedPeers",

@@ -242,6 +242,10 @@ impl Buffer {
         self.raise(on!(&*self.get()?, |it| it.status()))
     }
 
+    fn mark_state_loaded(&self) -> PyResult<()> {
+        on!(&*self.get()?, |it| it.mark_state_loaded()).or_raise()
+    }
+
     fn completed(&self) -> PyResult<u64> {
         on!(&*self.get()?, |it| it.completed(Channel::Collectives)).or_raise()
     }

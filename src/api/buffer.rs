@@ -14,7 +14,7 @@ use std::time::Duration;
 use super::call::Call;
 use super::footprint::Footprint;
 use super::symmetric::Symmetric;
-use crate::base::{Counters, Element, Error, ErrorKind, ProcessLocal, Result};
+use crate::base::{Counters, DType, Element, Error, ErrorKind, ProcessLocal, Result};
 use crate::comm::{Communicator, EpochInfo, EpochState, RankInfo};
 use crate::device::{Backend, RawTensor, Tensor, TensorMut};
 use crate::memory::ChannelId;
@@ -208,8 +208,13 @@ impl<B: Backend> ElasticBuffer<B> {
     /// This involves no other rank. After the next [`alloc`](Self::alloc), nothing more can be
     /// adopted.
     pub fn adopt<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
-        let missing =
-            || Error::invalid(format!("the job has no tensor of {len} {} to adopt", T::DTYPE));
+        let missing = || {
+            let size = match T::DTYPE {
+                DType::U8 => format!("{len} bytes"),
+                dtype => format!("{len} {dtype}"),
+            };
+            Error::invalid(format!("the job has no tensor of {size} to adopt"))
+        };
         let offset = self
             .report(self.open_comm()?.persistent.heap.adopt((len, T::DTYPE)).ok_or_else(missing))?;
         Ok(Symmetric::new(self.comm.persistent.clone(), offset, len))

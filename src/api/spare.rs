@@ -130,10 +130,7 @@ impl Spare {
         let keep_waiting = || match deadline.remaining() {
             _ if self.is_cancelled.load(Relaxed) => Err(ErrorKind::Aborted.into()),
             Some(_) => Ok(()),
-            None => Err(Error::system(
-                "join a job",
-                format!("none had a place within {:?}", self.timeout),
-            )),
+            None => Err(ErrorKind::NeverPlaced { waited: self.timeout }.into()),
         };
         let Placed { mut groups, buffers, recovered } =
             stand_by((&self.id, self.rank, self.local_rank), &keep_waiting, &adjust, &mut open)?;

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::buffer::ElasticBuffer;
 use super::call::Call;
-use crate::base::{Error, RankSet, Result};
+use crate::base::{ErrorKind, RankSet, Result};
 use crate::device::{Backend, RawTensor, TensorMut, TensorRef};
 
 /// Copies values from one rank to the ranks that have joined. See [`ElasticBuffer::copy_state`].
@@ -26,7 +26,8 @@ impl<B: Backend> ElasticBuffer<B> {
     ///
     /// This is collective, needs a [workspace](crate::Builder::collectives), and waits for the
     /// stream. A rank counts as new until this call has succeeded on it, so after another failure it
-    /// can simply be repeated. If all ranks are new it returns an error, and they are so no longer.
+    /// can simply be repeated. If all ranks are new it returns [`NoState`](ErrorKind::NoState), which no
+    /// recovery cures: load the state, and call [`mark_state_loaded`](Self::mark_state_loaded).
     ///
     /// ```no_run
     /// # use elastic_buffer::*;
@@ -49,19 +50,25 @@ impl<B: Backend> ElasticBuffer<B> {
             epoch.runtime.membership.all_gather("copy_state", Ok(lacks_state.load(Relaxed)))
         }))?;
         let targets = all.ranks().filter(|rank| all[rank]);
-        let outcome = match all.ranks().without(targets).first() {
-            _ if targets.is_empty() => Ok(()),
-            None => {
-                Err(Error::invalid("every rank of the buffer is new, so none has a state to copy"))
-            }
-            Some(source) => {
-                let copied = copy(&StateCopy { buffer: self, call, source, targets });
-                self.report(self.epoch_state()?.runtime.or_fail(copied))?;
-                Ok(self.synchronize(call)?)
-            }
+        if targets.is_empty() {
+            return Ok(());
+        }
+        let Some(source) = all.ranks().without(targets).first() else {
+            // A loop that recovers after every error would else repeat this one unseen.
+            return self
+                .report(Err(ErrorKind::NoState.into()))
+                .inspect_err(|e| tracing::warn!("{e}"));
         };
-        lacks_state.store(false, Relaxed);
-        self.report(outcome)
+        let copied = copy(&StateCopy { buffer: self, call, source, targets });
+        self.report(self.epoch_state()?.runtime.or_fail(copied))?;
+        self.synchronize(call)?;
+        self.mark_state_loaded()
+    }
+
+    /// Says that this rank has its state by other means, such as a checkpoint. It then no longer
+    /// counts as new in [`copy_state`](Self::copy_state). This involves no other rank.
+    pub fn mark_state_loaded(&self) -> Result<()> {
+        self.own_comm().map(|comm| comm.lacks_state.store(false, Relaxed))
     }
 }
 

@@ -319,7 +319,9 @@ pub enum ErrorKind {
     NoMajority { reachable: Vec<usize>, unreachable: Vec<usize> },
 
     /// The other ranks have gone on without this one.
-    #[error("the job has gone on without this rank: drop the buffer, and join as a newcomer")]
+    #[error(
+        "the job has gone on without this rank: drop its buffers, and come back as a spare or a newcomer"
+    )]
     Evicted,
 
     /// A recovery or a change has ended the epoch, and this rank has not begun another.
@@ -329,10 +331,22 @@ pub enum ErrorKind {
     /// A rank has called [`Job::recover`](crate::Job::recover), which all ranks must now do.
     /// Its numbers are the job's, whichever buffer gives it.
     #[error(
-        "job rank {job_rank} is recovering the job, which has lost the ranks {lost:?}: call the job's recover"
+        "job rank {job_rank} is recovering the job{}: call the job's recover",
+        if lost.is_empty() { String::new() } else { format!(", which has lost the ranks {lost:?}") }
     )]
     #[non_exhaustive]
     JobRecovering { job_rank: usize, lost: Vec<usize> },
+
+    /// [`copy_state`](crate::ElasticBuffer::copy_state) has found no rank to copy from.
+    #[error(
+        "every rank of the buffer is new, so none has a state to copy: load it, and call mark_state_loaded"
+    )]
+    NoState,
+
+    /// A [spare](crate::Spare) has stood by for its whole timeout.
+    #[error("no job had a place for this spare within {waited:?}")]
+    #[non_exhaustive]
+    NeverPlaced { waited: Duration },
 
     /// A graph was replayed after a change that it cannot follow.
     #[error(

@@ -195,7 +195,9 @@ fn a_buffer_whose_ranks_are_all_new_has_no_state_to_copy() {
     };
     with_spares((2, Transport::Auto), rank, |_, spare| {
         let mut engine = Engine::of(spare.join(Host::new()).unwrap());
-        assert_kind!(engine.copy_state(), InvalidArgument { .. });
+        // Trying again must not pass for a copy.
+        (0..2).for_each(|_| drop(assert_kind!(engine.copy_state(), NoState)));
+        engine.pp.mark_state_loaded().unwrap();
         engine.copy_state().and(engine.step(1)).unwrap();
     });
 }

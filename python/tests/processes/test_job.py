@@ -176,9 +176,8 @@ def test_ctrl_c_ends_a_recovery_and_a_spares_wait(start):
                     say("interrupted")
             assert failure_of(lambda: eb.Spare(b"short")).kind == "InvalidArgument"
             assert failure_of(lambda: job.recover(completed_steps=-1)).kind == "InvalidArgument"
-            assert "none had a place" in str(
-                failure_of(lambda: eb.Spare(eb.unique_id(), timeout=0).join(device))
-            )
+            unplaced = failure_of(lambda: eb.Spare(eb.unique_id(), timeout=0).join(device))
+            assert isinstance(unplaced, TimeoutError) and unplaced.kind == "NeverPlaced"
         else:
             input()
         say(job.recover().active, buffer.all_reduce(torch.ones(1, device=device)).item())

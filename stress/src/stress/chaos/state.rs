@@ -45,11 +45,9 @@ impl<'a> CopiedState<'a> {
         let copied = with_backend!(self.buffer, |buffer, call| buffer
             .copy_state(call, |state| state.tensor(tensor).and_then(|()| state.object(object))));
         match copied {
-            Err(error)
-                if self.object.is_empty()
-                    && matches!(error.kind(), ErrorKind::InvalidArgument { .. }) =>
-            {
-                self.load()
+            Err(error) if *error.kind() == ErrorKind::NoState => {
+                self.load()?;
+                Ok(with_backend!(self.buffer, |buffer, _| buffer.mark_state_loaded())?)
             }
             copied => Ok(copied?),
         }
