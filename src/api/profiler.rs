@@ -100,7 +100,8 @@ impl Profiler {
                 first_annotation,
                 path: path.into(),
             };
-            recorder.save(recorder.collector.header())?;
+            let notes = vec!["all events are missing: the recording did not finish".into()];
+            recorder.save(Timeline { notes, ..recorder.collector.header() })?;
             let (stop, stopped) = mpsc::channel();
             let thread = std::thread::Builder::new()
                 .name("ebuf-trace".into())

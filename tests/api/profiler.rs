@@ -227,6 +227,7 @@ fn a_failure_writes_the_trace_at_once<B: Target>() {
         if r.rank == 0 {
             let path = folder.path().join("trace.json");
             let _recording = profiler.record(&buffer, &path).unwrap();
+            assert!(read(&path)["elasticBuffer"]["notes"][0].to_string().contains("not finish"));
             let _open = profiler.annotate("still open");
             buffer.set_timeout(Duration::from_millis(100));
             assert_kind!(buffer.barrier_blocking(r.call()), Timeout { .. });

@@ -223,9 +223,13 @@ fn a_summary_has_exact_figures_and_names_the_rank_waited_for() {
         let args = json!({"Bytes": 101_000, "Seq": i, "Wait ns": 500 * i, "Finished": true, "Waited for": 2 - u64::from(i == 1)});
         json!({"ph": "X", "cat": "ebuf_op", "name": "all_reduce", "pid": 0, "tid": 1, "ts": 1000 * i, "dur": i, "args": args})
     };
+    // It lasts to the end of the trace, which says nothing of its wait.
+    let mut unfinished = op(1_000_000);
+    (unfinished["args"]["Finished"], unfinished["args"]["Waited for"]) = (json!(false), json!(1));
+    let events: Vec<_> = (1..=100).map(op).chain([unfinished]).collect();
     let trace = json!({
         "distributedInfo": {"rank": 0, "world_size": 3}, "baseTimeNanoseconds": 0,
-        "elasticBuffer": {"format": 1, "dropped": {"operations": 7}}, "traceEvents": (1..=100).map(op).collect::<Vec<_>>(),
+        "elasticBuffer": {"format": 1, "dropped": {"operations": 7}, "notes": ["a note"]}, "traceEvents": events,
     });
     std::fs::write(file(&folder, 0), trace.to_string()).unwrap();
     let text = run(ebuf("trace summary").arg(folder.path()), 0);
@@ -233,6 +237,7 @@ fn a_summary_has_exact_figures_and_names_the_rank_waited_for() {
     for part in [
         "all_reduce 100 50.00 99.00 25.00 2.00 4.00",
         "rank 2 99 2.52",
+        "rank 0: a note",
         "waited longest for rank 2",
         "dropped its oldest 7 operations",
         "no trace of ranks [1, 2]",

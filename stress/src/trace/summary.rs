@@ -105,13 +105,17 @@ impl Traces {
             let ours = format!("{}{}", rank_in(trace, trace.rank), self.since(index));
             let error = trace.extras()["error"].as_str();
             problems.extend(error.map(|error| format!("{ours} failed: {}", sanitize(error))));
+            let notes = trace.extras()["notes"].as_array().into_iter().flatten();
+            let notes = notes.filter_map(|note| note.as_str());
+            problems.extend(notes.map(|note| format!("{ours}: {}", sanitize(note))));
             trace.each_op(|op| {
                 // A newcomer may have taken the peer's rank slot since, so its own trace knows best.
                 let peer = op.args.waited_for.as_u64().map(|peer| {
                     let theirs = self.during(buffer, peer as usize, op.args.epoch.as_u64());
                     rank_in(&self.traces[theirs.unwrap_or(index)], peer as usize)
                 });
-                if let Some(peer) = peer.filter(|peer| peer.0 != trace.rank) {
+                // An unfinished operation lasts to the trace's end, whenever its wait was over.
+                if let Some(peer) = peer.filter(|peer| op.finished && peer.0 != trace.rank) {
                     add_waits(&mut waits, peer, (1, times(&op).1 as f64 / 1e6));
                 }
                 match op.finished {
