@@ -169,7 +169,10 @@ impl Attempt<'_> {
         Summary {
             key: key_of(comm),
             job_ranks: comm.job_ranks.clone(),
-            needs_recovery: !self.request.only_failed || comm.needs_recovery(),
+            needs_recovery: !self.request.only_failed
+                || (self.request.discards
+                    && comm.persistent.layout().linked_queues().next().is_some())
+                || comm.needs_recovery(),
             has_newcomer: comm.control().has_newcomer(),
             is_on_gpu: comm.persistent.device.description().uuid.is_some(),
         }

@@ -146,10 +146,13 @@ impl JobRecovery<'_, '_> {
         let hosts = Vec::from_iter(address_book.host_infos.iter().map(|host| host.name.as_str()));
         let assignments = assign(vacant, &hosts, waiting.collect());
         self.had_spares = !assignments.is_empty() || !spares.is_empty();
+        let is_patient = assignments.is_empty() && hellos.values().any(|hello| hello.is_patient);
+        let awaited_place = vacant.first().filter(|_| is_patient);
+        job.set_awaited_place(awaited_place);
         if !assignments.is_empty() {
             return admit((job, members), &assignments, request).map(|()| None);
         }
-        if !vacant.is_empty() && hellos.values().any(|hello| hello.is_patient) {
+        if awaited_place.is_some() {
             std::thread::sleep(POLL_PERIOD);
             return Ok(None);
         }

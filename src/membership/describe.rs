@@ -18,9 +18,14 @@ impl State {
 
     fn describe(&self) -> RankSnapshot {
         let open = self.rosters.iter().filter(|(_, roster)| !roster.said_goodbye);
+        // The ranks look for spares in rounds, whose short waits for each other mean nothing.
+        let for_spare = self.job.awaited_place.map(|(place, since)| {
+            let seconds = since.elapsed().as_secs_f64();
+            vec![CurrentCall::waiting("wait_for_spares", None, (place, Some(place)), seconds)]
+        });
         RankSnapshot {
             pid: Some(std::process::id()),
-            calls: self.cpu_calls(JOB).collect(),
+            calls: for_spare.unwrap_or_else(|| self.cpu_calls(JOB).collect()),
             buffers: open.filter_map(|(&key, roster)| self.describe_buffer(key, roster)).collect(),
             ..self.outline(self.job_roster().rank, RankState::Running)
         }

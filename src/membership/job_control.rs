@@ -50,6 +50,7 @@ impl Drop for Recovering<'_> {
     fn drop(&mut self) {
         let mut state = self.job.lock();
         (state.job.is_recovering, state.roster(JOB).0.interruption) = (false, None);
+        state.job.awaited_place = None;
     }
 }
 
@@ -83,6 +84,7 @@ impl JobControl {
             replaced: members.without(view.members),
             acknowledged: RankSet::default(),
             is_recovering: is_spare,
+            awaited_place: None,
             awaited_since: None,
             attempt: None,
             num_made: 0,
@@ -231,6 +233,13 @@ impl JobControl {
     /// Whether a rank at which spares stood by has gone so recently.
     pub fn has_lost_contact_within(&self, time: Duration) -> bool {
         self.lock().job.contact_lost_at.is_some_and(|when| when.elapsed() < time)
+    }
+
+    /// Shows in snapshots that the recovery waits for a spare to take this place, or for none.
+    pub fn set_awaited_place(&self, place: Option<usize>) {
+        let awaited = &mut self.lock().job.awaited_place;
+        *awaited =
+            place.map(|place| (place, awaited.map_or_else(Instant::now, |(_, since)| since)));
     }
 
     pub fn begin_recovery(&self) -> Recovering<'_> {

@@ -58,7 +58,9 @@ pub(super) struct JobState {
     pub acknowledged: RankSet,
     /// A caller on this rank is in the job's `recover`.
     pub is_recovering: bool,
-    /// Since when another rank has waited for that.
+    /// The vacant place for which that caller awaits a spare, and since when.
+    pub awaited_place: Option<(usize, Instant)>,
+    /// Since when another rank has waited for this one to recover.
     pub awaited_since: Option<Instant>,
     /// The job's epoch in which this rank recovers buffers, and their ids. Its end interrupts them.
     pub attempt: Option<(Arc<EpochStatus>, Vec<Id>)>,

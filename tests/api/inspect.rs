@@ -6,6 +6,7 @@ use elastic_buffer::inspect::{JobSnapshot, RankState};
 use elastic_buffer::*;
 
 use crate::harness::*;
+use crate::job::await_error;
 
 on_both_back_ends!(waits_are_followed_through_all_buffers);
 
@@ -83,6 +84,32 @@ fn waits_on_the_cpu_are_shown() {
         buffer.recover().unwrap();
         await_call("the job's recover", false);
         r.group.job().recover(&Recovery::new()).unwrap();
+    });
+}
+
+#[test]
+fn a_wait_for_spares_leads_to_the_vacant_place() {
+    let both_have_seen = std::sync::Barrier::new(2);
+    job::<Host, _>(3, |r| {
+        let job = r.group.job();
+        r.host_sync();
+        if r.rank == 2 {
+            return job.crash();
+        }
+        await_error(|| job.status());
+        std::thread::scope(|scope| {
+            let recovery = Recovery::new().wait_for_spares(std::time::Duration::from_secs(60));
+            let (job, group, both_have_seen) = (&job, &r.group, &both_have_seen);
+            scope.spawn(move || {
+                snapshot_where(group, |job| {
+                    let mut all = job.ranks.iter().flat_map(|rank| rank.waits());
+                    waits(job) == [[0, 2, 2], [1, 2, 2]] && all.all(|wait| wait.seconds > 0.1)
+                });
+                both_have_seen.wait();
+                job.abort();
+            });
+            assert_kind!(job.recover(&recovery), Aborted);
+        });
     });
 }
 

@@ -132,6 +132,21 @@ fn only_the_buffers_that_were_hit_can_be_recovered<B: Target>() {
 }
 
 #[test]
+fn a_healthy_pipelines_messages_are_discarded_too() {
+    job::<Host, _>(4, |r| {
+        let ([tp, pp], job) = (two_by_two(r, PATIENT), r.group.job());
+        pp.pp_send(&[1], 1 - pp.rank(), r.call()).unwrap();
+        r.host_sync();
+        job.recover(&Recovery::new().only_failed().discard_messages()).unwrap();
+        let mut word = [0];
+        pp.pp_send(&[2], 1 - pp.rank(), r.call()).unwrap();
+        pp.pp_recv(&mut word, 1 - pp.rank(), r.call()).unwrap();
+        assert_eq!((word, tp.epoch()), ([2], 0));
+        r.host_sync();
+    });
+}
+
+#[test]
 fn a_pair_outvotes_its_silent_peer_with_the_jobs_majority() {
     job_with_own_mappings::<Host>(4, |r| {
         let [tp, pp] = two_by_two(r, Duration::from_millis(500));
