@@ -152,6 +152,11 @@ impl GridLoop<'_> {
             let copied = self.states.iter().try_for_each(|state| state.check(&mut self.checker));
             let kept = copied.and_then(|()| self.traffic.check_persistent(&mut self.checker));
             self.note(kept)?;
+            // If the fault has ended the group's last call on only some ranks, this one fails on all.
+            match self.group.all_gather(&[]) {
+                Err(error) if error.to_string().contains("completed on only some ranks") => {}
+                outcome => drop(outcome?),
+            }
         }
 
         let (rank, statuses) = (self.group.rank(), self.sync()?);
