@@ -27,6 +27,8 @@ struct LinkParameters {
     /// writes counted.
     link_rate: f64,
     memory_rate: f64,
+    /// The part of `link_rate` that packets reach.
+    packet_efficiency: f64,
     /// A rank's share of the cache. Packets that fit in it go through memory faster than
     /// other data, and those that do not, slower.
     cache_bytes: f64,
@@ -48,7 +50,17 @@ impl LinkKind {
         let is_general = cache_bytes > 0.0 && num_ranks > MAX_SPECIALISED_RANKS as f64;
         let (packet_us, cache_bytes) =
             if is_general { (packet_us + 1.5, 0.0) } else { (packet_us, cache_bytes) };
-        LinkParameters { packet_us, signal_us, read_us, link_rate, memory_rate, cache_bytes }
+        // A CPU moves packets a word at a time, into lines that the receiver is polling.
+        let packet_efficiency = if self == Self::HostMemory { 0.25 } else { 1.0 };
+        LinkParameters {
+            packet_us,
+            signal_us,
+            read_us,
+            link_rate,
+            memory_rate,
+            packet_efficiency,
+            cache_bytes,
+        }
     }
 }
 
@@ -110,13 +122,27 @@ impl AlgoProto {
             false => 1.0,
         };
         let memory_rate = speed * p.memory_rate;
-        latency + bytes as f64 * (over_link / p.link_rate).max(through_memory / memory_rate)
+        let link_rate = p.link_rate * if self.is_packets() { p.packet_efficiency } else { 1.0 };
+        latency + bytes as f64 * (over_link / link_rate).max(through_memory / memory_rate)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn on_the_host_packets_are_only_for_the_smallest_tensors() {
+        for (num_ranks, bytes, expected) in
+            [2, 4, 8].into_iter().flat_map(|n| [(n, 64, true), (n, 1024, false)])
+        {
+            let time = |method: AlgoProto| {
+                method.all_reduce_time_us(LinkKind::HostMemory, num_ranks, bytes)
+            };
+            let prefers_packets = time(AlgoProto::OneShotPackets) < time(AlgoProto::OneShotPush);
+            assert_eq!(prefers_packets, expected, "{num_ranks} ranks, {bytes} bytes");
+        }
+    }
 
     /// SGLang's authors measured these limits on eight H200s with NVLink.
     #[test]
