@@ -81,9 +81,10 @@ fn control_does_not_grow_with_groups_and_buffers() {
 
 #[test]
 fn groups_come_and_go_and_leave_nothing() {
+    // First, since the threads of what follows can stay listed for a moment.
+    let before = usage();
     suspend_keeps_only_what_it_says();
     control_does_not_grow_with_groups_and_buffers();
-    let before = usage();
     let mut alive = Vec::new();
     for round in 0..50 {
         for num_ranks in [2, 4, 3] {
