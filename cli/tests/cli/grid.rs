@@ -76,7 +76,9 @@ fn spares_replace_killed_ranks_with_no_wrong_byte_and_no_leak() {
             Some(0.0) < times["median"].as_f64() && times["p99"].as_f64() <= times["max"].as_f64()
         );
     }
-    assert!(report["ops"]["copy_state"].as_u64() >= Some(12 * 4 * 2), "{report}");
+    // Every rank checks two states after a fault, but a spare can be killed before it has reported.
+    let num_survivors = 12 * 4 - report["recoveries"].as_array().unwrap().len() as u64;
+    assert!(report["ops"]["copy_state"].as_u64() > Some(2 * num_survivors), "{report}");
     // The last rank may have become the one that the spares are connected to.
     for (key, slack) in [("descriptors", 4), ("threads", 0), ("mappings", 0)] {
         let [first, last] =
