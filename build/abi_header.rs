@@ -9,7 +9,7 @@ use syn::{Attribute, Expr, FnArg, Ident, Item, Lit, Meta, Pat, ReturnType, Stmt,
 use crate::Result;
 
 /// The files of `src/protocol/abi/`, in an order in which each needs only those before it.
-const FILES: [&str; 6] = ["constants", "flags", "state", "pinned", "args", "words"];
+const FILES: [&str; 7] = ["constants", "flags", "state", "pinned", "args", "batch", "words"];
 
 const PREAMBLE: &str = "#include <stddef.h>
 #include <stdint.h>

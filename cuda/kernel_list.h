@@ -11,6 +11,10 @@
   KERNEL(pipeline_block, PipelineArgs, 512, pipeline_wait<Mover::kBlock>) \
   KERNEL(pipeline_wait, PipelineArgs, 32, pipeline_wait<Mover::kNextKernel>) \
   KERNEL(pipeline_copy, PipelineArgs, 1024, pipeline_copy) \
+  KERNEL(batch, BatchArgs, 1024, batch) \
+  KERNEL(short_batch, ShortBatchArgs, 1024, batch) \
+  KERNEL(all_reduce_general, GeneralReduceArgs, 512, all_reduce_general) \
+  KERNEL(scatter_general, SplitArgs, 512, scatter_tiles<General>) \
   KERNEL(gather_packets, ShardArgs, 512, sharded_packets<void>) \
   KERNEL(gather_direct, SplitArgs, 640, gather_zero_copy) \
   KERNEL(gather_tiles, SplitArgs, 512, gather_tiles) \

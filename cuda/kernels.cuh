@@ -2,7 +2,7 @@
 //
 // runtime/   a call's entry to its channel, its profiler record, and its end after a failure
 // coll/      the collectives; begin with `coll/frame.cuh`
-// p2p/       pipeline messages; begin with `p2p/send_recv.cuh`
+// p2p/       messages; begin with `p2p/send_recv.cuh` for the pipeline, or `p2p/batch.cuh`
 // moe/       dispatch and combine; begin with `moe/slab.cuh`
 // prims/     primitives that only these kernels use; the others are in `elastic_buffer/detail/`
 #pragma once
@@ -12,6 +12,7 @@
 #include "kernel_list.h"
 #include "moe/host_reduce.cuh"
 #include "moe/small.cuh"
+#include "p2p/batch.cuh"
 #include "p2p/copy_kernel.cuh"
 #include "p2p/wait_kernel.cuh"
 

@@ -39,7 +39,8 @@
 //! - Each [`Channel`] runs its eager calls in the order issued, whichever streams they are on. A
 //!   graph replay that overlaps another call on its channel is an error.
 //! - The crate does not panic on input, exit or print. It logs through `tracing`. Its only
-//!   process-wide state is its `fork` handlers, and CUPTI's state once a [`Profiler`] uses CUPTI.
+//!   process-wide state is its `fork` handlers, the kernels that it has loaded, and CUPTI's state
+//!   once a [`Profiler`] uses CUPTI.
 //! - A forked child cannot harm its parent's job. Calls on inherited objects return
 //!   [`Forked`](ErrorKind::Forked), and dropping them does nothing. The child can make groups and
 //!   buffers of its own.
@@ -60,7 +61,7 @@ compile_error!("elastic-buffer needs 64-bit little-endian Linux");
 // comm               a buffer's life: set-up, recovery, changes, joining, suspending, closing
 // message            dictionaries and objects, carried by `p2p` and `coll`
 // profiling          the kernels' records, and the traces made of them
-// coll, p2p, moe     collectives, pipeline messages, and dispatch and combine
+// coll, p2p, moe     collectives, messages between two ranks, and dispatch and combine
 // runtime            checks a call, orders it on its channel, launches it and waits for it
 // group              `Group`: some of the job's ranks, their all-gather and their splits
 // membership         the control plane: heartbeats, failures, and agreement on each epoch's ranks
@@ -92,8 +93,8 @@ mod runtime;
 mod transport;
 
 pub use api::{
-    Annotation, Builder, Call, Change, Channel, ElasticBuffer, Footprint, Job, Moe, Pipeline,
-    Place, Profiler, Recording, RecvSlot, RmsNorm, SendSlot, Spare, StateCopy, Symmetric,
+    Annotation, Batch, Builder, Call, Change, Channel, ElasticBuffer, Footprint, Job, Moe,
+    Pipeline, Place, Profiler, Recording, RecvSlot, RmsNorm, SendSlot, Spare, StateCopy, Symmetric,
     SymmetricView, SymmetricViewMut, dict, inspect,
 };
 pub use base::{

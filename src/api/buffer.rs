@@ -17,7 +17,7 @@ use super::symmetric::Symmetric;
 use crate::base::{Counters, DType, Element, Error, ErrorKind, ProcessLocal, Result};
 use crate::comm::{Communicator, EpochInfo, EpochState, RankInfo};
 use crate::device::{Backend, RawTensor, Tensor, TensorMut};
-use crate::memory::ChannelId;
+use crate::memory::{ChannelId, Direction};
 use crate::message::Limits;
 use crate::protocol::{MoeOp, abi};
 use crate::runtime::{PastCall, tensor_checks};
@@ -83,10 +83,15 @@ impl Drop for OwnedComm {
 pub enum Channel {
     /// Barriers, all-reduces and the other collectives.
     Collectives,
-    /// The queue of messages to a rank.
+    /// The pipeline's queue of messages to a rank.
     SendTo(usize),
-    /// The queue of messages from a rank.
+    /// The pipeline's queue of messages from a rank.
     RecvFrom(usize),
+    /// The messages that [`send`](ElasticBuffer::send) and batches pass to a rank. After a recovery
+    /// its count is the receiver's, and so the number of the message to send next.
+    WindowTo(usize),
+    /// The messages that [`recv`](ElasticBuffer::recv) and batches take from a rank.
+    WindowFrom(usize),
     /// The dispatches of an MoE batch. Each counts when its receive half has completed.
     Dispatch(usize),
     /// The combines of an MoE batch. Each counts when its receive half has completed.
@@ -324,11 +329,16 @@ impl<B: Backend> ElasticBuffer<B> {
     /// How many operations have completed on a channel. After a failure, this tells which of the
     /// queued ones did. It makes no CUDA call.
     pub fn completed(&self, channel: Channel) -> Result<u64> {
+        if let (Channel::WindowTo(peer), Ok(epoch)) = (channel, self.epoch_state()) {
+            epoch.windows.take_unmatched(peer); // the caller now knows where to resume
+        }
         let layout = self.own_comm()?.persistent.layout();
         let (index, halves) = match channel {
             Channel::Collectives => (Ok(ChannelId::COLLECTIVES), 1),
             Channel::SendTo(peer) => (layout.linked_queue(peer, 0).map(|fifo| fifo.send), 1),
             Channel::RecvFrom(peer) => (layout.linked_queue(peer, 0).map(|fifo| fifo.recv), 1),
+            Channel::WindowTo(peer) => (layout.window_channel(peer, Direction::Send), 1),
+            Channel::WindowFrom(peer) => (layout.window_channel(peer, Direction::Recv), 1),
             Channel::Dispatch(batch) => (layout.moe_channel(MoeOp::Dispatch, batch), 2),
             Channel::Combine(batch) => (layout.moe_channel(MoeOp::Combine, batch), 2),
         };

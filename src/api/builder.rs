@@ -108,6 +108,7 @@ pub struct Builder<'g, B> {
     pipeline: Option<Pipeline>,
     moe: Option<Moe>,
     collectives_bytes: usize,
+    windows_bytes: usize,
     heap_bytes: usize,
     trace_bytes: usize,
     transport: Transport,
@@ -144,6 +145,7 @@ impl<'g, B: Backend> Builder<'g, B> {
             pipeline: None,
             moe: None,
             collectives_bytes: 0,
+            windows_bytes: 0,
             heap_bytes: 0,
             trace_bytes: 1 << 20,
             transport: Transport::default(),
@@ -191,6 +193,13 @@ impl<'g, B: Backend> Builder<'g, B> {
     /// limits only speed. 16 MiB is plenty; a barrier needs none.
     pub fn collectives(self, bytes: usize) -> Self {
         Self { collectives_bytes: bytes, ..self }
+    }
+
+    /// The memory for [`ElasticBuffer::send`] and [`ElasticBuffer::recv`]. Each rank slot gets an
+    /// equal part of it, its *window*. Larger messages pass through that in chunks, so it limits
+    /// only speed, and how far a sender can be ahead. 32 MiB is plenty.
+    pub fn messages(self, bytes: usize) -> Self {
+        Self { windows_bytes: bytes, ..self }
     }
 
     /// The size of the heap in which [`ElasticBuffer::alloc`] puts symmetric tensors, each at a
@@ -366,6 +375,7 @@ impl<'g, B: Backend> Builder<'g, B> {
             slots: self.pipeline.as_ref().map(|pipeline| pipeline.slots).unwrap_or_default(),
             slabs: self.moe.map(|moe| moe.0).unwrap_or_default(),
             collectives_bytes: self.collectives_bytes,
+            windows_bytes: self.windows_bytes,
             heap_bytes: self.heap_bytes,
             trace_bytes: self.trace_bytes,
             queue_depth: self.queue_depth,

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-use crate::base::Algorithm;
-use crate::device::{Cuda, Host, HostStream, Stream};
-use crate::runtime::CallOptions;
+use crate::base::{Algorithm, Element};
+use crate::device::{Cuda, Host, HostStream, RawTensor, Stream};
+use crate::runtime::{CallOptions, Factor};
 
 /// A stream, and options for one call on it. Wherever one is expected, a plain `&stream` will do.
 ///
@@ -71,6 +71,27 @@ impl<'a, B> Call<'a, B> {
     /// other than collectives on tensors ignore this option.
     pub fn shape(mut self, shape: &'a [usize]) -> Self {
         self.options.shape = Some(shape);
+        self
+    }
+
+    /// Makes a [`Sum`](crate::ReduceOp::Sum) *pre-multiplied*: this rank's values are multiplied by
+    /// `factor`, which has the tensor's type, before they are added. All ranks must give a factor,
+    /// but not the same one.
+    ///
+    /// It is for `all_reduce`, `reduce_scatter` and `reduce`. Other reductions refuse it, and calls
+    /// that reduce nothing ignore it.
+    pub fn factor<T: Element>(mut self, factor: T) -> Self {
+        let mut bits = 0u64;
+        // SAFETY: an element has no padding, and at most the size and the alignment of a word.
+        unsafe { (&raw mut bits).cast::<T>().write(factor) };
+        self.options.factor = Some(Factor::Value(bits, T::DTYPE));
+        self
+    }
+
+    /// A [`factor`](Self::factor) that is read from a tensor of one element when the call runs on
+    /// its stream, and again on each replay of a graph.
+    pub fn factor_at(mut self, factor: RawTensor) -> Self {
+        self.options.factor = Some(Factor::At(factor));
         self
     }
 

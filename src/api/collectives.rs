@@ -2,7 +2,7 @@
 
 use super::buffer::ElasticBuffer;
 use super::call::Call;
-use crate::base::{ReduceOp, Result};
+use crate::base::{Operation, ReduceOp, Result};
 use crate::coll::Along;
 use crate::device::{Backend, Erased, Tensor, TensorMut};
 
@@ -165,8 +165,28 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
+        let tensor = tensor.borrow_raw_mut(call.cudarc());
         self.report(self.epoch_state()?.collectives.broadcast_or_reduce(
-            &tensor.borrow_raw_mut(call.cudarc()),
+            [&tensor; 2],
+            None,
+            root,
+            &call.options,
+        ))
+    }
+
+    /// A [`broadcast`](Self::broadcast) from the root's `input` to every rank's `output`. The other
+    /// ranks' `input` is ignored, and may be empty.
+    pub fn broadcast_into<'a>(
+        &self,
+        input: &(impl Tensor<B> + ?Sized),
+        output: &mut (impl TensorMut<B> + ?Sized),
+        root: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        let tensors = [&input.borrow_raw(call.cudarc()), &output.borrow_raw_mut(call.cudarc())];
+        self.report(self.epoch_state()?.collectives.broadcast_or_reduce(
+            tensors,
             None,
             root,
             &call.options,
@@ -183,9 +203,70 @@ impl<B: Backend> ElasticBuffer<B> {
         call: impl Into<Call<'a, B>>,
     ) -> Result<()> {
         let call = call.into();
+        let tensor = tensor.borrow_raw_mut(call.cudarc());
         self.report(self.epoch_state()?.collectives.broadcast_or_reduce(
-            &tensor.borrow_raw_mut(call.cudarc()),
+            [&tensor; 2],
             Some(op),
+            root,
+            &call.options,
+        ))
+    }
+
+    /// A [`reduce`](Self::reduce) from every rank's `input` to the root's `output`. The other ranks'
+    /// `output` is ignored, and may be empty.
+    pub fn reduce_into<'a>(
+        &self,
+        input: &(impl Tensor<B> + ?Sized),
+        output: &mut (impl TensorMut<B> + ?Sized),
+        op: ReduceOp,
+        root: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        let tensors = [&input.borrow_raw(call.cudarc()), &output.borrow_raw_mut(call.cudarc())];
+        self.report(self.epoch_state()?.collectives.broadcast_or_reduce(
+            tensors,
+            Some(op),
+            root,
+            &call.options,
+        ))
+    }
+
+    /// Concatenates every rank's `input` in rank `root`'s `output`, in rank order. An inactive rank's
+    /// shard stays as it is. The other ranks' `output` is ignored, and may be empty. The root's raw
+    /// `input` may be its shard of `output`.
+    pub fn gather<'a>(
+        &self,
+        input: &(impl Tensor<B> + ?Sized),
+        output: &mut (impl TensorMut<B> + ?Sized),
+        root: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        let tensors = [&input.borrow_raw(call.cudarc()), &output.borrow_raw_mut(call.cudarc())];
+        self.report(self.epoch_state()?.collectives.gather_or_scatter(
+            Operation::Gather,
+            tensors,
+            root,
+            &call.options,
+        ))
+    }
+
+    /// Splits rank `root`'s `input` into equal shards, and gives each rank its own in `output`. The
+    /// other ranks' `input` is ignored, and may be empty. The root's raw `output` may be its shard of
+    /// `input`.
+    pub fn scatter<'a>(
+        &self,
+        input: &(impl Tensor<B> + ?Sized),
+        output: &mut (impl TensorMut<B> + ?Sized),
+        root: usize,
+        call: impl Into<Call<'a, B>>,
+    ) -> Result<()> {
+        let call = call.into();
+        let tensors = [&input.borrow_raw(call.cudarc()), &output.borrow_raw_mut(call.cudarc())];
+        self.report(self.epoch_state()?.collectives.gather_or_scatter(
+            Operation::Scatter,
+            tensors,
             root,
             &call.options,
         ))

@@ -1,5 +1,6 @@
 //! The public interface: `ElasticBuffer` and its calls, `Job` and `Spare`.
 
+mod batch;
 mod buffer;
 mod builder;
 mod call;
@@ -19,6 +20,7 @@ mod symmetric;
 #[cfg(feature = "unstable")]
 mod test_hooks;
 
+pub use self::batch::Batch;
 pub use self::buffer::{Channel, ElasticBuffer};
 pub use self::builder::{Builder, Moe, Pipeline};
 pub use self::call::Call;

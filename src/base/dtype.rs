@@ -37,8 +37,7 @@ mod sealed {
 
 macro_rules! dtypes {
     ($($variant:ident = $name:literal, $type:ty;)*) => {
-        /// The type of a tensor's elements. Messages carry any of them; reductions take `F16`,
-        /// `BF16`, `F32`, `F64`, `I32` and `I64`.
+        /// The type of a tensor's elements.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {
@@ -71,6 +70,13 @@ macro_rules! dtypes {
             }
         )*
     };
+}
+
+impl DType {
+    pub(crate) fn is_float(self) -> bool {
+        use DType::*;
+        matches!(self, F16 | BF16 | F32 | F64 | F8E4M3 | F8E5M2)
+    }
 }
 
 dtypes! {

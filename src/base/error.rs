@@ -236,6 +236,19 @@ pub enum ErrorKind {
     #[non_exhaustive]
     Undelivered { from: usize, to: usize, sent: u64, received: u64 },
 
+    /// A recovery has found that a peer did not receive what this rank counted as
+    /// [sent](crate::ElasticBuffer::send). It is reported once, and nothing else has failed.
+    #[error(
+        "before the last recovery, {sent} sends to rank {peer} had completed, but {received} of its receives: go on with message number {received}"
+    )]
+    #[non_exhaustive]
+    MessagesOutOfStep { peer: usize, sent: u64, received: u64 },
+
+    /// A loss has ended a [`Group`](crate::Group)'s last call on only some ranks. This call fails on
+    /// all, so that two different calls never pair, and the next one is in step.
+    #[error("the group's last call completed on only some ranks, so this one fails on all")]
+    GroupOutOfStep,
+
     /// A receive met a message of another size, which is still queued.
     #[error(
         "message {sequence} from rank {peer} has {sent_bytes} bytes, but {asked_bytes} were asked for: call pp_clear_error and receive it again"
@@ -419,6 +432,7 @@ impl ErrorKind {
         match *self {
             Self::Timeout { peer, root, .. } if root != peer => vec![peer, root],
             Self::Undelivered { from, .. } => vec![from],
+            Self::MessagesOutOfStep { peer, .. } => vec![peer],
             Self::UndeclaredPeer { peer }
             | Self::ConfigMismatch { peer, .. }
             | Self::SizeMismatch { peer, .. }

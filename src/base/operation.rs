@@ -35,6 +35,14 @@ pub enum Operation {
     /// A wait in [a kernel of the caller's](crate::ElasticBuffer::device_context). Its sequence is
     /// the value awaited.
     WaitUntil,
+    /// A [`send`](crate::ElasticBuffer::send) to any rank, alone or in a batch.
+    WindowSend,
+    /// A [`recv`](crate::ElasticBuffer::recv) from any rank, alone or in a batch.
+    WindowRecv,
+    /// A gather to one rank.
+    Gather,
+    /// A scatter from one rank.
+    Scatter,
 }
 
 impl Operation {
@@ -53,6 +61,10 @@ impl Operation {
             Self::AllToAll => "all_to_all",
             Self::AllReduceRmsNorm => "all_reduce_rms_norm",
             Self::WaitUntil => "wait_until",
+            Self::WindowSend => "send",
+            Self::WindowRecv => "recv",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
         }
     }
 }

@@ -5,6 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// How the ranks' elements are combined.
+///
+/// On [`Bool`](crate::Bool), `Sum` and `Max` are a logical or, and `Prod` and `Min` a logical and.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -17,15 +19,26 @@ pub enum ReduceOp {
     /// The sum divided by the number of active ranks, before rounding. It is right even where the
     /// sum would overflow. Integers truncate towards zero.
     Avg,
+    /// The product. Integers wrap on overflow.
+    Prod,
+    /// The bitwise and, of integers or truth values.
+    BitAnd,
+    /// The bitwise or, of integers or truth values.
+    BitOr,
+    /// The bitwise exclusive or, of integers or truth values.
+    BitXor,
 }
 
 impl ReduceOp {
-    pub(crate) const ALL: [Self; 4] = [Self::Sum, Self::Min, Self::Max, Self::Avg];
+    pub(crate) const ALL: [Self; 8] = {
+        use ReduceOp::*;
+        [Sum, Min, Max, Avg, Prod, BitAnd, BitOr, BitXor]
+    };
 }
 
 impl fmt::Display for ReduceOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["sum", "min", "max", "avg"][*self as usize])
+        f.pad(["sum", "min", "max", "avg", "prod", "bit-and", "bit-or", "bit-xor"][*self as usize])
     }
 }
 

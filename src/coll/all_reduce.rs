@@ -1,12 +1,12 @@
 //! All-reduce: its checks, its choice of method, and its tiling.
 
 use super::Collectives;
-use super::launch::{check_dtype, check_shape, count_items};
+use super::launch::{check_shape, count_items};
 use crate::base::{Algorithm, DType, Error, ErrorKind, Operation, ReduceOp, Reduction, Result};
 use crate::device::{RawTensor, TensorRef};
 use crate::memory::Layout;
-use crate::protocol::abi::{AllReduceArgs, ReducePlan, RegisteredArgs};
-use crate::protocol::{AlgoProto, Header, Kernel, MODEL_TYPES, OpDescriptor, REDUCIBLE};
+use crate::protocol::abi::{AllReduceArgs, Factor, GeneralReduceArgs, ReducePlan, RegisteredArgs};
+use crate::protocol::{AlgoProto, Header, Kernel, MODEL_TYPES, OpDescriptor};
 use crate::runtime::{CallOptions, CheckedCall};
 
 /// How a tensor is cut into tiles, assuming that no rank slot is vacant. A tile has one *slice* in
@@ -30,28 +30,34 @@ pub(crate) struct CheckedAllReduce<'a> {
     /// The offsets of the input and the output in the symmetric heap, if they are there.
     offsets: [Option<u64>; 2],
     pub shape: Option<&'a [usize]>,
+    /// Its method is a placeholder, since one is chosen later.
+    pub descriptor: OpDescriptor,
+    factor: Factor,
 }
 
 impl CheckedAllReduce<'_> {
     /// The header that all ranks must match, and the element count for the profiler.
-    pub fn header(&self, operation: Operation, op: ReduceOp, method: AlgoProto) -> (Header, usize) {
+    pub fn header(&self, method: AlgoProto) -> (Header, usize) {
         let [input, output] = match method {
             AlgoProto::OneShotZeroCopy => [self.offsets[0], None],
             AlgoProto::TwoShotZeroCopy => self.offsets,
             _ => [None; 2],
         };
-        let descriptor =
-            OpDescriptor { op, ..OpDescriptor::new(operation, self.input.dtype, method) };
+        let descriptor = OpDescriptor { method, ..self.descriptor };
         (Header::new(descriptor, self.input.len, input).with_output(output), self.input.len)
     }
 
-    pub fn plan(&self, op: ReduceOp, method: AlgoProto, tiling: Tiling) -> Result<ReducePlan> {
+    pub fn kernel(&self, method: AlgoProto) -> Kernel {
+        OpDescriptor { method, ..self.descriptor }.kernel()
+    }
+
+    pub fn plan(&self, method: AlgoProto, tiling: Tiling) -> Result<ReducePlan> {
         Ok(ReducePlan {
             input: self.input.address,
             output: self.output.address,
             bytes: self.input.bytes() as u64,
             slice_bytes: tiling.slice_bytes as u32,
-            reduction: op as u32,
+            reduction: self.descriptor.reduction(),
             method: method.mode(),
             num_tiles: count_items(tiling.num_tiles, self.input.bytes())?,
             cell_bytes: tiling.cell_bytes as u32,
@@ -70,7 +76,7 @@ impl Collectives {
     ) -> Result<()> {
         let plan = || {
             let checked =
-                self.check_all_reduce(Operation::AllReduce, REDUCIBLE, [input, output], options)?;
+                self.check_all_reduce(Operation::AllReduce, op, [input, output], options)?;
             let tiling = |method| self.tiling(method, checked.input.bytes());
             let method =
                 self.choose_method(&checked, options.algorithm, |method| Some(tiling(method)))?;
@@ -79,6 +85,7 @@ impl Collectives {
             let is_integer = matches!(checked.input.dtype, DType::I32 | DType::I64);
             let may_be_hierarchical = options.algorithm == Algorithm::Auto
                 && method == AlgoProto::TwoShotPush
+                && !checked.descriptor.is_general()
                 && !(op == ReduceOp::Avg && is_integer);
             let (method, tiling) = match self
                 .hierarchical_tiling(checked.input.bytes())
@@ -87,11 +94,11 @@ impl Collectives {
                 Some(tiling) => (AlgoProto::Hierarchical, tiling),
                 None => (method, tiling(method)),
             };
-            Ok((checked.plan(op, method, tiling)?, method, checked))
+            Ok((checked.plan(method, tiling)?, method, checked))
         };
         let (plan, method, checked) = self.runtime.or_fail(plan())?;
-        let kernel = method.kernel(Operation::AllReduce, checked.input.dtype);
-        let (header, size) = checked.header(Operation::AllReduce, op, method);
+        let kernel = checked.kernel(method);
+        let (header, size) = checked.header(method);
         let may_skip_workspace =
             options.algorithm == Algorithm::Auto && !method.is_packets() && !method.is_zero_copy();
         let locations = may_skip_workspace.then(|| self.registered_locations(&checked)).flatten();
@@ -101,9 +108,14 @@ impl Collectives {
             checked.call,
             |collective| {
                 let args = AllReduceArgs { collective, plan };
+                // The extra coop exchanges the headers.
+                let coops = plan.num_tiles as usize + 1;
+                if kernel == Kernel::AllReduceGeneral {
+                    let args = GeneralReduceArgs { call: args, factor: checked.factor };
+                    // SAFETY: these are the kernel's arguments, and all tensors have been checked.
+                    return unsafe { self.runtime.launch(kernel, &args, coops, checked.call) };
+                }
                 let Some([input, output]) = locations else {
-                    // The extra coop exchanges the headers.
-                    let coops = plan.num_tiles as usize + 1;
                     // SAFETY: these are the kernel's arguments, and both tensors have been checked.
                     return unsafe { self.runtime.launch(kernel, &args, coops, checked.call) };
                 };
@@ -114,8 +126,7 @@ impl Collectives {
                     input,
                     output,
                     slice_bytes: zero_copy.slice_bytes as u32,
-                    what: checked.header(Operation::AllReduce, op, AlgoProto::TwoShotZeroCopy).0.0
-                        [0] as u32,
+                    what: checked.header(AlgoProto::TwoShotZeroCopy).0.0[0] as u32,
                 };
                 let kernel = Kernel::AllReduceRegistered(checked.input.dtype);
                 let coops = zero_copy.num_tiles.max(plan.num_tiles as usize) + 1;
@@ -139,7 +150,7 @@ impl Collectives {
     pub(crate) fn check_all_reduce<'a>(
         &self,
         operation: Operation,
-        dtypes: &[DType],
+        op: ReduceOp,
         [input, output]: [&TensorRef<'_>; 2],
         options: &CallOptions<'a>,
     ) -> Result<CheckedAllReduce<'a>> {
@@ -151,12 +162,21 @@ impl Collectives {
             self.runtime.check_tensor(output, call.capturing)?,
         );
         input.check_like(&output)?;
-        check_dtype(operation, input.dtype, dtypes)?;
+        let mut descriptor = OpDescriptor::new(operation, input.dtype, AlgoProto::OneShotPush);
+        let factor = self.check_reduction(&mut descriptor, op, options, call)?;
         check_shape(options.shape, input.len)?;
         if input.address != output.address && input.overlaps(&output) {
             return Err(Error::invalid(format!("{operation}'s input and output partly overlap")));
         }
-        Ok(CheckedAllReduce { call, input, output, offsets, shape: options.shape })
+        Ok(CheckedAllReduce {
+            call,
+            input,
+            output,
+            offsets,
+            shape: options.shape,
+            descriptor,
+            factor,
+        })
     }
 
     /// Picks the cheapest possible method. The choice depends only on what the ranks agree on:
@@ -175,11 +195,12 @@ impl Collectives {
             (_, None) | (AlgoProto::Hierarchical, _) => false,
             (AlgoProto::OneShotPush | AlgoProto::TwoShotPush, _) => true,
             _ if !layout.all_mapped => false,
+            (AlgoProto::OneShotPull | AlgoProto::TwoShotPull, _) => true,
+            _ if checked.descriptor.is_general() => false,
             (
                 AlgoProto::OneShotPackets | AlgoProto::TwoShotPackets,
                 Some(Tiling { slice_bytes, num_tiles, .. }),
             ) => method.shots() * slice_bytes * num_tiles <= layout.packet_bank_bytes(),
-            (AlgoProto::OneShotPull | AlgoProto::TwoShotPull, _) => true,
             // Some ranks may work in place and others not, so `Auto` never picks this.
             (AlgoProto::OneShotZeroCopy, _) => {
                 symmetric[0] && !in_place && algorithm != Algorithm::Auto

@@ -26,7 +26,7 @@ impl Collectives {
     ) -> Result<()> {
         let checked = self.runtime.or_fail(self.check_all_reduce(
             OPERATION,
-            MODEL_TYPES,
+            ReduceOp::Sum,
             tensors,
             options,
         ))?;
@@ -60,12 +60,12 @@ impl Collectives {
             let method = self.choose_method(&checked, options.algorithm, |method| {
                 usable(method).then(|| tiling(method))
             })?;
-            let plan = checked.plan(ReduceOp::Sum, method, tiling(method))?;
+            let plan = checked.plan(method, tiling(method))?;
             Ok((method, plan, count_items(BLOCK_COOPS * items, checked.input.bytes())?))
         };
         let (method, plan, coops) = self.runtime.or_fail(plan())?;
 
-        let (header, size) = checked.header(OPERATION, ReduceOp::Sum, method);
+        let (header, size) = checked.header(method);
         let call = CheckedCall { num_sms: checked.call.num_sms.min(items.max(1)), ..checked.call };
         // The length and the row's length determine a shape of up to two dimensions.
         let shape = checked.shape.filter(|shape| shape.len() > 2);
@@ -86,12 +86,7 @@ impl Collectives {
             };
             // SAFETY: these are the kernel's arguments, and all four tensors have been checked.
             unsafe {
-                self.runtime.launch(
-                    method.kernel(OPERATION, weight.dtype),
-                    &args,
-                    coops.max(1) as usize,
-                    call,
-                )
+                self.runtime.launch(checked.kernel(method), &args, coops.max(1) as usize, call)
             }
         })
     }
@@ -108,10 +103,14 @@ impl Collectives {
             self.runtime.check_tensor(weight, call.capturing)?,
         );
         input.check_like(&residual)?;
-        let problem = if weight.dtype != input.dtype
-            || weight.len == 0
-            || input.len % weight.len != 0
-        {
+        let problem = if !MODEL_TYPES.contains(&input.dtype) {
+            return Err(Error::invalid(format!(
+                "{OPERATION} takes f16, bf16, f32, not {}",
+                input.dtype
+            )));
+        } else if checked.descriptor.has_factor {
+            "it takes no factor".into()
+        } else if weight.dtype != input.dtype || weight.len == 0 || input.len % weight.len != 0 {
             format!(
                 "the weight must be one row of the input, but they hold {} {} and {} {}",
                 weight.len, weight.dtype, input.len, input.dtype

@@ -1,21 +1,13 @@
 //! The checks and the launch that all collectives share, and the barrier, which needs nothing more.
 
 use super::Collectives;
-use crate::base::{DType, Error, Operation, Result};
+use crate::base::{Error, Operation, Result};
 use crate::device::RawTensor;
 use crate::membership::CallKind;
 use crate::memory::ChannelId;
 use crate::protocol::abi::{CollectiveArgs, Output};
 use crate::protocol::{Header, Kernel};
 use crate::runtime::{CallOptions, CheckedCall};
-
-pub(crate) fn check_dtype(operation: Operation, dtype: DType, allowed: &[DType]) -> Result<()> {
-    if allowed.contains(&dtype) {
-        return Ok(());
-    }
-    let names: Vec<_> = allowed.iter().map(DType::to_string).collect();
-    Err(Error::invalid(format!("{operation} takes {}, not {dtype}", names.join(", "))))
-}
 
 /// Checks that a count of work items, for a tensor of `bytes`, fits the kernels' 32 bits.
 pub(crate) fn count_items(count: usize, bytes: usize) -> Result<u32> {

@@ -2,7 +2,9 @@
 //!
 //! - `launch`: the checks and the launch that all collectives share, and the barrier.
 //! - `all_reduce`, `all_reduce_norm`: all-reduce, alone and fused with RMSNorm.
-//! - `sharded`: all-gather, reduce-scatter, broadcast, reduce and all-to-all.
+//! - `sharded`: all-gather, reduce-scatter and all-to-all, and the launch of all that has shards.
+//! - `rooted`: broadcast, reduce, gather and scatter.
+//! - `reduction`: which types and operations go together.
 //! - `split`: where each rank's shard lies in a tensor.
 //! - `tuner`: the cost model, which estimates each method's time. `choose_method` and
 //!   `choose_sharded_method` pick by those estimates.
@@ -11,7 +13,9 @@
 mod all_reduce;
 mod all_reduce_norm;
 mod launch;
+mod reduction;
 mod registration;
+mod rooted;
 mod sharded;
 mod split;
 mod tuner;

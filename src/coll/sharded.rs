@@ -1,30 +1,31 @@
 //! The collectives that cut a tensor into a shard for each rank.
 //!
 //! All-gather makes the *whole* tensor from the shards, and reduce-scatter does the reverse.
-//! Broadcast and reduce are those two with everything in the root's shard. All-to-all cuts both its
-//! input and its output. `split.rs` says how shards lie in the whole.
+//! All-to-all cuts both its input and its output. `rooted.rs` makes the other collectives of these
+//! three, and `split.rs` says how shards lie in the whole.
 
 use super::Collectives;
-use super::launch::{check_dtype, check_shape, count_items, product};
+use super::launch::{check_shape, count_items, product};
 use super::split::{Along, Split, SplitOffsets, check_count};
 use crate::base::{Algorithm, Error, ErrorKind, Operation, ReduceOp, Result};
 use crate::device::{RawTensor, TensorRef};
-use crate::protocol::abi::{AlgoMode, LONG_RUN_BYTES, ShardArgs, SplitArgs};
-use crate::protocol::{AlgoProto, Header, OpDescriptor, REDUCIBLE};
+use crate::protocol::abi::{AlgoMode, Factor, LONG_RUN_BYTES, ShardArgs, SplitArgs};
+use crate::protocol::{AlgoProto, Header, OpDescriptor};
 use crate::runtime::{CallOptions, CheckedCall};
 
 /// A sharded collective's arguments, checked.
-struct CheckedSharded<'a> {
-    call: CheckedCall<'a>,
+pub(super) struct CheckedSharded<'a> {
+    pub call: CheckedCall<'a>,
     /// The descriptor's method is a placeholder until `launch_sharded` chooses one.
-    descriptor: OpDescriptor,
-    input: RawTensor,
-    output: RawTensor,
+    pub descriptor: OpDescriptor,
+    pub input: RawTensor,
+    pub output: RawTensor,
     /// The whole tensor's offset in the symmetric heap, if it is there.
-    offset: Option<u64>,
-    split: Split,
+    pub offset: Option<u64>,
+    pub split: Split,
     /// The offsets in an all-to-all's input. For other operations they equal those of `split`.
-    sent: SplitOffsets,
+    pub sent: SplitOffsets,
+    pub factor: Factor,
 }
 
 impl CheckedSharded<'_> {
@@ -66,7 +67,7 @@ impl Collectives {
         along: Along<'_>,
         options: &CallOptions<'_>,
     ) -> Result<()> {
-        let checked = self.check_along(Operation::AllGather, [input, output], along, options);
+        let checked = self.check_along([input, output], None, along, options);
         self.launch_sharded(checked, options)
     }
 
@@ -78,35 +79,7 @@ impl Collectives {
         along: Along<'_>,
         options: &CallOptions<'_>,
     ) -> Result<()> {
-        let checked = self.check_along(Operation::ReduceScatter, [input, output], along, options);
-        self.launch_sharded(
-            checked.map(|checked| CheckedSharded {
-                descriptor: OpDescriptor { op, ..checked.descriptor },
-                ..checked
-            }),
-            options,
-        )
-    }
-
-    /// A broadcast, or with `op` a reduction.
-    pub fn broadcast_or_reduce(
-        &self,
-        tensor: &TensorRef<'_>,
-        op: Option<ReduceOp>,
-        root: usize,
-        options: &CallOptions<'_>,
-    ) -> Result<()> {
-        let operation = op.map_or(Operation::Broadcast, |_| Operation::Reduce);
-        let checked = self.runtime.memory.layout().check_active(root).and_then(|()| {
-            let offsets = SplitOffsets::new(self.runtime.num_ranks(), |rank| {
-                if rank == root { tensor.raw.len } else { 0 }
-            });
-            let mut checked =
-                self.check_sharded(operation, [tensor; 2], Split::flat(offsets, false), options)?;
-            check_shape(options.shape, tensor.raw.len)?;
-            (checked.descriptor.op, checked.descriptor.root) = (op.unwrap_or(ReduceOp::Sum), root);
-            Ok(checked)
-        });
+        let checked = self.check_along([input, output], Some(op), along, options);
         self.launch_sharded(checked, options)
     }
 
@@ -145,6 +118,7 @@ impl Collectives {
                 Operation::AllToAll,
                 tensors,
                 Split::flat(received, lens.is_some()),
+                None,
                 options,
             )?;
             if checked.input.overlaps(&checked.output) {
@@ -159,15 +133,17 @@ impl Collectives {
         self.launch_sharded(checked(), options)
     }
 
-    fn check_sharded<'a>(
+    /// `op` is that of a collective that reduces.
+    pub(super) fn check_sharded<'a>(
         &self,
         operation: Operation,
         [input, output]: [&TensorRef<'_>; 2],
         split: Split,
+        op: Option<ReduceOp>,
         options: &CallOptions<'a>,
     ) -> Result<CheckedSharded<'a>> {
         let call = self.admit_collective(operation, options)?;
-        let descriptor = OpDescriptor {
+        let mut descriptor = OpDescriptor {
             uneven: split.uneven,
             ..OpDescriptor::new(operation, input.raw.dtype, AlgoProto::OneShotPush)
         };
@@ -183,23 +159,23 @@ impl Collectives {
                 input.dtype, output.dtype
             )));
         }
-        if descriptor.reduces() {
-            check_dtype(operation, input.dtype, REDUCIBLE)?;
-        }
-        Ok(CheckedSharded { call, descriptor, input, output, offset, sent: split.offsets, split })
+        let factor = op.map(|op| self.check_reduction(&mut descriptor, op, options, call));
+        let (factor, sent) = (factor.transpose()?.unwrap_or_default(), split.offsets);
+        Ok(CheckedSharded { call, descriptor, input, output, offset, sent, split, factor })
     }
 
-    /// Checks an all-gather or a reduce-scatter.
+    /// Checks an all-gather, or with `op` a reduce-scatter.
     fn check_along<'a>(
         &self,
-        operation: Operation,
         tensors: [&TensorRef<'_>; 2],
+        op: Option<ReduceOp>,
         along: Along<'_>,
         options: &CallOptions<'a>,
     ) -> Result<CheckedSharded<'a>> {
-        let (rank, gathers) = (self.runtime.rank(), operation == Operation::AllGather);
+        let operation = op.map_or(Operation::AllGather, |_| Operation::ReduceScatter);
+        let (rank, gathers) = (self.runtime.rank(), op.is_none());
         let split = along.split(tensors[0].raw.len, gathers, rank, self.runtime.num_ranks())?;
-        let checked = self.check_sharded(operation, tensors, split, options)?;
+        let checked = self.check_sharded(operation, tensors, split, op, options)?;
         let CheckedSharded { input, output, split, .. } = &checked;
         let needed = split.num_rows.saturating_mul(if gathers {
             split.offsets.row_len()
@@ -258,10 +234,11 @@ impl Collectives {
         algorithm: Algorithm,
     ) -> Result<AlgoProto> {
         let (layout, split) = (self.runtime.memory.layout(), &checked.split);
-        let to_all = checked.descriptor.operation == Operation::AllToAll;
+        let to_all = checked.descriptor.is_pairwise();
         let possible = |&method: &AlgoProto| match method {
             AlgoProto::OneShotPush => true,
             _ if !layout.all_mapped => false,
+            _ if checked.descriptor.is_general() => method == AlgoProto::OneShotPull,
             AlgoProto::OneShotPackets => {
                 let (slice, tiles) = self.shard_tiling(checked, method);
                 let whole_payloads = split.num_rows == 1
@@ -306,7 +283,7 @@ impl Collectives {
         .ok_or_else(|| ErrorKind::NeedsMappedPeers { algorithm: algorithm.to_string() }.into())
     }
 
-    fn launch_sharded(
+    pub(super) fn launch_sharded(
         &self,
         checked: Result<CheckedSharded<'_>>,
         options: &CallOptions<'_>,
@@ -318,26 +295,40 @@ impl Collectives {
         let num_tiles = self.runtime.or_fail(count_items(tiles, checked.max_shard_bytes()))?;
 
         let CheckedSharded { call, descriptor, input, output, split, .. } = &checked;
-        let (descriptor, len) = (OpDescriptor { method, ..*descriptor }, input.len.max(output.len));
+        let descriptor = OpDescriptor { method, ..*descriptor };
+        // The elements of the whole tensor, which in a gather or a scatter only the root has.
+        let len = match descriptor.operation {
+            Operation::Gather => input.len.saturating_mul(self.runtime.num_ranks()),
+            Operation::Scatter => output.len.saturating_mul(self.runtime.num_ranks()),
+            _ => input.len.max(output.len),
+        };
         let to_all = descriptor.operation == Operation::AllToAll;
         let agreed_len =
             if to_all && split.uneven { options.shape.map_or(0, product) } else { len };
         let header =
             Header::new(descriptor, agreed_len, checked.offset.filter(|_| method.is_zero_copy()));
-        let header = match to_all || descriptor.is_rooted() {
-            true => header.with_tensor_shape(options.shape),
-            false => header.with_shape(&split.shape[..split.dimensions], split.dim),
+        let header = match options.shape {
+            // This shape is of one shard, and the header's is of the whole.
+            Some(shape) if descriptor.is_pairwise() && !to_all && shape.len() > 1 => {
+                header.with_tensor_shape(Some(&[&[self.runtime.num_ranks()], shape].concat()))
+            }
+            shape if to_all || descriptor.is_rooted() => header.with_tensor_shape(shape),
+            _ => header.with_shape(&split.shape[..split.dimensions], split.dim),
         };
-        // A broadcast only reads the root's tensor, and a reduction only writes that.
-        let writes = !descriptor.is_rooted()
-            || (descriptor.root == self.runtime.rank()) == descriptor.reduces();
+        let is_root = descriptor.root == self.runtime.rank();
+        let writes = match descriptor.operation {
+            Operation::Reduce | Operation::Gather => is_root,
+            // The root only reads a tensor that is in place.
+            Operation::Broadcast | Operation::Scatter => !is_root || !input.overlaps(output),
+            _ => true,
+        };
         let outputs = if writes { std::slice::from_ref(output) } else { &[] };
         let regular = !split.uneven && !descriptor.is_rooted() && checked.has_long_runs();
         let mut mode = method.mode();
         mode.set(AlgoMode::REGULAR, regular);
         mode.set(AlgoMode::UNEVEN, split.uneven);
         mode.set(AlgoMode::ROOTED, descriptor.is_rooted());
-        let kernel = method.kernel(descriptor.operation, descriptor.dtype);
+        let kernel = descriptor.kernel();
         self.collective((header, len, checked.in_bytes(len)), outputs, *call, |collective| {
             let shards = ShardArgs {
                 collective,
@@ -347,7 +338,7 @@ impl Collectives {
                 pitch: checked.in_bytes(split.offsets.row_len()) as u64,
                 max_bytes: checked.max_shard_bytes() as u64,
                 slice_bytes: slice_bytes as u32,
-                reduction: descriptor.op as u32,
+                reduction: descriptor.reduction(),
                 method: mode,
                 num_tiles,
                 run: checked.in_bytes(split.offsets.run_len(descriptor.root)) as u32,
@@ -365,7 +356,7 @@ impl Collectives {
             unsafe {
                 self.runtime.launch(
                     kernel,
-                    &SplitArgs { shards, offsets, sent_offsets },
+                    &SplitArgs { shards, offsets, sent_offsets, factor: checked.factor },
                     coops,
                     *call,
                 )

@@ -36,11 +36,9 @@ impl EpochState {
 
     /// The peer whose messages a channel receives, or `None` if it is no receive channel.
     fn sender_of(&self, channel: ChannelId) -> Option<usize> {
-        self.runtime
-            .layout()
-            .linked_queues()
-            .find(|queue| queue.recv == channel)
-            .map(|queue| queue.peer)
+        let layout = self.runtime.layout();
+        let mut queues = layout.linked_queues().chain(layout.windows());
+        queues.find(|queue| queue.recv == channel).map(|queue| queue.peer)
     }
 
     /// For `destroy`: waits for the queued and async calls. It gives up when none makes progress

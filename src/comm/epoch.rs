@@ -10,15 +10,15 @@ use crate::coll::Collectives;
 use crate::memory::Piece;
 use crate::message::{AsyncWorkers, Messages};
 use crate::moe::MoeCalls;
-use crate::p2p::P2p;
+use crate::p2p::{P2p, Windows};
 use crate::runtime::Runtime;
 
 /// All that ends with an epoch: the [`Runtime`], and the state of each feature that uses it.
 ///
 /// Its life goes in this order:
 /// 1. `EpochBuilder::build` makes it, and `Communicator::commit` hands it to callers.
-/// 2. Each call holds an `Arc` of it, and goes to one feature: `collectives`, `p2p`, `moe` or
-///    `messages`. The calls that span features are its own methods, in `alloc.rs`, `resize.rs` and
+/// 2. Each call holds an `Arc` of it, and goes to one feature: `collectives`, `p2p`, `windows`,
+///    `moe` or `messages`. The calls that span features are its own methods, in `alloc.rs`, `resize.rs` and
 ///    `suspend.rs`.
 /// 3. When the epoch has ended, a recovery or [`close`](Self::close) tells from the `Arc`'s count
 ///    that the last call has returned.
@@ -29,6 +29,7 @@ pub(crate) struct EpochState {
     pub workers: AsyncWorkers,
     pub messages: Arc<Messages>,
     pub p2p: Arc<P2p>,
+    pub windows: Windows,
     pub collectives: Arc<Collectives>,
     pub moe: MoeCalls,
     pub runtime: Arc<Runtime>,
@@ -49,6 +50,7 @@ impl EpochState {
             workers: runtime.or_fail(AsyncWorkers::new(runtime.clone()))?,
             messages: Arc::new(Messages::new(p2p.clone(), collectives.clone())),
             released: Mutex::default(),
+            windows: Windows::new(runtime.clone()),
             p2p,
             collectives,
             moe,

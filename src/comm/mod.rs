@@ -20,6 +20,7 @@ mod replace;
 mod report;
 mod resize;
 mod suspend;
+mod window_counts;
 
 pub(crate) use self::communicator::{Communicator, EpochInfo, LocalConfig};
 pub(crate) use self::config::{EpochConfig, RankRoutes, SharedConfig};

@@ -17,7 +17,8 @@ const ASYNC_CALL_GRACE: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct QueueCounts {
     peer: usize,
-    queue: usize,
+    /// The pipeline's queue, or `None` for the window.
+    queue: Option<usize>,
     sent: u64,
     received: u64,
     /// A call on the queue has yet to finish.
@@ -78,18 +79,25 @@ impl EpochState {
             });
             QueueCounts {
                 peer,
-                queue,
+                queue: Some(queue),
                 sent: done[0] + pending[0],
                 received: done[1] + pending[1],
                 busy: pending != [0; 2],
             }
         };
-        self.runtime.layout().linked_queues().map(queue).collect()
+        // A queued batch may have any number of messages, so these count only what is done.
+        let window = |QueueChannels { peer, send, recv, .. }| {
+            let busy = self.runtime.pending(send) + self.runtime.pending(recv) > 0;
+            let [sent, received] = [send, recv].map(|channel| self.runtime.sequence(channel));
+            QueueCounts { peer, queue: None, sent, received, busy }
+        };
+        let layout = self.runtime.layout();
+        layout.linked_queues().map(queue).chain(layout.windows().map(window)).collect()
     }
 
     /// Waits for all ranks' queued pipeline calls, and returns this rank's counts. It fails if they
     /// would leave a message or a receive unmatched between two ranks for which
-    /// `must_be_empty(from, to)` holds.
+    /// `must_be_empty(from, to)` holds, or in any window.
     ///
     /// This is collective. All ranks judge the same counts, and so decide alike.
     pub fn await_empty_queues(
@@ -131,10 +139,11 @@ fn unmatched(
     must_be_empty: impl Fn(usize, usize) -> bool,
 ) -> Option<Error> {
     all.iter().enumerate().find_map(|(from, queues)| {
-        queues.iter().find_map(|&QueueCounts { peer: to, queue, sent, .. }| {
-            let received =
-                all.get(to)?.iter().find(|back| back.peer == from && back.queue == queue)?.received;
-            (sent != received && must_be_empty(from, to))
+        queues.iter().find_map(|&QueueCounts { peer: to, queue, sent, busy, .. }| {
+            let back = all.get(to)?.iter().find(|back| back.peer == from && back.queue == queue)?;
+            let (received, is_judged) =
+                (back.received, queue.map_or(!busy && !back.busy, |_| must_be_empty(from, to)));
+            (sent != received && is_judged)
                 .then(|| Error::from(ErrorKind::Undelivered { from, to, sent, received }).on(to))
         })
     })

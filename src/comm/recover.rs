@@ -260,6 +260,9 @@ impl Communicator {
             keeps_heap,
         };
         let built = epoch_builder.build(config, &all_counts, undelivered)?;
+        if recovery.discards {
+            built.epoch_state.windows.unmatched.lock().clear();
+        }
         recovery.attempted.push((membership.view().epoch, built.config.clone()));
         membership.install(SETUP)?;
         let is_newcomer = recovery.counts.is_none();

@@ -16,6 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::{Deserialize, Serialize};
 
 use super::epoch::EpochState;
+use super::window_counts::WindowCounts;
 use crate::base::{ByRank, DType, Error, RankSet, Result};
 use crate::device::{RawTensor, SharedMemory, TensorRef};
 use crate::memory::{ChannelId, Direction, Layout, PerChannel, QueueChannels, Region};
@@ -33,11 +34,13 @@ pub(crate) struct CompletedCounts {
     /// Each pipeline peer, with the cursors of what was sent to it and of what was received from
     /// it.
     pairs: Vec<(usize, [Cursor; 2])>,
+    pub windows: WindowCounts,
 }
 
 impl CompletedCounts {
     pub fn keep_peers(&mut self, kept: RankSet) {
         self.pairs.retain(|pair| kept.contains(pair.0));
+        self.windows.keep_peers(kept);
     }
 
     fn cursor(&self, peer: usize, direction: Direction) -> Option<&Cursor> {
@@ -181,6 +184,7 @@ impl EpochState {
             collectives: runtime.sequence(ChannelId::COLLECTIVES),
             moe: layout.slab_channels().map(|channel| runtime.sequence(channel) / 2).collect(),
             pairs: layout.linked_fifos().map(pair).collect(),
+            windows: WindowCounts::of(self),
         }
     }
 

@@ -70,6 +70,11 @@ pub struct BackendTuning {
     /// The pipeline's packets: their bytes for all peers together, and the largest message.
     pub(crate) message_packets_bytes: usize,
     pub(crate) max_packet_message: usize,
+    /// The least bytes of a window's slot with its packets, unless the window is very small.
+    pub(crate) window_slot_bytes: usize,
+    /// The shortest chunk of a message through a window, and the chunk of one that goes as packets.
+    pub(crate) min_chunk_bytes: usize,
+    pub(crate) packet_chunk_bytes: usize,
 }
 
 /// A stream, as a call received it.

@@ -170,8 +170,7 @@ impl Attempt<'_> {
             key: key_of(comm),
             job_ranks: comm.job_ranks.clone(),
             needs_recovery: !self.request.only_failed
-                || (self.request.discards
-                    && comm.persistent.layout().linked_queues().next().is_some())
+                || (self.request.discards && comm.persistent.layout().has_messages())
                 || comm.needs_recovery(),
             has_newcomer: comm.control().has_newcomer(),
             is_on_gpu: comm.persistent.device.description().uuid.is_some(),

@@ -207,10 +207,7 @@ impl Calls {
         let counts = BTreeSet::from_iter(parts.iter_mut().flatten().filter_map(split_off));
         self.count = counts.last().map_or(0, |highest| highest + 1);
         if counts.len() > 1 {
-            return Err(Error::system(
-                "gather",
-                "the group's last call completed on only some ranks",
-            ));
+            return Err(ErrorKind::GroupOutOfStep.into());
         }
         Ok(())
     }

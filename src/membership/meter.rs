@@ -82,7 +82,8 @@ impl Meter {
         let counted = |id| {
             let (kind, peer) = match layout.role(id) {
                 ChannelRole::Collectives => (CallKind::Collective, None),
-                ChannelRole::Queue { direction, peer, .. } => (direction.into(), Some(peer)),
+                ChannelRole::Queue { direction, peer, .. }
+                | ChannelRole::Window { direction, peer } => (direction.into(), Some(peer)),
                 ChannelRole::Moe { .. } => (CallKind::Moe, None),
                 ChannelRole::Unused => return None,
             };
@@ -167,8 +168,8 @@ impl Meter {
 fn channel_of(wait: Wait) -> Option<(CallKind, Option<usize>)> {
     Some(match wait.operation {
         Operation::WaitUntil => return None,
-        Operation::Send => (CallKind::Send, Some(wait.peer)),
-        Operation::Recv => (CallKind::Recv, Some(wait.peer)),
+        Operation::Send | Operation::WindowSend => (CallKind::Send, Some(wait.peer)),
+        Operation::Recv | Operation::WindowRecv => (CallKind::Recv, Some(wait.peer)),
         Operation::Dispatch | Operation::Combine => (CallKind::Moe, None),
         _ => (CallKind::Collective, None),
     })

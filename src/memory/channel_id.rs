@@ -1,8 +1,8 @@
 //! The numbering of a rank's channels.
 //!
 //! A channel is a sequence of calls that run one after another. Channel 0 is the collectives'. Then
-//! come a send and a receive channel for each queue of each port (see `P2pPeers`), and one for each
-//! MoE slab.
+//! come a send and a receive channel for each queue of each port (see `P2pPeers`), two for each rank
+//! slot's window, and one for each MoE slab.
 
 use std::fmt;
 use std::ops::{Index, IndexMut};
@@ -10,7 +10,7 @@ use std::ops::{Index, IndexMut};
 use super::HOST_PAGE;
 use super::layout::Layout;
 use crate::base::{Error, ErrorKind, Result};
-use crate::protocol::MoeOp;
+use crate::protocol::{MoeOp, abi};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ChannelId(usize);
@@ -88,6 +88,10 @@ pub(crate) enum ChannelRole {
         peer: usize,
         queue: usize,
     },
+    Window {
+        direction: Direction,
+        peer: usize,
+    },
     /// `op` is `None` if dispatch and combine share the slab.
     Moe {
         op: Option<MoeOp>,
@@ -102,6 +106,9 @@ impl fmt::Display for ChannelRole {
         match *self {
             Self::Collectives => f.write_str("collectives"),
             Self::Unused => f.write_str("unused"),
+            Self::Window { direction, peer } => {
+                write!(f, "window {} rank {peer}", ["to", "from"][direction as usize])
+            }
             Self::Moe { op, batch } => {
                 write!(f, "{} of batch {batch}", op.map_or("dispatch and combine", MoeOp::name))
             }
@@ -143,6 +150,39 @@ impl Layout {
         self.linked_queues().filter(|channels| channels.queue == 0)
     }
 
+    /// The window channels follow this one, in the order of `abi::window_channel`.
+    pub fn first_window_channel(&self) -> ChannelId {
+        ChannelId(self.slab_channel(0).0 - self.num_window_channels())
+    }
+
+    fn window_channels(&self, peer: usize) -> QueueChannels {
+        let first = self.first_window_channel().0;
+        let [send, recv] = [false, true]
+            .map(|receives| ChannelId(first + abi::window_channel(peer as u32, receives) as usize));
+        QueueChannels { peer, queue: 0, send, recv }
+    }
+
+    /// The window channel for a caller's rank, which must be active.
+    pub fn window_channel(&self, peer: usize, direction: Direction) -> Result<ChannelId> {
+        if self.sizes.windows_bytes == 0 {
+            return Err(Error::invalid(
+                "there is no room for send and recv: build the buffer with messages(bytes)",
+            ));
+        }
+        self.check_active(peer).map(|()| self.window_channels(peer).of(direction))
+    }
+
+    /// The two window channels with each active rank, if there are windows.
+    pub fn windows(&self) -> impl Iterator<Item = QueueChannels> {
+        let peers = self.active.iter().filter(|_| self.sizes.windows_bytes > 0);
+        peers.map(|peer| self.window_channels(peer))
+    }
+
+    /// Whether the rank can exchange messages with some rank, by a pipeline or a window.
+    pub fn has_messages(&self) -> bool {
+        self.linked_queues().chain(self.windows()).next().is_some()
+    }
+
     pub fn slab_channel(&self, slab_index: usize) -> ChannelId {
         ChannelId(self.num_channels() - self.sizes.slabs.count() + slab_index)
     }
@@ -169,6 +209,10 @@ impl Layout {
             let op = (!slabs.shared).then_some([MoeOp::Dispatch, MoeOp::Combine][slab_index % 2]);
             return ChannelRole::Moe { op, batch: slab_index / slabs.per_batch() };
         }
+        if let Some(number) = channel.0.checked_sub(self.first_window_channel().0) {
+            let direction = [Direction::Send, Direction::Recv][number % 2];
+            return ChannelRole::Window { direction, peer: number / 2 };
+        }
         let Some((port, queue, direction)) = self.port_of(channel) else {
             return ChannelRole::Collectives;
         };
@@ -183,7 +227,7 @@ impl Layout {
         })
     }
 
-    /// The port, the queue and the direction of a channel before the slabs'. `None` for channel 0.
+    /// The port, the queue and the direction of a channel before the windows'. `None` for channel 0.
     fn port_of(&self, channel: ChannelId) -> Option<(usize, usize, Direction)> {
         let (index, queues) = (channel.0.checked_sub(1)?, self.num_queues());
         Some((

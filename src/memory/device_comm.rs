@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{Zeroable, bytes_of, cast_slice};
 
-use super::channel_id::{ChannelId, PerChannel};
+use super::channel_id::{ChannelId, ChannelRole, Direction, PerChannel};
 use super::layout::{Layout, PAIR_REGIONS, Region, Slots};
 use super::mappings::{EpochMemory, pinned};
 use crate::base::Result;
@@ -24,12 +24,19 @@ fn subset(dev_comm: &abi::DevComm, members: &[usize]) -> abi::DevComm {
     subset
 }
 
-/// A channel's lock while no call is running.
-fn free_lock(channel: ChannelId, sequence: u64) -> u64 {
-    match channel {
-        ChannelId::COLLECTIVES => abi::free_collective_lock(sequence),
+/// A channel's lock while no call is running. Only a window's has a count of `chunks`.
+fn free_lock(role: ChannelRole, sequence: u64, chunks: u32) -> u64 {
+    match role {
+        ChannelRole::Collectives => abi::free_collective_lock(sequence),
+        ChannelRole::Window { .. } => abi::free_window_lock(chunks, sequence),
         _ => abi::seq_tag(sequence),
     }
+}
+
+/// The number of a window's first chunk in an epoch. Any start of a lap would do. This one follows
+/// the count of messages, so that a test can begin near the end of the numbers.
+fn first_chunk(start: u64) -> u32 {
+    start as u32 & !(abi::MAX_WINDOW_SLOTS as u32 - 1)
 }
 
 impl EpochMemory {
@@ -159,7 +166,7 @@ impl EpochMemory {
             let sequence = start.wrapping_sub(is_collectives.into());
             let tiles = if is_collectives { abi::tiles_word(start, sequence) } else { 0 };
             abi::ChannelState {
-                lock: free_lock(channel, sequence),
+                lock: free_lock(layout.role(channel), sequence, first_chunk(start)),
                 sequence,
                 tiles,
                 ..Default::default()
@@ -183,6 +190,9 @@ impl EpochMemory {
             {
                 pad.received[channels.queue] = starts[channels.send];
             }
+            if let Ok(channel) = layout.window_channel(peer, Direction::Send) {
+                pad.chunk_emptied.fill(first_chunk(starts[channel]).into());
+            }
             for (signals, channel) in pad.moe.chunks_mut(MOE_SIGNALS).zip(layout.slab_channels()) {
                 signals.fill(starts[channel] / 2); // a call has two halves
             }
@@ -196,10 +206,11 @@ impl EpochMemory {
             (self.layout(), self.persistent.channel_address(ChannelId::COLLECTIVES));
         let bytes = layout.num_channels() * size_of::<abi::ChannelState>();
         let states: Vec<abi::ChannelState> = self.persistent.read(first..first + bytes as u64)?;
-        Ok(layout
-            .channels()
-            .zip(states)
-            .all(|(channel, state)| state.lock == free_lock(channel, state.sequence)))
+        Ok(layout.channels().zip(states).all(
+            |(channel, abi::ChannelState { lock, sequence, .. })| {
+                lock == free_lock(layout.role(channel), sequence, abi::window_lock_chunks(lock))
+            },
+        ))
     }
 
     /// Writes only the pipeline slot fields of the `DevComm`, since a dispatch may be reading the

@@ -25,6 +25,8 @@ use crate::protocol::abi;
 use crate::protocol::abi::{MAX_INFLIGHT, MAX_NAMED_SLOTS};
 
 const MIN_CELL: usize = 256;
+/// The least bytes of one peer's window.
+pub(super) const MIN_WINDOW_BYTES: usize = 2 << 10;
 const MAX_TRACE_BYTES: usize = 1 << 30;
 /// The staging for a dictionary's host bytes, on each channel that carries dictionaries.
 pub(crate) const STAGING_BYTES: usize = 128 << 10;
@@ -32,7 +34,7 @@ pub(crate) const STAGING_BYTES: usize = 128 << 10;
 const HEAP_PIECES: usize = 32;
 
 /// The greatest power of two that is at most `value`; 0 for 0.
-fn floor_power_of_two(value: usize) -> usize {
+pub(super) fn floor_power_of_two(value: usize) -> usize {
     value.checked_ilog2().map_or(0, |log| 1 << log)
 }
 
@@ -117,6 +119,8 @@ pub(crate) struct BufferSizes {
     pub slots: Slots,
     pub slabs: Slabs,
     pub collectives_bytes: usize,
+    /// For the windows of all rank slots together.
+    pub windows_bytes: usize,
     pub heap_bytes: usize,
     pub trace_bytes: usize,
     pub queue_depth: usize,
@@ -126,6 +130,7 @@ impl BufferSizes {
     pub fn check(&self) -> Result<()> {
         for (name, bytes, limit) in [
             ("collectives", self.collectives_bytes, MAX_BYTES),
+            ("messages", self.windows_bytes, MAX_BYTES),
             ("heap", self.heap_bytes, MAX_BYTES),
             ("trace", self.trace_bytes, MAX_TRACE_BYTES),
         ] {
@@ -136,12 +141,16 @@ impl BufferSizes {
             }
         }
         self.slabs.check(self.num_ranks)?;
-        let least = self.num_ranks * MIN_CELL;
-        if (1..least).contains(&self.collectives_bytes) {
-            return Err(Error::invalid(format!(
-                "collectives is {} bytes, but {} ranks need at least {least}",
-                self.collectives_bytes, self.num_ranks
-            )));
+        for (name, bytes, least) in [
+            ("collectives", self.collectives_bytes, self.num_ranks * MIN_CELL),
+            ("messages", self.windows_bytes, self.num_ranks * MIN_WINDOW_BYTES),
+        ] {
+            if (1..least).contains(&bytes) {
+                return Err(Error::invalid(format!(
+                    "{name} is {bytes} bytes, but {} ranks need at least {least}",
+                    self.num_ranks
+                )));
+            }
         }
         Ok(())
     }
@@ -218,7 +227,9 @@ impl Layout {
         match region {
             Region::Control => size_of::<abi::SignalPad>().next_multiple_of(CACHE_LINE),
             Region::Packets => abi::packet_part_bytes(self.allocated_bank_bytes() as u32) as usize,
-            Region::Collectives => self.sizes.cells().0 * self.sizes.cells().1,
+            Region::Collectives => {
+                self.sizes.cells().0 * self.sizes.cells().1 + self.window_bytes()
+            }
             Region::Pipeline => self.sizes.slots.bytes(),
             Region::Moe => self.sizes.slabs.count() * self.sizes.slabs.bytes(),
             Region::Heap | Region::Network | Region::State => 0,
@@ -309,9 +320,17 @@ impl Layout {
         1 + self.sizes.slots.named
     }
 
-    /// The collectives' channel, both directions of each queue of each port, and the MoE slabs'.
+    /// Both directions of each rank slot's window, if there are windows.
+    pub(super) fn num_window_channels(&self) -> usize {
+        if self.sizes.windows_bytes > 0 { 2 * self.sizes.num_ranks } else { 0 }
+    }
+
+    /// The collectives' channel, both directions of each queue of each port, the windows' and the
+    /// MoE slabs'.
     pub fn num_channels(&self) -> usize {
-        1 + 2 * self.num_queues() * self.ports.count + self.sizes.slabs.count()
+        1 + 2 * self.num_queues() * self.ports.count
+            + self.num_window_channels()
+            + self.sizes.slabs.count()
     }
 
     /// The progress page has a cache line for the clock and the trap, and one for each channel.
@@ -358,7 +377,7 @@ mod tests {
             gpu: bool, gpudirect: bool, num_ranks in 1..=64usize,
             peers: u64, mapped: u64, active: u64,
             max_tensor_bytes in 0..1usize << 33, max_inflight in 1..=8usize, named in 0..3usize,
-            collectives_bytes in 16384..1usize << 28,
+            collectives_bytes in 16384..1usize << 28, windows_log in 17..31u32,
         ) {
             let pick = |bits: u64| {
                 (0..num_ranks).filter(|rank| bits >> rank & 1 == 1).collect::<RankSet>()
@@ -377,6 +396,7 @@ mod tests {
                     shared: gpudirect,
                 },
                 collectives_bytes,
+                windows_bytes: 1 << windows_log,
                 heap_bytes: 0,
                 trace_bytes: 0,
                 queue_depth: 4,
@@ -427,7 +447,9 @@ mod tests {
             check(pinned, Layout::command_offset(4), layout.proxy_bytes());
             check(network, 0, layout.region_bytes(Region::Network));
             prop_assert!(sizes.cells().1 >= MIN_CELL);
-            prop_assert!(layout.part_bytes(Region::Collectives) * num_ranks <= collectives_bytes);
+            let budget = collectives_bytes + sizes.windows_bytes;
+            prop_assert!(layout.part_bytes(Region::Collectives) * num_ranks <= budget);
+            prop_assert!(layout.window_bytes() * num_ranks <= sizes.windows_bytes);
         }
     }
 }

@@ -11,6 +11,7 @@ mod p2p_peers;
 mod persistent;
 mod proxy_layout;
 mod status;
+mod window_layout;
 
 pub(crate) use self::channel_id::{ChannelId, ChannelRole, Direction, PerChannel, QueueChannels};
 pub(crate) use self::heap::Allocation;
@@ -26,6 +27,7 @@ pub(crate) use self::proxy_layout::Parts;
 #[cfg(any(test, feature = "unstable"))]
 pub(crate) use self::proxy_layout::Span;
 pub(crate) use self::status::{ProgressPage, StatusPage};
+pub(crate) use self::window_layout::count_chunks;
 
 /// The limit of any one size, which keeps all sums of sizes far from overflow.
 pub(crate) const MAX_BYTES: usize = 1 << 44;

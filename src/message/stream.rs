@@ -262,7 +262,7 @@ impl<'a> MessageStream<'a> {
                 self.send_recv(None, Some(Receive { into: tensor, from, length: None }), &options)?;
             }
             Path::Broadcast { root } => {
-                self.messages.collectives.broadcast_or_reduce(&tensor, None, root, &options)?
+                self.messages.collectives.broadcast_or_reduce([&tensor; 2], None, root, &options)?
             }
         }
         self.count_operation();

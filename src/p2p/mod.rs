@@ -1,8 +1,10 @@
-//! The CPU side of pipeline messages between pairs of ranks, whose kernels are in `cuda/p2p/`.
+//! The CPU side of messages between pairs of ranks, whose kernels are in `cuda/p2p/`.
 //!
 //! - `send_recv`: calls on the FIFO to each peer, and the launch of every pipeline kernel.
 //! - `named_slots`: slots that the caller fills and reads in place.
+//! - `batch`: messages of any size to any rank, which need no pipeline.
 
+mod batch;
 mod named_slots;
 mod send_recv;
 
@@ -12,6 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix_futex_sync::RwLock;
 
+pub(crate) use self::batch::{Few, Message, Unmatched, Windows};
 pub(crate) use self::named_slots::HeldSlot;
 pub(crate) use self::send_recv::Receive;
 use crate::memory::{PerChannel, Slots};

@@ -125,7 +125,9 @@ impl Collector {
             (self.persistent.layout().clone(), self.persistent.device.description());
         let (ordinal, label) = (self.gpu().unwrap_or(0), self.control.label());
         let channel_name = |channel| match layout.role(channel) {
-            role @ ChannelRole::Queue { peer, .. } => format!("{role}{}", label.suffix(peer)),
+            role @ (ChannelRole::Queue { peer, .. } | ChannelRole::Window { peer, .. }) => {
+                format!("{role}{}", label.suffix(peer))
+            }
             role => role.to_string(),
         };
         Timeline {

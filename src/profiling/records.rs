@@ -37,7 +37,7 @@ fn collective_args(
     rank: usize,
     num_ranks: usize,
 ) -> Option<Value> {
-    let OpDescriptor { operation, dtype, op, root, method, uneven } = descriptor;
+    let OpDescriptor { operation, dtype, op, root, method, uneven, .. } = descriptor;
     let (n, bytes) = (num_ranks as u64, len.checked_mul(dtype.size() as u64)?);
     let is_root = u64::from(rank == root);
     // Kineto's name, the elements in and out, and the bytes that the link factor multiplies.
@@ -48,6 +48,8 @@ fn collective_args(
         Operation::AllToAll => ("all_to_allv", len, len, bytes / n),
         Operation::Broadcast => ("broadcast", len, len, is_root * bytes),
         Operation::Reduce => ("reduce", len, len, (1 - is_root) * bytes),
+        Operation::Gather => ("gather", len / n, is_root * len, (1 - is_root) * bytes / n),
+        Operation::Scatter => ("scatter", is_root * len, len / n, is_root * bytes / n),
         _ => return Some(json!({"Collective name": "barrier", "Bytes": 0, "Link bytes": 0})),
     };
     let mut args = json!({
@@ -58,7 +60,8 @@ fn collective_args(
         "Through": method.medium(),
     });
     if !uneven {
-        let factor = method.link_factor(if operation == Operation::Reduce { 2 } else { num_ranks });
+        let has_one_target = matches!(operation, Operation::Reduce | Operation::Gather);
+        let factor = method.link_factor(if has_one_target { 2 } else { num_ranks });
         args["Link bytes"] = ((base_bytes as f64 * factor).round() as u64).into();
         (args["In msg nelems"], args["Out msg nelems"]) = (input.into(), output.into());
     }
@@ -69,6 +72,32 @@ fn collective_args(
         args["Root"] = root.into();
     }
     Some(args)
+}
+
+/// Kineto's name for one end of a message, and its trace arguments.
+fn message_args(
+    record: &Record,
+    direction: Direction,
+    [rank, peer]: [usize; 2],
+) -> (&'static str, Value) {
+    let (Record { size, what, .. }, sends) = (*record, direction == Direction::Send);
+    let (kind, from, to) = if sends { ("send", rank, peer) } else { ("recv", peer, rank) };
+    let mode = TransferMode::from_bits_retain(what);
+    let (passes_on, packets) =
+        (mode.contains(TransferMode::PASS_ON), mode.contains(TransferMode::AS_PACKETS));
+    let args = json!({
+        "Collective name": kind,
+        "dtype": torch_name(DType::U8),
+        "In msg nelems": size,
+        "Out msg nelems": size,
+        "Bytes": size,
+        "Link bytes": if sends && passes_on { size << u32::from(packets) } else { 0 },
+        "Src Rank": from,
+        "Dst Rank": to,
+        "Through": if packets { "packets" } else { "slot" },
+        "Waited for": peer,
+    });
+    (kind, args)
 }
 
 /// How many records an operation makes. On a named slot the wait and the hand-over make one each.
@@ -94,7 +123,7 @@ pub(super) fn describe(
         ChannelRole::Unused => return None,
         ChannelRole::Collectives => {
             let descriptor = OpDescriptor::read(what.into())?;
-            let kernel = descriptor.method.kernel(descriptor.operation, descriptor.dtype).symbol();
+            let kernel = descriptor.kernel().symbol();
             (
                 descriptor.operation.name(),
                 kernel,
@@ -119,22 +148,7 @@ pub(super) fn describe(
         }
         ChannelRole::Queue { direction, peer, queue } => {
             let sends = direction == Direction::Send;
-            let (kind, from, to) = if sends { ("send", rank, peer) } else { ("recv", peer, rank) };
-            let mode = TransferMode::from_bits_retain(what);
-            let (passes_on, packets) =
-                (mode.contains(TransferMode::PASS_ON), mode.contains(TransferMode::AS_PACKETS));
-            let mut args = json!({
-                "Collective name": kind,
-                "dtype": torch_name(DType::U8),
-                "In msg nelems": size,
-                "Out msg nelems": size,
-                "Bytes": size,
-                "Link bytes": if sends && passes_on { size << u32::from(packets) } else { 0 },
-                "Src Rank": from,
-                "Dst Rank": to,
-                "Through": if packets { "packets" } else { "slot" },
-                "Waited for": peer,
-            });
+            let (kind, mut args) = message_args(record, direction, [rank, peer]);
             let name = match queue.checked_sub(1) {
                 None if sends => {
                     in_flight = ready.map(|_| detail);
@@ -143,10 +157,16 @@ pub(super) fn describe(
                 None => "pp_recv",
                 Some(slot) => {
                     args["Slot"] = slot.into();
-                    direction.slot_call(passes_on)
+                    direction.slot_call(
+                        TransferMode::from_bits_retain(what).contains(TransferMode::PASS_ON),
+                    )
                 }
             };
             (name, format!("ebuf_pipeline_{kind}"), args)
+        }
+        ChannelRole::Window { direction, peer } => {
+            let (kind, args) = message_args(record, direction, [rank, peer]);
+            (kind, format!("ebuf_batch_{kind}"), args)
         }
     };
     args["Seq"] = sequence.into();

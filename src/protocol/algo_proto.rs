@@ -1,8 +1,7 @@
-//! The algorithms and protocols by which a collective can run, and the kernel for each.
+//! The algorithms and protocols by which a collective can run.
 
 use super::abi::AlgoMode;
-use super::kernels::Kernel;
-use crate::base::{Algorithm, DType, Operation};
+use crate::base::Algorithm;
 
 /// An algorithm, and how its data travels: as packets, pushed or pulled through the workspace with
 /// signals, or zero-copy.
@@ -75,34 +74,6 @@ impl AlgoProto {
 
     pub fn shots(self) -> usize {
         if self.mode().contains(AlgoMode::TWO_SHOT) { 2 } else { 1 }
-    }
-
-    pub fn kernel(self, operation: Operation, dtype: DType) -> Kernel {
-        use Kernel::*;
-        let [packets1, packets2, zero_copy, tiles] = match operation {
-            Operation::AllReduce => {
-                [AllReducePackets1, AllReducePackets2, AllReduceZeroCopy, AllReduceTiles]
-                    .map(|of| of(dtype))
-            }
-            Operation::AllReduceRmsNorm => {
-                [NormPackets1, NormPackets2, NormZeroCopy, NormTiles].map(|of| of(dtype))
-            }
-            Operation::ReduceScatter | Operation::Reduce => {
-                [ScatterPackets, ScatterPackets, ScatterZeroCopy, ScatterTiles].map(|of| of(dtype))
-            }
-            Operation::AllGather | Operation::Broadcast => {
-                [GatherPackets, GatherPackets, GatherZeroCopy, GatherTiles]
-            }
-            Operation::AllToAll => return AllToAll,
-            _ => return Barrier,
-        };
-        match self {
-            Self::OneShotPackets => packets1,
-            Self::TwoShotPackets => packets2,
-            Self::Hierarchical => AllReduceHierarchical(dtype),
-            _ if self.is_zero_copy() => zero_copy,
-            _ => tiles,
-        }
     }
 
     /// The bytes that leave a rank, for each byte of the tensor.

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::abi;
 use super::abi::Fault;
-use super::header::{Header, operation_of};
+use super::descriptor::operation_of;
+use super::header::Header;
 use super::moe_header::MoeHeader;
 use crate::base::{ErrorKind, Operation, Wait};
 
@@ -62,6 +63,11 @@ pub(crate) fn read_fault(fault: &Fault) -> ErrorKind {
                 "{operation}(sending this rank {} bytes, and expecting {} of it)",
                 theirs[0], theirs[1]
             ),
+        },
+        abi::FAULT_MESSAGE_SIZE => ErrorKind::CallMismatch {
+            ours: format!("recv({} bytes) as message number {sequence} from that rank", ours[0]),
+            peer,
+            theirs: format!("send({} bytes)", ours[1]),
         },
         abi::FAULT_CONCURRENT => ErrorKind::ConcurrentUse { operation },
         abi::FAULT_TOO_LARGE => {

@@ -11,8 +11,8 @@ use std::fmt;
 
 use super::abi;
 use super::abi::{HEADER_WORD_BITS, HEADER_WORDS};
-use super::algo_proto::AlgoProto;
-use crate::base::{Algorithm, DType, Operation, ReduceOp};
+use super::descriptor::OpDescriptor;
+use crate::base::Operation;
 
 use sha2::{Digest, Sha256};
 
@@ -21,92 +21,6 @@ const NO_DIMENSION: usize = MAX_DIMENSIONS;
 const OFFSET_BITS: u32 = 45;
 /// Marks a digest, which stands for sizes that do not fit.
 const DIGEST: u64 = 1 << (HEADER_WORD_BITS - 1);
-
-// The kernels take a `ReduceOp` as its number.
-const _: () = {
-    use ReduceOp::*;
-    assert!(Sum as u32 == abi::SUM && Min as u32 == abi::MIN);
-    assert!(Max as u32 == abi::MAX && Avg as u32 == abi::AVG);
-};
-
-const OPERATIONS: [(u8, Operation); 13] = [
-    (abi::OP_BARRIER, Operation::Barrier),
-    (abi::OP_ALL_REDUCE, Operation::AllReduce),
-    (abi::OP_SEND, Operation::Send),
-    (abi::OP_RECV, Operation::Recv),
-    (abi::OP_DISPATCH, Operation::Dispatch),
-    (abi::OP_COMBINE, Operation::Combine),
-    (abi::OP_ALL_GATHER, Operation::AllGather),
-    (abi::OP_REDUCE_SCATTER, Operation::ReduceScatter),
-    (abi::OP_BROADCAST, Operation::Broadcast),
-    (abi::OP_REDUCE, Operation::Reduce),
-    (abi::OP_ALL_TO_ALL, Operation::AllToAll),
-    (abi::OP_ALL_REDUCE_NORM, Operation::AllReduceRmsNorm),
-    (abi::OP_WAIT_UNTIL, Operation::WaitUntil),
-];
-
-pub(crate) fn operation_of(code: u8) -> Option<Operation> {
-    OPERATIONS.iter().find(|known| known.0 == code).map(|known| known.1)
-}
-
-/// What a collective does. It is the header's first 32 bits, which the profiler's record keeps too.
-#[derive(Clone, Copy)]
-pub(crate) struct OpDescriptor {
-    pub operation: Operation,
-    pub dtype: DType,
-    pub op: ReduceOp,
-    pub root: usize,
-    pub method: AlgoProto,
-    pub uneven: bool,
-}
-
-impl OpDescriptor {
-    pub const fn new(operation: Operation, dtype: DType, method: AlgoProto) -> Self {
-        Self { operation, dtype, op: ReduceOp::Sum, root: 0, method, uneven: false }
-    }
-
-    fn bits(self) -> u64 {
-        let code =
-            OPERATIONS.iter().find(|known| known.1 == self.operation).map_or(0, |known| known.0);
-        let bytes = [
-            code,
-            self.dtype as u8,
-            self.op as u8 | (self.root as u8) << 2,
-            self.method as u8 | u8::from(self.uneven) << 7,
-        ];
-        u32::from_le_bytes(bytes).into()
-    }
-
-    pub fn read(word: u64) -> Option<Self> {
-        let [_, dtype, op, method, ..] = word.to_le_bytes().map(usize::from);
-        Some(Self {
-            operation: operation_of(abi::header_operation(word))?,
-            dtype: *DType::ALL.get(dtype)?,
-            op: ReduceOp::ALL[op & 3],
-            root: op >> 2,
-            method: *AlgoProto::ALL.get(method & 0x7f)?,
-            uneven: method >> 7 == 1,
-        })
-    }
-
-    pub fn reduces(self) -> bool {
-        use Operation::{AllReduce, AllReduceRmsNorm, Reduce, ReduceScatter};
-        matches!(self.operation, AllReduce | AllReduceRmsNorm | Reduce | ReduceScatter)
-    }
-
-    /// On symmetric tensors a reduction pulls, but a copy is pushed.
-    pub fn algorithm(self) -> Algorithm {
-        if self.method.is_zero_copy() && !self.reduces() {
-            Algorithm::OneShotPush
-        } else {
-            self.method.algorithm()
-        }
-    }
-
-    pub fn is_rooted(self) -> bool {
-        matches!(self.operation, Operation::Broadcast | Operation::Reduce)
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Header(pub [u64; HEADER_WORDS]);
@@ -231,6 +145,9 @@ impl fmt::Display for Header {
             return f.write_str("barrier");
         }
         write!(f, "{operation}(")?;
+        if what.has_factor {
+            f.write_str("pre-multiplied ")?;
+        }
         if what.reduces() {
             write!(f, "{op} of ")?;
         }
@@ -268,6 +185,8 @@ impl fmt::Display for Header {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::DType;
+    use crate::protocol::AlgoProto;
 
     fn show(shape: &[usize]) -> String {
         let what = OpDescriptor::new(Operation::AllGather, DType::F32, AlgoProto::OneShotPush);

@@ -4,8 +4,8 @@
 use super::abi;
 use crate::base::DType;
 
-/// The types that can be reduced, which are the first in `DType`.
-pub(crate) const REDUCIBLE: &[DType] =
+/// The types that have reduction kernels of their own, which are the first in `DType`.
+pub(crate) const COMMON_TYPES: &[DType] =
     &[DType::F16, DType::BF16, DType::F32, DType::F64, DType::I32, DType::I64];
 
 /// The types that models compute in, which are the first three in `DType`.
@@ -67,6 +67,10 @@ kernels! {
     PipelineBlock: "pipeline_block", PipelineArgs, 512, "pipeline_wait<Mover::kBlock>";
     PipelineWait: "pipeline_wait", PipelineArgs, 32, "pipeline_wait<Mover::kNextKernel>";
     PipelineCopy: "pipeline_copy", PipelineArgs, 1024, "pipeline_copy";
+    Batch: "batch", BatchArgs, 1024, "batch";
+    ShortBatch: "short_batch", ShortBatchArgs, 1024, "batch";
+    AllReduceGeneral: "all_reduce_general", GeneralReduceArgs, 512, "all_reduce_general";
+    ScatterGeneral: "scatter_general", SplitArgs, 512, "scatter_tiles<General>";
     GatherPackets: "gather_packets", ShardArgs, 512, "sharded_packets<void>";
     GatherZeroCopy: "gather_direct", SplitArgs, 640, "gather_zero_copy";
     GatherTiles: "gather_tiles", SplitArgs, 512, "gather_tiles";
@@ -83,20 +87,20 @@ kernels! {
     MoeDispatchRecv: "moe_dispatch_recv", MoeArgs, 512, "moe_dispatch_recv";
 
     ---
-    AllReducePackets1(REDUCIBLE):
+    AllReducePackets1(COMMON_TYPES):
         "all_reduce_packets1", AllReduceArgs, 512, "all_reduce_packets1<T>";
-    AllReducePackets2(REDUCIBLE):
+    AllReducePackets2(COMMON_TYPES):
         "all_reduce_packets2", AllReduceArgs, 512, "all_reduce_packets2<T>";
-    AllReduceZeroCopy(REDUCIBLE):
+    AllReduceZeroCopy(COMMON_TYPES):
         "all_reduce_direct", AllReduceArgs, 512, "all_reduce_zero_copy<T>";
-    AllReduceTiles(REDUCIBLE): "all_reduce_tiles", AllReduceArgs, 512, "all_reduce_tiles<T>";
-    AllReduceHierarchical(REDUCIBLE):
+    AllReduceTiles(COMMON_TYPES): "all_reduce_tiles", AllReduceArgs, 512, "all_reduce_tiles<T>";
+    AllReduceHierarchical(COMMON_TYPES):
         "all_reduce_by_host", AllReduceArgs, 512, "all_reduce_hierarchical<T>";
     AllReduceRegistered(MODEL_TYPES):
         "all_reduce_registered", RegisteredArgs, 512, "all_reduce_registered<T>";
-    ScatterPackets(REDUCIBLE): "scatter_packets", ShardArgs, 512, "sharded_packets<T>";
-    ScatterZeroCopy(REDUCIBLE): "scatter_direct", SplitArgs, 640, "scatter_zero_copy<T>";
-    ScatterTiles(REDUCIBLE): "scatter_tiles", SplitArgs, 512, "scatter_tiles<T>";
+    ScatterPackets(COMMON_TYPES): "scatter_packets", ShardArgs, 512, "sharded_packets<T>";
+    ScatterZeroCopy(COMMON_TYPES): "scatter_direct", SplitArgs, 640, "scatter_zero_copy<T>";
+    ScatterTiles(COMMON_TYPES): "scatter_tiles", SplitArgs, 512, "scatter_tiles<T>";
     NormPackets1(MODEL_TYPES): "norm_packets1", NormArgs, 512, "norm_packets1<T>";
     NormPackets2(MODEL_TYPES): "norm_packets2", NormArgs, 512, "norm_packets2<T>";
     NormZeroCopy(MODEL_TYPES): "norm_direct", NormArgs, 512, "norm_zero_copy<T>";

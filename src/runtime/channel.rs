@@ -49,22 +49,25 @@ impl Runtime {
         }
         let channel = &self.channels[id];
         let guard = channel.launch_lock.lock();
-        let ticket = ChannelTicket {
-            channel: self.memory.persistent.channel_address(id),
-            progress: self.memory.persistent.progress_address(id),
-            turn: match call {
-                CheckedCall { skipped: true, .. } => NONE,
-                CheckedCall { capturing: true, .. } => 0,
-                _ => channel.turns.fetch_add(1, Relaxed) + 1,
-            },
-            token: call.token,
-            index: id.index() as u64,
-        };
+        let is_eager = !call.skipped && !call.capturing;
+        let turn = if is_eager { channel.turns.fetch_add(1, Relaxed) + 1 } else { 0 };
+        let ticket = self.ticket(id, call, turn);
         if !call.skipped {
             let epoch = self.membership.view().epoch;
             self.call_history.record(call.name, (id, channel.role), epoch, &ticket);
         }
         (ticket, guard)
+    }
+
+    /// A ticket for a turn that has been taken, or for none if that is 0.
+    pub fn ticket(&self, id: ChannelId, call: CheckedCall<'_>, turn: u64) -> ChannelTicket {
+        ChannelTicket {
+            channel: self.memory.persistent.channel_address(id),
+            progress: self.memory.persistent.progress_address(id),
+            turn: if call.skipped { NONE } else { turn },
+            token: call.token,
+            index: id.index() as u64,
+        }
     }
 
     /// Whether a call that has its ticket may start while an earlier call still runs on another

@@ -18,7 +18,7 @@ use rustix_futex_sync::Mutex;
 pub(crate) use self::history::CallHistory;
 pub use self::history::{CallState, PastCall};
 pub(crate) use self::launch_log::Launch;
-pub(crate) use self::options::{CallOptions, CheckedCall};
+pub(crate) use self::options::{CallOptions, CheckedCall, Factor};
 use crate::base::{ErrorKind, Result};
 use crate::device::Stream;
 use crate::membership::Membership;

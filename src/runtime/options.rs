@@ -1,7 +1,16 @@
 //! A call's options, as the caller gave them and once they have been checked.
 
-use crate::base::Algorithm;
-use crate::device::Stream;
+use crate::base::{Algorithm, DType};
+use crate::device::{RawTensor, Stream};
+
+/// A rank's factor in a pre-multiplied sum.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Factor {
+    /// An element, in the low bytes of the word.
+    Value(u64, DType),
+    /// A tensor, whose one element the kernel reads.
+    At(RawTensor),
+}
 
 /// What a [`Call`](crate::Call) holds.
 #[derive(Clone, Copy, Debug)]
@@ -11,6 +20,7 @@ pub(crate) struct CallOptions<'a> {
     pub algorithm: Algorithm,
     pub no_deadline: bool,
     pub shape: Option<&'a [usize]>,
+    pub factor: Option<Factor>,
     /// The call is one piece of an async call, which has already waited for the calls before it.
     pub async_call: bool,
 }
@@ -23,6 +33,7 @@ impl<'a> CallOptions<'a> {
             algorithm: Algorithm::Auto,
             no_deadline: false,
             shape: None,
+            factor: None,
             async_call: false,
         }
     }

@@ -8,6 +8,7 @@ use crate::moe::{HIDDEN, Layer, MAX_TOKENS, ids};
 use crate::norm::{BF16, normalise};
 use crate::pipeline::{exchange_small_for_large, pass_round_the_ring};
 use crate::sharded::{exchange, gather_and_scatter};
+use crate::windows::exchange_with_all;
 
 fn everything<B: Target>(r: &Rank<B>, transport: Transport) {
     let builder =
@@ -15,6 +16,7 @@ fn everything<B: Target>(r: &Rank<B>, transport: Transport) {
     let buffer = r.build(
         builder
             .moe(Moe::new(MAX_TOKENS, 4 * HIDDEN))
+            .messages(3 << 19)
             .transport(transport)
             .num_sms([1, 3, 7][r.rank]),
     );
@@ -22,6 +24,7 @@ fn everything<B: Target>(r: &Rank<B>, transport: Transport) {
     pass_round_the_ring(r, &buffer, 16_001, 2, 3);
 
     exchange_small_for_large(r, &buffer);
+    exchange_with_all(r, &buffer, &[3, 300_000, 0, 40_000]);
     for tokens in [MAX_TOKENS, 5] {
         Layer::new(r, &buffer, &ids(tokens, 8, 20, r.rank), (20, 8, HIDDEN)).check(r, &buffer);
     }

@@ -229,8 +229,7 @@ fn a_drop_ends_its_own_waits_and_does_not_wait_for_another_buffers() {
 #[test]
 #[ignore = "needs a GPU"]
 fn destroy_gives_the_memory_back() {
-    // The ranks share one back end, and so one copy of the kernels.
-    job_on(vec![Cuda::for_ranks(1).remove(0); 2], |r| {
+    job::<Cuda, _>(2, |r| {
         let free = || {
             r.host_sync();
             let (free, _) = result::mem_get_info().unwrap();

@@ -9,6 +9,7 @@
 //   zero-copy: a reducer reads the peers' inputs, and with two shots writes their outputs.
 #pragma once
 
+#include "coll/factors.cuh"
 #include "coll/workspace.cuh"
 
 namespace ebuf {
@@ -105,6 +106,20 @@ EBUF_FN void all_reduce_with_signals(Coop coop, const AllReduceArgs& args) {
 template <class T>
 EBUF_FN void all_reduce_tiles(Coop coop, const AllReduceArgs& args) {
   all_reduce_with_signals<T, false>(coop, args);
+}
+
+EBUF_FN void all_reduce_general(Coop coop, const GeneralReduceArgs& args) {
+  Collective collective(coop, args.call.collective, false);
+  ReducePlan plan = fitted<true>(collective.dev_comm(), args.call.plan);
+  plan.reduction = with_factor_bank(collective, plan.reduction);
+  if (plan.reduction & kHasFactor) {
+    collective.agree([&] { return post_factor(collective, args.factor); },
+                     [&] { return await_factors(collective); });
+  }
+  collective.run(
+      plan.num_tiles, plan.num_tiles,
+      [&](u32 item) { return reduce_tile<General, false>(coop, collective, plan, item, item); },
+      [] { return true; });
 }
 
 template <class T>

@@ -38,7 +38,8 @@ EBUF_COLD bool shard_packet_tile(Coop coop, OpContext op, const ShardArgs* call,
     coop.each(has_shard ? columns : 0, [&](u32 i) {
       const u64 payload = PacketBank::load(args.input + (begin + 8 * i), i, bytes);
       bank.send_to_all(packet(i), payload);
-      if (!rooted) PacketBank::store(args.output + whole_offset(i, bank.rank()), i, bytes, payload);
+      if (!rooted || args.output != args.input)
+        PacketBank::store(args.output + whole_offset(i, bank.rank()), i, bytes, payload);
     });
     bank.wake(coop);
     return coop.all(columns, [&](u32 i) {

@@ -1,4 +1,5 @@
-// All-gather, reduce-scatter, broadcast, reduce and all-to-all with signals.
+// All-gather, reduce-scatter, broadcast, reduce and all-to-all with signals. Gather and scatter are
+// all-to-alls in which only the pairs with the root have a shard.
 //
 // Through the workspace, tile n has the n-th slice of every shard. A slice is pushed to our cell at
 // its reader, or waits here to be pulled: in its reader's cell, or in our own if all read the same.
@@ -6,6 +7,7 @@
 // shard in all copies of it.
 #pragma once
 
+#include "coll/factors.cuh"
 #include "coll/sharded/layout.cuh"
 #include "coll/workspace.cuh"
 
@@ -20,6 +22,7 @@ class ShardedCollective {
   EBUF_FN ShardedCollective(Coop coop, const SplitArgs& args)
       : coop_(coop),
         args_(args.shards),
+        factor_(args.factor),
         offsets_(args.offsets),
         sent_offsets_(kFlow == Flow::kAllToAll ? args.sent_offsets : args.offsets),
         collective_(coop, args.shards.collective, kIsZeroCopy),
@@ -29,11 +32,18 @@ class ShardedCollective {
   EBUF_FN void run() {
     u64 max_bytes = args_.max_bytes;
     if (is(kAlgoRooted)) collective_.require_active(args_.root);
-    if (EBUF_RARELY(is(kAlgoUneven))) {
+    const bool is_uneven = is(kAlgoUneven), has_factor = kIsGeneral && args_.reduction & kHasFactor;
+    if (EBUF_RARELY(is_uneven || has_factor)) {
       const auto sent = [&](u32 peer) { return to(peer).bytes; };
       const auto expected = [&](u32 peer) { return from(peer).bytes; };
-      collective_.agree([&] { return post_split_sizes(collective_, sent, expected, max_bytes); },
-                        [&] { return match_split_sizes(collective_, sent, expected, max_bytes); });
+      const auto post = [&] {
+        return (!is_uneven || post_split_sizes(collective_, sent, expected, max_bytes)) &&
+               (!has_factor || post_factor(collective_, factor_));
+      };
+      collective_.agree(post, [&] {
+        return (!is_uneven || match_split_sizes(collective_, sent, expected, max_bytes)) &&
+               (!has_factor || await_factors(collective_));
+      });
     }
     // A zero-copy item waits for no peer's item, so a rank counts only those of its own shard.
     const u64 bytes = kIsZeroCopy ? shard(offsets_, dev_comm().rank).bytes : max_bytes;
@@ -45,6 +55,11 @@ class ShardedCollective {
   }
 
  private:
+  static constexpr bool kIsGeneral = std::is_same_v<T, General>;
+
+  EBUF_FN u32 reduction() const {
+    return kIsGeneral ? with_factor_bank(collective_, args_.reduction) : args_.reduction;
+  }
   EBUF_FN bool is(u32 bit) const { return args_.method & bit; }
   EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
   EBUF_FN Steps others() const { return {1, dev_comm().num_ranks}; }
@@ -158,7 +173,7 @@ class ShardedCollective {
         const u64 own =
             is_regular() ? args_.input + offset : sources.of(dev_comm(), dev_comm().rank);
         reduce<T>(coop_, dev_comm(),
-                  {sources, own, args_.output + begin + done, {}, {}, part, args_.reduction});
+                  {sources, own, args_.output + begin + done, {}, {}, part, reduction()});
       });
     } else {
       copy_slices<true>(cells, args_.output, offsets_, begin);
@@ -182,6 +197,7 @@ class ShardedCollective {
 
   Coop coop_;
   const ShardArgs& args_;
+  const Factor& factor_;
   const u64* offsets_;
   const u64* sent_offsets_;
   Collective collective_;

@@ -118,7 +118,8 @@ EBUF_FN bool specialised_shard_tile(const SpecialisedCollective<V>& collective,
       return column.receive(slice, has, own, [&](auto received) {
         EBUF_UNROLL for (u32 rank = 0; rank < V::kMax; ++rank) {
           Column::each_line([&](u32 line) {
-            const bool is_in_place = is_rooted & (rank == collective.rank());
+            const bool is_in_place =
+                is_rooted & (rank == collective.rank()) & (args.input == args.output);
             Column::store_if(has(rank, line) & !is_in_place,
                              args.output + (whole_offsets[line] + rank * stride),
                              received(rank, line));

@@ -15,6 +15,7 @@ use crate::comm::config::{EpochConfig, PlannedTopology, RankRoutes};
 use crate::comm::epoch::EpochState;
 use crate::comm::redeliver::{CompletedCounts, RedeliveryPlan, Undelivered};
 use crate::comm::report::{Position, Queue, RankInfo};
+use crate::comm::window_counts;
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, Hosts, RankMemory};
 use crate::runtime::{CallOptions, Runtime};
@@ -128,7 +129,10 @@ impl EpochBuilder<'_> {
         let first_count = config.shared_config.first_count;
         let plans =
             RedeliveryPlan::plan((rank, memory.layout()), all_counts, undelivered, first_count);
-        let starts = RedeliveryPlan::starts(&plans, memory.layout(), all_counts, first_count);
+        let mut starts = RedeliveryPlan::starts(&plans, memory.layout(), all_counts, first_count);
+        let counts_of = |rank: usize| Some(&all_counts.get(rank)?.as_ref()?.windows);
+        let unmatched =
+            window_counts::resume((rank, memory.layout()), counts_of, first_count, &mut starts);
         membership.all_ok(SETUP, memory.initialise(view.epoch, config.slot_config.1, &starts))?;
         let num_sms = local_config.num_sms.unwrap_or(default_num_sms(
             &peer_infos[rank],
@@ -139,6 +143,7 @@ impl EpochBuilder<'_> {
             (self.comm.call_history.clone(), (num_sms, local_config.allow_capture));
         let runtime = Runtime::start(memory, membership.clone(), connected.proxy, limits, history)?;
         let epoch_state = Arc::new(EpochState::new(runtime, &config)?);
+        *epoch_state.windows.unmatched.lock() = unmatched;
         // No rank may launch a kernel that waits for peers while another still makes its streams.
         membership.all_ok(SETUP, Ok(()))?;
 

@@ -54,6 +54,7 @@ fn settings(config: &EpochConfig, device: &Description) -> Vec<(&'static str, St
         ("the MoE's batches", sizes.slabs.batches.to_string()),
         ("the MoE's share_slabs", sizes.slabs.shared.to_string()),
         ("collectives", sizes.collectives_bytes.to_string()),
+        ("messages", sizes.windows_bytes.to_string()),
         ("heap", sizes.heap_bytes.to_string()),
         ("trace", sizes.trace_bytes.to_string()),
         ("transport", format!("{:?}", shared_config.transport)),

@@ -44,6 +44,9 @@ impl Open for Cuda {
         target_packet_tiles: 512,
         message_packets_bytes: 512 << 10,
         max_packet_message: 16 << 10,
+        window_slot_bytes: 16 << 10,
+        min_chunk_bytes: 4 << 10,
+        packet_chunk_bytes: 1 << 10,
     };
 
     fn open(self) -> Result<Opened> {
@@ -69,11 +72,11 @@ unsafe impl Send for Gpu {}
 unsafe impl Sync for Gpu {}
 
 impl Gpu {
-    fn load(Cuda { context, kernels }: Cuda) -> Result<Self> {
+    fn load(Cuda { context }: Cuda) -> Result<Self> {
         let _guard = ContextGuard::enter(&context)?;
         let description = describe(&context)?;
         Ok(Self {
-            kernels: kernels.get_or_load(&context, &description.name)?,
+            kernels: Kernels::get_or_load(&context, &description.name)?,
             traps: Mutex::new(vec![load_trap(&context)?, load_trap(&context)?]),
             launch_events: (driver::version()? >= 12030).then(Mutex::default),
             stream: Arc::new(GpuStream::new(&context)?),

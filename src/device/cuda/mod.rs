@@ -15,15 +15,12 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, sys};
 
 use self::driver::Checked;
-use self::module::SharedKernels;
 use crate::base::{Error, Result};
 
-/// The back end for NVIDIA GPUs of compute capability 8.0 and later. Buffers that are built on
-/// clones of one value load the kernels only once.
+/// The back end for NVIDIA GPUs of compute capability 8.0 and later.
 #[derive(Clone, Debug)]
 pub struct Cuda {
     context: Arc<CudaContext>,
-    kernels: SharedKernels,
 }
 
 impl Cuda {
@@ -35,14 +32,14 @@ impl Cuda {
             return Err(Error::unsupported("the NVIDIA driver shows no GPU"));
         }
         check_kernels()?;
-        Self::from_context(CudaContext::new(local_rank % count).checked("open the GPU")?)
+        Ok(Self { context: CudaContext::new(local_rank % count).checked("open the GPU")? })
     }
 
     /// The GPU of a context that the caller already has.
     pub fn from_context(context: Arc<CudaContext>) -> Result<Self> {
         driver::probe()?;
         check_kernels()?;
-        Ok(Self { context, kernels: SharedKernels::default() })
+        Ok(Self { context })
     }
 
     /// How many GPUs are visible. Without a suitable driver this is an error, never a panic.

@@ -1,5 +1,6 @@
 //! The embedded kernel images, and the modules and functions loaded from them.
 
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::sync::{Arc, Weak};
 
@@ -110,14 +111,21 @@ unsafe impl Send for Kernels {}
 // SAFETY: the driver's handles may be used from several threads at once.
 unsafe impl Sync for Kernels {}
 
-/// The kernels that a back end's clones share, for as long as some buffer uses them.
-#[derive(Clone, Debug, Default)]
-pub(super) struct SharedKernels(Arc<Mutex<Weak<Kernels>>>);
+/// One context's kernels, for as long as some buffer uses them.
+type SharedKernels = Arc<Mutex<Weak<Kernels>>>;
 
-impl SharedKernels {
+/// By context's id, which the driver never uses twice.
+static LOADED: Mutex<BTreeMap<u64, SharedKernels>> = Mutex::new(BTreeMap::new());
+
+impl Kernels {
     /// The context must be current. `gpu` is its GPU's name, for errors.
-    pub fn get_or_load(&self, context: &Arc<CudaContext>, gpu: &str) -> Result<Arc<Kernels>> {
-        let mut shared = self.0.lock();
+    pub fn get_or_load(context: &Arc<CudaContext>, gpu: &str) -> Result<Arc<Self>> {
+        let mut id = 0;
+        // SAFETY: the context is alive, and only `id` is written.
+        unsafe { sys::cuCtxGetId(context.cu_ctx(), &mut id) }.checked("identify the context")?;
+        // Loading may wait for the GPU, so each context has a lock of its own.
+        let shared = LOADED.lock().entry(id).or_default().clone();
+        let mut shared = shared.lock();
         if let Some(kernels) = shared.upgrade() {
             return Ok(kernels);
         }

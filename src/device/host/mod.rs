@@ -85,6 +85,9 @@ impl Open for Host {
         target_packet_tiles: 4,
         message_packets_bytes: 16 << 10,
         max_packet_message: 64,
+        window_slot_bytes: 128 << 10,
+        min_chunk_bytes: 64 << 10,
+        packet_chunk_bytes: 64,
     };
 
     fn open(mut self) -> Result<Opened> {

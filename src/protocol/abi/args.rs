@@ -79,6 +79,24 @@ pub struct AllReduceArgs {
     pub plan: ReducePlan,
 }
 
+/// This rank's factor in a pre-multiplied sum: an element of `bytes`, at `address` unless that is 0,
+/// and otherwise in `bits`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Factor {
+    pub bits: u64,
+    pub address: u64,
+    pub bytes: u64,
+}
+
+/// An all-reduce whose `ReducePlan::reduction` is a `general_reduction`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct GeneralReduceArgs {
+    pub call: AllReduceArgs,
+    pub factor: Factor,
+}
+
 /// An all-reduce that needs no workspace if every rank's tensors are registered.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -143,6 +161,7 @@ pub struct SplitArgs {
     pub offsets: [u64; MAX_RANKS + 1],
     /// The offsets in an all-to-all's input.
     pub sent_offsets: [u64; MAX_RANKS + 1],
+    pub factor: Factor,
 }
 
 /// One direction of a pipeline call.

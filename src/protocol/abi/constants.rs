@@ -10,6 +10,14 @@ pub const MAX_INFLIGHT: usize = 1024;
 pub const MAX_NAMED_SLOTS: usize = 16;
 /// The most cells in a peer's part of the collectives' workspace.
 pub const MAX_TILE_SLOTS: usize = 512;
+/// The most slots in a pair's window.
+pub const MAX_WINDOW_SLOTS: usize = 512;
+/// The most channels and messages in one launch of a batch, whose arguments may take 4 KiB.
+pub const MAX_BATCH_CHANNELS: usize = 2 * MAX_RANKS;
+pub const MAX_BATCH_MESSAGES: usize = 184;
+/// The most of either in a short batch.
+pub const SHORT_BATCH: usize = 4;
+pub const WINDOW_TOKEN_BITS: u32 = 24;
 pub const MAX_REGISTRATIONS: usize = 256;
 pub const MAX_NORM_ROW_BYTES: usize = 1 << 20;
 /// Up to this many ranks, a GPU has specialised code for packets and for the barrier.
@@ -66,6 +74,10 @@ pub const OP_ALL_TO_ALL: u8 = 11;
 pub const OP_ALL_REDUCE_NORM: u8 = 12;
 /// A wait in a kernel of the caller's.
 pub const OP_WAIT_UNTIL: u8 = 13;
+pub const OP_WINDOW_SEND: u8 = 14;
+pub const OP_WINDOW_RECV: u8 = 15;
+pub const OP_GATHER: u8 = 16;
+pub const OP_SCATTER: u8 = 17;
 
 /// The kinds of fault, which `protocol/fault.rs` turns into errors. `FAULT_STOPPED` means that the
 /// CPU has asked the kernel to stop, and knows why.
@@ -89,6 +101,8 @@ pub const FAULT_TOO_MANY_TOKENS: u32 = 15;
 pub const FAULT_OUTSIDE_HEAP: u32 = 16;
 pub const FAULT_UNMAPPED: u32 = 17;
 pub const FAULT_ABSENT_EXPERT: u32 = 18;
+/// A receive through a window has met a message of another length.
+pub const FAULT_MESSAGE_SIZE: u32 = 19;
 /// A kernel was built for another `LAYOUT_VERSION`. This code is the same in every release.
 pub const FAULT_LAYOUT: u32 = 255;
 
@@ -97,6 +111,31 @@ pub const SUM: u32 = 0;
 pub const MIN: u32 = 1;
 pub const MAX: u32 = 2;
 pub const AVG: u32 = 3;
+pub const PROD: u32 = 4;
+pub const BIT_AND: u32 = 5;
+pub const BIT_OR: u32 = 6;
+pub const BIT_XOR: u32 = 7;
+/// Flags of a `general_reduction`: it is pre-multiplied, and which bank of `SignalPad::factors` has
+/// the factors. The kernel sets the second.
+pub const HAS_FACTOR: u32 = 1_u32 << 16;
+pub const FACTOR_BANK: u32 = 1_u32 << 17;
+
+/// The element types, as general reductions name them.
+pub const TYPE_F16: u32 = 0;
+pub const TYPE_BF16: u32 = 1;
+pub const TYPE_F32: u32 = 2;
+pub const TYPE_F64: u32 = 3;
+pub const TYPE_I32: u32 = 4;
+pub const TYPE_I64: u32 = 5;
+pub const TYPE_I8: u32 = 6;
+pub const TYPE_I16: u32 = 7;
+pub const TYPE_U8: u32 = 8;
+pub const TYPE_U16: u32 = 9;
+pub const TYPE_U32: u32 = 10;
+pub const TYPE_U64: u32 = 11;
+pub const TYPE_F8E4M3: u32 = 12;
+pub const TYPE_F8E5M2: u32 = 13;
+pub const TYPE_BOOL: u32 = 14;
 
 /// The most slabs in a peer's part of the MoE region: a dispatch's and a combine's for each batch.
 pub const MAX_MOE_SLABS: usize = 8;

@@ -14,7 +14,7 @@ bitflags! {
         const REGULAR = 4;
         /// The shards may differ, so the ranks compare their split sizes first.
         const UNEVEN = 8;
-        /// Only the root has a shard.
+        /// The call has a root. In a broadcast or a reduce, only that has a shard.
         const ROOTED = 16;
     }
 

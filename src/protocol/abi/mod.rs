@@ -8,6 +8,7 @@
 #![allow(dead_code)] // some items are used by the kernels alone
 
 mod args;
+mod batch;
 mod constants;
 mod flags;
 mod pinned;
@@ -15,6 +16,7 @@ mod state;
 mod words;
 
 pub(crate) use self::args::*;
+pub(crate) use self::batch::*;
 pub(crate) use self::constants::*;
 pub(crate) use self::flags::*;
 pub(crate) use self::pinned::*;

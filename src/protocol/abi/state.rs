@@ -172,6 +172,12 @@ pub struct SignalPad {
     pub split_sizes: [[u64; SPLIT_WORDS]; 2],
     /// Either end sets this if a failure lets a named slot be written out of turn.
     pub overwritten: [u64; MAX_NAMED_SLOTS],
+    /// For each parity, the peer's factor in a pre-multiplied sum and the collectives so far.
+    pub factors: [u64; 4],
+    /// For each slot of the peer's window here, its last chunk's `announcement`.
+    pub chunk_filled: [u64; MAX_WINDOW_SLOTS],
+    /// For each slot of our window at the peer, the first chunk of the lap that may use it next.
+    pub chunk_emptied: [u64; MAX_WINDOW_SLOTS],
 }
 
 /// The device state of one channel, in one cache line.
@@ -195,7 +201,7 @@ pub struct ChannelState {
     pub bytes: u64,
     pub from: u64,
     pub to: u64,
-    /// The counter from which the copy kernel's coops take their work.
+    /// The counter from which the coops of a copy kernel or of a batch take their work.
     pub taken: u64,
     /// The token of a call of several kernels, until it has received its message.
     pub receiving: u64,

@@ -27,6 +27,19 @@ pub const fn header_operation(first_word: u64) -> u8 {
     first_word as u8
 }
 
+/// What a kernel that reduces any type is to do: one of the reductions, on one of the `TYPE_`s.
+pub const fn general_reduction(operation: u32, element_type: u32) -> u32 {
+    (element_type << 8) | operation
+}
+
+pub const fn reduction_operation(word: u32) -> u32 {
+    word & 0xff
+}
+
+pub const fn reduction_type(word: u32) -> u32 {
+    (word >> 8) & 0xff
+}
+
 /// The bytes of a peer's part of the packets region: two banks, and an escape byte for each word.
 pub const fn packet_part_bytes(bank_bytes: u32) -> u32 {
     2 * (bank_bytes + bank_bytes / 8)

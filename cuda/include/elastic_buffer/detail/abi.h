@@ -29,6 +29,14 @@ constexpr u32 kMaxInflight = 1024;
 constexpr u32 kMaxNamedSlots = 16;
 // The most cells in a peer's part of the collectives' workspace.
 constexpr u32 kMaxTileSlots = 512;
+// The most slots in a pair's window.
+constexpr u32 kMaxWindowSlots = 512;
+// The most channels and messages in one launch of a batch, whose arguments may take 4 KiB.
+constexpr u32 kMaxBatchChannels = 2 * kMaxRanks;
+constexpr u32 kMaxBatchMessages = 184;
+// The most of either in a short batch.
+constexpr u32 kShortBatch = 4;
+constexpr u32 kWindowTokenBits = 24;
 constexpr u32 kMaxRegistrations = 256;
 constexpr u32 kMaxNormRowBytes = 1 << 20;
 // Up to this many ranks, a GPU has specialised code for packets and for the barrier.
@@ -80,6 +88,10 @@ constexpr u8 kOpAllToAll = 11;
 constexpr u8 kOpAllReduceNorm = 12;
 // A wait in a kernel of the caller's.
 constexpr u8 kOpWaitUntil = 13;
+constexpr u8 kOpWindowSend = 14;
+constexpr u8 kOpWindowRecv = 15;
+constexpr u8 kOpGather = 16;
+constexpr u8 kOpScatter = 17;
 // The kinds of fault, which `protocol/fault.rs` turns into errors. `FAULT_STOPPED` means that the
 // CPU has asked the kernel to stop, and knows why.
 constexpr u32 kFaultStopped = 1;
@@ -102,6 +114,8 @@ constexpr u32 kFaultTooManyTokens = 15;
 constexpr u32 kFaultOutsideHeap = 16;
 constexpr u32 kFaultUnmapped = 17;
 constexpr u32 kFaultAbsentExpert = 18;
+// A receive through a window has met a message of another length.
+constexpr u32 kFaultMessageSize = 19;
 // A kernel was built for another `LAYOUT_VERSION`. This code is the same in every release.
 constexpr u32 kFaultLayout = 255;
 // The reductions.
@@ -109,6 +123,30 @@ constexpr u32 kSum = 0;
 constexpr u32 kMin = 1;
 constexpr u32 kMax = 2;
 constexpr u32 kAvg = 3;
+constexpr u32 kProd = 4;
+constexpr u32 kBitAnd = 5;
+constexpr u32 kBitOr = 6;
+constexpr u32 kBitXor = 7;
+// Flags of a `general_reduction`: it is pre-multiplied, and which bank of `SignalPad::factors` has
+// the factors. The kernel sets the second.
+constexpr u32 kHasFactor = u32{1} << 16;
+constexpr u32 kFactorBank = u32{1} << 17;
+// The element types, as general reductions name them.
+constexpr u32 kTypeF16 = 0;
+constexpr u32 kTypeBf16 = 1;
+constexpr u32 kTypeF32 = 2;
+constexpr u32 kTypeF64 = 3;
+constexpr u32 kTypeI32 = 4;
+constexpr u32 kTypeI64 = 5;
+constexpr u32 kTypeI8 = 6;
+constexpr u32 kTypeI16 = 7;
+constexpr u32 kTypeU8 = 8;
+constexpr u32 kTypeU16 = 9;
+constexpr u32 kTypeU32 = 10;
+constexpr u32 kTypeU64 = 11;
+constexpr u32 kTypeF8e4m3 = 12;
+constexpr u32 kTypeF8e5m2 = 13;
+constexpr u32 kTypeBool = 14;
 // The most slabs in a peer's part of the MoE region: a dispatch's and a combine's for each batch.
 constexpr u32 kMaxMoeSlabs = 8;
 // A slab's signals: its counts are posted, its rows are filled in, and its reader has emptied it.
@@ -144,7 +182,7 @@ constexpr AlgoMode kAlgoTwoShot = 2;
 constexpr AlgoMode kAlgoRegular = 4;
 // The shards may differ, so the ranks compare their split sizes first.
 constexpr AlgoMode kAlgoUneven = 8;
-// Only the root has a shard.
+// The call has a root. In a broadcast or a reduce, only that has a shard.
 constexpr AlgoMode kAlgoRooted = 16;
 
 // What a send or a receive does once its slot is ready.
@@ -346,6 +384,12 @@ struct SignalPad {
   u64 split_sizes[2][kSplitWords];
   // Either end sets this if a failure lets a named slot be written out of turn.
   u64 overwritten[kMaxNamedSlots];
+  // For each parity, the peer's factor in a pre-multiplied sum and the collectives so far.
+  u64 factors[4];
+  // For each slot of the peer's window here, its last chunk's `announcement`.
+  u64 chunk_filled[kMaxWindowSlots];
+  // For each slot of our window at the peer, the first chunk of the lap that may use it next.
+  u64 chunk_emptied[kMaxWindowSlots];
 };
 
 // The device state of one channel, in one cache line.
@@ -367,7 +411,7 @@ struct ChannelState {
   u64 bytes;
   u64 from;
   u64 to;
-  // The counter from which the copy kernel's coops take their work.
+  // The counter from which the coops of a copy kernel or of a batch take their work.
   u64 taken;
   // The token of a call of several kernels, until it has received its message.
   u64 receiving;
@@ -537,6 +581,20 @@ struct AllReduceArgs {
   ReducePlan plan;
 };
 
+// This rank's factor in a pre-multiplied sum: an element of `bytes`, at `address` unless that is 0,
+// and otherwise in `bits`.
+struct Factor {
+  u64 bits;
+  u64 address;
+  u64 bytes;
+};
+
+// An all-reduce whose `ReducePlan::reduction` is a `general_reduction`.
+struct GeneralReduceArgs {
+  AllReduceArgs call;
+  Factor factor;
+};
+
 // An all-reduce that needs no workspace if every rank's tensors are registered.
 struct RegisteredArgs {
   // The call through the workspace, which runs otherwise.
@@ -593,6 +651,7 @@ struct SplitArgs {
   u64 offsets[kMaxRanks + 1];
   // The offsets in an all-to-all's input.
   u64 sent_offsets[kMaxRanks + 1];
+  Factor factor;
 };
 
 // One direction of a pipeline call.
@@ -714,6 +773,101 @@ struct MoeArgs {
 };
 
 
+// The arguments and the bit fields of a batch of messages. `cuda/p2p/batch.cuh` has the protocol.
+
+// The shape of each pair's window: a ring of slots for chunks, and then a ring of their packets.
+struct Window {
+  // A power of two, and 0 in a buffer without windows.
+  u32 num_slots;
+  u32 slot_bytes;
+  // The shortest chunk that is worth its signals, and what longer ones are multiples of.
+  u32 min_chunk_bytes;
+  // The bytes of a chunk that goes as packets: a power of two, or 0 if none does.
+  u32 packet_chunk_bytes;
+  // The largest message that goes as packets.
+  u32 max_packet_message;
+  u32 padding;
+};
+
+// What the kernels of both sizes of batch take.
+struct BatchHeader {
+  u64 dev_comm;
+  // The ticket of the window channel number 0, whether or not the batch uses it. The states of
+  // the others follow, a cache line each.
+  ChannelTicket ticket;
+  Window window;
+  u16 num_channels;
+  u16 num_messages;
+  // Whether receives may wait past the timeout.
+  u16 no_deadline;
+  // This launch only waits until the batch can begin, and another one then runs it.
+  u16 only_waits;
+};
+
+struct BatchMessage {
+  u64 data;
+  u64 bytes;
+};
+
+// A batch's messages are sorted by channel, and each channel is a `batch_channel`.
+struct BatchArgs {
+  BatchHeader header;
+  u64 channels[kMaxBatchChannels];
+  BatchMessage messages[kMaxBatchMessages];
+};
+
+// `BatchArgs` for a few messages, since a launch takes longer the more bytes it has.
+struct ShortBatchArgs {
+  BatchHeader header;
+  u64 channels[kShortBatch];
+  BatchMessage messages[kShortBatch];
+};
+
+// A window channel's number. The sends to a rank come before the receives from it.
+EBUF_WORD_FN u32 window_channel(u32 peer, bool receives) {
+  return (2 * peer) + static_cast<u32>(receives);
+}
+
+// One channel of a batch: the call's eager turn there, the `window_channel`, and the index of its
+// first message.
+EBUF_WORD_FN u64 batch_channel(u64 turn, u32 number, u32 first_message) {
+  return ((turn << 16) | static_cast<u64>(number << 8)) | static_cast<u64>(first_message);
+}
+
+EBUF_WORD_FN u64 batch_channel_turn(u64 word) {
+  return word >> 16;
+}
+
+EBUF_WORD_FN u32 batch_channel_number(u64 word) {
+  return static_cast<u32>(static_cast<u8>(word >> 8));
+}
+
+EBUF_WORD_FN u32 batch_channel_first_message(u64 word) {
+  return static_cast<u32>(static_cast<u8>(word));
+}
+
+// A window channel's `ChannelState::lock` while no call runs: the chunks so far, and the `seq_tag`
+// of the messages so far. A running call has its token in the low `WINDOW_TOKEN_BITS`.
+EBUF_WORD_FN u64 free_window_lock(u32 chunks, u64 sequence) {
+  return (static_cast<u64>(chunks) << 32) | ((sequence & 0xff) << kWindowTokenBits);
+}
+
+EBUF_WORD_FN u32 window_lock_chunks(u64 lock) {
+  return static_cast<u32>(lock >> 32);
+}
+
+// Whether a message of `bytes` goes as packets, given the window's fields.
+EBUF_WORD_FN bool goes_as_packets(u64 bytes, u32 max_packet_message) {
+  return (max_packet_message != 0) & (bytes <= static_cast<u64>(max_packet_message));
+}
+
+// The bytes of each chunk of a message that does not go as packets, given the window's fields.
+// They are few enough for the message to occupy half of the slots, and so many coops.
+EBUF_WORD_FN u64 wanted_chunk_bytes(u64 bytes, u32 num_slots, u32 min_chunk_bytes) {
+  return ((bytes / ((static_cast<u64>(num_slots) / 2) * static_cast<u64>(min_chunk_bytes))) + 1) * static_cast<u64>(min_chunk_bytes);
+}
+
+
 // The bit fields and the address arithmetic that both Rust and the kernels need.
 
 // The low byte of a sequence number. Each word of a channel's state carries it, so a kernel can
@@ -739,6 +893,19 @@ EBUF_WORD_FN u64 tiles_of(u64 word) {
 // The operation's code, from the first word of a header.
 EBUF_WORD_FN u8 header_operation(u64 first_word) {
   return static_cast<u8>(first_word);
+}
+
+// What a kernel that reduces any type is to do: one of the reductions, on one of the `TYPE_`s.
+EBUF_WORD_FN u32 general_reduction(u32 operation, u32 element_type) {
+  return (element_type << 8) | operation;
+}
+
+EBUF_WORD_FN u32 reduction_operation(u32 word) {
+  return word & 0xff;
+}
+
+EBUF_WORD_FN u32 reduction_type(u32 word) {
+  return (word >> 8) & 0xff;
 }
 
 // The bytes of a peer's part of the packets region: two banks, and an escape byte for each word.

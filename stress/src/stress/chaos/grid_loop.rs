@@ -154,7 +154,7 @@ impl GridLoop<'_> {
             self.note(kept)?;
             // If the fault has ended the group's last call on only some ranks, this one fails on all.
             match self.group.all_gather(&[]) {
-                Err(error) if error.to_string().contains("completed on only some ranks") => {}
+                Err(error) if *error.kind() == ErrorKind::GroupOutOfStep => {}
                 outcome => drop(outcome?),
             }
         }

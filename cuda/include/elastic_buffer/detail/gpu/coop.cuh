@@ -125,6 +125,16 @@ EBUF_FN u32 count_bits(u32 bits) { return __popc(bits); }
 // Other threads of the block may be setting bits of the same word.
 EBUF_FN void set_bits(u32* word, u32 bits) { atomicOr(word, bits); }
 
+// The block's instance of `T`, which starts with any content.
+template <class T>
+EBUF_FN T& block_shared() {
+  __shared__ T shared;
+  return shared;
+}
+
+// Adds to a word of `block_shared` memory, and gives its old value.
+EBUF_FN u32 add_in_block(u32* word, u32 value) { return atomicAdd(word, value); }
+
 // The time for a profiler's record. Reading it does not depend on whether the profiler is on.
 EBUF_FN u64 timestamp(const DevComm&) { return now_ns(); }
 

@@ -38,6 +38,21 @@ EBUF_ADD(add_acquire, "acquire.gpu.global")
 EBUF_ADD(add_relaxed, "relaxed.gpu.global")
 EBUF_ADD(add_ordered, "acq_rel.gpu.global")
 
+EBUF_FN u64 add_unordered(u64* word, u64 value) { return add_relaxed(word, value); }
+
+// Sets bits of a word on this device, and gives its old value.
+EBUF_FN u64 set_flag_bits(u64* word, u64 bits) {
+  u64 old;
+  asm volatile("atom.relaxed.gpu.global.or.b64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(word), "l"(bits)
+               : "memory");
+  return old;
+}
+
+// As `release_next_flags`, for one thread and for readers on this device.
+EBUF_FN void release_in_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 #undef EBUF_LOAD
 #undef EBUF_STORE
 #undef EBUF_ADD

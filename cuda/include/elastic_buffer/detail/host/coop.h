@@ -149,6 +149,21 @@ inline u64 add_acq_rel(u64* word, u64 value) {
 }
 
 inline u64 add_flag(u64* word, u64 value) { return add_acq_rel(word, value); }
+inline u64 add_unordered(u64* word, u64 value) { return add_acq_rel(word, value); }
+
+inline u64 set_flag_bits(u64* word, u64 bits) {
+  return __atomic_fetch_or(word, bits, __ATOMIC_ACQ_REL);
+}
+
+inline void release_in_device() {}
+
+template <class T>
+T& block_shared() {
+  thread_local T shared;
+  return shared;
+}
+
+inline u32 add_in_block(u32* word, u32 value) { return (*word += value) - value; }
 
 inline bool try_take(u64* word, u64 value) {
   u64 free = 0;

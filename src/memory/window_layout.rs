@@ -1,0 +1,58 @@
+//! The size of the *window* through which each rank streams messages to each other rank.
+//!
+//! A peer's window follows its cells, in its part of the collectives region.
+
+use super::layout::{Layout, MIN_WINDOW_BYTES, floor_power_of_two};
+use crate::protocol::abi::{self, MAX_WINDOW_SLOTS, Window};
+
+const SLOT_ALIGNMENT: usize = 512;
+const MIN_SLOTS: usize = MIN_WINDOW_BYTES / SLOT_ALIGNMENT;
+/// Each chunk to a proxied peer costs two commands, so those chunks are large.
+const PROXIED_CHUNK_BYTES: usize = 64 << 10;
+/// More bytes for one peer are not used.
+const MAX_WINDOW_BYTES: usize = 1 << 30;
+
+impl Layout {
+    /// The window's shape, which is the same for all pairs and in every epoch.
+    pub fn window(&self) -> Window {
+        let (sizes, tuning) = (&self.sizes, &self.sizes.tuning);
+        let bytes = (sizes.windows_bytes / sizes.num_ranks).min(MAX_WINDOW_BYTES);
+        if bytes == 0 {
+            return Window::default();
+        }
+        let [stride, min_chunk] = match self.all_mapped {
+            true => [tuning.window_slot_bytes, tuning.min_chunk_bytes],
+            false => [tuning.window_slot_bytes, tuning.min_chunk_bytes]
+                .map(|bytes| bytes.max(PROXIED_CHUNK_BYTES)),
+        };
+        let num_slots = floor_power_of_two(bytes / stride).clamp(MIN_SLOTS, MAX_WINDOW_SLOTS);
+        let stride = bytes / num_slots / SLOT_ALIGNMENT * SLOT_ALIGNMENT;
+        // Packets take twice their bytes, and get at most a quarter of the window.
+        let has_packets = self.all_mapped && 8 * tuning.packet_chunk_bytes <= stride;
+        let packet_chunk = if has_packets { tuning.packet_chunk_bytes } else { 0 };
+        let slot_bytes = stride - 2 * packet_chunk;
+        Window {
+            num_slots: num_slots as u32,
+            slot_bytes: slot_bytes as u32,
+            min_chunk_bytes: min_chunk.min(slot_bytes) as u32,
+            packet_chunk_bytes: packet_chunk as u32,
+            max_packet_message: tuning.max_packet_message.min(num_slots / 2 * packet_chunk) as u32,
+            padding: 0,
+        }
+    }
+
+    pub(super) fn window_bytes(&self) -> usize {
+        let window = self.window();
+        window.num_slots as usize * (window.slot_bytes + 2 * window.packet_chunk_bytes) as usize
+    }
+}
+
+/// How many chunks a message of `bytes` has. It must match `chunk_bytes` in `cuda/p2p/window.cuh`.
+pub(crate) fn count_chunks(window: &Window, bytes: u64) -> u64 {
+    let chunk = match abi::goes_as_packets(bytes, window.max_packet_message) {
+        true => window.packet_chunk_bytes.into(),
+        false => abi::wanted_chunk_bytes(bytes, window.num_slots, window.min_chunk_bytes)
+            .min(window.slot_bytes.into()),
+    };
+    bytes.div_ceil(chunk).max(1)
+}
