@@ -9,12 +9,6 @@ pub(crate) fn text(name: &str) -> Option<String> {
     (!value.is_empty()).then_some(value)
 }
 
-/// A comma-separated list.
-pub(crate) fn list(name: &str) -> Option<Vec<String>> {
-    let value = text(name)?;
-    Some(value.split(',').map(str::trim).filter(|item| !item.is_empty()).map(Into::into).collect())
-}
-
 pub(crate) fn number(name: &str, range: RangeInclusive<u16>) -> Result<Option<u16>> {
     let read = |value: String| {
         value.parse().ok().filter(|number| range.contains(number)).ok_or_else(|| {
@@ -23,4 +17,13 @@ pub(crate) fn number(name: &str, range: RangeInclusive<u16>) -> Result<Option<u1
         })
     };
     text(name).map(read).transpose()
+}
+
+/// Reads the number in `ours` or, if that is unset, in NCCL's variable, in which -1 means unset too.
+pub(crate) fn number_of_either(
+    [ours, of_nccl]: [&str; 2],
+    range: RangeInclusive<u16>,
+) -> Result<Option<u16>> {
+    let is_ours = text(ours).is_some() || text(of_nccl).is_none_or(|value| value == "-1");
+    number(if is_ours { ours } else { of_nccl }, range)
 }

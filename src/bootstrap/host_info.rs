@@ -9,9 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::agree::Agree;
 use super::token::random;
-use crate::base::{Error, ErrorContext, Result, env, open_files};
-
-const INTERFACES: &str = "EBUF_INTERFACES";
+use crate::base::{Error, ErrorContext, NameFilter, Result, open_files};
 
 /// An address of one of a host's interfaces.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,11 +72,12 @@ impl HostInfo {
             Err(error) if error.is_about_open_files() => return Err(error),
             listed => listed.unwrap_or_default(),
         };
-        if let Some(chosen) = env::list(INTERFACES) {
-            interfaces.retain(|(name, _)| chosen.contains(name));
-            if interfaces.is_empty() && chosen != ["lo"] {
+        if let Some(chosen) = NameFilter::from_env("EBUF_INTERFACES", "NCCL_SOCKET_IFNAME") {
+            interfaces.retain(|(name, _)| chosen.allows(name, None));
+            if interfaces.is_empty() && !chosen.allows("lo", None) {
+                let NameFilter { variable, value, .. } = chosen;
                 return Err(Error::invalid(format!(
-                    "{INTERFACES} names {chosen:?}, but no such interface has an address"
+                    "{variable} is {value:?}, but no such interface has an address"
                 )));
             }
         }
@@ -138,14 +137,19 @@ impl HostInfo {
         if self.shares_loopback(other) {
             return vec![Ipv4Addr::LOCALHOST.into()];
         }
+        self.routes_to(other.addresses())
+    }
+
+    /// The host's addresses, those of the fastest interface first.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.subnets.iter().map(|subnet| subnet.address)
+    }
+
+    /// Those of another host's addresses that may lead there, the most promising first.
+    pub fn routes_to(&self, theirs: impl Iterator<Item = IpAddr>) -> Vec<IpAddr> {
         // An address that both have, such as a container bridge's, would lead back here.
         let is_ours = |address: &IpAddr| self.subnets.iter().any(|ours| ours.address == *address);
-        let mut addresses: Vec<_> = other
-            .subnets
-            .iter()
-            .map(|theirs| theirs.address)
-            .filter(|address| !is_ours(address))
-            .collect();
+        let mut addresses: Vec<_> = theirs.filter(|address| !is_ours(address)).collect();
         addresses.sort_by_key(|&address| !self.subnets.iter().any(|ours| ours.contains(address)));
         addresses
     }

@@ -8,6 +8,7 @@
 
 mod address_book;
 mod agree;
+mod broker;
 mod endpoint;
 mod handshake;
 pub(crate) mod host_info;

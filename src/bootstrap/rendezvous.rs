@@ -1,9 +1,10 @@
 //! The ways in which a rank finds the others.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+use super::broker::{self, Broker};
 use super::endpoint::{Address, Endpoint, ListenerInfo};
 use super::handshake::Hello;
 use super::host_info::HostInfo;
@@ -30,6 +31,8 @@ pub struct UniqueId([u8; 128]);
 impl UniqueId {
     /// The id's first bytes, which are also its format's version. Unused bytes are zero.
     const MAGIC: [u8; 8] = *b"ebuf-id1";
+    /// Where the bytes of a broker's place begin. They run to the end.
+    const BROKER: usize = 128 - broker::BYTES;
 
     /// A new, random id, for ranks on this host.
     pub fn new() -> Result<Self> {
@@ -43,13 +46,24 @@ impl UniqueId {
     /// until all have connected.
     pub fn at(address: impl ToSocketAddrs) -> Result<Self> {
         let (Self(mut bytes), address) = (Self::new()?, resolve(address)?);
-        let ip = match address.ip() {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-            IpAddr::V6(ip) => ip,
-        };
         bytes[40..42].copy_from_slice(&address.port().to_le_bytes());
-        bytes[42..58].copy_from_slice(&ip.octets());
+        bytes[42..58].copy_from_slice(&broker::octets(address.ip()));
         Ok(Self(bytes))
+    }
+
+    /// A new, random id for one group on any hosts, with no address to choose, as NCCL's is.
+    ///
+    /// A thread of this process listens on a free port, and tells the ranks where rank 0 is. It ends
+    /// once they have met. The process must live until then, and need not be a rank.
+    pub fn brokered() -> Result<Self> {
+        let mut id = Self::new()?;
+        let place = Broker::start(&id.token())?;
+        id.0[Self::BROKER..].copy_from_slice(&place);
+        Ok(id)
+    }
+
+    fn broker(&self) -> Option<Broker> {
+        Broker::from_bytes(&self.token(), self.0.last_chunk()?)
     }
 
     /// The id at which a launcher's spares and its job meet, if the environment has one.
@@ -59,7 +73,7 @@ impl UniqueId {
     }
 
     pub(super) fn token(&self) -> Token {
-        Token::of(&self.0)
+        Token::of(&self.0[..Self::BROKER])
     }
 
     pub(super) fn address(&self) -> Option<SocketAddr> {
@@ -279,6 +293,9 @@ impl Rendezvous {
             }
             Method::Id(id) => {
                 let token = id.token();
+                if let Some(broker) = id.broker() {
+                    return meet_through(&broker, &token, hello, timeout).map(|star| (token, star));
+                }
                 let address = id.address().map_or_else(|| Address::local(&token), Address::Tcp);
                 connect_at(address.clone(), address, token, None)
             }
@@ -296,13 +313,38 @@ impl Rendezvous {
                 let root_info: Result<(Token, ListenerInfo, HostInfo)> =
                     wire::decode(&service.broadcast(None, timeout)?)?;
                 let (token, info, theirs) = root_info.map_err(|error| error.on(0))?;
-                let mut endpoint = info.endpoint(&token, &HostInfo::here()?, &theirs);
-                // Rank 0 may be on this host.
-                endpoint.addresses.insert(0, Address::local(&endpoint.key));
-                Ok((token, StarBootstrap::join(&endpoint, hello, timeout, None)?))
+                join_root(&token, (info, theirs), hello, timeout).map(|star| (token, star))
             }
         }
     }
+}
+
+fn meet_through(
+    broker: &Broker,
+    token: &Token,
+    hello: Hello,
+    timeout: Duration,
+) -> Result<StarBootstrap> {
+    if hello.rank != 0 {
+        return join_root(token, wire::decode(&broker.fetch(hello, timeout)?)?, hello, timeout);
+    }
+    let exposure = if broker.is_on_network() { Exposure::Anywhere } else { Exposure::Nowhere };
+    let (listener, info) = Listener::open(token, true, exposure)?;
+    let _published = broker.publish(hello, &wire::encode(&(info, HostInfo::here()?)))?;
+    StarBootstrap::root(listener, hello.num_ranks, timeout, None)
+}
+
+/// Connects to a rank 0 that has told where it listens.
+fn join_root(
+    token: &Token,
+    (info, theirs): (ListenerInfo, HostInfo),
+    hello: Hello,
+    timeout: Duration,
+) -> Result<StarBootstrap> {
+    let mut endpoint = info.endpoint(token, &HostInfo::here()?, &theirs);
+    // Rank 0 may be on this host.
+    endpoint.addresses.insert(0, Address::local(&endpoint.key));
+    StarBootstrap::join(&endpoint, hello, timeout, None)
 }
 
 impl fmt::Debug for Rendezvous {

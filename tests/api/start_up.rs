@@ -46,6 +46,18 @@ fn ranks_join_at_an_address_in_any_order_and_twice_on_one_port() {
 }
 
 #[test]
+fn a_brokered_id_serves_one_group_whose_ranks_come_in_any_order() {
+    let id = UniqueId::from_bytes(&UniqueId::brokered().unwrap().to_bytes()).unwrap();
+    let sums = threads(&[0, 1, 2], |rank| {
+        pause([30, 0, 60][rank]);
+        sum(Rendezvous::unique_id(rank, 3, &id).join().unwrap(), rank as i64)
+    });
+    assert_eq!(sums, [3; 3]);
+    let late = || Rendezvous::unique_id(1, 3, &id).timeout(Duration::from_millis(50)).join();
+    eventually(|| late().unwrap_err().to_string().contains("serves one group").then_some(()));
+}
+
+#[test]
 fn tokens_that_differ_are_named_on_all_ranks() {
     let address = free_address();
     threads(&[0, 1, 2], |rank| {

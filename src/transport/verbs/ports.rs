@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ffi;
 use super::ffi::PortState;
-use crate::base::{Result, env};
+use crate::base::{NameFilter, Result, env};
 use crate::bootstrap::{Subnet, host_info};
 
 /// The distance to a NIC that is not under the GPU's PCIe root. It doubles on another NUMA node.
@@ -16,8 +16,8 @@ pub(super) const ANOTHER_ROOT: u32 = 100;
 /// What an operator can override.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Overrides {
-    /// The devices that may be used, each a name with or without `:PORT`.
-    devices: Option<Vec<String>>,
+    /// The devices and ports that may be used.
+    devices: Option<NameFilter>,
     gid_index: Option<u16>,
     pub service_level: u8,
     pub traffic_class: u8,
@@ -25,11 +25,12 @@ pub(crate) struct Overrides {
 
 impl Overrides {
     pub fn from_env() -> Result<Self> {
+        let number = env::number_of_either;
         Ok(Self {
-            devices: env::list("EBUF_IB_DEVICES"),
-            gid_index: env::number("EBUF_IB_GID_INDEX", 0..=255)?,
-            service_level: env::number("EBUF_IB_SL", 0..=15)?.unwrap_or(0) as u8,
-            traffic_class: env::number("EBUF_IB_TC", 0..=255)?.unwrap_or(0) as u8,
+            devices: NameFilter::from_env("EBUF_IB_DEVICES", "NCCL_IB_HCA"),
+            gid_index: number(["EBUF_IB_GID_INDEX", "NCCL_IB_GID_INDEX"], 0..=255)?,
+            service_level: number(["EBUF_IB_SL", "NCCL_IB_SL"], 0..=15)?.unwrap_or(0) as u8,
+            traffic_class: number(["EBUF_IB_TC", "NCCL_IB_TC"], 0..=255)?.unwrap_or(0) as u8,
         })
     }
 }
@@ -107,8 +108,12 @@ fn usable(
     let (mut ports, mut reasons) = (Vec::new(), Vec::new());
     for state in states {
         let name = format!("{}:{}", state.device, state.number);
-        let is_named =
-            |chosen: &Vec<String>| chosen.contains(&name) || chosen.contains(&state.device);
+        if let Some(chosen) = &overrides.devices
+            && !chosen.allows(&state.device, Some(state.number))
+        {
+            reasons.push(format!("{name} is not in {}", chosen.variable));
+            continue;
+        }
         let gids = state.gids.iter().filter_map(|gid| {
             let address = Ipv6Addr::from(gid.raw);
             let wanted = match overrides.gid_index {
@@ -124,10 +129,9 @@ fn usable(
         });
         let gids: Vec<_> = gids.collect();
         let problem = match () {
-            _ if !overrides.devices.as_ref().is_none_or(is_named) => "is not in EBUF_IB_DEVICES",
             _ if !state.active => "is down",
             _ if gids.is_empty() && overrides.gid_index.is_some() => {
-                "has no GID at EBUF_IB_GID_INDEX"
+                "has no GID at EBUF_IB_GID_INDEX or NCCL_IB_GID_INDEX"
             }
             _ if gids.is_empty() => "has no routable RoCE v2 address",
             _ => {
@@ -212,8 +216,10 @@ mod tests {
         };
         let (a, b) = ((7, subnet("10.1.2.1/24")), (3, subnet("fd00::2/64")));
         assert_eq!(found(Overrides::default()).unwrap(), [a, b.clone()]);
-        let named =
-            |name: &str| Overrides { devices: Some(vec![name.into()]), ..Default::default() };
+        let named = |name: &str| Overrides {
+            devices: Some(NameFilter::of_names("EBUF_IB_DEVICES", name)),
+            ..Default::default()
+        };
         assert_eq!(found(named("b:1")).unwrap(), [b]);
         assert!(found(named("c")).unwrap_err().contains("a:1 is not in EBUF_IB_DEVICES"));
         assert_eq!(
