@@ -2,8 +2,10 @@
 
 mod split;
 
+use std::collections::BTreeMap;
 use std::fmt;
 
+use rustix_futex_sync::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +46,8 @@ pub(crate) struct GroupEntry {
 pub struct Group {
     control: ProcessLocal<GroupControl>,
     entry: GroupEntry,
+    /// How many subgroups this rank has formed of each list of ranks.
+    subgroups: Mutex<BTreeMap<Vec<usize>, u64>>,
 }
 
 impl Agree for Group {
@@ -103,9 +107,10 @@ impl Group {
 
     pub(crate) fn new(job: JobControl, entry: GroupEntry) -> Result<Self> {
         job.next_ordinal(Some(entry.ordinal));
-        job.list(entry.group, &entry)?;
         let control = GroupControl::new(job, entry.group, entry.job_ranks.clone());
-        Ok(Self { control: ProcessLocal::new(control), entry })
+        // Only now, since `await_members` takes a listed group for one that receives.
+        control.job.list(entry.group, &entry)?;
+        Ok(Self { control: ProcessLocal::new(control), entry, subgroups: Mutex::default() })
     }
 
     /// Fails in a forked child.

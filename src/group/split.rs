@@ -1,8 +1,8 @@
 //! Splitting a group into smaller ones, by colour or along the axes of a grid.
 
 use super::{Group, GroupEntry};
-use crate::base::{Error, Result};
-use crate::bootstrap::{Agree, random};
+use crate::base::{Error, Result, check_rank};
+use crate::bootstrap::{Agree, Token, random, wire};
 
 /// The names of a grid's axes, in the order of its sizes. A buffer is named after its group's.
 const AXES: [&str; 3] = ["tensor", "expert", "pipeline"];
@@ -75,6 +75,43 @@ impl Group {
     /// among the active ranks, and the new group has no others.
     pub fn split(&self, color: usize, key: isize) -> Result<Group> {
         self.split_along(None, color, key)
+    }
+
+    /// Forms a group of these ranks, numbered in the order given. Only they make the call, each with
+    /// the same list, so the others may be busy or lost.
+    pub fn subgroup(&self, ranks: &[usize]) -> Result<Group> {
+        let job = &self.control()?.job;
+        self.check_members(ranks).map_err(|error| error.on(self.rank()))?;
+        let count =
+            *self.subgroups.lock().entry(ranks.into()).and_modify(|it| *it += 1).or_default();
+        // The members meet in a group whose id each can work out, and split that.
+        let hash = Token::of(&self.entry.group).prove("subgroup", &wire::encode(&(ranks, count)));
+        let entry = GroupEntry {
+            group: std::array::from_fn(|index| hash[index]),
+            ordinal: job.next_ordinal(None),
+            job_ranks: ranks.iter().map(|&rank| self.global_ranks()[rank]).collect(),
+            local_rank: self.local_rank(),
+            axis: None,
+        };
+        let meeting = Self::new(job.clone(), entry)?;
+        meeting.control()?.await_members()?;
+        let group = meeting.split(0, 0);
+        drop(meeting);
+        job.prune_inventory();
+        group
+    }
+
+    fn check_members(&self, ranks: &[usize]) -> Result<()> {
+        for (index, &rank) in ranks.iter().enumerate() {
+            check_rank(rank, self.num_ranks())?;
+            if ranks[..index].contains(&rank) {
+                return Err(Error::invalid(format!("a subgroup lists rank {rank} twice")));
+            }
+        }
+        if !ranks.contains(&self.rank()) {
+            return Err(Error::invalid(format!("this rank is not in the subgroup {ranks:?}")));
+        }
+        Ok(())
     }
 
     fn split_along(&self, axis: Option<&str>, color: usize, key: isize) -> Result<Group> {

@@ -4,7 +4,7 @@
 //! caller, which every rank works out for itself. Frames carry that set and the job's generation as
 //! their view, so ranks only ever pair with ranks that have the same.
 
-use rustix_futex_sync::Mutex;
+use rustix_futex_sync::{Mutex, MutexGuard};
 use std::collections::BTreeSet;
 
 use super::agreement::View;
@@ -107,6 +107,34 @@ impl GroupControl {
         }
     }
 
+    /// Waits until all ranks have listed the group, which each does once it can receive its frames.
+    /// Ranks that have no other group in common need this before they gather.
+    pub fn await_members(&self) -> Result<()> {
+        let own = |error: Error| error.on(self.rank).labelled(&self.label());
+        let mut state = self.job.lock();
+        let deadline = Deadline::after(state.job.info.timeout);
+        loop {
+            let missing = self.ranks_where(|rank| !state.job.info.inventories[rank].has(self.id));
+            let Some(first) = missing.first() else { return Ok(()) };
+            self.check_awaited(&state, missing, self.gone(&state).and(missing)).map_err(own)?;
+            state = self.sleep(state, "forming a subgroup", first, deadline).map_err(own)?;
+        }
+    }
+
+    /// Waits for news from the control plane, in a `call` that needs `peer`.
+    fn sleep<'a>(
+        &self,
+        state: MutexGuard<'a, State>,
+        call: &str,
+        peer: usize,
+        deadline: Deadline,
+    ) -> Result<MutexGuard<'a, State>> {
+        let late = || ErrorKind::Unresponsive { call: call.into(), peer, waited: deadline.limit };
+        let timeout = deadline.remaining().ok_or_else(late)?;
+        let wait = CpuWait { roster: JOB, call: call.into(), peer: self.job_ranks[peer], deadline };
+        Ok(self.job.watchdog.plane.sleep(state, wait, timeout))
+    }
+
     /// On a spare, which takes the others' count of calls in its first.
     pub fn forget_count(&self) {
         self.calls.lock().count = UNKNOWN_COUNT;
@@ -140,15 +168,7 @@ impl GroupControl {
                 return Ok(None);
             }
             self.check_awaited(&state, missing, gone)?;
-            let late = || ErrorKind::Unresponsive {
-                call: CALL.into(),
-                peer: first,
-                waited: deadline.limit,
-            };
-            let timeout = deadline.remaining().ok_or_else(late)?;
-            let wait =
-                CpuWait { roster: JOB, call: CALL.into(), peer: self.job_ranks[first], deadline };
-            state = self.job.watchdog.plane.sleep(state, wait, timeout);
+            state = self.sleep(state, CALL, first, deadline)?;
         }
     }
 

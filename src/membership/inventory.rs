@@ -47,6 +47,10 @@ impl Inventory {
         })
     }
 
+    pub(super) fn has(&self, id: Id) -> bool {
+        self.0.contains_key(&hex::encode(id))
+    }
+
     /// The entries of one type.
     pub fn entries<T: serde::de::DeserializeOwned>(&self) -> impl Iterator<Item = T> {
         self.0.values().filter_map(|entry| wire::decode(entry.as_bytes()).ok())

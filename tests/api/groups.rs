@@ -38,6 +38,21 @@ fn a_split_orders_by_key_and_then_by_rank() {
 }
 
 #[test]
+fn a_subgroup_needs_only_its_members() {
+    job::<Host, _>(4, |r| {
+        for bad in [&[r.rank, r.rank][..], &[r.next()]] {
+            assert_kind!(r.group.subgroup(bad), InvalidArgument { .. });
+        }
+        assert_kind!(r.group.subgroup(&[r.rank, 4]), RankOutOfRange { .. });
+        for _ in (0..2).filter(|_| r.rank != 1) {
+            pause(20 * r.rank as u64);
+            let part = r.group.subgroup(&[3, 0, 2]).unwrap();
+            assert_eq!(part.all_gather(&[r.rank as u8]).unwrap().concat(), [3, 0, 2]);
+        }
+    });
+}
+
+#[test]
 fn a_grid_has_tensor_ranks_nearest_and_stages_furthest() {
     let found = job::<Host, _>(12, |r| {
         let groups = r.group.grid(Grid::new().tensor(2).pipeline(3).expert(2)).unwrap();
