@@ -72,6 +72,7 @@ impl Deref for OwnedComm {
 
 impl Drop for OwnedComm {
     fn drop(&mut self) {
+        self.0.control().cancel_delayed_trap();
         self.0.close();
     }
 }
@@ -368,6 +369,16 @@ impl<B: Backend> ElasticBuffer<B> {
         }
     }
 
+    /// Makes a failed operation hold its stream for this long before it
+    /// [stops](crate::Builder::stop_on_failure) the CUDA context. If the buffer is
+    /// [closed](Self::close) or dropped meanwhile, the stream goes on, with the operation's outputs
+    /// poisoned. So a thread that watches the [`status`](Self::status) can save the context.
+    pub fn set_stop_delay(&self, delay: Duration) {
+        if let Ok(comm) = self.own_comm() {
+            comm.control().delay_trap(delay);
+        }
+    }
+
     /// Ends the epoch on all ranks, and with it every wait. It also ends a recovery that this rank
     /// is in. Any thread may call it, any number of times.
     pub fn abort(&self) {
@@ -399,6 +410,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// last bytes have arrived, unless nothing moves for 5 s.
     pub fn close(&self) {
         if let Ok(comm) = self.own_comm() {
+            comm.control().cancel_delayed_trap();
             comm.close();
         }
     }
@@ -411,6 +423,18 @@ impl<B: Backend> ElasticBuffer<B> {
     /// the receive ends as in [`close`](Self::close), and this returns
     /// [`Unresponsive`](ErrorKind::Unresponsive).
     pub fn destroy(self) -> Result<()> {
+        self.finish()
+    }
+
+    /// As [`destroy`](Self::destroy), for callers that share the buffer between threads. It ends
+    /// with a [`close`](Self::close), and the memory stays until the buffer is dropped.
+    pub fn finish(&self) -> Result<()> {
+        let outcome = self.await_last_calls();
+        self.close();
+        outcome
+    }
+
+    fn await_last_calls(&self) -> Result<()> {
         let epoch = match self.epoch_state() {
             Err(error) if *error.kind() == (ErrorKind::Inactive { peer: self.rank() }) => {
                 return Ok(());

@@ -29,6 +29,18 @@ impl BufferControl {
         }
     }
 
+    /// Makes a kernel wait this long before it traps.
+    pub fn delay_trap(&self, delay: Duration) {
+        self.trap().delay_ns.store(delay.as_nanos().try_into().unwrap_or(NONE), Relaxed);
+    }
+
+    /// Disables a trap that has a delay, since its caller is closing the buffer.
+    pub fn cancel_delayed_trap(&self) {
+        if self.trap().delay_ns.load(Relaxed) != 0 {
+            self.trap().grace_ns.store(NONE, Relaxed);
+        }
+    }
+
     /// Records that a call is returning `error` to its caller, which disables or postpones the
     /// trap. Gives the error with this rank and this buffer, if it named none.
     pub fn report(&self, error: Error) -> Error {

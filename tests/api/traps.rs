@@ -17,6 +17,8 @@ on_both_back_ends!(
     a_recovery_makes_the_next_failure_stop_work_again,
     any_call_that_returns_the_failure_lets_work_go_on,
     a_cleared_receive_does_not_shorten_a_later_grace_period,
+    a_stop_delay_ends_with_a_trap,
+    a_close_within_the_stop_delay_lets_work_go_on,
 );
 
 const CHILD: &str = "EBUF_TEST_CHILD";
@@ -93,6 +95,35 @@ impl<'r, B: Target> Replay<'r, B> {
         std::thread::sleep(GRACE * 3 / 2);
         assert_eq!(self.run(), -1);
     }
+}
+
+fn a_stop_delay_ends_with_a_trap<B: Target>() {
+    let log = stopped_in_a_child(|| {
+        job::<B, _>(1, |r| {
+            let replay = Replay::new(r, r.builder().stop_on_failure());
+            replay.buffer.set_stop_delay(GRACE);
+            replay.buffer.abort();
+            replay.run();
+        });
+    });
+    assert!(log.contains("ERROR: rank 0 stops all work"), "{log}");
+}
+
+fn a_close_within_the_stop_delay_lets_work_go_on<B: Target>() {
+    job::<B, _>(1, |r| {
+        let replay = Replay::new(r, r.builder().stop_on_failure());
+        let (buffer, began) = (&replay.buffer, std::time::Instant::now());
+        buffer.set_stop_delay(100 * GRACE);
+        buffer.abort();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(GRACE);
+                buffer.close();
+            });
+            assert_eq!(replay.run(), -1);
+            assert!(began.elapsed() >= GRACE, "the stream was not held");
+        });
+    });
 }
 
 fn stop_on_failure_ends_the_first_failed_replay<B: Target>() {

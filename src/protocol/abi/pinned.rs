@@ -41,6 +41,8 @@ pub struct Trap {
     pub requested: AtomicU64,
     /// Set once the CPU has logged the cause.
     pub logged: AtomicU64,
+    /// How long a kernel waits before it traps, for `grace_ns` to become `NONE`.
+    pub delay_ns: AtomicU64,
 }
 
 /// A futex on which CPU threads sleep until there is something new.

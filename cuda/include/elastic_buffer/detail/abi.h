@@ -462,6 +462,8 @@ struct Trap {
   u64 requested;
   // Set once the CPU has logged the cause.
   u64 logged;
+  // How long a kernel waits before it traps, for `grace_ns` to become `NONE`.
+  u64 delay_ns;
 };
 
 // A futex on which CPU threads sleep until there is something new.

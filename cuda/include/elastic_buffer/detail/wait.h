@@ -103,8 +103,14 @@ EBUF_COLD void trap_if_unreported(const DevComm* dev_comm, u64 channel) {
   if (grace == kNone) return;
   if (!since) store_flag(&state.since_ns, now);
   if ((since ? now - lesser(since, now) : 0) < grace) return;
+  // The stream is held meanwhile, so nothing reads the poison unless the caller closes the buffer.
+  u64 delayed = now;
+  for (; delayed - now < load_flag(&state.delay_ns); delayed = now_ns()) {
+    if (load_flag(&state.grace_ns) == kNone) return;
+    sleep_briefly();
+  }
   store_release(&state.requested, channel + 1);  // pairs with the CPU's acquire
-  while (!load_flag(&state.logged) && now_ns() - now < kLongestLogNs) sleep_briefly();
+  while (!load_flag(&state.logged) && now_ns() - delayed < kLongestLogNs) sleep_briefly();
   trap();
 }
 
