@@ -7,6 +7,7 @@ mod bench;
 mod descendants;
 mod doctor;
 mod launch;
+mod nccl;
 mod options;
 mod ranks;
 mod run;
@@ -42,7 +43,7 @@ enum Command {
     /// Reads the traces of --dump-profile-traces or of a Profiler
     #[command(subcommand)]
     Trace(trace::Command),
-    /// Starts local ranks of a program
+    /// Starts local ranks of a program, or runs one on this library in place of NCCL
     Run(run::Args),
     /// Shows what the ranks of your running jobs are doing, and whom they wait for
     Top(top::Args),
