@@ -6,4 +6,6 @@ fn main() {
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnccl.so.2");
     // Its threads may outlive a `dlclose`.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    // It is preloaded, so the symbols of its dependencies would replace those of other libraries.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,--exclude-libs,ALL");
 }

@@ -243,7 +243,9 @@ unsafe extern "C" fn ncclCommShrink(
                 0 => {}
                 SHRINK_ABORT => rank.close(),
                 _ => {
-                    return Err(Error::argument(format!("shrinkFlags {flags:#x} is not supported")));
+                    return Err(Error::argument(format!(
+                        "shrinkFlags {flags:#x} is not supported"
+                    )));
                 }
             }
             // SAFETY: NCCL's callers give a config or null.

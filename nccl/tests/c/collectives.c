@@ -83,7 +83,7 @@ void test_collectives(Rank* r, ncclUniqueId id) {
 
 // Sums floats in place, which is what a window speeds up.
 static void sum_floats(const Rank* r, float* tensor, int count) {
-  float* values = malloc(count * sizeof(float));
+  float* values = calloc(count, sizeof(float));
   for (int i = 0; i < count; ++i) values[i] = (r->rank + 1) * (i % 1000);
   copy(r, tensor, values, count * sizeof(float));
   OK(ncclAllReduce(tensor, tensor, count, ncclFloat32, ncclSum, r->comm, r->stream));

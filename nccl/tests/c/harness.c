@@ -118,7 +118,7 @@ static void* allocate(size_t bytes) {
 }
 
 int* series(const Rank* r, size_t count, int first, int step) {
-  int *values = malloc(count * sizeof(int) + 1), *tensor = allocate(count * sizeof(int));
+  int *values = calloc(count + 1, sizeof(int)), *tensor = allocate(count * sizeof(int));
   for (size_t i = 0; i < count; ++i) values[i] = first + (int)i * step;
   copy(r, tensor, values, count * sizeof(int));
   free(values);

@@ -2,8 +2,14 @@
 //
 //   nccl-tests SCENARIO...   forks the ranks of each. This process makes their id, and is no rank.
 //   RANK=r NCCL_COMM_ID=address nccl-tests SCENARIO...   is one rank of them, started by hand.
+//
+// If NCCL_TEST_NAMESPACE is the file of a network namespace, forked ranks 0 and 1 run there.
 
+#define _GNU_SOURCE
+
+#include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -61,6 +67,8 @@ static bool run_forked(const Entry* scenario, ncclUniqueId id) {
     const pid_t child = fork();
     CHECK(child >= 0);
     if (child) continue;
+    const char* network = getenv("NCCL_TEST_NAMESPACE");
+    CHECK(!network || rank > 1 || !setns(open(network, O_RDONLY), CLONE_NEWNET));
     run_rank(scenario, rank, id);
     exit(0);
   }
