@@ -82,9 +82,11 @@ impl Config {
     /// # Safety
     /// `given` is null, or points to an `ncclConfig_t` with valid strings.
     pub unsafe fn new(given: *const RawConfig) -> Result<Self> {
-        // SAFETY: the caller's contract.
-        let raw =
-            if given.is_null() { RawConfig::DEFAULT } else { unsafe { RawConfig::read(given) }? };
+        let raw = match given.is_null() {
+            true => RawConfig::DEFAULT,
+            // SAFETY: the caller's contract.
+            false => unsafe { RawConfig::read(given) }?,
+        };
         if !raw.net_name.is_null() {
             return Err(Error::usage(
                 "config.netName is not supported: routes are chosen by trial",

@@ -89,9 +89,11 @@ unsafe fn derive(
     form: impl FnOnce(&Group) -> elastic_buffer::Result<Group> + Send + 'static,
 ) -> Result<(Vec<Arc<Comm>>, Vec<Setup>)> {
     parent.ready()?;
-    // SAFETY: the caller's contract.
-    let config =
-        if config.is_null() { parent.config.clone() } else { unsafe { Config::new(config) }? };
+    let config = match config.is_null() {
+        true => parent.config.clone(),
+        // SAFETY: the caller's contract.
+        false => unsafe { Config::new(config) }?,
+    };
     let child = Comm::new(config, parent.device.clone());
     let ours = child.clone();
     let work = move |parent: &Group| ours.set_up(|| Ok(form(parent)?));
@@ -170,9 +172,11 @@ unsafe extern "C" fn ncclCommInitAll(
         let num_ranks = count(num_ranks, "ndev")?;
         not_null((!comms.is_null()).then_some(comms), "comm")?;
         let device = |rank: usize| {
-            // SAFETY: NCCL's callers give an ordinal for each rank, or null.
-            let given =
-                if ordinals.is_null() { rank as c_int } else { unsafe { *ordinals.add(rank) } };
+            let given = match ordinals.is_null() {
+                true => rank as c_int,
+                // SAFETY: NCCL's callers give an ordinal for each rank.
+                false => unsafe { *ordinals.add(rank) },
+            };
             Device::at(
                 given
                     .try_into()
