@@ -31,19 +31,21 @@ find_nvcc() {
   export NVCC
 }
 
-# Exports PYTHON: the one given, or else one with PyTorch and pytest. conda-forge has a PyTorch for
-# CPUs, which is a tenth the size of PyPI's.
+# Exports PYTHON: the one given, or else one with PyTorch, pytest and transformers. conda-forge has a
+# PyTorch for CPUs, which is a tenth the size of PyPI's.
 find_python() {
   [[ -z ${PYTHON-} ]] || return 0
+  local folder=$TOOLS/pytorch clients=(transformers==5.17.0 accelerate==1.15.0)
   if ! command -v micromamba >/dev/null; then
-    pip_tools torch 'torch==2.10.*' pytest numpy || return
-  elif [[ ! -f $TOOLS/torch/installed ]]; then
-    rm -rf "$TOOLS/torch"
-    micromamba create --quiet --yes --prefix "$TOOLS/torch" --channel conda-forge \
-      python=3.12 'pytorch=2.10.*=cpu_generic*' pytest numpy >/dev/null || return
-    touch "$TOOLS/torch/installed"
+    pip_tools pytorch 'torch==2.10.*' pytest numpy "${clients[@]}" || return
+  elif [[ ! -f $folder/installed || $(<"$folder/installed") != "${clients[*]}" ]]; then
+    rm -rf "$folder"
+    micromamba create --quiet --yes --prefix "$folder" --channel conda-forge \
+      python=3.12 'pytorch=2.10.*=cpu_generic*' pytest numpy pip >/dev/null || return
+    "$folder/bin/python" -m pip install --quiet --root-user-action=ignore "${clients[@]}" || return
+    echo "${clients[*]}" >"$folder/installed"
   fi
-  export PYTHON=$TOOLS/torch/bin/python
+  export PYTHON=$folder/bin/python
 }
 
 # Exports LINTERS, a folder that has them and maturin. mypy reads matplotlib's types.

@@ -30,12 +30,6 @@ def in_graph(call: Callable[[], torch.Tensor], tensor: torch.Tensor, buffer: eb.
     return timing.in_graph([call] * (1 + CALLS), REPLAYS, tensor.normal_)
 
 
-def report(label: str, times: dict[str, float]) -> None:
-    if dist.get_rank() == 0:
-        cells = ", ".join(f"{name} {time:.1f}" for name, time in times.items())
-        print(f"{dist.get_world_size()} ranks, {label}: {cells} us", flush=True)
-
-
 def main() -> None:
     world, most = timing.join_job(), max(SIZES) // 2
     buffer = eb.Buffer(heap_bytes=2 * max(SIZES))
@@ -55,7 +49,7 @@ def main() -> None:
         }
         for name, peer in peers.items():
             times[name] = in_graph(functools.partial(peer, y, "sum", world.group_name), y, buffer)
-        report(f"{size >> 10} KiB", times)
+        timing.report(f"{size >> 10} KiB", times)
 
     reducer, small = CustomAllreduce(world, buffer.device), torch.zeros_like(ours[:2048])
     eager: dict[str, Callable[[], object]] = {
@@ -70,7 +64,7 @@ def main() -> None:
     for which, stream in streams.items():
         with torch.cuda.stream(stream):
             times = {name: timing.on_host(call, 200, 3 * REPLAYS) for name, call in eager.items()}
-        report(f"host time on {which} stream", times)
+        timing.report(f"host time on {which} stream", times)
     dist.destroy_process_group()
 
 

@@ -21,8 +21,13 @@ def join_job() -> dist.ProcessGroup:
     return dist.group.WORLD
 
 
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def barrier() -> None:
-    torch.cuda.synchronize()
+    synchronize()
     dist.barrier()
 
 
@@ -67,8 +72,14 @@ def on_host(call: Call, calls: int, num_samples: int) -> float:
         for _ in range(calls):
             call()
         samples.append((time.perf_counter() - start) * 1e6 / calls)
-    torch.cuda.synchronize()
+    synchronize()
     return slowest(samples)
+
+
+def report(label: str, times: dict[str, float]) -> None:
+    if dist.get_rank() == 0:
+        cells = ", ".join(f"{name} {time:.1f}" for name, time in times.items())
+        print(f"{dist.get_world_size()} ranks, {label}: {cells} us", flush=True)
 
 
 def print_rows(rows: list[Row]) -> None:

@@ -2,9 +2,13 @@
 
 `Buffer` and `Job` are this package's own interface. `elastic_buffer.deep_ep` has DeepEP's, and
 `elastic_buffer.custom_all_reduce` the object that vLLM and SGLang expect.
+`elastic_buffer.distributed` is the back end "ebuf" of `torch.distributed`.
 """
 
+import _elastic_buffer_plugin
+
 from . import _native, errors
+from ._bootstrap import Rendezvous
 from ._buffer import Buffer, Pipeline, unique_id
 from ._counters import Counters, Traffic
 from ._group import GridGroups, Group
@@ -26,9 +30,13 @@ __all__ = [
     "Place",
     "Profiler",
     "Recovered",
+    "Rendezvous",
     "Spare",
     "Traffic",
     "errors",
     "unique_id",
 ]
 __version__ = _native.VERSION
+
+# PyTorch has done this already, unless it was told not to load plug-ins.
+_elastic_buffer_plugin.register()

@@ -13,7 +13,7 @@ from . import _job, _native
 from ._counters import Counters, Traffic
 from ._device import ANY, Device, DeviceLike
 from ._group import Group, GroupHandle
-from ._operations import Operations
+from ._messages import Messages
 from ._refusals import collective, local
 from ._reports import Epoch
 from .errors import DTypeError, Error, InvalidArgumentError
@@ -42,7 +42,7 @@ def unique_id(address: str | None = None) -> bytes:
     return _native.unique_id(address)
 
 
-class Buffer(Operations):
+class Buffer(Messages):
     """One rank's end of a job's communication. It must outlive the CUDA graphs that use it."""
 
     name: str | None
@@ -56,6 +56,7 @@ class Buffer(Operations):
         name: str | None = None,
         pipeline: Pipeline | None = None,
         collectives_bytes: int = COLLECTIVES_BYTES,
+        messages_bytes: int = 0,
         heap_bytes: int = 0,
         capacity: int | None = None,
         num_sms: int | None = None,
@@ -66,11 +67,12 @@ class Buffer(Operations):
     ) -> None:
         """Builds the buffer, on all ranks of `group` together.
 
-        `group` is a `Group`, or any of `torch.distributed`'s, which carries only the set-up. By
-        default it is that of `Job()` if that has been called, or else the default group, or else
-        the launcher's job. `device` is by default the current GPU, or the CPU if there is none.
-        Times are in seconds. With `rank_order`, sums have the same bits on any network. The other
-        settings are those of the Rust crate's `Builder`.
+        `group` is a `Group`, a `Rendezvous`, or any of `torch.distributed`'s, which carries only
+        the set-up. By default it is that of `Job()` if that has been called, or else the default
+        group, or else the launcher's job. `device` is by default the current GPU, or the CPU if
+        there is none. `send` and `recv` need `messages_bytes`, of which 32 MiB is plenty. Times are
+        in seconds. With `rank_order`, sums have the same bits on any network. The other settings
+        are those of the Rust crate's `Builder`.
         """
         with _job.checking_arguments(group):
             self._device = Device(device)
@@ -84,6 +86,7 @@ class Buffer(Operations):
             name=name,
             pipeline=slots,
             collectives=collectives_bytes,
+            messages=messages_bytes,
             heap=heap_bytes,
             capacity=capacity,
             num_sms=num_sms,

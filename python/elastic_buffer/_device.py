@@ -12,11 +12,12 @@ from .errors import DeviceError
 DeviceLike: TypeAlias = torch.device | str | int | None
 Raw: TypeAlias = _native.Raw
 DTypes: TypeAlias = dict[torch.dtype, int]
+CallOptions: TypeAlias = tuple[int, int | None, str | None, bool]
 
-ANY: DTypes = {getattr(torch, name): code for code, name in enumerate(_native.dtypes())}
+REDUCIBLE: DTypes = {getattr(torch, name): code for code, name in enumerate(_native.dtypes())}
 # The other one-byte types are only copied, so they can pass as uint8.
-ANY |= {
-    dtype: ANY[torch.uint8]
+ANY: DTypes = REDUCIBLE | {
+    dtype: REDUCIBLE[torch.uint8]
     for name in ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2")
     if (dtype := getattr(torch, name, None))
 }
@@ -27,7 +28,6 @@ def only(*dtypes: torch.dtype) -> DTypes:
 
 
 FLOATS = only(torch.float16, torch.bfloat16, torch.float32)
-REDUCIBLE = only(*FLOATS, torch.float64, torch.int32, torch.int64)
 
 # The public function builds a Stream object, which takes as long as a launch.
 _current_stream: Callable[[int], int] = getattr(
@@ -67,11 +67,11 @@ class Device:
         self.gpu: int | None = self.torch.index
         self._reader = _native.TensorReader(torch.Tensor, self.torch, ANY)
         self.borrow, self.borrow_matrix = self._reader.borrow, self._reader.borrow_matrix
-        self.borrow_new = self._reader.borrow_new
+        self.borrow_new, self.borrow_flat = self._reader.borrow_new, self._reader.borrow_flat
 
     def options(
         self, num_sms: int | None = None, algorithm: str | None = None, no_deadline: bool = False
-    ) -> tuple[int, int | None, str | None, bool]:
+    ) -> CallOptions:
         """The options of a call on the current stream."""
         return 0 if self.gpu is None else _current_stream(self.gpu), num_sms, algorithm, no_deadline
 

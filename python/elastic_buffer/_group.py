@@ -1,10 +1,12 @@
 """`Group`: some of a job's ranks."""
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from . import _native
+from ._refusals import local
 
 if TYPE_CHECKING:
     from ._job import Job
@@ -31,7 +33,7 @@ class GroupHandle:
 
 
 class Group(GroupHandle):
-    """Ranks of a job, on which buffers are built. It comes from `Job.group`, `split` or `grid`.
+    """Ranks of a job, on which buffers are built. It is `Job.group`, or is made from that.
 
     Collective calls, and the building of buffers, must come in the same order on all ranks. When
     a rank is lost they fail until a recovery, and then go on among the active ranks.
@@ -76,6 +78,11 @@ class Group(GroupHandle):
     def split(self, color: int, key: int = 0) -> "Group":
         """The active ranks that give the same `color`, in the order of `key`. It is collective."""
         return Group(self._native.split((color, key)), self.job)
+
+    @local
+    def subgroup(self, ranks: Sequence[int]) -> "Group":
+        """A group of these ranks, in this order. Only they make the call."""
+        return Group(self._native.subgroup(ranks), self.job)
 
     def grid(self, *, tensor: int = 1, pipeline: int = 1, expert: int = 1) -> "GridGroups":
         """This rank's groups in a grid of all active ranks. It is collective.

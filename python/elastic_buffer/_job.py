@@ -3,12 +3,13 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import torch.distributed as dist
 
 from . import _bootstrap, _native
+from ._bootstrap import Origin, Rendezvous
 from ._group import Group, GroupHandle
 from ._refusals import describe, local
 from ._reports import Recovered
@@ -17,7 +18,7 @@ from .errors import Error, InvalidArgumentError
 if TYPE_CHECKING:
     from ._buffer import Buffer
 
-GroupLike: TypeAlias = Group | dist.ProcessGroup | None
+GroupLike: TypeAlias = Group | Origin
 T = TypeVar("T")
 
 # The open jobs, by how they are asked for. They are held until `close`, since the ranks must agree
@@ -42,13 +43,15 @@ class Job:
     """How many places the job has, vacant ones included."""
     _groups: weakref.WeakValueDictionary[int, Group]
     _buffers: weakref.WeakValueDictionary[int, "Buffer"]
+    _before_recovery: list[Callable[[], None]]
 
     def __new__(cls, group: GroupLike = None) -> "Job":
         """The job of `group`'s ranks. The first call is collective, and later ones give that job.
 
-        `group` is one of `torch.distributed`'s, which is not used afterwards. By default it is the
-        default group, or without one the launcher's ranks. From now on, a buffer that is given the
-        same `group` is part of this job. One on another process group is a job of its own.
+        `group` is a `Rendezvous`, or one of `torch.distributed`'s, which is not used afterwards. By
+        default it is the default group, or without one the launcher's ranks. From now on, a buffer
+        that is given the same `group` is part of this job. One on another process group is a job of
+        its own. Groups of the back end "ebuf" are of one job from the start, and this gives it.
         """
         origin = _resolve(group)
         if isinstance(origin, Group):
@@ -64,7 +67,7 @@ class Job:
     def _of(cls, native: _native.Group, key: object) -> "Job":
         job = _open[key] = super().__new__(cls)
         job._groups, job._buffers = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
-        job.group = Group(native, job)
+        job.group, job._before_recovery = Group(native, job), []
         job.rank, job.num_ranks = job.group.rank, job.group.num_ranks
         return job
 
@@ -124,6 +127,8 @@ class Job:
         """
         if completed_steps is not None and completed_steps < 0:
             raise InvalidArgumentError(f"completed_steps cannot be {completed_steps}")
+        for prepare in list(self._before_recovery):
+            prepare()
         with self._following_epochs():
             row = self.group._native.recover_job(
                 only_failed, discard_messages, completed_steps, wait_for_spares
@@ -158,9 +163,13 @@ class Job:
             for buffer in _alive(self._buffers):
                 closing.callback(buffer.close)
 
-    def _release(self) -> None:
+    def _forget(self) -> None:
+        """Makes later calls of `Job` start another."""
         for key in [key for key, job in _open.items() if job is self]:
             del _open[key]
+
+    def _release(self) -> None:
+        self._forget()
         for buffer in _alive(self._buffers):
             buffer._release()
         for group in _alive(self._groups):
@@ -176,22 +185,24 @@ class Job:
             self.close()
 
 
-def _key(group: dist.ProcessGroup | None) -> object:
+def _key(group: Origin) -> object:
     """A job's key in `_open`, which does not keep a destroyed process group alive."""
     return _LAUNCHED if group is None else weakref.ref(group)
 
 
-def _start(group: dist.ProcessGroup | None) -> Job:
+def _start(group: Origin) -> Job:
     return Job._of(_bootstrap.connect(group, None), _key(group))
 
 
 def _resolve(given: GroupLike) -> GroupLike:
-    """The `Group` that is meant, or else the process group. None stands for the launcher."""
+    """The `Group` that is meant, or else what a job would start from."""
     if isinstance(given, Group):
         return given
     if given is None and _DEFAULT in _open:
         return _open[_DEFAULT].group
-    group = _bootstrap.process_group(given)
+    group = _bootstrap.origin(given)
+    if isinstance(ours := getattr(group, "_ebuf_group", None), Group):  # of the back end "ebuf"
+        return ours
     return job.group if (job := _open.get(_key(group))) else group
 
 
@@ -210,8 +221,8 @@ def form(given: GroupLike, gpu: int | None) -> GroupHandle:
     return _start(None).group if origin is None else GroupHandle(_bootstrap.connect(origin, gpu))
 
 
-def size_of(group: Group | dist.ProcessGroup) -> int:
-    return group.num_ranks if isinstance(group, Group) else group.size()
+def size_of(group: Group | Rendezvous | dist.ProcessGroup) -> int:
+    return group.num_ranks if isinstance(group, Group | Rendezvous) else group.size()
 
 
 @contextlib.contextmanager

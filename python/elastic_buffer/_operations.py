@@ -1,17 +1,18 @@
-"""The collectives and the pipeline of a `Buffer`."""
+"""The collectives of a `Buffer`."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 import torch
 
 from . import _native
-from ._device import ANY, FLOATS, REDUCIBLE, Device
-from ._refusals import collective, local
+from ._device import ANY, FLOATS, REDUCIBLE, Device, Raw
+from ._refusals import collective
 from .errors import InvalidArgumentError
 
-Op: TypeAlias = Literal["sum", "min", "max", "avg"]
+Op: TypeAlias = Literal["sum", "min", "max", "avg", "prod", "bit-and", "bit-or", "bit-xor"]
+Factor: TypeAlias = float | torch.Tensor | None
 Algorithm: TypeAlias = Literal[
     "auto", "one-shot-pull", "one-shot-push", "two-shot-pull", "two-shot-push"
 ]
@@ -29,6 +30,9 @@ class Operations:
     rank fails on all, until `recover`. The ranks' tensors must have the same shape, and `out` the
     shape of the result. With `no_deadline` this rank may wait past the timeout, for a rank that is
     idle. A death or an abort still ends the wait.
+
+    A sum's `factor` multiplies this rank's elements first. It is a number, or a tensor of one
+    element of the input's type, which is read when the call runs.
     """
 
     _native: _native.Buffer
@@ -41,6 +45,11 @@ class Operations:
 
     def _refuse(self, reason: str) -> None:
         self._native.refuse(reason)
+
+    def _reduction(self, op: Op, factor: Factor) -> tuple[str, Raw | float | None]:
+        if isinstance(factor, torch.Tensor):
+            return op, self._device.borrow(factor, REDUCIBLE, "the factor")
+        return op, factor
 
     def _resized(self, tensor: torch.Tensor, dim: int, size: Callable[[int], int]) -> torch.Tensor:
         """A new tensor like this one, but for its size along `dim`."""
@@ -63,6 +72,7 @@ class Operations:
         op: Op = "sum",
         *,
         out: torch.Tensor | None = None,
+        factor: Factor = None,
         algorithm: Algorithm | None = None,
         no_deadline: bool = False,
         num_sms: int | None = None,
@@ -71,7 +81,8 @@ class Operations:
         device = self._device
         source = device.borrow(tensor, REDUCIBLE)
         target = None if out is None else device.borrow(out, REDUCIBLE, "out")
-        self._native.all_reduce(source, target, op, device.options(num_sms, algorithm, no_deadline))
+        options = device.options(num_sms, algorithm, no_deadline)
+        self._native.all_reduce(source, target, self._reduction(op, factor), options)
         return tensor if out is None else out
 
     @collective
@@ -133,6 +144,7 @@ class Operations:
         *,
         sizes: Sequence[int] | None = None,
         out: torch.Tensor | None = None,
+        factor: Factor = None,
         no_deadline: bool = False,
         num_sms: int | None = None,
     ) -> torch.Tensor:
@@ -145,7 +157,9 @@ class Operations:
             )
         target = self._device.borrow(out, REDUCIBLE, "out")
         options = self._device.options(num_sms, None, no_deadline)
-        self._native.reduce_scatter(source, target, op, (dim, sizes), options)
+        self._native.reduce_scatter(
+            source, target, self._reduction(op, factor), (dim, sizes), options
+        )
         return out
 
     @collective
@@ -154,12 +168,15 @@ class Operations:
         tensor: torch.Tensor,
         root: int,
         *,
+        out: torch.Tensor | None = None,
         no_deadline: bool = False,
         num_sms: int | None = None,
     ) -> None:
-        """Copies rank `root`'s tensor into every other's."""
+        """Copies rank `root`'s tensor into every other's, or into every rank's `out`."""
+        source = self._device.borrow(tensor)
+        target = None if out is None else self._device.borrow(out, ANY, "out")
         options = self._device.options(num_sms, None, no_deadline)
-        self._native.broadcast(self._device.borrow(tensor), root, options)
+        self._native.broadcast(source, target, root, options)
 
     @collective
     def reduce(
@@ -168,13 +185,53 @@ class Operations:
         root: int,
         op: Op = "sum",
         *,
+        out: torch.Tensor | None = None,
+        factor: Factor = None,
         no_deadline: bool = False,
         num_sms: int | None = None,
     ) -> None:
-        """Combines every rank's tensor into rank `root`'s."""
-        source = self._device.borrow(tensor, REDUCIBLE)
+        """Combines every rank's tensor into rank `root`'s, or into that rank's `out`."""
+        source, target = self._device.borrow(tensor, REDUCIBLE), None
+        if out is not None and root == self.rank:
+            target = self._device.borrow(out, REDUCIBLE, "out")
         options = self._device.options(num_sms, None, no_deadline)
-        self._native.reduce(source, op, root, options)
+        self._native.reduce(source, target, self._reduction(op, factor), root, options)
+
+    @collective
+    def gather(
+        self,
+        tensor: torch.Tensor,
+        root: int,
+        *,
+        out: torch.Tensor | None = None,
+        no_deadline: bool = False,
+        num_sms: int | None = None,
+    ) -> torch.Tensor | None:
+        """On rank `root`, every rank's tensor joined along dimension 0. On the others, None."""
+        source, target = self._device.borrow(tensor), None
+        if root == self.rank:
+            if out is None:
+                out = self._resized(tensor, 0, lambda rows: rows * self.num_ranks)
+            target = self._device.borrow(out, ANY, "out")
+        self._native.gather(source, target, root, self._device.options(num_sms, None, no_deadline))
+        return out if root == self.rank else None
+
+    @collective
+    def scatter(
+        self,
+        tensor: torch.Tensor | None,
+        root: int,
+        *,
+        out: torch.Tensor,
+        no_deadline: bool = False,
+        num_sms: int | None = None,
+    ) -> torch.Tensor:
+        """Gives each rank its equal part of rank `root`'s tensor. The others may give None."""
+        target, source = self._device.borrow(out, ANY, "out"), None
+        if root == self.rank:
+            source = self._device.borrow(cast(torch.Tensor, tensor))
+        self._native.scatter(source, target, root, self._device.options(num_sms, None, no_deadline))
+        return out
 
     @collective
     def all_to_all(
@@ -202,44 +259,3 @@ class Operations:
         options = self._device.options(num_sms, None, no_deadline)
         self._native.all_to_all(source, target, lens, options)
         return out
-
-    @local
-    def pp_send(self, tensor: torch.Tensor, dst: int, *, num_sms: int | None = None) -> None:
-        """Sends a tensor's bytes to a pipeline peer. It waits only while all slots are full."""
-        self._native.pp_send(self._device.borrow(tensor), dst, self._device.options(num_sms))
-
-    @local
-    def pp_recv(
-        self,
-        tensor: torch.Tensor,
-        src: int,
-        *,
-        no_deadline: bool = False,
-        num_sms: int | None = None,
-    ) -> None:
-        """Receives a peer's next message, which must have just as many bytes.
-
-        With `no_deadline` it may wait past the timeout, as an idle stage does.
-        """
-        options = self._device.options(num_sms, None, no_deadline)
-        self._native.pp_recv(self._device.borrow(tensor), src, options)
-
-    @local
-    def send_recv(
-        self,
-        send: torch.Tensor,
-        dst: int,
-        recv: torch.Tensor,
-        src: int,
-        *,
-        num_sms: int | None = None,
-    ) -> None:
-        """A `pp_send` and a `pp_recv`, in whichever order they become possible."""
-        borrow = self._device.borrow
-        sent, received = borrow(send, ANY, "send"), borrow(recv, ANY, "recv")
-        self._native.send_recv(sent, dst, received, src, self._device.options(num_sms))
-
-    @local
-    def pp_clear_error(self, src: int) -> None:
-        """Lets receives from a peer go on after one of the wrong size, whose message is kept."""
-        self._native.pp_clear_error(src, self._device.options())

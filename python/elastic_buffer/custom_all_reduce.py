@@ -119,7 +119,7 @@ class CustomAllreduce:
             self.buffer._native.register(source)
             self.buffer._native.register(target)
         options = device.options(None, algo.value if algo else None)
-        self.buffer._native.all_reduce(source, target, "sum", options)
+        self.buffer._native.all_reduce(source, target, ("sum", None), options)
         return out
 
     @contextlib.contextmanager

@@ -113,7 +113,7 @@ _KINDS: dict[type[Error], str] = {
     InvalidArgumentError: "InvalidArgument RankOutOfRange UndeclaredPeer TooLarge BadExpert "
     "TooManyTokens TooFewRows Closed",
     DeviceError: "WrongDevice",
-    MismatchError: "ConfigMismatch CallMismatch SizeMismatch TokenMismatch",
+    MismatchError: "ConfigMismatch CallMismatch SizeMismatch TokenMismatch MessagesOutOfStep",
     PeerError: "PeerLost PeerUnreachable PeerLeft Inactive LinkFailed NoRoute NoMajority Evicted "
     "AbsentExpert",
     TimeoutError: "Timeout Unresponsive NeverStarted NeverPlaced",
@@ -125,6 +125,13 @@ _KINDS: dict[type[Error], str] = {
     UnsupportedError: "Unsupported NeedsMappedPeers",
 }
 _CLASSES = {kind: cls for cls, kinds in _KINDS.items() for kind in kinds.split()}
+
+
+def _about(peer: int, kind: str, message: str) -> Error:
+    """The exception for a failure of `peer` that the package has found itself."""
+    error = _CLASSES[kind](message)
+    error.kind, error.peer = kind, peer
+    return error
 
 
 def _from_native(

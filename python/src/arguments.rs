@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::ptr::with_exposed_provenance_mut;
 use std::time::Duration;
 
-use elastic_buffer::{Algorithm, Call, ReduceOp};
+use elastic_buffer::{Algorithm, Call};
 use pyo3::prelude::*;
 
 use crate::error::invalid;
@@ -15,12 +15,6 @@ pub fn choose<T: Copy + Display>(what: &str, name: &str, all: &[T]) -> PyResult<
         let names = Vec::from_iter(all.iter().map(T::to_string)).join(", ");
         invalid(format!("the {what} is {name:?}: use one of {names}"))
     })
-}
-
-pub fn reduce_op(name: &str) -> PyResult<ReduceOp> {
-    use ReduceOp::*;
-    // The common case avoids the formatting in `choose`.
-    if name == "sum" { Ok(Sum) } else { choose("op", name, &[Sum, Min, Max, Avg]) }
 }
 
 pub fn seconds(what: &str, value: f64) -> PyResult<Duration> {

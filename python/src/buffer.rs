@@ -12,7 +12,7 @@ use crate::arguments::{Options, seconds};
 use crate::error::{OrRaise, exception, of_class, on_all_ranks};
 use crate::fork::ProcessLocal;
 use crate::logging;
-use crate::receives::Receives;
+use crate::receives::{Receives, Source};
 use crate::waiting::{Worker, is_main_thread, lock};
 
 pub enum Either<H, C> {
@@ -154,6 +154,20 @@ impl Buffer {
         self.raise(py.detach(move || work(&inner)))
     }
 
+    /// Like [`run`](Self::run), for a call that receives from `source`.
+    pub fn run_receive(
+        &self,
+        py: Python<'_>,
+        source: Source,
+        options: Options,
+        work: impl FnOnce(&AnyBuffer) -> Result<()> + Send + 'static,
+    ) -> PyResult<()> {
+        let inner = self.get()?;
+        self.update_receives(|receives| on!(&*inner, |it| receives.add(it, source, options)))?;
+        self.run(py, work)
+            .inspect_err(|_| _ = self.update_receives(|receives| receives.undo(source)))
+    }
+
     /// Like [`run`](Self::run), for a call whose errors the library gives to all ranks.
     pub fn run_collective(
         &self,
@@ -256,6 +270,11 @@ impl Buffer {
 
     fn set_timeout(&self, timeout: f64) -> PyResult<()> {
         on!(&*self.get()?, |it| it.set_timeout(seconds("timeout", timeout)?));
+        Ok(())
+    }
+
+    fn set_stop_delay(&self, delay: f64) -> PyResult<()> {
+        on!(&*self.get()?, |it| it.set_stop_delay(seconds("delay", delay)?));
         Ok(())
     }
 

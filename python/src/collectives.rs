@@ -1,11 +1,13 @@
-//! The collectives. Each tells the library its tensor's shape, on which the ranks must agree.
+//! The collectives without a root. Each tells the library its tensor's shape, on which the ranks
+//! must agree.
 
 use elastic_buffer::{Along, RmsNorm};
 use pyo3::prelude::*;
 
-use crate::arguments::{Options, reduce_op};
+use crate::arguments::Options;
 use crate::buffer::{Buffer, work};
 use crate::error::invalid;
+use crate::reduction::{Arguments, Reduction};
 use crate::tensors::Raw;
 
 /// A dimension, and each rank's size along it if they differ.
@@ -18,7 +20,7 @@ fn along<'a>((dim, sizes): &'a Split, shape: &'a [usize]) -> Along<'a> {
 /// Whether the shards are stacked along a new dimension 0 of the whole, as `torch.distributed`
 /// allows.
 fn is_stacked(whole: &Raw, shard: &Raw, (dim, sizes): &Split) -> bool {
-    *dim == 0 && sizes.is_none() && whole.shape[1..] == shard.shape[..]
+    *dim == 0 && sizes.is_none() && whole.is_stack_of(shard)
 }
 
 fn check_weight(weight: &[usize], input: &[usize]) -> PyResult<()> {
@@ -42,14 +44,17 @@ impl Buffer {
         py: Python<'_>,
         from: Raw,
         to: Option<&Raw>,
-        op: &str,
+        op: Arguments<'_>,
         options: Options,
     ) -> PyResult<()> {
         to.map_or(Ok(()), |to| to.check_shape("out", &from, None))?;
-        let (op, mut to) = (reduce_op(op)?, to.unwrap_or(&from).tensor);
+        let (reduction, mut to) = (Reduction::of(op, &from)?, to.unwrap_or(&from).tensor);
         self.run_collective(
             py,
-            work!(|it| it.all_reduce(&from.tensor, &mut to, op, options.call().shape(&from.shape))),
+            work!(|it| {
+                let call = reduction.apply(options.call().shape(&from.shape));
+                it.all_reduce(&from.tensor, &mut to, reduction.op, call)
+            }),
         )
     }
 
@@ -103,43 +108,20 @@ impl Buffer {
         py: Python<'_>,
         from: Raw,
         mut to: Raw,
-        op: &str,
+        op: Arguments<'_>,
         split: Split,
         options: Options,
     ) -> PyResult<()> {
         if !is_stacked(&from, &to, &split) {
             to.check_shape("out", &from, Some(split.0))?;
         }
-        let op = reduce_op(op)?;
+        let reduction = Reduction::of(op, &from)?;
         self.run_collective(
             py,
             work!(|it| {
-                let along = along(&split, &from.shape);
-                it.reduce_scatter(&from.tensor, &mut to.tensor, op, along, options.call())
+                let (along, call) = (along(&split, &from.shape), reduction.apply(options.call()));
+                it.reduce_scatter(&from.tensor, &mut to.tensor, reduction.op, along, call)
             }),
-        )
-    }
-
-    fn broadcast(&self, py: Python<'_>, raw: Raw, root: usize, options: Options) -> PyResult<()> {
-        let Raw { mut tensor, shape } = raw;
-        self.run_collective(
-            py,
-            work!(|it| it.broadcast(&mut tensor, root, options.call().shape(&shape))),
-        )
-    }
-
-    fn reduce(
-        &self,
-        py: Python<'_>,
-        raw: Raw,
-        op: &str,
-        root: usize,
-        options: Options,
-    ) -> PyResult<()> {
-        let (Raw { mut tensor, shape }, op) = (raw, reduce_op(op)?);
-        self.run_collective(
-            py,
-            work!(|it| it.reduce(&mut tensor, op, root, options.call().shape(&shape))),
         )
     }
 
@@ -153,7 +135,7 @@ impl Buffer {
         options: Options,
     ) -> PyResult<()> {
         to.check_shape("out", &from, Some(0))?;
-        let Raw { tensor: from, shape } = from;
+        let Raw { tensor: from, shape, .. } = from;
         self.run_collective(
             py,
             work!(|it| match &lens {

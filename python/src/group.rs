@@ -1,17 +1,29 @@
 //! Groups: forming them, splitting them, and their all-gather.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use elastic_buffer::{Bootstrap, ErrorKind, Grid, GridGroups, Result};
+use elastic_buffer::{Bootstrap, ErrorKind, Grid, GridGroups, Rendezvous, Result, UniqueId};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 
+use crate::arguments::seconds;
 use crate::error::{OrRaise, exception, invalid};
 use crate::fork::ProcessLocal;
 use crate::waiting::{lock, run_interruptibly};
 
-/// A rank, the number of ranks, and a function from this rank's bytes to every rank's.
-struct Callback(usize, usize, Py<PyAny>);
+/// A rank, the number of ranks, a function from this rank's bytes to every rank's, and the timeout
+/// of the group's later calls.
+struct Callback(usize, usize, Py<PyAny>, Duration);
+
+impl FromPyObject<'_, '_> for Callback {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (rank, num_ranks, gather, timeout) = object.extract()?;
+        Ok(Self(rank, num_ranks, gather, seconds("timeout", timeout)?))
+    }
+}
 
 impl Bootstrap for Callback {
     fn rank(&self) -> usize {
@@ -28,6 +40,10 @@ impl Bootstrap for Callback {
     ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> {
         let gather = |py: Python<'_>| self.2.call1(py, (PyBytes::new(py, bytes),))?.extract(py);
         Ok(Python::try_attach(gather).ok_or("Python is exiting")??)
+    }
+
+    fn timeout(&self) -> Duration {
+        self.3
     }
 }
 
@@ -78,8 +94,21 @@ impl Group {
 #[pymethods]
 impl Group {
     #[new]
-    fn new(py: Python<'_>, rank: usize, num_ranks: usize, gather: Py<PyAny>) -> PyResult<Self> {
-        let form = move || elastic_buffer::Group::from_bootstrap(Callback(rank, num_ranks, gather));
+    fn new(py: Python<'_>, bootstrap: Callback) -> PyResult<Self> {
+        let form = move || elastic_buffer::Group::from_bootstrap(bootstrap);
+        run_interruptibly(py, form)?.or_raise().map(Self::of)
+    }
+
+    #[staticmethod]
+    fn from_unique_id(
+        py: Python<'_>,
+        rank: usize,
+        num_ranks: usize,
+        id: Vec<u8>,
+        timeout: f64,
+    ) -> PyResult<Self> {
+        let (id, timeout) = (UniqueId::from_bytes(&id).or_raise()?, seconds("timeout", timeout)?);
+        let form = move || Rendezvous::unique_id(rank, num_ranks, &id).timeout(timeout).join();
         run_interruptibly(py, form)?.or_raise().map(Self::of)
     }
 
@@ -113,6 +142,11 @@ impl Group {
         let arguments = (color_and_key.extract(), "give a color from 0, and an integer key");
         self.collective(color_and_key.py(), arguments, |it, (color, key)| it.split(color, key))
             .map(Self::of)
+    }
+
+    fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>) -> PyResult<Self> {
+        let group = self.inner()?;
+        run_interruptibly(py, move || group.subgroup(&ranks))?.or_raise().map(Self::of)
     }
 
     fn grid(&self, sizes: &Bound<'_, PyAny>) -> PyResult<[Self; 3]> {

@@ -1,26 +1,11 @@
 //! Pipeline messages.
 
-use elastic_buffer::Result;
 use pyo3::prelude::*;
 
 use crate::arguments::Options;
-use crate::buffer::{AnyBuffer, Buffer, on, work};
+use crate::buffer::{Buffer, work};
+use crate::receives::Source;
 use crate::tensors::Raw;
-
-impl Buffer {
-    /// Like [`run`](Self::run), for a call that receives from `peer`.
-    fn run_receive(
-        &self,
-        py: Python<'_>,
-        peer: usize,
-        options: Options,
-        work: impl FnOnce(&AnyBuffer) -> Result<()> + Send + 'static,
-    ) -> PyResult<()> {
-        let inner = self.get()?;
-        self.update_receives(|receives| on!(&*inner, |it| receives.add(it, peer, options)))?;
-        self.run(py, work).inspect_err(|_| _ = self.update_receives(|receives| receives.undo(peer)))
-    }
-}
 
 #[pymethods]
 impl Buffer {
@@ -37,7 +22,7 @@ impl Buffer {
     ) -> PyResult<()> {
         self.run_receive(
             py,
-            from,
+            Source::Pipeline(from),
             options,
             work!(|it| it.pp_recv(&mut recv.tensor, from, options.call())),
         )
@@ -54,12 +39,12 @@ impl Buffer {
     ) -> PyResult<()> {
         let work =
             work!(|it| it.send_recv(&send.tensor, to, &mut recv.tensor, from, options.call()));
-        self.run_receive(py, from, options, work)
+        self.run_receive(py, Source::Pipeline(from), options, work)
     }
 
     fn pp_clear_error(&self, py: Python<'_>, from: usize, options: Options) -> PyResult<()> {
         self.wait(py, work!(|it| it.pp_clear_error(from, options.call())))?;
-        self.update_receives(|receives| receives.clear(from))
+        self.update_receives(|receives| receives.clear(Source::Pipeline(from)))
     }
 
     fn pp_set_config(

@@ -18,7 +18,23 @@ const BLOCKED_WAIT: Duration = Duration::from_secs(1);
 /// one never does.
 const QUEUEING_WAIT: Duration = Duration::from_millis(100);
 
-/// The last receive from one peer.
+/// A peer's pipeline messages, or its messages of any size.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Pipeline(usize),
+    Window(usize),
+}
+
+impl Source {
+    fn channel(self) -> Channel {
+        match self {
+            Self::Pipeline(peer) => Channel::RecvFrom(peer),
+            Self::Window(peer) => Channel::WindowFrom(peer),
+        }
+    }
+}
+
+/// The last receive from one source.
 #[derive(Clone, Copy)]
 struct Last {
     thread: ThreadId,
@@ -27,28 +43,28 @@ struct Last {
     count: u64,
 }
 
-/// This epoch's last receive from each peer.
+/// This epoch's last receive from each source.
 #[derive(Clone, Default)]
-pub struct Receives(BTreeMap<usize, Last>);
+pub struct Receives(BTreeMap<Source, Last>);
 
 impl Receives {
     /// Counts a receive. Call it before the receive is queued.
-    pub fn add<B: Backend>(&mut self, buffer: &ElasticBuffer<B>, peer: usize, options: Options) {
+    pub fn add<B: Backend>(&mut self, buffer: &ElasticBuffer<B>, from: Source, options: Options) {
         // If there is no such peer, the receive itself will say so.
-        let Ok(completed) = buffer.completed(Channel::RecvFrom(peer)) else { return };
-        let count = self.0.get(&peer).map_or(0, |last| last.count).max(completed) + 1;
+        let Ok(completed) = buffer.completed(from.channel()) else { return };
+        let count = self.0.get(&from).map_or(0, |last| last.count).max(completed) + 1;
         self.0
-            .insert(peer, Last { thread: thread::current().id(), stream: options.stream(), count });
+            .insert(from, Last { thread: thread::current().id(), stream: options.stream(), count });
     }
 
     /// Takes back a receive that was refused.
-    pub fn undo(&mut self, peer: usize) {
-        self.0.entry(peer).and_modify(|last| last.count = last.count.saturating_sub(1));
+    pub fn undo(&mut self, from: Source) {
+        self.0.entry(from).and_modify(|last| last.count = last.count.saturating_sub(1));
     }
 
-    /// Records that no receive from this peer is pending.
-    pub fn clear(&mut self, peer: usize) {
-        self.0.remove(&peer);
+    /// Records that no receive from this source is pending.
+    pub fn clear(&mut self, from: Source) {
+        self.0.remove(&from);
     }
 
     pub fn of_other_threads(&self) -> Self {
@@ -64,13 +80,13 @@ impl Receives {
         buffer: &ElasticBuffer<B>,
         options: Options,
     ) -> Result<bool> {
-        let is_receive = |name: &&str| matches!(*name, "pp_recv" | "send_recv");
+        let is_receive = |name: &&str| matches!(*name, "recv" | "pp_recv" | "send_recv");
         let began = Instant::now();
         let mut blocked_since = began;
         loop {
             let (mut num_pending, mut is_on_stream) = (0, false);
-            for (&peer, last) in &self.0 {
-                let pending = last.count.saturating_sub(buffer.completed(Channel::RecvFrom(peer))?);
+            for (&from, last) in &self.0 {
+                let pending = last.count.saturating_sub(buffer.completed(from.channel())?);
                 num_pending += pending as usize;
                 is_on_stream |= pending > 0 && last.stream == options.stream();
             }

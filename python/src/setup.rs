@@ -31,6 +31,8 @@ pub struct Settings {
     moe: Option<(usize, usize)>,
     collectives: usize,
     #[pyo3(default)]
+    messages: usize,
+    #[pyo3(default)]
     heap: usize,
     #[pyo3(default)]
     capacity: Option<usize>,
@@ -66,6 +68,7 @@ impl Settings {
         // package's docs require it of the buffer.
         let mut builder =
             unsafe { builder.allow_capture() }.collectives(self.collectives).heap(self.heap);
+        builder = builder.messages(self.messages);
         if let Some((max_tensor_bytes, max_inflight, peers)) = self.pipeline {
             let pipeline = Pipeline::new(max_tensor_bytes, max_inflight);
             builder = builder.pipeline(peers.into_iter().fold(pipeline, Pipeline::peers));

@@ -11,7 +11,7 @@ use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyType};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use crate::error::{invalid, of_class};
 
@@ -48,9 +48,15 @@ pub struct Raw {
     pub tensor: RawTensor,
     /// The shape is never empty: a scalar's is `[1]`.
     pub shape: Shape,
+    pub dtype: DType,
 }
 
 impl Raw {
+    /// Whether this has the shape of `part`, after one more dimension.
+    pub fn is_stack_of(&self, part: &Self) -> bool {
+        self.shape[1..] == part.shape[..]
+    }
+
     /// Refuses another shape than `input`'s. The size along `free_dim`, which counts from the end
     /// if it is negative, is left to the library's check of the length.
     pub fn check_shape(&self, name: &str, input: &Self, free_dim: Option<isize>) -> PyResult<()> {
@@ -104,11 +110,22 @@ impl TensorReader {
                 return Err(bad_strides(tensor, name, "contiguous")?);
             }
             let shape = read_shape(tensor)?;
-            let len = shape.iter().fold(1usize, |len, &size| len.saturating_mul(size));
+            let len = len_of(&shape);
             let address = read_address(tensor, name, dtype, len)?;
             Ok(self.raw(address, len, dtype, shape))
         };
         read().map_err(|error| explain(tensor, name, error))
+    }
+
+    /// Like `borrow`, but as a tensor of one dimension.
+    #[pyo3(signature = (tensor, dtypes = None, /))]
+    fn borrow_flat(
+        &self,
+        tensor: &Bound<'_, PyAny>,
+        dtypes: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Raw> {
+        let raw = self.borrow(tensor, dtypes, "the tensor")?;
+        Ok(Raw { shape: smallvec![len_of(&raw.shape)], ..raw })
     }
 
     /// Borrows a tensor that the package has made with `torch.empty`, which needs few checks.
@@ -219,8 +236,13 @@ impl TensorReader {
         // the order of the stream.
         let tensor = unsafe { RawTensor::new(with_exposed_provenance_mut(address), len, dtype) };
         let heap = self.heap_start.load(Relaxed)..self.heap_end.load(Relaxed);
-        Raw { tensor: if heap.contains(&address) { tensor.symmetric() } else { tensor }, shape }
+        let tensor = if heap.contains(&address) { tensor.symmetric() } else { tensor };
+        Raw { tensor, shape, dtype }
     }
+}
+
+fn len_of(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |len, &size| len.saturating_mul(size))
 }
 
 fn read_shape(tensor: &Bound<'_, PyAny>) -> PyResult<Shape> {

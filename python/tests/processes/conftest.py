@@ -44,8 +44,13 @@ class Rank(subprocess.Popen):
 
 
 @pytest.fixture
-def gpu():
-    if os.environ.get("EBUF_TEST_DEVICE", "cpu") == "cpu":
+def device():
+    return os.environ.get("EBUF_TEST_DEVICE", "cpu")
+
+
+@pytest.fixture
+def gpu(device):
+    if device == "cpu":
         pytest.skip("needs a GPU")
 
 

@@ -33,9 +33,10 @@ def test_a_bad_tensor_is_a_typed_error_and_a_send_changes_nothing(buffer, device
 def test_a_collective_refused_on_one_rank_fails_on_all_until_recover(buffer, device, rank, n):
     good = torch.ones(n, 4, device=device)
     for bad, error, words in [
-        (lambda: buffer.all_reduce(good.byte()), errors.DTypeError, "not torch.uint8"),
+        (lambda: buffer.all_reduce(good.cfloat()), errors.DTypeError, "not torch.complex64"),
+        (lambda: buffer.all_reduce(good.int(), factor=0.5), errors.InvalidArgumentError, "factor"),
         (lambda: buffer.all_reduce(good.t()), errors.NotContiguousError, "contiguous"),
-        (lambda: buffer.all_reduce(good, "prod"), errors.InvalidArgumentError, "one of sum"),
+        (lambda: buffer.all_reduce(good, "mean"), errors.InvalidArgumentError, "one of sum"),
         (lambda: buffer.all_gather(good, 2), errors.InvalidArgumentError, "no dimension 2"),
         (lambda: buffer.all_to_all(good[1:]), errors.InvalidArgumentError, "do not divide"),
         (lambda: buffer.all_reduce(good, dist.ReduceOp.SUM), errors.InvalidArgumentError, "str"),

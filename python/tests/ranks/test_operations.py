@@ -1,4 +1,6 @@
+import functools
 import math
+from operator import and_, or_, xor
 
 import pytest
 import torch
@@ -71,6 +73,68 @@ def test_broadcast_and_reduce(buffer, device, gather, rank):
     ours, total = x.to(device, copy=True), reduced(x)
     buffer.reduce(ours, 1)
     same(ours, total if rank == 1 else x)
+
+
+def test_every_type_and_operation(buffer, device, gather):
+    x = torch.randint(0, 3, (70,))
+    parts = torch.stack(gather(x))
+    expected = {"sum": parts.sum(0), "prod": parts.prod(0), "max": parts.amax(0)}
+    integers = [torch.int8, torch.int16, torch.uint8, torch.uint16, torch.uint32, torch.uint64]
+    for dtype in *REDUCIBLE, *integers, torch.float8_e4m3fn, torch.float8_e5m2, torch.bool:
+        for op, result in expected.items():
+            ours = buffer.all_reduce(x.to(dtype).to(device, copy=True), op)
+            same(ours.cpu().double(), result.to(dtype).double())
+    for op, combine in {"bit-and": and_, "bit-or": or_, "bit-xor": xor}.items():
+        same(buffer.all_reduce(x.to(device, copy=True), op), functools.reduce(combine, parts))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int32])
+def test_each_rank_has_its_own_factor(buffer, device, rank, n, dtype):
+    x, out = (torch.full((n, 5), 2, dtype=dtype, device=device) for _ in range(2))
+    expected = torch.full((n, 5), n * (n + 1), dtype=dtype)
+    for factor in rank + 1, torch.tensor(rank + 1, dtype=dtype, device=device):
+        same(buffer.all_reduce(x.clone(), factor=factor), expected)
+        same(buffer.reduce_scatter(x, factor=factor), expected[:1])
+        buffer.reduce(x, 0, out=out.zero_(), factor=factor)
+        same(out, expected * (rank == 0))
+
+
+def test_gather_scatter_and_a_broadcast_out_of_place(buffer, device, gather, rank, n):
+    x = small(n, 7)
+    parts, ours = gather(x), x.to(device)
+    gathered = buffer.gather(ours, 1)
+    if rank == 1:
+        same(gathered, torch.cat(parts))
+    else:
+        assert gathered is None
+    same(buffer.scatter(ours if rank == 1 else None, 1, out=ours.new_empty(7)), parts[1][rank])
+    buffer.broadcast(ours, 2, out=(out := torch.empty_like(ours)))
+    same(out, parts[2])
+    same(ours, x)
+
+
+def test_messages_larger_than_the_buffer_go_to_any_peer(device, gather, rank, n):
+    x = torch.randn(n, 400_000)
+    sent, got, parts = x.to(device), torch.empty_like(x, device=device), gather(x)
+    with eb.Buffer(None, device, messages_bytes=1 << 20, timeout=30) as buffer:
+        buffer.send_recv_batch(*([*zip(rows, range(n), strict=True)] for rows in (sent, got)))
+        same(got, torch.stack([part[rank] for part in parts]))
+        if rank == 0:
+            buffer.send(sent, 2)
+        elif rank == 2:
+            buffer.recv(got, 0)
+            same(got, parts[0])
+            assert buffer.completed_messages(0) == (1, 2)
+
+
+def test_ranks_meet_through_a_store_or_a_unique_id(device, gather, rank, n, tmp_path):
+    store = dist.FileStore(gather(str(tmp_path / "store"))[0])
+    for source in store, store, gather(eb.unique_id())[0]:
+        with eb.Buffer(eb.Rendezvous(source, n - 1 - rank, n), device) as buffer:
+            ranks = buffer.all_gather(torch.tensor([rank], device=device))
+            assert ranks.tolist() == list(reversed(range(n)))
+    with pytest.raises(eb.Error, match=r"ranks \[1\] have not come"):
+        eb.Job(eb.Rendezvous(dist.HashStore(), 0, 2, timeout=0.1))
 
 
 def test_all_to_all(buffer, device, gather, rank, n):

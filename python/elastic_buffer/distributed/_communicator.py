@@ -1,0 +1,167 @@
+"""`Communicator`: a process group's buffers, from their building to their closing."""
+
+import atexit
+import logging
+import sys
+from typing import TypeAlias
+
+import torch
+
+from .. import errors
+from .._buffer import Buffer
+from .._device import Device
+from .._group import Group
+from ._cpu import CpuExecutor
+from ._gpu import GpuExecutor
+from ._options import Options
+from ._staging import Staging
+from ._work import COLLECTIVES, Work
+
+Executor: TypeAlias = CpuExecutor | GpuExecutor
+
+_CLOSING_SECONDS = 10
+
+_open: list["Communicator"] = []
+
+
+def synchronize() -> None:
+    """Waits for the current stream, and raises if any group or any rank of its job has failed.
+
+    With `Options(recoverable=True)`, call it before results on a GPU are relied on.
+    """
+    for communicator in list(_open):
+        if communicator.gpu:
+            communicator.gpu.buffer.synchronize()
+        communicator.cpu.buffer.check()
+        communicator.group.job.status()
+
+
+def _current_gpu() -> int | None:
+    """The current GPU, if this process has used it. Asking makes no CUDA context."""
+    if not torch.cuda.is_initialized():
+        return None
+    gpu = torch.cuda.current_device()
+    return gpu if torch._C._cuda_hasPrimaryContext(gpu) else None  # type: ignore[attr-defined]
+
+
+class Communicator:
+    """A buffer for CPU tensors, and one for CUDA tensors once a call has named their GPU.
+
+    Building a buffer is collective. So until the GPU's is built, a rank that needs it says so in
+    an all-reduce on the CPU. A barrier is that same all-reduce, and ranks that wait in one take
+    part in the build. Two ranks can therefore begin with a message while the others wait.
+    """
+
+    def __init__(self, group: Group, name: str, options: Options, timeout: float) -> None:
+        self.group, self.name, self.options, self.timeout = group, name, options, timeout
+        self.cpu = CpuExecutor(self._build("cpu"))
+        self.gpu: GpuExecutor | None = None
+        group.job._before_recovery.append(self.cpu.fail_unfinished)
+        _open.append(self)
+        # Exit handlers run in reverse, so this comes before those that release the buffers.
+        atexit.register(self._close_at_exit)
+
+    def _build(self, device: str | int) -> Buffer:
+        options = self.options
+        return Buffer._of(
+            self.group,
+            Device(device),
+            name=f"torch {self.name[:40]} {'cpu' if device == 'cpu' else 'cuda'}",
+            collectives=options.collectives_bytes,
+            messages=options.messages_bytes,
+            num_sms=options.num_sms,
+            timeout=self.timeout,
+            transport=options.transport,
+            rank_order=options.rank_order,
+            stop_on_failure=not options.recoverable and device != "cpu",
+        )
+
+    @property
+    def executors(self) -> list[Executor]:
+        return [self.cpu, self.gpu] if self.gpu else [self.cpu]
+
+    def executor(self, tensor: torch.Tensor) -> Executor:
+        """The one for this tensor's kind of device."""
+        if tensor.is_cuda:
+            return self.gpu or self.connect_gpu(tensor.device.index)
+        return self.cpu
+
+    def connect_gpu(self, gpu: int) -> GpuExecutor:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise errors.UnsupportedError(
+                "a group's first call on a GPU cannot be captured: make one before the capture, "
+                "or give init_process_group a device_id"
+            )
+        self.cpu.run(COLLECTIVES, self._no_tensors(), lambda _: self._meet(gpu, True), [], False)
+        assert self.gpu
+        return self.gpu
+
+    def _no_tensors(self) -> Staging:
+        return Staging(self.cpu.buffer._device)
+
+    def _meet(self, gpu: int, needs_gpu: bool) -> None:
+        """A barrier, or with `needs_gpu` the building of the GPU's buffer."""
+        while not self.gpu:
+            is_needed = torch.tensor([needs_gpu], dtype=torch.int32, device="cpu")
+            if not self.cpu.buffer.all_reduce(is_needed, "max").item():
+                return
+            self.gpu = GpuExecutor(self._build(gpu))
+        if not needs_gpu:
+            self.cpu.buffer.barrier()
+
+    def barrier(self, is_async: bool) -> Work:
+        """A rank arrives once its current stream and the group's collectives have run."""
+        events = []
+        gpu = self.gpu.buffer._device.gpu if self.gpu else _current_gpu()
+        if gpu is not None:
+            if torch.cuda.is_current_stream_capturing():
+                raise errors.UnsupportedError("a barrier holds the CPU, and so cannot be captured")
+            events = self.gpu.mark_collectives() if self.gpu else []
+            events.append(torch.cuda.current_stream(gpu).record_event())
+
+        def arrive(_: object) -> None:
+            for event in events:
+                event.synchronize()
+            if self.gpu:
+                self.gpu.buffer.check()
+            self._meet(gpu or 0, False)
+
+        return self.cpu.run(COLLECTIVES, self._no_tensors(), arrive, [], is_async)
+
+    def refuse(self, reason: str) -> None:
+        for executor in self.executors:
+            executor.buffer._refuse(reason)
+
+    def set_timeout(self, timeout: float) -> None:
+        for executor in self.executors:
+            executor.buffer.set_timeout(timeout)
+        self.timeout = timeout
+
+    def close(self, *, aborts: bool) -> None:
+        """Frees the buffers. It waits for the calls that are queued, or ends them on all ranks."""
+        if self not in _open:
+            return
+        _open.remove(self)
+        atexit.unregister(self._close_at_exit)
+        self.group.job._before_recovery.remove(self.cpu.fail_unfinished)
+        try:
+            for executor in self.executors:
+                if not executor.buffer._native.is_open():
+                    continue
+                if aborts:
+                    # The close comes within the delay, so the ended calls do not stop the GPU.
+                    executor.buffer._native.set_stop_delay(_CLOSING_SECONDS)
+                    executor.buffer.abort()
+                else:
+                    executor.finish()
+        except errors.Error as error:
+            # To raise would leave PyTorch's other groups open, and its tables half cleared.
+            logging.getLogger("elastic_buffer").warning("a failed group is destroyed: %s", error)
+        finally:
+            for executor in self.executors:
+                executor.close()
+            self.group._release()
+
+    def _close_at_exit(self) -> None:
+        # After an uncaught exception, the peers may never do their part.
+        self.close(aborts=hasattr(sys, "last_value"))
