@@ -189,6 +189,14 @@ class Collectives(dist.ProcessGroup):
         call.add(call.native.gather, source, target, opts.rootRank)
         return self._run(call, parts or inputs, opts)
 
+    @overloaded(c10d.GatherOptions, [0, 0])
+    def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Work:
+        call, is_root = self._begin(input), opts.rootRank == self.rank()
+        source = call.staging.borrow(input, reads=True)
+        target = call.staging.borrow(output, writes=True) if is_root else None
+        call.add(call.native.gather, source, target, opts.rootRank)
+        return self._run(call, [output if is_root else input], opts)
+
     @overloaded(c10d.ScatterOptions, [1, 2], "root")
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         call, source = self._begin(only(outputs)), None
@@ -223,3 +231,10 @@ class Collectives(dist.ProcessGroup):
         source = call.staging.join(inputs, reads=True)
         call.add(call.native.all_to_all, source, call.staging.join(outputs, writes=True), lens)
         return self._run(call, outputs, opts)
+
+    # The names by which PyTorch 2.14 calls them.
+    all_gather_single = _allgather_base
+    all_gather_single_coalesced = allgather_into_tensor_coalesced
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+    all_to_all_single = alltoall_base

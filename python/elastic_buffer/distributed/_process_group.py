@@ -10,7 +10,7 @@ from torch._C import _distributed_c10d as c10d
 
 from .. import _job, _store
 from .._bootstrap import Rendezvous
-from ..errors import InvalidArgumentError
+from ..errors import InvalidArgumentError, UnsupportedError
 from ._arguments import overloaded
 from ._communicator import Communicator
 from ._messages import Messages
@@ -45,7 +45,7 @@ def _settings(given: object, inherited: Options) -> Options:
 class _Backend:
     """What PyTorch asks of a group's back end for one device. A real one must be in C++."""
 
-    supports_coalescing = True
+    supports_coalescing = False  # `enclosing_batch` finds a batch in every release of PyTorch
     supports_shrinking = False
     supports_time_estimate = False
     options = None
@@ -127,8 +127,11 @@ class ProcessGroup(Messages):
         opts: object = None,
         group_name: str | None = None,
         group_desc: str | None = None,
+        device_types: object = None,
     ) -> "ProcessGroup | None":
         """The group of these of this group's ranks, or None on any other rank."""
+        if device_types is not None:
+            raise UnsupportedError("a split group serves the same devices as its parent")
         if self.rank() not in ranks:
             return None
         ours = self._communicator

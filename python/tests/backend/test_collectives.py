@@ -76,6 +76,8 @@ def test_gather_and_scatter(call, new, rank, n):
         same(parts, [new(peer) for peer in range(n)])
     call(dist.scatter, x := new(9), parts and parts[::-1], 3)
     same(x, new(n - 1 - rank))
+    dist.group.WORLD.gather_single(whole := new(9, 6 * n), new(rank), dist.GatherOptions()).wait()
+    same(whole, torch.cat([new(peer) for peer in range(n)]) if rank == 0 else new(9, 6 * n))
 
 
 def test_all_to_all(call, new, rank, n):

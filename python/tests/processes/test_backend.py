@@ -193,6 +193,9 @@ def test_a_batch_is_recognised_in_this_pytorch():
     seen = []
 
     class Group(dist.ProcessGroup):
+        def _get_backend(self, _):
+            return None
+
         def send(self, *_):
             frame = enclosing_batch()
             seen.append(frame and frame.f_locals["p2p_op_list"])

@@ -41,6 +41,15 @@ def test_close_ends_the_wait_and_loses_no_completed_send(start, transport):
     check_delivery(receiver)
 
 
+def test_close_ends_a_wait_for_a_message_of_any_size(start):
+    program = SENDS_AND_WAITS.replace("transport=transport", "messages_bytes=1 << 20")
+    program = program.replace("pp_recv", "recv").replace("pp_send", "send")
+    ending = "buffer.close(); waiter.join(); say(errors[0].kind)"
+    sender, receiver = start(program + ending, [0, 1], 2)
+    assert sender.last_words() in ("Aborted", "Closed")
+    check_delivery(receiver)
+
+
 def test_exit_loses_no_completed_send(start):
     sender, receiver = start(SENDS_AND_WAITS + "say(errors)", [0, 1], 2, transport="auto")
     assert sender.last_words() == "[]"
