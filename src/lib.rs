@@ -1,4 +1,4 @@
-//! Moves tensors between the ranks of a model: pipeline messages, collectives, [dictionaries](dict)
+//! Moves tensors between the ranks of a model: messages, collectives, [dictionaries](dict)
 //! and [MoE dispatch and combine](moe), as kernels over memory that peers write into directly.
 //!
 //! ```no_run

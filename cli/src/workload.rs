@@ -23,7 +23,7 @@ pub struct Workload {
     /// moe and pp: see --num-tokens
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     hidden: Option<u64>,
-    /// pp: the window
+    /// pp: the slots for each peer
     #[arg(long, value_name = "N")]
     num_max_inflight_tensors: Option<u64>,
     /// pp: messages in a round, over all ranks

@@ -84,7 +84,7 @@ class Batch {
 
   EBUF_FN u32 message_at(u32 channel, u32 position) const {
     u32 message = first_message(channel);
-    EBUF_LOOP while (shared_.ends[message] <= position)++ message;
+    EBUF_LOOP while (shared_.ends[message] <= position) message += 1;
     return message;
   }
 
@@ -109,7 +109,7 @@ class Batch {
     coop_.first([&] {
       wait(op_of(0, load_flag(&channel_of(ticket(0)).sequence)), peer(0), [&] {
         u32 channel = 0;
-        EBUF_LOOP while (channel < count && !has_arrived(channel))++ channel;
+        EBUF_LOOP while (channel < count && !has_arrived(channel)) channel += 1;
         return channel < count;
       });
     });
@@ -120,6 +120,7 @@ class Batch {
     const ChannelTicket ours = ticket(channel);
     if (!await_turn(op_of(channel, 0), ours)) return false;
     ChannelState& state = channel_of(ours);
+    const u64 began = timestamp(*dev_comm_);
     const u64 token = launch_token(ours) % (1u << kWindowTokenBits);
     const u64 lock = set_flag_bits(&state.lock, token), sequence = load_flag(&state.sequence);
     const u64 failed = load_flag(&local_at(header_.dev_comm).failed), active = dev_comm_->active;
@@ -143,7 +144,7 @@ class Batch {
       fail_with(op_of(channel, sequence), kFaultNoPeer, dev_comm_->rank, peer(channel), false, 0);
       return false;
     }
-    if (EBUF_RARELY(is_traced && !unexpected)) begin_records(channel);
+    if (EBUF_RARELY(is_traced && !unexpected)) begin_records(channel, began);
     return true;
   }
 
@@ -156,10 +157,10 @@ class Batch {
     }
   }
 
-  EBUF_FN void begin_records(u32 channel) const {
+  EBUF_FN void begin_records(u32 channel, u64 began) const {
     each_record(channel, [&](const Recorder& recorder, u64 sequence, u64 bytes) {
       const bool packets = goes_as_packets(bytes, header_.window.max_packet_message);
-      recorder.begin(ticket(channel), sequence, now_ns(),
+      recorder.begin(ticket(channel), sequence, began,
                      kTransferPassOn | packets * kTransferAsPackets, bytes);
     });
   }
@@ -233,6 +234,8 @@ class Batch {
       const u32 index = position - (i == first_message(channel) ? 0 : shared_.ends[i - 1]);
       const Chunk chunk = chunk_at(channel, position);
       const OpContext op = message_op(channel, i);
+      if (EBUF_RARELY(dev_comm_->tracing && index == 0))
+        coop_.first([&] { Recorder(*dev_comm_, ticket(channel), op.sequence).ready(); });
       const bool moved = receives(channel) ? chunk.receive(coop_, op, args_.messages[i], index)
                                            : chunk.send(coop_, op, args_.messages[i], index);
       if (EBUF_RARELY(!coop_.all(1, [&](u32) { return moved && !failed; }))) return false;

@@ -118,7 +118,7 @@ fn truth_values_are_logical<B: Target>() {
     job::<B, _>(RANKS, |r| {
         let buffer = build(r, Transport::Auto);
         // Any byte but 0 is true.
-        let value = |rank, index: usize| Bool((index >> rank & 1) as u8 * (2 << rank));
+        let value = |rank: usize, index: usize| Bool((index >> rank & 1) as u8 * (2u8 << rank));
         let count = |index: usize| (index % 8).count_ones();
         for op in [Sum, Max, BitOr, Prod, Min, BitAnd, BitXor] {
             let expected = |index| match op {
@@ -158,7 +158,8 @@ fn nearest(values: &[f32], exact: f32) -> f32 {
 
 fn every_pair_of_8_bit_floats_rounds_to_nearest_even<B: Target>() {
     const LEN: usize = 1 << 16;
-    let operations: [(_, fn(f32, f32) -> f32); 4] = [
+    type Combine = fn(f32, f32) -> f32;
+    let operations: [(_, Combine); 4] = [
         (ReduceOp::Sum, |a, b| a + b),
         (ReduceOp::Prod, |a, b| a * b),
         (ReduceOp::Avg, |a, b| (a + b) / 2.0),

@@ -40,7 +40,7 @@ pub fn exchange_with_all<B: Target>(r: &Rank<B>, buffer: &ElasticBuffer<B>, lens
     let mut received: Vec<_> = pairs().map(|(_, _, len)| r.tensor(&vec![0; len])).collect();
     let mut batch = Batch::new();
     let mut receives = pairs().zip(&mut received);
-    for ((from, ..), tensor) in receives.by_ref().take(if r.rank % 2 == 0 { usize::MAX } else { 0 })
+    for ((from, ..), tensor) in receives.by_ref().take(if r.rank.is_multiple_of(2) { usize::MAX } else { 0 })
     {
         batch.recv(&mut **tensor, from);
     }
@@ -285,7 +285,7 @@ fn a_sender_hears_of_the_messages_that_a_recovery_dropped<B: Target>() {
         assert_eq!(buffer.completed(channel).unwrap(), 3);
         exchange_with_all(r, &buffer, &[8]);
 
-        lose_two(&|| drop(r.group.job().recover(Recovery::new().discard_messages()).unwrap()));
+        lose_two(&|| drop(r.group.job().recover(&Recovery::new().discard_messages()).unwrap()));
         exchange_with_all(r, &buffer, &[9]);
     });
 }
@@ -297,7 +297,7 @@ fn a_graph_that_names_a_lost_rank_fails<B: Target>() {
         let graph = B::capture(&r.stream, || buffer.recv(tensor, 2, r.call()).unwrap());
         r.host_sync();
         if r.rank == 2 {
-            return buffer.crash();
+            return r.group.job().crash();
         }
         eventually(|| buffer.status().err());
         assert_eq!(buffer.recover().unwrap().lost, [2]);
@@ -318,7 +318,7 @@ fn undelivered_messages_make_suspend_and_change_refuse<B: Target>() {
         let tensor = r.tensor(&pattern(12, r.rank));
         buffer.send(tensor, r.next(), r.call()).unwrap();
         assert_kind!(buffer.suspend(r.call()), Undelivered { .. });
-        assert_kind!(buffer.change(Change::new().collectives(2 * MIB)), Undelivered { .. });
+        assert_kind!(buffer.change(&Change::new().collectives(2 * MIB)), Undelivered { .. });
         buffer.recv(tensor, r.next(), r.call()).unwrap();
         assert!(r.read::<i32>(&buffer, tensor, 12) == pattern(12, r.next()));
 
@@ -326,7 +326,7 @@ fn undelivered_messages_make_suspend_and_change_refuse<B: Target>() {
         assert_kind!(buffer.send(tensor, r.next(), r.call()), Suspended);
         buffer.resume().unwrap();
         exchange_with_all(r, &buffer, &[12, 200_000]);
-        buffer.change(Change::new().collectives(2 * MIB)).unwrap();
+        buffer.change(&Change::new().collectives(2 * MIB)).unwrap();
         exchange_with_all(r, &buffer, &[12, 200_000]);
         assert_eq!(buffer.completed(Channel::WindowTo(r.next())).unwrap(), 5);
     });

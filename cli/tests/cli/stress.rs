@@ -97,6 +97,7 @@ fn corruption_is_found_and_the_printed_command_repeats_it() {
         ("barrier", "barrier"),
         ("all-reduce", "all_reduce"),
         ("collectives", "AllGather"),
+        ("batches", "recv of"),
         ("messages", "dict"),
         ("moe", "dispatch"),
     ] {

@@ -44,7 +44,7 @@ use crate::reference::moe::{Limits, MoeMemory};
 /// A family of things to time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Benchmark {
-    /// A ring step, and sends and receives apart.
+    /// A ring step by the pipeline and by a batch, and the pipeline's sends and receives apart.
     Pp,
     /// Barriers.
     Barrier,
@@ -185,6 +185,7 @@ impl Bench {
             pipeline: Some(pipeline),
             moe: limits.as_ref().map(Limits::moe),
             workspace_bytes: profile.workspace_bytes,
+            windows_bytes: if has(Benchmark::Pp) { pipeline::WINDOWS_BYTES } else { 0 },
             heap_bytes: 2 * arena_bytes + symmetric.next_multiple_of(256) + 256,
             ..Default::default()
         };

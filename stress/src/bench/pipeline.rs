@@ -1,8 +1,8 @@
-//! The pipeline benchmark: a ring step, and then sends and receives timed separately.
+//! The pipeline benchmark: a ring step by the pipeline and by a batch, and then sends and receives timed separately.
 
 use std::ops::Range;
 
-use elastic_buffer::DType;
+use elastic_buffer::{Batch, DType};
 
 use super::arenas::Memory;
 use super::context::BenchContext;
@@ -13,6 +13,8 @@ use crate::harness::error::Result;
 use crate::reference::reduce::Values;
 
 const MAX_INFLIGHT: usize = 3;
+/// What the manual recommends for `Builder::messages`.
+pub(super) const WINDOWS_BYTES: usize = 32 << 20;
 
 /// What lies between the sends and the receives.
 #[derive(Clone, Copy, PartialEq)]
@@ -69,19 +71,32 @@ impl BenchContext<'_> {
                 previous,
             )?)
         };
-        let ours = self.with_run(name, (arena.rotation(bytes, count + 1), count), op, |run| {
-            self.measure(&run)
-        })?;
-        self.add(Row {
-            op: "ring_step",
-            case: ours.arg("pp_send", "Through").as_str().unwrap_or("?").into(),
-            bytes,
-            dtype: Some(dtype.to_string()),
-            memory,
-            floor_us: self.floor_us(self.sharers, 2 * bytes),
-            baseline_us,
-            ..ours.row("pp_send", 0)
-        });
+        let batch_op = |input: Span, output: Span| {
+            let (input, mut output) = (input.tensor(dtype), output.tensor(dtype));
+            with_backend!(self.buffer, |buffer, call| {
+                let mut batch = Batch::new();
+                batch.send(&input, next).recv(&mut output, previous);
+                Ok(buffer.send_recv_batch(batch, call)?)
+            })
+        };
+        let ways = [
+            ("ring_step", "pp_send", name.clone(), &op as &dyn Fn(Span, Span) -> Result<()>),
+            ("batch_ring_step", "send", format!("batch {name}"), &batch_op),
+        ];
+        for (row_name, send, name, op) in ways {
+            let tensors = (arena.rotation(bytes, count + 1), count);
+            let ours = self.with_run(name, tensors, op, |run| self.measure(&run))?;
+            self.add(Row {
+                op: row_name,
+                case: ours.arg(send, "Through").as_str().unwrap_or("?").into(),
+                bytes,
+                dtype: Some(dtype.to_string()),
+                memory,
+                floor_us: self.floor_us(self.sharers, 2 * bytes),
+                baseline_us,
+                ..ours.row(send, 0)
+            });
+        }
         Ok(())
     }
 

@@ -35,6 +35,7 @@ pub(crate) struct BufferConfig {
     pub pipeline: Option<Pipeline>,
     pub moe: Option<Moe>,
     pub workspace_bytes: usize,
+    pub windows_bytes: usize,
     pub heap_bytes: usize,
     pub trace_bytes: Option<usize>,
     pub silence_limit: Option<Duration>,
@@ -53,7 +54,10 @@ impl BufferConfig {
             builder = builder.host(format!("host{}", rank * count / num_ranks));
         }
         builder = job.num_sms.into_iter().fold(builder, Builder::num_sms);
-        builder = builder.collectives(self.workspace_bytes).heap(self.heap_bytes);
+        builder = builder
+            .collectives(self.workspace_bytes)
+            .messages(self.windows_bytes)
+            .heap(self.heap_bytes);
         builder = self.pipeline.into_iter().fold(builder, Builder::pipeline);
         builder = self.moe.into_iter().fold(builder, Builder::moe);
         builder = self.trace_bytes.into_iter().fold(builder, Builder::trace);

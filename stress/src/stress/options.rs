@@ -25,6 +25,8 @@ use crate::harness::trace_file;
 pub enum Suite {
     /// Pipeline messages.
     Pp,
+    /// Sends and receives between any ranks.
+    Batches,
     /// Barriers.
     Barrier,
     /// All-reduce.
@@ -44,7 +46,7 @@ impl Suite {
     pub(super) fn runs_on(self, axis: Option<Axis>) -> bool {
         axis.is_none_or(|axis| match self {
             Self::AllReduce | Self::Collectives | Self::Moe => axis == Axis::Tensor,
-            Self::Pp | Self::Messages => axis == Axis::Pipeline,
+            Self::Pp | Self::Batches | Self::Messages => axis == Axis::Pipeline,
             Self::Barrier | Self::Chaos => true,
         })
     }
@@ -53,6 +55,7 @@ impl Suite {
 impl Named for Suite {
     const ALL: &'static [Self] = &[
         Self::Pp,
+        Self::Batches,
         Self::Barrier,
         Self::AllReduce,
         Self::Collectives,
@@ -65,7 +68,7 @@ impl Named for Suite {
 impl fmt::Display for Suite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(
-            ["pp", "barrier", "all-reduce", "collectives", "messages", "moe", "chaos"]
+            ["pp", "batches", "barrier", "all-reduce", "collectives", "messages", "moe", "chaos"]
                 [*self as usize],
         )
     }

@@ -10,13 +10,15 @@ use super::Traces;
 use crate::harness::error::Result;
 use crate::harness::trace_file::Op;
 
-const COLLECTIVES: [&str; 8] = [
+const COLLECTIVES: [&str; 10] = [
     "barrier",
     "all_reduce",
     "all_gather",
     "reduce_scatter",
     "broadcast",
     "reduce",
+    "gather",
+    "scatter",
     "all_to_all",
     "all_reduce_rms_norm",
 ];
@@ -31,6 +33,10 @@ enum Channel {
         from: u32,
         to: u32,
         slot: Option<u16>,
+    },
+    Window {
+        from: u32,
+        to: u32,
     },
 }
 
@@ -64,6 +70,8 @@ impl Part {
             "pp_recv" | "pp_wait" => {
                 Channel::Messages { from: peer(&args.src_rank)?, to: trace as u32, slot }
             }
+            "send" => Channel::Window { from: trace as u32, to: peer(&args.dst_rank)? },
+            "recv" => Channel::Window { from: peer(&args.src_rank)?, to: trace as u32 },
             _ if COLLECTIVES.contains(&name) => Channel::Collectives { buffer: buffer as u32 },
             _ => return None,
         };
@@ -76,7 +84,7 @@ impl Part {
             channel,
             sequence: args.seq.as_u64()?,
             epoch: epoch.and_then(|epoch| epoch.try_into().ok()),
-            receives: matches!(name, "pp_recv" | "pp_wait"),
+            receives: matches!(name, "pp_recv" | "pp_wait" | "recv"),
             finished: op.finished,
         })
     }

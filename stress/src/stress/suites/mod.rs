@@ -6,6 +6,7 @@
 
 mod all_reduce;
 mod barrier;
+mod batches;
 mod collectives;
 mod messages;
 mod moe;
@@ -26,6 +27,7 @@ impl Suite {
     pub(crate) fn prepare<'s>(self, session: &'s Session<'s>) -> Result<Prepared<'s>> {
         match self {
             Self::Pp => pipeline::prepare(session),
+            Self::Batches => batches::prepare(session),
             Self::Barrier => barrier::prepare(session),
             Self::AllReduce => all_reduce::prepare(session),
             Self::Collectives => collectives::prepare(session),
@@ -56,6 +58,7 @@ pub(crate) fn buffer_config(
                 config.pipeline =
                     Some(Pipeline::new(bytes, profile.num_max_inflight_tensors).named_slots(named));
             }
+            Suite::Batches => config.windows_bytes = profile.workspace_bytes.max(num_ranks << 11),
             Suite::Chaos => {}
             Suite::Barrier => config.heap_bytes += barrier::HEAP_BYTES,
             Suite::AllReduce => config.heap_bytes += all_reduce::heap_bytes(profile),
