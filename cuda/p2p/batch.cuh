@@ -26,12 +26,14 @@ class Batch {
 
   EBUF_FN void run() {
     if (EBUF_RARELY(header_.only_waits)) return await_start();
+    prefetch_sends();
     bool entered;
     dev_comm_ = &enter_block(header_.dev_comm, entered, [&] {
       return coop_.all(header_.num_channels, [&](u32 channel) { return enter(channel); });
     });
-    const bool ok = coop_.all_in_block(entered && move_chunks());
+    const bool moved = entered && move_chunks();
     launch_dependents();
+    const bool ok = coop_.all_in_block(moved);
     if (EBUF_RARELY(!ok)) return abandon();
     if (coop_.warp_id() != 0 || !count_block_exit(coop_, ticket(0), true).is_last) return;
     coop_.each(header_.num_channels, [&](u32 channel) { leave(channel); });
@@ -92,6 +94,15 @@ class Batch {
     return {*dev_comm_, header_.window, peer(channel), shared_.first_chunk[channel] + position};
   }
 
+  // Brings the start of each channel's first send into the cache, while the channels are taken.
+  EBUF_FN void prefetch_sends() const {
+    EBUF_LOOP for (u32 channel = 0; channel < lesser<u32>(header_.num_channels, kShortBatch);
+                   ++channel) {
+      const BatchMessage& message = args_.messages[first_message(channel)];
+      if (!receives(channel)) prefetch_in_grid(message.data, lesser<u64>(message.bytes, ~0u));
+    }
+  }
+
   // A kernel of one coop, ahead of a batch that would hold many SMs while it waits. It waits for
   // the batch's turn, and if there are only receives, for the first chunk of any.
   EBUF_FN void await_start() const {
@@ -104,7 +115,7 @@ class Batch {
     if (!is_idle) return;
     const auto has_arrived = [&](u32 channel) {
       const u32 next = window_lock_chunks(load_flag(&channel_of(ticket(channel)).lock));
-      return Chunk(*dev_comm_, header_.window, peer(channel), next).arrived_length() != kNone;
+      return Chunk(*dev_comm_, header_.window, peer(channel), next).arrived_length(false) != kNone;
     };
     coop_.first([&] {
       wait(op_of(0, load_flag(&channel_of(ticket(0)).sequence)), peer(0), [&] {
@@ -179,10 +190,21 @@ class Batch {
     const Chunk chunk = chunk_at(channel, position);
     if (!receives(channel)) return chunk.is_slot_free();
     const u32 message = message_at(channel, position);
-    const u64 sent = chunk.arrived_length(), asked = args_.messages[message].bytes;
+    const u64 asked = args_.messages[message].bytes;
+    const u64 sent =
+        chunk.arrived_length(!goes_as_packets(asked, header_.window.max_packet_message));
     if (EBUF_RARELY(sent != asked && sent != kNone))
       fail_with(message_op(channel, message), kFaultMessageSize, peer(channel), asked, sent, 0);
     return sent == asked;
+  }
+
+  // Coop-wide: makes a claim on each channel where the coop has none. False if it then holds none.
+  EBUF_FN bool claim_all(u32* claims) const {
+    coop_.each(header_.num_channels, [&](u32 channel) {
+      if (claims[channel] == kUnclaimed) claims[channel] = claim(channel);
+    });
+    return !coop_.all(header_.num_channels,
+                      [&](u32 channel) { return claims[channel] == kExhausted; });
   }
 
   // Coop-wide: waits until one of the coop's claims is ready, and gives that channel, preferring
@@ -194,22 +216,19 @@ class Batch {
     };
     Backoff backoff;
     WaitState state;
-    for (;;) {
+    for (bool claimed_all = false;;) {
       const u32 step = coop_.find(
           0, count, [&](u32 i) { return is_ready(channel_at(i), claims[channel_at(i)]); });
       if (step < count) return channel_at(step);
       // A coop turns to the other channels only once its own keeps it waiting.
-      const bool had_claimed_all = coop_.all(kCoopThreads, [&](u32 thread) {
-        bool claimed = true;
-        EBUF_LOOP for (u32 channel = thread; channel < count; channel += kCoopThreads) {
-          if (claims[channel] == kUnclaimed) claims[channel] = claim(channel), claimed = false;
-        }
-        return claimed;
-      });
+      if (!claimed_all && !claim_all(claims)) return kExhausted;
+      if (!claimed_all) {
+        claimed_all = true;
+        continue;
+      }
+      if (!EBUF_RARELY(backoff.pause(*dev_comm_))) continue;
       const auto is_held = [&](u32 channel) { return claims[channel] != kExhausted; };
       u32 blamed = coop_.find(0, count, is_held);
-      if (blamed == count) return kExhausted;
-      if (!had_claimed_all || !EBUF_RARELY(backoff.pause(*dev_comm_))) continue;
       // A send's deadline holds even where receives have none.
       const u32 send = coop_.find(0, count, [&](u32 i) { return is_held(i) && !receives(i); });
       if (header_.no_deadline && send < count) blamed = send;
@@ -234,12 +253,19 @@ class Batch {
       const u32 index = position - (i == first_message(channel) ? 0 : shared_.ends[i - 1]);
       const Chunk chunk = chunk_at(channel, position);
       const OpContext op = message_op(channel, i);
+      // With a coop for every chunk this is likely the last, and the next kernel may be launched.
+      coop_.first([&] { claims[channel] = kUnclaimed; });
+      const bool is_last = header_.has_coop_for_each_chunk && !claim_all(claims);
+      if (is_last) launch_dependents();
       if (EBUF_RARELY(dev_comm_->tracing && index == 0))
         coop_.first([&] { Recorder(*dev_comm_, ticket(channel), op.sequence).ready(); });
       const bool moved = receives(channel) ? chunk.receive(coop_, op, args_.messages[i], index)
                                            : chunk.send(coop_, op, args_.messages[i], index);
       if (EBUF_RARELY(!coop_.all(1, [&](u32) { return moved && !failed; }))) return false;
-      coop_.first([&] { claims[channel] = claim(channel); });
+      if (is_last) return true;
+      coop_.first([&] {
+        if (claims[channel] == kUnclaimed) claims[channel] = claim(channel);
+      });
     }
     return channel == kExhausted;
   }

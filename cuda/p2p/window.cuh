@@ -40,9 +40,11 @@ class Chunk {
   }
 
   // One thread: the length of the message of which this chunk has arrived, or kNone. The acquire
-  // pairs with the release in `send`.
-  EBUF_FN u64 arrived_length() const {
-    const u64 word = read_signal(dev_comm_, peer_, EBUF_SIGNAL(chunk_filled, slot_));
+  // pairs with the release in `send`. It empties L1, and packets do not need it.
+  EBUF_FN u64 arrived_length(bool acquires) const {
+    const u64 filled = EBUF_SIGNAL(chunk_filled, slot_);
+    const u64 word =
+        acquires ? read_signal(dev_comm_, peer_, filled) : read_word(dev_comm_, peer_, filled);
     return announces(word, number_) ? announced_bytes(word, number_) : kNone;
   }
 

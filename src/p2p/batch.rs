@@ -16,8 +16,8 @@ use crate::protocol::abi::{
 };
 use crate::runtime::{CallOptions, CheckedCall, Runtime};
 
-/// Up to this many chunks of packets are quickest in one block.
-const BLOCK_CHUNKS: u64 = 64;
+/// The coops of a block. Up to this many chunks of packets are quickest in one block.
+const BLOCK_CHUNKS: u64 = 32;
 /// The most chunks of one message, so that those of a launch can be counted in 32 bits.
 const MAX_CHUNKS: u64 = 1 << 24;
 
@@ -145,6 +145,8 @@ impl Windows {
             BatchMessage { data: message.tensor.address, bytes }
         };
         let described: Few<_> = messages.iter().map(&mut describe).collect();
+        let is_small = all_packets && chunks <= BLOCK_CHUNKS;
+        let num_sms = if is_small || call.skipped { 1 } else { call.num_sms };
         let header = BatchHeader {
             dev_comm: runtime.memory.persistent.dev_comm_address(),
             ticket: runtime.ticket(layout.first_window_channel(), call, 0),
@@ -152,6 +154,7 @@ impl Windows {
             num_channels: channels.len() as u16,
             num_messages: described.len() as u16,
             no_deadline: call.no_deadline.into(),
+            has_coop_for_each_chunk: (chunks <= BLOCK_CHUNKS.saturating_mul(num_sms as u64)).into(),
             only_waits: 0,
         };
         let launch =
@@ -159,8 +162,8 @@ impl Windows {
 
         // More coops than slots would only wait.
         let coops = chunks.min(channels.len() as u64 * u64::from(self.window.num_slots)) as usize;
-        let outcome = if call.skipped || (all_packets && chunks <= BLOCK_CHUNKS) {
-            launch(header, coops, CheckedCall { num_sms: 1, ..call })
+        let outcome = if is_small || call.skipped {
+            launch(header, coops, CheckedCall { num_sms, ..call })
         } else if may_wait || messages.iter().all(|it| it.direction == Direction::Recv) {
             // The wait may be long, and then should hold no more than a warp.
             let waiting = launch(BatchHeader { only_waits: 1, ..header }, 1, call);

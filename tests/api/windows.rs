@@ -40,7 +40,8 @@ pub fn exchange_with_all<B: Target>(r: &Rank<B>, buffer: &ElasticBuffer<B>, lens
     let mut received: Vec<_> = pairs().map(|(_, _, len)| r.tensor(&vec![0; len])).collect();
     let mut batch = Batch::new();
     let mut receives = pairs().zip(&mut received);
-    for ((from, ..), tensor) in receives.by_ref().take(if r.rank.is_multiple_of(2) { usize::MAX } else { 0 })
+    for ((from, ..), tensor) in
+        receives.by_ref().take(if r.rank.is_multiple_of(2) { usize::MAX } else { 0 })
     {
         batch.recv(&mut **tensor, from);
     }
@@ -80,6 +81,7 @@ fn messages_of_any_size_and_alignment_reach_any_rank<B: Target>() {
                 }
             }
             buffer.synchronize(r.call()).unwrap();
+            r.host_sync(); // freeing a buffer would wait for the other threads' kernels
         });
     }
 }

@@ -41,12 +41,12 @@ impl Open for Cuda {
         target_tiles: 256,
         packet_banks_bytes: 4 << 20,
         packet_row_bytes: 256,
-        target_packet_tiles: 512,
+        target_packet_tiles: 256,
         message_packets_bytes: 512 << 10,
         max_packet_message: 16 << 10,
-        window_slot_bytes: 16 << 10,
+        window_slot_bytes: 32 << 10,
         min_chunk_bytes: 4 << 10,
-        packet_chunk_bytes: 1 << 10,
+        packet_chunk_bytes: 2 << 10,
     };
 
     fn open(self) -> Result<Opened> {

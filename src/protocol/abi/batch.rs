@@ -33,7 +33,8 @@ pub struct BatchHeader {
     pub num_channels: u16,
     pub num_messages: u16,
     /// Whether receives may wait past the timeout.
-    pub no_deadline: u16,
+    pub no_deadline: u8,
+    pub has_coop_for_each_chunk: u8,
     /// This launch only waits until the batch can begin, and another one then runs it.
     pub only_waits: u16,
 }
