@@ -18,6 +18,7 @@
   KERNEL(gather_packets, ShardArgs, 512, sharded_packets<void>) \
   KERNEL(gather_direct, SplitArgs, 640, gather_zero_copy) \
   KERNEL(gather_tiles, SplitArgs, 512, gather_tiles) \
+  KERNEL(gather_registered, RegisteredSplitArgs, 640, gather_registered) \
   KERNEL(all_to_all, SplitArgs, 512, all_to_all) \
   KERNEL(moe_mark, MoeArgs, 1024, moe_mark) \
   KERNEL(moe_route, MoeArgs, 512, moe_route) \
@@ -80,6 +81,9 @@
   KERNEL(scatter_tiles_f64, SplitArgs, 512, scatter_tiles<double>) \
   KERNEL(scatter_tiles_i32, SplitArgs, 512, scatter_tiles<int32_t>) \
   KERNEL(scatter_tiles_i64, SplitArgs, 512, scatter_tiles<int64_t>) \
+  KERNEL(scatter_registered_f16, RegisteredSplitArgs, 512, scatter_registered<F16>) \
+  KERNEL(scatter_registered_bf16, RegisteredSplitArgs, 512, scatter_registered<BF16>) \
+  KERNEL(scatter_registered_f32, RegisteredSplitArgs, 512, scatter_registered<float>) \
   KERNEL(norm_packets1_f16, NormArgs, 512, norm_packets1<F16>) \
   KERNEL(norm_packets1_bf16, NormArgs, 512, norm_packets1<BF16>) \
   KERNEL(norm_packets1_f32, NormArgs, 512, norm_packets1<float>) \

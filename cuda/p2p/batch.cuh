@@ -29,11 +29,10 @@ class Batch {
     prefetch_sends();
     bool entered;
     dev_comm_ = &enter_block(header_.dev_comm, entered, [&] {
+      coop_.first([&] { shared_.past_waits = 0; });
       return coop_.all(header_.num_channels, [&](u32 channel) { return enter(channel); });
     });
-    const bool moved = entered && move_chunks();
-    launch_dependents();
-    const bool ok = coop_.all_in_block(moved);
+    const bool ok = coop_.all_in_block(entered && move_chunks());
     if (EBUF_RARELY(!ok)) return abandon();
     if (coop_.warp_id() != 0 || !count_block_exit(coop_, ticket(0), true).is_last) return;
     coop_.each(header_.num_channels, [&](u32 channel) { leave(channel); });
@@ -54,6 +53,7 @@ class Batch {
     u32 num_chunks[kMaxChannels];
     u32 taken[kMaxChannels];  // the counter of claims, if the kernel has one block
     u32 ends[kMaxMessages];   // the position after each message
+    u32 past_waits;           // the coops that will wait no more
     u32 claims[kMaxCoops][kMaxChannels];
   };
 
@@ -240,6 +240,13 @@ class Batch {
     }
   }
 
+  // Coop-wide, once: the block's last coop to call this lets the stream's next kernel take SMs.
+  EBUF_FN void end_waits() const {
+    coop_.first([&] {
+      if (add_in_block(&shared_.past_waits, 1) + 1 == coop_.block_coops()) launch_dependents();
+    });
+  }
+
   // Coop-wide: moves chunks until none is left, or is false after a fault.
   EBUF_FN bool move_chunks() const {
     u32* claims = shared_.claims[coop_.warp_id()];
@@ -253,10 +260,10 @@ class Batch {
       const u32 index = position - (i == first_message(channel) ? 0 : shared_.ends[i - 1]);
       const Chunk chunk = chunk_at(channel, position);
       const OpContext op = message_op(channel, i);
-      // With a coop for every chunk this is likely the last, and the next kernel may be launched.
+      // With a coop for every chunk this is likely the coop's last.
       coop_.first([&] { claims[channel] = kUnclaimed; });
       const bool is_last = header_.has_coop_for_each_chunk && !claim_all(claims);
-      if (is_last) launch_dependents();
+      if (is_last) end_waits();
       if (EBUF_RARELY(dev_comm_->tracing && index == 0))
         coop_.first([&] { Recorder(*dev_comm_, ticket(channel), op.sequence).ready(); });
       const bool moved = receives(channel) ? chunk.receive(coop_, op, args_.messages[i], index)
@@ -267,6 +274,7 @@ class Batch {
         if (claims[channel] == kUnclaimed) claims[channel] = claim(channel);
       });
     }
+    if (channel == kExhausted) end_waits();
     return channel == kExhausted;
   }
 

@@ -8,8 +8,9 @@ use crate::device::{Backend, RawTensor};
 impl<B: Backend> ElasticBuffer<B> {
     /// Registers the allocation that contains a tensor, so that the peers can map it. Once they
     /// [have](Self::commit_registrations), a large all-reduce of floats skips the workspace if its
-    /// input and its output are registered on every rank, and aligned to 16 bytes. The result is
-    /// the same either way, and the tensors need not lie at the same offset on all ranks.
+    /// input and its output are registered on every rank, and aligned to 16 bytes. So does
+    /// an all-gather, or a reduce-scatter of floats, with equal shards, if its whole tensor is. The
+    /// result is the same either way, and the tensors need not lie at the same offset on all ranks.
     ///
     /// This involves no other rank, and is allowed during a capture. A graph benefits if its
     /// tensors were registered when it was captured, even if they are committed later.

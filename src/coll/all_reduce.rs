@@ -4,9 +4,8 @@ use super::Collectives;
 use super::launch::{check_shape, count_items};
 use crate::base::{Algorithm, DType, Error, ErrorKind, Operation, ReduceOp, Reduction, Result};
 use crate::device::{RawTensor, TensorRef};
-use crate::memory::Layout;
 use crate::protocol::abi::{AllReduceArgs, Factor, GeneralReduceArgs, ReducePlan, RegisteredArgs};
-use crate::protocol::{AlgoProto, Header, Kernel, MODEL_TYPES, OpDescriptor};
+use crate::protocol::{AlgoProto, Header, Kernel, OpDescriptor};
 use crate::runtime::{CallOptions, CheckedCall};
 
 /// How a tensor is cut into tiles, assuming that no rank slot is vacant. A tile has one *slice* in
@@ -101,7 +100,12 @@ impl Collectives {
         let (header, size) = checked.header(method);
         let may_skip_workspace =
             options.algorithm == Algorithm::Auto && !method.is_packets() && !method.is_zero_copy();
-        let locations = may_skip_workspace.then(|| self.registered_locations(&checked)).flatten();
+        let zero_copy = || self.tiling(AlgoProto::TwoShotZeroCopy, checked.input.bytes());
+        let descriptor = OpDescriptor { method: AlgoProto::TwoShotZeroCopy, ..checked.descriptor };
+        let describe = || (descriptor, zero_copy().slice_bytes);
+        let registered = may_skip_workspace
+            .then(|| self.registered([checked.input, checked.output], describe))
+            .flatten();
         self.collective(
             (header.with_tensor_shape(checked.shape), size, checked.input.bytes()),
             &[checked.output],
@@ -115,36 +119,17 @@ impl Collectives {
                     // SAFETY: these are the kernel's arguments, and all tensors have been checked.
                     return unsafe { self.runtime.launch(kernel, &args, coops, checked.call) };
                 }
-                let Some([input, output]) = locations else {
+                let Some(tensors) = registered else {
                     // SAFETY: these are the kernel's arguments, and both tensors have been checked.
                     return unsafe { self.runtime.launch(kernel, &args, coops, checked.call) };
                 };
-                let zero_copy = self.tiling(AlgoProto::TwoShotZeroCopy, checked.input.bytes());
-                let args = RegisteredArgs {
-                    call: args,
-                    mappings: self.runtime.memory.persistent.at(Layout::MAPPINGS_OFFSET),
-                    input,
-                    output,
-                    slice_bytes: zero_copy.slice_bytes as u32,
-                    what: checked.header(AlgoProto::TwoShotZeroCopy).0.0[0] as u32,
-                };
+                let args = RegisteredArgs { call: args, tensors };
                 let kernel = Kernel::AllReduceRegistered(checked.input.dtype);
-                let coops = zero_copy.num_tiles.max(plan.num_tiles as usize) + 1;
+                let coops = zero_copy().num_tiles.max(plan.num_tiles as usize) + 1;
                 // SAFETY: as above, and whoever registered the tensors lets the peers use them.
                 unsafe { self.runtime.launch(kernel, &args, coops, checked.call) }
             },
         )
-    }
-
-    fn registered_locations(
-        &self,
-        CheckedAllReduce { input, output, .. }: &CheckedAllReduce<'_>,
-    ) -> Option<[u64; 2]> {
-        let is_usable = MODEL_TYPES.contains(&input.dtype)
-            && (input.address | output.address).is_multiple_of(16)
-            && self.runtime.memory.layout().all_mapped;
-        let input = is_usable.then(|| self.registered_location(*input))??;
-        Some([input, self.registered_location(*output)?])
     }
 
     pub(crate) fn check_all_reduce<'a>(

@@ -1,12 +1,12 @@
-//! Registers the caller's own allocations, which peers map so that an all-reduce needs no
+//! Registers the caller's own allocations, which peers map so that a collective needs no
 //! workspace. Each rank calls `register`, and then all call `commit_registrations`.
 
 use super::Collectives;
 use crate::base::{Error, Result};
 use crate::device::{CallerMemory, Export, RawTensor, Stream};
 use crate::memory::{ChannelId, Import, Layout};
-use crate::protocol::abi;
-use crate::protocol::abi::MAX_REGISTRATIONS;
+use crate::protocol::abi::{MAX_REGISTRATIONS, Registered};
+use crate::protocol::{MODEL_TYPES, OpDescriptor, abi};
 use crate::runtime::CallOptions;
 
 const CALL: &str = "commit_registrations";
@@ -40,11 +40,32 @@ impl Collectives {
 
     /// A registered tensor's allocation number and its offset in that allocation, packed for a
     /// kernel.
-    pub fn registered_location(&self, tensor: RawTensor) -> Option<u64> {
+    fn registered_location(&self, tensor: RawTensor) -> Option<u64> {
         let registered = self.runtime.memory.persistent.registered.lock();
         registered.iter().zip(0u64..).find_map(|(entry, number)| {
             let allocation = entry.filter(|it| it.holds(tensor) && self.is_allocated(*it))?;
             Some(abi::registered_location(number, tensor.address - allocation.address))
+        })
+    }
+
+    /// The kernel's description of a call's tensors, if they let it skip the workspace. `zero_copy`
+    /// gives that call's descriptor and the bytes of its slices.
+    pub(super) fn registered(
+        &self,
+        [input, output]: [RawTensor; 2],
+        zero_copy: impl FnOnce() -> (OpDescriptor, usize),
+    ) -> Option<Registered> {
+        let is_aligned = (input.address | output.address).is_multiple_of(16);
+        let input = is_aligned.then(|| self.registered_location(input))??;
+        let (output, (descriptor, slice_bytes)) = (self.registered_location(output)?, zero_copy());
+        let has_kernel = !descriptor.reduces()
+            || (!descriptor.is_general() && MODEL_TYPES.contains(&descriptor.dtype));
+        (has_kernel && self.runtime.layout().all_mapped).then(|| Registered {
+            mappings: self.runtime.memory.persistent.at(Layout::MAPPINGS_OFFSET),
+            input,
+            output,
+            slice_bytes: slice_bytes as u32,
+            what: descriptor.bits() as u32,
         })
     }
 

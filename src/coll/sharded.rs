@@ -9,8 +9,10 @@ use super::launch::{check_shape, count_items, product};
 use super::split::{Along, Split, SplitOffsets, check_count};
 use crate::base::{Algorithm, Error, ErrorKind, Operation, ReduceOp, Result};
 use crate::device::{RawTensor, TensorRef};
-use crate::protocol::abi::{AlgoMode, Factor, LONG_RUN_BYTES, ShardArgs, SplitArgs};
-use crate::protocol::{AlgoProto, Header, OpDescriptor};
+use crate::protocol::abi::{
+    AlgoMode, Factor, LONG_RUN_BYTES, RegisteredSplitArgs, ShardArgs, SplitArgs,
+};
+use crate::protocol::{AlgoProto, Header, Kernel, OpDescriptor};
 use crate::runtime::{CallOptions, CheckedCall};
 
 /// A sharded collective's arguments, checked.
@@ -329,6 +331,17 @@ impl Collectives {
         mode.set(AlgoMode::UNEVEN, split.uneven);
         mode.set(AlgoMode::ROOTED, descriptor.is_rooted());
         let kernel = descriptor.kernel();
+        let zero_copy = || self.shard_tiling(&checked, AlgoProto::OneShotZeroCopy);
+        let may_skip_workspace = options.algorithm == Algorithm::Auto
+            && regular
+            && !to_all
+            && !method.is_packets()
+            && !method.is_zero_copy();
+        let whole = *if checked.gathers() { output } else { input };
+        let describe =
+            || (OpDescriptor { method: AlgoProto::OneShotZeroCopy, ..descriptor }, zero_copy().0);
+        let registered =
+            may_skip_workspace.then(|| self.registered([whole; 2], describe)).flatten();
         self.collective((header, len, checked.in_bytes(len)), outputs, *call, |collective| {
             let shards = ShardArgs {
                 collective,
@@ -352,15 +365,19 @@ impl Collectives {
             }
             let [offsets, sent_offsets] = [&split.offsets, &checked.sent]
                 .map(|offsets| offsets.starts.map(|len| checked.in_bytes(len) as u64));
-            // SAFETY: as above.
-            unsafe {
-                self.runtime.launch(
-                    kernel,
-                    &SplitArgs { shards, offsets, sent_offsets, factor: checked.factor },
-                    coops,
-                    *call,
-                )
-            }
+            let args = SplitArgs { shards, offsets, sent_offsets, factor: checked.factor };
+            let Some(tensors) = registered else {
+                // SAFETY: as above.
+                return unsafe { self.runtime.launch(kernel, &args, coops, *call) };
+            };
+            let kernel = match checked.gathers() {
+                true => Kernel::GatherRegistered,
+                false => Kernel::ScatterRegistered(descriptor.dtype),
+            };
+            let (args, coops) =
+                (RegisteredSplitArgs { call: args, tensors }, coops.max(zero_copy().1 + 1));
+            // SAFETY: as above, and whoever registered the tensors lets the peers use them.
+            unsafe { self.runtime.launch(kernel, &args, coops, *call) }
         })
     }
 }

@@ -70,7 +70,7 @@ impl OpDescriptor {
         }
     }
 
-    pub(super) fn bits(self) -> u64 {
+    pub fn bits(self) -> u64 {
         let code =
             OPERATIONS.iter().find(|known| known.1 == self.operation).map_or(0, |known| known.0);
         let bytes = [

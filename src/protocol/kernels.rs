@@ -74,6 +74,7 @@ kernels! {
     GatherPackets: "gather_packets", ShardArgs, 512, "sharded_packets<void>";
     GatherZeroCopy: "gather_direct", SplitArgs, 640, "gather_zero_copy";
     GatherTiles: "gather_tiles", SplitArgs, 512, "gather_tiles";
+    GatherRegistered: "gather_registered", RegisteredSplitArgs, 640, "gather_registered";
     AllToAll: "all_to_all", SplitArgs, 512, "all_to_all";
     MoeMark: "moe_mark", MoeArgs, 1024, "moe_mark";
     MoeRoute: "moe_route", MoeArgs, 512, "moe_route";
@@ -101,6 +102,8 @@ kernels! {
     ScatterPackets(COMMON_TYPES): "scatter_packets", ShardArgs, 512, "sharded_packets<T>";
     ScatterZeroCopy(COMMON_TYPES): "scatter_direct", SplitArgs, 640, "scatter_zero_copy<T>";
     ScatterTiles(COMMON_TYPES): "scatter_tiles", SplitArgs, 512, "scatter_tiles<T>";
+    ScatterRegistered(MODEL_TYPES):
+        "scatter_registered", RegisteredSplitArgs, 512, "scatter_registered<T>";
     NormPackets1(MODEL_TYPES): "norm_packets1", NormArgs, 512, "norm_packets1<T>";
     NormPackets2(MODEL_TYPES): "norm_packets2", NormArgs, 512, "norm_packets2<T>";
     NormZeroCopy(MODEL_TYPES): "norm_direct", NormArgs, 512, "norm_zero_copy<T>";

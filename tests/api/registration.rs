@@ -1,4 +1,4 @@
-//! All-reduce on the caller's own registered memory.
+//! Collectives on the caller's own registered memory.
 
 use elastic_buffer::*;
 
@@ -9,6 +9,7 @@ use crate::profiler::{record, slices};
 on_both_back_ends!(
     registered_tensors_skip_the_workspace_once_all_have_committed,
     a_graph_follows_registrations_through_epochs,
+    shards_skip_the_workspace_if_every_whole_is_registered,
 );
 
 /// Too long for packets, and no whole number of tiles.
@@ -105,5 +106,39 @@ fn a_graph_follows_registrations_through_epochs<B: Target>() {
         buffer.unregister(whole).unwrap();
         assert!(buffer.commit_registrations(r.call()).unwrap());
         assert_eq!(medium(), "workspace");
+    });
+}
+
+fn shards_skip_the_workspace_if_every_whole_is_registered<B: Target>() {
+    const SHARD: usize = 600_001;
+    job::<B, _>(3, |r| {
+        let buffer = &r.build(r.builder().collectives(4 << 20));
+        let memory = r.tensor(&vec![0f32; 3 * SHARD + 16]);
+        let start = 4 * r.rank + B::address(memory).align_offset(16);
+        let (whole, shard) =
+            (raw::<B, f32>(memory, start, 3 * SHARD), r.tensor(&vec![0f32; SHARD]));
+        let of_rank = |rank| values(rank)[..SHARD].to_vec();
+        // Every rank gathers the same tensor, so its shard of the sum is three times its input.
+        let mut media = || {
+            buffer.copy_from_host(&vec![0f32; 3 * SHARD], &mut { whole }, r.call()).unwrap();
+            buffer.copy_from_host(&of_rank(r.rank), shard, r.call()).unwrap();
+            r.host_sync();
+            let trace = record(r, buffer, &Profiler::new().cupti(false), || {
+                let call = r.call().num_sms(1 + r.rank);
+                buffer.all_gather(shard, &mut { whole }, Along::flat(), call).unwrap();
+                buffer.reduce_scatter(&whole, shard, ReduceOp::Sum, Along::flat(), call).unwrap();
+            });
+            assert!(r.read::<f32>(buffer, &whole, 3 * SHARD) == [0, 1, 2].map(of_rank).concat());
+            let sums = Vec::from_iter(of_rank(r.rank).into_iter().map(|it| it + it + it));
+            assert!(r.read::<f32>(buffer, shard, SHARD) == sums);
+            Vec::from_iter(slices(&trace, "ebuf_op").iter().map(|op| op["args"]["Through"].clone()))
+        };
+        for (unregistered, medium) in [(1, "workspace"), (3, "tensors")] {
+            if r.rank != unregistered {
+                register(buffer, whole);
+            }
+            assert!(buffer.commit_registrations(r.call()).unwrap());
+            assert_eq!(media(), [medium; 2]);
+        }
     });
 }

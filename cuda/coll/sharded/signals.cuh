@@ -3,11 +3,12 @@
 //
 // Through the workspace, tile n has the n-th slice of every shard. A slice is pushed to our cell at
 // its reader, or waits here to be pulled: in its reader's cell, or in our own if all read the same.
-// A zero-copy call has a symmetric whole tensor instead, and each rank writes or reduces its own
-// shard in all copies of it.
+// A zero-copy call has a symmetric or registered whole tensor instead, and each rank writes or
+// reduces its own shard in all copies of it.
 #pragma once
 
 #include "coll/factors.cuh"
+#include "coll/registered.cuh"
 #include "coll/sharded/layout.cuh"
 #include "coll/workspace.cuh"
 
@@ -19,13 +20,13 @@ enum class Flow { kGather, kScatter, kAllToAll };
 template <Flow kFlow, bool kIsZeroCopy, class T = void>
 class ShardedCollective {
  public:
-  EBUF_FN ShardedCollective(Coop coop, const SplitArgs& args)
+  EBUF_FN ShardedCollective(Coop coop, const SplitArgs& args, bool is_registered = false)
       : coop_(coop),
         args_(args.shards),
         factor_(args.factor),
         offsets_(args.offsets),
         sent_offsets_(kFlow == Flow::kAllToAll ? args.sent_offsets : args.offsets),
-        collective_(coop, args.shards.collective, kIsZeroCopy),
+        collective_(coop, args.shards.collective, kIsZeroCopy || is_registered, is_registered),
         slice_bytes_(kIsZeroCopy ? args_.slice_bytes
                                  : lesser(args_.slice_bytes, dev_comm().cell_bytes)) {}
 
@@ -45,13 +46,16 @@ class ShardedCollective {
                (!has_factor || await_factors(collective_));
       });
     }
-    // A zero-copy item waits for no peer's item, so a rank counts only those of its own shard.
-    const u64 bytes = kIsZeroCopy ? shard(offsets_, dev_comm().rank).bytes : max_bytes;
-    const u32 count = (bytes + slice_bytes_ - 1) / slice_bytes_;
-    collective_.run(
-        count, kIsZeroCopy ? 0 : count,
-        [&](u32 item) { return kIsZeroCopy ? move_zero_copy(item) : move_tile(item); },
-        [&] { return !kIsZeroCopy || release_tensors(collective_); });
+    kIsZeroCopy ? run_zero_copy() : run_tiles(max_bytes);
+  }
+
+  // In place of `run`, for a call through the workspace that is registered, with equal shards.
+  EBUF_FN void run_registered(const Registered& tensors, bool is_mapped) {
+    const DevComm* found = find_tensors(coop_, collective_, args_.collective, tensors, is_mapped);
+    if (!found) return run_tiles(args_.max_bytes);
+    collective_.op.dev_comm = found;
+    slice_bytes_ = tensors.slice_bytes;
+    run_zero_copy();
   }
 
  private:
@@ -79,6 +83,21 @@ class ShardedCollective {
   }
   EBUF_FN u32 slice(const Shard& whole, u64 begin) const {
     return clip(begin, slice_bytes_, whole.bytes);
+  }
+
+  EBUF_FN u32 count_slices(u64 bytes) const { return (bytes + slice_bytes_ - 1) / slice_bytes_; }
+
+  EBUF_FN void run_tiles(u64 max_bytes) {
+    const u32 count = count_slices(max_bytes);
+    collective_.run(count, count, [&](u32 item) { return move_tile(item); }, [] { return true; });
+  }
+
+  // A zero-copy item waits for no peer's item, so a rank counts only those of its own shard.
+  EBUF_FN void run_zero_copy() {
+    collective_.run(
+        count_slices(shard(offsets_, dev_comm().rank).bytes), 0,
+        [&](u32 item) { return move_zero_copy(item); },
+        [&] { return release_tensors(collective_); });
   }
 
   EBUF_FN bool move_zero_copy(u32 item) {
@@ -220,6 +239,23 @@ EBUF_FN void scatter_tiles(Coop coop, const SplitArgs& args) {
 template <class T>
 EBUF_FN void scatter_zero_copy(Coop coop, const SplitArgs& args) {
   ShardedCollective<Flow::kScatter, true, T>(coop, args).run();
+}
+
+template <Flow kFlow, class T>
+EBUF_FN void sharded_registered(Coop coop, const RegisteredSplitArgs& args) {
+  const ShardArgs& shards = args.call.shards;
+  const u64 whole = kFlow == Flow::kGather ? shards.output : shards.input;
+  const bool is_mapped = are_mapped(args.tensors, shards.collective, whole, whole);
+  ShardedCollective<kFlow, false, T>(coop, args.call, true).run_registered(args.tensors, is_mapped);
+}
+
+EBUF_FN void gather_registered(Coop coop, const RegisteredSplitArgs& args) {
+  sharded_registered<Flow::kGather, void>(coop, args);
+}
+
+template <class T>
+EBUF_FN void scatter_registered(Coop coop, const RegisteredSplitArgs& args) {
+  sharded_registered<Flow::kScatter, T>(coop, args);
 }
 
 EBUF_FN void all_to_all(Coop coop, const SplitArgs& args) {

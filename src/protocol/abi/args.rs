@@ -97,20 +97,27 @@ pub struct GeneralReduceArgs {
     pub factor: Factor,
 }
 
-/// An all-reduce that needs no workspace if every rank's tensors are registered.
+/// What lets a call skip the workspace, if every rank's tensors are registered.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct RegisteredArgs {
-    /// The call through the workspace, which runs otherwise.
-    pub call: AllReduceArgs,
+pub struct Registered {
     /// The address of an array by rank slot and registration: where it is mapped here, or 0.
     pub mappings: u64,
-    /// The two tensors, as `registered_location` gives them.
+    /// The two tensors, as `registered_location` gives them. A call with shards has its whole tensor
+    /// as both.
     pub input: u64,
     pub output: u64,
     /// The slice and the `Record::what` of the zero-copy call.
     pub slice_bytes: u32,
     pub what: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct RegisteredArgs {
+    /// The call through the workspace, which runs otherwise.
+    pub call: AllReduceArgs,
+    pub tensors: Registered,
 }
 
 /// An all-reduce fused with a residual add and RMSNorm. A block takes an item of whole rows.
@@ -162,6 +169,14 @@ pub struct SplitArgs {
     /// The offsets in an all-to-all's input.
     pub sent_offsets: [u64; MAX_RANKS + 1],
     pub factor: Factor,
+}
+
+/// As `RegisteredArgs`, for an all-gather or a reduce-scatter.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct RegisteredSplitArgs {
+    pub call: SplitArgs,
+    pub tensors: Registered,
 }
 
 /// One direction of a pipeline call.

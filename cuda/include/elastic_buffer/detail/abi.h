@@ -597,18 +597,23 @@ struct GeneralReduceArgs {
   Factor factor;
 };
 
-// An all-reduce that needs no workspace if every rank's tensors are registered.
-struct RegisteredArgs {
-  // The call through the workspace, which runs otherwise.
-  AllReduceArgs call;
+// What lets a call skip the workspace, if every rank's tensors are registered.
+struct Registered {
   // The address of an array by rank slot and registration: where it is mapped here, or 0.
   u64 mappings;
-  // The two tensors, as `registered_location` gives them.
+  // The two tensors, as `registered_location` gives them. A call with shards has its whole tensor
+  // as both.
   u64 input;
   u64 output;
   // The slice and the `Record::what` of the zero-copy call.
   u32 slice_bytes;
   u32 what;
+};
+
+struct RegisteredArgs {
+  // The call through the workspace, which runs otherwise.
+  AllReduceArgs call;
+  Registered tensors;
 };
 
 // An all-reduce fused with a residual add and RMSNorm. A block takes an item of whole rows.
@@ -654,6 +659,12 @@ struct SplitArgs {
   // The offsets in an all-to-all's input.
   u64 sent_offsets[kMaxRanks + 1];
   Factor factor;
+};
+
+// As `RegisteredArgs`, for an all-gather or a reduce-scatter.
+struct RegisteredSplitArgs {
+  SplitArgs call;
+  Registered tensors;
 };
 
 // One direction of a pipeline call.
@@ -801,7 +812,8 @@ struct BatchHeader {
   u16 num_channels;
   u16 num_messages;
   // Whether receives may wait past the timeout.
-  u16 no_deadline;
+  u8 no_deadline;
+  u8 has_coop_for_each_chunk;
   // This launch only waits until the batch can begin, and another one then runs it.
   u16 only_waits;
 };
