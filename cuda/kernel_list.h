@@ -69,12 +69,12 @@
   KERNEL(scatter_packets_f64, ShardArgs, 512, sharded_packets<double>) \
   KERNEL(scatter_packets_i32, ShardArgs, 512, sharded_packets<int32_t>) \
   KERNEL(scatter_packets_i64, ShardArgs, 512, sharded_packets<int64_t>) \
-  KERNEL(scatter_direct_f16, SplitArgs, 640, scatter_zero_copy<F16>) \
-  KERNEL(scatter_direct_bf16, SplitArgs, 640, scatter_zero_copy<BF16>) \
-  KERNEL(scatter_direct_f32, SplitArgs, 640, scatter_zero_copy<float>) \
-  KERNEL(scatter_direct_f64, SplitArgs, 640, scatter_zero_copy<double>) \
-  KERNEL(scatter_direct_i32, SplitArgs, 640, scatter_zero_copy<int32_t>) \
-  KERNEL(scatter_direct_i64, SplitArgs, 640, scatter_zero_copy<int64_t>) \
+  KERNEL(scatter_direct_f16, SplitArgs, 512, scatter_zero_copy<F16>) \
+  KERNEL(scatter_direct_bf16, SplitArgs, 512, scatter_zero_copy<BF16>) \
+  KERNEL(scatter_direct_f32, SplitArgs, 512, scatter_zero_copy<float>) \
+  KERNEL(scatter_direct_f64, SplitArgs, 512, scatter_zero_copy<double>) \
+  KERNEL(scatter_direct_i32, SplitArgs, 512, scatter_zero_copy<int32_t>) \
+  KERNEL(scatter_direct_i64, SplitArgs, 512, scatter_zero_copy<int64_t>) \
   KERNEL(scatter_tiles_f16, SplitArgs, 512, scatter_tiles<F16>) \
   KERNEL(scatter_tiles_bf16, SplitArgs, 512, scatter_tiles<BF16>) \
   KERNEL(scatter_tiles_f32, SplitArgs, 512, scatter_tiles<float>) \

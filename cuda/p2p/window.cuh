@@ -45,14 +45,13 @@ class Chunk {
     const u64 filled = EBUF_SIGNAL(chunk_filled, slot_);
     const u64 word =
         acquires ? read_signal(dev_comm_, peer_, filled) : read_word(dev_comm_, peer_, filled);
-    return announces(word, number_) ? announced_bytes(word, number_) : kNone;
+    return announces(word, lap()) ? announced_bytes(word, lap()) : kNone;
   }
 
   // Coop-wide, once the slot is free: sends the message's chunk number `index`.
   EBUF_FN bool send(Coop coop, const OpContext& op, const BatchMessage& message, u32 index) const {
     const BatchMessage part = part_of(message, index);
-    const u64 filled = EBUF_SIGNAL(chunk_filled, slot_),
-              word = announcement(number_, message.bytes);
+    const u64 filled = EBUF_SIGNAL(chunk_filled, slot_), word = announcement(lap(), message.bytes);
     const u64 packets = outbox(dev_comm_, peer_, kCollectives, packets_offset());
     if (EBUF_RARELY(is_scrub_due(lap()) && window_.packet_chunk_bytes)) {
       scrub(coop, packets, 2 * window_.packet_chunk_bytes, lap());
@@ -95,6 +94,8 @@ class Chunk {
     return {message.data + begin, clip(begin, size, message.bytes)};
   }
 
+  // An announcement has 15 bits of the lap. Other slots may be many laps ahead of a slow one, but a
+  // coop is left waiting for it in each, and a kernel has fewer coops than that.
   EBUF_FN u32 lap() const { return number_ >> count_bits(window_.num_slots - 1); }
 
   // Packets take their flag from the operation's sequence number.

@@ -13,6 +13,7 @@ use elastic_buffer::{Backend, Cuda, DType, ElasticBuffer, Group, Host, RawTensor
 use crate::config::Config;
 use crate::device::Device;
 use crate::error::{Error, Result, catch};
+use crate::graph_order::GraphOrder;
 
 const COLLECTIVES_BYTES: usize = 16 << 20;
 const MESSAGES_BYTES: usize = 32 << 20;
@@ -127,6 +128,8 @@ pub struct Rank {
     /// Random, and the same on all ranks of the communicator.
     pub id: u64,
     pub num_sms: usize,
+    pub device: Device,
+    pub graph_order: GraphOrder,
     /// The caller has ended the buffer, whose status no longer counts.
     pub is_closed: AtomicBool,
     /// The pre-multiplied sums, by their `ncclRedOp_t`.
@@ -156,8 +159,19 @@ impl Rank {
             Device::Gpu(cuda) => Buffer::Gpu(build(&group, config, cuda.clone())?),
             Device::Host { .. } => Buffer::Host(build(&group, config, Host::new())?),
         };
-        let (is_closed, factors, registrations) = Default::default();
-        let mut rank = Self { buffer, group, id, num_sms: 0, is_closed, factors, registrations };
+        let (is_closed, factors, registrations, graph_order) = Default::default();
+        let device = device.clone();
+        let mut rank = Self {
+            buffer,
+            group,
+            id,
+            num_sms: 0,
+            device,
+            graph_order,
+            is_closed,
+            factors,
+            registrations,
+        };
         let (num_sms, footprint, peers) =
             on_buffer!(rank, it => (it.num_sms(), it.footprint(), it.ranks()));
         rank.num_sms = num_sms.clamp(config.min_sms, config.max_sms);

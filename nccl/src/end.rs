@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::SeqCst;
 
+use elastic_buffer::cudarc::driver::result;
 use elastic_buffer::{CallState, ErrorKind};
 
 use crate::comm::{Comm, Handle, Rank, on_buffer};
@@ -13,12 +14,18 @@ fn finish(rank: &Rank) -> Result {
     if rank.is_closed.swap(true, SeqCst) {
         return Ok(());
     }
-    on_buffer!(rank, buffer => buffer.finish().or_else(|error| {
+    // The buffer knows only of eager calls, and closing it would end a replay that is running.
+    let replayed = match rank.graph_order.has_captured() {
+        true => rank.device.enter(|| Ok(result::ctx::synchronize()?)),
+        false => Ok(()),
+    };
+    let finished = on_buffer!(rank, buffer => buffer.finish().or_else(|error| {
         // A peer that has died after doing its part of every operation has spoilt none.
         let is_lost = matches!(error.kind(), ErrorKind::PeerLost { .. });
         let is_done = buffer.history().iter().all(|call| call.state == CallState::Finished);
         if is_lost && is_done { Ok(()) } else { Err(error.into()) }
-    }))
+    }));
+    finished.and(replayed)
 }
 
 #[unsafe(no_mangle)]

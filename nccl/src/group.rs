@@ -43,7 +43,7 @@ impl Calls {
         let rank = self.comm.ready()?;
         match self.collectives.get(index) {
             Some(collective) => collective.launch(rank),
-            None => Message::launch_together(&mut self.messages, rank, &self.comm.device),
+            None => Message::launch_together(&mut self.messages, rank),
         }
     }
 }

@@ -7,7 +7,6 @@ use elastic_buffer::half::{bf16, f16};
 use elastic_buffer::{Along, Backend, Batch, Call, DType, ElasticBuffer, RawTensor, ReduceOp};
 
 use crate::comm::{Factor, Rank, on_buffer};
-use crate::device::Device;
 use crate::error::Result;
 use crate::types::Stream;
 
@@ -48,6 +47,17 @@ pub fn call_on<'a, B>(rank: &Rank, stream: Stream) -> Call<'a, B> {
     unsafe { Call::on_raw(with_exposed_provenance_mut(stream)) }.num_sms(rank.num_sms)
 }
 
+/// Makes a call on a stream that the library's caller gave, after the rank's earlier calls.
+#[inline]
+fn in_order(
+    rank: &Rank,
+    stream: Stream,
+    launch: impl FnOnce() -> elastic_buffer::Result<()>,
+) -> Result {
+    // SAFETY: as in `call_on`.
+    unsafe { rank.graph_order.keep(&rank.device, stream, || Ok(launch()?)) }
+}
+
 fn with_factor<B>(call: Call<'_, B>, (dtype, factor): (DType, Factor)) -> Call<'_, B> {
     let bits = match factor {
         Factor::Value(bytes) => u64::from_le_bytes(bytes),
@@ -73,7 +83,11 @@ fn with_factor<B>(call: Call<'_, B>, (dtype, factor): (DType, Factor)) -> Call<'
 impl Collective {
     #[inline]
     pub fn launch(self, rank: &Rank) -> Result {
-        Ok(on_buffer!(rank, buffer => self.launch_on(buffer, call_on(rank, self.stream)))?)
+        in_order(
+            rank,
+            self.stream,
+            || on_buffer!(rank, buffer => self.launch_on(buffer, call_on(rank, self.stream))),
+        )
     }
 
     fn launch_on<B: Backend>(
@@ -102,15 +116,18 @@ impl Message {
     #[inline]
     pub fn launch(self, rank: &Rank) -> Result {
         let Self { is_send, mut tensor, peer, stream } = self;
-        Ok(on_buffer!(rank, buffer => match is_send {
-            true => buffer.send(&tensor, peer, call_on(rank, stream)),
-            false => buffer.recv(&mut tensor, peer, call_on(rank, stream)),
-        })?)
+        in_order(rank, stream, || {
+            on_buffer!(rank, buffer => match is_send {
+                true => buffer.send(&tensor, peer, call_on(rank, stream)),
+                false => buffer.recv(&mut tensor, peer, call_on(rank, stream)),
+            })
+        })
     }
 
     /// Launches messages as one batch, which runs after the earlier work of all their streams and
     /// before the later work of any.
-    pub fn launch_together(messages: &mut [Self], rank: &Rank, device: &Device) -> Result {
+    pub fn launch_together(messages: &mut [Self], rank: &Rank) -> Result {
+        let device = &rank.device;
         let Some(first) = messages.first().map(|message| message.stream) else { return Ok(()) };
         let mut others =
             Vec::from_iter(messages.iter().map(|it| it.stream).filter(|&it| it != first));
@@ -118,15 +135,17 @@ impl Message {
         others.dedup();
         // SAFETY: as in `call_on`.
         others.iter().try_for_each(|&other| unsafe { device.order(other, first) })?;
-        on_buffer!(rank, buffer => {
-            let mut batch = Batch::new();
-            for Self { is_send, tensor, peer, .. } in messages {
-                match is_send {
-                    true => batch.send(tensor, *peer),
-                    false => batch.recv(tensor, *peer),
-                };
-            }
-            buffer.send_recv_batch(batch, call_on(rank, first))
+        in_order(rank, first, || {
+            on_buffer!(rank, buffer => {
+                let mut batch = Batch::new();
+                for Self { is_send, tensor, peer, .. } in messages {
+                    match is_send {
+                        true => batch.send(tensor, *peer),
+                        false => batch.recv(tensor, *peer),
+                    };
+                }
+                buffer.send_recv_batch(batch, call_on(rank, first))
+            })
         })?;
         // SAFETY: as in `call_on`.
         others.iter().try_for_each(|&other| unsafe { device.order(first, other) })

@@ -23,6 +23,7 @@ mod comm;
 mod config;
 mod device;
 mod error;
+mod graph_order;
 mod launch;
 mod log;
 mod setup;

@@ -128,8 +128,10 @@ def graph():
     x, gathered, captured = own(4096), own(SIZE * 4096), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.graph(captured, capture_error_mode="thread_local"):
-        dist.all_gather_into_tensor(gathered, x)
-        dist.all_reduce(x, async_op=True).wait()
+        # These are on two streams, and only the library keeps them in order.
+        gathering = dist.all_gather_into_tensor(gathered, x, async_op=True)
+        dist.all_reduce(x)
+        gathering.wait()
     for scale in (1, 2, 3):
         x.copy_(data(RANK, 4096) * scale)
         captured.replay()

@@ -295,6 +295,11 @@ impl Buffer {
         Ok(())
     }
 
+    /// Waits for the eager calls on all streams, and closes the buffer.
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        self.wait(py, work!(|it| it.finish()))
+    }
+
     fn synchronize(&self, py: Python<'_>, options: Options) -> PyResult<()> {
         self.wait(py, work!(|it| it.synchronize(options.call())))
     }

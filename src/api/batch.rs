@@ -89,6 +89,9 @@ impl<B: Backend> ElasticBuffer<B> {
     /// Runs sends and receives together, so that no order among them can deadlock. The peers may
     /// match them in batches of their own, or one by one.
     ///
+    /// A raw tensor that is received into must not overlap one that is sent. Where two receives
+    /// overlap, each byte is of either message.
+    ///
     /// If it fails, all of its receives are poisoned, and none of its messages counts as
     /// [`completed`](Self::completed).
     ///

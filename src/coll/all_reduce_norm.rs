@@ -15,6 +15,8 @@ const OPERATION: Operation = Operation::AllReduceRmsNorm;
 const BLOCK_COOPS: usize = 16;
 /// An item's size: the least that is worth a block, and the most that stays in the cache.
 const ITEM_BYTES: [usize; 2] = [8 << 10, 256 << 10];
+/// Above this a block has so many tiles that the workspace is faster than two shots of packets.
+const MAX_PACKET_BYTES: usize = 1 << 20;
 
 impl Collectives {
     pub fn all_reduce_norm(
@@ -54,6 +56,7 @@ impl Collectives {
         // One SM has a whole row, and would be slow to send all of it to many ranks.
         let usable = |method: AlgoProto| match method {
             AlgoProto::OneShotZeroCopy => false,
+            AlgoProto::TwoShotPackets if checked.input.bytes() > MAX_PACKET_BYTES => false,
             _ => method.shots() == 2 || n <= 2 || options.algorithm != Algorithm::Auto,
         };
         let plan = || {

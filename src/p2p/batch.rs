@@ -107,7 +107,7 @@ impl Windows {
         let checked: Few<_> = messages.iter().map(check).collect::<Result<_>>()?;
         if has_overlap(&checked) {
             return Err(Error::invalid(format!(
-                "{name} receives into a tensor that overlaps another"
+                "{name} receives into a tensor that it sends from"
             )));
         }
         let mut sends = checked.iter().filter(|message| message.direction == Direction::Send);
@@ -204,17 +204,17 @@ impl Windows {
     }
 }
 
-/// Whether a tensor that is received into overlaps any other.
+/// Whether a tensor that is received into overlaps one that is sent. Two receives may overlap, as
+/// where PyTorch's pipelines take messages that they do not need.
 fn has_overlap(messages: &[Message<RawTensor>]) -> bool {
     let mut sorted: Few<_> = messages.iter().filter(|message| message.tensor.len > 0).collect();
     sorted.sort_unstable_by_key(|message| message.tensor.address);
-    // Where the tensors so far end: all of them, and those that are written.
-    let (mut used, mut written) = (0, 0);
-    sorted.into_iter().any(|Message { direction, tensor, .. }| {
-        let (writes, end) = (*direction == Direction::Recv, tensor.address + tensor.bytes() as u64);
-        let overlaps = tensor.address < if writes { used } else { written };
-        (used, written) = (used.max(end), if writes { end } else { written });
-        overlaps
+    // For each direction, where its tensors so far end.
+    let mut ends = [0; 2];
+    sorted.into_iter().any(|&Message { direction, tensor, .. }| {
+        let ours = direction as usize;
+        ends[ours] = ends[ours].max(tensor.address + tensor.bytes() as u64);
+        tensor.address < ends[1 - ours]
     })
 }
 

@@ -100,7 +100,7 @@ kernels! {
     AllReduceRegistered(MODEL_TYPES):
         "all_reduce_registered", RegisteredArgs, 512, "all_reduce_registered<T>";
     ScatterPackets(COMMON_TYPES): "scatter_packets", ShardArgs, 512, "sharded_packets<T>";
-    ScatterZeroCopy(COMMON_TYPES): "scatter_direct", SplitArgs, 640, "scatter_zero_copy<T>";
+    ScatterZeroCopy(COMMON_TYPES): "scatter_direct", SplitArgs, 512, "scatter_zero_copy<T>";
     ScatterTiles(COMMON_TYPES): "scatter_tiles", SplitArgs, 512, "scatter_tiles<T>";
     ScatterRegistered(MODEL_TYPES):
         "scatter_registered", RegisteredSplitArgs, 512, "scatter_registered<T>";

@@ -203,6 +203,11 @@ fn a_refused_call_changes_nothing<B: Target>() {
         batch.send(&whole, r.next()).recv(&mut part, r.next());
         assert_kind!(buffer.send_recv_batch(batch, r.call()), InvalidArgument { .. });
         buffer.send_recv_batch(Batch::new(), r.call()).unwrap();
+        // Two receives may share a tensor.
+        let (sent, mut same, mut batch) = (r.tensor(&[r.rank as i32]), part, Batch::new());
+        batch.send(&*sent, 0).send(&*sent, 1).recv(&mut part, 0).recv(&mut same, 1);
+        buffer.send_recv_batch(batch, r.call()).unwrap();
+        assert!(matches!(r.read::<i32>(&buffer, &part, 1)[..], [0 | 1]));
         exchange_with_all(r, &buffer, &[10]);
     });
 }

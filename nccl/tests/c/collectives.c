@@ -138,5 +138,10 @@ void test_graphs(Rank* r, ncclUniqueId id) {
     EXPECT(r, received, kCount, round * (previous + 1), 0);
     check_all_reduce(r, r->comm, kRanks);
   }
+  // A destroy waits for a replay, however late its peers are.
+  if (r->rank == 0) pause_ms(600);
+  fill_later(r->stream, in, kCount, 7);
+  replay(graph, r->stream);
   OK(ncclCommDestroy(r->comm));
+  EXPECT(r, sum, kCount, 7 * kRanks, 0);
 }

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import sys
+import time
 from typing import TypeAlias
 
 import torch
@@ -19,7 +20,7 @@ from ._work import COLLECTIVES, Work
 
 Executor: TypeAlias = CpuExecutor | GpuExecutor
 
-_CLOSING_SECONDS = 10
+_POLL_SECONDS = 2e-5
 
 _open: list["Communicator"] = []
 
@@ -120,8 +121,9 @@ class Communicator:
             events.append(torch.cuda.current_stream(gpu).record_event())
 
         def arrive(_: object) -> None:
-            for event in events:
-                event.synchronize()
+            while not all(event.query() for event in events):
+                self.cpu.buffer.check()  # an abort or a timeout ends the wait
+                time.sleep(_POLL_SECONDS)
             if self.gpu:
                 self.gpu.buffer.check()
             self._meet(gpu or 0, False)
@@ -149,8 +151,6 @@ class Communicator:
                 if not executor.buffer._native.is_open():
                     continue
                 if aborts:
-                    # The close comes within the delay, so the ended calls do not stop the GPU.
-                    executor.buffer._native.set_stop_delay(_CLOSING_SECONDS)
                     executor.buffer.abort()
                 else:
                     executor.finish()
@@ -158,7 +158,8 @@ class Communicator:
             # To raise would leave PyTorch's other groups open, and its tables half cleared.
             logging.getLogger("elastic_buffer").warning("a failed group is destroyed: %s", error)
         finally:
-            for executor in self.executors:
+            # The GPU's must close within its stop delay, and the CPU's may wait for threads.
+            for executor in reversed(self.executors):
                 executor.close()
             self.group._release()
 

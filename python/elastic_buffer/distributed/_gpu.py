@@ -20,6 +20,9 @@ from ._work import (
 )
 
 _POLL_SECONDS = 1e-4
+# How long a failed call holds its stream before it stops the GPU's work. Ranks that abort within
+# this time of each other all keep their CUDA contexts.
+_STOP_DELAY_SECONDS = 3
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:
@@ -39,13 +42,15 @@ class _StreamWork(Work):
         self,
         results: Tensors,
         tensors: Tensors,
-        buffer: Buffer,
+        executor: "GpuExecutor",
         issuer: torch.cuda.Stream,
         stream: torch.cuda.Stream,
     ) -> None:
         super().__init__(results)
-        self._held, self._buffer, self._issuer, self._stream = tensors, buffer, issuer, stream
-        self._ended = stream.record_event()
+        self._held, self._issuer, self._stream = tensors, issuer, stream
+        self._buffer = executor.buffer
+        self._last_ends = executor._last_ends
+        self._ended = self._last_ends[stream] = stream.record_event()
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         """Makes the current stream wait. With a timeout, the calling thread waits too."""
@@ -70,7 +75,11 @@ class _StreamWork(Work):
 
     def get_future(self) -> torch.futures.Future[Tensors]:
         self._leave_to_allocator()
-        with torch.cuda.stream(self._stream):
+        stream = self._stream
+        # The future must not wait for the calls that have been queued since.
+        if self._last_ends[stream] is not self._ended:
+            (stream := torch.cuda.Stream(stream.device)).wait_event(self._ended)
+        with torch.cuda.stream(stream):
             return completed_future(self._results)
 
     def _leave_to_allocator(self) -> None:
@@ -93,6 +102,8 @@ class GpuExecutor:
         self._streams: dict[Channel, torch.cuda.Stream] = {}
         self._last_captured: dict[Channel, torch.cuda.Stream] = {}
         self._has_async_collectives = False
+        self._last_ends: dict[torch.cuda.Stream, torch.cuda.Event] = {}
+        buffer._native.set_stop_delay(_STOP_DELAY_SECONDS)
         load_copy_kernels(buffer.device)
 
     def run(
@@ -131,7 +142,7 @@ class GpuExecutor:
                 launch(options)
         finally:
             # A call that raises may yet have queued a kernel, which poisons its outputs.
-            work = _StreamWork(results, staging.tensors, self.buffer, issuer, stream)
+            work = _StreamWork(results, staging.tensors, self, issuer, stream)
         return work
 
     def _order_in_graph(self, channels: Sequence[Channel], stream: torch.cuda.Stream) -> None:
@@ -151,6 +162,7 @@ class GpuExecutor:
         for stream in list(self._streams.values()):
             self.buffer._native.synchronize((stream.cuda_stream, None, None, False))
         self.buffer.synchronize()
+        self.buffer._native.finish()
 
     def close(self) -> None:
         self.buffer._release()

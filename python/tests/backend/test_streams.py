@@ -97,3 +97,17 @@ def test_what_cannot_be_captured_is_refused(gpu, group):
             dist.isend(x, 0, group)
         with pytest.raises(NotImplementedError, match="cannot be captured"):
             dist.barrier(group)
+
+
+def test_a_future_does_not_wait_for_a_later_receive(gpu, rank):
+    first, second = torch.zeros(9, device=gpu), torch.zeros(9, device=gpu)
+    if rank == 0:
+        works = [dist.irecv(tensor, 1) for tensor in (first, second)]
+        works[0].get_future().wait()
+        dist.send(first, 1)
+        assert works[1].wait() and second.eq(5).all()
+    elif rank == 1:
+        dist.send(first.fill_(5), 0)
+        dist.recv(second, 0)
+        dist.send(second, 0)
+    dist.barrier()

@@ -155,6 +155,20 @@ else:
     assert second.last_words() == ""
 
 
+def test_a_rank_that_aborts_a_moment_later_keeps_its_device(start):
+    program = """
+init()
+dist.all_reduce(ones())
+dist.barrier()
+receiving = dist.irecv(ones(), 1 - rank)
+waiting = dist.barrier(async_op=True) if rank == 1 else None
+time.sleep(0.2 + 0.5 * rank)
+dist.distributed_c10d._abort_process_group()
+say(ones()[0].item())
+"""
+    assert [it.last_words() for it in start(START + program, [0, 1], 2)] == ["1.0", "1.0"]
+
+
 def test_a_group_under_a_default_group_of_gloo(start):
     program = """
 over_gloo()
