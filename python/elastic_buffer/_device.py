@@ -60,14 +60,15 @@ class _GpuBytes:
 
 
 class Device:
-    """A buffer's device. It checks and borrows tensors, and finds the current stream."""
+    """A buffer's device. It checks, allocates and borrows tensors, and finds the current stream."""
 
     def __init__(self, device: DeviceLike) -> None:
         self.torch = resolve(device)
         self.gpu: int | None = self.torch.index
-        self._reader = _native.TensorReader(torch.Tensor, self.torch, ANY)
+        self._reader = _native.TensorReader(self.torch, ANY)
         self.borrow, self.borrow_matrix = self._reader.borrow, self._reader.borrow_matrix
-        self.borrow_new, self.borrow_flat = self._reader.borrow_new, self._reader.borrow_flat
+        self.borrow_flat = self._reader.borrow_flat
+        self.empty, self.empty_like = self._reader.empty, self._reader.empty_like
 
     def options(
         self, num_sms: int | None = None, algorithm: str | None = None, no_deadline: bool = False

@@ -11,7 +11,15 @@ _Reduction: TypeAlias = tuple[str, Raw | float | None]
 _Messages: TypeAlias = Sequence[tuple[Raw, int]]
 _Bootstrap: TypeAlias = tuple[int, int, Callable[[bytes], list[bytes]], float]
 _Routing: TypeAlias = tuple[int, int, int, int | None, bool]
-_Operands: TypeAlias = tuple[Mapping[str, object] | None, Mapping[str, object] | None]
+_Shape: TypeAlias = tuple[int | None, ...]
+_Scales: TypeAlias = tuple[Raw, int, bool]
+_Sent: TypeAlias = tuple[Raw, Raw | None, _Scales | None, Raw | None, Raw | None]
+_Received: TypeAlias = tuple[
+    Raw, Raw | None, _Scales | None, Raw | None, Raw | None, Raw | None, bool
+]
+_Tables: TypeAlias = tuple[int, Sequence[int], bool, int | None]
+_Results: TypeAlias = tuple[Raw, Raw | None]
+_Sums: TypeAlias = tuple[Raw, Raw | None, Sequence[Raw]]
 _Epoch: TypeAlias = tuple[int, list[int], list[int], list[int], list[tuple[int, int, int]]]
 _Recovered: TypeAlias = tuple[list[list[int]], int | None, list[tuple[str | None, _Epoch]]]
 _Place: TypeAlias = tuple[Group, list[Group] | None, list[Group], list[Buffer], _Recovered]
@@ -27,18 +35,22 @@ class Raw: ...
 
 @final
 class TensorReader:
-    def __new__(
-        cls, tensor_class: type[torch.Tensor], device: torch.device, all_dtypes: _DTypes
-    ) -> TensorReader: ...
+    def __new__(cls, device: torch.device, all_dtypes: _DTypes) -> TensorReader: ...
     def add_symmetric(self, address: int, bytes: int) -> None: ...
     def borrow(
-        self, tensor: torch.Tensor, dtypes: _DTypes | None = None, name: str = "the tensor", /
+        self,
+        tensor: torch.Tensor,
+        dtypes: _DTypes | None = None,
+        name: str = "the tensor",
+        wanted: _Shape | None = None,
+        /,
     ) -> Raw: ...
     def borrow_flat(self, tensor: torch.Tensor, dtypes: _DTypes | None = None, /) -> Raw: ...
-    def borrow_new(self, tensor: torch.Tensor, /) -> Raw: ...
+    def empty(self, dtype: torch.dtype, shape: tuple[int, ...], /) -> tuple[torch.Tensor, Raw]: ...
+    def empty_like(self, tensor: torch.Tensor, raw: Raw, /) -> tuple[torch.Tensor, Raw]: ...
     def borrow_matrix(
-        self, tensor: torch.Tensor, dtypes: _DTypes, name: str
-    ) -> tuple[Raw, bool]: ...
+        self, tensor: torch.Tensor, dtypes: _DTypes, name: str, wanted: _Shape
+    ) -> _Scales: ...
 
 @final
 class Group:
@@ -159,12 +171,22 @@ class Buffer:
     def send_recv(self, send: Raw, dst: int, recv: Raw, src: int, options: _Options, /) -> None: ...
     def pp_clear_error(self, peer: int, options: _Options, /) -> None: ...
     def pp_set_config(self, max_tensor_bytes: int, max_inflight: int) -> None: ...
-    def moe_handle(self, routing: _Routing) -> tuple[int, int]: ...
+    def moe_sizes(self, routing: _Routing) -> tuple[int, int]: ...
+    def moe_handle_rows(self, routing: _Routing) -> int: ...
     def dispatch(
-        self, routing: _Routing, handle: Raw, operands: _Operands, options: _Options
+        self,
+        routing: _Routing,
+        handle: Raw,
+        tables: _Tables | None,
+        halves: tuple[_Sent | None, _Received | None],
+        options: _Options,
     ) -> None: ...
     def combine(
-        self, routing: _Routing, handle: Raw, operands: _Operands, options: _Options
+        self,
+        routing: _Routing,
+        handle: Raw,
+        halves: tuple[_Results | None, _Sums | None],
+        options: _Options,
     ) -> None: ...
     def dispatch_counts(
         self, routing: _Routing, handle: Raw, options: _Options

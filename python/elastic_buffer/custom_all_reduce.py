@@ -112,7 +112,7 @@ class CustomAllreduce:
         device, algo = self.buffer._device, self.override_algo
         source = device.borrow(inp, REDUCIBLE)
         if out is None:
-            target = device.borrow_new(out := torch.empty_like(inp))
+            out, target = device.empty_like(inp, source)
         else:
             target = device.borrow(out, REDUCIBLE, "out")
         if self._is_registering and inp.nbytes > _PACKET_BYTES and device.is_capturing():

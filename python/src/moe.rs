@@ -4,9 +4,7 @@ use elastic_buffer::RawTensor;
 use elastic_buffer::moe::{
     CombineIn, CombineOut, DispatchIn, DispatchOut, Routing as Library, ScaleOrder,
 };
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
 
 use crate::arguments::Options;
 use crate::buffer::{Buffer, on, work};
@@ -26,135 +24,141 @@ impl Routing {
     }
 }
 
-/// Counts, offsets, ends, the ranks' offsets and sources; and an alignment for the offsets.
-struct Tables([RawTensor; 5], Option<usize>);
+/// The scales, how many a row has, and whether they are column-major.
+type Scales = (Raw, usize, bool);
 
-/// Extracted from a tuple: one tensor, the start of each table in it, and the alignment.
-impl FromPyObject<'_, '_> for Tables {
-    type Error = PyErr;
+/// What a dispatch sends: rows, ids, scales, weights, and a placement.
+#[derive(FromPyObject)]
+struct Sent(Raw, Option<Raw>, Option<Scales>, Option<Raw>, Option<Raw>);
 
-    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (all, starts, alignment): (Raw, [usize; 5], _) = object.extract()?;
-        let mut tables = [all.tensor; 5];
-        for (index, table) in tables.iter_mut().enumerate() {
-            let end = starts.get(index + 1).copied().unwrap_or(all.shape[0]);
-            *table = all.tensor.slice(starts[index]..end).or_raise()?;
+/// What a dispatch receives: rows, ids, scales, weights, each expert's load, and the count of tokens
+/// whose expert is absent; and whether to zero the padding.
+#[derive(FromPyObject)]
+struct Received(Raw, Option<Raw>, Option<Scales>, Option<Raw>, Option<Raw>, Option<Raw>, bool);
+
+/// Where a dispatch's tables begin in the handle's tensor, and each one's start from there; whether
+/// to keep the ids; and an alignment for the offsets.
+type TableLayout = (usize, [usize; 6], bool, Option<usize>);
+
+/// A dispatch's tables, which follow the library's handle in its tensor.
+#[derive(Default)]
+struct Tables {
+    kept_ids: Option<RawTensor>,
+    /// Counts, offsets, ends, the ranks' offsets, and sources.
+    received: Option<[RawTensor; 5]>,
+    alignment: Option<usize>,
+}
+
+impl Tables {
+    fn of(handle: &Raw, layout: TableLayout, sent: Option<&Sent>) -> PyResult<Self> {
+        let (first, starts, keeps_ids, alignment) = layout;
+        let end = |index: usize| starts.get(index + 1).map_or(handle.row_len(), |end| first + end);
+        let range = |index: usize| first + starts[index]..end(index);
+        let ids = sent.and_then(|Sent(_, ids, ..)| ids.as_ref()).filter(|_| keeps_ids);
+        let kept_ids = ids.map(|ids| handle.part_like(range(0), ids)).transpose()?;
+        let mut received = [handle.tensor; 5];
+        for (index, table) in (1..).zip(&mut received) {
+            *table = table.slice(range(index)).or_raise()?;
         }
-        Ok(Self(tables, alignment))
+        Ok(Self { kept_ids, received: Some(received), alignment })
     }
 }
 
-/// The tensors of the sending or the receiving half of a dispatch or combine.
-pub struct Operands {
-    rows: Raw,
-    hidden: usize,
-    ids: Option<Raw>,
-    weights: Option<Raw>,
-    /// The scales, how many a row has, and whether they are column-major.
-    scales: Option<(Raw, usize, bool)>,
-    kept_ids: Option<Raw>,
-    tables: Option<Tables>,
-    load: Option<Raw>,
-    placement: Option<Raw>,
-    absent: Option<Raw>,
-    zero_padding: bool,
-    biases: Vec<Raw>,
-}
-
-/// Extracted from a dictionary. A derived extraction would raise and catch a `KeyError` for each
-/// absent key.
-impl FromPyObject<'_, '_> for Operands {
-    type Error = PyErr;
-
-    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (py, dict) = (object.py(), object.cast::<PyDict>()?);
-        Ok(Self {
-            rows: object.get_item(intern!(py, "rows"))?.extract()?,
-            hidden: object.get_item(intern!(py, "hidden"))?.extract()?,
-            ids: optional(&dict, intern!(py, "ids"))?,
-            weights: optional(&dict, intern!(py, "weights"))?,
-            scales: optional(&dict, intern!(py, "scales"))?,
-            kept_ids: optional(&dict, intern!(py, "kept_ids"))?,
-            tables: optional(&dict, intern!(py, "tables"))?,
-            load: optional(&dict, intern!(py, "load"))?,
-            placement: optional(&dict, intern!(py, "placement"))?,
-            absent: optional(&dict, intern!(py, "absent"))?,
-            zero_padding: optional(&dict, intern!(py, "zero_padding"))?.unwrap_or(false),
-            biases: optional(&dict, intern!(py, "biases"))?.unwrap_or_default(),
-        })
-    }
-}
-
-/// The value of `key`, or `None` if the key is absent or its value is `None`.
-fn optional<'py, T: FromPyObjectOwned<'py>>(
-    dict: &Bound<'py, PyDict>,
-    key: &Bound<'py, PyString>,
-) -> PyResult<Option<T>> {
-    let value = dict.get_item(key)?.filter(|value| !value.is_none());
-    value.map(|value| value.extract().map_err(Into::into)).transpose()
+/// Applies each builder method whose argument is `Some`.
+macro_rules! with {
+    ($args:ident: $($some:pat = $option:expr => $method:ident $arguments:tt),* $(,)?) => {
+        $(if let Some($some) = $option { $args = $args.$method $arguments; })*
+    };
 }
 
 fn order(column_major: bool) -> ScaleOrder {
     if column_major { ScaleOrder::ColumnMajor } else { ScaleOrder::RowMajor }
 }
 
-impl Operands {
-    pub fn dispatch_in<B>(&mut self) -> DispatchIn<'_, B> {
-        let args = DispatchIn::new(&self.rows.tensor, self.hidden);
-        let args = self.ids.iter().fold(args, |args, ids| args.ids(&ids.tensor));
-        let args =
-            self.kept_ids.iter_mut().fold(args, |args, copy| args.keep_ids(&mut copy.tensor));
-        let args = self.weights.iter().fold(args, |args, weights| args.weights(&weights.tensor));
-        let args =
-            self.placement.iter().fold(args, |args, placement| args.placement(&placement.tensor));
-        self.scales.iter().fold(args, |args, (scales, per_row, column_major)| {
-            args.scales(&scales.tensor, *per_row, order(*column_major))
-        })
+impl Sent {
+    fn args<'a, B>(&'a self, kept_ids: Option<&'a mut RawTensor>) -> DispatchIn<'a, B> {
+        let Self(rows, ids, scales, weights, placement) = self;
+        let mut args = DispatchIn::new(&rows.tensor, rows.row_len());
+        with!(args:
+            it = ids => ids(&it.tensor),
+            it = kept_ids => keep_ids(it),
+            (it, per_row, by_column) = scales => scales(&it.tensor, *per_row, order(*by_column)),
+            it = weights => weights(&it.tensor),
+            it = placement => placement(&it.tensor),
+        );
+        args
     }
+}
 
-    pub fn dispatch_out<B>(&mut self) -> DispatchOut<'_, B> {
-        let mut args = DispatchOut::new(&mut self.rows.tensor, self.hidden);
-        args = self.ids.iter_mut().fold(args, |args, ids| args.ids(&mut ids.tensor));
-        args =
-            self.weights.iter_mut().fold(args, |args, weights| args.weights(&mut weights.tensor));
-        args = self.load.iter_mut().fold(args, |args, load| args.load(&mut load.tensor));
-        args = self.absent.iter_mut().fold(args, |args, count| args.absent(&mut count.tensor));
-        if let Some((scales, per_row, column_major)) = &mut self.scales {
-            args = args.scales(&mut scales.tensor, *per_row, order(*column_major));
-        }
-        if let Some(Tables([counts, offsets, ends, ranks, sources], alignment)) = &mut self.tables {
+impl Received {
+    fn args<'a, B>(
+        &'a mut self,
+        tables: Option<&'a mut [RawTensor; 5]>,
+        alignment: Option<usize>,
+    ) -> DispatchOut<'a, B> {
+        let Self(rows, ids, scales, weights, load, absent, zero_padding) = self;
+        let hidden = rows.row_len();
+        let mut args = DispatchOut::new(&mut rows.tensor, hidden);
+        with!(args:
+            it = ids => ids(&mut it.tensor),
+            (it, per_row, by_column) = scales => scales(&mut it.tensor, *per_row, order(*by_column)),
+            it = weights => weights(&mut it.tensor),
+            it = load => load(&mut it.tensor),
+            it = absent => absent(&mut it.tensor),
+            it = alignment => align_offsets(it),
+        );
+        if let Some([counts, offsets, ends, ranks, sources]) = tables {
             args = args
                 .counts(counts)
                 .offsets(offsets)
                 .ends(ends)
                 .rank_offsets(ranks)
                 .sources(sources);
-            args = alignment.iter().fold(args, |args, &alignment| args.align_offsets(alignment));
         }
-        if self.zero_padding { args.zero_padding() } else { args }
+        if *zero_padding { args.zero_padding() } else { args }
     }
+}
 
-    pub fn combine_in<B>(&self) -> CombineIn<'_, B> {
-        let args = CombineIn::new(&self.rows.tensor, self.hidden);
-        self.weights.iter().fold(args, |args, weights| args.carry(&weights.tensor))
+/// What a combine sends: rows, and weights to carry.
+#[derive(FromPyObject)]
+struct Results(Raw, Option<Raw>);
+
+impl Results {
+    fn args<B>(&self) -> CombineIn<'_, B> {
+        let Self(rows, weights) = self;
+        let args = CombineIn::new(&rows.tensor, rows.row_len());
+        weights.iter().fold(args, |args, weights| args.carry(&weights.tensor))
     }
+}
 
-    pub fn combine_out<B>(&mut self) -> CombineOut<'_, B> {
-        let args = CombineOut::new(&mut self.rows.tensor, self.hidden);
-        let args = self.biases.iter().fold(args, |args, bias| args.bias(&bias.tensor));
-        self.weights.iter_mut().fold(args, |args, weights| args.carried(&mut weights.tensor))
+/// What a combine receives: sums and the carried weights; and the biases to add.
+#[derive(FromPyObject)]
+struct Sums(Raw, Option<Raw>, Vec<Raw>);
+
+impl Sums {
+    fn args<B>(&mut self) -> CombineOut<'_, B> {
+        let Self(rows, weights, biases) = self;
+        let hidden = rows.row_len();
+        let args = CombineOut::new(&mut rows.tensor, hidden);
+        let args = biases.iter().fold(args, |args, bias| args.bias(&bias.tensor));
+        weights.iter_mut().fold(args, |args, weights| args.carried(&mut weights.tensor))
     }
 }
 
 #[pymethods]
 impl Buffer {
-    /// A handle's length, and where its tokens' rows begin.
-    fn moe_handle(&self, routing: Routing) -> PyResult<(usize, usize)> {
+    /// A handle's length, and the most rows that a dispatch can bring.
+    fn moe_sizes(&self, routing: Routing) -> PyResult<(usize, usize)> {
         let routing = &routing.get();
         on!(&*self.get()?, |it| Ok((
             it.moe_handle_len(routing).or_raise()?,
-            it.moe_handle_rows(routing).or_raise()?.start
+            it.moe_max_rows(routing).or_raise()?
         )))
+    }
+
+    /// Where the tokens' rows begin in a handle.
+    fn moe_handle_rows(&self, routing: Routing) -> PyResult<usize> {
+        Ok(on!(&*self.get()?, |it| it.moe_handle_rows(&routing.get())).or_raise()?.start)
     }
 
     /// Runs the sending half of a dispatch, the receiving half, or both.
@@ -162,17 +166,21 @@ impl Buffer {
         &self,
         py: Python<'_>,
         routing: Routing,
-        mut handle: Raw,
-        mut operands: (Option<Operands>, Option<Operands>),
+        handle: &Raw,
+        tables: Option<TableLayout>,
+        halves: (Option<Sent>, Option<Received>),
         options: Options,
     ) -> PyResult<()> {
-        let routing = routing.get();
+        let (routing, (sent, mut received)) = (routing.get(), halves);
+        let tables = tables.map(|layout| Tables::of(handle, layout, sent.as_ref())).transpose()?;
+        let (mut handle, Tables { mut kept_ids, received: mut tables, alignment }) =
+            (handle.tensor, tables.unwrap_or_default());
         self.run_collective(
             py,
             work!(|it| {
-                let (handle, call) = (&mut handle.tensor, options.call());
-                let input = operands.0.as_mut().map(Operands::dispatch_in);
-                match (input, operands.1.as_mut().map(Operands::dispatch_out)) {
+                let (handle, call) = (&mut handle, options.call());
+                let input = sent.as_ref().map(|sent| sent.args(kept_ids.as_mut()));
+                match (input, received.as_mut().map(|it| it.args(tables.as_mut(), alignment))) {
                     (Some(input), Some(output)) => {
                         it.dispatch(&routing, handle, input, output, call)
                     }
@@ -206,7 +214,7 @@ impl Buffer {
         py: Python<'_>,
         routing: Routing,
         handle: Raw,
-        mut operands: (Option<Operands>, Option<Operands>),
+        mut halves: (Option<Results>, Option<Sums>),
         options: Options,
     ) -> PyResult<()> {
         let routing = routing.get();
@@ -214,8 +222,8 @@ impl Buffer {
             py,
             work!(|it| {
                 let (handle, call) = (&handle.tensor, options.call());
-                let input = operands.0.as_ref().map(Operands::combine_in);
-                match (input, operands.1.as_mut().map(Operands::combine_out)) {
+                let input = halves.0.as_ref().map(Results::args);
+                match (input, halves.1.as_mut().map(Sums::args)) {
                     (Some(input), Some(output)) => {
                         it.combine(&routing, handle, input, output, call)
                     }

@@ -1,7 +1,8 @@
-//! Checks PyTorch's tensors, and takes their addresses. No other code takes a tensor's address.
+//! Checks or allocates PyTorch's tensors, and takes their addresses, which no other code does.
 //!
 //! Every call pays for this, so a valid tensor is queried as little as possible.
 
+use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -39,6 +40,8 @@ pub fn dtypes() -> Vec<&'static str> {
     DTYPES.iter().map(|(name, _)| *name).collect()
 }
 
+const NEW: &str = "a new tensor";
+
 type Shape = SmallVec<[usize; 4]>;
 
 /// A checked tensor's memory, for one call.
@@ -49,9 +52,26 @@ pub struct Raw {
     /// The shape is never empty: a scalar's is `[1]`.
     pub shape: Shape,
     pub dtype: DType,
+    address: usize,
 }
 
 impl Raw {
+    /// The size of the last dimension.
+    pub fn row_len(&self) -> usize {
+        self.shape[self.shape.len() - 1]
+    }
+
+    /// The first elements of `range`, as a tensor of `other`'s length and type.
+    pub fn part_like(&self, range: Range<usize>, other: &Self) -> PyResult<RawTensor> {
+        let (len, size) = (len_of(&other.shape), self.dtype.size());
+        if range.end > len_of(&self.shape) || len * other.dtype.size() > range.len() * size {
+            return Err(invalid(format!("{len} {} do not fit in {range:?}", other.dtype)));
+        }
+        let address = with_exposed_provenance_mut(self.address + range.start * size);
+        // SAFETY: the elements are within this tensor.
+        Ok(unsafe { RawTensor::new(address, len, other.dtype) })
+    }
+
     /// Whether this has the shape of `part`, after one more dimension.
     pub fn is_stack_of(&self, part: &Self) -> bool {
         self.shape[1..] == part.shape[..]
@@ -71,9 +91,14 @@ impl Raw {
     }
 }
 
-/// Reads the tensors of one buffer. A `dtypes` argument maps each allowed type to its code.
+/// A tensor that has just been allocated, and its memory.
+type New<'py> = (Bound<'py, PyAny>, Raw);
+
+/// Reads the tensors of one buffer. A `dtypes` argument maps each allowed type to its code, and a
+/// `wanted` shape has `None` for a dimension of any size.
 #[pyclass(frozen)]
 pub struct TensorReader {
+    torch: Py<PyModule>,
     tensor_class: Py<PyType>,
     device: Py<PyAny>,
     all_dtypes: Py<PyDict>,
@@ -86,9 +111,11 @@ pub struct TensorReader {
 #[pymethods]
 impl TensorReader {
     #[new]
-    fn new(tensor_class: Py<PyType>, device: Py<PyAny>, all_dtypes: Py<PyDict>) -> Self {
+    fn new(py: Python<'_>, device: Py<PyAny>, all_dtypes: Py<PyDict>) -> PyResult<Self> {
+        let torch = py.import("torch")?;
+        let tensor_class = torch.getattr("Tensor")?.extract()?;
         let (heap_start, heap_end) = (usize::MAX.into(), 0.into());
-        Self { tensor_class, device, all_dtypes, heap_start, heap_end }
+        Ok(Self { torch: torch.unbind(), tensor_class, device, all_dtypes, heap_start, heap_end })
     }
 
     fn add_symmetric(&self, address: usize, bytes: usize) {
@@ -97,12 +124,13 @@ impl TensorReader {
     }
 
     /// Checks and borrows a contiguous tensor.
-    #[pyo3(signature = (tensor, dtypes = None, name = "the tensor", /))]
+    #[pyo3(signature = (tensor, dtypes = None, name = "the tensor", wanted = None, /))]
     fn borrow(
         &self,
         tensor: &Bound<'_, PyAny>,
         dtypes: Option<&Bound<'_, PyDict>>,
         name: &str,
+        wanted: Option<&Bound<'_, PyTuple>>,
     ) -> PyResult<Raw> {
         let dtype = self.check_type(tensor, dtypes, name)?;
         let read = || {
@@ -112,6 +140,7 @@ impl TensorReader {
             let shape = read_shape(tensor)?;
             let len = len_of(&shape);
             let address = read_address(tensor, name, dtype, len)?;
+            wanted.map_or(Ok(()), |wanted| check_wanted(name, &shape, wanted))?;
             Ok(self.raw(address, len, dtype, shape))
         };
         read().map_err(|error| explain(tensor, name, error))
@@ -124,40 +153,56 @@ impl TensorReader {
         tensor: &Bound<'_, PyAny>,
         dtypes: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Raw> {
-        let raw = self.borrow(tensor, dtypes, "the tensor")?;
+        let raw = self.borrow(tensor, dtypes, "the tensor", None)?;
         Ok(Raw { shape: smallvec![len_of(&raw.shape)], ..raw })
     }
 
-    /// Borrows a tensor that the package has made with `torch.empty`, which needs few checks.
-    #[pyo3(signature = (tensor, /))]
-    fn borrow_new(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Raw> {
-        let (py, name) = (tensor.py(), "a new tensor");
-        // One of PyTorch's modes may have made `torch.empty` return a subclass.
-        if !tensor.is_exact_instance(self.tensor_class.bind(py)) {
-            return self.borrow(tensor, None, name);
-        }
-        let (dtype, shape) = (self.read_dtype(tensor, None, name)?, read_shape(tensor)?);
-        match tensor.call_method0(intern!(py, "data_ptr"))?.extract()? {
-            0 => self.borrow(tensor, None, name),
-            address => Ok(self.raw(address, shape.iter().product(), dtype, shape)),
-        }
+    /// Allocates a tensor with `torch.empty`, and borrows it.
+    #[pyo3(signature = (dtype, shape, /))]
+    fn empty<'py>(
+        &self,
+        dtype: &Bound<'py, PyAny>,
+        shape: &Bound<'py, PyTuple>,
+    ) -> PyResult<New<'py>> {
+        let (py, options) = (dtype.py(), PyDict::new(dtype.py()));
+        options.set_item(intern!(py, "dtype"), dtype)?;
+        options.set_item(intern!(py, "device"), &self.device)?;
+        // PyTorch parses the sizes faster as arguments of their own than as one tuple.
+        let tensor = self.torch.bind(py).getattr(intern!(py, "empty"))?.call(shape, Some(&options));
+        self.borrow_new(tensor?, self.find_dtype(dtype, None, NEW)?, shape_of(shape)?)
     }
 
-    /// Borrows a matrix that is contiguous or column-major, and returns whether it is the latter.
-    /// Its length then includes the padding after each column, which is never accessed.
+    /// Allocates a tensor with `torch.empty_like`, and borrows it. `raw` is `tensor`, borrowed.
+    #[pyo3(signature = (tensor, raw, /))]
+    fn empty_like<'py>(&self, tensor: &Bound<'py, PyAny>, raw: &Raw) -> PyResult<New<'py>> {
+        let py = tensor.py();
+        let new = self.torch.bind(py).getattr(intern!(py, "empty_like"))?.call1((tensor,))?;
+        self.borrow_new(new, raw.dtype, raw.shape.clone())
+    }
+
+    /// Borrows a matrix that is contiguous or column-major. It also returns the number of columns,
+    /// and whether it is column-major. Its length then includes the padding after each column,
+    /// which is never accessed.
     fn borrow_matrix(
         &self,
         tensor: &Bound<'_, PyAny>,
         dtypes: &Bound<'_, PyDict>,
         name: &str,
-    ) -> PyResult<(Raw, bool)> {
+        wanted: &Bound<'_, PyTuple>,
+    ) -> PyResult<(Raw, usize, bool)> {
         let dtype = self.check_type(tensor, Some(dtypes), name)?;
         let read = || {
             let (py, shape) = (tensor.py(), read_shape(tensor)?);
             let is_contiguous = tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?;
-            let (&[rows, columns], false) = (&shape[..], is_contiguous) else {
-                return Ok((self.borrow(tensor, Some(dtypes), name)?, false));
+            check_wanted(name, &shape, wanted)?;
+            let &[rows, columns] = &shape[..] else {
+                return Err(invalid(format!("{name} must have two dimensions")));
             };
+            if is_contiguous {
+                let len = len_of(&shape);
+                let address = read_address(tensor, name, dtype, len)?;
+                return Ok((self.raw(address, len, dtype, shape), columns, false));
+            }
             let (row_stride, column_stride): (usize, usize) =
                 tensor.call_method0(intern!(py, "stride"))?.extract()?;
             if (row_stride != 1 && rows > 1) || column_stride < rows {
@@ -165,13 +210,35 @@ impl TensorReader {
             }
             let len = columns.saturating_mul(column_stride);
             let address = read_address(tensor, name, dtype, len - (column_stride - rows))?;
-            Ok((self.raw(address, len, dtype, shape), true))
+            Ok((self.raw(address, len, dtype, shape), columns, true))
         };
         read().map_err(|error| explain(tensor, name, error))
     }
 }
 
 impl TensorReader {
+    /// Borrows a tensor that PyTorch was asked to allocate with this type and shape.
+    fn borrow_new<'py>(
+        &self,
+        tensor: Bound<'py, PyAny>,
+        dtype: DType,
+        shape: Shape,
+    ) -> PyResult<New<'py>> {
+        let (py, len) = (tensor.py(), len_of(&shape));
+        // One of PyTorch's modes may have given another kind of tensor, which needs every check.
+        let is_as_asked = tensor.is_exact_instance(self.tensor_class.bind(py))
+            && tensor.getattr(intern!(py, "device"))?.eq(&self.device)?
+            && tensor.getattr(intern!(py, "nbytes"))?.extract::<usize>()? == len * dtype.size();
+        let address =
+            if is_as_asked { tensor.call_method0(intern!(py, "data_ptr"))?.extract()? } else { 0 };
+        if address == 0 {
+            return self.borrow(&tensor, None, NEW, None).map(|raw| (tensor, raw));
+        }
+        let raw = self.raw(address, len, dtype, shape);
+        // SAFETY: PyTorch has just allocated it on this reader's device, which is the buffer's.
+        Ok((tensor, Raw { tensor: unsafe { raw.tensor.on_device() }, ..raw }))
+    }
+
     /// Checks the class, the device and the element type, and returns the element type.
     fn check_type(
         &self,
@@ -188,19 +255,17 @@ impl TensorReader {
             let reason = format!("{name} is on {device}, but the buffer is on {ours}");
             return Err(of_class("DeviceError", reason));
         }
-        self.read_dtype(tensor, dtypes, name)
+        self.find_dtype(&tensor.getattr(intern!(py, "dtype"))?, dtypes, name)
     }
 
-    fn read_dtype(
+    fn find_dtype(
         &self,
-        tensor: &Bound<'_, PyAny>,
+        dtype: &Bound<'_, PyAny>,
         dtypes: Option<&Bound<'_, PyDict>>,
         name: &str,
     ) -> PyResult<DType> {
-        let py = tensor.py();
-        let dtype = tensor.getattr(intern!(py, "dtype"))?;
-        let dtypes = dtypes.unwrap_or(self.all_dtypes.bind(py));
-        let Some(code) = dtypes.get_item(&dtype)? else {
+        let dtypes = dtypes.unwrap_or(self.all_dtypes.bind(dtype.py()));
+        let Some(code) = dtypes.get_item(dtype)? else {
             let mut allowed = Vec::from_iter(dtypes.keys().iter().map(|it| it.to_string()));
             if dtypes.is(&self.all_dtypes) {
                 allowed = vec!["of a real type".into()];
@@ -237,7 +302,7 @@ impl TensorReader {
         let tensor = unsafe { RawTensor::new(with_exposed_provenance_mut(address), len, dtype) };
         let heap = self.heap_start.load(Relaxed)..self.heap_end.load(Relaxed);
         let tensor = if heap.contains(&address) { tensor.symmetric() } else { tensor };
-        Raw { tensor, shape, dtype }
+        Raw { tensor, shape: if shape.is_empty() { smallvec![1] } else { shape }, dtype, address }
     }
 }
 
@@ -245,16 +310,28 @@ fn len_of(shape: &[usize]) -> usize {
     shape.iter().fold(1, |len, &size| len.saturating_mul(size))
 }
 
-fn read_shape(tensor: &Bound<'_, PyAny>) -> PyResult<Shape> {
-    let sizes = tensor.getattr(intern!(tensor.py(), "shape"))?.cast_into::<PyTuple>()?;
+fn shape_of(sizes: &Bound<'_, PyTuple>) -> PyResult<Shape> {
     let mut shape = Shape::new();
     for size in sizes.iter_borrowed() {
         shape.push(size.extract()?);
     }
-    if shape.is_empty() {
-        shape.push(1);
-    }
     Ok(shape)
+}
+
+fn read_shape(tensor: &Bound<'_, PyAny>) -> PyResult<Shape> {
+    shape_of(tensor.getattr(intern!(tensor.py(), "shape"))?.cast()?)
+}
+
+fn check_wanted(name: &str, shape: &[usize], wanted: &Bound<'_, PyTuple>) -> PyResult<()> {
+    let fits = |(want, &size): (Borrowed<'_, '_, PyAny>, &usize)| {
+        want.is_none() || want.extract().is_ok_and(|want: usize| want == size)
+    };
+    if wanted.len() == shape.len() && wanted.iter_borrowed().zip(shape).all(fits) {
+        return Ok(());
+    }
+    let words = wanted.iter().map(|it| if it.is_none() { "any".into() } else { it.to_string() });
+    let wanted = Vec::from_iter(words).join(", ");
+    Err(invalid(format!("{name} must have the shape [{wanted}], not {shape:?}")))
 }
 
 /// Returns a tensor's address, after checking that its storage holds its values in `span` elements

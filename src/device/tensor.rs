@@ -130,6 +130,7 @@ pub struct RawTensor {
     pub(crate) len: usize,
     pub(crate) dtype: DType,
     pub(crate) symmetric: bool,
+    pub(crate) on_device: bool,
 }
 
 impl RawTensor {
@@ -140,7 +141,7 @@ impl RawTensor {
     /// must stay allocated and nothing else may write it. If the call writes it, it must be
     /// writable, and nothing else may read it either.
     pub unsafe fn new(address: *mut c_void, len: usize, dtype: DType) -> Self {
-        Self { address: address.expose_provenance() as u64, len, dtype, symmetric: false }
+        Self::plain(address.expose_provenance() as u64, len, dtype)
     }
 
     /// Says that the tensor lies in a [`Symmetric`](crate::Symmetric) allocation, at the same
@@ -148,6 +149,15 @@ impl RawTensor {
     #[must_use]
     pub fn symmetric(self) -> Self {
         Self { symmetric: true, ..self }
+    }
+
+    /// Says that the memory is on the buffer's device, so that calls need not ask the driver.
+    ///
+    /// # Safety
+    /// It is there, for every buffer that is given this tensor.
+    #[must_use]
+    pub unsafe fn on_device(self) -> Self {
+        Self { on_device: true, ..self }
     }
 
     /// A range of the tensor's elements, under the safety contract of [`new`](Self::new).
@@ -160,7 +170,7 @@ impl RawTensor {
     }
 
     pub(crate) fn plain(address: u64, len: usize, dtype: DType) -> Self {
-        Self { address, len, dtype, symmetric: false }
+        Self { address, len, dtype, symmetric: false, on_device: false }
     }
 
     pub(crate) fn of_host<T: Element>(slice: *const [T]) -> Self {

@@ -97,7 +97,8 @@ class Base:
         self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
 
     def _first(self) -> Buffer:
-        require(self.buffers, "the buffer is destroyed")
+        if not self.buffers:
+            raise InvalidArgumentError("the buffer is destroyed")
         self.buffers[0]._native.check_open()
         return self.buffers[0]
 

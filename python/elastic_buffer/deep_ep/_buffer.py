@@ -4,8 +4,8 @@ import torch
 
 from .._refusals import collective
 from ..errors import InvalidArgumentError
-from . import _arguments, _dispatch, _slabs
-from ._arguments import BF16, F32, FP8, I32, INTEGERS, require, shaped
+from . import _dispatch, _slabs
+from ._arguments import BF16, F32, FP8, I32, INTEGERS, SCALES, require
 from ._base import Base
 from ._dispatch import Tokens
 from ._events import EventHandle, EventOverlap
@@ -55,44 +55,53 @@ class ElasticBuffer(Base):
         tokens lost one.
         """
         self._first()
+        self._first()
         device, stats = self._device, cumulative_local_expert_recv_stats
-        data, scales = x if isinstance(x, tuple) else (x, None)
-        rows = shaped(device, "x", data, BF16 if scales is None else FP8, None, None)
+        borrow, (data, scales) = device.borrow, x if isinstance(x, tuple) else (x, None)
+        rows = borrow(data, BF16 if scales is None else FP8, "x", (None, None))
         tokens, hidden = data.shape
         if handle is not None:
             require(topk_idx is None and not do_cpu_sync, "a handle takes no topk_idx or CPU sync")
+            require(placement is None, "a handle keeps its routing, and takes no placement")
             self._check_handle(handle, hidden)
             given = num_experts, num_max_tokens_per_rank, expert_alignment
-            kept = _dispatch.settings_of(handle, given, do_expand)
-            topk_idx, (num_experts, num_max_tokens_per_rank, expert_alignment) = (
-                handle.topk_idx,
-                kept,
-            )
-        if topk_idx is None:
+            num_experts, bound, alignment = _dispatch.settings_of(handle, given, do_expand)
+            (routed, _, top_k, _, _), ids, id_type = handle._routing, None, handle._id_type
+            if tokens != routed:
+                raise InvalidArgumentError(f"x has {tokens} tokens, but the handle has {routed}")
+        elif topk_idx is not None:
+            ids = borrow(topk_idx, INTEGERS, "topk_idx", (tokens, None))
+            top_k, id_type = topk_idx.shape[1], topk_idx.dtype
+            bound = num_max_tokens_per_rank or self.num_max_tokens_per_rank
+            alignment = 1 if expert_alignment is None else expert_alignment
+        else:
             raise InvalidArgumentError("give topk_idx or a handle")
-        ids = shaped(device, "topk_idx", topk_idx, INTEGERS, tokens, None)
-        top_k, bound = topk_idx.shape[1], num_max_tokens_per_rank or self.num_max_tokens_per_rank
-        alignment = 1 if expert_alignment is None else expert_alignment
         layout = layout_of(self.num_ranks, num_experts or 0, top_k, bound, alignment)
         waits = handle is None and (do_cpu_sync is None or do_cpu_sync)
-        require(tokens <= bound, f"x has {tokens} tokens, but num_max_tokens_per_rank is {bound}")
-        require(hidden > 0 and num_sms >= 0, f"x has rows of {hidden}, and num_sms is {num_sms}")
-        require(do_expand or not do_zero_padding, "do_zero_padding needs do_expand")
-        require(not (waits and device.is_capturing()), "a graph needs do_cpu_sync=False")
-        sent: dict[str, object] = {"rows": rows, "hidden": hidden, "ids": None if handle else ids}
+        if tokens > bound:
+            raise InvalidArgumentError(
+                f"x has {tokens} tokens, but num_max_tokens_per_rank is {bound}"
+            )
+        if hidden == 0 or num_sms < 0:
+            raise InvalidArgumentError(f"x has rows of {hidden}, and num_sms is {num_sms}")
+        if do_zero_padding and not do_expand:
+            raise InvalidArgumentError("do_zero_padding needs do_expand")
+        if waits and device.is_capturing():
+            raise InvalidArgumentError("a graph needs do_cpu_sync=False")
+        sent_scales = weights = places = raw_absent = load = None
         if scales is not None:
-            sent["scales"] = _arguments.scales(device, scales, tokens)
+            sent_scales = device.borrow_matrix(scales, SCALES, "the scales", (tokens, None))
+            require(sent_scales[1], "a row must have at least one scale")
         if topk_weights is not None:
-            sent["weights"] = shaped(device, "topk_weights", topk_weights, F32, tokens, top_k)
+            weights = borrow(topk_weights, F32, "topk_weights", (tokens, top_k))
         if placement is not None:
-            require(handle is None, "a handle keeps its routing, and takes no placement")
-            sent["placement"] = shaped(device, "placement", placement, I32, layout.num_experts)
-        received: dict[str, object] = {"zero_padding": do_zero_padding}
+            places = borrow(placement, I32, "placement", (layout.num_experts,))
         if absent is not None:
-            received["absent"] = device.borrow(absent, I32, "absent")
+            raw_absent = borrow(absent, I32, "absent")
             require(absent.numel() == 1, "absent must have one element")
         if stats is not None:
-            received["load"] = shaped(device, "the stats", stats, INTEGERS, layout.local_experts)
+            load = borrow(stats, INTEGERS, "the stats", (layout.local_experts,))
+        sent = rows, ids, sent_scales, weights, places
 
         if handle is None:
             slabs = self._slabs_for(bound, _slabs.combined_row_bytes(hidden, self._exact_sums))
@@ -100,70 +109,68 @@ class ElasticBuffer(Base):
             routing = tokens, layout.num_experts, top_k, grouping, self._exact_sums and do_expand
         else:
             slabs, routing = handle._slabs, handle._routing
-        native, borrow = slabs.buffer._native, device.borrow_new
-        overlaps = async_with_compute_stream or previous_event_before_epilogue is not None
-        stream = self._streams.begin(overlaps, previous_event, allocate_on_comm_stream)
+        native, is_held = slabs.buffer._native, previous_event_before_epilogue is not None
+        stream = self._streams.begin(
+            async_with_compute_stream or is_held, previous_event, allocate_on_comm_stream
+        )
         stream.use(data, scales, topk_idx, topk_weights, stats, placement, absent)
+        (arrivals, expanded), per_expert, tables = layout.worst_case, [], None
         if handle is None:
-            state = stream.empty(torch.int32, native.moe_handle(routing)[0])
-            if do_handle_copy:
-                topk_idx = stream.empty(topk_idx.dtype, tokens, top_k)
-                sent["kept_ids"] = borrow(topk_idx)
+            # The tables share the handle's tensor, since an allocation takes as long as a launch.
+            words, max_rows = native.moe_sizes(routing)
+            first, starts = align(words, 4), layout.table_starts
+            sources = max_rows if waits else expanded if do_expand else arrivals
+            state, raw_state = stream.empty(torch.int32, first + starts[SOURCES] + sources)
+            tables = first, starts, bool(do_handle_copy), None if do_expand else alignment
         else:
-            stream.use(state := handle._state)
-        options, raw_state = (stream.handle, num_sms or None, None, False), borrow(state)
-        is_split = waits or previous_event_before_epilogue is not None
-        if is_split:
-            native.dispatch(routing, raw_state, (sent, None), options)
-
-        (arrivals, expanded), per_expert = layout.worst_case, []
-        if handle is not None:
+            stream.use(handle._state)
+            raw_state = borrow(handle._state, I32, "the handle")
             arrivals, expanded = handle.num_recv_tokens, handle.num_expanded_tokens
-        elif waits:
+        options, is_split = (stream.handle, num_sms or None, None, False), waits or is_held
+        if is_split:
+            native.dispatch(routing, raw_state, tables, (sent, None), options)
+        if waits:
             arrivals, counts = native.dispatch_counts(routing, raw_state, options)
             per_expert = [align(count, alignment) for count in counts]
             expanded = sum(per_expert)
 
-        shape = [expanded] if do_expand else [arrivals, top_k]
-        recv_x, operands = _dispatch.tokens_like(
-            x, shape[0], use_tma_aligned_col_major_sf, stream, device
-        )
-        received |= operands
-        recv_ids = recv_weights = None
-        if not do_expand:
-            received["ids"] = borrow(recv_ids := stream.empty(topk_idx.dtype, *shape))
-        if topk_weights is not None:
-            received["weights"] = borrow(recv_weights := stream.empty(torch.float32, *shape))
-        if handle is None:
-            tables = stream.empty(torch.int32, layout.table_starts[SOURCES] + shape[0])
-            received["tables"] = (
-                borrow(tables),
-                layout.table_starts,
-                None if do_expand else alignment,
+        shape = (expanded,) if do_expand else (arrivals, top_k)
+        recv_x: Tokens
+        recv_x, rows = stream.empty(data.dtype, shape[0], hidden)
+        recv_ids = recv_weights = raw_scales = ids = None
+        if scales is not None:
+            recv_scales, raw_scales = _dispatch.empty_scales(
+                stream, scales, shape[0], use_tma_aligned_col_major_sf
             )
-        stream.wait(previous_event_before_epilogue)
-        native.dispatch(routing, raw_state, (None if is_split else sent, received), options)
+            recv_x = recv_x, recv_scales
+        if not do_expand:
+            recv_ids, ids = stream.empty(id_type, *shape)
+        if topk_weights is not None:
+            recv_weights, weights = stream.empty(torch.float32, *shape)
+        received = rows, ids, raw_scales, weights, load, raw_absent, bool(do_zero_padding)
+        if is_held:
+            stream.wait(previous_event_before_epilogue)
+        native.dispatch(routing, raw_state, tables, (None if is_split else sent, received), options)
         event = stream.end(async_with_compute_stream)
-        if handle is not None:
-            return recv_x, recv_ids, recv_weights, handle, event
-
-        handle = EPHandle(
-            do_expand=do_expand,
-            num_experts=layout.num_experts,
-            expert_alignment=alignment,
-            num_max_tokens_per_rank=bound,
-            num_sms=num_sms or self.get_theoretical_num_sms(layout.num_experts, top_k),
-            topk_idx=topk_idx,
-            num_recv_tokens=arrivals,
-            num_expanded_tokens=expanded,
-            num_recv_tokens_per_expert_list=per_expert,
-            _slabs=slabs,
-            _routing=routing,
-            _state=state,
-            _layout=layout,
-            _tables=tables,
-            _event=event.event,
-        )
+        if handle is None:
+            handle = EPHandle(
+                do_expand,
+                layout.num_experts,
+                alignment,
+                bound,
+                num_sms or self.get_theoretical_num_sms(layout.num_experts, top_k),
+                arrivals,
+                expanded,
+                per_expert,
+                slabs,
+                routing,
+                layout,
+                state,
+                first,
+                id_type,
+                None if do_handle_copy else topk_idx,
+                event.event,
+            )
         return recv_x, recv_ids, recv_weights, handle, event
 
     @collective
@@ -185,46 +192,48 @@ class ElasticBuffer(Base):
         `topk_weights` are not applied, but carried back. It returns the sums, those weights and the
         event. `num_qps` means nothing here.
         """
-        device = self._device
-        rows = shaped(device, "x", x, BF16, None, None)
+        borrow = self._device.borrow
+        rows, weights = borrow(x, BF16, "x", (None, None)), None
         count, hidden = x.shape
         self._check_handle(handle, hidden)
-        tokens, top_k = handle.topk_idx.shape
-        sent: dict[str, object] = {"rows": rows, "hidden": hidden}
+        tokens, _, top_k, _, _ = routing = handle._routing
         if topk_weights is not None:
-            labels = [count] if handle.do_expand else [count, top_k]
-            sent["weights"] = shaped(device, "topk_weights", topk_weights, F32, *labels)
-        biases = [one for one in (bias if isinstance(bias, tuple) else [bias]) if one is not None]
-        require(len(biases) <= 2 and num_sms >= 0, f"{len(biases)} biases, on {num_sms} SMs")
-        raw_biases = [shaped(device, "a bias", one, BF16, tokens, hidden) for one in biases]
+            shape = (count,) if handle.do_expand else (count, top_k)
+            weights = borrow(topk_weights, F32, "topk_weights", shape)
+        biases, raw_biases = [], []
+        for one in bias if isinstance(bias, tuple) else (bias,):
+            if one is not None:
+                biases.append(one)
+                raw_biases.append(borrow(one, BF16, "a bias", (tokens, hidden)))
+        if len(biases) > 2 or num_sms < 0:
+            raise InvalidArgumentError(f"{len(biases)} biases, on {num_sms} SMs")
+        sent, state = (rows, weights), borrow(handle._state, I32, "the handle")
 
-        overlaps = async_with_compute_stream or previous_event_before_epilogue is not None
-        stream = self._streams.begin(overlaps, previous_event, allocate_on_comm_stream)
+        native, is_held = handle._slabs.buffer._native, previous_event_before_epilogue is not None
+        stream = self._streams.begin(
+            async_with_compute_stream or is_held, previous_event, allocate_on_comm_stream
+        )
         stream.use(x, topk_weights, handle._state, *biases)
-        sums, carried, borrow = stream.empty(x.dtype, tokens, hidden), None, device.borrow_new
-        received = {"rows": borrow(sums), "hidden": hidden, "biases": raw_biases}
+        (sums, rows), carried = stream.empty(torch.bfloat16, tokens, hidden), None
         if topk_weights is not None:
-            received["weights"] = borrow(carried := stream.empty(torch.float32, tokens, top_k))
-        native, state = handle._slabs.buffer._native, borrow(handle._state)
+            carried, weights = stream.empty(torch.float32, tokens, top_k)
+        received = rows, weights, raw_biases
         options = stream.handle, num_sms or handle.num_sms, None, False
-        is_split = previous_event_before_epilogue is not None
-        if is_split:
-            native.combine(handle._routing, state, (sent, None), options)
+        if is_held:
+            native.combine(routing, state, (sent, None), options)
             stream.wait(previous_event_before_epilogue)
-        native.combine(handle._routing, state, (None if is_split else sent, received), options)
+        native.combine(routing, state, (None if is_held else sent, received), options)
         return sums, carried, stream.end(async_with_compute_stream)
 
     def _check_handle(self, handle: EPHandle, hidden: int) -> None:
         self._first()
-        require(
-            isinstance(handle, EPHandle) and handle._slabs in self._slabs,
-            "the handle is not from this buffer's dispatch",
-        )
-        needed, capacity = (
+        if not isinstance(handle, EPHandle) or handle._slabs not in self._slabs:
+            raise InvalidArgumentError("the handle is not from this buffer's dispatch")
+        needed, room = (
             _slabs.combined_row_bytes(hidden, self._exact_sums),
             handle._slabs.max_row_bytes,
         )
-        require(
-            0 < needed <= capacity,
-            f"rows of {needed} bytes, where the handle has room for {capacity}",
-        )
+        if not 0 < needed <= room:
+            raise InvalidArgumentError(
+                f"rows of {needed} bytes, where the handle has room for {room}"
+            )

@@ -6,11 +6,11 @@ from functools import cached_property
 import torch
 
 from ._events import EventHandle
-from ._layout import COUNTS, ENDS, OFFSETS, RANK_OFFSETS, SOURCES, Layout
+from ._layout import COUNTS, ENDS, KEPT_IDS, OFFSETS, RANK_OFFSETS, SOURCES, Layout
 from ._slabs import Slabs
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(eq=False)
 class EPHandle:
     """A dispatch's routing, for `combine` and for a dispatch that repeats it.
 
@@ -22,7 +22,6 @@ class EPHandle:
     expert_alignment: int
     num_max_tokens_per_rank: int
     num_sms: int
-    topk_idx: torch.Tensor
     num_recv_tokens: int
     num_expanded_tokens: int
     num_recv_tokens_per_expert_list: list[int]
@@ -30,14 +29,27 @@ class EPHandle:
 
     _slabs: Slabs = field(repr=False)
     _routing: tuple[int, int, int, int | None, bool] = field(repr=False)
-    _state: torch.Tensor = field(repr=False)
     _layout: Layout = field(repr=False)
-    _tables: torch.Tensor = field(repr=False)
-    _event: EventHandle | None = field(default=None, repr=False)
+    _state: torch.Tensor = field(repr=False)
+    """The library's handle, and from `_first_table` on the tables."""
+    _first_table: int = field(repr=False)
+    _id_type: torch.dtype = field(repr=False)
+    _ids: torch.Tensor | None = field(repr=False)
+    """The caller's top-k ids, unless the tables have a copy."""
+    _event: EventHandle | None = field(repr=False)
 
-    def _table(self, which: int) -> torch.Tensor:
-        start = self._layout.table_starts[which]
-        return self._tables[start : start + self._layout.table_sizes[which]]
+    def _table(self, which: int, size: int | None = None) -> torch.Tensor:
+        start = self._first_table + self._layout.table_starts[which]
+        size = self._layout.table_sizes[which] if size is None else size
+        return self._state[start : start + size]
+
+    @cached_property
+    def topk_idx(self) -> torch.Tensor:
+        """This rank's top-k ids: a copy, unless the dispatch had `do_handle_copy=False`."""
+        if self._ids is not None:
+            return self._ids
+        tokens, _, top_k, _, _ = self._routing
+        return self._table(KEPT_IDS).view(self._id_type)[: tokens * top_k].view(tokens, top_k)
 
     @cached_property
     def psum_num_recv_tokens_per_scaleup_rank(self) -> torch.Tensor:
@@ -63,12 +75,12 @@ class EPHandle:
         if self._event is not None:
             self._event.current_stream_wait()
         tokens, top_k = self.num_recv_tokens, self.topk_idx.shape[1]
-        sources = self._tables[self._layout.table_starts[SOURCES] :]
+        sources = self._table(SOURCES, self.num_expanded_tokens if self.do_expand else tokens)
         table = sources.new_full((tokens, 2 + top_k), -1)
         is_received = torch.arange(tokens, device=table.device)
         is_received = is_received < self.psum_num_recv_tokens_per_scaleup_rank[-1]
         if self.do_expand and tokens:
-            _, start = self._slabs.buffer._native.moe_handle(self._routing)
+            start = self._slabs.buffer._native.moe_handle_rows(self._routing)
             rows = self._state[start : start + tokens * top_k].view(tokens, top_k)
             table[:, 2:] = torch.where(is_received[:, None], rows.clamp(min=-1), -1)
             sources = sources[table[:, 2:].amax(1).clamp(min=0)]

@@ -7,8 +7,8 @@ from ._arguments import require
 from ._slabs import align
 
 MAX_TOP_K = 32
-# The tables of a dispatch, which lie in one tensor in this order.
-COUNTS, OFFSETS, ENDS, RANK_OFFSETS, SOURCES = range(5)
+# The tables of a dispatch, which follow the library's handle in one int32 tensor, in this order.
+KEPT_IDS, COUNTS, OFFSETS, ENDS, RANK_OFFSETS, SOURCES = range(6)
 
 
 class Layout:
@@ -25,7 +25,7 @@ class Layout:
         rows = tokens * min(top_k, local) + local * (alignment - 1)
         self.worst_case = tokens, align(rows, alignment)
         """The most tokens that a rank can receive, and the most rows that they can expand to."""
-        self.table_sizes = local, local + 1, local, num_ranks + 1
+        self.table_sizes = 2 * max_tokens * top_k, local, local + 1, local, num_ranks + 1
         """The size of each table but the last, which has the source of each row."""
         self.table_starts = [0, *itertools.accumulate(align(n, 4) for n in self.table_sizes)]
 

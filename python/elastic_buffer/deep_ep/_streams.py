@@ -4,14 +4,14 @@ import contextlib
 
 import torch
 
-from .._device import Device
+from .._device import Device, Raw
 from ._events import EventHandle, EventOverlap
 
 
 class OnCallersStream:
     """A call that runs on the current stream, or on the CPU."""
 
-    def __init__(self, device: torch.device, handle: int) -> None:
+    def __init__(self, device: Device, handle: int) -> None:
         self._device, self.handle = device, handle
 
     def current(self) -> contextlib.AbstractContextManager[object]:
@@ -26,8 +26,9 @@ class OnCallersStream:
     def use(self, *tensors: torch.Tensor | None) -> None:
         """Keeps the caller's tensors until the call has run."""
 
-    def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._device)
+    def empty(self, dtype: torch.dtype, *shape: int) -> tuple[torch.Tensor, Raw]:
+        """Allocates one of the call's outputs, and borrows it."""
+        return self._device.empty(dtype, shape)
 
     def end(self, is_async: bool = False) -> EventOverlap:
         return EventOverlap(EventHandle() if is_async else None)
@@ -38,11 +39,12 @@ class OnCommStream(OnCallersStream):
 
     def __init__(
         self,
+        device: Device,
         comm: torch.cuda.Stream,
         after: EventHandle | None = None,
         allocate_on_comm: bool = False,
     ) -> None:
-        super().__init__(comm.device, comm.cuda_stream)
+        super().__init__(device, comm.cuda_stream)
         self._comm, self._compute = comm, torch.cuda.current_stream(comm.device)
         # Memory of the compute stream may be in use by work that comes after the event.
         self._allocates_on_comm = allocate_on_comm or after is not None
@@ -57,17 +59,18 @@ class OnCommStream(OnCallersStream):
     def use(self, *tensors: torch.Tensor | None) -> None:
         self._used += [tensor for tensor in tensors if tensor is not None]
 
-    def empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    def empty(self, dtype: torch.dtype, *shape: int) -> tuple[torch.Tensor, Raw]:
         if self._allocates_on_comm:
             with self.current():
-                tensor = super().empty(dtype, *shape)
+                tensor, raw = super().empty(dtype, *shape)
             tensor.record_stream(self._compute)
-            return tensor
-        self._used.append(super().empty(dtype, *shape))
+            return tensor, raw
+        tensor, raw = super().empty(dtype, *shape)
+        self._used.append(tensor)
         # In deterministic mode `torch.empty` queues a fill, which must precede the call.
         if torch.are_deterministic_algorithms_enabled():
             self._comm.wait_stream(self._compute)
-        return self._used[-1]
+        return tensor, raw
 
     def end(self, is_async: bool = False) -> EventOverlap:
         if not is_async:
@@ -95,7 +98,7 @@ class Streams:
         self._device = device
         self._comm = None if device.gpu is None else torch.cuda.Stream(device.torch)
         self._uses_comm = False
-        self._on_caller = OnCallersStream(device.torch, 0)
+        self._on_caller = OnCallersStream(device, 0)
         self._last: torch.cuda.Stream | None = None
 
     def comm(self) -> torch.cuda.Stream | None:
@@ -113,17 +116,17 @@ class Streams:
             return self._on_caller
         if overlaps or after or allocate_on_comm or self._uses_comm:
             self.comm()
-            return OnCommStream(self._comm, after, allocate_on_comm)
+            return OnCommStream(self._device, self._comm, after, allocate_on_comm)
         if self._last and self._device.options()[0] == self._on_caller.handle:
             return self._on_caller
         # The library orders eager calls on different streams, but not the branches of a graph.
         if self._last and self._device.is_capturing() and _is_capturing(self._last):
             return self.begin(overlaps=True)
         self._last = torch.cuda.current_stream(self._device.torch)
-        self._on_caller = OnCallersStream(self._device.torch, self._last.cuda_stream)
+        self._on_caller = OnCallersStream(self._device, self._last.cuda_stream)
         return self._on_caller
 
     def for_barrier(self, use_comm: bool) -> OnCallersStream:
         if use_comm and self._comm:
-            return OnCommStream(self._comm)
-        return OnCallersStream(self._device.torch, self._device.options()[0])
+            return OnCommStream(self._device, self._comm)
+        return OnCallersStream(self._device, self._device.options()[0])

@@ -348,6 +348,7 @@ impl Device for Gpu {
                 "the slice and the stream are of different CudaContext objects, so cudarc would \
                  not wait for this call before it frees the slice: make both from one",
             )),
+            Origin::Unknown if tensor.raw.on_device => Ok(()),
             // What a graph allocates has no memory behind it until the graph runs.
             Origin::Unknown if capturing => Ok(()),
             Origin::Unknown | Origin::Host => self.check_address(tensor.raw.address),
