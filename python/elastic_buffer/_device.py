@@ -65,10 +65,9 @@ class Device:
     def __init__(self, device: DeviceLike) -> None:
         self.torch = resolve(device)
         self.gpu: int | None = self.torch.index
-        self._reader = _native.TensorReader(self.torch, ANY)
-        self.borrow, self.borrow_matrix = self._reader.borrow, self._reader.borrow_matrix
-        self.borrow_flat = self._reader.borrow_flat
-        self.empty, self.empty_like = self._reader.empty, self._reader.empty_like
+        self.reader = _native.TensorReader(self.torch, ANY)
+        self.borrow, self.borrow_matrix = self.reader.borrow, self.reader.borrow_matrix
+        self.borrow_flat, self.empty = self.reader.borrow_flat, self.reader.empty
 
     def options(
         self, num_sms: int | None = None, algorithm: str | None = None, no_deadline: bool = False
@@ -82,7 +81,7 @@ class Device:
     def wrap(self, allocation: _native.Allocation, size: int) -> torch.Tensor:
         """A tensor of the allocation's bytes, which keeps the allocation alive."""
         address = allocation.address()
-        self._reader.add_symmetric(address, size)
+        self.reader.add_symmetric(address, size)
         if self.gpu is not None:
             return torch.as_tensor(_GpuBytes(address, size, allocation), device=self.torch)
         memory = (ctypes.c_uint8 * size).from_address(address)

@@ -109,17 +109,17 @@ class CustomAllreduce:
 
     def _sum(self, inp: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
         """Calls the native module: `Buffer.all_reduce` would add a guard and two frames."""
-        device, algo = self.buffer._device, self.override_algo
-        source = device.borrow(inp, REDUCIBLE)
-        if out is None:
-            out, target = device.empty_like(inp, source)
-        else:
-            target = device.borrow(out, REDUCIBLE, "out")
-        if self._is_registering and inp.nbytes > _PACKET_BYTES and device.is_capturing():
-            self.buffer._native.register(source)
-            self.buffer._native.register(target)
+        native, device, algo = self.buffer._native, self.buffer._device, self.override_algo
         options = device.options(None, algo.value if algo else None)
-        self.buffer._native.all_reduce(source, target, ("sum", None), options)
+        if out is None and not self._is_registering:
+            return native.sum_into_new(device.reader, inp, REDUCIBLE, options)
+        source = device.borrow(inp, REDUCIBLE)
+        out = torch.empty_like(inp) if out is None else out
+        target = device.borrow(out, REDUCIBLE, "out")
+        if self._is_registering and inp.nbytes > _PACKET_BYTES and device.is_capturing():
+            native.register(source)
+            native.register(target)
+        native.all_reduce(source, target, ("sum", None), options)
         return out
 
     @contextlib.contextmanager

@@ -1,14 +1,15 @@
 //! The collectives without a root. Each tells the library its tensor's shape, on which the ranks
 //! must agree.
 
-use elastic_buffer::{Along, RmsNorm};
+use elastic_buffer::{Along, ReduceOp, RmsNorm};
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
 use crate::arguments::Options;
 use crate::buffer::{Buffer, work};
 use crate::error::invalid;
 use crate::reduction::{Arguments, Reduction};
-use crate::tensors::Raw;
+use crate::tensors::{Raw, TensorReader};
 
 /// A dimension, and each rank's size along it if they differ.
 type Split = (isize, Option<Vec<usize>>);
@@ -56,6 +57,26 @@ impl Buffer {
                 it.all_reduce(&from.tensor, &mut to, reduction.op, call)
             }),
         )
+    }
+
+    /// Borrows `tensor`, and returns its sum in a new one. As one call it takes less host time.
+    fn sum_into_new<'py>(
+        &self,
+        reader: &TensorReader,
+        tensor: &Bound<'py, PyAny>,
+        dtypes: &Bound<'py, PyDict>,
+        options: Options,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let from = reader.borrow(tensor, Some(dtypes), "the tensor", None)?;
+        let (sum, Raw { tensor: mut to, .. }) = reader.empty_like(tensor, &from)?;
+        self.run_collective(
+            tensor.py(),
+            work!(|it| {
+                let call = options.call().shape(&from.shape);
+                it.all_reduce(&from.tensor, &mut to, ReduceOp::Sum, call)
+            }),
+        )?;
+        Ok(sum)
     }
 
     fn all_reduce_rms_norm(

@@ -125,7 +125,7 @@ impl TensorReader {
 
     /// Checks and borrows a contiguous tensor.
     #[pyo3(signature = (tensor, dtypes = None, name = "the tensor", wanted = None, /))]
-    fn borrow(
+    pub fn borrow(
         &self,
         tensor: &Bound<'_, PyAny>,
         dtypes: Option<&Bound<'_, PyDict>>,
@@ -172,14 +172,6 @@ impl TensorReader {
         self.borrow_new(tensor?, self.find_dtype(dtype, None, NEW)?, shape_of(shape)?)
     }
 
-    /// Allocates a tensor with `torch.empty_like`, and borrows it. `raw` is `tensor`, borrowed.
-    #[pyo3(signature = (tensor, raw, /))]
-    fn empty_like<'py>(&self, tensor: &Bound<'py, PyAny>, raw: &Raw) -> PyResult<New<'py>> {
-        let py = tensor.py();
-        let new = self.torch.bind(py).getattr(intern!(py, "empty_like"))?.call1((tensor,))?;
-        self.borrow_new(new, raw.dtype, raw.shape.clone())
-    }
-
     /// Borrows a matrix that is contiguous or column-major. It also returns the number of columns,
     /// and whether it is column-major. Its length then includes the padding after each column,
     /// which is never accessed.
@@ -217,6 +209,13 @@ impl TensorReader {
 }
 
 impl TensorReader {
+    /// Allocates a tensor with `torch.empty_like`, and borrows it. `raw` is `tensor`, borrowed.
+    pub fn empty_like<'py>(&self, tensor: &Bound<'py, PyAny>, raw: &Raw) -> PyResult<New<'py>> {
+        let py = tensor.py();
+        let new = self.torch.bind(py).getattr(intern!(py, "empty_like"))?.call1((tensor,))?;
+        self.borrow_new(new, raw.dtype, raw.shape.clone())
+    }
+
     /// Borrows a tensor that PyTorch was asked to allocate with this type and shape.
     fn borrow_new<'py>(
         &self,

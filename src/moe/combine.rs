@@ -1,6 +1,6 @@
 //! Combine: the arguments and the kernels of its two halves.
 
-use super::launch::{Half, MoeCalls, check_same_format};
+use super::launch::{Half, Handle, MoeCalls, check_same_format};
 use super::operands::{Checker, Operand, Operands, address};
 use super::routing::{Plan, Routing};
 use crate::base::{DType, Error, Result};
@@ -29,11 +29,13 @@ impl MoeCalls {
                 .filter(|input| !input.has(Operand::Weights) && routing.alignment.is_none());
             let zero_copy =
                 sendable_as_is.map(|input| self.zero_copy_offset(input)).transpose()?.flatten();
-            let half = |operands, receives| {
+            let half = |handle: Handle<'_>, operands, receives| {
                 self.combine_half(&plan, handle, (operands, receives), zero_copy, options)
             };
-            let send = input.map(|input| half(input, false)).transpose()?;
-            let recv = output.map(|output| half(output, true)).transpose()?;
+            let handle = Handle::Unchecked(handle);
+            let send = input.map(|input| half(handle, input, false)).transpose()?;
+            let handle = handle.after(send.as_ref());
+            let recv = output.map(|output| half(handle, output, true)).transpose()?;
             check_same_format(send.as_ref(), recv.as_ref()).map(|()| [send, recv])
         };
         self.run_halves(halves())
@@ -42,7 +44,7 @@ impl MoeCalls {
     fn combine_half<'a>(
         &self,
         plan: &Plan,
-        handle: &TensorRef<'_>,
+        handle: Handle<'_>,
         (operands, receives): (&Operands<'_>, bool),
         zero_copy: Option<u64>,
         options: &CallOptions<'a>,

@@ -1,6 +1,6 @@
 //! Dispatch: the arguments and the kernels of its two halves, and the read of its counts.
 
-use super::launch::{Half, MoeCalls, SMALL_BATCH_ENTRIES, check_same_format};
+use super::launch::{Half, Handle, MoeCalls, SMALL_BATCH_ENTRIES, check_same_format};
 use super::operands::{Checker, Operand, Operands, address};
 use super::routing::{Counts, MAX_ALIGNMENT, Plan, Routing};
 use crate::base::{DType, Error, Result};
@@ -56,9 +56,11 @@ impl MoeCalls {
                 .map(|output| self.zero_copy_offset(output))
                 .transpose()?
                 .flatten();
+            let handle = Handle::Unchecked(handle);
             let mut send = input
                 .map(|input| self.dispatch_send(&plan, handle, input, zero_copy, options))
                 .transpose()?;
+            let handle = handle.after(send.as_ref());
             let recv = output
                 .map(|output| self.dispatch_recv(&plan, handle, output, zero_copy, options))
                 .transpose()?;
@@ -73,7 +75,7 @@ impl MoeCalls {
     fn dispatch_send<'a>(
         &self,
         plan: &Plan,
-        handle: &TensorRef<'_>,
+        handle: Handle<'_>,
         input: &Operands<'_>,
         zero_copy: Option<u64>,
         options: &CallOptions<'a>,
@@ -129,7 +131,7 @@ impl MoeCalls {
     fn dispatch_recv<'a>(
         &self,
         plan: &Plan,
-        handle: &TensorRef<'_>,
+        handle: Handle<'_>,
         output: &Operands<'_>,
         zero_copy: Option<u64>,
         options: &CallOptions<'a>,
@@ -192,7 +194,8 @@ impl MoeCalls {
             shared_mode: MoeMode::empty(),
             zero_copy: None,
         };
-        let mut half = self.half((MoeOp::Dispatch, true), &plan, handle, format, options)?;
+        let mut half =
+            self.half((MoeOp::Dispatch, true), &plan, Handle::Unchecked(handle), format, options)?;
         half.set(MoeMode::PEEK, true);
         (half.call.name, half.kernels[0]) = ("dispatch_counts", Some(plan_kernel(&plan)));
         self.run_halves(Ok([Some(half), None]))?;

@@ -33,6 +33,20 @@ pub(super) struct Half<'a> {
     pub small: Option<(Kernel, usize)>,
 }
 
+/// A call's handle, which only its first half checks.
+#[derive(Clone, Copy)]
+pub(super) enum Handle<'a> {
+    Unchecked(&'a TensorRef<'a>),
+    CheckedIn(&'a MoeArgs),
+}
+
+impl<'a> Handle<'a> {
+    /// The handle for the receive half.
+    pub(super) fn after(self, send: Option<&'a Half<'_>>) -> Self {
+        send.map_or(self, |send| Self::CheckedIn(&send.args))
+    }
+}
+
 impl Half<'_> {
     pub(super) fn set(&mut self, flag: MoeMode, on: bool) {
         self.args.mode.set(flag, on);
@@ -98,7 +112,7 @@ impl MoeCalls {
         &self,
         (op, receives): (MoeOp, bool),
         plan: &Plan,
-        handle: &TensorRef<'_>,
+        handle: Handle<'_>,
         format: RowFormat,
         options: &CallOptions<'a>,
     ) -> Result<Half<'a>> {
@@ -119,6 +133,13 @@ impl MoeCalls {
             Slabs::record(before_row, if zero_copy.is_some() { 0 } else { data_bytes });
         let mut mode = shared_mode;
         mode.set(MoeMode::NO_DEADLINE, call.no_deadline);
+        let (handle, handle_tags) = match handle {
+            Handle::CheckedIn(args) => (args.handle, args.handle_tags),
+            Handle::Unchecked(tensor) => (
+                plan.handle(self.runtime.check_tensor(tensor, call.capturing)?)?,
+                plan.handle_tags(),
+            ),
+        };
         let args = MoeArgs {
             dev_comm: self.runtime.memory.persistent.dev_comm_address(),
             header: MoeHeader::new(
@@ -128,8 +149,8 @@ impl MoeCalls {
                 routing.alignment,
             )
             .0,
-            handle: plan.handle(self.runtime.check_tensor(handle, call.capturing)?)?,
-            handle_tags: plan.handle_tags(),
+            handle,
+            handle_tags,
             heap_offset: zero_copy.unwrap_or(0),
             slab_index: self.slabs().index(op, routing.batch) as u32,
             mode,

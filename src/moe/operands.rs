@@ -91,19 +91,17 @@ impl<T> Tensors<T> {
         self.optional[operand as usize].is_some()
     }
 
-    pub fn map<U>(self, borrow_raw: impl Fn(T) -> U) -> Tensors<U> {
-        let Self { rows, hidden, optional, scales, quantize, zero_padding, alignment, extra_bias } =
-            self;
-        Tensors {
-            rows: borrow_raw(rows),
-            hidden,
-            optional: optional.map(|operand| operand.map(&borrow_raw)),
-            scales,
-            quantize,
-            zero_padding,
-            alignment,
-            extra_bias,
+    pub fn map<U>(mut self, borrow_raw: impl Fn(T) -> U) -> Tensors<U> {
+        let Self { hidden, scales, quantize, zero_padding, alignment, extra_bias, .. } = self;
+        let empty = Tensors::new(borrow_raw(self.rows), hidden);
+        let mut mapped = Tensors { scales, quantize, zero_padding, alignment, extra_bias, ..empty };
+        // Most operands are absent, and an array's `map` would copy each several times.
+        for (from, to) in self.optional.iter_mut().zip(&mut mapped.optional) {
+            if from.is_some() {
+                *to = from.take().map(&borrow_raw);
+            }
         }
+        mapped
     }
 }
 

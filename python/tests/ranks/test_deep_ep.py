@@ -139,6 +139,19 @@ def test_dispatch_and_combine(ep, device, gather, rank, n, expand, alignment, sy
     same(carried, ours.weights * (ours.ids >= 0))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("keeps_copy", [False, True])
+def test_a_handle_has_the_ids_or_a_copy_of_them(ep, device, gather, rank, n, dtype, keeps_copy):
+    ours = batch([MOST, 0, 5][rank % 3], n)
+    x, ids = ours.x.to(device), ours.ids.to(device, dtype)
+    *_, handle, _ = ep.dispatch(x, ids, None, None, n * LOCAL, MOST, do_handle_copy=keeps_copy)
+    recv_ids = ep.dispatch(x, handle=handle)[1]
+    assert (handle.topk_idx is not ids) == keeps_copy
+    assert handle.topk_idx.dtype == recv_ids.dtype == dtype
+    same(handle.topk_idx, ours.ids)
+    same(recv_ids, arrivals(gather(ours), rank).ids)
+
+
 def round_trip(buffer, ours, device, n, bound=MOST, **options):
     recv_x, _, weights, handle, _ = buffer.dispatch(
         ours.x.to(device), ours.ids.to(device), None, None, n * LOCAL, bound, **options
@@ -160,6 +173,8 @@ def test_from_bytes_alone_it_takes_any_shape_that_fits(device, n):
     buffer.destroy()
     with pytest.raises(errors.InvalidArgumentError, match="destroyed"):
         buffer.barrier()
+    with pytest.raises(errors.InvalidArgumentError, match="destroyed"):
+        round_trip(buffer, batch(1, n), device, n)
 
 
 def test_without_multiple_reduction_a_sum_is_rounded_once(device, rank, n):
@@ -178,13 +193,17 @@ def test_an_argument_refused_on_one_rank_fails_on_all_until_recover(device, rank
     (part,), ours = ep.buffers, batch(4, n)
     x, ids, good = ours.x.to(device), ours.ids.to(device), {"num_experts": n * LOCAL}
     slots = torch.arange(n * LOCAL, dtype=torch.int32, device=device)
-    invalid = errors.InvalidArgumentError
+    fp8, invalid = x.to(torch.float8_e4m3fn), errors.InvalidArgumentError
     refused = [
         (lambda: ep.dispatch(x.float(), ids, **good), errors.DTypeError),
         (lambda: ep.dispatch(x, ids.float(), **good), errors.DTypeError),
         (lambda: ep.dispatch(x.to("meta"), ids, **good), errors.DeviceError),
         (lambda: ep.dispatch(x[:, ::2], ids, **good), errors.NotContiguousError),
         (lambda: ep.dispatch(x, ids[1:], **good), invalid),
+        (lambda: ep.dispatch(x[0], ids, **good), invalid),
+        (lambda: ep.dispatch((fp8, x[:, 0].float()), ids, **good), invalid),
+        (lambda: ep.dispatch((fp8, x[:, :0].float()), ids, **good), invalid),
+        (lambda: ep.dispatch(x, ids, None, slots[0], num_experts=n), invalid),
         (lambda: ep.dispatch(x, ids), invalid),
         (lambda: ep.dispatch(x, ids, num_max_tokens_per_rank=3, **good), invalid),
         (lambda: ep.dispatch(x, ids, expert_alignment=0, **good), invalid),
@@ -196,6 +215,7 @@ def test_an_argument_refused_on_one_rank_fails_on_all_until_recover(device, rank
         (lambda: ep.dispatch(x, ids, placement=slots.long(), **good), errors.DTypeError),
         (lambda: ep.dispatch(x, ids, absent=slots[:2], **good), invalid),
         (lambda: ep.dispatch(x, ids, handle=handle), invalid),
+        (lambda: ep.dispatch(x[1:], handle=handle), invalid),
         (lambda: ep.dispatch(x, handle=handle, placement=slots), invalid),
         (lambda: ep.dispatch(x, handle=handle, do_cpu_sync=True), invalid),
         (lambda: ep.dispatch(x, handle=handle, expert_alignment=2), invalid),

@@ -56,6 +56,22 @@ def test_an_exception_in_the_custom_all_reduce_fails_it_on_all_ranks(device, ran
     reducer.close()
 
 
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [(lambda x: x.to("meta"), errors.DeviceError), (lambda x: x[1:], errors.InvalidArgumentError)],
+)
+def test_an_output_that_a_mode_has_changed_is_refused(device, change, error):
+    class Changes(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return change(result) if function is torch.empty_like else result
+
+    reducer, x = CustomAllreduce(None, device, recoverable=True), torch.ones(8, device=device)
+    with Changes(), pytest.raises(error):
+        reducer.custom_all_reduce(x)
+    reducer.close()
+
+
 def test_an_exception_in_one_ranks_constructor_fails_all(device, rank):
     for build in eb.Buffer, CustomAllreduce:
         with pytest.raises(errors.InvalidArgumentError, match="cuda:99"):
