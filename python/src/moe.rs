@@ -31,8 +31,8 @@ type Scales = (Raw, usize, bool);
 #[derive(FromPyObject)]
 struct Sent(Raw, Option<Raw>, Option<Scales>, Option<Raw>, Option<Raw>);
 
-/// What a dispatch receives: rows, ids, scales, weights, each expert's load, and the count of tokens
-/// whose expert is absent; and whether to zero the padding.
+/// What a dispatch receives: rows, ids, scales, weights, each expert's load, and the count of
+/// tokens whose expert is absent; and whether to zero the padding.
 #[derive(FromPyObject)]
 struct Received(Raw, Option<Raw>, Option<Scales>, Option<Raw>, Option<Raw>, Option<Raw>, bool);
 
@@ -82,7 +82,7 @@ impl Sent {
         with!(args:
             it = ids => ids(&it.tensor),
             it = kept_ids => keep_ids(it),
-            (it, per_row, by_column) = scales => scales(&it.tensor, *per_row, order(*by_column)),
+            (it, count, by_column) = scales => scales(&it.tensor, *count, order(*by_column)),
             it = weights => weights(&it.tensor),
             it = placement => placement(&it.tensor),
         );
@@ -101,7 +101,7 @@ impl Received {
         let mut args = DispatchOut::new(&mut rows.tensor, hidden);
         with!(args:
             it = ids => ids(&mut it.tensor),
-            (it, per_row, by_column) = scales => scales(&mut it.tensor, *per_row, order(*by_column)),
+            (it, count, by_column) = scales => scales(&mut it.tensor, *count, order(*by_column)),
             it = weights => weights(&mut it.tensor),
             it = load => load(&mut it.tensor),
             it = absent => absent(&mut it.tensor),
