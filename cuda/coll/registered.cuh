@@ -9,25 +9,17 @@
 
 namespace ebuf {
 
-EBUF_FN const u64* mapping_of(const Registered& tensors, u32 number, u64 location) {
-  return at<const u64>(tensors.mappings) + number * kMaxRegistrations + registration_of(location);
-}
-
 // Where this rank has mapped a rank's tensor, or 0.
 EBUF_FN u64 mapped_address(const Registered& tensors, u32 number, u64 location) {
-  const u64 base = *mapping_of(tensors, number, location);
+  const u64 base =
+      at<const u64>(tensors.mappings)[number * kMaxRegistrations + registration_of(location)];
   return base ? base + offset_in_registration(location) : 0;
 }
 
-// Coop-wide: whether this rank's tensors are mapped as they were when the call was made. A graph
+// Whether this rank's tensors are mapped as they were when the call was made. A graph
 // may date from before the mappings, or from other ones.
 EBUF_FN bool are_mapped(const Registered& tensors, const CollectiveArgs& args, u64 input,
                         u64 output) {
-  // The peers' allocations mostly have the same numbers as ours, and will be looked up next.
-  Coop{}.each(args.capacity, [&](u32 number) {
-    prefetch_word(mapping_of(tensors, number, tensors.input));
-    prefetch_word(mapping_of(tensors, number, tensors.output));
-  });
   const u64 ours[] = {mapped_address(tensors, args.rank, tensors.input),
                       mapped_address(tensors, args.rank, tensors.output)};
   return ours[0] == input && ours[1] == output;

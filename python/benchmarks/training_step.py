@@ -1,9 +1,9 @@
-"""Times a step of DDP, a step of a 1F1B pipeline, and the host's part of a call, on one back end.
+"""Times a step of DDP, a step of a 1F1B pipeline, and the host's part of a call, on each back end.
 
-    torchrun --standalone --nproc-per-node 4 training_step.py ebuf    # or nccl
+    torchrun --standalone --nproc-per-node 2 training_step.py ebuf nccl
 
 The model is a stack of bf16 linear layers, of which each pipeline stage has 4 and DDP has 8. A
-figure is the median of 9 samples, on the slowest rank. The gradients' norms are printed too, and
+figure is the median of 7 samples, on the slowest rank. The gradients' norms are printed too, and
 must be about the same on every back end.
 """
 
@@ -18,7 +18,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import timing
 
-NUM_SAMPLES, STEPS_IN_SAMPLE, MICROBATCHES = 9, 5, 8
+NUM_SAMPLES, STEPS_IN_SAMPLE, MICROBATCHES = 7, 2, 8
 
 
 def layers(count: int, width: int, device: torch.device) -> nn.Module:
@@ -71,7 +71,7 @@ def host_time(group: dist.ProcessGroup, device: torch.device) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("backend", help="ebuf or nccl; on CPUs, ebuf or gloo")
+    parser.add_argument("backends", nargs="+", help="ebuf or nccl; on CPUs, ebuf or gloo")
     parser.add_argument("--width", type=int, default=4096, help="of each layer")
     parser.add_argument("--tokens", type=int, default=2048, help="in a batch or a microbatch")
     args = parser.parse_args()
@@ -80,10 +80,12 @@ def main() -> None:
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    group = dist.new_group(backend=args.backend)
-    ddp(group, device, args.width, args.tokens)
-    pipeline(group, device, args.width, args.tokens)
-    host_time(group, device)
+    for backend in args.backends:
+        group = dist.new_group(backend=backend)
+        ddp(group, device, args.width, args.tokens)
+        pipeline(group, device, args.width, args.tokens)
+        host_time(group, device)
+        dist.destroy_process_group(group)
     dist.destroy_process_group()
 
 

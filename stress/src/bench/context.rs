@@ -7,6 +7,7 @@ use elastic_buffer::{Algorithm, DType, ReduceOp};
 
 use super::arenas::{Arenas, PERIOD};
 use super::baseline::Baseline;
+use super::start_up::StartUp;
 use super::table::{Row, Table};
 use crate::harness::buffer::Buffer;
 use crate::harness::device::TestDevice;
@@ -72,7 +73,7 @@ impl BenchContext<'_> {
     }
 
     /// Starts the table, once `copy_rate` is known. Rank 0 prints its header.
-    pub fn begin_table(&self) {
+    pub fn begin_table(&self, baseline_start_up: Option<StartUp>) {
         let table = Table {
             backend: self.device.name(),
             device: self.buffer.ranks()[&self.rank()].device.clone(),
@@ -81,6 +82,7 @@ impl BenchContext<'_> {
             copy_gb_per_s: self.copy_rate.get() / 1000.0,
             baseline: self.baseline.map(|baseline| baseline.name().to_string()),
             baseline_version: self.baseline.map(|baseline| baseline.version()),
+            baseline_start_up,
             ..Table::default()
         };
         if self.rank() == 0 {

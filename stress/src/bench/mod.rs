@@ -15,6 +15,7 @@ mod norm;
 mod overhead;
 mod pipeline;
 mod sharded;
+mod start_up;
 mod table;
 mod timer;
 
@@ -195,10 +196,11 @@ impl Bench {
         let memory =
             MoeMemory { plain: sync.all_ok(device.alloc(plain))?, symmetric: symmetric.span() };
 
-        let baseline = self
-            .baseline
-            .map(|baseline| baseline.connect(device, sync, buffer.num_sms()))
-            .transpose()?;
+        let start = |baseline: BaselineChoice| {
+            let connect = || baseline.connect(device, sync, buffer.num_sms());
+            start_up::measure((device, buffer), sync, connect)
+        };
+        let (baseline, start_up) = self.baseline.map(start).transpose()?.unzip();
         let arenas = &sync.all_ok(Arenas::new(device, buffer, baseline.as_deref(), arena_bytes))?;
         let ours = &buffer.ranks()[&buffer.rank()];
         let sharers = buffer
@@ -224,7 +226,7 @@ impl Bench {
         };
         let run = || {
             context.copy_rate.set(context.measure_copy_rate()?);
-            context.begin_table();
+            context.begin_table(start_up.flatten());
             self.benchmarks.iter().try_for_each(|benchmark| match benchmark {
                 Benchmark::Pp => context.pipeline(),
                 Benchmark::Barrier => context.barrier(),

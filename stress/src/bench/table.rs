@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::arenas::Memory;
+use super::start_up::StartUp;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub(super) struct Row {
@@ -97,6 +98,8 @@ pub(super) struct Table {
     pub copy_gb_per_s: f64,
     #[serde(rename = "peer_version")]
     pub baseline_version: Option<String>,
+    #[serde(rename = "peer_start_up")]
+    pub baseline_start_up: Option<StartUp>,
     pub rows: Vec<Row>,
     pub errors: Vec<String>,
     #[serde(skip)]
@@ -115,6 +118,10 @@ impl Table {
         say!(
             "# {num_ranks} ranks, {ranks_on_device} of them on this {device}{budget}; copy {copy_gb_per_s:.0} GB/s{baseline}"
         );
+        if let Some(StartUp { ms, device_bytes }) = self.baseline_start_up {
+            let mib = (device_bytes / ranks_on_device) >> 20;
+            say!("# the peer started in {ms:.0} ms, and took {mib} MiB of the GPU for each rank");
+        }
         print_line(COLUMNS.map(|column| column.0));
     }
 

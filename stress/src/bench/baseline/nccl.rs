@@ -1,7 +1,7 @@
 //! NCCL as a baseline. The types are those of `nccl.h`.
 
 use std::cell::RefCell;
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use elastic_buffer::DType;
@@ -21,6 +21,7 @@ type Bracket = unsafe extern "C" fn() -> c_int;
 type Release = unsafe extern "C" fn(Handle) -> c_int;
 
 const SUM: c_int = 0;
+const INTERNAL_ERROR: c_int = 3;
 const UINT8: c_int = 1;
 const SYMMETRIC_WINDOW: c_int = 1;
 const UNSET: c_int = c_int::MIN;
@@ -152,8 +153,17 @@ impl Baseline for Nccl {
     }
 
     fn version(&self) -> String {
+        type Explain = unsafe extern "C" fn(c_int) -> *const c_char;
+        // SAFETY: the signature is that of the header, and the function gives a static string.
+        let text = unsafe {
+            self.library
+                .get::<Explain>("ncclGetErrorString")
+                .map(|it| CStr::from_ptr(it(INTERNAL_ERROR)))
+        };
+        let is_ours = text.is_ok_and(|text| text.to_string_lossy().contains("elastic-buffer"));
         format!(
-            "NCCL {}.{}.{}",
+            "{} {}.{}.{}",
+            if is_ours { "elastic-buffer's libnccl, as NCCL" } else { "NCCL" },
             self.version / 10_000,
             self.version / 100 % 100,
             self.version % 100

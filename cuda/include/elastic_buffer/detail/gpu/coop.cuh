@@ -144,8 +144,6 @@ EBUF_FN void prefetch_in_grid(u64 address, u32 bytes) {
   if (offset < bytes) prefetch(address + offset);
 }
 
-EBUF_FN void prefetch_word(const u64* word) { prefetch(reinterpret_cast<u64>(word)); }
-
 // As `prefetch_in_grid`, with a line for each thread of one block.
 EBUF_FN void prefetch_in_block(u64 address, u32 bytes) {
   if (threadIdx.x * 128 < bytes) prefetch(address + threadIdx.x * 128);

@@ -183,7 +183,6 @@ inline void set_bits(u32* word, u32 bits) { *word |= bits; }
 
 inline u32 launch_id() { return 0; }
 inline void prefetch_in_grid(u64, u32) {}
-inline void prefetch_word(const u64*) {}
 inline void prefetch_in_block(u64, u32) {}
 inline void await_previous_kernel() {}
 inline void launch_dependents() {}
