@@ -133,7 +133,12 @@ pub struct LocalState {
     pub queue_tail: u64,
     /// The address of the `Trap`.
     pub trap: u64,
-    pub padding: [u64; 9],
+    /// The period of time in which a waiting thread last read the `Status`, and its copies of two
+    /// fields. `left` has all bits set if the rank must stop.
+    pub status_period: u64,
+    pub left: u64,
+    pub timeout_ns: u64,
+    pub padding: [u64; 6],
     /// Last, so that `device.h` finds the `DevComm` right behind it.
     pub context: Context,
 }

@@ -349,7 +349,12 @@ struct LocalState {
   u64 queue_tail;
   // The address of the `Trap`.
   u64 trap;
-  u64 padding[9];
+  // The period of time in which a waiting thread last read the `Status`, and its copies of two
+  // fields. `left` has all bits set if the rank must stop.
+  u64 status_period;
+  u64 left;
+  u64 timeout_ns;
+  u64 padding[6];
   // Last, so that `device.h` finds the `DevComm` right behind it.
   Context context;
 };

@@ -118,22 +118,39 @@ EBUF_COLD void trap_if_unreported(const DevComm* dev_comm, u64 channel) {
 // who waits for whom.
 constexpr u64 kLongWaitNs = 1000000;
 
+// One thread reads the `Status` in each period of this length. Those reads cross PCIe one by one.
+// If every waiting coop made them, they would queue for milliseconds, and hold up the L2 cache for
+// all other kernels.
+constexpr u64 kStatusPeriodNs = 1 << 16;
+
 // The fault that ends a wait for `peer` that began at `since`, or 0 to wait on.
 EBUF_FN u32 fault_of_wait(const OpContext& op, u32 peer, u64 since) {
   const DevComm& dev_comm = *op.dev_comm;
-  Status& status = status_of(dev_comm);
-  if (has_failed(dev_comm) || load_flag(&status.stop)) return kFaultStopped;
-  // The acquire pairs with the CPU's release, which follows all that the peer wrote before it left.
+  if (has_failed(dev_comm)) return kFaultStopped;
   const u32 number = dev_comm.peers[peer].number;
-  if (load_acquire(&status.left) >> number & 1) return kFaultPeerLeft;
-  const u64 now = now_ns();
-  u64 waited = now > since ? now - since : 0;
+  const u64 now = now_ns(), waited = now > since ? now - since : 0;
+  const u64 extension = op.deadline == DeadlineMode::kExtended ? waited / 8 + 10000000 : 0;
+  const u64 counted =
+      op.deadline == DeadlineMode::kNoDeadline ? 0 : waited - lesser(waited, extension);
+
+  // The other threads go by its copies, which may be stale, until those show a fault.
+  LocalState& local = local_of(dev_comm);
+  const u64 period = now / kStatusPeriodNs;
+  const bool is_first = exchange_flag(&local.status_period, period) != period;
+  if (!is_first && !(load_flag(&local.left) >> number & 1) &&
+      counted <= load_flag(&local.timeout_ns))
+    return 0;
+  Status& status = status_of(dev_comm);
+  const u64 stop = load_flag(&status.stop), timeout = load_flag(&status.timeout_ns);
+  // The acquire pairs with the CPU's release, which follows all that the peer wrote before it left.
+  const u64 left = load_acquire(&status.left);
+  store_flag(&local.left, stop ? kNone : left);
+  store_flag(&local.timeout_ns, timeout);
+  if (stop) return kFaultStopped;
+  if (left >> number & 1) return kFaultPeerLeft;
   if (waited > kLongWaitNs && peer != dev_comm.rank)
     store_flag(&status.waiting, long_wait_word(op.sequence, number, op.operation));
-  if (op.deadline == DeadlineMode::kExtended) waited -= lesser(waited, waited / 8 + 10000000);
-  const bool late =
-      op.deadline != DeadlineMode::kNoDeadline && waited > load_flag(&status.timeout_ns);
-  return late ? kFaultTimeout : 0;
+  return counted > timeout ? kFaultTimeout : 0;
 }
 
 // What a long wait remembers between its slow checks.

@@ -50,6 +50,16 @@ EBUF_FN u64 set_flag_bits(u64* word, u64 bits) {
   return old;
 }
 
+// Replaces a word on this device, and gives its old value.
+EBUF_FN u64 exchange_flag(u64* word, u64 value) {
+  u64 old;
+  asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;"
+               : "=l"(old)
+               : "l"(word), "l"(value)
+               : "memory");
+  return old;
+}
+
 // As `release_next_flags`, for one thread and for readers on this device.
 EBUF_FN void release_in_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 

@@ -155,6 +155,10 @@ inline u64 set_flag_bits(u64* word, u64 bits) {
   return __atomic_fetch_or(word, bits, __ATOMIC_ACQ_REL);
 }
 
+inline u64 exchange_flag(u64* word, u64 value) {
+  return __atomic_exchange_n(word, value, __ATOMIC_RELAXED);
+}
+
 inline void release_in_device() {}
 
 template <class T>
