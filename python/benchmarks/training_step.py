@@ -3,8 +3,8 @@
     torchrun --standalone --nproc-per-node 2 training_step.py ebuf nccl
 
 The model is a stack of bf16 linear layers, of which each pipeline stage has 4 and DDP has 8. A
-figure is the median of 7 samples of 6 steps, on the slowest rank. The gradients' norms are printed too, and
-must be about the same on every back end.
+figure is the median of 7 samples of 6 steps, on the slowest rank. The gradients' norms are printed
+too, and must be about the same on every back end.
 """
 
 import argparse
