@@ -20,15 +20,17 @@ fn every_row_has_its_time_floor_and_link_bytes() {
     let (table, text) = report(command.arg(folder.path()), 0);
     assert!(table["ok"] == true && table["device"] == "host memory", "{table}");
     assert!(text.contains("bus GB/s") && text.contains("SKIPPED: the overhead rows"), "{text}");
-    let counts = ["ring_step", "pp_send", "pp_recv", "barrier", "all_reduce"]
+    let counts = ["ring_step", "batch_ring_step", "pp_send", "pp_recv", "barrier", "all_reduce"]
         .map(|op| rows(&table, op).len());
-    assert_eq!(counts, [2, 7, 7, 1, 4]);
+    assert_eq!(counts, [2, 2, 7, 7, 1, 4]);
 
     // Three ranks each read and write 6,000 bytes: once to reduce, and twice through a slot.
     let copy_us = 3.0 * 2.0 * 6000.0 / (1000.0 * table["copy_gb_per_s"].as_f64().unwrap());
-    for (op, copies, link_bytes) in
-        [("ring_step", 2.0, &[6000, 6000][..]), ("all_reduce", 1.0, &[12_000, 8000, 12_000, 8000])]
-    {
+    for (op, copies, link_bytes) in [
+        ("ring_step", 2.0, &[6000, 6000][..]),
+        ("batch_ring_step", 2.0, &[6000, 6000]),
+        ("all_reduce", 1.0, &[12_000, 8000, 12_000, 8000]),
+    ] {
         for (row, link_bytes) in rows(&table, op).into_iter().zip(link_bytes) {
             assert!((row["floor_us"].as_f64().unwrap() / copy_us - copies).abs() < 1e-9, "{row}");
             assert!(
@@ -45,9 +47,12 @@ fn every_row_has_its_time_floor_and_link_bytes() {
     }
     assert_eq!(rows(&table, "all_reduce")[3]["case"], "two-shot-pull, tensors");
 
-    assert_eq!(folder.path().read_dir().unwrap().count(), 2 + 7 + 1 + 4);
-    let summary = run(ebuf("trace summary").arg(folder.path().join("ring_6000_bf16_plain")), 0);
-    assert!(summary.contains("pp_recv") && !summary.contains("warning"), "{summary}");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 2 + 2 + 7 + 1 + 4);
+    for (case, op) in [("ring_6000_bf16_plain", "pp_recv"), ("batch_ring_6000_bf16_plain", "recv")]
+    {
+        let summary = run(ebuf("trace summary").arg(folder.path().join(case)), 0);
+        assert!(summary.contains(op) && !summary.contains("warning"), "{summary}");
+    }
 }
 
 #[test]
