@@ -17,11 +17,12 @@ fn the_default_run_checks_every_suite_and_reports() {
         ("failed_ranks", json!([])),
         ("recoveries", json!([])),
         ("repeat", json!(null)),
-        // Two rounds: 1,000 messages; 204 barriers and 5,760 all-reduces on each of four ranks.
+        // Two rounds: 1,000 messages of each kind; 204 barriers and 5,760 all-reduces on each rank.
         (
             "ops",
             json!({
-                "pp_send": 2000, "pp_recv": 2000, "barrier": 1632, "all_reduce": 46080,
+                "pp_send": 2000, "pp_recv": 2000, "send": 2000, "recv": 2000,
+                "barrier": 1632, "all_reduce": 46080,
                 "all_gather": 640, "reduce_scatter": 640, "broadcast": 640, "reduce": 640,
                 "all_to_all": 640, "all_reduce_rms_norm": 640, "broadcast_dict": 132,
                 "send_dict": 124, "dispatch": 384, "combine": 384,

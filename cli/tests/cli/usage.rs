@@ -5,7 +5,7 @@ use super::*;
 #[test]
 fn bad_usage_exits_with_2_and_names_the_cause() {
     for (words, cause) in [
-        ("stress ring", "pp, barrier, all-reduce"),
+        ("stress ring", "pp, batches, barrier, all-reduce"),
         ("stress -n 65", "1 to 64"),
         ("stress --timeout 0", "above zero"),
         ("stress --duration soon", "8h"),

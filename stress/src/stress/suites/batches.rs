@@ -41,10 +41,10 @@ pub(super) fn prepare<'s>(session: &'s Session<'s>) -> Result<Prepared<'s>> {
 }
 
 impl Suite<'_> {
-    /// Up to `count` messages, which are the same on all ranks. Small ones are as likely as large.
+    /// `count` messages, which are the same on all ranks. Small ones are as likely as large.
     fn draw(&self, count: usize, rng: &mut Rng) -> Vec<Message> {
         let (n, largest) = (self.session.num_ranks(), self.session.profile.message_bytes());
-        let mut used = vec![0; n];
+        let (mut used, mut received) = (vec![0; n], vec![0; n]);
         let message = |_| {
             let (from, to) = (rng.random_range(0..n), rng.random_range(0..n));
             let bytes =
@@ -53,13 +53,14 @@ impl Suite<'_> {
                 true => rng.random_range(0..limit),
                 false => rng.random_range(0..limit) / 16 * 16,
             });
+            // A receiver's memory holds two of the largest, and the margins of all.
+            let bytes = bytes.min(2 * largest - received[to]);
             let room = (bytes + Span::MARGIN).next_multiple_of(256);
-            let target = (used[to] + room <= self.incoming.bytes)
-                .then(|| self.incoming.part(used[to], room).guarded(skew, bytes))?;
-            used[to] += room;
-            Some(Message { from, to, source: self.pool.part(shift, bytes), target })
+            let target = self.incoming.part(used[to], room).guarded(skew, bytes);
+            (used[to], received[to]) = (used[to] + room, received[to] + bytes);
+            Message { from, to, source: self.pool.part(shift, bytes), target }
         };
-        (0..count).filter_map(message).collect()
+        (0..count).map(message).collect()
     }
 
     /// Makes this rank's part of `messages` as one batch.
