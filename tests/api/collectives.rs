@@ -381,7 +381,9 @@ fn a_refusal_reaches_the_other_ranks<B: Target>() {
         ("8 i32 and 9 i32", |r, b| {
             b.all_reduce(r.tensor(&[0i32; 8]), r.tensor(&[0i32; 9]), ReduceOp::Sum, r.call())
         }),
-        ("not u8", |r, b| b.all_reduce_in_place(r.tensor(&[0u8; 8]), ReduceOp::Sum, r.call())),
+        ("no bit-or of f32", |r, b| {
+            b.all_reduce_in_place(r.tensor(&[0f32; 8]), ReduceOp::BitOr, r.call())
+        }),
         ("num_sms", |r, b| b.barrier(r.call().num_sms(0))),
         ("overlap", |r, b| {
             let tensor = r.tensor(&[0i32; 9]);
