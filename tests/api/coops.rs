@@ -24,7 +24,10 @@ fn everything<B: Target>(r: &Rank<B>, transport: Transport) {
     pass_round_the_ring(r, &buffer, 16_001, 2, 3);
 
     exchange_small_for_large(r, &buffer);
-    exchange_with_all(r, &buffer, &[3, 300_000, 0, 40_000]);
+    // ThreadSanitizer cannot follow a signal through the proxy. It would take two coops' turns in
+    // one slot of staging for a race, so under it these messages use no proxied slot twice.
+    let fits = cfg!(feature = "unstable-tsan") && transport != Transport::Auto;
+    exchange_with_all(r, &buffer, &[3, if fits { 300 } else { 300_000 }, 0, 40_000]);
     for tokens in [MAX_TOKENS, 5] {
         Layer::new(r, &buffer, &ids(tokens, 8, 20, r.rank), (20, 8, HIDDEN)).check(r, &buffer);
     }
