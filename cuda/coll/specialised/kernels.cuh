@@ -1,6 +1,6 @@
 // The entry points of the barrier and of the collectives of packets. On a GPU they have specialised
-// code for aligned tensors and 2 to 8 ranks, which sends the same packets as the general code and
-// gives the same bits. Any other call runs the general code.
+// code for aligned tensors of the usual types and 2 to 8 ranks, which sends the same packets as the
+// general code and gives the same bits. Any other call runs the general code.
 #pragma once
 
 #include "coll/all_reduce/rms_norm.cuh"
@@ -228,23 +228,36 @@ bool specialised_norm(Coop, const NormArgs&) {
 
 #endif
 
+// Every process holds all kernels in GPU memory, so integers and doubles have only general code.
+template <class T>
+constexpr bool kIsSpecialised = !std::is_integral_v<T> && !std::is_same_v<T, double>;
+
 EBUF_FN void barrier(Coop coop, const CollectiveArgs& args) {
   if (!specialised_barrier(coop, args)) general_barrier(coop, args);
 }
 
 template <class T>
 EBUF_FN void all_reduce_packets1(Coop coop, const AllReduceArgs& args) {
-  if (!specialised_all_reduce<T, false>(coop, args)) all_reduce_packets<T, false>(coop, args);
+  if constexpr (kIsSpecialised<T>) {
+    if (specialised_all_reduce<T, false>(coop, args)) return;
+  }
+  all_reduce_packets<T, false>(coop, args);
 }
 
 template <class T>
 EBUF_FN void all_reduce_packets2(Coop coop, const AllReduceArgs& args) {
-  if (!specialised_all_reduce<T, true>(coop, args)) all_reduce_packets<T, true>(coop, args);
+  if constexpr (kIsSpecialised<T>) {
+    if (specialised_all_reduce<T, true>(coop, args)) return;
+  }
+  all_reduce_packets<T, true>(coop, args);
 }
 
 template <class T>
 EBUF_FN void sharded_packets(Coop coop, const ShardArgs& args) {
-  if (!specialised_sharded<T>(coop, args)) general_sharded_packets<T>(coop, args);
+  if constexpr (kIsSpecialised<T>) {
+    if (specialised_sharded<T>(coop, args)) return;
+  }
+  general_sharded_packets<T>(coop, args);
 }
 
 template <class T>
