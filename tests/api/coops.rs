@@ -25,9 +25,9 @@ fn everything<B: Target>(r: &Rank<B>, transport: Transport) {
 
     exchange_small_for_large(r, &buffer);
     // ThreadSanitizer cannot follow a signal through the proxy. It would take two coops' turns in
-    // one slot of staging for a race, so under it these messages use no proxied slot twice.
+    // one slot of staging for a race, so under it the messages take a proxied window's 4 slots once.
     let fits = cfg!(feature = "unstable-tsan") && transport != Transport::Auto;
-    exchange_with_all(r, &buffer, &[3, if fits { 300 } else { 300_000 }, 0, 40_000]);
+    exchange_with_all(r, &buffer, if fits { &[3, 0, 40_000] } else { &[3, 300_000, 0, 40_000] });
     for tokens in [MAX_TOKENS, 5] {
         Layer::new(r, &buffer, &ids(tokens, 8, 20, r.rank), (20, 8, HIDDEN)).check(r, &buffer);
     }

@@ -100,6 +100,8 @@ fn a_symmetric_tensor_outlives_its_buffer<B: Target>() {
         let mut tensor = old.alloc::<i32>(1000).unwrap();
         old.copy_from_host(&pattern(1000, r.rank), &mut tensor, r.call()).unwrap();
         old.destroy().unwrap();
+        // Freeing waits for the whole GPU, where a faster rank's kernel would be waiting for us.
+        r.host_sync();
         new.all_reduce_in_place(
             &mut tensor,
             ReduceOp::Sum,
