@@ -100,7 +100,7 @@ fn run() -> Result<()> {
             Err(error) => return Err(error),
         }
         if progress && all.is_first() {
-            eprintln!("{} tokens", len - prompt_len);
+            note(format!("{} tokens", len - prompt_len));
         }
     }
     if all.is_first() {
@@ -124,7 +124,7 @@ fn recover(job: &Job, stage: &mut Stage, len: usize, error: Error) -> Result<usi
     let recovery = Recovery::new().discard_messages().completed_steps(len as u64);
     let recovered = job.recover(&recovery.wait_for_spares(Duration::from_secs(30)))?;
     ensure!(recovered.vacant.is_empty() && !recovered.joined.is_empty(), error);
-    eprintln!("rank {} goes on with spares as ranks {:?}", job.rank(), recovered.joined);
+    note(format!("rank {} goes on with spares as ranks {:?}", job.rank(), recovered.joined));
     stage.forget(); // a spare's KV cache is empty, and only all ranks together can fill it
     Ok(recovered.steps.unwrap_or(0) as usize)
 }
@@ -190,7 +190,7 @@ fn download() -> Result<PathBuf> {
 }
 
 fn fetch(url: &str, file: &Path) -> Result<()> {
-    eprintln!("downloading {url}");
+    note(format!("downloading {url}"));
     let partial = file.with_extension("partial");
     let status = Command::new("curl")
         .args(["--fail", "--location", "--silent", "--show-error", "--retry", "2"])
@@ -200,4 +200,10 @@ fn fetch(url: &str, file: &Path) -> Result<()> {
         .context("cannot run curl: install it, or give --model")?;
     ensure!(status.success(), "cannot download {url}: try again, or give --model");
     Ok(fs::rename(partial, file)?)
+}
+
+/// Prints a line to the stderr that all ranks share, in one write, so that their lines do not mix.
+fn note(mut line: String) {
+    line.push('\n');
+    eprint!("{line}");
 }
