@@ -35,23 +35,6 @@ def group():
 
 
 @pytest.fixture
-def gpu(device):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    return device
-
-
-@pytest.fixture
-def rank():
-    return dist.get_rank()
-
-
-@pytest.fixture
-def n():
-    return dist.get_world_size()
-
-
-@pytest.fixture
 def values(device):
     """The same small integers for a seed on every rank, so that any rank knows any result."""
 

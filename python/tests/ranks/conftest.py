@@ -27,23 +27,6 @@ def seed(device):
 
 
 @pytest.fixture
-def gpu(device):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    return device
-
-
-@pytest.fixture
-def rank():
-    return dist.get_rank()
-
-
-@pytest.fixture
-def n():
-    return dist.get_world_size()
-
-
-@pytest.fixture
 def gather():
     """Every rank's value, through gloo."""
 
