@@ -86,8 +86,9 @@ impl Job {
         job::recover(self.control()?, recovery)
     }
 
-    /// Ends the epoch of each of this rank's buffers, on all their ranks, and any recovery that this
-    /// rank is in. [`status`](Self::status) then fails on every rank.
+    /// Ends the epoch of each of this rank's buffers, on all their ranks, and this rank's call of
+    /// [`recover`](Self::recover). [`status`](Self::status) then fails on every rank. A peer that is
+    /// in `recover` goes on waiting, until this rank calls it too or leaves the job.
     pub fn abort(&self) {
         self.control().into_iter().for_each(JobControl::abort);
     }

@@ -104,8 +104,12 @@ pub(super) fn recover_as(
         let deadline = first_failure.get_or_insert_with(|| {
             Deadline::after(recovery.setup_timeout().saturating_add(request.spare_timeout))
         });
-        let is_final = matches!(error.kind(), ErrorKind::Aborted | ErrorKind::Evicted)
-            || !(is_membership_error(&error) || recovery.had_spares);
+        let is_final = match error.kind() {
+            ErrorKind::Evicted => true,
+            // A peer may have aborted before this call began, with the news still on its way.
+            ErrorKind::Aborted => job.is_aborted_here(),
+            _ => !(is_membership_error(&error) || recovery.had_spares),
+        };
         if is_final || recovery.joiner.is_some() || deadline.remaining().is_none() {
             return Err(error);
         }

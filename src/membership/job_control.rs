@@ -174,6 +174,11 @@ impl JobControl {
         self.watchdog.plane.changed.notify_all();
     }
 
+    /// Whether this rank has aborted the job or one of its buffers since its recovery began.
+    pub fn is_aborted_here(&self) -> bool {
+        self.lock().rosters.values().any(|roster| roster.interruption == Some(ErrorKind::Aborted))
+    }
+
     #[cfg(feature = "unstable")]
     pub fn crash(&self) {
         self.lock().close_sockets();

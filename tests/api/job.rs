@@ -296,6 +296,19 @@ fn an_abort_ends_the_jobs_recovery() {
 }
 
 #[test]
+fn a_peers_abort_does_not_end_the_jobs_recovery() {
+    job::<Host, _>(2, |r| {
+        let (buffer, job) = (r.build(r.builder()), r.group.job());
+        if r.rank == 0 {
+            await_error(|| job.status());
+            job.abort();
+        }
+        assert_eq!(job.recover(&Recovery::new()).unwrap().active, [0, 1]);
+        buffer.barrier(r.call()).unwrap();
+    });
+}
+
+#[test]
 fn errors_name_the_buffer_and_the_jobs_ranks() {
     job::<Host, _>(4, |r| {
         let [tp, _pp] = two_by_two(r, PATIENT);
