@@ -15,10 +15,20 @@
 namespace ebuf {
 
 // A graph may have a root that has become inactive since, which is a fault.
-EBUF_FN bool check_root(Coop coop, const OpContext& op, u32 root) {
-  if (!EBUF_RARELY(!is_active(*op.dev_comm, root))) return true;
-  coop.first([&] { fail_with(op, kFaultNoPeer, op.dev_comm->rank, root, false, 0); });
+EBUF_FN bool check_active(Coop coop, const OpContext& op, u32 slot) {
+  if (!EBUF_RARELY(!is_active(*op.dev_comm, slot))) return true;
+  coop.first([&] { fail_with(op, kFaultNoPeer, op.dev_comm->rank, slot, false, 0); });
   return false;
+}
+
+// A graph may also join the shard of such a rank. `offsets` has the shards' bounds by rank slot, or
+// is null if every slot has a shard.
+EBUF_COLD bool check_shards(Coop coop, OpContext op, const u64* offsets) {
+  EBUF_LOOP for (u32 slot = 0; slot < op.dev_comm->capacity; ++slot) {
+    const bool has_shard = !offsets || offsets[slot + 1] != offsets[slot];
+    if (has_shard && !check_active(coop, op, slot)) return false;
+  }
+  return true;
 }
 
 // Whether a collective of `count` items after the header is so small that it is all but over once
@@ -46,7 +56,7 @@ EBUF_FN bool each_block_item(Coop coop, const CollectiveLock& lock, const OpCont
   return ok;
 }
 
-// A block's part in one collective. Construct it, call `require_active` and `agree` if needed, and
+// A block's part in one collective. Construct it, call `require` and `agree` if needed, and
 // then `run` or `run_in_blocks`, which ends the call. The work uses the other methods.
 class Collective {
  public:
@@ -78,15 +88,13 @@ class Collective {
   // runs `post()`, and every coop runs `check()` once the headers have matched.
   template <class Post, class Check>
   EBUF_FN void agree(Post post, Check check) {
-    if (entry_.is_skipped()) return;
+    if (entry_.is_skipped() || !agreed_) return;
     opened_ = entry_.first_item + coop_.warp_id() == 0;
     agreed_ = (opened_ ? post() && open() : match()) && check();
   }
 
-  // Before `run`: fails the collective if `root` is inactive.
-  EBUF_FN void require_active(u32 root) {
-    if (!check_root(coop_, op, root)) agreed_ = false;
-  }
+  // Before `agree` and `run`: fails the collective unless a check has `passed`.
+  EBUF_FN void require(bool passed) { agreed_ &= passed; }
 
   // Runs `work(i)` for each i below `count`, and then `finish()` on the last coop. Both return
   // false on a fault. `num_tiles` is how many tiles the work puts through the workspace.

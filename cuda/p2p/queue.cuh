@@ -37,10 +37,21 @@ EBUF_FN u64 named_slot_address(const DevComm& dev_comm, const Transfer& call, bo
                : inbox(dev_comm, call.peer, kPipeline, offset);
 }
 
+// One thread, after a fault: waits until the proxy has stopped, which it does when the CPU hears of
+// the fault. The limit is for a process that is itself stopped.
+EBUF_FN void await_proxy_stop(const DevComm& dev_comm) {
+  constexpr u64 kLongestStopNs = 10000000000;
+  const u64* stopped = &at<ProxyQueue>(dev_comm.queue)->stopped;
+  const u64 failed_at = load_flag(&local_of(dev_comm).failed);
+  // The acquire pairs with the send thread's release.
+  while (!load_acquire(stopped) && now_ns() - failed_at < kLongestStopNs) sleep_briefly();
+}
+
 // Coop-wide, when the wait for a named slot has failed. The caller's kernels go on to use the slot.
 // A receiver's would read the last message again, so that is poisoned unless the next has come. A
 // sender's will write over a message that may not have been read, so its announcement is cleared.
-// Either way the slot is marked `overwritten`, and a recovery sends nothing from it.
+// If the proxy may still be carrying that message, it must stop first. Either way the slot is
+// marked `overwritten`, and a recovery sends nothing from it.
 EBUF_FN void abandon_named_slot(Coop coop, const DevComm& dev_comm, const Transfer& call,
                                 bool sends) {
   if (load_flag(&local_of(dev_comm).failed) <= kPaused ||
@@ -55,6 +66,9 @@ EBUF_FN void abandon_named_slot(Coop coop, const DevComm& dev_comm, const Transf
     if (!sends && announces(load_flag(announced), sequence)) return false;
     store_flag(&signal_pad.overwritten[call.queue - 1], 1);
     if (sends) store_flag(announced, 0);
+    if (sends && dev_comm.peers[call.peer].proxied &&
+        read_word(dev_comm, call.peer, EBUF_SIGNAL(received, call.queue)) < sequence)
+      await_proxy_stop(dev_comm);
     return true;
   });
   release_next_flags();  // a recovery that reads what comes next finds the mark

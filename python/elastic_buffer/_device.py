@@ -12,7 +12,7 @@ from .errors import DeviceError
 DeviceLike: TypeAlias = torch.device | str | int | None
 Raw: TypeAlias = _native.Raw
 DTypes: TypeAlias = dict[torch.dtype, int]
-CallOptions: TypeAlias = tuple[int, int | None, str | None, bool]
+CallOptions: TypeAlias = tuple[int, int | None, str | None, bool, bool]
 
 REDUCIBLE: DTypes = {getattr(torch, name): code for code, name in enumerate(_native.dtypes())}
 # The other one-byte types are only copied, so they can pass as uint8.
@@ -70,10 +70,15 @@ class Device:
         self.borrow_flat, self.empty = self.reader.borrow_flat, self.reader.empty
 
     def options(
-        self, num_sms: int | None = None, algorithm: str | None = None, no_deadline: bool = False
+        self,
+        num_sms: int | None = None,
+        algorithm: str | None = None,
+        no_deadline: bool = False,
+        allow_absent: bool = False,
     ) -> CallOptions:
         """The options of a call on the current stream."""
-        return 0 if self.gpu is None else _current_stream(self.gpu), num_sms, algorithm, no_deadline
+        stream = 0 if self.gpu is None else _current_stream(self.gpu)
+        return stream, num_sms, algorithm, no_deadline, allow_absent
 
     def is_capturing(self) -> bool:
         return self.gpu is not None and torch.cuda.is_current_stream_capturing()

@@ -5,7 +5,7 @@ from typing import Final, TypeAlias, final
 import torch
 
 _DTypes: TypeAlias = dict[torch.dtype, int]
-_Options: TypeAlias = tuple[int, int | None, str | None, bool]
+_Options: TypeAlias = tuple[int, int | None, str | None, bool, bool]
 _Split: TypeAlias = tuple[int, Sequence[int] | None]
 _Reduction: TypeAlias = tuple[str, Raw | float | None]
 _Messages: TypeAlias = Sequence[tuple[Raw, int]]

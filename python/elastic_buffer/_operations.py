@@ -23,6 +23,17 @@ def _check_sizes(sizes: Sequence[int] | None, num_ranks: int) -> None:
         raise InvalidArgumentError(f"{sizes} are not the sizes of {num_ranks} ranks")
 
 
+def _resized(
+    tensor: torch.Tensor, dim: int, size: Callable[[int], int], zeroed: bool = False
+) -> torch.Tensor:
+    """A new tensor like this one, but for its size along `dim`."""
+    shape = list(tensor.shape or [1])
+    if not -len(shape) <= dim < len(shape):
+        raise InvalidArgumentError(f"the shape {shape} has no dimension {dim}")
+    shape[dim] = size(shape[dim])
+    return tensor.new_zeros(shape) if zeroed else tensor.new_empty(shape)
+
+
 class Operations:
     """On a GPU each call is queued on the current stream. On the CPU it returns when it is done.
 
@@ -31,13 +42,15 @@ class Operations:
     shape of the result. With `no_deadline` this rank may wait past the timeout, for a rank that is
     idle. A death or an abort still ends the wait.
 
+    A result that would lack an inactive rank's shard is an `InactiveError`. With `allow_absent` that
+    shard is zeros, or stays as it is in `out`.
+
     A sum's `factor` multiplies this rank's elements first. It is a number, or a tensor of one
     element of the input's type, which is read when the call runs.
     """
 
     _native: _native.Buffer
     _device: Device
-    _has_vacancy: bool
     rank: int
     """This rank's number."""
     num_ranks: int
@@ -50,15 +63,6 @@ class Operations:
         if isinstance(factor, torch.Tensor):
             return op, self._device.borrow(factor, REDUCIBLE, "the factor")
         return op, factor
-
-    def _resized(self, tensor: torch.Tensor, dim: int, size: Callable[[int], int]) -> torch.Tensor:
-        """A new tensor like this one, but for its size along `dim`."""
-        shape = list(tensor.shape or [1])
-        if not -len(shape) <= dim < len(shape):
-            raise InvalidArgumentError(f"the shape {shape} has no dimension {dim}")
-        shape[dim] = size(shape[dim])
-        # Nothing writes the shard of a vacant rank slot.
-        return tensor.new_zeros(shape) if self._has_vacancy else tensor.new_empty(shape)
 
     @collective
     def barrier(self, *, no_deadline: bool = False) -> None:
@@ -122,6 +126,7 @@ class Operations:
         *,
         sizes: Sequence[int] | None = None,
         out: torch.Tensor | None = None,
+        allow_absent: bool = False,
         no_deadline: bool = False,
         num_sms: int | None = None,
     ) -> torch.Tensor:
@@ -129,9 +134,9 @@ class Operations:
         source = self._device.borrow(tensor)
         _check_sizes(sizes, self.num_ranks)
         if out is None:
-            out = self._resized(tensor, dim, lambda size: sum(sizes or [size] * self.num_ranks))
+            out = _resized(tensor, dim, lambda size: sum(sizes or [size] * self.num_ranks), allow_absent)
         target = self._device.borrow(out, ANY, "out")
-        options = self._device.options(num_sms, None, no_deadline)
+        options = self._device.options(num_sms, None, no_deadline, allow_absent)
         self._native.all_gather(source, target, (dim, sizes), options)
         return out
 
@@ -152,7 +157,7 @@ class Operations:
         source = self._device.borrow(tensor, REDUCIBLE)
         _check_sizes(sizes, self.num_ranks)
         if out is None:
-            out = self._resized(
+            out = _resized(
                 tensor, dim, lambda size: sizes[self.rank] if sizes else size // self.num_ranks
             )
         target = self._device.borrow(out, REDUCIBLE, "out")
@@ -204,6 +209,7 @@ class Operations:
         root: int,
         *,
         out: torch.Tensor | None = None,
+        allow_absent: bool = False,
         no_deadline: bool = False,
         num_sms: int | None = None,
     ) -> torch.Tensor | None:
@@ -211,9 +217,10 @@ class Operations:
         source, target = self._device.borrow(tensor), None
         if root == self.rank:
             if out is None:
-                out = self._resized(tensor, 0, lambda rows: rows * self.num_ranks)
+                out = _resized(tensor, 0, lambda rows: rows * self.num_ranks, allow_absent)
             target = self._device.borrow(out, ANY, "out")
-        self._native.gather(source, target, root, self._device.options(num_sms, None, no_deadline))
+        options = self._device.options(num_sms, None, no_deadline, allow_absent)
+        self._native.gather(source, target, root, options)
         return out if root == self.rank else None
 
     @collective
@@ -241,6 +248,7 @@ class Operations:
         send_sizes: Sequence[int] | None = None,
         recv_sizes: Sequence[int] | None = None,
         out: torch.Tensor | None = None,
+        allow_absent: bool = False,
         no_deadline: bool = False,
         num_sms: int | None = None,
     ) -> torch.Tensor:
@@ -254,8 +262,8 @@ class Operations:
         elif (rows := (tensor.shape or [1])[0]) % self.num_ranks:
             raise InvalidArgumentError(f"{rows} rows do not divide by {self.num_ranks} ranks")
         if out is None:
-            out = self._resized(tensor, 0, lambda rows: sum(recv_sizes or [rows]))
+            out = _resized(tensor, 0, lambda rows: sum(recv_sizes or [rows]), allow_absent)
         target = self._device.borrow(out, ANY, "out")
-        options = self._device.options(num_sms, None, no_deadline)
+        options = self._device.options(num_sms, None, no_deadline, allow_absent)
         self._native.all_to_all(source, target, lens, options)
         return out

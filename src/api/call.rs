@@ -103,6 +103,14 @@ impl<'a, B> Call<'a, B> {
         self
     }
 
+    /// Lets an all-gather, a gather or an all-to-all go on without the shards of inactive ranks,
+    /// which then stay as they are in the output. Otherwise such a call, or its replay in a graph,
+    /// fails with [`Inactive`](crate::ErrorKind::Inactive). Other calls ignore this.
+    pub fn allow_absent(mut self) -> Self {
+        self.options.allow_absent = true;
+        self
+    }
+
     pub(crate) fn cudarc(&self) -> Option<&'a CudaStream> {
         self.options.stream.cudarc
     }

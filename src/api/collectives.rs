@@ -106,8 +106,8 @@ impl<B: Backend> ElasticBuffer<B> {
         ))
     }
 
-    /// Concatenates every rank's `input` in `output`, in rank order. An inactive rank's shard of
-    /// `output` stays as it is.
+    /// Concatenates every rank's `input` in `output`, in rank order. An inactive rank's shard is an
+    /// error, unless the call has [`allow_absent`](Call::allow_absent).
     ///
     /// If `output` is [symmetric](Self::alloc), it must be symmetric on all ranks, at the same
     /// offset, and a large one then skips the workspace. A raw `input` may be this rank's shard of
@@ -233,8 +233,8 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// Concatenates every rank's `input` in rank `root`'s `output`, in rank order. An inactive rank's
-    /// shard stays as it is. The other ranks' `output` is ignored, and may be empty. The root's raw
-    /// `input` may be its shard of `output`.
+    /// shard is an error, unless the call has [`allow_absent`](Call::allow_absent). The other ranks'
+    /// `output` is ignored, and may be empty. The root's raw `input` may be its shard of `output`.
     pub fn gather<'a>(
         &self,
         input: &(impl Tensor<B> + ?Sized),
@@ -273,7 +273,8 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// Splits `input` into equal shards and sends one to each rank. `output` gets the shards sent
-    /// to this rank, in rank order. An inactive rank's shard of `output` stays as it is.
+    /// to this rank, in rank order. An inactive rank's shard of `output` is an error, unless the
+    /// call has [`allow_absent`](Call::allow_absent).
     pub fn all_to_all<'a>(
         &self,
         input: &(impl Tensor<B> + ?Sized),

@@ -35,6 +35,18 @@ impl CheckedSharded<'_> {
         matches!(self.descriptor.operation, Operation::AllGather | Operation::Broadcast)
     }
 
+    /// Whether the result has a shard from rank slot `rank`, beside other ranks' shards. All ranks
+    /// of a gather give the root's answer, so that they fail together.
+    fn joins_shard_of(&self, rank: usize) -> bool {
+        match self.descriptor.operation {
+            Operation::AllGather | Operation::AllToAll => {
+                self.split.num_rows > 0 && self.split.offsets.run_len(rank) > 0
+            }
+            Operation::Gather => self.input.len > 0,
+            _ => false,
+        }
+    }
+
     fn in_bytes(&self, len: usize) -> usize {
         len.saturating_mul(self.descriptor.dtype.size())
     }
@@ -198,7 +210,7 @@ impl Collectives {
         };
         if shard.overlaps(whole) && !in_place() {
             return Err(Error::invalid(format!(
-                "{operation}'s input and output overlap, other than as this rank's share"
+                "{operation}'s input and output overlap, other than as this rank's shard"
             )));
         }
         Ok(checked)
@@ -285,12 +297,20 @@ impl Collectives {
         .ok_or_else(|| ErrorKind::NeedsMappedPeers { algorithm: algorithm.to_string() }.into())
     }
 
+    /// Checks that each shard that the call joins has an active rank. False if it joins none.
+    fn check_shards(&self, checked: &CheckedSharded<'_>) -> Result<bool> {
+        let layout = self.runtime.memory.layout();
+        let mut sources = (0..self.runtime.num_ranks()).filter(|&it| checked.joins_shard_of(it));
+        sources.try_fold(false, |_, rank| layout.check_active(rank).map(|()| true))
+    }
+
     pub(super) fn launch_sharded(
         &self,
         checked: Result<CheckedSharded<'_>>,
         options: &CallOptions<'_>,
     ) -> Result<()> {
         let checked = self.runtime.or_fail(checked)?;
+        let needs_all = !options.allow_absent && self.runtime.or_fail(self.check_shards(&checked))?;
         let method =
             self.runtime.or_fail(self.choose_sharded_method(&checked, options.algorithm))?;
         let (slice_bytes, tiles) = self.shard_tiling(&checked, method);
@@ -330,6 +350,7 @@ impl Collectives {
         mode.set(AlgoMode::REGULAR, regular);
         mode.set(AlgoMode::UNEVEN, split.uneven);
         mode.set(AlgoMode::ROOTED, descriptor.is_rooted());
+        mode.set(AlgoMode::NEEDS_ALL, needs_all);
         let kernel = descriptor.kernel();
         let zero_copy = || self.shard_tiling(&checked, AlgoProto::OneShotZeroCopy);
         let may_skip_workspace = options.algorithm == Algorithm::Auto

@@ -147,7 +147,7 @@ impl Incoming {
         allow_absent: bool,
         options: &CallOptions<'_>,
     ) -> Result<()> {
-        let options = CallOptions { algorithm: Algorithm::Auto, ..*options };
+        let options = CallOptions { algorithm: Algorithm::Auto, allow_absent, ..*options };
         for (meta, storage) in self.tensors.iter_mut().filter(|(meta, _)| meta.slice.1 > 1) {
             let rank_and_count =
                 group.map(|group| (group.runtime.rank(), group.runtime.num_ranks()));

@@ -19,6 +19,7 @@ pub(crate) struct CallOptions<'a> {
     pub num_sms: Option<usize>,
     pub algorithm: Algorithm,
     pub no_deadline: bool,
+    pub allow_absent: bool,
     pub shape: Option<&'a [usize]>,
     pub factor: Option<Factor>,
     /// The call is one piece of an async call, which has already waited for the calls before it.
@@ -32,6 +33,7 @@ impl<'a> CallOptions<'a> {
             num_sms: None,
             algorithm: Algorithm::Auto,
             no_deadline: false,
+            allow_absent: false,
             shape: None,
             factor: None,
             async_call: false,

@@ -16,6 +16,11 @@ pub(crate) trait LinkSender: Send {
 
     /// Roughly how many frames are unsent. It is 0 only if `progress` has nothing to do.
     fn backlog(&self) -> usize;
+
+    /// After the last `progress`: whether a device may still read a payload, and then announce it.
+    fn is_reading(&mut self) -> bool {
+        false
+    }
 }
 
 /// The receiving ends of all links of one kind.

@@ -4,6 +4,7 @@
 #[macro_use]
 mod harness;
 
+mod absent;
 mod changes;
 mod close;
 mod collectives;

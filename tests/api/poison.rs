@@ -15,6 +15,7 @@ on_both_back_ends!(
     a_failed_dispatch_poisons_all_but_its_counts,
     a_named_slot_never_shows_the_last_message_again,
     a_named_slot_written_out_of_turn_is_not_delivered,
+    a_named_slot_is_not_written_under_the_proxy,
 );
 
 const BRIEF: Duration = Duration::from_millis(2);
@@ -126,9 +127,9 @@ fn a_failed_dispatch_poisons_all_but_its_counts<B: Target>() {
 }
 
 /// A named slot's memory, for a caller's kernel in a graph.
-fn slot_memory(address: *const i32) -> RawTensor {
+fn slot_memory(address: *const i32, len: usize) -> RawTensor {
     // SAFETY: a named slot stays where it is while the buffer lives.
-    unsafe { RawTensor::new(address.cast_mut().cast(), 4, DType::I32) }
+    unsafe { RawTensor::new(address.cast_mut().cast(), len, DType::I32) }
 }
 
 fn a_named_slot_never_shows_the_last_message_again<B: Target>() {
@@ -137,7 +138,7 @@ fn a_named_slot_never_shows_the_last_message_again<B: Target>() {
         let mut memory = None;
         let graph = B::capture(&r.stream, || {
             let slot = buffer.pp_wait::<i32>(0, 4, r.next(), r.call()).unwrap();
-            memory = Some(slot_memory(slot.as_ptr()));
+            memory = Some(slot_memory(slot.as_ptr(), 4));
             slot.release(r.call()).unwrap();
         });
         let mut slot = buffer.pp_acquire::<i32>(0, 4, r.next(), r.call()).unwrap();
@@ -158,7 +159,7 @@ fn a_named_slot_written_out_of_turn_is_not_delivered<B: Target>() {
         let mut memory = None;
         let acquire = B::capture(&r.stream, || {
             let slot = buffer.pp_acquire::<i32>(0, 4, r.next(), r.call()).unwrap();
-            memory = Some(slot_memory(slot.as_ptr()));
+            memory = Some(slot_memory(slot.as_ptr(), 4));
             slot.commit(r.call()).unwrap();
         });
         r.host_sync();
@@ -178,4 +179,35 @@ fn a_named_slot_written_out_of_turn_is_not_delivered<B: Target>() {
         // `pp_set_config` refuses if a message is left.
         buffer.pp_set_config(64, 1).unwrap();
     });
+}
+
+fn a_named_slot_is_not_written_under_the_proxy<B: Target>() {
+    const LEN: usize = 1 << 20;
+    for transport in [Transport::Proxy, Transport::Tcp] {
+        job::<B, _>(2, |r| {
+            let pipeline = Pipeline::new(4 * LEN, 1).named_slots(1);
+            let buffer = r.build_for_graphs(r.builder().pipeline(pipeline).transport(transport));
+            let [first, second] = [5, 6].map(|value| vec![value; LEN]);
+            let mut memory = None;
+            let acquire = B::capture(&r.stream, || {
+                let slot = buffer.pp_acquire::<i32>(0, LEN, r.next(), r.call()).unwrap();
+                memory = Some(slot_memory(slot.as_ptr(), LEN));
+            });
+            r.host_sync();
+            if r.rank == 0 {
+                let mut slot = buffer.pp_acquire::<i32>(0, LEN, 1, r.call()).unwrap();
+                buffer.copy_from_host(&first, &mut slot, r.call()).unwrap();
+                buffer.set_timeout(Duration::from_nanos(1));
+                // The next wait fails while the proxy is still carrying the message.
+                slot.commit(r.call()).unwrap();
+                acquire();
+                buffer.copy_from_host(&second, &mut memory.unwrap(), r.call()).unwrap();
+                assert_kind!(buffer.status(), Timeout { .. });
+            } else if let Ok(slot) = buffer.pp_wait::<i32>(0, LEN, 0, r.call()) {
+                let got = r.peek::<i32>(&buffer, &slot, LEN);
+                assert!(got == first || got == vec![-1; LEN]);
+            }
+            r.host_sync();
+        });
+    }
 }

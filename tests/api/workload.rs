@@ -194,7 +194,8 @@ impl<'r, B: Target> Workload<'r, B> {
                 buffer,
                 (format!("all_gather of {rows} rows by {algorithm}"), [len, n * len], symmetric),
                 move |b, x, mut y, call| {
-                    b.all_gather(&x, &mut y, Along::dim(1, &[rows, run]), call.algorithm(algorithm))
+                    let call = call.algorithm(algorithm).allow_absent();
+                    b.all_gather(&x, &mut y, Along::dim(1, &[rows, run]), call)
                 },
                 move |ranks, i| {
                     or_untouched(
@@ -227,9 +228,12 @@ impl<'r, B: Target> Workload<'r, B> {
         self.add(
             buffer,
             (format!("all_to_all by {algorithm}"), [n * len; 2], false),
-            move |b, x, mut y, call| match len % 2 {
-                0 => b.all_to_all(&x, &mut y, call.algorithm(algorithm)),
-                _ => b.all_to_all_uneven(&x, &lens, &mut y, &lens, call.algorithm(algorithm)),
+            move |b, x, mut y, call| {
+                let call = call.algorithm(algorithm).allow_absent();
+                match len % 2 {
+                    0 => b.all_to_all(&x, &mut y, call),
+                    _ => b.all_to_all_uneven(&x, &lens, &mut y, &lens, call),
+                }
             },
             move |ranks, i| or_untouched(ranks, i / len, value(i / len, rank * len + i % len)),
         );

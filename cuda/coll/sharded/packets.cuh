@@ -20,7 +20,10 @@ template <class T>
 EBUF_COLD bool shard_packet_tile(Coop coop, OpContext op, const ShardArgs* call, u32 item) {
   const ShardArgs& args = *call;
   const bool rooted = args.method & kAlgoRooted;
-  if (rooted && !check_root(coop, op, args.root)) return false;
+  if (EBUF_RARELY(!is_full(*op.dev_comm))) {
+    if (rooted && !check_active(coop, op, args.root)) return false;
+    if (std::is_void_v<T> && args.method & kAlgoNeedsAll) return check_shards(coop, op, nullptr);
+  }
   const PacketBank bank(op);
   const u32 begin = item * args.slice_bytes, bytes = clip(begin, args.slice_bytes, args.max_bytes);
   // The ranks that have a shard.

@@ -32,7 +32,7 @@ class ShardedCollective {
 
   EBUF_FN void run() {
     u64 max_bytes = args_.max_bytes;
-    if (is(kAlgoRooted)) collective_.require_active(args_.root);
+    check_ranks();
     const bool is_uneven = is(kAlgoUneven), has_factor = kIsGeneral && args_.reduction & kHasFactor;
     if (EBUF_RARELY(is_uneven || has_factor)) {
       const auto sent = [&](u32 peer) { return to(peer).bytes; };
@@ -51,6 +51,7 @@ class ShardedCollective {
 
   // In place of `run`, for a call through the workspace that is registered, with equal shards.
   EBUF_FN void run_registered(const Registered& tensors, bool is_mapped) {
+    check_ranks();
     const DevComm* found = find_tensors(coop_, collective_, args_.collective, tensors, is_mapped);
     if (!found) return run_tiles(args_.max_bytes);
     collective_.op.dev_comm = found;
@@ -67,6 +68,14 @@ class ShardedCollective {
   EBUF_FN bool is(u32 bit) const { return args_.method & bit; }
   EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
   EBUF_FN Steps others() const { return {1, dev_comm().num_ranks}; }
+
+  EBUF_FN void check_ranks() {
+    if (!EBUF_RARELY(!is_full(dev_comm()))) return;
+    if (is(kAlgoRooted)) collective_.require(check_active(coop_, collective_.op, args_.root));
+    if (kFlow != Flow::kScatter && is(kAlgoNeedsAll))
+      collective_.require(
+          check_shards(coop_, collective_.op, is(kAlgoUneven) ? offsets_ : nullptr));
+  }
 
   // Whether the shards are equal and in long runs, with no rank slot vacant.
   EBUF_FN bool is_regular() const { return is(kAlgoRegular) && is_full(dev_comm()); }

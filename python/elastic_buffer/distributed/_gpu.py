@@ -133,7 +133,7 @@ class GpuExecutor:
         stream.wait_stream(issuer)
         if self._device.is_capturing():
             self._order_in_graph(channels, stream)
-        options = (stream.cuda_stream, None, None, False)
+        options = (stream.cuda_stream, None, None, False, False)
         try:
             if staging.has_copies:
                 with torch.cuda.stream(stream):
@@ -160,7 +160,7 @@ class GpuExecutor:
     def finish(self) -> None:
         """Waits for all calls, and raises the buffer's failure."""
         for stream in list(self._streams.values()):
-            self.buffer._native.synchronize((stream.cuda_stream, None, None, False))
+            self.buffer._native.synchronize((stream.cuda_stream, None, None, False, False))
         self.buffer.synchronize()
         self.buffer._native.finish()
 

@@ -92,7 +92,9 @@ def test_groups_split_and_buffers_build_after_a_loss(start):
         say(recovered.vacant, job.active_ranks, [name for name, _ in recovered.buffers])
         x = torch.tensor([rank + 1], device=device)
         torch._C._set_deterministic_algorithms(True)  # a new tensor is then not zero by chance
-        say(whole.all_gather(x).tolist(), job.group.all_gather(b"x"))
+        assert failure_of(lambda: whole.all_gather(x)).kind == "Inactive"
+        whole.recover()
+        say(whole.all_gather(x, allow_absent=True).tolist(), job.group.all_gather(b"x"))
         torch._C._set_deterministic_algorithms(False)
 
         error = failure_of(lambda: job.group.split("red" if rank == 0 else 0))

@@ -16,6 +16,8 @@ bitflags! {
         const UNEVEN = 8;
         /// The call has a root. In a broadcast or a reduce, only that has a shard.
         const ROOTED = 16;
+        /// The caller needs every shard, so one that is a vacant rank slot's is a fault.
+        const NEEDS_ALL = 32;
     }
 
     /// What a send or a receive does once its slot is ready.

@@ -99,5 +99,7 @@ pub struct ProxyQueue {
     /// The commands that the proxy has taken.
     pub tail: AtomicU64,
     pub doorbell: Doorbell,
-    pub padding: [AtomicU64; 14],
+    /// Set once the proxy has stopped, and no link will announce what it reads from staging.
+    pub stopped: AtomicU64,
+    pub padding: [AtomicU64; 13],
 }

@@ -73,6 +73,11 @@ impl SendThread {
         let closing = |sender: &Self| sender.state.shared.closing.load(Acquire);
         let outcome = self.work_until(Duration::MAX, closing).and_then(|_| self.close());
         outcome.unwrap_or_else(&self.state.on_error);
+        while self.links.iter_mut().flatten().any(|link| link.is_reading()) && !closing(&self) {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        // Pairs with the acquire of a kernel that is about to let its caller write over staging.
+        self.state.queue().stopped.store(1, SeqCst);
     }
 
     /// Waits until all that is queued has arrived, and tells the peers that the links will close.

@@ -205,4 +205,9 @@ impl LinkSender for VerbsSender {
         let is_busy = self.rails.iter().any(|rail| rail.issued > rail.completed);
         self.pending.len() + self.stream.len().div_ceil(SLOT_BYTES) + usize::from(is_busy)
     }
+
+    fn is_reading(&mut self) -> bool {
+        // A queue pair that has failed starts no further request.
+        self.rails.iter_mut().any(|rail| rail.poll().is_ok() && rail.issued > rail.completed)
+    }
 }

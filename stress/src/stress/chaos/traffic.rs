@@ -247,7 +247,7 @@ impl<'a> Traffic<'a> {
             &input,
             &mut output,
             Along::flat(),
-            call
+            call.allow_absent()
         ))?;
         let all = self.finish(whole)?;
         let actual =
