@@ -9,7 +9,7 @@ use syn::{Attribute, Expr, FnArg, Ident, Item, Lit, Meta, Pat, ReturnType, Stmt,
 use crate::Result;
 
 /// The files of `src/protocol/abi/`, in an order in which each needs only those before it.
-const FILES: [&str; 7] = ["constants", "flags", "state", "pinned", "args", "batch", "words"];
+const FILES: [&str; 7] = ["constants", "flags", "state", "pinned", "args", "words", "batch"];
 
 const PREAMBLE: &str = "#include <stddef.h>
 #include <stdint.h>
@@ -129,6 +129,7 @@ fn parameter(input: &FnArg) -> Result<String> {
 fn declare(of: &Type, name: &str) -> Result<String> {
     match of {
         Type::Array(array) => declare(&array.elem, &format!("{name}[{}]", expression(&array.len)?)),
+        Type::Reference(reference) => declare(&reference.elem, &format!("const& {name}")),
         Type::Path(path) => {
             let rust = path.path.require_ident()?.to_string();
             let cpp = match &rust[..] {
@@ -182,6 +183,9 @@ fn expression(expr: &Expr) -> Result<String> {
         Expr::Call(call) => {
             let arguments: Vec<_> = call.args.iter().map(expression).collect::<Result<_>>()?;
             format!("{}({})", expression(&call.func)?, arguments.join(", "))
+        }
+        Expr::Field(syn::ExprField { base, member: syn::Member::Named(name), .. }) => {
+            format!("{}.{name}", operand(base)?)
         }
         Expr::Block(inner) => block(&inner.block)?,
         Expr::If(syn::ExprIf { cond, then_branch, else_branch: Some((_, otherwise)), .. }) => {

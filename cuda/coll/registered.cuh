@@ -11,8 +11,8 @@ namespace ebuf {
 
 // Where this rank has mapped a rank's tensor, or 0.
 EBUF_FN u64 mapped_address(const Registered& tensors, u32 number, u64 location) {
-  const u64 base =
-      at<const u64>(tensors.mappings)[number * kMaxRegistrations + registration_of(location)];
+  const u64 index = mapping_index(number, registration_of(location));
+  const u64 base = at<const u64>(tensors.mappings)[index];
   return base ? base + offset_in_registration(location) : 0;
 }
 

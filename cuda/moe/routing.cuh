@@ -42,9 +42,8 @@ class Routing {
   EBUF_FN u32 num_words() const { return (args_.num_tokens + 31) / 32; }
   EBUF_FN u32 num_physical_experts() const { return num_physical_experts_; }
   EBUF_FN u32 num_buckets() const { return absent_bucket() + 1; }
-  // The bucket of the tokens that have an expert on an inactive rank.
   EBUF_FN u32 absent_bucket() const {
-    return num_physical_experts_ + (is_hierarchical() ? 2 : 1) * num_ranks_;
+    return ebuf::absent_bucket(num_ranks_, num_physical_experts_, is_hierarchical());
   }
   EBUF_FN u32 expert_bucket(u32 physical) const { return num_ranks_ + physical; }
   EBUF_FN bool is_hierarchical() const {

@@ -207,7 +207,7 @@ class MoePhase : public MoeFrame {
 
  private:
   EBUF_FN u64 slab() const { return args_.slab_index * dev_comm().moe_slab_bytes; }
-  EBUF_FN u64 index() const { return record(0) - u64{4} * dev_comm().moe_tokens; }
+  EBUF_FN u64 index() const { return record(0) - slab_index_bytes(dev_comm().moe_tokens); }
   EBUF_FN u64 record(u32 position) const {
     return slab() + dev_comm().moe_records_offset + u64{position} * args_.record_bytes;
   }

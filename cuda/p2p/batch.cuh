@@ -170,7 +170,7 @@ class Batch {
 
   EBUF_FN void begin_records(u32 channel, u64 began) const {
     each_record(channel, [&](const Recorder& recorder, u64 sequence, u64 bytes) {
-      const bool packets = goes_as_packets(bytes, header_.window.max_packet_message);
+      const bool packets = goes_as_packets(header_.window, bytes);
       recorder.begin(ticket(channel), sequence, began,
                      kTransferPassOn | packets * kTransferAsPackets, bytes);
     });
@@ -192,7 +192,7 @@ class Batch {
     const u32 message = message_at(channel, position);
     const u64 asked = args_.messages[message].bytes;
     const u64 sent =
-        chunk.arrived_length(!goes_as_packets(asked, header_.window.max_packet_message));
+        chunk.arrived_length(!goes_as_packets(header_.window, asked));
     if (EBUF_RARELY(sent != asked && sent != kNone))
       fail_with(message_op(channel, message), kFaultMessageSize, peer(channel), asked, sent, 0);
     return sent == asked;

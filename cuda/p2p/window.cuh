@@ -11,20 +11,6 @@
 
 namespace ebuf {
 
-EBUF_FN u32 chunk_bytes(const Window& window, u64 message_bytes) {
-  if (goes_as_packets(message_bytes, window.max_packet_message)) return window.packet_chunk_bytes;
-  return lesser<u64>(wanted_chunk_bytes(message_bytes, window.num_slots, window.min_chunk_bytes),
-                     window.slot_bytes);
-}
-
-// An empty message has one chunk, which carries its length.
-EBUF_FN u32 count_chunks(const Window& window, u64 message_bytes) {
-  if (!message_bytes) return 1;
-  if (goes_as_packets(message_bytes, window.max_packet_message))
-    return static_cast<u32>(message_bytes - 1) / window.packet_chunk_bytes + 1;
-  return (message_bytes - 1) / chunk_bytes(window, message_bytes) + 1;
-}
-
 class Chunk {
  public:
   EBUF_FN Chunk(const DevComm& dev_comm, const Window& window, u32 peer, u32 number)
@@ -57,7 +43,7 @@ class Chunk {
       scrub(coop, packets, 2 * window_.packet_chunk_bytes, lap());
       release_next_flags();  // ahead of the packets that other threads write there next
     }
-    if (!goes_as_packets(message.bytes, window_.max_packet_message)) {
+    if (!goes_as_packets(window_, message.bytes)) {
       return put_signal(coop, op, peer_, {kCollectives, slot_offset(), part.bytes}, part.data,
                         filled, word);
     }
@@ -72,7 +58,7 @@ class Chunk {
                        u32 index) const {
     const BatchMessage part = part_of(message, index);
     const u64 window = inbox(dev_comm_, peer_, kCollectives, 0);
-    if (!goes_as_packets(message.bytes, window_.max_packet_message)) {
+    if (!goes_as_packets(window_, message.bytes)) {
       copy(coop, part.data, window + slot_offset(), part.bytes);
     } else if (!unpack(coop, flagged(op), peer_, part.data, window + packets_offset(),
                        part.bytes)) {

@@ -18,7 +18,7 @@ EBUF_COLD void begin_record(Record* record, u64 record_index, u64 call, u64 time
 
 EBUF_COLD Record* find_record(const DevComm* dev_comm, u32 channel, u64 record_index) {
   return at<Record>(dev_comm->records) + channel * dev_comm->num_records +
-         (record_index & (dev_comm->num_records - 1));
+         ring_index(record_index, dev_comm->num_records);
 }
 
 // Writes one operation's record: `begin`, `ready` once the wait for peers is over, and `end`. Each

@@ -16,7 +16,7 @@ use super::wire::{self, Connection, Kind};
 use crate::base::{Deadline, Error, ErrorContext, ErrorKind, Result};
 
 const MAX_ADDRESSES: usize = 4;
-/// The size of a broker's place in an id: a byte that is 1, a port, and the host's addresses.
+/// The size of a broker's address in an id: a byte that is 1, a port, and the host's addresses.
 pub(super) const BYTES: usize = 3 + 16 * MAX_ADDRESSES;
 /// How long one message or handshake may take.
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(30);

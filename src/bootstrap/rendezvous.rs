@@ -31,7 +31,7 @@ pub struct UniqueId([u8; 128]);
 impl UniqueId {
     /// The id's first bytes, which are also its format's version. Unused bytes are zero.
     const MAGIC: [u8; 8] = *b"ebuf-id1";
-    /// Where the bytes of a broker's place begin. They run to the end.
+    /// Where the bytes of a broker's address begin. They run to the end.
     const BROKER: usize = 128 - broker::BYTES;
 
     /// A new, random id, for ranks on this host.
@@ -57,8 +57,8 @@ impl UniqueId {
     /// once they have met. The process must live until then, and need not be a rank.
     pub fn brokered() -> Result<Self> {
         let mut id = Self::new()?;
-        let place = Broker::start(&id.token())?;
-        id.0[Self::BROKER..].copy_from_slice(&place);
+        let address = Broker::start(&id.token())?;
+        id.0[Self::BROKER..].copy_from_slice(&address);
         Ok(id)
     }
 

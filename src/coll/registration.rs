@@ -82,7 +82,8 @@ impl Collectives {
         let mut addresses = vec![0; self.runtime.num_ranks() * MAX_REGISTRATIONS];
         let mapped = all.iter().try_for_each(|(owner, entries)| {
             entries.iter().try_for_each(|entry| {
-                addresses[owner * MAX_REGISTRATIONS + entry.0 % MAX_REGISTRATIONS] =
+                let index = abi::mapping_index(owner as u32, (entry.0 % MAX_REGISTRATIONS) as u64);
+                addresses[index as usize] =
                     match owner == rank {
                         true => entry.1.allocation.address,
                         false => self.import(&mut imports, owner, entry)?,

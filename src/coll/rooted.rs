@@ -11,8 +11,8 @@ use crate::base::{Error, Operation, ReduceOp, Result};
 use crate::device::{RawTensor, TensorRef};
 use crate::runtime::CallOptions;
 
-/// Checks that the root's `whole` tensor has a place for `count` times its `shard`, and that the two
-/// are apart unless the shard is in place number `index`.
+/// Checks that the root's `whole` tensor is `count` times its `shard`, and that the two are apart
+/// unless the shard is number `index` in the whole.
 fn check_root_tensors(
     operation: Operation,
     [whole, shard]: [RawTensor; 2],

@@ -105,7 +105,7 @@ impl ChangeRequest {
                 self.newcomers[..index].iter().find(|other| other.0 == rank || other.1 == id);
             return Err(Error::invalid(match clash {
                 _ if layout.active.contains(rank) => {
-                    format!("rank {rank} is active, so its place is not free")
+                    format!("rank {rank} is active, so its rank slot is not vacant")
                 }
                 Some(&(other, _)) if other == rank => format!("rank {rank} is admitted twice"),
                 Some((other, _)) => format!(

@@ -28,7 +28,7 @@ pub(super) struct Joiner<'a> {
     pub joined: Vec<Arc<Communicator>>,
 }
 
-/// A buffer's place in the order of recovery.
+/// A buffer's position in the order of recovery.
 pub(super) type Key = (u64, Id);
 
 /// One of a rank's buffers or, from a spare, of the rank that it replaces.

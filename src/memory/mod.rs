@@ -27,7 +27,6 @@ pub(crate) use self::proxy_layout::Parts;
 #[cfg(any(test, feature = "unstable"))]
 pub(crate) use self::proxy_layout::Span;
 pub(crate) use self::status::{ProgressPage, StatusPage};
-pub(crate) use self::window_layout::count_chunks;
 
 /// The limit of any one size, which keeps all sums of sizes far from overflow.
 pub(crate) const MAX_BYTES: usize = 1 << 44;

@@ -7,7 +7,7 @@ use super::{CACHE_LINE, MAX_BYTES};
 use crate::base::{Error, Result};
 use crate::protocol::MoeOp;
 use crate::protocol::abi::{
-    MAX_MOE_SLABS, MAX_RANKS, MOE_COUNTS_HEADER_BYTES, MOE_TOPK_ENTRY_BYTES,
+    MAX_MOE_SLABS, MAX_RANKS, MOE_COUNTS_HEADER_BYTES, MOE_TOPK_ENTRY_BYTES, slab_index_bytes,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,7 +64,8 @@ impl Slabs {
     /// to `MAX_RANKS` more than experts, since each rank's number is rounded up. It ends in an
     /// index with a word for each token.
     pub fn head_bytes(&self) -> usize {
-        (MOE_COUNTS_HEADER_BYTES + 4 * (self.max_experts + MAX_RANKS + self.max_tokens))
+        let index = slab_index_bytes(self.max_tokens as u32) as usize;
+        (MOE_COUNTS_HEADER_BYTES + 4 * (self.max_experts + MAX_RANKS) + index)
             .next_multiple_of(CACHE_LINE)
     }
 

@@ -3,7 +3,7 @@
 //! A peer's window follows its cells, in its part of the collectives region.
 
 use super::layout::{Layout, MIN_WINDOW_BYTES, floor_power_of_two};
-use crate::protocol::abi::{self, MAX_WINDOW_SLOTS, Window};
+use crate::protocol::abi::{MAX_WINDOW_SLOTS, Window};
 
 const SLOT_ALIGNMENT: usize = 512;
 const MIN_SLOTS: usize = MIN_WINDOW_BYTES / SLOT_ALIGNMENT;
@@ -45,14 +45,4 @@ impl Layout {
         let window = self.window();
         window.num_slots as usize * (window.slot_bytes + 2 * window.packet_chunk_bytes) as usize
     }
-}
-
-/// How many chunks a message of `bytes` has. It must match `chunk_bytes` in `cuda/p2p/window.cuh`.
-pub(crate) fn count_chunks(window: &Window, bytes: u64) -> u64 {
-    let chunk = match abi::goes_as_packets(bytes, window.max_packet_message) {
-        true => window.packet_chunk_bytes.into(),
-        false => abi::wanted_chunk_bytes(bytes, window.num_slots, window.min_chunk_bytes)
-            .min(window.slot_bytes.into()),
-    };
-    bytes.div_ceil(chunk).max(1)
 }

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use crate::base::{Error, ErrorKind, Result};
 use crate::device::{RawTensor, TensorRef};
-use crate::memory::{Direction, count_chunks};
+use crate::memory::Direction;
 use crate::protocol::Kernel;
 use crate::protocol::abi::{
     self, BatchArgs, BatchHeader, BatchMessage, MAX_BATCH_MESSAGES, SHORT_BATCH, ShortBatchArgs,
@@ -140,8 +140,8 @@ impl Windows {
         let mut describe = |message: &Message<RawTensor>| {
             let bytes = message.tensor.bytes() as u64;
             runtime.count_bytes(message.direction.into(), bytes, call);
-            chunks += count_chunks(&self.window, bytes);
-            all_packets &= abi::goes_as_packets(bytes, self.window.max_packet_message);
+            chunks += abi::count_chunks(&self.window, bytes);
+            all_packets &= abi::goes_as_packets(&self.window, bytes);
             BatchMessage { data: message.tensor.address, bytes }
         };
         let described: Few<_> = messages.iter().map(&mut describe).collect();

@@ -158,7 +158,7 @@ impl fmt::Display for Header {
         }
         write!(f, " by {}", what.algorithm())?;
         if uneven {
-            f.write_str(", in uneven shares")?;
+            f.write_str(", in uneven shards")?;
         }
         if what.is_rooted() {
             write!(f, ", with root {root}")?;
@@ -171,7 +171,7 @@ impl fmt::Display for Header {
         let is_norm = operation == Operation::AllReduceRmsNorm;
         match is_norm || (operation == Operation::AllReduce && first >> 32 == 0) {
             true if last & DIGEST == 0 => show_offset("output", last)?,
-            true => write!(f, ", with the digest {last:#x} of its shape and its output's place")?,
+            true => write!(f, ", with the digest {last:#x} of its shape and its output's offset")?,
             false => f.write_str(&Self::shape(first, len, last))?,
         }
         if is_norm {

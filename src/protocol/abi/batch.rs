@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::args::ChannelTicket;
 use super::constants::*;
+use super::words::at_most;
 
 /// The shape of each pair's window: a ring of slots for chunks, and then a ring of their packets.
 #[repr(C)]
@@ -97,13 +98,31 @@ pub const fn window_lock_chunks(lock: u64) -> u32 {
     (lock >> 32) as u32
 }
 
-/// Whether a message of `bytes` goes as packets, given the window's fields.
-pub const fn goes_as_packets(bytes: u64, max_packet_message: u32) -> bool {
-    (max_packet_message != 0) & (bytes <= max_packet_message as u64)
+pub const fn goes_as_packets(window: &Window, bytes: u64) -> bool {
+    (window.max_packet_message != 0) & (bytes <= window.max_packet_message as u64)
 }
 
-/// The bytes of each chunk of a message that does not go as packets, given the window's fields.
-/// They are few enough for the message to occupy half of the slots, and so many coops.
-pub const fn wanted_chunk_bytes(bytes: u64, num_slots: u32, min_chunk_bytes: u32) -> u64 {
-    (bytes / (num_slots as u64 / 2 * min_chunk_bytes as u64) + 1) * min_chunk_bytes as u64
+/// The bytes of each chunk of a message of `bytes`. Unless it goes as packets, they are few enough
+/// for the message to occupy half of the slots, and so many coops.
+pub const fn chunk_bytes(window: &Window, bytes: u64) -> u32 {
+    if goes_as_packets(window, bytes) {
+        window.packet_chunk_bytes
+    } else {
+        at_most(
+            (bytes / (window.num_slots as u64 / 2 * window.min_chunk_bytes as u64) + 1)
+                * window.min_chunk_bytes as u64,
+            window.slot_bytes,
+        )
+    }
+}
+
+/// An empty message has one chunk, which carries its length. Packets get a 32-bit division.
+pub const fn count_chunks(window: &Window, bytes: u64) -> u64 {
+    if bytes == 0 {
+        1
+    } else if goes_as_packets(window, bytes) {
+        ((bytes - 1) as u32 / window.packet_chunk_bytes + 1) as u64
+    } else {
+        (bytes - 1) / chunk_bytes(window, bytes) as u64 + 1
+    }
 }

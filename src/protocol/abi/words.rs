@@ -2,6 +2,15 @@
 
 use super::constants::*;
 
+pub const fn at_most(value: u64, limit: u32) -> u32 {
+    if value < limit as u64 { value as u32 } else { limit }
+}
+
+/// The entry for a `position` in a ring whose `depth` is a power of two.
+pub const fn ring_index(position: u64, depth: u64) -> u64 {
+    position & (depth - 1)
+}
+
 /// The low byte of a sequence number. Each word of a channel's state carries it, so a kernel can
 /// tell that it has read the words while another call was changing them.
 pub const fn seq_tag(sequence: u64) -> u64 {
@@ -45,6 +54,22 @@ pub const fn packet_part_bytes(bank_bytes: u32) -> u32 {
     2 * (bank_bytes + bank_bytes / 8)
 }
 
+/// The bytes of a slice in a hierarchical all-reduce. Half of a cell holds a slice for each host.
+pub const fn hierarchical_slice_bytes(longest_slice: u32, cell_bytes: u32, num_hosts: u32) -> u32 {
+    at_most(longest_slice as u64, cell_bytes / 32 / num_hosts * 16)
+}
+
+/// The last bucket of `cuda/moe/routing.cuh`, which has the tokens with an expert on an inactive
+/// rank. Before it come the ranks, the physical experts and, if `hierarchical`, the forwarders.
+pub const fn absent_bucket(num_ranks: u32, num_physical_experts: u32, hierarchical: bool) -> u32 {
+    num_physical_experts + (if hierarchical { 2 } else { 1 }) * num_ranks
+}
+
+/// The bytes of the index with which a slab's head ends: a word for each token.
+pub const fn slab_index_bytes(max_tokens: u32) -> u64 {
+    4 * max_tokens as u64
+}
+
 /// A registered tensor's location: its allocation's number, over its offset in that allocation.
 pub const fn registered_location(number: u64, offset: u64) -> u64 {
     (number << 48) | offset
@@ -52,6 +77,11 @@ pub const fn registered_location(number: u64, offset: u64) -> u64 {
 
 pub const fn registration_of(location: u64) -> u64 {
     location >> 48
+}
+
+/// The index of a rank's allocation in `Registered::mappings`.
+pub const fn mapping_index(rank: u32, registration: u64) -> u64 {
+    (rank * MAX_REGISTRATIONS as u32) as u64 + registration
 }
 
 pub const fn offset_in_registration(location: u64) -> u64 {

@@ -148,7 +148,7 @@ impl SendThread {
     }
 
     fn next_command(&self) -> Option<&Command> {
-        let index = self.tail as usize & (self.state.queue_depth - 1);
+        let index = abi::ring_index(self.tail, self.state.queue_depth as u64) as usize;
         let command: &Command = self.state.segment.atomic(Layout::command_offset(index));
         // Pairs with the kernel's release of `number`.
         (command.number.load(SeqCst) == self.tail + 1).then_some(command)

@@ -59,7 +59,7 @@ EBUF_COLD bool enqueue(OpContext op, u32 peer, Extent data, u64 signal, u64 valu
   const u64 position = add_acquire(&local_of(dev_comm).queue_head, 1);
   const u64 depth = dev_comm.queue_depth;
   if (position >= depth && !wait_for_proxy(op, position - depth + 1)) return false;
-  Command& command = at<Command>(dev_comm.queue + sizeof(ProxyQueue))[position & (depth - 1)];
+  Command& command = at<Command>(dev_comm.queue + sizeof(ProxyQueue))[ring_index(position, depth)];
   command.peer = dev_comm.peers[peer].number;
   command.region = data.region;
   command.offset = data.offset;
