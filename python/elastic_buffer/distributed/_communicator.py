@@ -15,6 +15,7 @@ from .._group import Group
 from ._cpu import CpuExecutor
 from ._gpu import GpuExecutor
 from ._options import Options
+from ._pairs import Pairs
 from ._staging import Staging
 from ._work import COLLECTIVES, Work
 
@@ -31,8 +32,8 @@ def synchronize() -> None:
     With `Options(recoverable=True)`, call it before results on a GPU are relied on.
     """
     for communicator in list(_open):
-        if communicator.gpu:
-            communicator.gpu.buffer.synchronize()
+        for executor in communicator.gpu_executors:
+            executor.buffer.synchronize()
         communicator.cpu.buffer.check()
         communicator.group.job.status()
 
@@ -45,31 +46,42 @@ def _current_gpu() -> int | None:
     return gpu if torch._C._cuda_hasPrimaryContext(gpu) else None  # type: ignore[attr-defined]
 
 
+def _refuse_capture() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise errors.UnsupportedError(
+            "a group's first call on a GPU cannot be captured: make one before the capture, "
+            "or give init_process_group a device_id"
+        )
+
+
 class Communicator:
     """A buffer for CPU tensors, and one for CUDA tensors once a call has named their GPU.
 
     Building a buffer is collective. So until the GPU's is built, a rank that needs it says so in
     an all-reduce on the CPU. A barrier is that same all-reduce, and ranks that wait in one take
-    part in the build. Two ranks can therefore begin with a message while the others wait.
+    part in the build. A single message that comes earlier needs only its two ranks: see `Pairs`.
     """
 
     def __init__(self, group: Group, name: str, options: Options, timeout: float) -> None:
         self.group, self.name, self.options, self.timeout = group, name, options, timeout
-        self.cpu = CpuExecutor(self._build("cpu"))
+        self.cpu = CpuExecutor(self._build(group, "cpu"))
         self.gpu: GpuExecutor | None = None
-        group.job._before_recovery.append(self.cpu.fail_unfinished)
+        self.pairs = Pairs(group, self._build_pair)
+        group.job._before_recovery.append(self._prepare_recovery)
         _open.append(self)
         # Exit handlers run in reverse, so this comes before those that release the buffers.
         atexit.register(self._close_at_exit)
 
-    def _build(self, device: str | int) -> Buffer:
-        options = self.options
+    def _build(self, group: Group, device: str | int) -> Buffer:
+        """`group` is the whole group, or a pair, whose windows are as large as the group's."""
+        options, is_whole = self.options, group is self.group
+        kind = "cpu" if device == "cpu" else "cuda"
         return Buffer._of(
-            self.group,
+            group,
             Device(device),
-            name=f"torch {self.name[:40]} {'cpu' if device == 'cpu' else 'cuda'}",
-            collectives=options.collectives_bytes,
-            messages=options.messages_bytes,
+            name=f"torch {self.name[:40]} {kind if is_whole else group.global_ranks}",
+            collectives=options.collectives_bytes if is_whole else 0,
+            messages=options.messages_bytes * group.num_ranks // self.group.num_ranks,
             num_sms=options.num_sms,
             timeout=self.timeout,
             transport=options.transport,
@@ -77,9 +89,22 @@ class Communicator:
             stop_on_failure=not options.recoverable and device != "cpu",
         )
 
+    def _build_pair(self, pair: Group, gpu: int) -> GpuExecutor:
+        _refuse_capture()
+        return GpuExecutor(self._build(pair, gpu))
+
+    def _prepare_recovery(self) -> None:
+        self.cpu.fail_unfinished()
+        self.pairs.forget_messages()
+
+    @property
+    def gpu_executors(self) -> list[GpuExecutor]:
+        paired = [executor for _, executor in self.pairs.connected.values()]
+        return [*paired, self.gpu] if self.gpu else paired
+
     @property
     def executors(self) -> list[Executor]:
-        return [self.cpu, self.gpu] if self.gpu else [self.cpu]
+        return [self.cpu, *self.gpu_executors]
 
     def executor(self, tensor: torch.Tensor) -> Executor:
         """The one for this tensor's kind of device."""
@@ -88,11 +113,7 @@ class Communicator:
         return self.cpu
 
     def connect_gpu(self, gpu: int) -> GpuExecutor:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise errors.UnsupportedError(
-                "a group's first call on a GPU cannot be captured: make one before the capture, "
-                "or give init_process_group a device_id"
-            )
+        _refuse_capture()
         self.cpu.run(COLLECTIVES, self._no_tensors(), lambda _: self._meet(gpu, True), [], False)
         assert self.gpu
         return self.gpu
@@ -106,7 +127,8 @@ class Communicator:
             is_needed = torch.tensor([needs_gpu], dtype=torch.int32, device="cpu")
             if not self.cpu.buffer.all_reduce(is_needed, "max").item():
                 return
-            self.gpu = GpuExecutor(self._build(gpu))
+            self.gpu = GpuExecutor(self._build(self.group, gpu))
+            self.pairs.retire()
         if not needs_gpu:
             self.cpu.buffer.barrier()
 
@@ -124,8 +146,8 @@ class Communicator:
             while not all(event.query() for event in events):
                 self.cpu.buffer.check()  # an abort or a timeout ends the wait
                 time.sleep(_POLL_SECONDS)
-            if self.gpu:
-                self.gpu.buffer.check()
+            for executor in self.gpu_executors:
+                executor.buffer.check()
             self._meet(gpu or 0, False)
 
         return self.cpu.run(COLLECTIVES, self._no_tensors(), arrive, [], is_async)
@@ -145,7 +167,7 @@ class Communicator:
             return
         _open.remove(self)
         atexit.unregister(self._close_at_exit)
-        self.group.job._before_recovery.remove(self.cpu.fail_unfinished)
+        self.group.job._before_recovery.remove(self._prepare_recovery)
         try:
             for executor in self.executors:
                 if not executor.buffer._native.is_open():
@@ -161,6 +183,8 @@ class Communicator:
             # The GPU's must close within its stop delay, and the CPU's may wait for threads.
             for executor in reversed(self.executors):
                 executor.close()
+            for pair, _ in self.pairs.connected.values():
+                pair._release()
             self.group._release()
 
     def _close_at_exit(self) -> None:

@@ -14,6 +14,7 @@ from .._refusals import local
 from ..errors import InvalidArgumentError, UnsupportedError
 from ._arguments import only
 from ._collectives import Collectives
+from ._communicator import Executor
 from ._gpu import GpuExecutor
 from ._staging import Staging
 from ._work import Channel, Tensors, Work, Works
@@ -78,18 +79,33 @@ class Messages(Collectives):
         if frame and not batch:
             batch = _Batch(sum(op.tensor.is_cuda for op in frame.f_locals["p2p_op_list"]))
         if not batch:
-            return self._launch([(channel, tensor)])
+            return self._launch_alone(channel, tensor)
         batch.messages.append((channel, tensor))
         if len(batch.messages) == batch.size:
-            batch.work.parts = [self._launch(batch.messages)]
+            batch.work.parts = self._launch_batch(batch.messages)
         else:
             self._batches[frame] = batch
         return batch.work
 
-    def _launch(self, messages: list[tuple[Channel, torch.Tensor]]) -> Work:
+    def _launch_alone(self, channel: Channel, tensor: torch.Tensor) -> Work:
+        communicator = self._communicator
+        if tensor.is_cuda and (paired := communicator.pairs.take(channel, tensor.device.index)):
+            return self._launch(paired[0], [((channel[0], paired[1]), tensor)])
+        return self._launch(communicator.executor(tensor), [(channel, tensor)])
+
+    def _launch_batch(self, messages: list[tuple[Channel, torch.Tensor]]) -> list[Work]:
+        """One launch, but for the messages whose other ends were begun on a pair's buffer."""
+        executor, works, rest = self._communicator.executor(messages[0][1]), [], []
+        for message in messages:
+            if self._communicator.pairs.is_due(message[0]):
+                works.append(self._launch_alone(*message))
+            else:
+                rest.append(message)
+        return [*works, self._launch(executor, rest)] if rest else works
+
+    def _launch(self, executor: Executor, messages: list[tuple[Channel, torch.Tensor]]) -> Work:
         """Only on a GPU are there several. On the CPU each channel has a thread."""
         channels, tensors = [it[0] for it in messages], [it[1] for it in messages]
-        executor = self._communicator.executor(tensors[0])
         native, staging = executor.buffer._native, Staging(executor.buffer._device)
         by_kind: dict[str, list[tuple[Raw, int]]] = {"send": [], "recv": []}
         for (kind, peer), tensor in messages:
@@ -109,7 +125,7 @@ class Messages(Collectives):
     def _end_coalescing(self, device: torch.device) -> Work:
         try:
             if (batch := self._batches.pop(None, None)) and batch.messages:
-                batch.work.parts = [self._launch(batch.messages)]
+                batch.work.parts = self._launch_batch(batch.messages)
             return Works(self._coalesced or [])
         finally:
             self._coalesced = None

@@ -25,6 +25,23 @@ def test_two_ranks_begin_with_a_message_while_the_others_wait(group, large, rank
     same(x, large(1 if rank == 3 else rank))
 
 
+def test_two_ranks_begin_with_messages_while_the_others_are_elsewhere(group, values, rank):
+    sent, got = [values(i, 9) for i in range(3)], [values(99, 9) for _ in range(3)]
+    if rank == 1:
+        works = [dist.isend(x, 3, group) for x in sent[:2]]
+    elif rank == 3:
+        dist.recv(got[0], 1, group)
+    dist.barrier()  # of another group
+    # On a GPU this builds the group's buffer, with one message still in the pair's.
+    dist.all_reduce(values(rank, 9), group=group)
+    if rank == 1:
+        assert all(work.wait() for work in [*works, dist.isend(sent[2], 3, group)])
+    elif rank == 3:
+        receives = [dist.P2POp(dist.irecv, x, 1, group) for x in got[1:]]
+        assert all(work.wait() for work in dist.batch_isend_irecv(receives))
+        same(got, sent)
+
+
 def test_a_peers_messages_arrive_in_order(values, rank):
     def tensors(seed):
         plain = [values(seed + size, size) for size in (0, 1, 70_000)]

@@ -230,3 +230,24 @@ def test_the_example_trains_through_a_death(device):
     assert "ranks [0] are lost" in ran.stdout
     errors = re.findall(r"20 steps, and its weights are within (\S+) of", ran.stdout)
     assert len(errors) == 2 and all(float(error) < 1e-9 for error in errors)
+
+
+def test_both_ends_of_a_channel_leave_their_pair_at_the_same_message(start):
+    program = """
+from elastic_buffer.distributed._pairs import Pairs
+def build(pair, _):
+    return eb.Buffer(pair, device, collectives_bytes=0, messages_bytes=1 << 20)
+def move(kind, peer, value=0):
+    if taken := pairs.take((kind, peer), 0):
+        getattr(taken[0], kind)(x := torch.tensor([value], device=device), taken[1])
+        return x.item()
+pairs = Pairs(eb.Job().group, build)
+moved = [move("send", 0, 5), move("send", 0, 6)] if rank == 2 else []
+moved += [move("recv", 2)] if rank == 0 else []
+pairs.retire()
+moved += [move("recv", 2), move("recv", 2), move("send", 2)] if rank == 0 else [move("send", 0)]
+say(*moved, list(pairs.connected))
+eb.Job().group.all_gather(b"")
+"""
+    said = [rank.last_words() for rank in start(program, [0, 1, 2], 3)]
+    assert said == ["5 6 None None [2]", "None []", "5 6 None [0]"]
