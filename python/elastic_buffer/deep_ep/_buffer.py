@@ -126,7 +126,7 @@ class ElasticBuffer(Base):
             stream.use(handle._state)
             raw_state = borrow(handle._state, I32, "the handle")
             arrivals, expanded = handle.num_recv_tokens, handle.num_expanded_tokens
-        options, is_split = (stream.handle, num_sms or None, None, False), waits or is_held
+        options, is_split = (stream.handle, num_sms or None, None, False, False), waits or is_held
         if is_split:
             native.dispatch(routing, raw_state, tables, (sent, None), options)
         if waits:
@@ -218,7 +218,7 @@ class ElasticBuffer(Base):
         if topk_weights is not None:
             carried, weights = stream.empty(torch.float32, tokens, top_k)
         received = rows, weights, raw_biases
-        options = stream.handle, num_sms or handle.num_sms, None, False
+        options = stream.handle, num_sms or handle.num_sms, None, False, False
         if is_held:
             native.combine(routing, state, (sent, None), options)
             stream.wait(previous_event_before_epilogue)
