@@ -20,6 +20,9 @@
   KERNEL(gather_tiles, SplitArgs, 512, gather_tiles) \
   KERNEL(gather_registered, RegisteredSplitArgs, 640, gather_registered) \
   KERNEL(all_to_all, SplitArgs, 512, all_to_all) \
+  KERNEL(session_barrier, CollectiveArgs, 32, session_barrier) \
+  KERNEL(fetch_direct, FetchArgs, 1024, fetch_direct) \
+  KERNEL(fetch_tiles, FetchArgs, 512, fetch_tiles) \
   KERNEL(moe_mark, MoeArgs, 1024, moe_mark) \
   KERNEL(moe_route, MoeArgs, 512, moe_route) \
   KERNEL(moe_scatter, MoeArgs, 768, moe_scatter<false>) \

@@ -93,9 +93,9 @@ mod runtime;
 mod transport;
 
 pub use api::{
-    Annotation, Batch, Builder, Call, Change, Channel, ElasticBuffer, Footprint, Job, Moe,
-    Pipeline, Place, Profiler, Recording, RecvSlot, RmsNorm, SendSlot, Spare, StateCopy, Symmetric,
-    SymmetricView, SymmetricViewMut, dict, inspect,
+    Annotation, Batch, Builder, Call, Change, Channel, ElasticBuffer, Fetched, Footprint,
+    GatherArea, Job, Moe, Pipeline, Place, Profiler, Recording, RecvSlot, RmsNorm, SendSlot, Spare,
+    StateCopy, Symmetric, SymmetricView, SymmetricViewMut, dict, inspect,
 };
 pub use base::{
     Algorithm, Bool, Counters, DType, Element, Error, ErrorKind, Operation, ReduceOp, Reduction,

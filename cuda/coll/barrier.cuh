@@ -18,4 +18,13 @@ EBUF_FN void general_barrier(Coop coop, const CollectiveArgs& args) {
       [&] { return !collective.dev_comm().queue || drain_proxy(coop, collective.op); });
 }
 
+// The barrier before and after all-gathers by the copy engines. Their copies are fixed when they
+// are queued or captured, so every rank slot must be active.
+EBUF_FN void session_barrier(Coop coop, const CollectiveArgs& args) {
+  Collective collective(coop, args, true);
+  if (!is_full(collective.dev_comm()))
+    collective.require(check_shards(coop, collective.op, nullptr));
+  collective.run(0, 0, [](u32) { return true; }, [] { return true; });
+}
+
 }  // namespace ebuf

@@ -93,6 +93,17 @@ class Collective {
     agreed_ = (opened_ ? post() && open() : match()) && check();
   }
 
+  // In place of `agree`, for a call on a channel of its own, in which no peer takes part.
+  EBUF_FN void go_alone() {
+    opened_ = true;
+    if (entry_.first_item + coop_.warp_id() != 0 || entry_.is_skipped()) return;
+    coop_.first([&] {
+      const Recorder recorder(dev_comm(), args_.ticket, op.sequence);
+      recorder.begin(args_.ticket, op.sequence, entry_.began, args_.header[0], args_.size);
+      recorder.ready();
+    });
+  }
+
   // Before `agree` and `run`: fails the collective unless a check has `passed`.
   EBUF_FN void require(bool passed) { agreed_ &= passed; }
 

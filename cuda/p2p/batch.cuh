@@ -191,8 +191,7 @@ class Batch {
     if (!receives(channel)) return chunk.is_slot_free();
     const u32 message = message_at(channel, position);
     const u64 asked = args_.messages[message].bytes;
-    const u64 sent =
-        chunk.arrived_length(!goes_as_packets(header_.window, asked));
+    const u64 sent = chunk.arrived_length(!goes_as_packets(header_.window, asked));
     if (EBUF_RARELY(sent != asked && sent != kNone))
       fail_with(message_op(channel, message), kFaultMessageSize, peer(channel), asked, sent, 0);
     return sent == asked;

@@ -172,6 +172,11 @@ impl<B: Backend> ElasticBuffer<B> {
         self.read_epoch_info(|epoch_info| epoch_info.ranks.clone())
     }
 
+    /// Whether all active ranks have [mapped](crate::Route) each other. It is the same on all.
+    pub fn is_all_mapped(&self) -> Result<bool> {
+        Ok(self.epoch_state()?.runtime.layout().all_mapped)
+    }
+
     /// The [number](crate::Epoch::number) of the last epoch that this rank has begun.
     pub fn epoch(&self) -> u64 {
         self.read_epoch_info(|epoch_info| epoch_info.epoch)
@@ -198,7 +203,17 @@ impl<B: Backend> ElasticBuffer<B> {
     /// This is collective, and first waits for the calls that this rank has queued. If the ranks
     /// ask for different tensors or the heap is too full, all get an error and nothing changes.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
-        let offset = self.report(self.epoch_state()?.alloc(len, T::DTYPE))?;
+        self.alloc_in(false, len)
+    }
+
+    /// An [`alloc`](Self::alloc) in the [host heap](crate::Builder::host_heap). Kernels and
+    /// operations use the tensor as any other, at the speed of PCIe.
+    pub fn alloc_on_host<T: Element>(&self, len: usize) -> Result<Symmetric<T, B>> {
+        self.alloc_in(true, len)
+    }
+
+    fn alloc_in<T: Element>(&self, on_host: bool, len: usize) -> Result<Symmetric<T, B>> {
+        let offset = self.report(self.epoch_state()?.alloc(len, T::DTYPE, on_host))?;
         let tensor = Symmetric::new(self.comm.persistent.clone(), offset, len);
         self.report(self.comm.list_allocations()).map(|()| tensor)
     }

@@ -110,6 +110,7 @@ pub struct Builder<'g, B> {
     collectives_bytes: usize,
     windows_bytes: usize,
     heap_bytes: usize,
+    host_heap_bytes: usize,
     trace_bytes: usize,
     transport: Transport,
     reduction: Reduction,
@@ -147,6 +148,7 @@ impl<'g, B: Backend> Builder<'g, B> {
             collectives_bytes: 0,
             windows_bytes: 0,
             heap_bytes: 0,
+            host_heap_bytes: 0,
             trace_bytes: 1 << 20,
             transport: Transport::default(),
             reduction: Reduction::default(),
@@ -206,6 +208,12 @@ impl<'g, B: Backend> Builder<'g, B> {
     /// multiple of 256 bytes.
     pub fn heap(self, bytes: usize) -> Self {
         Self { heap_bytes: bytes, ..self }
+    }
+
+    /// The size of a further part of the heap, for [`ElasticBuffer::alloc_on_host`]. On a GPU it is
+    /// pinned host memory behind GPU addresses, which needs a driver for CUDA 12.2.
+    pub fn host_heap(self, bytes: usize) -> Self {
+        Self { host_heap_bytes: bytes, ..self }
     }
 
     /// The device memory in which a [`Profiler`](crate::Profiler) keeps the latest operations, 64
@@ -377,6 +385,7 @@ impl<'g, B: Backend> Builder<'g, B> {
             collectives_bytes: self.collectives_bytes,
             windows_bytes: self.windows_bytes,
             heap_bytes: self.heap_bytes,
+            host_heap_bytes: self.host_heap_bytes,
             trace_bytes: self.trace_bytes,
             queue_depth: self.queue_depth,
         };

@@ -263,6 +263,11 @@ pub enum ErrorKind {
     #[non_exhaustive]
     BadExpert { token: usize, id: i64, num_experts: usize },
 
+    /// A fetch has an index that no rank's table has a row for.
+    #[error("index number {position} of a fetch is {index}, but the ranks have {num_rows} rows")]
+    #[non_exhaustive]
+    BadIndex { position: usize, index: i64, num_rows: usize },
+
     /// A token names an expert whose rank is inactive, and the caller has not chosen to go on
     /// without it.
     #[error(

@@ -43,6 +43,12 @@ pub enum Operation {
     Gather,
     /// A scatter from one rank.
     Scatter,
+    /// The beginning of a session of [all-gathers by the copy engines](crate::GatherArea).
+    BeginSession,
+    /// The wait for one of those.
+    AllGatherWait,
+    /// A [`fetch`](crate::ElasticBuffer::fetch) of rows.
+    Fetch,
 }
 
 impl Operation {
@@ -65,6 +71,9 @@ impl Operation {
             Self::WindowRecv => "recv",
             Self::Gather => "gather",
             Self::Scatter => "scatter",
+            Self::BeginSession => "begin_session",
+            Self::AllGatherWait => "all_gather_wait",
+            Self::Fetch => "fetch",
         }
     }
 }

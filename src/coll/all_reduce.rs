@@ -4,7 +4,9 @@ use super::Collectives;
 use super::launch::{check_shape, count_items};
 use crate::base::{Algorithm, DType, Error, ErrorKind, Operation, ReduceOp, Reduction, Result};
 use crate::device::{RawTensor, TensorRef};
-use crate::protocol::abi::{self, AllReduceArgs, Factor, GeneralReduceArgs, ReducePlan, RegisteredArgs};
+use crate::protocol::abi::{
+    self, AllReduceArgs, Factor, GeneralReduceArgs, ReducePlan, RegisteredArgs,
+};
 use crate::protocol::{AlgoProto, Header, Kernel, OpDescriptor};
 use crate::runtime::{CallOptions, CheckedCall};
 
@@ -213,7 +215,11 @@ impl Collectives {
         let (num_shards, cell_bytes) = (hosts.num_rails() * hosts.count(), sizes.cells().1);
         let longest_slice =
             bytes.div_ceil(num_shards).next_multiple_of(16).min(sizes.tuning.max_cell_bytes);
-        let slice_bytes = abi::hierarchical_slice_bytes(longest_slice as u32, cell_bytes as u32, hosts.count() as u32) as usize;
+        let slice_bytes = abi::hierarchical_slice_bytes(
+            longest_slice as u32,
+            cell_bytes as u32,
+            hosts.count() as u32,
+        ) as usize;
         (slice_bytes > 0 && sizes.has_cells_for_hosts()).then(|| Tiling {
             slice_bytes,
             longest_slice,

@@ -62,7 +62,19 @@ impl Collectives {
         launch: impl FnOnce(CollectiveArgs) -> Result<()>,
     ) -> Result<()> {
         self.runtime.count_bytes(CallKind::Collective, bytes as u64, call);
-        let (ticket, mut last_stream) = self.runtime.take_ticket(ChannelId::COLLECTIVES, call);
+        self.launch_on(ChannelId::COLLECTIVES, (header, size), outputs, call, launch)
+    }
+
+    /// As `collective`, on any channel whose kernels have the collectives' frame.
+    pub(super) fn launch_on(
+        &self,
+        channel: ChannelId,
+        (header, size): (Header, usize),
+        outputs: &[RawTensor],
+        call: CheckedCall<'_>,
+        launch: impl FnOnce(CollectiveArgs) -> Result<()>,
+    ) -> Result<()> {
+        let (ticket, mut last_stream) = self.runtime.take_ticket(channel, call);
         let args = CollectiveArgs {
             dev_comm: self.runtime.memory.persistent.dev_comm_address(),
             ticket,
@@ -75,7 +87,7 @@ impl Collectives {
         };
         // An earlier call may still run on another stream. A kernel of one coop waits for it, so
         // that this call holds no other SMs meanwhile.
-        if self.runtime.may_await_turn(ChannelId::COLLECTIVES, call, &mut last_stream) {
+        if self.runtime.may_await_turn(channel, call, &mut last_stream) {
             // SAFETY: these are the kernel's arguments, and it takes no tensor.
             let waiting = unsafe { self.runtime.launch(Kernel::Turn, &args, 1, call) };
             return waiting.and(launch(args));

@@ -4,6 +4,8 @@
 //! - `all_reduce`, `all_reduce_norm`: all-reduce, alone and fused with RMSNorm.
 //! - `sharded`: all-gather, reduce-scatter and all-to-all, and the launch of all that has shards.
 //! - `rooted`: broadcast, reduce, gather and scatter.
+//! - `session`: all-gathers by the copy engines.
+//! - `fetch`: rows by index from the ranks' tables.
 //! - `reduction`: which types and operations go together.
 //! - `split`: where each rank's shard lies in a tensor.
 //! - `tuner`: the cost model, which estimates each method's time. `choose_method` and
@@ -12,16 +14,19 @@
 
 mod all_reduce;
 mod all_reduce_norm;
+mod fetch;
 mod launch;
 mod reduction;
 mod registration;
 mod rooted;
+mod session;
 mod sharded;
 mod split;
 mod tuner;
 
 use std::sync::Arc;
 
+pub(crate) use self::session::Sessions;
 pub use self::split::Along;
 pub(crate) use self::tuner::LinkKind;
 use crate::base::Reduction;

@@ -83,11 +83,10 @@ impl Collectives {
         let mapped = all.iter().try_for_each(|(owner, entries)| {
             entries.iter().try_for_each(|entry| {
                 let index = abi::mapping_index(owner as u32, (entry.0 % MAX_REGISTRATIONS) as u64);
-                addresses[index as usize] =
-                    match owner == rank {
-                        true => entry.1.allocation.address,
-                        false => self.import(&mut imports, owner, entry)?,
-                    };
+                addresses[index as usize] = match owner == rank {
+                    true => entry.1.allocation.address,
+                    false => self.import(&mut imports, owner, entry)?,
+                };
                 Ok(())
             })
         });

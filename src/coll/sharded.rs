@@ -310,7 +310,8 @@ impl Collectives {
         options: &CallOptions<'_>,
     ) -> Result<()> {
         let checked = self.runtime.or_fail(checked)?;
-        let needs_all = !options.allow_absent && self.runtime.or_fail(self.check_shards(&checked))?;
+        let needs_all =
+            !options.allow_absent && self.runtime.or_fail(self.check_shards(&checked))?;
         let method =
             self.runtime.or_fail(self.choose_sharded_method(&checked, options.algorithm))?;
         let (slice_bytes, tiles) = self.shard_tiling(&checked, method);

@@ -82,13 +82,14 @@ impl EpochState {
         Ok(())
     }
 
-    /// How many bytes of this rank's memory `suspend` has released.
+    /// How many bytes of this rank's device memory `suspend` has released.
     pub fn released_bytes(&self) -> usize {
         self.released
             .lock()
             .get(self.runtime.rank())
             .into_iter()
             .flatten()
+            .filter(|piece| !piece.on_host)
             .map(|piece| piece.bytes.len())
             .sum()
     }

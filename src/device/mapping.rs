@@ -28,6 +28,11 @@ pub(crate) trait Pages: Any + Send + Sync {
     /// Maps zeroed memory, and returns a descriptor with which peers import it.
     fn create(&self, range: Range<usize>) -> Result<OwnedFd>;
 
+    /// Like `create`, with the host's memory.
+    fn create_on_host(&self, range: Range<usize>) -> Result<OwnedFd> {
+        self.create(range)
+    }
+
     /// Like `create`, for memory that NICs read and write. Also returns a dma-buf, if possible.
     fn create_for_nics(&self, range: Range<usize>) -> Result<(OwnedFd, Option<OwnedFd>)> {
         Ok((self.create(range)?, None))

@@ -102,8 +102,11 @@ pub(crate) struct OwnedStream {
 }
 
 /// A point in a stream's work, such as a CUDA event.
-pub(crate) trait Marker: Send {
+pub(crate) trait Marker: Send + Sync {
     fn is_reached(&self) -> Result<bool>;
+
+    /// Makes the stream's later work wait for this point, without an SM.
+    fn precede(&self, stream: Stream<'_>) -> Result<()>;
 }
 
 /// The size of a launch: how many coops could work on the kernel, and how many SMs they may use.
@@ -222,6 +225,13 @@ pub(crate) trait Device: Send + Sync {
     /// # Safety
     /// Both ranges are valid, and do not overlap.
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Stream<'_>) -> Result<()>;
+
+    /// Queues a copy between addresses of the device, for its copy engines.
+    ///
+    /// # Safety
+    /// Both ranges stay valid until the copy has run, and do not overlap.
+    unsafe fn queue_copy(&self, to: u64, from: u64, bytes: usize, stream: Stream<'_>)
+    -> Result<()>;
 
     fn synchronize(&self, stream: Stream<'_>) -> Result<()>;
 }

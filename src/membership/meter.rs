@@ -85,7 +85,7 @@ impl Meter {
                 ChannelRole::Queue { direction, peer, .. }
                 | ChannelRole::Window { direction, peer } => (direction.into(), Some(peer)),
                 ChannelRole::Moe { .. } => (CallKind::Moe, None),
-                ChannelRole::Unused => return None,
+                ChannelRole::Fetches | ChannelRole::Unused => return None,
             };
             Some(CountedChannel { id, kind, peer, start: self.completed(id, kind) })
         };

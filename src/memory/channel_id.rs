@@ -1,8 +1,8 @@
 //! The numbering of a rank's channels.
 //!
 //! A channel is a sequence of calls that run one after another. Channel 0 is the collectives'. Then
-//! come a send and a receive channel for each queue of each port (see `P2pPeers`), two for each rank
-//! slot's window, and one for each MoE slab.
+//! come a send and a receive channel for each queue of each port (see `P2pPeers`), one for fetches,
+//! two for each rank slot's window, and one for each MoE slab.
 
 use std::fmt;
 use std::ops::{Index, IndexMut};
@@ -83,6 +83,8 @@ impl QueueChannels {
 #[derive(Clone, Copy)]
 pub(crate) enum ChannelRole {
     Collectives,
+    /// The fetches that need no peer's part.
+    Fetches,
     Queue {
         direction: Direction,
         peer: usize,
@@ -105,6 +107,7 @@ impl fmt::Display for ChannelRole {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Collectives => f.write_str("collectives"),
+            Self::Fetches => f.write_str("fetches"),
             Self::Unused => f.write_str("unused"),
             Self::Window { direction, peer } => {
                 write!(f, "window {} rank {peer}", ["to", "from"][direction as usize])
@@ -148,6 +151,11 @@ impl Layout {
     /// The FIFO with each active pipeline peer.
     pub fn linked_fifos(&self) -> impl Iterator<Item = QueueChannels> {
         self.linked_queues().filter(|channels| channels.queue == 0)
+    }
+
+    /// `None` if there is no heap, and so no table to fetch from.
+    pub fn fetch_channel(&self) -> Option<ChannelId> {
+        (self.sizes.heap_end() > 0).then(|| ChannelId(self.first_window_channel().0 - 1))
     }
 
     /// The window channels follow this one, in the order of `abi::window_channel`.
@@ -213,6 +221,9 @@ impl Layout {
             let direction = [Direction::Send, Direction::Recv][number % 2];
             return ChannelRole::Window { direction, peer: number / 2 };
         }
+        if self.fetch_channel() == Some(channel) {
+            return ChannelRole::Fetches;
+        }
         let Some((port, queue, direction)) = self.port_of(channel) else {
             return ChannelRole::Collectives;
         };
@@ -227,7 +238,7 @@ impl Layout {
         })
     }
 
-    /// The port, the queue and the direction of a channel before the windows'. `None` for channel 0.
+    /// The port, the queue and the direction of a channel before the fetches'. `None` for channel 0.
     fn port_of(&self, channel: ChannelId) -> Option<(usize, usize, Direction)> {
         let (index, queues) = (channel.0.checked_sub(1)?, self.num_queues());
         Some((

@@ -27,7 +27,7 @@ fn subset(dev_comm: &abi::DevComm, members: &[usize]) -> abi::DevComm {
 /// A channel's lock while no call is running. Only a window's has a count of `chunks`.
 fn free_lock(role: ChannelRole, sequence: u64, chunks: u32) -> u64 {
     match role {
-        ChannelRole::Collectives => abi::free_collective_lock(sequence),
+        ChannelRole::Collectives | ChannelRole::Fetches => abi::free_collective_lock(sequence),
         ChannelRole::Window { .. } => abi::free_window_lock(chunks, sequence),
         _ => abi::seq_tag(sequence),
     }
@@ -147,7 +147,7 @@ impl EpochMemory {
             let context = abi::Context {
                 layout: abi::LAYOUT_VERSION,
                 fault: dev_comm.status + offset_of!(abi::Status, fault.kind) as u64,
-                heap_bytes: layout.sizes.heap_bytes as u64,
+                heap_bytes: layout.sizes.heap_end() as u64,
             };
             let local =
                 abi::LocalState { context, trap: persistent.trap_address(), ..Default::default() };

@@ -34,26 +34,26 @@ impl Heap {
         [self.live.lock().clone(), self.adoptable.lock().clone()].concat()
     }
 
-    /// Allocates the first range below `capacity` that overlaps none of `taken`. Returns its
+    /// Allocates the first range `within` the given one that overlaps none of `taken`. Returns its
     /// offset.
     pub fn take(
         &self,
         mut taken: Vec<Allocation>,
         (len, dtype): (usize, DType),
-        capacity: usize,
+        within: Range<usize>,
     ) -> Option<usize> {
         // An empty tensor takes a byte, so that offsets identify allocations.
         let bytes = len.checked_mul(dtype.size())?.max(1);
         let serial = taken.iter().map(|other| other.serial + 1).max().unwrap_or(0);
         taken.sort_by_key(|other| other.bytes.start);
-        let mut offset = 0usize;
+        let mut offset = within.start;
         for Allocation { bytes: range, .. } in taken {
             if offset.checked_add(bytes)? <= range.start {
                 break;
             }
             offset = offset.max(range.end.checked_next_multiple_of(ALIGNMENT)?);
         }
-        let end = offset.checked_add(bytes).filter(|&end| end <= capacity)?;
+        let end = offset.checked_add(bytes).filter(|&end| end <= within.end)?;
         self.live.lock().push(Allocation {
             bytes: offset..end,
             contents: (len, dtype as u8),
@@ -94,7 +94,7 @@ mod tests {
             contents: (0, 0),
             serial: 0,
         });
-        let take = |bytes| Heap::default().take(taken.to_vec(), (bytes, DType::U8), 2048);
+        let take = |bytes| Heap::default().take(taken.to_vec(), (bytes, DType::U8), 0..2048);
         assert_eq!(take(512), Some(512));
         assert_eq!(take(513), Some(1280));
         assert_eq!(take(768), Some(1280));

@@ -24,7 +24,7 @@ use crate::device::BackendTuning;
 use crate::protocol::abi;
 use crate::protocol::abi::{MAX_INFLIGHT, MAX_NAMED_SLOTS};
 
-const MIN_CELL: usize = 256;
+pub(super) const MIN_CELL: usize = 256;
 /// The least bytes of one peer's window.
 pub(super) const MIN_WINDOW_BYTES: usize = 2 << 10;
 const MAX_TRACE_BYTES: usize = 1 << 30;
@@ -65,6 +65,8 @@ pub(crate) const DATA_REGIONS: [Region; 5] =
 pub(crate) struct Piece {
     pub region: Region,
     pub bytes: Range<usize>,
+    /// Its pages are the host's, though the region's addresses are the device's.
+    pub on_host: bool,
 }
 
 /// How one peer's part of the pipeline region is divided.
@@ -122,6 +124,7 @@ pub(crate) struct BufferSizes {
     /// For the windows of all rank slots together.
     pub windows_bytes: usize,
     pub heap_bytes: usize,
+    pub host_heap_bytes: usize,
     pub trace_bytes: usize,
     pub queue_depth: usize,
 }
@@ -132,6 +135,7 @@ impl BufferSizes {
             ("collectives", self.collectives_bytes, MAX_BYTES),
             ("messages", self.windows_bytes, MAX_BYTES),
             ("heap", self.heap_bytes, MAX_BYTES),
+            ("host_heap", self.host_heap_bytes, MAX_BYTES),
             ("trace", self.trace_bytes, MAX_TRACE_BYTES),
         ] {
             if bytes > limit {
@@ -153,6 +157,17 @@ impl BufferSizes {
             }
         }
         Ok(())
+    }
+
+    /// The offsets of the heap's part in device memory, or of its part in host memory.
+    pub fn heap_part(&self, on_host: bool) -> Range<usize> {
+        let host_start = self.heap_bytes.next_multiple_of(self.tuning.granule);
+        if on_host { host_start..host_start + self.host_heap_bytes } else { 0..self.heap_bytes }
+    }
+
+    /// The offset at which the heap's last part ends.
+    pub fn heap_end(&self) -> usize {
+        self.heap_part(self.host_heap_bytes > 0).end
     }
 
     /// Whether half a cell has 16 bytes for each host, however the ranks are spread over hosts.
@@ -282,7 +297,7 @@ impl Layout {
             Region::Control => {
                 self.message_packets_offset() + self.sizes.tuning.message_packets_bytes
             }
-            Region::Heap => self.sizes.heap_bytes,
+            Region::Heap => self.sizes.heap_end(),
             Region::Network => self.network_bytes(),
             _ => self.device_writers(region).count() * self.part_bytes(region),
         };
@@ -291,14 +306,37 @@ impl Layout {
 
     /// The pieces of all `DATA_REGIONS`.
     pub fn pieces(&self) -> impl Iterator<Item = Piece> {
-        DATA_REGIONS.into_iter().flat_map(|region| {
-            let (total, count) =
-                (self.region_bytes(region), if region == Region::Heap { HEAP_PIECES } else { 1 });
+        let on_device = DATA_REGIONS.into_iter().flat_map(|region| {
+            let (total, count) = (
+                self.bytes_on_device(region),
+                if region == Region::Heap { HEAP_PIECES } else { 1 },
+            );
             let size = total.div_ceil(count).max(1).next_multiple_of(self.sizes.tuning.granule);
-            (0..total)
-                .step_by(size)
-                .map(move |start| Piece { region, bytes: start..total.min(start + size) })
-        })
+            let piece = move |start| start..total.min(start + size);
+            (0..total).step_by(size).map(move |at| Piece {
+                region,
+                bytes: piece(at),
+                on_host: false,
+            })
+        });
+        let bytes = self.host_heap_pages();
+        on_device.chain((!bytes.is_empty()).then_some(Piece {
+            region: Region::Heap,
+            bytes,
+            on_host: true,
+        }))
+    }
+
+    fn host_heap_pages(&self) -> Range<usize> {
+        self.sizes.heap_part(true).start..self.region_bytes(Region::Heap)
+    }
+
+    fn bytes_on_device(&self, region: Region) -> usize {
+        if region == Region::Heap {
+            self.host_heap_pages().start
+        } else {
+            self.region_bytes(region)
+        }
     }
 
     pub fn message_packets_offset(&self) -> usize {
@@ -325,10 +363,11 @@ impl Layout {
         if self.sizes.windows_bytes > 0 { 2 * self.sizes.num_ranks } else { 0 }
     }
 
-    /// The collectives' channel, both directions of each queue of each port, the windows' and the
-    /// MoE slabs'.
+    /// The collectives' channel, both directions of each queue of each port, the fetches' if there
+    /// is a heap, the windows' and the MoE slabs'.
     pub fn num_channels(&self) -> usize {
         1 + 2 * self.num_queues() * self.ports.count
+            + usize::from(self.sizes.heap_end() > 0)
             + self.num_window_channels()
             + self.sizes.slabs.count()
     }
@@ -351,105 +390,14 @@ impl Layout {
         PAIR_REGIONS
             .iter()
             .chain(&[Region::Heap, Region::Network, Region::State])
-            .map(|&region| self.region_bytes(region))
+            .map(|&region| self.bytes_on_device(region))
             .sum()
     }
 
     pub fn pinned_bytes(&self) -> usize {
-        self.progress_bytes() + self.status_bytes() + self.proxy_bytes()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-    use crate::device::Open;
-    use crate::{Cuda, Host};
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn parts_are_aligned_apart_and_inside(
-            gpu: bool, gpudirect: bool, num_ranks in 1..=64usize,
-            peers: u64, mapped: u64, active: u64,
-            max_tensor_bytes in 0..1usize << 33, max_inflight in 1..=8usize, named in 0..3usize,
-            collectives_bytes in 16384..1usize << 28, windows_log in 17..31u32,
-        ) {
-            let pick = |bits: u64| {
-                (0..num_ranks).filter(|rank| bits >> rank & 1 == 1).collect::<RankSet>()
-            };
-            let tuning = if gpu { Cuda::TUNING } else { Host::TUNING };
-            let slots = Slots { max_tensor_bytes, max_inflight, named };
-            let sizes = BufferSizes {
-                tuning,
-                num_ranks,
-                slots,
-                slabs: Slabs {
-                    max_tokens: max_inflight,
-                    max_row_bytes: named,
-                    max_experts: 9,
-                    batches: 2,
-                    shared: gpudirect,
-                },
-                collectives_bytes,
-                windows_bytes: 1 << windows_log,
-                heap_bytes: 0,
-                trace_bytes: 0,
-                queue_depth: 4,
-            };
-            let mapped = pick(mapped | 1);
-            let (active, proxied) = (pick(active | 1), RankSet::all(num_ranks).without(mapped));
-            let ports = P2pPeers::default().grown_for(&pick(peers).to_vec(), 0).unwrap();
-            let (linked, all_mapped) = (ports.wanted.and(active), proxied.is_empty());
-            let layout = Layout {
-                sizes,
-                ports,
-                active,
-                linked,
-                mapped: mapped.and(active),
-                proxied,
-                all_mapped,
-                gpudirect,
-            };
-            let check = |mut spans: Vec<(usize, usize)>, mut end: usize, size: usize| {
-                spans.sort();
-                for (offset, bytes) in spans.into_iter().filter(|span| span.1 > 0) {
-                    assert!(offset % CACHE_LINE == 0 && offset >= end && offset + bytes <= size);
-                    end = offset + bytes;
-                }
-            };
-            let mut proxied = [Vec::new(), Vec::new()];
-            for region in PAIR_REGIONS {
-                let span = |offset: Option<usize>| Some((offset?, layout.part_bytes(region)));
-                let parts =
-                    (0..num_ranks).filter_map(|peer| span(layout.device_part(region, peer)));
-                check(parts.collect(), 0, layout.region_bytes(region));
-                for peer in 0..num_ranks {
-                    let spans = [
-                        span(layout.inbox_part(region, peer)),
-                        span(layout.staging_part(region, peer)),
-                    ];
-                    proxied[usize::from(layout.uses_gpudirect(region))]
-                        .extend(spans.into_iter().flatten());
-                    for (span, registered) in spans.into_iter().zip(layout.data_spans()) {
-                        let inside = |(offset, bytes)| {
-                            registered.start <= offset && offset + bytes <= registered.end
-                        };
-                        prop_assert!(region == Region::Control || span.is_none_or(inside));
-                    }
-                }
-            }
-            let [pinned, network] = proxied;
-            check(pinned, Layout::command_offset(4), layout.proxy_bytes());
-            check(network, 0, layout.region_bytes(Region::Network));
-            prop_assert!(sizes.cells().1 >= MIN_CELL);
-            let budget = collectives_bytes + sizes.windows_bytes;
-            prop_assert!(layout.part_bytes(Region::Collectives) * num_ranks <= budget);
-            prop_assert!(layout.window_bytes() * num_ranks <= sizes.windows_bytes);
-        }
+        self.progress_bytes()
+            + self.status_bytes()
+            + self.proxy_bytes()
+            + self.host_heap_pages().len()
     }
 }

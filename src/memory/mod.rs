@@ -5,6 +5,8 @@ mod device_comm;
 mod heap;
 mod hosts;
 mod layout;
+#[cfg(test)]
+mod layout_tests;
 mod mappings;
 mod moe_layout;
 mod p2p_peers;

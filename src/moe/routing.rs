@@ -152,7 +152,9 @@ impl Plan {
         let (Routing { num_tokens, top_k, alignment, .. }, n, local) =
             (self.routing, self.num_ranks, self.experts_per_rank);
         let hierarchical = |words| self.max_forwarded.map_or(0, |_| words);
-        let buckets = abi::absent_bucket(n as u32, (n * local) as u32, self.max_forwarded.is_some()) as usize + 1;
+        let buckets = abi::absent_bucket(n as u32, (n * local) as u32, self.max_forwarded.is_some())
+            as usize
+            + 1;
         let words = num_tokens.div_ceil(32) * buckets;
         let rows = alignment.map_or(0, |_| self.max_arrivals * top_k);
         [

@@ -30,7 +30,7 @@ fn torch_name(dtype: DType) -> &'static str {
 }
 
 /// A collective's trace arguments. `len` is the elements of the whole tensor. Arguments that depend
-/// on the sizes of uneven shards are left out.
+/// on the sizes of uneven shards, or on a fetch's indices, are left out.
 fn collective_args(
     descriptor: OpDescriptor,
     len: u64,
@@ -43,13 +43,16 @@ fn collective_args(
     // Kineto's name, the elements in and out, and the bytes that the link factor multiplies.
     let (name, input, output, base_bytes) = match operation {
         Operation::AllReduce | Operation::AllReduceRmsNorm => ("allreduce", len, len, bytes),
-        Operation::AllGather => ("_allgather_base", len / n, len, bytes / n),
+        Operation::AllGather | Operation::AllGatherWait => {
+            ("_allgather_base", len / n, len, bytes / n)
+        }
         Operation::ReduceScatter => ("_reduce_scatter_base", len, len / n, bytes / n),
         Operation::AllToAll => ("all_to_allv", len, len, bytes / n),
         Operation::Broadcast => ("broadcast", len, len, is_root * bytes),
         Operation::Reduce => ("reduce", len, len, (1 - is_root) * bytes),
         Operation::Gather => ("gather", len / n, is_root * len, (1 - is_root) * bytes / n),
         Operation::Scatter => ("scatter", is_root * len, len / n, is_root * bytes / n),
+        Operation::Fetch => ("fetch", 0, len, 0),
         _ => return Some(json!({"Collective name": "barrier", "Bytes": 0, "Link bytes": 0})),
     };
     let mut args = json!({
@@ -59,7 +62,7 @@ fn collective_args(
         "Algorithm": descriptor.algorithm().to_string(),
         "Through": method.medium(),
     });
-    if !uneven {
+    if !uneven && operation != Operation::Fetch {
         let has_one_target = matches!(operation, Operation::Reduce | Operation::Gather);
         let factor = method.link_factor(if has_one_target { 2 } else { num_ranks });
         args["Link bytes"] = ((base_bytes as f64 * factor).round() as u64).into();
@@ -121,7 +124,7 @@ pub(super) fn describe(
     let mut in_flight = None;
     let (name, kernel, mut args) = match role {
         ChannelRole::Unused => return None,
-        ChannelRole::Collectives => {
+        ChannelRole::Collectives | ChannelRole::Fetches => {
             let descriptor = OpDescriptor::read(what.into())?;
             let kernel = descriptor.kernel().symbol();
             (

@@ -20,7 +20,7 @@ const _: () = {
     assert!(Bool as u32 == TYPE_BOOL);
 };
 
-const OPERATIONS: [(u8, Operation); 17] = [
+const OPERATIONS: [(u8, Operation); 20] = [
     (abi::OP_BARRIER, Operation::Barrier),
     (abi::OP_ALL_REDUCE, Operation::AllReduce),
     (abi::OP_SEND, Operation::Send),
@@ -38,6 +38,9 @@ const OPERATIONS: [(u8, Operation); 17] = [
     (abi::OP_WINDOW_RECV, Operation::WindowRecv),
     (abi::OP_GATHER, Operation::Gather),
     (abi::OP_SCATTER, Operation::Scatter),
+    (abi::OP_BEGIN_SESSION, Operation::BeginSession),
+    (abi::OP_ALL_GATHER_WAIT, Operation::AllGatherWait),
+    (abi::OP_FETCH, Operation::Fetch),
 ];
 
 pub(crate) fn operation_of(code: u8) -> Option<Operation> {
@@ -100,9 +103,9 @@ impl OpDescriptor {
         matches!(self.operation, AllReduce | AllReduceRmsNorm | Reduce | ReduceScatter)
     }
 
-    /// On symmetric tensors a reduction pulls, but a copy is pushed.
+    /// On symmetric tensors a reduction and a fetch pull, but a copy is pushed.
     pub fn algorithm(self) -> Algorithm {
-        if self.method.is_zero_copy() && !self.reduces() {
+        if self.method.is_zero_copy() && !self.reduces() && self.operation != Operation::Fetch {
             Algorithm::OneShotPush
         } else {
             self.method.algorithm()
@@ -157,6 +160,8 @@ impl OpDescriptor {
                 [GatherPackets, GatherPackets, GatherZeroCopy, GatherTiles]
             }
             Operation::AllToAll | Operation::Gather | Operation::Scatter => return AllToAll,
+            Operation::BeginSession | Operation::AllGatherWait => return SessionBarrier,
+            Operation::Fetch => [FetchTiles, FetchTiles, FetchDirect, FetchTiles],
             _ => return Barrier,
         };
         match method {

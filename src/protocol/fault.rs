@@ -84,6 +84,11 @@ pub(crate) fn read_fault(fault: &Fault) -> ErrorKind {
             id: ours[1] as i64,
             num_experts: ours[2] as usize,
         },
+        abi::FAULT_BAD_INDEX => ErrorKind::BadIndex {
+            position: ours[0] as usize,
+            index: ours[1] as i64,
+            num_rows: ours[2] as usize,
+        },
         abi::FAULT_ABSENT_EXPERT => ErrorKind::AbsentExpert {
             token: ours[0] as usize,
             expert: ours[1] as usize,

@@ -167,7 +167,8 @@ impl fmt::Display for Header {
             let offset = (word % (1 << OFFSET_BITS)).checked_sub(1);
             offset.map_or(Ok(()), |offset| write!(f, ", {tensor} at symmetric offset {offset}"))
         };
-        show_offset(if what.reduces() { "input" } else { "output" }, offset)?;
+        let copied = if operation == Operation::Fetch { "table" } else { "output" };
+        show_offset(if what.reduces() { "input" } else { copied }, offset)?;
         let is_norm = operation == Operation::AllReduceRmsNorm;
         match is_norm || (operation == Operation::AllReduce && first >> 32 == 0) {
             true if last & DIGEST == 0 => show_offset("output", last)?,

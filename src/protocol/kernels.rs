@@ -76,6 +76,9 @@ kernels! {
     GatherTiles: "gather_tiles", SplitArgs, 512, "gather_tiles";
     GatherRegistered: "gather_registered", RegisteredSplitArgs, 640, "gather_registered";
     AllToAll: "all_to_all", SplitArgs, 512, "all_to_all";
+    SessionBarrier: "session_barrier", CollectiveArgs, 32, "session_barrier";
+    FetchDirect: "fetch_direct", FetchArgs, 1024, "fetch_direct";
+    FetchTiles: "fetch_tiles", FetchArgs, 512, "fetch_tiles";
     MoeMark: "moe_mark", MoeArgs, 1024, "moe_mark";
     MoeRoute: "moe_route", MoeArgs, 512, "moe_route";
     MoeScatter: "moe_scatter", MoeArgs, 768, "moe_scatter<false>";

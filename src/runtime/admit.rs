@@ -82,7 +82,7 @@ impl Runtime {
             return Ok(None);
         }
         let heap = self.memory.at(self.rank(), Region::Heap, 0);
-        let max_offset = self.memory.layout().sizes.heap_bytes.checked_sub(tensor.raw.bytes());
+        let max_offset = self.memory.layout().sizes.heap_end().checked_sub(tensor.raw.bytes());
         let offset = tensor.raw.address.checked_sub(heap);
         match offset
             .filter(|&offset| max_offset.is_some_and(|max_offset| offset <= max_offset as u64))

@@ -38,7 +38,7 @@ fn a_missing_shard_fails_calls_and_graphs<B: Target>() {
             });
             r.host_sync();
             let Some((buffer, _)) = drop_and_recover(r, buffer, &[2]) else { return };
-            let output = || r.peek::<i32>(&buffer, &tensors[1], 2 * len + 1);
+            let output = || r.peek::<i32>(&buffer, &tensors[1], 3 * len)[..=2 * len].to_vec();
             for (join, graph) in joins::<B>().into_iter().zip(graphs) {
                 assert_kind!(join(&buffer, tensors, len, r.call()), Inactive { peer: 2, .. });
                 buffer.recover().unwrap();

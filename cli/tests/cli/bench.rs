@@ -131,3 +131,16 @@ fn what_cannot_be_timed_is_refused_once() {
         assert_eq!(text.matches(cause).count(), 1, "{words}: {text}");
     }
 }
+
+#[test]
+fn sessions_and_fetches_have_rows() {
+    let words = format!("{BRIEF_BENCH} sessions fetch -n 2 --sizes 3000 --hidden 64");
+    let (table, _) = report(&mut ebuf(&words), 0);
+    assert_eq!(rows(&table, "session_gather")[0]["link_bytes"], 3000);
+    let fetches = rows(&table, "fetch");
+    let found = fetches.iter().map(|row| format!("{} {}", row["memory"], row["bytes"]));
+    let expected =
+        ["symmetric", "host"].map(|it| [256, 128].map(|row| format!("{it:?} {}", 4096 * row)));
+    assert_eq!(Vec::from_iter(found), expected.concat());
+    assert!(fetches.iter().all(|row| row["floor_us"].as_f64() > Some(0.0)), "{table}");
+}

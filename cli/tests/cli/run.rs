@@ -13,7 +13,10 @@ const WRAPPED: &str = r#"setsid env -i sh -c 'echo $0 $$; exec sleep 600' $PPID;
 
 /// Gives the job, its supervisor and the two programs.
 fn start(script: &str) -> (Child, Pid, [Pid; 2]) {
-    let mut job = ebuf("run -n 2 -- sh -c").arg(script).process_group(0).spawn().unwrap();
+    // Under `nohup`, or in a shell's background job, some signals would be ignored.
+    let mut job = command("env", "--default-signal");
+    job.arg(EBUF).args("run -n 2 -- sh -c".split(' ')).arg(script);
+    let mut job = job.process_group(0).spawn().unwrap();
     let mut lines = BufReader::new(job.stdout.as_mut().unwrap()).lines();
     let [first, second] = [(); 2].map(|()| {
         let line = lines.next().unwrap().unwrap();

@@ -26,6 +26,7 @@ fn the_default_run_checks_every_suite_and_reports() {
                 "all_gather": 640, "reduce_scatter": 640, "broadcast": 640, "reduce": 640,
                 "all_to_all": 640, "all_reduce_rms_norm": 640, "broadcast_dict": 132,
                 "send_dict": 124, "dispatch": 384, "combine": 384,
+                "all_gather_wait": 124, "fetch": 64,
             }),
         ),
     ] {
@@ -99,6 +100,8 @@ fn corruption_is_found_and_the_printed_command_repeats_it() {
         ("all-reduce", "all_reduce"),
         ("collectives", "AllGather"),
         ("batches", "recv of"),
+        ("sessions", "copy engines"),
+        ("fetch", "a fetch of"),
         ("messages", "dict"),
         ("moe", "dispatch"),
     ] {

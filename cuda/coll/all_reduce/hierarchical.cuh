@@ -98,7 +98,8 @@ EBUF_FN void all_reduce_hierarchical(Coop coop, const AllReduceArgs& args) {
   const Hosts& hosts = hosts_of(collective.dev_comm());
   const u32 count = hosts.count, num_rails = hosts.num_rails;
   ReducePlan plan = args.plan;
-  plan.slice_bytes = hierarchical_slice_bytes(plan.longest_slice, collective.dev_comm().cell_bytes, count);
+  plan.slice_bytes =
+      hierarchical_slice_bytes(plan.longest_slice, collective.dev_comm().cell_bytes, count);
   const u32 num_tiles = count_tiles(plan.bytes, plan.slice_bytes * count * num_rails);
   collective.run(
       num_tiles, num_tiles,

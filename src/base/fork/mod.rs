@@ -59,6 +59,10 @@ impl<T> ProcessLocal<T> {
         self.process.check().map(|()| &*self.value)
     }
 
+    pub fn get_mut(&mut self) -> Result<&mut T> {
+        self.process.check().map(|()| &mut *self.value)
+    }
+
     /// A value that belongs to the same process as this one.
     pub fn derive<U>(&self, derive: impl FnOnce(&T) -> U) -> ProcessLocal<U> {
         ProcessLocal { value: ManuallyDrop::new(derive(self)), process: self.process }

@@ -95,6 +95,7 @@ pub(crate) fn map_regions(
     }
     let fresh = layout
         .pieces()
+        .filter(|piece| !piece.on_host)
         .filter(|piece| piece.region != Region::Heap || membership.view().epoch == 0);
     let names =
         memory.device.check_available(fresh.map(|piece| piece.bytes.len()).sum()).and_then(|()| {

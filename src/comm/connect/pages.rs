@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use crate::base::{Error, ErrorContext, Result};
 use crate::bootstrap::random;
 use crate::bootstrap::wire::MAX_DESCRIPTORS;
+use crate::device::Pages;
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, Piece, Region};
 
@@ -67,12 +68,16 @@ fn replace_pages(memory: &EpochMemory, piece: &Piece) -> Result<OwnedFd> {
     let inside =
         live.iter().map(|used| used.bytes.start.max(range.start)..used.bytes.end.min(range.end));
     let inside: Vec<_> = inside.filter(|used| !used.is_empty()).collect();
+    let create = |pages: &dyn Pages, range| match piece.on_host {
+        true => pages.create_on_host(range),
+        false => pages.create(range),
+    };
     if inside.is_empty() {
         pages.release(range.clone());
-        return pages.create(range);
+        return create(pages, range);
     }
     let fresh = device.reserve(range.len(), u128::from_ne_bytes(random()?), true)?;
-    let file = fresh.pages.create(0..range.len())?;
+    let file = create(&*fresh.pages, 0..range.len())?;
     for used in inside {
         let (to, from) = (
             fresh.address + (used.start - range.start) as u64,

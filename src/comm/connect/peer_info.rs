@@ -56,6 +56,7 @@ fn settings(config: &EpochConfig, device: &Description) -> Vec<(&'static str, St
         ("collectives", sizes.collectives_bytes.to_string()),
         ("messages", sizes.windows_bytes.to_string()),
         ("heap", sizes.heap_bytes.to_string()),
+        ("host_heap", sizes.host_heap_bytes.to_string()),
         ("trace", sizes.trace_bytes.to_string()),
         ("transport", format!("{:?}", shared_config.transport)),
         ("reduction", format!("{:?}", shared_config.reduction)),

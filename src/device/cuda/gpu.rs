@@ -213,7 +213,8 @@ impl Device for Gpu {
 
     fn reserve(&self, bytes: usize, _: u128, _: bool) -> Result<Reservation> {
         let _guard = self.enter()?;
-        let pages = GpuPages::reserve(&self.context, &self.stream, bytes)?;
+        let pages =
+            GpuPages::reserve(&self.context, &self.stream, bytes, self.description.pci.clone())?;
         Ok(Reservation { address: pages.address, pages: Arc::new(pages) })
     }
 
@@ -415,12 +416,23 @@ impl Device for Gpu {
     }
 
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Stream<'_>) -> Result<()> {
-        let _guard = self.enter()?;
         // A copy of pageable memory waits inside the driver, where it could hold up other threads.
         self.synchronize(stream)?;
         // SAFETY: the caller's contract, and the copy is over before we return.
-        unsafe { sys::cuMemcpyAsync(to, from, bytes, handle(stream)) }.checked("copy memory")?;
+        unsafe { self.queue_copy(to, from, bytes, stream) }?;
         self.synchronize(stream)
+    }
+
+    unsafe fn queue_copy(
+        &self,
+        to: u64,
+        from: u64,
+        bytes: usize,
+        stream: Stream<'_>,
+    ) -> Result<()> {
+        let _guard = self.enter()?;
+        // SAFETY: the caller's contract.
+        unsafe { sys::cuMemcpyAsync(to, from, bytes, handle(stream)) }.checked("copy memory")
     }
 
     fn synchronize(&self, stream: Stream<'_>) -> Result<()> {

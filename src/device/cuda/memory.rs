@@ -4,6 +4,7 @@
 
 use rustix_futex_sync::Mutex;
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use cudarc::driver::{CudaContext, result, sys};
 use super::driver::{Checked, ContextGuard};
 use super::stream::GpuStream;
 use crate::base::{Error, ErrorContext, ErrorKind, Result};
-use crate::device::shared_memory::SharedMemory;
+use crate::device::shared_memory::{self, SharedMemory};
 use crate::device::{Pages, Pinned};
 
 const DESCRIPTOR: sys::CUmemAllocationHandleType =
@@ -24,6 +25,17 @@ fn location(context: &CudaContext) -> sys::CUmemLocation {
         [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_int, context.cu_device()];
     // SAFETY: the struct is a type and an id in every CUDA version; only the id's name varies.
     unsafe { std::mem::transmute::<[c_int; 2], sys::CUmemLocation>(fields) }
+}
+
+/// `CU_MEM_LOCATION_TYPE_HOST_NUMA`, which the bindings for CUDA 12.0 cannot name.
+const HOST_NUMA: c_int = 3;
+
+/// What memory to allocate.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Gpu,
+    GpuForNics,
+    Host,
 }
 
 /// A handle to physical memory. A mapping holds its own reference, so this can go once mapped.
@@ -52,6 +64,8 @@ pub(super) struct GpuPages {
     stream: Arc<GpuStream>,
     pub address: sys::CUdeviceptr,
     bytes: usize,
+    /// The GPU's PCI address.
+    pci: Option<String>,
     mapped: Mutex<Vec<Range<usize>>>,
 }
 
@@ -60,6 +74,7 @@ impl GpuPages {
         context: &Arc<CudaContext>,
         stream: &Arc<GpuStream>,
         bytes: usize,
+        pci: Option<String>,
     ) -> Result<Self> {
         let mut address = 0;
         // SAFETY: writes only `address`.
@@ -70,6 +85,7 @@ impl GpuPages {
             stream: stream.clone(),
             address,
             bytes,
+            pci,
             mapped: Mutex::default(),
         })
     }
@@ -90,17 +106,31 @@ impl GpuPages {
         Ok(start)
     }
 
-    fn allocate(&self, range: Range<usize>, for_nics: bool) -> Result<OwnedFd> {
+    /// The NUMA node that is nearest to the GPU. Linux says -1 on a machine that has only one.
+    fn numa_node(&self) -> c_int {
+        let read = |pci| std::fs::read_to_string(format!("/sys/bus/pci/devices/{pci}/numa_node"));
+        let node = self.pci.as_ref().and_then(|pci| read(pci).ok()?.trim().parse().ok());
+        node.unwrap_or(0).max(0)
+    }
+
+    fn allocate(&self, range: Range<usize>, kind: Kind) -> Result<OwnedFd> {
         let _guard = ContextGuard::enter(&self.context)?;
         // SAFETY: zero is valid for every field, and is the default of those not set below.
         let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
         properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
         properties.requestedHandleTypes = DESCRIPTOR;
         properties.location = location(&self.context);
-        properties.allocFlags.gpuDirectRDMACapable = for_nics.into();
-        let mut handle = 0;
+        properties.allocFlags.gpuDirectRDMACapable = (kind == Kind::GpuForNics).into();
+        let (mut properties, mut handle) = (MaybeUninit::new(properties), 0);
+        let properties = properties.as_mut_ptr();
+        if kind == Kind::Host {
+            let location = [HOST_NUMA, self.numa_node()];
+            // SAFETY: as in `location`. Only the driver reads the struct from here on.
+            unsafe { (&raw mut (*properties).location).cast::<[c_int; 2]>().write(location) };
+        }
         // SAFETY: writes only `handle`.
-        match unsafe { sys::cuMemCreate(&mut handle, range.len(), &properties, 0) } {
+        match unsafe { sys::cuMemCreate(&mut handle, range.len(), properties, 0) } {
+            other if kind == Kind::Host => other.checked("allocate the host heap")?,
             sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
                 return Err(out_of_memory(&self.context, range.len()));
             }
@@ -153,7 +183,13 @@ impl GpuPages {
 
 impl Pages for GpuPages {
     fn create(&self, range: Range<usize>) -> Result<OwnedFd> {
-        self.allocate(range, false)
+        self.allocate(range, Kind::Gpu)
+    }
+
+    fn create_on_host(&self, range: Range<usize>) -> Result<OwnedFd> {
+        // Past a cgroup's limit the process would be killed, with no error.
+        shared_memory::check_available(range.len())?;
+        self.allocate(range, Kind::Host)
     }
 
     fn create_for_nics(&self, range: Range<usize>) -> Result<(OwnedFd, Option<OwnedFd>)> {
@@ -166,7 +202,7 @@ impl Pages for GpuPages {
         if !self.supports(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) {
             return Err(Error::unsupported("this GPU does not order a NIC's writes"));
         }
-        let descriptor = self.allocate(range.clone(), true)?;
+        let descriptor = self.allocate(range.clone(), Kind::GpuForNics)?;
         Ok((
             descriptor,
             self.supports(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)

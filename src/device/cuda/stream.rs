@@ -6,7 +6,7 @@ use cudarc::driver::{CudaContext, result, sys};
 
 use super::driver::{Checked, ContextGuard};
 use crate::base::Result;
-use crate::device::Marker;
+use crate::device::{Marker, Stream};
 
 /// Whether the status of a stream or event query says that the work is complete.
 pub(super) fn is_complete(status: sys::CUresult) -> Result<bool> {
@@ -66,6 +66,14 @@ impl Marker for Event {
     fn is_reached(&self) -> Result<bool> {
         let _guard = ContextGuard::enter_relaxed(&self.0)?;
         is_complete(self.query())
+    }
+
+    fn precede(&self, stream: Stream<'_>) -> Result<()> {
+        let _guard = ContextGuard::enter(&self.0)?;
+        let stream = std::ptr::with_exposed_provenance_mut(stream.handle);
+        // SAFETY: the event is ours, and the stream is alive: cudarc or the library holds it, or
+        // `Call::on_raw`'s caller vouched for it.
+        unsafe { sys::cuStreamWaitEvent(stream, self.handle(), 0) }.checked("wait for an event")
     }
 }
 

@@ -238,16 +238,40 @@ impl Device for HostDevice {
     }
 
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize, _: Stream<'_>) -> Result<()> {
-        let from = std::ptr::with_exposed_provenance::<u8>(from as usize);
         // SAFETY: the caller's contract.
-        unsafe {
-            from.copy_to_nonoverlapping(std::ptr::with_exposed_provenance_mut(to as usize), bytes)
-        };
+        unsafe { copy_bytes(to, from, bytes) };
         Ok(())
+    }
+
+    unsafe fn queue_copy(
+        &self,
+        to: u64,
+        from: u64,
+        bytes: usize,
+        stream: Stream<'_>,
+    ) -> Result<()> {
+        #[cfg(feature = "unstable")]
+        if HostGraph::is_capturing() {
+            // SAFETY: whoever allowed the capture vouches for the replays.
+            HostGraph::record(&[], move |_| unsafe { copy_bytes(to, from, bytes) });
+            return Ok(());
+        }
+        // SAFETY: the caller's contract.
+        unsafe { self.copy(to, from, bytes, stream) }
     }
 
     fn synchronize(&self, _: Stream<'_>) -> Result<()> {
         Ok(())
+    }
+}
+
+/// # Safety
+/// Both ranges are valid, and do not overlap.
+unsafe fn copy_bytes(to: u64, from: u64, bytes: usize) {
+    let from = std::ptr::with_exposed_provenance::<u8>(from as usize);
+    // SAFETY: the caller's contract.
+    unsafe {
+        from.copy_to_nonoverlapping(std::ptr::with_exposed_provenance_mut(to as usize), bytes)
     }
 }
 

@@ -54,6 +54,25 @@ pub struct CollectiveArgs {
     pub no_deadline: u16,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct FetchArgs {
+    pub collective: CollectiveArgs,
+    /// The table's offset in the heap.
+    pub table: u64,
+    pub indices: u64,
+    pub output: u64,
+    pub num_indices: u32,
+    /// 4 or 8. An index is signed.
+    pub index_bytes: u32,
+    /// Those of all rank slots together are fewer than 2^32.
+    pub rows_per_rank: u32,
+    pub row_bytes: u32,
+    /// If all peers are mapped: how many rows a coop takes at a time.
+    pub rows_per_item: u32,
+    pub padding: u32,
+}
+
 /// An all-reduce's tensors, and how they are cut into tiles.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -78,6 +78,9 @@ pub const OP_WINDOW_SEND: u8 = 14;
 pub const OP_WINDOW_RECV: u8 = 15;
 pub const OP_GATHER: u8 = 16;
 pub const OP_SCATTER: u8 = 17;
+pub const OP_BEGIN_SESSION: u8 = 18;
+pub const OP_ALL_GATHER_WAIT: u8 = 19;
+pub const OP_FETCH: u8 = 20;
 
 /// The kinds of fault, which `protocol/fault.rs` turns into errors. `FAULT_STOPPED` means that the
 /// CPU has asked the kernel to stop, and knows why.
@@ -103,6 +106,7 @@ pub const FAULT_UNMAPPED: u32 = 17;
 pub const FAULT_ABSENT_EXPERT: u32 = 18;
 /// A receive through a window has met a message of another length.
 pub const FAULT_MESSAGE_SIZE: u32 = 19;
+pub const FAULT_BAD_INDEX: u32 = 20;
 /// A kernel was built for another `LAYOUT_VERSION`. This code is the same in every release.
 pub const FAULT_LAYOUT: u32 = 255;
 

@@ -17,6 +17,8 @@ pub(super) enum Memory {
     #[default]
     Plain,
     Symmetric,
+    /// The host heap, which has no arena.
+    Host,
 }
 
 /// Memory for many inputs, and for as many outputs.
@@ -134,7 +136,7 @@ impl Arenas {
     /// Our arena in that kind of memory, and the baseline's if it has one.
     pub fn of(&self, memory: Memory) -> (Arena, Option<Arena>) {
         match memory {
-            Memory::Plain => (self.plain, Some(self.plain)),
+            Memory::Plain | Memory::Host => (self.plain, Some(self.plain)),
             Memory::Symmetric => (self.symmetric, self.window),
         }
     }

@@ -8,12 +8,14 @@ mod baseline;
 mod collectives;
 mod context;
 mod dylib;
+mod fetch;
 mod gemm;
 mod messages;
 mod moe;
 mod norm;
 mod overhead;
 mod pipeline;
+mod sessions;
 mod sharded;
 mod start_up;
 mod table;
@@ -53,6 +55,10 @@ pub enum Benchmark {
     AllReduce,
     /// All-gather.
     AllGather,
+    /// All-gather by the copy engines.
+    Sessions,
+    /// Rows by index from tables in device and host memory.
+    Fetch,
     /// Reduce-scatter.
     ReduceScatter,
     /// All-reduce fused with RMSNorm.
@@ -71,6 +77,8 @@ impl Named for Benchmark {
         Self::Barrier,
         Self::AllReduce,
         Self::AllGather,
+        Self::Sessions,
+        Self::Fetch,
         Self::ReduceScatter,
         Self::RmsNorm,
         Self::Messages,
@@ -87,6 +95,8 @@ impl fmt::Display for Benchmark {
                 "barrier",
                 "all-reduce",
                 "all-gather",
+                "sessions",
+                "fetch",
                 "reduce-scatter",
                 "rms-norm",
                 "messages",
@@ -168,12 +178,18 @@ impl Bench {
         let size = profile.dtypes.iter().map(|dtype| dtype.size()).max().unwrap_or(1);
         let largest = |lens: &[usize]| lens.iter().max().map_or(0, |len| len * size);
         let message_bytes = if has(Benchmark::Pp) { largest(&profile.message_lens()) } else { 0 };
-        let collectives = [Benchmark::AllReduce, Benchmark::AllGather, Benchmark::ReduceScatter];
+        let collectives = [
+            Benchmark::AllReduce,
+            Benchmark::AllGather,
+            Benchmark::Sessions,
+            Benchmark::ReduceScatter,
+        ];
         let tensor_bytes =
             if collectives.into_iter().any(has) { largest(&profile.sizes) } else { 0 };
         let norm_bytes = if has(Benchmark::RmsNorm) { norm::tensor_bytes(profile) } else { 0 };
-        let arena_bytes =
-            Arenas::bytes_for(device, message_bytes.max(tensor_bytes).max(norm_bytes));
+        let fetch_bytes = if has(Benchmark::Fetch) { fetch::output_bytes(profile) } else { 0 };
+        let largest_tensor = message_bytes.max(tensor_bytes).max(norm_bytes).max(fetch_bytes);
+        let arena_bytes = Arenas::bytes_for(device, largest_tensor);
         let pipeline =
             Pipeline::new(message_bytes.max(overhead::MAX_BYTES), profile.num_max_inflight_tensors);
 
@@ -188,6 +204,7 @@ impl Bench {
             workspace_bytes: profile.workspace_bytes,
             windows_bytes: if has(Benchmark::Pp) { pipeline::WINDOWS_BYTES } else { 0 },
             heap_bytes: 2 * arena_bytes + symmetric.next_multiple_of(256) + 256,
+            host_heap_bytes: if has(Benchmark::Fetch) { arena_bytes } else { 0 },
             ..Default::default()
         };
         let buffer = &Buffer::new(device, &self.job, group, config)?;
@@ -232,6 +249,8 @@ impl Bench {
                 Benchmark::Barrier => context.barrier(),
                 Benchmark::AllReduce => context.all_reduce(),
                 Benchmark::AllGather => context.sharded(true),
+                Benchmark::Sessions => context.sessions(),
+                Benchmark::Fetch => context.fetch(),
                 Benchmark::ReduceScatter => context.sharded(false),
                 Benchmark::RmsNorm => context.rms_norm(),
                 Benchmark::Messages => context.messages(),

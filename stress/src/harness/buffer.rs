@@ -1,11 +1,12 @@
 //! A buffer on either back end, so that the code that drives it is compiled only once.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use elastic_buffer::{
-    Backend, Builder, Call, Cuda, ElasticBuffer, Group, Host, Moe, Pipeline, Place, RankInfo,
-    RawTensor, Result, Symmetric, UniqueId,
+    Backend, Builder, Call, Cuda, DType, ElasticBuffer, GatherArea, Group, Host, Moe, Pipeline,
+    Place, RankInfo, RawTensor, Result, Symmetric, UniqueId,
 };
 
 use super::device::{AnyBackend, Span, TestDevice};
@@ -37,6 +38,7 @@ pub(crate) struct BufferConfig {
     pub workspace_bytes: usize,
     pub windows_bytes: usize,
     pub heap_bytes: usize,
+    pub host_heap_bytes: usize,
     pub trace_bytes: Option<usize>,
     pub silence_limit: Option<Duration>,
 }
@@ -57,7 +59,8 @@ impl BufferConfig {
         builder = builder
             .collectives(self.workspace_bytes)
             .messages(self.windows_bytes)
-            .heap(self.heap_bytes);
+            .heap(self.heap_bytes)
+            .host_heap(self.host_heap_bytes);
         builder = self.pipeline.into_iter().fold(builder, Builder::pipeline);
         builder = self.moe.into_iter().fold(builder, Builder::moe);
         builder = self.trace_bytes.into_iter().fold(builder, Builder::trace);
@@ -169,10 +172,44 @@ impl<'a> Buffer<'a> {
         with_backend!(self, |buffer, call| buffer.send_recv(send, to, recv, from, call))
     }
 
+    pub fn begin_session(&self, area: &mut GatherArea<RawTensor>) -> Result<()> {
+        with_backend!(self, |buffer, call| buffer.begin_session(area, call))
+    }
+
+    pub fn all_gather_begin(
+        &self,
+        area: &mut GatherArea<RawTensor>,
+        range: Range<usize>,
+    ) -> Result<()> {
+        with_backend!(self, |buffer, call| buffer.all_gather_begin(area, range, call))
+    }
+
+    pub fn all_gather_wait(
+        &self,
+        area: &mut GatherArea<RawTensor>,
+        range: Range<usize>,
+    ) -> Result<()> {
+        with_backend!(self, |buffer, call| buffer.all_gather_wait(area, range, call))
+    }
+
+    /// Fetches rows of `row_bytes` by i32 `indices`.
+    pub fn fetch(&self, table: Span, row_bytes: usize, indices: Span, output: Span) -> Result<()> {
+        let (table, indices) = (&table.tensor(DType::U8), &indices.tensor(DType::I32));
+        let output = &mut output.tensor(DType::U8);
+        with_backend!(self, |buffer, call| buffer.fetch(table, row_bytes, indices, output, call))
+    }
+
     pub fn alloc(&self, bytes: usize) -> Result<Allocation> {
         match self {
             Self::Host(buffer, _) => buffer.alloc(bytes).map(Allocation::Host),
             Self::Cuda(buffer, _) => buffer.alloc(bytes).map(Allocation::Cuda),
+        }
+    }
+
+    pub fn alloc_on_host(&self, bytes: usize) -> Result<Allocation> {
+        match self {
+            Self::Host(buffer, _) => buffer.alloc_on_host(bytes).map(Allocation::Host),
+            Self::Cuda(buffer, _) => buffer.alloc_on_host(bytes).map(Allocation::Cuda),
         }
     }
 

@@ -3,5 +3,6 @@
 
 pub(crate) mod collectives;
 pub(crate) mod data;
+pub(crate) mod fetch;
 pub(crate) mod moe;
 pub(crate) mod reduce;

@@ -33,6 +33,10 @@ pub enum Suite {
     AllReduce,
     /// The other collectives.
     Collectives,
+    /// All-gathers by the copy engines.
+    Sessions,
+    /// Rows by index from the ranks' tables.
+    Fetch,
     /// Dictionaries and objects.
     Messages,
     /// Dispatch and combine.
@@ -45,7 +49,9 @@ impl Suite {
     /// Whether the suite runs on an axis's buffer, or with `None` on the whole job's.
     pub(super) fn runs_on(self, axis: Option<Axis>) -> bool {
         axis.is_none_or(|axis| match self {
-            Self::AllReduce | Self::Collectives | Self::Moe => axis == Axis::Tensor,
+            Self::AllReduce | Self::Collectives | Self::Sessions | Self::Fetch | Self::Moe => {
+                axis == Axis::Tensor
+            }
             Self::Pp | Self::Batches | Self::Messages => axis == Axis::Pipeline,
             Self::Barrier | Self::Chaos => true,
         })
@@ -59,6 +65,8 @@ impl Named for Suite {
         Self::Barrier,
         Self::AllReduce,
         Self::Collectives,
+        Self::Sessions,
+        Self::Fetch,
         Self::Messages,
         Self::Moe,
         Self::Chaos,
@@ -68,8 +76,18 @@ impl Named for Suite {
 impl fmt::Display for Suite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(
-            ["pp", "batches", "barrier", "all-reduce", "collectives", "messages", "moe", "chaos"]
-                [*self as usize],
+            [
+                "pp",
+                "batches",
+                "barrier",
+                "all-reduce",
+                "collectives",
+                "sessions",
+                "fetch",
+                "messages",
+                "moe",
+                "chaos",
+            ][*self as usize],
         )
     }
 }

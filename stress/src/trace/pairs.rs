@@ -10,7 +10,7 @@ use super::Traces;
 use crate::harness::error::Result;
 use crate::harness::trace_file::Op;
 
-const COLLECTIVES: [&str; 10] = [
+const COLLECTIVES: [&str; 12] = [
     "barrier",
     "all_reduce",
     "all_gather",
@@ -21,6 +21,8 @@ const COLLECTIVES: [&str; 10] = [
     "scatter",
     "all_to_all",
     "all_reduce_rms_norm",
+    "begin_session",
+    "all_gather_wait",
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -92,6 +92,9 @@ constexpr u8 kOpWindowSend = 14;
 constexpr u8 kOpWindowRecv = 15;
 constexpr u8 kOpGather = 16;
 constexpr u8 kOpScatter = 17;
+constexpr u8 kOpBeginSession = 18;
+constexpr u8 kOpAllGatherWait = 19;
+constexpr u8 kOpFetch = 20;
 // The kinds of fault, which `protocol/fault.rs` turns into errors. `FAULT_STOPPED` means that the
 // CPU has asked the kernel to stop, and knows why.
 constexpr u32 kFaultStopped = 1;
@@ -116,6 +119,7 @@ constexpr u32 kFaultUnmapped = 17;
 constexpr u32 kFaultAbsentExpert = 18;
 // A receive through a window has met a message of another length.
 constexpr u32 kFaultMessageSize = 19;
+constexpr u32 kFaultBadIndex = 20;
 // A kernel was built for another `LAYOUT_VERSION`. This code is the same in every release.
 constexpr u32 kFaultLayout = 255;
 // The reductions.
@@ -184,6 +188,8 @@ constexpr AlgoMode kAlgoRegular = 4;
 constexpr AlgoMode kAlgoUneven = 8;
 // The call has a root. In a broadcast or a reduce, only that has a shard.
 constexpr AlgoMode kAlgoRooted = 16;
+// The caller needs every shard, so one that is a vacant rank slot's is a fault.
+constexpr AlgoMode kAlgoNeedsAll = 32;
 
 // What a send or a receive does once its slot is ready.
 using TransferMode = u32;
@@ -520,7 +526,9 @@ struct ProxyQueue {
   // The commands that the proxy has taken.
   u64 tail;
   Doorbell doorbell;
-  u64 padding[14];
+  // Set once the proxy has stopped, and no link will announce what it reads from staging.
+  u64 stopped;
+  u64 padding[13];
 };
 
 
@@ -565,6 +573,23 @@ struct CollectiveArgs {
   u32 rank;
   u16 capacity;
   u16 no_deadline;
+};
+
+struct FetchArgs {
+  CollectiveArgs collective;
+  // The table's offset in the heap.
+  u64 table;
+  u64 indices;
+  u64 output;
+  u32 num_indices;
+  // 4 or 8. An index is signed.
+  u32 index_bytes;
+  // Those of all rank slots together are fewer than 2^32.
+  u32 rows_per_rank;
+  u32 row_bytes;
+  // If all peers are mapped: how many rows a coop takes at a time.
+  u32 rows_per_item;
+  u32 padding;
 };
 
 // An all-reduce's tensors, and how they are cut into tiles.
@@ -791,103 +816,16 @@ struct MoeArgs {
 };
 
 
-// The arguments and the bit fields of a batch of messages. `cuda/p2p/batch.cuh` has the protocol.
-
-// The shape of each pair's window: a ring of slots for chunks, and then a ring of their packets.
-struct Window {
-  // A power of two, and 0 in a buffer without windows.
-  u32 num_slots;
-  u32 slot_bytes;
-  // The shortest chunk that is worth its signals, and what longer ones are multiples of.
-  u32 min_chunk_bytes;
-  // The bytes of a chunk that goes as packets: a power of two, or 0 if none does.
-  u32 packet_chunk_bytes;
-  // The largest message that goes as packets.
-  u32 max_packet_message;
-  u32 padding;
-};
-
-// What the kernels of both sizes of batch take.
-struct BatchHeader {
-  u64 dev_comm;
-  // The ticket of the window channel number 0, whether or not the batch uses it. The states of
-  // the others follow, a cache line each.
-  ChannelTicket ticket;
-  Window window;
-  u16 num_channels;
-  u16 num_messages;
-  // Whether receives may wait past the timeout.
-  u8 no_deadline;
-  u8 has_coop_for_each_chunk;
-  // This launch only waits until the batch can begin, and another one then runs it.
-  u16 only_waits;
-};
-
-struct BatchMessage {
-  u64 data;
-  u64 bytes;
-};
-
-// A batch's messages are sorted by channel, and each channel is a `batch_channel`.
-struct BatchArgs {
-  BatchHeader header;
-  u64 channels[kMaxBatchChannels];
-  BatchMessage messages[kMaxBatchMessages];
-};
-
-// `BatchArgs` for a few messages, since a launch takes longer the more bytes it has.
-struct ShortBatchArgs {
-  BatchHeader header;
-  u64 channels[kShortBatch];
-  BatchMessage messages[kShortBatch];
-};
-
-// A window channel's number. The sends to a rank come before the receives from it.
-EBUF_WORD_FN u32 window_channel(u32 peer, bool receives) {
-  return (2 * peer) + static_cast<u32>(receives);
-}
-
-// One channel of a batch: the call's eager turn there, the `window_channel`, and the index of its
-// first message.
-EBUF_WORD_FN u64 batch_channel(u64 turn, u32 number, u32 first_message) {
-  return ((turn << 16) | static_cast<u64>(number << 8)) | static_cast<u64>(first_message);
-}
-
-EBUF_WORD_FN u64 batch_channel_turn(u64 word) {
-  return word >> 16;
-}
-
-EBUF_WORD_FN u32 batch_channel_number(u64 word) {
-  return static_cast<u32>(static_cast<u8>(word >> 8));
-}
-
-EBUF_WORD_FN u32 batch_channel_first_message(u64 word) {
-  return static_cast<u32>(static_cast<u8>(word));
-}
-
-// A window channel's `ChannelState::lock` while no call runs: the chunks so far, and the `seq_tag`
-// of the messages so far. A running call has its token in the low `WINDOW_TOKEN_BITS`.
-EBUF_WORD_FN u64 free_window_lock(u32 chunks, u64 sequence) {
-  return (static_cast<u64>(chunks) << 32) | ((sequence & 0xff) << kWindowTokenBits);
-}
-
-EBUF_WORD_FN u32 window_lock_chunks(u64 lock) {
-  return static_cast<u32>(lock >> 32);
-}
-
-// Whether a message of `bytes` goes as packets, given the window's fields.
-EBUF_WORD_FN bool goes_as_packets(u64 bytes, u32 max_packet_message) {
-  return (max_packet_message != 0) & (bytes <= static_cast<u64>(max_packet_message));
-}
-
-// The bytes of each chunk of a message that does not go as packets, given the window's fields.
-// They are few enough for the message to occupy half of the slots, and so many coops.
-EBUF_WORD_FN u64 wanted_chunk_bytes(u64 bytes, u32 num_slots, u32 min_chunk_bytes) {
-  return ((bytes / ((static_cast<u64>(num_slots) / 2) * static_cast<u64>(min_chunk_bytes))) + 1) * static_cast<u64>(min_chunk_bytes);
-}
-
-
 // The bit fields and the address arithmetic that both Rust and the kernels need.
+
+EBUF_WORD_FN u32 at_most(u64 value, u32 limit) {
+  return (value < static_cast<u64>(limit)) ? static_cast<u32>(value) : limit;
+}
+
+// The entry for a `position` in a ring whose `depth` is a power of two.
+EBUF_WORD_FN u64 ring_index(u64 position, u64 depth) {
+  return position & (depth - 1);
+}
 
 // The low byte of a sequence number. Each word of a channel's state carries it, so a kernel can
 // tell that it has read the words while another call was changing them.
@@ -932,6 +870,22 @@ EBUF_WORD_FN u32 packet_part_bytes(u32 bank_bytes) {
   return 2 * (bank_bytes + (bank_bytes / 8));
 }
 
+// The bytes of a slice in a hierarchical all-reduce. Half of a cell holds a slice for each host.
+EBUF_WORD_FN u32 hierarchical_slice_bytes(u32 longest_slice, u32 cell_bytes, u32 num_hosts) {
+  return at_most(static_cast<u64>(longest_slice), ((cell_bytes / 32) / num_hosts) * 16);
+}
+
+// The last bucket of `cuda/moe/routing.cuh`, which has the tokens with an expert on an inactive
+// rank. Before it come the ranks, the physical experts and, if `hierarchical`, the forwarders.
+EBUF_WORD_FN u32 absent_bucket(u32 num_ranks, u32 num_physical_experts, bool hierarchical) {
+  return num_physical_experts + ((hierarchical ? 2 : 1) * num_ranks);
+}
+
+// The bytes of the index with which a slab's head ends: a word for each token.
+EBUF_WORD_FN u64 slab_index_bytes(u32 max_tokens) {
+  return 4 * static_cast<u64>(max_tokens);
+}
+
 // A registered tensor's location: its allocation's number, over its offset in that allocation.
 EBUF_WORD_FN u64 registered_location(u64 number, u64 offset) {
   return (number << 48) | offset;
@@ -939,6 +893,11 @@ EBUF_WORD_FN u64 registered_location(u64 number, u64 offset) {
 
 EBUF_WORD_FN u64 registration_of(u64 location) {
   return location >> 48;
+}
+
+// The index of a rank's allocation in `Registered::mappings`.
+EBUF_WORD_FN u64 mapping_index(u32 rank, u64 registration) {
+  return static_cast<u64>(rank * static_cast<u32>(kMaxRegistrations)) + registration;
 }
 
 EBUF_WORD_FN u64 offset_in_registration(u64 location) {
@@ -1034,6 +993,106 @@ EBUF_WORD_FN u32 moe_record_rows(u64 size) {
 
 EBUF_WORD_FN u32 moe_record_link_rows(u64 size) {
   return static_cast<u32>(size >> 32);
+}
+
+
+// The arguments and the bit fields of a batch of messages. `cuda/p2p/batch.cuh` has the protocol.
+
+// The shape of each pair's window: a ring of slots for chunks, and then a ring of their packets.
+struct Window {
+  // A power of two, and 0 in a buffer without windows.
+  u32 num_slots;
+  u32 slot_bytes;
+  // The shortest chunk that is worth its signals, and what longer ones are multiples of.
+  u32 min_chunk_bytes;
+  // The bytes of a chunk that goes as packets: a power of two, or 0 if none does.
+  u32 packet_chunk_bytes;
+  // The largest message that goes as packets.
+  u32 max_packet_message;
+  u32 padding;
+};
+
+// What the kernels of both sizes of batch take.
+struct BatchHeader {
+  u64 dev_comm;
+  // The ticket of the window channel number 0, whether or not the batch uses it. The states of
+  // the others follow, a cache line each.
+  ChannelTicket ticket;
+  Window window;
+  u16 num_channels;
+  u16 num_messages;
+  // Whether receives may wait past the timeout.
+  u8 no_deadline;
+  u8 has_coop_for_each_chunk;
+  // This launch only waits until the batch can begin, and another one then runs it.
+  u16 only_waits;
+};
+
+struct BatchMessage {
+  u64 data;
+  u64 bytes;
+};
+
+// A batch's messages are sorted by channel, and each channel is a `batch_channel`.
+struct BatchArgs {
+  BatchHeader header;
+  u64 channels[kMaxBatchChannels];
+  BatchMessage messages[kMaxBatchMessages];
+};
+
+// `BatchArgs` for a few messages, since a launch takes longer the more bytes it has.
+struct ShortBatchArgs {
+  BatchHeader header;
+  u64 channels[kShortBatch];
+  BatchMessage messages[kShortBatch];
+};
+
+// A window channel's number. The sends to a rank come before the receives from it.
+EBUF_WORD_FN u32 window_channel(u32 peer, bool receives) {
+  return (2 * peer) + static_cast<u32>(receives);
+}
+
+// One channel of a batch: the call's eager turn there, the `window_channel`, and the index of its
+// first message.
+EBUF_WORD_FN u64 batch_channel(u64 turn, u32 number, u32 first_message) {
+  return ((turn << 16) | static_cast<u64>(number << 8)) | static_cast<u64>(first_message);
+}
+
+EBUF_WORD_FN u64 batch_channel_turn(u64 word) {
+  return word >> 16;
+}
+
+EBUF_WORD_FN u32 batch_channel_number(u64 word) {
+  return static_cast<u32>(static_cast<u8>(word >> 8));
+}
+
+EBUF_WORD_FN u32 batch_channel_first_message(u64 word) {
+  return static_cast<u32>(static_cast<u8>(word));
+}
+
+// A window channel's `ChannelState::lock` while no call runs: the chunks so far, and the `seq_tag`
+// of the messages so far. A running call has its token in the low `WINDOW_TOKEN_BITS`.
+EBUF_WORD_FN u64 free_window_lock(u32 chunks, u64 sequence) {
+  return (static_cast<u64>(chunks) << 32) | ((sequence & 0xff) << kWindowTokenBits);
+}
+
+EBUF_WORD_FN u32 window_lock_chunks(u64 lock) {
+  return static_cast<u32>(lock >> 32);
+}
+
+EBUF_WORD_FN bool goes_as_packets(Window const& window, u64 bytes) {
+  return (window.max_packet_message != 0) & (bytes <= static_cast<u64>(window.max_packet_message));
+}
+
+// The bytes of each chunk of a message of `bytes`. Unless it goes as packets, they are few enough
+// for the message to occupy half of the slots, and so many coops.
+EBUF_WORD_FN u32 chunk_bytes(Window const& window, u64 bytes) {
+  return goes_as_packets(window, bytes) ? window.packet_chunk_bytes : at_most(((bytes / ((static_cast<u64>(window.num_slots) / 2) * static_cast<u64>(window.min_chunk_bytes))) + 1) * static_cast<u64>(window.min_chunk_bytes), window.slot_bytes);
+}
+
+// An empty message has one chunk, which carries its length. Packets get a 32-bit division.
+EBUF_WORD_FN u64 count_chunks(Window const& window, u64 bytes) {
+  return (bytes == 0) ? 1 : goes_as_packets(window, bytes) ? static_cast<u64>((static_cast<u32>(bytes - 1) / window.packet_chunk_bytes) + 1) : (((bytes - 1) / static_cast<u64>(chunk_bytes(window, bytes))) + 1);
 }
 
 }  // namespace ebuf

@@ -277,7 +277,12 @@ impl GridLoop<'_> {
             .inject
             .and_then(Inject::victim)
             .map_or_else(|| (0..num_ranks.max(2) - 1).collect(), |victim| vec![victim]);
-        log.inject(InjectedFault::draw(fault, candidates, latest_time(statuses), draws));
+        let mut injected = InjectedFault::draw(fault, candidates, latest_time(statuses), draws);
+        if let Some(Inject::Stall(_)) = stress.inject {
+            // It must meet the others in a buffer's call. The group's would wait until it is over.
+            injected.victims[0].1 = latest_time(statuses);
+        }
+        log.inject(injected);
         log.injected.clone()
     }
 }

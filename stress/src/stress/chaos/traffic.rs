@@ -34,6 +34,7 @@ pub(super) fn buffer_config(profile: &Profile, num_ranks: usize) -> BufferConfig
         moe: Some(Moe::new(TOKENS, row_bytes(profile)).batches(1)),
         workspace_bytes: profile.workspace_bytes,
         windows_bytes: 0,
+        host_heap_bytes: 0,
         heap_bytes: (num_ranks + 1) * tensor_bytes(profile).next_multiple_of(256),
         trace_bytes: None,
         silence_limit: Some(profile.silence_limit()),

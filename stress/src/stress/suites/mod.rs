@@ -8,10 +8,12 @@ mod all_reduce;
 mod barrier;
 mod batches;
 mod collectives;
+mod fetch;
 mod messages;
 mod moe;
 mod pipeline;
 mod pipeline_schedule;
+mod sessions;
 
 use elastic_buffer::Pipeline;
 
@@ -31,6 +33,8 @@ impl Suite {
             Self::Barrier => barrier::prepare(session),
             Self::AllReduce => all_reduce::prepare(session),
             Self::Collectives => collectives::prepare(session),
+            Self::Sessions => sessions::prepare(session),
+            Self::Fetch => fetch::prepare(session),
             Self::Messages => messages::prepare(session),
             Self::Moe => moe::prepare(session),
             Self::Chaos => unreachable!("it has no rounds, and a buffer of its own"),
@@ -63,6 +67,11 @@ pub(crate) fn buffer_config(
             Suite::Barrier => config.heap_bytes += barrier::HEAP_BYTES,
             Suite::AllReduce => config.heap_bytes += all_reduce::heap_bytes(profile),
             Suite::Collectives => config.heap_bytes += collectives::heap_bytes(profile),
+            Suite::Sessions => config.heap_bytes += sessions::area_bytes(profile),
+            Suite::Fetch => {
+                config.heap_bytes += fetch::TABLE_BYTES;
+                config.host_heap_bytes = fetch::TABLE_BYTES;
+            }
             Suite::Moe => {
                 profile.check_for_moe()?;
                 let limits = Limits::new(profile, num_ranks);
@@ -71,8 +80,10 @@ pub(crate) fn buffer_config(
             }
         }
     }
-    let needs_workspace =
-        |suite: &Suite| matches!(suite, Suite::AllReduce | Suite::Collectives | Suite::Messages);
+    let needs_workspace = |suite: &Suite| {
+        use Suite::*;
+        matches!(suite, AllReduce | Collectives | Sessions | Fetch | Messages)
+    };
     if suites.iter().any(needs_workspace) {
         config.workspace_bytes = profile.workspace_bytes;
     }

@@ -1,0 +1,97 @@
+//! Checks that the parts of any layout are aligned, apart and inside their regions.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::CACHE_LINE;
+use super::layout::*;
+use super::moe_layout::Slabs;
+use super::p2p_peers::P2pPeers;
+use crate::base::RankSet;
+use crate::device::Open;
+use crate::{Cuda, Host};
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn parts_are_aligned_apart_and_inside(
+        gpu: bool, gpudirect: bool, num_ranks in 1..=64usize,
+        peers: u64, mapped: u64, active: u64,
+        max_tensor_bytes in 0..1usize << 33, max_inflight in 1..=8usize, named in 0..3usize,
+        collectives_bytes in 16384..1usize << 28, windows_log in 17..31u32,
+    ) {
+        let pick = |bits: u64| {
+            (0..num_ranks).filter(|rank| bits >> rank & 1 == 1).collect::<RankSet>()
+        };
+        let tuning = if gpu { Cuda::TUNING } else { Host::TUNING };
+        let slots = Slots { max_tensor_bytes, max_inflight, named };
+        let sizes = BufferSizes {
+            tuning,
+            num_ranks,
+            slots,
+            slabs: Slabs {
+                max_tokens: max_inflight,
+                max_row_bytes: named,
+                max_experts: 9,
+                batches: 2,
+                shared: gpudirect,
+            },
+            collectives_bytes,
+            windows_bytes: 1 << windows_log,
+            heap_bytes: 0,
+            host_heap_bytes: 0,
+            trace_bytes: 0,
+            queue_depth: 4,
+        };
+        let mapped = pick(mapped | 1);
+        let (active, proxied) = (pick(active | 1), RankSet::all(num_ranks).without(mapped));
+        let ports = P2pPeers::default().grown_for(&pick(peers).to_vec(), 0).unwrap();
+        let (linked, all_mapped) = (ports.wanted.and(active), proxied.is_empty());
+        let layout = Layout {
+            sizes,
+            ports,
+            active,
+            linked,
+            mapped: mapped.and(active),
+            proxied,
+            all_mapped,
+            gpudirect,
+        };
+        let check = |mut spans: Vec<(usize, usize)>, mut end: usize, size: usize| {
+            spans.sort();
+            for (offset, bytes) in spans.into_iter().filter(|span| span.1 > 0) {
+                assert!(offset % CACHE_LINE == 0 && offset >= end && offset + bytes <= size);
+                end = offset + bytes;
+            }
+        };
+        let mut proxied = [Vec::new(), Vec::new()];
+        for region in PAIR_REGIONS {
+            let span = |offset: Option<usize>| Some((offset?, layout.part_bytes(region)));
+            let parts =
+                (0..num_ranks).filter_map(|peer| span(layout.device_part(region, peer)));
+            check(parts.collect(), 0, layout.region_bytes(region));
+            for peer in 0..num_ranks {
+                let spans = [
+                    span(layout.inbox_part(region, peer)),
+                    span(layout.staging_part(region, peer)),
+                ];
+                proxied[usize::from(layout.uses_gpudirect(region))]
+                    .extend(spans.into_iter().flatten());
+                for (span, registered) in spans.into_iter().zip(layout.data_spans()) {
+                    let inside = |(offset, bytes)| {
+                        registered.start <= offset && offset + bytes <= registered.end
+                    };
+                    prop_assert!(region == Region::Control || span.is_none_or(inside));
+                }
+            }
+        }
+        let [pinned, network] = proxied;
+        check(pinned, Layout::command_offset(4), layout.proxy_bytes());
+        check(network, 0, layout.region_bytes(Region::Network));
+        prop_assert!(sizes.cells().1 >= MIN_CELL);
+        let budget = collectives_bytes + sizes.windows_bytes;
+        prop_assert!(layout.part_bytes(Region::Collectives) * num_ranks <= budget);
+        prop_assert!(layout.window_bytes() * num_ranks <= sizes.windows_bytes);
+    }
+}
