@@ -5,16 +5,16 @@ import pickle
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, TypeVar, cast, overload
+from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 import torch
 
-from . import _job, _native
+from . import _job, _native, _registry
 from ._counters import Counters, Traffic
-from ._device import ANY, Device, DeviceLike
+from ._device import ANY, INTEGERS, Device, DeviceLike
 from ._group import Group, GroupHandle
-from ._messages import Messages
-from ._refusals import collective, local
+from ._objects import Objects
+from ._refusals import collective, describe, local
 from ._reports import Epoch
 from .errors import DTypeError, Error, InvalidArgumentError
 
@@ -42,7 +42,12 @@ def unique_id(address: str | None = None) -> bytes:
     return _native.unique_id(address)
 
 
-class Buffer(Messages):
+def _release(native: _native.Buffer, in_use: list[Any]) -> None:
+    native.release()
+    in_use.clear()
+
+
+class Buffer(Objects):
     """One rank's end of a job's communication. It must outlive the CUDA graphs that use it."""
 
     name: str | None
@@ -58,6 +63,7 @@ class Buffer(Messages):
         collectives_bytes: int = COLLECTIVES_BYTES,
         messages_bytes: int = 0,
         heap_bytes: int = 0,
+        host_heap_bytes: int = 0,
         capacity: int | None = None,
         num_sms: int | None = None,
         timeout: float | None = None,
@@ -88,6 +94,7 @@ class Buffer(Messages):
             collectives=collectives_bytes,
             messages=messages_bytes,
             heap=heap_bytes,
+            host_heap=host_heap_bytes,
             capacity=capacity,
             num_sms=num_sms,
             timeout=timeout,
@@ -132,8 +139,10 @@ class Buffer(Messages):
         self._native, self.name = native, native.name()
         self.rank, self.num_ranks, _ = native.rank_info()
         self._has_vacancy = len(self.active_ranks) < self.num_ranks
+        self._has_left = False
+        self._sending, self._key = [], _registry.add(self)
         # This also runs at exit, or the peers would take this rank for dead.
-        self._release = weakref.finalize(self, native.release)
+        self._release = weakref.finalize(self, _release, native, self._sending)
         if job:
             job._buffers[id(self)] = self
 
@@ -163,15 +172,47 @@ class Buffer(Messages):
         return self._native.job_rank(rank)
 
     @collective
-    def empty(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def empty(
+        self, shape: int | Sequence[int], dtype: torch.dtype, *, on_host: bool = False
+    ) -> torch.Tensor:
         """A symmetric tensor from the heap, on which large collectives skip their copies.
 
         This is collective, and waits for the current stream. A collective's tensors must lie at
         the same offset on all ranks, if they are symmetric. Keep the tensor until other streams
         are done with it: `record_stream` does not cover it.
+
+        With `on_host` it takes `host_heap_bytes`. It is then the device's tensor, in host memory.
         """
         self.synchronize()  # queued work may still use a freed tensor, whose memory is reused
-        return self._symmetric(shape, dtype, self._native.alloc)
+        return self._symmetric(shape, dtype, lambda size: self._native.alloc(size, on_host))
+
+    @local
+    def fetch(
+        self,
+        table: torch.Tensor,
+        indices: torch.Tensor,
+        *,
+        out: torch.Tensor | None = None,
+        num_sms: int | None = None,
+    ) -> torch.Tensor:
+        """The rows of the ranks' symmetric `table` that the int32 or int64 `indices` name.
+
+        Rank r has the rows from `r * len(table)` on. Put a `barrier` between a fetch and any write
+        to the table. Between hosts a fetch is collective, so let all ranks make each one.
+        """
+        borrow = self._device.borrow
+        try:
+            raw_table = borrow(table, ANY, "the table", (None, None))
+            raw_indices = borrow(indices, INTEGERS, "the indices")
+            shape = (*indices.shape, table.shape[1])
+            out = table.new_empty(shape) if out is None else out
+            tensors = raw_table, raw_indices, borrow(out, ANY, "out", shape)
+        except BaseException as error:
+            if not self._native.is_all_mapped():
+                self._refuse(describe("fetch", error))
+            raise
+        self._native.fetch(tensors, self._device.options(num_sms))
+        return out
 
     @local
     def adopt(self, shape: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -280,7 +321,9 @@ class Buffer(Messages):
         newcomers = cast(Sequence[Newcomer], [admit] if is_one else admit or [])
         peers = pipeline.peers if pipeline else None
         sizes = (pipeline.max_tensor_bytes, pipeline.max_inflight_tensors) if pipeline else None
-        return self._enter(self._native.change(newcomers, remove, peers, sizes, collectives_bytes))
+        epoch = self._enter(self._native.change(newcomers, remove, peers, sizes, collectives_bytes))
+        self._has_left = self.rank not in epoch.active
+        return epoch
 
     @collective
     def suspend(self) -> None:
@@ -304,7 +347,7 @@ class Buffer(Messages):
                 is_capturing = self._device.is_capturing()
                 self._native.await_last_calls(None if is_capturing else self._device.options())
         except Error as error:
-            if error.kind != "Suspended":
+            if error.kind != "Suspended" and not self._has_left:
                 raise
         finally:
             self._release()

@@ -28,6 +28,7 @@ def only(*dtypes: torch.dtype) -> DTypes:
 
 
 FLOATS = only(torch.float16, torch.bfloat16, torch.float32)
+INTEGERS = only(torch.int64, torch.int32)
 
 # The public function builds a Stream object, which takes as long as a launch.
 _current_stream: Callable[[int], int] = getattr(
@@ -85,10 +86,15 @@ class Device:
 
     def wrap(self, allocation: _native.Allocation, size: int) -> torch.Tensor:
         """A tensor of the allocation's bytes, which keeps the allocation alive."""
-        address = allocation.address()
-        self.reader.add_symmetric(address, size)
+        self.reader.add_symmetric(allocation.address(), size)
+        return self.bytes_at(allocation.address(), size, allocation)
+
+    def bytes_at(self, address: int, size: int, owner: object) -> torch.Tensor:
+        """A tensor of the library's memory, which keeps that memory's owner alive."""
+        if size == 0:
+            return torch.empty(0, dtype=torch.uint8, device=self.torch)
         if self.gpu is not None:
-            return torch.as_tensor(_GpuBytes(address, size, allocation), device=self.torch)
+            return torch.as_tensor(_GpuBytes(address, size, owner), device=self.torch)
         memory = (ctypes.c_uint8 * size).from_address(address)
-        memory.owner = allocation  # type: ignore[attr-defined]
+        memory.owner = owner  # type: ignore[attr-defined]
         return torch.frombuffer(memory, dtype=torch.uint8)

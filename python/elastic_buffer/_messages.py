@@ -74,7 +74,25 @@ class Messages(Operations):
         With `no_deadline` it may wait past the timeout, as an idle stage does.
         """
         options = self._device.options(num_sms, None, no_deadline)
-        self._native.pp_recv(self._device.borrow(tensor), src, options)
+        self._native.pp_recv(self._device.borrow(tensor), None, src, options)
+
+    @local
+    def pp_recv_up_to(
+        self,
+        tensor: torch.Tensor,
+        src: int,
+        *,
+        no_deadline: bool = False,
+        num_sms: int | None = None,
+    ) -> torch.Tensor:
+        """A `pp_recv` that also takes a shorter message, and leaves the rest of the tensor alone.
+
+        It returns the message's bytes as an int64 scalar on the device, so nothing waits for it.
+        """
+        length, raw_length = self._device.empty(torch.int64, (1,))
+        options = self._device.options(num_sms, None, no_deadline)
+        self._native.pp_recv(self._device.borrow(tensor), raw_length, src, options)
+        return length[0]
 
     @local
     def send_recv(

@@ -23,15 +23,31 @@ def _check_sizes(sizes: Sequence[int] | None, num_ranks: int) -> None:
         raise InvalidArgumentError(f"{sizes} are not the sizes of {num_ranks} ranks")
 
 
-def _resized(
-    tensor: torch.Tensor, dim: int, size: Callable[[int], int], zeroed: bool = False
-) -> torch.Tensor:
-    """A new tensor like this one, but for its size along `dim`."""
+def resized(tensor: torch.Tensor, dim: int, size: Callable[[int], int]) -> list[int]:
+    """The tensor's shape, but for its size along `dim`."""
     shape = list(tensor.shape or [1])
     if not -len(shape) <= dim < len(shape):
         raise InvalidArgumentError(f"the shape {shape} has no dimension {dim}")
     shape[dim] = size(shape[dim])
-    return tensor.new_zeros(shape) if zeroed else tensor.new_empty(shape)
+    return shape
+
+
+def gathered_shape(
+    buffer: "Operations", tensor: torch.Tensor, dim: int, sizes: Sequence[int] | None
+) -> list[int]:
+    return resized(tensor, dim, lambda size: sum(sizes) if sizes else size * buffer.num_ranks)
+
+
+def scattered_shape(
+    buffer: "Operations", tensor: torch.Tensor, dim: int, sizes: Sequence[int] | None
+) -> list[int]:
+    return resized(
+        tensor, dim, lambda size: sizes[buffer.rank] if sizes else size // buffer.num_ranks
+    )
+
+
+def _new(like: torch.Tensor, shape: list[int], zeroed: bool) -> torch.Tensor:
+    return like.new_zeros(shape) if zeroed else like.new_empty(shape)
 
 
 class Operations:
@@ -42,8 +58,8 @@ class Operations:
     shape of the result. With `no_deadline` this rank may wait past the timeout, for a rank that is
     idle. A death or an abort still ends the wait.
 
-    A result that would lack an inactive rank's shard is an `InactiveError`. With `allow_absent` that
-    shard is zeros, or stays as it is in `out`.
+    A result that would lack an inactive rank's shard is an `InactiveError`. With `allow_absent`
+    that shard is zeros, or stays as it is in `out`.
 
     A sum's `factor` multiplies this rank's elements first. It is a number, or a tensor of one
     element of the input's type, which is read when the call runs.
@@ -51,6 +67,8 @@ class Operations:
 
     _native: _native.Buffer
     _device: Device
+    _key: int
+    """The number by which custom operators find the buffer."""
     rank: int
     """This rank's number."""
     num_ranks: int
@@ -134,7 +152,7 @@ class Operations:
         source = self._device.borrow(tensor)
         _check_sizes(sizes, self.num_ranks)
         if out is None:
-            out = _resized(tensor, dim, lambda size: sum(sizes or [size] * self.num_ranks), allow_absent)
+            out = _new(tensor, gathered_shape(self, tensor, dim, sizes), allow_absent)
         target = self._device.borrow(out, ANY, "out")
         options = self._device.options(num_sms, None, no_deadline, allow_absent)
         self._native.all_gather(source, target, (dim, sizes), options)
@@ -157,9 +175,7 @@ class Operations:
         source = self._device.borrow(tensor, REDUCIBLE)
         _check_sizes(sizes, self.num_ranks)
         if out is None:
-            out = _resized(
-                tensor, dim, lambda size: sizes[self.rank] if sizes else size // self.num_ranks
-            )
+            out = tensor.new_empty(scattered_shape(self, tensor, dim, sizes))
         target = self._device.borrow(out, REDUCIBLE, "out")
         options = self._device.options(num_sms, None, no_deadline)
         self._native.reduce_scatter(
@@ -217,7 +233,7 @@ class Operations:
         source, target = self._device.borrow(tensor), None
         if root == self.rank:
             if out is None:
-                out = _resized(tensor, 0, lambda rows: rows * self.num_ranks, allow_absent)
+                out = _new(tensor, gathered_shape(self, tensor, 0, None), allow_absent)
             target = self._device.borrow(out, ANY, "out")
         options = self._device.options(num_sms, None, no_deadline, allow_absent)
         self._native.gather(source, target, root, options)
@@ -262,7 +278,9 @@ class Operations:
         elif (rows := (tensor.shape or [1])[0]) % self.num_ranks:
             raise InvalidArgumentError(f"{rows} rows do not divide by {self.num_ranks} ranks")
         if out is None:
-            out = _resized(tensor, 0, lambda rows: sum(recv_sizes or [rows]), allow_absent)
+            out = _new(
+                tensor, resized(tensor, 0, lambda rows: sum(recv_sizes or [rows])), allow_absent
+            )
         target = self._device.borrow(out, ANY, "out")
         options = self._device.options(num_sms, None, no_deadline, allow_absent)
         self._native.all_to_all(source, target, lens, options)

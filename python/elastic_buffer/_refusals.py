@@ -1,9 +1,14 @@
-"""Decorators that turn a method's exception into an `Error`, on this rank or on all ranks."""
+"""Decorators that turn a method's exception into an `Error`, on this rank or on all ranks.
+
+Under `torch.compile` they put the method's form from `_traced` in its place.
+"""
 
 import functools
 import traceback
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar, cast
+
+from torch.compiler import is_dynamo_compiling
 
 from .errors import Error, InvalidArgumentError
 
@@ -27,8 +32,15 @@ def describe(call: str, error: BaseException) -> str:
 def _guarded(
     method: Callable[Concatenate[U, P], T], is_collective: bool
 ) -> Callable[Concatenate[U, P], T]:
+    name = method.__qualname__
+
     @functools.wraps(method)
     def guarded(self: U, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if is_dynamo_compiling():
+            from . import _traced  # it loads PyTorch's compiler, which takes seconds
+
+            result: T = _traced.call(name, guarded, self, args, kwargs)
+            return result
         try:
             return method(self, *args, **kwargs)
         except BaseException as error:

@@ -3,10 +3,11 @@
 import contextlib
 import enum
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
-from . import _job, _native
+from . import _job, _native, _registry
 from ._buffer import COLLECTIVES_BYTES, Buffer
 from ._device import FLOATS, REDUCIBLE, Device, DeviceLike
 from ._job import GroupLike
@@ -33,24 +34,36 @@ _shared: dict[int, tuple[Buffer, _native.Allocation]] = {}
 
 
 class CustomAllreduce:
-    """An out-of-place sum over a group, eagerly or in graphs."""
+    """Out-of-place sums and gathers over a group, eagerly or in graphs."""
 
     buffer: Buffer
     """The underlying `Buffer`, for the profiler, a failure's cause and recovery."""
     override_algo: AllReduceAlgo | None = None
     """Overrides the library's choice of algorithm. It must be the same on all ranks."""
+    mnnvl_lamport_ag_multicast_ptr = mnnvl_multicast_ptr = 0
+    """There is no multicast memory, which tells vLLM not to use its kernels for that."""
 
     def __init__(
         self,
         group: GroupLike,
         device: DeviceLike,
         max_size: int = 8 << 20,
+        max_all_gather_size: int | None = None,
+        max_mnnvl_all_gather_size: int | None = None,
+        max_reduce_scatter_size: int | None = None,
+        max_mnnvl_reduce_scatter_size: int | None = None,
+        max_mnnvl_multimem_reduce_scatter_size: int | None = None,
         symm_mem_enabled: bool = False,
         *,
+        register_graph_buffers: bool = True,
+        num_sms: int | None = None,
         name: str | None = None,
         recoverable: bool = False,
     ) -> None:
-        """`max_size` is the most bytes that it accepts. `symm_mem_enabled` means nothing here.
+        """`max_size` is the most bytes that it accepts, unless an operation has a size of its own.
+
+        The sizes for MNNVL and `symm_mem_enabled` mean nothing here. Without
+        `register_graph_buffers`, `capture` does nothing.
 
         A failure stops this process's work on the GPU, before the host can read a failed sum. With
         `recoverable` such a sum is NaN instead, and the caller must ask `buffer` for the status.
@@ -61,25 +74,39 @@ class CustomAllreduce:
             _job.form(group, resolved.gpu),
             resolved,
             name=name,
+            num_sms=num_sms,
             collectives=COLLECTIVES_BYTES,
             stop_on_failure=not recoverable,
         )
-        self._own(buffer, group, max_size, recoverable)
+        # After a failure a peer may still write a registered output, which no recovery undoes.
+        self._own(buffer, group, max_size, register_graph_buffers and not recoverable)
+        if max_all_gather_size is not None:
+            self.max_all_gather_size = max_all_gather_size
+        if max_reduce_scatter_size is not None:
+            self.max_reduce_scatter_size = max_reduce_scatter_size
 
     @staticmethod
     def from_buffer(buffer: Buffer, max_size: int = 8 << 20) -> "CustomAllreduce":
         """On a spare: the lost rank's `recoverable` object, from its buffer in the `Place`."""
+        return CustomAllreduce._over(buffer, None, max_size, registers=False)
+
+    @staticmethod
+    def _over(
+        buffer: Buffer, group: GroupLike, max_size: int, registers: bool
+    ) -> "CustomAllreduce":
         reducer = CustomAllreduce.__new__(CustomAllreduce)
-        reducer._own(buffer, None, max_size, recoverable=True)
+        reducer._own(buffer, group, max_size, registers)
         return reducer
 
-    def _own(self, buffer: Buffer, group: GroupLike, max_size: int, recoverable: bool) -> None:
-        self.group, self.max_size, self.buffer = group, max_size, buffer
+    def _own(self, buffer: Buffer, group: GroupLike, max_size: int, registers: bool) -> None:
+        self.group, self.buffer, self._key = group, buffer, _registry.add(self)
+        self.max_size = self.max_all_gather_size = self.max_reduce_scatter_size = max_size
+        self.fully_connected = buffer._native.is_all_mapped()
+        """Whether all ranks have mapped each other's memory."""
         self.device, self.rank = self.buffer.device, self.buffer.rank
         self.world_size = self.buffer.num_ranks
         self.disabled = self.world_size == 1
-        # After a failure a peer may still write a registered output, which no recovery undoes.
-        self._can_register = not recoverable and buffer._device.gpu is not None
+        self._can_register = registers and buffer._device.gpu is not None
         self._is_registering = False
 
     def _refuse(self, reason: str) -> None:
@@ -87,13 +114,38 @@ class CustomAllreduce:
 
     def should_custom_ar(self, inp: torch.Tensor) -> bool:
         """Whether it is a contiguous f16, bf16 or f32 tensor on this device, within `max_size`."""
+        return self._accepts(inp, self.max_size)
+
+    def _accepts(self, inp: torch.Tensor, max_size: int) -> bool:
         return (
             not self.disabled
             and inp.dtype in FLOATS
-            and inp.nbytes <= self.max_size
+            # Under `torch.compile` a tensor of dynamic shape has no `nbytes`.
+            and inp.numel() * inp.itemsize <= max_size
             and inp.is_contiguous()
             and inp.device == self.device
         )
+
+    def should_custom_all_gather(self, inp: torch.Tensor) -> bool:
+        """As `should_custom_ar`, within `max_all_gather_size`."""
+        return self._accepts(inp, self.max_all_gather_size) and inp.dim() > 0
+
+    def should_custom_reduce_scatter(self, inp: torch.Tensor) -> bool:
+        """As `should_custom_ar`, within `max_reduce_scatter_size`, if the rows divide evenly."""
+        is_accepted = self._accepts(inp, self.max_reduce_scatter_size)
+        return is_accepted and inp.dim() > 0 and inp.shape[0] % self.world_size == 0
+
+    def should_mnnvl_multimem_reduce_scatter(self, inp: torch.Tensor) -> bool:
+        """Never, since there is no multicast memory."""
+        return False
+
+    def custom_all_gather(self, inp: torch.Tensor) -> torch.Tensor | None:
+        """The ranks' tensors joined along dimension 0, or None if it declines."""
+        return self.buffer.all_gather(inp) if self.should_custom_all_gather(inp) else None
+
+    def custom_reduce_scatter(self, inp: torch.Tensor) -> torch.Tensor | None:
+        """This rank's rows of the sum, or None if it declines."""
+        return self.buffer.reduce_scatter(inp) if self.should_custom_reduce_scatter(inp) else None
 
     @collective
     def custom_all_reduce(self, input: torch.Tensor) -> torch.Tensor | None:
@@ -136,9 +188,10 @@ class CustomAllreduce:
         finally:
             if is_outermost:
                 self._is_registering = False
-                self._commit()
+                self.register_graph_buffers()
 
-    def _commit(self) -> None:
+    def register_graph_buffers(self) -> None:
+        """Tells the peers of the tensors that `capture` has registered. Its end calls this."""
         native, device = self.buffer._native, self.buffer._device
         if native.is_open() and not device.is_capturing():
             native.commit_registrations(device.options())
@@ -164,7 +217,7 @@ class CustomAllreduce:
             if size_in_bytes < 1:
                 raise InvalidArgumentError(f"a shared buffer cannot have {size_in_bytes} bytes")
         buffer = Buffer(group, device, collectives_bytes=0, heap_bytes=size_in_bytes)
-        allocation = buffer._native.alloc(size_in_bytes)
+        allocation = buffer._native.alloc(size_in_bytes, False)
         buffer._device.wrap(allocation, size_in_bytes).zero_()
         buffer.barrier()
         buffer.synchronize()
@@ -185,19 +238,49 @@ class CustomAllreduce:
         _shared.pop(ours)[0].close()
 
 
+@dataclass(frozen=True)
+class _LaunchWidths:
+    num_pull_blocks: int
+    num_push_blocks: int
+    num_mc_blocks: None = None
+
+
 class CustomAllReduceV2(CustomAllreduce):
-    """`CustomAllreduce` with SGLang's arguments. It accepts up to the larger of the two sizes."""
+    """`CustomAllreduce` with SGLang's arguments."""
+
+    has_multicast = False
 
     def __init__(
         self,
         group: GroupLike,
         device: DeviceLike,
+        max_size: int | None = None,
+        *,
         max_pull_size: int | None = None,
         max_push_size: int | None = None,
-        *,
+        max_pull_blocks: int | None = None,
+        max_push_blocks: int | None = None,
+        ring_simple_buffer_size: int | None = None,
+        hier_ring_simple_buffer_size: int | None = None,
         name: str | None = None,
         recoverable: bool = False,
     ) -> None:
+        """It accepts up to the larger of the pull and push sizes, or else `max_size`, or 16 MiB.
+
+        The larger number of blocks is its budget of SMs. The rings' sizes mean nothing here.
+        """
         sizes = [size for size in (max_pull_size, max_push_size) if size is not None]
-        max_size = max(sizes, default=16 << 20)
-        super().__init__(group, device, max_size, name=name, recoverable=recoverable)
+        most = max(sizes, default=16 << 20 if max_size is None else max_size)
+        num_sms = max(max_pull_blocks or 0, max_push_blocks or 0) or None
+        super().__init__(group, device, most, num_sms=num_sms, name=name, recoverable=recoverable)
+        _, _, budget = self.buffer._native.rank_info()
+        self.config = _LaunchWidths(budget, budget)
+
+    @property
+    def forced_algo(self) -> enum.Enum | None:
+        """`override_algo`, which can also be set to SGLang's member of the same name."""
+        return self.override_algo
+
+    @forced_algo.setter
+    def forced_algo(self, algo: enum.Enum | None) -> None:
+        self.override_algo = None if algo is None else AllReduceAlgo[algo.name]

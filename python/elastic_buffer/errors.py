@@ -111,7 +111,7 @@ class UnsupportedError(Error, NotImplementedError):
 
 _KINDS: dict[type[Error], str] = {
     InvalidArgumentError: "InvalidArgument RankOutOfRange UndeclaredPeer TooLarge BadExpert "
-    "TooManyTokens TooFewRows Closed",
+    "BadIndex TooManyTokens TooFewRows Closed",
     DeviceError: "WrongDevice",
     MismatchError: "ConfigMismatch CallMismatch SizeMismatch TokenMismatch MessagesOutOfStep",
     PeerError: "PeerLost PeerUnreachable PeerLeft Inactive LinkFailed NoRoute NoMajority Evicted "

@@ -35,7 +35,8 @@ impl FromPyObject<'_, '_> for Options {
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         use Algorithm::*;
-        let (stream, num_sms, name, no_deadline, allow_absent): (_, _, Option<String>, _, _) = object.extract()?;
+        let (stream, num_sms, name, no_deadline, allow_absent): (_, _, Option<String>, _, _) =
+            object.extract()?;
         let all = [Auto, OneShotPull, OneShotPush, TwoShotPull, TwoShotPush];
         let algorithm = name.map_or(Ok(Auto), |name| choose("algorithm", &name, &all))?;
         Ok(Self(stream, num_sms, algorithm, no_deadline, allow_absent))

@@ -252,6 +252,10 @@ impl Buffer {
         Ok(ranks.map(|(rank, info)| (rank, (info.host, info.route.to_string()))).collect())
     }
 
+    fn is_all_mapped(&self) -> PyResult<bool> {
+        on!(&*self.get()?, |it| it.is_all_mapped()).or_raise()
+    }
+
     fn status(&self) -> PyResult<()> {
         self.raise(on!(&*self.get()?, |it| it.status()))
     }

@@ -16,12 +16,14 @@ mod job;
 mod logging;
 mod messages;
 mod moe;
+mod objects;
 mod pipeline;
 mod profiler;
 mod receives;
 mod reduction;
 mod registration;
 mod rooted;
+mod sessions;
 mod setup;
 mod spare;
 mod tensors;
@@ -36,7 +38,9 @@ mod _native {
         buffer::Buffer,
         group::Group,
         heap::Allocation,
+        objects::{Message, PendingMessage},
         profiler::{Annotation, Profiler, Recording},
+        sessions::GatherArea,
         setup::{moe_bytes, pipeline_bytes, unique_id},
         spare::Spare,
         tensors::{Raw, TensorReader, dtypes},

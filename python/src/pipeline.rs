@@ -13,19 +13,22 @@ impl Buffer {
         self.run(py, work!(|it| it.pp_send(&send.tensor, to, options.call())))
     }
 
+    /// With `length` it also takes a shorter message.
     fn pp_recv(
         &self,
         py: Python<'_>,
         mut recv: Raw,
+        length: Option<Raw>,
         from: usize,
         options: Options,
     ) -> PyResult<()> {
-        self.run_receive(
-            py,
-            Source::Pipeline(from),
-            options,
-            work!(|it| it.pp_recv(&mut recv.tensor, from, options.call())),
-        )
+        let work = work!(|it| match length {
+            Some(mut length) => {
+                it.pp_recv_up_to(&mut recv.tensor, &mut length.tensor, from, options.call())
+            }
+            None => it.pp_recv(&mut recv.tensor, from, options.call()),
+        });
+        self.run_receive(py, Source::Pipeline(from), options, work)
     }
 
     fn send_recv(

@@ -35,6 +35,8 @@ pub struct Settings {
     #[pyo3(default)]
     heap: usize,
     #[pyo3(default)]
+    host_heap: usize,
+    #[pyo3(default)]
     capacity: Option<usize>,
     #[pyo3(default)]
     num_sms: Option<usize>,
@@ -68,7 +70,7 @@ impl Settings {
         // package's docs require it of the buffer.
         let mut builder =
             unsafe { builder.allow_capture() }.collectives(self.collectives).heap(self.heap);
-        builder = builder.messages(self.messages);
+        builder = builder.messages(self.messages).host_heap(self.host_heap);
         if let Some((max_tensor_bytes, max_inflight, peers)) = self.pipeline {
             let pipeline = Pipeline::new(max_tensor_bytes, max_inflight);
             builder = builder.pipeline(peers.into_iter().fold(pipeline, Pipeline::peers));

@@ -5,11 +5,9 @@ import torch
 from .._device import only
 from ..errors import InvalidArgumentError
 
-BF16 = only(torch.bfloat16)
 FP8 = only(torch.float8_e4m3fn)
 F32 = only(torch.float32)
 I32 = only(torch.int32)
-INTEGERS = only(torch.int64, torch.int32)
 SCALES = only(torch.float32, torch.int32)
 
 

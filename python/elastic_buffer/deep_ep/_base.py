@@ -1,21 +1,32 @@
-"""DeepEP's buffer apart from dispatch and combine: its memory, barrier and pipeline."""
+"""DeepEP's buffer apart from its operations: the settings, the memory and the barrier."""
 
 import contextlib
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .. import _job, _native
-from .._buffer import Buffer, Pipeline
+from .. import _job, _registry
+from .._buffer import Buffer
 from .._device import Device, DeviceLike
-from .._group import Group
+from .._group import Group, GroupHandle
 from .._refusals import collective
+from .._sessions import GatherArea
 from ..errors import Error, InvalidArgumentError, OutOfMemoryError, UnsupportedError
 from . import _slabs
 from ._arguments import require
 from ._events import EventHandle
-from ._slabs import GRANULE, Slabs, align
+from ._slabs import Slabs
 from ._streams import Streams
+
+# The workspace through which a newcomer gets the settings.
+_NEWCOMER_BYTES = 1 << 20
+
+
+def hosts_and_neighbours(buffer: Buffer) -> tuple[int, int]:
+    ranks = buffer._native.ranks()
+    hosts = [host for host, _ in ranks.values()]
+    return len(set(hosts)), hosts.count(ranks[buffer.rank][0])
 
 
 class Base:
@@ -38,6 +49,7 @@ class Base:
         num_gpu_timeout_secs: int = 100,
         explicitly_destroy: bool = False,
         *,
+        dtype: torch.dtype = torch.bfloat16,
         device: DeviceLike = None,
         name: str | None = None,
         recoverable: bool = False,
@@ -49,52 +61,76 @@ class Base:
         `num_allocated_qps`, `prefer_overlap_with_compute`, `num_cpu_timeout_secs` (the GPU's
         timeout ends those waits too) and `explicitly_destroy` (both ways work).
 
-        `device` is by default the current GPU, or the CPU if there is none. `name` is that of
-        each of `buffers`.
+        `num_cpu_bytes` of `num_bytes` are host memory, for Engram. `dtype` is the widest type of
+        tokens, of which f32 takes twice the memory. `device` is by default the current GPU, or the
+        CPU if there is none. `name` is that of each of `buffers`.
 
         A failure stops this process's work on the GPU, before the host can read a failed output.
-        With `recoverable` such outputs are NaN or -1 instead, and the caller must ask each of
-        `buffers` for the status.
+        With `recoverable` such outputs are NaN or -1 instead, and the caller must call
+        `synchronize` before it uses them.
         """
         require(group is not None, "there is no group: call torch.distributed.init_process_group")
         with _job.checking_arguments(group):
-            if num_cpu_bytes:
-                raise UnsupportedError("num_cpu_bytes must be 0: there is no Engram storage")
+            require(
+                0 <= num_cpu_bytes <= max(num_bytes or 0, 0),
+                f"num_cpu_bytes is {num_cpu_bytes}, but must fit in num_bytes, {num_bytes}",
+            )
+            self.num_cpu_bytes = num_cpu_bytes
             is_shaped = num_max_tokens_per_rank > 0 and hidden > 0
             require(
                 is_shaped or (num_bytes is not None and num_bytes >= 0),
                 "give num_bytes, or num_max_tokens_per_rank and hidden",
             )
             self._exact_sums = not allow_multiple_reduction
-            row_bytes = _slabs.combined_row_bytes(hidden, self._exact_sums)
+            row_bytes = _slabs.combined_row_bytes(hidden, dtype, self._exact_sums)
             needed = 0
             if is_shaped:
                 needed = _slabs.size(_job.size_of(group), num_max_tokens_per_rank, row_bytes)
             self.num_bytes = needed if num_bytes is None else num_bytes
             self._check_capacity(needed, f"{num_max_tokens_per_rank} tokens of {row_bytes} bytes")
             self._device = Device(device)
-        self._group = _job.form(group, self._device.gpu)
+        formed = _job.form(group, self._device.gpu)
         self._name, self._timeout, self._is_recoverable = name, num_gpu_timeout_secs, recoverable
-        self._streams = Streams(self._device)
-        self._slabs: list[Slabs] = []
-        self._pipeline: tuple[Buffer, int] | None = None
+        self._begin(formed, formed.rank)
 
-        self.group, self.rank_idx, self.num_ranks = group, self._group.rank, self._group.num_ranks
+        self.group, self.num_ranks = group, formed.num_ranks
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.deterministic, self.explicitly_destroy = deterministic, explicitly_destroy
         self.allow_hybrid_mode, self.num_allocated_qps = allow_hybrid_mode, num_allocated_qps or 1
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
-        self.buffers: list[Buffer] = []
-        """The underlying `Buffer`s, for the profiler and for a failure's cause."""
 
         if is_shaped:
             self._slabs_for(num_max_tokens_per_rank, row_bytes, spare=False)
         else:
             self._build()
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
-        self.scaleout_rank_idx, self.scaleup_rank_idx = 0, self.rank_idx
         self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
+
+    def _begin(self, group: GroupHandle | None, rank: int) -> None:
+        """Sets what differs between ranks. A newcomer copies the rest from a peer."""
+        self._group, self._key = group, _registry.add(self)
+        self._can_allocate = group is not None
+        self._streams = Streams(self._device)
+        self.rank_idx, self.scaleout_rank_idx, self.scaleup_rank_idx = rank, 0, rank
+        self.nccl_comm_handle = None
+        self._forget_memory()
+
+    def _forget_memory(self) -> None:
+        self.buffers: list[Buffer] = []
+        """The underlying `Buffer`s, for the profiler and the counters."""
+        self._slabs: list[Slabs] = []
+        self._pipeline: tuple[Buffer, int] | None = None
+        self._gather_areas: list[GatherArea] = []
+        self._is_in_session = False
+        self._engram: Buffer | None = None
+        self._table: torch.Tensor | None = None
+        self._table_scales: torch.Tensor | None = None
+
+    @property
+    def runtime(self) -> Any:
+        """The buffer itself, or None once it is destroyed, which is what callers ask it for."""
+        return self if self.buffers else None
 
     def _first(self) -> Buffer:
         if not self.buffers:
@@ -112,10 +148,17 @@ class Base:
             not self._device.is_capturing(),
             "this call has to allocate: make one of its shape before capturing a graph",
         )
+        if self._group is None or not self._can_allocate:
+            raise UnsupportedError(
+                "this call has to allocate, which a buffer cannot once a newcomer has joined: "
+                "make one call of each shape before"
+            )
         if self.buffers:
             # A refusal does not end a set-up, so first see that every rank has come this far.
             self.buffers[0].barrier()
             self.buffers[0].synchronize()
+        elif self._is_recoverable:
+            settings["collectives"] = _NEWCOMER_BYTES
         settings |= {
             "name": self._name,
             "timeout": self._timeout,
@@ -126,8 +169,11 @@ class Base:
         return self.buffers[-1]
 
     def _check_capacity(self, needed: int, what: str) -> None:
-        if needed > self.num_bytes:
-            raise OutOfMemoryError(f"{what} need {needed} bytes, but num_bytes is {self.num_bytes}")
+        if needed > self.num_bytes - self.num_cpu_bytes:
+            on_host = f", with {self.num_cpu_bytes} on the host" if self.num_cpu_bytes else ""
+            raise OutOfMemoryError(
+                f"{what} need {needed} bytes, but num_bytes is {self.num_bytes}{on_host}"
+            )
 
     def _slabs_for(self, tokens: int, row_bytes: int, spare: bool = True) -> Slabs:
         """Finds or builds slabs that are large enough. Old ones stay, for graphs and handles."""
@@ -137,15 +183,17 @@ class Base:
         needed = _slabs.size(self.num_ranks, tokens, row_bytes)
         self._check_capacity(needed, f"{tokens} tokens of {row_bytes} bytes from each rank")
         if spare:
-            tokens = max(tokens, _slabs.tokens_within(self.num_bytes, self.num_ranks, row_bytes))
+            room = self.num_bytes - self.num_cpu_bytes
+            tokens = max(tokens, _slabs.tokens_within(room, self.num_ranks, row_bytes))
         self._slabs.append(Slabs(self._build(moe=(tokens, row_bytes)), tokens, row_bytes))
         return self._slabs[-1]
 
     def destroy(self) -> None:
         """Waits for the queued calls, frees the memory, and raises a failure that no call has."""
-        buffers, self.buffers, self._slabs, self._pipeline = self.buffers, [], [], None
+        buffers = self.buffers
+        self._forget_memory()
         with contextlib.ExitStack() as closing:
-            if not isinstance(self._group, Group):
+            if self._group and not isinstance(self._group, Group):
                 closing.callback(self._group._release)
             for buffer in buffers:
                 closing.callback(buffer.close)
@@ -161,16 +209,12 @@ class Base:
         use_fp8_dispatch: bool = False,
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
+        *,
+        dtype: torch.dtype = torch.bfloat16,
     ) -> int:
         """The `num_bytes` for dispatch and combine."""
-        row_bytes = _slabs.combined_row_bytes(hidden, not allow_multiple_reduction)
+        row_bytes = _slabs.combined_row_bytes(hidden, dtype, not allow_multiple_reduction)
         return _slabs.size(_job.size_of(group), num_max_tokens_per_rank, row_bytes)
-
-    @staticmethod
-    def get_pp_buffer_size_hint(num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> int:
-        """The `num_bytes` for a pipeline."""
-        per_peer = _native.pipeline_bytes(num_max_tensor_bytes, num_max_inflight_tensors)
-        return align(2 * per_peer, GRANULE)
 
     @staticmethod
     def capture() -> EventHandle:
@@ -189,9 +233,7 @@ class Base:
 
     def get_physical_domain_size(self) -> tuple[int, int]:
         """The number of hosts, and the number of ranks on this one."""
-        ranks = self._first()._native.ranks()
-        hosts = [host for host, _ in ranks.values()]
-        return len(set(hosts)), hosts.count(ranks[self.rank_idx][0])
+        return hosts_and_neighbours(self._first())
 
     def get_theoretical_num_sms(
         self, num_experts: int, num_topk: int, *_: object, **__: object
@@ -211,7 +253,7 @@ class Base:
         buffer = self._first()
         if with_cpu_sync and self._device.gpu is not None:
             torch.cuda.synchronize(buffer.device)
-        stream = self._streams.for_barrier(use_comm_stream)
+        stream = self._streams.apart(use_comm_stream)
         with stream.current():
             buffer.barrier()
         stream.end()
@@ -222,32 +264,3 @@ class Base:
             except Error as error:
                 error._needs_no_refusal = True  # this rank has done its part of the barrier
                 raise
-
-    @collective
-    def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
-        """Sizes the slots to the ring's neighbours. It is collective, with nothing in flight."""
-        self._first()
-        sizes = num_max_tensor_bytes, num_max_inflight_tensors
-        self._check_capacity(self.get_pp_buffer_size_hint(*sizes), "these pipeline slots")
-        needed = _native.pipeline_bytes(*sizes)
-        if self._pipeline is None:
-            self._pipeline = self._build(pipeline=(*sizes, None)), needed
-        elif needed <= self._pipeline[1]:
-            self._pipeline[0]._native.pp_set_config(*sizes)
-        else:
-            self._pipeline[0].change(pipeline=Pipeline(*sizes))
-            self._pipeline = self._pipeline[0], needed
-
-    def _ring(self) -> Buffer:
-        self._first()
-        if self._pipeline is None:
-            raise InvalidArgumentError("call pp_set_config first")
-        return self._pipeline[0]
-
-    def pp_send(self, t: torch.Tensor, dst_rank_idx: int, num_sms: int = 0) -> None:
-        """Sends to a neighbour, on the current stream."""
-        self._ring().pp_send(t, dst_rank_idx, num_sms=num_sms or None)
-
-    def pp_recv(self, t: torch.Tensor, src_rank_idx: int, num_sms: int = 0) -> None:
-        """Receives from a neighbour, on the current stream."""
-        self._ring().pp_recv(t, src_rank_idx, num_sms=num_sms or None)

@@ -2,19 +2,20 @@
 
 import torch
 
+from .._device import FLOATS, INTEGERS
 from .._refusals import collective
 from ..errors import InvalidArgumentError
 from . import _dispatch, _slabs
-from ._arguments import BF16, F32, FP8, I32, INTEGERS, SCALES, require
-from ._base import Base
+from ._arguments import F32, FP8, I32, require
 from ._dispatch import Tokens
 from ._events import EventHandle, EventOverlap
 from ._handle import EPHandle
 from ._layout import SOURCES, layout_of
+from ._recovery import Recovery
 from ._slabs import align
 
 
-class ElasticBuffer(Base):
+class ElasticBuffer(Recovery):
     """A rank's end of expert-parallel and pipeline communication, over any process group."""
 
     @collective
@@ -45,9 +46,10 @@ class ElasticBuffer(Base):
     ) -> tuple[Tokens, torch.Tensor | None, torch.Tensor | None, EPHandle, EventOverlap]:
         """Sends each token to the ranks of its experts.
 
-        `x` is bf16, or a pair of fp8 and its scales. It returns the received tokens, their local
-        expert ids (None if expanded), their weights, the handle and the event. Rows are ordered by
-        source rank and token. `num_qps` means nothing here.
+        `x` is bf16, f16 or f32, or a pair of fp8 and its scales, which may have any strides. It
+        returns the received tokens, their local expert ids (None if expanded), their weights, the
+        handle and the event. Rows are ordered by source rank and token. `num_qps` means nothing
+        here.
 
         A token whose expert is on a lost rank fails the call. `placement` moves experts: it has an
         int32 physical expert for each, or -1 to drop it. With `absent`, an int32 tensor of one
@@ -55,15 +57,14 @@ class ElasticBuffer(Base):
         tokens lost one.
         """
         self._first()
-        self._first()
         device, stats = self._device, cumulative_local_expert_recv_stats
         borrow, (data, scales) = device.borrow, x if isinstance(x, tuple) else (x, None)
-        rows = borrow(data, BF16 if scales is None else FP8, "x", (None, None))
+        rows = borrow(data, FLOATS if scales is None else FP8, "x", (None, None))
         tokens, hidden = data.shape
         if handle is not None:
             require(topk_idx is None and not do_cpu_sync, "a handle takes no topk_idx or CPU sync")
             require(placement is None, "a handle keeps its routing, and takes no placement")
-            self._check_handle(handle, hidden)
+            self._check_handle(handle, data)
             given = num_experts, num_max_tokens_per_rank, expert_alignment
             num_experts, bound, alignment = _dispatch.settings_of(handle, given, do_expand)
             (routed, _, top_k, _, _), ids, id_type = handle._routing, None, handle._id_type
@@ -89,9 +90,6 @@ class ElasticBuffer(Base):
         if waits and device.is_capturing():
             raise InvalidArgumentError("a graph needs do_cpu_sync=False")
         sent_scales = weights = places = raw_absent = load = None
-        if scales is not None:
-            sent_scales = device.borrow_matrix(scales, SCALES, "the scales", (tokens, None))
-            require(sent_scales[1], "a row must have at least one scale")
         if topk_weights is not None:
             weights = borrow(topk_weights, F32, "topk_weights", (tokens, top_k))
         if placement is not None:
@@ -101,10 +99,11 @@ class ElasticBuffer(Base):
             require(absent.numel() == 1, "absent must have one element")
         if stats is not None:
             load = borrow(stats, INTEGERS, "the stats", (layout.local_experts,))
-        sent = rows, ids, sent_scales, weights, places
 
         if handle is None:
-            slabs = self._slabs_for(bound, _slabs.combined_row_bytes(hidden, self._exact_sums))
+            slabs = self._slabs_for(
+                bound, _slabs.combined_row_bytes(hidden, data.dtype, self._exact_sums)
+            )
             grouping = alignment if do_expand else None
             routing = tokens, layout.num_experts, top_k, grouping, self._exact_sums and do_expand
         else:
@@ -114,6 +113,9 @@ class ElasticBuffer(Base):
             async_with_compute_stream or is_held, previous_event, allocate_on_comm_stream
         )
         stream.use(data, scales, topk_idx, topk_weights, stats, placement, absent)
+        if scales is not None:
+            scales, sent_scales = _dispatch.borrow_scales(device, stream, scales, tokens)
+        sent = rows, ids, sent_scales, weights, places
         (arrivals, expanded), per_expert, tables = layout.worst_case, [], None
         if handle is None:
             # The tables share the handle's tensor, since an allocation takes as long as a launch.
@@ -169,6 +171,7 @@ class ElasticBuffer(Base):
                 first,
                 id_type,
                 None if do_handle_copy else topk_idx,
+                placement,
                 event.event,
             )
         return recv_x, recv_ids, recv_weights, handle, event
@@ -193,9 +196,9 @@ class ElasticBuffer(Base):
         event. `num_qps` means nothing here.
         """
         borrow = self._device.borrow
-        rows, weights = borrow(x, BF16, "x", (None, None)), None
+        rows, weights = borrow(x, FLOATS, "x", (None, None)), None
         count, hidden = x.shape
-        self._check_handle(handle, hidden)
+        self._check_handle(handle, x)
         tokens, _, top_k, _, _ = routing = handle._routing
         if topk_weights is not None:
             shape = (count,) if handle.do_expand else (count, top_k)
@@ -204,7 +207,7 @@ class ElasticBuffer(Base):
         for one in bias if isinstance(bias, tuple) else (bias,):
             if one is not None:
                 biases.append(one)
-                raw_biases.append(borrow(one, BF16, "a bias", (tokens, hidden)))
+                raw_biases.append(borrow(one, FLOATS, "a bias", (tokens, hidden)))
         if len(biases) > 2 or num_sms < 0:
             raise InvalidArgumentError(f"{len(biases)} biases, on {num_sms} SMs")
         sent, state = (rows, weights), borrow(handle._state, I32, "the handle")
@@ -214,7 +217,7 @@ class ElasticBuffer(Base):
             async_with_compute_stream or is_held, previous_event, allocate_on_comm_stream
         )
         stream.use(x, topk_weights, handle._state, *biases)
-        (sums, rows), carried = stream.empty(torch.bfloat16, tokens, hidden), None
+        (sums, rows), carried = stream.empty(x.dtype, tokens, hidden), None
         if topk_weights is not None:
             carried, weights = stream.empty(torch.float32, tokens, top_k)
         received = rows, weights, raw_biases
@@ -225,14 +228,12 @@ class ElasticBuffer(Base):
         native.combine(routing, state, (None if is_held else sent, received), options)
         return sums, carried, stream.end(async_with_compute_stream)
 
-    def _check_handle(self, handle: EPHandle, hidden: int) -> None:
+    def _check_handle(self, handle: EPHandle, rows: torch.Tensor) -> None:
         self._first()
         if not isinstance(handle, EPHandle) or handle._slabs not in self._slabs:
             raise InvalidArgumentError("the handle is not from this buffer's dispatch")
-        needed, room = (
-            _slabs.combined_row_bytes(hidden, self._exact_sums),
-            handle._slabs.max_row_bytes,
-        )
+        needed = _slabs.combined_row_bytes(rows.shape[1], rows.dtype, self._exact_sums)
+        room = handle._slabs.max_row_bytes
         if not 0 < needed <= room:
             raise InvalidArgumentError(
                 f"rows of {needed} bytes, where the handle has room for {room}"

@@ -1,11 +1,12 @@
-"""Helpers of `ElasticBuffer.dispatch`: a handle's settings, and the received scales."""
+"""Helpers of `ElasticBuffer.dispatch`: a handle's settings, and the scales."""
 
 from typing import TypeAlias
 
 import torch
 
-from .._device import Raw
-from ..errors import InvalidArgumentError, UnsupportedError
+from .._device import Device, Raw
+from ..errors import InvalidArgumentError, NotContiguousError, UnsupportedError
+from ._arguments import SCALES, require
 from ._handle import EPHandle
 from ._slabs import align
 from ._streams import OnCallersStream
@@ -25,6 +26,21 @@ def settings_of(
     if expand != handle.do_expand:
         raise UnsupportedError(f"the handle is for do_expand={handle.do_expand}")
     return kept
+
+
+def borrow_scales(
+    device: Device, stream: OnCallersStream, scales: torch.Tensor, tokens: int
+) -> tuple[torch.Tensor, tuple[Raw, int, bool]]:
+    """The scales to send, and their operand. Strides other than by row or column take a copy."""
+    try:
+        operand = device.borrow_matrix(scales, SCALES, "the scales", (tokens, None))
+    except NotContiguousError:
+        copy, _ = stream.empty(scales.dtype, *scales.shape)
+        with stream.current():
+            scales = copy.copy_(scales.detach())
+        operand = device.borrow_matrix(scales, SCALES, "the scales", (tokens, None))
+    require(operand[1], "a row must have at least one scale")
+    return scales, operand
 
 
 def empty_scales(

@@ -1,7 +1,7 @@
 """The events by which callers order their streams against dispatch and combine."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -44,13 +44,23 @@ class EventOverlap:
         self.event = event
         """None unless the call was asynchronous."""
         self.extra_tensors = extra_tensors
+        self.hook_after_wait: Callable[[], object] | None = None
         self._release = False
+
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
+        """Has the next wait call this function, once."""
+        if self.hook_after_wait is not None:
+            raise InvalidArgumentError("the event has a hook already")
+        self.hook_after_wait = hook_after_wait
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
         """Makes the current stream wait for an asynchronous call."""
         if self.event is None:
             raise InvalidArgumentError("there is no event: the call was not asynchronous")
         self.event.current_stream_wait()
+        hook, self.hook_after_wait = self.hook_after_wait, None
+        if hook is not None:
+            hook()
         if release_handle:
             self.event = None
 

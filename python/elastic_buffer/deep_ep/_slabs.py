@@ -3,6 +3,8 @@
 import bisect
 from dataclasses import dataclass
 
+import torch
+
 from .. import _native
 from .._buffer import Buffer
 
@@ -22,9 +24,9 @@ def align(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-def combined_row_bytes(hidden: int, exact_sums: bool) -> int:
-    """The size of a combined row, which is bf16 or f32 whatever type was dispatched."""
-    return hidden * (4 if exact_sums else 2)
+def combined_row_bytes(hidden: int, dtype: torch.dtype, exact_sums: bool) -> int:
+    """The size of a combined row. Tokens that went out as fp8 come back in two bytes."""
+    return hidden * (4 if exact_sums or dtype is torch.float32 else 2)
 
 
 def size(num_ranks: int, max_tokens: int, row_bytes: int) -> int:

@@ -126,7 +126,8 @@ class Streams:
         self._on_caller = OnCallersStream(self._device, self._last.cuda_stream)
         return self._on_caller
 
-    def for_barrier(self, use_comm: bool) -> OnCallersStream:
+    def apart(self, use_comm: bool = True) -> OnCallersStream:
+        """The stream of a call that keeps no order with dispatch and combine."""
         if use_comm and self._comm:
             return OnCommStream(self._device, self._comm)
         return OnCallersStream(self._device, self._device.options()[0])

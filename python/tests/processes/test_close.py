@@ -61,3 +61,15 @@ def test_close_reports_a_send_that_is_queued_behind_the_wait(start, gpu):
     sender, receiver = start(SENDS_AND_WAITS + ending, [0, 1], 2, transport="auto")
     assert "behind another thread's receive" in sender.last_words()
     check_delivery(receiver)
+
+
+def test_a_rank_that_has_left_closes_without_an_error(start):
+    ranks = start(
+        """
+        with eb.Buffer(device=device) as buffer:
+            say(buffer.change(remove=[1]).active)
+        """,
+        [0, 1],
+        2,
+    )
+    assert [rank.last_words() for rank in ranks] == ["[0]"] * 2

@@ -1,4 +1,5 @@
 import ctypes
+import enum
 import types
 
 import pytest
@@ -23,7 +24,7 @@ def test_it_declines_or_sums_out_of_place(device, n):
 
 
 def test_every_algorithm_can_be_chosen(device, gather, rank):
-    reducer = CustomAllReduceV2(dist.group.WORLD, device, 1 << 20, 1 << 10, recoverable=True)
+    reducer = CustomAllReduceV2(dist.group.WORLD, device, 1 << 20, recoverable=True)
     x = torch.randn(1 << 18)
     for reducer.override_algo in [*AllReduceAlgo, None]:
         assert torch.equal(reducer.custom_all_reduce(x.to(device)).cpu(), sum(gather(x)))
@@ -32,6 +33,31 @@ def test_every_algorithm_can_be_chosen(device, gather, rank):
     with pytest.raises(errors.MismatchError):
         reducer.custom_all_reduce(x.to(device))
         reducer.buffer.synchronize()
+    reducer.close()
+
+
+def test_it_takes_sglangs_arguments_and_algorithms(device, n):
+    reducer = CustomAllReduceV2(
+        dist.group.WORLD, device, 1, max_pull_size=0, max_push_size=64, max_push_blocks=2
+    )
+    assert (reducer.max_size, reducer.config.num_push_blocks) == (64, 2)
+    reducer.forced_algo = enum.Enum("Theirs", ["TWO_SHOT_PUSH"]).TWO_SHOT_PUSH
+    assert reducer.override_algo is AllReduceAlgo.TWO_SHOT_PUSH
+    assert reducer.custom_all_reduce(torch.ones(16, device=device)).eq(n).all()
+    reducer.close()
+
+
+def test_it_gathers_and_scatters_or_declines(device, gather, rank, n):
+    reducer = CustomAllreduce(
+        dist.group.WORLD, device, max_all_gather_size=64 * n, register_graph_buffers=False
+    )
+    assert reducer.fully_connected
+    x = torch.randn(2 * n, 8)
+    parts, x = gather(x), x.to(device)
+    assert torch.equal(reducer.custom_all_gather(x).cpu(), torch.cat(parts))
+    assert torch.equal(reducer.custom_reduce_scatter(x).cpu(), sum(parts).chunk(n)[rank])
+    assert reducer.custom_all_gather(x.repeat(2, 1)) is None
+    assert reducer.custom_reduce_scatter(x[1:]) is None
     reducer.close()
 
 

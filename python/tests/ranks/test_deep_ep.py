@@ -195,7 +195,7 @@ def test_an_argument_refused_on_one_rank_fails_on_all_until_recover(device, rank
     slots = torch.arange(n * LOCAL, dtype=torch.int32, device=device)
     fp8, invalid = x.to(torch.float8_e4m3fn), errors.InvalidArgumentError
     refused = [
-        (lambda: ep.dispatch(x.float(), ids, **good), errors.DTypeError),
+        (lambda: ep.dispatch(x.double(), ids, **good), errors.DTypeError),
         (lambda: ep.dispatch(x, ids.float(), **good), errors.DTypeError),
         (lambda: ep.dispatch(x.to("meta"), ids, **good), errors.DeviceError),
         (lambda: ep.dispatch(x[:, ::2], ids, **good), errors.NotContiguousError),
@@ -220,7 +220,7 @@ def test_an_argument_refused_on_one_rank_fails_on_all_until_recover(device, rank
         (lambda: ep.dispatch(x, handle=handle, do_cpu_sync=True), invalid),
         (lambda: ep.dispatch(x, handle=handle, expert_alignment=2), invalid),
         (lambda: ep.dispatch(x, handle=handle, do_expand=True), errors.UnsupportedError),
-        (lambda: ep.combine(recv_x.float(), handle), errors.DTypeError),
+        (lambda: ep.combine(recv_x.double(), handle), errors.DTypeError),
         (lambda: ep.combine(recv_x, handle, bias=x[1:]), invalid),
         (lambda: ep.combine(recv_x, None), invalid),
         (lambda: ep.pp_set_config(1 << 30, 1), errors.OutOfMemoryError),
@@ -252,10 +252,69 @@ def test_a_refused_local_call_or_set_up_changes_nothing(ep, device, rank, n):
     for call in lambda: ep.pp_send(x, 0), event.current_stream_wait, lambda: build(device):
         with pytest.raises(errors.InvalidArgumentError):
             call()
-    error = errors.UnsupportedError if rank == 1 else errors.InvalidArgumentError
-    with pytest.raises(error, match="num_cpu_bytes"):
-        build(device, num_bytes=1 << 22, num_cpu_bytes=int(rank == 1))
+    with pytest.raises(errors.InvalidArgumentError, match="num_cpu_bytes"):
+        build(device, num_bytes=1 << 22, num_cpu_bytes=(rank == 1) << 23)
     same(ep.combine(recv_x, handle)[0], ours.x * copies(ours, n, False))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_tokens_can_be_f16_or_f32(device, gather, rank, n, dtype):
+    ep = build(device, num_max_tokens_per_rank=MOST, hidden=HIDDEN, dtype=dtype)
+    ours = batch(MOST, n)
+    ours.x = ours.x.to(dtype) + 2**-6  # bf16 cannot hold these
+    x = ours.x.to(device)
+    recv_x, _, _, handle, _ = ep.dispatch(x, ours.ids.to(device), num_experts=n * LOCAL)
+    sums, _, _ = ep.combine(recv_x, handle, bias=x)
+    assert recv_x.dtype == sums.dtype == dtype
+    same(recv_x, arrivals(gather(ours), rank).x)
+    same(sums, ours.x * (copies(ours, n, False) + 1))
+    ep.destroy()
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 5])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_scales_can_have_any_strides(ep, device, gather, rank, n, tokens, is_async):
+    ours = batch(tokens, n)
+    x, ids = ours.x.to(device).to(torch.float8_e4m3fn), ours.ids.to(device)
+    wide = torch.randn(2 * tokens, 5).to(device)
+    for scales in wide[:tokens, :2], wide[::2, 1::2], wide[:tokens, :1].expand(-1, 2):
+        ours.scales = scales.cpu()
+        (_, got), *_, event = ep.dispatch(
+            (x, scales), ids, num_experts=n * LOCAL, async_with_compute_stream=is_async
+        )
+        with event:
+            pass
+        same(got, arrivals(gather(ours), rank).scales)
+
+
+def test_a_handle_has_the_slots_of_the_tokens_and_takes_assignments(ep, device, rank, n):
+    ids = torch.tensor([[0, 1, LOCAL], [-1, -1, -1], [LOCAL, 2, -1]], device=device)
+    x = torch.ones(3, HIDDEN, dtype=torch.bfloat16, device=device)
+    rows, _, _, handle, event = ep.dispatch(
+        x, ids, num_experts=n * LOCAL, async_with_compute_stream=True
+    )
+    calls = []
+    event.register_hook_after_wait(lambda: calls.append(1))
+    event.current_stream_wait()
+    event.current_stream_wait()
+    assert calls == [1]
+    first = rank * ep.num_max_tokens_per_rank
+    slots = [[first, -1, first], [-1, -1, -1], [first + 1, first + 1, -1]]
+    assert handle.dst_buffer_slot_idx.tolist() == slots
+    for name in "recv_src_metadata", "topk_idx", "dst_buffer_slot_idx", "channel_linked_list":
+        setattr(handle, name, ids)
+        assert getattr(handle, name) is ids
+    assert ep.combine(rows, handle)[0][:, 0].tolist() == [2, 0, 2]
+
+
+def test_the_names_of_v1_exist_and_say_to_use_v2(n):
+    for call in deep_ep.Buffer, deep_ep.Buffer.get_dispatch_config:
+        with pytest.raises(errors.UnsupportedError, match="V2's ElasticBuffer"):
+            call(dist.group.WORLD)
+    assert deep_ep.Config(24).num_sms == 24
+    assert deep_ep.utils.EventOverlap is deep_ep.EventOverlap
+    assert deep_ep.get_physical_domain_size(dist.group.WORLD) == (1, n)
+    assert deep_ep.get_logical_domain_size(dist.group.WORLD) == (1, n)
 
 
 def test_a_placement_moves_and_drops_experts(ep, device, gather, rank, n):
