@@ -1,7 +1,7 @@
 """The plug-ins for vLLM and SGLang, which `EBUF_PLUGIN=1` turns on."""
 
 import functools
-import importlib.metadata
+import importlib
 import logging
 
 # The releases whose own code the tests run.
@@ -11,10 +11,7 @@ TESTED = {"vllm": "0.36.0", "sglang": "1.0.1"}
 @functools.cache
 def check_version(engine: str) -> None:
     """Warns, once, of a release that the plug-in has not been tested with."""
-    try:
-        version = importlib.metadata.version(engine)
-    except importlib.metadata.PackageNotFoundError:
-        version = "of an unknown version"
+    version = importlib.import_module(engine).__version__
     if version.partition("+")[0] != TESTED[engine]:
         logging.getLogger("elastic_buffer").warning(
             "elastic-buffer's plug-in is tested with %s %s, but this is %s %s. If the engine fails "

@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import logging
+import sys
+import types
 
 import pytest
 
@@ -24,7 +26,7 @@ def test_a_plug_in_is_off_until_the_variable_is_1(group, monkeypatch):
 
 @pytest.mark.parametrize(("version", "warns"), [("0.36.0+cu130", False), ("0.37.0", True)])
 def test_an_untested_release_gets_a_warning(version, warns, monkeypatch, caplog):
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
+    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(__version__=version))
     with caplog.at_level(logging.WARNING):
         engines.check_version.__wrapped__("vllm")
     assert ("tested with vllm 0.36.0, but this is vllm 0.37.0" in caplog.text) == warns
