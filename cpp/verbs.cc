@@ -23,9 +23,16 @@ void each_device(F f) {
       EBUF_IBV(ibv_get_device_list)(&count), free_list);
   // ENOSYS is a kernel without RDMA.
   if (!list) return check(errno == ENOSYS ? 0 : errno, "list the devices");
-  for (int i = 0; i < count; ++i) {
-    if (list.get()[i]->transport_type == IBV_TRANSPORT_IB) f(list.get()[i]);
-  }
+  for (int i = 0; i < count; ++i) f(list.get()[i]);
+}
+
+// A port's rate in Gb/s, or 0 if it is unknown.
+uint32_t rate_of(const ibv_port_attr& port) {
+  // Each field has one bit set, which is an index into its table.
+  constexpr uint32_t kLanes[] = {1, 4, 8, 12, 2};
+  constexpr uint32_t kLaneRates[] = {2, 4, 8, 10, 14, 25, 50, 100};
+  if (!port.active_speed || !port.active_width || port.active_width > 16) return 0;
+  return kLanes[__builtin_ctz(port.active_width)] * kLaneRates[__builtin_ctz(port.active_speed)];
 }
 
 std::shared_ptr<ibv_context> open_device(ibv_device* device) {
@@ -53,6 +60,7 @@ PortState describe_port(ibv_context* context, uint8_t number) {
   state.global = state.ethernet || (port.flags & IBV_QPF_GRH_REQUIRED);
   state.mtu = 128u << port.active_mtu;
   state.lid = port.lid;
+  state.gb_per_s = rate_of(port);
   const auto query_gid = EBUF_IBV(_ibv_query_gid_ex);
   for (int index = 0; index < std::min(port.gid_tbl_len, 256); ++index) {
     ibv_gid_entry entry{};
@@ -95,18 +103,19 @@ class IbvMemoryRegion : public MemoryRegion {
 class IbvQueuePair : public QueuePair {
  public:
   IbvQueuePair(std::shared_ptr<ibv_qp> qp, uint8_t port, uint32_t inline_bytes)
-      : qp_(std::move(qp)), port_(port), inline_bytes_(inline_bytes) {
-    ibv_qp_attr state{};
-    state.qp_state = IBV_QPS_INIT;
-    state.port_num = port;
-    state.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
-    modify(state, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "prepare a queue pair");
-  }
+      : qp_(std::move(qp)), port_(port), inline_bytes_(inline_bytes) {}
 
   uint32_t number() const override { return qp_->qp_num; }
 
   void connect(const ConnectParams& params) const override {
     ibv_qp_attr state{};
+    state.qp_state = IBV_QPS_INIT;
+    state.port_num = port_;
+    state.pkey_index = params.pkey_index;
+    state.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+    modify(state, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, "prepare a queue pair");
+
+    state = {};
     state.qp_state = IBV_QPS_RTR;
     state.path_mtu = static_cast<ibv_mtu>(__builtin_ctz(params.mtu / 128));
     state.dest_qp_num = params.remote_qp_num;
@@ -129,8 +138,8 @@ class IbvQueuePair : public QueuePair {
     state = {};
     state.qp_state = IBV_QPS_RTS;
     state.sq_psn = params.local_psn;
-    state.timeout = 18;   // 1.07 s
-    state.retry_cnt = 6;  // with 7, Soft-RoCE never gives up
+    state.timeout = params.ack_timeout;
+    state.retry_cnt = params.retries;
     state.rnr_retry = 6;  // credits keep a receive posted for every message
     state.max_rd_atomic = params.reads;
     modify(state,
@@ -210,14 +219,16 @@ class IbvContext : public Context {
   }
 
   std::unique_ptr<MemoryRegion> register_memory(uint64_t address, size_t bytes, bool remote,
-                                                int32_t dma_buf, uint64_t offset) const override {
-    // Without relaxed ordering, so that a message arrives after the writes before it.
-    const int access =
-        IBV_ACCESS_LOCAL_WRITE | (remote ? IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ : 0);
+                                                bool relaxed, int32_t dma_buf,
+                                                uint64_t offset) const override {
+    const int access = IBV_ACCESS_LOCAL_WRITE |
+                       (remote ? IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ : 0) |
+                       (relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
     const auto release = EBUF_IBV(ibv_dereg_mr);
     ibv_mr* region =
         dma_buf < 0
-            ? EBUF_IBV(ibv_reg_mr)(domain_.get(), reinterpret_cast<void*>(address), bytes, access)
+            ? EBUF_IBV(ibv_reg_mr_iova2)(domain_.get(), reinterpret_cast<void*>(address), bytes,
+                                         address, access)
             : EBUF_IBV(ibv_reg_dmabuf_mr)(domain_.get(), offset, bytes, address, dma_buf, access);
     return std::make_unique<IbvMemoryRegion>(own(region, release, "register memory", domain_));
   }
@@ -294,6 +305,11 @@ rust::Vec<PortState> list_ports() {
   rust::Vec<PortState> ports;
   std::string last_error;
   each_device([&](ibv_device* device) {
+    if (device->transport_type != IBV_TRANSPORT_IB) {
+      last_error = std::string(device->name) +
+                   " is neither InfiniBand nor RoCE, and EFA and iWARP are not supported";
+      return;
+    }
     // A container often lists devices that it may not open.
     try {
       const auto context = open_device(device);

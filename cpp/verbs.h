@@ -40,9 +40,12 @@ class QueuePair {
 class Context {
  public:
   virtual ~Context() = default;
-  // `dma_buf` is -1, or a descriptor in which the memory begins at `offset`.
+  // `dma_buf` is -1, or a descriptor in which the memory begins at `offset`. With `relaxed`, the
+  // NIC's writes to this memory may pass each other on PCIe. Writes to other memory still follow
+  // them.
   virtual std::unique_ptr<MemoryRegion> register_memory(uint64_t address, size_t bytes, bool remote,
-                                                        int32_t dma_buf, uint64_t offset) const = 0;
+                                                        bool relaxed, int32_t dma_buf,
+                                                        uint64_t offset) const = 0;
   virtual std::unique_ptr<QueuePair> create_qp(uint8_t port, uint32_t sends,
                                                uint32_t receives) const = 0;
   virtual size_t poll_recv_cq(rust::Slice<Completion> completions) const = 0;

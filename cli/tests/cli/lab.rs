@@ -66,6 +66,14 @@ fn in_the_lab_on_a_switch() {
         echo "rxe9 sent $(cat /sys/class/infiniband/rxe9/ports/1/hw_counters/sent_pkts) packets"
         EBUF_IB_DEVICES=rxe9 EBUF_IB_TC=32 EBUF_IB_SL=1 job chosen 2030 stress barrier --backend host --num-barriers 3
 
+        # A subnet for each NIC, and a route between them that only a rule for its address picks.
+        ours=10.20.$RANK.1
+        ip addr flush dev rdma0 && ip addr add $ours/31 dev rdma0
+        ip route add default via 10.0.0.$((2 - RANK))
+        ip route add default via 10.20.$((1 - RANK)).1 dev rdma0 onlink table 7
+        ip rule add from $ours table 7
+        EBUF_IB_DEVICES=rxe0 job ruled 2050 stress barrier --backend host --num-barriers 3
+
         # One rank may lock too little memory.
         ((RANK)) || ulimit -l 1024
         MASTER_PORT=2040 setpriv --bounding-set -ipc_lock "$0" stress pp --backend host --num-sends 3 --json "$LAB_SHARE/locked""#,
@@ -86,6 +94,7 @@ fn in_the_lab_on_a_switch() {
         .filter_map(|line| line.split_once("rxe9 sent ")?.1.split(' ').next()?.parse::<u32>().ok());
     assert!(packets.sum::<u32>() > 500, "{}", lab.text);
     assert_eq!(lab.ranks("chosen", "links")[1][0], "rxe9:1 (10.0.0.2) to rxe9:1 (10.0.0.1)");
+    assert_eq!(lab.ranks("ruled", "links")[0][1], "rxe0:1 (10.20.0.1) to rxe0:1 (10.20.1.1)");
     assert_eq!(lab.ranks("locked", "routes")[0][1], "tcp");
     assert!(lab.text.contains("`ulimit -l` is 1024"), "{}", lab.text);
 }

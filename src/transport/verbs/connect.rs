@@ -6,23 +6,23 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::endpoint::{Endpoint, ProbeResult, for_each_endpoint};
 use super::nic::{Nic, RegionToRegister, RegisteredRegion, SCRATCH_BYTES};
-use super::ports::{ANOTHER_ROOT, Overrides, Port};
+use super::overrides::Overrides;
+use super::ports::{ANOTHER_ROOT, Port};
+use super::probe::DeadPairs;
 use super::queue_pair::{Credits, Rail, Target};
 use super::rails::{PortPair, Sources};
 use super::recv::{RecvQueue, VerbsReceiver};
 use super::send::VerbsSender;
-use super::{RECV_SLOTS, SEND_SLOTS, SLOT_BYTES, ports, rails};
+use super::{RECV_SLOTS, SEND_SLOTS, SLOT_BYTES, ip_routes, ports, probe, rails};
 use crate::base::{Deadline, RankSet, Result, open_files};
 use crate::bootstrap::Agree;
-use crate::device::SharedMemory;
+use crate::device::{Description, SharedMemory};
 use crate::memory::Parts;
 use crate::transport::link::Links;
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The bytes of one link's message slots: those for sending, and then those for receiving.
 const LINK_BYTES: usize = (SEND_SLOTS + RECV_SLOTS) * SLOT_BYTES;
 
@@ -35,6 +35,7 @@ pub(crate) type RemoteKeys = Vec<(String, u32)>;
 /// after giving up some ranks' links, and `attach` finally hands the links to the proxy.
 pub(crate) struct Fabric {
     rank: usize,
+    overrides: Overrides,
     /// For each rank, the peers to which it has a direct link.
     pub direct_links: Vec<RankSet>,
     /// For each rank, why it has no port or no link at all, if so.
@@ -52,6 +53,8 @@ pub(crate) struct Fabric {
 struct Topology {
     ports: Vec<Vec<Port>>,
     sources: Vec<Sources>,
+    /// The pairs that each rank's process has found dead before.
+    dead: Vec<DeadPairs>,
 }
 
 impl Topology {
@@ -59,35 +62,76 @@ impl Topology {
         [&self.ports[a.min(b)], &self.ports[a.max(b)]]
     }
 
-    fn candidates(&self, a: usize, b: usize) -> Vec<PortPair> {
+    /// The port of `a`, and then that of `b`.
+    fn ports_of(&self, a: usize, b: usize, pair: PortPair) -> [&Port; 2] {
+        let [ours, theirs] = if a < b { pair } else { [pair[1], pair[0]] };
+        [&self.ports[a][ours], &self.ports[b][theirs]]
+    }
+
+    fn all_candidates(&self, a: usize, b: usize) -> Vec<PortPair> {
         rails::candidates(self.sides(a, b), [&self.sources[a.min(b)], &self.sources[a.max(b)]])
+    }
+
+    /// Without the pairs that either rank knows to be dead.
+    fn candidates(&self, a: usize, b: usize) -> Vec<PortPair> {
+        let knows = |a: usize, b, pair| {
+            !self.dead[a].is_empty()
+                && self.dead[a].contains(&probe::names(self.ports_of(a, b, pair)))
+        };
+        let mut pairs = self.all_candidates(a, b);
+        pairs.retain(|&pair| !knows(a, b, pair) && !knows(b, a, pair));
+        pairs
     }
 }
 
 impl Fabric {
-    /// Tries to link to each of `peers`, which must name this rank too. This is collective. `gpu`
-    /// is the GPU's PCI address.
+    /// Tries to link to each of `peers`, which must name this rank too. This is collective.
     pub fn connect(
         ranks: &impl Agree,
         rank: usize,
         peers: RankSet,
-        gpu: Option<&str>,
+        gpu: &Description,
     ) -> Result<Self> {
         let overrides = open_files::check("list the RDMA ports").and(Overrides::from_env());
         let port_lists = ranks
             .agree(overrides.clone().map(|overrides| ports::list_usable(&overrides, gpu)))?
             .or(Ok(Vec::new()));
-        let rank_errors = port_lists.iter().map(|list| list.clone().err()).collect();
+        let rank_errors: Vec<_> = port_lists.iter().map(|list| list.clone().err()).collect();
         let ports: Vec<_> = port_lists.into_iter().map(Result::unwrap_or_default).collect();
         let targets = peers.iter().flat_map(|peer| &ports[peer]).filter(|port| port.ethernet);
         let targets = BTreeSet::from_iter(targets.map(|port| port.subnet.address));
-        let sources =
-            targets.into_iter().filter_map(|target| Some((target, ports::source_for(target)?)));
-        let topology =
-            Topology { sources: ranks.agree(Ok(sources.collect()))?.or(Sources::default()), ports };
+        let ours = Vec::from_iter(ports[rank].iter().map(|port| port.subnet.address));
+        let sources = ip_routes::sources(&Vec::from_iter(targets), &ours);
+        let known = ranks.agree(Ok((sources, probe::dead_pairs())))?.or(Default::default());
+        let (sources, dead) = known.into_iter().unzip();
+        let (mut topology, overrides) = (Topology { ports, sources, dead }, overrides?);
+        loop {
+            let known = (&topology, rank_errors.clone(), overrides.clone());
+            let fabric = Self::probe(ranks, (rank, peers), known)?;
+            let is_unlinked = |peer: &usize| !fabric.direct_links[rank].contains(*peer);
+            let has_more =
+                |peer| topology.candidates(rank, peer) != topology.all_candidates(rank, peer);
+            // What has worked before no longer does, so the dead pairs get another trial.
+            if !ranks
+                .agree(Ok(peers.iter().filter(is_unlinked).any(has_more)))?
+                .values()
+                .any(|&it| it)
+            {
+                return Ok(fabric);
+            }
+            topology.dead.iter_mut().for_each(Vec::clear);
+        }
+    }
 
+    /// Tries each candidate pair of ports with each peer. This is collective.
+    fn probe(
+        ranks: &impl Agree,
+        (rank, peers): (usize, RankSet),
+        (topology, rank_errors, overrides): (&Topology, Vec<Option<String>>, Overrides),
+    ) -> Result<Self> {
         let mut fabric = Self {
             rank,
+            overrides,
             direct_links: Vec::new(),
             rank_errors,
             rails: Vec::new(),
@@ -98,7 +142,7 @@ impl Fabric {
             messages: None,
             registered: Vec::new(),
         };
-        let mut results = fabric.open(&topology);
+        let mut results = fabric.open(topology);
         let infos = |row: &Vec<ProbeResult>| {
             Vec::from_iter(
                 row.iter()
@@ -109,16 +153,14 @@ impl Fabric {
         let opened = reasons.try_for_each(|reason| open_files::check_cause("open a NIC", reason));
         let infos: Vec<Vec<_>> =
             ranks.agree(opened.map(|()| results.iter().map(infos).collect()))?.or(Vec::new());
-        let overrides = overrides?;
         let theirs = |peer: usize, index: usize| infos[peer][rank][index].clone();
         for_each_endpoint(&mut results, |ours, peer, index| {
-            ours.connect(theirs(peer, index)?, &overrides)
+            ours.connect(theirs(peer, index)?, &fabric.overrides)
         });
         // No probe may be sent before the other end has connected.
         ranks.agree(Ok(()))?;
         for_each_endpoint(&mut results, |ours, peer, index| ours.post_probe(theirs(peer, index)?));
-        let deadline = Deadline::after(PROBE_TIMEOUT);
-        for_each_endpoint(&mut results, |ours, _, _| ours.wait_for_completion(deadline));
+        probe::wait_for_all(&mut results);
 
         let errors = |row: &Vec<ProbeResult>| {
             Vec::from_iter(row.iter().map(|result| result.as_ref().err().cloned()))
@@ -137,8 +179,14 @@ impl Fabric {
             (0..count).map(|a| (0..count).filter(|&b| is_linked(a, b)).collect()).collect();
         for (peer, row) in results.into_iter().enumerate() {
             let works = |index| index < row.len() && failure(rank, peer, index).is_none();
-            let chosen =
-                rails::choose(topology.sides(rank, peer), &topology.candidates(rank, peer), works);
+            let candidates = topology.candidates(rank, peer);
+            let chosen = rails::choose(topology.sides(rank, peer), &candidates, works);
+            for (index, &pair) in candidates.iter().enumerate().take(row.len()) {
+                probe::remember(
+                    topology.ports_of(rank, peer, pair),
+                    !works(index) && !chosen.is_empty(),
+                );
+            }
             let reason = row.first().and_then(|_| failure(rank, peer, 0).cloned());
             let kept = row.into_iter().enumerate().filter(|(index, _)| chosen.contains(index));
             fabric.rails.push(match chosen.is_empty() {
@@ -162,9 +210,7 @@ impl Fabric {
         let mut nics = std::collections::BTreeMap::new();
         for peer in self.candidate_peers.iter() {
             for pair in topology.candidates(rank, peer) {
-                let [ours, theirs] = if rank < peer { pair } else { [pair[1], pair[0]] };
-                let ports =
-                    [topology.ports[rank][ours].clone(), topology.ports[peer][theirs].clone()];
+                let ports = topology.ports_of(rank, peer, pair).map(Port::clone);
                 let nic = nics.entry(ports[0].device.clone()).or_insert_with_key(|device| {
                     Nic::open(device, self.candidate_peers.len() * RECV_SLOTS, &memory.clone()?)
                         .map(Arc::new)
@@ -213,7 +259,10 @@ impl Fabric {
         self.registered.clear();
         for Endpoint { nic, .. } in self.all_rails() {
             if !registered.iter().any(|(known, _)| Arc::ptr_eq(known, nic)) {
-                registered.push((nic.clone(), nic.register_data(memory)?));
+                registered.push((
+                    nic.clone(),
+                    nic.register_data(memory, self.overrides.relaxed_ordering)?,
+                ));
             }
         }
         self.registered = registered;
@@ -237,9 +286,9 @@ impl Fabric {
                 let port = &rail.ports[0];
                 let own =
                     Endpoint::new([port.clone(), port.clone()], nic.clone(), rail.info.scratch)?;
-                own.connect(own.info, &Overrides::default())?;
+                own.connect(own.info, &self.overrides)?;
                 own.post_loopback(data, from, to, bytes)?;
-                own.wait_for_completion(Deadline::after(PROBE_TIMEOUT))
+                own.wait_for_completion(Deadline::after(probe::TIMEOUT))
             })
         })
     }
@@ -271,7 +320,15 @@ impl Fabric {
                 let key = keys.iter().find(|(device, _)| *device == theirs.device);
                 let target =
                     Target { scratch: info.scratch, remote_key: key.map_or(0, |key| key.1) };
-                Rail::new(Arc::new(qp), nic, ours, data.and_then(|(_, data)| data.clone()), target)
+                let data = data.and_then(|(_, data)| data.clone());
+                Rail::new(
+                    Arc::new(qp),
+                    nic,
+                    ours,
+                    data,
+                    target,
+                    self.overrides.completion_timeout(),
+                )
             };
             let rails: Vec<_> = endpoints.into_iter().map(rail).collect();
             let slots = memory.address() + (SCRATCH_BYTES + index * LINK_BYTES) as u64;

@@ -8,10 +8,13 @@ use serde::{Deserialize, Serialize};
 
 use super::ffi::{Completion, ConnectParams, Opcode, QueuePair, WorkRequest};
 use super::nic::{Nic, RegisteredRegion, SCRATCH_BYTES, describe_failure};
-use super::ports::{Overrides, Port};
+use super::overrides::Overrides;
+use super::ports::Port;
 use super::{RECV_SLOTS, SEND_QUEUE_DEPTH, ffi};
 use crate::base::Deadline;
 use crate::bootstrap::random;
+
+pub(super) const POLL_PERIOD: Duration = Duration::from_micros(200);
 
 /// What the peer needs to know to connect to an endpoint and probe it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -26,7 +29,7 @@ pub(super) struct EndpointInfo {
 /// A queue pair between two ports.
 ///
 /// Both ranks call `new`, exchange their `info`, and call `connect`. Once both have, each calls
-/// `post_probe` and `wait_for_completion`.
+/// `post_probe`, and then waits until it `has_completed`.
 pub(super) struct Endpoint {
     pub qp: UniquePtr<QueuePair>,
     /// The local port, and then the remote one.
@@ -69,6 +72,9 @@ impl Endpoint {
             reads: ours.reads.min(theirs.reads),
             service_level: overrides.service_level,
             traffic_class: overrides.traffic_class,
+            pkey_index: overrides.pkey_index,
+            ack_timeout: overrides.ack_timeout,
+            retries: overrides.retries,
         };
         self.qp
             .connect(&params)
@@ -123,16 +129,26 @@ impl Endpoint {
             .map_err(|error| self.describe_error(format_args!("cannot {error}")))
     }
 
-    pub fn wait_for_completion(&self, deadline: Deadline) -> Result<(), String> {
+    /// Whether the request that was posted has completed. If it has failed, that is an error.
+    pub fn has_completed(&self) -> Result<bool, String> {
         let mut done = [Completion::default()];
-        while self.qp.poll_send_cq(&mut done).map_err(|error| self.describe_error(error))? == 0 {
-            deadline.remaining().ok_or_else(|| self.describe_error("a write got no answer"))?;
-            std::thread::sleep(Duration::from_micros(200));
-        }
+        let count = self.qp.poll_send_cq(&mut done).map_err(|error| self.describe_error(error))?;
         match done[0].status {
-            0 => Ok(()),
+            0 => Ok(count > 0),
             status => Err(self.describe_error(ffi::describe_status(status))),
         }
+    }
+
+    pub fn no_answer(&self) -> String {
+        self.describe_error("a write got no answer")
+    }
+
+    pub fn wait_for_completion(&self, deadline: Deadline) -> Result<(), String> {
+        while !self.has_completed()? {
+            deadline.remaining().ok_or_else(|| self.no_answer())?;
+            std::thread::sleep(POLL_PERIOD);
+        }
+        Ok(())
     }
 }
 

@@ -23,6 +23,8 @@ mod bridge {
         global: bool,
         mtu: u32,
         lid: u16,
+        /// 0 if the driver does not say.
+        gb_per_s: u32,
         /// How many RDMA reads a queue pair may have in flight.
         reads: u8,
         gids: Vec<Gid>,
@@ -41,6 +43,9 @@ mod bridge {
         reads: u8,
         service_level: u8,
         traffic_class: u8,
+        pkey_index: u16,
+        ack_timeout: u8,
+        retries: u8,
     }
 
     enum Opcode {
@@ -112,6 +117,7 @@ mod bridge {
             address: u64,
             bytes: usize,
             remote: bool,
+            relaxed: bool,
             dma_buf: i32,
             offset: u64,
         ) -> Result<UniquePtr<MemoryRegion>>;

@@ -4,14 +4,17 @@
 //! writes from staging into the peer's inbox. Their headers follow in *messages*, which are verbs
 //! sends on the first rail, and the peer's receive thread stores the signals.
 //!
-//! Set-up lists the `ports`, pairs them into `rails`, and probes an `endpoint` for each; `connect`
-//! leads those steps. `send` and `recv` then carry the frames.
+//! Set-up lists the `ports`, pairs them into `rails`, and `probe`s an `endpoint` for each;
+//! `connect` leads those steps. `send` and `recv` then carry the frames.
 
 pub(crate) mod connect;
 mod endpoint;
 mod ffi;
+mod ip_routes;
 pub(crate) mod nic;
+mod overrides;
 mod ports;
+mod probe;
 mod queue_pair;
 mod rails;
 mod recv;

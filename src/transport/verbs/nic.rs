@@ -69,21 +69,23 @@ impl Nic {
             owner,
         };
         let (scratch, messages) = (
-            register_range(device, &context, &whole, true)?,
-            register_range(device, &context, &whole, false)?,
+            register_range(device, &context, &whole, true, false)?,
+            register_range(device, &context, &whole, false, false)?,
         );
         Ok(Self { device: device.into(), context, scratch, messages, down: AtomicU64::new(0) })
     }
 
-    /// Returns `None` if the buffer has no inboxes for data.
+    /// Returns `None` if the buffer has no inboxes for data. The message slots are never `relaxed`,
+    /// so a message still arrives after the writes before it.
     pub fn register_data(
         &self,
         memory: &RegionToRegister<'_>,
+        relaxed: bool,
     ) -> Result<Option<Arc<RegisteredRegion>>, String> {
         if memory.inboxes.is_empty() {
             return Ok(None);
         }
-        let part = |remote| register_range(&self.device, &self.context, memory, remote);
+        let part = |remote| register_range(&self.device, &self.context, memory, remote, relaxed);
         Ok(Some(Arc::new(RegisteredRegion { inboxes: part(true)?, staging: part(false)? })))
     }
 }
@@ -95,12 +97,13 @@ fn register_range(
     context: &Context,
     memory: &RegionToRegister<'_>,
     remote: bool,
+    relaxed: bool,
 ) -> Result<Registration, String> {
     let part = if remote { &memory.inboxes } else { &memory.staging };
     let offset = part.start as u64;
     // SAFETY: the result keeps the memory, and nothing takes a reference to what peers write.
     let add = |dma_buf| unsafe {
-        context.register_memory(memory.base + offset, part.len(), remote, dma_buf, offset)
+        context.register_memory(memory.base + offset, part.len(), remote, relaxed, dma_buf, offset)
     };
     // A GPU's address without a dma-buf works where nvidia-peermem is loaded.
     let mr = memory.dma_buf.and_then(|file| add(file.as_raw_fd()).ok()).map_or_else(|| add(-1), Ok);

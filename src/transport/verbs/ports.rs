@@ -1,39 +1,20 @@
 //! This host's RDMA ports: which may be used, under which addresses, and how near the GPU they are.
 
-use std::net::{IpAddr, Ipv6Addr, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::ffi;
 use super::ffi::PortState;
-use crate::base::{NameFilter, Result, env};
+use super::overrides::Overrides;
 use crate::bootstrap::{Subnet, host_info};
+use crate::device::Description;
 
 /// The distance to a NIC that is not under the GPU's PCIe root. It doubles on another NUMA node.
 pub(super) const ANOTHER_ROOT: u32 = 100;
-
-/// What an operator can override.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Overrides {
-    /// The devices and ports that may be used.
-    devices: Option<NameFilter>,
-    gid_index: Option<u16>,
-    pub service_level: u8,
-    pub traffic_class: u8,
-}
-
-impl Overrides {
-    pub fn from_env() -> Result<Self> {
-        let number = env::number_of_either;
-        Ok(Self {
-            devices: NameFilter::from_env("EBUF_IB_DEVICES", "NCCL_IB_HCA"),
-            gid_index: number(["EBUF_IB_GID_INDEX", "NCCL_IB_GID_INDEX"], 0..=255)?,
-            service_level: number(["EBUF_IB_SL", "NCCL_IB_SL"], 0..=15)?.unwrap_or(0) as u8,
-            traffic_class: number(["EBUF_IB_TC", "NCCL_IB_TC"], 0..=255)?.unwrap_or(0) as u8,
-        })
-    }
-}
+/// The distance from a GPU on NVLink-C2C to each NIC of its CPU, which reach it at full speed.
+const THROUGH_COHERENT_LINK: u32 = 20;
 
 /// A port under one of its GIDs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +25,7 @@ pub(crate) struct Port {
     pub global: bool,
     pub mtu: u32,
     pub lid: u16,
+    pub gb_per_s: u32,
     pub reads: u8,
     pub gid_index: u8,
     /// The GID, which on RoCE is an IP address.
@@ -74,8 +56,8 @@ impl std::fmt::Display for Port {
     }
 }
 
-/// The ports that are usable now, or why there is none. `gpu` is the GPU's PCI address.
-pub(crate) fn list_usable(overrides: &Overrides, gpu: Option<&str>) -> Result<Vec<Port>, String> {
+/// The ports that are usable now, or why there is none.
+pub(crate) fn list_usable(overrides: &Overrides, gpu: &Description) -> Result<Vec<Port>, String> {
     let states = ffi::list_ports().map_err(|error| error.to_string())?;
     let subnets: Vec<_> =
         host_info::interfaces().unwrap_or_default().into_iter().map(|found| found.1).collect();
@@ -83,20 +65,26 @@ pub(crate) fn list_usable(overrides: &Overrides, gpu: Option<&str>) -> Result<Ve
         let node = std::fs::read_to_string(path.join("numa_node")).ok();
         (path.canonicalize().unwrap_or_default(), node)
     };
-    let gpu = gpu.map(|address| locate(Path::new("/sys/bus/pci/devices").join(address)));
+    let is_coherent = gpu.is_coherent;
+    let gpu =
+        gpu.pci.as_ref().map(|address| locate(Path::new("/sys/bus/pci/devices").join(address)));
     usable(&states, &subnets, overrides, |state| {
         let nic = locate(Path::new(&state.folder).join("device"));
-        gpu.as_ref().map_or(0, |gpu| distance(&gpu.0, &nic.0, gpu.1 == nic.1))
+        gpu.as_ref().map_or(0, |gpu| distance(&gpu.0, &nic.0, gpu.1 == nic.1, is_coherent))
     })
 }
 
 /// The PCIe links between two devices, by their folders under /sys/devices.
-fn distance(a: &Path, b: &Path, on_one_cpu: bool) -> u32 {
+fn distance(a: &Path, b: &Path, on_one_cpu: bool, is_coherent: bool) -> u32 {
     let shared: Vec<_> = a.iter().zip(b).take_while(|(a, b)| a == b).collect();
     if shared.iter().any(|(name, _)| name.to_string_lossy().starts_with("pci")) {
         return (a.iter().count() + b.iter().count() - 2 * shared.len()) as u32;
     }
-    if on_one_cpu { ANOTHER_ROOT } else { 2 * ANOTHER_ROOT }
+    match (on_one_cpu, is_coherent) {
+        (true, true) => THROUGH_COHERENT_LINK,
+        (true, false) => ANOTHER_ROOT,
+        (false, _) => 2 * ANOTHER_ROOT,
+    }
 }
 
 fn usable(
@@ -135,7 +123,7 @@ fn usable(
             }
             _ if gids.is_empty() => "has no routable RoCE v2 address",
             _ => {
-                let PortState { number, ethernet, global, mtu, lid, reads, .. } = *state;
+                let PortState { number, ethernet, global, mtu, lid, gb_per_s, reads, .. } = *state;
                 ports.extend(gids.into_iter().map(|(gid_index, subnet)| {
                     let (device, distance) = (state.device.clone(), distance(state));
                     Port {
@@ -145,6 +133,7 @@ fn usable(
                         global,
                         mtu,
                         lid,
+                        gb_per_s,
                         reads,
                         gid_index,
                         subnet,
@@ -163,18 +152,11 @@ fn usable(
     }
 }
 
-/// The address from which this host's routing table would reach `target`. It sends nothing.
-pub(crate) fn source_for(target: IpAddr) -> Option<IpAddr> {
-    let socket = UdpSocket::bind(if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
-    const ROCE_PORT: u16 = 4791;
-    socket.connect((target, ROCE_PORT)).ok()?;
-    Some(socket.local_addr().ok()?.ip())
-}
-
 #[cfg(test)]
 mod tests {
     use super::super::ffi::Gid;
     use super::*;
+    use crate::base::NameFilter;
     use crate::bootstrap::host_info::subnet;
 
     fn roce(device: &str, table: &[(u8, &str, bool)]) -> PortState {
@@ -239,8 +221,9 @@ mod tests {
     #[test]
     fn a_shared_switch_is_nearer_than_a_shared_root_or_cpu() {
         let gpu = Path::new("/sys/devices/pci0000:10/port/up/down0/gpu");
-        let to =
-            |nic: &str, on_one_cpu| distance(gpu, &Path::new("/sys/devices").join(nic), on_one_cpu);
+        let to = |nic: &str, on_one_cpu| {
+            distance(gpu, &Path::new("/sys/devices").join(nic), on_one_cpu, false)
+        };
         let distances = [
             to("pci0000:10/port/up/down1/nic", true),
             to("pci0000:10/other/nic", true),
@@ -248,5 +231,7 @@ mod tests {
             to("pci0000:80/port/nic", false),
         ];
         assert_eq!(distances, [4, 6, 100, 200]);
+        let on_grace = |on_one_cpu| distance(gpu, Path::new("/sys/devices/nic"), on_one_cpu, true);
+        assert!(on_grace(true) < ANOTHER_ROOT && on_grace(false) > ANOTHER_ROOT);
     }
 }

@@ -13,9 +13,7 @@ use super::nic::{Nic, RegisteredRegion};
 use super::ports::Port;
 use super::{SEND_QUEUE_DEPTH, SEND_SLOTS, ffi};
 
-/// How long a rail may complete nothing, and how long if its port is down. A NIC gives up by itself
-/// after 8 s, but with its own port down it may report nothing at all.
-const COMPLETION_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a rail whose port is down may complete nothing. Its NIC may report nothing at all.
 const PORT_DOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The flow control of a link's messages. The receive thread adds to these counts, and the send
@@ -62,6 +60,8 @@ pub(super) struct Rail {
     /// The remote address of the last byte written, if no read has followed yet.
     pub unconfirmed: Option<u64>,
     last_progress: Instant,
+    /// How long it may complete nothing.
+    timeout: Duration,
 }
 
 impl Rail {
@@ -71,6 +71,7 @@ impl Rail {
         port: Port,
         data: Option<Arc<RegisteredRegion>>,
         target: Target,
+        timeout: Duration,
     ) -> Self {
         Self {
             qp,
@@ -85,6 +86,7 @@ impl Rail {
             inflight_bytes: 0,
             unconfirmed: None,
             last_progress: Instant::now(),
+            timeout,
         }
     }
 
@@ -150,8 +152,8 @@ impl Rail {
         let is_down = self.nic.down.load(Relaxed) >> (self.port.number % 64) & 1 == 1;
         match self.last_progress.elapsed() {
             idle if is_down && idle > PORT_DOWN_TIMEOUT => Err(format!("{} is down", self.port)),
-            idle if idle > COMPLETION_TIMEOUT => {
-                Err(format!("{} has completed nothing for {COMPLETION_TIMEOUT:?}", self.port))
+            idle if idle > self.timeout => {
+                Err(format!("{} has completed nothing for {:?}", self.port, self.timeout))
             }
             _ => Ok(count > 0),
         }

@@ -1,25 +1,35 @@
 //! Chooses the ports between which two ranks connect. Both ranks get the same result, because each
 //! passes the lower rank's ports first.
 
+use std::cmp::Reverse;
 use std::net::IpAddr;
 
-use super::ports::Port;
+use super::ports::{ANOTHER_ROOT, Port};
 
 pub(super) const MAX_RAILS: usize = 4;
 const MAX_CANDIDATES: usize = 8;
+/// How many pairs of ports of one name are tried beyond those.
+const MAX_NAMESAKES: usize = 2;
+/// About what passes between two PCIe roots, in Gb/s.
+const RATE_BETWEEN_ROOTS: u32 = 100;
 
 /// A port of each rank, as its index in that rank's list.
 pub(super) type PortPair = [usize; 2];
 
-/// For one rank: addresses of other hosts, each with the source address that its routing table
-/// picks.
+/// For one rank: addresses of other hosts, each with each of its own that leads there.
 pub(crate) type Sources = Vec<(IpAddr, IpAddr)>;
 
-fn distance(ports: [&[Port]; 2], [a, b]: PortPair) -> u32 {
-    ports[0][a].distance + ports[1][b].distance
+/// Orders pairs from the best: the fastest, and of those the nearest to the GPUs.
+fn cost(ports: [&[Port]; 2], [a, b]: PortPair) -> (Reverse<u32>, u32) {
+    let rate = |port: &Port| match port.distance < ANOTHER_ROOT {
+        true => port.gb_per_s,
+        false => port.gb_per_s.min(RATE_BETWEEN_ROOTS),
+    };
+    let (ours, theirs) = (&ports[0][a], &ports[1][b]);
+    (Reverse(rate(ours).min(rate(theirs))), ours.distance + theirs.distance)
 }
 
-/// The pairs worth trying, nearest first: those on one subnet, or else those that both hosts route.
+/// The pairs worth trying, best first: those on one subnet, or else those that both hosts route.
 pub(super) fn candidates(ports: [&[Port]; 2], sources: [&Sources; 2]) -> Vec<PortPair> {
     let matching = |fits: &dyn Fn(&Port, &Port) -> bool| -> Vec<PortPair> {
         let all = (0..ports[0].len()).flat_map(|a| (0..ports[1].len()).map(move |b| [a, b]));
@@ -38,21 +48,24 @@ pub(super) fn candidates(ports: [&[Port]; 2], sources: [&Sources; 2]) -> Vec<Por
         });
     }
     // Where each rail has its own subnet, a router often joins them, which a probe will show.
-    let nearest_on_a_subnet = found.iter().map(|&pair| distance(ports, pair)).min().unwrap_or(0);
+    let best_on_a_subnet = found.iter().map(|&pair| cost(ports, pair)).min();
     let routable =
         matching(&|a, b| a.ethernet && a.subnet.address.is_ipv4() == b.subnet.address.is_ipv4());
-    let nearest = routable.into_iter().min_by_key(|&pair| distance(ports, pair));
-    found.extend(nearest.filter(|&pair| distance(ports, pair) < nearest_on_a_subnet));
+    let best = routable.into_iter().min_by_key(|&pair| cost(ports, pair));
+    found.extend(best.filter(|&pair| Some(cost(ports, pair)) < best_on_a_subnet));
     // Among equals, ports of one name are likeliest to share a switch.
     found.sort_by_key(|&[a, b]| {
         let (ours, theirs) = (&ports[0][a], &ports[1][b]);
-        (distance(ports, [a, b]), !ours.is_same_port(theirs), ours.subnet.address.is_ipv6())
+        (cost(ports, [a, b]), !ours.is_same_port(theirs), ours.subnet.address.is_ipv6())
     });
-    found.truncate(MAX_CANDIDATES);
+    // Where each rail is a fabric of its own, only those work.
+    let farther = found.split_off(found.len().min(MAX_CANDIDATES)).into_iter();
+    let namesakes = farther.filter(|&[a, b]| ports[0][a].is_same_port(&ports[1][b]));
+    found.extend(namesakes.take(MAX_NAMESAKES));
     found
 }
 
-/// The indices of the candidates to use: the nearest that works, and those as near on other ports.
+/// The indices of the candidates to use: the best that works, and those as good on other ports.
 pub(super) fn choose(
     ports: [&[Port]; 2],
     candidates: &[PortPair],
@@ -64,7 +77,7 @@ pub(super) fn choose(
             let shares = |side: usize| {
                 ports[side][pair[side]].is_same_port(&ports[side][candidates[other][side]])
             };
-            distance(ports, pair) == distance(ports, candidates[other]) && !shares(0) && !shares(1)
+            cost(ports, pair) == cost(ports, candidates[other]) && !shares(0) && !shares(1)
         };
         if chosen.len() < MAX_RAILS && chosen.iter().all(goes_with) {
             chosen.push(index);
@@ -86,6 +99,7 @@ mod tests {
             global: true,
             mtu: 4096,
             lid: 0,
+            gb_per_s: 100,
             reads: 1,
             gid_index: 0,
             subnet: subnet(address),
@@ -124,6 +138,29 @@ mod tests {
         );
         assert_eq!(rails(&ours, &theirs, &[]), [[0, 1]]);
         assert_eq!(rails(&ours, &theirs, &[[0, 1]]), [[0, 0], [1, 1]]);
+    }
+
+    #[test]
+    fn a_slow_port_is_only_a_fallback_even_if_it_is_nearer() {
+        let mut side = ports(&[("10.0.0.1/24", 4), ("10.0.1.1/24", 100), ("10.0.2.1/24", 4)]);
+        (side[0].gb_per_s, side[1].gb_per_s, side[2].gb_per_s) = (25, 400, 200);
+        let found = candidates([&side, &side], [&vec![], &vec![]]);
+        assert_eq!(found, [[2, 2], [1, 1], [0, 0]]);
+        assert_eq!(choose([&side, &side], &found, |_| true), [0]);
+    }
+
+    #[test]
+    fn any_two_gpus_find_a_rail_where_each_rail_is_a_fabric() {
+        let side = |gpu: usize| {
+            let distance = |nic: usize| if nic == gpu { 4 } else { 100 << ((nic / 4) ^ (gpu / 4)) };
+            Vec::from_iter((0..8).map(|nic| ("10.0.0.1/24", distance(nic))))
+        };
+        let pairs = || (0..8).flat_map(|a| (0..8).map(move |b| [a, b]));
+        let dead = Vec::from_iter(pairs().filter(|[a, b]| a != b));
+        for [a, b] in pairs() {
+            let found = rails(&side(a), &side(b), &dead);
+            assert!(found.contains(&[a, a]) || found.contains(&[b, b]), "{a} to {b}: {found:?}");
+        }
     }
 
     #[test]

@@ -1,0 +1,70 @@
+//! InfiniBand, which Soft-RoCE cannot play, through `mocks/verbs.cc`.
+
+use std::sync::LazyLock;
+
+use super::*;
+
+const PP: &str = "stress pp --backend host --threads -n 2 --hosts 2 --num-stress-iterations 1 \
+    --num-sends 8 --num-sleep-cycles 0 --num-tokens 256";
+
+static FOLDER: LazyLock<String> = LazyLock::new(|| {
+    let folder = format!("{}/mock-verbs", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::create_dir_all(&folder).unwrap();
+    let mut compiler = command("c++", "-std=c++17 -Wall -Werror -shared -fPIC -o");
+    compiler.arg(format!("{folder}/libibverbs.so.1"));
+    run(compiler.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mocks/verbs.cc")), 0);
+    folder
+});
+
+fn on(ports: &str, words: &str) -> Command {
+    let mut ebuf = ebuf(words);
+    ebuf.env("LD_LIBRARY_PATH", &*FOLDER).env("MOCK_PORTS", ports);
+    ebuf
+}
+
+/// One of the numbers that the mock prints for a port.
+#[track_caller]
+fn count(text: &str, port: &str, name: &str) -> u64 {
+    let line = text.lines().find(|line| line.starts_with(&format!("{port} written="))).expect(text);
+    let value = line.split(' ').find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+    value.unwrap().parse().unwrap()
+}
+
+#[test]
+fn equal_ports_share_the_bytes_and_a_slow_one_only_stands_by() {
+    let (report, text) = report(&mut on("slow:0:100 a:0:400 b:0:400", PP), 0);
+    assert_eq!(
+        report["ranks"][0]["links"][1],
+        "a:1 (LID 2) to a:1 (LID 2) and b:1 (LID 3) to b:1 (LID 3)"
+    );
+    let [slow, a, b] = ["slow", "a", "b"].map(|port| count(&text, port, "written"));
+    assert!(a.min(b) > slow && count(&text, "slow", "relaxed") == 0, "{text}");
+}
+
+#[test]
+fn a_dead_pair_of_ports_is_tried_once_for_all_buffers() {
+    let text = run(&mut on("compute:0:400 storage:1:400", PP), 0);
+    // Each rank has built two buffers, with two regions each, and has lost one probe.
+    assert_eq!(["relaxed", "lost"].map(|name| count(&text, "compute", name)), [8, 2]);
+}
+
+#[test]
+fn the_settings_reach_the_queue_pairs() {
+    let names = ["pkey", "timeout", "retries", "relaxed"];
+    let text = run(&mut on("a:0:400", PP), 0);
+    assert_eq!(names.map(|name| count(&text, "a", name)), [0, 18, 6, 8]);
+    let variables = [
+        ("EBUF_IB_PKEY", "3"),
+        ("NCCL_IB_TIMEOUT", "22"),
+        ("NCCL_IB_RETRY_CNT", "13"),
+        ("EBUF_IB_PCI_RELAXED_ORDERING", "0"),
+    ];
+    let text = run(on("a:0:400", PP).envs(variables), 0);
+    assert_eq!(names.map(|name| count(&text, "a", name)), [3, 22, 7, 0]);
+}
+
+#[test]
+fn efa_is_named_as_the_reason_for_tcp() {
+    let text = run(&mut on("efa_0:0:400", PP), 0);
+    assert!(text.contains("over TCP, without RDMA: on rank 0, efa_0 is neither"), "{text}");
+}
