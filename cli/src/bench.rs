@@ -12,8 +12,8 @@ use crate::workload::{HEADING, Workload};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// pp, barrier, all-reduce, all-gather, reduce-scatter, rms-norm, messages, moe or overhead
-    /// [default: all]
+    /// pp, barrier, all-reduce, all-gather, reduce-scatter, sessions, fetch, rms-norm, messages,
+    /// moe or overhead [default: all]
     #[arg(value_name = "BENCHMARK", value_parser = parse::<Benchmark>)]
     benchmarks: Vec<Benchmark>,
     /// Time nccl or mpi too, in the same run

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use elastic_buffer::Cuda;
 use elastic_buffer_stress::{
-    ClusterCheck, Error, Result, check_machine, parse_size, remove_old_report,
+    ClusterCheck, Error, Report, Result, check_machine, parse_size, remove_old_report,
 };
 
 use crate::options::JobArgs;
@@ -14,6 +15,10 @@ pub struct Args {
     /// Write the findings here
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// Gather the topology, all checks and a short benchmark into one file. Without a launcher or
+    /// -n it starts a rank for each GPU
+    #[arg(long, value_name = "FILE", conflicts_with = "json")]
+    report: Option<PathBuf>,
     /// In a job: fail if any pair, alone, is slower
     #[arg(long, value_name = "RATE", value_parser = rate)]
     min_gb_per_s: Option<f64>,
@@ -40,13 +45,19 @@ fn rate(text: &str) -> Result<f64, String> {
 
 pub fn run(args: &Args) -> Result<u8> {
     remove_old_report(args.json.as_deref());
+    let check = ClusterCheck {
+        job: args.job.job(),
+        bytes: args.bytes,
+        min_gb_per_s: args.min_gb_per_s,
+        json: args.json.clone(),
+    };
+    if let Some(path) = args.report.clone() {
+        widen_cuda_queues();
+        remove_old_report(Some(&path));
+        let (report, count) = (Report { check, path }, Cuda::device_count().unwrap_or(0).max(2));
+        return args.ranks.run(count, args.job.timeout, &|group| report.run(group));
+    }
     if args.ranks.is_job() {
-        let check = ClusterCheck {
-            job: args.job.job(),
-            bytes: args.bytes,
-            min_gb_per_s: args.min_gb_per_s,
-            json: args.json.clone(),
-        };
         return args.ranks.run(2, args.job.timeout, &|group| check.run(group));
     }
     if args.min_gb_per_s.is_some() || !args.job.require.is_empty() {

@@ -1,6 +1,7 @@
 //! The programs behind `ebuf`: `stress`, `bench`, `doctor` and `trace`.
 //!
 //! They use `reference`, which computes the expected results, and `harness`, but never each other.
+//! `report` joins the findings of `doctor` and `bench`.
 //! The crate uses only the public interface of `elastic-buffer`.
 
 // `println!` and `eprintln!` panic on a closed stream. Use `say!` and `esay!`.
@@ -9,6 +10,7 @@
 #[macro_use]
 mod harness;
 mod reference;
+mod report;
 
 mod bench;
 mod doctor;
@@ -25,6 +27,7 @@ pub use harness::names::{Named, parse};
 pub use harness::print;
 pub use harness::profile::Profile;
 pub use harness::size::parse_size;
+pub use report::Report;
 pub use stress::grid::GridShape;
 pub use stress::inject::Inject;
 pub use stress::options::{Stress, Suite};

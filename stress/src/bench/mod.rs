@@ -133,6 +133,11 @@ impl Bench {
     /// Runs this rank's part, and returns the exit code. Rank 0 prints the table and writes the
     /// file.
     pub fn run(&self, group: &Group) -> u8 {
+        self.table(group).0
+    }
+
+    /// Like `run`, with the table too.
+    pub(crate) fn table(&self, group: &Group) -> (u8, Value) {
         let (sync, table) = (HostSync::new(group), RefCell::default());
         let save = |table: &Table| {
             self.json
@@ -149,7 +154,7 @@ impl Bench {
             save(&table.borrow())
         };
         if sync.all_ok(run()).is_ok() {
-            return 0;
+            return (0, serde_json::json!(table.take()));
         }
         let (failures, mut table) = (sync.take_failures(), table.take());
         (table.ok, table.errors) = (false, failures.errors);
@@ -157,7 +162,7 @@ impl Bench {
         if failures.prints {
             table.errors.iter().for_each(|error| esay!("FAILED: {error}"));
         }
-        failures.exit_code.max(1)
+        (failures.exit_code.max(1), serde_json::json!(table))
     }
 
     fn run_on(

@@ -61,6 +61,11 @@ struct Findings {
 impl ClusterCheck {
     /// Runs this rank's part, and returns the exit code. Rank 0 prints and writes the findings.
     pub fn run(&self, group: &Group) -> u8 {
+        self.findings(group).0
+    }
+
+    /// Like `run`, with the findings too.
+    pub(crate) fn findings(&self, group: &Group) -> (u8, serde_json::Value) {
         let (sync, mut findings) =
             (HostSync::new(group), Findings { bytes: self.bytes, ..Default::default() });
         let save = |findings: &Findings| {
@@ -78,7 +83,10 @@ impl ClusterCheck {
         if failures.prints {
             findings.print();
         }
-        failures.exit_code.max(u8::from(!findings.problems.is_empty()))
+        (
+            failures.exit_code.max(u8::from(!findings.problems.is_empty())),
+            serde_json::json!(findings),
+        )
     }
 
     fn run_on(

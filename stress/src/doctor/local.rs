@@ -19,13 +19,17 @@ use crate::harness::job::gpu_is_present;
 const ENOUGH_FILES: u64 = 8192;
 
 #[derive(Default)]
-struct Findings {
+pub(crate) struct Findings {
     notes: Vec<Value>,
     /// What should work and does not.
     problems: Vec<String>,
 }
 
 impl Findings {
+    pub fn to_json(&self) -> Value {
+        json!({"ok": self.problems.is_empty(), "findings": self.notes, "problems": self.problems})
+    }
+
     fn note(&mut self, topic: &str, text: impl std::fmt::Display) {
         say!("{topic:<14} {text}");
         self.notes.push(json!({"topic": topic, "text": text.to_string()}));
@@ -44,13 +48,12 @@ impl Findings {
 
 /// Prints what works on this machine, writes it to `report_path`, and returns the exit code.
 pub fn check_machine(report_path: Option<&Path>) -> Result<u8> {
-    let Findings { notes, problems } = examine();
-    let report = json!({"ok": problems.is_empty(), "findings": notes, "problems": problems});
-    report_path.iter().try_for_each(|path| write_json(path, &report))?;
-    Ok(u8::from(!problems.is_empty()))
+    let findings = examine();
+    report_path.iter().try_for_each(|path| write_json(path, &findings.to_json()))?;
+    Ok(u8::from(!findings.problems.is_empty()))
 }
 
-fn examine() -> Findings {
+pub(crate) fn examine() -> Findings {
     let mut findings = Findings::default();
     findings.note("ebuf", env!("CARGO_PKG_VERSION"));
     for (topic, transport) in [

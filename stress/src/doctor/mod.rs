@@ -7,3 +7,4 @@ mod rates;
 
 pub use cluster::ClusterCheck;
 pub use local::check_machine;
+pub(crate) use local::examine;
