@@ -8,6 +8,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use elastic_buffer::*;
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, eth, socket_with, sockopt};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 const INSIDE: &str = "EBUF_TEST_IN_LAB";
@@ -155,4 +156,38 @@ fn in_namespaces_a_spare_on_another_host_outlives_its_contact() {
         assert_eq!((recovered.unwrap().joined, count_ranks(&buffer)), (vec![0], 4));
     });
     spare.join().unwrap();
+}
+
+/// Whether a tensor, and the text of a control message, can be read on the cable.
+fn are_readable_on_the_cable() -> [bool; 2] {
+    const TEXTS: [&str; 2] = ["a tensor's bytes", "the reason for a refusal"];
+    let tap =
+        socket_with(AddressFamily::PACKET, SocketType::RAW, SocketFlags::CLOEXEC, Some(eth::ALL));
+    let tap = tap.unwrap();
+    sockopt::set_socket_recv_buffer_size(&tap, 8 << 20).unwrap();
+    let has_arrived = Barrier::new(2);
+    job(&[0, 1], |_, buffer, _| {
+        let mut tensor = TEXTS[0].as_bytes().to_vec();
+        buffer.broadcast(&mut tensor, 0, &HostStream::new()).unwrap();
+        has_arrived.wait();
+        if buffer.rank() == 0 {
+            buffer.refuse(TEXTS[1]);
+        }
+        await_kind(|| buffer.status(), |kind| kind.to_string().contains(TEXTS[1]));
+    });
+    let (mut all, mut packet) = (String::new(), vec![0; 1 << 17]);
+    while let Ok((count, _)) = rustix::net::recv(&tap, &mut packet[..], RecvFlags::DONTWAIT) {
+        all += &String::from_utf8_lossy(&packet[..count]);
+    }
+    TEXTS.map(|text| all.contains(text))
+}
+
+#[test]
+fn in_namespaces_nothing_crosses_in_the_clear_unless_encryption_is_off() {
+    if is_in_lab() {
+        assert_eq!(are_readable_on_the_cable(), [false; 2]);
+        // SAFETY: in the lab only this test runs, and it has dropped its job.
+        unsafe { std::env::set_var("EBUF_ENCRYPTION", "off") };
+        assert_eq!(are_readable_on_the_cable(), [true; 2]);
+    }
 }

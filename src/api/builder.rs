@@ -13,6 +13,7 @@ use crate::group::Group;
 use crate::membership::DEFAULT_SILENCE_LIMIT;
 use crate::memory::{BufferSizes, P2pPeers, Slabs, Slots};
 use crate::message::Limits;
+use crate::protocol::abi::MAX_RANKS;
 use crate::transport::Transport;
 
 const MAX_NAME_BYTES: usize = 64;
@@ -160,7 +161,9 @@ impl<'g, B: Backend> Builder<'g, B> {
                 timeout: DEFAULT_TIMEOUT,
                 limits: Limits::default(),
                 trap_grace: DEFAULT_TRAP_GRACE,
-                unmappable: RankSet::default(),
+                // `check_local_config` reports a bad value.
+                unmappable: RankSet::all(if is_p2p_off() == Ok(true) { MAX_RANKS } else { 0 }),
+                lost_writes: RankSet::default(),
             },
             first_count: 0,
             queue_depth: 4096,
@@ -332,7 +335,7 @@ impl<'g, B: Backend> Builder<'g, B> {
         if self.local_config.num_sms == Some(0) {
             return Err(Error::invalid("num_sms must be at least 1"));
         }
-        self.local_config.limits.check()
+        is_p2p_off().and(self.local_config.limits.check())
     }
 
     /// Checks an initial rank's settings, and returns its configuration. The routes in it are a
@@ -429,4 +432,10 @@ impl<B: Backend> ElasticBuffer<B> {
     pub fn builder(group: &Group) -> Builder<'_, B> {
         Builder::new(group)
     }
+}
+
+/// Whether the environment keeps this rank from mapping its peers.
+fn is_p2p_off() -> Result<bool> {
+    let ours = env::choice("EBUF_P2P", [("on", false), ("off", true)])?;
+    Ok(ours.unwrap_or_else(|| env::text("NCCL_P2P_DISABLE").is_some_and(|value| value == "1")))
 }

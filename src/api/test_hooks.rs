@@ -34,6 +34,12 @@ impl<B: Backend> Builder<'_, B> {
         self.local_config.unmappable = peers.iter().copied().collect();
         self
     }
+
+    /// Acts as if these peers' memory could be mapped, but an IOMMU dropped this rank's writes.
+    pub fn lost_writes(mut self, peers: &[usize]) -> Self {
+        self.local_config.lost_writes = peers.iter().copied().collect();
+        self
+    }
 }
 
 impl<B: Backend> ElasticBuffer<B> {

@@ -27,3 +27,19 @@ pub(crate) fn number_of_either(
     let is_ours = text(ours).is_some() || text(of_nccl).is_none_or(|value| value == "-1");
     number(if is_ours { ours } else { of_nccl }, range)
 }
+
+/// The meaning of the variable's value, which is one of these words in upper or lower case.
+pub(crate) fn choice<T: Copy, const N: usize>(
+    name: &str,
+    words: [(&str, T); N],
+) -> Result<Option<T>> {
+    let read = |value: String| {
+        let found = words.iter().find(|(word, _)| value.eq_ignore_ascii_case(word));
+        found.map(|&(_, meaning)| meaning).ok_or_else(|| {
+            let words = words.map(|(word, _)| word);
+            let (most, last) = words.split_at(N - 1);
+            Error::invalid(format!("{name} is {value:?}: use {} or {}", most.join(", "), last[0]))
+        })
+    };
+    text(name).map(read).transpose()
+}

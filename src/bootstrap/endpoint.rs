@@ -38,7 +38,8 @@ impl Address {
         ErrorKind::AddressInUse { address: self.to_string() }.into()
     }
 
-    fn connect(&self) -> io::Result<Connection> {
+    /// `NotConnected` is an error of the network, or of a port on which nothing listens.
+    pub fn connect(&self) -> io::Result<Connection> {
         match self {
             Self::Unix(name) => {
                 let socket = stream_socket(AddressFamily::UNIX, SocketFlags::empty())?;
@@ -93,6 +94,9 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unix(name) => write!(f, "the socket @{name}"),
+            Self::Tcp(address) if address.ip().is_unspecified() => {
+                write!(f, "port {} of this host", address.port())
+            }
             Self::Tcp(address) => write!(f, "port {} of {}", address.port(), address.ip()),
         }
     }
@@ -136,8 +140,8 @@ pub(super) struct Endpoint {
 
 /// Why no address gave a connection.
 pub(super) struct ConnectFailure {
-    /// Set if something listens at one of the addresses, but fails the handshake.
-    pub in_use: Option<Error>,
+    /// An address at which something listens, but fails the handshake.
+    pub in_use: Option<Address>,
     /// The handshake failed because the listener has another key.
     pub wrong_key: bool,
     /// Each address with its error, for messages.
@@ -161,9 +165,9 @@ impl Endpoint {
         for (index, address) in
             all.cycle().skip(*first).take(self.addresses.len()).take_while(|_| keep_waiting())
         {
-            let outcome = address.connect().and_then(|connection| {
+            let outcome = address.connect().and_then(|mut connection| {
                 handshake::authenticate(
-                    &connection,
+                    &mut connection,
                     &self.key,
                     hello,
                     Deadline::after(timeout),
@@ -172,8 +176,7 @@ impl Endpoint {
                 .map(|()| connection)
             });
             match outcome {
-                Ok(mut connection) => {
-                    connection.is_client = true;
+                Ok(connection) => {
                     if self.addresses.len() > 1 {
                         *first = index;
                     }
@@ -183,7 +186,7 @@ impl Endpoint {
                     open_files::check_cause("connect to a peer", &error)?;
                     if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::TimedOut)
                     {
-                        in_use.get_or_insert_with(|| address.in_use());
+                        in_use.get_or_insert_with(|| address.clone());
                     }
                     wrong_key |= WrongKey::within(&error).is_some();
                     attempts.push(format!("{address}: {error}"));

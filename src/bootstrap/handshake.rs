@@ -3,13 +3,15 @@
 //!
 //! The listener sends a nonce. The client responds with its [`Hello`], a nonce of its own and a
 //! proof over all three. Only then does the listener send its proof, so an outsider learns nothing
-//! from it.
+//! from it. The same two messages carry the key exchange of `cipher.rs`. The proofs cover each end's
+//! wish for encryption, so nobody on the way can turn it off.
 
 use std::io;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::cipher::{self, KeyExchange};
 use super::token::{Nonce, Proof, Token, random};
 use super::wire;
 use super::wire::{Connection, Kind};
@@ -44,16 +46,30 @@ pub(crate) struct Hello {
     pub num_ranks: usize,
 }
 
-/// The client's response to the listener's nonce.
+/// The listener's first message.
 #[derive(Serialize, Deserialize)]
-struct Response {
-    hello: Hello,
+pub(super) struct Challenge {
     nonce: Nonce,
-    proof: Proof,
+    wants_encryption: bool,
+    /// The `MASTER_PORT` of the listener's job, if that is how its ranks find it.
+    pub master_port: Option<u16>,
 }
 
-fn transcript(challenge: &Nonce, hello: Hello, nonce: &Nonce) -> Vec<u8> {
-    wire::encode(&(challenge, hello, nonce))
+/// What the client says of itself.
+#[derive(Serialize, Deserialize)]
+struct Claim {
+    hello: Hello,
+    nonce: Nonce,
+    is_encrypted: bool,
+}
+
+/// A proof, and with encryption that end's half of the key exchange.
+#[derive(Serialize, Deserialize)]
+struct Credentials(Proof, Vec<u8>);
+
+fn wants_encryption(connection: &Connection) -> bool {
+    // The job's start reports a bad value.
+    !connection.is_unix() && cipher::is_wanted().unwrap_or(true)
 }
 
 fn send(connection: &Connection, message: &impl Serialize) -> io::Result<()> {
@@ -67,50 +83,101 @@ fn decode<T: DeserializeOwned>(frame: wire::Frame) -> io::Result<T> {
 
 /// The client's side of the handshake. `InvalidData` means that the listener is not of this job.
 pub(super) fn authenticate(
-    connection: &Connection,
+    connection: &mut Connection,
     key: &Token,
     hello: Hello,
     deadline: Deadline,
     keep_waiting: &dyn Fn() -> bool,
 ) -> io::Result<()> {
-    let challenge: Nonce = decode(connection.recv_while(MAX_MESSAGE, deadline, keep_waiting)?)?;
-    let nonce = random().map_err(io::Error::other)?;
-    let transcript = transcript(&challenge, hello, &nonce);
-    send(connection, &Response { hello, nonce, proof: key.prove("dialler", &transcript) })?;
-    let reply = connection.recv_while(MAX_MESSAGE, deadline, keep_waiting)?;
-    if reply.payload == wire::encode(&REJECTION) {
-        return Err(WrongKey::of(hello));
+    Challenge::read(connection, deadline, keep_waiting)?.answer(
+        connection,
+        key,
+        hello,
+        deadline,
+        keep_waiting,
+    )
+}
+
+impl Challenge {
+    /// The first half of [`authenticate`], which sends nothing.
+    pub fn read(
+        connection: &Connection,
+        deadline: Deadline,
+        keep_waiting: &dyn Fn() -> bool,
+    ) -> io::Result<Self> {
+        decode(connection.recv_while(MAX_MESSAGE, deadline, keep_waiting)?)
     }
-    let proof: Proof = decode(reply)?;
-    key.verify("listener", &transcript, &proof)
-        .then_some(())
-        .ok_or_else(|| io::ErrorKind::InvalidData.into())
+
+    /// The second half.
+    pub fn answer(
+        &self,
+        connection: &mut Connection,
+        key: &Token,
+        hello: Hello,
+        deadline: Deadline,
+        keep_waiting: &dyn Fn() -> bool,
+    ) -> io::Result<()> {
+        let is_encrypted = self.wants_encryption || wants_encryption(connection);
+        let claim = Claim { hello, nonce: random().map_err(io::Error::other)?, is_encrypted };
+        let transcript = wire::encode(&(self, &claim));
+        let mut exchange =
+            is_encrypted.then(|| KeyExchange::new(key, &transcript, true)).transpose()?;
+        let ours = exchange.as_mut().map(KeyExchange::write).transpose()?.unwrap_or_default();
+        send(connection, &(claim, Credentials(key.prove("dialler", &transcript), ours)))?;
+        let reply = connection.recv_while(MAX_MESSAGE, deadline, keep_waiting)?;
+        if reply.payload == wire::encode(&REJECTION) {
+            return Err(WrongKey::of(hello));
+        }
+        let Credentials(proof, theirs) = decode(reply)?;
+        if !key.verify("listener", &transcript, &proof) {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        if let Some(mut exchange) = exchange {
+            exchange.read(&theirs)?;
+            connection.encrypt(exchange.finish()?);
+        }
+        connection.is_client = true;
+        Ok(())
+    }
 }
 
 /// The listener's side of the handshake, which never blocks: `start`, then `poll` until it ends.
 pub(super) struct PendingHandshake {
     pub connection: Connection,
-    challenge: Nonce,
+    key: Token,
+    challenge: Challenge,
 }
 
 impl PendingHandshake {
-    pub fn start(connection: Connection) -> io::Result<Self> {
-        let challenge = random().map_err(io::Error::other)?;
-        send(&connection, &challenge).map(|()| Self { connection, challenge })
+    pub fn start(connection: Connection, key: Token, master_port: Option<u16>) -> io::Result<Self> {
+        let nonce = random().map_err(io::Error::other)?;
+        let challenge =
+            Challenge { nonce, wants_encryption: wants_encryption(&connection), master_port };
+        send(&connection, &challenge).map(|()| Self { connection, key, challenge })
     }
 
     /// The client's hello, once its proof has arrived and is right.
-    pub fn poll(&self, key: &Token) -> io::Result<Option<Hello>> {
-        let Some(frame) = self.connection.try_recv(MAX_MESSAGE)? else {
+    pub fn poll(&mut self) -> io::Result<Option<Hello>> {
+        let Self { connection, key, challenge } = self;
+        let Some(frame) = connection.try_recv(MAX_MESSAGE)? else {
             return Ok(None);
         };
-        let Response { hello, nonce, proof } = decode(frame)?;
-        let transcript = transcript(&self.challenge, hello, &nonce);
+        let (claim, Credentials(proof, theirs)): (Claim, _) = decode(frame)?;
+        let transcript = wire::encode(&(&*challenge, &claim));
         if !key.verify("dialler", &transcript, &proof) {
-            send(&self.connection, &REJECTION)?;
-            return Err(WrongKey::of(hello));
+            send(connection, &REJECTION)?;
+            return Err(WrongKey::of(claim.hello));
         }
-        send(&self.connection, &key.prove("listener", &transcript)).map(|()| Some(hello))
+        let proof = key.prove("listener", &transcript);
+        if claim.is_encrypted || challenge.wants_encryption {
+            let mut exchange = KeyExchange::new(key, &transcript, false)?;
+            exchange.read(&theirs)?;
+            send(connection, &Credentials(proof, exchange.write()?))?;
+            connection.encrypt(exchange.finish()?);
+        } else {
+            send(connection, &Credentials(proof, Vec::new()))?;
+        }
+        Ok(Some(claim.hello))
     }
 }
 
@@ -132,20 +199,24 @@ mod tests {
         Deadline::after(Duration::from_secs(20))
     }
 
-    fn finish(pending: &PendingHandshake, key: &Token) -> io::Result<Hello> {
-        std::iter::repeat_with(|| pending.poll(key)).find_map(Result::transpose).unwrap()
+    fn start(listener: Connection) -> PendingHandshake {
+        PendingHandshake::start(listener, Token::of(b"ours"), None).unwrap()
+    }
+
+    fn finish(mut pending: PendingHandshake) -> io::Result<Hello> {
+        std::iter::repeat_with(|| pending.poll()).find_map(Result::transpose).unwrap()
     }
 
     #[test]
     fn only_equal_keys_pass() {
         for (theirs, ok) in [("ours", true), ("other", false)] {
-            let (client, listener) = pair();
-            let pending = PendingHandshake::start(listener).unwrap();
+            let (mut client, listener) = pair();
+            let pending = start(listener);
             let run_client = move || {
-                authenticate(&client, &Token::of(theirs.as_bytes()), HELLO, soon(), &|| true)
+                authenticate(&mut client, &Token::of(theirs.as_bytes()), HELLO, soon(), &|| true)
             };
             let client_thread = std::thread::spawn(run_client);
-            let found = finish(&pending, &Token::of(b"ours"));
+            let found = finish(pending);
             assert_eq!(found.ok().map(|hello| hello.rank), ok.then_some(3));
             assert_eq!(client_thread.join().unwrap().is_ok(), ok);
         }
@@ -153,18 +224,20 @@ mod tests {
 
     #[test]
     fn a_replayed_response_fools_neither_side() {
-        let (key, (client, recorder)) = (Token::of(b"ours"), pair());
+        let (mut client, recorder) = pair();
         let client_thread = std::thread::spawn(move || {
-            authenticate(&client, &Token::of(b"ours"), HELLO, soon(), &|| true)
+            authenticate(&mut client, &Token::of(b"ours"), HELLO, soon(), &|| true)
         });
-        send(&recorder, &[7u8; 16]).unwrap();
-        let response: Response = decode(recorder.recv(MAX_MESSAGE, soon()).unwrap()).unwrap();
-        send(&recorder, &response.proof).unwrap();
+        let challenge = Challenge { nonce: [7; 16], wants_encryption: false, master_port: None };
+        send(&recorder, &challenge).unwrap();
+        let response: (Claim, Credentials) =
+            decode(recorder.recv(MAX_MESSAGE, soon()).unwrap()).unwrap();
+        send(&recorder, &response.1).unwrap();
         assert_eq!(client_thread.join().unwrap().unwrap_err().kind(), io::ErrorKind::InvalidData);
 
         let (replayer, listener) = pair();
-        let pending = PendingHandshake::start(listener).unwrap();
+        let pending = start(listener);
         send(&replayer, &response).unwrap();
-        assert!(finish(&pending, &key).is_err());
+        assert!(finish(pending).is_err());
     }
 }

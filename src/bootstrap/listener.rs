@@ -103,9 +103,13 @@ impl Socket {
 }
 
 /// Listening sockets, and the handshakes under way on them. These progress only inside `accept`.
+#[derive(Default)]
 pub(super) struct Listener {
-    key: Token,
-    sockets: Vec<Socket>,
+    /// Each with the key that its clients must have.
+    sockets: Vec<(Socket, Token)>,
+    first_address: String,
+    /// What the challenges say of the job.
+    pub master_port: Option<u16>,
     pending: VecDeque<PendingHandshake>,
     /// The ranks that clients with another key have claimed to be.
     pub wrong_key_ranks: RankSet,
@@ -116,14 +120,16 @@ pub(super) struct Listener {
 impl Listener {
     /// Listens at addresses that the other ranks know beforehand.
     pub fn at(addresses: &[Address], key: Token) -> Result<Self> {
-        let sockets = addresses.iter().map(Socket::bind).collect::<Result<_>>()?;
-        Ok(Self {
-            key,
-            sockets,
-            pending: VecDeque::new(),
-            wrong_key_ranks: RankSet::default(),
-            shortage: None,
-        })
+        let mut listener = Self::default();
+        addresses.iter().try_for_each(|address| listener.add(address, &key)).map(|()| listener)
+    }
+
+    pub fn add(&mut self, address: &Address, key: &Token) -> Result<()> {
+        self.sockets.push((Socket::bind(address)?, key.clone()));
+        if self.sockets.len() == 1 {
+            self.first_address = address.to_string();
+        }
+        Ok(())
     }
 
     /// Listens at fresh addresses, and gives what the other ranks need to find them.
@@ -142,13 +148,18 @@ impl Listener {
     }
 
     pub fn port(&self) -> Option<u16> {
-        self.sockets.iter().find_map(Socket::port)
+        self.sockets.iter().find_map(|(socket, _)| socket.port())
+    }
+
+    /// The first address, for messages.
+    pub fn describe(&self) -> &str {
+        &self.first_address
     }
 
     /// What becomes readable when `accept` has work to do.
     fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let pending = self.pending.iter().map(|handshake| handshake.connection.as_fd());
-        pending.chain(self.sockets.iter().map(AsFd::as_fd))
+        pending.chain(self.sockets.iter().map(|(socket, _)| socket.as_fd()))
     }
 
     /// The next client that completes the handshake; `None` at the deadline.
@@ -156,7 +167,7 @@ impl Listener {
         loop {
             self.start_handshakes()?;
             for index in (0..self.pending.len()).rev() {
-                if let Some(outcome) = self.pending[index].poll(&self.key).transpose()
+                if let Some(outcome) = self.pending[index].poll().transpose()
                     && let Some(handshake) = self.pending.remove(index)
                 {
                     match outcome {
@@ -200,11 +211,13 @@ impl Listener {
 
     fn start_handshakes(&mut self) -> Result<()> {
         // Without a descriptor to spare, `accept` fails even if nobody is waiting.
-        let waiting = wire::wait_readable(self.sockets.iter().map(AsFd::as_fd), Duration::ZERO);
-        for (socket, _) in self.sockets.iter().zip(waiting).filter(|(_, waiting)| *waiting) {
+        let sockets = self.sockets.iter().map(|(socket, _)| socket.as_fd());
+        let waiting = wire::wait_readable(sockets, Duration::ZERO);
+        for ((socket, key), _) in self.sockets.iter().zip(waiting).filter(|(_, waiting)| *waiting) {
             match socket.accept() {
                 Ok(connection) => {
-                    self.pending.extend(connection.into_iter().flat_map(PendingHandshake::start))
+                    let start = |it| PendingHandshake::start(it, key.clone(), self.master_port);
+                    self.pending.extend(connection.into_iter().flat_map(start));
                 }
                 Err(error)
                     if matches!(

@@ -4,11 +4,12 @@
 //! pair (`start.rs`, `mesh.rs`), and hand those connections to the control plane. Later ones come
 //! from `redial.rs` after a cut, from `spare.rs` for a spare, and from `join/` for a buffer's
 //! newcomer. Every connection begins with the handshake of `handshake.rs`, and carries the frames
-//! of `wire.rs`.
+//! of `wire.rs`, which over TCP are encrypted (`cipher.rs`).
 
 mod address_book;
 mod agree;
 mod broker;
+pub(crate) mod cipher;
 mod endpoint;
 mod handshake;
 pub(crate) mod host_info;
@@ -16,15 +17,18 @@ mod inspection;
 pub(crate) mod join;
 mod launcher;
 mod listener;
+mod master;
 pub(crate) mod mesh;
 pub(crate) mod redial;
 mod rendezvous;
+mod root;
 mod secret;
 mod service;
 pub(crate) mod spare;
 mod star;
 mod start;
 mod token;
+mod unique_id;
 pub(crate) mod wire;
 
 pub(crate) use self::address_book::{AddressBook, Sockets};
@@ -33,7 +37,8 @@ pub(crate) use self::host_info::{HostInfo, Subnet, host_name};
 pub(crate) use self::inspection::{InspectionAddress, InspectionListener};
 pub(crate) use self::join::listener::JoinListener;
 pub(crate) use self::rendezvous::IS_SPARE;
-pub use self::rendezvous::{Rendezvous, UniqueId};
+pub use self::rendezvous::Rendezvous;
 pub use self::start::Bootstrap;
 pub(crate) use self::start::{JobStart, check_rank_slot};
 pub(crate) use self::token::{Token, random};
+pub use self::unique_id::UniqueId;

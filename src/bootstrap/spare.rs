@@ -16,8 +16,8 @@ use super::endpoint::{Address, ConnectFailure, Endpoint};
 use super::handshake::Hello;
 use super::host_info::host_name;
 use super::listener::Listener;
-use super::rendezvous::UniqueId;
 use super::token::{MaskedToken, Token};
+use super::unique_id::UniqueId;
 use super::wire;
 use super::wire::{Connection, Kind};
 use crate::base::{Deadline, Error, ErrorKind, Result};
@@ -90,8 +90,8 @@ impl SpareConnection {
                         pause = shortest;
                     }
                 }
-                Err(ConnectFailure { in_use: Some(error), wrong_key: true, .. }) => {
-                    return Err(error);
+                Err(ConnectFailure { in_use: Some(address), wrong_key: true, .. }) => {
+                    return Err(address.in_use());
                 }
                 Err(_) => {}
             }

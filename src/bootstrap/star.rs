@@ -1,12 +1,14 @@
 //! The all-gather with which a job starts, over a connection from every rank to rank 0.
 
+use std::borrow::Cow;
 use std::io;
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::endpoint::{ConnectFailure, Endpoint};
+use super::endpoint::{Address, ConnectFailure, Endpoint};
 use super::handshake::Hello;
 use super::listener::Listener;
+use super::token::Token;
 use super::wire;
 use super::wire::{Connection, Kind};
 use crate::base::{Deadline, Error, ErrorKind, Result, check_rank};
@@ -14,16 +16,31 @@ use crate::base::{Deadline, Error, ErrorKind, Result, check_rank};
 /// How much longer than rank 0 the others wait, so that they get its error about who is missing.
 /// Rank 0 also keeps listening this long after a bad hello, so that late ranks get that error too.
 pub(super) const GRACE: Duration = Duration::from_secs(2);
-const RETRY_PERIOD: Duration = Duration::from_millis(10);
+/// The least and the most time between two attempts to reach rank 0.
+const RETRY_PERIODS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(250)];
+/// How long rank 0 waits for the ranks of its own host before it calls `Widen`.
+const WIDEN_AFTER: Duration = Duration::from_secs(2);
 
-/// Makes the error for a peer with another token. `None` unless the user chooses the token.
-pub(super) type MismatchError<'a> = Option<&'a dyn Fn(usize) -> Error>;
+/// Makes the error for a peer with another token, with the address that this rank has tried. `None`
+/// unless the user chooses the token.
+pub(super) type MismatchError<'a> = Option<&'a dyn Fn(usize, Option<&Address>) -> Error>;
+
+/// Makes a listener of one host listen to other hosts too, and gives the token that their ranks
+/// have. That is then the job's.
+pub(super) type Widen<'a> = Option<&'a dyn Fn(&mut Listener) -> Option<Token>>;
+
+/// One attempt to reach rank 0, given how long this rank has waited and how long a handshake may
+/// take.
+pub(super) type Dial<'a> =
+    &'a dyn Fn(Duration, Duration) -> Result<Result<Connection, ConnectFailure>>;
 
 /// A rank's end of the star: made by `root` on rank 0 and `join` elsewhere, then `all_gather`.
 pub(super) struct StarBootstrap {
     rank: usize,
     num_ranks: usize,
     pub timeout: Duration,
+    /// The job's token, if rank 0 has changed it by `Widen`.
+    pub token: Option<Token>,
     /// Rank 0 has one to each of ranks 1 and up, in order. The others have one, to rank 0.
     connections: Vec<Connection>,
     /// The first failure, which every later all-gather gives again.
@@ -31,36 +48,66 @@ pub(super) struct StarBootstrap {
 }
 
 impl StarBootstrap {
+    fn new(Hello { rank, num_ranks }: Hello, timeout: Duration) -> Self {
+        Self { rank, num_ranks, timeout, token: None, connections: Vec::new(), error: None }
+    }
+
     /// On rank 0: accepts all other ranks, and then lets them go on.
     pub fn root(
         listener: Listener,
         num_ranks: usize,
         timeout: Duration,
         mismatch: MismatchError<'_>,
+        widen: Widen<'_>,
     ) -> Result<Self> {
-        let mut star = Self { rank: 0, num_ranks, timeout, connections: Vec::new(), error: None };
-        let outcome = star.accept_all(listener, mismatch);
+        let mut star = Self::new(Hello { rank: 0, num_ranks }, timeout);
+        let outcome = star.accept_all(listener, mismatch, widen);
         star.propagate_error(outcome).map(|()| star)
     }
 
     /// On the other ranks: connects to rank 0, and waits until it has accepted all.
     pub fn join(
         endpoint: &Endpoint,
-        Hello { rank, num_ranks }: Hello,
+        hello: Hello,
         timeout: Duration,
         mismatch: MismatchError<'_>,
     ) -> Result<Self> {
-        let mut star = Self { rank, num_ranks, timeout, connections: Vec::new(), error: None };
-        star.connections.push(star.connect_to_root(endpoint, mismatch)?);
+        Self::dial(
+            &|_, limit| endpoint.connect(hello, limit, &mut 0, &|| true),
+            hello,
+            timeout,
+            mismatch,
+        )
+    }
+
+    /// A `join` to a rank 0 whose address is not known beforehand.
+    pub fn dial(
+        dial: Dial<'_>,
+        hello: Hello,
+        timeout: Duration,
+        mismatch: MismatchError<'_>,
+    ) -> Result<Self> {
+        let mut star = Self::new(hello, timeout);
+        let connection = star.connect_to_root(dial, mismatch)?;
+        let ack = connection.recv(wire::MAX_PAYLOAD, star.deadline_with_grace());
+        let ack = ack.map_err(|error| star.peer_error(0, &error))?.into_data()?;
+        star.token = wire::decode(&ack.payload)?;
+        star.connections.push(connection);
         Ok(star)
     }
 
-    fn accept_all(&mut self, mut listener: Listener, mismatch: MismatchError<'_>) -> Result<()> {
+    fn accept_all(
+        &mut self,
+        mut listener: Listener,
+        mismatch: MismatchError<'_>,
+        widen: Widen<'_>,
+    ) -> Result<()> {
         let mut deadline = Deadline::after(self.timeout);
+        let mut widen = widen.zip(Some(Deadline::after(WIDEN_AFTER.min(self.timeout))));
         let mut ranks = Vec::new();
         let mut bad_hello = None;
         while ranks.len() + 1 < self.num_ranks {
-            let accepted = match listener.accept(deadline) {
+            let accepted = match listener.accept(widen.map_or(deadline, |(_, sooner)| sooner)) {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     let (error, connected) = (error.on(0), std::mem::take(&mut self.connections));
@@ -74,11 +121,15 @@ impl StarBootstrap {
                 }
             };
             let Some((hello, connection)) = accepted else {
+                if let Some((widen, _)) = widen.take() {
+                    self.token = widen(&mut listener);
+                    continue;
+                }
                 let missing =
                     Vec::from_iter((1..self.num_ranks).filter(|rank| !ranks.contains(rank)));
                 let rejected =
                     missing.iter().find(|&&rank| listener.wrong_key_ranks.contains(rank));
-                let wrong_token = mismatch.zip(rejected).map(|(error, &rank)| error(rank));
+                let wrong_token = mismatch.zip(rejected).map(|(error, &rank)| error(rank, None));
                 let absent = ErrorKind::NeverStarted { missing, waited: self.timeout };
                 return Err(bad_hello
                     .or(wrong_token)
@@ -106,29 +157,26 @@ impl StarBootstrap {
         }
         // Closed before any rank goes on, so that the job's next group can use the address.
         drop(listener);
-        bad_hello.map_or_else(|| self.broadcast(&[]), Err)
+        bad_hello.map_or(Ok(()), Err)?;
+        // Ranks of other hosts have the token already, and it never crosses a network.
+        self.send_to_each(|to| wire::encode(&self.token.as_ref().filter(|_| to.is_unix())).into())
     }
 
-    fn connect_to_root(
-        &self,
-        endpoint: &Endpoint,
-        mismatch: MismatchError<'_>,
-    ) -> Result<Connection> {
-        let deadline = Deadline::after(self.timeout);
-        let hello = Hello { rank: self.rank, num_ranks: self.num_ranks };
+    fn connect_to_root(&self, dial: Dial<'_>, mismatch: MismatchError<'_>) -> Result<Connection> {
+        let (began, deadline) = (Instant::now(), Deadline::after(self.timeout));
         loop {
-            match endpoint.connect(hello, self.deadline_with_grace().limit, &mut 0, &|| true)? {
-                Ok(connection) => {
-                    let ack = connection.recv(wire::MAX_PAYLOAD, self.deadline_with_grace());
-                    return ack
-                        .map_err(|error| self.peer_error(0, &error))?
-                        .into_data()
-                        .map(|_| connection);
+            match dial(began.elapsed(), self.deadline_with_grace().limit)? {
+                Ok(connection) => return Ok(connection),
+                Err(ConnectFailure { in_use: Some(address), wrong_key, .. }) => {
+                    let mismatch = mismatch.filter(|_| wrong_key);
+                    return Err(
+                        mismatch.map_or_else(|| address.in_use(), |it| it(0, Some(&address)))
+                    );
                 }
-                Err(ConnectFailure { in_use: Some(error), wrong_key, .. }) => {
-                    return Err(mismatch.filter(|_| wrong_key).map_or(error, |error| error(0)));
+                Err(_) if deadline.remaining().is_some() => {
+                    let [least, most] = RETRY_PERIODS;
+                    std::thread::sleep((began.elapsed() / 20).clamp(least, most));
                 }
-                Err(_) if deadline.remaining().is_some() => std::thread::sleep(RETRY_PERIOD),
                 Err(ConnectFailure { attempts, .. }) => {
                     tracing::warn!("rank {} cannot reach rank 0: {attempts}", self.rank);
                     return Err(
@@ -165,7 +213,7 @@ impl StarBootstrap {
                 }
             }
         }
-        parts.iter().try_for_each(|part| self.broadcast(part))?;
+        parts.iter().try_for_each(|part| self.send_to_each(|_| part.into()))?;
         Ok(parts)
     }
 
@@ -182,11 +230,11 @@ impl StarBootstrap {
         (0..self.num_ranks).map(receive).collect()
     }
 
-    fn broadcast(&self, bytes: &[u8]) -> Result<()> {
+    fn send_to_each<'a>(&self, bytes: impl Fn(&Connection) -> Cow<'a, [u8]>) -> Result<()> {
         let deadline = Deadline::after(self.timeout);
         (1..).zip(&self.connections).try_for_each(|(rank, connection)| {
             connection
-                .send(Kind::Data, bytes, &[], deadline)
+                .send(Kind::Data, &bytes(connection), &[], deadline)
                 .map_err(|error| self.peer_error(rank, &error))
         })
     }

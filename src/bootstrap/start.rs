@@ -12,7 +12,7 @@ use super::host_info::HostInfo;
 use super::star::StarBootstrap;
 use super::token::Token;
 use super::wire::Connection;
-use super::{mesh, wire};
+use super::{cipher, mesh, wire};
 use crate::base::{ByRank, Error, ErrorContext, ErrorKind, RankSet, Result, check_rank};
 use crate::protocol;
 use crate::protocol::abi::MAX_RANKS;
@@ -97,7 +97,8 @@ impl JobStart {
 
     /// Connects this rank to every other. This is collective.
     pub fn connect(&self) -> Result<(AddressBook, Vec<(usize, Connection)>)> {
-        self.agree(Ok(protocol::VERSION))?.check_setting("the protocol version", u32::to_string)?;
+        let version = cipher::is_wanted().map(|_| protocol::VERSION);
+        self.agree(version)?.check_setting("the protocol version", u32::to_string)?;
         let (rank, token) = (self.rank, self.token.clone());
         let address_book = AddressBook { rank, host_infos: HostInfo::of_all(self)?, token };
         let peers = RankSet::all(self.num_ranks).without(RankSet::of(rank));

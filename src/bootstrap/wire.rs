@@ -17,6 +17,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::cipher::{Cipher, MAX_PLAINTEXT, record_bytes};
 use crate::base::{CloseOnFork, Deadline, Error, ErrorContext, Result};
 
 pub(crate) const MAX_PAYLOAD: usize = 16 << 20;
@@ -101,6 +102,8 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 struct PartialFrame {
     bytes: Vec<u8>,
     descriptors: VecDeque<OwnedFd>,
+    /// With encryption, the part of the next record. No record has bytes of two frames.
+    record: Vec<u8>,
 }
 
 /// One end of a connection. No call blocks past its deadline.
@@ -110,12 +113,23 @@ pub(crate) struct Connection {
     pub is_client: bool,
     sending: Mutex<()>,
     partial: Mutex<PartialFrame>,
+    cipher: Option<Mutex<Cipher>>,
 }
 
 impl Connection {
     pub fn new(socket: impl Into<CloseOnFork>) -> Self {
         let (sending, partial) = Default::default();
-        Self { socket: socket.into(), is_client: false, sending, partial }
+        Self { socket: socket.into(), is_client: false, sending, partial, cipher: None }
+    }
+
+    /// Encrypts all later frames, in both directions.
+    pub(super) fn encrypt(&mut self, cipher: Cipher) {
+        self.cipher = Some(Mutex::new(cipher));
+    }
+
+    /// The socket and its cipher, for a stream that has no frames from here on.
+    pub fn into_parts(self) -> (CloseOnFork, Option<Cipher>) {
+        (self.socket, self.cipher.map(Mutex::into_inner))
     }
 
     pub fn over_tcp(socket: impl Into<CloseOnFork>) -> io::Result<Self> {
@@ -150,8 +164,9 @@ impl Connection {
         let frame = encode_frame(kind, payload, descriptors.len());
         let _sending = self.sending.lock();
         let mut rest = &frame[..];
-        while !rest.is_empty() {
+        while !rest.is_empty() || self.has_unsent() {
             match self.send_some(rest, descriptors)? {
+                0 if rest.is_empty() && !self.has_unsent() => {}
                 0 => {
                     let limit = deadline.remaining().ok_or(io::ErrorKind::TimedOut)?;
                     poll([self.as_fd()], PollFlags::OUT, limit);
@@ -162,8 +177,22 @@ impl Connection {
         Ok(())
     }
 
-    /// Sends as much of a frame as there is room for. Its descriptors go with its first byte.
+    /// Whether bytes that `send_some` has taken still wait for room. Its next call sends them.
+    pub fn has_unsent(&self) -> bool {
+        self.cipher.as_ref().is_some_and(|cipher| cipher.lock().unsent_bytes() > 0)
+    }
+
+    /// Takes as much of a frame as there is room for. Its descriptors go with its first byte.
     pub fn send_some(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<usize> {
+        if let Some(mut cipher) = self.cipher.as_ref().map(Mutex::lock) {
+            cipher.flush(self)?;
+            if cipher.unsent_bytes() > 0 || bytes.is_empty() {
+                return Ok(0);
+            }
+            let count = bytes.len().min(MAX_PLAINTEXT);
+            cipher.seal(&bytes[..count])?;
+            return cipher.flush(self).map(|_| count);
+        }
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
@@ -213,19 +242,20 @@ impl Connection {
             if let Some(&[a, b, c, d, kind, count]) = partial.bytes.first_chunk() {
                 let length = u32::from_le_bytes([a, b, c, d]) as usize;
                 let is_valid = length <= limit
+                    && partial.bytes.len() <= HEADER_BYTES + length
                     && (partial.descriptors.len()..=MAX_DESCRIPTORS).contains(&count.into());
                 let kind = Kind::ALL.get(kind as usize).filter(|_| is_valid);
                 let &kind = kind.ok_or(io::ErrorKind::InvalidData)?;
                 wanted += length;
                 if partial.bytes.len() == wanted {
-                    let PartialFrame { mut bytes, descriptors } = std::mem::take(&mut *partial);
+                    let PartialFrame { mut bytes, descriptors, .. } = std::mem::take(&mut *partial);
                     let payload = bytes.split_off(HEADER_BYTES);
                     let lost_descriptors = descriptors.len() < count.into();
                     let descriptors = descriptors.into();
                     return Ok(Some(Frame { kind, payload, descriptors, lost_descriptors }));
                 }
             }
-            if !self.read_up_to(wanted, &mut partial)? {
+            if !self.read_more(wanted, &mut partial)? {
                 return Ok(None);
             }
         }
@@ -233,9 +263,31 @@ impl Connection {
 
     /// Reads towards `wanted` bytes of the frame; false if none has arrived. It never reads into
     /// the next frame, so the socket stays readable while frames remain.
-    fn read_up_to(&self, wanted: usize, partial: &mut PartialFrame) -> io::Result<bool> {
+    fn read_more(&self, wanted: usize, partial: &mut PartialFrame) -> io::Result<bool> {
+        let PartialFrame { bytes, descriptors, record } = partial;
+        let Some(cipher) = &self.cipher else {
+            return self.read_up_to(wanted, bytes, descriptors);
+        };
+        while record.len() < record_bytes(record) {
+            if !self.read_up_to(record_bytes(record), record, descriptors)? {
+                return Ok(false);
+            }
+        }
+        let (start, record) = (bytes.len(), std::mem::take(record));
+        bytes.resize(start + record.len(), 0);
+        let opened = cipher.lock().open(&record, &mut bytes[start..]);
+        bytes.truncate(start + opened.as_ref().map_or(0, |&count| count));
+        opened.map(|_| true)
+    }
+
+    fn read_up_to(
+        &self,
+        wanted: usize,
+        bytes: &mut Vec<u8>,
+        descriptors: &mut VecDeque<OwnedFd>,
+    ) -> io::Result<bool> {
         let mut chunk = [0; 16 << 10];
-        let max_bytes = chunk.len().min(wanted - partial.bytes.len());
+        let max_bytes = chunk.len().min(wanted - bytes.len());
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
@@ -246,10 +298,10 @@ impl Connection {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
             Err(errno) => return Err(errno.into()),
         };
-        partial.bytes.extend(&chunk[..received]);
+        bytes.extend(&chunk[..received]);
         for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(descriptors) = message {
-                partial.descriptors.extend(descriptors);
+            if let RecvAncillaryMessage::ScmRights(passed) = message {
+                descriptors.extend(passed);
             }
         }
         Ok(true)
@@ -278,12 +330,6 @@ impl Connection {
                 deadline.remaining().ok_or(io::ErrorKind::TimedOut)?.min(POLL_PERIOD),
             );
         }
-    }
-}
-
-impl From<Connection> for CloseOnFork {
-    fn from(connection: Connection) -> Self {
-        connection.socket
     }
 }
 
@@ -331,6 +377,25 @@ mod tests {
         writer.write_all(&[9, 0, 0, 0, 0, 2, 0]).unwrap();
         assert_eq!(reader.try_recv(3).unwrap().unwrap().payload, [7, 8, 9]);
         assert_eq!(reader.try_recv(3).unwrap().unwrap().kind, Kind::Goodbye);
+    }
+
+    #[test]
+    fn encrypted_frames_of_any_size_pass_a_small_socket() {
+        let (a, b) = UnixStream::pair().unwrap();
+        sockopt::set_socket_send_buffer_size(&a, 4096).unwrap();
+        let (mut ends, soon) = ([a, b].map(Connection::new), Duration::from_secs(20));
+        ends.iter_mut().zip(Cipher::pair()).for_each(|(end, cipher)| end.encrypt(cipher));
+        let full = MAX_PLAINTEXT - HEADER_BYTES;
+        let payloads = [0, 1, full, full + 1, 0, 300_000]
+            .map(|length| Vec::from_iter((0..length).map(|index| (index % 251) as u8)));
+        std::thread::scope(|scope| {
+            let send = |it: &Vec<u8>| ends[0].send(Kind::Data, it, &[], Deadline::after(soon));
+            let all = payloads.iter();
+            scope.spawn(move || { all }.try_for_each(send).unwrap());
+            for payload in &payloads {
+                assert!(ends[1].recv(1 << 20, Deadline::after(soon)).unwrap().payload == *payload);
+            }
+        });
     }
 
     #[test]

@@ -30,8 +30,10 @@ pub(crate) struct LocalConfig {
     pub limits: Limits,
     /// How long work may run on a failed buffer, unreported, before a kernel traps.
     pub trap_grace: Duration,
-    /// The peers that a test has this rank treat as impossible to map.
+    /// The peers that this rank does not try to map.
     pub unmappable: RankSet,
+    /// In a test, the peers to which this rank's trial writes get lost.
+    pub lost_writes: RankSet,
 }
 
 /// What callers can ask about the last epoch that was installed.

@@ -125,6 +125,8 @@ pub(crate) struct Description {
     pub num_sms: usize,
     /// A GPU's PCI address, as sysfs writes it.
     pub pci: Option<String>,
+    /// The GPU hangs on its CPU by a coherent link, as on Grace, and not on a PCIe root.
+    pub is_coherent: bool,
 }
 
 /// An opened back end: one GPU with the kernels loaded, or the CPU.

@@ -91,11 +91,16 @@ impl PeerConnection {
     }
 
     pub fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
+        !self.backlog.is_empty() || self.socket.has_unsent()
     }
 
     /// Sends as much of the backlog as the socket takes.
     pub fn flush(&mut self) {
+        if self.socket.has_unsent()
+            && let Err(error) = self.socket.send_some(&[], &[])
+        {
+            self.send_error.get_or_insert(error);
+        }
         while let Some((frame, done, descriptors)) = self.backlog.front_mut() {
             let borrowed: Vec<BorrowedFd<'_>> = descriptors.iter().map(AsFd::as_fd).collect();
             match self.socket.send_some(&frame[*done..], &borrowed) {

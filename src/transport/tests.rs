@@ -158,8 +158,8 @@ fn start(state: ProxyState, sockets: Vec<(usize, TcpStream)>) -> Proxy {
         Links { senders: state.peer_routes.iter().map(|_| None).collect(), receivers: Vec::new() };
     let pair = |(peer, incoming): (usize, TcpStream)| tcp::Pair {
         peer,
-        outgoing: incoming.try_clone().unwrap().into(),
-        incoming: incoming.into(),
+        outgoing: (incoming.try_clone().unwrap().into(), None),
+        incoming: (incoming.into(), None),
     };
     tcp::attach(sockets.into_iter().map(pair).collect(), &mut links).unwrap();
     Proxy::start(state, links, Arc::new(())).unwrap()

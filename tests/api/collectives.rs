@@ -310,6 +310,18 @@ fn mapped_and_proxied_peers_mix_over_a_tiny_queue<B: Target>() {
     });
 }
 
+#[test]
+fn a_pair_whose_writes_get_lost_is_proxied_both_ways() {
+    job::<Host, _>(3, |r| {
+        let builder = r.builder().collectives(1 << 18);
+        let buffer = r.build(builder.lost_writes(if r.rank == 2 { &[0] } else { &[] }));
+        let proxied = (0..3).filter(|&peer| buffer.ranks()[&peer].route == Route::Proxy);
+        assert_eq!(Vec::from_iter(proxied), [&[2][..], &[], &[0]][r.rank]);
+        assert!(!buffer.is_all_mapped().unwrap());
+        sum_repeatedly(r, &buffer, &[5, 100_000], &PUSH_ALGORITHMS, 2);
+    });
+}
+
 fn more_than_eight_ranks<B: Target>() {
     job::<B, _>(9, |r| {
         sum_repeatedly(r, &r.build(r.builder().collectives(1 << 20)), &[33, 50_000], &ALGORITHMS, 5)

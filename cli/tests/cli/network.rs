@@ -5,6 +5,12 @@ use serde_json::json;
 use super::*;
 
 #[test]
+fn messages_and_collectives_over_tcp_in_the_clear() {
+    let mut stress = ebuf(BRIEF);
+    run(stress.args(["pp", "all-reduce", "--transport", "tcp"]).env("EBUF_ENCRYPTION", "off"), 0);
+}
+
+#[test]
 fn every_suite_over_tcp() {
     let (report, text) = report(&mut ebuf(&format!("{BRIEF} -n 3 --transport tcp")), 0);
     assert_eq!(report["transports"], json!(["tcp"]));
@@ -94,6 +100,33 @@ fn doctor_measures_every_pair() {
         "{text}"
     );
     assert!(run(&mut ebuf("doctor --min-gb-per-s 1"), 2).contains("give -n"));
+}
+
+#[test]
+fn a_report_has_the_hosts_the_pairs_and_timings_but_no_secret() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("report.json");
+    let mut doctor = ebuf("doctor --backend host --bytes 64KiB --report");
+    run(doctor.arg(&path).env("EBUF_TOKEN", "a-secret").env("NCCL_IB_SL", "3"), 0);
+    let report = read_report(&path).unwrap();
+    let host = report["hosts"].as_object().unwrap().values().next().unwrap();
+    assert_eq!((&report["ok"], &host["variables"]["NCCL_IB_SL"]), (&json!(true), &json!("3")));
+    assert!(report["job"]["pairs"][1]["alone_gb_per_s"].as_f64() > Some(0.0), "{report}");
+    assert!(report["bench"]["rows"][0]["time_us"].as_f64() > Some(0.0), "{report}");
+    assert!(!report.to_string().contains("a-secret"));
+}
+
+#[test]
+fn one_ranks_variable_turns_its_mapping_off_and_a_bad_value_is_named() {
+    let barrier = "stress barrier --backend host --num-barriers 2";
+    let shell = r#"[ $EBUF_RANK != 1 ] || export NCCL_P2P_DISABLE=1; exec "$0" "$@""#;
+    let mut job = ebuf("run -n 3 -- sh -c");
+    let (found, _) = report(job.args([shell, EBUF]).args(barrier.split(' ')), 0);
+    assert_eq!(found["ranks"][0]["routes"], json!(["mapped", "proxy", "mapped"]));
+    for variable in ["EBUF_P2P", "EBUF_ENCRYPTION"] {
+        let text = run(ebuf(barrier).env(variable, "no"), 2);
+        assert!(text.contains(&format!(r#"{variable} is "no": use on or off"#)), "{text}");
+    }
 }
 
 /// Runs a shell's command on the first of two hosts. `$0` is ebuf, and `$@` the words of a brief

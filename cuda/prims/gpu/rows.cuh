@@ -57,7 +57,7 @@ EBUF_FN void copy_to_list(Coop coop, const RowList& list, u32 at, u64 from, u32 
 }
 
 EBUF_FN u32 to_e4m3_pair(float low, float high) {
-#if __CUDA_ARCH__ >= 890
+#if EBUF_HAS_E4M3
   return narrow_to_e4m3(low, high);
 #else
   return to_e4m3(low) | to_e4m3(high) << 8;

@@ -12,9 +12,9 @@ use crate::base::{Deadline, Error, ErrorKind, Result};
 use crate::bootstrap::endpoint::{ConnectFailure, Endpoint};
 use crate::bootstrap::handshake::Hello;
 use crate::bootstrap::listener::Listener;
-use crate::bootstrap::rendezvous::UniqueId;
 use crate::bootstrap::star::GRACE;
 use crate::bootstrap::token::Token;
+use crate::bootstrap::unique_id::UniqueId;
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Connection, Kind};
 

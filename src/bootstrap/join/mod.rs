@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 use super::address_book::AddressBook;
 use super::endpoint::{Address, ConnectFailure, Endpoint};
 use super::handshake::Hello;
-use super::rendezvous::UniqueId;
 use super::token::{MaskedToken, Token};
+use super::unique_id::UniqueId;
 use super::wire;
 use super::wire::{Connection, Kind};
 use crate::base::{Deadline, Error, ErrorKind, RankSet, Result};
@@ -109,7 +109,7 @@ pub(crate) fn invite(
                         .map_err(|error| peer_error(rank, &error, deadline))?;
                     connections.push((rank, connection));
                 }
-                Err(ConnectFailure { in_use: Some(error), .. }) => return Err(error),
+                Err(ConnectFailure { in_use: Some(address), .. }) => return Err(address.in_use()),
                 Err(_) => missing.push((rank, id)),
             }
         }

@@ -1,10 +1,12 @@
 //! Reads a rank's number, and how it finds the others, from the launcher's environment variables.
 
 mod ancestors;
+mod slurm;
 
 use std::os::fd::BorrowedFd;
 
 use self::ancestors::Environment;
+use super::master::Master;
 use super::service::Service;
 use crate::base::{Error, ErrorKind, Result};
 
@@ -98,9 +100,10 @@ const LAUNCHERS: [Launcher; 6] = [
 /// Where the ranks are, and so how they find each other.
 #[derive(Debug, PartialEq)]
 pub(super) enum Discovery {
-    OneHost,
+    /// With a `Master`, only a loopback `MASTER_ADDR` says so, which other ranks may not share.
+    OneHost(Option<Master>),
     Service(Service),
-    Master { host: String, port: u16 },
+    Master(Master),
 }
 
 /// What the launcher's environment says about this rank.
@@ -211,8 +214,7 @@ fn placement(
         }
     };
     if spans_hosts {
-        let discovery = across_hosts(&launcher, &env).map_err(|error| error.on(rank))?;
-        let job = env("TORCHELASTIC_RUN_ID").unwrap_or_default();
+        let (discovery, job) = across_hosts(&launcher, &env).map_err(|error| error.on(rank))?;
         return Ok(Placement { launcher: name, rank, num_ranks, local_rank, discovery, job });
     }
     let identify = |&variable: &&str| match variable {
@@ -225,14 +227,9 @@ fn placement(
         return Err(Error::invalid(reason).on(rank));
     }
     let job = format!("{name} {job:?} {port:?}");
-    Ok(Placement {
-        launcher: name,
-        rank,
-        num_ranks,
-        local_rank,
-        discovery: Discovery::OneHost,
-        job,
-    })
+    let is_guess = launcher == MANUAL && env(launcher.local_size).is_none();
+    let discovery = Discovery::OneHost(master(&env).and_then(Result::ok).filter(|_| is_guess));
+    Ok(Placement { launcher: name, rank, num_ranks, local_rank, discovery, job })
 }
 
 fn is_loopback(host: &str) -> bool {
@@ -240,27 +237,39 @@ fn is_loopback(host: &str) -> bool {
         || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
 }
 
-/// How ranks on several hosts find rank 0. An address from the user wins over the launcher's
-/// service.
-fn across_hosts(launcher: &Launcher, env: impl Fn(&str) -> Option<String>) -> Result<Discovery> {
-    if let Some((host, given)) = env("MASTER_ADDR").zip(env("MASTER_PORT")) {
-        // PyTorch's own store listens on `MASTER_PORT`, so we take the next port.
-        let port = given.trim().parse::<u16>().ok().and_then(|port| port.checked_add(1));
-        let invalid =
-            || Error::invalid(format!("MASTER_PORT must be a port below 65535, not {given:?}"));
-        return Ok(Discovery::Master { host: host.trim().into(), port: port.ok_or_else(invalid)? });
+fn master(env: impl Fn(&str) -> Option<String>) -> Option<Result<Master>> {
+    let (host, given) = env("MASTER_ADDR").zip(env("MASTER_PORT"))?;
+    let port = given.trim().parse().ok().filter(|&port| port < u16::MAX);
+    let invalid =
+        || Error::invalid(format!("MASTER_PORT must be a port below 65535, not {given:?}"));
+    Some(port.map(|port| Master { host: host.trim().into(), port }).ok_or_else(invalid))
+}
+
+/// How ranks on several hosts find rank 0, and the job's name. An address from the user wins over
+/// the launcher's service.
+fn across_hosts(
+    launcher: &Launcher,
+    env: impl Fn(&str) -> Option<String>,
+) -> Result<(Discovery, String)> {
+    if let Some(master) = master(&env) {
+        return Ok((Discovery::Master(master?), env("TORCHELASTIC_RUN_ID").unwrap_or_default()));
     }
     let descriptor =
         env("PMI_FD").and_then(|number| number.parse().ok()).filter(|&number| number >= 0);
     let pmix = env("PMIX_RANK").is_some() && env("PMIX_RANK") == env(launcher.rank);
-    match descriptor {
-        Some(number) if launcher.has_service && (!pmix || launcher.rank == "PMI_RANK") => {
-            Ok(Discovery::Service(Service::Pmi(number)))
+    let service = match descriptor {
+        Some(number) if !pmix || launcher.rank == "PMI_RANK" => Some(Service::Pmi(number)),
+        _ => pmix.then_some(Service::Pmix),
+    };
+    let of_slurm = slurm::master(&env).filter(|_| launcher.name == "srun");
+    match (service.filter(|_| launcher.has_service), of_slurm) {
+        (service, Some((master, job))) if service.is_none_or(Service::has_ended) => {
+            Ok((Discovery::Master(master), job))
         }
-        _ if launcher.has_service && pmix => Ok(Discovery::Service(Service::Pmix)),
-        _ => Err(Error::unsupported(format!(
+        (Some(service), _) => Ok((Discovery::Service(service), String::new())),
+        (None, _) => Err(Error::unsupported(format!(
             "{} spread the ranks over hosts, but offers neither PMIx nor PMI-1: \
-             set MASTER_ADDR and MASTER_PORT, or give srun --mpi=pmix or --mpi=pmi2",
+             set MASTER_ADDR and MASTER_PORT",
             launcher.name
         ))),
     }
@@ -348,7 +357,7 @@ mod tests {
     fn a_copy_of_a_launchers_numbers_is_still_its_job() {
         const COPY: &str = "RANK=5 WORLD_SIZE=8 MASTER_ADDR=first MASTER_PORT=29500";
         let copied = nested(&[SRUN, COPY]);
-        assert_eq!((copied.local_rank, &copied.discovery), (Some(5), &Discovery::OneHost));
+        assert_eq!((copied.local_rank, &copied.discovery), (Some(5), &Discovery::OneHost(None)));
         assert_eq!(copied, under(&[SRUN, COPY]).unwrap());
         let reordered = nested(&[SRUN, COPY, "RANK=2"]);
         assert_eq!((reordered.rank, reordered.local_rank, &reordered.job), (2, None, &copied.job));
@@ -384,7 +393,7 @@ mod tests {
     fn several_hosts_use_an_address_or_the_service() {
         const TWO: &str = "SLURM_STEP_TASKS_PER_NODE=4(x2)";
         let discovery = |layers: &[&str]| under(layers).map(|found| found.discovery);
-        let master = Ok(Discovery::Master { host: "first".into(), port: 29501 });
+        let master = Ok(Discovery::Master(Master { host: "first".into(), port: 29500 }));
         assert_eq!(discovery(&[SRUN, TWO, "PMIX_RANK=5"]), Ok(Discovery::Service(Service::Pmix)));
         assert_eq!(discovery(&[SRUN, TWO, "PMI_FD=9"]), Ok(Discovery::Service(Service::Pmi(9))));
         assert_eq!(discovery(&[SRUN, TWO, "PMI_FD=9 MASTER_ADDR=first MASTER_PORT=29500"]), master);
@@ -392,9 +401,9 @@ mod tests {
         assert_eq!(discovery(&[TORCH, "MASTER_ADDR=first"]), master);
         assert_eq!(
             discovery(&[TORCH, "LOCAL_WORLD_SIZE=2 MASTER_ADDR=first"]),
-            Ok(Discovery::OneHost)
+            Ok(Discovery::OneHost(None))
         );
-        assert_eq!(discovery(&[TORCH, "MASTER_ADDR=127.0.0.1"]), Ok(Discovery::OneHost));
+        assert_eq!(discovery(&[TORCH, "MASTER_ADDR=127.0.0.1"]), Ok(Discovery::OneHost(None)));
         assert!(matches!(
             discovery(&[SRUN, TWO]).unwrap_err().kind(),
             ErrorKind::Unsupported { .. }

@@ -18,6 +18,11 @@ pub(super) enum Service {
 }
 
 impl Service {
+    /// Whether an earlier program or group has used it up.
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Pmi(descriptor) if pmi::has_ended(descriptor))
+    }
+
     /// Gives every rank the `data` that rank 0 passes. The others pass `None`. This is collective.
     pub fn broadcast(self, data: Option<&[u8]>, timeout: Duration) -> Result<Vec<u8>> {
         let text = data.map(hex::encode);

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags};
+use rustix::net::{RecvFlags, SendFlags, Shutdown};
 
 use super::KEY;
 use crate::base::{Deadline, Error, Result};
@@ -22,21 +22,31 @@ struct Client<'a> {
     deadline: Deadline,
 }
 
+fn socket(descriptor: i32) -> BorrowedFd<'static> {
+    // SAFETY: the launcher keeps this descriptor open for the life of the process. If the variable
+    // is stale, the calls fail, since they work on sockets alone.
+    unsafe { BorrowedFd::borrow_raw(descriptor) }
+}
+
+/// The server sends nothing unasked, so the socket is readable only if it has closed its end.
+pub(super) fn has_ended(descriptor: i32) -> bool {
+    wire::wait_readable([socket(descriptor)], Duration::ZERO)[0]
+}
+
 pub(super) fn broadcast(
     descriptor: i32,
     data: Option<String>,
     timeout: Duration,
 ) -> Result<String> {
-    // SAFETY: the launcher keeps this descriptor open for the life of the process. If the variable
-    // is stale, the calls fail, since they work on sockets alone.
-    let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    Client { socket, deadline: Deadline::after(timeout) }.broadcast(data).map_err(|error| {
-        let cause = match error.kind() {
-            io::ErrorKind::TimedOut => format!("some rank did not start within {timeout:?}"),
-            _ => format!("{error}; it serves a process once, so beside MPI use a Bootstrap"),
-        };
-        Error::system("ask the launcher's PMI service", cause)
-    })
+    Client { socket: socket(descriptor), deadline: Deadline::after(timeout) }
+        .broadcast(data)
+        .map_err(|error| {
+            let cause = match error.kind() {
+                io::ErrorKind::TimedOut => format!("some rank did not start within {timeout:?}"),
+                _ => format!("{error}; it serves a process once, so beside MPI use a Bootstrap"),
+            };
+            Error::system("ask the launcher's PMI service", cause)
+        })
 }
 
 impl Client<'_> {
@@ -56,7 +66,10 @@ impl Client<'_> {
                 &self.call(&format!("get {}", key_of(index)))?.remove("value").unwrap_or_default();
             if let Some(whole) = text.strip_suffix('.') {
                 // Without this the launcher would take our exit for a crash.
-                return self.call("finalize").map(|_| whole.into());
+                self.call("finalize")?;
+                // So that the next user sees at once that it has ended.
+                let _ = rustix::net::shutdown(self.socket, Shutdown::Read);
+                return Ok(whole.into());
             }
         }
         Err(io::ErrorKind::InvalidData.into())

@@ -2,7 +2,7 @@
 //! initialisations, so this works alongside MPI.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::ptr::{null, null_mut};
+use std::ptr::{null, null_mut, without_provenance_mut};
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use crate::base::{Error, ErrorContext, Result};
 const ACTION: &str = "ask the launcher's PMIx service";
 const LIBRARY: &str = "libpmix.so.2";
 const PMIX_GLOBAL: u8 = 3;
+const PMIX_BOOL: u16 = 1;
 const PMIX_STRING: u16 = 3;
 
 /// `pmix_proc_t`.
@@ -31,7 +32,25 @@ struct Value {
     rest: [u64; 2],
 }
 
-type Info = *const c_void;
+/// `pmix_info_t`, holding a flag that is true.
+#[repr(C)]
+struct Flag {
+    key: [u8; 512],
+    directives: u32,
+    value: Value,
+}
+
+impl Flag {
+    fn new(name: &str) -> Self {
+        let mut key = [0; _];
+        key[..name.len()].copy_from_slice(name.as_bytes());
+        // The `bool` is the first byte of the union, on a little-endian host.
+        let value = Value { kind: PMIX_BOOL, string: without_provenance_mut(1), rest: [0; _] };
+        Self { key, directives: 0, value }
+    }
+}
+
+type Info = *const Flag;
 
 unsafe extern "C" {
     fn free(memory: *mut c_void);
@@ -75,6 +94,8 @@ fn run(data: Option<String>) -> Result<String> {
     let key = CString::new(KEY).context(ACTION)?;
     let data = data.map(CString::new).transpose().context(ACTION)?;
     let mut process = Process { namespace: [0; _], rank: 0 };
+    // Without both, a host's server gives what rank 0 of an earlier program in this step had put.
+    let [collect, refresh] = ["pmix.collect", "pmix.get.refresh"].map(Flag::new);
     // SAFETY: these are the signatures and layouts of the PMIx standard, since its version 2. Put
     // copies its value, and Get gives one from `malloc`, as is its string.
     unsafe {
@@ -86,12 +107,11 @@ fn run(data: Option<String>) -> Result<String> {
                 call!("Put", PMIX_GLOBAL => u8, key.as_ptr() => *const c_char, &raw mut value => *mut Value)?;
                 call!("Commit",)?;
             }
-            let fence =
-                || call!("Fence", null() => *const Process, 0 => usize, null() => Info, 0 => usize);
+            let fence = || call!("Fence", null() => *const Process, 0 => usize, &raw const collect => Info, 1 => usize);
             fence()?;
             let mut found: *mut Value = null_mut();
             process.rank = 0;
-            call!("Get", &raw const process => *const Process, key.as_ptr() => *const c_char, null() => Info, 0 => usize, &raw mut found => *mut *mut Value)?;
+            call!("Get", &raw const process => *const Process, key.as_ptr() => *const c_char, &raw const refresh => Info, 1 => usize, &raw mut found => *mut *mut Value)?;
             let value =
                 found.as_ref().filter(|value| value.kind == PMIX_STRING && !value.string.is_null());
             let string = value.ok_or_else(|| Error::system(ACTION, "it gave no string"))?.string;

@@ -119,6 +119,8 @@ impl EpochBuilder<'_> {
             &self.status_file,
             to_try.without(proxied),
         )?;
+        let mapped =
+            super::peer_access::prove(&memory, &network, mapped, local_config.lost_writes)?;
         self.decide_routes(&mut config, &mut memory, &mapped, &peer_infos)?;
         // 3 and 4. Allocate and map the data regions, and connect the proxied peers.
         map_peers::map_regions(&mut memory, membership, self.keeps_heap)?;

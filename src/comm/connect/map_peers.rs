@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::SETUP;
 use super::network::Network;
 use super::pages::{allocate_and_map, missing_descriptor};
-use crate::base::{RankSet, Result};
+use crate::base::{RankSet, Result, env};
 use crate::device::SharedMemory;
 use crate::membership::Membership;
 use crate::memory::{DATA_REGIONS, EpochMemory, Region, ReservationName, StatusPage};
@@ -54,7 +54,9 @@ pub(crate) fn find_mapped(
             Ok(()) => Ok(true),
             Err(error) if error.is_about_open_files() => Err(error),
             Err(error) => {
-                tracing::warn!(%error, "{} cannot be mapped, and will be proxied", label.rank(peer));
+                // Slurm's binding keeps a task from the GPUs of the others.
+                let cure = env::text("SLURM_STEP_ID").map_or("", |_| ": try srun --gpu-bind=none");
+                tracing::warn!(%error, "{} cannot be mapped, and will be proxied{cure}", label.rank(peer));
                 Ok(false)
             }
         }

@@ -7,6 +7,7 @@ mod map_peers;
 mod net_buffers;
 mod network;
 pub(crate) mod pages;
+mod peer_access;
 pub(crate) mod peer_info;
 
 use std::os::fd::OwnedFd;

@@ -84,13 +84,10 @@ fn gpudirect_obstacle(
     fabric: &Fabric,
     all_linked: bool,
 ) -> Result<Option<&'static str>> {
-    let always = match env::text(GPUDIRECT).map(|value| value.to_lowercase()).as_deref() {
-        None | Some("auto") => false,
-        Some("on") => true,
-        Some("off") => return Ok(Some("EBUF_GPUDIRECT is off")),
-        Some(other) => {
-            return Err(Error::invalid(format!("{GPUDIRECT} is {other:?}: use auto, on or off")));
-        }
+    let words = [("auto", None), ("on", Some(true)), ("off", Some(false))];
+    let always = match env::choice(GPUDIRECT, words)?.flatten() {
+        Some(false) => return Ok(Some("EBUF_GPUDIRECT is off")),
+        chosen => chosen.is_some(),
     };
     Ok(match () {
         _ if memory.layout().data_spans()[0].is_empty() => Some(""),

@@ -9,6 +9,7 @@ use super::net_buffers::NetBufferInfo;
 use super::peer_info::PeerInfo;
 use super::{SETUP, net_buffers};
 use crate::base::{ByRank, Error, ErrorKind, RankSet, Result};
+use crate::bootstrap::wire::Connection;
 use crate::bootstrap::{AddressBook, Agree, Sockets, mesh};
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, Region};
@@ -80,7 +81,7 @@ impl Network<'_> {
         }
         let try_verbs =
             self.transport != Transport::Tcp && proxied.iter().any(|peers| !peers.is_empty());
-        let gpu = memory.device.description().pci.as_deref();
+        let gpu = memory.device.description();
         let mut fabric = try_verbs
             .then(|| Fabric::connect(self.membership, rank, proxied[rank], gpu))
             .transpose()?;
@@ -157,7 +158,7 @@ impl Network<'_> {
         };
         let pairs = connect()?.into_iter().zip(connect()?).map(|((peer, up), (_, down))| {
             let [outgoing, incoming] =
-                if rank < peer { [up, down] } else { [down, up] }.map(Into::into);
+                if rank < peer { [up, down] } else { [down, up] }.map(Connection::into_parts);
             tcp::Pair { peer, outgoing, incoming }
         });
         Ok(pairs.collect())

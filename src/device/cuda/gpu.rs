@@ -5,7 +5,8 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use cudarc::driver::{CudaContext, CudaStream, result, sys};
+use cudarc::driver::sys::CUdevice_attribute as DeviceAttribute;
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
 
 use super::driver::{Checked, ContextGuard};
 use super::memory::GpuPages;
@@ -14,7 +15,7 @@ use super::stream::{Event, GpuStream};
 use super::{Cuda, driver, ipc, memory, module, stream};
 use crate::base::{Deadline, Error, ErrorContext, ErrorKind, Result};
 use crate::device::export::{CallerMemory, Export};
-use crate::device::shared_memory::SharedMemory;
+use crate::device::shared_memory::{self, SharedMemory};
 use crate::device::storage::TensorStorage;
 use crate::device::tensor::{Origin, RawTensor, TensorRef};
 use crate::device::{
@@ -158,18 +159,33 @@ fn pci_address(device: sys::CUdevice) -> Option<String> {
     Some(std::ffi::CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().to_lowercase())
 }
 
+fn attribute(context: &CudaContext, which: DeviceAttribute) -> Result<c_int, DriverError> {
+    // SAFETY: the device is the context's.
+    unsafe { result::device::get_attribute(context.cu_device(), which) }
+}
+
 fn describe(context: &CudaContext) -> Result<Description> {
     let device = context.cu_device();
-    let uuid = result::device::get_uuid(device).checked("identify the GPU")?;
-    let count = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-    // SAFETY: the device is the context's.
-    let num_sms =
-        unsafe { result::device::get_attribute(device, count) }.checked("count the SMs")?;
+    let mut uuid = sys::CUuuid { bytes: [0; 16] };
+    // SAFETY: writes only `uuid`. The first version gives all MIG instances of a GPU the same.
+    unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, device) }.checked("identify the GPU")?;
+    if attribute(context, DeviceAttribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
+        == Ok(0)
+    {
+        return Err(Error::unsupported(
+            "the driver has no virtual memory management for this GPU: on a vGPU, turn on unified memory",
+        ));
+    }
+    let is_coherent =
+        DeviceAttribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
+    let count = DeviceAttribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+    let num_sms = attribute(context, count).checked("count the SMs")?;
     Ok(Description {
         name: result::device::get_name(device).checked("name the GPU")?,
         uuid: Some(uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect()),
         num_sms: num_sms as usize,
         pci: pci_address(device),
+        is_coherent: attribute(context, is_coherent) == Ok(1),
     })
 }
 
@@ -205,6 +221,10 @@ impl Device for Gpu {
 
     fn check_available(&self, bytes: usize) -> Result<()> {
         let _guard = self.enter()?;
+        // Such a GPU shares the host's memory, and the driver counts the page cache as used.
+        if attribute(&self.context, DeviceAttribute::CU_DEVICE_ATTRIBUTE_INTEGRATED) == Ok(1) {
+            return shared_memory::check_available(bytes);
+        }
         match memory::free_bytes() {
             Some(free) if free < bytes => Err(memory::out_of_memory(&self.context, bytes)),
             _ => Ok(()),
@@ -233,7 +253,7 @@ impl Device for Gpu {
         // SAFETY: the stream is alive, as in `is_capturing`. The slice gets a new allocation of its
         // length, which is written before it is read.
         unsafe {
-            let address = match self.context.attribute(pools).checked("allocate a tensor")? {
+            let address = match attribute(&self.context, pools).checked("allocate a tensor")? {
                 0 => result::malloc_sync(bytes),
                 _ => result::malloc_async(handle(stream), bytes),
             };

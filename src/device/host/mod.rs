@@ -100,8 +100,13 @@ impl Open for Host {
             number => Ok(number),
         };
         let kernels = Kernel::all().map(find).collect::<Result<_>>()?;
-        let description =
-            Description { name: "host memory".into(), uuid: None, num_sms: 1, pci: None };
+        let description = Description {
+            name: "host memory".into(),
+            uuid: None,
+            num_sms: 1,
+            pci: None,
+            is_coherent: false,
+        };
         Ok(Opened(Arc::new(HostDevice { host: self, kernels, description })))
     }
 }

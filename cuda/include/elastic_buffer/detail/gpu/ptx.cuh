@@ -268,7 +268,10 @@ EBUF_FN void narrow(float a, float b, BF16& x, BF16& y) {
   y.bits = static_cast<u16>(pair >> 16);
 }
 
-#if __CUDA_ARCH__ >= 890
+// sm_89 has the conversion too, but only from nvcc 12.1 on.
+#define EBUF_HAS_E4M3 \
+  (__CUDA_ARCH__ >= (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1200 ? 890 : 900))
+#if EBUF_HAS_E4M3
 EBUF_FN u16 narrow_to_e4m3(float low, float high) {
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
