@@ -129,16 +129,25 @@ class Objects(Messages):
             raise InvalidArgumentError(f"the value cannot be pickled: {error}") from error
         return (file.getvalue(), list(map(self._device.borrow, pickler.tensors))), pickler.tensors
 
-    def _unpack(self, message: _native.Message, gather_over: Operations | None) -> Any:
+    def _unpack(
+        self, message: _native.Message, gather_over: Operations | None, is_queued: bool = False
+    ) -> Any:
+        """`is_queued` says that on a GPU the tensors have yet to arrive, which may fail."""
+        is_gpu = self._device.gpu is not None
         try:
+            if is_queued and is_gpu:
+                self._native.synchronize(self._device.options())
             return _Unpickler(message, self._device, gather_over).load()
         except BaseException as error:
             if gather_over:
                 gather_over._refuse(f"a message was not unpacked: {error}")
             raise
         finally:
-            # The message's memory is freed with it, and a failed receive must not pass for a value.
-            self._native.synchronize(self._device.options())
+            # The copies read memory that is freed with the message, and the gathers may fail.
+            if is_gpu and gather_over:
+                gather_over._native.synchronize(self._device.options())
+            elif is_gpu:
+                torch.cuda.current_stream(self._device.torch).synchronize()
 
     def _start(
         self, transfer: "_native._Transfer", tensors: list[torch.Tensor], no_deadline: bool
@@ -161,7 +170,9 @@ class Objects(Messages):
     ) -> Any:
         """Waits for a pipeline peer's value. `gather_over` completes its `Replicated` tensors."""
         options = self._device.options(None, None, no_deadline)
-        return self._unpack(self._native.transfer_object((None, src, False), options), gather_over)
+        return self._unpack(
+            self._native.transfer_object((None, src, False), options), gather_over, True
+        )
 
     @collective
     def broadcast_object(self, value: object, root: int, *, no_deadline: bool = False) -> Any:
@@ -169,7 +180,7 @@ class Objects(Messages):
         parts, _tensors = self._pack(value, slices=False) if root == self.rank else (None, [])
         options = self._device.options(None, None, no_deadline)
         message = self._native.transfer_object((parts, root, True), options)
-        return value if parts else self._unpack(message, None)
+        return value if parts else self._unpack(message, None, True)
 
     @local
     def isend_object(self, value: object, dst: int) -> Pending:

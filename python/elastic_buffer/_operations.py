@@ -58,7 +58,7 @@ class Operations:
     shape of the result. With `no_deadline` this rank may wait past the timeout, for a rank that is
     idle. A death or an abort still ends the wait.
 
-    A result that would lack an inactive rank's shard is an `InactiveError`. With `allow_absent`
+    A result that would lack an inactive rank's shard is a `PeerError`. With `allow_absent`
     that shard is zeros, or stays as it is in `out`.
 
     A sum's `factor` multiplies this rank's elements first. It is a number, or a tensor of one

@@ -4,6 +4,7 @@ An operator changes none of its arguments. Each has an ordered effect, so the co
 drop, repeat or reorder any: the ranks' calls pair up by their order.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch._higher_order_ops import effects
 
 from . import _registry
 from ._operations import Operations
+from ._refusals import refusing
 
 # The annotations of an operator are its schema. A `call` is what `call_of` gives.
 Ints = Sequence[int]
@@ -42,12 +44,24 @@ def _run(call: Ints, name: str, *args: object, **options: object) -> Any:
     return getattr(_registry.find(key), name)(*dense, **options)
 
 
-def operator(fake: Callable[..., object]) -> Callable[[Callable[..., Any]], Any]:
-    """Registers a function. `fake` takes its arguments, and gives outputs of the right shapes."""
+def operator(
+    fake: Callable[..., object], is_collective: bool = True
+) -> Callable[[Callable[..., Any]], Any]:
+    """Registers a function whose last argument begins with its owner's key.
+
+    `fake` takes the same arguments, and gives outputs of the right shapes.
+    """
 
     def register(function: Callable[..., Any]) -> Any:
         name = function.__name__
-        defined = torch.library.custom_op(f"elastic_buffer::{name}", function, mutates_args=())
+
+        @functools.wraps(function)
+        def guarded(*args: Any) -> Any:
+            with refusing(_registry.find(args[-1][0]), name):
+                return function(*args)
+
+        body = guarded if is_collective else function
+        defined = torch.library.custom_op(f"elastic_buffer::{name}", body, mutates_args=())
         defined.register_fake(fake)
         overload = getattr(torch.ops.elastic_buffer, name).default
         effects._register_effectful_op(overload, effects._EffectType.ORDERED)
@@ -70,11 +84,6 @@ def _nothing(*_: object) -> None:
 
 def _factor(number: float | None, tensor: Tensor | None) -> float | Tensor | None:
     return number if tensor is None else tensor
-
-
-@operator(_nothing)
-def barrier(call: Ints) -> None:
-    _run(call, "barrier")
 
 
 @operator(_like)
@@ -154,18 +163,18 @@ def all_to_all(
     return out
 
 
-@operator(_nothing)
+@operator(_nothing, is_collective=False)
 def send(x: Tensor, dst: int, is_pipeline: bool, call: Ints) -> None:
     _run(call, "pp_send" if is_pipeline else "send", x, dst)
 
 
-@operator(_like)
+@operator(_like, is_collective=False)
 def recv(like: Tensor, src: int, is_pipeline: bool, call: Ints) -> Tensor:
     _run(call, "pp_recv" if is_pipeline else "recv", out := _like(like), src)
     return out
 
 
-@operator(lambda x, like, *_: _like(like))
+@operator(lambda x, like, *_: _like(like), is_collective=False)
 def send_recv(x: Tensor, like: Tensor, dst: int, src: int, call: Ints) -> Tensor:
     _run(call, "send_recv", x, dst, out := _like(like), src)
     return out
@@ -178,6 +187,6 @@ def fetch(table: Tensor, indices: Tensor, call: Ints) -> Tensor:
 
 
 @operator(_like)
-def custom_all_reduce(x: Tensor, key: int) -> Tensor:
-    out: Tensor = _registry.find(key).all_reduce(x.contiguous())
+def custom_all_reduce(x: Tensor, key: Ints) -> Tensor:
+    out: Tensor = _registry.find(key[0]).all_reduce(x.contiguous())
     return out

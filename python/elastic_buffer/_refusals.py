@@ -3,9 +3,10 @@
 Under `torch.compile` they put the method's form from `_traced` in its place.
 """
 
+import contextlib
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
@@ -29,6 +30,22 @@ def describe(call: str, error: BaseException) -> str:
     return f"{call}: {''.join(traceback.format_exception_only(error)).strip()}"
 
 
+def _tell_peers(owner: _Refuser, call: str, error: BaseException) -> None:
+    # No rank can make a call while the buffer is suspended, so none is left waiting.
+    if not (isinstance(error, Error) and (error._needs_no_refusal or error.kind == "Suspended")):
+        owner._refuse(describe(call, error))
+
+
+@contextlib.contextmanager
+def refusing(owner: _Refuser, call: str) -> Iterator[None]:
+    """What `collective` does for a method, for the steps of a call that come before that."""
+    try:
+        yield
+    except BaseException as error:
+        _tell_peers(owner, call, error)
+        raise
+
+
 def _guarded(
     method: Callable[Concatenate[U, P], T], is_collective: bool
 ) -> Callable[Concatenate[U, P], T]:
@@ -44,12 +61,8 @@ def _guarded(
         try:
             return method(self, *args, **kwargs)
         except BaseException as error:
-            # No rank can make a call while the buffer is suspended, so none is left waiting.
-            are_peers_told = isinstance(error, Error) and (
-                error._needs_no_refusal or error.kind == "Suspended"
-            )
-            if is_collective and not are_peers_told:
-                cast(_Refuser, self)._refuse(describe(method.__name__, error))
+            if is_collective:
+                _tell_peers(cast(_Refuser, self), method.__name__, error)
             is_about_argument = isinstance(error, ValueError | TypeError | OverflowError)
             if is_about_argument and not isinstance(error, Error):
                 raise InvalidArgumentError(f"{method.__name__}: {error}") from error

@@ -1,4 +1,8 @@
-"""What `torch.compile` traces in place of the methods: the same calls, through `_operators`."""
+"""What `torch.compile` traces in place of the methods: the same calls, through `_operators`.
+
+The barrier has no such form. It orders writes to symmetric tensors, which the compiler would move
+to the end of the graph.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,11 +49,6 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
 
 def _parts(factor: Factor) -> tuple[float | None, Tensor | None]:
     return (None, factor.detach()) if isinstance(factor, Tensor) else (factor, None)
-
-
-@_form_of("Operations")
-def barrier(buffer: Operations, **options: Any) -> None:
-    ops.barrier(call_of(buffer, **options))
 
 
 @_form_of("Operations")
@@ -220,7 +219,7 @@ def custom_all_reduce(reducer: Any, input: Tensor) -> Tensor | None:
 def _custom_sum(
     reducer: Any, inp: Tensor, *, out: Tensor | None = None, registered: bool = False
 ) -> Tensor:
-    return _into(out, ops.custom_all_reduce(inp.detach(), reducer._key))
+    return _into(out, ops.custom_all_reduce(inp.detach(), [reducer._key]))
 
 
 _FORMS["CustomAllreduce.all_reduce"] = _custom_sum

@@ -32,6 +32,9 @@ use crate::device::{Backend, TensorMut};
 /// # Ok::<(), Error>(())
 /// ```
 ///
+/// A failure makes all of the area void, the last session's results too, since no error stops a copy
+/// engine. Capture graphs with sessions again after a proxied newcomer has joined.
+///
 /// Every rank slot must be active. A graph must have all of a session, with its waits. The copy
 /// engines reach only [mapped](crate::Route) peers: in any other job the wait is an
 /// [`all_gather`](ElasticBuffer::all_gather), and needs a workspace.
@@ -92,7 +95,7 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 
     /// Makes the stream wait for the all-gather in that range, and for those before it. The first
-    /// wait for each is a collective, and a later one does nothing.
+    /// wait for each is a collective.
     pub fn all_gather_wait<'a>(
         &self,
         area: &mut GatherArea<impl TensorMut<B>>,

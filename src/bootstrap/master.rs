@@ -4,7 +4,7 @@
 //! ranks look the name up anew at each attempt, since it may appear only once rank 0's host runs.
 
 use std::io;
-use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use super::endpoint::{Address, ConnectFailure};
@@ -12,7 +12,7 @@ use super::handshake::{Challenge, Hello, WrongKey};
 use super::listener::Listener;
 use super::token::Token;
 use super::wire::Connection;
-use crate::base::{Deadline, ErrorKind, Result, open_files};
+use crate::base::{Deadline, Error, ErrorKind, Result, open_files};
 
 const NUM_PORTS: usize = 8;
 /// For how long the other ranks try only the first port, which rank 0 nearly always gets.
@@ -20,6 +20,8 @@ const FIRST_PORT_ALONE: Duration = Duration::from_secs(1);
 /// The least and the most time that a port gets to show that it is rank 0's. Another program may
 /// never say a word, and rank 0 may be slow.
 const CHALLENGE_TIMEOUTS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(4)];
+/// The time that rank 0 gives a port which it cannot have, to show the same.
+const NEIGHBOUR_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Master {
@@ -39,10 +41,10 @@ impl Master {
         let mut outcome = Ok(());
         for port in self.ports() {
             outcome = listener.add(&Address::Tcp((Ipv6Addr::UNSPECIFIED, port).into()), key);
-            if !outcome
-                .as_ref()
-                .is_err_and(|it| matches!(it.kind(), ErrorKind::AddressInUse { .. }))
-            {
+            let is_taken = outcome.as_ref().is_err_and(is_in_use);
+            // Ranks could not tell two jobs with one `MASTER_PORT` apart, so the second must fail.
+            let here = Address::Tcp((Ipv4Addr::LOCALHOST, port).into());
+            if !is_taken || self.open(&here, NEIGHBOUR_TIMEOUT).is_ok() {
                 break;
             }
         }
@@ -72,7 +74,13 @@ impl Master {
         for host in hosts {
             for (index, port) in self.ports().take(num_ports).enumerate() {
                 let address = Address::Tcp(SocketAddr::new(host.ip(), port));
-                let error = match self.greet(&address, key, hello, [patience, timeout]) {
+                let opened = self.open(&address, patience);
+                let error = match opened.and_then(|(mut connection, challenge)| {
+                    let deadline = Deadline::after(timeout);
+                    challenge
+                        .answer(&mut connection, key, hello, deadline, &|| true)
+                        .map(|()| connection)
+                }) {
                     Ok(connection) => return Ok(Ok(connection)),
                     Err(error) => error,
                 };
@@ -92,20 +100,17 @@ impl Master {
         Ok(Err(ConnectFailure { in_use: None, wrong_key: false, attempts: attempts.join("; ") }))
     }
 
-    fn greet(
-        &self,
-        address: &Address,
-        key: &Token,
-        hello: Hello,
-        [patience, timeout]: [Duration; 2],
-    ) -> io::Result<Connection> {
-        let mut connection = address.connect()?;
+    /// Connects, if the listener says within `patience` that it serves this `MASTER_PORT`.
+    fn open(&self, address: &Address, patience: Duration) -> io::Result<(Connection, Challenge)> {
+        let connection = address.connect()?;
         let challenge = Challenge::read(&connection, Deadline::after(patience), &|| true).ok();
         let challenge = challenge.filter(|it| it.master_port == Some(self.port));
-        let challenge = challenge.ok_or_else(|| io::Error::other("another program has it"))?;
-        let deadline = Deadline::after(timeout);
-        challenge.answer(&mut connection, key, hello, deadline, &|| true).map(|()| connection)
+        Ok((connection, challenge.ok_or_else(|| io::Error::other("another program has it"))?))
     }
+}
+
+pub(super) fn is_in_use(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::AddressInUse { .. })
 }
 
 fn is_host_out_of_reach(error: &io::Error) -> bool {

@@ -1,12 +1,13 @@
 //! Meeting rank 0 at a place that all ranks know beforehand, with the user's token.
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use super::endpoint::{Address, Endpoint};
 use super::handshake::Hello;
 use super::listener::Listener;
-use super::master::Master;
+use super::master::{Master, is_in_use};
 use super::secret::Secret;
 use super::star::{MismatchError, StarBootstrap};
 use super::token::Token;
@@ -43,17 +44,15 @@ impl Root {
             Self::ThisHost(address, _) => listener.add(address, key)?,
             Self::Master(master) => master.listen(&mut listener, key)?,
             Self::Addresses(addresses) => {
-                let add = |&(mut address): &SocketAddr| {
-                    if address.ip() == OWN_NAME {
-                        address.set_ip(Ipv6Addr::UNSPECIFIED.into());
-                    }
-                    listener.add(&Address::Tcp(address), key)
-                };
-                // A name may also have addresses that this host lacks.
-                let errors = Vec::from_iter(addresses.iter().map(add).filter_map(Result::err));
-                if errors.len() == addresses.len() {
-                    return Err(errors[0].clone());
+                let mut addresses = Vec::from_iter(BTreeSet::from_iter(addresses.iter().copied()));
+                if let Some(own) = addresses.iter().find(|address| address.ip() == OWN_NAME) {
+                    addresses = vec![(Ipv6Addr::UNSPECIFIED, own.port()).into()];
                 }
+                let add = |&address: &SocketAddr| listener.add(&Address::Tcp(address), key).err();
+                let errors = Vec::from_iter(addresses.iter().filter_map(add));
+                // A name may also have addresses that this host lacks.
+                let is_fatal = |error: &&Error| is_in_use(error) || errors.len() == addresses.len();
+                errors.iter().find(is_fatal).cloned().map_or(Ok(()), Err)?;
             }
         }
         Ok(listener)

@@ -36,6 +36,8 @@ pub(crate) struct Sessions {
     /// Where the session's last gather ends.
     used: usize,
     unawaited: VecDeque<Gather>,
+    /// The end of the latest wait that had gathers to await, for later waits on other streams.
+    awaited: Option<Box<dyn Marker>>,
     stream: Option<OwnedStream>,
 }
 
@@ -107,7 +109,30 @@ impl Collectives {
         let count = sessions.unawaited.partition_point(|gather| gather.range.end <= end);
         let due = Vec::from_iter(sessions.unawaited.drain(..count));
         let outcomes = due.iter().map(|gather| self.finish_gather(sessions, area, gather, options));
-        outcomes.fold(Ok(()), Result::and).and_then(|()| self.runtime.check_usable())
+        outcomes.fold(Ok(()), Result::and)?;
+        self.runtime.or_fail(self.follow_earlier_waits(
+            sessions,
+            !due.is_empty(),
+            options.stream,
+        ))?;
+        self.runtime.check_usable()
+    }
+
+    fn follow_earlier_waits(
+        &self,
+        sessions: &mut Sessions,
+        is_new: bool,
+        stream: Stream<'_>,
+    ) -> Result<()> {
+        let device = &self.runtime.memory.device;
+        // An event of a graph means nothing outside it, nor the reverse.
+        if device.is_capturing(stream)? == sessions.capturing {
+            sessions.awaited.iter().try_for_each(|earlier| earlier.precede(stream))?;
+        }
+        if is_new {
+            sessions.awaited = device.mark(stream)?;
+        }
+        Ok(())
     }
 
     fn finish_gather(
@@ -156,7 +181,8 @@ impl Collectives {
         for peer in (1..n).map(|step| (rank + step) % n).filter(|_| bytes > 0) {
             let [to, from] = [peer, rank].map(|owner| memory.at(owner, Region::Heap, offset));
             // SAFETY: both are in heaps, which stay mapped until the device is idle. The session's
-            // barrier has shown that the peer has given these bytes to the gathers.
+            // barrier has shown that the peer has given these bytes to the gathers, or else has
+            // failed, which makes all of the area void.
             unsafe { memory.device.queue_copy(to, from, bytes, stream) }?;
         }
         memory.device.mark(stream)

@@ -12,7 +12,6 @@ use crate::doctor::{self, ClusterCheck};
 use crate::harness::error::Result;
 use crate::harness::files::write_json;
 use crate::harness::host_sync::{HostSync, gather};
-use crate::harness::print::print_error;
 
 /// Commands that show a host's topology, where it has them.
 const TOOLS: [&str; 5] =
@@ -33,18 +32,28 @@ pub struct Report {
 /// What the first rank of each host says of it.
 fn describe_host() -> Value {
     let output_of = |tool: &str| {
-        let mut words = tool.split(' ');
-        let output = Command::new(words.next()?).args(words).output().ok()?;
-        Some((tool.to_owned(), String::from_utf8_lossy(&output.stdout).into_owned()))
+        // These hang on some of the machines that need a report.
+        let output = Command::new("timeout")
+            .args(["--signal=KILL", "10"])
+            .args(tool.split(' '))
+            .output()
+            .ok()?;
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        Some((tool.to_owned(), json!({"status": output.status.to_string(), "output": text})))
     };
     let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
     let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
     let is_shown = |(name, _): &(String, String)| {
         PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !SECRETS.contains(&&**name)
     };
+    // Other options may hold passwords.
+    let options = std::fs::read_to_string("/proc/cmdline").unwrap_or_default();
+    let is_about_pcie = |option: &&str| {
+        ["iommu", "intel_iommu", "amd_iommu", "pci"].iter().any(|it| option.starts_with(it))
+    };
     json!({
         "checks": doctor::examine().to_json(),
-        "kernel_command_line": std::fs::read_to_string("/proc/cmdline").ok(),
+        "kernel_options": Vec::from_iter(options.split_whitespace().filter(is_about_pcie)),
         "tools": BTreeMap::from_iter(TOOLS.into_iter().filter_map(output_of)),
         "variables": BTreeMap::from_iter(variables.filter(is_shown)),
     })
@@ -54,15 +63,23 @@ impl Report {
     /// Runs this rank's part, and returns the exit code. Rank 0 writes the file after each stage,
     /// so one that fails leaves those before it.
     pub fn run(&self, group: &Group) -> u8 {
-        self.run_stages(group).unwrap_or_else(print_error)
+        let sync = HostSync::new(group);
+        sync.all_ok(self.run_stages(&sync)).unwrap_or_else(|_| {
+            let failures = sync.take_failures();
+            if failures.prints {
+                failures.errors.iter().for_each(|error| esay!("FAILED: {error}"));
+            }
+            failures.exit_code.max(1)
+        })
     }
 
-    fn run_stages(&self, group: &Group) -> Result<u8> {
+    fn run_stages(&self, sync: &HostSync<'_>) -> Result<u8> {
+        let group = sync.group;
         let mut report = Map::from_iter([("ok".into(), false.into())]);
         let mut add = |key: &str, value: Value| {
             report.insert(key.into(), value);
             let saved = if group.rank() == 0 { write_json(&self.path, &report) } else { Ok(()) };
-            HostSync::new(group).all_ok(saved)
+            sync.all_ok(saved)
         };
         add("ebuf", env!("CARGO_PKG_VERSION").into())?;
 

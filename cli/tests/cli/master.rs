@@ -62,3 +62,13 @@ fn in_namespaces_other_programs_have_the_next_ports() {
         first & second"#
     ));
 }
+
+#[test]
+fn in_namespaces_a_second_job_with_the_same_port_fails_at_once() {
+    meet(
+        r#"first &
+        until ss -Hlt | grep -q 29501; do sleep 0.05; done
+        first 2>&1 | grep 'port 29501 of this host'
+        second"#,
+    );
+}

@@ -114,6 +114,7 @@ fn a_report_has_the_hosts_the_pairs_and_timings_but_no_secret() {
     assert!(report["job"]["pairs"][1]["alone_gb_per_s"].as_f64() > Some(0.0), "{report}");
     assert!(report["bench"]["rows"][0]["time_us"].as_f64() > Some(0.0), "{report}");
     assert!(!report.to_string().contains("a-secret"));
+    assert!(run(&mut ebuf("doctor --report /no/such/folder"), 2).contains("cannot write /no/such"));
 }
 
 #[test]

@@ -10,6 +10,7 @@ from .._buffer import Buffer
 from .._operations import gathered_shape, resized, scattered_shape
 from .._operators import call_of
 from ..errors import InvalidArgumentError
+from ._guard import collective
 
 Sum = Literal["sum", "avg"]
 Sizes = Sequence[int] | None
@@ -52,16 +53,16 @@ _backward_of(ops.all_to_all)(
 )
 
 
+@collective
 def all_reduce(buffer: Buffer, tensor: Tensor, op: Sum = "sum") -> Tensor:
     """The sum or the average of every rank's tensor."""
     if op not in ("sum", "avg"):
-        reason = f"all_reduce: only a sum and an average have a gradient, not {op!r}"
-        buffer._refuse(reason)
-        raise InvalidArgumentError(reason)
+        raise InvalidArgumentError(f"only a sum and an average have a gradient, not {op!r}")
     out: Tensor = ops.all_reduce(tensor, op, None, None, None, call_of(buffer))
     return out
 
 
+@collective
 def all_gather(buffer: Buffer, tensor: Tensor, dim: int = 0, *, sizes: Sizes = None) -> Tensor:
     """Every rank's tensor, joined along `dim`. `sizes` has each rank's size, if they differ."""
     shape = gathered_shape(buffer, tensor, dim, sizes)
@@ -69,6 +70,7 @@ def all_gather(buffer: Buffer, tensor: Tensor, dim: int = 0, *, sizes: Sizes = N
     return out
 
 
+@collective
 def reduce_scatter(buffer: Buffer, tensor: Tensor, dim: int = 0, *, sizes: Sizes = None) -> Tensor:
     """This rank's shard, along `dim`, of the sum of every rank's tensor."""
     shape = scattered_shape(buffer, tensor, dim, sizes)
@@ -76,18 +78,21 @@ def reduce_scatter(buffer: Buffer, tensor: Tensor, dim: int = 0, *, sizes: Sizes
     return out
 
 
+@collective
 def broadcast(buffer: Buffer, tensor: Tensor, root: int) -> Tensor:
     """Rank `root`'s tensor. The other ranks' give the shape, and get a gradient of zeros."""
     out: Tensor = ops.broadcast(tensor, root, call_of(buffer))
     return out
 
 
+@collective
 def reduce(buffer: Buffer, tensor: Tensor, root: int) -> Tensor:
     """The sum on rank `root`, and zeros on the others. Their losses too must depend on it."""
     out: Tensor = ops.reduce(tensor, root, "sum", None, None, call_of(buffer))
     return out
 
 
+@collective
 def all_to_all(
     buffer: Buffer, tensor: Tensor, *, send_sizes: Sizes = None, recv_sizes: Sizes = None
 ) -> Tensor:
@@ -101,6 +106,7 @@ def _at_root(buffer: Buffer, root: int, rows: int) -> list[int]:
     return [rows if rank == root else 0 for rank in range(buffer.num_ranks)]
 
 
+@collective
 def gather(buffer: Buffer, tensor: Tensor, root: int) -> Tensor:
     """On rank `root`, every rank's rows. On the others none, which their losses must use."""
     received = [tensor.shape[0] if buffer.rank == root else 0] * buffer.num_ranks
@@ -108,6 +114,7 @@ def gather(buffer: Buffer, tensor: Tensor, root: int) -> Tensor:
     return all_to_all(buffer, tensor, send_sizes=sent, recv_sizes=received)
 
 
+@collective
 def scatter(buffer: Buffer, tensor: Tensor, root: int, rows: int) -> Tensor:
     """This rank's `rows` of rank `root`'s tensor. The others give a tensor without rows."""
     sent = [rows if buffer.rank == root else 0] * buffer.num_ranks

@@ -9,6 +9,7 @@ from .. import _registry
 from .._operators import Ints, operator
 from ..deep_ep import ElasticBuffer, EPHandle, _slabs
 from ..deep_ep._layout import layout_of
+from ._guard import collective
 
 
 class Routing(NamedTuple):
@@ -77,8 +78,8 @@ def moe_dispatch(
     return rows, local_ids, local_weights, handle._state
 
 
-@operator(lambda x, state, sizes, arrivals: x.new_empty((arrivals, x.shape[1])))
-def moe_dispatch_again(x: Tensor, state: Tensor, sizes: Ints, arrivals: int) -> Tensor:
+@operator(lambda x, state, arrivals, sizes: x.new_empty((arrivals, x.shape[1])))
+def moe_dispatch_again(x: Tensor, state: Tensor, arrivals: int, sizes: Ints) -> Tensor:
     buffer, handle = _handle_of(state, sizes, arrivals)
     rows = buffer.dispatch(x.contiguous(), handle=handle)[0]
     assert isinstance(rows, Tensor)
@@ -124,13 +125,14 @@ def _keep_combine(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...])
 
 
 def _combine_backward(ctx: Any, sums: Tensor, _carried: object) -> tuple[Tensor | None, ...]:
-    return moe_dispatch_again(sums, *ctx.saved_tensors, ctx.sizes, ctx.arrivals), None, None, None
+    return moe_dispatch_again(sums, *ctx.saved_tensors, ctx.arrivals, ctx.sizes), None, None, None
 
 
 moe_dispatch.register_autograd(_dispatch_backward, setup_context=_keep_dispatch)
 moe_combine.register_autograd(_combine_backward, setup_context=_keep_combine)
 
 
+@collective
 def dispatch(
     buffer: ElasticBuffer,
     x: Tensor,

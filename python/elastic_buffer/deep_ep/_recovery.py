@@ -40,7 +40,7 @@ class Recovery(Engram):
     def synchronize(self) -> None:
         """Waits for all calls so far, and raises the error of any that has failed."""
         self._first()
-        self._streams.apart().end()
+        self._streams.join()
         for buffer in self.buffers:
             buffer.synchronize()
 

@@ -126,6 +126,12 @@ class Streams:
         self._on_caller = OnCallersStream(self._device, self._last.cuda_stream)
         return self._on_caller
 
+    def join(self) -> None:
+        """Makes the current stream wait for all calls so far, whatever their streams."""
+        for stream in self._comm, self._last:
+            if stream is not None:
+                torch.cuda.current_stream(self._device.torch).wait_stream(stream)
+
     def apart(self, use_comm: bool = True) -> OnCallersStream:
         """The stream of a call that keeps no order with dispatch and combine."""
         if use_comm and self._comm:

@@ -6,6 +6,8 @@ import logging
 
 # The releases whose own code the tests run.
 TESTED = {"vllm": "0.36.0", "sglang": "1.0.1"}
+# The longest wait for a peer. Ranks load weights and compile kernels at their own pace.
+TIMEOUT_SECONDS = 1800
 
 
 @functools.cache

@@ -25,9 +25,9 @@ def test_every_call_compiles_once_for_all_shapes(buffer, device, rank, n):
     right, left = (rank + 1) % n, (rank - 1) % n
     table = buffer.empty((4, 8), torch.float32).fill_(rank)
     reducer = CustomAllreduce.from_buffer(buffer)
+    buffer.barrier()
 
     def step(x):
-        buffer.barrier()
         total, residual, roots, at_root, came, passed, swapped = (x + i for i in range(7))
         buffer.all_reduce(total, factor=2.0)
         normed = buffer.all_reduce_rms_norm(x, residual, x[0].clone(), 1e-6)
@@ -78,6 +78,29 @@ def test_a_call_without_an_operator_runs_between_graphs(buffer, device, rank):
         return buffer.broadcast_object({"x": x + rank}, 1)["x"] * 2
 
     assert torch.compile(step, backend="aot_eager")(torch.ones(3, device=device)).eq(4).all()
+
+
+def test_a_barrier_follows_the_writes_before_it(buffer, device, rank, n):
+    def step(table, indices):
+        table.add_(rank + 1)
+        buffer.barrier()
+        return buffer.fetch(table, indices)
+
+    table = buffer.empty((1, 1), torch.float32).zero_()
+    rows = torch.compile(step, backend="aot_eager")(table, torch.arange(n, device=device))
+    assert rows.flatten().tolist() == list(range(1, n + 1))
+
+
+def test_any_exception_in_an_operator_fails_all_ranks(buffer, device, rank):
+    x = torch.ones(1, device=device).expand(1 << 60 if rank == 1 else 1)
+    with pytest.raises(RuntimeError if rank == 1 else errors.InvalidArgumentError):
+        autograd.all_reduce(buffer, x)
+        buffer.synchronize()
+    buffer.recover()
+    with pytest.raises(errors.InvalidArgumentError, match="no dimension 5"):
+        autograd.all_gather(buffer, x[:1], 5 if rank == 1 else 0)
+        buffer.synchronize()
+    buffer.recover()
 
 
 def cases(n):

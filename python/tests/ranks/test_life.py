@@ -93,12 +93,16 @@ def test_a_timeout_names_the_peer_and_closing_tells_those_who_have_not_heard(buf
             buffer.close()
 
 
-def test_a_vacant_place_gathers_as_zeros(device, n):
+def test_a_vacant_place_fails_a_gather_or_if_allowed_gives_zeros(device, n):
     with eb.Buffer(device=device, capacity=n + 1) as buffer:
         for _ in range(3):  # so that the allocator hands out used memory
-            gathered = buffer.all_gather(torch.ones(64, device=device))
+            gathered = buffer.all_gather(torch.ones(64, device=device), allow_absent=True)
             assert gathered.tolist() == [1] * 64 * n + [0] * 64
             gathered.fill_(7)
+        dist.barrier()
+        with pytest.raises(eb.errors.PeerError, match=f"rank {n} is not active"):
+            buffer.all_gather(torch.ones(64, device=device))
+            buffer.synchronize()
         dist.barrier()
 
 

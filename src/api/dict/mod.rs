@@ -193,6 +193,12 @@ impl<B: Backend> ElasticBuffer<B> {
         let group =
             gather.group.filter(|_| incoming.has_slices()).map(Self::epoch_state).transpose()?;
         let group = group.as_deref().map(|group| &*group.collectives);
+        if let Some(group) = group.filter(|_| runtime.memory.device.description().uuid.is_some()) {
+            // On a GPU the slices are only queued. One that fails to arrive would pass for a good
+            // one on the group's other ranks.
+            let arrived = runtime.synchronize(call.options.stream);
+            arrived.inspect_err(|error| _ = group.runtime.membership.fail(error.clone()))?;
+        }
         incoming.gather(runtime, group, gather.allow_absent, &call.options)?;
         incoming.into_dict()
     }

@@ -182,10 +182,14 @@ impl Fabric {
             let candidates = topology.candidates(rank, peer);
             let chosen = rails::choose(topology.sides(rank, peer), &candidates, works);
             for (index, &pair) in candidates.iter().enumerate().take(row.len()) {
-                probe::remember(
-                    topology.ports_of(rank, peer, pair),
-                    !works(index) && !chosen.is_empty(),
-                );
+                // A lack of memory or of queue pairs says nothing about the ports.
+                let was_open = infos[rank][peer][index].is_ok() && theirs(peer, index).is_ok();
+                let is_dead = was_open && !works(index) && !chosen.is_empty();
+                probe::remember(topology.ports_of(rank, peer, pair), is_dead);
+                let is_best = is_dead && chosen.iter().all(|&used| index < used);
+                if let Some(reason) = failure(rank, peer, index).filter(|_| is_best) {
+                    tracing::info!("a better pair of ports is left out: {reason}");
+                }
             }
             let reason = row.first().and_then(|_| failure(rank, peer, 0).cloned());
             let kept = row.into_iter().enumerate().filter(|(index, _)| chosen.contains(index));

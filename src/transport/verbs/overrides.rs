@@ -29,7 +29,9 @@ impl Overrides {
             service_level: number("SL", 0..=15)?.unwrap_or(0) as u8,
             traffic_class: number("TC", 0..=255)?.unwrap_or(0) as u8,
             pkey_index: number("PKEY", 0..=u16::MAX)?.unwrap_or(0),
-            ack_timeout: number("TIMEOUT", 0..=31)?.unwrap_or(18) as u8, // 1.07 s
+            // 18 is 1.07 s. As in NCCL, 32 or more means what 0 does.
+            ack_timeout: number("TIMEOUT", 0..=u16::MAX)?
+                .map_or(18, |it| if it < 32 { it as u8 } else { 0 }),
             // With 7, Soft-RoCE never gives up. NCCL's users often set more, which NICs cannot hold.
             retries: number("RETRY_CNT", 0..=u16::MAX)?.unwrap_or(6).min(7) as u8,
             relaxed_ordering: number("PCI_RELAXED_ORDERING", 0..=2)? != Some(0),

@@ -1,36 +1,40 @@
 //! Waiting for the writes that prove the rails, and remembering which pairs of ports are dead.
 //!
 //! A dead pair, such as two NICs of a storage fabric, answers nothing, so each trial of it takes
-//! seconds. The process tries it once, and again only if a peer has no other pair that works.
+//! seconds. The process leaves it out for an hour, unless a peer has no other pair that works.
 
 use rustix_futex_sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::endpoint::{POLL_PERIOD, ProbeResult};
 use super::ports::Port;
 use crate::base::Deadline;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
-/// How much longer a peer's other probes get once one has worked. A NIC can send each again.
+/// How much longer a peer's other probes get once one has worked. With the default timeout, a NIC
+/// sends each again in that time.
 const GRACE: Duration = Duration::from_millis(1500);
+const REMEMBERED_FOR: Duration = Duration::from_secs(3600);
 
 /// Pairs of ports, ours and then theirs, by their names and addresses.
 pub(super) type DeadPairs = Vec<[String; 2]>;
 
-static DEAD: Mutex<DeadPairs> = Mutex::new(Vec::new());
+static DEAD: Mutex<Vec<([String; 2], Instant)>> = Mutex::new(Vec::new());
 
 pub(super) fn names(ports: [&Port; 2]) -> [String; 2] {
     ports.map(Port::to_string)
 }
 
 pub(super) fn dead_pairs() -> DeadPairs {
-    DEAD.lock().clone()
+    let mut dead = DEAD.lock();
+    dead.retain(|(_, found)| found.elapsed() < REMEMBERED_FOR);
+    dead.iter().map(|(names, _)| names.clone()).collect()
 }
 
 pub(super) fn remember(ports: [&Port; 2], is_dead: bool) {
     let (mut dead, names) = (DEAD.lock(), names(ports));
-    dead.retain(|known| *known != names);
-    dead.extend(is_dead.then_some(names));
+    dead.retain(|(known, _)| *known != names);
+    dead.extend(is_dead.then(|| (names, Instant::now())));
 }
 
 /// Waits for the probe of each endpoint, and replaces those that fail with the reason.

@@ -17,10 +17,9 @@ from ..._buffer import COLLECTIVES_BYTES, Buffer
 from ..._device import Device
 from ...custom_all_reduce import CustomAllreduce
 from ...errors import UnsupportedError
+from .. import TIMEOUT_SECONDS
 from .all_to_all import ExpertBuffers
 
-# Ranks compile and load weights at their own pace, so this is torch.distributed's long default.
-_TIMEOUT_SECONDS = 1800
 _MESSAGES_BYTES = 32 << 20
 _STAGE_SLOTS = 4 << 20, 4
 _ANY_SIZE = 1 << 62
@@ -46,7 +45,7 @@ class Communicator(CudaCommunicator):
         DeviceCommunicatorBase.__init__(self, cpu_group, device, device_group, unique_name, **rest)
         config = get_current_vllm_config_or_none()
         timeout = config and config.parallel_config.distributed_timeout_seconds
-        timeout = timeout or _TIMEOUT_SECONDS
+        timeout = timeout or TIMEOUT_SECONDS
         ours = Device(self.device)
         # vLLM gives a communicator the stages' dictionaries only on CPUs.
         self.supports_tensor_dict = ours.gpu is None and unique_name.startswith("pp:")
@@ -62,8 +61,10 @@ class Communicator(CudaCommunicator):
             rank_order=bool(envs.VLLM_BATCH_INVARIANT),
             stop_on_failure=True,
         )
-        # Sleep mode unmaps the memory of that pool, which peers must then not hold.
-        registers = not getattr(config, "use_cumem_cudagraph_pool", False)
+        # To register is collective, and only the ranks of one stage capture the same graphs. Sleep
+        # mode unmaps the memory of that pool, which peers must then not hold.
+        is_unmapped = getattr(config, "use_cumem_cudagraph_pool", False)
+        registers = unique_name.startswith("tp:") and not is_unmapped
         self.ca_comm = CustomAllreduce._over(self.buffer, cpu_group, _ANY_SIZE, registers)
         self._suspended: list[Buffer] = []
         self.all2all_manager = self._manager(timeout) if self.use_all2all else None
