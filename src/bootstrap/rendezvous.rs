@@ -103,7 +103,7 @@ impl Rendezvous {
     }
 
     /// Without a launcher: rank 0 listens on `address` until all have connected. Only ranks with
-    /// the same token get in, and others get [`TokenMismatch`](ErrorKind::TokenMismatch).
+    /// the same token get in, and others get [`TokenMismatch`](crate::ErrorKind::TokenMismatch).
     ///
     /// The token is `EBUF_TOKEN`, or else is in `elastic-buffer/token` under `$XDG_CONFIG_HOME` or
     /// `~/.config`. That file is made on first use. With `EBUF_TOKEN=none` anyone can join.
