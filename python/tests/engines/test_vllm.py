@@ -163,8 +163,10 @@ def test_experts_by_deep_ep_and_the_hooks_for_faults(of, rank, device):
         dist.barrier()
         buffer.abort()
         assert manager.query_fault()
+        dist.barrier()
         manager.clean_buffers()
         assert not manager.query_fault() and manager.query_active_mask().tolist() == [0] * 4
+        dist.barrier()
         manager.update_mask(3)
         if rank != 3:
             assert manager.query_active_mask().tolist() == [0, 0, 0, 1]

@@ -13,6 +13,7 @@ from elastic_buffer.custom_all_reduce import CustomAllreduce
 def buffer(device):
     sizes = {"pipeline": eb.Pipeline(1 << 20, 2), "messages_bytes": 8 << 20, "heap_bytes": 1 << 20}
     with eb.Buffer(None, device, timeout=120, **sizes) as built:
+        dist.barrier()
         yield built
         dist.barrier()
 
@@ -97,6 +98,7 @@ def test_any_exception_in_an_operator_fails_all_ranks(buffer, device, rank):
         autograd.all_reduce(buffer, x)
         buffer.synchronize()
     buffer.recover()
+    dist.barrier()
     with pytest.raises(errors.InvalidArgumentError, match="no dimension 5"):
         autograd.all_gather(buffer, x[:1], 5 if rank == 1 else 0)
         buffer.synchronize()

@@ -74,6 +74,7 @@ def test_engram_refuses_what_it_cannot_hold_or_tell_apart(engram, device, rank):
         (lambda: engram.engram_write(storage.view(6, 4) if rank else storage), "differs in shape"),
     ]
     for call, cause in cases:
+        dist.barrier()  # a refusal would fail a slower rank's last call too
         with pytest.raises(errors.Error, match=cause):
             call()
         dist.barrier()

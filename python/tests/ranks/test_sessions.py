@@ -22,6 +22,8 @@ def test_gathers_are_in_flight_together(device, gather, transport):
                 wait()
                 assert torch.equal(result.cpu(), torch.stack(gather(tensor)))
         area.begin_session()
+        buffer.synchronize()
+        dist.barrier()  # a refusal would fail a slower rank's last call too
         with pytest.raises(errors.InvalidArgumentError, match="session has ended"):
             wait()
         dist.barrier()
@@ -35,6 +37,7 @@ def agrs(device):
     size = cls.get_agrs_buffer_size_hint(group, session)
     buffer = cls(group, size, num_gpu_timeout_secs=30, device=device, recoverable=True)
     buffer.agrs_set_config(session, len(SHAPES))
+    dist.barrier()
     yield buffer
     dist.barrier()
     buffer.destroy()

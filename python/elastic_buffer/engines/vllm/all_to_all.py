@@ -67,8 +67,8 @@ class ExpertBuffers(All2AllManagerBase):
 
     def clean_buffers(self) -> None:
         """Recovers, together with the other ranks that are alive."""
-        for handle in self._by_shape.values():
-            handle.abort()
+        for handle in list(self._by_shape.values())[1:]:
+            handle.abort()  # a peer that waits there would never come to the first recovery
         for handle in self._by_shape.values():
             handle.recover()
 

@@ -23,6 +23,7 @@ from .all_to_all import ExpertBuffers
 _MESSAGES_BYTES = 32 << 20
 _STAGE_SLOTS = 4 << 20, 4
 _ANY_SIZE = 1 << 62
+_ALL_TO_ALL_BACKENDS = "naive", "allgather_reducescatter", "deepep_v2"
 
 
 class Communicator(CudaCommunicator):
@@ -43,6 +44,11 @@ class Communicator(CudaCommunicator):
     ) -> None:
         # The constructor of `CudaCommunicator` would start NCCL.
         DeviceCommunicatorBase.__init__(self, cpu_group, device, device_group, unique_name, **rest)
+        if self.use_all2all and self.all2all_backend not in _ALL_TO_ALL_BACKENDS:
+            raise UnsupportedError(
+                "with EBUF_PLUGIN=1, --all2all-backend is allgather_reducescatter or deepep_v2, "
+                f"not {self.all2all_backend}"
+            )
         config = get_current_vllm_config_or_none()
         timeout = config and config.parallel_config.distributed_timeout_seconds
         timeout = timeout or TIMEOUT_SECONDS
@@ -70,16 +76,9 @@ class Communicator(CudaCommunicator):
         self.all2all_manager = self._manager(timeout) if self.use_all2all else None
 
     def _manager(self, timeout: int) -> Any:
-        if self.all2all_backend in ("naive", "allgather_reducescatter"):
-            return AgRsAll2AllManager(
-                self.cpu_group
-            )  # it calls `all_gatherv` and `reduce_scatterv`
         if self.all2all_backend == "deepep_v2":
             return ExpertBuffers(self.cpu_group, self.device, timeout)
-        raise UnsupportedError(
-            f"with EBUF_PLUGIN=1, --all2all-backend is allgather_reducescatter or deepep_v2, "
-            f"not {self.all2all_backend}"
-        )
+        return AgRsAll2AllManager(self.cpu_group)  # it calls `all_gatherv` and `reduce_scatterv`
 
     def all_reduce(self, input_: Tensor) -> Tensor:
         return self.ca_comm.all_reduce(input_.contiguous())
