@@ -10,6 +10,7 @@
   KERNEL(pipeline_small, PipelineArgs, 64, pipeline_wait<Mover::kCoop>) \
   KERNEL(pipeline_block, PipelineArgs, 512, pipeline_wait<Mover::kBlock>) \
   KERNEL(pipeline_wait, PipelineArgs, 32, pipeline_wait<Mover::kNextKernel>) \
+  KERNEL(pipeline_park, PipelineArgs, 32, pipeline_park) \
   KERNEL(pipeline_copy, PipelineArgs, 1024, pipeline_copy) \
   KERNEL(batch, BatchArgs, 1024, batch) \
   KERNEL(short_batch, ShortBatchArgs, 1024, batch) \
@@ -30,9 +31,8 @@
   KERNEL(moe_plan, MoeArgs, 256, moe_plan) \
   KERNEL(moe_gather, MoeArgs, 768, moe_gather) \
   KERNEL(moe_open_combine, MoeArgs, 32, moe_open_combine) \
-  KERNEL(moe_dispatch_send, MoeArgs, 512, moe_dispatch_send<false>) \
-  KERNEL(moe_dispatch_quantize, MoeArgs, 512, moe_dispatch_send<true>) \
-  KERNEL(moe_dispatch_recv, MoeArgs, 512, moe_dispatch_recv) \
+  KERNEL(moe_dispatch, WholeMoeArgs, 512, moe_dispatch<false>) \
+  KERNEL(moe_dispatch_quantize, WholeMoeArgs, 512, moe_dispatch<true>) \
   KERNEL(all_reduce_packets1_f16, AllReduceArgs, 512, all_reduce_packets1<F16>) \
   KERNEL(all_reduce_packets1_bf16, AllReduceArgs, 512, all_reduce_packets1<BF16>) \
   KERNEL(all_reduce_packets1_f32, AllReduceArgs, 512, all_reduce_packets1<float>) \
@@ -99,6 +99,9 @@
   KERNEL(norm_tiles_f16, NormArgs, 512, norm_tiles<F16>) \
   KERNEL(norm_tiles_bf16, NormArgs, 512, norm_tiles<BF16>) \
   KERNEL(norm_tiles_f32, NormArgs, 512, norm_tiles<float>) \
+  KERNEL(norm_sum_f16, NormArgs, 1024, normalize_sum<F16>) \
+  KERNEL(norm_sum_bf16, NormArgs, 1024, normalize_sum<BF16>) \
+  KERNEL(norm_sum_f32, NormArgs, 1024, normalize_sum<float>) \
   KERNEL(moe_push_f16, MoeArgs, 512, moe_push<F16>) \
   KERNEL(moe_push_bf16, MoeArgs, 512, moe_push<BF16>) \
   KERNEL(moe_push_f32, MoeArgs, 512, moe_push<float>) \
@@ -108,9 +111,6 @@
   KERNEL(moe_sum_f16, MoeArgs, 512, moe_sum<F16>) \
   KERNEL(moe_sum_bf16, MoeArgs, 512, moe_sum<BF16>) \
   KERNEL(moe_sum_f32, MoeArgs, 512, moe_sum<float>) \
-  KERNEL(moe_combine_send_f16, MoeArgs, 512, moe_combine_send<F16>) \
-  KERNEL(moe_combine_send_bf16, MoeArgs, 512, moe_combine_send<BF16>) \
-  KERNEL(moe_combine_send_f32, MoeArgs, 512, moe_combine_send<float>) \
-  KERNEL(moe_combine_recv_f16, MoeArgs, 512, moe_combine_recv<F16>) \
-  KERNEL(moe_combine_recv_bf16, MoeArgs, 512, moe_combine_recv<BF16>) \
-  KERNEL(moe_combine_recv_f32, MoeArgs, 512, moe_combine_recv<float>)
+  KERNEL(moe_combine_f16, WholeMoeArgs, 512, moe_combine<F16>) \
+  KERNEL(moe_combine_bf16, WholeMoeArgs, 512, moe_combine<BF16>) \
+  KERNEL(moe_combine_f32, WholeMoeArgs, 512, moe_combine<float>)

@@ -110,8 +110,11 @@ class CollectiveLock {
     if (ordered_) launch_dependents();
     coop_.first([&] {
       const u64 done = op.sequence + 1;
-      if (EBUF_RARELY(tracing)) Recorder(*op.dev_comm, args_.ticket, op.sequence).end(coop_);
       store_flag(&channel().tiles, tiles_word(tiles, done));
+      if (EBUF_RARELY(tracing | args_.hands_over)) {
+        if (args_.hands_over) return store_flag(&channel().unfinished, args_.ticket.token);
+        Recorder(*op.dev_comm, args_.ticket, op.sequence).end(coop_);
+      }
       release_channel(*op.dev_comm, args_.ticket, done, free_collective_lock(done));
     });
   }

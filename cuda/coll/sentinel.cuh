@@ -24,7 +24,7 @@ EBUF_FN u32 escape_offset(const DevComm& dev_comm, u32 offset) {
 
 // One thread, after sending the peer a word of 0: sets that word's escape.
 EBUF_COLD void send_escape(const DevComm* dev_comm, u32 peer, u32 offset) {
-  store_escape(at<u8>(outbox(*dev_comm, peer, kPackets, escape_offset(*dev_comm, offset))), 1);
+  store_byte(at<u8>(outbox(*dev_comm, peer, kPackets, escape_offset(*dev_comm, offset))), 1);
 }
 
 template <u32 kWords>
@@ -81,8 +81,8 @@ struct WordLayout {
     const auto escape = [&](u32 k, u32 word) {
       return at<u8>(inbox(*dev_comm, first + k, kPackets, escape_offset(*dev_comm, word)));
     };
-    const auto is_set = [&](u32 k, u32 word) { return load_escape(escape(k, word)) != 0; };
-    const auto clear = [&](u32 k, u32 word) { return store_escape(escape(k, word), 0), true; };
+    const auto is_set = [&](u32 k, u32 word) { return load_byte(escape(k, word)) != 0; };
+    const auto clear = [&](u32 k, u32 word) { return store_byte(escape(k, word), 0), true; };
     return each_word(offset, words, is_set) && each_word(offset, words, clear);
   }
 

@@ -89,7 +89,9 @@ EBUF_FN bool open_sum(const MoeArgs& args, MoePhase& phase) {
            (filled || !has_records(phase) || phase.await(kFilled, calls)) &&
            phase.end_opening(args.num_tokens, 0);
   };
-  return phase.in_first_coop_while([&] { return check_handle(args, phase); }, await_sums);
+  // In a whole call the send half has checked the handle.
+  const auto check = [&] { return phase.is_small() || check_handle(args, phase); };
+  return phase.in_first_coop_while(check, await_sums);
 }
 
 // A kernel of one coop that opens either half.

@@ -19,6 +19,7 @@ EBUF_FN bool plan(Coop coop, const MoeArgs& args, MoePhase& phase) {
       word_at(handle.handle_tags, kDeliveredTag) == phase.handle_tag(kDeliveredTag))
     return phase.in_first_coop([&] { return phase.close(); });
   const auto check_handle = [&] {
+    if (!phase.is_leader()) return true;
     const u32 tag = word_at(handle.handle_tags, kRoutedTag),
               absent = word_at(handle.handle_tags, kUnreportedAbsentTokens);
     if (!phase.expect(phase.is_between_halves() && tag == phase.handle_tag(kRoutedTag)))
@@ -26,7 +27,7 @@ EBUF_FN bool plan(Coop coop, const MoeArgs& args, MoePhase& phase) {
     // A caller who asks for the count of tokens with absent experts has chosen to go on without
     // those experts.
     if (!EBUF_RARELY(absent && !args.absent && !peek)) return true;
-    fail_on_absent_expert(phase.op, &phase.args());
+    fail_on_absent_expert(phase.op, at<u32>(handle.physical_experts), args.num_tokens, args.top_k);
     return false;
   };
   // Wait for the counts. A slab is filled after its counts are posted, so either signal will do.

@@ -170,7 +170,7 @@ EBUF_FN bool route(Coop coop, const MoeArgs& args, MoePhase& phase) {
   });
   if (!free) return false;
   const bool zero_copy = phase.is(kMoeZeroCopy);
-  if (!zero_copy) launch_dependents();
+  if (!zero_copy) phase.launch_next();
   // Post the counts. A zero-copy dispatch also needs the peers', to know where its rows go.
   if (phase.is_leader()) write_counts(coop, args, phase);
   phase.post_counts(4 * n * args.experts_per_rank);

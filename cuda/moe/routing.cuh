@@ -20,13 +20,12 @@ constexpr u32 kAbsent = 1u << 31;
 EBUF_FN u32 absent_entry(u32 expert, u32 rank) { return kAbsent | rank << 16 | expert; }
 
 // One thread: fails the dispatch, and names its first absent entry.
-EBUF_COLD void fail_on_absent_expert(OpContext op, const MoeArgs* args) {
-  const u32* experts = at<const u32>(args->handle.physical_experts);
-  const u32 entries = args->num_tokens * args->top_k;
+EBUF_COLD void fail_on_absent_expert(OpContext op, const u32* experts, u32 num_tokens, u32 top_k) {
+  const u32 entries = num_tokens * top_k;
   u32 first = 0;
   while (first < entries && (experts[first] < kAbsent || experts[first] == kNowhere)) ++first;
   if (first == entries) return fail(op, kFaultBadHandle, op.dev_comm->rank);
-  fail_with(op, kFaultAbsentExpert, op.dev_comm->rank, first / args->top_k, experts[first] & 0xffff,
+  fail_with(op, kFaultAbsentExpert, op.dev_comm->rank, first / top_k, experts[first] & 0xffff,
             (experts[first] - kAbsent) >> 16);
 }
 

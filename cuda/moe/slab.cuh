@@ -7,7 +7,7 @@
 // A call has a send half and a receive half, which take turns on the channel. A half is two
 // kernels, its phases. One block opens it and does all the waiting; then the whole SM budget moves
 // the rows, and its last coop closes it. Above 2,048 top-k entries, a dispatch begins with a
-// further kernel, `moe_mark`. For a small batch a half can be one kernel instead: see `small.cuh`.
+// further kernel, `moe_mark`. A whole call on a small batch is one kernel: see `small.cuh`.
 //
 // Three signals count a slab's calls: the counts are `posted`, the records are `filled`, and the
 // reader has `emptied` the slab. Nothing that a kernel reads from a handle or a slab is trusted.
@@ -40,6 +40,7 @@ static_assert(sizeof(CountsHeader) <= kMoeCountsHeaderBytes);
 class MoePhase : public MoeFrame {
  public:
   EBUF_FN MoePhase(Coop coop, const MoeArgs& args, Role role) : MoeFrame(coop, args, role) {}
+  EBUF_FN MoePhase(const MoePhase& sent, const MoeArgs& args) : MoeFrame(sent, args) {}
 
   EBUF_FN CountsHeader& counts_to(u32 peer) const {
     return *at<CountsHeader>(outbox(dev_comm(), peer, kMoe, slab()));

@@ -57,7 +57,7 @@ EBUF_COLD void skip_copy(Coop coop, const DevComm* dev_comm, const Transfer* cal
   const bool abandons = has_pending_copy
                             ? count_block_exit(coop, call->ticket, true, true).is_last
                             : !sends && coop.one([&] {
-                                return load_flag(&channel_of(call->ticket).receiving) == token;
+                                return load_flag(&channel_of(call->ticket).unfinished) == token;
                               });
   if (abandons) abandon_transfer(coop, dev_comm, call, sends);
 }

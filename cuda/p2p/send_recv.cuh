@@ -10,9 +10,10 @@
 // message, and with the rest of its block one of middling size. A large one is left to a second
 // kernel with the whole SM budget (`copy_kernel.cuh`), which never waits for a peer. A fused send
 // and receive takes whichever is ready first, so it runs that pair of kernels twice; if both
-// messages are small, a GPU gives each a coop.
+// messages are small, a GPU gives each a coop. `park.cuh` lets a receive wait without an SM.
 #pragma once
 
+#include "p2p/park.cuh"
 #include "p2p/queue.cuh"
 #include "runtime/record.cuh"
 
@@ -47,7 +48,10 @@ class Side {
         signal_pad_(inbox(dev_comm, call_.peer, kControl, 0)),
         peers_signal_pad_(outbox(dev_comm, call_.peer, kControl, 0)),
         slots_(dev_comm.peers[call_.peer].base[(kSend ? kOutbox : kInbox) + kPipeline]),
-        packets_(dev_comm.peers[call_.peer].base[kSend ? kMessagesOut : kMessagesIn]) {}
+        packets_(dev_comm.peers[call_.peer].base[kSend ? kMessagesOut : kMessagesIn]),
+        peers_wake_(kSend ? at<const StateRegion>(args.dev_comm - offsetof(StateRegion, all))
+                                ->wakes[call_.peer]
+                          : 0) {}
 
   EBUF_FN const OpContext& op() const { return op_; }
   EBUF_FN u32 peer() const { return call_.peer; }
@@ -69,7 +73,15 @@ class Side {
     attempt_ = TryLock(args.dev_comm, call_.ticket, args.first ? token() : 0);
     // The receiver's count only grows, so its load can be in flight with the lock's.
     if (kSend && polls_early_) seen_ = load_flag(polled_word());
+    if (!kSend && EBUF_RARELY(args.may_park)) {
+      u64 message, since;
+      load_flags(&channel().parked_message, message, since);
+      if (message == attempt_.sequence + 1) began_ = parked_since_ = since;
+    }
   }
+
+  // One thread: when the wait began, if that was in `pipeline_park`, or else 0.
+  EBUF_FN u64 parked_since() const { return parked_since_; }
 
   // Coop-wide: sets `pending` if this call holds the channel, with work left to do.
   template <bool kInline>
@@ -81,7 +93,7 @@ class Side {
       if (!inside) return kNone;
       if (EBUF_RARELY(tracing_)) recorder_ = Recorder(dev_comm(), call_.ticket, record_index());
       if (first) recorder_.begin(call_.ticket, record_index(), began_, call_.mode, call_.bytes);
-      if (!kSend && !kInline && first) store_flag(&channel().receiving, token());
+      if (!kSend && !kInline && first) store_flag(&channel().unfinished, token());
       return op_.sequence;
     });
     pending = op_.sequence != kNone;
@@ -145,7 +157,7 @@ class Side {
     }
     const bool finished = coop.one([&] {
       recorder_ = Recorder(dev_comm(), call_.ticket, record_index());
-      if (!kSend) store_flag(&channel().receiving, 0);
+      if (!kSend) store_flag(&channel().unfinished, 0);
       return finish(coop, bytes, true);
     });
     if (EBUF_RARELY(!finished)) abandon(coop);
@@ -237,6 +249,10 @@ class Side {
                : store_release(at<u64>(peers_signal_pad_ + announcement_signal()),
                                announcement(op_.sequence, bytes));
     }
+    if (kSend) {
+      store_flag_if(peers_wake_, at<u64>(peers_wake_ + call_.queue * kQueueProgressBytes),
+                    wake_word(op_.sequence + 1));
+    }
     // A receive that has copied needs no fence: each load has returned, since its value was stored.
     u64* count = at<u64>(peers_signal_pad_ + received);
     if (!kSend)
@@ -271,11 +287,13 @@ class Side {
   u64 peers_signal_pad_;
   u64 slots_;
   u64 packets_;  // 0 for a proxied peer
+  u64 peers_wake_;
   // Only the coop's first thread knows these.
   bool polls_early_ = false;
   TryLock attempt_;
   Recorder recorder_;
   u64 began_ = 0;
+  u64 parked_since_ = 0;
   u64 seen_ = 0;
 };
 

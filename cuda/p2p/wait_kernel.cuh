@@ -36,13 +36,18 @@ EBUF_FN void run_sides(Coop coop, const PipelineArgs& args, bool shared) {
       // With both pending, blame the send: its deadline holds even where the receive has none.
       const OpContext op = send.pending ? send.op() : recv.op();
       u32 sides = 0;
-      wait(op, send.pending ? send.peer() : recv.peer(), [&] {
+      const auto is_ready = [&] {
         // The peer is waiting for our send, so a send that can go does not wait for a poll of the
         // receive.
         sides = send.poll(false);
         if (!sides || !kInline) sides |= u32{recv.poll(!kInline)} << 1;
         return sides != 0;
-      });
+      };
+      WaitState state{kSends ? 0 : recv.parked_since()};
+      const auto missing = [&] { return send.pending ? send.peer() : recv.peer(); };
+      wait_for_peers(op, is_ready, missing, state);
+      if (!kSends && EBUF_RARELY(state.since != recv.parked_since() && !shared))
+        set_park_credit(&args.recv.ticket, kParkCredit);
       return sides;
     });
     if (EBUF_RARELY(!ready)) {

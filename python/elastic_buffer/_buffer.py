@@ -16,7 +16,7 @@ from ._group import Group, GroupHandle
 from ._objects import Objects
 from ._refusals import collective, describe, local
 from ._reports import Epoch
-from .errors import DTypeError, Error, InvalidArgumentError
+from .errors import DTypeError, Error, InvalidArgumentError, UnsupportedError
 
 Transport: TypeAlias = Literal["auto", "proxy", "tcp", "verbs"]
 Newcomer: TypeAlias = tuple[int, bytes]
@@ -185,6 +185,24 @@ class Buffer(Objects):
         """
         self.synchronize()  # queued work may still use a freed tensor, whose memory is reused
         return self._symmetric(shape, dtype, lambda size: self._native.alloc(size, on_host))
+
+    @collective
+    def mem_pool(self, num_bytes: int) -> "torch.cuda.MemPool":
+        """A pool for `torch.cuda.use_mem_pool`, with so many bytes of the heap. This is collective.
+
+        A large all-reduce, all-gather or reduce-scatter skips its copies where every rank's tensors
+        are from such a pool, at whatever offsets. PyTorch takes 2 MiB at a time for tensors of up
+        to 1 MiB, and 20 MiB for those of up to 10.
+        """
+        if self._device.gpu is None:
+            raise UnsupportedError("PyTorch has memory pools only on GPUs")
+        from ._pool import HeapPool  # a PyTorch for CPUs has no class to derive it from
+
+        self.synchronize()
+        memory = self._native.pool(num_bytes)
+        self._device.reader.add_pool(memory.address, num_bytes)
+        with torch.cuda.device(self.device):
+            return HeapPool(memory)
 
     @local
     def fetch(

@@ -13,7 +13,7 @@ pub struct Allocation(Either<Symmetric<u8, Host>, Symmetric<u8, Cuda>>);
 
 #[pymethods]
 impl Allocation {
-    fn address(&self) -> usize {
+    pub fn address(&self) -> usize {
         on!(&self.0, |tensor| tensor.as_ptr() as usize)
     }
 
@@ -24,7 +24,7 @@ impl Allocation {
 
 #[pymethods]
 impl Buffer {
-    fn alloc(&self, py: Python<'_>, bytes: usize, on_host: bool) -> PyResult<Allocation> {
+    pub fn alloc(&self, py: Python<'_>, bytes: usize, on_host: bool) -> PyResult<Allocation> {
         let alloc = move |either: &AnyBuffer| match either {
             Either::Host(it) if on_host => it.alloc_on_host(bytes).map(Either::Host),
             Either::Cuda(it) if on_host => it.alloc_on_host(bytes).map(Either::Cuda),

@@ -18,6 +18,7 @@ mod messages;
 mod moe;
 mod objects;
 mod pipeline;
+mod pool;
 mod profiler;
 mod receives;
 mod reduction;
@@ -39,6 +40,7 @@ mod _native {
         group::Group,
         heap::Allocation,
         objects::{Message, PendingMessage},
+        pool::Pool,
         profiler::{Annotation, Profiler, Recording},
         sessions::GatherArea,
         setup::{moe_bytes, pipeline_bytes, unique_id},

@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -15,6 +16,7 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 use smallvec::{SmallVec, smallvec};
 
 use crate::error::{invalid, of_class};
+use crate::waiting::lock;
 
 /// The element types with PyTorch's names. A type's code is its index.
 const DTYPES: [(&str, DType); 15] = [
@@ -102,10 +104,12 @@ pub struct TensorReader {
     tensor_class: Py<PyType>,
     device: Py<PyAny>,
     all_dtypes: Py<PyDict>,
-    /// All symmetric tensors so far lie between these addresses, and nothing else does. The GIL
-    /// orders their loads and stores.
+    /// All symmetric tensors so far lie between these addresses, and nothing else does but the
+    /// `pools`. The GIL orders their loads and stores.
     heap_start: AtomicUsize,
     heap_end: AtomicUsize,
+    /// A tensor of a memory pool may lie at another offset on each rank.
+    pools: Mutex<Vec<Range<usize>>>,
 }
 
 #[pymethods]
@@ -115,12 +119,18 @@ impl TensorReader {
         let torch = py.import("torch")?;
         let tensor_class = torch.getattr("Tensor")?.extract()?;
         let (heap_start, heap_end) = (usize::MAX.into(), 0.into());
-        Ok(Self { torch: torch.unbind(), tensor_class, device, all_dtypes, heap_start, heap_end })
+        let (torch, pools) = (torch.unbind(), Mutex::default());
+        Ok(Self { torch, tensor_class, device, all_dtypes, heap_start, heap_end, pools })
     }
 
     fn add_symmetric(&self, address: usize, bytes: usize) {
         self.heap_start.fetch_min(address, Relaxed);
         self.heap_end.fetch_max(address + bytes, Relaxed);
+        lock(&self.pools).retain(|pool| pool.end <= address || address + bytes <= pool.start);
+    }
+
+    fn add_pool(&self, address: usize, bytes: usize) {
+        lock(&self.pools).push(address..address + bytes);
     }
 
     /// Checks and borrows a contiguous tensor.
@@ -300,7 +310,9 @@ impl TensorReader {
         // the order of the stream.
         let tensor = unsafe { RawTensor::new(with_exposed_provenance_mut(address), len, dtype) };
         let heap = self.heap_start.load(Relaxed)..self.heap_end.load(Relaxed);
-        let tensor = if heap.contains(&address) { tensor.symmetric() } else { tensor };
+        let is_pooled = || lock(&self.pools).iter().any(|pool| pool.contains(&address));
+        let tensor =
+            if heap.contains(&address) && !is_pooled() { tensor.symmetric() } else { tensor };
         Raw { tensor, shape: if shape.is_empty() { smallvec![1] } else { shape }, dtype, address }
     }
 }

@@ -1,5 +1,6 @@
 //! Hooks for this project's tests. Nothing here is a supported interface.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::buffer::ElasticBuffer;
@@ -55,6 +56,14 @@ impl<B: Backend> ElasticBuffer<B> {
     /// out.
     pub fn cut_off(&self, peers: &[usize]) {
         self.comm.control().mute(peers.iter().copied().collect());
+    }
+
+    /// How many receives are parked now, and on how many queues the next one may park.
+    pub fn parked_receives(&self) -> Result<(usize, usize)> {
+        let runtime = &self.epoch_state()?.runtime;
+        let all = || runtime.layout().receive_channels().map(|channel| runtime.progress(channel));
+        let may_park = all().filter(|it| it.park_credit.load(Relaxed) > 0).count();
+        Ok((all().filter(|it| it.parked_code() != 0).count(), may_park))
     }
 
     /// How many packets in this rank's memory have the flag of message number `sequence`, and how

@@ -1,13 +1,15 @@
 //! All-reduce fused with a residual add and RMSNorm. The norm needs whole rows, so the tensor is
-//! cut into *items* of whole rows, each for one block, and each item into tiles.
+//! cut into *items* of whole rows, each for one block, and each item into tiles. A large tensor
+//! takes a plain all-reduce instead, and then a kernel for the norm.
 
 use super::Collectives;
 use super::all_reduce::{CheckedAllReduce, Tiling};
-use super::launch::count_items;
 use crate::base::{Algorithm, Error, Operation, ReduceOp, Result};
 use crate::device::{RawTensor, TensorRef};
-use crate::protocol::abi::{MAX_NORM_ROW_BYTES, NormArgs};
-use crate::protocol::{AlgoProto, Header, MODEL_TYPES};
+use crate::protocol::abi::{
+    AllReduceArgs, CollectiveArgs, MAX_NORM_ROW_BYTES, NormArgs, ReducePlan,
+};
+use crate::protocol::{AlgoProto, Header, Kernel, MODEL_TYPES, OpDescriptor};
 use crate::runtime::{CallOptions, CheckedCall};
 
 const OPERATION: Operation = Operation::AllReduceRmsNorm;
@@ -17,6 +19,16 @@ const BLOCK_COOPS: usize = 16;
 const ITEM_BYTES: [usize; 2] = [8 << 10, 256 << 10];
 /// Above this a block has so many tiles that the workspace is faster than two shots of packets.
 const MAX_PACKET_BYTES: usize = 1 << 20;
+/// A kernel counts an item's bytes in 32 bits.
+const MAX_SEPARATE_ITEM_BYTES: usize = 64 << 20;
+
+struct NormPlan {
+    method: AlgoProto,
+    plan: ReducePlan,
+    item_rows: usize,
+    /// The all-reduce's tiles in an item, if the two are one kernel.
+    item_tiles: usize,
+}
 
 impl Collectives {
     pub fn all_reduce_norm(
@@ -35,7 +47,80 @@ impl Collectives {
         let [residual, weight] =
             self.runtime.or_fail(self.check_norm(&checked, [residual, weight], epsilon))?;
 
-        let (rows, row_bytes) = (checked.input.len / weight.len, weight.bytes());
+        let separate_bytes = self.runtime.layout().sizes.tuning.separate_norm_bytes;
+        let separate_bytes =
+            std::env::var("X_NORM").map_or(separate_bytes, |it| it.parse().unwrap());
+        let is_separate = checked.input.bytes() >= separate_bytes;
+        let rows = checked.input.len / weight.len;
+        let planned = match is_separate {
+            true => self.plan_separate(&checked, rows, options.algorithm),
+            false => self.plan_fused(&checked, (rows, weight.bytes()), options.algorithm),
+        };
+        let NormPlan { method, plan, item_rows, item_tiles } = self.runtime.or_fail(planned)?;
+        let items = rows.div_ceil(item_rows);
+
+        let (header, size) = checked.header(method);
+        // The length and the row's length determine a shape of up to two dimensions.
+        let shape = checked.shape.filter(|shape| shape.len() > 2);
+        let header = shape.into_iter().fold(header.with_row(weight.len), Header::with_digest);
+        let (bytes, call, dtype) = (checked.input.bytes(), checked.call, checked.input.dtype);
+        self.collective((header, size, bytes), &[checked.output, residual], call, |collective| {
+            let args = NormArgs {
+                collective,
+                plan,
+                residual: residual.address,
+                weight: weight.address,
+                row_bytes: weight.bytes() as u32,
+                item_rows: item_rows as u32,
+                item_tiles: item_tiles as u32,
+                num_items: items as u32,
+                epsilon,
+                padding: 0,
+            };
+            let launch = |kernel, budget: usize, block_coops: usize| {
+                let call = CheckedCall { num_sms: budget.min(items.max(1)), ..call };
+                // SAFETY: these are the kernel's arguments, and all four tensors have been checked.
+                unsafe { self.runtime.launch(kernel, &args, (block_coops * items).max(1), call) }
+            };
+            if !is_separate {
+                return launch(checked.kernel(method), call.num_sms, BLOCK_COOPS);
+            }
+            let sum =
+                AllReduceArgs { collective: CollectiveArgs { hands_over: 1, ..collective }, plan };
+            let kernel = OpDescriptor::new(Operation::AllReduce, dtype, method).kernel();
+            // SAFETY: as above.
+            let summed =
+                unsafe { self.runtime.launch(kernel, &sum, plan.num_tiles as usize + 1, call) };
+            summed.and(launch(Kernel::NormSum(dtype), call.most_sms, 2 * BLOCK_COOPS))
+        })
+    }
+
+    fn plan_separate(
+        &self,
+        checked: &CheckedAllReduce<'_>,
+        rows: usize,
+        algorithm: Algorithm,
+    ) -> Result<NormPlan> {
+        let tiling = |method| self.tiling(method, checked.input.bytes());
+        let usable = |method| (method != AlgoProto::OneShotZeroCopy).then(|| tiling(method));
+        let method = self.choose_method(checked, algorithm, usable)?;
+        let blocks = self.runtime.memory.device.max_blocks().min(checked.call.most_sms);
+        let most_rows = (MAX_SEPARATE_ITEM_BYTES / (checked.input.bytes() / rows)).max(1);
+        let item_rows = rows.div_ceil(blocks).min(most_rows);
+        Ok(NormPlan {
+            method,
+            plan: checked.plan(method, tiling(method))?,
+            item_rows,
+            item_tiles: 0,
+        })
+    }
+
+    fn plan_fused(
+        &self,
+        checked: &CheckedAllReduce<'_>,
+        (rows, row_bytes): (usize, usize),
+        algorithm: Algorithm,
+    ) -> Result<NormPlan> {
         let [min_rows, max_rows] = ITEM_BYTES.map(|bytes| (bytes / row_bytes).max(1));
         // An item waits for the peers once or twice, so each SM should get as few as can be.
         let waves = rows.div_ceil(max_rows * self.typical_sms).max(1);
@@ -57,41 +142,12 @@ impl Collectives {
         let usable = |method: AlgoProto| match method {
             AlgoProto::OneShotZeroCopy => false,
             AlgoProto::TwoShotPackets if checked.input.bytes() > MAX_PACKET_BYTES => false,
-            _ => method.shots() == 2 || n <= 2 || options.algorithm != Algorithm::Auto,
+            _ => method.shots() == 2 || n <= 2 || algorithm != Algorithm::Auto,
         };
-        let plan = || {
-            let method = self.choose_method(&checked, options.algorithm, |method| {
-                usable(method).then(|| tiling(method))
-            })?;
-            let plan = checked.plan(method, tiling(method))?;
-            Ok((method, plan, count_items(BLOCK_COOPS * items, checked.input.bytes())?))
-        };
-        let (method, plan, coops) = self.runtime.or_fail(plan())?;
-
-        let (header, size) = checked.header(method);
-        let call = CheckedCall { num_sms: checked.call.num_sms.min(items.max(1)), ..checked.call };
-        // The length and the row's length determine a shape of up to two dimensions.
-        let shape = checked.shape.filter(|shape| shape.len() > 2);
-        let header = shape.into_iter().fold(header.with_row(weight.len), Header::with_digest);
-        let bytes = checked.input.bytes();
-        self.collective((header, size, bytes), &[checked.output, residual], call, |collective| {
-            let args = NormArgs {
-                collective,
-                plan,
-                residual: residual.address,
-                weight: weight.address,
-                row_bytes: row_bytes as u32,
-                item_rows: item_rows as u32,
-                item_tiles: item_tiling(method).num_tiles as u32,
-                num_items: items as u32,
-                epsilon,
-                padding: 0,
-            };
-            // SAFETY: these are the kernel's arguments, and all four tensors have been checked.
-            unsafe {
-                self.runtime.launch(checked.kernel(method), &args, coops.max(1) as usize, call)
-            }
-        })
+        let method = self
+            .choose_method(checked, algorithm, |method| usable(method).then(|| tiling(method)))?;
+        let plan = checked.plan(method, tiling(method))?;
+        Ok(NormPlan { method, plan, item_rows, item_tiles: item_tiling(method).num_tiles })
     }
 
     fn check_norm(

@@ -84,6 +84,7 @@ impl Collectives {
             rank: self.runtime.rank() as u32,
             capacity: self.runtime.num_ranks() as u16,
             no_deadline: call.no_deadline.into(),
+            hands_over: 0,
         };
         // An earlier call may still run on another stream. A kernel of one coop waits for it, so
         // that this call holds no other SMs meanwhile.

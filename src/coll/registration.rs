@@ -4,7 +4,7 @@
 use super::Collectives;
 use crate::base::{Error, Result};
 use crate::device::{CallerMemory, Export, RawTensor, Stream};
-use crate::memory::{ChannelId, Import, Layout};
+use crate::memory::{ChannelId, Import, Layout, Region};
 use crate::protocol::abi::{MAX_REGISTRATIONS, Registered};
 use crate::protocol::{MODEL_TYPES, OpDescriptor, abi};
 use crate::runtime::CallOptions;
@@ -39,8 +39,17 @@ impl Collectives {
     }
 
     /// A registered tensor's allocation number and its offset in that allocation, packed for a
-    /// kernel.
+    /// kernel. A tensor in the heap counts, unless it is marked as symmetric and so needs no location.
     fn registered_location(&self, tensor: RawTensor) -> Option<u64> {
+        let memory = &self.runtime.memory;
+        let (address, bytes) =
+            (memory.at(memory.rank, Region::Heap, 0), memory.layout().sizes.heap_end());
+        if !tensor.symmetric && (CallerMemory { address, bytes, id: 0 }).holds(tensor) {
+            return Some(abi::registered_location(
+                MAX_REGISTRATIONS as u64,
+                tensor.address - address,
+            ));
+        }
         let registered = self.runtime.memory.persistent.registered.lock();
         registered.iter().zip(0u64..).find_map(|(entry, number)| {
             let allocation = entry.filter(|it| it.holds(tensor) && self.is_allocated(*it))?;
@@ -79,7 +88,7 @@ impl Collectives {
         let (rank, mut imports) = (self.runtime.rank(), self.runtime.memory.imports.lock());
         // Every rank is idle, so no kernel uses a mapping that is dropped.
         imports.retain(|import| all.get(import.rank).is_some_and(|it| it.contains(&import.entry)));
-        let mut addresses = vec![0; self.runtime.num_ranks() * MAX_REGISTRATIONS];
+        let mut addresses = self.runtime.memory.heap_mappings();
         let mapped = all.iter().try_for_each(|(owner, entries)| {
             entries.iter().try_for_each(|entry| {
                 let index = abi::mapping_index(owner as u32, (entry.0 % MAX_REGISTRATIONS) as u64);
@@ -95,7 +104,7 @@ impl Collectives {
         if let Err(error) = &outcome {
             tracing::warn!(%error, "{}registered tensors go through the workspace", self.log_prefix());
             imports.clear();
-            addresses.fill(0);
+            addresses = self.runtime.memory.heap_mappings();
         }
         let persistent = &self.runtime.memory.persistent;
         let written = persistent

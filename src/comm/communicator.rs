@@ -99,6 +99,7 @@ impl Communicator {
             job_ranks: if connections.is_empty() { job_ranks.clone() } else { Vec::new() },
             silence_limit: shared_config.silence_limit,
             progress: persistent.progress.clone(),
+            receives: persistent.layout().receive_channels().collect(),
             unfinished_call: Box::new(move || history.oldest_unfinished(&progress)),
         };
         job.next_ordinal(Some(ordinal));

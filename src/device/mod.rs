@@ -27,7 +27,7 @@ pub(crate) use self::shared_memory::SharedMemory;
 pub(crate) use self::storage::TensorStorage;
 pub(crate) use self::tensor::{Erased, Origin, Read, TensorRef, Write};
 pub use self::tensor::{RawTensor, Tensor, TensorMut};
-use crate::base::Result;
+use crate::base::{Error, Result};
 use crate::protocol::Kernel;
 
 /// Where a buffer lives and its kernels run: [`Cuda`] or [`Host`].
@@ -75,6 +75,8 @@ pub struct BackendTuning {
     /// The shortest chunk of a message through a window, and the chunk of one that goes as packets.
     pub(crate) min_chunk_bytes: usize,
     pub(crate) packet_chunk_bytes: usize,
+    /// From this size on, the norm after an all-reduce is a kernel of its own.
+    pub(crate) separate_norm_bytes: usize,
 }
 
 /// A stream, as a call received it.
@@ -191,6 +193,9 @@ pub(crate) trait Device: Send + Sync {
     /// Checks that kernels of this device can use the tensor, which is not empty.
     fn check_tensor(&self, tensor: &TensorRef<'_>, capturing: bool) -> Result<()>;
 
+    /// The most blocks that a kernel gets, whatever its budget.
+    fn max_blocks(&self) -> usize;
+
     /// The largest messages that the coop that waited for one should copy: alone, and with the rest
     /// of its block.
     fn inline_bytes(&self) -> [usize; 2];
@@ -234,6 +239,19 @@ pub(crate) trait Device: Send + Sync {
     /// Both ranges stay valid until the copy has run, and do not overlap.
     unsafe fn queue_copy(&self, to: u64, from: u64, bytes: usize, stream: Stream<'_>)
     -> Result<()>;
+
+    /// Whether a receive may wait by `queue_wait_for_zero`.
+    fn parks_receives(&self) -> bool {
+        false
+    }
+
+    /// Makes the stream's later work wait, without an SM, until 32 bits of pinned memory are 0.
+    ///
+    /// # Safety
+    /// The word stays valid until the wait is over, in any graph that has captured it too.
+    unsafe fn queue_wait_for_zero(&self, _address: u64, _: Stream<'_>) -> Result<()> {
+        Err(Error::unsupported("this back end's streams cannot wait for a word"))
+    }
 
     fn synchronize(&self, stream: Stream<'_>) -> Result<()>;
 }

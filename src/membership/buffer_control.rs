@@ -12,10 +12,11 @@ use super::heartbeat::OwnStanding;
 use super::job_control::JobControl;
 use super::link::Links;
 use super::meter::Meter;
+use super::parked::ParkedReceives;
 use super::roster::{BufferState, Roster, UnfinishedCall};
 use crate::base::{Error, ErrorKind, Label, RankSet};
 use crate::bootstrap::wire::Connection;
-use crate::memory::ProgressPage;
+use crate::memory::{ChannelId, ProgressPage};
 
 /// What the control plane needs to know of a buffer. It is the same in every epoch.
 pub(crate) struct ControlConfig {
@@ -27,6 +28,8 @@ pub(crate) struct ControlConfig {
     pub job_ranks: Vec<usize>,
     pub silence_limit: Duration,
     pub progress: ProgressPage,
+    /// The channels on which a receive may park.
+    pub receives: Vec<ChannelId>,
     pub unfinished_call: UnfinishedCall,
 }
 
@@ -70,6 +73,7 @@ impl BufferControl {
         roster.buffer = Some(BufferState {
             job_ranks,
             progress: progress.clone(),
+            parked: ParkedReceives::new(progress.clone(), config.receives),
             own,
             meter: meter.clone(),
             #[cfg(feature = "metrics")]

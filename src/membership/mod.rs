@@ -31,6 +31,7 @@ mod job_control;
 mod job_state;
 mod link;
 mod meter;
+mod parked;
 mod process;
 mod receive;
 mod redial;

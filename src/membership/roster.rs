@@ -13,6 +13,7 @@ use super::export::Exporter;
 use super::heartbeat::OwnStanding;
 use super::link::{Link, LinkId, Links};
 use super::meter::Meter;
+use super::parked::ParkedReceives;
 use crate::base::{Error, ErrorKind, Label, RankSet, Standing, Wait, root_of};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Frame, Kind};
@@ -37,6 +38,7 @@ pub(super) struct BufferState {
     /// The job's number for each rank of the buffer's group. A newcomer has none.
     pub job_ranks: Vec<usize>,
     pub progress: ProgressPage,
+    pub parked: ParkedReceives,
     pub own: OwnStanding,
     pub meter: Arc<Meter>,
     #[cfg(feature = "metrics")]
@@ -240,6 +242,7 @@ impl Roster {
         if let Some(page) = &epoch.page {
             page.get().stop.store(1, SeqCst);
             page.get().doorbell.ring();
+            self.buffer.iter().for_each(|buffer| buffer.parked.wake_all());
         }
         if tell_peers && !self.said_goodbye {
             // Our state goes before the error, so that a peer which is still setting this view up
@@ -319,8 +322,11 @@ impl Roster {
 
     /// Reads how far a buffer's kernels have got, and what they wait for.
     pub fn sample_kernels(&mut self, elapsed: Duration) {
-        let word = self.page().map_or(0, |page| page.get().waiting.swap(0, Relaxed));
-        if let Some(BufferState { progress, own, meter, .. }) = &mut self.buffer {
+        let page = self.epoch.as_ref().and_then(|epoch| epoch.page.as_ref());
+        let word = page.map_or(0, |page| page.get().waiting.swap(0, Relaxed));
+        if let Some(BufferState { progress, parked, own, meter, .. }) = &mut self.buffer {
+            let word =
+                page.and_then(|page| parked.check(page)).filter(|_| word == 0).unwrap_or(word);
             let collectives = progress.channel(ChannelId::COLLECTIVES).sequence.load(Relaxed);
             own.update(collectives, read_long_wait(word));
             meter.sample(own.fresh_wait, elapsed);

@@ -148,6 +148,11 @@ impl Layout {
         })
     }
 
+    /// The receive channel of every queue of every port, which are the same in all epochs.
+    pub fn receive_channels(&self) -> impl Iterator<Item = ChannelId> + use<> {
+        (1..=self.ports.count * self.num_queues()).map(|queue| ChannelId(2 * queue))
+    }
+
     /// The FIFO with each active pipeline peer.
     pub fn linked_fifos(&self) -> impl Iterator<Item = QueueChannels> {
         self.linked_queues().filter(|channels| channels.queue == 0)

@@ -8,6 +8,7 @@ use bytemuck::{Zeroable, bytes_of, cast_slice};
 use super::channel_id::{ChannelId, ChannelRole, Direction, PerChannel};
 use super::layout::{Layout, PAIR_REGIONS, Region, Slots};
 use super::mappings::{EpochMemory, pinned};
+use super::status::ProgressPage;
 use crate::base::Result;
 use crate::protocol::abi;
 use crate::protocol::abi::{MAX_RANKS, MOE_SIGNALS, NO_PORT};
@@ -83,6 +84,16 @@ impl EpochMemory {
         peer
     }
 
+    /// Where kernels wake a peer's receives from this rank's FIFO, or 0.
+    fn wake_address(&self, peer: usize) -> u64 {
+        let fifo = self.layouts[peer].queue_channels(self.rank, 0);
+        let offset = fifo.map(|it| ProgressPage::offset(it.recv) + offset_of!(abi::Progress, wake));
+        match peer == self.rank {
+            true => offset.map_or(0, |offset| self.persistent.pinned_progress + offset as u64),
+            false => pinned(&self.ranks[peer].pinned_progress, offset),
+        }
+    }
+
     /// The `DevComm` of all rank slots, with `epoch` and `tracing` left at 0.
     pub fn dev_comm(&self, slots: Slots) -> abi::DevComm {
         let layout = self.layout();
@@ -151,16 +162,20 @@ impl EpochMemory {
             };
             let local =
                 abi::LocalState { context, trap: persistent.trap_address(), ..Default::default() };
-            let state = abi::StateRegion { local, all: dev_comm, hosts, active };
+            let wakes = dev_comm.peers.map(|peer| self.wake_address(peer.number as usize));
+            let state = abi::StateRegion { local, all: dev_comm, hosts, active, wakes };
             persistent.write(persistent.at(0), bytes_of(&state))?;
         }
         // Forget the previous epoch's mappings of registered allocations, which ended with it.
-        let no_mappings = vec![0; self.ranks.len() * Layout::MAPPINGS_BYTES];
-        persistent.write(persistent.at(Layout::MAPPINGS_OFFSET), &no_mappings)?;
+        persistent
+            .write(persistent.at(Layout::MAPPINGS_OFFSET), cast_slice(&self.heap_mappings()))?;
         let start_channel = |channel: ChannelId| {
             let (start, progress) = (starts[channel], persistent.progress.channel(channel));
             progress.sequence.store(start, Relaxed);
-            [&progress.turn, &progress.halted].into_iter().for_each(|word| word.store(0, Relaxed));
+            progress.wake.store(abi::wake_word(start), Relaxed);
+            for word in [&progress.turn, &progress.halted, &progress.park_credit] {
+                word.store(0, Relaxed);
+            }
             let is_collectives = channel == ChannelId::COLLECTIVES;
             // Set-up's own barrier comes before the caller's first collective.
             let sequence = start.wrapping_sub(is_collectives.into());

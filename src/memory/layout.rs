@@ -209,7 +209,7 @@ impl Layout {
     pub const MAPPINGS_OFFSET: usize = size_of::<abi::StateRegion>().next_multiple_of(CACHE_LINE);
     pub const RECORDS_OFFSET: usize = Self::MAPPINGS_OFFSET + abi::MAX_RANKS * Self::MAPPINGS_BYTES;
     /// The bytes of one rank slot's addresses of registered allocations.
-    pub const MAPPINGS_BYTES: usize = abi::MAX_REGISTRATIONS * size_of::<u64>();
+    pub const MAPPINGS_BYTES: usize = abi::NUM_MAPPINGS * size_of::<u64>();
 
     /// The bytes of a bank of packets that a call may plan to use; 0 if packets are never used.
     pub fn packet_bank_bytes(&self) -> usize {

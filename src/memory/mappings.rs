@@ -8,9 +8,10 @@ use super::channel_id::ChannelId;
 use super::hosts::Hosts;
 use super::layout::{Layout, Piece, Region};
 use super::persistent::{PersistentMemory, ReservationName};
-use super::status::StatusPage;
+use super::status::{ProgressPage, StatusPage};
 use crate::base::{Error, Result};
 use crate::device::{Device, Export, Owner, Pages, Pinned, Reservation, SharedMemory};
+use crate::protocol::abi;
 
 /// What this rank has mapped of one rank's memory, which may be its own.
 #[derive(Default)]
@@ -18,6 +19,10 @@ pub(crate) struct RankMemory {
     /// Indexed by `Region`. `None` if the region is empty or the rank is proxied.
     pub regions: [Option<Reservation>; Region::State as usize],
     pub status: Option<StatusPage>,
+    /// The progress page of a pipeline peer whose receives may park.
+    pub progress: Option<ProgressPage>,
+    /// That page, as kernels reach it, if the peer is mapped.
+    pub pinned_progress: Option<Pinned>,
     /// The proxy segment.
     pub proxy: Option<Arc<SharedMemory>>,
     /// The proxy segment, as kernels reach it.
@@ -140,6 +145,16 @@ impl EpochMemory {
         }
     }
 
+    /// For `Registered::mappings`, with each mapped rank's heap and nothing else.
+    pub fn heap_mappings(&self) -> Vec<u64> {
+        let mut addresses = vec![0; self.ranks.len() * abi::NUM_MAPPINGS];
+        for rank in self.layout().mapped.iter() {
+            let index = abi::mapping_index(rank as u32, abi::MAX_REGISTRATIONS as u64);
+            addresses[index as usize] = self.at(rank, Region::Heap, 0);
+        }
+        addresses
+    }
+
     pub(super) fn message_packets_part(&self) -> usize {
         let max_ports =
             self.layout().active.iter().map(|rank| self.layouts[rank].ports.count).max();
@@ -161,7 +176,9 @@ impl Drop for EpochMemory {
         if *self.is_idle.get_mut() {
             return;
         }
-        let segments = self.ranks.iter_mut().filter_map(|rank| rank.pinned_proxy.take());
+        let segments = self.ranks.iter_mut();
+        let segments =
+            segments.flat_map(|it| [it.pinned_proxy.take(), it.pinned_progress.take()]).flatten();
         let imports =
             std::mem::take(&mut *self.imports.lock()).into_iter().map(|import| import.mapping);
         let pinned =

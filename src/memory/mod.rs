@@ -10,6 +10,7 @@ mod layout_tests;
 mod mappings;
 mod moe_layout;
 mod p2p_peers;
+mod parked;
 mod persistent;
 mod proxy_layout;
 mod status;
@@ -24,6 +25,7 @@ pub(crate) use self::layout::{
 pub(crate) use self::mappings::{EpochMemory, Import, RankMemory};
 pub(crate) use self::moe_layout::Slabs;
 pub(crate) use self::p2p_peers::P2pPeers;
+pub(crate) use self::parked::ReceiveWaker;
 pub(crate) use self::persistent::{PersistentMemory, ReservationName};
 pub(crate) use self::proxy_layout::Parts;
 #[cfg(any(test, feature = "unstable"))]

@@ -57,10 +57,12 @@ pub(crate) struct PersistentMemory {
     process: Process,
     /// The addresses of the state region, and of the progress page as kernels reach it.
     state: u64,
-    pinned_progress: u64,
+    pub(super) pinned_progress: u64,
     /// Keeps the state region and the pinned progress page alive.
     owners: Vec<Owner>,
     pub progress: ProgressPage,
+    /// If receives may park: the descriptor by which their senders map `progress`.
+    pub progress_file: Option<OwnedFd>,
     channels_offset: usize,
     pub heap: Heap,
     /// The caller's registered allocations, indexed by the numbers that captured graphs use.
@@ -82,13 +84,15 @@ impl PersistentMemory {
         let bytes = layout.region_bytes(Region::State);
         let state = device.reserve(bytes, u128::from_ne_bytes(random()?), true)?;
         state.pages.create(0..bytes)?;
-        let progress = ProgressPage(Arc::new(SharedMemory::create(layout.progress_bytes())?.0));
+        let (progress, file) = SharedMemory::create(layout.progress_bytes())?;
+        let progress = ProgressPage(Arc::new(progress));
         progress.trap().grace_ns.store(abi::NONE, Relaxed);
         let pinned = device.pin(&progress.0)?;
         Ok(Self {
             state: state.address,
             pinned_progress: pinned.address,
             owners: vec![state.pages as Owner, pinned.owner],
+            progress_file: (device.parks_receives() && layout.ports.count > 0).then_some(file),
             channels_offset: layout.channels_offset(),
             heap: Heap::default(),
             registered: Mutex::default(),

@@ -88,8 +88,8 @@ impl MoeCalls {
                 Some((Kernel::MoePush(dtype), check.max_rows.min(plan.max_arrivals) * items, false))
             }
         };
-        let small = if receives { Kernel::MoeCombineRecv } else { Kernel::MoeCombineSend };
-        half.small = row_kernel.map(|(_, items, _)| (small(dtype), items));
+        half.whole_kernel = Some(Kernel::MoeCombine(dtype));
+        half.items = row_kernel.map_or(0, |(_, items, _)| items);
         let merges = !receives && half.args.mode.contains(MoeMode::HOST_SUMS);
         let merge_kernel =
             (Kernel::MoeMerge(dtype), plan.max_forwarded.unwrap_or(0) * items, false);

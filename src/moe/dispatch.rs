@@ -110,12 +110,12 @@ impl MoeCalls {
         half.set(MoeMode::MARKED, marks);
         half.set(MoeMode::POWER_OF_TWO, input.quantize == Some(true));
         half.set(MoeMode::ALIGNED, (half.args.rows | row_bytes as u64).is_multiple_of(16));
-        let (send_kernel, small) = match input.quantize {
+        let (send_kernel, whole_kernel) = match input.quantize {
             Some(_) => (Kernel::MoeQuantize, Kernel::MoeDispatchQuantize),
-            None => (Kernel::MoeScatter, Kernel::MoeDispatchSend),
+            None => (Kernel::MoeScatter, Kernel::MoeDispatch),
         };
         let items = num_tokens * (row_bytes.div_ceil(PIECE_BYTES) + 1);
-        half.small = (!replays && plan.fits_scratch()).then_some((small, items));
+        (half.whole_kernel, half.items) = (plan.fits_scratch().then_some(whole_kernel), items);
         half.kernels = [
             marks.then_some((Kernel::MoeMark, num_tokens * top_k / COOP_THREADS, false)),
             Some((
@@ -174,7 +174,7 @@ impl MoeCalls {
         };
         let items = check.max_rows.min(plan.max_rows()) * pieces;
         half.kernels = [Some(plan_kernel(plan)), Some((Kernel::MoeGather, items, false)), None];
-        half.small = plan.fits_scratch().then_some((Kernel::MoeDispatchRecv, items));
+        half.items = items;
         Ok(half)
     }
 

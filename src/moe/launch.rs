@@ -11,7 +11,7 @@ use crate::base::{Error, Reduction, Result};
 use crate::device::TensorRef;
 use crate::membership::CallKind;
 use crate::memory::{ChannelId, Hosts, Slabs};
-use crate::protocol::abi::{MoeArgs, MoeMode};
+use crate::protocol::abi::{MoeArgs, MoeMode, WholeMoeArgs};
 use crate::protocol::{Kernel, MoeHeader, MoeOp, RowFormat, abi};
 use crate::runtime::{CallOptions, CheckedCall, Runtime};
 
@@ -29,8 +29,10 @@ pub(super) struct Half<'a> {
     pub args: MoeArgs,
     /// The kernels in order, each with its number of coops and whether they must form one block.
     pub kernels: [Option<(Kernel, usize, bool)>; 3],
-    /// One kernel that can replace `kernels` if the batch is small, with its number of work items.
-    pub small: Option<(Kernel, usize)>,
+    /// In a send half: the kernel that can run both halves if the batch is small.
+    pub whole_kernel: Option<Kernel>,
+    /// The half's work items in that kernel.
+    pub items: usize,
 }
 
 /// A call's handle, which only its first half checks.
@@ -52,22 +54,13 @@ impl Half<'_> {
         self.args.mode.set(flag, on);
     }
 
-    /// The kernels to launch, each with its number of coops and its SM budget. The small batch's
-    /// kernel holds SMs while it waits, so it is not used for a caller who splits a call or uses a
-    /// second batch: that caller has other work for the SMs.
-    fn launches(&self, may_hold_sms: bool) -> impl Iterator<Item = (Kernel, usize, usize)> {
-        let (MoeArgs { num_tokens, top_k, mode, .. }, budget) = (self.args, self.call.num_sms);
+    /// The one kernel for this send half and `recv`, if there is one. It holds SMs while it waits, so
+    /// it is not for a caller who splits a call or uses a second batch, and has other work for them.
+    fn whole_kernel_with(&self, recv: &Self) -> Option<Kernel> {
+        let MoeArgs { num_tokens, top_k, mode, .. } = self.args;
         let is_small = (num_tokens * top_k) as usize <= SMALL_BATCH_ENTRIES;
         let is_usual = self.batch == 0 && !mode.contains(MoeMode::HIERARCHICAL);
-        let small = self.small.filter(|_| may_hold_sms && is_small && is_usual);
-        let small = small.map(|(kernel, items)| {
-            let blocks = items.div_ceil(2).clamp(1, SMALL_GRID.0.min(budget));
-            (kernel, blocks * SMALL_GRID.1, blocks)
-        });
-        let general = self.kernels.into_iter().flatten().filter(move |_| small.is_none());
-        small.into_iter().chain(general.map(move |(kernel, coops, one_block)| {
-            (kernel, coops, if one_block { 1 } else { budget })
-        }))
+        self.whole_kernel.filter(|_| is_small && is_usual && !recv.call.skipped)
     }
 }
 
@@ -172,7 +165,8 @@ impl MoeCalls {
             channel: self.runtime.layout().moe_channel(op, routing.batch)?,
             args,
             kernels: [None; 3],
-            small: None,
+            whole_kernel: None,
+            items: 0,
         };
         half.set(MoeMode::RECEIVES, receives);
         half.set(MoeMode::HIERARCHICAL, plan.max_forwarded.is_some());
@@ -197,28 +191,49 @@ impl MoeCalls {
     /// Launches the halves. If either was refused, launches nothing and ends the epoch on all
     /// ranks.
     pub(super) fn run_halves(&self, halves: Result<[Option<Half<'_>>; 2]>) -> Result<()> {
-        let mut outcome = Ok(());
-        let halves = self.runtime.or_fail(halves)?;
-        let is_whole = halves.iter().all(Option::is_some);
-        for half in halves.into_iter().flatten() {
-            let Half { call, channel, args, .. } = half;
-            if args.mode.contains(MoeMode::RECEIVES) && !args.mode.contains(MoeMode::PEEK) {
-                let bytes = u64::from(args.num_tokens) * u64::from(args.data_bytes);
-                self.runtime.count_bytes(CallKind::Moe, bytes, call);
+        let halves = &self.runtime.or_fail(halves)?;
+        let (mut outcome, mut held) = (Ok(()), None);
+        if let Some(Half { call, args, .. }) = &halves[1] {
+            let bytes = u64::from(args.num_tokens) * u64::from(args.data_bytes);
+            self.runtime.count_bytes(CallKind::Moe, bytes, *call);
+        }
+        for (index, half) in halves.iter().enumerate() {
+            let Some(half) = half else { continue };
+            let Half { call, channel, args, .. } = *half;
+            let last_stream = held.get_or_insert_with(|| self.runtime.lock_channel(channel, call));
+            let args = MoeArgs { ticket: self.runtime.next_ticket(channel, call), ..args };
+            if !self.runtime.may_await_turn(channel, call, last_stream)
+                && let [Some(recv)] = &halves[index + 1..]
+                && let Some(kernel) = half.whole_kernel_with(recv)
+            {
+                return self.launch_whole(kernel, (half, args), recv);
             }
-            let (ticket, mut last_stream) = self.runtime.take_ticket(channel, call);
-            let args = MoeArgs { ticket, ..args };
-            let may_hold_sms =
-                !self.runtime.may_await_turn(channel, call, &mut last_stream) && is_whole;
-            for (kernel, coops, num_sms) in half.launches(may_hold_sms) {
-                let call = CheckedCall { num_sms, ..call };
+            for (kernel, coops, one_block) in half.kernels.into_iter().flatten() {
+                let call = if one_block { CheckedCall { num_sms: 1, ..call } } else { call };
                 // Launch even after a failure, since the receive half then poisons the outputs.
-                // SAFETY: all MoE kernels take these arguments, and the half has checked its
-                // tensors.
+                // SAFETY: these kernels take these arguments, and the half has checked its tensors.
                 outcome =
                     outcome.and(unsafe { self.runtime.launch(kernel, &args, coops.max(1), call) });
             }
         }
         outcome
+    }
+
+    /// The send half has its ticket, and the caller holds the channel's lock.
+    fn launch_whole(
+        &self,
+        kernel: Kernel,
+        (send, send_args): (&Half<'_>, MoeArgs),
+        recv: &Half<'_>,
+    ) -> Result<()> {
+        let ticket = self.runtime.next_ticket(recv.channel, recv.call);
+        let args = WholeMoeArgs { send: send_args, recv: MoeArgs { ticket, ..recv.args } };
+        let most = SMALL_GRID.0.min(send.call.num_sms);
+        let num_sms = send.items.max(recv.items).div_ceil(2).clamp(1, most);
+        let (call, began) = (CheckedCall { num_sms, ..send.call }, recv.call.now_if_traced());
+        // SAFETY: these are the kernel's arguments, and the halves have checked their tensors.
+        let outcome = unsafe { self.runtime.queue(kernel, &args, num_sms * SMALL_GRID.1, call) };
+        self.runtime.log_launch(began, &[call, recv.call]);
+        self.runtime.check_launch(outcome)
     }
 }

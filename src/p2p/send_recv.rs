@@ -1,11 +1,14 @@
 //! Sends and receives through the FIFO to each peer, and launches the pipeline's kernels.
 
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::P2p;
 use crate::base::{DType, Error, ErrorKind, Result};
 use crate::device::{RawTensor, TensorRef};
 use crate::memory::{ChannelId, Direction, Slots};
 use crate::protocol::Kernel;
-use crate::protocol::abi::{PipelineArgs, Transfer, TransferMode};
+use crate::protocol::abi::{PipelineArgs, Progress, Transfer, TransferMode};
 use crate::runtime::{CallOptions, CheckedCall};
 
 /// The bytes that one coop copies at a time.
@@ -168,6 +171,17 @@ impl P2p {
         }
     }
 
+    /// Whether a call is a receive on its own that is likely to wait long. `cuda/p2p/park.cuh` says
+    /// how it then waits without an SM, which costs a message that is ready a few microseconds.
+    fn should_park(&self, transfers: [Option<CheckedTransfer>; 2], no_deadline: bool) -> bool {
+        let [None, Some(CheckedTransfer { channel, transfer })] = transfers else { return false };
+        let waits = transfer.mode.contains(TransferMode::COPY)
+            || !transfer.mode.intersects(TransferMode::PASS_ON | TransferMode::RESUME);
+        waits
+            && self.runtime.memory.persistent.progress_file.is_some()
+            && (no_deadline || self.runtime.progress(channel).park_credit.load(Relaxed) > 0)
+    }
+
     /// Takes the tickets and launches. A small message takes one kernel, which waits and copies. A
     /// large one takes a wait kernel of one coop, and then a copy kernel with the whole SM budget.
     fn launch_transfers(
@@ -206,12 +220,22 @@ impl P2p {
             }
         }
         let dev_comm = self.runtime.memory.persistent.dev_comm_address();
-        let mut args =
-            PipelineArgs { dev_comm, send, recv, first: 1, no_deadline: no_deadline.into() };
+        let parks = halt.is_ok() && !call.skipped && self.should_park(transfers, no_deadline);
+        let (no_deadline, may_park) = (no_deadline.into(), parks.into());
+        let mut args = PipelineArgs { dev_comm, send, recv, first: 1, no_deadline, may_park };
         // SAFETY: all pipeline kernels take these arguments, and our callers check the tensors.
         let launch = |kernel, args: &PipelineArgs, coops| unsafe {
             self.runtime.launch(kernel, args, coops, call)
         };
+        if parks {
+            // The kernels below find any failure, and must run to poison the tensor.
+            let _ = launch(Kernel::PipelinePark, &args, 1);
+            let wake = recv.ticket.progress + offset_of!(Progress, wake) as u64;
+            // SAFETY: the progress page lives as long as the buffer, and so as its graphs.
+            let waiting =
+                unsafe { self.runtime.memory.device.queue_wait_for_zero(wake, call.stream) };
+            let _ = self.runtime.check_launch(waiting);
+        }
 
         // A message that has moved is no failure, whatever has happened since.
         let unless_done = |error| {

@@ -66,6 +66,7 @@ kernels! {
     PipelineSmall: "pipeline_small", PipelineArgs, 64, "pipeline_wait<Mover::kCoop>";
     PipelineBlock: "pipeline_block", PipelineArgs, 512, "pipeline_wait<Mover::kBlock>";
     PipelineWait: "pipeline_wait", PipelineArgs, 32, "pipeline_wait<Mover::kNextKernel>";
+    PipelinePark: "pipeline_park", PipelineArgs, 32, "pipeline_park";
     PipelineCopy: "pipeline_copy", PipelineArgs, 1024, "pipeline_copy";
     Batch: "batch", BatchArgs, 1024, "batch";
     ShortBatch: "short_batch", ShortBatchArgs, 1024, "batch";
@@ -86,9 +87,8 @@ kernels! {
     MoePlan: "moe_plan", MoeArgs, 256, "moe_plan";
     MoeGather: "moe_gather", MoeArgs, 768, "moe_gather";
     MoeOpenCombine: "moe_open_combine", MoeArgs, 32, "moe_open_combine";
-    MoeDispatchSend: "moe_dispatch_send", MoeArgs, 512, "moe_dispatch_send<false>";
-    MoeDispatchQuantize: "moe_dispatch_quantize", MoeArgs, 512, "moe_dispatch_send<true>";
-    MoeDispatchRecv: "moe_dispatch_recv", MoeArgs, 512, "moe_dispatch_recv";
+    MoeDispatch: "moe_dispatch", WholeMoeArgs, 512, "moe_dispatch<false>";
+    MoeDispatchQuantize: "moe_dispatch_quantize", WholeMoeArgs, 512, "moe_dispatch<true>";
 
     ---
     AllReducePackets1(COMMON_TYPES):
@@ -111,20 +111,18 @@ kernels! {
     NormPackets2(MODEL_TYPES): "norm_packets2", NormArgs, 512, "norm_packets2<T>";
     NormZeroCopy(MODEL_TYPES): "norm_direct", NormArgs, 512, "norm_zero_copy<T>";
     NormTiles(MODEL_TYPES): "norm_tiles", NormArgs, 512, "norm_tiles<T>";
+    NormSum(MODEL_TYPES): "norm_sum", NormArgs, 1024, "normalize_sum<T>";
     MoePush(MODEL_TYPES): "moe_push", MoeArgs, 512, "moe_push<T>";
     MoeMerge(MODEL_TYPES): "moe_merge", MoeArgs, 512, "moe_merge<T>";
     MoeSum(MODEL_TYPES): "moe_sum", MoeArgs, 512, "moe_sum<T>";
-    MoeCombineSend(MODEL_TYPES): "moe_combine_send", MoeArgs, 512, "moe_combine_send<T>";
-    MoeCombineRecv(MODEL_TYPES): "moe_combine_recv", MoeArgs, 512, "moe_combine_recv<T>";
+    MoeCombine(MODEL_TYPES): "moe_combine", WholeMoeArgs, 512, "moe_combine<T>";
 }
 
 impl Kernel {
     /// The shared memory that a block gets at its launch.
     pub fn scratch_bytes(self) -> usize {
         match self {
-            Self::MoeDispatchSend | Self::MoeDispatchQuantize | Self::MoeDispatchRecv => {
-                abi::MOE_SCRATCH_BYTES
-            }
+            Self::MoeDispatch | Self::MoeDispatchQuantize => abi::MOE_SCRATCH_BYTES,
             _ => 0,
         }
     }

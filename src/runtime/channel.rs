@@ -44,11 +44,21 @@ impl Runtime {
         id: ChannelId,
         call: CheckedCall<'_>,
     ) -> (ChannelTicket, MutexGuard<'_, usize>) {
+        let guard = self.lock_channel(id, call);
+        (self.next_ticket(id, call), guard)
+    }
+
+    /// The first step of `take_ticket`, for a call that takes several turns in a row.
+    pub fn lock_channel(&self, id: ChannelId, call: CheckedCall<'_>) -> MutexGuard<'_, usize> {
         if !call.capturing && !call.async_call && !call.skipped {
             self.await_async_calls(id);
         }
+        self.channels[id].launch_lock.lock()
+    }
+
+    /// The second step, which needs the guard from `lock_channel`.
+    pub fn next_ticket(&self, id: ChannelId, call: CheckedCall<'_>) -> ChannelTicket {
         let channel = &self.channels[id];
-        let guard = channel.launch_lock.lock();
         let is_eager = !call.skipped && !call.capturing;
         let turn = if is_eager { channel.turns.fetch_add(1, Relaxed) + 1 } else { 0 };
         let ticket = self.ticket(id, call, turn);
@@ -56,7 +66,7 @@ impl Runtime {
             let epoch = self.membership.view().epoch;
             self.call_history.record(call.name, (id, channel.role), epoch, &ticket);
         }
-        (ticket, guard)
+        ticket
     }
 
     /// A ticket for a turn that has been taken, or for none if that is 0.

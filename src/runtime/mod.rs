@@ -43,8 +43,7 @@ pub(crate) struct Runtime {
     pub proxy: Option<Proxy>,
     pub membership: Membership,
     pub memory: Arc<EpochMemory>,
-    /// The SM budget of calls that give none.
-    num_sms: usize,
+    budget: SmBudget,
     allow_capture: bool,
     channels: PerChannel<ChannelOrder>,
     call_history: Arc<CallHistory>,
@@ -52,6 +51,14 @@ pub(crate) struct Runtime {
     /// makes one at a time.
     pub host_call: Mutex<()>,
     pub suspended: AtomicBool,
+}
+
+/// The SM budget of calls that give none.
+#[derive(Clone, Copy)]
+pub(crate) struct SmBudget {
+    /// The builder's.
+    pub given: Option<usize>,
+    pub default: usize,
 }
 
 /// What keeps one channel's calls in the order issued.
@@ -72,7 +79,7 @@ impl Runtime {
         memory: EpochMemory,
         membership: Membership,
         links: Option<(ProxyState, Links)>,
-        (num_sms, allow_capture): (usize, bool),
+        (budget, allow_capture): (SmBudget, bool),
         call_history: Arc<CallHistory>,
     ) -> Result<Self> {
         let memory = Arc::new(memory);
@@ -89,7 +96,7 @@ impl Runtime {
             suspended: AtomicBool::new(false),
             membership,
             memory,
-            num_sms,
+            budget,
             allow_capture,
             channels,
             call_history,

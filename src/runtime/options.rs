@@ -1,6 +1,6 @@
 //! A call's options, as the caller gave them and once they have been checked.
 
-use crate::base::{Algorithm, DType};
+use crate::base::{Algorithm, DType, now_ns};
 use crate::device::{RawTensor, Stream};
 
 /// A rank's factor in a pre-multiplied sum.
@@ -46,6 +46,8 @@ impl<'a> CallOptions<'a> {
 pub(crate) struct CheckedCall<'a> {
     pub stream: Stream<'a>,
     pub num_sms: usize,
+    /// The budget of a kernel that waits for no peer: the whole GPU, unless the caller has set one.
+    pub most_sms: usize,
     pub capturing: bool,
     pub no_deadline: bool,
     pub async_call: bool,
@@ -56,4 +58,10 @@ pub(crate) struct CheckedCall<'a> {
     pub token: u64,
     /// When the call began. It is `None` unless a profiler is on.
     pub began: Option<u64>,
+}
+
+impl CheckedCall<'_> {
+    pub fn now_if_traced(&self) -> Option<u64> {
+        self.began.map(|_| now_ns())
+    }
 }

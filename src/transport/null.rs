@@ -41,6 +41,7 @@ pub(super) fn proxy_state(
             forward_hop: peer,
             relays: 0,
             name: "test".into(),
+            waker: None,
         }
     };
     Ok(ProxyState {

@@ -4,12 +4,13 @@
 use super::frame::Frame;
 use super::link::LinkSender;
 use super::proxy::{signal_address, store_signal};
-use crate::memory::{Parts, StatusPage};
+use crate::memory::{Parts, ReceiveWaker, StatusPage};
 
 pub(crate) struct ShmSender {
     /// This rank's parts at the peer, as this process has mapped them. The proxy keeps them mapped.
     pub theirs: Parts,
     pub status: StatusPage,
+    pub waker: Option<ReceiveWaker>,
 }
 
 impl LinkSender for ShmSender {
@@ -25,6 +26,7 @@ impl LinkSender for ShmSender {
         if let Some(address) = signal_address(&self.theirs, header.signal) {
             // SAFETY: the peer's segment is mapped.
             unsafe { store_signal(address, header.value) };
+            self.waker.iter().for_each(|waker| waker.after_signal(header.signal));
             self.status.get().doorbell.ring();
         }
     }

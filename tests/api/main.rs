@@ -26,6 +26,7 @@ mod moe_errors;
 mod network;
 mod norm;
 mod packets;
+mod parked;
 mod pipeline;
 mod poison;
 mod profiler;

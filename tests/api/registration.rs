@@ -9,6 +9,7 @@ use crate::profiler::{record, slices};
 on_both_back_ends!(
     registered_tensors_skip_the_workspace_once_all_have_committed,
     a_graph_follows_registrations_through_epochs,
+    the_heap_needs_no_registration_and_no_common_offset,
     shards_skip_the_workspace_if_every_whole_is_registered,
 );
 
@@ -83,6 +84,26 @@ fn registered_tensors_skip_the_workspace_once_all_have_committed<B: Target>() {
             (0..2).for_each(|_| assert_eq!(medium(output), "workspace"));
         });
     }
+}
+
+fn the_heap_needs_no_registration_and_no_common_offset<B: Target>() {
+    job::<B, _>(3, |r| {
+        let buffer = &r.build(r.builder().collectives(4 << 20).heap(8 << 20));
+        let memory = buffer.alloc::<f32>(2 << 20).unwrap();
+        // SAFETY: both are within `memory`, and apart.
+        let [input, output] = [64 * r.rank, 1 << 20].map(|start| unsafe {
+            RawTensor::new(memory.as_ptr().add(start).cast(), LEN, DType::F32)
+        });
+        let medium = |output: RawTensor| {
+            medium_of(r, buffer, [input, output], || {
+                buffer.all_reduce(&input, &mut { output }, ReduceOp::Sum, r.call()).unwrap()
+            })
+        };
+        assert_eq!(medium(output), "tensors");
+        assert_eq!(medium(if r.rank == 2 { tensors(r)[2] } else { output }), "workspace");
+        assert!(buffer.commit_registrations(r.call()).unwrap());
+        assert_eq!(medium(output), "tensors");
+    });
 }
 
 fn a_graph_follows_registrations_through_epochs<B: Target>() {

@@ -1,5 +1,8 @@
 // All-reduce, residual add and RMSNorm in one kernel. An item is some whole rows, and a block takes
 // it: its coops all-reduce the rows' tiles, and then it normalises the rows while they are cached.
+//
+// The rows of a large tensor are too many for the SM budget. There a plain all-reduce hands its
+// channel over to `normalize_sum`, which waits for no peer and so may take the whole GPU.
 #pragma once
 
 #include "coll/all_reduce/packets.cuh"
@@ -119,6 +122,36 @@ EBUF_FN void norm_tiles(Coop coop, const NormArgs& args) {
 template <class T>
 EBUF_FN void norm_zero_copy(Coop coop, const NormArgs& args) {
   all_reduce_norm<T, Medium::kZeroCopy>(coop, args);
+}
+
+// If the all-reduce has failed, it has poisoned the tensors, and this does nothing.
+template <class T>
+EBUF_FN void normalize_sum(Coop coop, const NormArgs& args) {
+  const ChannelTicket& ticket = args.collective.ticket;
+  ChannelState& channel = channel_of(ticket);
+  const u64 item_bytes = u64{args.item_rows} * args.row_bytes;
+  const auto bytes_of = [&](u32 item) {
+    return static_cast<u32>(clip(item * item_bytes, item_bytes, args.plan.bytes));
+  };
+  prefetch_in_block(args.residual + coop.block() * item_bytes, bytes_of(coop.block()));
+  prefetch_in_block(args.weight, args.row_bytes);
+  await_previous_kernel();
+  launch_dependents();
+  const u64 sequence = load_flag(&channel.sequence);
+  if (load_flag(&channel.unfinished) != ticket.token) return;
+  EBUF_LOOP for (u32 item = coop.block(); item < args.num_items; item += coop.num_blocks()) {
+    const u64 begin = item * item_bytes;
+    add_and_normalize<T>(coop, {args.plan.output + begin, args.residual + begin, args.weight,
+                                bytes_of(item), args.row_bytes, args.epsilon});
+    coop.all_in_block(true);
+  }
+  if (coop.warp_id() != 0 || !count_block_exit(coop, ticket, false).is_last) return;
+  coop.first([&] {
+    const DevComm& dev_comm = *at<const DevComm>(args.collective.dev_comm);
+    Recorder(dev_comm, ticket, sequence).end(coop);
+    store_flag(&channel.unfinished, 0);
+    release_channel(dev_comm, ticket, sequence + 1, free_collective_lock(sequence + 1));
+  });
 }
 
 }  // namespace ebuf

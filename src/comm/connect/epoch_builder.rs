@@ -18,7 +18,7 @@ use crate::comm::report::{Position, Queue, RankInfo};
 use crate::comm::window_counts;
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, Hosts, RankMemory};
-use crate::runtime::{CallOptions, Runtime};
+use crate::runtime::{CallOptions, Runtime, SmBudget};
 use crate::transport::Transport;
 
 /// The default SM budget, which is enough to saturate a GPU's memory or its links.
@@ -136,13 +136,10 @@ impl EpochBuilder<'_> {
         let unmatched =
             window_counts::resume((rank, memory.layout()), counts_of, first_count, &mut starts);
         membership.all_ok(SETUP, memory.initialise(view.epoch, config.slot_config.1, &starts))?;
-        let num_sms = local_config.num_sms.unwrap_or(default_num_sms(
-            &peer_infos[rank],
-            &peer_infos,
-            &config,
-        ));
+        let default = default_num_sms(&peer_infos[rank], &peer_infos, &config);
+        let budget = SmBudget { given: local_config.num_sms, default };
         let (history, limits) =
-            (self.comm.call_history.clone(), (num_sms, local_config.allow_capture));
+            (self.comm.call_history.clone(), (budget, local_config.allow_capture));
         let runtime = Runtime::start(memory, membership.clone(), connected.proxy, limits, history)?;
         let epoch_state = Arc::new(EpochState::new(runtime, &config)?);
         *epoch_state.windows.unmatched.lock() = unmatched;
@@ -168,7 +165,7 @@ impl EpochBuilder<'_> {
             epoch_state,
             config,
             ranks,
-            num_sms,
+            num_sms: budget.given.unwrap_or(default),
             queues: plans.iter().map(report).collect(),
         })
     }

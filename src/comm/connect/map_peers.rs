@@ -9,10 +9,10 @@ use super::pages::{allocate_and_map, missing_descriptor};
 use crate::base::{RankSet, Result, env};
 use crate::device::SharedMemory;
 use crate::membership::Membership;
-use crate::memory::{DATA_REGIONS, EpochMemory, Region, ReservationName, StatusPage};
+use crate::memory::{DATA_REGIONS, EpochMemory, ProgressPage, Region, ReservationName, StatusPage};
 use crate::transport::mutual;
 
-/// Shares the status pages and the control regions among the ranks of this host, and tries to map
+/// Shares the status pages, the progress pages and the control regions among the ranks of this host, and tries to map
 /// the control region of each peer in `to_try`. Returns each rank slot's mapped peers: those with
 /// which it worked both ways.
 ///
@@ -36,12 +36,19 @@ pub(crate) fn find_mapped(
         membership.all_gather(SETUP, control.as_ref().map(|ours| ours.0).map_err(Clone::clone))?;
     let (_, control) = control?;
 
+    let (persistent, linked) = (memory.persistent.clone(), memory.layout().linked);
     let (label, mut mapped) = (membership.control.label(), Ok(Vec::new()));
     let mut try_map = |peer: usize, files: Vec<OwnedFd>| -> Result<bool> {
         if !local_ranks.contains(peer) {
             return Ok(false);
         }
-        let [status, control] = files.try_into().map_err(|_| missing_descriptor(peer))?;
+        let mut files = files.into_iter();
+        let (status, control) =
+            files.next().zip(files.next()).ok_or_else(|| missing_descriptor(peer))?;
+        if let Some(file) = files.next() {
+            let page = SharedMemory::map(file, memory.layouts[peer].progress_bytes())?;
+            memory.ranks[peer].progress = Some(ProgressPage(Arc::new(page)));
+        }
         let status = SharedMemory::map(status, memory.layouts[peer].status_bytes())?;
         memory.ranks[peer].status = Some(StatusPage(Arc::new(status)));
         if !to_try.contains(peer) {
@@ -66,6 +73,7 @@ pub(crate) fn find_mapped(
         |peer| {
             [status, &control]
                 .into_iter()
+                .chain(persistent.progress_file.iter().filter(|_| linked.contains(peer)))
                 .filter(|_| local_ranks.contains(peer))
                 .map(AsFd::as_fd)
                 .collect()
@@ -108,6 +116,9 @@ pub(crate) fn map_regions(
         });
     let all = membership.all_gather(SETUP, names.map(|names| (names, keeps_heap)))?;
     let reserve = |peer: usize| {
+        let progress = memory.ranks[peer].progress.as_ref();
+        memory.ranks[peer].pinned_progress =
+            progress.map(|page| persistent.device.pin(&page.0)).transpose()?;
         let mut regions = DATA_REGIONS.into_iter().zip(&all[peer].0);
         regions.try_for_each(|(region, &name)| memory.reserve(peer, region, Some(name)).map(drop))
     };

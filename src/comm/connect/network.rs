@@ -12,7 +12,7 @@ use crate::base::{ByRank, Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire::Connection;
 use crate::bootstrap::{AddressBook, Agree, Sockets, mesh};
 use crate::membership::Membership;
-use crate::memory::{EpochMemory, Region};
+use crate::memory::{EpochMemory, ReceiveWaker, Region};
 use crate::transport::verbs::connect::Fabric;
 use crate::transport::{Links, PeerRoute, ProxyState, Route, Routes, ShmSender, Transport, tcp};
 
@@ -229,6 +229,7 @@ impl Network<'_> {
                 .chain(routes.relays(peer, rank))
                 .fold(0, |mask, relay| mask | 1 << relay),
             name: String::new(),
+            waker: Some(ReceiveWaker::new(memory.persistent.progress.clone(), layout, peer)),
         };
         let mut peer_routes: Vec<_> = (0..memory.layouts.len()).map(peer_route).collect();
         names.into_iter().for_each(|(peer, name)| peer_routes[peer].name = name);
@@ -273,7 +274,9 @@ fn make_links(
             memory.ranks[peer].proxy.as_ref().zip(memory.ranks[peer].status.clone())
         {
             let theirs = memory.layouts[peer].parts(rank, segment.address(), 0);
-            links.senders[peer] = Some(Box::new(ShmSender { theirs, status }));
+            let progress = memory.ranks[peer].progress.clone();
+            let waker = progress.map(|page| ReceiveWaker::new(page, &memory.layouts[peer], rank));
+            links.senders[peer] = Some(Box::new(ShmSender { theirs, status, waker }));
         }
     }
     let mut names = tcp::attach(sockets, &mut links)?;

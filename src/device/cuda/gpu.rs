@@ -13,7 +13,7 @@ use super::memory::GpuPages;
 use super::module::{Kernels, Module};
 use super::stream::{Event, GpuStream};
 use super::{Cuda, driver, ipc, memory, module, stream};
-use crate::base::{Deadline, Error, ErrorContext, ErrorKind, Result};
+use crate::base::{Deadline, Error, ErrorContext, ErrorKind, Result, env};
 use crate::device::export::{CallerMemory, Export};
 use crate::device::shared_memory::{self, SharedMemory};
 use crate::device::storage::TensorStorage;
@@ -28,6 +28,10 @@ const CAPTURED: &str = "another thread began a capture on the stream during a ca
 const TRAP: &str = "ebuf_trap";
 /// How long dropping a buffer waits for the GPU before it leaves the rest to a thread.
 const RETIRE_TIMEOUT: Duration = Duration::from_millis(400);
+
+/// The SMs that even the largest budget leaves free, for calls on other channels that a peer may
+/// need first.
+const SPARE_SMS: usize = 4;
 
 impl Backend for Cuda {}
 
@@ -48,6 +52,7 @@ impl Open for Cuda {
         window_slot_bytes: 32 << 10,
         min_chunk_bytes: 4 << 10,
         packet_chunk_bytes: 2 << 10,
+        separate_norm_bytes: 3 << 19,
     };
 
     fn open(self) -> Result<Opened> {
@@ -65,6 +70,7 @@ struct Gpu {
     /// Spare events for `launch_uncaptured`. `None` if the driver cannot have a launch record one.
     launch_events: Option<Mutex<Vec<Event>>>,
     stream: Arc<GpuStream>,
+    has_several_queues: bool,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -81,6 +87,7 @@ impl Gpu {
             traps: Mutex::new(vec![load_trap(&context)?, load_trap(&context)?]),
             launch_events: (driver::version()? >= 12030).then(Mutex::default),
             stream: Arc::new(GpuStream::new(&context)?),
+            has_several_queues: env::text("CUDA_DEVICE_MAX_CONNECTIONS").as_deref() != Some("1"),
             context,
             description,
         })
@@ -376,6 +383,10 @@ impl Device for Gpu {
         }
     }
 
+    fn max_blocks(&self) -> usize {
+        self.description.num_sms.saturating_sub(SPARE_SMS).max(1)
+    }
+
     fn inline_bytes(&self) -> [usize; 2] {
         [Cuda::TUNING.max_packet_message, 128 << 10]
     }
@@ -388,7 +399,7 @@ impl Device for Gpu {
         stream: Stream<'_>,
     ) -> Result<()> {
         let _guard = self.enter()?;
-        let grid = (grid, self.description.num_sms);
+        let grid = (grid, self.max_blocks());
         // SAFETY: the caller's contract.
         unsafe { self.kernels.functions[kernel.index()].launch(args, grid, stream, None) }
     }
@@ -403,8 +414,7 @@ impl Device for Gpu {
     ) -> Result<()> {
         use sys::CUresult::*;
         let _guard = ContextGuard::enter_relaxed(&self.context)?;
-        let (function, grid) =
-            (&self.kernels.functions[kernel.index()], (grid, self.description.num_sms));
+        let (function, grid) = (&self.kernels.functions[kernel.index()], (grid, self.max_blocks()));
         let spare = |events: &Mutex<Vec<_>>| {
             events.lock().pop().map_or_else(|| Event::new(&self.context), Ok)
         };
@@ -453,6 +463,19 @@ impl Device for Gpu {
         let _guard = self.enter()?;
         // SAFETY: the caller's contract.
         unsafe { sys::cuMemcpyAsync(to, from, bytes, handle(stream)) }.checked("copy memory")
+    }
+
+    /// With one hardware queue, a stream that waits would hold up all others.
+    fn parks_receives(&self) -> bool {
+        self.has_several_queues
+    }
+
+    unsafe fn queue_wait_for_zero(&self, address: u64, stream: Stream<'_>) -> Result<()> {
+        let _guard = self.enter()?;
+        let equals = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_EQ as c_uint;
+        // SAFETY: the caller's contract.
+        unsafe { sys::cuStreamWaitValue32_v2(handle(stream), address, 0, equals) }
+            .checked("make a stream wait")
     }
 
     fn synchronize(&self, stream: Stream<'_>) -> Result<()> {

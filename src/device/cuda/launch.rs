@@ -13,9 +13,6 @@ use crate::device::{Grid, Stream};
 /// The fewest warps in a block. Fewer, fuller blocks launch sooner, which matters more to a small
 /// operation than using more SMs.
 const MIN_WARPS: usize = 3;
-/// The SMs that even the largest budget leaves free, for calls on other channels that a peer may
-/// need first.
-const SPARE_SMS: usize = 4;
 
 /// `CUlaunchAttribute`. The bindings for CUDA 12.0 cannot name all that later drivers take.
 #[repr(C)]
@@ -36,18 +33,18 @@ impl Attribute {
 }
 
 impl Function {
-    /// `gpu_sms` is how many SMs the GPU has. The launch records `event`, which needs CUDA 12.3.
+    /// `max_blocks` is the device's. The launch records `event`, which needs CUDA 12.3.
     ///
     /// # Safety
     /// As for [`Device::launch`](crate::device::Device::launch), and the context is current.
     pub unsafe fn launch(
         &self,
         args: &[u8],
-        (grid, gpu_sms): (Grid, usize),
+        (grid, max_blocks): (Grid, usize),
         stream: Stream<'_>,
         event: Option<&Event>,
     ) -> Result<()> {
-        let max_blocks = grid.num_sms.min(gpu_sms.saturating_sub(SPARE_SMS).max(1));
+        let max_blocks = grid.num_sms.min(max_blocks);
         let warps =
             grid.coops.div_ceil(max_blocks).max(MIN_WARPS.min(grid.coops)).min(self.max_warps);
         let (blocks, threads) = (grid.coops.div_ceil(warps).min(max_blocks), warps * WARP_SIZE);

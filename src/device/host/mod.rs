@@ -88,6 +88,7 @@ impl Open for Host {
         window_slot_bytes: 128 << 10,
         min_chunk_bytes: 64 << 10,
         packet_chunk_bytes: 64,
+        separate_norm_bytes: 384 << 10, // where a core's cache no longer holds the rows
     };
 
     fn open(mut self) -> Result<Opened> {
@@ -212,6 +213,11 @@ impl Device for HostDevice {
         };
         let found = format!("the tensor is on GPU {ordinal}");
         Err(ErrorKind::WrongDevice { found, expected: "the host".into() }.into())
+    }
+
+    /// Only a test's `CoopOrder` runs more than one.
+    fn max_blocks(&self) -> usize {
+        8
     }
 
     fn inline_bytes(&self) -> [usize; 2] {

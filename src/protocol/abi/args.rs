@@ -51,7 +51,9 @@ pub struct CollectiveArgs {
     /// This rank and the number of ranks, which are valid while no rank slot is vacant.
     pub rank: u32,
     pub capacity: u16,
-    pub no_deadline: u16,
+    pub no_deadline: u8,
+    /// Not 0 if the call has a further kernel, which releases the channel.
+    pub hands_over: u8,
 }
 
 #[repr(C)]
@@ -225,7 +227,9 @@ pub struct PipelineArgs {
     /// Not 0 for the call's first wait kernel, and for the copy kernel after it.
     pub first: u32,
     /// Whether the receive may wait past the timeout.
-    pub no_deadline: u32,
+    pub no_deadline: u16,
+    /// Whether `pipeline_park` has gone ahead of this kernel.
+    pub may_park: u16,
 }
 
 /// The addresses of the parts of a caller's MoE handle, which are all of 32-bit words.
@@ -322,4 +326,12 @@ pub struct MoeArgs {
     pub max_arrivals: u32,
     /// The bytes of an element of a combine's rows.
     pub element_bytes: u32,
+}
+
+/// Both halves of a dispatch or a combine.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct WholeMoeArgs {
+    pub send: MoeArgs,
+    pub recv: MoeArgs,
 }

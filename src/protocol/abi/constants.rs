@@ -19,6 +19,8 @@ pub const MAX_BATCH_MESSAGES: usize = 184;
 pub const SHORT_BATCH: usize = 4;
 pub const WINDOW_TOKEN_BITS: u32 = 24;
 pub const MAX_REGISTRATIONS: usize = 256;
+/// A rank's heap counts as one more registered allocation, with the number `MAX_REGISTRATIONS`.
+pub const NUM_MAPPINGS: usize = MAX_REGISTRATIONS + 1;
 pub const MAX_NORM_ROW_BYTES: usize = 1 << 20;
 /// Up to this many ranks, a GPU has specialised code for packets and for the barrier.
 pub const MAX_SPECIALISED_RANKS: usize = 8;
@@ -38,6 +40,12 @@ pub const NONE: u64 = u64::MAX;
 pub const NO_PORT: u16 = u16::MAX;
 /// `LocalState::failed` while the buffer is suspended or between epochs.
 pub const PAUSED: u64 = 1;
+
+/// The low half of `Progress::wake` while a receive is parked.
+pub const PARKED_UNTIL_TIMEOUT: u32 = 1;
+pub const PARKED_WITHOUT_DEADLINE: u32 = 2;
+/// The bytes from one queue's `Progress` to that of the peer's next queue, in either direction.
+pub const QUEUE_PROGRESS_BYTES: usize = 256;
 
 /// The regions in which a rank keeps one part for every peer, which only that peer writes.
 pub const CONTROL: usize = 0;

@@ -28,6 +28,13 @@ pub struct Progress {
     pub halted: AtomicU64,
     pub sent_bytes: AtomicU64,
     pub asked_bytes: AtomicU64,
+    /// A copy of `ChannelState::park_credit`.
+    pub park_credit: AtomicU64,
+    /// The stream of a parked receive waits until the low half is 0. Meanwhile that is one of the
+    /// `PARKED_` codes. A mapped sender stores a `wake_word` here after each message.
+    pub wake: AtomicU64,
+    /// The `long_wait_word` of the last receive that has parked.
+    pub parked: AtomicU64,
 }
 
 /// The state by which kernels on a failed buffer decide to trap. It outlives epochs.

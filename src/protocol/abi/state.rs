@@ -153,6 +153,9 @@ pub struct StateRegion {
     pub hosts: Hosts,
     /// The active ranks alone, numbered from 0, for the collectives.
     pub active: DevComm,
+    /// By rank slot: the address of the `Progress::wake` of a mapped peer's FIFO from this rank, or
+    /// 0 if its receives never park.
+    pub wakes: [u64; MAX_RANKS],
 }
 
 /// One peer's part of the control region: the words by which it signals to this rank. Arrays of two
@@ -201,16 +204,23 @@ pub struct ChannelState {
     pub exited: u64,
     /// Not 0 while a replay of a large `send_recv` is between its first kernel and its end.
     pub fused: u64,
-    pub padding: [u64; 2],
+    /// In a whole MoE call: the parts that have been sent, and the send half's `taken`.
+    pub parts_sent: u64,
+    pub taken_to_send: u64,
     /// From a message's wait kernel to its copy kernel: the length, the source and the target.
     pub bytes: u64,
     pub from: u64,
     pub to: u64,
     /// The counter from which the coops of a copy kernel or of a batch take their work.
     pub taken: u64,
-    /// The token of a call of several kernels, until it has received its message.
-    pub receiving: u64,
-    pub rest: [u64; 3],
+    /// The token of a call of several kernels, until it has received its message or normalised its
+    /// sum.
+    pub unfinished: u64,
+    /// How many more receives in a row must find their message soon, before receives stop parking.
+    pub park_credit: u64,
+    /// The sequence number of the last receive that could park, plus one, and when it began.
+    pub parked_message: u64,
+    pub parked_since: u64,
 }
 
 /// The profiler's record of an operation. A time before `began` is left from an earlier record.

@@ -81,7 +81,7 @@ pub const fn registration_of(location: u64) -> u64 {
 
 /// The index of a rank's allocation in `Registered::mappings`.
 pub const fn mapping_index(rank: u32, registration: u64) -> u64 {
-    (rank * MAX_REGISTRATIONS as u32) as u64 + registration
+    (rank * NUM_MAPPINGS as u32) as u64 + registration
 }
 
 pub const fn offset_in_registration(location: u64) -> u64 {
@@ -100,6 +100,16 @@ pub const fn announced_bytes(word: u64, sequence: u64) -> u64 {
 
 pub const fn announces(word: u64, sequence: u64) -> bool {
     (announced_bytes(word, sequence) >> 48) == 0
+}
+
+/// `Progress::wake` once so many messages have been sent.
+pub const fn wake_word(sent: u64) -> u64 {
+    sent << 32
+}
+
+/// Whether a `Progress::wake` counts the message `sequence` as sent.
+pub const fn has_woken_for(word: u64, sequence: u64) -> bool {
+    (word >> 32) as u32 != sequence as u32
 }
 
 /// Where in `SignalPad::announced` a message is announced. The FIFO's announcements go round all

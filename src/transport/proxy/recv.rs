@@ -55,6 +55,7 @@ impl FrameHandler {
         {
             // SAFETY: the address is from `signal_address`, and `state` keeps the segment mapped.
             unsafe { store_signal(address, header.value) };
+            route.waker.iter().for_each(|waker| waker.after_signal(header.signal));
             self.signalled = true;
         }
         if route.hop != source {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::base::{Deadline, Error, ErrorKind};
 use crate::device::SharedMemory;
-use crate::memory::{Parts, StatusPage};
+use crate::memory::{Parts, ReceiveWaker, StatusPage};
 use crate::protocol::abi::{MAX_RANKS, ProxyQueue};
 use crate::transport::frame::Frame;
 
@@ -31,6 +31,8 @@ pub(crate) struct PeerRoute {
     pub relays: u64,
     /// The name that errors give the link to the peer, if the peer is a neighbour.
     pub name: String,
+    /// Wakes this rank's receives from the peer.
+    pub waker: Option<ReceiveWaker>,
 }
 
 /// What both proxy threads use. Only `shared` and the contents of shared memory change.

@@ -55,6 +55,12 @@ impl BenchContext<'_> {
         self.table.borrow_mut().add(Row { ranks: self.num_ranks(), ..row }, self.rank() == 0);
     }
 
+    pub fn skip(&self, why: &str) {
+        if self.rank() == 0 {
+            esay!("SKIPPED: {why}");
+        }
+    }
+
     /// The next rank and the previous.
     pub fn neighbours(&self) -> (usize, usize) {
         let (rank, n) = (self.rank(), self.num_ranks());

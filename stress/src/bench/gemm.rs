@@ -3,8 +3,6 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use cudarc::driver::{result, sys};
-
 use super::dylib::Dylib;
 use crate::harness::device::Span;
 use crate::harness::error::Result;
@@ -42,21 +40,6 @@ impl Gemm {
                 "cublasSetStream_v2",
             )?(handle, stream))?;
             Ok(Self { gemm: library.get("cublasGemmEx")?, library, handle })
-        }
-    }
-
-    /// Makes cuBLAS plan its tiles for `spare` SMs fewer than the GPU has.
-    pub fn spare_sms(&self, spare: c_int) -> Result<()> {
-        type Set = unsafe extern "C" fn(Handle, c_int) -> c_int;
-        let (mut device, count) =
-            (0, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-        // SAFETY: the test device's context is current, and the signature is that of cublas_api.h.
-        unsafe {
-            sys::cuCtxGetDevice(&mut device).result()?;
-            let target =
-                if spare == 0 { 0 } else { result::device::get_attribute(device, count)? - spare };
-            self.library
-                .check(self.library.get::<Set>("cublasSetSmCountTarget")?(self.handle, target))
         }
     }
 

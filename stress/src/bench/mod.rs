@@ -15,6 +15,7 @@ mod moe;
 mod norm;
 mod overhead;
 mod pipeline;
+mod product;
 mod sessions;
 mod sharded;
 mod start_up;

@@ -2,8 +2,10 @@
 //! includes the copy of this rank's shard into the area.
 
 use std::cell::RefCell;
+use std::ffi::c_void;
 
-use elastic_buffer::{DType, GatherArea};
+use cudarc::driver::result;
+use elastic_buffer::{DType, GatherArea, RawTensor};
 
 use super::arenas::{Memory, PERIOD};
 use super::context::BenchContext;
@@ -43,6 +45,55 @@ impl BenchContext<'_> {
                 ..ours.row("all_gather_wait", 0)
             });
         }
+        let shard = self.profile.sizes.iter().max().map_or(0, |len| len / n * size);
+        match self.device.raw_streams().filter(|_| shard > 0) {
+            Some(streams) => self.beside_gathers(&mut area.borrow_mut(), shard, streams),
+            None => Ok(()),
+        }
+    }
+
+    /// Times rank 0's matrix product while the ranks gather as often as the area has room for. The
+    /// row's floor is the product beside `cudaMemcpyAsync` of the same bytes.
+    fn beside_gathers(
+        &self,
+        area: &mut GatherArea<RawTensor>,
+        shard: usize,
+        [main, side]: [*mut c_void; 2],
+    ) -> Result<()> {
+        let Some(product) = self.open_product(main)? else { return Ok(()) };
+        let (outputs, bytes) =
+            (self.arenas.of(Memory::Symmetric).0.outputs, self.num_ranks() * shard);
+        let (area, side) = (RefCell::new(area), side.cast());
+        let ranges = (0..outputs.bytes / bytes).map(|index| index * bytes..(index + 1) * bytes);
+        let copy = |start: usize, step: usize| {
+            let [to, from] =
+                [start + step * shard, start].map(|at| outputs.part(at, shard).pointer());
+            // SAFETY: both are in the area, and the stream is the test device's.
+            unsafe { result::memcpy_dtod_async(to.addr() as u64, from.addr() as u64, shard, side) }
+        };
+        let time = |gathers: bool| -> Result<f64> {
+            let area = &mut **area.borrow_mut();
+            self.buffer.begin_session(area)?;
+            self.buffer.synchronize()?;
+            self.sync.barrier()?;
+            for range in ranges.clone() {
+                match gathers {
+                    true => self.buffer.all_gather_begin(area, range)?,
+                    false => (1..self.num_ranks()).try_for_each(|step| copy(range.start, step))?,
+                }
+            }
+            let time = self.time_products(&product, 1)?;
+            // On a shared GPU, another rank's wait would hold one of the product's SMs.
+            self.sync.barrier()?;
+            self.buffer.all_gather_wait(area, 0..outputs.bytes)?;
+            // SAFETY: as above.
+            unsafe { result::stream::synchronize(side) }?;
+            self.buffer.synchronize()?;
+            Ok(time)
+        };
+        let [time_us, floor_us] = self.compare_products(time)?;
+        let case = "beside gathers".into();
+        self.add(Row { op: "gemm", case, bytes, time_us, floor_us, ..Row::default() });
         Ok(())
     }
 }

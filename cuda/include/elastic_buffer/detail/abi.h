@@ -38,6 +38,8 @@ constexpr u32 kMaxBatchMessages = 184;
 constexpr u32 kShortBatch = 4;
 constexpr u32 kWindowTokenBits = 24;
 constexpr u32 kMaxRegistrations = 256;
+// A rank's heap counts as one more registered allocation, with the number `MAX_REGISTRATIONS`.
+constexpr u32 kNumMappings = kMaxRegistrations + 1;
 constexpr u32 kMaxNormRowBytes = 1 << 20;
 // Up to this many ranks, a GPU has specialised code for packets and for the barrier.
 constexpr u32 kMaxSpecialisedRanks = 8;
@@ -55,6 +57,11 @@ constexpr u64 kNone = static_cast<u64>(-1);
 constexpr u16 kNoPort = static_cast<u16>(-1);
 // `LocalState::failed` while the buffer is suspended or between epochs.
 constexpr u64 kPaused = 1;
+// The low half of `Progress::wake` while a receive is parked.
+constexpr u32 kParkedUntilTimeout = 1;
+constexpr u32 kParkedWithoutDeadline = 2;
+// The bytes from one queue's `Progress` to that of the peer's next queue, in either direction.
+constexpr u32 kQueueProgressBytes = 256;
 // The regions in which a rank keeps one part for every peer, which only that peer writes.
 constexpr u32 kControl = 0;
 constexpr u32 kPackets = 1;
@@ -373,6 +380,9 @@ struct StateRegion {
   Hosts hosts;
   // The active ranks alone, numbered from 0, for the collectives.
   DevComm active;
+  // By rank slot: the address of the `Progress::wake` of a mapped peer's FIFO from this rank, or
+  // 0 if its receives never park.
+  u64 wakes[kMaxRanks];
 };
 
 // One peer's part of the control region: the words by which it signals to this rank. Arrays of two
@@ -417,16 +427,23 @@ struct ChannelState {
   u64 exited;
   // Not 0 while a replay of a large `send_recv` is between its first kernel and its end.
   u64 fused;
-  u64 padding[2];
+  // In a whole MoE call: the parts that have been sent, and the send half's `taken`.
+  u64 parts_sent;
+  u64 taken_to_send;
   // From a message's wait kernel to its copy kernel: the length, the source and the target.
   u64 bytes;
   u64 from;
   u64 to;
   // The counter from which the coops of a copy kernel or of a batch take their work.
   u64 taken;
-  // The token of a call of several kernels, until it has received its message.
-  u64 receiving;
-  u64 rest[3];
+  // The token of a call of several kernels, until it has received its message or normalised its
+  // sum.
+  u64 unfinished;
+  // How many more receives in a row must find their message soon, before receives stop parking.
+  u64 park_credit;
+  // The sequence number of the last receive that could park, plus one, and when it began.
+  u64 parked_message;
+  u64 parked_since;
 };
 
 // The profiler's record of an operation. A time before `began` is left from an earlier record.
@@ -461,6 +478,13 @@ struct Progress {
   u64 halted;
   u64 sent_bytes;
   u64 asked_bytes;
+  // A copy of `ChannelState::park_credit`.
+  u64 park_credit;
+  // The stream of a parked receive waits until the low half is 0. Meanwhile that is one of the
+  // `PARKED_` codes. A mapped sender stores a `wake_word` here after each message.
+  u64 wake;
+  // The `long_wait_word` of the last receive that has parked.
+  u64 parked;
 };
 
 // The state by which kernels on a failed buffer decide to trap. It outlives epochs.
@@ -572,7 +596,9 @@ struct CollectiveArgs {
   // This rank and the number of ranks, which are valid while no rank slot is vacant.
   u32 rank;
   u16 capacity;
-  u16 no_deadline;
+  u8 no_deadline;
+  // Not 0 if the call has a further kernel, which releases the channel.
+  u8 hands_over;
 };
 
 struct FetchArgs {
@@ -720,7 +746,9 @@ struct PipelineArgs {
   // Not 0 for the call's first wait kernel, and for the copy kernel after it.
   u32 first;
   // Whether the receive may wait past the timeout.
-  u32 no_deadline;
+  u16 no_deadline;
+  // Whether `pipeline_park` has gone ahead of this kernel.
+  u16 may_park;
 };
 
 // The addresses of the parts of a caller's MoE handle, which are all of 32-bit words.
@@ -815,6 +843,12 @@ struct MoeArgs {
   u32 element_bytes;
 };
 
+// Both halves of a dispatch or a combine.
+struct WholeMoeArgs {
+  MoeArgs send;
+  MoeArgs recv;
+};
+
 
 // The bit fields and the address arithmetic that both Rust and the kernels need.
 
@@ -897,7 +931,7 @@ EBUF_WORD_FN u64 registration_of(u64 location) {
 
 // The index of a rank's allocation in `Registered::mappings`.
 EBUF_WORD_FN u64 mapping_index(u32 rank, u64 registration) {
-  return static_cast<u64>(rank * static_cast<u32>(kMaxRegistrations)) + registration;
+  return static_cast<u64>(rank * static_cast<u32>(kNumMappings)) + registration;
 }
 
 EBUF_WORD_FN u64 offset_in_registration(u64 location) {
@@ -916,6 +950,16 @@ EBUF_WORD_FN u64 announced_bytes(u64 word, u64 sequence) {
 
 EBUF_WORD_FN bool announces(u64 word, u64 sequence) {
   return (announced_bytes(word, sequence) >> 48) == 0;
+}
+
+// `Progress::wake` once so many messages have been sent.
+EBUF_WORD_FN u64 wake_word(u64 sent) {
+  return sent << 32;
+}
+
+// Whether a `Progress::wake` counts the message `sequence` as sent.
+EBUF_WORD_FN bool has_woken_for(u64 word, u64 sequence) {
+  return static_cast<u32>(word >> 32) != static_cast<u32>(sequence);
 }
 
 // Where in `SignalPad::announced` a message is announced. The FIFO's announcements go round all

@@ -172,11 +172,11 @@ EBUF_COLD WaitState check_wait(OpContext op, u32 peer, WaitState state) {
 }
 
 // One thread: waits until `ready()`. False means that the rank has failed. `missing()` gives a peer
-// whose write is awaited.
+// whose write is awaited. The caller may say in `state` when the wait began, and finds there
+// whether it was long.
 template <class Ready, class Missing>
-EBUF_FN bool wait_for_peers(const OpContext& op, Ready ready, Missing missing) {
+EBUF_FN bool wait_for_peers(const OpContext& op, Ready ready, Missing missing, WaitState& state) {
   Backoff backoff;
-  WaitState state;
   while (!ready()) {
     if (EBUF_RARELY(backoff.pause(*op.dev_comm))) {
       state = check_wait(op, missing(), state);
@@ -184,6 +184,12 @@ EBUF_FN bool wait_for_peers(const OpContext& op, Ready ready, Missing missing) {
     }
   }
   return true;
+}
+
+template <class Ready, class Missing>
+EBUF_FN bool wait_for_peers(const OpContext& op, Ready ready, Missing missing) {
+  WaitState state;
+  return wait_for_peers(op, ready, missing, state);
 }
 
 template <class Ready>

@@ -82,6 +82,9 @@ EBUF_FN u64 add_acq_rel(u64* word, u64 value) { return add_ordered(word + lane_i
 // before, with what the thread has acquired or seen across a barrier.
 EBUF_FN void release_next_flags() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
+// One thread: keeps its earlier stores ahead of its later loads.
+EBUF_FN void order_stores_before_loads() { asm volatile("fence.sc.sys;" ::: "memory"); }
+
 // Replaces 0 with `value`, or returns false.
 EBUF_FN bool try_take(u64* word, u64 value) {
   u64 old;
@@ -143,14 +146,14 @@ EBUF_FN void store_flags_if(bool wanted, u64* words, u64 first, u64 second) {
 
 #undef EBUF_IF
 
-// The escape bytes of `coll/sentinel.cuh`.
-EBUF_FN u32 load_escape(const u8* byte) {
+// Flags of one byte.
+EBUF_FN u32 load_byte(const u8* byte) {
   u32 value;
   asm volatile("ld.relaxed.sys.global.u8 %0, [%1];" : "=r"(value) : "l"(byte) : "memory");
   return value;
 }
 
-EBUF_FN void store_escape(u8* byte, u32 value) {
+EBUF_FN void store_byte(u8* byte, u32 value) {
   asm volatile("st.relaxed.sys.global.u8 [%0], %1;" ::"l"(byte), "r"(value) : "memory");
 }
 

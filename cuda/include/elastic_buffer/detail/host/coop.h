@@ -137,8 +137,8 @@ inline void store_flags_if(bool wanted, u64* words, u64 first, u64 second) {
   if (wanted) store_flags(words, first, second);
 }
 
-inline u32 load_escape(const u8* byte) { return __atomic_load_n(byte, __ATOMIC_SEQ_CST); }
-inline void store_escape(u8* byte, u32 value) { __atomic_store_n(byte, value, __ATOMIC_RELEASE); }
+inline u32 load_byte(const u8* byte) { return __atomic_load_n(byte, __ATOMIC_SEQ_CST); }
+inline void store_byte(u8* byte, u32 value) { __atomic_store_n(byte, value, __ATOMIC_RELEASE); }
 
 inline u64 add_acquire(u64* word, u64 value) {
   return __atomic_fetch_add(word, value, __ATOMIC_ACQUIRE);
@@ -160,6 +160,11 @@ inline u64 exchange_flag(u64* word, u64 value) {
 }
 
 inline void release_in_device() {}
+
+inline void order_stores_before_loads() {
+  u32 barrier = 0;
+  __atomic_exchange_n(&barrier, 0, __ATOMIC_SEQ_CST);
+}
 
 template <class T>
 T& block_shared() {
@@ -211,9 +216,7 @@ constexpr bool kSleeps = true;
 // Wakes the threads that sleep on a doorbell. It must match `Doorbell::ring` in Rust.
 inline void ring_doorbell(u64 address) {
   Doorbell& bell = *reinterpret_cast<Doorbell*>(address);
-  // Keeps earlier flags, which are only releases, ahead of the load of `sleepers`.
-  u32 barrier = 0;
-  __atomic_exchange_n(&barrier, 0, __ATOMIC_SEQ_CST);
+  order_stores_before_loads();  // earlier flags are only releases
   if (__atomic_load_n(&bell.sleepers, __ATOMIC_SEQ_CST) == 0) return;
   __atomic_fetch_add(&bell.rings, 1, __ATOMIC_RELAXED);
   syscall(SYS_futex, &bell.rings, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
