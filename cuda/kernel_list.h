@@ -5,6 +5,7 @@
 // KERNEL(name, arguments, most threads of a block, function)
 #define EBUF_KERNELS(KERNEL) \
   KERNEL(clock, ClockArgs, 32, read_clock) \
+  KERNEL(probe_link, ProbeArgs, 512, probe_link) \
   KERNEL(turn, CollectiveArgs, 32, hold_until_turn) \
   KERNEL(barrier, CollectiveArgs, 32, barrier) \
   KERNEL(pipeline_small, PipelineArgs, 64, pipeline_wait<Mover::kCoop>) \

@@ -17,6 +17,7 @@
 #include "p2p/batch.cuh"
 #include "p2p/copy_kernel.cuh"
 #include "p2p/wait_kernel.cuh"
+#include "runtime/probe_link.cuh"
 
 #include "coll/sharded/signals.cuh"
 #include "coll/specialised/kernels.cuh"

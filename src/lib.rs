@@ -102,7 +102,7 @@ pub use base::{
     Result, Standing, Traffic, Wait,
 };
 pub use bootstrap::{Bootstrap, Rendezvous, UniqueId};
-pub use coll::Along;
+pub use coll::{Along, LinkKind, LinkSpeed, Plan};
 pub use comm::{Epoch, Position, Queue, RankInfo};
 pub use device::{Backend, Cuda, Host, HostStream, RawTensor, Tensor, TensorMut};
 #[cfg(feature = "unstable")]

@@ -5,6 +5,9 @@
 // for the same or earlier items of the peers, so any number of coops, resident or not, gets
 // through. Item 0 exchanges the headers.
 //
+// Where signals are dear, tiles are large, and a whole block takes each item. Its coops then share
+// the bytes by `each_piece`, and its first coop does the item's waits and signals by `once`.
+//
 // Ranks are the active ones, numbered from 0. A call is planned for a job with no vacant rank slot,
 // so that it is the same whenever it was captured; its kernel fits the plan to the ranks that
 // remain.
@@ -79,6 +82,10 @@ class Collective {
     op.sequence = entry_.sequence;
   }
 
+  // Before `run`: lets the work be by block, if the call asks for that. Other kernels spare the
+  // code.
+  EBUF_FN void allow_by_block() { allows_by_block_ = true; }
+
   EBUF_FN const DevComm& dev_comm() const { return *op.dev_comm; }
   EBUF_FN u32 bank() const { return op.sequence % 2; }
   // The tiles that earlier collectives put through the workspace.
@@ -114,16 +121,18 @@ class Collective {
     if (entry_.is_skipped()) return lock_.skip(op, entry_);
     const bool is_short = is_short_collective(coop_, count);
     if (is_short && entry_.first_item != 0) launch_dependents();
-    u64 item = agreed_ ? entry_.first_item + coop_.warp_id() : kNone;
-    bool ok = agreed_;
+    u64 item = entry_.first_item + coop_.warp_id();
+    if (is_by_block()) item = static_cast<u32>(entry_.first_item) / coop_.block_coops();
+    bool ok = all_of_item(agreed_);
+    if (!ok) item = kNone;
     const auto take_next = [&](bool succeeded) {
       // Where there is a coop for every item, none needs another.
-      const bool more = succeeded && coop_.count() <= count;
-      item = more ? coop_.one([&] { return lock_.take(op); }) : kNone;
+      const bool more = succeeded && (is_by_block() ? coop_.num_blocks() : coop_.count()) <= count;
+      item = more ? take() : kNone;
       ok = succeeded && !(more && item == kNone);
     };
     if (item == 0) {
-      take_next(opened_ || open());
+      take_next(once([&] { return opened_ || open(); }));
       if (is_short && ok) launch_dependents();
     }
     while (item <= count) take_next(work(item - 1));
@@ -144,6 +153,33 @@ class Collective {
     const bool ok = coop_.all_in_block(
         each_block_item(coop_, lock_, op, entry_.first_item, count, release_and_open, work));
     lock_.close(op, ok, first_tile() + num_tiles, dev_comm().tracing, [] { return true; });
+  }
+
+  // The next three are for all coops that have an item. This one orders their memory accesses, and
+  // gives whether each has brought `ok`.
+  EBUF_FN bool all_of_item(bool ok) const {
+    if (is_by_block()) return coop_.all_in_block(ok);
+    coop_.sync();
+    return ok;
+  }
+
+  // One of them runs `f`, after what all have done so far, and all get its result.
+  template <class F>
+  EBUF_FN bool once(F f) const {
+    if (is_by_block()) coop_.all_in_block(true);
+    const bool ok = (is_by_block() && coop_.warp_id() != 0) || f();
+    return is_by_block() ? coop_.all_in_block(ok) : ok;
+  }
+
+  // Cuts `size` units into runs of at most `piece`, and calls `f(first, count)` for this coop's.
+  template <class F>
+  EBUF_FN void each_piece(u32 size, F f, u32 piece = kPieceBytes) const {
+    const u32 count = is_by_block() ? piece : size;
+    const u32 step = is_by_block() ? coop_.block_coops() * piece : size;
+    EBUF_LOOP for (u32 first = is_by_block() ? coop_.warp_id() * piece : 0; first < size;
+                   first += step) {
+      f(first, lesser(count, size - first));
+    }
   }
 
   // Waits for every peer's header, and compares it with ours.
@@ -174,6 +210,15 @@ class Collective {
   }
 
  private:
+  EBUF_FN bool is_by_block() const { return EBUF_RARELY(allows_by_block_ && args_.by_block); }
+
+  // The next item, or kNone after a fault.
+  EBUF_FN u64 take() const {
+    if (!is_by_block()) return coop_.one([&] { return lock_.take(op); });
+    const u64 first = coop_.one_in_block([&] { return lock_.take(op, coop_.block_coops()); });
+    return first == kNone ? kNone : static_cast<u32>(first) / coop_.block_coops();
+  }
+
   // Item 0.
   EBUF_FN bool open() {
     matched_ = exchange_headers(coop_, op, args_, ordered_, entry_.began);
@@ -185,6 +230,7 @@ class Collective {
   CollectiveLock lock_;
   Entry entry_;
   bool ordered_;
+  bool allows_by_block_ = false;
   bool opened_ = false;
   bool agreed_ = true;
   bool matched_ = false;

@@ -15,7 +15,7 @@ struct EveryRank {
 };
 
 // One tile's use of its cells: `await_slot`; for each shot a write to the cells and an `exchange`
-// (or `announce` and `await`); and one of the `consume` methods.
+// (or `announce` and `await`, within `Collective::once`); and one of the `consume` methods.
 class Tile {
  public:
   // `index` counts the tiles of this collective.
@@ -34,13 +34,17 @@ class Tile {
     return {kInbox + kCollectives, cell() + offset, 0};
   }
   // Each rank's own cell in its own workspace.
-  EBUF_FN RankAddresses owner_cells() const { return {kWorkspace, cell(), dev_comm().part_bytes}; }
+  EBUF_FN RankAddresses owner_cells(u64 offset = 0) const {
+    return {kWorkspace, cell() + offset, dev_comm().part_bytes};
+  }
 
   // Waits until every rank, this one too, has consumed the previous tile in these cells.
   EBUF_FN bool await_slot() const {
     const u64 lap = dev_comm().num_tile_slots;
-    return number_ < lap || collective_.await_signals(0, EBUF_SIGNAL(tile_consumed, slot_),
-                                                      number_ - lap + 1, EveryRank{});
+    return number_ < lap || collective_.once([&] {
+      return collective_.await_signals(0, EBUF_SIGNAL(tile_consumed, slot_), number_ - lap + 1,
+                                       EveryRank{});
+    });
   }
 
   // One thread: tells a peer that shot 1 or 2 is ready, in `bytes` at `offset` in the cell.
@@ -63,28 +67,26 @@ class Tile {
   // Announces `bytes(peer)` to every peer, and waits for them all.
   template <class Bytes>
   EBUF_FN bool exchange(u32 shot, u32 offset, Bytes bytes) const {
-    return collective_.each_peer([&](u32 peer) {
-      return announce(peer, shot, offset, bytes(peer));
-    }) && await_peers(shot, EveryRank{});
+    const auto tell = [&](u32 peer) { return announce(peer, shot, offset, bytes(peer)); };
+    return collective_.once(
+        [&] { return collective_.each_peer(tell) && await_peers(shot, EveryRank{}); });
   }
 
   // Tells every rank that we are done with the cells. It is for a tile that has waited for every
   // peer.
   EBUF_FN bool consume() const {
-    return collective_.each_rank([&](u32 peer) {
-      return signal(op(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
-    });
+    const auto notify = [&](u32 peer) { return signal_consumed(peer); };
+    return collective_.once([&] { return collective_.each_rank(notify); });
   }
 
   // As `consume`, for a tile that did not wait for every peer. The next tile in these cells may not
   // either, so only the signal to ourselves keeps that tile's signals behind these. That signal
   // goes last.
   EBUF_FN bool consume_in_order() const {
-    const auto notify = [&](u32 peer) {
-      return signal(op(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
-    };
-    return collective_.each_peer(notify) &&
-           collective_.each_rank([&](u32 peer) { return peer != dev_comm().rank || notify(peer); });
+    const auto notify = [&](u32 peer) { return signal_consumed(peer); };
+    const auto notify_self = [&](u32 peer) { return peer != dev_comm().rank || notify(peer); };
+    return collective_.once(
+        [&] { return collective_.each_peer(notify) && collective_.each_rank(notify_self); });
   }
 
   // As `consume`, for a tile that did not use the cells, and so needs no fence.
@@ -99,11 +101,23 @@ class Tile {
  private:
   EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
   EBUF_FN const OpContext& op() const { return collective_.op; }
+  EBUF_FN bool signal_consumed(u32 peer) const {
+    return signal(op(), peer, EBUF_SIGNAL(tile_consumed, slot_), number_ + 1);
+  }
 
   const Collective& collective_;
   u64 number_;
   u32 slot_;
 };
+
+// `copy_rows`, shared among the coops that have the tile.
+EBUF_FN void copy_tile_rows(Coop coop, const Collective& collective, const DevComm& ranks,
+                            RankAddresses to, RankAddresses from, Rows rows) {
+  collective.each_piece(rows.row_bytes, [&](u32 first, u32 bytes) {
+    const u32 rest = rows.tile_bytes - lesser(first, rows.tile_bytes);
+    copy_rows(coop, ranks, to + first, from + first, {rows.steps, bytes, rows.stride, rest});
+  });
+}
 
 EBUF_FN bool no_peer_has_failed(const Collective& collective) {
   return collective.each_peer([&](u32 peer) { return peer_has_not_failed(collective.op, peer); });

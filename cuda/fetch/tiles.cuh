@@ -1,8 +1,8 @@
-// A fetch in a job with proxied peers, which is a collective: only a rank's own kernels can read
-// its table for a peer on another host.
+// A fetch in a job where some heaps are not mapped, which is a collective: only a rank's own
+// kernels can read its table for such a peer.
 //
 // A tile has some of each rank's indices, and one segment of their rows. In its first shot a rank
-// tells each proxied peer which rows it wants, and in the second the peer sends those, packed. So a
+// tells each such peer which rows it wants, and in the second the peer sends those, packed. So a
 // cell has a count, an entry for each wanted row, and the answers to the reader's own entries.
 #pragma once
 
@@ -36,9 +36,16 @@ class FetchTiles {
       const u64 asked = write_entries(peer, out.of(dev_comm(), peer), first, count);
       return asked != kNone && tile.announce(peer, 1, 0, 8 * (1 + asked));
     };
-    if (!tile.await_slot() || !collective_.each_peer(ask)) return false;
-    if (begin == 0 && !fetch_mapped(coop_, collective_.op, &args_, first, count)) return false;
-    if (!tile.await_peers(1, EveryRank{})) return false;
+    if (!tile.await_slot() || !collective_.once([&] { return collective_.each_peer(ask); }))
+      return false;
+    bool ok = true;
+    const auto fetch = [&](u32 index, u32 rows) {
+      ok = ok && fetch_mapped(coop_, collective_.op, &args_, first + index, rows);
+    };
+    collective_.each_piece(begin == 0 ? count : 0, fetch, (kPieceBytes + segment_ - 1) / segment_);
+    if (!collective_.all_of_item(ok) ||
+        !collective_.once([&] { return tile.await_peers(1, EveryRank{}); }))
+      return false;
 
     const u64 table = peer_ptr(dev_comm(), dev_comm().rank, args_.table + begin);
     each_entry(in, [&](u32 peer, u32 index, u32 row, u32) {
@@ -62,16 +69,17 @@ class FetchTiles {
   static constexpr u32 kMostRows = 256;
 
   EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
+  EBUF_FN bool is_mapped(u32 peer) const { return dev_comm().peers[peer].base[kHeap]; }
   EBUF_FN u32 answers() const { return (8 * (1 + num_rows_) + 15) / 16 * 16; }
 
   // One thread: writes to a cell the rows that a peer is to send, each over its index's position.
   // Gives their number, or kNone after a fault.
   EBUF_FN u64 write_entries(u32 peer, u64 cell, u32 first, u32 count) const {
-    if (!dev_comm().peers[peer].proxied) return 0;
+    if (is_mapped(peer)) return 0;
     u64* words = at<u64>(cell);
     u64 asked = 0;
     EBUF_LOOP for (u32 position = first; position < first + count; ++position) {
-      const TableRow found = find_row(collective_.op, args_, position);
+      const TableRow found = find_row(collective_.op, args_, position, load_index(args_, position));
       if (found.owner == TableRow::kNobody) return kNone;
       if (found.owner == peer) words[++asked] = u64{found.row} << 32 | position;
     }
@@ -79,7 +87,7 @@ class FetchTiles {
   }
 
   EBUF_FN u32 num_entries(const RankAddresses& cells, u32 peer) const {
-    if (!dev_comm().peers[peer].proxied) return 0;
+    if (is_mapped(peer)) return 0;
     return lesser<u64>(*at<const u64>(cells.of(dev_comm(), peer)), num_rows_);
   }
 
@@ -88,10 +96,13 @@ class FetchTiles {
   EBUF_FN void each_entry(const RankAddresses& cells, F f) const {
     EBUF_LOOP for (u32 step = 1; step < dev_comm().num_ranks; ++step) {
       const u32 peer = rank_after(dev_comm(), step), count = num_entries(cells, peer);
-      EBUF_LOOP for (u32 index = 0; index < count; ++index) {
-        const u64 entry = at<const u64>(cells.of(dev_comm(), peer))[1 + index];
-        f(peer, index, entry >> 32, static_cast<u32>(entry));
-      }
+      const auto visit = [&](u32 first, u32 entries) {
+        EBUF_LOOP for (u32 index = first; index < first + entries; ++index) {
+          const u64 entry = at<const u64>(cells.of(dev_comm(), peer))[1 + index];
+          f(peer, index, entry >> 32, static_cast<u32>(entry));
+        }
+      };
+      collective_.each_piece(count, visit, 1);
     }
   }
 
@@ -105,6 +116,7 @@ class FetchTiles {
 
 EBUF_FN void fetch_tiles(Coop coop, const FetchArgs& args) {
   Collective collective(coop, args.collective, false);
+  collective.allow_by_block();
   // Every rank has as many tiles as the one with the most indices.
   u64 most_indices = args.num_indices;
   const auto none = [](u32) { return u64{0}; };

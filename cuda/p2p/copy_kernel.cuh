@@ -28,17 +28,44 @@ struct PendingCopy {
   }
 };
 
+// Block-wide: stages the block's chunks of a message, and hands each to the proxy. False after a
+// fault.
+EBUF_COLD bool stage_chunks(Coop coop, OpContext op, u32 peer, PendingCopy copy) {
+  const u64 slot = copy.to - outbox(*op.dev_comm, peer, kPipeline, 0);
+  bool ok = true;
+  EBUF_LOOP for (u64 begin = u64{coop.block()} * kStagedChunkBytes; begin < copy.bytes;
+                 begin += u64{coop.num_blocks()} * kStagedChunkBytes) {
+    const u64 end = lesser(begin + kStagedChunkBytes, copy.bytes);
+    EBUF_LOOP for (u64 first = begin + coop.warp_id() * kPieceBytes; first < end;
+                   first += coop.block_coops() * kPieceBytes) {
+      copy_out_of_line(copy.to + first, copy.from + first, clip(first, kPieceBytes, end));
+    }
+    if (!coop.all_in_block(ok)) return false;
+    if (coop.warp_id() == 0)
+      ok = coop.one(
+          [&] { return enqueue(op, peer, {kPipeline, slot + begin, end - begin}, kNone, 0); });
+  }
+  return ok;
+}
+
 template <bool kSend>
 EBUF_FN void copy_message(Coop coop, const DevComm& dev_comm, const PipelineArgs& args,
                           const PendingCopy& found) {
   if (found.bytes == kNone) return;
   const ChannelTicket& ticket = (kSend ? args.send : args.recv).ticket;
-  if (found.from)
+  bool ok = true;
+  if (kSend && EBUF_RARELY(dev_comm.peers[args.send.peer].proxied) &&
+      found.bytes > kStagedChunkBytes) {
+    ok = stage_chunks(coop, {&dev_comm, found.sequence, kOpSend, DeadlineMode::kTimeout},
+                      args.send.peer, found);
+  } else if (found.from) {
     copy_with_grid(coop, found.to, found.from, found.bytes, &channel_of(ticket).taken);
+  }
   // The last block to finish ends the call.
-  if (!coop.all_in_block(true) || coop.warp_id() != 0) return;
+  ok = coop.all_in_block(ok);
+  if (coop.warp_id() != 0) return;
   launch_dependents();
-  const BlockExit exit = count_block_exit(coop, ticket, kSend);
+  const BlockExit exit = count_block_exit(coop, ticket, kSend, !ok);
   if (!exit.is_last) return;
   Side<kSend> side(dev_comm, args);
   if (EBUF_RARELY(exit.has_failed)) return side.abandon(coop);

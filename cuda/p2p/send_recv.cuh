@@ -22,6 +22,10 @@ namespace ebuf {
 // Who moves a message that does not go as packets, once its slot is ready.
 enum class Mover { kCoop, kBlock, kNextKernel };
 
+// The copy kernel stages a larger message than this for a proxied peer in chunks of this size, and
+// each leaves at once.
+constexpr u32 kStagedChunkBytes = 128 << 10;
+
 // One direction of a call. The wait kernel calls `try_lock` and `begin`, `poll` until it is true,
 // and `proceed`. If that leaves the message to the copy kernel, the copy kernel calls
 // `finish_copy`. After a fault, `abandon` ends the call.
@@ -240,8 +244,9 @@ class Side {
     if (EBUF_RARELY(is_proxied_)) {
       if (!kSend) return signal(op_, peer(), received, op_.sequence + 1);
       announce(bytes);  // in staging, from where a recovery sends the message again
-      return signal_after(op_, peer(), {kPipeline, offset(), bytes}, announcement_signal(),
-                          announcement(op_.sequence, bytes));
+      const bool has_left = released && bytes > kStagedChunkBytes;
+      return signal_after(op_, peer(), {kPipeline, offset(), has_left ? 0 : bytes},
+                          announcement_signal(), announcement(op_.sequence, bytes));
     }
     if (kSend && !as_packets(bytes)) {
       // The release pairs with the receiver's acquire in `poll` or `proceed`.
@@ -261,7 +266,7 @@ class Side {
     return true;
   }
 
-  // One thread: ends the call. `released`: a fence has followed the message's bytes.
+  // One thread: ends the call. `released`: this is the copy kernel, which has fenced.
   EBUF_FN bool finish(Coop coop, u64 bytes, bool released) const {
     if (!kSend && call_.length) *at<u64>(call_.length) = bytes;
     if (is(kTransferPassOn) && !pass_on(bytes, released)) return false;

@@ -15,6 +15,7 @@ use super::call::Call;
 use super::footprint::Footprint;
 use super::symmetric::Symmetric;
 use crate::base::{Counters, DType, Element, Error, ErrorKind, ProcessLocal, Result};
+use crate::coll::Plan;
 use crate::comm::{Communicator, EpochInfo, EpochState, RankInfo};
 use crate::device::{Backend, RawTensor, Tensor, TensorMut};
 use crate::memory::{ChannelId, Direction};
@@ -174,7 +175,12 @@ impl<B: Backend> ElasticBuffer<B> {
 
     /// Whether all active ranks have [mapped](crate::Route) each other. It is the same on all.
     pub fn is_all_mapped(&self) -> Result<bool> {
-        Ok(self.epoch_state()?.runtime.layout().all_mapped)
+        Ok(self.epoch_state()?.runtime.layout().maps_all_heaps())
+    }
+
+    /// The link that calls are planned for, and the algorithms that follow from it.
+    pub fn plan(&self) -> Result<Plan> {
+        Ok(self.epoch_state()?.collectives.plan())
     }
 
     /// The [number](crate::Epoch::number) of the last epoch that this rank has begun.

@@ -7,13 +7,13 @@ use super::buffer::ElasticBuffer;
 use super::footprint::Footprint;
 use crate::base::{DEFAULT_TIMEOUT, Error, Label, RankSet, Reduction, Result, check_rank, env};
 use crate::bootstrap::{UniqueId, check_rank_slot, random};
+use crate::coll::{Link, LinkKind, LinkSpeed};
 use crate::comm::{EpochConfig, LocalConfig, RankRoutes, SharedConfig, init, join};
 use crate::device::Backend;
 use crate::group::Group;
 use crate::membership::DEFAULT_SILENCE_LIMIT;
 use crate::memory::{BufferSizes, P2pPeers, Slabs, Slots};
 use crate::message::Limits;
-use crate::protocol::abi::MAX_RANKS;
 use crate::transport::Transport;
 
 const MAX_NAME_BYTES: usize = 64;
@@ -161,8 +161,10 @@ impl<'g, B: Backend> Builder<'g, B> {
                 timeout: DEFAULT_TIMEOUT,
                 limits: Limits::default(),
                 trap_grace: DEFAULT_TRAP_GRACE,
-                // `check_local_config` reports a bad value.
-                unmappable: RankSet::all(if is_p2p_off() == Ok(true) { MAX_RANKS } else { 0 }),
+                // `check_local_config` reports a bad value of these two.
+                uses_peer_access: is_p2p_off() != Ok(true),
+                link_speed: given_link_speed().unwrap_or(None),
+                unmappable: RankSet::default(),
                 lost_writes: RankSet::default(),
             },
             first_count: 0,
@@ -335,7 +337,7 @@ impl<'g, B: Backend> Builder<'g, B> {
         if self.local_config.num_sms == Some(0) {
             return Err(Error::invalid("num_sms must be at least 1"));
         }
-        is_p2p_off().and(self.local_config.limits.check())
+        is_p2p_off().and(given_link_speed()).and(self.local_config.limits.check())
     }
 
     /// Checks an initial rank's settings, and returns its configuration. The routes in it are a
@@ -434,7 +436,14 @@ impl<B: Backend> ElasticBuffer<B> {
     }
 }
 
-/// Whether the environment keeps this rank from mapping its peers.
+/// The speed of the kind of link that the environment names.
+fn given_link_speed() -> Result<Option<LinkSpeed>> {
+    let words =
+        [("auto", None), ("nvlink", Some(LinkKind::NvLink)), ("pcie", Some(LinkKind::Pcie))];
+    Ok(env::choice("EBUF_LINK", words)?.flatten().and_then(|kind| Link::typical(kind).speed))
+}
+
+/// Whether the environment keeps this rank from mapping the memory of its peers' GPUs.
 fn is_p2p_off() -> Result<bool> {
     let ours = env::choice("EBUF_P2P", [("on", false), ("off", true)])?;
     Ok(ours.unwrap_or_else(|| env::text("NCCL_P2P_DISABLE").is_some_and(|value| value == "1")))

@@ -7,6 +7,7 @@ use super::buffer::ElasticBuffer;
 use super::builder::Builder;
 use super::job::Job;
 use crate::base::Result;
+use crate::coll::{Link, LinkKind};
 use crate::device::Backend;
 use crate::memory::Region;
 use crate::protocol::abi;
@@ -30,7 +31,19 @@ impl<B: Backend> Builder<'_, B> {
         self
     }
 
-    /// Acts as if this rank could not map these peers' memory.
+    /// Acts as if this rank's GPU had no peer access.
+    pub fn without_peer_access(mut self) -> Self {
+        self.local_config.uses_peer_access = false;
+        self
+    }
+
+    /// Plans for a typical link of this kind.
+    pub fn link(mut self, kind: LinkKind) -> Self {
+        self.local_config.link_speed = Link::typical(kind).speed;
+        self
+    }
+
+    /// Acts as if this rank could not map these peers' memory, not even what is on the host.
     pub fn unmappable(mut self, peers: &[usize]) -> Self {
         self.local_config.unmappable = peers.iter().copied().collect();
         self

@@ -1,14 +1,18 @@
 //! All-reduce: its checks, its choice of method, and its tiling.
 
 use super::Collectives;
-use super::launch::{check_shape, count_items};
+use super::launch::{TileGrid, check_shape, count_items};
 use crate::base::{Algorithm, DType, Error, ErrorKind, Operation, ReduceOp, Reduction, Result};
 use crate::device::{RawTensor, TensorRef};
+use crate::memory::Hosts;
 use crate::protocol::abi::{
     self, AllReduceArgs, Factor, GeneralReduceArgs, ReducePlan, RegisteredArgs,
 };
 use crate::protocol::{AlgoProto, Header, Kernel, OpDescriptor};
 use crate::runtime::{CallOptions, CheckedCall};
+
+/// Where tiles are large, a tensor is cut only into slices of at least this size, or a cell's.
+const LARGE_SLICE_BYTES: usize = 64 << 10;
 
 /// How a tensor is cut into tiles, assuming that no rank slot is vacant. A tile has one *slice* in
 /// a one-shot method, and one for each rank in a two-shot method.
@@ -36,7 +40,26 @@ pub(crate) struct CheckedAllReduce<'a> {
     factor: Factor,
 }
 
+/// What the choice of a method depends on.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Problem {
+    pub bytes: usize,
+    /// Whether the input and the output are.
+    pub symmetric: [bool; 2],
+    pub in_place: bool,
+    pub is_general: bool,
+}
+
 impl CheckedAllReduce<'_> {
+    pub fn problem(&self) -> Problem {
+        Problem {
+            bytes: self.input.bytes(),
+            symmetric: self.offsets.map(|offset| offset.is_some()),
+            in_place: self.input.address == self.output.address,
+            is_general: self.descriptor.is_general(),
+        }
+    }
+
     /// The header that all ranks must match, and the element count for the profiler.
     pub fn header(&self, method: AlgoProto) -> (Header, usize) {
         let [input, output] = match method {
@@ -78,23 +101,11 @@ impl Collectives {
         let plan = || {
             let checked =
                 self.check_all_reduce(Operation::AllReduce, op, [input, output], options)?;
-            let tiling = |method| self.tiling(method, checked.input.bytes());
-            let method =
-                self.choose_method(&checked, options.algorithm, |method| Some(tiling(method)))?;
-            // A tensor large enough for two shots also gains from keeping most bytes off the
-            // network. But one host's part of an average of integers would lose its remainder.
+            // One host's part of an average of integers would lose its remainder.
             let is_integer = matches!(checked.input.dtype, DType::I32 | DType::I64);
-            let may_be_hierarchical = options.algorithm == Algorithm::Auto
-                && method == AlgoProto::TwoShotPush
-                && !checked.descriptor.is_general()
-                && !(op == ReduceOp::Avg && is_integer);
-            let (method, tiling) = match self
-                .hierarchical_tiling(checked.input.bytes())
-                .filter(|_| may_be_hierarchical)
-            {
-                Some(tiling) => (AlgoProto::Hierarchical, tiling),
-                None => (method, tiling(method)),
-            };
+            let must_be_flat = op == ReduceOp::Avg && is_integer;
+            let (method, tiling) =
+                self.plan_all_reduce(checked.problem(), options.algorithm, must_be_flat)?;
             Ok((checked.plan(method, tiling)?, method, checked))
         };
         let (plan, method, checked) = self.runtime.or_fail(plan())?;
@@ -113,17 +124,17 @@ impl Collectives {
             &[checked.output],
             checked.call,
             |collective| {
-                let args = AllReduceArgs { collective, plan };
-                // The extra coop exchanges the headers.
-                let coops = plan.num_tiles as usize + 1;
+                let grid = self.reduce_grid(&plan, method, checked.call);
+                let (args, coops) =
+                    (AllReduceArgs { collective: grid.apply(collective), plan }, grid.coops);
                 if kernel == Kernel::AllReduceGeneral {
                     let args = GeneralReduceArgs { call: args, factor: checked.factor };
                     // SAFETY: these are the kernel's arguments, and all tensors have been checked.
-                    return unsafe { self.runtime.launch(kernel, &args, coops, checked.call) };
+                    return unsafe { self.runtime.launch(kernel, &args, coops, grid.call) };
                 }
                 let Some(tensors) = registered else {
                     // SAFETY: these are the kernel's arguments, and both tensors have been checked.
-                    return unsafe { self.runtime.launch(kernel, &args, coops, checked.call) };
+                    return unsafe { self.runtime.launch(kernel, &args, coops, grid.call) };
                 };
                 let args = RegisteredArgs { call: args, tensors };
                 let kernel = Kernel::AllReduceRegistered(checked.input.dtype);
@@ -132,6 +143,36 @@ impl Collectives {
                 unsafe { self.runtime.launch(kernel, &args, coops, checked.call) }
             },
         )
+    }
+
+    pub(super) fn plan_all_reduce(
+        &self,
+        problem: Problem,
+        algorithm: Algorithm,
+        must_be_flat: bool,
+    ) -> Result<(AlgoProto, Tiling)> {
+        let tiling = |method| self.tiling(method, problem.bytes);
+        let method = self.choose_method(problem, algorithm, |method| Some(tiling(method)))?;
+        // A tensor large enough for two shots also gains from keeping most bytes off the network.
+        let may_be_hierarchical = algorithm == Algorithm::Auto
+            && method == AlgoProto::TwoShotPush
+            && !problem.is_general
+            && !must_be_flat;
+        Ok(match self.hierarchical_tiling(problem.bytes).filter(|_| may_be_hierarchical) {
+            Some(tiling) => (AlgoProto::Hierarchical, tiling),
+            None => (method, tiling(method)),
+        })
+    }
+
+    pub(super) fn reduce_grid<'a>(
+        &self,
+        plan: &ReducePlan,
+        method: AlgoProto,
+        call: CheckedCall<'a>,
+    ) -> TileGrid<'a> {
+        let slices = self.hosts.as_ref().filter(|_| method == AlgoProto::Hierarchical);
+        let row_bytes = plan.slice_bytes as usize * slices.map_or(1, Hosts::count);
+        self.tile_grid((plan.num_tiles as usize, row_bytes), method, call)
     }
 
     pub(crate) fn check_all_reduce<'a>(
@@ -171,19 +212,18 @@ impl Collectives {
     /// tiling, or `None` if the caller cannot use that method.
     pub(crate) fn choose_method(
         &self,
-        checked: &CheckedAllReduce<'_>,
+        Problem { bytes, symmetric, in_place, is_general }: Problem,
         algorithm: Algorithm,
         tiling: impl Fn(AlgoProto) -> Option<Tiling>,
     ) -> Result<AlgoProto> {
-        let (layout, symmetric) =
-            (self.runtime.memory.layout(), checked.offsets.map(|offset| offset.is_some()));
-        let in_place = checked.input.address == checked.output.address;
+        let layout = self.runtime.layout();
+        let symmetric = symmetric.map(|it| it && layout.maps_all_heaps());
         let possible = |method: &AlgoProto| match (method, tiling(*method)) {
             (_, None) | (AlgoProto::Hierarchical, _) => false,
             (AlgoProto::OneShotPush | AlgoProto::TwoShotPush, _) => true,
             _ if !layout.all_mapped => false,
             (AlgoProto::OneShotPull | AlgoProto::TwoShotPull, _) => true,
-            _ if checked.descriptor.is_general() => false,
+            _ if is_general => false,
             (
                 AlgoProto::OneShotPackets | AlgoProto::TwoShotPackets,
                 Some(Tiling { slice_bytes, num_tiles, .. }),
@@ -194,7 +234,6 @@ impl Collectives {
             }
             (AlgoProto::TwoShotZeroCopy, _) => symmetric == [true; 2],
         };
-        let bytes = checked.input.bytes();
         AlgoProto::ALL
             .into_iter()
             .filter(|method| algorithm == Algorithm::Auto || algorithm == method.algorithm())
@@ -210,9 +249,9 @@ impl Collectives {
     /// The tiling of a hierarchical all-reduce, if one is allowed. A tile then has a slice for each
     /// host and rail.
     fn hierarchical_tiling(&self, bytes: usize) -> Option<Tiling> {
-        let sizes = &self.runtime.memory.layout().sizes;
+        let (layout, sizes) = (self.runtime.layout(), &self.runtime.layout().sizes);
         let hosts = self.hosts.as_ref().filter(|_| self.reduction == Reduction::Fast)?;
-        let (num_shards, cell_bytes) = (hosts.num_rails() * hosts.count(), sizes.cells().1);
+        let (num_shards, cell_bytes) = (hosts.num_rails() * hosts.count(), layout.cells().1);
         let longest_slice =
             bytes.div_ceil(num_shards).next_multiple_of(16).min(sizes.tuning.max_cell_bytes);
         let slice_bytes = abi::hierarchical_slice_bytes(
@@ -232,9 +271,12 @@ impl Collectives {
     pub(crate) fn tiling(&self, method: AlgoProto, bytes: usize) -> Tiling {
         let layout = self.runtime.memory.layout();
         let target_tiles = match method {
-            // Each signal to a proxied peer is a command, so there tiles are few and large.
-            _ if !layout.all_mapped => 1,
             _ if method.is_packets() => layout.sizes.tuning.target_packet_tiles,
+            _ if layout.has_large_tiles() => {
+                let slices = if method.shots() == 1 { 1 } else { self.runtime.num_ranks() };
+                (bytes / slices / LARGE_SLICE_BYTES)
+                    .clamp(1, layout.sizes.tuning.target_tiles.min(16))
+            }
             _ => layout.sizes.tuning.target_tiles,
         };
         self.tiling_for(target_tiles, method, bytes)
@@ -248,8 +290,8 @@ impl Collectives {
         method: AlgoProto,
         bytes: usize,
     ) -> Tiling {
-        let sizes = &self.runtime.memory.layout().sizes;
-        let (tuning, cell_bytes) = (sizes.tuning, sizes.cells().1);
+        let layout = self.runtime.layout();
+        let (tuning, cell_bytes) = (layout.sizes.tuning, layout.cells().1);
         let slices_per_tile = if method.shots() == 1 { 1 } else { self.runtime.num_ranks() };
         let (min_bytes, max_bytes) = match method {
             // A GPU has code for three slice sizes. In the largest, a thread has 128 bytes in

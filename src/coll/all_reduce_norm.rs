@@ -4,6 +4,7 @@
 
 use super::Collectives;
 use super::all_reduce::{CheckedAllReduce, Tiling};
+use super::launch::BLOCK_COOPS;
 use crate::base::{Algorithm, Error, Operation, ReduceOp, Result};
 use crate::device::{RawTensor, TensorRef};
 use crate::protocol::abi::{
@@ -13,8 +14,6 @@ use crate::protocol::{AlgoProto, Header, Kernel, MODEL_TYPES, OpDescriptor};
 use crate::runtime::{CallOptions, CheckedCall};
 
 const OPERATION: Operation = Operation::AllReduceRmsNorm;
-/// The coops of a block, of which one may be exchanging the headers.
-const BLOCK_COOPS: usize = 16;
 /// An item's size: the least that is worth a block, and the most that stays in the cache.
 const ITEM_BYTES: [usize; 2] = [8 << 10, 256 << 10];
 /// Above this a block has so many tiles that the workspace is faster than two shots of packets.
@@ -50,7 +49,9 @@ impl Collectives {
         let separate_bytes = self.runtime.layout().sizes.tuning.separate_norm_bytes;
         let separate_bytes =
             std::env::var("X_NORM").map_or(separate_bytes, |it| it.parse().unwrap());
-        let is_separate = checked.input.bytes() >= separate_bytes;
+        // A large tile needs a whole block, which the fused kernel cannot give it.
+        let has_large_tiles = self.runtime.layout().has_large_tiles() && checked.input.len > 0;
+        let is_separate = has_large_tiles || checked.input.bytes() >= separate_bytes.max(1);
         let rows = checked.input.len / weight.len;
         let planned = match is_separate {
             true => self.plan_separate(&checked, rows, options.algorithm),
@@ -75,7 +76,7 @@ impl Collectives {
                 item_tiles: item_tiles as u32,
                 num_items: items as u32,
                 epsilon,
-                padding: 0,
+                padding: std::env::var("X_FLAGS").map_or(0, |it| it.parse().unwrap()),
             };
             let launch = |kernel, budget: usize, block_coops: usize| {
                 let call = CheckedCall { num_sms: budget.min(items.max(1)), ..call };
@@ -85,13 +86,21 @@ impl Collectives {
             if !is_separate {
                 return launch(checked.kernel(method), call.num_sms, BLOCK_COOPS);
             }
-            let sum =
-                AllReduceArgs { collective: CollectiveArgs { hands_over: 1, ..collective }, plan };
+            let grid = self.reduce_grid(&plan, method, call);
+            let collective = CollectiveArgs { hands_over: 1, ..grid.apply(collective) };
+            let sum = AllReduceArgs { collective, plan };
             let kernel = OpDescriptor::new(Operation::AllReduce, dtype, method).kernel();
             // SAFETY: as above.
-            let summed =
-                unsafe { self.runtime.launch(kernel, &sum, plan.num_tiles as usize + 1, call) };
-            summed.and(launch(Kernel::NormSum(dtype), call.most_sms, 2 * BLOCK_COOPS))
+            let summed = unsafe { self.runtime.launch(kernel, &sum, grid.coops, grid.call) };
+            summed.and(launch(
+                Kernel::NormSum(dtype),
+                call.most_sms,
+                if args.padding & 4 != 0 {
+                    14
+                } else {
+                    (item_rows * weight.bytes().div_ceil(1024)).min(2 * BLOCK_COOPS)
+                },
+            ))
         })
     }
 
@@ -103,7 +112,7 @@ impl Collectives {
     ) -> Result<NormPlan> {
         let tiling = |method| self.tiling(method, checked.input.bytes());
         let usable = |method| (method != AlgoProto::OneShotZeroCopy).then(|| tiling(method));
-        let method = self.choose_method(checked, algorithm, usable)?;
+        let method = self.choose_method(checked.problem(), algorithm, usable)?;
         let blocks = self.runtime.memory.device.max_blocks().min(checked.call.most_sms);
         let most_rows = (MAX_SEPARATE_ITEM_BYTES / (checked.input.bytes() / rows)).max(1);
         let item_rows = rows.div_ceil(blocks).min(most_rows);
@@ -126,8 +135,8 @@ impl Collectives {
         let waves = rows.div_ceil(max_rows * self.typical_sms).max(1);
         let item_rows = rows.div_ceil(waves * self.typical_sms).max(min_rows).min(rows.max(1));
         let (items, n) = (rows.div_ceil(item_rows), self.runtime.num_ranks());
-        let item_tiles = if self.runtime.memory.layout().all_mapped { BLOCK_COOPS - 1 } else { 1 };
-        let item_tiling = |method| self.tiling_for(item_tiles, method, item_rows * row_bytes);
+        // One coop of a block may be exchanging the headers.
+        let item_tiling = |method| self.tiling_for(BLOCK_COOPS - 1, method, item_rows * row_bytes);
         let tiling = |method: AlgoProto| {
             let item = item_tiling(method);
             let last_item_bytes = (rows - items.saturating_sub(1) * item_rows) * row_bytes;
@@ -144,8 +153,9 @@ impl Collectives {
             AlgoProto::TwoShotPackets if checked.input.bytes() > MAX_PACKET_BYTES => false,
             _ => method.shots() == 2 || n <= 2 || algorithm != Algorithm::Auto,
         };
-        let method = self
-            .choose_method(checked, algorithm, |method| usable(method).then(|| tiling(method)))?;
+        let method = self.choose_method(checked.problem(), algorithm, |method| {
+            usable(method).then(|| tiling(method))
+        })?;
         let plan = checked.plan(method, tiling(method))?;
         Ok(NormPlan { method, plan, item_rows, item_tiles: item_tiling(method).num_tiles })
     }

@@ -33,17 +33,17 @@ impl Collectives {
     ) -> Result<()> {
         let (runtime, layout) = (&self.runtime, self.runtime.layout());
         let check = |call: CheckedCall<'_>| self.check_fetch(tensors, row_len, call.capturing);
-        let Some(channel) = layout.fetch_channel().filter(|_| layout.all_mapped) else {
+        let Some(channel) = layout.fetch_channel().filter(|_| layout.maps_all_heaps()) else {
             let call = runtime.or_fail(self.admit_collective(Operation::Fetch, options))?;
             let checked = runtime.or_fail(check(call))?;
             let (descriptor, header) = checked.describe(AlgoProto::OneShotPull);
             let sizes = (header, checked.output.len, checked.output.bytes());
-            let coops = checked.output.bytes().div_ceil(layout.sizes.cells().1);
+            // Even a rank without indices serves its peers' tiles.
+            let grid = self.tile_grid(layout.cells(), descriptor.method, call);
             return self.collective(sizes, &[checked.output], call, |args| {
-                // Even a rank without indices serves its peers' tiles.
-                let (args, coops) = (checked.args(args, 0), coops.max(call.num_sms) + 1);
+                let args = checked.args(grid.apply(args), 0);
                 // SAFETY: these are the kernel's arguments, and it checks each index.
-                unsafe { runtime.launch(descriptor.kernel(), &args, coops, call) }
+                unsafe { runtime.launch(descriptor.kernel(), &args, grid.coops, grid.call) }
             });
         };
         let call = runtime.admit_or_skip(Operation::Fetch.name(), options)?;

@@ -5,9 +5,26 @@ use crate::base::{Error, Operation, Result};
 use crate::device::RawTensor;
 use crate::membership::CallKind;
 use crate::memory::ChannelId;
-use crate::protocol::abi::{CollectiveArgs, Output};
-use crate::protocol::{Header, Kernel};
+use crate::protocol::abi::{CollectiveArgs, Output, PIECE_BYTES};
+use crate::protocol::{AlgoProto, Header, Kernel};
 use crate::runtime::{CallOptions, CheckedCall};
+
+/// The coops of a full block.
+pub(super) const BLOCK_COOPS: usize = 16;
+
+/// How to launch a kernel whose items are tiles.
+#[derive(Clone, Copy)]
+pub(super) struct TileGrid<'a> {
+    by_block: u8,
+    pub coops: usize,
+    pub call: CheckedCall<'a>,
+}
+
+impl TileGrid<'_> {
+    pub fn apply(self, args: CollectiveArgs) -> CollectiveArgs {
+        CollectiveArgs { by_block: self.by_block, ..args }
+    }
+}
 
 /// Checks that a count of work items, for a tensor of `bytes`, fits the kernels' 32 bits.
 pub(crate) fn count_items(count: usize, bytes: usize) -> Result<u32> {
@@ -81,10 +98,11 @@ impl Collectives {
             header: header.0,
             size: size as u64,
             outputs: [0, 1].map(|index| outputs.get(index).map(as_output).unwrap_or_default()),
-            rank: self.runtime.rank() as u32,
+            rank: self.runtime.rank() as u16,
             capacity: self.runtime.num_ranks() as u16,
             no_deadline: call.no_deadline.into(),
             hands_over: 0,
+            by_block: 0,
         };
         // An earlier call may still run on another stream. A kernel of one coop waits for it, so
         // that this call holds no other SMs meanwhile.
@@ -94,6 +112,25 @@ impl Collectives {
             return waiting.and(launch(args));
         }
         launch(args)
+    }
+
+    /// The grid for `num_tiles` with rows of `row_bytes`, and one more item for the headers.
+    pub(super) fn tile_grid<'a>(
+        &self,
+        (num_tiles, row_bytes): (usize, usize),
+        method: AlgoProto,
+        call: CheckedCall<'a>,
+    ) -> TileGrid<'a> {
+        let is_large = self.runtime.layout().has_large_tiles() && !method.is_packets();
+        if !is_large || row_bytes <= PIECE_BYTES {
+            return TileGrid { by_block: 0, coops: num_tiles + 1, call };
+        }
+        let num_sms = call.num_sms.min(num_tiles + 1).min(self.runtime.layout().cells().0 + 1);
+        TileGrid {
+            by_block: 1,
+            coops: num_sms * BLOCK_COOPS,
+            call: CheckedCall { num_sms, ..call },
+        }
     }
 
     pub fn barrier(&self, options: &CallOptions<'_>) -> Result<()> {

@@ -10,12 +10,15 @@
 //! - `split`: where each rank's shard lies in a tensor.
 //! - `tuner`: the cost model, which estimates each method's time. `choose_method` and
 //!   `choose_sharded_method` pick by those estimates.
+//! - `link`, `plan`: what the cost model knows of the links, and what callers are told of it.
 //! - `registration`: the caller's allocations that peers map.
 
 mod all_reduce;
 mod all_reduce_norm;
 mod fetch;
 mod launch;
+mod link;
+mod plan;
 mod reduction;
 mod registration;
 mod rooted;
@@ -26,9 +29,11 @@ mod tuner;
 
 use std::sync::Arc;
 
+pub(crate) use self::link::Link;
+pub use self::link::{LinkKind, LinkSpeed};
+pub use self::plan::Plan;
 pub(crate) use self::session::Sessions;
 pub use self::split::Along;
-pub(crate) use self::tuner::LinkKind;
 use crate::base::Reduction;
 use crate::memory::Hosts;
 use crate::runtime::Runtime;
@@ -43,7 +48,7 @@ use crate::runtime::Runtime;
 /// a graph on another rank, whenever that was captured.
 pub(crate) struct Collectives {
     pub runtime: Arc<Runtime>,
-    pub link: LinkKind,
+    pub link: Link,
     /// The least of the ranks' default SM budgets.
     pub typical_sms: usize,
     pub reduction: Reduction,

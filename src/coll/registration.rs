@@ -15,7 +15,8 @@ impl Collectives {
     /// Notes the tensor's allocation for the next commit. False if it cannot be registered.
     pub fn register(&self, tensor: RawTensor) -> bool {
         let found = self.runtime.memory.device.allocation_of(tensor);
-        let Some(allocation) = found.filter(|_| self.runtime.memory.layout().all_mapped) else {
+        let Some(allocation) = found.filter(|_| self.runtime.memory.layout().maps_all_heaps())
+        else {
             return false;
         };
         let mut registered = self.runtime.memory.persistent.registered.lock();
@@ -69,7 +70,9 @@ impl Collectives {
         let (output, (descriptor, slice_bytes)) = (self.registered_location(output)?, zero_copy());
         let has_kernel = !descriptor.reduces()
             || (!descriptor.is_general() && MODEL_TYPES.contains(&descriptor.dtype));
-        (has_kernel && self.runtime.layout().all_mapped).then(|| Registered {
+        // A reduction would read the peers' tensors.
+        let is_faster = !descriptor.reduces() || !self.link.is_slow_to_read();
+        (has_kernel && is_faster && self.runtime.layout().maps_all_heaps()).then(|| Registered {
             mappings: self.runtime.memory.persistent.at(Layout::MAPPINGS_OFFSET),
             input,
             output,

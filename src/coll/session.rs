@@ -83,7 +83,7 @@ impl Collectives {
                     sessions.used
                 )));
             }
-            let copied = match self.runtime.layout().all_mapped {
+            let copied = match self.runtime.layout().maps_all_heaps() {
                 true => self.copy_shard(sessions, &whole, call.stream)?,
                 false => self.runtime.memory.device.mark(call.stream)?,
             };
@@ -149,7 +149,7 @@ impl Collectives {
             Ok((call, part(area, range.clone())?))
         };
         let (call, whole) = self.runtime.or_fail(check())?;
-        if self.runtime.layout().all_mapped {
+        if self.runtime.layout().maps_all_heaps() {
             return self.session_barrier(Operation::AllGatherWait, &whole, &[whole.raw], call);
         }
         let (rank, len) = (self.runtime.rank(), range.len() / self.runtime.num_ranks());
@@ -211,7 +211,7 @@ impl Collectives {
         options: &CallOptions<'a>,
     ) -> Result<CheckedCall<'a>> {
         let layout = self.runtime.layout();
-        let call = match layout.all_mapped {
+        let call = match layout.maps_all_heaps() {
             true => self.runtime.admit_or_skip(operation.name(), options)?,
             false => self.admit_collective(operation, options)?,
         };

@@ -238,7 +238,14 @@ impl Collectives {
             _ => self.tiling(method, bytes).longest_slice,
         };
         let in_cells = !method.is_zero_copy() && !method.is_packets();
-        (slice, bytes.div_ceil(if in_cells { slice.min(sizes.cells().1) } else { slice }))
+        (
+            slice,
+            bytes.div_ceil(if in_cells {
+                slice.min(self.runtime.layout().cells().1)
+            } else {
+                slice
+            }),
+        )
     }
 
     /// Picks the cheapest possible method. The choice depends only on what the ranks agree on.
@@ -265,7 +272,9 @@ impl Collectives {
                     && whole_payloads
                     && slice * tiles <= layout.packet_bank_bytes()
             }
-            AlgoProto::OneShotZeroCopy => checked.offset.is_some() && checked.has_long_runs(),
+            AlgoProto::OneShotZeroCopy => {
+                layout.maps_all_heaps() && checked.offset.is_some() && checked.has_long_runs()
+            }
             _ => true,
         };
         let asked = |&method: &AlgoProto| {
@@ -365,8 +374,9 @@ impl Collectives {
         let registered =
             may_skip_workspace.then(|| self.registered([whole; 2], describe)).flatten();
         self.collective((header, len, checked.in_bytes(len)), outputs, *call, |collective| {
+            let grid = self.tile_grid((tiles, slice_bytes), method, *call);
             let shards = ShardArgs {
-                collective,
+                collective: grid.apply(collective),
                 input: input.address,
                 output: output.address,
                 num_rows: split.num_rows as u64,
@@ -379,8 +389,7 @@ impl Collectives {
                 run: checked.in_bytes(split.offsets.run_len(descriptor.root)) as u32,
                 root: descriptor.root as u32,
             };
-            // The extra coop exchanges the headers.
-            let coops = tiles + 1;
+            let (coops, call) = (grid.coops, &grid.call);
             if method.is_packets() {
                 // SAFETY: these are the kernel's arguments, and the tensors match the split.
                 return unsafe { self.runtime.launch(kernel, &shards, coops, *call) };

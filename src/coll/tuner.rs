@@ -1,22 +1,8 @@
 //! The cost model: how long each `AlgoProto` takes on each kind of link.
 
-use serde::{Deserialize, Serialize};
-
+use super::link::{Link, LinkKind};
 use crate::protocol::AlgoProto;
 use crate::protocol::abi::MAX_SPECIALISED_RANKS;
-
-/// The slowest kind of link in the job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum LinkKind {
-    /// All ranks are on one GPU.
-    OneGpu,
-    /// GPUs with peer access.
-    PeerAccess,
-    /// The host back end.
-    HostMemory,
-    /// Some peer is reached through the proxy.
-    Proxy,
-}
 
 struct LinkParameters {
     /// The latencies of a packet, of a fence and a signal, and of a read of a peer's memory.
@@ -27,6 +13,8 @@ struct LinkParameters {
     /// writes counted.
     link_rate: f64,
     memory_rate: f64,
+    /// The part of `link_rate` that reads of a peer's memory reach.
+    read_efficiency: f64,
     /// The part of `link_rate` that packets reach.
     packet_efficiency: f64,
     /// A rank's share of the cache. Packets that fit in it go through memory faster than
@@ -34,30 +22,53 @@ struct LinkParameters {
     cache_bytes: f64,
 }
 
-impl LinkKind {
+impl LinkParameters {
+    /// How much longer bytes take on the link if this part of them is read, and not written.
+    fn cost_of_pulling(&self, part: f64) -> f64 {
+        1.0 - part + part / self.read_efficiency
+    }
+}
+
+impl Link {
     fn parameters(self, num_ranks: f64) -> LinkParameters {
-        let ([packet_us, signal_us, read_us], [link_rate, memory_rate, cache_bytes]) = match self {
-            // Fitted to an H100.
-            Self::OneGpu => {
-                ([0.75, 4.0, 0.2], [f64::INFINITY, 2.6e6 / num_ranks, 2.5e7 / num_ranks])
-            }
-            // From NVLink 4's published rate and what 32 SMs can copy. Never measured on a link.
-            Self::PeerAccess => ([1.0, 5.0, 2.5], [3.0e5, 2.6e6, 2.5e7]),
-            Self::HostMemory => ([0.2, 0.4, 0.2], [1.0e4, 4.0e4, 0.0]),
-            Self::Proxy => ([f64::INFINITY, 15.0, f64::INFINITY], [1.0e4, 4.0e4, 0.0]),
-        };
+        let [load_us, write_rate, read_rate] = self.speed.map_or([0.0; 3], |it| {
+            [f64::from(it.latency_ns) / 1e3, it.write_mb_per_s.into(), it.read_mb_per_s.into()]
+        });
+        let ([packet_us, signal_us, read_us], [link_rate, memory_rate, cache_bytes]) =
+            match self.kind {
+                // Fitted to an H100.
+                LinkKind::OneGpu => {
+                    ([0.75, 4.0, 0.2], [f64::INFINITY, 2.6e6 / num_ranks, 2.5e7 / num_ranks])
+                }
+                // A packet crosses the link once, and a signal waits for a fence's round trip. The
+                // memory's rate is what 32 SMs can copy.
+                LinkKind::NvLink | LinkKind::Pcie => (
+                    [0.6 + load_us / 2.0, 3.7 + 1.5 * load_us, 3.0 * load_us],
+                    [write_rate, 2.6e6, 2.5e7],
+                ),
+                // Whatever one GPU writes, the other polls and reads across its own link.
+                LinkKind::Pinned => (
+                    [0.6 + 1.5 * load_us, 3.7 + 3.0 * load_us, load_us],
+                    [write_rate.min(read_rate), 2.6e6, 2.5e7],
+                ),
+                LinkKind::HostMemory => ([0.2, 0.4, 0.2], [1.0e4, 4.0e4, 0.0]),
+                LinkKind::Proxy => ([f64::INFINITY, 15.0, f64::INFINITY], [1.0e4, 4.0e4, 0.0]),
+            };
         // A GPU's general code for packets is slower to start, and moves one word at a time.
         let is_general = cache_bytes > 0.0 && num_ranks > MAX_SPECIALISED_RANKS as f64;
         let (packet_us, cache_bytes) =
             if is_general { (packet_us + 1.5, 0.0) } else { (packet_us, cache_bytes) };
-        // A CPU moves packets a word at a time, into lines that the receiver is polling.
-        let packet_efficiency = if self == Self::HostMemory { 0.25 } else { 1.0 };
+        // Packets in host memory go into lines that the receiver is polling, and then clears.
+        let is_in_host_memory = matches!(self.kind, LinkKind::HostMemory | LinkKind::Pinned);
+        let packet_efficiency = if is_in_host_memory { 0.25 } else { 1.0 };
+        let read_efficiency = if self.is_slow_to_read() { read_rate / link_rate } else { 1.0 };
         LinkParameters {
             packet_us,
             signal_us,
             read_us,
             link_rate,
             memory_rate,
+            read_efficiency,
             packet_efficiency,
             cache_bytes,
         }
@@ -66,7 +77,7 @@ impl LinkKind {
 
 impl AlgoProto {
     /// The estimated time of an all-reduce of `bytes`.
-    pub fn all_reduce_time_us(self, link: LinkKind, num_ranks: usize, bytes: usize) -> f64 {
+    pub fn all_reduce_time_us(self, link: Link, num_ranks: usize, bytes: usize) -> f64 {
         let n = num_ranks as f64;
         let p = link.parameters(n);
         let (peers, remote_fraction) = (n - 1.0, (n - 1.0) / n);
@@ -82,17 +93,17 @@ impl AlgoProto {
             Self::OneShotZeroCopy => (1.25 * p.signal_us + p.read_us, 1.0 + n),
             Self::TwoShotZeroCopy => (1.25 * p.signal_us + p.read_us, 2.0),
         };
-        self.total_us(&p, latency, [self.link_factor(num_ranks), through_memory], bytes)
+        let pulled = match self {
+            Self::OneShotPull | Self::TwoShotPull | Self::OneShotZeroCopy => 1.0,
+            Self::TwoShotZeroCopy => 0.5,
+            _ => 0.0,
+        };
+        let over_link = self.link_factor(num_ranks) * p.cost_of_pulling(pulled);
+        self.total_us(&p, latency, [over_link, through_memory], bytes)
     }
 
     /// The estimated time of a sharded collective with shards of `bytes`. These all have one shot.
-    pub fn sharded_time_us(
-        self,
-        link: LinkKind,
-        num_ranks: usize,
-        gathers: bool,
-        bytes: usize,
-    ) -> f64 {
+    pub fn sharded_time_us(self, link: Link, num_ranks: usize, gathers: bool, bytes: usize) -> f64 {
         let n = num_ranks as f64;
         let (p, peers) = (link.parameters(n), n - 1.0);
         let (latency, staging) = match self {
@@ -103,7 +114,9 @@ impl AlgoProto {
             Self::OneShotZeroCopy => (1.25 * p.signal_us + p.read_us, 0.0),
             _ => (p.signal_us, 2.0 * peers),
         };
-        self.total_us(&p, latency, [self.link_factor(num_ranks), 1.0 + n + staging], bytes)
+        let pulls = self == Self::OneShotPull || (self == Self::OneShotZeroCopy && !gathers);
+        let over_link = self.link_factor(num_ranks) * p.cost_of_pulling(u8::from(pulls).into());
+        self.total_us(&p, latency, [over_link, 1.0 + n + staging], bytes)
     }
 
     /// The latency, plus the time on the link or in memory, whichever is longer. `over_link` and
@@ -137,10 +150,24 @@ mod tests {
             [2, 4, 8].into_iter().flat_map(|n| [(n, 64, true), (n, 1024, false)])
         {
             let time = |method: AlgoProto| {
-                method.all_reduce_time_us(LinkKind::HostMemory, num_ranks, bytes)
+                method.all_reduce_time_us(Link::typical(LinkKind::HostMemory), num_ranks, bytes)
             };
             let prefers_packets = time(AlgoProto::OneShotPackets) < time(AlgoProto::OneShotPush);
             assert_eq!(prefers_packets, expected, "{num_ranks} ranks, {bytes} bytes");
+        }
+    }
+
+    #[test]
+    fn on_pcie_nothing_is_pulled_and_two_shots_begin_sooner() {
+        let best = |kind, bytes| {
+            let time =
+                |method: &AlgoProto| method.all_reduce_time_us(Link::typical(kind), 8, bytes);
+            AlgoProto::ALL.into_iter().min_by(|a, b| time(a).total_cmp(&time(b))).unwrap()
+        };
+        assert_eq!(best(LinkKind::NvLink, 16 << 10), AlgoProto::OneShotPackets);
+        assert_eq!(best(LinkKind::Pcie, 16 << 10), AlgoProto::TwoShotPackets);
+        for bytes in (4..30).map(|bits| 1 << bits) {
+            assert!(best(LinkKind::Pcie, bytes).algorithm().to_string().ends_with("push"));
         }
     }
 
@@ -151,7 +178,7 @@ mod tests {
         {
             let prefers_one_shot = |bytes| {
                 let time = |method: AlgoProto| {
-                    method.all_reduce_time_us(LinkKind::PeerAccess, num_ranks, bytes)
+                    method.all_reduce_time_us(Link::typical(LinkKind::NvLink), num_ranks, bytes)
                 };
                 time(AlgoProto::OneShotPackets) < time(AlgoProto::TwoShotPackets)
             };

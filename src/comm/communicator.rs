@@ -14,6 +14,7 @@ use super::recovery_state::RecoveryState;
 use super::report::RankInfo;
 use crate::base::{Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire::Connection;
+use crate::coll::LinkSpeed;
 use crate::membership::{BufferControl, ControlConfig, Id, JobControl, View};
 use crate::memory::PersistentMemory;
 use crate::message::Limits;
@@ -30,7 +31,11 @@ pub(crate) struct LocalConfig {
     pub limits: Limits,
     /// How long work may run on a failed buffer, unreported, before a kernel traps.
     pub trap_grace: Duration,
-    /// The peers that this rank does not try to map.
+    /// Whether this rank tries to map the memory of its peers' GPUs.
+    pub uses_peer_access: bool,
+    /// What to plan for, in place of a measurement.
+    pub link_speed: Option<LinkSpeed>,
+    /// In a test, the peers that this rank does not try to map in any way.
     pub unmappable: RankSet,
     /// In a test, the peers to which this rank's trial writes get lost.
     pub lost_writes: RankSet,

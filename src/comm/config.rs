@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::base::{RankSet, Reduction};
-use crate::coll::LinkKind;
+use crate::coll::Link;
 use crate::membership::Id;
 use crate::memory::{BufferSizes, Hosts, Layout, P2pPeers, Slots};
 use crate::transport::Transport;
@@ -28,7 +28,9 @@ pub(crate) struct SharedConfig {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct PlannedTopology {
     pub all_mapped: bool,
-    pub link: LinkKind,
+    /// See [`Layout::on_host`].
+    pub on_host: bool,
+    pub link: Link,
     /// The smallest of the ranks' default SM budgets.
     pub typical_sms: usize,
     /// The ranks by host, if hierarchical algorithms are worthwhile.
@@ -82,6 +84,7 @@ impl EpochConfig {
                 .topology
                 .as_ref()
                 .map_or(proxied.is_empty(), |topology| topology.all_mapped),
+            on_host: self.topology.as_ref().is_some_and(|topology| topology.on_host),
             gpudirect: false,
             ports: p2p_peers,
             active,

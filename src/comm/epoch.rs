@@ -42,7 +42,9 @@ impl EpochState {
         let (runtime, reduction) = (Arc::new(runtime), config.shared_config.reduction);
         let PlannedTopology { link, typical_sms, hosts, .. } =
             config.topology.clone().expect("the routes are settled");
-        let moe = MoeCalls { runtime: runtime.clone(), reduction, hosts: hosts.clone() };
+        let is_slow_to_read = link.is_slow_to_read();
+        let moe =
+            MoeCalls { runtime: runtime.clone(), reduction, hosts: hosts.clone(), is_slow_to_read };
         let collectives =
             Arc::new(Collectives { runtime: runtime.clone(), link, typical_sms, reduction, hosts });
         let p2p = Arc::new(P2p::new(runtime.clone(), config.slot_config));

@@ -97,7 +97,7 @@ impl EpochMemory {
     /// The `DevComm` of all rank slots, with `epoch` and `tracing` left at 0.
     pub fn dev_comm(&self, slots: Slots) -> abi::DevComm {
         let layout = self.layout();
-        let (num_tile_slots, cell_bytes) = layout.sizes.cells();
+        let (num_tile_slots, cell_bytes) = layout.cells();
         let num_packet_slots = slots.max_inflight.next_power_of_two();
         let packet_stride = self.message_packets_part() / num_packet_slots;
         let mut peers = [abi::Peer::default(); MAX_RANKS];

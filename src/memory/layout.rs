@@ -25,6 +25,10 @@ use crate::protocol::abi;
 use crate::protocol::abi::{MAX_INFLIGHT, MAX_NAMED_SLOTS};
 
 pub(super) const MIN_CELL: usize = 256;
+/// The size of a cell where each signal is a command or crosses PCIe, unless that would leave fewer
+/// than `MIN_LARGE_CELLS` tiles in flight.
+const LARGE_CELL: usize = 256 << 10;
+const MIN_LARGE_CELLS: usize = 8;
 /// The least bytes of one peer's window.
 pub(super) const MIN_WINDOW_BYTES: usize = 2 << 10;
 const MAX_TRACE_BYTES: usize = 1 << 30;
@@ -172,13 +176,16 @@ impl BufferSizes {
 
     /// Whether half a cell has 16 bytes for each host, however the ranks are spread over hosts.
     pub fn has_cells_for_hosts(&self) -> bool {
-        self.cells().1 >= 32 * self.num_ranks
+        self.cells(true).1 >= 32 * self.num_ranks
     }
 
-    /// How many cells a part of the collectives region has, and their size.
-    pub fn cells(&self) -> (usize, usize) {
+    fn cells(&self, are_large: bool) -> (usize, usize) {
         let part = self.collectives_bytes / self.num_ranks;
         let count = (part / self.tuning.cell_bytes).clamp(1, self.tuning.max_cells);
+        let count = match are_large {
+            true => count.min((part / LARGE_CELL).max(MIN_LARGE_CELLS)),
+            false => count,
+        };
         (count, (part / count / MIN_CELL * MIN_CELL).min(self.tuning.max_cell_bytes))
     }
 }
@@ -199,6 +206,9 @@ pub(crate) struct Layout {
     pub proxied: RankSet,
     /// No pair in the whole job is proxied, nor ever will be.
     pub all_mapped: bool,
+    /// Some GPUs lack peer access. So all pair regions have pages of pinned host memory, and no rank
+    /// maps another's heap.
+    pub on_host: bool,
     /// The proxied peers' data is in `Region::Network`, and not in pinned host memory.
     pub gpudirect: bool,
 }
@@ -210,6 +220,26 @@ impl Layout {
     pub const RECORDS_OFFSET: usize = Self::MAPPINGS_OFFSET + abi::MAX_RANKS * Self::MAPPINGS_BYTES;
     /// The bytes of one rank slot's addresses of registered allocations.
     pub const MAPPINGS_BYTES: usize = abi::NUM_MAPPINGS * size_of::<u64>();
+
+    /// Whether kernels reach every rank's tensors, and always will.
+    pub fn maps_all_heaps(&self) -> bool {
+        self.all_mapped && !self.on_host
+    }
+
+    /// Whether signals are so dear that tiles should be few and large.
+    pub fn has_large_tiles(&self) -> bool {
+        !self.maps_all_heaps()
+    }
+
+    /// How many cells a part of the collectives region has, and their size.
+    pub fn cells(&self) -> (usize, usize) {
+        self.sizes.cells(self.has_large_tiles())
+    }
+
+    /// Whether a mapped peer maps this region of the rank's.
+    pub fn shares(&self, region: Region) -> bool {
+        region != Region::Heap || !self.on_host
+    }
 
     /// The bytes of a bank of packets that a call may plan to use; 0 if packets are never used.
     pub fn packet_bank_bytes(&self) -> usize {
@@ -242,9 +272,7 @@ impl Layout {
         match region {
             Region::Control => size_of::<abi::SignalPad>().next_multiple_of(CACHE_LINE),
             Region::Packets => abi::packet_part_bytes(self.allocated_bank_bytes() as u32) as usize,
-            Region::Collectives => {
-                self.sizes.cells().0 * self.sizes.cells().1 + self.window_bytes()
-            }
+            Region::Collectives => self.cells().0 * self.cells().1 + self.window_bytes(),
             Region::Pipeline => self.sizes.slots.bytes(),
             Region::Moe => self.sizes.slabs.count() * self.sizes.slabs.bytes(),
             Region::Heap | Region::Network | Region::State => 0,
@@ -306,21 +334,17 @@ impl Layout {
 
     /// The pieces of all `DATA_REGIONS`.
     pub fn pieces(&self) -> impl Iterator<Item = Piece> {
-        let on_device = DATA_REGIONS.into_iter().flat_map(|region| {
-            let (total, count) = (
-                self.bytes_on_device(region),
-                if region == Region::Heap { HEAP_PIECES } else { 1 },
-            );
+        let regions = DATA_REGIONS.into_iter().flat_map(|region| {
+            let (total, count, on_host) = match region {
+                Region::Heap => (self.host_heap_pages().start, HEAP_PIECES, false),
+                _ => (self.region_bytes(region), 1, self.on_host),
+            };
             let size = total.div_ceil(count).max(1).next_multiple_of(self.sizes.tuning.granule);
             let piece = move |start| start..total.min(start + size);
-            (0..total).step_by(size).map(move |at| Piece {
-                region,
-                bytes: piece(at),
-                on_host: false,
-            })
+            (0..total).step_by(size).map(move |at| Piece { region, bytes: piece(at), on_host })
         });
         let bytes = self.host_heap_pages();
-        on_device.chain((!bytes.is_empty()).then_some(Piece {
+        regions.chain((!bytes.is_empty()).then_some(Piece {
             region: Region::Heap,
             bytes,
             on_host: true,
@@ -332,10 +356,10 @@ impl Layout {
     }
 
     fn bytes_on_device(&self, region: Region) -> usize {
-        if region == Region::Heap {
-            self.host_heap_pages().start
-        } else {
-            self.region_bytes(region)
+        match region {
+            Region::Heap => self.host_heap_pages().start,
+            _ if self.on_host && PAIR_REGIONS.contains(&region) => 0,
+            _ => self.region_bytes(region),
         }
     }
 
@@ -395,9 +419,10 @@ impl Layout {
     }
 
     pub fn pinned_bytes(&self) -> usize {
+        let regions = PAIR_REGIONS.iter().chain(&[Region::Heap]);
         self.progress_bytes()
             + self.status_bytes()
             + self.proxy_bytes()
-            + self.host_heap_pages().len()
+            + regions.map(|&it| self.region_bytes(it) - self.bytes_on_device(it)).sum::<usize>()
     }
 }

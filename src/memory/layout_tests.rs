@@ -56,6 +56,7 @@ proptest! {
             mapped: mapped.and(active),
             proxied,
             all_mapped,
+            on_host: false,
             gpudirect,
         };
         let check = |mut spans: Vec<(usize, usize)>, mut end: usize, size: usize| {
@@ -89,7 +90,7 @@ proptest! {
         let [pinned, network] = proxied;
         check(pinned, Layout::command_offset(4), layout.proxy_bytes());
         check(network, 0, layout.region_bytes(Region::Network));
-        prop_assert!(sizes.cells().1 >= MIN_CELL);
+        prop_assert!(layout.cells().1 >= MIN_CELL);
         let budget = collectives_bytes + sizes.windows_bytes;
         prop_assert!(layout.part_bytes(Region::Collectives) * num_ranks <= budget);
         prop_assert!(layout.window_bytes() * num_ranks <= sizes.windows_bytes);

@@ -15,10 +15,10 @@ use super::channel_id::ChannelId;
 use super::heap::Heap;
 use super::layout::{Layout, Region};
 use super::status::ProgressPage;
-use crate::base::{Process, RankSet, Result};
+use crate::base::{ErrorContext, Process, RankSet, Result};
 use crate::bootstrap::random;
 use crate::device::{
-    CallerMemory, Device, Grid, Owner, Pinned, RawTensor, Reservation, SharedMemory, Stream,
+    CallerMemory, Device, Grid, Owner, Pages, Pinned, RawTensor, Reservation, SharedMemory, Stream,
     TensorRef,
 };
 use crate::protocol::{Kernel, abi};
@@ -223,22 +223,24 @@ impl PersistentMemory {
     /// pages, which it can only if the members are unchanged. No kernel and no proxy may be
     /// running.
     ///
-    /// The heap and the named slots of a rank that is no member stay mapped until it is replaced,
-    /// since a caller's kernel in a graph may still touch them.
+    /// A caller's kernel in a graph may still touch the heap and the named slots of a rank that is no
+    /// member. So until it is replaced they get scratch memory, and its own is let go.
     pub fn release_epoch_memory(&self, members: RankSet) -> bool {
-        let has_named_slots = self.layout().sizes.slots.named > 0;
+        let sizes = self.layout().sizes;
+        let (has_named_slots, granule) = (sizes.slots.named > 0, sizes.tuning.granule);
         let mut reservations = self.reservations.lock();
         let mapped_for = reservations.mapped_for.take();
         reservations.ranges.retain(|&(rank, region), AddressRange { reservation, bytes, .. }| {
             let (is_heap, is_member) = (region == Region::Heap as usize, members.contains(rank));
-            let (stays, lacks_pages) =
-                (is_heap || is_member || has_named_slots, !is_member && mapped_for.is_none());
-            if lacks_pages || (is_member && !is_heap) {
+            let stays = is_heap || is_member || has_named_slots;
+            let has_left = !is_member
+                && mapped_for.is_none_or(|were| were.contains(rank) && rank != self.rank);
+            if has_left || (is_member && !is_heap) {
                 reservation.pages.release(0..*bytes);
             }
-            if lacks_pages && stays {
+            if has_left && stays {
                 // If there is no memory for this, such a kernel faults.
-                let _ = reservation.pages.create(0..*bytes);
+                let _ = map_scratch(&*reservation.pages, *bytes, granule);
             }
             stays
         });
@@ -297,6 +299,17 @@ impl PersistentMemory {
             bytes_of(&(u64::from(paused) * abi::PAUSED)),
         )
     }
+}
+
+/// Fills a reservation with one small allocation, mapped over and over.
+fn map_scratch(pages: &dyn Pages, bytes: usize, granule: usize) -> Result<()> {
+    const MAX_MAPPINGS: usize = 64;
+    let size = bytes.div_ceil(MAX_MAPPINGS).next_multiple_of(granule);
+    let file = pages.create(0..size)?;
+    (size..bytes).step_by(size).try_for_each(|start| match start + size <= bytes {
+        true => pages.import(start..start + size, file.try_clone().context("keep a descriptor")?),
+        false => pages.create(start..bytes).map(drop),
+    })
 }
 
 impl Drop for PersistentMemory {

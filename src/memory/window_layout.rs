@@ -7,8 +7,8 @@ use crate::protocol::abi::{MAX_WINDOW_SLOTS, Window};
 
 const SLOT_ALIGNMENT: usize = 512;
 const MIN_SLOTS: usize = MIN_WINDOW_BYTES / SLOT_ALIGNMENT;
-/// Each chunk to a proxied peer costs two commands, so those chunks are large.
-const PROXIED_CHUNK_BYTES: usize = 64 << 10;
+/// Each chunk costs two signals, so where those are dear a chunk has at least this.
+const LARGE_CHUNK_BYTES: usize = 64 << 10;
 /// More bytes for one peer are not used.
 const MAX_WINDOW_BYTES: usize = 1 << 30;
 
@@ -20,10 +20,10 @@ impl Layout {
         if bytes == 0 {
             return Window::default();
         }
-        let [stride, min_chunk] = match self.all_mapped {
-            true => [tuning.window_slot_bytes, tuning.min_chunk_bytes],
-            false => [tuning.window_slot_bytes, tuning.min_chunk_bytes]
-                .map(|bytes| bytes.max(PROXIED_CHUNK_BYTES)),
+        let [stride, min_chunk] = match self.has_large_tiles() {
+            false => [tuning.window_slot_bytes, tuning.min_chunk_bytes],
+            true => [tuning.window_slot_bytes, tuning.min_chunk_bytes]
+                .map(|bytes| bytes.max(LARGE_CHUNK_BYTES)),
         };
         let num_slots = floor_power_of_two(bytes / stride).clamp(MIN_SLOTS, MAX_WINDOW_SLOTS);
         let stride = bytes / num_slots / SLOT_ALIGNMENT * SLOT_ALIGNMENT;

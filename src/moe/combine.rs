@@ -26,7 +26,8 @@ impl MoeCalls {
             // Rows that need weighting or summing take a pass on their own rank anyway.
             let sendable_as_is = output
                 .and(input)
-                .filter(|input| !input.has(Operand::Weights) && routing.alignment.is_none());
+                .filter(|input| !input.has(Operand::Weights) && routing.alignment.is_none())
+                .filter(|_| !self.is_slow_to_read);
             let zero_copy =
                 sendable_as_is.map(|input| self.zero_copy_offset(input)).transpose()?.flatten();
             let half = |handle: Handle<'_>, operands, receives| {

@@ -86,6 +86,8 @@ pub(crate) struct MoeCalls {
     pub reduction: Reduction,
     /// The hosts of the first epoch, if calls are hierarchical.
     pub hosts: Option<Hosts>,
+    /// Reading a peer's memory is so much slower than writing it that a combine never pulls.
+    pub is_slow_to_read: bool,
 }
 
 impl MoeCalls {
@@ -185,7 +187,7 @@ impl MoeCalls {
         Ok(self
             .runtime
             .symmetric_offset(&operands.rows)?
-            .filter(|offset| self.runtime.memory.layout().all_mapped && offset % 16 == 0))
+            .filter(|offset| self.runtime.memory.layout().maps_all_heaps() && offset % 16 == 0))
     }
 
     /// Launches the halves. If either was refused, launches nothing and ends the epoch on all

@@ -61,6 +61,7 @@ macro_rules! kernels {
 // in C++. Traces show the symbols.
 kernels! {
     Clock: "clock", ClockArgs, 32, "read_clock";
+    ProbeLink: "probe_link", ProbeArgs, 512, "probe_link";
     Turn: "turn", CollectiveArgs, 32, "hold_until_turn";
     Barrier: "barrier", CollectiveArgs, 32, "barrier";
     PipelineSmall: "pipeline_small", PipelineArgs, 64, "pipeline_wait<Mover::kCoop>";

@@ -32,8 +32,8 @@ pub(crate) use self::shm::ShmSender;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Transport {
-    /// Within a host [`Route::Mapped`], or else [`Route::Proxy`]. Between hosts [`Route::Verbs`],
-    /// or else [`Route::Tcp`]. A fallback is logged with its reason.
+    /// Within a host [`Route::Mapped`], or else [`Route::Pinned`], or else [`Route::Proxy`]. Between
+    /// hosts [`Route::Verbs`], or else [`Route::Tcp`]. A fallback is logged with its reason.
     #[default]
     Auto,
     /// Like [`Transport::Auto`], but with no peer mapped.
@@ -57,13 +57,16 @@ impl fmt::Display for Transport {
 
 /// How two ranks reach each other. Both directions take the same route.
 ///
-/// Peers that are not mapped are *proxied*: kernels stage data for them, and a thread carries it.
+/// Peers that are neither mapped nor pinned are *proxied*: kernels stage data for them, and a thread carries it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Route {
     /// Kernels load and store the peer's memory: NVLink, PCIe, one GPU, or shared host memory.
     Mapped,
-    /// A copy into the peer's pinned host memory.
+    /// Kernels load and store the peer's buffer, which is in pinned host memory because some GPUs
+    /// lack peer access. They do not reach its heap.
+    Pinned,
+    /// A copy into the peer's pinned host memory, by a thread.
     Proxy,
     /// A TCP connection.
     Tcp,
@@ -75,6 +78,7 @@ impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Mapped => "mapped",
+            Self::Pinned => "pinned",
             Self::Proxy => "proxy",
             Self::Tcp => "tcp",
             Self::Verbs => "verbs",

@@ -73,7 +73,10 @@ fn a_vacant_rank_slot_is_taken_and_a_rank_leaves<B: Target>() {
                     topology.configure(ElasticBuffer::builder(&initial_ranks), r.rank).capacity(5);
                 let hint = builder.size_hint().unwrap();
                 let buffer = r.build_for_graphs(builder);
-                assert!(topology == Topology::Hosts || buffer.footprint() == hint);
+                assert!(
+                    matches!(topology, Topology::Hosts | Topology::Pinned)
+                        || buffer.footprint() == hint
+                );
                 assert_eq!((buffer.num_ranks(), active(&buffer)), (5, vec![0, 1, 2]));
                 let tensors = [3, 5, 3].map(|len| buffer.alloc::<i32>(len).unwrap());
                 // This message stays undelivered between ranks 1 and 2 during the change.

@@ -11,17 +11,22 @@ use crate::sharded::{exchange, gather_and_scatter};
 use crate::windows::exchange_with_all;
 
 fn everything<B: Target>(r: &Rank<B>, transport: Transport) {
-    let builder =
-        r.builder().collectives(3 << 19).heap(1 << 20).pipeline(Pipeline::new(1 << 16, 2));
-    let buffer = r.build(
-        builder
-            .moe(Moe::new(MAX_TOKENS, 4 * HIDDEN))
-            .messages(3 << 19)
-            .transport(transport)
-            .num_sms([1, 3, 7][r.rank]),
-    );
+    run_every_operation(r, r.builder().num_sms([1, 3, 7][r.rank]), transport);
+}
+
+/// For a job of three ranks.
+pub fn run_every_operation<B: Target>(
+    r: &Rank<B>,
+    builder: Builder<'_, B>,
+    transport: Transport,
+) -> ElasticBuffer<B> {
+    let builder = builder.collectives(3 << 19).heap(1 << 20).pipeline(Pipeline::new(1 << 20, 2));
+    let builder = builder.moe(Moe::new(MAX_TOKENS, 4 * HIDDEN)).messages(3 << 19);
+    let buffer = r.build(builder.transport(transport));
     sum_repeatedly(r, &buffer, &[0, 31, 300, 400_001], algorithms(transport), 5);
     pass_round_the_ring(r, &buffer, 16_001, 2, 3);
+    // To a proxied peer, this leaves in several chunks.
+    pass_round_the_ring(r, &buffer, 250_001, 1, 1);
 
     exchange_small_for_large(r, &buffer);
     // ThreadSanitizer cannot follow a signal through the proxy. It would take two coops' turns in
@@ -55,6 +60,7 @@ fn everything<B: Target>(r: &Rank<B>, transport: Transport) {
         .send_recv(r.tensor(&pattern(9000, r.rank)), r.next(), into, r.previous(), r.call())
         .unwrap();
     assert!(r.read::<i32>(&buffer, into, 9000) == pattern(9000, r.previous()));
+    buffer
 }
 
 fn with_order(order: CoopOrder) {

@@ -20,6 +20,7 @@ mod idle;
 mod inspect;
 mod job;
 mod lifetimes;
+mod links;
 mod memory;
 mod moe;
 mod moe_errors;

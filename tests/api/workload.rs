@@ -18,14 +18,15 @@ const UNTOUCHED: f32 = -1.0;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Topology {
     Mapped,
+    Pinned,
     Proxy,
     Tcp,
     /// Several hosts, with two ranks on each.
     Hosts,
 }
 
-pub const TOPOLOGIES: [Topology; 4] =
-    [Topology::Mapped, Topology::Proxy, Topology::Tcp, Topology::Hosts];
+pub const TOPOLOGIES: [Topology; 5] =
+    [Topology::Mapped, Topology::Pinned, Topology::Proxy, Topology::Tcp, Topology::Hosts];
 
 impl Topology {
     pub fn configure<B: Target>(self, builder: Builder<'_, B>, rank: usize) -> Builder<'_, B> {
@@ -36,6 +37,7 @@ impl Topology {
             .pipeline(Pipeline::new(1 << 15, 4).named_slots(1));
         match self {
             Self::Mapped => builder,
+            Self::Pinned => builder.without_peer_access(),
             Self::Proxy => builder.transport(Transport::Proxy),
             Self::Tcp => builder.transport(Transport::Tcp),
             Self::Hosts => builder.host(format!("host{}", rank / 2)),

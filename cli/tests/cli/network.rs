@@ -123,7 +123,7 @@ fn one_ranks_variable_turns_its_mapping_off_and_a_bad_value_is_named() {
     let shell = r#"[ $EBUF_RANK != 1 ] || export NCCL_P2P_DISABLE=1; exec "$0" "$@""#;
     let mut job = ebuf("run -n 3 -- sh -c");
     let (found, _) = report(job.args([shell, EBUF]).args(barrier.split(' ')), 0);
-    assert_eq!(found["ranks"][0]["routes"], json!(["mapped", "proxy", "mapped"]));
+    assert_eq!(found["ranks"][0]["routes"], json!(["mapped", "pinned", "pinned"]));
     for variable in ["EBUF_P2P", "EBUF_ENCRYPTION"] {
         let text = run(ebuf(barrier).env(variable, "no"), 2);
         assert!(text.contains(&format!(r#"{variable} is "no": use on or off"#)), "{text}");

@@ -21,35 +21,48 @@ EBUF_COLD void reduce_among(Coop coop, const DevComm* ranks, Reduction job) {
   reduce<T>(coop, *ranks, job);
 }
 
+template <class T>
+EBUF_FN void reduce_row(Coop coop, const Collective& collective, const DevComm& ranks,
+                        const Reduction& job) {
+  collective.each_piece(job.bytes, [&](u32 first, u32 bytes) {
+    reduce_among<T>(coop, &ranks, job.part(first, bytes));
+  });
+}
+
 // As `Tile::exchange`, among the ranks of `sub_comm`. `bytes` takes their numbers in it.
 template <class Bytes>
-EBUF_FN bool exchange_within(Coop coop, const SubComm& sub_comm, const Tile& tile, u32 shot,
-                             u32 offset, Bytes bytes) {
+EBUF_FN bool exchange_within(Coop coop, const Collective& collective, const SubComm& sub_comm,
+                             const Tile& tile, u32 shot, u32 offset, Bytes bytes) {
   const auto each_other = [&](auto f) {
     return coop.all(sub_comm.dev_comm.num_ranks - 1,
                     [&](u32 i) { return f(rank_after(sub_comm.dev_comm, i + 1)); });
   };
-  return each_other(
-             [&](u32 i) { return tile.announce(sub_comm.members[i], shot, offset, bytes(i)); }) &&
-         each_other([&](u32 i) { return tile.await(sub_comm.members[i], shot); });
+  const auto tell = [&](u32 i) {
+    return tile.announce(sub_comm.members[i], shot, offset, bytes(i));
+  };
+  const auto await = [&](u32 i) { return tile.await(sub_comm.members[i], shot); };
+  return collective.once([&] { return each_other(tell) && each_other(await); });
 }
 
 // Step 2: all-reduces the `bytes` at `row` in place, over the rail.
 template <class T>
-EBUF_FN bool reduce_along_rail(Coop coop, const SubComm& rail, const Tile& tile,
-                               const ReducePlan& plan, u64 row, u32 bytes) {
+EBUF_FN bool reduce_along_rail(Coop coop, const Collective& collective, const SubComm& rail,
+                               const Tile& tile, const ReducePlan& plan, u64 row, u32 bytes) {
   const u32 half = rail.dev_comm.cell_bytes / 2, slice = plan.slice_bytes;
   const Rows slices{{1, rail.dev_comm.num_ranks}, slice, slice, bytes};
   const u64 mine = row + rail.dev_comm.rank * slice;
   const Reduction job{tile.local_cells(),      mine,         mine,
                       tile.remote_cells(half), slices.steps, slices.bytes(rail.dev_comm.rank),
                       plan.reduction};
-  copy_rows(coop, rail.dev_comm, tile.remote_cells(), {kNoBase, row, slice}, slices);
-  if (!exchange_within(coop, rail, tile, 1, 0, [&](u32 i) { return slices.bytes(i); }))
+  copy_tile_rows(coop, collective, rail.dev_comm, tile.remote_cells(), {kNoBase, row, slice},
+                 slices);
+  if (!exchange_within(coop, collective, rail, tile, 1, 0, [&](u32 i) { return slices.bytes(i); }))
     return false;
-  reduce_among<T>(coop, &rail.dev_comm, job);
-  if (!exchange_within(coop, rail, tile, 2, half, [&](u32) { return job.bytes; })) return false;
-  copy_rows(coop, rail.dev_comm, {kNoBase, row, slice}, tile.local_cells(half), slices);
+  reduce_row<T>(coop, collective, rail.dev_comm, job);
+  if (!exchange_within(coop, collective, rail, tile, 2, half, [&](u32) { return job.bytes; }))
+    return false;
+  copy_tile_rows(coop, collective, rail.dev_comm, {kNoBase, row, slice}, tile.local_cells(half),
+                 slices);
   return true;
 }
 
@@ -67,33 +80,39 @@ EBUF_FN bool reduce_tile_hierarchical(Coop coop, const Collective& collective,
                   static_cast<u32>(clip(begin, row_bytes * num_rails, plan.bytes))};
   const Tile tile(collective, item);
   const auto sync_host = [&](u32 shot) {
-    return exchange_within(coop, hosts.local, tile, shot, 0, [](u32) { return 0u; });
+    return exchange_within(coop, collective, hosts.local, tile, shot, 0, [](u32) { return 0u; });
   };
 
   // Step 1: each row goes to its rail's rank on this host, which reduces it.
   if (!tile.await_slot()) return false;
-  copy_rows(coop, local, tile.remote_cells(), {kNoBase, plan.input + begin, row_bytes}, rows);
+  copy_tile_rows(coop, collective, local, tile.remote_cells(),
+                 {kNoBase, plan.input + begin, row_bytes}, rows);
   if (!sync_host(1)) return false;
   if (local.rank < num_rails) {
     const u64 row = plan.output + mine;
     const u32 bytes = rows.bytes(local.rank);
-    reduce_among<T>(coop, &local,
-                    {tile.local_cells(), plan.input + mine, row, {}, {}, bytes, plan.reduction});
-    coop.sync();
+    reduce_row<T>(coop, collective, local,
+                  {tile.local_cells(), plan.input + mine, row, {}, {}, bytes, plan.reduction});
+    collective.all_of_item(true);
     // Step 2.
-    if (!reduce_along_rail<T>(coop, hosts.rail, tile, plan, row, bytes)) return false;
-    coop.sync();
+    if (!reduce_along_rail<T>(coop, collective, hosts.rail, tile, plan, row, bytes)) return false;
+    collective.all_of_item(true);
     // Step 3: the result goes to the cells of this host's ranks, and from there to their outputs.
-    copy_to_ranks(coop, local, tile.remote_cells(half), rows.steps, 0, row, bytes);
+    collective.each_piece(bytes, [&](u32 first, u32 count) {
+      copy_to_ranks(coop, local, tile.remote_cells(half + first), rows.steps, 0, row + first,
+                    count);
+    });
   }
   if (!sync_host(2)) return false;
-  copy_rows(coop, local, {kNoBase, plan.output + begin, row_bytes}, tile.local_cells(half), rows);
+  copy_tile_rows(coop, collective, local, {kNoBase, plan.output + begin, row_bytes},
+                 tile.local_cells(half), rows);
   return tile.consume();
 }
 
 template <class T>
 EBUF_FN void all_reduce_hierarchical(Coop coop, const AllReduceArgs& args) {
   Collective collective(coop, args.collective, false);
+  collective.allow_by_block();
   // The hosts may not be those that the call was planned for.
   const Hosts& hosts = hosts_of(collective.dev_comm());
   const u32 count = hosts.count, num_rails = hosts.num_rails;

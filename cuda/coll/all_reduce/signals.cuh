@@ -78,16 +78,18 @@ EBUF_FN bool reduce_tile(Coop coop, Collective& collective, const ReducePlan& pl
       if (!two_shots) staged.steps = self;
     }
     if (two_shots) job.copy_steps = pushes ? others : self;
-    copy_rows(coop, dev_comm, pushes ? tile.remote_cells() : tile.local_cells(),
-              {kNoBase, plan.input + begin, rows.stride}, staged);
+    copy_tile_rows(coop, collective, dev_comm, pushes ? tile.remote_cells() : tile.local_cells(),
+                   {kNoBase, plan.input + begin, rows.stride}, staged);
     if (!tile.exchange(1, 0, [&](u32 peer) { return rows.bytes(peer); })) return false;
-    reduce<T>(coop, dev_comm, job);
+    collective.each_piece(job.bytes, [&](u32 first, u32 bytes) {
+      reduce<T>(coop, dev_comm, job.part(first, bytes));
+    });
 
     // Second shot: results go to everyone.
     if (two_shots) {
       if (!tile.exchange(2, half, [&](u32) { return job.bytes; })) return false;
-      copy_rows(coop, dev_comm, {kNoBase, plan.output + begin, rows.stride},
-                pushes ? tile.local_cells(half) : tile.owner_cells(), rows);
+      copy_tile_rows(coop, collective, dev_comm, {kNoBase, plan.output + begin, rows.stride},
+                     pushes ? tile.local_cells(half) : tile.owner_cells(), rows);
     }
     return tile.consume();
   }
@@ -96,6 +98,7 @@ EBUF_FN bool reduce_tile(Coop coop, Collective& collective, const ReducePlan& pl
 template <class T, bool kIsZeroCopy>
 EBUF_FN void all_reduce_with_signals(Coop coop, const AllReduceArgs& args) {
   Collective collective(coop, args.collective, kIsZeroCopy);
+  if (!kIsZeroCopy) collective.allow_by_block();
   const ReducePlan plan = fitted<!kIsZeroCopy>(collective.dev_comm(), args.plan);
   collective.run(
       plan.num_tiles, kIsZeroCopy ? 0 : plan.num_tiles,
@@ -110,6 +113,7 @@ EBUF_FN void all_reduce_tiles(Coop coop, const AllReduceArgs& args) {
 
 EBUF_FN void all_reduce_general(Coop coop, const GeneralReduceArgs& args) {
   Collective collective(coop, args.call.collective, false);
+  collective.allow_by_block();
   ReducePlan plan = fitted<true>(collective.dev_comm(), args.call.plan);
   plan.reduction = with_factor_bank(collective, plan.reduction);
   if (plan.reduction & kHasFactor) {

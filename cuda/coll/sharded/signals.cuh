@@ -28,7 +28,9 @@ class ShardedCollective {
         sent_offsets_(kFlow == Flow::kAllToAll ? args.sent_offsets : args.offsets),
         collective_(coop, args.shards.collective, kIsZeroCopy || is_registered, is_registered),
         slice_bytes_(kIsZeroCopy ? args_.slice_bytes
-                                 : lesser(args_.slice_bytes, dev_comm().cell_bytes)) {}
+                                 : lesser(args_.slice_bytes, dev_comm().cell_bytes)) {
+    if (!kIsZeroCopy && !is_registered) collective_.allow_by_block();
+  }
 
   EBUF_FN void run() {
     u64 max_bytes = args_.max_bytes;
@@ -94,6 +96,15 @@ class ShardedCollective {
     return clip(begin, slice_bytes_, whole.bytes);
   }
 
+  // The part of a tile's slices that one coop moves.
+  struct Piece {
+    u64 begin;    // in each shard
+    u32 in_cell;  // where it lies in each cell
+    u32 bytes;
+
+    EBUF_FN u32 of(const Shard& whole) const { return clip(begin, bytes, whole.bytes); }
+  };
+
   EBUF_FN u32 count_slices(u64 bytes) const { return (bytes + slice_bytes_ - 1) / slice_bytes_; }
 
   EBUF_FN void run_tiles(u64 max_bytes) {
@@ -136,18 +147,19 @@ class ShardedCollective {
 
   // Copies between the other ranks' cells and the slices of their shards.
   template <bool kToWhole>
-  EBUF_FN void copy_slices(RankAddresses cells, u64 whole, const u64* offsets, u64 begin) const {
+  EBUF_FN void copy_slices(RankAddresses cells, u64 whole, const u64* offsets, Piece piece) const {
+    const u64 begin = piece.begin;
     if (EBUF_RARELY(!is_regular())) {
       EBUF_LOOP for (u32 step = 1; step < dev_comm().num_ranks; ++step) {
         const u32 peer = rank_after(dev_comm(), step);
         const Shard theirs = shard(offsets, peer);
-        copy_shard_part(coop_, theirs, whole, begin, cells.of(dev_comm(), peer),
-                        slice(theirs, begin), kToWhole);
+        copy_shard_part(coop_, theirs, whole, begin, cells.of(dev_comm(), peer), piece.of(theirs),
+                        kToWhole);
       }
       return;
     }
     const Shard first = shard(offsets, 0);
-    first.each_run(begin, slice(first, begin), [&](u32 done, u64 offset, u32 bytes) {
+    first.each_run(begin, piece.of(first), [&](u32 done, u64 offset, u32 bytes) {
       const RankAddresses strided{kNoBase, whole + offset, first.run};
       const RankAddresses packed{cells.base, cells.offset + done, cells.stride};
       copy_rows(coop_, dev_comm(), kToWhole ? strided : packed, kToWhole ? packed : strided,
@@ -157,12 +169,14 @@ class ShardedCollective {
 
   // Puts the slices that we send in the cells. A gather or an all-to-all also copies our own to the
   // output.
-  EBUF_FN void stage(const Tile& tile, u64 begin) const {
+  EBUF_FN void stage(const Tile& tile, Piece piece) const {
+    const u64 begin = piece.begin;
     const Shard ours = to(dev_comm().rank);
-    const u32 bytes = slice(ours, begin);
+    const u32 bytes = piece.of(ours);
     if constexpr (kFlow == Flow::kGather) {
       const u64 input = args_.input + begin;
-      const RankAddresses cells = is(kAlgoPush) ? tile.remote_cells() : tile.local_cells();
+      const RankAddresses cells =
+          is(kAlgoPush) ? tile.remote_cells(piece.in_cell) : tile.local_cells(piece.in_cell);
       const Steps readers = is(kAlgoPush) ? others() : Steps{0, 1};
       if (EBUF_RARELY(!is_regular())) {
         copy_to_ranks(coop_, dev_comm(), cells, readers, 0, input, bytes);
@@ -174,27 +188,30 @@ class ShardedCollective {
                       output == input + done ? 0 : output, input + done, part);
       });
     } else {
-      copy_slices<false>(is(kAlgoPush) ? tile.remote_cells() : tile.local_cells(), args_.input,
-                         sent_offsets_, begin);
+      copy_slices<false>(
+          is(kAlgoPush) ? tile.remote_cells(piece.in_cell) : tile.local_cells(piece.in_cell),
+          args_.input, sent_offsets_, piece);
       if (kFlow == Flow::kAllToAll) {
         const u64 output = args_.output + from(dev_comm().rank).offset + begin;
         copy_shard_part(coop_, ours, args_.input, begin, output, bytes, false);
       } else if (EBUF_RARELY(!is_regular())) {
         copy_shard_part(coop_, ours, args_.input, begin,
-                        tile.local_cells().of(dev_comm(), dev_comm().rank), bytes, false);
+                        tile.local_cells(piece.in_cell).of(dev_comm(), dev_comm().rank), bytes,
+                        false);
       }
     }
   }
 
   // Copies or reduces the slices that have arrived into the output.
-  EBUF_FN void deliver(const Tile& tile, u64 begin) const {
-    const RankAddresses cells = is(kAlgoPush)            ? tile.local_cells()
-                                : kFlow == Flow::kGather ? tile.owner_cells()
-                                                         : tile.remote_cells();
+  EBUF_FN void deliver(const Tile& tile, Piece piece) const {
+    const u64 begin = piece.begin;
+    const RankAddresses cells = is(kAlgoPush)            ? tile.local_cells(piece.in_cell)
+                                : kFlow == Flow::kGather ? tile.owner_cells(piece.in_cell)
+                                                         : tile.remote_cells(piece.in_cell);
     if constexpr (kFlow == Flow::kScatter) {
       // Our own slice is still in the input, unless `stage` has put its runs together.
       Shard ours = from(dev_comm().rank);
-      const u32 bytes = slice(ours, begin);
+      const u32 bytes = piece.of(ours);
       if (!is_regular()) ours.run = ours.bytes;
       ours.each_run(begin, bytes, [&](u32 done, u64 offset, u32 part) {
         const RankAddresses sources{cells.base, cells.offset + done, 0};
@@ -204,7 +221,7 @@ class ShardedCollective {
                   {sources, own, args_.output + begin + done, {}, {}, part, reduction()});
       });
     } else {
-      copy_slices<true>(cells, args_.output, offsets_, begin);
+      copy_slices<true>(cells, args_.output, offsets_, piece);
     }
   }
 
@@ -213,13 +230,20 @@ class ShardedCollective {
     const Tile tile(collective_, item);
     const u64 begin = u64{item} * slice_bytes_;
     if (!tile.await_slot()) return false;
-    stage(tile, begin);
-    const bool arrived = collective_.each_peer([&](u32 peer) {
+    const auto each_piece = [&](auto f) {
+      collective_.each_piece(slice_bytes_,
+                             [&](u32 first, u32 bytes) { f(Piece{begin + first, first, bytes}); });
+    };
+    each_piece([&](Piece piece) { stage(tile, piece); });
+    const auto tell = [&](u32 peer) {
       const u32 bytes = slice(to(peer), begin);
       return !bytes || tile.announce(peer, 1, 0, bytes);
-    }) && tile.await_peers(1, [&](u32 peer) { return slice(from(peer), begin) != 0; });
-    if (!arrived) return false;
-    deliver(tile, begin);
+    };
+    const auto sends = [&](u32 peer) { return slice(from(peer), begin) != 0; };
+    if (!collective_.once(
+            [&] { return collective_.each_peer(tell) && tile.await_peers(1, sends); }))
+      return false;
+    each_piece([&](Piece piece) { deliver(tile, piece); });
     return EBUF_RARELY(!is_regular()) ? tile.consume_in_order() : tile.consume();
   }
 

@@ -6,30 +6,28 @@ use std::sync::Arc;
 
 use super::network::{ConnectedNetwork, Network};
 use super::peer_info::PeerInfo;
-use super::{SETUP, map_peers};
+use super::{SETUP, link_speed, map_peers};
 use crate::base::{ByRank, Label, RankSet, Result};
 use crate::bootstrap::{AddressBook, host_name};
-use crate::coll::LinkKind;
+use crate::coll::{Link, LinkKind};
 use crate::comm::communicator::Communicator;
 use crate::comm::config::{EpochConfig, PlannedTopology, RankRoutes};
 use crate::comm::epoch::EpochState;
 use crate::comm::redeliver::{CompletedCounts, RedeliveryPlan, Undelivered};
 use crate::comm::report::{Position, Queue, RankInfo};
 use crate::comm::window_counts;
+use crate::device::NearGpu;
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, Hosts, RankMemory};
 use crate::runtime::{CallOptions, Runtime, SmBudget};
-use crate::transport::Transport;
-
-/// The default SM budget, which is enough to saturate a GPU's memory or its links.
-const DEFAULT_SMS: usize = 32;
+use crate::transport::{Route, Transport};
 
 /// One attempt to build an epoch whose ranks are already agreed. The first epoch, a recovery, a
 /// change and a join all use it.
 ///
 /// All ranks call [`build`](Self::build) together, which:
 /// 1. exchanges each rank's [`PeerInfo`];
-/// 2. finds which peers can be mapped, and decides the routes;
+/// 2. finds which peers can be mapped, decides the routes, and in a first epoch measures the link;
 /// 3. allocates the data regions, and maps those of the mapped peers;
 /// 4. connects the proxied peers;
 /// 5. writes the kernels' state (`EpochMemory::initialise`), and starts the [`Runtime`] and the features;
@@ -70,9 +68,10 @@ impl EpochBuilder<'_> {
         // 1. Exchange each rank's info. The latest revision of the pipeline's slots wins.
         let ours = PeerInfo {
             host: local_config.host.clone().unwrap_or_else(host_name),
-            alias: local_config.host,
+            alias: local_config.host.clone(),
             process: std::process::id(),
             device: persistent.device.description().clone(),
+            link_speed: local_config.link_speed,
             routes: config.rank_routes[rank].clone(),
             slot_config: config.slot_config,
         };
@@ -116,14 +115,14 @@ impl EpochBuilder<'_> {
         let mapped = map_peers::find_mapped(
             &mut memory,
             &network,
-            &self.status_file,
+            (&self.status_file, &local_config),
             to_try.without(proxied),
         )?;
-        let mapped =
-            super::peer_access::prove(&memory, &network, mapped, local_config.lost_writes)?;
-        self.decide_routes(&mut config, &mut memory, &mapped, &peer_infos)?;
+        self.decide_routes(&mut config, &mut memory, &mapped, &network)?;
         // 3 and 4. Allocate and map the data regions, and connect the proxied peers.
         map_peers::map_regions(&mut memory, membership, self.keeps_heap)?;
+        // The proxy's memory and threads are made under this.
+        let near_gpu = NearGpu::enter(persistent.device.description().pci.as_deref());
         let connected = network.connect(&mut memory)?;
         let ranks = describe_ranks(&peer_infos, &memory, &connected);
 
@@ -136,11 +135,13 @@ impl EpochBuilder<'_> {
         let unmatched =
             window_counts::resume((rank, memory.layout()), counts_of, first_count, &mut starts);
         membership.all_ok(SETUP, memory.initialise(view.epoch, config.slot_config.1, &starts))?;
-        let default = default_num_sms(&peer_infos[rank], &peer_infos, &config);
+        let link = config.topology.as_ref().expect("the routes are settled").link;
+        let default = default_num_sms(&peer_infos[rank], &peer_infos, (&config, link));
         let budget = SmBudget { given: local_config.num_sms, default };
         let (history, limits) =
             (self.comm.call_history.clone(), (budget, local_config.allow_capture));
         let runtime = Runtime::start(memory, membership.clone(), connected.proxy, limits, history)?;
+        drop(near_gpu);
         let epoch_state = Arc::new(EpochState::new(runtime, &config)?);
         *epoch_state.windows.unmatched.lock() = unmatched;
         // No rank may launch a kernel that waits for peers while another still makes its streams.
@@ -177,7 +178,7 @@ impl EpochBuilder<'_> {
         config: &mut EpochConfig,
         memory: &mut EpochMemory,
         mapped: &[RankSet],
-        peer_infos: &ByRank<PeerInfo>,
+        network: &Network<'_>,
     ) -> Result<()> {
         let (active, capacity) = (self.membership.view().members, config.rank_routes.len());
         let may_map = config.shared_config.transport == Transport::Auto || capacity == 1;
@@ -209,8 +210,21 @@ impl EpochBuilder<'_> {
         }
         memory.hosts = Hosts::of(active, mapped);
         if config.topology.is_none() {
-            config.topology = Some(plan_topology(config, peer_infos, all_mapped, &memory.hosts));
-            warn_of_shared_gpu(memory.rank, &self.membership.control.label(), peer_infos, config);
+            let link = match all_mapped {
+                true => link_speed::agree_on_link(memory, network)?,
+                false => Link::typical(LinkKind::Proxy),
+            };
+            let peer_infos = network.peer_infos;
+            let num_sms = |info| default_num_sms(info, peer_infos, (config, link));
+            let label = self.membership.control.label();
+            warn_of_shared_gpu(memory.rank, &label, peer_infos, num_sms(&peer_infos[memory.rank]));
+            config.topology = Some(PlannedTopology {
+                all_mapped,
+                on_host: memory.layout().on_host,
+                link,
+                typical_sms: peer_infos.values().map(num_sms).fold(usize::MAX, usize::min),
+                hosts: Some(memory.hosts.clone()).filter(|hosts| hosts.is_worthwhile(capacity)),
+            });
         }
         config.members = active;
         memory.moe_hierarchical =
@@ -235,7 +249,10 @@ fn describe_ranks(
         host: info.host.clone(),
         device: info.device.name.clone(),
         device_uuid: info.device.uuid.clone(),
-        route: connected.routes.route(memory.rank, rank),
+        route: match connected.routes.route(memory.rank, rank) {
+            Route::Mapped if memory.layout().on_host && rank != memory.rank => Route::Pinned,
+            route => route,
+        },
         relays: connected.routes.relays(memory.rank, rank).collect(),
         link: connected
             .proxy
@@ -258,56 +275,27 @@ fn ranks_on_same_gpu(info: &PeerInfo, peer_infos: &ByRank<PeerInfo>) -> RankSet 
 /// A rank's default SM budget. The spinning kernels of all ranks on one GPU must fit on it
 /// together. If ranks of this group share a GPU, the ranks of the job's other groups and those that
 /// may yet join are assumed to share it too.
-fn default_num_sms(info: &PeerInfo, peer_infos: &ByRank<PeerInfo>, config: &EpochConfig) -> usize {
+fn default_num_sms(
+    info: &PeerInfo,
+    peer_infos: &ByRank<PeerInfo>,
+    (config, link): (&EpochConfig, Link),
+) -> usize {
     let (sharers, vacant) = (
         ranks_on_same_gpu(info, peer_infos).len(),
         config.rank_routes.len() - peer_infos.values().count(),
     );
     let num_sharing =
         if sharers > 1 { (sharers + vacant) * config.shared_config.num_groups } else { 1 };
-    (info.device.num_sms / num_sharing).clamp(1, DEFAULT_SMS)
+    (info.device.num_sms / num_sharing).clamp(1, link.num_sms())
 }
 
-fn plan_topology(
-    config: &EpochConfig,
-    peer_infos: &ByRank<PeerInfo>,
-    all_mapped: bool,
-    hosts: &Hosts,
-) -> PlannedTopology {
-    let first = peer_infos.first();
-    let link = match (all_mapped, first.device.uuid.is_some()) {
-        (false, _) => LinkKind::Proxy,
-        (true, false) => LinkKind::HostMemory,
-        (true, true)
-            if ranks_on_same_gpu(first, peer_infos).len() == peer_infos.values().count() =>
-        {
-            LinkKind::OneGpu
-        }
-        (true, true) => LinkKind::PeerAccess,
-    };
-    PlannedTopology {
-        all_mapped,
-        link,
-        typical_sms: peer_infos
-            .values()
-            .map(|info| default_num_sms(info, peer_infos, config))
-            .fold(DEFAULT_SMS, usize::min),
-        hosts: Some(hosts.clone()).filter(|hosts| hosts.is_worthwhile(config.rank_routes.len())),
-    }
-}
-
-fn warn_of_shared_gpu(
-    rank: usize,
-    label: &Label,
-    peer_infos: &ByRank<PeerInfo>,
-    config: &EpochConfig,
-) {
+fn warn_of_shared_gpu(rank: usize, label: &Label, peer_infos: &ByRank<PeerInfo>, num_sms: usize) {
     let ours = &peer_infos[rank];
     let sharers = ranks_on_same_gpu(ours, peer_infos);
     if ours.device.uuid.is_none() || sharers.len() == 1 || sharers.first() != Some(rank) {
         return;
     }
-    let (name, num_sms) = (&ours.device.name, default_num_sms(ours, peer_infos, config));
+    let name = &ours.device.name;
     tracing::warn!(
         "{} share one {name}, with {num_sms} SMs each by default",
         label.ranks(&sharers.to_vec())

@@ -3,6 +3,7 @@
 //! After each step the ranks agree on its outcome, so all succeed or all fail with the same error.
 
 pub(crate) mod epoch_builder;
+mod link_speed;
 mod map_peers;
 mod net_buffers;
 mod network;

@@ -92,6 +92,12 @@ fn gpudirect_obstacle(
     Ok(match () {
         _ if memory.layout().data_spans()[0].is_empty() => Some(""),
         _ if !always && memory.device.description().uuid.is_none() => Some(""),
+        _ if memory.layout().on_host
+            && memory.moe_hierarchical
+            && memory.layout().sizes.slabs.batches > 0 =>
+        {
+            Some("without peer access, the ranks of its host could not read its MoE rows")
+        }
         _ if !all_linked => Some("not every proxied peer has an RDMA link of its own"),
         _ if !always && !fabric.is_near_gpu() => {
             Some("the NIC is under another PCIe root than the GPU")

@@ -37,10 +37,12 @@ pub(crate) fn allocate_and_map(
         let files: Vec<OwnedFd> = membership
             .all_ok(call, batch(rank).map(|piece| replace_pages(memory, piece)).collect())?;
 
+        let is_shared = |piece: &Piece| memory.layout().shares(piece.region);
+        let shared = || files.iter().zip(batch(rank)).filter(|(_, piece)| is_shared(piece));
         let mut outcome = Ok(());
         membership.pass_descriptors(
             call,
-            |peer| files.iter().filter(|_| mapped.contains(peer)).map(AsFd::as_fd).collect(),
+            |peer| shared().filter(|_| mapped.contains(peer)).map(|it| it.0.as_fd()).collect(),
             |peer, files| {
                 let mut files = files.into_iter();
                 let import = |piece: &Piece| {
@@ -48,7 +50,7 @@ pub(crate) fn allocate_and_map(
                     memory.pages(peer, piece.region)?.import(piece.bytes.clone(), file)
                 };
                 if outcome.is_ok() && mapped.contains(peer) {
-                    outcome = batch(peer).try_for_each(import);
+                    outcome = batch(peer).filter(|piece| is_shared(piece)).try_for_each(import);
                 }
             },
         )?;

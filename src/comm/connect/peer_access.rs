@@ -4,18 +4,44 @@
 //! two GPUs. So each rank writes a pattern to each peer's control region, and reads one from it.
 //! That region is new and zeroed, and no kernel uses it yet.
 
+use std::time::Duration;
+
 use super::SETUP;
 use super::network::Network;
-use crate::base::{RankSet, Result};
+use crate::base::{Deadline, RankSet, Result};
+use crate::device::Stream;
 use crate::memory::{EpochMemory, Region};
 use crate::transport::mutual;
 
 /// Each rank slot has two cells at the start of a control region: one for the pattern that it has
 /// written, and one for the pattern that was read from it.
 const CELL_BYTES: usize = 256;
+const TIME_LIMIT: Duration = Duration::from_secs(2);
 
 fn pattern(rank: usize) -> [u8; CELL_BYTES] {
     std::array::from_fn(|index| (index * 37 + rank * 2) as u8 | 1)
+}
+
+/// Copies each cell to the address before it, and says whether that ended in time. If not, the
+/// control regions are never unmapped, since the copies may yet run.
+fn copy_cells(memory: &EpochMemory, copies: impl Iterator<Item = [u64; 2]>) -> Result<bool> {
+    let (device, deadline) = (&memory.device, Deadline::after(TIME_LIMIT));
+    let owned = device.new_stream()?;
+    let stream = Stream::raw(owned.handle);
+    for [to, from] in copies {
+        // SAFETY: the cells lie in control regions, which stay mapped until the copy has run.
+        unsafe { device.queue_copy(to, from, CELL_BYTES, stream) }?;
+    }
+    while !device.is_idle(stream)? {
+        if deadline.remaining().is_none() {
+            let regions =
+                memory.ranks.iter().map(|it| it.regions[Region::Control as usize].clone());
+            std::mem::forget((owned, Vec::from_iter(regions)));
+            return Ok(false);
+        }
+        std::thread::yield_now();
+    }
+    Ok(true)
 }
 
 /// Reduces each rank slot's `mapped` peers to those that pass, both ways. This is collective. In a
@@ -26,7 +52,7 @@ pub(super) fn prove(
     mapped: Vec<RankSet>,
     lost: RankSet,
 ) -> Result<Vec<RankSet>> {
-    let (rank, membership, device) = (memory.rank, network.membership, &memory.device);
+    let (rank, membership) = (memory.rank, network.membership);
     let gpu_of = |rank: usize| network.peer_infos.get(rank).and_then(|it| it.device.uuid.as_ref());
     // Ranks that share a GPU have no link between them.
     let unproven_of = |rank: usize| {
@@ -36,34 +62,31 @@ pub(super) fn prove(
     if (0..mapped.len()).all(|rank| unproven_of(rank).is_empty()) {
         return Ok(mapped);
     }
-    let (peers, stream) = (unproven_of(rank), device.own_stream());
+    let (peers, persistent) = (unproven_of(rank), &memory.persistent);
     let cell = |owner, index: usize| memory.at(owner, Region::Control, index * CELL_BYTES);
-    let mut cells = vec![[0; CELL_BYTES]; 2 * mapped.len()];
-    let bytes = size_of_val(&cells[..]);
+    let bytes = 2 * mapped.len() * CELL_BYTES;
     assert!(bytes <= memory.layout().region_bytes(Region::Control));
-    // SAFETY: for every copy here, the cells lie in control regions, which are mapped and unused.
-    let copy = |to, from, bytes| unsafe { device.copy(to, from, bytes, stream) };
-    let on_host = |cells: &mut [[u8; CELL_BYTES]]| cells.as_mut_ptr().expose_provenance() as u64;
 
     let ours = cell(rank, 2 * rank);
-    cells[0] = pattern(rank);
-    let written = copy(ours, on_host(&mut cells), CELL_BYTES).and_then(|()| {
-        peers.without(lost).iter().try_for_each(|to| copy(cell(to, 2 * rank), ours, CELL_BYTES))
-    });
-    membership.all_ok(SETUP, written)?;
-    let read = |peer| copy(cell(rank, 2 * peer + 1), cell(peer, 2 * peer), CELL_BYTES);
-    let failed = peers.iter().try_for_each(read).and_then(|()| {
-        copy(on_host(&mut cells), cell(rank, 0), bytes)?;
+    let writes = peers.without(lost).iter().map(|to| [cell(to, 2 * rank), ours]);
+    let written = persistent.write(ours, &pattern(rank)).and_then(|()| copy_cells(memory, writes));
+    let has_ended = membership.all_ok(SETUP, written)?;
+    let reads = peers.iter().map(|peer| [cell(rank, 2 * peer + 1), cell(peer, 2 * peer)]);
+    let failed = (|| {
+        if !has_ended || !copy_cells(memory, reads)? {
+            return Ok(peers);
+        }
+        let cells =
+            persistent.read::<[u8; CELL_BYTES]>(cell(rank, 0)..cell(rank, 0) + bytes as u64)?;
         Ok(peers.filter(|peer| cells[2 * peer..][..2] != [pattern(peer); 2]))
-    });
+    })();
     let failed = membership.all_gather(SETUP, failed)?.or(RankSet::default());
-    cells.fill([0; _]);
-    membership.all_ok(SETUP, copy(cell(rank, 0), on_host(&mut cells), bytes))?;
+    membership.all_ok(SETUP, persistent.write(cell(rank, 0), &vec![0; bytes]))?;
 
     if !failed[rank].is_empty() {
         let label = membership.control.label();
         tracing::warn!(
-            "{} has mapped {}, but a trial copy was lost or corrupted, so they will be proxied: \
+            "{} has mapped {}, but a trial copy was lost, corrupted or never ended: \
              turn off the IOMMU or PCIe's ACS",
             label.rank(rank),
             label.ranks(&failed[rank].to_vec())

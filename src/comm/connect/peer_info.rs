@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::base::{ByRank, Error, ErrorContext, ErrorKind, RankSet, Result};
 use crate::bootstrap::Agree;
+use crate::coll::LinkSpeed;
 use crate::comm::config::{EpochConfig, RankRoutes};
 use crate::device::Description;
 use crate::group::Group;
@@ -20,6 +21,7 @@ pub(crate) struct PeerInfo {
     pub alias: Option<String>,
     pub process: u32,
     pub device: Description,
+    pub link_speed: Option<LinkSpeed>,
     pub routes: RankRoutes,
     pub slot_config: (u64, Slots),
 }

@@ -183,6 +183,7 @@ fn describe(context: &CudaContext) -> Result<Description> {
             "the driver has no virtual memory management for this GPU: on a vGPU, turn on unified memory",
         ));
     }
+    memory::check_granularity(context, Cuda::TUNING.granule)?;
     let is_coherent =
         DeviceAttribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES;
     let count = DeviceAttribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;

@@ -15,7 +15,7 @@ use super::driver::{Checked, ContextGuard};
 use super::stream::GpuStream;
 use crate::base::{Error, ErrorContext, ErrorKind, Result};
 use crate::device::shared_memory::{self, SharedMemory};
-use crate::device::{Pages, Pinned};
+use crate::device::{Pages, Pinned, numa};
 
 const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -25,6 +25,31 @@ fn location(context: &CudaContext) -> sys::CUmemLocation {
         [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_int, context.cu_device()];
     // SAFETY: the struct is a type and an id in every CUDA version; only the id's name varies.
     unsafe { std::mem::transmute::<[c_int; 2], sys::CUmemLocation>(fields) }
+}
+
+/// The properties of GPU memory that has a descriptor.
+fn exportable(context: &CudaContext) -> sys::CUmemAllocationProp {
+    // SAFETY: zero is valid for every field, and is the default of those not set below.
+    let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
+    properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.requestedHandleTypes = DESCRIPTOR;
+    properties.location = location(context);
+    properties
+}
+
+/// Fails unless the GPU can map memory in units of `granule`, which the layouts assume.
+pub(super) fn check_granularity(context: &CudaContext, granule: usize) -> Result<()> {
+    let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    let mut unit = 0;
+    // SAFETY: writes only `unit`.
+    unsafe { sys::cuMemGetAllocationGranularity(&mut unit, &exportable(context), minimum) }
+        .checked("ask for the GPU's page size")?;
+    if granule.is_multiple_of(unit) {
+        return Ok(());
+    }
+    Err(Error::unsupported(format!(
+        "this GPU maps memory in units of {unit} bytes, and buffers need units of {granule}"
+    )))
 }
 
 /// `CU_MEM_LOCATION_TYPE_HOST_NUMA`, which the bindings for CUDA 12.0 cannot name.
@@ -106,31 +131,20 @@ impl GpuPages {
         Ok(start)
     }
 
-    /// The NUMA node that is nearest to the GPU. Linux says -1 on a machine that has only one.
-    fn numa_node(&self) -> c_int {
-        let read = |pci| std::fs::read_to_string(format!("/sys/bus/pci/devices/{pci}/numa_node"));
-        let node = self.pci.as_ref().and_then(|pci| read(pci).ok()?.trim().parse().ok());
-        node.unwrap_or(0).max(0)
-    }
-
     fn allocate(&self, range: Range<usize>, kind: Kind) -> Result<OwnedFd> {
         let _guard = ContextGuard::enter(&self.context)?;
-        // SAFETY: zero is valid for every field, and is the default of those not set below.
-        let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
-        properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        properties.requestedHandleTypes = DESCRIPTOR;
-        properties.location = location(&self.context);
+        let mut properties = exportable(&self.context);
         properties.allocFlags.gpuDirectRDMACapable = (kind == Kind::GpuForNics).into();
         let (mut properties, mut handle) = (MaybeUninit::new(properties), 0);
         let properties = properties.as_mut_ptr();
         if kind == Kind::Host {
-            let location = [HOST_NUMA, self.numa_node()];
+            let location = [HOST_NUMA, numa::node_of(self.pci.as_deref())];
             // SAFETY: as in `location`. Only the driver reads the struct from here on.
             unsafe { (&raw mut (*properties).location).cast::<[c_int; 2]>().write(location) };
         }
         // SAFETY: writes only `handle`.
         match unsafe { sys::cuMemCreate(&mut handle, range.len(), properties, 0) } {
-            other if kind == Kind::Host => other.checked("allocate the host heap")?,
+            other if kind == Kind::Host => other.checked("allocate pinned host memory")?,
             sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
                 return Err(out_of_memory(&self.context, range.len()));
             }

@@ -42,6 +42,12 @@ impl Cuda {
         Ok(Self { context })
     }
 
+    /// For this project's tests: like `from_context`, on a driver that runs the host's kernels.
+    #[cfg(feature = "unstable")]
+    pub fn on_mock_driver(context: Arc<CudaContext>) -> Self {
+        Self { context }
+    }
+
     /// How many GPUs are visible. Without a suitable driver this is an error, never a panic.
     pub fn device_count() -> Result<usize> {
         driver::probe()?;

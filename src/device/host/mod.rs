@@ -69,6 +69,18 @@ impl HostStream {
     }
 }
 
+#[cfg(feature = "unstable")]
+impl Host {
+    /// For this project's mock of the CUDA driver: runs a kernel on the calling thread.
+    ///
+    /// # Safety
+    /// The library has launched the kernel of this symbol, with these arguments.
+    pub unsafe fn run_kernel(symbol: &str, args: *const u8) {
+        // SAFETY: the caller's contract.
+        unsafe { ffi::run_coop(ffi::find_kernel(symbol), args, 0, 1) }
+    }
+}
+
 impl Backend for Host {}
 
 impl Open for Host {

@@ -29,6 +29,21 @@ pub struct ClockArgs {
     pub word: u64,
 }
 
+/// A measurement of the link to a peer, on memory there that is all zeros and stays so.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct ProbeArgs {
+    pub address: u64,
+    /// The address of a word for each block, which gets the nanoseconds that it took.
+    pub times: u64,
+    /// How many pieces of `PIECE_BYTES` the memory has.
+    pub num_pieces: u32,
+    /// How many pieces all coops move together, or how many words one reads in turn.
+    pub count: u32,
+    /// One of the `PROBE_` codes.
+    pub what: u64,
+}
+
 /// A tensor that a failure poisons.
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -49,11 +64,13 @@ pub struct CollectiveArgs {
     pub size: u64,
     pub outputs: [Output; 2],
     /// This rank and the number of ranks, which are valid while no rank slot is vacant.
-    pub rank: u32,
+    pub rank: u16,
     pub capacity: u16,
-    pub no_deadline: u8,
+    pub no_deadline: u16,
     /// Not 0 if the call has a further kernel, which releases the channel.
     pub hands_over: u8,
+    /// Not 0 if a whole block takes each tile. Ranks may differ in this.
+    pub by_block: u8,
 }
 
 #[repr(C)]

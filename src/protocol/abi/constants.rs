@@ -118,6 +118,11 @@ pub const FAULT_BAD_INDEX: u32 = 20;
 /// A kernel was built for another `LAYOUT_VERSION`. This code is the same in every release.
 pub const FAULT_LAYOUT: u32 = 255;
 
+/// What `probe_link` measures.
+pub const PROBE_LATENCY: u64 = 0;
+pub const PROBE_WRITES: u64 = 1;
+pub const PROBE_READS: u64 = 2;
+
 /// The reductions.
 pub const SUM: u32 = 0;
 pub const MIN: u32 = 1;

@@ -7,6 +7,7 @@ use elastic_buffer::Group;
 
 use serde::Serialize;
 
+use super::local::plan_in_words;
 use super::machine::{self, Machine};
 use super::rates::{Streams, count_for, max_inflight_for};
 use crate::harness::device::TestDevice;
@@ -53,6 +54,8 @@ struct Findings {
     ranks: Topology,
     /// Each rank's host.
     machines: Vec<Machine>,
+    /// What calls are planned for.
+    plan: Vec<(&'static str, String)>,
     pairs: Vec<Pair>,
     warnings: Vec<String>,
     problems: Vec<String>,
@@ -116,6 +119,7 @@ impl ClusterCheck {
             Vec::from_iter(0..group.num_ranks()),
         )?;
         findings.ranks = Topology::of(group, &pinger.buffer, &self.job)?;
+        findings.plan = plan_in_words(&with_backend!(&pinger.buffer, |buffer, _| buffer.plan())?);
         let outcome = self.measure(&pinger, device, sync, &findings.ranks);
         findings.pairs = sync.all_ok(outcome.inspect_err(|_| pinger.buffer.abort()))?;
         for &Pair { from, to, alone_gb_per_s: rate, .. } in &findings.pairs {
@@ -209,6 +213,7 @@ impl Findings {
                 versions.join(", ")
             );
         }
+        self.plan.iter().for_each(|(topic, text)| say!("{topic}: {text}"));
         if !self.pairs.is_empty() {
             say!("from   to route   alone GB/s  together  round trip us  link");
         }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUdevice_attribute;
 use elastic_buffer::{
-    Backend, Cuda, ElasticBuffer, ErrorKind, Host, Pipeline, Rendezvous, Route, Transport, UniqueId,
+    Backend, Cuda, ElasticBuffer, ErrorKind, Host, Pipeline, Plan, Rendezvous, Route, Transport,
+    UniqueId,
 };
 use rustix::process::Resource;
 use serde_json::{Value, json};
@@ -17,6 +18,7 @@ use crate::harness::job::gpu_is_present;
 
 /// The file descriptors that 64 ranks need as threads of one process.
 const ENOUGH_FILES: u64 = 8192;
+const WORKSPACE_PER_RANK: usize = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Findings {
@@ -64,7 +66,7 @@ pub(crate) fn examine() -> Findings {
         findings.record(
             topic,
             connect(vec![Host::new(); 2], transport)
-                .map(|routes| format!("works ({})", routes[0][1])),
+                .map(|(routes, _)| format!("works ({})", routes[0][1])),
         );
     }
     match Cuda::new(0) {
@@ -102,7 +104,7 @@ fn examine_nics(findings: &mut Findings) {
         .into_iter()
         .for_each(|problem| findings.record("memlock", Err(Error::Failed(problem))));
     match connect(vec![Host::new(); 2], Transport::Verbs) {
-        Ok(routes) => findings.note("RDMA", format!("works ({})", routes[0][1])),
+        Ok((routes, _)) => findings.note("RDMA", format!("works ({})", routes[0][1])),
         Err(Error::Buffer(error)) => match error.kind() {
             ErrorKind::NoRoute { reason, .. } => {
                 let reason = reason.trim_start_matches("on rank 0, ");
@@ -125,14 +127,15 @@ fn examine_gpus(findings: &mut Findings) {
     // One GPU is tried against itself.
     let gpus = (0..count.max(2)).map(Cuda::new).collect::<Result<Vec<_>, _>>();
     match gpus.map_err(Error::from).and_then(|gpus| connect(gpus, Transport::Auto)) {
-        Ok(routes) => {
+        Ok((routes, plan)) => {
             for (ordinal, row) in routes.iter().enumerate().take(count) {
                 let names: Vec<_> = row.iter().take(count).map(Route::to_string).collect();
                 findings.note(&format!("routes from {ordinal}"), names.join(" "));
             }
             if routes.iter().flatten().any(|&route| route != Route::Mapped) {
-                findings.note("", "proxied GPUs lack peer access and are slow: see `nvidia-smi topo -p2p r`, ACS and the IOMMU");
+                findings.note("", "some GPUs lack peer access, which is slow: see `nvidia-smi topo -p2p r`, ACS and the IOMMU");
             }
+            plan_in_words(&plan).into_iter().for_each(|(topic, text)| findings.note(topic, text));
         }
         Err(error) => findings.record("cuda", Err(error)),
     }
@@ -156,19 +159,33 @@ fn describe(ordinal: usize) -> Result<String> {
     ))
 }
 
-/// Builds a buffer over the devices, which tests each link, and returns each rank's routes.
-fn connect<B: Backend>(devices: Vec<B>, transport: Transport) -> Result<Vec<Vec<Route>>> {
+/// The link and the methods of a plan, as topics and their texts.
+pub(crate) fn plan_in_words(plan: &Plan) -> Vec<(&'static str, String)> {
+    let speed = plan.speed.map_or(String::new(), |speed| {
+        let [us, write, read] = [speed.latency_ns, speed.write_mb_per_s, speed.read_mb_per_s]
+            .map(|value| f64::from(value) / 1e3);
+        format!(": a load takes {us:.2} us; stores reach {write:.1} GB/s, and loads {read:.1}")
+    });
+    let method =
+        |(bytes, method): &(usize, String)| ("all-reduce", format!("from {bytes} bytes: {method}"));
+    let link = ("link", format!("{}{speed}", plan.link));
+    [link].into_iter().chain(plan.all_reduce.iter().map(method)).collect()
+}
+
+/// Builds a buffer over the devices, which tests each link. Returns each rank's routes, and the plan.
+fn connect<B: Backend>(devices: Vec<B>, transport: Transport) -> Result<(Vec<Vec<Route>>, Plan)> {
     let (id, count) = (UniqueId::new()?, devices.len());
-    let run = |rank: usize, device: B| -> Result<Vec<Route>> {
+    let run = |rank: usize, device: B| -> Result<(Vec<Route>, Plan)> {
         let group =
             Rendezvous::unique_id(rank, count, &id).timeout(Duration::from_secs(60)).join()?;
         let buffer = ElasticBuffer::builder(&group)
             .pipeline(Pipeline::new(4096, 1))
+            .collectives(count * WORKSPACE_PER_RANK)
             .transport(transport)
             .build(device)?;
-        Ok(buffer.ranks().values().map(|peer| peer.route).collect())
+        Ok((buffer.ranks().values().map(|peer| peer.route).collect(), buffer.plan()?))
     };
-    std::thread::scope(|scope| {
+    let (routes, mut plans): (Vec<_>, Vec<_>) = std::thread::scope(|scope| {
         let threads: Vec<_> = devices
             .into_iter()
             .enumerate()
@@ -177,6 +194,7 @@ fn connect<B: Backend>(devices: Vec<B>, transport: Transport) -> Result<Vec<Vec<
         threads
             .into_iter()
             .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
+            .collect::<Result<_>>()
+    })?;
+    Ok((routes, plans.swap_remove(0)))
 }

@@ -24,9 +24,10 @@ pub(crate) struct RankReport {
 }
 
 impl RankReport {
-    fn peers_by(&self, route: Route) -> Vec<usize> {
-        let name = route.to_string();
-        (0..self.routes.len()).filter(|&peer| self.routes[peer] == name).collect()
+    /// The peers that its kernels reach without a proxy.
+    fn neighbours(&self) -> Vec<usize> {
+        let names = [Route::Mapped, Route::Pinned].map(|route| route.to_string());
+        (0..self.routes.len()).filter(|&peer| names.contains(&self.routes[peer])).collect()
     }
 }
 
@@ -67,7 +68,7 @@ impl Topology {
             links: peers.iter().map(|peer| peer.link.clone()).collect(),
         };
         let ranks = gather(group, &ours)?;
-        let mapped = BTreeSet::from_iter(ranks.iter().map(|rank| rank.peers_by(Route::Mapped)));
+        let mapped = BTreeSet::from_iter(ranks.iter().map(RankReport::neighbours));
         let are_hosts = mapped.iter().map(Vec::len).sum::<usize>() == ranks.len();
         let reduce_groups = match are_hosts && mapped.len() > 1 && job.reduction == Reduction::Fast
         {

@@ -129,6 +129,10 @@ constexpr u32 kFaultMessageSize = 19;
 constexpr u32 kFaultBadIndex = 20;
 // A kernel was built for another `LAYOUT_VERSION`. This code is the same in every release.
 constexpr u32 kFaultLayout = 255;
+// What `probe_link` measures.
+constexpr u64 kProbeLatency = 0;
+constexpr u64 kProbeWrites = 1;
+constexpr u64 kProbeReads = 2;
 // The reductions.
 constexpr u32 kSum = 0;
 constexpr u32 kMin = 1;
@@ -578,6 +582,19 @@ struct ClockArgs {
   u64 word;
 };
 
+// A measurement of the link to a peer, on memory there that is all zeros and stays so.
+struct ProbeArgs {
+  u64 address;
+  // The address of a word for each block, which gets the nanoseconds that it took.
+  u64 times;
+  // How many pieces of `PIECE_BYTES` the memory has.
+  u32 num_pieces;
+  // How many pieces all coops move together, or how many words one reads in turn.
+  u32 count;
+  // One of the `PROBE_` codes.
+  u64 what;
+};
+
 // A tensor that a failure poisons.
 struct Output {
   u64 address;
@@ -594,11 +611,13 @@ struct CollectiveArgs {
   u64 size;
   Output outputs[2];
   // This rank and the number of ranks, which are valid while no rank slot is vacant.
-  u32 rank;
+  u16 rank;
   u16 capacity;
-  u8 no_deadline;
+  u16 no_deadline;
   // Not 0 if the call has a further kernel, which releases the channel.
   u8 hands_over;
+  // Not 0 if a whole block takes each tile. Ranks may differ in this.
+  u8 by_block;
 };
 
 struct FetchArgs {

@@ -32,6 +32,7 @@ struct RankAddresses {
   EBUF_FN u64 of(const DevComm& dev_comm, u32 peer) const {
     return (base == kNoBase ? 0 : dev_comm.peers[peer].base[base]) + offset + peer * stride;
   }
+  EBUF_FN RankAddresses operator+(u64 bytes) const { return {base, offset + bytes, stride}; }
 };
 
 // Some of the ranks: `rank_after(dev_comm, step)` for each step in [begin, end).
@@ -65,6 +66,11 @@ struct Reduction {
     return peer == dev_comm.rank ? input : sources.of(dev_comm, peer);
   }
   EBUF_FN bool is_aligned() const { return (sources.offset | input | output) % 16 == 0; }
+  // The job for `count` of the bytes, from a `first` that keeps their alignment.
+  EBUF_FN Reduction part(u32 first, u32 count) const {
+    return {sources + first, input + first, output + first, copies + first,
+            copy_steps,      count,         reduction};
+  }
 };
 
 }  // namespace ebuf
