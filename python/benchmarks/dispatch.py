@@ -77,6 +77,7 @@ def main() -> None:
     module = importlib.import_module("deep_ep" if options.peer else "elastic_buffer.deep_ep")
     group = timing.join_job()
     torch.manual_seed(group.rank())
+    torch.cuda.Stream()  # the first makes PyTorch's whole pool, which is no part of a buffer
     rows: list[timing.Row] = []
     for tokens in BATCHES:
         timing.barrier()

@@ -66,7 +66,7 @@ class _Unpickler(pickle.Unpickler):
     """Copies each tensor out of the library's memory, into PyTorch's."""
 
     def __init__(self, message: _native.Message, device: Device, over: Operations | None) -> None:
-        pickled, self._parts = message.contents()
+        pickled, self.parts = message.contents()
         super().__init__(io.BytesIO(pickled))
         self._device, self._over = device, over
         self._tensors: dict[int, torch.Tensor] = {}
@@ -75,7 +75,7 @@ class _Unpickler(pickle.Unpickler):
         index, dtype, shape, rank, count = pid
         if index not in self._tensors:
             tensor = torch.empty(shape, dtype=dtype, device=self._device.torch)
-            address, size = self._parts[index]
+            address, size = self.parts[index]
             part, whole = self._device.bytes_at(address, size, None), tensor.view(-1)
             if count == 1:
                 whole.view(torch.uint8).copy_(part)
@@ -133,11 +133,12 @@ class Objects(Messages):
         self, message: _native.Message, gather_over: Operations | None, is_queued: bool = False
     ) -> Any:
         """`is_queued` says that on a GPU the tensors have yet to arrive, which may fail."""
-        is_gpu = self._device.gpu is not None
+        unpickler = _Unpickler(message, self._device, gather_over)
+        is_gpu = self._device.gpu is not None and bool(unpickler.parts)
         try:
             if is_queued and is_gpu:
                 self._native.synchronize(self._device.options())
-            return _Unpickler(message, self._device, gather_over).load()
+            return unpickler.load()
         except BaseException as error:
             if gather_over:
                 gather_over._refuse(f"a message was not unpacked: {error}")

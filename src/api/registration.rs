@@ -15,7 +15,7 @@ impl<B: Backend> ElasticBuffer<B> {
     /// This involves no other rank, and is allowed during a capture. A graph benefits if its
     /// tensors were registered when it was captured, even if they are committed later.
     ///
-    /// It returns false, and changes nothing, if a peer is proxied, if 256 allocations are
+    /// It returns false, and changes nothing, if a peer is not mapped, if 256 allocations are
     /// registered, or if the allocator cannot export this one. `cudaMalloc` can. On the host back
     /// end the allocation is just the tensor, and only ranks that are threads of this process can
     /// map it.

@@ -65,7 +65,7 @@ impl<T: Element, B> Symmetric<T, B> {
     }
 
     /// The address in this process of a rank's copy, which kernels, `cudaMemcpy` and `cudaMemset`
-    /// can use. It is `None` if that rank is inactive or proxied. It stays the same when a newcomer
+    /// can use. It is `None` if that rank is inactive, pinned or proxied. It stays the same when a newcomer
     /// replaces that rank.
     pub fn peer_ptr(&self, rank: usize) -> Option<*mut T> {
         Some(std::ptr::with_exposed_provenance_mut(

@@ -63,6 +63,8 @@ pub(crate) struct HostInfo {
     user: u32,
     /// The host's addresses, those of the fastest interface first.
     subnets: Vec<Subnet>,
+    /// The rate of that interface, if Linux knows it.
+    pub mbit_per_s: Option<u32>,
 }
 
 impl HostInfo {
@@ -81,15 +83,17 @@ impl HostInfo {
                 )));
             }
         }
-        interfaces.sort_by_cached_key(|(name, subnet)| {
+        let speed = |name: &str| {
             let speed = std::fs::read_to_string(format!("/sys/class/net/{name}/speed"));
-            let speed = speed.ok().and_then(|text| text.trim().parse::<u32>().ok());
-            (Reverse(speed), subnet.address.is_ipv6())
-        });
+            speed.ok().and_then(|text| text.trim().parse::<u32>().ok())
+        };
+        interfaces
+            .sort_by_cached_key(|(name, subnet)| (Reverse(speed(name)), subnet.address.is_ipv6()));
         Ok(Self {
             name: host_name(),
             net_namespace: None,
             user: rustix::process::geteuid().as_raw(),
+            mbit_per_s: interfaces.first().and_then(|(name, _)| speed(name)),
             subnets: interfaces.into_iter().map(|(_, subnet)| subnet).collect(),
         })
     }

@@ -1,6 +1,6 @@
 //! All-reduce fused with a residual add and RMSNorm. The norm needs whole rows, so the tensor is
-//! cut into *items* of whole rows, each for one block, and each item into tiles. A large tensor
-//! takes a plain all-reduce instead, and then a kernel for the norm.
+//! cut into *items* of whole rows, each for one block, and each item into tiles. A job with large
+//! tiles takes a plain all-reduce instead, and then a kernel for the norm.
 
 use super::Collectives;
 use super::all_reduce::{CheckedAllReduce, Tiling};
@@ -46,12 +46,8 @@ impl Collectives {
         let [residual, weight] =
             self.runtime.or_fail(self.check_norm(&checked, [residual, weight], epsilon))?;
 
-        let separate_bytes = self.runtime.layout().sizes.tuning.separate_norm_bytes;
-        let separate_bytes =
-            std::env::var("X_NORM").map_or(separate_bytes, |it| it.parse().unwrap());
         // A large tile needs a whole block, which the fused kernel cannot give it.
-        let has_large_tiles = self.runtime.layout().has_large_tiles() && checked.input.len > 0;
-        let is_separate = has_large_tiles || checked.input.bytes() >= separate_bytes.max(1);
+        let is_separate = self.runtime.layout().has_large_tiles() && checked.input.len > 0;
         let rows = checked.input.len / weight.len;
         let planned = match is_separate {
             true => self.plan_separate(&checked, rows, options.algorithm),
@@ -76,15 +72,15 @@ impl Collectives {
                 item_tiles: item_tiles as u32,
                 num_items: items as u32,
                 epsilon,
-                padding: std::env::var("X_FLAGS").map_or(0, |it| it.parse().unwrap()),
+                padding: 0,
             };
-            let launch = |kernel, budget: usize, block_coops: usize| {
-                let call = CheckedCall { num_sms: budget.min(items.max(1)), ..call };
+            let launch = |kernel, block_coops: usize| {
+                let call = CheckedCall { num_sms: call.num_sms.min(items.max(1)), ..call };
                 // SAFETY: these are the kernel's arguments, and all four tensors have been checked.
                 unsafe { self.runtime.launch(kernel, &args, (block_coops * items).max(1), call) }
             };
             if !is_separate {
-                return launch(checked.kernel(method), call.num_sms, BLOCK_COOPS);
+                return launch(checked.kernel(method), BLOCK_COOPS);
             }
             let grid = self.reduce_grid(&plan, method, call);
             let collective = CollectiveArgs { hands_over: 1, ..grid.apply(collective) };
@@ -92,15 +88,7 @@ impl Collectives {
             let kernel = OpDescriptor::new(Operation::AllReduce, dtype, method).kernel();
             // SAFETY: as above.
             let summed = unsafe { self.runtime.launch(kernel, &sum, grid.coops, grid.call) };
-            summed.and(launch(
-                Kernel::NormSum(dtype),
-                call.most_sms,
-                if args.padding & 4 != 0 {
-                    14
-                } else {
-                    (item_rows * weight.bytes().div_ceil(1024)).min(2 * BLOCK_COOPS)
-                },
-            ))
+            summed.and(launch(Kernel::NormSum(dtype), 2 * BLOCK_COOPS))
         })
     }
 
@@ -113,7 +101,7 @@ impl Collectives {
         let tiling = |method| self.tiling(method, checked.input.bytes());
         let usable = |method| (method != AlgoProto::OneShotZeroCopy).then(|| tiling(method));
         let method = self.choose_method(checked.problem(), algorithm, usable)?;
-        let blocks = self.runtime.memory.device.max_blocks().min(checked.call.most_sms);
+        let blocks = self.runtime.memory.device.max_blocks().min(checked.call.num_sms);
         let most_rows = (MAX_SEPARATE_ITEM_BYTES / (checked.input.bytes() / rows)).max(1);
         let item_rows = rows.div_ceil(blocks).min(most_rows);
         Ok(NormPlan {

@@ -30,6 +30,8 @@ pub(crate) struct PlannedTopology {
     pub all_mapped: bool,
     /// See [`Layout::on_host`].
     pub on_host: bool,
+    /// See [`Layout::pxn`].
+    pub pxn: bool,
     pub link: Link,
     /// The smallest of the ranks' default SM budgets.
     pub typical_sms: usize,
@@ -86,6 +88,7 @@ impl EpochConfig {
                 .map_or(proxied.is_empty(), |topology| topology.all_mapped),
             on_host: self.topology.as_ref().is_some_and(|topology| topology.on_host),
             gpudirect: false,
+            pxn: false,
             ports: p2p_peers,
             active,
             proxied,

@@ -163,7 +163,8 @@ impl Communicator {
         epoch_state.await_empty_queues(CHANGE, would_be_lost)?;
         // Check that the memory is there, and that the newcomers are.
         let stays = members.contains(rank);
-        let next = Layout { gpudirect: layout.gpudirect, ..config.layout(rank, members) };
+        let next =
+            Layout { gpudirect: layout.gpudirect, pxn: layout.pxn, ..config.layout(rank, members) };
         let trial = if stays { self.trial_allocation(layout, &next) } else { Ok(Vec::new()) };
         let allocated = trial.and_then(|trial| Ok((trial, status_page(layout, self.timeout())?)));
         let (trial, (status, status_file)) = membership.all_ok(CHANGE, allocated)?;

@@ -20,7 +20,7 @@
 //! Two rules make this safe:
 //! - Everything that peers write to is allocated anew, with new links, so no late write of an old
 //!   epoch can land in a later one. Only the heap keeps its pages, and only if the ranks are the
-//!   same.
+//!   same. The progress page stays too, but there a late write can only wake a receive early.
 //! - An attempt may fail on this rank at any step, and yet be installed on others. So a rank keeps
 //!   its counts, its undelivered messages and the configurations that it has tried, in
 //!   `RecoveryState`, until it has installed an epoch itself.

@@ -77,8 +77,6 @@ pub struct BackendTuning {
     /// The shortest chunk of a message through a window, and the chunk of one that goes as packets.
     pub(crate) min_chunk_bytes: usize,
     pub(crate) packet_chunk_bytes: usize,
-    /// From this size on, the norm after an all-reduce is a kernel of its own.
-    pub(crate) separate_norm_bytes: usize,
 }
 
 /// A stream, as a call received it.

@@ -75,10 +75,10 @@ impl Members {
     pub(super) fn pass_descriptors<'a>(
         &self,
         (call, timeout): (&str, Duration),
+        members: RankSet,
         outgoing: impl Fn(usize) -> Vec<BorrowedFd<'a>>,
         mut incoming: impl FnMut(usize, Vec<OwnedFd>),
     ) -> Result<()> {
-        let members = self.view().members;
         let (ring, position) = (members.to_vec(), members.position(self.rank).unwrap_or(0));
         for step in 1..ring.len() {
             let [to, from] =

@@ -82,7 +82,18 @@ impl Membership {
         outgoing: impl Fn(usize) -> Vec<BorrowedFd<'a>>,
         incoming: impl FnMut(usize, Vec<OwnedFd>),
     ) -> Result<()> {
-        self.members.pass_descriptors((call, self.status.timeout()), outgoing, incoming)
+        self.pass_descriptors_among(call, self.view().members, outgoing, incoming)
+    }
+
+    /// The same among some ranks, all of which give the same `members`.
+    pub fn pass_descriptors_among<'a>(
+        &self,
+        call: &str,
+        members: RankSet,
+        outgoing: impl Fn(usize) -> Vec<BorrowedFd<'a>>,
+        incoming: impl FnMut(usize, Vec<OwnedFd>),
+    ) -> Result<()> {
+        self.members.pass_descriptors((call, self.status.timeout()), members, outgoing, incoming)
     }
 
     /// Exchanges the final messages of a set-up. If that works on one rank, the view is installed.

@@ -211,6 +211,8 @@ pub(crate) struct Layout {
     pub on_host: bool,
     /// The proxied peers' data is in `Region::Network`, and not in pinned host memory.
     pub gpudirect: bool,
+    /// That region has a block for each peer, which may be on a neighbour's GPU.
+    pub pxn: bool,
 }
 
 impl Layout {
@@ -358,6 +360,9 @@ impl Layout {
     fn bytes_on_device(&self, region: Region) -> usize {
         match region {
             Region::Heap => self.host_heap_pages().start,
+            Region::Network if self.pxn => {
+                self.proxied.iter().filter_map(|peer| Some(self.pxn_block(peer)?.whole.len())).sum()
+            }
             _ if self.on_host && PAIR_REGIONS.contains(&region) => 0,
             _ => self.region_bytes(region),
         }

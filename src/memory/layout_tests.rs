@@ -7,6 +7,7 @@ use super::CACHE_LINE;
 use super::layout::*;
 use super::moe_layout::Slabs;
 use super::p2p_peers::P2pPeers;
+use super::proxy_layout::Block;
 use crate::base::RankSet;
 use crate::device::Open;
 use crate::{Cuda, Host};
@@ -16,7 +17,7 @@ proptest! {
 
     #[test]
     fn parts_are_aligned_apart_and_inside(
-        gpu: bool, gpudirect: bool, num_ranks in 1..=64usize,
+        gpu: bool, gpudirect: bool, pxn: bool, num_ranks in 1..=64usize,
         peers: u64, mapped: u64, active: u64,
         max_tensor_bytes in 0..1usize << 33, max_inflight in 1..=8usize, named in 0..3usize,
         collectives_bytes in 16384..1usize << 28, windows_log in 17..31u32,
@@ -58,6 +59,7 @@ proptest! {
             all_mapped,
             on_host: false,
             gpudirect,
+            pxn: gpudirect && pxn,
         };
         let check = |mut spans: Vec<(usize, usize)>, mut end: usize, size: usize| {
             spans.sort();
@@ -79,9 +81,15 @@ proptest! {
                 ];
                 proxied[usize::from(layout.uses_gpudirect(region))]
                     .extend(spans.into_iter().flatten());
-                for (span, registered) in spans.into_iter().zip(layout.data_spans()) {
+                let registered = match layout.pxn_block(peer).filter(|_| layout.pxn) {
+                    Some(Block { whole, inboxes }) => {
+                        [whole.start + inboxes.start..whole.start + inboxes.end, whole]
+                    }
+                    None => layout.data_spans(),
+                };
+                for (span, registered) in spans.into_iter().zip(registered) {
                     let inside = |(offset, bytes)| {
-                        registered.start <= offset && offset + bytes <= registered.end
+                        bytes == 0 || registered.start <= offset && offset + bytes <= registered.end
                     };
                     prop_assert!(region == Region::Control || span.is_none_or(inside));
                 }

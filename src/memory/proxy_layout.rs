@@ -8,6 +8,13 @@
 //! proxy     | queue | commands | inboxes, by region | staging, alike |
 //! network   | inboxes, by region | staging, alike |
 //! ```
+//!
+//! Under PXN the network region has a *block* for each peer instead. Blocks are equally far apart on
+//! all ranks, but only a pipeline peer's has memory for its last two parts:
+//!
+//! ```text
+//! block     | staging, by region | inboxes, alike | pipeline inbox | pipeline staging |
+//! ```
 
 use std::ops::Range;
 
@@ -38,7 +45,56 @@ pub(crate) struct Parts {
     pub gpudirect: bool,
 }
 
+/// One peer's parts under PXN, which are one allocation.
+pub(crate) struct Block {
+    /// Its offsets in the network region.
+    pub whole: Range<usize>,
+    /// These offsets are within the block.
+    pub inboxes: Range<usize>,
+}
+
+/// The regions of which every block has parts.
+const IN_EACH_BLOCK: [Region; 3] = [Region::Packets, Region::Collectives, Region::Moe];
+
 impl Layout {
+    fn parts_bytes(&self, regions: &[Region]) -> usize {
+        regions.iter().map(|&region| self.part_bytes(region)).sum()
+    }
+
+    fn block_stride(&self) -> usize {
+        (2 * self.parts_bytes(&PAIR_REGIONS[1..])).next_multiple_of(self.sizes.tuning.granule)
+    }
+
+    /// `None` unless the peer is proxied, and has data.
+    pub fn pxn_block(&self, peer: usize) -> Option<Block> {
+        let start = self.proxied.position(peer)? * self.block_stride();
+        let is_pipeline_peer = self.proxied_writers(Region::Pipeline).any(|writer| writer == peer);
+        let pipeline = usize::from(is_pipeline_peer) * self.part_bytes(Region::Pipeline);
+        let others = self.parts_bytes(&IN_EACH_BLOCK);
+        let bytes = (2 * (others + pipeline)).next_multiple_of(self.sizes.tuning.granule);
+        (bytes > 0)
+            .then(|| Block { whole: start..start + bytes, inboxes: others..2 * others + pipeline })
+    }
+
+    /// The offsets of a proxied peer's inbox and of its staging, if the peer writes to this region.
+    fn part_offsets(&self, region: Region, peer: usize) -> Option<[usize; 2]> {
+        let index = self.proxied_writers(region).position(|writer| writer == peer)?;
+        let gpudirect = self.uses_gpudirect(region);
+        if !(gpudirect && self.pxn) {
+            let inbox = self.inboxes_offset(region) + index * self.part_bytes(region);
+            return Some([inbox, inbox + self.inbox_bytes(gpudirect, &PAIR_REGIONS)]);
+        }
+        let start = self.proxied.position(peer)? * self.block_stride();
+        let others = self.parts_bytes(&IN_EACH_BLOCK);
+        let within = match IN_EACH_BLOCK.iter().position(|&other| other == region) {
+            Some(index) => {
+                [others, 0].map(|first| first + self.parts_bytes(&IN_EACH_BLOCK[..index]))
+            }
+            None => [2 * others, 2 * others + self.part_bytes(region)],
+        };
+        Some(within.map(|offset| start + offset))
+    }
+
     pub fn command_offset(index: usize) -> usize {
         size_of::<abi::ProxyQueue>() + index * size_of::<abi::Command>()
     }
@@ -64,19 +120,16 @@ impl Layout {
 
     /// The offset of a proxied peer's inbox, if the peer writes to this region.
     pub fn inbox_part(&self, region: Region, peer: usize) -> Option<usize> {
-        let index = self.proxied_writers(region).position(|writer| writer == peer)?;
-        Some(self.inboxes_offset(region) + index * self.part_bytes(region))
+        Some(self.part_offsets(region, peer)?[0])
     }
 
     /// The offset at which data for a proxied peer is staged.
     pub fn staging_part(&self, region: Region, peer: usize) -> Option<usize> {
-        Some(
-            self.inbox_part(region, peer)?
-                + self.inbox_bytes(self.uses_gpudirect(region), &PAIR_REGIONS),
-        )
+        Some(self.part_offsets(region, peer)?[1])
     }
 
-    /// The offsets of all inboxes other than the signal pads, and then of their staging.
+    /// The offsets of all inboxes other than the signal pads, and then of their staging. Not
+    /// under PXN.
     pub fn data_spans(&self) -> [Range<usize>; 2] {
         let (start, bytes) = (
             self.inboxes_offset(PAIR_REGIONS[1]),
@@ -104,7 +157,10 @@ impl Layout {
     }
 
     pub(super) fn network_bytes(&self) -> usize {
-        2 * self.inbox_bytes(true, &PAIR_REGIONS)
+        match self.pxn {
+            true => self.proxied.len() * self.block_stride(),
+            false => 2 * self.inbox_bytes(true, &PAIR_REGIONS),
+        }
     }
 
     /// The size of the proxy segment; 0 if no peer is proxied.

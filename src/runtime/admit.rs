@@ -42,8 +42,7 @@ impl Runtime {
         options: &CallOptions<'a>,
     ) -> Result<CheckedCall<'a>> {
         let began = self.call_history.log.is_on().then(now_ns);
-        let given = options.num_sms.or(self.budget.given);
-        let num_sms = given.unwrap_or(self.budget.default);
+        let num_sms = options.num_sms.unwrap_or(self.num_sms);
         if num_sms == 0 {
             return Err(Error::invalid("num_sms must be at least 1"));
         }
@@ -55,7 +54,6 @@ impl Runtime {
         Ok(CheckedCall {
             stream: options.stream,
             num_sms,
-            most_sms: given.unwrap_or(usize::MAX),
             capturing,
             no_deadline: options.no_deadline,
             async_call: options.async_call,

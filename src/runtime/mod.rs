@@ -43,7 +43,8 @@ pub(crate) struct Runtime {
     pub proxy: Option<Proxy>,
     pub membership: Membership,
     pub memory: Arc<EpochMemory>,
-    budget: SmBudget,
+    /// The SM budget of calls that give none.
+    num_sms: usize,
     allow_capture: bool,
     channels: PerChannel<ChannelOrder>,
     call_history: Arc<CallHistory>,
@@ -51,14 +52,6 @@ pub(crate) struct Runtime {
     /// makes one at a time.
     pub host_call: Mutex<()>,
     pub suspended: AtomicBool,
-}
-
-/// The SM budget of calls that give none.
-#[derive(Clone, Copy)]
-pub(crate) struct SmBudget {
-    /// The builder's.
-    pub given: Option<usize>,
-    pub default: usize,
 }
 
 /// What keeps one channel's calls in the order issued.
@@ -79,7 +72,7 @@ impl Runtime {
         memory: EpochMemory,
         membership: Membership,
         links: Option<(ProxyState, Links)>,
-        (budget, allow_capture): (SmBudget, bool),
+        (num_sms, allow_capture): (usize, bool),
         call_history: Arc<CallHistory>,
     ) -> Result<Self> {
         let memory = Arc::new(memory);
@@ -96,7 +89,7 @@ impl Runtime {
             suspended: AtomicBool::new(false),
             membership,
             memory,
-            budget,
+            num_sms,
             allow_capture,
             channels,
             call_history,

@@ -46,8 +46,6 @@ impl<'a> CallOptions<'a> {
 pub(crate) struct CheckedCall<'a> {
     pub stream: Stream<'a>,
     pub num_sms: usize,
-    /// The budget of a kernel that waits for no peer: the whole GPU, unless the caller has set one.
-    pub most_sms: usize,
     pub capturing: bool,
     pub no_deadline: bool,
     pub async_call: bool,

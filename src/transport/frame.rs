@@ -17,6 +17,8 @@ pub(crate) enum Kind {
     Flushed,
     /// The source needs nothing more, and its links may close.
     Close,
+    /// Over TCP: the frames after this one wait until data stream `region` has delivered `value`.
+    Await,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,10 +52,10 @@ impl Header {
     }
 
     fn decode(encoded: &[u8; HEADER_BYTES]) -> Option<Self> {
-        use Kind::{Close, Credit, Flush, Flushed, Write};
+        use Kind::{Await, Close, Credit, Flush, Flushed, Write};
         let word = |at: usize| encoded[at..].first_chunk().copied().map(u64::from_le_bytes);
         Some(Self {
-            kind: *[Write, Credit, Flush, Flushed, Close].get(usize::from(encoded[0]))?,
+            kind: *[Write, Credit, Flush, Flushed, Close, Await].get(usize::from(encoded[0]))?,
             source: encoded[1],
             target: encoded[2],
             region: encoded[3],

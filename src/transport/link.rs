@@ -43,4 +43,6 @@ pub(crate) struct Links {
     /// Indexed by rank. `None` for a rank that is no neighbour.
     pub senders: Vec<Option<Box<dyn LinkSender>>>,
     pub receivers: Vec<Box<dyn LinkReceiver>>,
+    /// Receivers of payloads alone, each of which gets a thread of its own.
+    pub data_receivers: Vec<Box<dyn LinkReceiver>>,
 }

@@ -8,6 +8,7 @@ mod frame;
 mod link;
 #[cfg(any(test, feature = "unstable"))]
 pub(crate) mod null;
+mod pending;
 mod proxy;
 mod relay;
 mod routes;

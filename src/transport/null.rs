@@ -103,7 +103,7 @@ pub fn time_null_transport(count: u64) -> Result<Duration> {
     state.peer_routes.iter_mut().for_each(|route| route.last_hop = None);
     let senders = (0..8).map(|_| Some(Box::new(Null) as Box<dyn LinkSender>)).collect();
     let segment = state.segment.clone();
-    let proxy = Proxy::start(state, Links { senders, receivers: Vec::new() }, Arc::new(()))?;
+    let proxy = Proxy::start(state, Links { senders, ..Default::default() }, Arc::new(()))?;
     let start = Instant::now();
     (0..count).for_each(|position| enqueue(&segment, position, position as usize % 7, 0..4096));
     drop(proxy);

@@ -42,7 +42,10 @@ impl RelayQueue {
             let signal = if end == whole.bytes { whole.signal } else { NO_SIGNAL };
             let header =
                 Header { offset: whole.offset + begin, bytes: end - begin, signal, ..whole };
-            let payload = Payload::Owned(frame.bytes()[begin as usize..end as usize].into());
+            let payload = match &frame.payload {
+                Payload::Staged(address) => Payload::Staged(address + begin),
+                Payload::Owned(bytes) => Payload::Owned(bytes[begin as usize..end as usize].into()),
+            };
             send(Frame { header, payload });
             (self.inflight_bytes, self.sent, moved) =
                 (self.inflight_bytes + cost(&header), end, true);

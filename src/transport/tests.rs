@@ -153,15 +153,56 @@ fn socket_pair() -> [TcpStream; 2] {
     ends
 }
 
+fn stream((peer, incoming): (usize, TcpStream)) -> tcp::Pair {
+    let outgoing = (incoming.try_clone().unwrap().into(), None);
+    tcp::Pair { peer, outgoing, incoming: (incoming.into(), None) }
+}
+
+/// The test carries the frames between the two ranks, and holds back one data stream.
+#[test]
+fn a_signal_waits_for_the_payloads_on_every_data_stream() {
+    let states = [0, 1].map(|rank| proxy_state(rank, 2, drop).unwrap());
+    let [from, to] = [0, 1].map(|rank| {
+        (states[rank].segment.clone(), states[rank].peer_routes[1 - rank].parts.unwrap())
+    });
+    let pages = states.each_ref().map(|state| state.status.clone());
+    let [(_sender, outputs), (_receiver, inputs)] = states.map(|state| {
+        let (ours, theirs): (Vec<_>, Vec<_>) =
+            (0..3).map(|_| <(_, _)>::from(socket_pair())).unzip();
+        let mut streams =
+            Vec::from_iter(ours.into_iter().map(|it| vec![stream((1 - state.rank, it))]));
+        let mut links = Links { senders: vec![None, None], ..Default::default() };
+        tcp::attach(streams.remove(0), streams, &mut links).unwrap();
+        (Proxy::start(state, links, Arc::new(())).unwrap(), theirs)
+    });
+    let carry = |index: usize| {
+        let [mut output, mut input] = [&outputs, &inputs].map(|it| it[index].try_clone().unwrap());
+        std::thread::spawn(move || std::io::copy(&mut output, &mut input));
+    };
+    let staging = range(&from.0, from.1.staging[PIPELINE]).start;
+    // SAFETY: in bounds, and nothing is queued yet.
+    unsafe { from.0.pointer(staging, PART_BYTES).write_bytes(9, PART_BYTES) };
+    enqueue(&from.0, 0, 1, 0..PART);
+    let inbox = to.1.inbox.map(|span| range(&to.0, span));
+    let word = |offset: usize| to.0.atomic::<AtomicU64>(offset).load(SeqCst);
+    let wait_for = |offset| {
+        let mut tries = (0..60_000).map(|_| std::thread::sleep(Duration::from_millis(1)));
+        assert!(tries.any(|()| word(offset) != 0));
+    };
+    [0, 2].into_iter().for_each(carry);
+    wait_for(inbox[PIPELINE].end - 8);
+    std::thread::sleep(Duration::from_millis(20));
+    assert_eq!([inbox[CONTROL].start, inbox[PIPELINE].start].map(word), [0, 0]);
+    carry(1);
+    wait_for(inbox[CONTROL].start);
+    assert!(contents(&to.0)[inbox[PIPELINE].clone()] == [9; PART_BYTES]);
+    pages.iter().for_each(|page| page.get().stop.store(1, SeqCst));
+}
+
 fn start(state: ProxyState, sockets: Vec<(usize, TcpStream)>) -> Proxy {
     let mut links =
-        Links { senders: state.peer_routes.iter().map(|_| None).collect(), receivers: Vec::new() };
-    let pair = |(peer, incoming): (usize, TcpStream)| tcp::Pair {
-        peer,
-        outgoing: (incoming.try_clone().unwrap().into(), None),
-        incoming: (incoming.into(), None),
-    };
-    tcp::attach(sockets.into_iter().map(pair).collect(), &mut links).unwrap();
+        Links { senders: state.peer_routes.iter().map(|_| None).collect(), ..Default::default() };
+    tcp::attach(sockets.into_iter().map(stream).collect(), Vec::new(), &mut links).unwrap();
     Proxy::start(state, links, Arc::new(())).unwrap()
 }
 

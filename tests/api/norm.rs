@@ -98,7 +98,6 @@ fn every_algorithm_gives_the_same_bits_close_to_f64<B: Target>() {
         job::<B, _>(n, |r| {
             let buffer =
                 r.build(r.builder().collectives(1 << 18).heap(4 << 20).transport(transport));
-            // The norm of so many rows is a kernel of its own.
             normalise(r, &buffer, (131, 7168), &[Algorithm::Auto], BF16);
             for shape in [(0, 8), (1, 1), (3, 7), (1, 7168), (37, 2056), (2, 20_001), (2, 40_000)] {
                 normalise(r, &buffer, shape, algorithms(transport), BF16);

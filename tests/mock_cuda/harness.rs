@@ -10,20 +10,23 @@ use elastic_buffer::*;
 const RANK: &str = "MOCK_RANK";
 const ID: &str = "MOCK_ID";
 
-static FOLDER: LazyLock<String> = LazyLock::new(|| {
+/// Compiles a mock into a folder of its own, and returns that.
+pub fn build_mock(source: &str, library: &str) -> String {
     let (folder, root) =
-        (format!("{}/mock-cuda", env!("CARGO_TARGET_TMPDIR")), env!("CARGO_MANIFEST_DIR"));
+        (format!("{}/{library}.d", env!("CARGO_TARGET_TMPDIR")), env!("CARGO_MANIFEST_DIR"));
     std::fs::create_dir_all(&folder).unwrap();
     let status = Command::new("c++")
-        .args("-std=c++17 -Wall -Werror -shared -fPIC -Wl,-soname,libcuda.so.1".split(' '))
-        .args([format!("-I{root}/cuda/include"), format!("-o{folder}/libcuda.so.1")])
-        .arg(format!("{root}/tests/mock_cuda/driver/driver.cc"))
+        .args("-std=c++17 -Wall -Werror -shared -fPIC".split(' '))
+        .args([format!("-Wl,-soname,{library}.so.1"), format!("-o{folder}/{library}.so.1")])
+        .args([format!("-I{root}/cuda/include"), format!("{root}/tests/mocks/{source}")])
         .status();
     assert!(status.unwrap().success());
     // cudarc tries this name first, under which a real driver may be installed.
-    let _ = std::os::unix::fs::symlink("libcuda.so.1", format!("{folder}/libcuda.so"));
+    let _ = std::os::unix::fs::symlink(format!("{library}.so.1"), format!("{folder}/{library}.so"));
     folder
-});
+}
+
+pub static DRIVER: LazyLock<String> = LazyLock::new(|| build_mock("cuda/driver.cc", "libcuda"));
 
 extern "C" fn run_kernel(name: *const c_char, args: *const u8) {
     // SAFETY: the mock passes on a launch of the library's.
@@ -48,32 +51,43 @@ pub struct Rank {
     pub cuda: Cuda,
 }
 
-/// Runs `body` on a rank for each GPU of a machine that `driver/machine.h` describes. With the word
+impl Rank {
+    pub fn join(rank: usize, num_ranks: usize, id: &UniqueId) -> Self {
+        let _ = tracing_subscriber::fmt().with_writer(std::io::stderr).try_init();
+        let context = CudaContext::new(rank % Cuda::device_count().unwrap()).unwrap();
+        // SAFETY: no context is in use, and this is the function's type.
+        unsafe {
+            // The library must make its context current by itself.
+            cudarc::driver::result::ctx::set_current(std::ptr::null_mut()).unwrap();
+            function::<extern "C" fn(extern "C" fn(_, _))>("mockSetKernels")(run_kernel);
+        }
+        let group = Rendezvous::unique_id(rank, num_ranks, id).join().unwrap();
+        Self { group, cuda: Cuda::on_mock_driver(context) }
+    }
+}
+
+/// The command that runs the calling test again on the mock driver, through a `wrapper`.
+pub fn this_test(wrapper: &[&str], machine: &str, num_gpus: usize) -> Command {
+    let mut command = Command::new("timeout");
+    command.arg("100").args(wrapper).arg(std::env::current_exe().unwrap());
+    command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]);
+    command.env("LD_LIBRARY_PATH", &*DRIVER).env_remove("CUDA_VISIBLE_DEVICES");
+    command.env("MOCK_MACHINE", machine).env("MOCK_GPUS", num_gpus.to_string());
+    command
+}
+
+/// Runs `body` on a rank for each GPU of a machine that `mocks/cuda/machine.h` describes. With the word
 /// `bound`, each rank sees only its own. It returns the ranks' logs in the test's process, and
 /// `None` in a rank's.
 pub fn job(machine: &str, num_gpus: usize, body: impl Fn(&Rank)) -> Option<String> {
     if let Ok(rank) = std::env::var(RANK) {
-        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
-        let (rank, id) =
-            (rank.parse().unwrap(), UniqueId::from_hex(&std::env::var(ID).unwrap()).unwrap());
-        let context = CudaContext::new(rank % Cuda::device_count().unwrap()).unwrap();
-        // The library must make its context current by itself.
-        // SAFETY: these are their types.
-        unsafe {
-            cudarc::driver::result::ctx::set_current(std::ptr::null_mut()).unwrap();
-            function::<extern "C" fn(extern "C" fn(_, _))>("mockSetKernels")(run_kernel);
-        }
-        let group = Rendezvous::unique_id(rank, num_gpus, &id).join().unwrap();
-        body(&Rank { group, cuda: Cuda::on_mock_driver(context) });
+        let id = UniqueId::from_hex(&std::env::var(ID).unwrap()).unwrap();
+        body(&Rank::join(rank.parse().unwrap(), num_gpus, &id));
         return None;
     }
     let id = UniqueId::new().unwrap();
     let start = |rank: usize| {
-        let mut command = Command::new("timeout");
-        command.arg("100").arg(std::env::current_exe().unwrap());
-        command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]);
-        command.env("LD_LIBRARY_PATH", &*FOLDER).env_remove("CUDA_VISIBLE_DEVICES");
-        command.env("MOCK_MACHINE", machine).env("MOCK_GPUS", num_gpus.to_string());
+        let mut command = this_test(&[], machine, num_gpus);
         if machine.contains("bound") {
             command.env("CUDA_VISIBLE_DEVICES", rank.to_string()).env("SLURM_STEP_ID", "0");
         }

@@ -1,6 +1,7 @@
 //! The `Cuda` back end's set-up on machines with several GPUs, which a mock of the driver plays.
 
 mod harness;
+mod rails;
 
 use elastic_buffer::*;
 use harness::{Rank, job, mapped_bytes};

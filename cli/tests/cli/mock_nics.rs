@@ -1,4 +1,4 @@
-//! InfiniBand, which Soft-RoCE cannot play, through `mocks/verbs.cc`.
+//! InfiniBand, which Soft-RoCE cannot play, through `tests/mocks/verbs.cc`.
 
 use std::sync::LazyLock;
 
@@ -12,7 +12,7 @@ static FOLDER: LazyLock<String> = LazyLock::new(|| {
     std::fs::create_dir_all(&folder).unwrap();
     let mut compiler = command("c++", "-std=c++17 -Wall -Werror -shared -fPIC -o");
     compiler.arg(format!("{folder}/libibverbs.so.1"));
-    run(compiler.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mocks/verbs.cc")), 0);
+    run(compiler.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/mocks/verbs.cc")), 0);
     folder
 });
 
@@ -61,6 +61,28 @@ fn the_settings_reach_the_queue_pairs() {
     ];
     let text = run(on("a:0:400", PP).envs(variables), 0);
     assert_eq!(names.map(|name| count(&text, "a", name)), [3, 22, 7, 0]);
+}
+
+#[test]
+fn a_bonded_port_gets_a_queue_pair_for_each_member() {
+    let devices = tempfile::tempdir().unwrap();
+    let bonding = devices.path().join("bond/device/net/eth0/master/bonding");
+    std::fs::create_dir_all(&bonding).unwrap();
+    std::fs::write(bonding.join("slaves"), "eth0 eth1\n").unwrap();
+    let count_with = |variables: &[(&str, &str)]| {
+        let mut job = on("bond:0:400", &PP.replace("256", "1024"));
+        let text = run(job.env("MOCK_DEVICES", devices.path()).envs(variables.to_vec()), 0);
+        count(&text, "bond", "carriers")
+    };
+    // Each of the two ranks sends.
+    assert_eq!([count_with(&[]), count_with(&[("NCCL_IB_QPS_PER_CONNECTION", "3")])], [4, 6]);
+}
+
+#[test]
+fn with_gpudirect_the_receiver_flushes_and_nothing_is_read_over_the_network() {
+    let text = run(on("a:0:400", PP).env("EBUF_GPUDIRECT", "on"), 0);
+    // Four of those reads are the trials of the two ranks' two buffers.
+    assert!(count(&text, "a", "reads") == 0 && count(&text, "a", "flushes") > 4, "{text}");
 }
 
 #[test]

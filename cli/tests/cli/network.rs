@@ -118,6 +118,17 @@ fn a_report_has_the_hosts_the_pairs_and_timings_but_no_secret() {
 }
 
 #[test]
+fn data_streams_carry_every_operation_with_and_without_encryption() {
+    for encryption in ["on", "off"] {
+        let mut job = ebuf(
+            "stress pp all-reduce batches moe --backend host -n 3 --transport tcp \
+             --profile quick --num-stress-iterations 1 --sizes 7,300001",
+        );
+        run(job.env("EBUF_TCP_STREAMS", "3").env("EBUF_ENCRYPTION", encryption), 0);
+    }
+}
+
+#[test]
 fn one_ranks_variable_turns_its_mapping_off_and_a_bad_value_is_named() {
     let barrier = "stress barrier --backend host --num-barriers 2";
     let shell = r#"[ $EBUF_RANK != 1 ] || export NCCL_P2P_DISABLE=1; exec "$0" "$@""#;

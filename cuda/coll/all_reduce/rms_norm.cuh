@@ -136,7 +136,6 @@ EBUF_FN void normalize_sum(Coop coop, const NormArgs& args) {
   prefetch_in_block(args.residual + coop.block() * item_bytes, bytes_of(coop.block()));
   prefetch_in_block(args.weight, args.row_bytes);
   await_previous_kernel();
-  if (args.padding & 1) launch_dependents();
   const u64 sequence = load_flag(&channel.sequence);
   if (load_flag(&channel.unfinished) != ticket.token) return;
   EBUF_LOOP for (u32 item = coop.block(); item < args.num_items; item += coop.num_blocks()) {
@@ -145,7 +144,7 @@ EBUF_FN void normalize_sum(Coop coop, const NormArgs& args) {
                                 bytes_of(item), args.row_bytes, args.epsilon});
     coop.all_in_block(true);
   }
-  if (args.padding & 2) launch_dependents();
+  launch_dependents();
   if (coop.warp_id() != 0 || !count_block_exit(coop, ticket, false).is_last) return;
   coop.first([&] {
     const DevComm& dev_comm = *at<const DevComm>(args.collective.dev_comm);

@@ -78,7 +78,7 @@ EBUF_FN uint32_t num_ranks(const Context* context) {
 }
 
 // The address of a rank's copy of `*address`, for plain loads and stores. It is null if that rank
-// is inactive or proxied, or the address is not symmetric, and that is no failure.
+// is inactive or not mapped, or the address is not symmetric, and that is no failure.
 template <class T>
 EBUF_FN T* peer_ptr(const Context* context, uint32_t rank, T* address) {
   const ebuf::DevComm* dev_comm = ebuf::device::dev_comm_of(context);

@@ -12,6 +12,7 @@ from vllm.distributed import parallel_state
 from vllm.plugins import load_general_plugins
 
 import elastic_buffer as eb
+from elastic_buffer.engines.vllm.stages import Stages
 
 
 @contextlib.contextmanager
@@ -87,6 +88,25 @@ class TestTensorAndPipelineParallel:
             same(pp.recv((5, 3), torch.bfloat16), of(first, 5, 3))
             same(pp.recv_tensor_dict(all_gather_group=tp), stage(first))
         assert bool(pp.use_cpu_custom_send_recv) == (device.type == "cpu")
+
+    def test_on_gpus_dictionaries_go_as_slices_through_our_buffer(self, tp, pp, of, device):
+        def stage(rank):
+            whole = {"odd": of(1, 3, 3).t(), "own": of(rank, 4), "none": of(0, 0, 4)}
+            return {"step": 7, "hidden": of(0, 8, 64), **whole}
+
+        buffer, first = pp.device_communicator.buffer, pp.ranks[0]
+        if device.type == "cpu":
+            Stages(pp, buffer, device)
+        other, slicing = 1 - pp.rank_in_group, (tp, {"own": False})
+        before = sum(buffer.completed_messages(other))
+        if pp.is_first_rank:
+            pp.send_tensor_dict(stage(first), None, *slicing)
+        else:
+            came = pp.recv_tensor_dict(None, *slicing)
+            same(came, stage(first))
+            assert list(came) == list(stage(first))
+        buffer.synchronize()
+        assert sum(buffer.completed_messages(other)) - before == 4
 
     def test_a_batch_of_messages_progresses_together(self, pp, of, rank):
         other, came = 1 - pp.rank_in_group, of(0, 1 << 20)

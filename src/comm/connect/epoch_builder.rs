@@ -19,7 +19,7 @@ use crate::comm::window_counts;
 use crate::device::NearGpu;
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, Hosts, RankMemory};
-use crate::runtime::{CallOptions, Runtime, SmBudget};
+use crate::runtime::{CallOptions, Runtime};
 use crate::transport::{Route, Transport};
 
 /// One attempt to build an epoch whose ranks are already agreed. The first epoch, a recovery, a
@@ -106,6 +106,8 @@ impl EpochBuilder<'_> {
             peer_infos: &peer_infos,
             transport,
             membership,
+            pxn: config.topology.as_ref().map(|topology| topology.pxn),
+            num_cores: std::thread::available_parallelism().map_or(1, usize::from),
         };
         let to_try = match transport {
             Transport::Auto => view.members.without(local_config.unmappable),
@@ -124,6 +126,9 @@ impl EpochBuilder<'_> {
         // The proxy's memory and threads are made under this.
         let near_gpu = NearGpu::enter(persistent.device.description().pci.as_deref());
         let connected = network.connect(&mut memory)?;
+        let topology = config.topology.as_mut().expect("the routes are settled");
+        topology.pxn = network.pxn.unwrap_or(memory.layout().pxn);
+        let link = topology.link;
         let ranks = describe_ranks(&peer_infos, &memory, &connected);
 
         // 5. Start each channel from the count at which it resumes.
@@ -135,11 +140,10 @@ impl EpochBuilder<'_> {
         let unmatched =
             window_counts::resume((rank, memory.layout()), counts_of, first_count, &mut starts);
         membership.all_ok(SETUP, memory.initialise(view.epoch, config.slot_config.1, &starts))?;
-        let link = config.topology.as_ref().expect("the routes are settled").link;
         let default = default_num_sms(&peer_infos[rank], &peer_infos, (&config, link));
-        let budget = SmBudget { given: local_config.num_sms, default };
+        let num_sms = local_config.num_sms.unwrap_or(default);
         let (history, limits) =
-            (self.comm.call_history.clone(), (budget, local_config.allow_capture));
+            (self.comm.call_history.clone(), (num_sms, local_config.allow_capture));
         let runtime = Runtime::start(memory, membership.clone(), connected.proxy, limits, history)?;
         drop(near_gpu);
         let epoch_state = Arc::new(EpochState::new(runtime, &config)?);
@@ -166,7 +170,7 @@ impl EpochBuilder<'_> {
             epoch_state,
             config,
             ranks,
-            num_sms: budget.given.unwrap_or(default),
+            num_sms,
             queues: plans.iter().map(report).collect(),
         })
     }
@@ -221,6 +225,7 @@ impl EpochBuilder<'_> {
             config.topology = Some(PlannedTopology {
                 all_mapped,
                 on_host: memory.layout().on_host,
+                pxn: false,
                 link,
                 typical_sms: peer_infos.values().map(num_sms).fold(usize::MAX, usize::min),
                 hosts: Some(memory.hosts.clone()).filter(|hosts| hosts.is_worthwhile(capacity)),

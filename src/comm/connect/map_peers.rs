@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::network::Network;
 use super::pages::{allocate_and_map, missing_descriptor};
 use super::{SETUP, peer_access};
-use crate::base::{RankSet, Result, env};
+use crate::base::{Error, RankSet, Result, env};
 use crate::comm::communicator::LocalConfig;
 use crate::device::SharedMemory;
 use crate::membership::Membership;
@@ -24,9 +24,16 @@ pub(crate) fn find_mapped(
     let (rank, view, planned) = (memory.rank, network.membership.view(), memory.layout().on_host);
     let mut attempt = |on_host: bool| {
         memory.layouts.iter_mut().for_each(|layout| layout.on_host = on_host);
-        let to_try = to_try.filter(|_| on_host || local_config.uses_peer_access);
-        let mapped = map_control_regions(memory, network, status, to_try)?;
-        peer_access::prove(memory, network, mapped, local_config.lost_writes)
+        let mut to_try = to_try.filter(|_| on_host || local_config.uses_peer_access);
+        // A trial copy that failed may yet land, so the regions are made anew without that pair.
+        loop {
+            let mapped = map_control_regions(memory, network, status, to_try)?;
+            let proven = peer_access::prove(memory, network, &mapped, local_config.lost_writes)?;
+            if proven == mapped {
+                return Ok::<_, Error>(mapped);
+            }
+            to_try = proven[rank];
+        }
     };
     let is_whole = |mapped: &[RankSet]| {
         view.members.iter().all(|rank| mapped[rank] == network.local_ranks(rank))

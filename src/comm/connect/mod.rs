@@ -10,6 +10,7 @@ mod network;
 pub(crate) mod pages;
 mod peer_access;
 pub(crate) mod peer_info;
+mod pxn;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;

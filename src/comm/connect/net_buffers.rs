@@ -16,7 +16,8 @@ use crate::bootstrap::random;
 use crate::device::{Owner, Pinned, SharedMemory};
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, Region, ReservationName};
-use crate::transport::verbs::connect::{Fabric, RemoteKeys};
+use crate::transport::verbs::attach::RemoteKeys;
+use crate::transport::verbs::connect::Fabric;
 use crate::transport::verbs::nic::RegionToRegister;
 
 const GPUDIRECT: &str = "EBUF_GPUDIRECT";
@@ -32,20 +33,21 @@ pub(crate) struct NetBufferInfo {
 }
 
 /// Allocates this rank's buffers, and registers them with the NICs of `fabric`. `all_linked` says
-/// that each proxied peer has a direct RDMA link to this rank.
+/// that each proxied peer has a direct RDMA link to this rank. With `pxn`, the network region is
+/// set up already.
 ///
-/// The descriptors are the segment's and, with GPUDirect, the network region's. The inner error is
+/// The descriptors are the segment's and that of a network region made here. The inner error is
 /// a NIC's refusal to register the segment.
 pub(crate) fn allocate(
     memory: &mut EpochMemory,
     mut fabric: Option<&mut Fabric>,
-    all_linked: bool,
+    (all_linked, pxn): (bool, Option<NetBufferInfo>),
     label: &Label,
 ) -> Result<(Result<NetBufferInfo, String>, Vec<OwnedFd>)> {
     let rank = memory.rank;
-    let mut gpudirect = None;
-    if let Some(fabric) = &mut fabric {
-        gpudirect = match gpudirect_obstacle(memory, fabric, all_linked)? {
+    let mut gpudirect = pxn.map(|info| (info, None));
+    if let Some(fabric) = fabric.as_mut().filter(|_| gpudirect.is_none()) {
+        gpudirect = match gpudirect_obstacle(memory, fabric.is_near_gpu(), all_linked)? {
             Some(reason) => Err(reason.into()),
             None => allocate_gpudirect(memory, fabric).map_err(|error| error.to_string()),
         }
@@ -67,21 +69,31 @@ pub(crate) fn allocate(
     memory.ranks[rank].proxy = Some(segment.clone());
     let base = segment.address();
     Ok(match gpudirect {
-        Some((info, network)) => (Ok(NetBufferInfo { segment: base, ..info }), vec![file, network]),
+        Some((info, network)) => (
+            Ok(NetBufferInfo { segment: base, ..info }),
+            [file].into_iter().chain(network).collect(),
+        ),
         None => {
             let [inboxes, staging] = layout.data_spans();
-            let to_register =
-                RegionToRegister { base, inboxes, staging, dma_buf: None, owner: segment };
-            let keys = fabric.map_or(Ok(RemoteKeys::new()), |fabric| fabric.register(&to_register));
+            let to_register = RegionToRegister {
+                peers: layout.proxied,
+                base,
+                inboxes,
+                staging,
+                dma_buf: None,
+                owner: segment,
+            };
+            let keys =
+                fabric.map_or(Ok(RemoteKeys::new()), |fabric| fabric.register(&[to_register]));
             (keys.map(|keys| NetBufferInfo { segment: base, network: None, keys }), vec![file])
         }
     })
 }
 
 /// The reason not to use GPUDirect, if there is one. An empty reason is not worth a warning.
-fn gpudirect_obstacle(
+pub(super) fn gpudirect_obstacle(
     memory: &EpochMemory,
-    fabric: &Fabric,
+    is_near: bool,
     all_linked: bool,
 ) -> Result<Option<&'static str>> {
     let words = [("auto", None), ("on", Some(true)), ("off", Some(false))];
@@ -99,9 +111,7 @@ fn gpudirect_obstacle(
             Some("without peer access, the ranks of its host could not read its MoE rows")
         }
         _ if !all_linked => Some("not every proxied peer has an RDMA link of its own"),
-        _ if !always && !fabric.is_near_gpu() => {
-            Some("the NIC is under another PCIe root than the GPU")
-        }
+        _ if !always && !is_near => Some("the NIC is under another PCIe root than the GPU"),
         _ => None,
     })
 }
@@ -115,44 +125,61 @@ fn log_no_gpudirect(rank: &str, reason: &str) {
 fn allocate_gpudirect(
     memory: &mut EpochMemory,
     fabric: &mut Fabric,
-) -> Result<(NetBufferInfo, OwnedFd)> {
+) -> Result<(NetBufferInfo, Option<OwnedFd>)> {
     let rank = memory.rank;
     memory.layouts[rank].gpudirect = true;
     let name = memory.reserve(rank, Region::Network, None)?;
-    let layout = memory.layout();
     let (pages, whole) =
-        (memory.pages(rank, Region::Network)?, 0..layout.region_bytes(Region::Network));
+        (memory.pages(rank, Region::Network)?, 0..memory.layout().region_bytes(Region::Network));
     pages.release(whole.clone());
     let (file, dma_buf) = pages.create_for_nics(whole)?;
-    let region = memory.ranks[rank].regions[Region::Network as usize].as_ref();
+    let keys = register_gpudirect(memory, fabric, &[dma_buf])?;
+    let network = Some((memory.at(rank, Region::Network, 0), name));
+    Ok((NetBufferInfo { segment: 0, network, keys }, Some(file)))
+}
+
+/// Registers the network region with the NICs. `dma_bufs` has that of each rank slot's block under
+/// PXN, and else that of the whole.
+pub(super) fn register_gpudirect(
+    memory: &EpochMemory,
+    fabric: &mut Fabric,
+    dma_bufs: &[Option<OwnedFd>],
+) -> Result<RemoteKeys> {
+    let (layout, region) =
+        (memory.layout(), &memory.ranks[memory.rank].regions[Region::Network as usize]);
     let owner =
-        region.map_or_else(|| Arc::new(()) as Owner, |region| region.pages.clone() as Owner);
-    let (base, [inboxes, staging]) = (memory.at(rank, Region::Network, 0), layout.data_spans());
-    let to_register = RegionToRegister {
-        base,
-        inboxes,
-        staging,
-        dma_buf: dma_buf.as_ref().map(AsFd::as_fd),
-        owner,
+        region.as_ref().map_or_else(|| Arc::new(()) as Owner, |it| it.pages.clone() as Owner);
+    let describe = |(index, dma_buf): (usize, _)| {
+        let (peers, start, [inboxes, staging]) = match layout.pxn {
+            false => (layout.proxied, 0, layout.data_spans()),
+            true => {
+                let block = layout.pxn_block(index)?;
+                (RankSet::of(index), block.whole.start, [block.inboxes, 0..block.whole.len()])
+            }
+        };
+        let (base, owner) = (memory.at(memory.rank, Region::Network, start), owner.clone());
+        Some(RegionToRegister { peers, base, inboxes, staging, dma_buf, owner })
     };
-    let keys = fabric.register(&to_register).map_err(|reason| {
+    let dma_bufs = dma_bufs.iter().map(|file| file.as_ref().map(AsFd::as_fd));
+    let regions = Vec::from_iter(dma_bufs.enumerate().filter_map(describe));
+    let keys = fabric.register(&regions).map_err(|reason| {
         Error::unsupported(format!(
             "{reason}; that takes NVIDIA's open kernel module or nvidia-peermem"
         ))
     })?;
-    verify_gpudirect(memory, fabric)?;
-    Ok((NetBufferInfo { segment: 0, network: Some((base, name)), keys }, file))
+    verify_gpudirect(memory, fabric).map(|()| keys)
 }
 
 /// Has each NIC copy a word within the network region. Registration can succeed even though an
 /// IOMMU or ACS then keeps the bytes from arriving.
 fn verify_gpudirect(memory: &EpochMemory, fabric: &Fabric) -> Result<()> {
-    let [inbox, staging] = memory.layout().data_spans().map(|span| span.start);
-    let [to, from] = [inbox, staging].map(|offset| memory.at(memory.rank, Region::Network, offset));
-    for echo in fabric.loopback_tests(from, to, size_of::<u64>()) {
+    for loopback in fabric.loopbacks() {
+        let failed = |cause| Error::system("copy the device's memory by RDMA", cause);
+        let loopback = loopback.map_err(failed)?;
+        let [to, from] = loopback.words();
         let word = u64::from_ne_bytes(random()?);
         memory.persistent.write(from, &word.to_ne_bytes())?;
-        echo().map_err(|cause| Error::system("copy the device's memory by RDMA", cause))?;
+        loopback.copy_word().map_err(failed)?;
         if memory.persistent.read_word(to)? != word {
             return Err(Error::unsupported("a NIC's write did not arrive: see the IOMMU and ACS"));
         }
@@ -180,7 +207,7 @@ pub(crate) fn share(
             .insert(Arc::new(SharedMemory::map(next()?, layout.proxy_bytes())?));
         if moe_readers.contains(peer) {
             memory.ranks[peer].pinned_proxy = Some(memory.device.pin(segment)?);
-            if let Some((_, name)) = all[peer].network {
+            if let Some((_, name)) = all[peer].network.filter(|_| !layout.pxn) {
                 memory.reserve(peer, Region::Network, Some(name))?;
                 memory
                     .pages(peer, Region::Network)?

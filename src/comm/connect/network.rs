@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::net_buffers::NetBufferInfo;
 use super::peer_info::PeerInfo;
-use super::{SETUP, net_buffers};
+use super::{SETUP, net_buffers, pxn};
 use crate::base::{ByRank, Error, ErrorKind, RankSet, Result};
 use crate::bootstrap::wire::Connection;
 use crate::bootstrap::{AddressBook, Agree, Sockets, mesh};
@@ -21,12 +21,19 @@ use crate::transport::{Links, PeerRoute, ProxyState, Route, Routes, ShmSender, T
 const SPIN_ON_CPU: Duration = Duration::from_micros(50);
 const SPIN_ON_GPU: Duration = Duration::from_millis(5);
 
+/// The main stream to each TCP peer, and as many lists of data streams as each link has.
+type TcpStreams = (Vec<tcp::Pair>, Vec<Vec<tcp::Pair>>);
+
 /// What the network's set-up needs to know about an epoch's ranks.
 pub(crate) struct Network<'a> {
     pub address_book: &'a AddressBook,
     pub peer_infos: &'a ByRank<PeerInfo>,
     pub transport: Transport,
     pub membership: &'a Membership,
+    /// Whether the first epoch has used PXN. `None` in that epoch.
+    pub pxn: Option<bool>,
+    /// The cores that this process may use.
+    pub num_cores: usize,
 }
 
 /// Lets the bootstrap and verbs code agree on its steps over the buffer's own connections.
@@ -85,6 +92,13 @@ impl Network<'_> {
         let mut fabric = try_verbs
             .then(|| Fabric::connect(self.membership, rank, proxied[rank], gpu))
             .transpose()?;
+        let has_moe = memory.layout().sizes.slabs.batches > 0;
+        let moe_readers =
+            mapped[rank].filter(|reader| reader != rank && has_moe && memory.moe_hierarchical);
+        let pxn = fabric
+            .as_mut()
+            .map(|it| pxn::connect(memory, self.membership, it, (self.pxn, moe_readers)));
+        let pxn = pxn.transpose()?.flatten();
 
         // A rank whose NIC refuses its buffers loses its RDMA links, and the routes are decided
         // again. Each repeat removes some rank's links, so the loop ends.
@@ -97,7 +111,7 @@ impl Network<'_> {
                 net_buffers::allocate(
                     memory,
                     fabric.as_mut().filter(|_| !linked_peers.is_empty()),
-                    all_linked,
+                    (all_linked, pxn.clone()),
                     &self.membership.control.label(),
                 )
             });
@@ -121,9 +135,6 @@ impl Network<'_> {
         for (layout, theirs) in memory.layouts.iter_mut().zip(&all) {
             layout.gpudirect = theirs.network.is_some();
         }
-        let has_moe = memory.layout().sizes.slabs.batches > 0;
-        let moe_readers =
-            mapped[rank].filter(|reader| reader != rank && has_moe && memory.moe_hierarchical);
         net_buffers::share(
             memory,
             self.membership,
@@ -143,25 +154,37 @@ impl Network<'_> {
         })
     }
 
-    /// Opens two connections to each TCP peer, of which the first carries the lower rank's frames.
-    /// This is collective.
-    fn connect_tcp(&self, routes: &Routes) -> Result<Vec<tcp::Pair>> {
+    /// Opens the main stream to each TCP peer, and then each data stream. Of a stream's two
+    /// connections, the first carries the lower rank's frames. This is collective.
+    fn connect_tcp(&self, routes: &Routes) -> Result<TcpStreams> {
         if routes.pairs().all(|(source, target)| routes.route(source, target) != Route::Tcp) {
-            return Ok(Vec::new());
+            return Ok(Default::default());
         }
-        let rank = self.address_book.rank;
+        let (rank, hosts) = (self.address_book.rank, &self.address_book.host_infos);
         let peers = routes.peers_by(rank, Route::Tcp);
+        let is_here = |peer: usize| hosts[peer].shares_loopback(&hosts[rank]);
+        let rate = hosts[rank].mbit_per_s.filter(|_| !peers.iter().all(is_here));
+        let ranks_here = self.membership.view().members.filter(is_here).len().max(1);
+        let wanted = self.membership.agree(tcp::num_data_streams(
+            peers.len(),
+            self.num_cores / ranks_here,
+            rate,
+        ))?;
         let connect = || {
             let mut links = mesh::connect(self.address_book, self.membership, peers, Sockets::Tcp)?;
             links.sort_by_key(|&(peer, _)| peer);
             Ok::<_, Error>(links)
         };
-        let pairs = connect()?.into_iter().zip(connect()?).map(|((peer, up), (_, down))| {
-            let [outgoing, incoming] =
-                if rank < peer { [up, down] } else { [down, up] }.map(Connection::into_parts);
-            tcp::Pair { peer, outgoing, incoming }
-        });
-        Ok(pairs.collect())
+        let streams = || {
+            let pairs = connect()?.into_iter().zip(connect()?).map(|((peer, up), (_, down))| {
+                let [outgoing, incoming] =
+                    if rank < peer { [up, down] } else { [down, up] }.map(Connection::into_parts);
+                tcp::Pair { peer, outgoing, incoming }
+            });
+            Ok(pairs.collect())
+        };
+        let count = wanted.values().copied().min().unwrap_or(0);
+        Ok((streams()?, (0..count).map(|_| streams()).collect::<Result<_>>()?))
     }
 
     /// Under `Transport::Verbs`, fails if a peer could be reached only over TCP.
@@ -263,12 +286,12 @@ impl Network<'_> {
 fn make_links(
     memory: &EpochMemory,
     routes: &Routes,
-    sockets: Vec<tcp::Pair>,
+    (main, data): TcpStreams,
     fabric: Option<Fabric>,
     all: &[NetBufferInfo],
 ) -> Result<(Links, Vec<(usize, String)>)> {
     let rank = memory.rank;
-    let mut links = Links { senders: all.iter().map(|_| None).collect(), receivers: Vec::new() };
+    let mut links = Links { senders: all.iter().map(|_| None).collect(), ..Default::default() };
     for peer in routes.peers_by(rank, Route::Proxy).iter() {
         if let Some((segment, status)) =
             memory.ranks[peer].proxy.as_ref().zip(memory.ranks[peer].status.clone())
@@ -279,7 +302,7 @@ fn make_links(
             links.senders[peer] = Some(Box::new(ShmSender { theirs, status, waker }));
         }
     }
-    let mut names = tcp::attach(sockets, &mut links)?;
+    let mut names = tcp::attach(main, data, &mut links)?;
     if let Some(fabric) = fabric {
         let theirs = |peer: usize| {
             let NetBufferInfo { segment, network, keys } = &all[peer];
@@ -290,7 +313,7 @@ fn make_links(
         };
         names.extend(
             fabric
-                .attach(theirs, &mut links)
+                .attach(theirs, memory.layout().gpudirect, &mut links)
                 .map_err(|cause| Error::system("start the RDMA links", cause))?,
         );
     }

@@ -49,7 +49,7 @@ fn copy_cells(memory: &EpochMemory, copies: impl Iterator<Item = [u64; 2]>) -> R
 pub(super) fn prove(
     memory: &EpochMemory,
     network: &Network<'_>,
-    mapped: Vec<RankSet>,
+    mapped: &[RankSet],
     lost: RankSet,
 ) -> Result<Vec<RankSet>> {
     let (rank, membership) = (memory.rank, network.membership);
@@ -60,7 +60,7 @@ pub(super) fn prove(
         mapped[rank].without(RankSet::of(rank)).filter(is_apart)
     };
     if (0..mapped.len()).all(|rank| unproven_of(rank).is_empty()) {
-        return Ok(mapped);
+        return Ok(mapped.to_vec());
     }
     let (peers, persistent) = (unproven_of(rank), &memory.persistent);
     let cell = |owner, index: usize| memory.at(owner, Region::Control, index * CELL_BYTES);

@@ -52,7 +52,6 @@ impl Open for Cuda {
         window_slot_bytes: 32 << 10,
         min_chunk_bytes: 4 << 10,
         packet_chunk_bytes: 2 << 10,
-        separate_norm_bytes: 3 << 19,
     };
 
     fn open(self) -> Result<Opened> {

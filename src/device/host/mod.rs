@@ -100,7 +100,6 @@ impl Open for Host {
         window_slot_bytes: 128 << 10,
         min_chunk_bytes: 64 << 10,
         packet_chunk_bytes: 64,
-        separate_norm_bytes: 384 << 10, // where a core's cache no longer holds the rows
     };
 
     fn open(mut self) -> Result<Opened> {

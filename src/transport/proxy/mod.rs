@@ -25,13 +25,16 @@ use crate::base::{ErrorContext, Result};
 use crate::bootstrap::wire::wait_readable;
 use crate::device::Owner;
 
+/// How long a receiver of payloads spins after its last work. Waking it costs little beside them.
+const DATA_SPIN_TIME: Duration = Duration::from_micros(50);
+
 /// Owns the proxy's threads for one epoch.
 ///
 /// `start` spawns them. Call `wake` when a kernel is launched. `close`, or a drop, delivers what is
 /// queued and joins them.
 pub(crate) struct Proxy {
     state: Arc<ProxyState>,
-    /// An eventfd that wakes the receive thread when the proxy closes.
+    /// An eventfd that wakes the receive threads when the proxy closes.
     quit: Arc<OwnedFd>,
     threads: Mutex<Threads>,
     /// Keeps mapped all memory that the addresses in `state` point into.
@@ -41,34 +44,33 @@ pub(crate) struct Proxy {
 #[derive(Default)]
 struct Threads {
     sender: Option<JoinHandle<()>>,
-    receiver: Option<JoinHandle<()>>,
+    receivers: Vec<JoinHandle<()>>,
 }
 
-fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<Option<JoinHandle<()>>> {
-    std::thread::Builder::new()
-        .name(name.into())
-        .spawn(body)
-        .map(Some)
-        .context("start a proxy thread")
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    std::thread::Builder::new().name(name.into()).spawn(body).context("start a proxy thread")
 }
 
 impl Proxy {
     pub fn start(
         state: ProxyState,
-        Links { senders, receivers }: Links,
+        Links { senders, receivers, data_receivers }: Links,
         memory: Owner,
     ) -> Result<Self> {
         let quit =
             Arc::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC).context("create an event")?);
         let proxy =
             Self { state: Arc::new(state), quit, threads: Mutex::default(), _memory: memory };
-        if !receivers.is_empty() {
+        let main = (!receivers.is_empty()).then_some((receivers, proxy.state.spin_time));
+        let data = data_receivers.into_iter().map(|receiver| (vec![receiver], DATA_SPIN_TIME));
+        for (receivers, spin_time) in main.into_iter().chain(data) {
             let (handler, quit) = (FrameHandler::new(proxy.state.clone()), proxy.quit.clone());
-            proxy.threads.lock().receiver =
-                spawn("ebuf-receiver", move || receive(receivers, handler, &quit))?;
+            let thread =
+                spawn("ebuf-receiver", move || receive(receivers, handler, spin_time, &quit))?;
+            proxy.threads.lock().receivers.push(thread);
         }
         let sender = SendThread::new(proxy.state.clone(), senders);
-        proxy.threads.lock().sender = spawn("ebuf-sender", move || sender.run())?;
+        proxy.threads.lock().sender = Some(spawn("ebuf-sender", move || sender.run())?);
         Ok(proxy)
     }
 
@@ -95,7 +97,7 @@ impl Proxy {
         let _ = threads.sender.take().map(JoinHandle::join);
         self.state.shared.closed.store(true, Relaxed);
         let _ = rustix::io::write(&*self.quit, &1u64.to_ne_bytes());
-        let _ = threads.receiver.take().map(JoinHandle::join);
+        threads.receivers.drain(..).for_each(|thread| drop(thread.join()));
     }
 }
 
@@ -105,8 +107,13 @@ impl Drop for Proxy {
     }
 }
 
-/// The receive thread. It spins for a while after its last work, and then sleeps until an arrival.
-fn receive(mut receivers: Vec<Box<dyn LinkReceiver>>, mut handler: FrameHandler, quit: &OwnedFd) {
+/// A receive thread. It spins for a while after its last work, and then sleeps until an arrival.
+fn receive(
+    mut receivers: Vec<Box<dyn LinkReceiver>>,
+    mut handler: FrameHandler,
+    spin_time: Duration,
+    quit: &OwnedFd,
+) {
     let (mut last_work, mut armed) = (Instant::now(), false);
     while !handler.state.shared.closed.load(Relaxed) {
         let moved =
@@ -114,7 +121,7 @@ fn receive(mut receivers: Vec<Box<dyn LinkReceiver>>, mut handler: FrameHandler,
         handler.ring_doorbells();
         if moved {
             (last_work, armed) = (Instant::now(), false);
-        } else if last_work.elapsed() < handler.state.spin_time {
+        } else if last_work.elapsed() < spin_time {
             std::thread::yield_now();
         } else if std::mem::replace(&mut armed, true) {
             let sources = receivers.iter().flat_map(|receiver| receiver.descriptors());

@@ -114,6 +114,7 @@ unsafe impl Sink for FrameHandler {
             (Kind::Close, _) => {
                 self.state.shared.closing_peers.fetch_or(1 << source, Release);
             }
+            (Kind::Await, _) => {}
             (Kind::Credit | Kind::Flushed, _) => self.state.hand_to_sender(Frame::empty(header)),
         }
     }

@@ -7,46 +7,41 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::attach::Registered;
 use super::endpoint::{Endpoint, ProbeResult, for_each_endpoint};
-use super::nic::{Nic, RegionToRegister, RegisteredRegion, SCRATCH_BYTES};
+use super::nic::{Nic, SCRATCH_BYTES};
 use super::overrides::Overrides;
 use super::ports::{ANOTHER_ROOT, Port};
 use super::probe::DeadPairs;
-use super::queue_pair::{Credits, Rail, Target};
 use super::rails::{PortPair, Sources};
-use super::recv::{RecvQueue, VerbsReceiver};
-use super::send::VerbsSender;
 use super::{RECV_SLOTS, SEND_SLOTS, SLOT_BYTES, ip_routes, ports, probe, rails};
-use crate::base::{Deadline, RankSet, Result, open_files};
+use crate::base::{RankSet, Result, open_files};
 use crate::bootstrap::Agree;
 use crate::device::{Description, SharedMemory};
-use crate::memory::Parts;
-use crate::transport::link::Links;
 
 /// The bytes of one link's message slots: those for sending, and then those for receiving.
-const LINK_BYTES: usize = (SEND_SLOTS + RECV_SLOTS) * SLOT_BYTES;
-
-/// For each of a rank's NICs, its name and the key with which peers write the inboxes through it.
-pub(crate) type RemoteKeys = Vec<(String, u32)>;
+pub(super) const LINK_BYTES: usize = (SEND_SLOTS + RECV_SLOTS) * SLOT_BYTES;
 
 /// A rank's RDMA connections during set-up.
 ///
 /// All ranks call `connect` together. Each then registers its memory, perhaps several times and
 /// after giving up some ranks' links, and `attach` finally hands the links to the proxy.
 pub(crate) struct Fabric {
-    rank: usize,
-    overrides: Overrides,
+    pub(super) rank: usize,
+    pub(super) overrides: Overrides,
     /// For each rank, the peers to which it has a direct link.
     pub direct_links: Vec<RankSet>,
     /// For each rank, why it has no port or no link at all, if so.
     rank_errors: Vec<Option<String>>,
     /// For each peer, this rank's rails to it, or why there is none.
-    rails: Vec<Result<Vec<Endpoint>, String>>,
+    pub(super) rails: Vec<Result<Vec<Endpoint>, String>>,
     /// The peers with a pair of ports worth probing. Each has message slots in `messages`.
-    candidate_peers: RankSet,
+    pub(super) candidate_peers: RankSet,
     /// The scratch bytes, and then the message slots.
-    messages: Option<Arc<SharedMemory>>,
-    registered: Vec<(Arc<Nic>, Option<Arc<RegisteredRegion>>)>,
+    pub(super) messages: Option<Arc<SharedMemory>>,
+    pub(super) registered: Vec<Registered>,
+    /// Every rank's ports.
+    ports: Vec<Vec<Port>>,
 }
 
 /// The ports and IP routes of every rank, which all know before any opens a NIC.
@@ -141,6 +136,7 @@ impl Fabric {
                 .collect(),
             messages: None,
             registered: Vec::new(),
+            ports: topology.ports.clone(),
         };
         let mut results = fabric.open(topology);
         let infos = |row: &Vec<ProbeResult>| {
@@ -248,7 +244,7 @@ impl Fabric {
         }
     }
 
-    fn all_rails(&self) -> impl Iterator<Item = &Endpoint> {
+    pub(super) fn all_rails(&self) -> impl Iterator<Item = &Endpoint> {
         self.rails.iter().flatten().flatten()
     }
 
@@ -257,100 +253,36 @@ impl Fabric {
         self.all_rails().all(|rail| rail.ports[0].distance < ANOTHER_ROOT)
     }
 
-    /// Registers `memory` with each NIC in use, replacing any earlier registration.
-    pub fn register(&mut self, memory: &RegionToRegister<'_>) -> Result<RemoteKeys, String> {
-        let mut registered: Vec<(Arc<Nic>, _)> = Vec::new();
-        self.registered.clear();
-        for Endpoint { nic, .. } in self.all_rails() {
-            if !registered.iter().any(|(known, _)| Arc::ptr_eq(known, nic)) {
-                registered.push((
-                    nic.clone(),
-                    nic.register_data(memory, self.overrides.relaxed_ordering)?,
-                ));
+    /// A rank of `neighbours` whose GPU is near a rail's NIC, by preference this one.
+    fn home(&self, rail: &Endpoint, neighbours: RankSet) -> Option<usize> {
+        let port = |rank: usize| self.ports[rank].iter().find(|it| it.is_same_port(&rail.ports[0]));
+        let near = neighbours.iter().filter_map(|rank| Some((port(rank)?.distance, rank)));
+        let near = near.filter(|&(distance, _)| distance < ANOTHER_ROOT);
+        near.min_by_key(|&(distance, rank)| (rank != self.rank, distance)).map(|it| it.1)
+    }
+
+    /// Whether each NIC in use is near the GPU of one of `neighbours`.
+    pub fn has_homes(&self, neighbours: RankSet) -> bool {
+        self.all_rails().all(|rail| self.home(rail, neighbours).is_some())
+    }
+
+    /// For each rank slot, that neighbour for its first rail, or else this rank.
+    pub fn homes(&self, neighbours: RankSet) -> Vec<usize> {
+        let first_rails = self.rails.iter().map(|rails| rails.iter().flatten().next());
+        first_rails
+            .map(|rail| rail.and_then(|it| self.home(it, neighbours)).unwrap_or(self.rank))
+            .collect()
+    }
+
+    /// Leaves each link that has a far port with one pair of ports, so that it has one home at each
+    /// end. Every rank must make this call.
+    pub fn keep_one_port_between_rails(&mut self) {
+        for (peer, rails) in self.rails.iter_mut().enumerate() {
+            let Ok(rails) = rails else { continue };
+            if rails.iter().flat_map(|rail| &rail.ports).any(|port| port.distance >= ANOTHER_ROOT) {
+                let kept = rails[(self.rank + peer) % rails.len()].ports.clone();
+                rails.retain(|rail| rail.ports.iter().zip(&kept).all(|(a, b)| a.is_same_port(b)));
             }
         }
-        self.registered = registered;
-        let key = |(nic, data): &(Arc<Nic>, Option<Arc<RegisteredRegion>>)| {
-            Some((nic.device.clone(), data.as_ref()?.inboxes.mr.remote_key()))
-        };
-        Ok(self.registered.iter().filter_map(key).collect())
-    }
-
-    /// For each NIC in use, a function that makes it copy `bytes` within the registered memory.
-    pub fn loopback_tests(
-        &self,
-        from: u64,
-        to: u64,
-        bytes: usize,
-    ) -> impl Iterator<Item = impl Fn() -> Result<(), String>> {
-        self.registered.iter().filter_map(move |(nic, data)| {
-            let (data, rail) =
-                (data.as_ref()?, self.all_rails().find(|rail| Arc::ptr_eq(&rail.nic, nic))?);
-            Some(move || {
-                let port = &rail.ports[0];
-                let own =
-                    Endpoint::new([port.clone(), port.clone()], nic.clone(), rail.info.scratch)?;
-                own.connect(own.info, &self.overrides)?;
-                own.post_loopback(data, from, to, bytes)?;
-                own.wait_for_completion(Deadline::after(probe::TIMEOUT))
-            })
-        })
-    }
-
-    /// Adds the links to `links`, and returns each link's peer and name. `theirs` gives this rank's
-    /// parts at a peer, in the peer's address space, and the peer's keys. No rank may send before
-    /// all have attached.
-    pub fn attach<'k>(
-        self,
-        theirs: impl Fn(usize) -> (Parts, &'k RemoteKeys),
-        links: &mut Links,
-    ) -> Result<Vec<(usize, String)>, String> {
-        let mut receiver = VerbsReceiver::new(
-            self.registered.iter().map(|(nic, _)| nic.clone()).collect(),
-            self.rails.len(),
-        );
-        let mut names = Vec::new();
-        for (peer, endpoints) in self.rails.into_iter().enumerate() {
-            let (Ok(endpoints), Some(index), Some(memory)) =
-                (endpoints, self.candidate_peers.position(peer), &self.messages)
-            else {
-                continue;
-            };
-            let (parts, keys) = theirs(peer);
-            let name = |rail: &Endpoint| format!("{} to {}", rail.ports[0], rail.ports[1]);
-            names.push((peer, Vec::from_iter(endpoints.iter().map(name)).join(" and ")));
-            let rail = |Endpoint { ports: [ours, theirs], nic, qp, info }| {
-                let data = self.registered.iter().find(|(known, _)| Arc::ptr_eq(known, &nic));
-                let key = keys.iter().find(|(device, _)| *device == theirs.device);
-                let target =
-                    Target { scratch: info.scratch, remote_key: key.map_or(0, |key| key.1) };
-                let data = data.and_then(|(_, data)| data.clone());
-                Rail::new(
-                    Arc::new(qp),
-                    nic,
-                    ours,
-                    data,
-                    target,
-                    self.overrides.completion_timeout(),
-                )
-            };
-            let rails: Vec<_> = endpoints.into_iter().map(rail).collect();
-            let slots = memory.address() + (SCRATCH_BYTES + index * LINK_BYTES) as u64;
-            let credits = Arc::new(Credits::default());
-            receiver.add(
-                peer,
-                RecvQueue::new(
-                    peer,
-                    &rails[0],
-                    slots + (SEND_SLOTS * SLOT_BYTES) as u64,
-                    credits.clone(),
-                ),
-            )?;
-            links.senders[peer] = Some(Box::new(VerbsSender::new(rails, parts, slots, credits)));
-        }
-        if !names.is_empty() {
-            links.receivers.push(Box::new(receiver));
-        }
-        Ok(names)
     }
 }

@@ -1,20 +1,16 @@
 //! This rank's end of a connection that may become a rail, and the write that probes it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use cxx::UniquePtr;
 use serde::{Deserialize, Serialize};
 
 use super::ffi::{Completion, ConnectParams, Opcode, QueuePair, WorkRequest};
-use super::nic::{Nic, RegisteredRegion, SCRATCH_BYTES, describe_failure};
+use super::nic::{Nic, SCRATCH_BYTES, describe_failure};
 use super::overrides::Overrides;
 use super::ports::Port;
 use super::{RECV_SLOTS, SEND_QUEUE_DEPTH, ffi};
-use crate::base::Deadline;
 use crate::bootstrap::random;
-
-pub(super) const POLL_PERIOD: Duration = Duration::from_micros(200);
 
 /// What the peer needs to know to connect to an endpoint and probe it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -97,38 +93,6 @@ impl Endpoint {
             .map_err(|error| self.describe_error(format_args!("cannot {error}")))
     }
 
-    /// On an endpoint that is connected to itself, copies bytes from staging to an inbox, and reads
-    /// one back.
-    pub fn post_loopback(
-        &self,
-        data: &RegisteredRegion,
-        from: u64,
-        to: u64,
-        bytes: usize,
-    ) -> Result<(), String> {
-        let (local_key, remote_key) = (data.staging.mr.local_key(), data.inboxes.mr.remote_key());
-        let write = WorkRequest {
-            id: 0,
-            opcode: Opcode::Write,
-            address: from,
-            bytes: bytes as u32,
-            local_key,
-            remote_address: to,
-            remote_key,
-            immediate: 0,
-        };
-        let read = WorkRequest {
-            opcode: Opcode::Read,
-            address: self.info.scratch,
-            bytes: 1,
-            local_key: self.nic.scratch.mr.local_key(),
-            ..write
-        };
-        // SAFETY: no kernel runs yet, and nothing but NICs touches the scratch bytes.
-        unsafe { self.qp.post_send(&[write, read]) }
-            .map_err(|error| self.describe_error(format_args!("cannot {error}")))
-    }
-
     /// Whether the request that was posted has completed. If it has failed, that is an error.
     pub fn has_completed(&self) -> Result<bool, String> {
         let mut done = [Completion::default()];
@@ -141,14 +105,6 @@ impl Endpoint {
 
     pub fn no_answer(&self) -> String {
         self.describe_error("a write got no answer")
-    }
-
-    pub fn wait_for_completion(&self, deadline: Deadline) -> Result<(), String> {
-        while !self.has_completed()? {
-            deadline.remaining().ok_or_else(|| self.no_answer())?;
-            std::thread::sleep(POLL_PERIOD);
-        }
-        Ok(())
     }
 }
 

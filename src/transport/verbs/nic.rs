@@ -9,6 +9,7 @@ use cxx::{SharedPtr, UniquePtr};
 
 use super::ffi;
 use super::ffi::{Context, MemoryRegion};
+use crate::base::RankSet;
 use crate::device::{Owner, SharedMemory};
 
 /// The size of the write that probes a rail: one packet of the largest MTU.
@@ -16,6 +17,8 @@ pub(super) const SCRATCH_BYTES: usize = 4096;
 
 /// The inboxes and the staging of a rank's data, in one allocation that begins at `base`.
 pub(crate) struct RegionToRegister<'a> {
+    /// Whose parts those are.
+    pub peers: RankSet,
     pub base: u64,
     pub inboxes: Range<usize>,
     pub staging: Range<usize>,
@@ -27,6 +30,7 @@ pub(crate) struct RegionToRegister<'a> {
 pub(super) struct Registration {
     /// Declared first, so that the memory is deregistered before it is freed.
     pub mr: UniquePtr<MemoryRegion>,
+    pub addresses: Range<u64>,
     _memory: Owner,
 }
 
@@ -62,6 +66,7 @@ impl Nic {
             .map_err(|error| describe_failure(device, &error))?;
         let (base, owner) = (memory.address(), memory.clone());
         let whole = RegionToRegister {
+            peers: RankSet::default(),
             base,
             inboxes: 0..SCRATCH_BYTES,
             staging: SCRATCH_BYTES..memory.bytes(),
@@ -109,6 +114,7 @@ fn register_range(
     let mr = memory.dma_buf.and_then(|file| add(file.as_raw_fd()).ok()).map_or_else(|| add(-1), Ok);
     Ok(Registration {
         mr: mr.map_err(|error| describe_failure(device, &error))?,
+        addresses: memory.base + offset..memory.base + part.end as u64,
         _memory: memory.owner.clone(),
     })
 }

@@ -16,6 +16,8 @@ pub(crate) struct Overrides {
     pub ack_timeout: u8,
     pub retries: u8,
     pub relaxed_ordering: bool,
+    /// For each pair of ports, in place of one for each member of a bond.
+    pub queue_pairs: Option<u16>,
 }
 
 impl Overrides {
@@ -35,6 +37,7 @@ impl Overrides {
             // With 7, Soft-RoCE never gives up. NCCL's users often set more, which NICs cannot hold.
             retries: number("RETRY_CNT", 0..=u16::MAX)?.unwrap_or(6).min(7) as u8,
             relaxed_ordering: number("PCI_RELAXED_ORDERING", 0..=2)? != Some(0),
+            queue_pairs: number("QPS_PER_CONNECTION", 1..=128)?,
         })
     }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::ffi;
 use super::ffi::PortState;
 use super::overrides::Overrides;
+use super::rails::MAX_RAILS;
 use crate::bootstrap::{Subnet, host_info};
 use crate::device::Description;
 
@@ -32,6 +33,9 @@ pub(crate) struct Port {
     pub subnet: Subnet,
     /// The number of PCIe links to the GPU, or a multiple of `ANOTHER_ROOT`.
     pub distance: u32,
+    /// Counts the entries for one port and GID. A bond sends each queue pair through one of its
+    /// members, so it is listed once for each.
+    pub queue_pair: u8,
 }
 
 impl Port {
@@ -68,10 +72,26 @@ pub(crate) fn list_usable(overrides: &Overrides, gpu: &Description) -> Result<Ve
     let is_coherent = gpu.is_coherent;
     let gpu =
         gpu.pci.as_ref().map(|address| locate(Path::new("/sys/bus/pci/devices").join(address)));
-    usable(&states, &subnets, overrides, |state| {
+    let ports = usable(&states, &subnets, overrides, |state| {
         let nic = locate(Path::new(&state.folder).join("device"));
         gpu.as_ref().map_or(0, |gpu| distance(&gpu.0, &nic.0, gpu.1 == nic.1, is_coherent))
-    })
+    })?;
+    let copies = |port: Port| {
+        let state = states.iter().find(|state| state.device == port.device);
+        let members = || state.and_then(|state| num_bond_members(Path::new(&state.folder)));
+        let count = overrides.queue_pairs.map(usize::from).or_else(members).unwrap_or(1);
+        (0..count.clamp(1, MAX_RAILS) as u8)
+            .map(move |queue_pair| Port { queue_pair, ..port.clone() })
+    };
+    Ok(ports.into_iter().flat_map(copies).collect())
+}
+
+/// How many interfaces are in the bond of a device's interface, if that is in one.
+fn num_bond_members(folder: &Path) -> Option<usize> {
+    let mut interfaces = std::fs::read_dir(folder.join("device/net")).ok()?.flatten();
+    let members = interfaces
+        .find_map(|it| std::fs::read_to_string(it.path().join("master/bonding/slaves")).ok());
+    Some(members?.split_whitespace().count())
 }
 
 /// The PCIe links between two devices, by their folders under /sys/devices.
@@ -138,6 +158,7 @@ fn usable(
                         gid_index,
                         subnet,
                         distance,
+                        queue_pair: 0,
                     }
                 }));
                 continue;

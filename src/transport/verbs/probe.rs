@@ -6,7 +6,7 @@
 use rustix_futex_sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::endpoint::{POLL_PERIOD, ProbeResult};
+use super::endpoint::ProbeResult;
 use super::ports::Port;
 use crate::base::Deadline;
 
@@ -14,6 +14,7 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
 /// How much longer a peer's other probes get once one has worked. With the default timeout, a NIC
 /// sends each again in that time.
 const GRACE: Duration = Duration::from_millis(1500);
+const POLL_PERIOD: Duration = Duration::from_micros(200);
 const REMEMBERED_FOR: Duration = Duration::from_secs(3600);
 
 /// Pairs of ports, ours and then theirs, by their names and addresses.
@@ -22,7 +23,7 @@ pub(super) type DeadPairs = Vec<[String; 2]>;
 static DEAD: Mutex<Vec<([String; 2], Instant)>> = Mutex::new(Vec::new());
 
 pub(super) fn names(ports: [&Port; 2]) -> [String; 2] {
-    ports.map(Port::to_string)
+    ports.map(|port| format!("{port} {}", port.queue_pair))
 }
 
 pub(super) fn dead_pairs() -> DeadPairs {

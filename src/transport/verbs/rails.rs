@@ -34,7 +34,8 @@ pub(super) fn candidates(ports: [&[Port]; 2], sources: [&Sources; 2]) -> Vec<Por
     let matching = |fits: &dyn Fn(&Port, &Port) -> bool| -> Vec<PortPair> {
         let all = (0..ports[0].len()).flat_map(|a| (0..ports[1].len()).map(move |b| [a, b]));
         all.filter(|&[a, b]| {
-            ports[0][a].ethernet == ports[1][b].ethernet && fits(&ports[0][a], &ports[1][b])
+            let (a, b) = (&ports[0][a], &ports[1][b]);
+            (a.ethernet, a.queue_pair) == (b.ethernet, b.queue_pair) && fits(a, b)
         })
         .collect()
     };
@@ -56,7 +57,12 @@ pub(super) fn candidates(ports: [&[Port]; 2], sources: [&Sources; 2]) -> Vec<Por
     // Among equals, ports of one name are likeliest to share a switch.
     found.sort_by_key(|&[a, b]| {
         let (ours, theirs) = (&ports[0][a], &ports[1][b]);
-        (cost(ports, [a, b]), !ours.is_same_port(theirs), ours.subnet.address.is_ipv6())
+        (
+            cost(ports, [a, b]),
+            !ours.is_same_port(theirs),
+            ours.queue_pair,
+            ours.subnet.address.is_ipv6(),
+        )
     });
     // Where each rail is a fabric of its own, only those work.
     let farther = found.split_off(found.len().min(MAX_CANDIDATES)).into_iter();
@@ -75,7 +81,8 @@ pub(super) fn choose(
     for (index, &pair) in candidates.iter().enumerate().filter(|&(index, _)| works(index)) {
         let goes_with = |&other: &usize| {
             let shares = |side: usize| {
-                ports[side][pair[side]].is_same_port(&ports[side][candidates[other][side]])
+                let [ours, other] = [pair, candidates[other]].map(|pair| &ports[side][pair[side]]);
+                ours.is_same_port(other) && ours.queue_pair == other.queue_pair
             };
             cost(ports, pair) == cost(ports, candidates[other]) && !shares(0) && !shares(1)
         };
@@ -104,6 +111,7 @@ mod tests {
             gid_index: 0,
             subnet: subnet(address),
             distance,
+            queue_pair: 0,
         };
         list.iter().enumerate().map(port).collect()
     }

@@ -7,9 +7,10 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use cxx::UniquePtr;
 
 use super::ffi::{Completion, Event, EventKind, Opcode, QueuePair, WorkRequest};
+use super::loopback::Loopback;
 use super::nic::{Nic, RegisteredRegion};
 use super::queue_pair::{Credits, Rail};
-use super::{RECV_SLOTS, SEND_SLOTS, SLOT_BYTES, ffi};
+use super::{NEEDS_FLUSH, RECV_SLOTS, SEND_SLOTS, SLOT_BYTES, ffi};
 use crate::transport::frame::Decoder;
 use crate::transport::link::LinkReceiver;
 use crate::transport::proxy::FrameHandler;
@@ -73,8 +74,9 @@ impl RecvQueue {
         self.post_recv(message.id)?;
         // Both follow the posted receive, and pair with the acquires in `VerbsSender`.
         self.credits.owed.fetch_add((message.bytes > 0).into(), Release);
-        self.credits.returned.fetch_add(message.immediate.into(), Release);
-        Ok(self.credits.are_due() || message.immediate as usize >= SEND_SLOTS / 2)
+        let returned = message.immediate & !NEEDS_FLUSH;
+        self.credits.returned.fetch_add(returned.into(), Release);
+        Ok(self.credits.are_due() || returned as usize >= SEND_SLOTS / 2)
     }
 }
 
@@ -82,12 +84,14 @@ pub(super) struct VerbsReceiver {
     /// Indexed by peer. `None` where there is no link, or it has failed.
     queues: Vec<Option<RecvQueue>>,
     nics: Vec<Arc<Nic>>,
+    /// With GPUDirect, one for each NIC that writes payloads.
+    loopbacks: Vec<Loopback>,
     rounds: u32,
 }
 
 impl VerbsReceiver {
-    pub fn new(nics: Vec<Arc<Nic>>, num_ranks: usize) -> Self {
-        Self { queues: (0..num_ranks).map(|_| None).collect(), nics, rounds: 0 }
+    pub fn new(nics: Vec<Arc<Nic>>, loopbacks: Vec<Loopback>, num_ranks: usize) -> Self {
+        Self { queues: (0..num_ranks).map(|_| None).collect(), nics, loopbacks, rounds: 0 }
     }
 
     pub fn add(&mut self, peer: usize, queue: RecvQueue) -> Result<(), String> {
@@ -119,7 +123,12 @@ impl LinkReceiver for VerbsReceiver {
             let events =
                 if self.rounds.is_multiple_of(EVENT_PERIOD) { read_events(nic) } else { Ok(()) };
             let polled = events.and_then(|()| {
-                nic.context.poll_recv_cq(&mut messages).map_err(|error| error.to_string())
+                let count = nic.context.poll_recv_cq(&mut messages).map_err(|it| it.to_string())?;
+                if messages[..count].iter().any(|message| message.immediate & NEEDS_FLUSH != 0) {
+                    let mut ours = self.loopbacks.iter().filter(|it| Arc::ptr_eq(it.nic(), nic));
+                    ours.try_for_each(Loopback::flush)?;
+                }
+                Ok(count)
             });
             let count = polled.unwrap_or_else(|cause| {
                 for (peer, queue) in self.queues.iter_mut().enumerate() {

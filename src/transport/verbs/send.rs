@@ -1,10 +1,12 @@
 //! The sending end of a verbs link.
 //!
 //! A header must not reach the peer's CPU before its payload is in memory. For writes to host
-//! memory on the first rail, the connection's order ensures that. Otherwise it does not: other
-//! rails are not ordered with the first, and a write to a GPU may still be on PCIe when a later one
-//! has reached host memory. Such writes are followed by a read of the last byte written, which
-//! cannot pass them, and the headers wait for that read to complete.
+//! memory on the first rail, the connection's order ensures that. A write to a GPU may still be on
+//! PCIe when a later one has reached host memory, so the next message asks the receiver to flush.
+//! Other rails are not ordered with the first. Their writes are followed by a read of the last byte
+//! written, which cannot pass them, and the headers wait for that read to complete.
+//!
+//! A relay has no inbox for what it passes on, so those payloads go in the messages.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,10 +15,11 @@ use std::sync::atomic::Ordering::Acquire;
 use super::ffi::Opcode;
 use super::queue_pair::{Credits, Rail};
 use super::rails::MAX_RAILS;
-use super::{SEND_SLOTS, SLOT_BYTES};
+use super::{NEEDS_FLUSH, SEND_SLOTS, SLOT_BYTES};
 use crate::memory::Parts;
 use crate::transport::frame::{Frame, Header, Payload};
 use crate::transport::link::LinkSender;
+use crate::transport::pending::Pending;
 
 /// The largest RDMA write, and how much a rail gets before the next one has its turn.
 const STRIPE_BYTES: u64 = 256 << 10;
@@ -26,6 +29,7 @@ const MAX_INFLIGHT_BYTES: u64 = 4 << 20;
 const RESERVED_REQUESTS: u64 = SEND_SLOTS as u64 + 3;
 
 pub(super) struct VerbsSender {
+    peer: usize,
     rails: Vec<Rail>,
     /// This rank's parts at the peer, in the peer's address space.
     theirs: Parts,
@@ -37,9 +41,11 @@ pub(super) struct VerbsSender {
     written: u64,
     /// The rail of the current stripe, and the bytes written of that stripe.
     stripe: (usize, u64),
-    /// Encoded frames that have yet to go in a message. The first `ready` bytes may be sent.
-    stream: VecDeque<u8>,
+    /// The frames that have yet to go in a message. The first `ready` bytes may be sent.
+    stream: Pending,
     ready: usize,
+    /// The first rail has written to a GPU since the last message.
+    needs_flush: bool,
     /// Each makes so many more bytes of `stream` ready, once every rail has completed the request
     /// with the given number.
     fences: VecDeque<(usize, [u64; MAX_RAILS])>,
@@ -53,21 +59,39 @@ pub(super) struct VerbsSender {
 }
 
 impl VerbsSender {
-    pub fn new(rails: Vec<Rail>, theirs: Parts, slots: u64, credits: Arc<Credits>) -> Self {
+    pub fn new(
+        peer: usize,
+        rails: Vec<Rail>,
+        theirs: Parts,
+        slots: u64,
+        credits: Arc<Credits>,
+    ) -> Self {
         Self {
+            peer,
             rails,
             theirs,
             pending: VecDeque::new(),
             pending_bytes: 0,
             written: 0,
             stripe: (0, 0),
-            stream: VecDeque::new(),
+            stream: Pending::default(),
             ready: 0,
+            needs_flush: false,
             fences: VecDeque::new(),
             slots,
             slot_users: [0; _],
             messages: 0,
             credits,
+        }
+    }
+
+    /// The address of a payload that goes by RDMA writes.
+    fn source_of_write(&self, frame: &Frame) -> Option<u64> {
+        match frame.payload {
+            Payload::Staged(address) if usize::from(frame.header.target) == self.peer => {
+                Some(address)
+            }
+            _ => None,
         }
     }
 
@@ -94,8 +118,8 @@ impl VerbsSender {
             0,
         );
         self.written += bytes;
-        rail.unconfirmed =
-            (index > 0 || self.theirs.gpudirect).then_some(remote + self.written - 1);
+        rail.unconfirmed = (index > 0).then_some(remote + self.written - 1);
+        self.needs_flush |= index == 0 && self.theirs.gpudirect;
         (self.stripe.1, self.pending_bytes) = (self.stripe.1 + bytes, self.pending_bytes - bytes);
         Ok(true)
     }
@@ -103,24 +127,17 @@ impl VerbsSender {
     /// Issues the writes that the rails can take, and moves each finished frame into `stream`.
     fn write_payloads(&mut self) -> Result<(), String> {
         // A little data is quicker on the first rail alone.
-        let (spread, before) = (self.pending_bytes > STRIPE_BYTES, self.stream.len());
-        while let Some(Frame { header, payload }) = self.pending.front() {
-            match (*header, payload) {
-                (header, &Payload::Staged(address)) if self.written < header.bytes => {
-                    if self.write(&header, address, spread)? {
-                        continue;
-                    }
-                    break;
+        let (spread, mut added) = (self.pending_bytes > STRIPE_BYTES, 0);
+        while let Some(frame) = self.pending.front() {
+            let (header, source) = (frame.header, self.source_of_write(frame));
+            if let Some(address) = source.filter(|_| self.written < header.bytes) {
+                if self.write(&header, address, spread)? {
+                    continue;
                 }
-                (header, Payload::Staged(_)) => {
-                    self.stream.extend(Header { bytes: 0, ..header }.encode())
-                }
-                (header, Payload::Owned(bytes)) => {
-                    self.stream.extend(header.encode());
-                    self.stream.extend(bytes);
-                }
+                break;
             }
-            self.pending.pop_front();
+            let whole = self.pending.pop_front().filter(|_| source.is_none());
+            added += self.stream.push(whole.unwrap_or(Frame::empty(Header { bytes: 0, ..header })));
             self.written = 0;
         }
         let mut reads = [0; MAX_RAILS];
@@ -130,8 +147,8 @@ impl VerbsSender {
                 *read = rail.issue(Opcode::Read, (rail.target.scratch, 1), key, remote, 0);
             }
         }
-        if self.stream.len() > before || reads != [0; MAX_RAILS] {
-            self.fences.push_back((self.stream.len() - before, reads));
+        if added > 0 || reads != [0; MAX_RAILS] {
+            self.fences.push_back((added, reads));
         }
         Ok(())
     }
@@ -150,29 +167,22 @@ impl VerbsSender {
             let slot = self.messages as usize % SEND_SLOTS;
             let allowed = self.messages < SEND_SLOTS as u64 + self.credits.returned.load(Acquire)
                 && self.slot_users[slot] <= rail.completed;
-            let bytes = if allowed { self.ready.min(SLOT_BYTES) } else { 0 };
+            let (address, mut bytes) = (self.slots + (slot * SLOT_BYTES) as u64, 0);
+            for piece in self.stream.pieces(if allowed { self.ready.min(SLOT_BYTES) } else { 0 }) {
+                let place = std::ptr::with_exposed_provenance_mut::<u8>(address as usize + bytes);
+                // SAFETY: the slot is this link's, the rail's `Nic` keeps it mapped, and its last
+                // send has completed.
+                unsafe { place.copy_from_nonoverlapping(piece.as_ptr(), piece.len()) };
+                bytes += piece.len();
+            }
             if bytes == 0 && !self.credits.are_due() {
                 break;
             }
-            let address = self.slots + (slot * SLOT_BYTES) as u64;
-            let request = rail.issue(
-                Opcode::Send,
-                (address, bytes as u32),
-                key,
-                0,
-                self.credits.owed.swap(0, Acquire),
-            );
+            let flush = if std::mem::take(&mut self.needs_flush) { NEEDS_FLUSH } else { 0 };
+            let immediate = self.credits.owed.swap(0, Acquire) | flush;
+            let request = rail.issue(Opcode::Send, (address, bytes as u32), key, 0, immediate);
             if bytes > 0 {
-                // SAFETY: the slot is this link's, the rail's `Nic` keeps it mapped, and its last
-                // send has completed.
-                let buffer = unsafe {
-                    std::slice::from_raw_parts_mut(
-                        std::ptr::with_exposed_provenance_mut(address as usize),
-                        bytes,
-                    )
-                };
-                // This cannot fail: `stream` has at least `ready` bytes.
-                let _ = std::io::Read::read_exact(&mut self.stream, buffer);
+                self.stream.advance(bytes);
                 (self.slot_users[slot], self.messages, self.ready) =
                     (request, self.messages + 1, self.ready - bytes);
             }
@@ -182,7 +192,7 @@ impl VerbsSender {
 
 impl LinkSender for VerbsSender {
     fn push(&mut self, frame: Frame) {
-        if let Payload::Staged(_) = frame.payload {
+        if self.source_of_write(&frame).is_some() {
             self.pending_bytes += frame.header.bytes;
         }
         self.pending.push_back(frame);
@@ -203,7 +213,7 @@ impl LinkSender for VerbsSender {
 
     fn backlog(&self) -> usize {
         let is_busy = self.rails.iter().any(|rail| rail.issued > rail.completed);
-        self.pending.len() + self.stream.len().div_ceil(SLOT_BYTES) + usize::from(is_busy)
+        self.pending.len() + self.stream.num_frames() + usize::from(is_busy)
     }
 
     fn is_reading(&mut self) -> bool {

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
+from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators.all2all import AgRsAll2AllManager
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
@@ -19,6 +20,7 @@ from ...custom_all_reduce import CustomAllreduce
 from ...errors import UnsupportedError
 from .. import TIMEOUT_SECONDS
 from .all_to_all import ExpertBuffers
+from .stages import Stages
 
 _MESSAGES_BYTES = 32 << 20
 _STAGE_SLOTS = 4 << 20, 4
@@ -53,8 +55,7 @@ class Communicator(CudaCommunicator):
         timeout = config and config.parallel_config.distributed_timeout_seconds
         timeout = timeout or TIMEOUT_SECONDS
         ours = Device(self.device)
-        # vLLM gives a communicator the stages' dictionaries only on CPUs.
-        self.supports_tensor_dict = ours.gpu is None and unique_name.startswith("pp:")
+        has_stages = unique_name.startswith("pp:")
         others = [rank for rank in range(self.world_size) if rank != self.rank_in_group]
         self.buffer = Buffer._of(
             _job.form(cpu_group, ours.gpu),
@@ -62,11 +63,14 @@ class Communicator(CudaCommunicator):
             name=unique_name or None,
             collectives=COLLECTIVES_BYTES,
             messages=_MESSAGES_BYTES,
-            pipeline=(*_STAGE_SLOTS, others) if self.supports_tensor_dict else None,
+            pipeline=(*_STAGE_SLOTS, others) if has_stages else None,
             timeout=timeout,
             rank_order=bool(envs.VLLM_BATCH_INVARIANT),
             stop_on_failure=True,
         )
+        self.supports_tensor_dict = has_stages and ours.gpu is None
+        if has_stages and ours.gpu is not None:
+            Stages(parallel_state._groups[unique_name](), self.buffer, ours.torch)
         # To register is collective, and only the ranks of one stage capture the same graphs. Sleep
         # mode unmaps the memory of that pool, which peers must then not hold.
         is_unmapped = getattr(config, "use_cumem_cudagraph_pool", False)

@@ -3,6 +3,10 @@
 // MOCK_PORTS has a word `device:fabric:rate` for each port. A request between two fabrics is lost
 // without a completion. A device whose name begins with "efa" is not InfiniBand. At exit it prints
 // what each port has done, and any misuse ends the process.
+//
+// MOCK_DEVICES is a folder that stands for /sys/class/infiniband. With the mock of the CUDA driver,
+// the port of each number is near the GPU of that number.
+#include <dlfcn.h>
 #include <infiniband/verbs.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -15,6 +19,7 @@
 #include <mutex>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 #undef ibv_get_device_list
@@ -25,6 +30,10 @@ namespace {
 struct Port : ibv_device {
   int fabric = 0, gb_per_s = 0;
   size_t written = 0, lost = 0, relaxed_regions = 0;
+  // Reads over the network and of its own host, and queue pairs that have written a payload.
+  size_t reads = 0, flushes = 0, carriers = 0;
+  // Its accesses to the memory of the GPU that is near it, and of another.
+  size_t near = 0, far = 0;
   ibv_qp_attr settings{};
 };
 
@@ -43,6 +52,7 @@ struct Region : ibv_mr {
 
 struct QueuePair : ibv_qp {
   uint32_t remote = 0;
+  bool is_carrier = false;
   std::deque<std::pair<uint64_t, ibv_sge>> receives;
 };
 
@@ -66,12 +76,22 @@ uint16_t lid_of(const ibv_context* context) {
   return index + 1;
 }
 
+// -1 for host memory.
+int gpu_at(uint64_t address) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  void* const find = driver ? dlsym(driver, "mockGpuAt") : nullptr;
+  return find ? reinterpret_cast<int (*)(uint64_t)>(find)(address) : -1;
+}
+
 void* checked(const ibv_qp& qp, uint32_t key, uint64_t address, size_t bytes, unsigned access) {
   const Region* region = regions.at(key);
   require(region && region->pd == qp.pd, "a key is not of the queue pair's domain");
   const auto start = reinterpret_cast<uint64_t>(region->addr);
   require(start <= address && address + bytes <= start + region->length, "out of a key's bounds");
   require((region->access & access) == access, "a key lacks the right");
+  Port& port = port_of(qp.context);
+  if (const int gpu = gpu_at(address); gpu >= 0)
+    ++(gpu + 1 == lid_of(qp.context) ? port.near : port.far);
   return reinterpret_cast<void*>(address);
 }
 
@@ -116,8 +136,11 @@ int post_send(ibv_qp* qp, ibv_send_wr* work, ibv_send_wr**) {
     if (work->opcode == IBV_WR_RDMA_WRITE) {
       std::memmove(remote(IBV_ACCESS_REMOTE_WRITE), local, bytes);
       port.written += bytes;
+      if (bytes > 4096)
+        port.carriers += !std::exchange(static_cast<QueuePair*>(qp)->is_carrier, true);
     } else if (work->opcode == IBV_WR_RDMA_READ) {
       std::memmove(local, remote(IBV_ACCESS_REMOTE_READ), bytes);
+      ++(peer == qp ? port.flushes : port.reads);
     } else {
       deliver(*peer, local, bytes, work->imm_data);
     }
@@ -152,9 +175,11 @@ int arm(ibv_cq* cq, int) {
 void print_ports() {
   for (const ibv_device* device : ports) {
     const auto& port = *static_cast<const Port*>(device);
-    std::printf("%s written=%zu lost=%zu relaxed=%zu pkey=%d timeout=%d retries=%d\n", port.name,
+    std::printf("%s written=%zu lost=%zu relaxed=%zu pkey=%d timeout=%d retries=%d", port.name,
                 port.written, port.lost, port.relaxed_regions, port.settings.pkey_index,
                 port.settings.timeout, port.settings.retry_cnt);
+    std::printf(" reads=%zu flushes=%zu carriers=%zu near=%zu far=%zu\n", port.reads, port.flushes,
+                port.carriers, port.near, port.far);
   }
 }
 
@@ -169,6 +194,9 @@ ibv_device** ibv_get_device_list(int* count) {
     for (std::string word; words >> word;) {
       auto* port = new Port();
       std::sscanf(word.c_str(), "%31[^:]:%d:%d", port->name, &port->fabric, &port->gb_per_s);
+      if (const char* devices = std::getenv("MOCK_DEVICES"))
+        std::sprintf(port->ibdev_path, "%.160s/%.31s", devices,
+                     word.substr(0, word.find(':')).c_str());
       const bool is_efa = word.rfind("efa", 0) == 0;
       port->transport_type = is_efa ? IBV_TRANSPORT_UNSPECIFIED : IBV_TRANSPORT_IB;
       ports.push_back(port);

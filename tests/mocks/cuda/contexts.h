@@ -70,7 +70,15 @@ Result cuDeviceGetPCIBusId(char* address, int size, int device) {
 }
 
 Result cuDeviceGetAttribute(int* value, int attribute, int) {
-  enum { kSms = 16, kIntegrated = 18, kHostPageTables = 100, kVmm = 102 };
+  enum {
+    kSms = 16,
+    kIntegrated = 18,
+    kHostPageTables = 100,
+    kVmm = 102,
+    kRdma = 110,
+    kRdmaOrdering = 118
+  };
+  if (attribute == kRdma || attribute == kRdmaOrdering) return give(value, 100);
   if (attribute == kSms) return give(value, machine_has("mig") ? 14 : 132);
   if (attribute == kVmm) return give<int>(value, !machine_has("no-vmm"));
   const bool is_about_host = attribute == kIntegrated || attribute == kHostPageTables;

@@ -64,6 +64,12 @@ size_t mockMappedBytes(int gpu) {
   return bytes;
 }
 
+// For the mock of libibverbs.
+int mockGpuAt(Address address) {
+  const std::lock_guard guard(lock);
+  return gpu_at(address);
+}
+
 Result cuMemGetInfo_v2(size_t* free, size_t* total) {
   IN_CONTEXT;
   *total = size_t{80} << 30;
