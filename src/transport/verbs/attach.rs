@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::connect::{Fabric, LINK_BYTES};
 use super::endpoint::Endpoint;
 use super::loopback::Loopback;
-use super::nic::{Nic, RegionToRegister, RegisteredRegion, SCRATCH_BYTES};
+use super::nic::{RegionToRegister, Registered, SCRATCH_BYTES};
 use super::queue_pair::{Credits, Rail, Target};
 use super::recv::{RecvQueue, VerbsReceiver};
 use super::send::VerbsSender;
@@ -16,13 +16,6 @@ use crate::transport::link::Links;
 
 /// The keys to a rank's inboxes, each with the peers that use it and the name of its NIC.
 pub(crate) type RemoteKeys = Vec<(RankSet, String, u32)>;
-
-/// The parts of `peers`, as one NIC knows them.
-pub(super) struct Registered {
-    peers: RankSet,
-    nic: Arc<Nic>,
-    data: Arc<RegisteredRegion>,
-}
 
 impl Fabric {
     fn rail_of_each_nic(&self) -> Vec<&Endpoint> {

@@ -7,9 +7,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::attach::Registered;
 use super::endpoint::{Endpoint, ProbeResult, for_each_endpoint};
-use super::nic::{Nic, SCRATCH_BYTES};
+use super::nic::{Nic, Registered, SCRATCH_BYTES};
 use super::overrides::Overrides;
 use super::ports::{ANOTHER_ROOT, Port};
 use super::probe::DeadPairs;

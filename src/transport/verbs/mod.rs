@@ -24,6 +24,7 @@ mod rails;
 mod recv;
 mod send;
 
+const MAX_RAILS: usize = 4;
 /// The most messages that a link may have in flight. Each has a slot at both ends.
 const SEND_SLOTS: usize = 32;
 /// The largest message.

@@ -40,6 +40,13 @@ pub(super) struct RegisteredRegion {
     pub staging: Registration,
 }
 
+/// The parts of `peers`, as one NIC knows them.
+pub(super) struct Registered {
+    pub peers: RankSet,
+    pub nic: Arc<Nic>,
+    pub data: Arc<RegisteredRegion>,
+}
+
 pub(super) struct Nic {
     pub device: String,
     pub context: SharedPtr<Context>,

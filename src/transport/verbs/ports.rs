@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::MAX_RAILS;
 use super::ffi;
 use super::ffi::PortState;
 use super::overrides::Overrides;
-use super::rails::MAX_RAILS;
 use crate::bootstrap::{Subnet, host_info};
 use crate::device::Description;
 

@@ -4,9 +4,9 @@
 use std::cmp::Reverse;
 use std::net::IpAddr;
 
+use super::MAX_RAILS;
 use super::ports::{ANOTHER_ROOT, Port};
 
-pub(super) const MAX_RAILS: usize = 4;
 const MAX_CANDIDATES: usize = 8;
 /// How many pairs of ports of one name are tried beyond those.
 const MAX_NAMESAKES: usize = 2;

@@ -14,8 +14,7 @@ use std::sync::atomic::Ordering::Acquire;
 
 use super::ffi::Opcode;
 use super::queue_pair::{Credits, Rail};
-use super::rails::MAX_RAILS;
-use super::{NEEDS_FLUSH, SEND_SLOTS, SLOT_BYTES};
+use super::{MAX_RAILS, NEEDS_FLUSH, SEND_SLOTS, SLOT_BYTES};
 use crate::memory::Parts;
 use crate::transport::frame::{Frame, Header, Payload};
 use crate::transport::link::LinkSender;
