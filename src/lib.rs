@@ -94,12 +94,12 @@ mod transport;
 
 pub use api::{
     Annotation, Batch, Builder, Call, Change, Channel, ElasticBuffer, Fetched, Footprint,
-    GatherArea, Job, Moe, Pipeline, Place, Profiler, Recording, RecvSlot, RmsNorm, SendSlot, Spare,
-    StateCopy, Symmetric, SymmetricView, SymmetricViewMut, dict, inspect,
+    GatherArea, Job, MAX_BUFFER_RANKS, Moe, Pipeline, Place, Profiler, Recording, RecvSlot,
+    RmsNorm, SendSlot, Spare, StateCopy, Symmetric, SymmetricView, SymmetricViewMut, dict, inspect,
 };
 pub use base::{
-    Algorithm, Bool, Counters, DType, Element, Error, ErrorKind, Operation, ReduceOp, Reduction,
-    Result, Standing, Traffic, Wait,
+    Algorithm, Bool, Counters, DType, Element, Error, ErrorKind, MAX_JOB_RANKS, Operation,
+    ReduceOp, Reduction, Result, Standing, Traffic, Wait,
 };
 pub use bootstrap::{Bootstrap, Rendezvous, UniqueId};
 pub use coll::{Along, LinkKind, LinkSpeed, Plan};

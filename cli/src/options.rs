@@ -111,11 +111,18 @@ impl JobArgs {
     }
 }
 
+/// The ranks of one of our own programs, each of which builds a buffer on all of them.
 pub fn num_ranks(text: &str) -> Result<usize, String> {
-    text.parse()
-        .ok()
-        .filter(|count| (1..=64).contains(count))
-        .ok_or_else(|| "a job has 1 to 64 ranks".into())
+    ranks_up_to(text, elastic_buffer::MAX_BUFFER_RANKS, "this command")
+}
+
+pub fn num_job_ranks(text: &str) -> Result<usize, String> {
+    ranks_up_to(text, elastic_buffer::MAX_JOB_RANKS, "a job")
+}
+
+fn ranks_up_to(text: &str, most: usize, whose: &str) -> Result<usize, String> {
+    let count = text.parse().ok().filter(|count| (1..=most).contains(count));
+    count.ok_or_else(|| format!("{whose} has 1 to {most} ranks"))
 }
 
 /// Seconds, or a time with units, such as `8h` or `1m 30s`.

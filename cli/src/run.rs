@@ -16,7 +16,7 @@ use crate::{nccl, options};
 #[derive(clap::Args)]
 pub struct Args {
     /// How many ranks
-    #[arg(short, long, value_name = "N", value_parser = options::num_ranks, required_unless_present = "nccl")]
+    #[arg(short, long, value_name = "N", value_parser = options::num_job_ranks, required_unless_present = "nccl")]
     num_processes: Option<usize>,
     /// Give the program this library's libnccl.so.2 in place of NVIDIA's. Without -n, the program runs once and starts its own ranks
     #[arg(long)]

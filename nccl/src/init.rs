@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use elastic_buffer::{Group, Rendezvous, UniqueId};
+use elastic_buffer::{Group, MAX_BUFFER_RANKS, Rendezvous, UniqueId};
 
 use crate::comm::{Comm, Handle};
 use crate::config::{Config, RawConfig};
@@ -27,6 +27,13 @@ struct RawId([u8; 128]);
 fn count(given: c_int, name: &str) -> Result<usize> {
     let count = usize::try_from(given).ok().filter(|&count| count > 0);
     count.ok_or_else(|| Error::argument(format!("{name} must be at least 1, not {given}")))
+}
+
+/// A job could form with more ranks, but not build the communicator's buffer.
+fn count_ranks(given: c_int, name: &str) -> Result<usize> {
+    Some(count(given, name)?).filter(|&count| count <= MAX_BUFFER_RANKS).ok_or_else(|| {
+        Error::argument(format!("a communicator has 1 to {MAX_BUFFER_RANKS} ranks, not {given}"))
+    })
 }
 
 /// The body of a function that makes communicators. `plan` gives them, and the calls that set them
@@ -59,7 +66,7 @@ unsafe fn init_rank(
     config: *const RawConfig,
 ) -> Result<Code> {
     make(std::slice::from_mut(not_null(comm, "comm")?), || {
-        let num_ranks = count(num_ranks, "nranks")?;
+        let num_ranks = count_ranks(num_ranks, "nranks")?;
         let (rank, RawId(id)) = (types::rank(rank, num_ranks, "rank")?, id?);
         let foreign = |_| {
             Error::argument(
@@ -169,7 +176,7 @@ unsafe extern "C" fn ncclCommInitAll(
     ordinals: *const c_int,
 ) -> Code {
     guard_code("ncclCommInitAll", || {
-        let num_ranks = count(num_ranks, "ndev")?;
+        let num_ranks = count_ranks(num_ranks, "ndev")?;
         not_null((!comms.is_null()).then_some(comms), "comm")?;
         let device = |rank: usize| {
             let given = match ordinals.is_null() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::buffer::ElasticBuffer;
 use super::footprint::Footprint;
 use crate::base::{DEFAULT_TIMEOUT, Error, Label, RankSet, Reduction, Result, check_rank, env};
-use crate::bootstrap::{UniqueId, check_rank_slot, random};
+use crate::bootstrap::{UniqueId, random};
 use crate::coll::{Link, LinkKind, LinkSpeed};
 use crate::comm::{EpochConfig, LocalConfig, RankRoutes, SharedConfig, init, join};
 use crate::device::Backend;
@@ -16,6 +16,8 @@ use crate::memory::{BufferSizes, P2pPeers, Slabs, Slots};
 use crate::message::Limits;
 use crate::transport::Transport;
 
+/// The most rank slots of a buffer.
+pub const MAX_BUFFER_RANKS: usize = crate::protocol::abi::MAX_RANKS;
 const MAX_NAME_BYTES: usize = 64;
 const DEFAULT_TRAP_GRACE: Duration = Duration::from_secs(10);
 /// Ten times the shortest heartbeat period.
@@ -351,7 +353,11 @@ impl<'g, B: Backend> Builder<'g, B> {
                 "a capacity of {capacity} is less than the group's {num_initial} ranks"
             )));
         }
-        check_rank_slot(rank, capacity)?;
+        if capacity > MAX_BUFFER_RANKS {
+            return Err(Error::invalid(format!(
+                "a buffer has 1 to {MAX_BUFFER_RANKS} ranks, not {capacity}: split the group"
+            )));
+        }
         if let Some(bytes) = self
             .name
             .as_ref()

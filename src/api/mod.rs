@@ -24,7 +24,7 @@ mod test_hooks;
 
 pub use self::batch::Batch;
 pub use self::buffer::{Channel, ElasticBuffer};
-pub use self::builder::{Builder, Moe, Pipeline};
+pub use self::builder::{Builder, MAX_BUFFER_RANKS, Moe, Pipeline};
 pub use self::call::Call;
 pub use self::collectives::RmsNorm;
 pub use self::elastic::Change;

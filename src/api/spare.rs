@@ -9,13 +9,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::buffer::ElasticBuffer;
-use crate::base::{Deadline, Error, ErrorKind, ProcessLocal, Result, check_rank, env};
+use crate::base::{
+    Deadline, Error, ErrorKind, MAX_JOB_RANKS, ProcessLocal, Result, check_rank, env,
+};
 use crate::bootstrap::{IS_SPARE, UniqueId};
 use crate::comm::{Communicator, LocalConfig};
 use crate::device::{Backend, Host, Open};
 use crate::group::{GridGroups, Group};
 use crate::job::{Placed, Recovered, stand_by};
-use crate::protocol::abi::MAX_RANKS;
 
 /// A process that stands by until a [job](crate::Job) has a vacant place, and then takes it with
 /// all the groups and buffers of the rank that was lost.
@@ -116,7 +117,7 @@ impl Spare {
     /// Its buffers have the settings of those of the lost rank. Any that were on the host back end
     /// are so here too.
     pub fn join<B: Backend + Clone>(&self, backend: B) -> Result<Place> {
-        self.rank.map_or(Ok(()), |rank| check_rank(rank, MAX_RANKS))?;
+        self.rank.map_or(Ok(()), |rank| check_rank(rank, MAX_JOB_RANKS))?;
         let mut ready = Some(backend.clone().open()?.0);
         let mut open = |name: &str| match name {
             "host" if B::TUNING != Host::TUNING => Ok(Host::new().open()?.0),

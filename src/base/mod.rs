@@ -27,6 +27,7 @@ pub(crate) use self::fork::{CloseOnFork, Process, ProcessLocal};
 pub(crate) use self::label::Label;
 pub(crate) use self::name_filter::NameFilter;
 pub use self::operation::Operation;
+pub use self::ranks::MAX_JOB_RANKS;
 pub(crate) use self::ranks::{ByRank, RankSet, check_rank};
 pub use self::reduce::{Algorithm, ReduceOp, Reduction};
 pub(crate) use self::ring_buffer::RingBuffer;

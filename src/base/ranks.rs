@@ -6,9 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Error, ErrorKind, Result};
 
-/// A set of ranks below 64.
+/// The most ranks of a job, and so of a group.
+pub const MAX_JOB_RANKS: usize = 256;
+const WORDS: usize = MAX_JOB_RANKS / 64;
+
+/// A set of ranks below `MAX_JOB_RANKS`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct RankSet(pub u64);
+pub(crate) struct RankSet([u64; WORDS]);
 
 impl RankSet {
     pub fn all(num_ranks: usize) -> Self {
@@ -16,48 +20,83 @@ impl RankSet {
     }
 
     pub fn of(rank: usize) -> Self {
-        Self(1 << rank)
+        Self::from_iter([rank])
+    }
+
+    /// The set of a mask's bits.
+    #[cfg(test)]
+    pub fn of_mask(mask: u64) -> Self {
+        Self(std::array::from_fn(|index| if index == 0 { mask } else { 0 }))
+    }
+
+    /// The ranks below 64, which are all that a buffer has.
+    pub fn mask(self) -> u64 {
+        self.0[0]
+    }
+
+    pub fn to_bytes(self) -> [u8; 8 * WORDS] {
+        bytemuck::cast(self.0)
+    }
+
+    pub fn from_bytes(bytes: [u8; 8 * WORDS]) -> Self {
+        Self(bytemuck::cast(bytes))
     }
 
     pub fn contains(self, rank: usize) -> bool {
-        rank < 64 && self.0 >> rank & 1 == 1
+        self.0.get(rank / 64).is_some_and(|word| word >> (rank % 64) & 1 == 1)
     }
 
     pub fn len(self) -> usize {
-        self.0.count_ones() as usize
+        self.0.iter().map(|word| word.count_ones() as usize).sum()
     }
 
     pub fn is_empty(self) -> bool {
-        self.0 == 0
+        self == Self::default()
     }
 
     pub fn is_within(self, other: Self) -> bool {
-        self.0 & !other.0 == 0
+        self.without(other).is_empty()
+    }
+
+    fn combine(mut self, other: Self, f: impl Fn(u64, u64) -> u64) -> Self {
+        for index in 0..WORDS {
+            self.0[index] = f(self.0[index], other.0[index]);
+        }
+        self
     }
 
     pub fn and(self, other: Self) -> Self {
-        Self(self.0 & other.0)
+        self.combine(other, |ours, theirs| ours & theirs)
     }
 
     pub fn or(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+        self.combine(other, |ours, theirs| ours | theirs)
     }
 
     pub fn without(self, other: Self) -> Self {
-        Self(self.0 & !other.0)
+        self.combine(other, |ours, theirs| ours & !theirs)
     }
 
     pub fn first(self) -> Option<usize> {
-        (self.0 != 0).then(|| self.0.trailing_zeros() as usize)
+        self.iter().next()
     }
 
     /// The index of `rank` among the members, in ascending order.
     pub fn position(self, rank: usize) -> Option<usize> {
-        self.contains(rank).then(|| Self(self.0 & ((1 << rank) - 1)).len())
+        self.iter().position(|member| member == rank)
     }
 
     pub fn iter(mut self) -> impl Iterator<Item = usize> + Clone {
-        std::iter::from_fn(move || self.first().inspect(|_| self.0 &= self.0 - 1))
+        let mut index = 0;
+        std::iter::from_fn(move || {
+            while *self.0.get(index)? == 0 {
+                index += 1;
+            }
+            let word = &mut self.0[index];
+            let bit = word.trailing_zeros() as usize;
+            *word &= *word - 1;
+            Some(64 * index + bit)
+        })
     }
 
     pub fn filter(self, keep: impl Fn(usize) -> bool) -> Self {
@@ -71,7 +110,9 @@ impl RankSet {
 
 impl FromIterator<usize> for RankSet {
     fn from_iter<I: IntoIterator<Item = usize>>(ranks: I) -> Self {
-        Self(ranks.into_iter().fold(0, |bits, rank| bits | 1 << rank))
+        let mut words = [0; WORDS];
+        ranks.into_iter().for_each(|rank| words[rank / 64] |= 1 << (rank % 64));
+        Self(words)
     }
 }
 

@@ -14,11 +14,10 @@ use super::handshake::{Hello, PendingHandshake, WrongKey};
 use super::token::{Token, random};
 use super::wire;
 use super::wire::Connection;
-use crate::base::{CloseOnFork, Deadline, Error, RankSet, Result};
-use crate::protocol::abi::MAX_RANKS;
+use crate::base::{CloseOnFork, Deadline, Error, MAX_JOB_RANKS, RankSet, Result};
 
 /// The most connections with an unfinished handshake. Beyond this many the oldest is closed.
-const MAX_PENDING: usize = 256;
+const MAX_PENDING: usize = 2 * MAX_JOB_RANKS;
 
 /// From how far away TCP connections may come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -199,7 +198,7 @@ impl Listener {
     /// Logs each rank once, so that an outsider cannot fill the log.
     fn note_wrong_key(&mut self, error: &io::Error) {
         if let Some(&WrongKey { rank }) = WrongKey::within(error)
-            && rank < MAX_RANKS
+            && rank < MAX_JOB_RANKS
             && !self.wrong_key_ranks.contains(rank)
         {
             tracing::warn!(

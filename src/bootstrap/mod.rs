@@ -39,6 +39,6 @@ pub(crate) use self::join::listener::JoinListener;
 pub(crate) use self::rendezvous::IS_SPARE;
 pub use self::rendezvous::Rendezvous;
 pub use self::start::Bootstrap;
-pub(crate) use self::start::{JobStart, check_rank_slot};
+pub(crate) use self::start::JobStart;
 pub(crate) use self::token::{Token, random};
 pub use self::unique_id::UniqueId;

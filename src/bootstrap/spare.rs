@@ -20,9 +20,8 @@ use super::token::{MaskedToken, Token};
 use super::unique_id::UniqueId;
 use super::wire;
 use super::wire::{Connection, Kind};
-use crate::base::{Deadline, Error, ErrorKind, Result};
+use crate::base::{Deadline, Error, ErrorKind, MAX_JOB_RANKS, Result};
 use crate::protocol;
-use crate::protocol::abi::MAX_RANKS;
 
 /// The first and the longest pause between a spare's tries to connect. A job that has just lost the
 /// spare's contact may be waiting for it.
@@ -176,7 +175,7 @@ impl WaitingSpares {
     /// The longest-waiting spares, at most one for each place that a job can have.
     pub fn applications(&self) -> Vec<(u64, Application)> {
         let all = self.spares.iter().filter_map(|(number, _, sent)| Some((*number, sent.clone()?)));
-        all.take(MAX_RANKS).collect()
+        all.take(MAX_JOB_RANKS).collect()
     }
 
     pub fn take(&mut self, number: u64) -> Option<SpareConnection> {

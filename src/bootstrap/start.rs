@@ -13,9 +13,10 @@ use super::star::StarBootstrap;
 use super::token::Token;
 use super::wire::Connection;
 use super::{cipher, mesh, wire};
-use crate::base::{ByRank, Error, ErrorContext, ErrorKind, RankSet, Result, check_rank};
+use crate::base::{
+    ByRank, Error, ErrorContext, ErrorKind, MAX_JOB_RANKS, RankSet, Result, check_rank,
+};
 use crate::protocol;
-use crate::protocol::abi::MAX_RANKS;
 
 /// An engine's own control plane, used for set-up in place of a [`Rendezvous`](crate::Rendezvous).
 /// It carries the job's token, so whoever can read it can join.
@@ -40,9 +41,11 @@ pub trait Bootstrap: Send + 'static {
     }
 }
 
-pub(crate) fn check_rank_slot(rank: usize, num_ranks: usize) -> Result<()> {
-    if !(1..=MAX_RANKS).contains(&num_ranks) {
-        return Err(Error::invalid(format!("a group has 1 to {MAX_RANKS} ranks, not {num_ranks}")));
+pub(super) fn check_rank_slot(rank: usize, num_ranks: usize) -> Result<()> {
+    if !(1..=MAX_JOB_RANKS).contains(&num_ranks) {
+        return Err(Error::invalid(format!(
+            "a group has 1 to {MAX_JOB_RANKS} ranks, not {num_ranks}"
+        )));
     }
     check_rank(rank, num_ranks)
 }

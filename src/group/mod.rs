@@ -30,7 +30,7 @@ pub(crate) struct GroupEntry {
     pub axis: Option<String>,
 }
 
-/// Ranks that have found each other: 1 to 64 processes or threads, on any number of hosts.
+/// Ranks that have found each other: 1 to 256 processes or threads, on any number of hosts.
 ///
 /// A group comes from [`from_env`](Self::from_env), [`Rendezvous::join`] or
 /// [`from_bootstrap`](Self::from_bootstrap), each of which starts a [job](Self::job).

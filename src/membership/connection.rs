@@ -38,7 +38,7 @@ impl Tag {
 
     pub fn encode(self, kind: Kind, payload: &[u8], num_descriptors: usize) -> Encoded {
         let Self { id, view } = self;
-        let tagged = [payload, &id, &view.epoch.to_le_bytes(), &view.members.0.to_le_bytes()];
+        let tagged = [payload, &id, &view.epoch.to_le_bytes(), &view.members.to_bytes()];
         wire::encode_frame(kind, &tagged.concat(), num_descriptors).into()
     }
 
@@ -48,8 +48,8 @@ impl Tag {
             let (rest, &members) = frame.payload.split_last_chunk()?;
             let (rest, &epoch) = rest.split_last_chunk()?;
             let (rest, &id) = rest.split_last_chunk()?;
-            let [epoch, members] = [epoch, members].map(u64::from_le_bytes);
-            Some((rest.len(), Self { id, view: View { epoch, members: RankSet(members) } }))
+            let (epoch, members) = (u64::from_le_bytes(epoch), RankSet::from_bytes(members));
+            Some((rest.len(), Self { id, view: View { epoch, members } }))
         };
         let untagged = || Error::system("read a peer's message", "it names no epoch");
         let (length, tag) = split().ok_or_else(untagged)?;

@@ -16,11 +16,10 @@ use super::job_state::{JobState, RECOVER_FAILED};
 use super::link::{Health, Link, LinkId, Links};
 use super::process::{OwnProcess, PeerProcess, ProcessId};
 use super::roster::Roster;
-use crate::base::{Deadline, ErrorKind, RankSet};
+use crate::base::{Deadline, ErrorKind, MAX_JOB_RANKS, RankSet};
 use crate::bootstrap::redial::{RedialListeners, ReturnAddress};
 use crate::bootstrap::wire::{Connection, Kind};
 use crate::bootstrap::{Token, wire};
-use crate::protocol::abi::MAX_RANKS;
 
 /// A buffer's default, and the job's while none of its ranks has a buffer.
 pub(crate) const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(10);
@@ -362,7 +361,7 @@ impl State {
             let link = &self.links[&id];
             let is_over = matches!(link.health, Health::Dead(_))
                 || (link.connection.is_none() && link.return_address.is_none());
-            if kept > MAX_RANKS || is_over {
+            if kept > MAX_JOB_RANKS || is_over {
                 self.links.remove(&id);
             }
         }

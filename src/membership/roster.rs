@@ -151,7 +151,7 @@ impl Roster {
         page: Option<StatusPage>,
     ) -> Arc<EpochStatus> {
         if let Some(page) = &page {
-            page.get().left.store(self.agreement.left().and(view.members).0, SeqCst);
+            page.get().left.store(self.agreement.left().and(view.members).mask(), SeqCst);
         }
         let epoch = Arc::new(EpochStatus { view, page, error: OnceLock::new() });
         for inbox in &mut self.inboxes {

@@ -135,7 +135,7 @@ impl EpochMemory {
             moe_tokens: layout.sizes.slabs.max_tokens as u32,
             divisor: layout.active.len() as f32,
             capacity: self.ranks.len() as u32,
-            active: layout.active.0,
+            active: layout.active.mask(),
             moe_hierarchical: self.moe_hierarchical.into(),
             padding: 0,
             peers,

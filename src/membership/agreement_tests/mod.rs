@@ -53,11 +53,11 @@ fn proved_deaths_need_no_majority_and_evict_no_living_rank() {
 
 #[test]
 fn only_a_strict_majority_survives_a_partition() {
-    for (num_initial, side) in
-        (2..7).flat_map(|count| (1..(1 << count) - 1).map(move |side| (count, RankSet(side))))
+    for (num_initial, side) in (2..7)
+        .flat_map(|count| (1..(1 << count) - 1).map(move |side| (count, RankSet::of_mask(side))))
     {
         let (mut sim, other) =
-            (Simulation::new(side.0, num_initial), RankSet::all(num_initial).without(side));
+            (Simulation::new(side.mask(), num_initial), RankSet::all(num_initial).without(side));
         sim.partition(side);
         sim.run(60, true);
         let majority = [side, other].into_iter().find(|side| 2 * side.len() > num_initial);
@@ -119,14 +119,14 @@ fn the_same_schedules_split_the_job_under_weaker_rules() {
 
 #[test]
 fn only_a_strict_majority_survives_resets() {
-    for (num_initial, side) in
-        (2..7).flat_map(|count| (1..(1 << count) - 1).map(move |side| (count, RankSet(side))))
+    for (num_initial, side) in (2..7)
+        .flat_map(|count| (1..(1 << count) - 1).map(move |side| (count, RankSet::of_mask(side))))
     {
         let other = RankSet::all(num_initial).without(side);
         let majority = [side, other].into_iter().find(|side| 2 * side.len() > num_initial);
         let hosts = Vec::from_iter((0..num_initial).map(|rank| usize::from(side.contains(rank))));
         for delay in [Some(0), Some(5), None] {
-            let mut sim = Simulation::on_hosts(side.0, &hosts);
+            let mut sim = Simulation::on_hosts(side.mask(), &hosts);
             sim.reset(side, delay);
             // Eight steps are less than the silence limit.
             sim.run(8, true);

@@ -247,14 +247,17 @@ impl Simulation {
     }
 
     fn random_event(&mut self) {
-        let (rank, side) =
-            (self.random_below(NUM_RANKS), RankSet(self.random_below(1 << NUM_RANKS) as u64));
+        let (rank, side) = (
+            self.random_below(NUM_RANKS),
+            RankSet::of_mask(self.random_below(1 << NUM_RANKS) as u64),
+        );
         let host = RankSet::all(NUM_RANKS).filter(|other| self.hosts[other] == self.hosts[rank]);
         match self.random_below(7) {
             0 => self.kill(rank),
             1 => self.stalled[rank] = side,
             2 => (0..NUM_RANKS).for_each(|it| {
-                self.stalled[it] = if side.contains(it) { RankSet(!side.0) } else { side }
+                self.stalled[it] =
+                    if side.contains(it) { RankSet::of_mask(!side.mask()) } else { side }
             }),
             3 => self.reset(side),
             4 => self.reset(host),

@@ -368,7 +368,7 @@ impl Simulation {
     pub fn random_event(&mut self) {
         let count = self.nodes.len();
         let (rank, some) =
-            (self.random_below(count), RankSet(self.random_below(1 << count) as u64));
+            (self.random_below(count), RankSet::of_mask(self.random_below(1 << count) as u64));
         match self.random_below(10) {
             0 | 1 => self.kill(rank),
             2 => self.nodes[rank].stopped ^= true,
@@ -385,7 +385,7 @@ impl Simulation {
     pub fn random_event_between_hosts(&mut self) {
         let count = self.nodes.len();
         let (host, some) =
-            (self.random_below(count), RankSet(self.random_below(1 << count) as u64));
+            (self.random_below(count), RankSet::of_mask(self.random_below(1 << count) as u64));
         let host = RankSet::all(count).filter(|rank| self.hosts[rank] == self.hosts[host]);
         let delay = [None, Some(0), Some(3), Some(20)][self.random_below(4)];
         match self.random_below(10) {
@@ -406,7 +406,7 @@ impl Simulation {
     }
 
     pub fn partition(&mut self, side: RankSet) {
-        let other = RankSet(!side.0);
+        let other = RankSet::of_mask(!side.mask());
         (0..)
             .zip(&mut self.cut)
             .for_each(|(rank, cut)| *cut = if side.contains(rank) { other } else { side });

@@ -3,11 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use elastic_buffer::{Grid, GridGroups, Group};
+use elastic_buffer::{Grid, GridGroups, Group, MAX_BUFFER_RANKS};
 
 use crate::harness::error::{Error, Result};
-
-const MAX_RANKS: usize = 64;
 
 /// The value of `--grid`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,8 +44,8 @@ impl FromStr for GridShape {
         let sizes = text.split_once(['x', 'X']).and_then(|(t, p)| size(t).zip(size(p)));
         let (tensor, pipeline) =
             sizes.ok_or("give the ranks of a tensor group and of a pipeline, such as 4x2")?;
-        if tensor.saturating_mul(pipeline) > MAX_RANKS {
-            return Err(format!("a job has at most {MAX_RANKS} ranks"));
+        if tensor.saturating_mul(pipeline) > MAX_BUFFER_RANKS {
+            return Err(format!("this command has at most {MAX_BUFFER_RANKS} ranks"));
         }
         Ok(Self { tensor, pipeline })
     }
