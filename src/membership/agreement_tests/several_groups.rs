@@ -20,6 +20,7 @@ const JOB: usize = 0;
 const NUM_RANKS: usize = GROUPS[JOB].len();
 
 #[derive(Clone, Copy)]
+#[expect(clippy::large_enum_variant)] // nearly all are states
 enum Message {
     Heartbeat,
     State(usize, RankState),
