@@ -15,7 +15,7 @@ from .._group import Group
 from ._cpu import CpuExecutor
 from ._gpu import GpuExecutor
 from ._options import Options
-from ._pairs import Pairs
+from ._pairs import Pairs, refuse_capture
 from ._staging import Staging
 from ._work import COLLECTIVES, Work
 
@@ -44,14 +44,6 @@ def _current_gpu() -> int | None:
         return None
     gpu = torch.cuda.current_device()
     return gpu if torch._C._cuda_hasPrimaryContext(gpu) else None  # type: ignore[attr-defined]
-
-
-def _refuse_capture() -> None:
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise errors.UnsupportedError(
-            "a group's first call on a GPU cannot be captured: make one before the capture, "
-            "or give init_process_group a device_id"
-        )
 
 
 class Communicator:
@@ -90,7 +82,6 @@ class Communicator:
         )
 
     def _build_pair(self, pair: Group, gpu: int) -> GpuExecutor:
-        _refuse_capture()
         return GpuExecutor(self._build(pair, gpu))
 
     def _prepare_recovery(self) -> None:
@@ -113,7 +104,7 @@ class Communicator:
         return self.cpu
 
     def connect_gpu(self, gpu: int) -> GpuExecutor:
-        _refuse_capture()
+        refuse_capture()
         self.cpu.run(COLLECTIVES, self._no_tensors(), lambda _: self._meet(gpu, True), [], False)
         assert self.gpu
         return self.gpu

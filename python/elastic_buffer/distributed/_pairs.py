@@ -6,10 +6,22 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+import torch
+
 from .._group import Group
+from ..errors import UnsupportedError
 from ._work import Channel
 
 E = TypeVar("E")
+
+
+def refuse_capture() -> None:
+    """Called before a buffer is built on a GPU, and before any wait for a peer to do so."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            "a group's first call on a GPU cannot be captured: make one before the capture, "
+            "or give init_process_group a device_id"
+        )
 
 
 class Pairs(Generic[E]):
@@ -36,11 +48,13 @@ class Pairs(Generic[E]):
 
     def take(self, channel: Channel, gpu: int) -> tuple[E, int] | None:
         """Counts a message that is due, and gives its executor and the peer's rank there."""
+        rank, peer = self._group.rank, channel[1]
         with self._counting:
             if not self.is_due(channel):
                 return None
+            if peer not in self.connected:
+                refuse_capture()
             self._begun[channel] += 1
-        rank, peer = self._group.rank, channel[1]
         if peer not in self.connected:
             pair = self._group.subgroup(sorted([rank, peer]))
             self.connected[peer] = pair, self._build(pair, gpu)

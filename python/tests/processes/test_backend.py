@@ -102,10 +102,13 @@ dist.all_reduce(ones())
 dist.barrier()
 job = eb.Job()
 if rank == 0:
+    for peer in 1, 2:
+        dist.recv(torch.ones(1, device="cpu"), peer)
     time.sleep(0.2)
     os.kill(os.getpid(), signal.SIGKILL)
 dist.all_reduce(ones(), group=pair)
 stale = [dist.irecv(ones(), 3 - rank, pair) for _ in range(3)]
+dist.send(torch.ones(1, device="cpu"), 0)
 while not failure_of(job.status):
     time.sleep(0.01)
 active = job.recover(discard_messages=True).active
