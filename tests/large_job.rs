@@ -79,10 +79,3 @@ fn a_grid_of_72_ranks_outlives_a_death() {
 fn a_grid_of_144_ranks_outlives_a_death() {
     a_grid_outlives_a_death(144);
 }
-
-#[test]
-fn a_job_past_the_limit_is_refused_at_once() {
-    let id = UniqueId::new().unwrap();
-    let error = Rendezvous::unique_id(0, MAX_JOB_RANKS + 1, &id).join().unwrap_err().to_string();
-    assert!(error.contains("a group has 1 to 256 ranks, not 257"), "{error}");
-}

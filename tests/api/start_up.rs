@@ -176,7 +176,7 @@ fn a_bad_rank_or_address_is_refused_at_once() {
         RankOutOfRange { given: 2, num_ranks: 2, .. }
     );
     assert_kind!(Rendezvous::unique_id(0, 0, &id).join(), InvalidArgument { .. });
-    assert_kind!(Rendezvous::unique_id(0, 65, &id).join(), InvalidArgument { .. });
+    assert_kind!(Rendezvous::unique_id(0, MAX_JOB_RANKS + 1, &id).join(), InvalidArgument { .. });
     assert_kind!(Rendezvous::master(0, 2, "127.0.0.1:0"), InvalidArgument { .. });
     assert_kind!(Rendezvous::master(0, 2, "no port"), InvalidArgument { .. });
 }
