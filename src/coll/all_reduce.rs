@@ -44,7 +44,7 @@ pub(crate) struct CheckedAllReduce<'a> {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Problem {
     pub bytes: usize,
-    /// Whether the input and the output are.
+    /// Whether the input and the output are symmetric.
     pub symmetric: [bool; 2],
     pub in_place: bool,
     pub is_general: bool,

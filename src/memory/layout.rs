@@ -25,7 +25,7 @@ use crate::protocol::abi;
 use crate::protocol::abi::{MAX_INFLIGHT, MAX_NAMED_SLOTS};
 
 pub(super) const MIN_CELL: usize = 256;
-/// The size of a cell where each signal is a command or crosses PCIe, unless that would leave fewer
+/// The size of a cell in a job with pinned or proxied peers, unless that would leave fewer
 /// than `MIN_LARGE_CELLS` tiles in flight.
 const LARGE_CELL: usize = 256 << 10;
 const MIN_LARGE_CELLS: usize = 8;

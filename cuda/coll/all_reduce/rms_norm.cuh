@@ -1,8 +1,8 @@
 // All-reduce, residual add and RMSNorm in one kernel. An item is some whole rows, and a block takes
 // it: its coops all-reduce the rows' tiles, and then it normalises the rows while they are cached.
 //
-// The rows of a large tensor are too many for the SM budget. There a plain all-reduce hands its
-// channel over to `normalize_sum`, which waits for no peer and so may take the whole GPU.
+// Where tiles are large, each needs a whole block. There a plain all-reduce hands its channel over
+// to `normalize_sum`, which waits for no peer.
 #pragma once
 
 #include "coll/all_reduce/packets.cuh"
