@@ -3,7 +3,8 @@
 use super::*;
 
 /// Runs a job. In `shell`, `first` and `second` run its ranks 0 and 1 through any words, each with
-/// its own `/etc/hosts`: `/run/hosts0` and `/run/hosts1`.
+/// its own `/etc/hosts`: `/run/hosts0` and `/run/hosts1`. Rank 0 prints the result, so it must be in
+/// the foreground, or be the last to be put in the background.
 fn meet(shell: &str) {
     let prelude = r#"export WORLD_SIZE=2 MASTER_ADDR=host0 MASTER_PORT=29500
         echo 'hosts: files' >/run/nsswitch && mount --bind /run/nsswitch /etc/nsswitch.conf
@@ -40,7 +41,7 @@ fn in_namespaces_the_names_first_address_is_dead() {
 fn in_namespaces_the_name_is_localhost_on_rank_0s_host() {
     meet(
         "export WORLD_SIZE=3
-        first env MASTER_ADDR=localhost & rank 0 env MASTER_ADDR=localhost RANK=2 $EBUF & second",
+        rank 0 env MASTER_ADDR=localhost RANK=2 $EBUF & first env MASTER_ADDR=localhost & second",
     );
 }
 
