@@ -15,6 +15,8 @@
   KERNEL(pipeline_copy, PipelineArgs, 1024, pipeline_copy) \
   KERNEL(batch, BatchArgs, 1024, batch) \
   KERNEL(short_batch, ShortBatchArgs, 1024, batch) \
+  KERNEL(along_rails, SplitArgs, 512, along_rails) \
+  KERNEL(store_bounds, BoundsArgs, 32, store_bounds) \
   KERNEL(all_reduce_general, GeneralReduceArgs, 512, all_reduce_general) \
   KERNEL(scatter_general, SplitArgs, 512, scatter_tiles<General>) \
   KERNEL(gather_packets, ShardArgs, 512, sharded_packets<void>) \

@@ -10,6 +10,7 @@
 
 #include "coll/all_reduce/hierarchical.cuh"
 #include "coll/all_reduce/registered.cuh"
+#include "coll/rails/schedules.cuh"
 #include "fetch/tiles.cuh"
 #include "kernel_list.h"
 #include "moe/host_reduce.cuh"

@@ -99,8 +99,10 @@ pub use api::{
 };
 pub use base::{
     Algorithm, Bool, Counters, DType, Element, Error, ErrorKind, MAX_JOB_RANKS, Operation,
-    ReduceOp, Reduction, Result, Standing, Traffic, Wait,
+    RankList, ReduceOp, Reduction, Result, Standing, Traffic, Wait,
 };
+#[cfg(feature = "unstable")]
+pub use bootstrap::wire::num_control_messages;
 pub use bootstrap::{Bootstrap, Rendezvous, UniqueId};
 pub use coll::{Along, LinkKind, LinkSpeed, Plan};
 pub use comm::{Epoch, Position, Queue, RankInfo};

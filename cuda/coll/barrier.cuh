@@ -23,7 +23,7 @@ EBUF_FN void general_barrier(Coop coop, const CollectiveArgs& args) {
 EBUF_FN void session_barrier(Coop coop, const CollectiveArgs& args) {
   Collective collective(coop, args, true);
   if (!is_full(collective.dev_comm()))
-    collective.require(check_shards(coop, collective.op, nullptr));
+    collective.require(check_shards(coop, collective.op, nullptr, false));
   collective.run(0, 0, [](u32) { return true; }, [] { return true; });
 }
 

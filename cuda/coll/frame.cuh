@@ -24,11 +24,18 @@ EBUF_FN bool check_active(Coop coop, const OpContext& op, u32 slot) {
   return false;
 }
 
-// A graph may also join the shard of such a rank. `offsets` has the shards' bounds by rank slot, or
-// is null if every slot has a shard.
-EBUF_COLD bool check_shards(Coop coop, OpContext op, const u64* offsets) {
+// Where a rank slot's run begins, by one of the lists of `SplitArgs`.
+EBUF_FN u64 bound_of(const u64* offsets, u32 slot, bool is_large) {
+  if (!EBUF_RARELY(is_large)) return offsets[slot];
+  if (offsets[0]) return at<const u64>(offsets[0])[slot];
+  return offsets[1] * clip(offsets[2], offsets[3] - offsets[2], slot);
+}
+
+// A graph may also join the shard of an inactive rank. `offsets` is null if every slot has a shard.
+EBUF_COLD bool check_shards(Coop coop, OpContext op, const u64* offsets, bool is_large) {
   EBUF_LOOP for (u32 slot = 0; slot < op.dev_comm->capacity; ++slot) {
-    const bool has_shard = !offsets || offsets[slot + 1] != offsets[slot];
+    const bool has_shard =
+        !offsets || bound_of(offsets, slot + 1, is_large) != bound_of(offsets, slot, is_large);
     if (has_shard && !check_active(coop, op, slot)) return false;
   }
   return true;
@@ -110,6 +117,10 @@ class Collective {
       recorder.ready();
     });
   }
+
+  // In place of `agree`, for a call whose work begins with its own exchange of headers. Gives the
+  // time for the profiler.
+  EBUF_FN u64 leave_headers_to_work() { return opened_ = true, entry_.began; }
 
   // Before `agree` and `run`: fails the collective unless a check has `passed`.
   EBUF_FN void require(bool passed) { agreed_ &= passed; }

@@ -55,6 +55,16 @@ EBUF_COLD bool post_header_by_proxy(OpContext op, u32 peer, u64 signal, Header h
   return ok;
 }
 
+// One thread.
+EBUF_FN bool post_header(const OpContext& op, u32 peer, const Header& ours) {
+  const DevComm& dev_comm = *op.dev_comm;
+  if (EBUF_RARELY(dev_comm.peers[peer].proxied))
+    return post_header_by_proxy(op, peer, header_signal(op), ours);
+  store_header(outbox(dev_comm, peer, kControl, header_signal(op)), ours);
+  ring_doorbell(dev_comm.peers[peer].doorbell);
+  return true;
+}
+
 // Coop-wide: spreads `f` over the other ranks.
 template <class F>
 EBUF_FN bool each_peer(Coop coop, const DevComm& dev_comm, F f) {
@@ -86,14 +96,8 @@ EBUF_FN bool exchange_headers(Coop coop, const OpContext& op, const CollectiveAr
                               bool acquires, u64 began) {
   const DevComm& dev_comm = *op.dev_comm;
   const Header ours = tagged_header(args, dev_comm.epoch, op.sequence);
-  const bool posted = each_peer(coop, dev_comm, [&](u32 peer) {
-    if (EBUF_RARELY(dev_comm.peers[peer].proxied))
-      return post_header_by_proxy(op, peer, header_signal(op), ours);
-    store_header(outbox(dev_comm, peer, kControl, header_signal(op)), ours);
-    ring_doorbell(dev_comm.peers[peer].doorbell);
-    return true;
-  });
-  if (!posted) return false;
+  if (!each_peer(coop, dev_comm, [&](u32 peer) { return post_header(op, peer, ours); }))
+    return false;
   const Recorder recorder(dev_comm, args.ticket, op.sequence);
   coop.first([&] { recorder.begin(args.ticket, op.sequence, began, args.header[0], args.size); });
   const OpContext waiting_op = args.no_deadline ? op : op.with_deadline(DeadlineMode::kTimeout);

@@ -18,10 +18,7 @@ class PacketBank {
   EBUF_FN u32 num_ranks() const { return dev_comm_.num_ranks; }
   // `number` gives an active rank's rank slot, and `rank_of` is the reverse.
   EBUF_FN u32 number(u32 peer) const { return dev_comm_.peers[peer].number; }
-  EBUF_FN u32 rank_of(u32 number) const {
-    const u64 before = dev_comm_.active & ((u64{1} << number) - 1);
-    return count_bits(before) + count_bits(before >> 32);
-  }
+  EBUF_FN u32 rank_of(u32 number) const { return active_before(dev_comm_, number); }
   // Where this operation's bank begins.
   EBUF_FN u32 start() const { return op_.sequence % 2 * static_cast<u32>(dev_comm_.packet_bytes); }
 

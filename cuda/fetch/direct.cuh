@@ -37,9 +37,7 @@ EBUF_FN TableRow find_row(const OpContext& op, const FetchArgs& args, u32 positi
     reject_index(op, position, index, args.rows_per_rank);
     return {TableRow::kNobody, 0};
   }
-  const u64 before = dev_comm.active & ((u64{1} << slot) - 1);
-  return {count_bits(static_cast<u32>(before)) + count_bits(static_cast<u32>(before >> 32)),
-          static_cast<u32>(index) - slot * args.rows_per_rank};
+  return {active_before(dev_comm, slot), static_cast<u32>(index) - slot * args.rows_per_rank};
 }
 
 // Where this rank can read a row, or 0 if its owner's heap is not mapped.

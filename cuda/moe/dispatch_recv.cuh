@@ -42,8 +42,14 @@ EBUF_FN bool plan(Coop coop, const MoeArgs& args, MoePhase& phase) {
     const u32 first_physical = dev_comm.rank * local;
     const auto add_up = [&](u32 i) {
       const bool is_expert = i < local, is_ours = i == local + n;
+      if (phase.is_pooled() && !is_expert && !is_ours) {
+        word_at(handle.return_offsets, i - local) = phase.counts_from(i - local).to_rank[1];
+        return true;
+      }
       const u32 word = is_expert ? expert_word(first_physical + i)
-                                 : rank_word(is_ours ? dev_comm.rank : i - local);
+                                 : rank_word(phase.is_pooled() ? 0
+                                             : is_ours         ? dev_comm.rank
+                                                               : i - local);
       const u64 sums = is_expert ? handle.starts + 4 * i : handle.rank_offsets;
       const u32 total = sum_counts(phase, word, [&](u32 source, u32 sum) {
         if (is_expert || is_ours) word_at(sums, source * (is_expert ? local : 1)) = sum;
@@ -73,11 +79,15 @@ EBUF_FN bool plan(Coop coop, const MoeArgs& args, MoePhase& phase) {
       coop.first([&] { word_at(handle.offsets, local) = padded; });
       const u32 rows = phase.is(kMoeGrouped) ? padded : word_at(handle.rank_offsets, n);
       if (peek) return phase.close();
-      // A graph's handle may date from before the slabs grew.
+      // Unless the caller has stated a bound, a graph's handle dates from before the slabs grew.
       if (EBUF_RARELY(word_at(handle.rank_offsets, n) > args.max_arrivals ||
                       (phase.is(kMoeHierarchical) &&
                        word_at(handle.forwarded_offsets, n) > args.max_forwarded))) {
-        coop.first([&] { fail(phase.op, kFaultStale, dev_comm.rank); });
+        const u32 kind = phase.is(kMoeBounded) ? kFaultTooManyArrivals : kFaultStale;
+        coop.first([&] {
+          fail_with(phase.op, kind, dev_comm.rank, word_at(handle.rank_offsets, n),
+                    args.max_arrivals, 0);
+        });
         return false;
       }
       if (EBUF_RARELY(rows > args.max_rows)) {

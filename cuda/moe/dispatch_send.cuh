@@ -129,12 +129,54 @@ EBUF_FN void write_counts(Coop coop, const MoeArgs& args, const MoePhase& phase)
   }
   each_in_block(coop, n + routing.num_physical_experts(), [&](u32 bucket) {
     const u32 total = routing.total(bucket), physical = bucket - n;
+    if (bucket < n && phase.is_pooled()) {
+      // An inactive rank's slabs are our own.
+      if (!is_active(phase.dev_comm(), bucket)) return;
+      phase.counts_to(bucket).to_rank[0] = total;
+      phase.counts_to(bucket).to_rank[1] = word_at(args.handle.sent_offsets, bucket);
+      return;
+    }
     const bool to_all = bucket < n || (phase.is(kMoeZeroCopy) && phase.is(kMoeGrouped));
     const u32 first = to_all ? 0 : physical / local, end = to_all ? n : first + 1;
     EBUF_LOOP for (u32 peer = first; peer < end; ++peer) {
       reinterpret_cast<u32*>(
           &phase.counts_to(peer))[bucket < n ? rank_word(bucket) : expert_word(physical)] = total;
     }
+  });
+}
+
+// Coop-wide, if pooled: lays this rank's tokens for its proxied peers out one after another.
+EBUF_FN void place_sent_tokens(Coop coop, const MoeArgs& args, const MoePhase& phase) {
+  const Routing routing(phase.dev_comm(), args);
+  coop.scan(
+      phase.dev_comm().num_ranks,
+      [&](u32 peer) { return phase.is_proxied(peer) ? routing.total(peer) : 0; },
+      [&](u32 peer, u32 offset) { word_at(args.handle.sent_offsets, peer) = offset; });
+}
+
+// Coop-wide, if the arrivals' pool is bounded: tells each source where its tokens go, if all fit,
+// and waits to be told the same.
+EBUF_FN bool place_arrivals(Coop coop, const MoeArgs& args, const MoePhase& phase) {
+  const DevComm& dev_comm = phase.dev_comm();
+  if (!phase.await_counts() || !phase.match_headers()) return false;
+  const auto tokens = [&](u32 peer) {
+    return is_active(dev_comm, peer)
+               ? lesser(phase.counts_from(peer).to_rank[0], dev_comm.moe_tokens)
+               : 0;
+  };
+  const u32 total = coop.scan(dev_comm.num_ranks, tokens, [&](u32 peer, u32 offset) {
+    word_at(args.handle.return_offsets, peer) = offset;
+  });
+  const u64 bound = state_of(dev_comm).pools.max_arrivals;
+  if (total > bound) {
+    coop.first([&] { fail_with(phase.op, kFaultTooManyArrivals, dev_comm.rank, total, bound, 0); });
+    return false;
+  }
+  const Pools pools(phase.op, args);
+  return phase.each_rank([&](u32 peer) {
+    return !phase.is_proxied(peer) || pools.grant(peer, word_at(args.handle.return_offsets, peer));
+  }) && phase.each_rank([&](u32 peer) {
+    return !phase.is_proxied(peer) || pools.await_grant(peer);
   });
 }
 
@@ -166,14 +208,18 @@ EBUF_FN bool route(Coop coop, const MoeArgs& args, MoePhase& phase) {
                   dev_comm.moe_tokens, 0);
       return fits && phase.expect(handle_tags[kRoutedTag] == phase.handle_tag(kRoutedTag));
     });
+    if (phase.is_pooled()) place_sent_tokens(coop, args, phase);
     return routed && phase.await_slabs(emptied);
   });
   if (!free) return false;
   const bool zero_copy = phase.is(kMoeZeroCopy);
-  if (!zero_copy) phase.launch_next();
+  const bool is_bounded = phase.is_pooled() && phase.is(kMoeBounded);
+  if (!zero_copy && !is_bounded) phase.launch_next();
   // Post the counts. A zero-copy dispatch also needs the peers', to know where its rows go.
   if (phase.is_leader()) write_counts(coop, args, phase);
   phase.post_counts(4 * n * args.experts_per_rank);
+  if (is_bounded && !phase.in_first_coop([&] { return place_arrivals(coop, args, phase); }))
+    return false;
   if (zero_copy) {
     if (!phase.in_first_coop([&] {
           return phase.await_counts() && phase.match_headers() && phase.no_peer_has_failed();

@@ -176,7 +176,9 @@ struct Arrival {
 
   // `offsets` has the first index of each source.
   EBUF_FN Arrival(const DevComm& dev_comm, u64 offsets, u32 index) {
-    EBUF_LOOP for (u32 step = kMaxRanks / 2; step; step /= 2) {
+    EBUF_LOOP for (u32 step =
+                       (dev_comm.num_ranks > kMaxSmallRanks ? kMaxRanks : kMaxSmallRanks) / 2;
+                   step; step /= 2) {
       if (source + step < dev_comm.num_ranks && word_at(offsets, source + step) <= index)
         source += step;
     }

@@ -16,10 +16,12 @@
 // there. Each rank of that host gets only an index into those records, and reads them from the
 // forwarder's slab. So the forwarder's kernels play no part, and nobody waits for them.
 //
+// In a large buffer, or with a bound on arrivals, the records are *pooled*: see `pools.cuh`.
+//
 // An inactive rank gets no token and sends none. Its slabs in the `DevComm` are this rank's own.
 #pragma once
 
-#include "moe/frame.cuh"
+#include "moe/pools.cuh"
 
 namespace ebuf {
 
@@ -27,9 +29,10 @@ namespace ebuf {
 // all of them if the reader needs those to work out where rows go, and else for the reader's own.
 struct CountsHeader {
   Header header;
-  u32 max_rows;            // rows in the sender's symmetric tensor
-  u32 to_rank[kMaxRanks];  // the sender's tokens for each rank
-  u32 to_forwarder;        // if hierarchical: the records that the reader gets as a forwarder
+  u32 max_rows;  // rows in the sender's symmetric tensor
+  // The sender's tokens for each rank. If pooled: those for the reader, and their `sent_offsets`.
+  u32 to_rank[kMaxSmallRanks];
+  u32 to_forwarder;  // if hierarchical: the records that the reader gets as a forwarder
 };
 static_assert(sizeof(CountsHeader) <= kMoeCountsHeaderBytes);
 
@@ -48,10 +51,14 @@ class MoePhase : public MoeFrame {
   EBUF_FN const CountsHeader& counts_from(u32 peer) const {
     return *at<CountsHeader>(inbox(dev_comm(), peer, kMoe, slab()));
   }
+  // A whole call in one kernel never is.
+  EBUF_FN bool is_pooled() const { return !is_small() && EBUF_RARELY(is(kMoePooled)); }
   EBUF_FN u64 record_to(u32 peer, u32 position) const {
+    if (is_pooled()) return pooled_record(op, &args_, peer, position, true);
     return outbox(dev_comm(), peer, kMoe, record(position));
   }
   EBUF_FN u64 record_from(u32 peer, u32 position) const {
+    if (is_pooled()) return pooled_record(op, &args_, peer, position, false);
     return inbox(dev_comm(), peer, kMoe, record(position));
   }
 
@@ -195,9 +202,12 @@ class MoePhase : public MoeFrame {
   EBUF_FN bool signal_filled(F records) const {
     return each_rank([&](u32 peer) {
       if (!EBUF_RARELY(dev_comm().peers[peer].proxied)) return notify(peer, kFilled);
-      const u64 bytes = u64{lesser(records(peer), dev_comm().moe_tokens)} * args_.record_bytes;
-      return signal_after(op, peer, {kMoe, record(0), bytes}, signal_word(kFilled),
-                          op.sequence + 1);
+      const u32 count = lesser(records(peer), dev_comm().moe_tokens);
+      const Extent data = is_pooled() ? pooled_extent(op, &args_, peer, count)
+                                      : Extent{kMoe, record(0), u64{count} * args_.record_bytes};
+      // After a fault there, the records would go to the wrong place.
+      return !(is_pooled() && has_failed(dev_comm())) &&
+             signal_after(op, peer, data, signal_word(kFilled), op.sequence + 1);
     });
   }
 

@@ -134,8 +134,8 @@ class Batch {
     const u64 began = timestamp(*dev_comm_);
     const u64 token = launch_token(ours) % (1u << kWindowTokenBits);
     const u64 lock = set_flag_bits(&state.lock, token), sequence = load_flag(&state.sequence);
-    const u64 failed = load_flag(&local_at(header_.dev_comm).failed), active = dev_comm_->active;
-    const bool is_traced = dev_comm_->tracing;
+    const u64 failed = load_flag(&local_at(header_.dev_comm).failed);
+    const bool is_traced = dev_comm_->tracing, has_peer = is_active(*dev_comm_, peer(channel));
     u32 position = 0;
     EBUF_LOOP for (u32 i = first_message(channel); i < first_message(channel + 1); ++i) {
       shared_.ends[i] = position += count_chunks(header_.window, args_.messages[i].bytes);
@@ -151,7 +151,7 @@ class Batch {
       return fail(op_of(channel, sequence), kFaultConcurrent, dev_comm_->rank), false;
     }
     // The CPU has checked the peer, but a graph may date from before it was lost.
-    if (EBUF_RARELY(!(active >> peer(channel) & 1))) {
+    if (EBUF_RARELY(!has_peer)) {
       fail_with(op_of(channel, sequence), kFaultNoPeer, dev_comm_->rank, peer(channel), false, 0);
       return false;
     }

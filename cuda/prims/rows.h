@@ -14,6 +14,9 @@
 
 namespace ebuf {
 
+// A token has a row on at most top-k ranks, so only a damaged handle could make a list longer.
+constexpr u32 kMaxListRows = 64;
+
 // The values that have one scale in common.
 constexpr u32 kScaleGroup = 128;
 

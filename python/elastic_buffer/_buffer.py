@@ -70,6 +70,7 @@ class Buffer(Objects):
         silence_limit: float | None = None,
         transport: Transport = "auto",
         rank_order: bool = False,
+        all_pairs: bool = False,
     ) -> None:
         """Builds the buffer, on all ranks of `group` together.
 
@@ -101,6 +102,7 @@ class Buffer(Objects):
             silence_limit=silence_limit,
             transport=transport,
             rank_order=rank_order,
+            all_pairs=all_pairs,
         )
 
     @classmethod

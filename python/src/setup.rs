@@ -49,12 +49,14 @@ pub struct Settings {
     #[pyo3(default)]
     rank_order: bool,
     #[pyo3(default)]
+    all_pairs: bool,
+    #[pyo3(default)]
     stop_on_failure: bool,
 }
 
-/// DeepEP's calls follow each other on one stream, so one batch is enough.
+/// DeepEP's calls follow each other on one stream, so one batch is enough. Any call may have any top-k.
 fn moe((max_tokens, max_row_bytes): (usize, usize)) -> Moe {
-    Moe::new(max_tokens, max_row_bytes).batches(1).share_slabs()
+    Moe::new(max_tokens, max_row_bytes).batches(1).share_slabs().max_top_k(32)
 }
 
 impl Settings {
@@ -88,6 +90,9 @@ impl Settings {
         if let Some(name) = self.transport {
             use Transport::*;
             builder = builder.transport(choose("transport", &name, &[Auto, Proxy, Tcp, Verbs])?);
+        }
+        if self.all_pairs {
+            builder = builder.all_pairs();
         }
         if self.stop_on_failure {
             builder = builder.stop_on_failure();

@@ -5,14 +5,17 @@ use std::time::Duration;
 
 use super::buffer::ElasticBuffer;
 use super::footprint::Footprint;
-use crate::base::{DEFAULT_TIMEOUT, Error, Label, RankSet, Reduction, Result, check_rank, env};
+use super::settings::{Moe, Pipeline};
+use crate::base::{
+    DEFAULT_TIMEOUT, Error, Label, RankSet, Reduction, Result, Scale, check_rank, env,
+};
 use crate::bootstrap::{UniqueId, random};
 use crate::coll::{Link, LinkKind, LinkSpeed};
 use crate::comm::{EpochConfig, LocalConfig, RankRoutes, SharedConfig, init, join};
 use crate::device::Backend;
 use crate::group::Group;
 use crate::membership::DEFAULT_SILENCE_LIMIT;
-use crate::memory::{BufferSizes, P2pPeers, Slabs, Slots};
+use crate::memory::{BufferSizes, P2pPeers};
 use crate::message::Limits;
 use crate::transport::Transport;
 
@@ -22,84 +25,6 @@ const MAX_NAME_BYTES: usize = 64;
 const DEFAULT_TRAP_GRACE: Duration = Duration::from_secs(10);
 /// Ten times the shortest heartbeat period.
 const MIN_SILENCE_LIMIT: Duration = Duration::from_millis(100);
-
-/// The settings of a buffer's pipeline messages.
-///
-/// Each rank holds `max_inflight_tensors` slots of `max_tensor_bytes` for each of its peers, and
-/// senders write straight into them.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Pipeline {
-    slots: Slots,
-    peers: Option<Vec<usize>>,
-}
-
-impl Pipeline {
-    /// Lets `max_inflight_tensors` messages, from 1 to 1,024, be in flight in each direction. By
-    /// default a rank's peers are its neighbours on the ring of the group's ranks,
-    /// [`Group::prev_rank`] and [`Group::next_rank`]. Spare rank slots are not on that ring.
-    pub fn new(max_tensor_bytes: usize, max_inflight_tensors: usize) -> Self {
-        Self {
-            slots: Slots { max_tensor_bytes, max_inflight: max_inflight_tensors, named: 0 },
-            peers: None,
-        }
-    }
-
-    /// The ranks that this one exchanges messages with, in place of its two neighbours. They are
-    /// numbered as in the buffer's group, and each must list this rank too. A rank may list itself,
-    /// and spare rank slots.
-    pub fn peers(self, peers: impl IntoIterator<Item = usize>) -> Self {
-        Self { peers: Some(peers.into_iter().collect()), ..self }
-    }
-
-    /// Adds up to 16 slots for each peer, for [`ElasticBuffer::pp_acquire`] and
-    /// [`ElasticBuffer::pp_wait`].
-    pub fn named_slots(mut self, count: usize) -> Self {
-        self.slots.named = count;
-        self
-    }
-
-    /// The bytes that a rank holds for each of its peers.
-    pub fn bytes_per_peer(&self) -> Result<usize> {
-        self.slots.check().map(|()| self.slots.bytes())
-    }
-}
-
-/// The settings of a buffer's [dispatch and combine](crate::moe).
-///
-/// Each rank holds, for each batch and direction, `max_tokens` rows from every rank.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct Moe(Slabs);
-
-impl Moe {
-    /// Up to 262,144 tokens from each rank, in rows of up to 1 MiB with their scales.
-    pub fn new(max_tokens: usize, max_row_bytes: usize) -> Self {
-        Self(Slabs { max_tokens, max_row_bytes, max_experts: 4096, batches: 2, shared: false })
-    }
-
-    /// How many batches can be between their halves at once, from 1 to 4; by default 2.
-    pub fn batches(self, batches: usize) -> Self {
-        Self(Slabs { batches, ..self.0 })
-    }
-
-    /// Halves the memory, by having a batch's dispatches and combines take turns in one area.
-    /// Neither may then begin while the other is between its halves, and both count as one
-    /// [`Channel`](crate::Channel).
-    pub fn share_slabs(self) -> Self {
-        Self(Slabs { shared: true, ..self.0 })
-    }
-
-    /// The most experts of all ranks together, up to 16,384; by default 4,096.
-    pub fn max_experts(self, max_experts: usize) -> Self {
-        Self(Slabs { max_experts, ..self.0 })
-    }
-
-    /// The bytes that a rank holds for each rank, itself included.
-    pub fn bytes_per_peer(&self) -> Result<usize> {
-        self.0.check(1).map(|()| self.0.count() * self.0.bytes())
-    }
-}
 
 /// The settings of an [`ElasticBuffer`]. All ranks must give the same, except where it says so.
 #[derive(Debug)]
@@ -111,6 +36,7 @@ pub struct Builder<'g, B> {
     pipeline: Option<Pipeline>,
     moe: Option<Moe>,
     collectives_bytes: usize,
+    all_pairs: bool,
     windows_bytes: usize,
     heap_bytes: usize,
     host_heap_bytes: usize,
@@ -149,6 +75,7 @@ impl<'g, B: Backend> Builder<'g, B> {
             pipeline: None,
             moe: None,
             collectives_bytes: 0,
+            all_pairs: false,
             windows_bytes: 0,
             heap_bytes: 0,
             host_heap_bytes: 0,
@@ -182,7 +109,7 @@ impl<'g, B: Backend> Builder<'g, B> {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// How many rank slots the buffer has, up to 64; by default as many as the group has ranks.
+    /// How many rank slots the buffer has, up to 1,024; by default as many as the group has ranks.
     /// Those beyond the group's ranks are spare, for [newcomers](ElasticBuffer::newcomer).
     pub fn capacity(self, num_ranks: usize) -> Self {
         Self { capacity: Some(num_ranks), ..self }
@@ -202,6 +129,16 @@ impl<'g, B: Backend> Builder<'g, B> {
     /// limits only speed. 16 MiB is plenty; a barrier needs none.
     pub fn collectives(self, bytes: usize) -> Self {
         Self { collectives_bytes: bytes, ..self }
+    }
+
+    /// Links every two ranks of a buffer that has more than 64, as smaller ones always are.
+    ///
+    /// Otherwise a rank is linked to its host's ranks, its pipeline peers and at most five others.
+    /// Between hosts, these calls then are refused: all-to-all, gather, scatter and fetch; reductions
+    /// with a factor, of 8-bit floats, or an average of integers; and a call that names its algorithm.
+    /// [`moe`](Self::moe), [`messages`](Self::messages) and [`Reduction::RankOrder`] imply this.
+    pub fn all_pairs(self) -> Self {
+        Self { all_pairs: true, ..self }
     }
 
     /// The memory for [`ElasticBuffer::send`] and [`ElasticBuffer::recv`]. Each rank slot gets an
@@ -388,11 +325,20 @@ impl<'g, B: Backend> Builder<'g, B> {
                 .p2p_peers
                 .reserve_for(RankSet::all(capacity).without(RankSet::all(num_initial)));
         }
+        let scale = group.control()?.job.scale();
+        let is_large = scale.is_large(capacity);
+        let needs_all_pairs =
+            self.moe.is_some() || self.windows_bytes > 0 || self.reduction == Reduction::RankOrder;
         let sizes = BufferSizes {
             tuning: B::TUNING,
             num_ranks: capacity,
+            is_large,
+            all_pairs: !is_large
+                || self.all_pairs
+                || needs_all_pairs
+                || scale == Scale::LargeWithAllPairs,
             slots: self.pipeline.as_ref().map(|pipeline| pipeline.slots).unwrap_or_default(),
-            slabs: self.moe.map(|moe| moe.0).unwrap_or_default(),
+            slabs: self.moe.map(|moe| moe.slabs(capacity, is_large)).unwrap_or_default(),
             collectives_bytes: self.collectives_bytes,
             windows_bytes: self.windows_bytes,
             heap_bytes: self.heap_bytes,
@@ -402,11 +348,9 @@ impl<'g, B: Backend> Builder<'g, B> {
         };
         sizes.check()?;
         let active = group.control()?.active();
-        let mapped = if self.transport == Transport::Auto {
-            group.address_book()?.local_ranks().and(active)
-        } else {
-            RankSet::of(rank)
-        };
+        let host = group.address_book()?.local_ranks().and(active);
+        let mapped = if self.transport == Transport::Auto { host } else { RankSet::of(rank) };
+        rank_routes[rank].host = host;
         if mapped != active || (self.transport != Transport::Auto && capacity > 1) {
             rank_routes[rank].proxied = RankSet::all(capacity).without(mapped);
         }
@@ -415,7 +359,7 @@ impl<'g, B: Backend> Builder<'g, B> {
         Ok(EpochConfig {
             id: random()?,
             name: self.name.clone(),
-            job_id: group.control()?.job.info().id,
+            job_id: group.control()?.job.id(),
             job_ranks: group.global_ranks().to_vec(),
             ordinal: 0,
             shared_config: SharedConfig {
@@ -423,6 +367,7 @@ impl<'g, B: Backend> Builder<'g, B> {
                 transport,
                 reduction,
                 silence_limit,
+                has_overlay: group.control()?.job.has_overlay(capacity),
                 first_count,
                 num_groups,
             },

@@ -19,7 +19,7 @@ use std::time::Duration;
 use crate::base::{Deadline, ErrorContext, Result};
 use crate::bootstrap::wire::Connection;
 use crate::bootstrap::{InspectionAddress, host_name, wire};
-use crate::membership::ANSWER_TIMEOUT;
+use crate::membership::{ANSWER_TIMEOUT, MAX_REPLY_BYTES};
 pub use crate::membership::{
     BufferSnapshot, CurrentCall, CurrentWait, JobSnapshot, RankSnapshot, RankState,
 };
@@ -107,7 +107,7 @@ fn await_reply(asked: &mut Vec<(usize, Connection)>, deadline: Deadline) -> Opti
     while let Some(limit) = deadline.remaining().filter(|_| !asked.is_empty()) {
         wire::wait_readable(asked.iter().map(|pair| pair.1.as_fd()), limit);
         for index in (0..asked.len()).rev() {
-            match asked[index].1.try_recv(wire::MAX_PAYLOAD) {
+            match asked[index].1.try_recv(MAX_REPLY_BYTES) {
                 Ok(Some(frame)) => return Some(frame.payload),
                 Ok(None) => {}
                 Err(_) => drop(asked.remove(index)),

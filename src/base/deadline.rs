@@ -10,11 +10,17 @@ pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(100);
 pub(crate) struct Deadline {
     start: Instant,
     pub limit: Duration,
+    /// How much longer than `limit` it really is.
+    extension: Duration,
 }
 
 impl Deadline {
     pub fn after(limit: Duration) -> Self {
-        Self { start: Instant::now(), limit }
+        Self { start: Instant::now(), limit, extension: Duration::ZERO }
+    }
+
+    pub fn extended(self, extension: Duration) -> Self {
+        Self { extension, ..self }
     }
 
     /// A deadline that has passed, for trying something once without waiting.
@@ -28,7 +34,7 @@ impl Deadline {
 
     /// How long to sleep before looking again; `None` once the time is up.
     pub fn remaining(&self) -> Option<Duration> {
-        let left = self.limit.checked_sub(self.start.elapsed())?;
+        let left = self.limit.saturating_add(self.extension).checked_sub(self.start.elapsed())?;
         Some(left.min(Duration::from_secs(3600)))
     }
 }

@@ -73,7 +73,8 @@ macro_rules! dtypes {
 }
 
 impl DType {
-    pub(crate) fn is_float(self) -> bool {
+    /// Whether it is a floating-point type.
+    pub fn is_float(self) -> bool {
         use DType::*;
         matches!(self, F16 | BF16 | F32 | F64 | F8E4M3 | F8E5M2)
     }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::label::Label;
 use super::operation::Operation;
+use super::rank_set::RankList;
 use super::wait_graph::{Standing, WaitGraphDisplay};
 
 /// The result of a call into this crate.
@@ -198,7 +199,7 @@ pub enum ErrorKind {
     DuplicateRank { duplicate: usize },
 
     /// Some ranks did not start in time.
-    #[error("ranks {missing:?} did not start within {waited:?}")]
+    #[error("ranks {} did not start within {waited:?}", RankList(missing))]
     #[non_exhaustive]
     NeverStarted { missing: Vec<usize>, waited: Duration },
 
@@ -331,7 +332,9 @@ pub enum ErrorKind {
 
     /// Too few ranks can be reached to go on without the others, which may be alive.
     #[error(
-        "ranks {reachable:?} are no majority, and cannot go on without ranks {unreachable:?}, which may be alive"
+        "ranks {} are no majority, and cannot go on without ranks {}, which may be alive",
+        RankList(reachable),
+        RankList(unreachable)
     )]
     #[non_exhaustive]
     NoMajority { reachable: Vec<usize>, unreachable: Vec<usize> },
@@ -350,7 +353,7 @@ pub enum ErrorKind {
     /// Its numbers are the job's, whichever buffer gives it.
     #[error(
         "job rank {job_rank} is recovering the job{}: call the job's recover",
-        if lost.is_empty() { String::new() } else { format!(", which has lost the ranks {lost:?}") }
+        if lost.is_empty() { String::new() } else { format!(", which has lost the ranks {}", RankList(lost)) }
     )]
     #[non_exhaustive]
     JobRecovering { job_rank: usize, lost: Vec<usize> },

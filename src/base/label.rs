@@ -1,5 +1,7 @@
 //! How errors and logs tell one buffer from another.
 
+use super::rank_set::RankList;
+
 use serde::{Deserialize, Serialize};
 
 /// A buffer's name, and each rank slot's rank in the job.
@@ -36,9 +38,13 @@ impl Label {
 
     /// Such as `ranks [0, 1]`, or `ranks [0, 1] of "tensor" (job ranks [2, 3])`.
     pub fn ranks(&self, ranks: &[usize]) -> String {
-        let text = format!("ranks {ranks:?}{}", self.of_name());
+        let text = format!("ranks {}{}", RankList(ranks), self.of_name());
         if ranks.iter().all(|&rank| self.other_number(rank).is_none()) {
             return text;
+        }
+        if let Some(all) = ranks.iter().map(|&rank| self.job_rank(rank)).collect::<Option<Vec<_>>>()
+        {
+            return format!("{text} (job ranks {})", RankList(&all));
         }
         let number = |&rank: &usize| self.job_rank(rank).map_or("-".into(), |it| it.to_string());
         format!("{text} (job ranks [{}])", Vec::from_iter(ranks.iter().map(number)).join(", "))

@@ -1,123 +1,38 @@
-//! Sets of ranks, and values by rank.
+//! Values by rank, and the limits on ranks.
 
 use std::ops::Index;
 
 use serde::{Deserialize, Serialize};
 
+use super::env;
 use super::error::{Error, ErrorKind, Result};
+use super::rank_set::MAX_SMALL_RANKS;
+use super::rank_set::RankSet;
 
-/// The most ranks of a job, and so of a group.
-pub const MAX_JOB_RANKS: usize = 256;
-const WORDS: usize = MAX_JOB_RANKS / 64;
-
-/// A set of ranks below `MAX_JOB_RANKS`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct RankSet([u64; WORDS]);
-
-impl RankSet {
-    pub fn all(num_ranks: usize) -> Self {
-        (0..num_ranks).collect()
-    }
-
-    pub fn of(rank: usize) -> Self {
-        Self::from_iter([rank])
-    }
-
-    /// The set of a mask's bits.
-    #[cfg(test)]
-    pub fn of_mask(mask: u64) -> Self {
-        Self(std::array::from_fn(|index| if index == 0 { mask } else { 0 }))
-    }
-
-    /// The ranks below 64, which are all that a buffer has.
-    pub fn mask(self) -> u64 {
-        self.0[0]
-    }
-
-    pub fn to_bytes(self) -> [u8; 8 * WORDS] {
-        bytemuck::cast(self.0)
-    }
-
-    pub fn from_bytes(bytes: [u8; 8 * WORDS]) -> Self {
-        Self(bytemuck::cast(bytes))
-    }
-
-    pub fn contains(self, rank: usize) -> bool {
-        self.0.get(rank / 64).is_some_and(|word| word >> (rank % 64) & 1 == 1)
-    }
-
-    pub fn len(self) -> usize {
-        self.0.iter().map(|word| word.count_ones() as usize).sum()
-    }
-
-    pub fn is_empty(self) -> bool {
-        self == Self::default()
-    }
-
-    pub fn is_within(self, other: Self) -> bool {
-        self.without(other).is_empty()
-    }
-
-    fn combine(mut self, other: Self, f: impl Fn(u64, u64) -> u64) -> Self {
-        for index in 0..WORDS {
-            self.0[index] = f(self.0[index], other.0[index]);
-        }
-        self
-    }
-
-    pub fn and(self, other: Self) -> Self {
-        self.combine(other, |ours, theirs| ours & theirs)
-    }
-
-    pub fn or(self, other: Self) -> Self {
-        self.combine(other, |ours, theirs| ours | theirs)
-    }
-
-    pub fn without(self, other: Self) -> Self {
-        self.combine(other, |ours, theirs| ours & !theirs)
-    }
-
-    pub fn first(self) -> Option<usize> {
-        self.iter().next()
-    }
-
-    /// The index of `rank` among the members, in ascending order.
-    pub fn position(self, rank: usize) -> Option<usize> {
-        self.iter().position(|member| member == rank)
-    }
-
-    pub fn iter(mut self) -> impl Iterator<Item = usize> + Clone {
-        let mut index = 0;
-        std::iter::from_fn(move || {
-            while *self.0.get(index)? == 0 {
-                index += 1;
-            }
-            let word = &mut self.0[index];
-            let bit = word.trailing_zeros() as usize;
-            *word &= *word - 1;
-            Some(64 * index + bit)
-        })
-    }
-
-    pub fn filter(self, keep: impl Fn(usize) -> bool) -> Self {
-        self.iter().filter(|&rank| keep(rank)).collect()
-    }
-
-    pub fn to_vec(self) -> Vec<usize> {
-        self.iter().collect()
-    }
+/// Whether a job and its buffers are large by their ranks, or because a test says so.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Scale {
+    #[default]
+    ByRanks,
+    Large,
+    /// Every buffer also links all pairs of its ranks.
+    LargeWithAllPairs,
 }
 
-impl FromIterator<usize> for RankSet {
-    fn from_iter<I: IntoIterator<Item = usize>>(ranks: I) -> Self {
-        let mut words = [0; WORDS];
-        ranks.into_iter().for_each(|rank| words[rank / 64] |= 1 << (rank % 64));
-        Self(words)
+impl Scale {
+    pub fn from_env() -> Result<Self> {
+        let words =
+            [("off", Self::ByRanks), ("on", Self::Large), ("all-pairs", Self::LargeWithAllPairs)];
+        env::choice("EBUF_PLAY_LARGE", words).map(Option::unwrap_or_default)
+    }
+
+    pub fn is_large(self, num_ranks: usize) -> bool {
+        self != Self::ByRanks || num_ranks > MAX_SMALL_RANKS
     }
 }
 
 /// A value for each active rank, of which there is at least one. Indexing by a vacant slot panics.
-pub(crate) struct ByRank<T>(Vec<Option<T>>);
+pub(crate) struct ByRank<T>(Vec<Option<T>>, RankSet);
 
 impl<T> ByRank<T> {
     /// Collects an outcome for each rank slot, `None` if it is vacant. Fails with the lowest rank's
@@ -131,7 +46,11 @@ impl<T> ByRank<T> {
         let mut errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
         match errors.find(|error| error.is_about_open_files()) {
             Some(shortage) => Err(shortage.clone()),
-            None => outcomes.into_iter().collect::<Result<_>>().map(Self),
+            None => {
+                let values: Vec<_> = outcomes.into_iter().collect::<Result<_>>()?;
+                let ranks = (0..values.len()).filter(|&rank| values[rank].is_some()).collect();
+                Ok(Self(values, ranks))
+            }
         }
     }
 
@@ -144,7 +63,7 @@ impl<T> ByRank<T> {
     }
 
     pub fn ranks(&self) -> RankSet {
-        self.iter().map(|(rank, _)| rank).collect()
+        self.1
     }
 
     /// The lowest rank's value.

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::operation::Operation;
+use super::rank_set::RankList;
 
 /// What a rank was doing at its last heartbeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,7 +73,7 @@ impl fmt::Display for WaitGraphDisplay<'_> {
         }
         groups.iter().try_for_each(|(words, ranks)| match ranks[..] {
             [rank] => write!(f, "; rank {rank} is {words}"),
-            _ => write!(f, "; ranks {ranks:?} are {words}"),
+            _ => write!(f, "; ranks {} are {words}", RankList(ranks)),
         })
     }
 }

@@ -1,8 +1,8 @@
 //! What a rank needs to connect to the others of its job.
 
-use super::endpoint::{Endpoint, ListenerInfo};
+use super::endpoint::{Endpoint, Exposure, ListenerInfo};
 use super::host_info::HostInfo;
-use super::listener::{Exposure, Listener};
+use super::listener::Listener;
 use super::token::Token;
 use crate::base::{Error, ErrorKind, RankSet, Result};
 
@@ -36,17 +36,17 @@ impl AddressBook {
         clients: RankSet,
         sockets: Sockets,
     ) -> Result<(Listener, ListenerInfo)> {
+        Listener::open(&self.token, sockets == Sockets::Nearest, self.exposure(clients, sockets))
+    }
+
+    pub(super) fn exposure(&self, clients: RankSet, sockets: Sockets) -> Exposure {
         let (ours, unix) = (&self.host_infos[self.rank], sockets == Sockets::Nearest);
         let exposure = |client: usize| match &self.host_infos[client] {
             theirs if unix && ours.shares_unix_sockets(theirs) => Exposure::Nowhere,
             theirs if ours.shares_loopback(theirs) => Exposure::Loopback,
             _ => Exposure::Anywhere,
         };
-        Listener::open(
-            &self.token,
-            unix,
-            clients.iter().map(exposure).max().unwrap_or(Exposure::Nowhere),
-        )
+        clients.iter().map(exposure).max().unwrap_or(Exposure::Nowhere)
     }
 
     pub(super) fn endpoint(&self, peer: usize, info: &ListenerInfo) -> Endpoint {

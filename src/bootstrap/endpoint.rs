@@ -107,12 +107,21 @@ pub(super) fn is_same_user(socket: &CloseOnFork) -> bool {
     sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
 }
 
+/// From how far away TCP connections may come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Exposure {
+    Nowhere,
+    Loopback,
+    Anywhere,
+}
+
 /// What a rank tells the others of a listener that it has opened. None of it is secret.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ListenerInfo {
     pub(super) nonce: Nonce,
     pub(super) unix: bool,
     pub(super) port: Option<u16>,
+    pub(super) exposure: Exposure,
 }
 
 impl ListenerInfo {

@@ -131,6 +131,11 @@ impl HostInfo {
         self.net_namespace.is_some() && self.net_namespace == other.net_namespace
     }
 
+    /// The same for ranks that share Unix sockets.
+    pub fn unix_domain(&self) -> (Option<usize>, u32) {
+        (self.net_namespace, self.user)
+    }
+
     /// Whether Unix sockets, and so descriptors, can pass between the two.
     pub fn shares_unix_sockets(&self, other: &Self) -> bool {
         self.shares_loopback(other) && self.user == other.user

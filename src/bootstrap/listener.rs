@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, sockopt};
 
-use super::endpoint::{Address, ListenerInfo, family_of, is_same_user, stream_socket};
+use super::endpoint::{Address, Exposure, ListenerInfo, family_of, is_same_user, stream_socket};
 use super::handshake::{Hello, PendingHandshake, WrongKey};
 use super::token::{Token, random};
 use super::wire;
@@ -17,15 +17,7 @@ use super::wire::Connection;
 use crate::base::{CloseOnFork, Deadline, Error, MAX_JOB_RANKS, RankSet, Result};
 
 /// The most connections with an unfinished handshake. Beyond this many the oldest is closed.
-const MAX_PENDING: usize = 2 * MAX_JOB_RANKS;
-
-/// From how far away TCP connections may come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Exposure {
-    Nowhere,
-    Loopback,
-    Anywhere,
-}
+const MAX_PENDING: usize = 512;
 
 enum Socket {
     Unix(CloseOnFork),
@@ -73,7 +65,7 @@ impl Socket {
                 Address::Unix(name) => Self::Unix(bind_unix(name)?),
                 Address::Tcp(address) => Self::Tcp(bind_tcp(*address)?),
             };
-            rustix::net::listen(&socket, MAX_PENDING as i32)?;
+            rustix::net::listen(&socket, 2 * MAX_JOB_RANKS as i32)?;
             Ok(socket)
         };
         bind().map_err(|error| match error.kind() {
@@ -143,7 +135,7 @@ impl Listener {
         });
         let listener = Self::at(&addresses, key)?;
         let port = listener.port();
-        Ok((listener, ListenerInfo { nonce, unix, port }))
+        Ok((listener, ListenerInfo { nonce, unix, port, exposure }))
     }
 
     pub fn port(&self) -> Option<u16> {

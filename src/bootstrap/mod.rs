@@ -1,9 +1,11 @@
 //! How ranks find each other and open authenticated connections, before any GPU is involved.
 //!
-//! A [`Rendezvous`] connects every rank to rank 0 (`star.rs`). Through that, the ranks connect each
-//! pair (`start.rs`, `mesh.rs`), and hand those connections to the control plane. Later ones come
-//! from `redial.rs` after a cut, from `spare.rs` for a spare, and from `join/` for a buffer's
-//! newcomer. Every connection begins with the handshake of `handshake.rs`, and carries the frames
+//! A [`Rendezvous`] connects every rank to rank 0 (`star.rs`). Through that, the ranks connect to
+//! each other (`start.rs`, `mesh.rs`), and hand those connections to the control plane. Later ones come
+//! from `on_demand.rs` in a large job, from `redial.rs` after a cut, from `spare.rs` for a spare,
+//! and from `join/` for a buffer's newcomer.
+//!
+//! Every connection begins with the handshake of `handshake.rs`, and carries the frames
 //! of `wire.rs`, which over TCP are encrypted (`cipher.rs`).
 
 mod address_book;
@@ -19,6 +21,7 @@ mod launcher;
 mod listener;
 mod master;
 pub(crate) mod mesh;
+pub(crate) mod on_demand;
 pub(crate) mod redial;
 mod rendezvous;
 mod root;
@@ -33,6 +36,7 @@ pub(crate) mod wire;
 
 pub(crate) use self::address_book::{AddressBook, Sockets};
 pub(crate) use self::agree::Agree;
+pub(crate) use self::endpoint::ListenerInfo;
 pub(crate) use self::host_info::{HostInfo, Subnet, host_name};
 pub(crate) use self::inspection::{InspectionAddress, InspectionListener};
 pub(crate) use self::join::listener::JoinListener;

@@ -5,11 +5,11 @@ use std::net::ToSocketAddrs;
 use std::time::Duration;
 
 use super::broker::Broker;
-use super::endpoint::{Address, Endpoint, ListenerInfo};
+use super::endpoint::{Address, Endpoint, Exposure, ListenerInfo};
 use super::handshake::Hello;
 use super::host_info::HostInfo;
 use super::launcher::Discovery;
-use super::listener::{Exposure, Listener};
+use super::listener::Listener;
 use super::root::{Root, resolve};
 use super::secret::Secret;
 use super::service::Service;
@@ -18,7 +18,7 @@ use super::start::{JobStart, check_rank_slot};
 use super::token::Token;
 use super::unique_id::UniqueId;
 use super::{launcher, wire};
-use crate::base::{DEFAULT_TIMEOUT, Error, Result, env};
+use crate::base::{DEFAULT_TIMEOUT, Error, Result, Scale, env};
 
 /// Set in a process that is started as a spare.
 pub(crate) const IS_SPARE: &str = "EBUF_SPARE";
@@ -60,11 +60,13 @@ pub struct Rendezvous {
     timeout: Duration,
     /// Where the launcher's spares will come.
     pub(crate) spare_id: Option<UniqueId>,
+    pub(crate) scale: Result<Scale>,
 }
 
 impl Rendezvous {
     fn new(rank: usize, num_ranks: usize, method: Method) -> Self {
-        Self { rank, num_ranks, local_rank: None, method, timeout: DEFAULT_TIMEOUT, spare_id: None }
+        let (timeout, scale) = (DEFAULT_TIMEOUT, Scale::from_env());
+        Self { rank, num_ranks, local_rank: None, method, timeout, spare_id: None, scale }
     }
 
     /// Reads the launcher's environment: `mpirun` of Open MPI or MPICH, `srun`, `torchrun` or
@@ -126,6 +128,13 @@ impl Rendezvous {
             *secret = Some(Secret::of(token));
         }
         self
+    }
+
+    /// Sets `EBUF_PLAY_LARGE=on`, likewise.
+    #[cfg(feature = "unstable")]
+    #[must_use]
+    pub fn play_large(self) -> Self {
+        Self { scale: Ok(Scale::Large), ..self }
     }
 
     /// How long to wait for the others, in [`join`](Self::join) in each collective call on a

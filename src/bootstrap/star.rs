@@ -213,21 +213,23 @@ impl StarBootstrap {
                 }
             }
         }
-        parts.iter().try_for_each(|part| self.send_to_each(|_| part.into()))?;
-        Ok(parts)
+        let with_length = |part: &Vec<u8>| [&(part.len() as u32).to_le_bytes(), &part[..]].concat();
+        let all = Vec::from_iter(parts.iter().flat_map(with_length));
+        self.send_to_each(|_| (&all).into()).map(|()| parts)
     }
 
     fn gather_from_root(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let (connection, deadline) = (&self.connections[0], self.deadline_with_grace());
         // If the send fails, rank 0 is gone, and the error that it sent first says more.
         let _ = connection.send(Kind::Data, bytes, &[], deadline);
-        let receive = |_| {
-            let frame = connection
-                .recv(wire::MAX_PAYLOAD, deadline)
-                .map_err(|error| self.peer_error(0, &error))?;
-            Ok(frame.into_data()?.payload)
+        let frame = connection.recv(wire::MAX_PAYLOAD, deadline);
+        let all = frame.map_err(|error| self.peer_error(0, &error))?.into_data()?.payload;
+        let mut rest = &all[..];
+        let next = || {
+            let length = u32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?);
+            rest.split_off(..length as usize).map(<[u8]>::to_vec)
         };
-        (0..self.num_ranks).map(receive).collect()
+        Ok(std::iter::from_fn(next).collect())
     }
 
     fn send_to_each<'a>(&self, bytes: impl Fn(&Connection) -> Cow<'a, [u8]>) -> Result<()> {

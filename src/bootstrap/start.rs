@@ -1,4 +1,4 @@
-//! The start of a job: from ranks that can gather, to a connection between every two.
+//! The start of a job: from ranks that can gather, to ranks that know each other's hosts.
 
 use rustix_futex_sync::Mutex;
 use std::time::Duration;
@@ -6,15 +6,14 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::address_book::{AddressBook, Sockets};
+use super::address_book::AddressBook;
 use super::agree::Agree;
 use super::host_info::HostInfo;
 use super::star::StarBootstrap;
 use super::token::Token;
-use super::wire::Connection;
-use super::{cipher, mesh, wire};
+use super::{cipher, wire};
 use crate::base::{
-    ByRank, Error, ErrorContext, ErrorKind, MAX_JOB_RANKS, RankSet, Result, check_rank,
+    ByRank, Error, ErrorContext, ErrorKind, MAX_JOB_RANKS, Result, Scale, check_rank,
 };
 use crate::protocol;
 
@@ -98,15 +97,14 @@ impl JobStart {
         }
     }
 
-    /// Connects this rank to every other. This is collective.
-    pub fn connect(&self) -> Result<(AddressBook, Vec<(usize, Connection)>)> {
+    /// Checks that the ranks can work together, and finds their hosts. This is collective.
+    pub fn meet(&self, scale: Result<Scale>) -> Result<(AddressBook, Scale)> {
         let version = cipher::is_wanted().map(|_| protocol::VERSION);
         self.agree(version)?.check_setting("the protocol version", u32::to_string)?;
+        let scales = self.agree(scale)?;
+        scales.check_setting("EBUF_PLAY_LARGE", |scale| format!("{scale:?}"))?;
         let (rank, token) = (self.rank, self.token.clone());
-        let address_book = AddressBook { rank, host_infos: HostInfo::of_all(self)?, token };
-        let peers = RankSet::all(self.num_ranks).without(RankSet::of(rank));
-        let connections = mesh::connect(&address_book, self, peers, Sockets::Nearest)?;
-        Ok((address_book, connections))
+        Ok((AddressBook { rank, host_infos: HostInfo::of_all(self)?, token }, *scales.first()))
     }
 
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {

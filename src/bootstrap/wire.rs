@@ -22,6 +22,7 @@ use crate::base::{CloseOnFork, Deadline, Error, ErrorContext, Result};
 
 pub(crate) const MAX_PAYLOAD: usize = 16 << 20;
 pub(crate) const MAX_DESCRIPTORS: usize = 8;
+const DECODE: &str = "read a peer's message";
 /// A header is the payload's length (4 bytes), the kind, and the number of descriptors.
 const HEADER_BYTES: usize = 6;
 const POLL_PERIOD: Duration = Duration::from_millis(50);
@@ -43,23 +44,16 @@ pub(crate) enum Kind {
     Inventory,
     Inquiry,
     Answer,
+    News,
+    Notices,
 }
 
 impl Kind {
-    const ALL: [Self; 10] = {
+    #[rustfmt::skip]
+    const ALL: [Self; 12] = {
         use Kind::*;
-        [
-            Data,
-            Failure,
-            Goodbye,
-            Heartbeat,
-            GoodbyeRead,
-            State,
-            Introduction,
-            Inventory,
-            Inquiry,
-            Answer,
-        ]
+        [Data, Failure, Goodbye, Heartbeat, GoodbyeRead, State, Introduction, Inventory, Inquiry,
+         Answer, News, Notices]
     };
 }
 
@@ -94,7 +88,16 @@ pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     // Going through `Value` compiles one parser, and not one for each type of message.
-    serde_json::from_slice(bytes).and_then(serde_json::from_value).context("read a peer's message")
+    decode_value(&serde_json::from_slice(bytes).context(DECODE)?)
+}
+
+/// A faster `decode`, for the few types that a large job sends all the time.
+pub(crate) fn decode_directly<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(bytes).context(DECODE)
+}
+
+pub(crate) fn decode_value<T: DeserializeOwned>(value: &serde_json::Value) -> Result<T> {
+    T::deserialize(value).context(DECODE)
 }
 
 /// The part of the next frame that has arrived so far.
@@ -114,6 +117,15 @@ pub(crate) struct Connection {
     sending: Mutex<()>,
     partial: Mutex<PartialFrame>,
     cipher: Option<Mutex<Cipher>>,
+}
+
+#[cfg(feature = "unstable")]
+static NUM_SENDS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
+
+/// For benchmarks: how often this process has sent on a connection, other than for tensors.
+#[cfg(feature = "unstable")]
+pub fn num_control_messages() -> usize {
+    NUM_SENDS.load(std::sync::atomic::Ordering::Relaxed)
 }
 
 impl Connection {
@@ -184,6 +196,8 @@ impl Connection {
 
     /// Takes as much of a frame as there is room for. Its descriptors go with its first byte.
     pub fn send_some(&self, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<usize> {
+        #[cfg(feature = "unstable")]
+        NUM_SENDS.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         if let Some(mut cipher) = self.cipher.as_ref().map(Mutex::lock) {
             cipher.flush(self)?;
             if cipher.unsent_bytes() > 0 || bytes.is_empty() {

@@ -5,6 +5,7 @@ use super::launch::{TileGrid, check_shape, count_items};
 use crate::base::{Algorithm, DType, Error, ErrorKind, Operation, ReduceOp, Reduction, Result};
 use crate::device::{RawTensor, TensorRef};
 use crate::memory::Hosts;
+use crate::memory::RailPlan;
 use crate::protocol::abi::{
     self, AllReduceArgs, Factor, GeneralReduceArgs, ReducePlan, RegisteredArgs,
 };
@@ -16,7 +17,7 @@ const LARGE_SLICE_BYTES: usize = 64 << 10;
 
 /// How a tensor is cut into tiles, assuming that no rank slot is vacant. A tile has one *slice* in
 /// a one-shot method, and one for each rank in a two-shot method.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Tiling {
     /// The size of a slice, with the workspace's current cells.
     pub slice_bytes: usize,
@@ -101,18 +102,17 @@ impl Collectives {
         let plan = || {
             let checked =
                 self.check_all_reduce(Operation::AllReduce, op, [input, output], options)?;
-            // One host's part of an average of integers would lose its remainder.
-            let is_integer = matches!(checked.input.dtype, DType::I32 | DType::I64);
-            let must_be_flat = op == ReduceOp::Avg && is_integer;
             let (method, tiling) =
-                self.plan_all_reduce(checked.problem(), options.algorithm, must_be_flat)?;
+                self.plan_all_reduce(checked.problem(), checked.descriptor, options.algorithm)?;
             Ok((checked.plan(method, tiling)?, method, checked))
         };
         let (plan, method, checked) = self.runtime.or_fail(plan())?;
         let kernel = checked.kernel(method);
         let (header, size) = checked.header(method);
-        let may_skip_workspace =
-            options.algorithm == Algorithm::Auto && !method.is_packets() && !method.is_zero_copy();
+        let may_skip_workspace = options.algorithm == Algorithm::Auto
+            && !method.is_packets()
+            && !method.is_zero_copy()
+            && !method.is_along_rails();
         let zero_copy = || self.tiling(AlgoProto::TwoShotZeroCopy, checked.input.bytes());
         let descriptor = OpDescriptor { method: AlgoProto::TwoShotZeroCopy, ..checked.descriptor };
         let describe = || (descriptor, zero_copy().slice_bytes);
@@ -124,6 +124,9 @@ impl Collectives {
             &[checked.output],
             checked.call,
             |collective| {
+                if method.is_along_rails() {
+                    return self.all_reduce_along_rails(collective, &checked, method);
+                }
                 let grid = self.reduce_grid(&plan, method, checked.call);
                 let (args, coops) =
                     (AllReduceArgs { collective: grid.apply(collective), plan }, grid.coops);
@@ -148,20 +151,60 @@ impl Collectives {
     pub(super) fn plan_all_reduce(
         &self,
         problem: Problem,
+        descriptor: OpDescriptor,
         algorithm: Algorithm,
-        must_be_flat: bool,
     ) -> Result<(AlgoProto, Tiling)> {
         let tiling = |method| self.tiling(method, problem.bytes);
+        let by_rails = self
+            .rail_method(descriptor, algorithm, problem.bytes)?
+            .map(|it| (it.1, Tiling::default()));
+        if let Some(plan) = by_rails.filter(|_| self.runtime.layout().sizes.is_large) {
+            return Ok(plan);
+        }
+        // One host's part of an average of integers would lose its remainder.
+        let must_be_flat =
+            descriptor.op == ReduceOp::Avg && matches!(descriptor.dtype, DType::I32 | DType::I64);
         let method = self.choose_method(problem, algorithm, |method| Some(tiling(method)))?;
         // A tensor large enough for two shots also gains from keeping most bytes off the network.
         let may_be_hierarchical = algorithm == Algorithm::Auto
             && method == AlgoProto::TwoShotPush
             && !problem.is_general
             && !must_be_flat;
-        Ok(match self.hierarchical_tiling(problem.bytes).filter(|_| may_be_hierarchical) {
-            Some(tiling) => (AlgoProto::Hierarchical, tiling),
-            None => (method, tiling(method)),
-        })
+        let (method, tiling) =
+            match self.hierarchical_tiling(problem.bytes).filter(|_| may_be_hierarchical) {
+                Some(tiling) => (AlgoProto::Hierarchical, tiling),
+                None => (method, tiling(method)),
+            };
+        // The more hosts share a cell, the shorter are the messages between them. A ring's stay long.
+        let RailPlan { num_hosts, num_rails, lanes, cell_bytes } = self.rails;
+        let on_ring = (problem.bytes / (num_hosts * num_rails)).min(lanes.1);
+        let sharers = if method == AlgoProto::Hierarchical { num_hosts } else { 1 };
+        let slice_bytes = tiling.longest_slice.min(cell_bytes / 2 / sharers);
+        // A ring's average rounds each host's share, which a small buffer's does not.
+        let is_ring_better = slice_bytes < LARGE_SLICE_BYTES
+            && on_ring >= LARGE_SLICE_BYTES
+            && descriptor.op != ReduceOp::Avg;
+        Ok(by_rails
+            .filter(|_| is_ring_better)
+            .map_or((method, tiling), |it| (AlgoProto::Ring, it.1)))
+    }
+
+    pub(super) fn all_reduce_along_rails(
+        &self,
+        collective: abi::CollectiveArgs,
+        checked: &CheckedAllReduce<'_>,
+        method: AlgoProto,
+    ) -> Result<()> {
+        let tensors = ([checked.input.address, checked.output.address], checked.input.bytes());
+        // SAFETY: both tensors have been checked.
+        unsafe {
+            self.launch_unsharded(
+                collective,
+                OpDescriptor { method, ..checked.descriptor },
+                tensors,
+                checked.call,
+            )
+        }
     }
 
     pub(super) fn reduce_grid<'a>(
@@ -219,7 +262,7 @@ impl Collectives {
         let layout = self.runtime.layout();
         let symmetric = symmetric.map(|it| it && layout.maps_all_heaps());
         let possible = |method: &AlgoProto| match (method, tiling(*method)) {
-            (_, None) | (AlgoProto::Hierarchical, _) => false,
+            (_, None) | (AlgoProto::Hierarchical | AlgoProto::Ring | AlgoProto::Tree, _) => false,
             (AlgoProto::OneShotPush | AlgoProto::TwoShotPush, _) => true,
             _ if !layout.all_mapped => false,
             (AlgoProto::OneShotPull | AlgoProto::TwoShotPull, _) => true,

@@ -47,7 +47,9 @@ impl Collectives {
             self.runtime.or_fail(self.check_norm(&checked, [residual, weight], epsilon))?;
 
         // A large tile needs a whole block, which the fused kernel cannot give it.
-        let is_separate = self.runtime.layout().has_large_tiles() && checked.input.len > 0;
+        let layout = self.runtime.layout();
+        let is_separate =
+            layout.has_large_tiles() && (checked.input.len > 0 || !layout.links_all());
         let rows = checked.input.len / weight.len;
         let planned = match is_separate {
             true => self.plan_separate(&checked, rows, options.algorithm),
@@ -82,12 +84,16 @@ impl Collectives {
             if !is_separate {
                 return launch(checked.kernel(method), BLOCK_COOPS);
             }
-            let grid = self.reduce_grid(&plan, method, call);
-            let collective = CollectiveArgs { hands_over: 1, ..grid.apply(collective) };
-            let sum = AllReduceArgs { collective, plan };
-            let kernel = OpDescriptor::new(Operation::AllReduce, dtype, method).kernel();
-            // SAFETY: as above.
-            let summed = unsafe { self.runtime.launch(kernel, &sum, grid.coops, grid.call) };
+            let collective = CollectiveArgs { hands_over: 1, ..collective };
+            let summed = if method.is_along_rails() {
+                self.all_reduce_along_rails(collective, &checked, method)
+            } else {
+                let grid = self.reduce_grid(&plan, method, call);
+                let sum = AllReduceArgs { collective: grid.apply(collective), plan };
+                let kernel = OpDescriptor::new(Operation::AllReduce, dtype, method).kernel();
+                // SAFETY: as above.
+                unsafe { self.runtime.launch(kernel, &sum, grid.coops, grid.call) }
+            };
             summed.and(launch(Kernel::NormSum(dtype), 2 * BLOCK_COOPS))
         })
     }
@@ -98,18 +104,19 @@ impl Collectives {
         rows: usize,
         algorithm: Algorithm,
     ) -> Result<NormPlan> {
-        let tiling = |method| self.tiling(method, checked.input.bytes());
-        let usable = |method| (method != AlgoProto::OneShotZeroCopy).then(|| tiling(method));
-        let method = self.choose_method(checked.problem(), algorithm, usable)?;
+        let (bytes, is_large) = (checked.input.bytes(), self.runtime.layout().sizes.is_large);
+        let tiling = |method| self.tiling(method, bytes);
+        let (method, tiling) =
+            match self.rail_method(checked.descriptor, algorithm, bytes)?.filter(|_| is_large) {
+                Some((_, method)) => (method, Tiling::default()),
+                None => self
+                    .choose_method(checked.problem(), algorithm, |it| Some(tiling(it)))
+                    .map(|it| (it, tiling(it)))?,
+            };
         let blocks = self.runtime.memory.device.max_blocks().min(checked.call.num_sms);
-        let most_rows = (MAX_SEPARATE_ITEM_BYTES / (checked.input.bytes() / rows)).max(1);
-        let item_rows = rows.div_ceil(blocks).min(most_rows);
-        Ok(NormPlan {
-            method,
-            plan: checked.plan(method, tiling(method))?,
-            item_rows,
-            item_tiles: 0,
-        })
+        let most_rows = (MAX_SEPARATE_ITEM_BYTES / (bytes / rows.max(1)).max(1)).max(1);
+        let item_rows = rows.div_ceil(blocks).clamp(1, most_rows);
+        Ok(NormPlan { method, plan: checked.plan(method, tiling)?, item_rows, item_tiles: 0 })
     }
 
     fn plan_fused(

@@ -35,6 +35,7 @@ impl Collectives {
         let check = |call: CheckedCall<'_>| self.check_fetch(tensors, row_len, call.capturing);
         let Some(channel) = layout.fetch_channel().filter(|_| layout.maps_all_heaps()) else {
             let call = runtime.or_fail(self.admit_collective(Operation::Fetch, options))?;
+            runtime.or_fail(self.check_all_pairs(|| Operation::Fetch.to_string()))?;
             let checked = runtime.or_fail(check(call))?;
             let (descriptor, header) = checked.describe(AlgoProto::OneShotPull);
             let sizes = (header, checked.output.len, checked.output.bytes());

@@ -1,12 +1,12 @@
 //! The checks and the launch that all collectives share, and the barrier, which needs nothing more.
 
 use super::Collectives;
-use crate::base::{Error, Operation, Result};
+use crate::base::{DType, Error, Operation, Result};
 use crate::device::RawTensor;
 use crate::membership::CallKind;
 use crate::memory::ChannelId;
 use crate::protocol::abi::{CollectiveArgs, Output, PIECE_BYTES};
-use crate::protocol::{AlgoProto, Header, Kernel};
+use crate::protocol::{AlgoProto, Header, Kernel, OpDescriptor};
 use crate::runtime::{CallOptions, CheckedCall};
 
 /// The coops of a full block.
@@ -134,10 +134,24 @@ impl Collectives {
     }
 
     pub fn barrier(&self, options: &CallOptions<'_>) -> Result<()> {
+        let layout = self.runtime.layout();
+        self.launch_barrier(layout.sizes.is_large && layout.has_rails(), options)
+    }
+
+    /// A barrier that uses every link, if every two ranks have one.
+    pub fn test_links(&self, options: &CallOptions<'_>) -> Result<()> {
+        self.launch_barrier(!self.runtime.layout().links_all(), options)
+    }
+
+    fn launch_barrier(&self, by_tree: bool, options: &CallOptions<'_>) -> Result<()> {
         let call = self.runtime.or_fail(self.runtime.admit("barrier", options))?;
-        // SAFETY: these are the barrier's arguments, and it takes no tensor.
+        let descriptor = OpDescriptor::new(Operation::Barrier, DType::U8, AlgoProto::Tree);
+        // SAFETY: these are the kernels' arguments, and a barrier takes no tensor.
         self.collective((Header::BARRIER, 0, 0), &[], call, |args| unsafe {
-            self.runtime.launch(Kernel::Barrier, &args, 1, call)
+            match by_tree {
+                true => self.launch_unsharded(args, descriptor, ([0; 2], 0), call),
+                false => self.runtime.launch(Kernel::Barrier, &args, 1, call),
+            }
         })
     }
 }

@@ -19,6 +19,7 @@ mod fetch;
 mod launch;
 mod link;
 mod plan;
+mod rails;
 mod reduction;
 mod registration;
 mod rooted;
@@ -36,6 +37,7 @@ pub(crate) use self::session::Sessions;
 pub use self::split::Along;
 use crate::base::Reduction;
 use crate::memory::Hosts;
+use crate::memory::RailPlan;
 use crate::runtime::Runtime;
 
 /// One epoch's collectives. A call takes these steps:
@@ -54,4 +56,5 @@ pub(crate) struct Collectives {
     pub reduction: Reduction,
     /// The hosts, if large all-reduces may be hierarchical.
     pub hosts: Option<Hosts>,
+    pub rails: RailPlan,
 }

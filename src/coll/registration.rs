@@ -72,20 +72,26 @@ impl Collectives {
             || (!descriptor.is_general() && MODEL_TYPES.contains(&descriptor.dtype));
         // A reduction would read the peers' tensors.
         let is_faster = !descriptor.reduces() || !self.link.is_slow_to_read();
-        (has_kernel && is_faster && self.runtime.layout().maps_all_heaps()).then(|| Registered {
-            mappings: self.runtime.memory.persistent.at(Layout::MAPPINGS_OFFSET),
-            input,
-            output,
-            slice_bytes: slice_bytes as u32,
-            what: descriptor.bits() as u32,
+        let layout = self.runtime.layout();
+        (has_kernel && is_faster && layout.maps_all_heaps() && !layout.sizes.is_large).then(|| {
+            Registered {
+                mappings: self.runtime.memory.persistent.at(Layout::MAPPINGS_OFFSET),
+                input,
+                output,
+                slice_bytes: slice_bytes as u32,
+                what: descriptor.bits() as u32,
+            }
         })
     }
 
     /// Maps the peers' registered allocations. This is collective. False, on all ranks, if any
-    /// allocation could not be mapped.
+    /// allocation could not be mapped, as in a large buffer none can.
     pub fn commit_registrations(&self, options: &CallOptions<'_>) -> Result<bool> {
         let _one_at_a_time = self.runtime.host_call.lock();
         self.runtime.check_usable()?;
+        if self.runtime.layout().sizes.is_large {
+            return Ok(false);
+        }
         let exports = self.await_idle(options.stream).map(|()| self.export_all());
         let all = self.runtime.membership.all_gather(CALL, exports)?;
         let (rank, mut imports) = (self.runtime.rank(), self.runtime.memory.imports.lock());

@@ -33,11 +33,6 @@ fn check_root_tensors(
 }
 
 impl Collectives {
-    /// Offsets with `len` elements for the root, and none for the others.
-    fn only_root(&self, root: usize, len: usize) -> SplitOffsets {
-        SplitOffsets::new(self.runtime.num_ranks(), |rank| if rank == root { len } else { 0 })
-    }
-
     /// A broadcast, or with `op` a reduction. Only the root uses a broadcast's input and a
     /// reduction's output.
     pub fn broadcast_or_reduce(
@@ -51,7 +46,7 @@ impl Collectives {
         let own = if op.is_some() { input } else { output };
         let tensors = if root == self.runtime.rank() { [input, output] } else { [own; 2] };
         let checked = self.runtime.memory.layout().check_active(root).and_then(|()| {
-            let split = Split::flat(self.only_root(root, own.raw.len), false);
+            let split = Split::flat(SplitOffsets::equal(root..root + 1, own.raw.len), false);
             let mut checked = self.check_sharded(operation, tensors, split, op, options)?;
             let other = if op.is_some() { checked.output } else { checked.input };
             check_root_tensors(operation, [other, own.raw], (0, 1))?;
@@ -73,8 +68,8 @@ impl Collectives {
         let (gathers, is_root) = (operation == Operation::Gather, root == self.runtime.rank());
         let (n, shard) = (self.runtime.num_ranks(), if gathers { input } else { output });
         let checked = self.runtime.memory.layout().check_active(root).and_then(|()| {
-            let shards = SplitOffsets::new(n, |_| if is_root { shard.raw.len } else { 0 });
-            let own = self.only_root(root, shard.raw.len);
+            let shards = SplitOffsets::equal(0..n, if is_root { shard.raw.len } else { 0 });
+            let own = SplitOffsets::equal(root..root + 1, shard.raw.len);
             let (sent, received) = if gathers { (own, shards) } else { (shards, own) };
             let tensors = if is_root { [input, output] } else { [shard; 2] };
             let split = Split::flat(received, false);

@@ -4,13 +4,16 @@
 //! All-to-all cuts both its input and its output. `rooted.rs` makes the other collectives of these
 //! three, and `split.rs` says how shards lie in the whole.
 
+use std::mem::offset_of;
+
 use super::Collectives;
 use super::launch::{check_shape, count_items, product};
 use super::split::{Along, Split, SplitOffsets, check_count};
 use crate::base::{Algorithm, Error, ErrorKind, Operation, ReduceOp, Result};
 use crate::device::{RawTensor, TensorRef};
 use crate::protocol::abi::{
-    AlgoMode, Factor, LONG_RUN_BYTES, RegisteredSplitArgs, ShardArgs, SplitArgs,
+    AlgoMode, BOUNDS_PER_LAUNCH, BoundsArgs, CollectiveArgs, Factor, LONG_RUN_BYTES,
+    MAX_SMALL_RANKS, MAX_SPECIALISED_RANKS, RegisteredSplitArgs, ShardArgs, SplitArgs, StateRegion,
 };
 use crate::protocol::{AlgoProto, Header, Kernel, OpDescriptor};
 use crate::runtime::{CallOptions, CheckedCall};
@@ -24,9 +27,9 @@ pub(super) struct CheckedSharded<'a> {
     pub output: RawTensor,
     /// The whole tensor's offset in the symmetric heap, if it is there.
     pub offset: Option<u64>,
-    pub split: Split,
+    pub split: Split<'a>,
     /// The offsets in an all-to-all's input. For other operations they equal those of `split`.
-    pub sent: SplitOffsets,
+    pub sent: SplitOffsets<'a>,
     pub factor: Factor,
 }
 
@@ -108,7 +111,8 @@ impl Collectives {
             let (name, len) = (["input", "output"][index], tensors[index].raw.len);
             let lens = lens.map(|lens| lens[index]);
             lens.map_or(Ok(()), |lens| check_count(&format!("{name}_lens"), lens, n))?;
-            let offsets = SplitOffsets::new(n, |rank| lens.map_or(len / n, |lens| lens[rank]));
+            let offsets =
+                lens.map_or(SplitOffsets::equal(0..n, len / n), |it| SplitOffsets::of(it, 1));
             match lens {
                 _ if offsets.row_len() == len => Ok(offsets),
                 None => Err(Error::invalid(format!(
@@ -152,7 +156,7 @@ impl Collectives {
         &self,
         operation: Operation,
         [input, output]: [&TensorRef<'_>; 2],
-        split: Split,
+        split: Split<'a>,
         op: Option<ReduceOp>,
         options: &CallOptions<'a>,
     ) -> Result<CheckedSharded<'a>> {
@@ -183,7 +187,7 @@ impl Collectives {
         &self,
         tensors: [&TensorRef<'_>; 2],
         op: Option<ReduceOp>,
-        along: Along<'_>,
+        along: Along<'a>,
         options: &CallOptions<'a>,
     ) -> Result<CheckedSharded<'a>> {
         let operation = op.map_or(Operation::AllGather, |_| Operation::ReduceScatter);
@@ -206,7 +210,7 @@ impl Collectives {
         let in_place = || {
             split.num_rows == 1
                 && shard.address
-                    == whole.address + checked.in_bytes(split.offsets.starts[rank]) as u64
+                    == whole.address + checked.in_bytes(split.offsets.start(rank)) as u64
         };
         if shard.overlaps(whole) && !in_place() {
             return Err(Error::invalid(format!(
@@ -221,6 +225,8 @@ impl Collectives {
     fn shard_tiling(&self, checked: &CheckedSharded<'_>, method: AlgoProto) -> (usize, usize) {
         let (sizes, bytes) = (&self.runtime.memory.layout().sizes, checked.max_shard_bytes());
         let slice = match checked.descriptor.operation {
+            // The kernel cuts its own tiles.
+            _ if method.is_along_rails() => return (0, 0),
             // The ranks do not know each other's sizes yet.
             Operation::AllToAll if checked.split.uneven => sizes.tuning.max_cell_bytes,
             _ if method.is_zero_copy() => {
@@ -293,6 +299,19 @@ impl Collectives {
                 checked.max_shard_bytes(),
             )
         };
+        let num_shards = if checked.descriptor.is_rooted() { 1 } else { self.runtime.num_ranks() };
+        let whole_bytes = checked.max_shard_bytes().saturating_mul(num_shards);
+        if let Some((rails_us, method)) =
+            self.rail_method(checked.descriptor, algorithm, whole_bytes)?
+        {
+            // A small buffer's sharded sums stay in rank order.
+            let may_gain = self.runtime.num_ranks() > MAX_SPECIALISED_RANKS
+                && !split.uneven
+                && !checked.descriptor.reduces();
+            if layout.sizes.is_large || (may_gain && rails_us < time(AlgoProto::OneShotPush)) {
+                return Ok(method);
+            }
+        }
         [
             AlgoProto::OneShotPackets,
             AlgoProto::OneShotPush,
@@ -311,6 +330,48 @@ impl Collectives {
         let layout = self.runtime.memory.layout();
         let mut sources = (0..self.runtime.num_ranks()).filter(|&it| checked.joins_shard_of(it));
         sources.try_fold(false, |_, rank| layout.check_active(rank).map(|()| true))
+    }
+
+    /// The two lists of `SplitArgs`. A large buffer's uneven shards have too many bounds for those, so
+    /// this launches kernels that store them. The collective must be launched even if that fails.
+    fn pass_bounds(
+        &self,
+        checked: &CheckedSharded<'_>,
+        collective: CollectiveArgs,
+    ) -> ([[u64; MAX_SMALL_RANKS + 1]; 2], Result<()>) {
+        let (n, lists) = (self.runtime.num_ranks(), [checked.split.offsets, checked.sent]);
+        let mut words = [[0; _]; 2];
+        let bounds = |index: usize| lists[index].bounds(n).map(|len| checked.in_bytes(len) as u64);
+        for (index, (words, list)) in words.iter_mut().zip(lists).enumerate() {
+            let stored =
+                offset_of!(StateRegion, bounds.bounds) + index * (n + 1) * size_of::<u64>();
+            match list.lens {
+                _ if !self.runtime.layout().sizes.is_large => {
+                    words.iter_mut().zip(bounds(index)).for_each(|(to, bound)| *to = bound)
+                }
+                Some(_) => words[0] = self.runtime.memory.persistent.at(stored),
+                None => words[1..4].copy_from_slice(
+                    &[checked.in_bytes(list.run), list.ranks[0], list.ranks[1]].map(|it| it as u64),
+                ),
+            }
+        }
+        let (mut all, mut outcome) = (bounds(0).chain(bounds(1)), Ok(()));
+        let count = if words[0][0] | words[1][0] == 0 {
+            0
+        } else {
+            (2 * n + 2).div_ceil(BOUNDS_PER_LAUNCH)
+        };
+        for index in 0..count as u64 {
+            let args = BoundsArgs {
+                collective,
+                index,
+                bounds: std::array::from_fn(|_| all.next().unwrap_or(0)),
+            };
+            // SAFETY: these are the kernel's arguments, and it takes no tensor.
+            outcome = outcome
+                .and(unsafe { self.runtime.launch(Kernel::StoreBounds, &args, 1, checked.call) });
+        }
+        (words, outcome)
     }
 
     pub(super) fn launch_sharded(
@@ -347,6 +408,9 @@ impl Collectives {
             shape if to_all || descriptor.is_rooted() => header.with_tensor_shape(shape),
             _ => header.with_shape(&split.shape[..split.dimensions], split.dim),
         };
+        // On rails the ranks compare no sizes, pair by pair.
+        let sizes = split.offsets.lens.filter(|_| method.is_along_rails());
+        let header = sizes.into_iter().fold(header, Header::with_digest);
         let is_root = descriptor.root == self.runtime.rank();
         let writes = match descriptor.operation {
             Operation::Reduce | Operation::Gather => is_root,
@@ -356,7 +420,7 @@ impl Collectives {
         };
         let outputs = if writes { std::slice::from_ref(output) } else { &[] };
         let regular = !split.uneven && !descriptor.is_rooted() && checked.has_long_runs();
-        let mut mode = method.mode();
+        let mut mode = self.split_mode(method);
         mode.set(AlgoMode::REGULAR, regular);
         mode.set(AlgoMode::UNEVEN, split.uneven);
         mode.set(AlgoMode::ROOTED, descriptor.is_rooted());
@@ -367,7 +431,8 @@ impl Collectives {
             && regular
             && !to_all
             && !method.is_packets()
-            && !method.is_zero_copy();
+            && !method.is_zero_copy()
+            && !method.is_along_rails();
         let whole = *if checked.gathers() { output } else { input };
         let describe =
             || (OpDescriptor { method: AlgoProto::OneShotZeroCopy, ..descriptor }, zero_copy().0);
@@ -394,12 +459,16 @@ impl Collectives {
                 // SAFETY: these are the kernel's arguments, and the tensors match the split.
                 return unsafe { self.runtime.launch(kernel, &shards, coops, *call) };
             }
-            let [offsets, sent_offsets] = [&split.offsets, &checked.sent]
-                .map(|offsets| offsets.starts.map(|len| checked.in_bytes(len) as u64));
+            let ([offsets, sent_offsets], stored) = self.pass_bounds(&checked, collective);
             let args = SplitArgs { shards, offsets, sent_offsets, factor: checked.factor };
+            if method.is_along_rails() {
+                // SAFETY: as above.
+                return stored
+                    .and(unsafe { self.launch_along_rails(args, descriptor.operation, *call) });
+            }
             let Some(tensors) = registered else {
                 // SAFETY: as above.
-                return unsafe { self.runtime.launch(kernel, &args, coops, *call) };
+                return stored.and(unsafe { self.runtime.launch(kernel, &args, coops, *call) });
             };
             let kernel = match checked.gathers() {
                 true => Kernel::GatherRegistered,

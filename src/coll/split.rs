@@ -3,10 +3,11 @@
 //! The whole tensor is a series of rows, and each row has one contiguous *run* of every rank's
 //! shard, in rank order. A cut along the first dimension has one row.
 
+use std::ops::Range;
+
 use super::launch::product;
 use crate::base::{Error, Result};
 use crate::protocol::MAX_DIMENSIONS;
-use crate::protocol::abi::MAX_RANKS;
 
 /// The dimension along which an all-gather joins, or a reduce-scatter cuts. Nothing is transposed.
 ///
@@ -41,39 +42,66 @@ impl<'a> Along<'a> {
     }
 }
 
-/// Where each rank's run begins in a row of the whole tensor, in elements; and the row's end.
+/// Where each rank's run begins in a row of the whole tensor, in elements. Sums saturate, so that an
+/// absurd size fails the next check against a tensor.
 #[derive(Clone, Copy)]
-pub(crate) struct SplitOffsets {
-    pub starts: [usize; MAX_RANKS + 1],
-    num_ranks: usize,
+pub(crate) struct SplitOffsets<'a> {
+    /// Each rank's run in units of `run`, unless the runs are equal.
+    pub lens: Option<&'a [usize]>,
+    pub run: usize,
+    /// The first rank that has a run, and the end of those.
+    pub ranks: [usize; 2],
 }
 
-impl SplitOffsets {
-    /// Sums saturate, so that an absurd size fails the next check against a tensor.
-    pub fn new(num_ranks: usize, run: impl Fn(usize) -> usize) -> Self {
-        let mut starts = [0usize; MAX_RANKS + 1];
-        (0..num_ranks).for_each(|rank| starts[rank + 1] = starts[rank].saturating_add(run(rank)));
-        Self { starts, num_ranks }
+impl<'a> SplitOffsets<'a> {
+    pub fn equal(ranks: Range<usize>, run: usize) -> Self {
+        Self { lens: None, run, ranks: [ranks.start, ranks.end] }
+    }
+
+    pub fn of(lens: &'a [usize], unit: usize) -> Self {
+        match lens.iter().all(|&len| len == lens[0]) {
+            true => Self::equal(0..lens.len(), lens[0].saturating_mul(unit)),
+            false => Self { lens: Some(lens), ..Self::equal(0..lens.len(), unit) },
+        }
     }
 
     pub fn run_len(&self, rank: usize) -> usize {
-        self.starts[rank + 1] - self.starts[rank]
+        let has_run = (self.ranks[0]..self.ranks[1]).contains(&rank);
+        self.lens.map_or(has_run.into(), |lens| lens[rank]).saturating_mul(self.run)
+    }
+
+    pub fn start(&self, rank: usize) -> usize {
+        let units = match self.lens {
+            Some(lens) => lens[..rank].iter().copied().fold(0, usize::saturating_add),
+            None => rank.clamp(self.ranks[0], self.ranks[1]) - self.ranks[0],
+        };
+        units.saturating_mul(self.run)
+    }
+
+    /// The starts of so many ranks' runs, and their end.
+    pub fn bounds(self, num_ranks: usize) -> impl Iterator<Item = usize> {
+        let ends = (0..num_ranks).scan(0usize, move |end, rank| {
+            *end = end.saturating_add(self.run_len(rank));
+            Some(*end)
+        });
+        [0].into_iter().chain(ends)
     }
 
     pub fn row_len(&self) -> usize {
-        self.starts[self.num_ranks]
+        self.start(self.ranks[1])
     }
 
     /// The lengths of the shortest and the longest run that is not empty.
     pub fn shortest_and_longest(&self) -> (usize, usize) {
-        let runs = (0..self.num_ranks).map(|rank| self.run_len(rank)).filter(|&run| run > 0);
+        let ranks = (self.ranks[0]..self.ranks[1]).take(self.lens.map_or(1, <[_]>::len));
+        let runs = ranks.map(|rank| self.run_len(rank)).filter(|&run| run > 0);
         runs.fold((usize::MAX, 0), |(least, most), run| (least.min(run), most.max(run)))
     }
 }
 
 /// The layout of the shards in a whole tensor.
-pub(crate) struct Split {
-    pub offsets: SplitOffsets,
+pub(crate) struct Split<'a> {
+    pub offsets: SplitOffsets<'a>,
     pub num_rows: usize,
     pub uneven: bool,
     /// The whole tensor's shape, in the first `dimensions` entries.
@@ -83,8 +111,8 @@ pub(crate) struct Split {
     pub dim: usize,
 }
 
-impl Split {
-    pub fn flat(offsets: SplitOffsets, uneven: bool) -> Self {
+impl<'a> Split<'a> {
+    pub fn flat(offsets: SplitOffsets<'a>, uneven: bool) -> Self {
         Self { offsets, num_rows: 1, uneven, shape: [0; _], dimensions: 1, dim: 0 }
     }
 }
@@ -96,7 +124,7 @@ pub(crate) fn check_count(name: &str, list: &[usize], num_ranks: usize) -> Resul
     Err(Error::invalid(format!("there are {} {name} for {num_ranks} ranks", list.len())))
 }
 
-impl Along<'_> {
+impl<'a> Along<'a> {
     /// Checks the dimension and the sizes against an input of `len` elements. With `gathers` the
     /// input is this rank's shard, and otherwise the whole tensor.
     pub(crate) fn split(
@@ -105,7 +133,7 @@ impl Along<'_> {
         gathers: bool,
         rank: usize,
         num_ranks: usize,
-    ) -> Result<Split> {
+    ) -> Result<Split<'a>> {
         let flat = [len];
         let shape = self.shape.unwrap_or(&flat);
         let dimensions = shape.len();
@@ -127,8 +155,10 @@ impl Along<'_> {
         let (size, inner) = (shape[dim], product(&shape[dim + 1..]));
         self.sizes.map_or(Ok(()), |sizes| check_count("sizes", sizes, num_ranks))?;
         let equal = if gathers { size } else { size / num_ranks };
-        let size_of = |rank: usize| self.sizes.map_or(equal, |sizes| sizes[rank]);
-        let total = SplitOffsets::new(num_ranks, size_of).row_len();
+        let sizes = self
+            .sizes
+            .map_or(SplitOffsets::equal(0..num_ranks, equal), |it| SplitOffsets::of(it, 1));
+        let total = sizes.row_len();
         match self.sizes {
             None if !gathers && total != size => {
                 return refuse(format!(
@@ -146,10 +176,10 @@ impl Along<'_> {
         whole[..dimensions].copy_from_slice(shape);
         whole[dim] = total;
         Ok(Split {
-            offsets: SplitOffsets::new(num_ranks, |rank| size_of(rank).saturating_mul(inner)),
+            offsets: SplitOffsets { run: sizes.run.saturating_mul(inner), ..sizes },
             num_rows: product(&shape[..dim]),
             // Compares the sizes, so that a rank that lists equal ones matches one that lists none.
-            uneven: (1..num_ranks).any(|rank| size_of(rank) != size_of(0)),
+            uneven: sizes.lens.is_some(),
             shape: whole,
             dimensions,
             dim,

@@ -1,6 +1,7 @@
 //! The cost model: how long each `AlgoProto` takes on each kind of link.
 
 use super::link::{Link, LinkKind};
+use crate::base::Operation;
 use crate::protocol::AlgoProto;
 use crate::protocol::abi::MAX_SPECIALISED_RANKS;
 
@@ -85,7 +86,7 @@ impl AlgoProto {
             Self::OneShotPackets => (p.packet_us, 2.0 + 3.0 * peers),
             Self::TwoShotPackets => (2.0 * p.packet_us, 2.0 + 6.0 * remote_fraction),
             Self::OneShotPush => (p.signal_us, 2.0 + 3.0 * peers),
-            Self::TwoShotPush | Self::Hierarchical => {
+            Self::TwoShotPush | Self::Hierarchical | Self::Ring | Self::Tree => {
                 (2.0 * p.signal_us, 2.0 + 4.0 * remote_fraction)
             }
             Self::OneShotPull => (p.signal_us + p.read_us, 3.0 + n),
@@ -140,9 +141,69 @@ impl AlgoProto {
     }
 }
 
+/// A collective that goes along rails.
+pub(super) struct RailCall {
+    pub operation: Operation,
+    pub num_hosts: usize,
+    /// One rail's part of the whole tensor.
+    pub bytes: usize,
+    /// The lanes, and the bytes of their messages.
+    pub lanes: (usize, usize),
+}
+
+impl RailCall {
+    /// The estimated time by `AlgoProto::Ring` or `Tree`.
+    pub fn time_us(&self, method: AlgoProto) -> f64 {
+        let network = Link::typical(LinkKind::Proxy).parameters(1.0);
+        let round_us = Link::typical(LinkKind::NvLink).parameters(1.0).signal_us;
+        let (hosts, bytes, (num_lanes, half_bytes)) =
+            (self.num_hosts as f64, self.bytes as f64, self.lanes);
+        let waves = |bytes: f64| (bytes / (num_lanes * half_bytes) as f64).ceil().max(1.0);
+        let (hop_us, whole_us) = (network.signal_us, bytes / network.link_rate);
+        let steps_us = match (method, self.operation) {
+            // A rank sends the whole to its parent, and to one child after the other.
+            (AlgoProto::Tree, _) => {
+                let depth = f64::from(self.num_hosts.ilog2());
+                let step_us = (bytes / waves(bytes)) / network.link_rate;
+                waves(bytes) * depth * (2.0 * hop_us + 3.0 * step_us)
+            }
+            // The tiles follow each other down the ring.
+            (_, Operation::Broadcast | Operation::Reduce) => {
+                let tile_us = bytes.min(half_bytes as f64) / network.link_rate;
+                (hosts - 1.0) * (hop_us + tile_us) + whole_us.max(waves(bytes) * hop_us)
+            }
+            (_, operation) => {
+                let laps = if matches!(operation, Operation::AllGather | Operation::ReduceScatter) {
+                    1.0
+                } else {
+                    2.0
+                };
+                laps * (hosts - 1.0)
+                    * (waves(bytes / hosts) * (hop_us + round_us) + whole_us / hosts)
+            }
+        };
+        2.0 * round_us + steps_us
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn among_many_hosts_small_tensors_take_the_tree_and_large_ones_the_ring() {
+        for operation in [Operation::AllReduce, Operation::AllGather, Operation::Broadcast] {
+            for (num_hosts, bytes, by_tree) in [
+                (18, 512, true),
+                (128, 64 << 10, true),
+                (18, 8 << 20, false),
+                (128, 64 << 20, false),
+            ] {
+                let call = RailCall { operation, num_hosts, bytes, lanes: (8, 64 << 10) };
+                assert_eq!(call.time_us(AlgoProto::Tree) < call.time_us(AlgoProto::Ring), by_tree);
+            }
+        }
+    }
 
     #[test]
     fn on_the_host_packets_are_only_for_the_smallest_tensors() {

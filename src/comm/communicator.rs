@@ -103,6 +103,7 @@ impl Communicator {
             capacity: shared_config.sizes.num_ranks,
             job_ranks: if connections.is_empty() { job_ranks.clone() } else { Vec::new() },
             silence_limit: shared_config.silence_limit,
+            has_overlay: shared_config.has_overlay,
             progress: persistent.progress.clone(),
             receives: persistent.layout().receive_channels().collect(),
             unfinished_call: Box::new(move || history.oldest_unfinished(&progress)),

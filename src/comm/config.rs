@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::{RankSet, Reduction};
 use crate::coll::Link;
 use crate::membership::Id;
-use crate::memory::{BufferSizes, Hosts, Layout, P2pPeers, Slots};
+use crate::memory::{BufferSizes, Hosts, Layout, P2pPeers, RailPlan, Slots};
 use crate::transport::Transport;
 
 /// The settings that all ranks share.
@@ -17,6 +17,8 @@ pub(crate) struct SharedConfig {
     pub transport: Transport,
     pub reduction: Reduction,
     pub silence_limit: Duration,
+    /// Whether the control plane has an overlay for the buffer.
+    pub has_overlay: bool,
     /// Where the channels' counters start. Only tests make it other than 0.
     pub first_count: u64,
     /// How many groups of this size the whole job has.
@@ -37,6 +39,7 @@ pub(crate) struct PlannedTopology {
     pub typical_sms: usize,
     /// The ranks by host, if hierarchical algorithms are worthwhile.
     pub hosts: Option<Hosts>,
+    pub rails: RailPlan,
 }
 
 /// A rank slot's pipeline peers and proxied peers. They decide the addresses of its named slots, so
@@ -45,6 +48,8 @@ pub(crate) struct PlannedTopology {
 pub(crate) struct RankRoutes {
     pub p2p_peers: P2pPeers,
     pub proxied: RankSet,
+    /// The active ranks of its host, which it may be able to map.
+    pub host: RankSet,
 }
 
 /// All that decides an epoch's layouts. It is the same on all ranks once the epoch is built.
@@ -74,9 +79,12 @@ impl EpochConfig {
     /// A rank's layout among the `active` ranks, with the routes that this configuration has for
     /// it.
     pub fn layout(&self, rank: usize, active: RankSet) -> Layout {
-        let RankRoutes { p2p_peers, proxied } = self.rank_routes[rank].clone();
+        let (RankRoutes { p2p_peers, proxied, host }, sizes) =
+            (self.rank_routes[rank].clone(), self.shared_config.sizes);
         Layout {
-            sizes: self.shared_config.sizes,
+            sizes,
+            pad_holders: if sizes.is_large { host } else { RankSet::all(sizes.num_ranks) },
+            rail_neighbours: RankSet::default(),
             linked: p2p_peers
                 .wanted
                 .and(active)

@@ -40,13 +40,23 @@ pub(crate) struct EpochState {
 impl EpochState {
     pub(super) fn new(runtime: Runtime, config: &EpochConfig) -> Result<Self> {
         let (runtime, reduction) = (Arc::new(runtime), config.shared_config.reduction);
-        let PlannedTopology { link, typical_sms, hosts, .. } =
+        let PlannedTopology { link, typical_sms, hosts, rails, .. } =
             config.topology.clone().expect("the routes are settled");
         let is_slow_to_read = link.is_slow_to_read();
-        let moe =
-            MoeCalls { runtime: runtime.clone(), reduction, hosts: hosts.clone(), is_slow_to_read };
-        let collectives =
-            Arc::new(Collectives { runtime: runtime.clone(), link, typical_sms, reduction, hosts });
+        let moe = MoeCalls {
+            runtime: runtime.clone(),
+            reduction,
+            hosts: hosts.clone().filter(|_| !runtime.layout().has_pools()),
+            is_slow_to_read,
+        };
+        let collectives = Arc::new(Collectives {
+            runtime: runtime.clone(),
+            link,
+            typical_sms,
+            reduction,
+            hosts,
+            rails,
+        });
         let p2p = Arc::new(P2p::new(runtime.clone(), config.slot_config));
         Ok(Self {
             workers: runtime.or_fail(AsyncWorkers::new(runtime.clone()))?,

@@ -116,6 +116,14 @@ pub(crate) trait Marker: Send + Sync {
 pub(crate) struct Grid {
     pub coops: usize,
     pub num_sms: usize,
+    /// If not 0, the shared memory that each block gets for a large buffer's table of peers.
+    pub table_bytes: usize,
+}
+
+impl Grid {
+    pub const fn new(coops: usize, num_sms: usize) -> Self {
+        Self { coops, num_sms, table_bytes: 0 }
+    }
 }
 
 /// What identifies a device, to peers and in reports.
@@ -144,6 +152,11 @@ pub(crate) trait Device: Send + Sync {
 
     /// Fails at once if `bytes` more cannot be allocated.
     fn check_available(&self, bytes: usize) -> Result<()>;
+
+    /// Lets later launches have a [`Grid::table_bytes`] of up to `bytes`.
+    fn allow_table(&self, _bytes: usize) -> Result<()> {
+        Ok(())
+    }
 
     /// Reserves addresses for one rank's region. All ranks pass the same `name`, which is unique to
     /// the region, and its owner (`ours`) calls first.

@@ -10,10 +10,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::split::{Grid, GridGroups};
-use crate::base::{ByRank, Error, ProcessLocal, RankSet, Result};
+use crate::base::{ByRank, Error, ProcessLocal, RankSet, Result, Scale};
 use crate::bootstrap::wire::MAX_PAYLOAD;
 use crate::bootstrap::{AddressBook, Agree, Bootstrap, JobStart, Rendezvous, random, wire};
-use crate::membership::{GroupControl, Id, Inventory, JobControl, JobInfo, View};
+use crate::membership::{FirstLinks, GroupControl, Id, Inventory, JobControl, JobInfo, View};
 
 /// The id of the group of all of a job's ranks.
 pub(crate) const WHOLE_JOB: Id = [1; 16];
@@ -30,7 +30,7 @@ pub(crate) struct GroupEntry {
     pub axis: Option<String>,
 }
 
-/// Ranks that have found each other: 1 to 256 processes or threads, on any number of hosts.
+/// Ranks that have found each other: 1 to 2,048 processes or threads, on any number of hosts.
 ///
 /// A group comes from [`from_env`](Self::from_env), [`Rendezvous::join`] or
 /// [`from_bootstrap`](Self::from_bootstrap), each of which starts a [job](Self::job).
@@ -53,15 +53,16 @@ pub struct Group {
 impl Agree for Group {
     fn agree<T: Serialize + DeserializeOwned>(&self, ours: Result<T>) -> Result<ByRank<T>> {
         let parts = self.control()?.all_gather(Ok(&wire::encode(&ours)))?;
-        ByRank::of(parts.iter().map(|part| Some(wire::decode(part.as_ref()?).flatten())))
+        let values = parts.read(self.num_ranks(), |_, bytes| wire::decode(bytes))?;
+        ByRank::of(values.iter().map(|value| Some(wire::decode_value(value.as_ref()?).flatten())))
     }
 }
 
 impl Rendezvous {
     /// Waits for all ranks, and gives their group.
     pub fn join(self) -> Result<Group> {
-        let spare_id = self.spare_id;
-        let group = Group::of_new_job(self.start()?)?;
+        let (spare_id, scale) = (self.spare_id, self.scale.clone());
+        let group = Group::of_new_job(self.start()?, scale)?;
         spare_id
             .into_iter()
             .for_each(|id| group.control.job.with_spares(|spares| spares.listen(id)));
@@ -78,19 +79,25 @@ impl Group {
     /// Forms a group over the caller's control plane, which is not used afterwards. This is
     /// collective.
     pub fn from_bootstrap(bootstrap: impl Bootstrap) -> Result<Self> {
-        Self::of_new_job(JobStart::over_bootstrap(Box::new(bootstrap))?)
+        Self::of_new_job(JobStart::over_bootstrap(Box::new(bootstrap))?, Scale::from_env())
     }
 
     /// Connects the ranks, and starts their control plane. Without a launcher's local rank, the
     /// ranks of each host are numbered in rank order.
-    fn of_new_job(start: JobStart) -> Result<Self> {
-        let (address_book, connections) = start.connect().map_err(|error| error.on(start.rank))?;
+    fn of_new_job(start: JobStart, scale: Result<Scale>) -> Result<Self> {
+        let (address_book, scale) = start.meet(scale).map_err(|error| error.on(start.rank))?;
+        let (members, mut listeners) = (RankSet::all(address_book.host_infos.len()), Vec::new());
+        let is_large = scale.is_large(members.len());
+        let links =
+            FirstLinks::connect(&start, &address_book, [members; 2], is_large, &mut listeners)
+                .map_err(|error| error.on(start.rank))?;
         let id: Id = *start.agree(random())?.first();
         let local_rank = address_book.local_ranks().and(RankSet::all(start.rank)).len();
         let AddressBook { rank, host_infos, token } = address_book;
-        let members = RankSet::all(host_infos.len());
         let inventories = vec![Inventory::default(); members.len()];
-        let info = JobInfo { id, host_infos, inventories, timeout: start.timeout, generation: 0 };
+        let timeout = start.timeout;
+        let info =
+            JobInfo { id, scale, host_infos, listeners, inventories, timeout, generation: 0 };
         let view = View { epoch: 0, members };
         let entry = GroupEntry {
             group: WHOLE_JOB,
@@ -99,7 +106,7 @@ impl Group {
             local_rank: start.local_rank.unwrap_or(local_rank),
             axis: None,
         };
-        let group = JobControl::start((rank, token), info, (view, connections))
+        let group = JobControl::start((rank, token), info, (view, members), links)
             .and_then(|job| Self::new(job, entry));
         start.agree(group.as_ref().map(drop).map_err(Error::clone))?;
         group
@@ -196,12 +203,9 @@ impl Group {
                 "a group gathers at most {MAX_PAYLOAD} bytes from a rank, not {length}"
             ))
         });
-        Ok(self
-            .control()?
-            .all_gather(checked)?
-            .into_iter()
-            .map(Option::unwrap_or_default)
-            .collect())
+        let parts = self.control()?.all_gather(checked)?;
+        let parts = parts.read(self.num_ranks(), |_, bytes| Ok(bytes))?;
+        Ok(parts.iter().map(|part| part.as_ref().map_or(Vec::new(), |it| it.to_vec())).collect())
     }
 }
 

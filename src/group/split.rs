@@ -1,7 +1,7 @@
 //! Splitting a group into smaller ones, by colour or along the axes of a grid.
 
 use super::{Group, GroupEntry};
-use crate::base::{Error, Result, check_rank};
+use crate::base::{Error, RankList, Result, check_rank};
 use crate::bootstrap::{Agree, Token, random, wire};
 
 /// The names of a grid's axes, in the order of its sizes. A buffer is named after its group's.
@@ -109,7 +109,10 @@ impl Group {
             }
         }
         if !ranks.contains(&self.rank()) {
-            return Err(Error::invalid(format!("this rank is not in the subgroup {ranks:?}")));
+            return Err(Error::invalid(format!(
+                "this rank is not in the subgroup {}",
+                RankList(ranks)
+            )));
         }
         Ok(())
     }

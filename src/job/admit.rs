@@ -1,5 +1,6 @@
 //! Choosing places for spares, and connecting them to the job's ranks and to each other.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -9,9 +10,8 @@ use serde_json::Value;
 use super::request::Recovery;
 use crate::base::{ByRank, Deadline, ErrorContext, ErrorKind, RankSet, Result};
 use crate::bootstrap::spare::{Application, SpareConnection};
-use crate::bootstrap::wire::Connection;
-use crate::bootstrap::{AddressBook, Agree, HostInfo, Sockets, mesh};
-use crate::membership::{JobControl, JobInfo, Members, View};
+use crate::bootstrap::{AddressBook, Agree, HostInfo, wire};
+use crate::membership::{FirstLinks, JobControl, JobInfo, Members, View};
 
 const CALL: &str = "placing spares";
 /// What a spare may need beyond the silence limit, to try a peer's addresses.
@@ -19,8 +19,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Whether a spare suits a place.
 type Preference<'a> = &'a dyn Fn(usize, &Application) -> bool;
-/// Every rank's host, and the new connections by rank.
-type Connected = (Vec<HostInfo>, Vec<(usize, Connection)>);
 
 /// A spare's place, its contact, and its number there.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,7 +70,8 @@ pub(super) fn admit(
     assignments: &[Assignment],
     request: &Recovery,
 ) -> Result<()> {
-    let (info, view) = (job.info(), members.view());
+    job.share_inventories(members, CALL, job.timeout())?;
+    let (mut info, view) = (job.info(), members.view());
     let joining = assignments.iter().map(|assignment| assignment.rank).collect();
     let address_book = job.address_book(job.rank, &RankSet::all(job.capacity).to_vec());
     let mut spares = Vec::new();
@@ -87,17 +86,16 @@ pub(super) fn admit(
     let mut relay = Contact { members, spares, timeout: job.silence_limit() };
     relay.agree(Ok(()))?;
     relay.timeout = relay.timeout.saturating_add(CONNECT_TIMEOUT);
-    let (host_infos, connections) =
-        connect(&relay, address_book, view.members.or(joining), joining)?;
-    job.admit(members, connections, host_infos)
+    let links = connect(&relay, address_book, [view.members.or(joining), joining], &mut info)?;
+    job.admit(members, (joining, links), info)
 }
 
-/// On a spare: connects to all other ranks of the next view.
+/// On a spare: connects to the other ranks of the next view.
 pub(super) fn accept(
     contact: &SpareConnection,
     address_book: AddressBook,
-    offer: &Offer,
-) -> Result<Connected> {
+    offer: &mut Offer,
+) -> Result<FirstLinks> {
     let relay = ThroughContact {
         contact,
         capacity: address_book.host_infos.len(),
@@ -105,29 +103,34 @@ pub(super) fn accept(
     };
     relay.agree(Ok(()))?;
     let members = offer.view.members.or(offer.joining);
-    connect(&relay, address_book, members, members.without(RankSet::of(offer.rank)))
+    connect(&relay, address_book, [members, offer.joining], &mut offer.info)
 }
 
-/// Finds the hosts of `members` anew, and connects this rank to `peers`.
+/// Finds the hosts of `members` anew, for `info`, and makes the first links of the `joining` ones.
 fn connect(
     ranks: &impl Agree,
     mut address_book: AddressBook,
-    members: RankSet,
-    peers: RankSet,
-) -> Result<Connected> {
+    [members, joining]: [RankSet; 2],
+    info: &mut JobInfo,
+) -> Result<FirstLinks> {
     let found = HostInfo::of_all(ranks)?;
     members.iter().for_each(|rank| address_book.host_infos[rank] = found[rank].clone());
-    let connections = mesh::connect(&address_book, ranks, peers, Sockets::Nearest)?;
-    Ok((address_book.host_infos, connections))
+    info.host_infos.clone_from(&address_book.host_infos);
+    FirstLinks::connect(
+        ranks,
+        &address_book,
+        [members, joining],
+        info.is_large(),
+        &mut info.listeners,
+    )
 }
 
 /// Each rank's outcome in one all-gather.
 type Parts = Vec<(usize, Value)>;
 
 fn by_rank<T: DeserializeOwned>(parts: &Parts, capacity: usize) -> Result<ByRank<T>> {
-    let part = |rank: usize| parts.iter().find(|part| part.0 == rank);
-    let read = |part: &(usize, Value)| Result::<T>::deserialize(&part.1).context(CALL).flatten();
-    ByRank::of((0..capacity).map(|rank| part(rank).map(read)))
+    let parts = BTreeMap::from_iter(parts.iter().map(|(rank, part)| (*rank, part)));
+    ByRank::of((0..capacity).map(|rank| Some(wire::decode_value(parts.get(&rank)?).flatten())))
 }
 
 /// The all-gather of the job's ranks and the spares, as one of the ranks makes it.

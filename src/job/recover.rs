@@ -3,7 +3,7 @@
 //! Each attempt has a healthy epoch of the job. Any error ends that on all ranks, and with it their
 //! waits in the buffers. If a rank was lost, they make another attempt with those that are left.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -95,7 +95,8 @@ pub(super) fn recover_as(
     };
     let mut first_failure = None;
     loop {
-        let members = job.agree_on_view(Deadline::after(recovery.timeout()))?;
+        let members =
+            job.agree_on_view(request.only_failed, Deadline::after(recovery.timeout()))?;
         let error = match recovery.attempt(&members) {
             Ok(Some(recovered)) => return Ok(recovered),
             Ok(None) => continue,
@@ -161,10 +162,8 @@ impl JobRecovery<'_, '_> {
             return Ok(None);
         }
 
-        let shares_process = |(rank, ours): (usize, &Hello)| {
-            hellos.iter().any(|(other, theirs)| other != rank && theirs.process == ours.process)
-        };
-        let (has_threads, timeout) = (hellos.iter().any(shares_process), self.setup_timeout());
+        let processes = BTreeSet::from_iter(hellos.values().map(|hello| &hello.process));
+        let (has_threads, timeout) = (processes.len() < hellos.ranks().len(), self.setup_timeout());
         let attempt = Attempt { job, members, request, spares, has_threads, timeout };
         attempt.run(self.joiner.as_deref_mut(), &mut self.epochs)?;
         attempt.all_ok()?;

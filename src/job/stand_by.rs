@@ -56,12 +56,14 @@ fn take_offer(
     let rank = offer.rank;
     let address_book =
         AddressBook { rank, host_infos: offer.info.host_infos.clone(), token: token.clone() };
-    let (host_infos, connections) =
-        accept(&contact, address_book, &offer).map_err(|error: Error| error.on(rank))?;
+    let links = accept(&contact, address_book, &mut offer).map_err(|error| error.on(rank))?;
     drop(contact);
-    offer.info.host_infos = host_infos;
 
     let inventory = &offer.info.inventories[rank];
+    if inventory.version == 0 {
+        let reason = "no rank is left that knows the lost rank's groups and buffers";
+        return Err(Error::system("take a place", reason).on(rank));
+    }
     joiner.inherited = inventory.entries().collect();
     let mut entries: Vec<GroupEntry> = inventory.entries().collect();
     let local_rank = local_rank.or(entries.first().map(|entry| entry.local_rank)).unwrap_or(0);
@@ -71,7 +73,8 @@ fn take_offer(
     entries
         .insert(0, GroupEntry { group: WHOLE_JOB, ordinal: 0, job_ranks, local_rank, axis: None });
 
-    let job = JobControl::start((rank, token), offer.info, (offer.view, connections))?;
+    let members = offer.view.members.or(offer.joining);
+    let job = JobControl::start((rank, token), offer.info, (offer.view, members), links)?;
     let group = |entry| Group::new(job.clone(), GroupEntry { local_rank, ..entry });
     let groups: Vec<Group> = entries.into_iter().map(group).collect::<Result<_>>()?;
     groups.iter().flat_map(Group::control).for_each(GroupControl::forget_count);

@@ -1,6 +1,7 @@
 //! Collective calls on the CPU among the members of one epoch, of a buffer or of the job.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use serde_json::Value;
 use super::agreement::View;
 use super::connection::Tag;
 use super::control_plane::{CpuWait, RosterKey};
+use super::parts::{Parts, Step, extended};
 use super::roster::EpochStatus;
 use super::watchdog::Watchdog;
 use crate::base::{ByRank, Deadline, Error, ErrorContext, ErrorKind, RankSet, Result};
@@ -57,39 +59,70 @@ impl Members {
         ours: Result<T>,
         timeout: Duration,
     ) -> Result<ByRank<T>> {
-        let peers = self.view().members.without(RankSet::of(self.rank));
-        let deadline = Deadline::after(timeout);
-        self.send(peers, &wire::encode(&(call, &ours)), Vec::new());
-        let mut outcomes: Vec<_> = (0..self.capacity).map(|_| None).collect();
-        for peer in peers.iter() {
-            let frame = self.receive(call, peer, deadline)?;
-            outcomes[peer] =
-                Some(decode_outcome(call, peer, &frame).map_err(|error| self.fail(error))?);
-        }
-        outcomes[self.rank] = Some(ours);
-        ByRank::of(outcomes)
+        let parts = self.gather(call, wire::encode(&(call, &ours)), timeout)?;
+        let outcomes = parts.read(self.capacity, |peer, bytes| read_outcome(call, peer, bytes));
+        let outcomes = outcomes.map_err(|error| self.fail(error))?;
+        let mut ours = Some(ours);
+        let decode = |(rank, outcome): (usize, &Option<Rc<Value>>)| match ours
+            .take_if(|_| rank == self.rank)
+        {
+            None => outcome.as_deref().map(wire::decode_value).transpose(),
+            ours => Ok(ours),
+        };
+        let outcomes: Result<Vec<_>> = outcomes.iter().enumerate().map(decode).collect();
+        ByRank::of(outcomes.map_err(|error| self.fail(error))?)
     }
 
-    /// Sends each peer the descriptors that `outgoing` gives for it, and passes each peer's to
-    /// `incoming`. It serves one peer at a time, so that few descriptors are open at once.
+    fn gather(&self, call: &str, ours: Vec<u8>, timeout: Duration) -> Result<Parts> {
+        let (deadline, mut parts) = (Deadline::after(timeout), Parts::of(self.rank, ours));
+        let by_tree = self.watchdog.plane.state.lock().rosters[&self.key].overlay.is_some();
+        let steps = Step::all((self.rank, self.capacity), self.view().members, by_tree);
+        self.open_links(Step::sources(&steps));
+        for Step { to, from } in steps {
+            if !to.is_empty() {
+                parts.encode().iter().for_each(|payload| self.send(to, payload, Vec::new()));
+            }
+            for (peer, depth) in from {
+                loop {
+                    let frame = self.receive(call, peer, extended(deadline, depth))?;
+                    if parts.add(&frame.payload).map_err(|error| self.fail(error))? {
+                        break;
+                    }
+                }
+            }
+        }
+        parts.of_all(self.view().members).map_err(|error| self.fail(error))
+    }
+
+    fn open_links(&self, peers: RankSet) {
+        let mut state = self.watchdog.plane.state.lock();
+        state.await_links(self.key, peers);
+        self.watchdog.plane.wake_if_due(&state);
+    }
+
+    /// Sends each of `peers`, who must name this rank too, the descriptors that `outgoing` gives for
+    /// it, and passes each one's to `incoming`. It serves one peer at a time, so that few descriptors
+    /// are open at once.
     pub(super) fn pass_descriptors<'a>(
         &self,
         (call, timeout): (&str, Duration),
-        members: RankSet,
+        peers: RankSet,
         outgoing: impl Fn(usize) -> Vec<BorrowedFd<'a>>,
         mut incoming: impl FnMut(usize, Vec<OwnedFd>),
     ) -> Result<()> {
-        let (ring, position) = (members.to_vec(), members.position(self.rank).unwrap_or(0));
-        for step in 1..ring.len() {
+        self.open_links(peers);
+        for step in 1..self.capacity {
             let [to, from] =
-                [step, ring.len() - step].map(|step| ring[(position + step) % ring.len()]);
-            let copies: std::io::Result<_> =
-                outgoing(to).iter().map(BorrowedFd::try_clone_to_owned).collect();
-            self.send(
-                RankSet::of(to),
-                &[],
-                copies.context(PASS_MEMORY).map_err(|error| self.fail(error))?,
-            );
+                [step, self.capacity - step].map(|step| (self.rank + step) % self.capacity);
+            if peers.contains(to) {
+                let copies: std::io::Result<_> =
+                    outgoing(to).iter().map(BorrowedFd::try_clone_to_owned).collect();
+                let copies = copies.context(PASS_MEMORY).map_err(|error| self.fail(error))?;
+                self.send(RankSet::of(to), &[], copies);
+            }
+            if !peers.contains(from) {
+                continue;
+            }
             let frame = self.receive(call, from, Deadline::after(timeout))?;
             if frame.lost_descriptors {
                 return Err(self.fail(Error::system(PASS_MEMORY, Errno::MFILE)));
@@ -142,14 +175,10 @@ impl Members {
     }
 }
 
-fn decode_outcome<T: DeserializeOwned>(
-    call: &str,
-    peer: usize,
-    frame: &Frame,
-) -> Result<Result<T>> {
-    let (theirs, outcome): (String, Value) = wire::decode(&frame.payload)?;
+fn read_outcome(call: &str, peer: usize, part: &[u8]) -> Result<Value> {
+    let (theirs, outcome): (String, Value) = wire::decode(part)?;
     if theirs != call {
         return Err(ErrorKind::CallMismatch { ours: call.into(), peer, theirs }.into());
     }
-    serde_json::from_value(outcome).context("read a peer's message")
+    Ok(outcome)
 }

@@ -12,6 +12,7 @@ use super::heartbeat::OwnStanding;
 use super::job_control::JobControl;
 use super::link::Links;
 use super::meter::Meter;
+use super::overlay::Overlay;
 use super::parked::ParkedReceives;
 use super::roster::{BufferState, Roster, UnfinishedCall};
 use crate::base::{Error, ErrorKind, Label, RankSet};
@@ -27,6 +28,7 @@ pub(crate) struct ControlConfig {
     /// The job's number for each rank of the buffer's group. A newcomer gives none.
     pub job_ranks: Vec<usize>,
     pub silence_limit: Duration,
+    pub has_overlay: bool,
     pub progress: ProgressPage,
     /// The channels on which a receive may park.
     pub receives: Vec<ChannelId>,
@@ -67,7 +69,10 @@ impl BufferControl {
         label.job_ranks.resize(capacity, None);
         let mut agreement = ViewAgreement::new(rank, capacity, view, members, silence_limit);
         agreement.set_of_job(rank, !job_ranks.is_empty());
-        let mut roster = Roster::new(id, (rank, capacity), label, agreement);
+        let first_epoch = view.epoch + u64::from(members != view.members);
+        let overlay =
+            config.has_overlay.then(|| Overlay::new((rank, capacity), first_epoch, &agreement));
+        let mut roster = Roster { overlay, ..Roster::new(id, (rank, capacity), label, agreement) };
         let (own, meter) =
             (OwnStanding::new(rank), Arc::new(Meter::new(progress.clone(), capacity)));
         roster.buffer = Some(BufferState {
@@ -110,13 +115,19 @@ impl BufferControl {
                 None => job_rank.and_then(|job_rank| state.job_roster().links[job_rank]),
             };
             let (roster, links) = state.roster(self.key);
-            (roster.links[peer], roster.label.job_ranks[peer]) = (link, job_rank);
+            roster.set_link(peer, link);
+            roster.label.job_ranks[peer] = job_rank;
             roster.agreement.set_of_job(peer, job_rank.is_some());
             match roster.link(peer, links) {
                 Some(link) => link.health.report(&mut roster.agreement, peer),
                 None => roster.agreement.mark_evicted_by_job(peer),
             }
         }
+        match state.rosters[&self.key].overlay {
+            Some(_) => state.update_overlays(),
+            None => state.await_links(self.key, new),
+        }
+        self.job.watchdog.plane.wake_if_due(state);
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {

@@ -16,8 +16,8 @@ use crate::bootstrap::wire::{Connection, Frame, Kind};
 pub(crate) type Id = [u8; 16];
 pub(super) const JOB_ID: Id = [0; 16];
 
-/// Room for the tag, and for what a group adds to the most that its caller may gather.
-const MAX_FRAME: usize = wire::MAX_PAYLOAD + 1024;
+/// Room for the tag, and for what an all-gather adds to the largest part.
+const MAX_FRAME: usize = wire::MAX_PAYLOAD + (8 << 10);
 
 /// What every frame ends with: whose it is, and of which epoch, so that it is never taken for
 /// another's.
@@ -38,17 +38,21 @@ impl Tag {
 
     pub fn encode(self, kind: Kind, payload: &[u8], num_descriptors: usize) -> Encoded {
         let Self { id, view } = self;
-        let tagged = [payload, &id, &view.epoch.to_le_bytes(), &view.members.to_bytes()];
+        let members = view.members.as_bytes();
+        let tagged =
+            [payload, &id, &view.epoch.to_le_bytes(), members, &[(members.len() / 8) as u8]];
         wire::encode_frame(kind, &tagged.concat(), num_descriptors).into()
     }
 
     /// Removes the tag from a frame.
     pub fn strip(frame: &mut Frame) -> Result<Self> {
         let split = || {
-            let (rest, &members) = frame.payload.split_last_chunk()?;
+            let (&num_words, rest) = frame.payload.split_last()?;
+            let (rest, members) =
+                rest.split_at(rest.len().checked_sub(8 * usize::from(num_words))?);
             let (rest, &epoch) = rest.split_last_chunk()?;
             let (rest, &id) = rest.split_last_chunk()?;
-            let (epoch, members) = (u64::from_le_bytes(epoch), RankSet::from_bytes(members));
+            let (epoch, members) = (u64::from_le_bytes(epoch), RankSet::from_bytes(members)?);
             Some((rest.len(), Self { id, view: View { epoch, members } }))
         };
         let untagged = || Error::system("read a peer's message", "it names no epoch");

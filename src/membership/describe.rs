@@ -1,14 +1,18 @@
 //! Making snapshots: this rank's part, with its waits on the CPU, and the exchange with its peers.
 
+use super::agreement::View;
 use super::connection::{JOB_ID, Tag};
 use super::control_plane::{CpuWait, JOB, RosterKey, State};
 use super::inquiry::Step;
 use super::link::LinkId;
 use super::roster::Roster;
 use super::snapshot::{BufferSnapshot, CurrentCall, RankSnapshot, RankState};
-use crate::base::{ErrorKind, RankSet};
+use crate::base::{ErrorKind, RankSet, Result};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::Kind;
+
+/// Answers that pass through other ranks get this many times as long.
+const MAX_PATIENCE: u32 = 3;
 
 impl State {
     /// What is known of a rank without its answer.
@@ -76,14 +80,15 @@ impl State {
             self.inquiries = Default::default();
         }
         let (living, ourselves) = (job.agreement.living(), RankSet::of(job.rank));
-        match self.inquiries.poll(job.agreement.reachable().without(ourselves)) {
+        let patience = if job.overlay.is_some() { MAX_PATIENCE } else { 1 };
+        match self.inquiries.poll(job.agreement.reachable().without(ourselves), patience) {
             None => {}
             Some(Step::Ask(number)) => {
-                let frame = Tag::of(JOB_ID).encode(Kind::Inquiry, &wire::encode(&number), 0);
-                for peer in living.without(ourselves).iter() {
-                    let link = job.link(peer, &mut self.links);
-                    link.into_iter().for_each(|link| link.post_state(&frame));
-                }
+                // The tag's view names the inquiry and the rank that asks.
+                self.pass_inquiry(Tag {
+                    id: JOB_ID,
+                    view: View { epoch: number, members: ourselves },
+                });
             }
             Some(Step::Reply(mut answers)) => {
                 answers.insert(job.rank, self.describe());
@@ -100,9 +105,39 @@ impl State {
         }
     }
 
-    pub fn answer_inquiry(&mut self, link: LinkId, number: u64) {
-        let payload = wire::encode(&(number, self.describe()));
-        let frame = Tag::of(JOB_ID).encode(Kind::Answer, &payload, 0);
-        self.links.get_mut(&link).into_iter().for_each(|link| link.post(&frame));
+    fn pass_inquiry(&mut self, tag: Tag) {
+        let (frame, (job, links)) = (tag.encode(Kind::Inquiry, &[], 0), self.roster(JOB));
+        let peers = match &job.overlay {
+            Some(overlay) => overlay.neighbours.and(job.agreement.health.opened()),
+            None => job.agreement.living().filter(|_| tag.view.members.contains(job.rank)),
+        };
+        job.each_link(peers, links, |link| link.post_state(&frame));
+    }
+
+    pub fn answer_inquiry(&mut self, link: LinkId, tag: Tag) {
+        let asker = tag.view.members.first().filter(|&asker| asker != self.job_roster().rank);
+        let is_new =
+            |asker: &usize| self.inquiries.routes.get(asker).is_none_or(|it| it.0 < tag.view.epoch);
+        if let Some(asker) = asker.filter(is_new) {
+            self.inquiries.routes.insert(asker, (tag.view.epoch, link));
+            self.pass_inquiry(tag);
+            self.pass_answer(tag, &wire::encode(&self.describe()));
+        }
+    }
+
+    pub fn take_answer(&mut self, tag: Tag, answer: &[u8]) -> Result<()> {
+        match tag.view.members.contains(self.job_roster().rank) {
+            true => self.inquiries.receive(tag.view.epoch, wire::decode(answer)?),
+            false => self.pass_answer(tag, answer),
+        }
+        Ok(())
+    }
+
+    fn pass_answer(&mut self, tag: Tag, answer: &[u8]) {
+        let route = tag.view.members.first().and_then(|asker| self.inquiries.routes.get(&asker));
+        let route = route.filter(|route| route.0 == tag.view.epoch);
+        if let Some(link) = route.and_then(|route| self.links.get_mut(&route.1)) {
+            link.post(&tag.encode(Kind::Answer, answer, 0));
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -48,7 +48,7 @@ impl Membership {
 
     /// Whether the peer has said goodbye.
     pub fn has_left(&self, peer: usize) -> bool {
-        self.status.get().left.load(Acquire) >> peer & 1 == 1
+        self.status.get().has_left(peer)
     }
 
     /// [`Members::all_gather`], within the buffer's timeout.
@@ -79,21 +79,11 @@ impl Membership {
     pub fn pass_descriptors<'a>(
         &self,
         call: &str,
+        peers: RankSet,
         outgoing: impl Fn(usize) -> Vec<BorrowedFd<'a>>,
         incoming: impl FnMut(usize, Vec<OwnedFd>),
     ) -> Result<()> {
-        self.pass_descriptors_among(call, self.view().members, outgoing, incoming)
-    }
-
-    /// The same among some ranks, all of which give the same `members`.
-    pub fn pass_descriptors_among<'a>(
-        &self,
-        call: &str,
-        members: RankSet,
-        outgoing: impl Fn(usize) -> Vec<BorrowedFd<'a>>,
-        incoming: impl FnMut(usize, Vec<OwnedFd>),
-    ) -> Result<()> {
-        self.members.pass_descriptors((call, self.status.timeout()), members, outgoing, incoming)
+        self.members.pass_descriptors((call, self.status.timeout()), peers, outgoing, incoming)
     }
 
     /// Exchanges the final messages of a set-up. If that works on one rank, the view is installed.
@@ -216,6 +206,7 @@ impl BufferControl {
             rank: roster.rank,
             capacity: roster.links.len(),
         };
+        self.job.watchdog.plane.wake_if_due(state);
         Membership { control: self.clone(), members, status }
     }
 }

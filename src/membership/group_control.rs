@@ -11,6 +11,7 @@ use super::agreement::View;
 use super::connection::{Id, Tag};
 use super::control_plane::{CpuWait, JOB, State};
 use super::job_control::JobControl;
+use super::parts::{Parts, Step, extended};
 use crate::base::{Deadline, Error, ErrorKind, Label, RankSet, Result};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Frame, Kind};
@@ -35,14 +36,29 @@ pub(crate) struct GroupControl {
     pub rank: usize,
     /// Each rank's number in the job.
     pub job_ranks: Vec<usize>,
+    by_tree: bool,
     calls: Mutex<Calls>,
 }
 
 impl GroupControl {
     pub fn new(job: JobControl, id: Id, job_ranks: Vec<usize>) -> Self {
-        job.lock().job.groups.entry(id).or_default();
         let rank = job_ranks.iter().take_while(|&&job_rank| job_rank != job.rank).count();
-        Self { job, id, rank, job_ranks, calls: Mutex::default() }
+        let by_tree = job.has_overlay(job_ranks.len());
+        let group = Self { job, id, rank, job_ranks, by_tree, calls: Mutex::default() };
+        let mut state = group.job.lock();
+        state.job.groups.entry(id).or_default();
+        let view = group.view(&state);
+        group.steps(&mut state, view);
+        drop(state);
+        group
+    }
+
+    /// The steps of an all-gather in `view`. It has their links opened.
+    fn steps(&self, state: &mut State, view: View) -> Vec<Step> {
+        let steps = Step::all((self.rank, self.job_ranks.len()), view.members, self.by_tree);
+        state.await_links(JOB, Step::sources(&steps).iter().map(|it| self.job_ranks[it]).collect());
+        self.job.watchdog.plane.wake_if_due(state);
+        steps
     }
 
     pub fn label(&self) -> Label {
@@ -53,7 +69,8 @@ impl GroupControl {
     fn gone(&self, state: &State) -> RankSet {
         let (living, left) =
             (state.job_roster().agreement.living(), state.job.groups[&self.id].left);
-        self.ranks_where(|job_rank| !living.without(left).contains(job_rank))
+        let present = living.without(left);
+        self.ranks_where(|job_rank| !present.contains(job_rank))
     }
 
     fn ranks_where(&self, holds: impl Fn(usize) -> bool) -> RankSet {
@@ -71,10 +88,10 @@ impl GroupControl {
         self.view(&self.job.lock()).members
     }
 
-    fn post(&self, state: &mut State, view: View, kind: Kind, payload: &[u8]) {
+    fn post(&self, state: &mut State, (view, to): (View, RankSet), kind: Kind, payload: &[u8]) {
         let frame = Tag { id: self.id, view }.encode(kind, payload, 0);
         let (job, links) = state.roster(JOB);
-        for rank in view.members.iter() {
+        for rank in to.iter() {
             match job.link(self.job_ranks[rank], links) {
                 Some(link) if kind == Kind::Goodbye => link.post_last_word(&frame),
                 Some(link) => link.post(&frame),
@@ -83,8 +100,8 @@ impl GroupControl {
         }
     }
 
-    /// Every rank's bytes, or `None` for a vacant rank slot. If `bytes` is an error, all get that.
-    pub fn all_gather(&self, bytes: Result<&[u8]>) -> Result<Vec<Option<Vec<u8>>>> {
+    /// Every active rank's bytes. If `bytes` is an error, all get that.
+    pub fn all_gather(&self, bytes: Result<&[u8]>) -> Result<Parts> {
         let mut calls = self.calls.lock();
         let deadline = Deadline::after(self.job.lock().job.info.timeout);
         let ours = bytes.map(|bytes| [bytes, &calls.count.to_le_bytes()].concat());
@@ -100,21 +117,27 @@ impl GroupControl {
                     return calls.complete(&mut parts).map(|()| parts).map_err(own);
                 }
                 Err(error) => {
-                    self.post(&mut self.job.lock(), view, Kind::Failure, &wire::encode(&error));
+                    let mut state = self.job.lock();
+                    let peers = Step::sources(&self.steps(&mut state, view));
+                    self.post(&mut state, (view, peers), Kind::Failure, &wire::encode(&error));
                     calls.failure = Some((view, error));
                 }
             }
         }
     }
 
-    /// Waits until all ranks have listed the group, which each does once it can receive its frames.
-    /// Ranks that have no other group in common need this before they gather.
+    /// Waits until the ranks that this one sends to have listed the group, which each does once it can
+    /// receive its frames. Ranks that have no other group in common need this before they gather.
     pub fn await_members(&self) -> Result<()> {
         let own = |error: Error| error.on(self.rank).labelled(&self.label());
         let mut state = self.job.lock();
         let deadline = Deadline::after(state.job.info.timeout);
+        let view = self.view(&state);
+        let mut peers = Step::sources(&self.steps(&mut state, view));
+        peers = peers.or(RankSet::all(self.job_ranks.len()).without(view.members));
         loop {
-            let missing = self.ranks_where(|rank| !state.job.info.inventories[rank].has(self.id));
+            let missing =
+                peers.filter(|it| !state.job.info.inventories[self.job_ranks[it]].has(self.id));
             let Some(first) = missing.first() else { return Ok(()) };
             self.check_awaited(&state, missing, self.gone(&state).and(missing)).map_err(own)?;
             state = self.sleep(state, "forming a subgroup", first, deadline).map_err(own)?;
@@ -142,34 +165,50 @@ impl GroupControl {
 
     /// Sends our part and waits for the others'. `None` if the call must be made again, because a
     /// rank whose loss the caller knows of has turned out to be gone.
-    fn exchange(
-        &self,
-        view: View,
-        ours: Vec<u8>,
-        deadline: Deadline,
-    ) -> Result<Option<Vec<Option<Vec<u8>>>>> {
-        let mut state = self.job.lock();
-        self.post(&mut state, view, Kind::Data, &ours);
-        let mut parts = vec![None; self.job_ranks.len()];
-        parts[self.rank] = Some(ours);
-        loop {
-            let mut has_moved_on = RankSet::default();
-            for rank in view.members.filter(|rank| parts[rank].is_none()).iter() {
-                match self.next_frame(&mut state, rank, view) {
-                    Next::Frame(frame) => parts[rank] = Some(frame.into_data()?.payload),
-                    Next::OfAnotherView => has_moved_on = has_moved_on.or(RankSet::of(rank)),
-                    Next::Nothing => {}
+    fn exchange(&self, view: View, ours: Vec<u8>, deadline: Deadline) -> Result<Option<Parts>> {
+        let (mut state, mut parts) = (self.job.lock(), Parts::of(self.rank, ours));
+        let steps = self.steps(&mut state, view);
+        for (index, Step { to, from }) in steps.iter().enumerate() {
+            if !to.is_empty() {
+                parts
+                    .encode()
+                    .iter()
+                    .for_each(|it| self.post(&mut state, (view, *to), Kind::Data, it));
+            }
+            let mut missing = RankSet::from_iter(from.iter().map(|source| source.0));
+            // A later step's sources can only have sent a failure so far.
+            let later = Step::sources(&steps[index + 1..]);
+            while !missing.is_empty() {
+                let mut has_moved_on = false;
+                for rank in missing.or(later).iter() {
+                    while missing.or(later).contains(rank) {
+                        match self.next_frame(&mut state, rank, view) {
+                            Next::Frame(frame) => {
+                                let is_last = parts.add(&frame.into_data()?.payload)?;
+                                missing.set(rank, missing.contains(rank) && !is_last);
+                            }
+                            next => {
+                                has_moved_on |= matches!(next, Next::OfAnotherView);
+                                break;
+                            }
+                        }
+                    }
                 }
+                let Some(&(first, depth)) = from.iter().find(|it| missing.contains(it.0)) else {
+                    break;
+                };
+                let (gone, latest) = (self.gone(&state).and(missing), self.view(&state));
+                if latest != view && (has_moved_on || !gone.is_empty()) {
+                    // In a tree, the peers of the old view would not hear from this rank again.
+                    let peers = Step::sources(&steps).filter(|_| self.by_tree);
+                    self.post(&mut state, (latest, peers), Kind::Data, Parts::NONE_YET);
+                    return Ok(None);
+                }
+                self.check_awaited(&state, missing, gone)?;
+                state = self.sleep(state, CALL, first, extended(deadline, depth))?;
             }
-            let missing = view.members.filter(|rank| parts[rank].is_none());
-            let Some(first) = missing.first() else { return Ok(Some(parts)) };
-            let gone = self.gone(&state).and(missing);
-            if self.view(&state) != view && !gone.or(has_moved_on).is_empty() {
-                return Ok(None);
-            }
-            self.check_awaited(&state, missing, gone)?;
-            state = self.sleep(state, CALL, first, deadline)?;
         }
+        parts.of_all(view.members).map(Some)
     }
 
     /// Fails if the part of one of the `missing` ranks will not come.
@@ -181,13 +220,13 @@ impl GroupControl {
         let is_cut = |job_rank: usize| {
             job.links[job_rank]
                 .and_then(|id| state.links.get(&id))
-                .is_none_or(|it| it.connection.is_none())
+                .is_none_or(|it| it.connection.is_none() && !it.health.is_unopened())
         };
-        if let Some(peer) = gone.or(self.ranks_where(is_cut).and(missing)).first() {
+        if let Some(peer) = gone.or(missing.filter(|rank| is_cut(self.job_ranks[rank]))).first() {
             return Err(ErrorKind::PeerLost { peer }.into());
         }
         let (recovering, _) = state.recovering_ranks();
-        match self.ranks_where(|job_rank| recovering.contains(job_rank)).and(missing).first() {
+        match missing.iter().find(|&rank| recovering.contains(self.job_ranks[rank])) {
             Some(rank) => Err(state.job_recovering(self.job_ranks[rank]).into()),
             None => Ok(()),
         }
@@ -201,6 +240,11 @@ impl GroupControl {
             let has_more = view.members.is_within(theirs.members) && view != theirs;
             theirs.epoch > view.epoch || (theirs.epoch == view.epoch && !has_more)
         });
+        // In a tree, only a rank's neighbours hear that it has dropped the group.
+        for (theirs, _) in frames.iter().filter(|it| self.by_tree && it.0.epoch == view.epoch) {
+            let gone = view.members.without(theirs.members);
+            gone.iter().for_each(|rank| inbox.left.set(self.job_ranks[rank], true));
+        }
         match frames.iter().position(|pair| pair.0 == view).and_then(|index| frames.remove(index)) {
             Some((_, frame)) => Next::Frame(frame),
             None if frames.is_empty() => Next::Nothing,
@@ -218,13 +262,9 @@ enum Next {
 impl Calls {
     /// Takes each rank's count off its part. They differ if a loss has ended an earlier call on only
     /// some ranks, who may be repeating it. That fails this call on all, and the next is in step.
-    fn complete(&mut self, parts: &mut [Option<Vec<u8>>]) -> Result<()> {
-        let split_off = |part: &mut Vec<u8>| {
-            let count = u64::from_le_bytes(*part.last_chunk()?);
-            part.truncate(part.len() - size_of::<u64>());
-            Some(count).filter(|&count| count != UNKNOWN_COUNT)
-        };
-        let counts = BTreeSet::from_iter(parts.iter_mut().flatten().filter_map(split_off));
+    fn complete(&mut self, parts: &mut Parts) -> Result<()> {
+        let mut counts = BTreeSet::from_iter(parts.split_off_words());
+        counts.remove(&UNKNOWN_COUNT);
         self.count = counts.last().map_or(0, |highest| highest + 1);
         if counts.len() > 1 {
             return Err(ErrorKind::GroupOutOfStep.into());
@@ -237,7 +277,7 @@ impl Drop for GroupControl {
     fn drop(&mut self) {
         let mut state = self.job.lock();
         let view = self.view(&state);
-        self.post(&mut state, view, Kind::Goodbye, &[]);
+        self.post(&mut state, (view, view.members), Kind::Goodbye, &[]);
         state.job.groups.remove(&self.id);
     }
 }
@@ -249,10 +289,13 @@ mod tests {
     #[test]
     fn parts_of_different_calls_fail_once_and_a_spare_takes_the_count() {
         let complete = |counts: [u64; 3]| {
-            let mut parts = counts.map(|count| Some([&[7][..], &count.to_le_bytes()].concat()));
-            let mut calls = Calls::default();
+            let part =
+                |rank: usize| Parts::of(rank, [&[7][..], &counts[rank].to_le_bytes()].concat());
+            let (mut parts, mut calls) = (part(0), Calls::default());
+            (1..3).for_each(|rank| assert!(parts.add(&part(rank).encode()[0]).unwrap()));
             let is_ok = calls.complete(&mut parts).is_ok();
-            assert!(parts.iter().all(|part| part.as_deref() == Some(&[7])));
+            let read = parts.read(3, |_, bytes| Ok(bytes == [7])).unwrap();
+            assert!(read.iter().all(|is_right| is_right.as_deref() == Some(&true)));
             (is_ok, calls.count)
         };
         assert_eq!(complete([4, 4, UNKNOWN_COUNT]), (true, 5));

@@ -12,17 +12,6 @@ const MAX_PERIOD: Duration = Duration::from_secs(1);
 /// A busy machine may keep a thread from running for this long.
 pub(super) const SCHEDULING_SLACK: Duration = Duration::from_millis(100);
 
-/// The part of a heartbeat that is sent as soon as it changes.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Pace {
-    /// The time until the sender's next heartbeat.
-    pub period: Duration,
-    /// The shortest silence limit of the sender's buffers.
-    pub silence_limit: Option<Duration>,
-    /// How many spares wait at the sender.
-    pub num_spares: usize,
-}
-
 /// A tenth of the shortest limit, so that a silence means something, and a timeout finds fresh
 /// heartbeats.
 pub(super) fn period_for(limits: impl Iterator<Item = Duration>) -> Duration {
@@ -31,7 +20,8 @@ pub(super) fn period_for(limits: impl Iterator<Item = Duration>) -> Duration {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Heartbeat {
-    pub pace: Pace,
+    /// The time until the sender's next heartbeat.
+    pub period: Duration,
     /// By buffer.
     pub standings: Vec<(Id, Standing)>,
 }
@@ -40,7 +30,7 @@ impl Heartbeat {
     /// The sender's standing in a buffer, after it has been silent for `silence`.
     pub fn standing(&self, id: Id, silence: Duration) -> Option<Standing> {
         let &(_, standing) = self.standings.iter().find(|pair| pair.0 == id)?;
-        let silent = silence > self.pace.period.saturating_mul(3) + SCHEDULING_SLACK;
+        let silent = silence > self.period.saturating_mul(3) + SCHEDULING_SLACK;
         Some(Standing { silent, ..standing })
     }
 }

@@ -1,12 +1,15 @@
 //! Answering the clients that ask for a snapshot of the job.
 //!
 //! A client only connects, and nothing is read from it. This rank asks its peers over the job's
-//! links, sends the client one frame with all ranks' snapshots, and closes. No step blocks.
+//! links, whose overlay passes the inquiry on and the answers back. It sends the client one frame
+//! with all ranks' snapshots, and closes. No step blocks.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::connection::PeerConnection;
+use super::link::LinkId;
+use super::overlay::first_version;
 use super::snapshot::RankSnapshot;
 use crate::base::{Deadline, RankSet};
 use crate::bootstrap::InspectionListener;
@@ -15,6 +18,8 @@ use crate::bootstrap::wire::Kind;
 
 /// A peer that takes longer to answer is shown as silent.
 pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
+/// In a large job, each rank lists the many ranks of its buffers.
+pub(crate) const MAX_REPLY_BYTES: usize = 256 << 20;
 /// The most clients that are served at once, and how long they may take to read.
 const MAX_CLIENTS: usize = 8;
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
@@ -24,6 +29,8 @@ pub(super) struct Inquiries {
     listener: Option<InspectionListener>,
     /// The number of the last inquiry, which its answers repeat.
     number: u64,
+    /// By the rank that has asked: the number of its last inquiry, and the link by which that came.
+    pub routes: BTreeMap<usize, (u64, LinkId)>,
     /// They wait for the current inquiry's answers, or read its result.
     clients: Vec<PeerConnection>,
     phase: Phase,
@@ -47,24 +54,26 @@ pub(super) enum Step {
 
 impl Inquiries {
     /// A job runs without the socket too.
-    pub fn listen(job: String, rank: usize) -> Self {
+    pub fn listen(job: String, rank: usize, first_epoch: u64) -> Self {
         let warn =
             |error: &_| tracing::warn!(%error, "job rank {rank} cannot be inspected directly");
         Self {
             listener: InspectionListener::open(job, rank).inspect_err(warn).ok(),
+            number: first_version(first_epoch),
             ..Self::default()
         }
     }
 
-    /// `peers` are the ranks that can answer.
-    pub fn poll(&mut self, peers: RankSet) -> Option<Step> {
+    /// `peers` are the ranks that can answer, and they get `patience` times the usual for it.
+    pub fn poll(&mut self, peers: RankSet, patience: u32) -> Option<Step> {
         match &mut self.phase {
             Phase::Idle => {
                 let clients = self.listener.as_ref()?.accept(MAX_CLIENTS);
                 self.clients = clients.into_iter().map(PeerConnection::new).collect();
                 self.clients.first()?;
                 self.number += 1;
-                self.phase = Phase::Asking(BTreeMap::new(), Deadline::after(ANSWER_TIMEOUT));
+                self.phase =
+                    Phase::Asking(BTreeMap::new(), Deadline::after(ANSWER_TIMEOUT * patience));
                 Some(Step::Ask(self.number))
             }
             Phase::Asking(answers, deadline) => {
@@ -79,11 +88,11 @@ impl Inquiries {
         }
     }
 
-    pub fn receive(&mut self, peer: usize, (number, answer): (u64, RankSnapshot)) {
+    pub fn receive(&mut self, number: u64, answer: RankSnapshot) {
         if let Phase::Asking(answers, _) = &mut self.phase
             && number == self.number
         {
-            answers.insert(peer, answer);
+            answers.insert(answer.rank, answer);
         }
     }
 

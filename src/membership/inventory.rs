@@ -1,5 +1,5 @@
-//! Each rank's list of its groups and buffers. All ranks keep a copy, from which a spare learns
-//! what the rank that it replaces had. The layers above write and read the entries.
+//! Each rank's list of its groups and buffers. The ranks connected to it keep a copy, from which
+//! a spare learns what the rank that it replaces had. The layers above write and read the entries.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,11 @@ use crate::bootstrap::wire::Kind;
 
 /// One rank's entries, as text by id.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Inventory(BTreeMap<String, String>);
+pub(crate) struct Inventory {
+    /// How many changes the rank slot's holders have made.
+    pub version: u64,
+    entries: BTreeMap<String, String>,
+}
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum InventoryChange {
@@ -23,37 +27,38 @@ pub(super) enum InventoryChange {
 }
 
 impl InventoryChange {
-    pub fn encode(&self, id: Id) -> Encoded {
-        Tag::of(id).encode(Kind::Inventory, &wire::encode(self), 0)
+    pub fn encode(&self, id: Id, version: u64) -> Encoded {
+        Tag::of(id).encode(Kind::Inventory, &wire::encode(&(version, self)), 0)
     }
 }
 
 impl Inventory {
-    pub(super) fn apply(&mut self, id: Id, change: InventoryChange) {
+    pub(super) fn apply(&mut self, id: Id, (version, change): (u64, InventoryChange)) {
+        self.version = version;
         match change {
-            InventoryChange::Set(entry) => drop(self.0.insert(hex::encode(id), entry)),
+            InventoryChange::Set(entry) => drop(self.entries.insert(hex::encode(id), entry)),
             InventoryChange::Keep(ids) => {
                 let kept = Vec::from_iter(ids.iter().map(hex::encode));
-                self.0.retain(|id, _| kept.contains(id));
+                self.entries.retain(|id, _| kept.contains(id));
             }
         }
     }
 
     /// The frames that make a peer's copy complete.
     pub(super) fn frames(&self) -> impl Iterator<Item = Encoded> {
-        self.0.iter().filter_map(|(id, entry)| {
+        self.entries.iter().filter_map(|(id, entry)| {
             let id = hex::decode(id).ok()?.try_into().ok()?;
-            Some(InventoryChange::Set(entry.clone()).encode(id))
+            Some(InventoryChange::Set(entry.clone()).encode(id, self.version))
         })
     }
 
     pub(super) fn has(&self, id: Id) -> bool {
-        self.0.contains_key(&hex::encode(id))
+        self.entries.contains_key(&hex::encode(id))
     }
 
     /// The entries of one type.
     pub fn entries<T: serde::de::DeserializeOwned>(&self) -> impl Iterator<Item = T> {
-        self.0.values().filter_map(|entry| wire::decode(entry.as_bytes()).ok())
+        self.entries.values().filter_map(|entry| wire::decode(entry.as_bytes()).ok())
     }
 
     pub(super) fn entry(value: &impl Serialize) -> Result<InventoryChange> {

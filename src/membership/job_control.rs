@@ -13,14 +13,17 @@ use super::agreement::{JobVote, View, ViewAgreement};
 use super::all_gather::Members;
 use super::connection::{Id, JOB_ID};
 use super::control_plane::{ControlPlane, CpuWait, DEFAULT_SILENCE_LIMIT, JOB, State};
+use super::first_links::FirstLinks;
 use super::inquiry::Inquiries;
 use super::inventory::{Inventory, InventoryChange};
 use super::job_state::{JobInfo, JobState, RECOVER_ALL};
+use super::link::Link;
+use super::notices::Notices;
+use super::overlay::Overlay;
 use super::roster::Roster;
 use super::watchdog::Watchdog;
-use crate::base::{Deadline, ErrorContext, ErrorKind, Label, RankSet, Result};
+use crate::base::{Deadline, ErrorContext, ErrorKind, Label, RankSet, Result, Scale};
 use crate::bootstrap::spare::WaitingSpares;
-use crate::bootstrap::wire::Connection;
 use crate::bootstrap::{AddressBook, HostInfo, Token, host_name, random};
 
 /// See [`JobVote`]. Dialling a host that drops our packets takes 2.5 s to fail.
@@ -56,14 +59,14 @@ impl Drop for Recovering<'_> {
 
 impl JobControl {
     /// Starts the control plane. `view` is the initial ranks' or, on a spare, the job's installed
-    /// one, which the spare then leaves for a view with all ranks that it is connected to.
+    /// one, which the spare then leaves for a view of `members`.
     pub fn start(
         (rank, token): (usize, Token),
         info: JobInfo,
-        (view, connections): (View, Vec<(usize, Connection)>),
+        (view, members): (View, RankSet),
+        links: FirstLinks,
     ) -> Result<Self> {
         let capacity = info.host_infos.len();
-        let members = RankSet::from_iter(connections.iter().map(|pair| pair.0).chain([rank]));
         let mut agreement =
             ViewAgreement::new(rank, capacity, view, members, DEFAULT_SILENCE_LIMIT);
         let mut vote = JobVote::new(&agreement, VOTE_DELAYS);
@@ -72,13 +75,18 @@ impl JobControl {
             vote.enter(&mut agreement, members);
         }
         let label = Label { name: None, job_ranks: (0..capacity).map(Some).collect() };
-        let inquiries = Inquiries::listen(hex::encode(info.id), rank);
+        let first_epoch = agreement.entered().epoch;
+        let inquiries = Inquiries::listen(hex::encode(info.id), rank, first_epoch);
+        let overlay =
+            info.is_large().then(|| Overlay::new((rank, capacity), first_epoch, &agreement));
+        let roster = Roster { overlay, ..Roster::new(JOB_ID, (rank, capacity), label, agreement) };
         let job = JobState {
             info,
             vote,
             groups: BTreeMap::new(),
             spares: WaitingSpares::default(),
-            contact_lost_at: None,
+            notices: Notices::new((rank, capacity), first_epoch),
+            next_recovery: (0, 0),
             failure: None,
             reported: view.members,
             replaced: members.without(view.members),
@@ -91,9 +99,10 @@ impl JobControl {
         };
         let state = State {
             links: BTreeMap::new(),
-            rosters: [(JOB, Roster::new(JOB_ID, (rank, capacity), label, agreement))].into(),
+            rosters: [(JOB, roster)].into(),
             job,
             listeners: Default::default(),
+            openings: BTreeMap::new(),
             inquiries,
             cpu_waits: BTreeMap::new(),
             next_number: 0,
@@ -105,8 +114,9 @@ impl JobControl {
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .context("create an event")?;
         let plane = ControlPlane { token, state: Mutex::new(state), changed: Condvar::new(), wake };
-        plane.add_job_links(&mut plane.state.lock(), connections);
-        let watchdog = Arc::new(Watchdog::start(Arc::new(plane))?);
+        let plane = Arc::new(plane);
+        plane.add_job_links(&mut plane.state.lock(), members.without(RankSet::of(rank)), links)?;
+        let watchdog = Arc::new(Watchdog::start(plane)?);
         Ok(Self { watchdog, rank, capacity, recovery: Arc::default() })
     }
 
@@ -115,8 +125,11 @@ impl JobControl {
         let mut host = HostInfo::default();
         host.name = host_name();
         let (host_infos, inventories) = (vec![host], vec![Inventory::default()]);
-        let info = JobInfo { id: random()?, host_infos, inventories, timeout, generation: 0 };
-        Self::start((0, token), info, (View { epoch: 0, members: RankSet::of(0) }, Vec::new()))
+        let (id, scale, listeners, members) =
+            (random()?, Scale::ByRanks, Vec::new(), RankSet::of(0));
+        let info =
+            JobInfo { id, scale, host_infos, listeners, inventories, timeout, generation: 0 };
+        Self::start((0, token), info, (View { epoch: 0, members }, members), FirstLinks::default())
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {
@@ -125,6 +138,19 @@ impl JobControl {
 
     pub fn info(&self) -> JobInfo {
         self.lock().job.info.clone()
+    }
+
+    pub fn id(&self) -> Id {
+        self.lock().job.info.id
+    }
+
+    pub fn scale(&self) -> Scale {
+        self.lock().job.info.scale
+    }
+
+    /// See [`JobInfo::has_overlay`].
+    pub fn has_overlay(&self, capacity: usize) -> bool {
+        self.lock().job.info.has_overlay(capacity)
     }
 
     pub fn timeout(&self) -> Duration {
@@ -136,7 +162,7 @@ impl JobControl {
     }
 
     pub fn silence_limit(&self) -> Duration {
-        self.lock().job_roster().agreement.silence_limit()
+        self.lock().job_roster().agreement.health.silence_limit()
     }
 
     /// What rank number `rank` of these ranks of the job needs to connect to the others.
@@ -199,7 +225,7 @@ impl JobControl {
         job.num_made
     }
 
-    /// Sets this rank's entry for a group or a buffer, in every rank's copy of its inventory.
+    /// Sets this rank's entry for a group or a buffer, in every copy of its inventory.
     pub fn list(&self, id: Id, entry: &impl Serialize) -> Result<()> {
         Inventory::entry(entry).map(|change| self.change_inventory(&mut self.lock(), id, change))
     }
@@ -213,11 +239,38 @@ impl JobControl {
     }
 
     fn change_inventory(&self, state: &mut State, id: Id, change: InventoryChange) {
-        let (frame, (roster, links)) = (change.encode(id), state.roster(JOB));
-        for peer in 0..self.capacity {
-            roster.link(peer, links).into_iter().for_each(|link| link.post_state(&frame));
+        let version = state.job.info.inventories[self.rank].version + 1;
+        let (frame, (roster, links)) = (change.encode(id, version), state.roster(JOB));
+        roster.each_link(roster.agreement.health.opened(), links, |link| link.post_state(&frame));
+        state.job.info.inventories[self.rank].apply(id, (version, change));
+    }
+
+    /// Gives all `members` the latest copy that any has of each vacant place's inventory. This is
+    /// collective.
+    pub fn share_inventories(
+        &self,
+        members: &Members,
+        call: &str,
+        timeout: Duration,
+    ) -> Result<()> {
+        let vacant = RankSet::all(self.capacity).without(members.view().members);
+        let state = self.lock();
+        let versions =
+            Vec::from_iter(vacant.iter().map(|it| state.job.info.inventories[it].version));
+        drop(state);
+        let versions = members.all_gather(call, Ok(versions), timeout)?;
+        let is_ours = |index: usize| {
+            let latest = versions.iter().max_by_key(|(_, versions)| versions.get(index));
+            latest.is_some_and(|(rank, _)| rank == self.rank)
+        };
+        let ours = vacant.iter().enumerate().filter(|&(index, _)| is_ours(index));
+        let ours = ours.map(|(_, place)| (place, self.lock().job.info.inventories[place].clone()));
+        let all = members.all_gather(call, Ok(Vec::from_iter(ours)), timeout)?;
+        let inventories = &mut self.lock().job.info.inventories;
+        for (place, inventory) in all.values().flatten().filter(|it| vacant.contains(it.0)) {
+            inventories[*place] = inventory.clone();
         }
-        state.job.info.inventories[self.rank].apply(id, change);
+        Ok(())
     }
 
     /// Acts on the spares that wait at this rank.
@@ -228,16 +281,13 @@ impl JobControl {
     /// How many spares wait at any rank, as far as this one has heard.
     pub fn num_spares(&self) -> usize {
         let state = self.lock();
-        let job = state.job_roster();
-        let peers =
-            job.agreement.reachable().iter().filter_map(|peer| state.links.get(&job.links[peer]?));
-        let theirs = peers.filter_map(|link| Some(link.heartbeat.as_ref()?.pace.num_spares));
-        theirs.sum::<usize>() + state.job.spares.applications().len()
+        let theirs = state.job.notices.num_spares(state.job_roster().agreement.reachable());
+        theirs + state.job.spares.applications().len()
     }
 
     /// Whether a rank at which spares stood by has gone so recently.
     pub fn has_lost_contact_within(&self, time: Duration) -> bool {
-        self.lock().job.contact_lost_at.is_some_and(|when| when.elapsed() < time)
+        self.lock().job.notices.contact_lost_at.is_some_and(|when| when.elapsed() < time)
     }
 
     /// Shows in snapshots that the recovery waits for a spare to take this place, or for none.
@@ -254,7 +304,8 @@ impl JobControl {
     }
 
     /// Waits until the job has an epoch without an error, and asks for a vote if that needs one.
-    pub fn agree_on_view(&self, deadline: Deadline) -> Result<Members> {
+    /// The other ranks then learn that this one recovers, and whether `only_failed` buffers.
+    pub fn agree_on_view(&self, only_failed: bool, deadline: Deadline) -> Result<Members> {
         let (mut state, mut asked) = (self.lock(), None);
         let problem = loop {
             state.advance();
@@ -275,6 +326,9 @@ impl JobControl {
             match roster.epoch.clone() {
                 Some(epoch) if is_whole && epoch.error.get().is_none() => {
                     job.failure = None;
+                    job.next_recovery = job.next_recovery.max((epoch.view.epoch, 0));
+                    job.notices.ours.recovery = Some((job.next_recovery, only_failed));
+                    state.publish_notice();
                     let (watchdog, rank, capacity) =
                         (self.watchdog.clone(), self.rank, self.capacity);
                     return Ok(Members { watchdog, key: JOB, epoch, rank, capacity });
@@ -308,15 +362,15 @@ impl JobControl {
         Err(state.job_roster().own_error(problem))
     }
 
-    /// Enters the view that adds spares to `members`, all of which have agreed to it. `host_infos`
-    /// has the hosts of that view's ranks.
+    /// Enters the view that adds the `new` spares to `members`, all of which have agreed to it. `info`
+    /// has the hosts and the listeners of that view's ranks.
     pub fn admit(
         &self,
         members: &Members,
-        spares: Vec<(usize, Connection)>,
-        host_infos: Vec<HostInfo>,
+        (new, first_links): (RankSet, FirstLinks),
+        info: JobInfo,
     ) -> Result<()> {
-        let (mut state, new) = (self.lock(), RankSet::from_iter(spares.iter().map(|pair| pair.0)));
+        let mut state = self.lock();
         let State { rosters, links, job, .. } = &mut *state;
         let roster = rosters.get_mut(&JOB).expect("the job has a roster");
         if members.has_ended() || roster.agreement.entered() != members.view() {
@@ -324,14 +378,14 @@ impl JobControl {
         }
         roster.end(links, ErrorKind::EpochEnded, false);
         job.vote.enter(&mut roster.agreement, members.view().members.or(new));
-        job.info.host_infos = host_infos;
+        (job.info.host_infos, job.info.listeners) = (info.host_infos, info.listeners);
+        job.notices.table.replace(new, roster.agreement.entered().epoch);
         (job.replaced, job.acknowledged) = (job.replaced.or(new), job.acknowledged.without(new));
         for group in job.groups.values_mut() {
             group.left = group.left.without(new);
             group.frames.retain(|&rank, _| !new.contains(rank));
         }
-        self.watchdog.plane.add_job_links(&mut state, spares);
-        Ok(())
+        self.watchdog.plane.add_job_links(&mut state, new, first_links)
     }
 
     /// Runs `recover`, whose waits on these buffers end if the job's epoch does.
@@ -346,6 +400,7 @@ impl JobControl {
     /// that are new, since the last recovery.
     pub fn finish_recovery(&self, members: RankSet, generation: u64) -> [RankSet; 2] {
         let job = &mut self.lock().job;
+        job.next_recovery.1 += 1;
         (job.info.generation, job.acknowledged) =
             (generation, RankSet::all(self.capacity).without(members));
         let before = std::mem::replace(&mut job.reported, members);
@@ -355,12 +410,30 @@ impl JobControl {
 }
 
 impl ControlPlane {
-    fn add_job_links(&self, state: &mut State, connections: Vec<(usize, Connection)>) {
-        for (peer, connection) in connections {
-            let link = self.add_link(state, connection, Some(peer));
-            state.roster(JOB).0.links[peer] = Some(link);
-            state.bring_up_to_date(link);
+    fn add_job_links(
+        self: &Arc<Self>,
+        state: &mut State,
+        peers: RankSet,
+        first: FirstLinks,
+    ) -> Result<()> {
+        let (mut connections, mut opened) = (BTreeMap::from_iter(first.connections), Vec::new());
+        for peer in peers.iter() {
+            let id = match connections.remove(&peer) {
+                Some(connection) => self.add_link(state, connection, Some(peer)),
+                None => {
+                    let id = state.take_number();
+                    state.links.insert(id, Link::unopened(Some(peer)));
+                    id
+                }
+            };
+            let (roster, links) = state.roster(JOB);
+            roster.set_link(peer, Some(id));
+            links[&id].health.report(&mut roster.agreement, peer);
+            opened.extend(links[&id].connection.as_ref().map(|_| id));
         }
+        state.update_overlays();
+        opened.into_iter().for_each(|id| state.bring_up_to_date(id));
         state.advance();
+        first.listener.map_or(Ok(()), |listener| self.accept_at(listener))
     }
 }

@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 use super::agreement::{JobVote, View};
 use super::connection::Id;
 use super::inventory::Inventory;
+use super::notices::{Notices, RecoveryNumber};
 use super::roster::EpochStatus;
-use crate::base::{Error, RankSet};
-use crate::bootstrap::HostInfo;
+use crate::base::{Error, RankSet, Scale};
 use crate::bootstrap::spare::WaitingSpares;
 use crate::bootstrap::wire::Frame;
+use crate::bootstrap::{HostInfo, ListenerInfo};
 
-/// The names of a job recovery's first all-gather. A rank that finds one waiting ends the epochs of
-/// all its buffers, or of those that are stuck behind the sender.
+/// The names of a job recovery's all-gathers.
 pub(crate) const RECOVER_ALL: &str = "the job's recover";
 pub(crate) const RECOVER_FAILED: &str = "the job's recover, of only the failed buffers";
 
@@ -25,13 +25,29 @@ pub(crate) const RECOVER_FAILED: &str = "the job's recover, of only the failed b
 pub(crate) struct JobInfo {
     /// Tells this job from others. It is random, and no secret.
     pub id: Id,
+    pub scale: Scale,
     /// By rank slot. A vacant one keeps its last holder's.
     pub host_infos: Vec<HostInfo>,
+    /// Only a large job has these.
+    pub listeners: Vec<Option<ListenerInfo>>,
     pub inventories: Vec<Inventory>,
     /// How long a collective call on a group or on the job waits for a rank.
     pub timeout: Duration,
     /// Grows with each recovery of the job. The groups' frames carry it.
     pub generation: u64,
+}
+
+impl JobInfo {
+    pub fn is_large(&self) -> bool {
+        self.scale.is_large(self.host_infos.len())
+    }
+
+    /// Whether a group or a buffer with so many rank slots has an overlay, and gathers by a tree. In a
+    /// smaller one, all ranks are connected.
+    pub fn has_overlay(&self, capacity: usize) -> bool {
+        const MAX_MESHED_RANKS: usize = 16;
+        self.scale != Scale::ByRanks || (self.is_large() && capacity > MAX_MESHED_RANKS)
+    }
 }
 
 /// The frames that a group has received, and the ranks that have dropped it.
@@ -47,8 +63,9 @@ pub(super) struct JobState {
     pub vote: JobVote,
     pub groups: BTreeMap<Id, GroupInbox>,
     pub spares: WaitingSpares,
-    /// When a rank with waiting spares last went.
-    pub contact_lost_at: Option<Instant>,
+    pub notices: Notices,
+    /// The number that this rank's next recovery has, if it is in that epoch.
+    pub next_recovery: RecoveryNumber,
     /// The first failure since the job's last recovery.
     pub failure: Option<Error>,
     /// The ranks that the caller had after that recovery, and those that spares have taken since.

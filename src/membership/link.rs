@@ -1,7 +1,8 @@
 //! A link: this rank's connection to another, and what is known of that rank's health.
 //!
 //! Each other rank of the job has one, which all groups and buffers share. A buffer's newcomer has
-//! its own. A link outlives its connection, which over TCP is made again after a cut.
+//! its own. A link outlives its connection, which over TCP is made again after a cut. In a large job,
+//! a link gets its first connection only once it is wanted (`opening.rs`).
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
@@ -11,6 +12,7 @@ use super::agreement::{DeathProof, ViewAgreement};
 use super::connection::{Encoded, PeerConnection};
 use super::heartbeat::Heartbeat;
 use super::process::PeerProcess;
+use crate::base::Deadline;
 use crate::bootstrap::redial::ReturnAddress;
 
 /// A silent peer gets only this many heartbeats, and as many again of changes of state. That leaves
@@ -24,6 +26,10 @@ pub(super) type Links = BTreeMap<LinkId, Link>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Health {
+    /// It has never had a connection.
+    Unopened,
+    /// Nor has this, but a call or a roster depends on one. Frames wait for it.
+    Awaited,
     Connected,
     /// Its TCP connection was closed or reset, as by a death.
     Disconnected,
@@ -34,11 +40,17 @@ pub(super) enum Health {
 }
 
 impl Health {
+    pub fn is_unopened(self) -> bool {
+        matches!(self, Self::Unopened | Self::Awaited)
+    }
+
     pub fn report(self, agreement: &mut ViewAgreement, peer: usize) {
         match self {
-            Self::Connected => agreement.hear_from(peer),
+            Self::Unopened => agreement.health.mark_unopened(peer, false),
+            Self::Awaited => agreement.health.mark_unopened(peer, true),
+            Self::Connected => agreement.health.hear_from(peer),
             Self::Disconnected => agreement.mark_disconnected(peer),
-            Self::Broken => agreement.mark_unreachable(peer),
+            Self::Broken => agreement.health.mark_unreachable(peer),
             Self::Dead(proof) => agreement.mark_dead(peer, proof),
         }
     }
@@ -59,18 +71,24 @@ pub(super) struct Link {
     pub unanswered: u32,
     /// The peer may lack some of our states, and gets them all when it is next heard from.
     pub is_behind: bool,
-    /// On TCP: the final frames of rosters and groups, which a cut may have lost.
+    /// The final frames of rosters and groups, which a cut of TCP may have lost, or which were posted
+    /// before the link was opened.
     pub last_words: VecDeque<Encoded>,
     /// A test has stalled the link in both directions.
     pub is_muted: bool,
+    /// The frames that await the first connection.
+    pub queued: Vec<(Encoded, Vec<OwnedFd>)>,
+    /// All states that the peer had when it got the connection have been read. Until then, the
+    /// connection's end proves nothing.
+    pub is_introduced: bool,
 }
 
 impl Link {
-    pub fn new(connection: PeerConnection, job_rank: Option<usize>) -> Self {
+    pub fn unopened(job_rank: Option<usize>) -> Self {
         Self {
-            is_client: connection.socket.is_client,
-            connection: Some(connection),
-            health: Health::Connected,
+            is_client: false,
+            connection: None,
+            health: Health::Unopened,
             job_rank,
             return_address: None,
             process: None,
@@ -79,7 +97,19 @@ impl Link {
             is_behind: false,
             last_words: VecDeque::new(),
             is_muted: false,
+            queued: Vec::new(),
+            is_introduced: false,
         }
+    }
+
+    /// Gives the link its first connection.
+    pub fn open(&mut self, connection: PeerConnection) {
+        (self.is_client, self.health) = (connection.socket.is_client, Health::Connected);
+        (self.connection, self.unanswered) = (Some(connection), 0);
+        for (frame, descriptors) in std::mem::take(&mut self.queued) {
+            self.post_with(&frame, descriptors);
+        }
+        std::mem::take(&mut self.last_words).iter().for_each(|frame| self.post_last_word(frame));
     }
 
     /// The connection, unless it has ended or is muted.
@@ -95,13 +125,15 @@ impl Link {
     pub fn post_with(&mut self, frame: &Encoded, descriptors: Vec<OwnedFd>) {
         if let Some(connection) = &mut self.connection {
             connection.queue(frame.clone(), descriptors);
+        } else if self.health == Health::Awaited {
+            self.queued.push((frame.clone(), descriptors));
         }
         self.active().into_iter().for_each(PeerConnection::flush);
     }
 
     /// Posts a heartbeat, unless it would only pile up.
     pub fn post_heartbeat(&mut self, frame: &Encoded) {
-        if self.unanswered < MAX_UNANSWERED {
+        if self.unanswered < MAX_UNANSWERED && !self.health.is_unopened() {
             self.unanswered += 1;
             self.post(frame);
         }
@@ -116,10 +148,12 @@ impl Link {
         }
     }
 
-    /// Posts a frame that the peer must get even if the connection is cut.
+    /// Posts a frame that the peer must get even if the connection is cut, or is yet to be made.
     pub fn post_last_word(&mut self, frame: &Encoded) {
-        self.post(frame);
-        if self.connection.as_ref().is_none_or(|connection| !connection.is_unix) {
+        if !self.health.is_unopened() {
+            self.post(frame);
+        }
+        if self.connection.as_ref().is_none_or(|it| !it.is_unix) {
             self.last_words.push_back(frame.clone());
             self.last_words.drain(..self.last_words.len().saturating_sub(MAX_LAST_WORDS));
         }
@@ -131,3 +165,26 @@ impl Link {
         self.return_address.filter(|_| is_cut)
     }
 }
+
+/// The attempts to open one link.
+pub(super) struct Opening {
+    /// Whether this rank dials, and whether it has welcomed the peer.
+    pub is_dialling: bool,
+    pub is_accepting: bool,
+    pub failures: u32,
+    pub pause: Deadline,
+}
+
+impl Default for Opening {
+    fn default() -> Self {
+        Self { is_dialling: false, is_accepting: false, failures: 0, pause: Deadline::now() }
+    }
+}
+
+impl Opening {
+    pub fn is_due(&self) -> bool {
+        !self.is_dialling && !self.is_accepting && self.pause.remaining().is_none()
+    }
+}
+
+pub(super) type Openings = BTreeMap<LinkId, Opening>;

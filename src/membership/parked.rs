@@ -37,7 +37,7 @@ impl ParkedReceives {
             let word = progress.parked.load(Relaxed);
             let known = before.filter(|before| before.0 == word);
             let (_, since) = *seen.insert(known.unwrap_or((word, Instant::now())));
-            let has_left = status.get().left.load(SeqCst) >> abi::long_wait_peer(word) & 1 == 1;
+            let has_left = status.get().has_left(abi::long_wait_peer(word) as usize);
             let is_late = code == abi::PARKED_UNTIL_TIMEOUT && since.elapsed() > status.timeout();
             if has_left || is_late || status.get().stop.load(SeqCst) != 0 {
                 progress.wake_receive();

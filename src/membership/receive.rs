@@ -5,6 +5,7 @@ use super::connection::{ConnectionEnd, JOB_ID, Tag};
 use super::control_plane::{Introduction, JOB, State};
 use super::link::{Health, LinkId};
 use super::process::PeerProcess;
+use super::publish::state_frame;
 use crate::base::{RankSet, Result};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Frame, Kind};
@@ -33,6 +34,11 @@ impl State {
 
     pub fn end_connection(&mut self, id: LinkId, end: ConnectionEnd) {
         let health = match end {
+            ConnectionEnd::ClosedByPeer | ConnectionEnd::CutShort
+                if self.links.get(&id).is_some_and(|link| !link.is_introduced) =>
+            {
+                Health::Disconnected
+            }
             ConnectionEnd::ClosedByPeer => Health::Dead(DeathProof::LocalClose),
             ConnectionEnd::CutShort => Health::Dead(DeathProof::ProcessEnded),
             ConnectionEnd::Disconnected => Health::Disconnected,
@@ -58,11 +64,18 @@ impl State {
         let Some(link) = self.links.get_mut(&id) else { return };
         link.is_behind = false;
         for roster in self.rosters.values().filter(|roster| !roster.said_goodbye) {
-            roster.peer_of(id).into_iter().for_each(|_| link.post(&roster.state_frame()));
+            let Some(peer) = roster.peer_of(id) else { continue };
+            if roster.overlay.is_some() {
+                roster.send_all_news(RankSet::of(peer), &mut self.links);
+            } else if let Some(link) = self.links.get_mut(&id) {
+                link.post(&state_frame(roster.id, &roster.agreement));
+            }
         }
         let job = &self.rosters[&JOB];
-        if job.peer_of(id).is_some() {
+        if let Some((peer, link)) = job.peer_of(id).zip(self.links.get_mut(&id)) {
             self.job.info.inventories[job.rank].frames().for_each(|frame| link.post(&frame));
+            self.job.notices.behind.set(peer, true);
+            self.send_notices();
         }
     }
 
@@ -75,7 +88,7 @@ impl State {
                 let Introduction { process, return_address } = wire::decode(&frame.payload)?;
                 let addresses = link.connection.as_ref().and_then(|it| it.socket.addresses());
                 link.return_address = addresses.map(|[_, theirs]| theirs).zip(return_address);
-                link.process = process.and_then(PeerProcess::find);
+                (link.process, link.is_introduced) = (process.and_then(PeerProcess::find), true);
             }
             Kind::Inventory => {
                 if let Some(job_rank) = job_rank {
@@ -83,12 +96,11 @@ impl State {
                         .apply(tag.id, wire::decode(&frame.payload)?);
                 }
             }
-            Kind::Inquiry => self.answer_inquiry(id, wire::decode(&frame.payload)?),
-            Kind::Answer => {
-                if let Some(job_rank) = job_rank {
-                    self.inquiries.receive(job_rank, wire::decode(&frame.payload)?);
-                }
+            Kind::Notices if job_rank.is_some() => {
+                self.job.notices.merge(&wire::decode_directly(&frame.payload)?)
             }
+            Kind::Inquiry if job_rank.is_some() => self.answer_inquiry(id, tag),
+            Kind::Answer if job_rank.is_some() => self.take_answer(tag, &frame.payload)?,
             Kind::Goodbye if tag.id == JOB_ID => {
                 link.connection = None;
                 self.set_health(id, Health::Dead(DeathProof::Goodbye));
@@ -119,6 +131,15 @@ impl State {
         };
         match frame.kind {
             Kind::State => roster.agreement.receive(peer, wire::decode(&frame.payload)?),
+            Kind::News => {
+                if let Some(overlay) = &mut roster.overlay {
+                    overlay.receive(
+                        peer,
+                        &wire::decode_directly(&frame.payload)?,
+                        &mut roster.agreement,
+                    );
+                }
+            }
             Kind::Goodbye | Kind::GoodbyeRead => roster.hear_goodbye(peer),
             _ if roster.said_goodbye => {}
             _ => roster.deliver(peer, tag.view, frame),

@@ -20,13 +20,13 @@ impl State {
             |id: &LinkId| self.links.get(id).is_some_and(|it| it.redial_address().is_some());
         let is_wanted =
             !self.job_roster().said_goodbye && !self.job_roster().agreement.is_evicted();
-        self.used_links().into_iter().filter(|id| is_wanted && is_cut(id)).collect()
+        self.watched_links().into_iter().filter(|id| is_wanted && is_cut(id)).collect()
     }
 
     /// Takes the new connections that peers have dialled.
     pub fn accept_redials(&mut self) {
         while let Some((id, connection)) = self.listeners.accept() {
-            let is_used = self.used_links().contains(&id);
+            let is_used = self.is_used(id);
             let is_wanted = self.links.get(&id).is_some_and(|link| {
                 !(matches!(link.health, Health::Dead(_)) || (link.is_client && is_used))
             });

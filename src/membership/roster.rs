@@ -13,7 +13,9 @@ use super::export::Exporter;
 use super::heartbeat::OwnStanding;
 use super::link::{Link, LinkId, Links};
 use super::meter::Meter;
+use super::overlay::Overlay;
 use super::parked::ParkedReceives;
+use super::publish::{is_urgent, news_frames, state_frame};
 use crate::base::{Error, ErrorKind, Label, RankSet, Standing, Wait, root_of};
 use crate::bootstrap::wire;
 use crate::bootstrap::wire::{Frame, Kind};
@@ -65,7 +67,12 @@ pub(super) struct Roster {
     /// The epoch had no error until this rank began to leave.
     pub left_cleanly: bool,
     pub buffer: Option<BufferState>,
-    published: Option<RankState>,
+    pub overlay: Option<Overlay>,
+    /// The frame by which this rank has told its peers of the current epoch's end.
+    pub failure: Option<Encoded>,
+    pub published: Option<RankState>,
+    /// The rank slots that have one of `links`.
+    pub linked: RankSet,
 }
 
 impl Roster {
@@ -87,7 +94,10 @@ impl Roster {
             said_goodbye: false,
             left_cleanly: false,
             buffer: None,
+            overlay: None,
+            failure: None,
             published: None,
+            linked: RankSet::default(),
         }
     }
 
@@ -99,12 +109,22 @@ impl Roster {
         links.get_mut(&self.links[peer]?)
     }
 
-    fn each_link(&self, peers: RankSet, links: &mut Links, mut act: impl FnMut(&mut Link)) {
+    pub fn set_link(&mut self, peer: usize, link: Option<LinkId>) {
+        self.links[peer] = link;
+        self.linked.set(peer, link.is_some());
+    }
+
+    /// Acts on the links to those of `peers` that this rank has a connection to, or awaits one.
+    pub fn each_link(&self, peers: RankSet, links: &mut Links, mut act: impl FnMut(&mut Link)) {
+        let peers = peers.and(self.linked).and(self.agreement.health.watched());
         peers.iter().for_each(|peer| self.link(peer, links).into_iter().for_each(&mut act));
     }
 
-    fn all(&self) -> RankSet {
-        RankSet::all(self.links.len())
+    /// A peer with no connection gets the frame if it ever opens one.
+    fn post_last_word(&self, peers: RankSet, links: &mut Links, frame: &Encoded) {
+        for peer in peers.iter() {
+            self.link(peer, links).into_iter().for_each(|link| link.post_last_word(frame));
+        }
     }
 
     /// Names this rank and this roster in an error that names none.
@@ -112,35 +132,60 @@ impl Roster {
         error.into().on(self.rank).labelled(&self.label)
     }
 
-    pub fn state_frame(&self) -> Encoded {
-        Tag::of(self.id).encode(Kind::State, &wire::encode(&self.agreement.own_state()), 0)
-    }
-
-    /// Sends our state if it has changed. Then forgets the ranks that are no longer voters, which
-    /// have thus been told of their eviction.
+    /// Sends our state if it has changed, or leaves that to the overlay's next batch. Then forgets the
+    /// ranks that are no longer voters, which have thus been told of their eviction.
     pub fn publish(&mut self, links: &mut Links) {
         let state = self.agreement.own_state();
-        let last = self.published.replace(state);
-        if self.said_goodbye || last == Some(state) {
+        if self.said_goodbye || self.published == Some(state) {
             return;
         }
-        let (frame, voters) = (self.state_frame(), self.agreement.voters());
-        let is_urgent = last.is_none_or(|last| last.installed() != state.installed());
-        self.each_link(voters, links, |link| match is_urgent {
-            true => link.post(&frame),
-            false => link.post_state(&frame),
-        });
-        self.each_link(self.all().without(voters), links, |link| link.post_last_word(&frame));
-        for peer in self.all().without(voters).iter() {
-            self.links[peer] = None;
-            self.inboxes[peer].clear();
+        let last = self.published.replace(state);
+        let is_urgent = is_urgent(last.as_ref(), &state, self.overlay.is_some());
+        let (frame, voters) = (state_frame(self.id, &self.agreement), self.agreement.voters());
+        match &mut self.overlay {
+            Some(overlay) => {
+                overlay.set_state(state);
+                is_urgent.then(|| self.send_news(links, true));
+            }
+            None if is_urgent => self.each_link(voters, links, |link| link.post(&frame)),
+            None => self.each_link(voters, links, |link| link.post_state(&frame)),
         }
+        let evicted = self.linked.without(voters);
+        self.post_last_word(evicted, links, &frame);
+        evicted.iter().for_each(|peer| self.set_link(peer, None));
+        let others = RankSet::all(self.links.len()).without(voters);
+        others.iter().for_each(|peer| self.inboxes[peer].clear());
     }
 
     /// Sends our state even if it is unchanged, for peers that had no roster when it was last sent.
     pub fn republish(&mut self, links: &mut Links) {
         self.published = None;
         self.publish(links);
+        // A first epoch begins once all ranks have their rosters.
+        if self.agreement.entered().epoch > 0 {
+            self.send_all_news(self.linked, links);
+        }
+    }
+
+    /// Sends the overlay's next batch.
+    pub fn send_news(&mut self, links: &mut Links, is_urgent: bool) {
+        if let Some(entries) = self.overlay.as_mut().map(Overlay::take_unsent) {
+            self.post_news(entries, self.linked, links, is_urgent);
+        }
+    }
+
+    /// Sends `peers` all that the overlay knows.
+    pub fn send_all_news(&self, peers: RankSet, links: &mut Links) {
+        self.post_news([RankSet::all(self.links.len()); 2], peers, links, true);
+    }
+
+    fn post_news(&self, entries: [RankSet; 2], peers: RankSet, links: &mut Links, is_urgent: bool) {
+        let Some(overlay) = self.overlay.as_ref().filter(|_| !self.said_goodbye) else { return };
+        let peers = peers.and(self.agreement.health.opened());
+        for (peers, frame) in news_frames((self.id, self.rank), overlay, entries, peers) {
+            let post = if is_urgent { Link::post } else { Link::post_state };
+            self.each_link(peers, links, |link| post(link, &frame));
+        }
     }
 
     /// Begins the epoch of `view`.
@@ -151,13 +196,13 @@ impl Roster {
         page: Option<StatusPage>,
     ) -> Arc<EpochStatus> {
         if let Some(page) = &page {
-            page.get().left.store(self.agreement.left().and(view.members).mask(), SeqCst);
+            self.agreement.left().and(view.members).iter().for_each(|it| page.get().set_left(it));
         }
         let epoch = Arc::new(EpochStatus { view, page, error: OnceLock::new() });
         for inbox in &mut self.inboxes {
             inbox.retain(|(tag, _)| *tag == view || tag.epoch > view.epoch);
         }
-        self.epoch = Some(epoch.clone());
+        (self.epoch, self.failure) = (Some(epoch.clone()), None);
         self.republish(links);
         if let Some(cause) = self.interruption.clone() {
             self.set_error(links, &epoch, cause.into(), true);
@@ -179,20 +224,29 @@ impl Roster {
 
     pub fn hear_goodbye(&mut self, peer: usize) {
         self.agreement.mark_dead(peer, DeathProof::Goodbye);
-        self.links[peer] = None;
-        if let Some(page) = self.page() {
-            // Pairs with the acquire in `wait.h` and in `Membership::has_left`.
-            page.get().left.fetch_or(1 << peer, SeqCst);
-            page.get().doorbell.ring();
+        self.note_departures();
+    }
+
+    /// Tells the kernels of the peers that have left, however that has become known.
+    pub fn note_departures(&mut self) {
+        for peer in self.agreement.left().and(self.linked).iter() {
+            self.set_link(peer, None);
+            if let Some(page) = self.page() {
+                page.get().set_left(peer);
+                page.get().doorbell.ring();
+            }
         }
     }
 
     /// Tells the peers that we leave on purpose, and ends any wait of ours that remains.
     pub fn say_goodbye(&mut self, links: &mut Links) {
         self.left_cleanly |= self.end(links, ErrorKind::Aborted, false);
+        self.send_news(links, true);
         self.said_goodbye = true;
-        for frame in [self.state_frame(), Tag::of(self.id).encode(Kind::Goodbye, &[], 0)] {
-            self.each_link(self.all(), links, |link| link.post_last_word(&frame));
+        for frame in
+            [state_frame(self.id, &self.agreement), Tag::of(self.id).encode(Kind::Goodbye, &[], 0)]
+        {
+            self.post_last_word(self.linked, links, &frame);
         }
     }
 
@@ -251,6 +305,9 @@ impl Roster {
             let tag = Tag { id: self.id, view: epoch.view };
             let frame = tag.encode(Kind::Failure, &wire::encode(&error), 0);
             self.each_link(epoch.view.members, links, |link| link.post(&frame));
+            if self.epoch.as_ref().is_some_and(|current| current.view == epoch.view) {
+                self.failure = Some(frame);
+            }
         }
         error
     }
@@ -277,7 +334,8 @@ impl Roster {
         Some(match self.agreement.failure()? {
             ViewFailure::Lost(peer) => ErrorKind::PeerLost { peer },
             ViewFailure::Silent(peer) => {
-                let silence = self.agreement.silence(peer).min(self.agreement.silence_limit());
+                let silence =
+                    self.agreement.health.silence(peer).min(self.agreement.health.silence_limit());
                 ErrorKind::PeerUnreachable { peer, silence }
             }
             ViewFailure::Superseded => ErrorKind::EpochEnded,
@@ -300,7 +358,9 @@ impl Roster {
         let mut kind = read_fault(fault);
         if let ErrorKind::Timeout { operation, sequence, peer, root, standings } = &mut kind {
             let wait = Wait { operation: *operation, sequence: *sequence, peer: *peer };
-            let members = epoch.view.members.without(self.agreement.left());
+            // Standings come with heartbeats, and so only from the peers that are connected.
+            let known = self.agreement.health.watched().or(RankSet::of(self.rank));
+            let members = epoch.view.members.without(self.agreement.left()).and(known);
             *standings = members.iter().map(|rank| self.standing(rank, links, wait)).collect();
             *root = root_of(*peer, standings);
         }
@@ -314,7 +374,7 @@ impl Roster {
                 Some(Standing { waiting: Some(wait), ..buffer.own.standing })
             }
             _ => self.link(rank, links).and_then(|link| {
-                link.heartbeat.as_ref()?.standing(self.id, self.agreement.silence(rank))
+                link.heartbeat.as_ref()?.standing(self.id, self.agreement.health.silence(rank))
             }),
         };
         known.unwrap_or(Standing { rank, collectives: 0, waiting: None, silent: true })

@@ -1,5 +1,7 @@
 //! What a job's ranks are doing at one moment, and where their waits lead.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::{Deserialize, Serialize};
 
 use crate::base::Counters;
@@ -125,48 +127,59 @@ impl JobSnapshot {
     /// Finds the root of each wait.
     pub(crate) fn new(id: String, ranks: Vec<RankSnapshot>) -> Self {
         let mut job = Self { id, ranks };
-        let roots = Vec::from_iter(job.ranks.iter().map(|it| (it.rank, job.root_from(it.rank))));
+        let roots = WaitGraph::of(&job.ranks).roots();
         for RankSnapshot { calls, buffers, .. } in &mut job.ranks {
             let calls = calls.iter_mut().chain(buffers.iter_mut().flat_map(|it| &mut it.calls));
             for wait in calls.filter_map(|call| call.wait.as_mut()) {
-                if let Some(&(_, root)) = roots.iter().find(|pair| Some(pair.0) == wait.job_rank) {
-                    (wait.root, wait.is_circular) = (Some(root.0), root.1);
+                if let Some(&(root, is_circular)) = wait.job_rank.and_then(|rank| roots.get(&rank))
+                {
+                    (wait.root, wait.is_circular) = (Some(root), is_circular);
                 }
             }
         }
         job
     }
+}
 
-    fn awaited_by(&self, rank: usize) -> impl Iterator<Item = usize> {
-        let ranks = self.ranks.iter().filter(move |it| it.rank == rank);
-        ranks.flat_map(RankSnapshot::waits).filter_map(|wait| wait.job_rank)
+/// By rank: whether it is running, and the ranks that it waits for.
+struct WaitGraph(BTreeMap<usize, (bool, Vec<usize>)>);
+
+impl WaitGraph {
+    fn of(ranks: &[RankSnapshot]) -> Self {
+        let peers = |rank: &RankSnapshot| rank.waits().filter_map(|wait| wait.job_rank).collect();
+        Self(
+            ranks.iter().map(|it| (it.rank, (it.state == RankState::Running, peers(it)))).collect(),
+        )
+    }
+
+    fn awaited_by(&self, rank: usize) -> &[usize] {
+        self.0.get(&rank).map_or(&[], |node| &node.1)
     }
 
     /// `first`, and the ranks that the waits reach from it, the nearest first.
     fn reached_from(&self, first: usize) -> Vec<usize> {
-        let (mut reached, mut index) = (vec![first], 0);
+        let (mut reached, mut seen, mut index) = (vec![first], BTreeSet::from([first]), 0);
         while let Some(&rank) = reached.get(index) {
-            for peer in self.awaited_by(rank) {
-                reached.extend((!reached.contains(&peer)).then_some(peer));
-            }
+            reached.extend(self.awaited_by(rank).iter().filter(|&&peer| seen.insert(peer)));
             index += 1;
         }
         reached
     }
 
-    /// The root of a wait for `first`, and whether it is on a circle.
-    fn root_from(&self, first: usize) -> (usize, bool) {
-        let reached = self.reached_from(first);
-        let is_down = |rank: &&usize| {
-            self.ranks.iter().any(|it| it.rank == **rank && it.state != RankState::Running)
+    /// For each rank, the root of a wait for it, and whether that is on a circle.
+    fn roots(&self) -> BTreeMap<usize, (usize, bool)> {
+        let all = BTreeMap::from_iter(self.0.keys().map(|&rank| (rank, self.reached_from(rank))));
+        let is_down = |rank: &&usize| self.0.get(rank).is_some_and(|node| !node.0);
+        let is_free = |rank: &&usize| self.awaited_by(**rank).is_empty();
+        let root = |(&first, reached): (&usize, &Vec<usize>)| {
+            if let Some(&root) = reached.iter().find(is_down).or(reached.iter().find(is_free)) {
+                return (first, (root, false));
+            }
+            // A rank that reaches the fewest others is on a circle that no wait leaves.
+            let root = reached.iter().min_by_key(|&rank| (all.get(rank).map(Vec::len), rank));
+            (first, (*root.unwrap_or(&first), true))
         };
-        let is_free = |rank: &&usize| self.awaited_by(**rank).next().is_none();
-        if let Some(&root) = reached.iter().find(is_down).or(reached.iter().find(is_free)) {
-            return (root, false);
-        }
-        // A rank that reaches the fewest others is on a circle that no wait leaves.
-        let root = reached.into_iter().min_by_key(|&rank| (self.reached_from(rank).len(), rank));
-        (root.unwrap_or(first), true)
+        all.iter().map(root).collect()
     }
 }
 

@@ -15,6 +15,10 @@ use crate::base::{Deadline, ErrorContext, Result};
 
 /// The longest that a kernel's fault waits to be passed on.
 const POLL_PERIOD: Duration = Duration::from_millis(10);
+/// The time between an overlay's batches.
+const NEWS_PERIOD: Duration = Duration::from_millis(2);
+/// If a large job has more ranks on each core, both periods are longer in proportion.
+const RANKS_PER_CORE: usize = 8;
 /// How long a goodbye may wait for room in a socket, and then to be read across a network.
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
 
@@ -61,7 +65,7 @@ impl ControlPlane {
         // goodbye. So a peer confirms it, or for the job's closes its end.
         let is_under_way = |state: &mut State| {
             let (roster, links) = state.roster(key);
-            roster.agreement.reachable().iter().any(|peer| {
+            roster.agreement.reachable().and(roster.agreement.health.opened()).iter().any(|peer| {
                 let connection = roster.link(peer, links).and_then(|link| link.active());
                 connection.is_some_and(|it| it.has_backlog() || !it.is_unix)
             })
@@ -73,14 +77,16 @@ impl ControlPlane {
         let (mut last_tick, mut next_chores) = (Instant::now(), Deadline::now());
         #[cfg(feature = "metrics")]
         let mut next_export = Deadline::after(EXPORT_PERIOD);
+        let (crowding, mut next_news) = (self.state.lock().crowding(), Deadline::now());
+        let mut next_sweep = Deadline::now();
         loop {
-            let readable = self.await_links();
+            let (readable, watched) = self.await_links(POLL_PERIOD * crowding, next_news);
             let mut state = self.state.lock();
             if state.is_closed {
                 return;
             }
             state.tick(std::mem::replace(&mut last_tick, Instant::now()).elapsed());
-            for id in Vec::from_iter(state.links.keys().copied()) {
+            for id in watched {
                 let connection = state.links.get_mut(&id).and_then(|link| link.active());
                 let Some(connection) = connection else { continue };
                 connection.flush();
@@ -90,10 +96,20 @@ impl ControlPlane {
             }
             state.advance();
             state.send_heartbeats();
-            if next_chores.remaining().is_none() {
-                next_chores = Deadline::after(POLL_PERIOD / 2);
-                state.accept_redials();
+            if state.has_unsent_news() && next_news.remaining().is_none() {
+                next_news = Deadline::after(NEWS_PERIOD * crowding);
+                state.send_news();
+            }
+            self.start_openings(&mut state);
+            if next_sweep.remaining().is_none() {
+                // This takes the longer the more ranks there are.
+                let num_links = state.links.len() as u32;
+                next_sweep = Deadline::after(POLL_PERIOD * crowding * (num_links / 16));
                 state.remove_unused_links();
+            }
+            if next_chores.remaining().is_none() {
+                next_chores = Deadline::after(POLL_PERIOD * crowding / 2);
+                state.accept_redials();
                 self.start_dialling(&mut state);
                 state.job.spares.bind();
                 state.job.spares.update();
@@ -123,31 +139,45 @@ impl ControlPlane {
         exporters.iter().for_each(|(exporter, label)| exporter.export(label));
     }
 
-    /// Sleeps until there is something to read or room to send, and gives the readable links.
-    fn await_links(&self) -> Vec<LinkId> {
-        let mut watched = Vec::new();
-        for (&id, link) in &mut self.state.lock().links {
+    /// Sleeps until there is something to read or room to send, for at most `period`, or until news
+    /// are due. Gives the readable links, and all that have a connection.
+    fn await_links(&self, period: Duration, next_news: Deadline) -> (Vec<LinkId>, Vec<LinkId>) {
+        let (mut state, mut watched, mut all) = (self.state.lock(), Vec::new(), Vec::new());
+        for (&id, link) in &mut state.links {
             let is_read = link.health == Health::Connected;
-            if let Some(connection) = link.active().filter(|_| is_read) {
+            let Some(connection) = link.active() else { continue };
+            all.push(id);
+            if is_read {
                 let mut flags = PollFlags::IN;
                 flags.set(PollFlags::OUT, connection.has_backlog());
                 watched.push((id, connection.socket.clone(), flags));
             }
         }
+        let period = match state.has_unsent_news() {
+            true => next_news.remaining().unwrap_or_default(),
+            false => period,
+        };
+        drop(state);
         let sockets = watched.iter().map(|(_, socket, flags)| PollFd::new(socket, *flags));
         let mut sources = Vec::from_iter(sockets.chain([PollFd::new(&self.wake, PollFlags::IN)]));
         // An interruption only makes this round early.
-        let _ = rustix::event::poll(&mut sources, Timespec::try_from(POLL_PERIOD).ok().as_ref());
+        let _ = rustix::event::poll(&mut sources, Timespec::try_from(period).ok().as_ref());
         if sources.last().is_some_and(|wake| !wake.revents().is_empty()) {
             let _ = rustix::io::read(&self.wake, &mut [0; 8]);
         }
         let is_readable =
             |source: &PollFd<'_>| !source.revents().difference(PollFlags::OUT).is_empty();
-        watched
-            .iter()
-            .zip(&sources)
-            .filter(|pair| is_readable(pair.1))
-            .map(|pair| pair.0.0)
-            .collect()
+        let readable = watched.iter().zip(&sources).filter(|pair| is_readable(pair.1));
+        (readable.map(|pair| pair.0.0).collect(), all)
+    }
+}
+
+impl State {
+    /// How many times too many of a large job's ranks share this host's cores.
+    pub fn crowding(&self) -> u32 {
+        let (info, rank) = (&self.job.info, self.job_roster().rank);
+        let here = info.host_infos.iter().filter(|it| it.shares_loopback(&info.host_infos[rank]));
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        if info.is_large() { (here.count() / cores / RANKS_PER_CORE).max(1) as u32 } else { 1 }
     }
 }

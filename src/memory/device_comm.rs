@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytemuck::{Zeroable, bytes_of, cast_slice};
+use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast_slice, zeroed_box};
 
 use super::channel_id::{ChannelId, ChannelRole, Direction, PerChannel};
 use super::layout::{Layout, PAIR_REGIONS, Region, Slots};
@@ -11,18 +11,25 @@ use super::mappings::{EpochMemory, pinned};
 use super::status::ProgressPage;
 use crate::base::Result;
 use crate::protocol::abi;
-use crate::protocol::abi::{MAX_RANKS, MOE_SIGNALS, NO_PORT};
+use crate::protocol::abi::{MOE_SIGNALS, NO_PORT};
 
-/// A `DevComm` of only the ranks `members` of `dev_comm`, renumbered from 0.
-fn subset(dev_comm: &abi::DevComm, members: &[usize]) -> abi::DevComm {
-    let mut subset = *dev_comm;
-    members
-        .iter()
-        .enumerate()
-        .for_each(|(index, &member)| subset.peers[index] = dev_comm.peers[member]);
+/// A `DevComm` up to its peers.
+pub(super) type Head = [u64; abi::DEV_COMM_HEAD_WORDS];
+
+const _: () = assert!(offset_of!(abi::DevComm, peers) == size_of::<Head>());
+
+pub(super) fn head_of(dev_comm: &abi::DevComm) -> Head {
+    bytemuck::pod_read_unaligned(&bytes_of(dev_comm)[..size_of::<Head>()])
+}
+
+/// Makes `subset` a `DevComm` of only the ranks `members` of `dev_comm`, renumbered from 0.
+pub(super) fn fill_subset(subset: &mut abi::DevComm, dev_comm: &abi::DevComm, members: &[usize]) {
+    bytes_of_mut(subset)[..size_of::<Head>()].copy_from_slice(cast_slice(&head_of(dev_comm)));
+    for (peer, &member) in subset.peers.iter_mut().zip(members) {
+        *peer = dev_comm.peers[member];
+    }
     let rank = members.iter().position(|&member| member == dev_comm.rank as usize);
     (subset.rank, subset.num_ranks) = (rank.unwrap_or(0) as u32, members.len() as u32);
-    subset
 }
 
 /// A channel's lock while no call is running. Only a window's has a count of `chunks`.
@@ -95,77 +102,93 @@ impl EpochMemory {
     }
 
     /// The `DevComm` of all rank slots, with `epoch` and `tracing` left at 0.
-    pub fn dev_comm(&self, slots: Slots) -> abi::DevComm {
-        let layout = self.layout();
-        let (num_tile_slots, cell_bytes) = layout.cells();
-        let num_packet_slots = slots.max_inflight.next_power_of_two();
-        let packet_stride = self.message_packets_part() / num_packet_slots;
-        let mut peers = [abi::Peer::default(); MAX_RANKS];
-        for (rank, peer) in peers.iter_mut().enumerate().take(self.ranks.len()) {
-            *peer = if layout.active.contains(rank) {
-                self.active_peer(rank)
-            } else {
-                self.vacant_peer(rank)
+    pub fn dev_comm(&self, slots: Slots) -> Box<abi::DevComm> {
+        let mut dev_comm = zeroed_box();
+        self.fill_dev_comm(&mut dev_comm, slots);
+        dev_comm
+    }
+
+    /// The struct is too large to build on the stack.
+    fn fill_dev_comm(&self, all: &mut abi::DevComm, slots: Slots) {
+        let (layout, count) = (self.layout(), self.ranks.len());
+        let (sizes, slabs) = (&layout.sizes, layout.sizes.slabs);
+        for (rank, peer) in all.peers[..count].iter_mut().enumerate() {
+            *peer = match layout.active.contains(rank) {
+                true => self.active_peer(rank),
+                false => self.vacant_peer(rank),
             };
         }
-        abi::DevComm {
-            rank: self.rank as u32,
-            num_ranks: self.ranks.len() as u32,
-            epoch: 0,
-            max_inflight: slots.max_inflight as u32,
-            max_tensor_bytes: slots.max_tensor_bytes as u64,
-            slot_stride: slots.stride() as u64,
-            num_packet_slots: num_packet_slots as u32,
-            packet_stride: packet_stride as u32,
-            max_packet_message: (packet_stride / 16 * 8).min(layout.sizes.tuning.max_packet_message)
-                as u32,
-            tracing: 0,
-            records: self.persistent.at(Layout::RECORDS_OFFSET),
-            num_records: layout.num_records() as u64,
-            num_tile_slots: num_tile_slots as u32,
-            cell_bytes: cell_bytes as u32,
-            part_bytes: layout.part_bytes(Region::Collectives) as u64,
-            packet_bytes: layout.allocated_bank_bytes() as u64,
-            local: self.persistent.at(0),
-            status: pinned(&self.pinned_status, Some(0)),
-            queue: pinned(&self.ranks[self.rank].pinned_proxy, Some(0)),
-            queue_depth: layout.sizes.queue_depth as u64,
-            moe_slab_bytes: layout.sizes.slabs.bytes() as u64,
-            moe_records_offset: layout.sizes.slabs.head_bytes() as u32,
-            moe_tokens: layout.sizes.slabs.max_tokens as u32,
-            divisor: layout.active.len() as f32,
-            capacity: self.ranks.len() as u32,
-            active: layout.active.mask(),
-            moe_hierarchical: self.moe_hierarchical.into(),
-            padding: 0,
-            peers,
+        (all.rank, all.num_ranks, all.capacity) = (self.rank as u32, count as u32, count as u32);
+        all.active.copy_from_slice(&cast_slice(layout.active.words())[..abi::MAX_RANKS / 32]);
+        all.divisor = layout.active.len() as f32;
+
+        let num_packet_slots = slots.max_inflight.next_power_of_two();
+        let packet_stride = self.message_packets_part() / num_packet_slots;
+        all.max_inflight = slots.max_inflight as u32;
+        (all.max_tensor_bytes, all.slot_stride) =
+            (slots.max_tensor_bytes as u64, slots.stride() as u64);
+        (all.num_packet_slots, all.packet_stride) = (num_packet_slots as u32, packet_stride as u32);
+        all.max_packet_message =
+            (packet_stride / 16 * 8).min(sizes.tuning.max_packet_message) as u32;
+
+        all.records = self.persistent.at(layout.records_offset());
+        all.num_records = layout.num_records() as u64;
+        (all.num_tile_slots, all.cell_bytes) = (layout.cells().0 as u32, layout.cells().1 as u32);
+        all.part_bytes = layout.part_bytes(Region::Collectives) as u64;
+        all.packet_bytes = layout.allocated_bank_bytes() as u64;
+        (all.local, all.status) = (self.persistent.at(0), pinned(&self.pinned_status, Some(0)));
+        all.queue = pinned(&self.ranks[self.rank].pinned_proxy, Some(0));
+        all.queue_depth = sizes.queue_depth as u64;
+
+        all.moe_slab_bytes =
+            if layout.has_pools() { slabs.head_bytes() } else { slabs.bytes() } as u64;
+        (all.moe_records_offset, all.moe_tokens) =
+            (slabs.head_bytes() as u32, slabs.max_tokens as u32);
+        all.moe_hierarchical = self.moe_hierarchical.into();
+    }
+
+    /// Writes the `StateRegion`, but for the pages of its tables that no rank uses.
+    fn write_state(&self, epoch: u64, slots: Slots) -> Result<()> {
+        let (persistent, layout) = (&self.persistent, self.layout());
+        let (mut state, tracing) = (zeroed_box::<abi::StateRegion>(), persistent.tracing.lock());
+        let abi::StateRegion { local, all, hosts, active, wakes, rails, pools, .. } = &mut *state;
+        self.fill_dev_comm(all, slots);
+        (all.epoch, all.tracing) = (epoch as u32, (*tracing).into());
+        fill_subset(active, all, &layout.active.to_vec());
+        self.fill_hosts(hosts, active);
+        self.fill_rails(rails, hosts);
+        self.fill_pools(pools);
+        local.trap = persistent.trap_address();
+        local.context = abi::Context {
+            layout: abi::LAYOUT_VERSION,
+            fault: all.status + offset_of!(abi::Status, fault.kind) as u64,
+            heap_bytes: layout.sizes.heap_end() as u64,
+        };
+        for (wake, peer) in wakes.iter_mut().zip(&all.peers[..self.ranks.len()]) {
+            *wake = self.wake_address(peer.number as usize);
         }
+        let used = size_of::<Head>() + self.ranks.len() * size_of::<abi::Peer>();
+        let tables = [
+            offset_of!(abi::StateRegion, all),
+            offset_of!(abi::StateRegion, hosts.local.dev_comm),
+            offset_of!(abi::StateRegion, hosts.rail.dev_comm),
+            offset_of!(abi::StateRegion, active),
+        ];
+        let starts = [0].into_iter().chain(tables.map(|table| table + size_of::<abi::DevComm>()));
+        let ends = tables
+            .map(|table| table + used)
+            .into_iter()
+            .chain([offset_of!(abi::StateRegion, bounds)]);
+        starts.zip(ends).try_for_each(|(start, end)| {
+            persistent.write(persistent.at(start), &bytes_of(&*state)[start..end])
+        })
     }
 
     /// Writes the `DevComm` tables, and starts each channel at its count in `starts`. No rank may
     /// be running a kernel.
     pub fn initialise(&self, epoch: u64, slots: Slots, starts: &PerChannel<u64>) -> Result<()> {
         let (persistent, layout) = (&self.persistent, self.layout());
-        {
-            let tracing = persistent.tracing.lock();
-            let dev_comm = abi::DevComm {
-                epoch: epoch as u32,
-                tracing: (*tracing).into(),
-                ..self.dev_comm(slots)
-            };
-            let active = subset(&dev_comm, &layout.active.to_vec());
-            let hosts = self.hosts_for_kernels(&active);
-            let context = abi::Context {
-                layout: abi::LAYOUT_VERSION,
-                fault: dev_comm.status + offset_of!(abi::Status, fault.kind) as u64,
-                heap_bytes: layout.sizes.heap_end() as u64,
-            };
-            let local =
-                abi::LocalState { context, trap: persistent.trap_address(), ..Default::default() };
-            let wakes = dev_comm.peers.map(|peer| self.wake_address(peer.number as usize));
-            let state = abi::StateRegion { local, all: dev_comm, hosts, active, wakes };
-            persistent.write(persistent.at(0), bytes_of(&state))?;
-        }
+        self.write_state(epoch, slots)?;
         // Forget the previous epoch's mappings of registered allocations, which ended with it.
         persistent
             .write(persistent.at(Layout::MAPPINGS_OFFSET), cast_slice(&self.heap_mappings()))?;
@@ -193,7 +216,7 @@ impl EpochMemory {
         if starts.values().all(|&start| start == 0) {
             return Ok(()); // the signal pads are zero already
         }
-        layout.active.iter().try_for_each(|peer| {
+        layout.mapped.or(layout.linked_proxied()).iter().try_for_each(|peer| {
             let collectives = starts[ChannelId::COLLECTIVES];
             let mut pad = abi::SignalPad {
                 finished: collectives,
@@ -234,60 +257,7 @@ impl EpochMemory {
         let fields = offset_of!(abi::DevComm, max_inflight)..offset_of!(abi::DevComm, tracing);
         self.persistent.write(
             self.persistent.dev_comm_address() + fields.start as u64,
-            &bytes_of(&self.dev_comm(slots))[fields],
+            &bytes_of(&*self.dev_comm(slots))[fields],
         )
-    }
-
-    /// The hosts, as the kernels read them. `dev_comm` is that of the active ranks.
-    fn hosts_for_kernels(&self, dev_comm: &abi::DevComm) -> abi::Hosts {
-        let (hosts, rank, layout) = (&self.hosts, self.rank, self.layout());
-        let (here, local_rank) = hosts.find(rank);
-        let rail: Vec<_> =
-            hosts.all.iter().filter_map(|host| host.get(local_rank).copied()).collect();
-        let sub_comm = |members: &[usize], divisor: f32| {
-            let indices: Vec<_> =
-                members.iter().filter_map(|&member| layout.active.position(member)).collect();
-            let members =
-                std::array::from_fn(|index| indices.get(index).map_or(0, |&member| member as u32));
-            abi::SubComm {
-                dev_comm: abi::DevComm { divisor, ..subset(dev_comm, &indices) },
-                members,
-            }
-        };
-        let staging = |owner: usize, peer| self.layouts[owner].staging_part(Region::Moe, peer);
-        let first_proxied = layout.active_proxied().first().unwrap_or(0);
-        let mut forward_routes = [abi::ForwardRoute::default(); MAX_RANKS];
-        let num_routes = if self.moe_hierarchical { self.ranks.len() } else { 0 };
-        for (peer, route) in forward_routes.iter_mut().enumerate().take(num_routes) {
-            let forwarder = hosts.forwarder(peer, rank);
-            let inbox = |region| {
-                self.proxied_address(
-                    forwarder,
-                    region,
-                    self.layouts[forwarder].inbox_part(region, peer),
-                )
-            };
-            *route = abi::ForwardRoute {
-                our_forwarder: hosts.forwarder(rank, peer) as u32,
-                its_forwarder: forwarder as u32,
-                slabs: inbox(Region::Moe),
-                signal_pad: inbox(Region::Control),
-                staging: match staging(rank, peer).zip(staging(rank, first_proxied)) {
-                    Some((its, first)) => (its - first) as u64,
-                    None => self.proxied_address(peer, Region::Moe, staging(peer, first_proxied)),
-                },
-            };
-        }
-        // A host's part of an average is rounded to the tensor's type. Divided by a power of two,
-        // it has the same digits as the sum, and cannot overflow.
-        let largest = hosts.all.iter().map(Vec::len).max().unwrap_or(1);
-        let headroom = largest.next_power_of_two() as f32;
-        abi::Hosts {
-            local: sub_comm(here, headroom),
-            rail: sub_comm(&rail, dev_comm.divisor / headroom),
-            forward_routes,
-            num_rails: hosts.num_rails() as u64,
-            count: hosts.count() as u64,
-        }
     }
 }

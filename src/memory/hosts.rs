@@ -5,6 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::base::RankSet;
+use crate::protocol::abi::{NO_HOST, TreePlace};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Hosts {
@@ -44,6 +45,34 @@ impl Hosts {
     pub fn find(&self, rank: usize) -> (&[usize], usize) {
         let local_rank = |host: &[usize]| host.iter().position(|&member| member == rank);
         self.all.iter().find_map(|host| Some((&host[..], local_rank(host)?))).unwrap_or_default()
+    }
+
+    /// A host's place in the tree. Each subtree's root is the middle one of its hosts.
+    pub fn tree_place(&self, host: usize) -> TreePlace {
+        let root = |first: u32, end: u32| if first < end { first.midpoint(end) } else { NO_HOST };
+        let (host, mut parent, mut first, mut end) = (host as u32, NO_HOST, 0, self.count() as u32);
+        while root(first, end) != host {
+            parent = root(first, end);
+            (first, end) = if host < parent { (first, parent) } else { (parent + 1, end) };
+        }
+        TreePlace { host, parent, children: [root(first, host), root(host + 1, end)], first, end }
+    }
+
+    /// Each rank that is on a rail, with its neighbours there: in the ring and in the tree.
+    pub fn rail_neighbours(&self) -> impl Iterator<Item = (usize, RankSet)> {
+        let (count, num_rails) = (self.count(), self.num_rails());
+        (0..count).flat_map(move |host| {
+            let TreePlace { parent, children, .. } = self.tree_place(host);
+            let [a, b, c] = [parent, children[0], children[1]].map(|it| it as usize);
+            let others = [a, b, c, (host + 1) % count, (host + count - 1) % count];
+            (0..num_rails).map(move |rail| {
+                let others = others.iter().filter(|&&other| other != host);
+                (
+                    self.all[host][rail],
+                    others.filter_map(|&it| Some(self.all.get(it)?[rail])).collect(),
+                )
+            })
+        })
     }
 
     /// The rank on `target`'s host that receives `source`'s tokens for `target`.

@@ -8,7 +8,7 @@
 //!   state     device   | StateRegion | mappings | records | state of each channel |
 //!   progress  pinned   | clock, trap | progress of each channel |
 //! New in each epoch
-//!   control   device   | a signal pad for each rank slot | message packets |
+//!   control   device   | signal pads | message packets |
 //!   status    pinned   | Status | staging for dictionaries |
 //! ```
 
@@ -122,6 +122,9 @@ pub(crate) struct BufferSizes {
     pub tuning: BackendTuning,
     /// The number of rank slots, active or vacant.
     pub num_ranks: usize,
+    /// Whether that counts as many, and whether every two ranks are linked, as few always are.
+    pub is_large: bool,
+    pub all_pairs: bool,
     pub slots: Slots,
     pub slabs: Slabs,
     pub collectives_bytes: usize,
@@ -148,7 +151,7 @@ impl BufferSizes {
                 )));
             }
         }
-        self.slabs.check(self.num_ranks)?;
+        self.slabs.check()?;
         for (name, bytes, least) in [
             ("collectives", self.collectives_bytes, self.num_ranks * MIN_CELL),
             ("messages", self.windows_bytes, self.num_ranks * MIN_WINDOW_BYTES),
@@ -204,6 +207,10 @@ pub(crate) struct Layout {
     pub mapped: RankSet,
     /// The other active ranks, and the vacant rank slots that keep proxied parts for a newcomer.
     pub proxied: RankSet,
+    /// The rank slots with a signal pad in the control region: all, or in a large buffer the host's.
+    pub pad_holders: RankSet,
+    /// The rank's neighbours on its rail.
+    pub rail_neighbours: RankSet,
     /// No pair in the whole job is proxied, nor ever will be.
     pub all_mapped: bool,
     /// Some GPUs lack peer access. So all pair regions have pages of pinned host memory, and no rank
@@ -219,9 +226,30 @@ impl Layout {
     /// In the state region, the registered allocations' addresses and then the profiler's records
     /// follow the `abi::StateRegion`.
     pub const MAPPINGS_OFFSET: usize = size_of::<abi::StateRegion>().next_multiple_of(CACHE_LINE);
-    pub const RECORDS_OFFSET: usize = Self::MAPPINGS_OFFSET + abi::MAX_RANKS * Self::MAPPINGS_BYTES;
     /// The bytes of one rank slot's addresses of registered allocations.
     pub const MAPPINGS_BYTES: usize = abi::NUM_MAPPINGS * size_of::<u64>();
+
+    pub fn records_offset(&self) -> usize {
+        (Self::MAPPINGS_OFFSET + self.num_mapping_slots() * Self::MAPPINGS_BYTES)
+            .next_multiple_of(CACHE_LINE)
+    }
+
+    /// The rank slots that have addresses of registered allocations. A large buffer has none.
+    pub fn num_mapping_slots(&self) -> usize {
+        if self.sizes.is_large { 0 } else { self.sizes.num_ranks }
+    }
+
+    /// Whether the MoE's records are pooled.
+    pub fn has_pools(&self) -> bool {
+        let BufferSizes { slabs, is_large, .. } = self.sizes;
+        slabs.batches > 0 && (is_large || (slabs.max_arrivals.is_some() && !self.all_mapped))
+    }
+
+    /// The dynamic shared memory in which a large buffer's kernels keep their copy of the `DevComm`.
+    pub fn table_bytes(&self) -> usize {
+        let table = 8 * abi::DEV_COMM_HEAD_WORDS + self.sizes.num_ranks * size_of::<abi::Peer>();
+        if self.sizes.is_large { table.max(abi::MOE_SCRATCH_BYTES + 16) } else { 0 }
+    }
 
     /// Whether kernels reach every rank's tensors, and always will.
     pub fn maps_all_heaps(&self) -> bool {
@@ -246,7 +274,7 @@ impl Layout {
     /// The bytes of a bank of packets that a call may plan to use; 0 if packets are never used.
     pub fn packet_bank_bytes(&self) -> usize {
         let BufferSizes { tuning, num_ranks, collectives_bytes, .. } = self.sizes;
-        if !self.all_mapped || collectives_bytes == 0 {
+        if !self.all_mapped || collectives_bytes == 0 || self.sizes.is_large {
             return 0;
         }
         // With their escape bytes, two banks are then a whole number of cache lines.
@@ -273,6 +301,8 @@ impl Layout {
     pub fn part_bytes(&self, region: Region) -> usize {
         match region {
             Region::Control => size_of::<abi::SignalPad>().next_multiple_of(CACHE_LINE),
+            Region::Packets if self.has_rails() => 2 * self.lanes().0 * self.lanes().1,
+            Region::Collectives if !self.links_all() => 0,
             Region::Packets => abi::packet_part_bytes(self.allocated_bank_bytes() as u32) as usize,
             Region::Collectives => self.cells().0 * self.cells().1 + self.window_bytes(),
             Region::Pipeline => self.sizes.slots.bytes(),
@@ -281,21 +311,22 @@ impl Layout {
         }
     }
 
-    /// The peers that write to a region, in the order of their parts.
-    fn writers(&self, region: Region) -> impl Iterator<Item = usize> {
-        let (peers, ranks) = match region {
-            Region::Pipeline => (&self.ports.peers[..], RankSet::default()),
-            _ => (&[][..], self.active.or(self.proxied)),
+    /// A pipeline peer's position among those that are `proxied` or are not, and how many they are.
+    pub(super) fn port_position(&self, peer: usize, proxied: bool) -> (Option<usize>, usize) {
+        let mut peers = self.ports.peers.iter().filter(|&&it| self.proxied.contains(it) == proxied);
+        let count = peers.clone().count();
+        (peers.position(|&it| it == peer), count)
+    }
+
+    /// A mapped peer's position among those that write to a region, and how many they are.
+    fn device_position(&self, region: Region, peer: usize) -> (Option<usize>, usize) {
+        let writers = match region {
+            Region::Pipeline => return self.port_position(peer, false),
+            // This region is allocated before the routes are known.
+            Region::Control => &self.pad_holders,
+            _ => &self.mapped,
         };
-        peers.iter().copied().chain(ranks.iter())
-    }
-
-    fn device_writers(&self, region: Region) -> impl Iterator<Item = usize> {
-        self.writers(region).filter(|&peer| !self.proxied.contains(peer))
-    }
-
-    pub(super) fn proxied_writers(&self, region: Region) -> impl Iterator<Item = usize> {
-        self.writers(region).filter(|&peer| self.proxied.contains(peer))
+        (writers.position(peer), writers.len())
     }
 
     pub fn check_active(&self, rank: usize) -> Result<()> {
@@ -307,18 +338,9 @@ impl Layout {
         }
     }
 
-    pub fn active_proxied(&self) -> RankSet {
-        self.active.and(self.proxied)
-    }
-
     /// Where in the region a mapped peer writes, if it does.
     pub fn device_part(&self, region: Region, peer: usize) -> Option<usize> {
-        let index = match region {
-            // This region is allocated before the routes are known, so every rank slot has a part.
-            Region::Control => peer,
-            _ => self.device_writers(region).position(|writer| writer == peer)?,
-        };
-        Some(index * self.part_bytes(region))
+        Some(self.device_position(region, peer).0? * self.part_bytes(region))
     }
 
     pub fn region_bytes(&self, region: Region) -> usize {
@@ -329,7 +351,7 @@ impl Layout {
             }
             Region::Heap => self.sizes.heap_end(),
             Region::Network => self.network_bytes(),
-            _ => self.device_writers(region).count() * self.part_bytes(region),
+            _ => self.device_position(region, 0).1 * self.part_bytes(region),
         };
         bytes.next_multiple_of(self.sizes.tuning.granule)
     }
@@ -369,7 +391,7 @@ impl Layout {
     }
 
     pub fn message_packets_offset(&self) -> usize {
-        self.sizes.num_ranks * self.part_bytes(Region::Control)
+        self.pad_holders.len() * self.part_bytes(Region::Control)
     }
 
     /// Where the channels' states begin in the state region. Each has a cache line to itself, since
@@ -379,7 +401,7 @@ impl Layout {
             size_of::<abi::ChannelState>() == CACHE_LINE
                 && size_of::<abi::LocalState>() == CACHE_LINE
         );
-        Self::RECORDS_OFFSET + self.sizes.trace_bytes.next_multiple_of(CACHE_LINE)
+        self.records_offset() + self.sizes.trace_bytes.next_multiple_of(CACHE_LINE)
     }
 
     /// The queues to each pipeline peer: its FIFO, and one for each named slot.

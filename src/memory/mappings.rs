@@ -147,8 +147,8 @@ impl EpochMemory {
 
     /// For `Registered::mappings`, with each mapped rank's heap and nothing else.
     pub fn heap_mappings(&self) -> Vec<u64> {
-        let mut addresses = vec![0; self.ranks.len() * abi::NUM_MAPPINGS];
-        for rank in self.layout().mapped.iter() {
+        let mut addresses = vec![0; self.layout().num_mapping_slots() * abi::NUM_MAPPINGS];
+        for rank in self.layout().mapped.iter().filter(|_| !self.layout().sizes.is_large) {
             let index = abi::mapping_index(rank as u32, abi::MAX_REGISTRATIONS as u64);
             addresses[index as usize] = self.at(rank, Region::Heap, 0);
         }

@@ -3,6 +3,7 @@
 mod channel_id;
 mod device_comm;
 mod heap;
+mod host_tables;
 mod hosts;
 mod layout;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod p2p_peers;
 mod parked;
 mod persistent;
 mod proxy_layout;
+mod rail_layout;
 mod status;
 mod window_layout;
 
@@ -30,6 +32,7 @@ pub(crate) use self::persistent::{PersistentMemory, ReservationName};
 pub(crate) use self::proxy_layout::Parts;
 #[cfg(any(test, feature = "unstable"))]
 pub(crate) use self::proxy_layout::Span;
+pub(crate) use self::rail_layout::RailPlan;
 pub(crate) use self::status::{ProgressPage, StatusPage};
 
 /// The limit of any one size, which keeps all sums of sizes far from overflow.

@@ -81,6 +81,7 @@ pub(crate) struct PersistentMemory {
 
 impl PersistentMemory {
     pub fn new(device: Arc<dyn Device>, rank: usize, layout: Layout) -> Result<Self> {
+        device.allow_table(layout.table_bytes())?;
         let bytes = layout.region_bytes(Region::State);
         let state = device.reserve(bytes, u128::from_ne_bytes(random()?), true)?;
         state.pages.create(0..bytes)?;
@@ -140,8 +141,7 @@ impl PersistentMemory {
 
     /// Launches the kernel that stores the device's time in `ProgressPage::clock`.
     pub fn launch_clock(&self, stream: Stream<'_>) -> Result<()> {
-        let (args, grid) =
-            (abi::ClockArgs { word: self.pinned_progress }, Grid { coops: 1, num_sms: 1 });
+        let (args, grid) = (abi::ClockArgs { word: self.pinned_progress }, Grid::new(1, 1));
         // SAFETY: these are its arguments, and it touches only the buffer's memory.
         unsafe { self.device.launch(Kernel::Clock, bytes_of(&args), grid, stream) }
     }

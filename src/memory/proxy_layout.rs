@@ -5,8 +5,8 @@
 //! under GPUDirect, where it is in the network region:
 //!
 //! ```text
-//! proxy     | queue | commands | inboxes, by region | staging, alike |
-//! network   | inboxes, by region | staging, alike |
+//! proxy     | queue | commands | inboxes, by region | the MoE's pools | staging, by region |
+//! network   | inboxes, by region | the MoE's pools | staging, by region |
 //! ```
 //!
 //! Under PXN the network region has a *block* for each peer instead. Blocks are equally far apart on
@@ -19,6 +19,7 @@
 use std::ops::Range;
 
 use super::layout::{Layout, PAIR_REGIONS, Region};
+use super::rail_layout::MAX_RAIL_NEIGHBOURS;
 use super::{CACHE_LINE, HOST_PAGE};
 use crate::protocol::abi;
 
@@ -36,11 +37,11 @@ impl Span {
     }
 }
 
-/// One peer's parts on one rank, by region.
+/// One peer's parts on one rank, by region, and then the MoE's pools.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Parts {
-    pub inbox: [Span; PAIR_REGIONS.len()],
-    pub staging: [Span; PAIR_REGIONS.len()],
+    pub inbox: [Span; abi::MOE_POOLS + 1],
+    pub staging: [Span; abi::MOE_POOLS + 1],
     /// All but the signal pad are in the network region, where the CPU must not touch them.
     pub gpudirect: bool,
 }
@@ -57,6 +58,41 @@ pub(crate) struct Block {
 const IN_EACH_BLOCK: [Region; 3] = [Region::Packets, Region::Collectives, Region::Moe];
 
 impl Layout {
+    /// A proxied peer's position among those that write to a region, and how many parts there are.
+    /// That number is the same in every epoch, so that named slots stay where they are.
+    fn proxied_position(&self, region: Region, peer: usize) -> (Option<usize>, usize) {
+        let (writers, most) = match region {
+            Region::Pipeline => return self.port_position(peer, true),
+            Region::Packets => (self.rail_neighbours.and(self.proxied), MAX_RAIL_NEIGHBOURS),
+            _ if self.links_all() => (self.proxied, usize::MAX),
+            _ => (self.linked_proxied(), MAX_RAIL_NEIGHBOURS + self.ports.count),
+        };
+        (writers.position(peer), self.proxied.len().min(most))
+    }
+
+    pub(super) fn proxied_part_bytes(&self, region: Region) -> usize {
+        match region {
+            Region::Moe if self.has_pools() => {
+                self.sizes.slabs.count() * self.sizes.slabs.head_bytes()
+            }
+            _ => self.part_bytes(region),
+        }
+    }
+
+    /// The offsets of the MoE's pools, beside its parts.
+    pub fn pools(&self) -> Range<usize> {
+        let start =
+            self.inboxes_offset(Region::Moe) + self.inbox_bytes(self.gpudirect, &[Region::Moe]);
+        let num_sources = if self.has_pools() { self.proxied.len() } else { 0 };
+        start..start + self.sizes.slabs.pools_bytes(num_sources)
+    }
+
+    /// From an inbox to its staging, in the network region or else the proxy segment.
+    fn staging_distance(&self, gpudirect: bool) -> usize {
+        let pools = if gpudirect == self.gpudirect { self.pools().len() } else { 0 };
+        self.inbox_bytes(gpudirect, &PAIR_REGIONS) + pools
+    }
+
     fn parts_bytes(&self, regions: &[Region]) -> usize {
         regions.iter().map(|&region| self.part_bytes(region)).sum()
     }
@@ -68,7 +104,7 @@ impl Layout {
     /// `None` unless the peer is proxied, and has data.
     pub fn pxn_block(&self, peer: usize) -> Option<Block> {
         let start = self.proxied.position(peer)? * self.block_stride();
-        let is_pipeline_peer = self.proxied_writers(Region::Pipeline).any(|writer| writer == peer);
+        let is_pipeline_peer = self.port_position(peer, true).0.is_some();
         let pipeline = usize::from(is_pipeline_peer) * self.part_bytes(Region::Pipeline);
         let others = self.parts_bytes(&IN_EACH_BLOCK);
         let bytes = (2 * (others + pipeline)).next_multiple_of(self.sizes.tuning.granule);
@@ -78,11 +114,11 @@ impl Layout {
 
     /// The offsets of a proxied peer's inbox and of its staging, if the peer writes to this region.
     fn part_offsets(&self, region: Region, peer: usize) -> Option<[usize; 2]> {
-        let index = self.proxied_writers(region).position(|writer| writer == peer)?;
+        let index = self.proxied_position(region, peer).0?;
         let gpudirect = self.uses_gpudirect(region);
         if !(gpudirect && self.pxn) {
-            let inbox = self.inboxes_offset(region) + index * self.part_bytes(region);
-            return Some([inbox, inbox + self.inbox_bytes(gpudirect, &PAIR_REGIONS)]);
+            let inbox = self.inboxes_offset(region) + index * self.proxied_part_bytes(region);
+            return Some([inbox, inbox + self.staging_distance(gpudirect)]);
         }
         let start = self.proxied.position(peer)? * self.block_stride();
         let others = self.parts_bytes(&IN_EACH_BLOCK);
@@ -107,7 +143,9 @@ impl Layout {
     /// The bytes of the inboxes of those `regions` for which `uses_gpudirect` equals `gpudirect`.
     fn inbox_bytes(&self, gpudirect: bool, regions: &[Region]) -> usize {
         let there = regions.iter().filter(|&&region| self.uses_gpudirect(region) == gpudirect);
-        there.map(|&region| self.proxied_writers(region).count() * self.part_bytes(region)).sum()
+        there
+            .map(|&region| self.proxied_position(region, 0).1 * self.proxied_part_bytes(region))
+            .sum()
     }
 
     /// Where a region's inboxes begin, in the proxy segment or the network region.
@@ -128,25 +166,29 @@ impl Layout {
         Some(self.part_offsets(region, peer)?[1])
     }
 
-    /// The offsets of all inboxes other than the signal pads, and then of their staging. Not
-    /// under PXN.
+    /// The offsets of all inboxes other than the signal pads, and then of their staging. The pools
+    /// are in both. Not under PXN.
     pub fn data_spans(&self) -> [Range<usize>; 2] {
-        let (start, bytes) = (
-            self.inboxes_offset(PAIR_REGIONS[1]),
-            self.inbox_bytes(self.gpudirect, &PAIR_REGIONS[1..]),
-        );
-        [start, start + self.inbox_bytes(self.gpudirect, &PAIR_REGIONS)]
-            .map(|start| start..start + bytes)
+        let (start, pools) = (self.inboxes_offset(PAIR_REGIONS[1]), self.pools());
+        let distance = self.staging_distance(self.gpudirect);
+        let staging = if pools.is_empty() { start + distance } else { pools.start };
+        [start..pools.end, staging..pools.start + distance]
     }
 
     /// A peer's parts, given the addresses of this rank's proxy segment and network region.
     pub fn parts(&self, peer: usize, segment: u64, network: u64) -> Parts {
         let spans = |offset: fn(&Self, Region, usize) -> Option<usize>| {
-            PAIR_REGIONS.map(|region| {
+            std::array::from_fn(|index| {
+                let (region, offset, bytes) = match PAIR_REGIONS.get(index) {
+                    Some(&region) => {
+                        (region, offset(self, region, peer), self.proxied_part_bytes(region))
+                    }
+                    None => (Region::Moe, Some(self.pools().start), self.pools().len()),
+                };
                 let base = if self.uses_gpudirect(region) { network } else { segment };
-                let span =
-                    |offset| Span { address: base + offset as u64, bytes: self.part_bytes(region) };
-                offset(self, region, peer).map(span).unwrap_or_default()
+                offset
+                    .map(|offset| Span { address: base + offset as u64, bytes })
+                    .unwrap_or_default()
             })
         };
         Parts {
@@ -159,7 +201,7 @@ impl Layout {
     pub(super) fn network_bytes(&self) -> usize {
         match self.pxn {
             true => self.proxied.len() * self.block_stride(),
-            false => 2 * self.inbox_bytes(true, &PAIR_REGIONS),
+            false => self.inbox_bytes(true, &PAIR_REGIONS) + self.staging_distance(true),
         }
     }
 
@@ -168,7 +210,8 @@ impl Layout {
         match self.inbox_bytes(false, &PAIR_REGIONS) {
             0 => 0,
             inboxes => {
-                (self.inboxes_offset(Region::Control) + 2 * inboxes).next_multiple_of(HOST_PAGE)
+                (self.inboxes_offset(Region::Control) + inboxes + self.staging_distance(false))
+                    .next_multiple_of(HOST_PAGE)
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use super::CACHE_LINE;
@@ -25,6 +25,19 @@ impl StatusPage {
 
     pub fn set_timeout(&self, timeout: Duration) {
         self.get().timeout_ns.store(timeout.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
+    }
+}
+
+impl Status {
+    /// The acquires here and in `wait.h` pair with these stores.
+    pub fn set_left(&self, peer: usize) {
+        for word in [&self.left[peer / 64], &self.any_left] {
+            word.fetch_or(1 << (peer % 64), SeqCst);
+        }
+    }
+
+    pub fn has_left(&self, peer: usize) -> bool {
+        self.left[peer / 64].load(SeqCst) >> (peer % 64) & 1 == 1
     }
 }
 

@@ -5,7 +5,8 @@
 //! header = magic, the body's bytes: u64, body
 //! body   = count, (text, value) for each
 //! value  = a tag, and then: 16 bytes of integer | 8 of float | text | count, values | body |
-//!          dtype, on host, slice, slices, count of sizes: a byte each; sizes: u64 | count, bytes
+//!          dtype, on host, count of sizes: a byte each; slice, slices: u16; sizes: u64 |
+//!          count, bytes
 //! text   = count, UTF-8
 //! ```
 //!
@@ -111,16 +112,8 @@ impl<'d, B> Writer<'d, B> {
             Value::Array(array) => {
                 let Meta { dtype, on_host, slice, shape } = array.meta();
                 let (index, count) = if self.unsliced { (0, 1) } else { *slice };
-                self.tagged(
-                    ARRAY,
-                    &[
-                        *dtype as u8,
-                        u8::from(*on_host),
-                        index as u8,
-                        count as u8,
-                        shape.len() as u8,
-                    ],
-                );
+                self.tagged(ARRAY, &[*dtype as u8, u8::from(*on_host), shape.len() as u8]);
+                self.bytes.extend([index, count].iter().flat_map(|&it| (it as u16).to_le_bytes()));
                 self.bytes.extend(shape.iter().flat_map(|size| size.to_le_bytes()));
                 self.arrays.push(array);
             }
@@ -191,7 +184,9 @@ impl<'h> Reader<'h> {
             LIST => Token::List(self.count()?),
             DICT => Token::Dict(self.count()?),
             ARRAY => {
-                let [dtype, on_host, index, count, dimensions] = self.array()?.map(usize::from);
+                let [dtype, on_host, dimensions] = self.array()?.map(usize::from);
+                let [index, count] =
+                    [self.array()?, self.array()?].map(|it| u16::from_le_bytes(it).into());
                 let max_slices = if on_host == 0 { MAX_RANKS } else { 1 };
                 let is_valid = on_host <= 1
                     && index < count

@@ -114,7 +114,7 @@ fn each_limit_holds_exactly() {
 fn huge_declared_sizes_are_refused_from_a_few_bytes() {
     let start =
         |value: &[u8]| [b"ebufdic1".as_slice(), &[0; 8], &[1, 0, 0, 0], &[0; 4], value].concat();
-    let tensor = [[8, 2, 0, 0, 1, 2].as_slice(), &[0xff; 16]].concat();
+    let tensor = [[8, 2, 0, 2, 0, 0, 1, 0].as_slice(), &[0xff; 16]].concat();
     let nested = [6, 1, 0, 0, 0].repeat(1_000_000);
     for (value, cause) in [
         (&[6, 255, 255, 255, 255][..], "too soon"),

@@ -59,7 +59,7 @@ impl Half<'_> {
     fn whole_kernel_with(&self, recv: &Self) -> Option<Kernel> {
         let MoeArgs { num_tokens, top_k, mode, .. } = self.args;
         let is_small = (num_tokens * top_k) as usize <= SMALL_BATCH_ENTRIES;
-        let is_usual = self.batch == 0 && !mode.contains(MoeMode::HIERARCHICAL);
+        let is_usual = self.batch == 0 && !mode.intersects(MoeMode::HIERARCHICAL | MoeMode::POOLED);
         self.whole_kernel.filter(|_| is_small && is_usual && !recv.call.skipped)
     }
 }
@@ -99,7 +99,7 @@ impl MoeCalls {
         self.runtime.layout().moe_channel(MoeOp::Dispatch, routing.batch)?;
         let num_forwarded_sources =
             self.hosts.as_ref().map(|hosts| hosts.num_forwarded_sources(self.runtime.rank()));
-        Plan::new(*routing, self.slabs(), self.runtime.num_ranks(), num_forwarded_sources)
+        Plan::new(*routing, self.slabs(), num_forwarded_sources, self.runtime.layout().has_pools())
     }
 
     /// Admits a half, and fills the arguments that do not depend on its operands.
@@ -176,6 +176,8 @@ impl MoeCalls {
             MoeMode::HOST_SUMS,
             plan.max_forwarded.is_some() && self.reduction == Reduction::Fast,
         );
+        half.set(MoeMode::POOLED, plan.is_pooled);
+        half.set(MoeMode::BOUNDED, self.slabs().max_arrivals.is_some());
         half.set(MoeMode::ZERO_COPY, zero_copy.is_some());
         half.set(MoeMode::GROUPED, routing.alignment.is_some());
         Ok(half)
@@ -184,10 +186,10 @@ impl MoeCalls {
     /// The heap offset of the rows on the experts' side, if peers can reach them for a zero-copy
     /// call.
     pub(super) fn zero_copy_offset(&self, operands: &Operands<'_>) -> Result<Option<u64>> {
-        Ok(self
-            .runtime
-            .symmetric_offset(&operands.rows)?
-            .filter(|offset| self.runtime.memory.layout().maps_all_heaps() && offset % 16 == 0))
+        let (layout, offset) =
+            (self.runtime.layout(), self.runtime.symmetric_offset(&operands.rows)?);
+        Ok(offset
+            .filter(|offset| layout.maps_all_heaps() && !layout.has_pools() && offset % 16 == 0))
     }
 
     /// Launches the halves. If either was refused, launches nothing and ends the epoch on all

@@ -93,19 +93,22 @@ pub(crate) struct Plan {
     pub(crate) max_arrivals: usize,
     /// If calls are hierarchical: the most tokens that can come to this rank as a forwarder.
     pub(crate) max_forwarded: Option<usize>,
+    pub(crate) is_pooled: bool,
 }
 
 impl Plan {
     pub(crate) fn new(
         routing: Routing,
         slabs: Slabs,
-        num_ranks: usize,
         num_forwarded_sources: Option<usize>,
+        is_pooled: bool,
     ) -> Result<Self> {
+        let num_ranks = slabs.num_ranks;
         let Routing { num_tokens, num_experts, top_k, alignment, .. } = routing;
         let experts_per_rank = routing.experts_per_rank.unwrap_or(num_experts.div_ceil(num_ranks));
         for (name, value, max) in [
             ("top_k", top_k, Slabs::MAX_TOP_K),
+            ("top_k (see Moe::max_top_k)", top_k, slabs.max_top_k),
             ("num_experts", num_experts, MAX_EXPERTS),
             (
                 "the experts of a rank (see Moe::max_experts)",
@@ -125,7 +128,8 @@ impl Plan {
             routing,
             experts_per_rank,
             num_ranks,
-            max_arrivals: num_ranks * slabs.max_tokens,
+            is_pooled,
+            max_arrivals: slabs.most_arrivals(),
             max_forwarded: num_forwarded_sources.map(|count| count * slabs.max_tokens),
         };
         if plan.handle_len() > i32::MAX as usize {
@@ -148,7 +152,7 @@ impl Plan {
     }
 
     /// The words of each part of the handle, in the order of `MoeHandle`.
-    fn parts(&self) -> [usize; 16] {
+    fn parts(&self) -> [usize; 18] {
         let (Routing { num_tokens, top_k, alignment, .. }, n, local) =
             (self.routing, self.num_ranks, self.experts_per_rank);
         let hierarchical = |words| self.max_forwarded.map_or(0, |_| words);
@@ -174,6 +178,8 @@ impl Plan {
             hierarchical(self.max_arrivals),
             hierarchical(n + 1),
             self.max_forwarded.unwrap_or(0) * top_k,
+            usize::from(self.is_pooled) * n,
+            usize::from(self.is_pooled) * n,
         ]
     }
 
@@ -227,6 +233,8 @@ impl Plan {
             origins: part(),
             forwarded_offsets: part(),
             owners: part(),
+            sent_offsets: part(),
+            return_offsets: part(),
         })
     }
 

@@ -25,6 +25,7 @@ const MAX_CHUNKS: u64 = 1 << 24;
 pub(crate) type Few<T> = SmallVec<[T; SHORT_BATCH]>;
 
 /// One message of a batch, as the caller gave it.
+#[derive(Clone)]
 pub(crate) struct Message<T> {
     pub direction: Direction,
     pub peer: usize,
@@ -78,12 +79,16 @@ impl Windows {
             checked.or_else(|error| self.runtime.membership.check().and(Err(error)))?;
         // The sort is stable, and so keeps each channel's order.
         checked.sort_by_key(Message::channel_number);
-        if checked.len() <= MAX_BATCH_MESSAGES {
+        if fits_one_launch(&checked) {
             return self.launch(&checked, call);
         }
         // Every launch is made even after a failure, since each poisons its own tensors.
         let launch = |step: Vec<_>| self.launch(&step, call);
-        into_steps(checked.into_vec()).into_iter().map(launch).reduce(Result::and).unwrap_or(Ok(()))
+        into_steps(checked.into_vec(), self.runtime.rank())
+            .into_iter()
+            .map(launch)
+            .reduce(Result::and)
+            .unwrap_or(Ok(()))
     }
 
     fn check(
@@ -218,10 +223,18 @@ fn has_overlap(messages: &[Message<RawTensor>]) -> bool {
     })
 }
 
+/// The messages are sorted by channel.
+fn fits_one_launch(messages: &[Message<RawTensor>]) -> bool {
+    let num_channels =
+        || messages.chunk_by(|a, b| a.channel_number() == b.channel_number()).count();
+    messages.len() <= MAX_BATCH_MESSAGES && num_channels() <= abi::MAX_BATCH_CHANNELS
+}
+
 /// Cuts messages that are sorted by channel into launches. A *round* is the n-th message of every
-/// channel, and each launch has whole rounds. So ranks that cut their batches at different rounds
+/// channel, and each launch has whole rounds. A round with too many channels is cut between peers, in
+/// an order on which both ends of a message agree. So ranks that cut their batches at different places
 /// still complete them in the same order.
-fn into_steps(messages: Vec<Message<RawTensor>>) -> Vec<Vec<Message<RawTensor>>> {
+fn into_steps(messages: Vec<Message<RawTensor>>, rank: usize) -> Vec<Vec<Message<RawTensor>>> {
     let mut rounds: Vec<Vec<_>> = Vec::new();
     let mut previous = None;
     for message in messages {
@@ -232,12 +245,20 @@ fn into_steps(messages: Vec<Message<RawTensor>>) -> Vec<Vec<Message<RawTensor>>>
         previous = Some((number, round));
     }
     let mut steps: Vec<Vec<_>> = Vec::new();
-    for round in rounds {
-        match steps.last_mut().filter(|step| step.len() + round.len() <= MAX_BATCH_MESSAGES) {
-            Some(step) => step.extend(round),
-            None => steps.push(round),
+    for mut round in rounds {
+        round.sort_by_key(|message| message.peer ^ rank);
+        let is_whole = round.len() <= abi::MAX_BATCH_CHANNELS;
+        for part in round.chunk_by(|a, b| is_whole || a.peer == b.peer) {
+            let with_part = |step: &[_]| {
+                let mut joined = [step, part].concat();
+                joined.sort_by_key(Message::channel_number);
+                joined
+            };
+            match steps.last_mut().map(|step| (with_part(step), step)) {
+                Some((joined, step)) if fits_one_launch(&joined) => *step = joined,
+                _ => steps.push(with_part(&[])),
+            }
         }
     }
-    steps.iter_mut().for_each(|step| step.sort_by_key(Message::channel_number));
     steps
 }

@@ -12,7 +12,7 @@ use crate::base::{Deadline, Error, Result, now_ns};
 use crate::bootstrap::host_name;
 use crate::device::Origin;
 use crate::membership::{BufferControl, Id};
-use crate::memory::{ChannelRole, Layout, PersistentMemory};
+use crate::memory::{ChannelRole, PersistentMemory};
 use crate::protocol::abi::Record;
 use crate::runtime::CallHistory;
 
@@ -162,7 +162,8 @@ impl Collector {
 
     fn read_device(&self, timeline: &mut Timeline) -> Result<()> {
         let (layout, first) = (&self.persistent.layout().clone(), self.first_sample);
-        let (start, count) = (Layout::RECORDS_OFFSET, layout.num_records() * layout.num_channels());
+        let (start, count) =
+            (layout.records_offset(), layout.num_records() * layout.num_channels());
         let records: Vec<Record> = self.persistent.read(
             self.persistent.at(start)..self.persistent.at(start + count * size_of::<Record>()),
         )?;

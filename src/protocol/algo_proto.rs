@@ -17,11 +17,14 @@ pub(crate) enum AlgoProto {
     TwoShotZeroCopy,
     /// An all-reduce that sums within each host first.
     Hierarchical,
+    /// By host, and then along rails: round a ring of the hosts, or up and down a tree of them.
+    Ring,
+    Tree,
 }
 
 impl AlgoProto {
     /// Every variant, in the order of their numbers.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 11] = [
         Self::OneShotPackets,
         Self::TwoShotPackets,
         Self::OneShotPush,
@@ -31,12 +34,18 @@ impl AlgoProto {
         Self::OneShotZeroCopy,
         Self::TwoShotZeroCopy,
         Self::Hierarchical,
+        Self::Ring,
+        Self::Tree,
     ];
 
     pub fn algorithm(self) -> Algorithm {
         match self {
             Self::OneShotPackets | Self::OneShotPush => Algorithm::OneShotPush,
-            Self::TwoShotPackets | Self::TwoShotPush | Self::Hierarchical => Algorithm::TwoShotPush,
+            Self::TwoShotPackets
+            | Self::TwoShotPush
+            | Self::Hierarchical
+            | Self::Ring
+            | Self::Tree => Algorithm::TwoShotPush,
             Self::OneShotPull | Self::OneShotZeroCopy => Algorithm::OneShotPull,
             Self::TwoShotPull | Self::TwoShotZeroCopy => Algorithm::TwoShotPull,
         }
@@ -51,11 +60,17 @@ impl AlgoProto {
             }
             Self::OneShotPull | Self::OneShotZeroCopy => AlgoMode::empty(),
             Self::TwoShotPull | Self::TwoShotZeroCopy => AlgoMode::TWO_SHOT,
+            Self::Ring => AlgoMode::PUSH,
+            Self::Tree => AlgoMode::PUSH | AlgoMode::TREE,
         }
     }
 
     pub fn is_packets(self) -> bool {
         matches!(self, Self::OneShotPackets | Self::TwoShotPackets)
+    }
+
+    pub fn is_along_rails(self) -> bool {
+        matches!(self, Self::Ring | Self::Tree)
     }
 
     pub fn is_zero_copy(self) -> bool {
@@ -68,6 +83,8 @@ impl AlgoProto {
             _ if self.is_packets() => "packets",
             _ if self.is_zero_copy() => "tensors",
             Self::Hierarchical => "workspace, by host",
+            Self::Ring => "workspace, by host and ring",
+            Self::Tree => "workspace, by host and tree",
             _ => "workspace",
         }
     }

@@ -80,7 +80,10 @@ impl OpDescriptor {
             code,
             self.dtype as u8 | (self.op as u8) << 4,
             self.root as u8,
-            self.method as u8 | u8::from(self.has_factor) << 6 | u8::from(self.uneven) << 7,
+            self.method as u8
+                | ((self.root >> 8) as u8) << 4
+                | u8::from(self.has_factor) << 6
+                | u8::from(self.uneven) << 7,
         ];
         u32::from_le_bytes(bytes).into()
     }
@@ -91,8 +94,8 @@ impl OpDescriptor {
             operation: operation_of(abi::header_operation(word))?,
             dtype: *DType::ALL.get(elements & 0xf)?,
             op: *ReduceOp::ALL.get(elements >> 4)?,
-            root,
-            method: *AlgoProto::ALL.get(method & 0x3f)?,
+            root: root | (method >> 4 & 3) << 8,
+            method: *AlgoProto::ALL.get(method & 0xf)?,
             has_factor: method >> 6 & 1 == 1,
             uneven: method >> 7 == 1,
         })
@@ -131,7 +134,7 @@ impl OpDescriptor {
 
     /// What the kernel's arguments say of the reduction.
     pub fn reduction(self) -> u32 {
-        match self.is_general() {
+        match self.is_general() || self.method.is_along_rails() {
             true => {
                 abi::general_reduction(self.op as u32, self.dtype as u32)
                     | (u32::from(self.has_factor) * abi::HAS_FACTOR)
@@ -144,6 +147,7 @@ impl OpDescriptor {
         use Kernel::*;
         let Self { operation, dtype, method, .. } = self;
         let [packets1, packets2, zero_copy, tiles] = match operation {
+            _ if method.is_along_rails() => return AlongRails,
             Operation::AllReduce if self.is_general() => return AllReduceGeneral,
             _ if self.is_general() => return ScatterGeneral,
             Operation::AllReduce => {

@@ -15,7 +15,7 @@ pub(crate) fn read_long_wait(word: u64) -> Option<Wait> {
     Some(Wait {
         operation: operation_of(abi::long_wait_operation(word))?,
         sequence: abi::long_wait_sequence(word),
-        peer: abi::long_wait_peer(word).into(),
+        peer: abi::long_wait_peer(word) as usize,
     })
 }
 
@@ -100,6 +100,10 @@ pub(crate) fn read_fault(fault: &Fault) -> ErrorKind {
             rows: ours[0] as usize,
             room: ours[1] as usize,
         },
+        abi::FAULT_TOO_MANY_ARRIVALS => invalid(format!(
+            "{operation} number {sequence} brings {} tokens, but the MoE's max_arrivals is {}",
+            ours[0], ours[1]
+        )),
         abi::FAULT_BAD_PLACEMENT => invalid(format!(
             "the placement puts expert {} in slot {}, but there are {} slots, and -1 for none",
             ours[0], ours[1] as i64, ours[2]

@@ -11,6 +11,7 @@ use std::fmt;
 
 use super::abi;
 use super::abi::{HEADER_WORD_BITS, HEADER_WORDS};
+use super::algo_proto::AlgoProto;
 use super::descriptor::OpDescriptor;
 use crate::base::Operation;
 
@@ -156,9 +157,16 @@ impl fmt::Display for Header {
             Operation::AllToAll if uneven => write!(f, "rows of {len} {dtype}")?,
             _ => write!(f, "{len} {dtype}")?,
         }
-        write!(f, " by {}", what.algorithm())?;
+        match what.method {
+            AlgoProto::Ring => f.write_str(" by ring")?,
+            AlgoProto::Tree => f.write_str(" by tree")?,
+            _ => write!(f, " by {}", what.algorithm())?,
+        }
         if uneven {
             f.write_str(", in uneven shards")?;
+        }
+        if uneven && what.method.is_along_rails() {
+            return write!(f, ", whose sizes and shape have the digest {last:#x})");
         }
         if what.is_rooted() {
             write!(f, ", with root {root}")?;
@@ -187,11 +195,17 @@ impl fmt::Display for Header {
 mod tests {
     use super::*;
     use crate::base::DType;
-    use crate::protocol::AlgoProto;
 
     fn show(shape: &[usize]) -> String {
         let what = OpDescriptor::new(Operation::AllGather, DType::F32, AlgoProto::OneShotPush);
         Header::new(what, shape.iter().product(), None).with_shape(shape, 1).to_string()
+    }
+
+    #[test]
+    fn the_highest_root_is_read_back() {
+        let what = OpDescriptor::new(Operation::Broadcast, DType::F32, AlgoProto::Tree);
+        let text = Header::new(OpDescriptor { root: 1023, ..what }, 4, None).to_string();
+        assert!(text.contains("1023"), "{text}");
     }
 
     #[test]

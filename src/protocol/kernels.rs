@@ -71,6 +71,8 @@ kernels! {
     PipelineCopy: "pipeline_copy", PipelineArgs, 1024, "pipeline_copy";
     Batch: "batch", BatchArgs, 1024, "batch";
     ShortBatch: "short_batch", ShortBatchArgs, 1024, "batch";
+    AlongRails: "along_rails", SplitArgs, 512, "along_rails";
+    StoreBounds: "store_bounds", BoundsArgs, 32, "store_bounds";
     AllReduceGeneral: "all_reduce_general", GeneralReduceArgs, 512, "all_reduce_general";
     ScatterGeneral: "scatter_general", SplitArgs, 512, "scatter_tiles<General>";
     GatherPackets: "gather_packets", ShardArgs, 512, "sharded_packets<void>";
@@ -126,6 +128,11 @@ impl Kernel {
             Self::MoeDispatch | Self::MoeDispatchQuantize => abi::MOE_SCRATCH_BYTES,
             _ => 0,
         }
+    }
+
+    /// Whether its blocks may copy the table of peers. One that only waits must not fill an SM.
+    pub fn may_copy_table(self) -> bool {
+        !matches!(self, Self::Turn | Self::StoreBounds | Self::PipelineWait | Self::PipelinePark)
     }
 }
 

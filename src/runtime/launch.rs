@@ -50,7 +50,8 @@ impl Runtime {
         coops: usize,
         call: CheckedCall<'_>,
     ) -> Result<()> {
-        let grid = Grid { coops, num_sms: call.num_sms };
+        let table_bytes = if kernel.may_copy_table() { self.layout().table_bytes() } else { 0 };
+        let grid = Grid { coops, num_sms: call.num_sms, table_bytes };
         self.proxy.iter().for_each(Proxy::wake);
         let (device, args) = (&self.memory.device, bytes_of(args));
         // SAFETY: the caller's contract; all other addresses are the buffer's own.

@@ -24,8 +24,8 @@ pub(crate) enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
     pub kind: Kind,
-    pub source: u8,
-    pub target: u8,
+    pub source: u16,
+    pub target: u16,
     pub region: u8,
     pub signal: u32,
     pub offset: u64,
@@ -37,13 +37,16 @@ pub(crate) struct Header {
 impl Header {
     /// A header with no payload and no signal.
     pub fn control(kind: Kind, source: usize, target: usize) -> Self {
-        let (source, target) = (source as u8, target as u8);
+        let (source, target) = (source as u16, target as u16);
         Self { kind, source, target, region: 0, signal: NO_SIGNAL, offset: 0, bytes: 0, value: 0 }
     }
 
+    /// The first word has four bits each of the kind and the region, and twelve of each rank.
     pub fn encode(&self) -> [u8; HEADER_BYTES] {
         let mut encoded = [0; HEADER_BYTES];
-        encoded[..4].copy_from_slice(&[self.kind as u8, self.source, self.target, self.region]);
+        let ranks = u32::from(self.source) | u32::from(self.target) << 12;
+        let first = self.kind as u32 | u32::from(self.region) << 4 | ranks << 8;
+        encoded[..4].copy_from_slice(&first.to_le_bytes());
         encoded[4..8].copy_from_slice(&self.signal.to_le_bytes());
         for (field, word) in encoded[8..].chunks_mut(8).zip([self.offset, self.bytes, self.value]) {
             field.copy_from_slice(&word.to_le_bytes());
@@ -55,10 +58,11 @@ impl Header {
         use Kind::{Await, Close, Credit, Flush, Flushed, Write};
         let word = |at: usize| encoded[at..].first_chunk().copied().map(u64::from_le_bytes);
         Some(Self {
-            kind: *[Write, Credit, Flush, Flushed, Close, Await].get(usize::from(encoded[0]))?,
-            source: encoded[1],
-            target: encoded[2],
-            region: encoded[3],
+            kind: *[Write, Credit, Flush, Flushed, Close, Await]
+                .get(usize::from(encoded[0] & 15))?,
+            source: (word(0)? >> 8 & 0xfff) as u16,
+            target: (word(0)? >> 20 & 0xfff) as u16,
+            region: encoded[0] >> 4,
             signal: (word(0)? >> 32) as u32,
             offset: word(8)?,
             bytes: word(16)?,

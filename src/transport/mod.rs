@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::link::Links;
 #[cfg(feature = "unstable")]
 pub use self::null::time_null_transport;
-pub(crate) use self::proxy::{PeerRoute, Proxy, ProxyState};
+pub(crate) use self::proxy::{PeerRoute, Proxy, ProxyState, Shared};
 pub(crate) use self::routes::{Routes, mutual};
 pub(crate) use self::shm::ShmSender;
 
@@ -73,12 +73,15 @@ pub enum Route {
     Tcp,
     /// RDMA over InfiniBand or RoCE v2, through other ranks where the two share no cable.
     Verbs,
+    /// None: the buffer is large, and was built without [`all_pairs`](crate::Builder::all_pairs).
+    Unlinked,
 }
 
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Mapped => "mapped",
+            Self::Unlinked => "unlinked",
             Self::Pinned => "pinned",
             Self::Proxy => "proxy",
             Self::Tcp => "tcp",

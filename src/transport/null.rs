@@ -23,10 +23,10 @@ pub(super) fn proxy_state(
     on_error: impl Fn(Error) + Send + Sync + 'static,
 ) -> Result<ProxyState> {
     let first = Layout::command_offset(QUEUE_DEPTH);
-    let segment = Arc::new(SharedMemory::create(first + num_ranks * 10 * PART_BYTES)?.0);
+    let segment = Arc::new(SharedMemory::create(first + num_ranks * 12 * PART_BYTES)?.0);
     let route = |peer: usize| {
         let spans = |side: usize| {
-            let offset = |region: usize| first + (10 * peer + 5 * side + region) * PART_BYTES;
+            let offset = |region: usize| first + (12 * peer + 6 * side + region) * PART_BYTES;
             std::array::from_fn(|region| Span {
                 address: segment.address() + offset(region) as u64,
                 bytes: PART_BYTES,
@@ -39,7 +39,7 @@ pub(super) fn proxy_state(
             parts,
             hop: peer,
             forward_hop: peer,
-            relays: 0,
+            relays: Vec::new(),
             name: "test".into(),
             waker: None,
         }
@@ -53,8 +53,9 @@ pub(super) fn proxy_state(
         segment,
         queue_depth: QUEUE_DEPTH,
         spin_time: Duration::from_micros(100),
+        max_backoff: Duration::from_millis(4),
         on_error: Box::new(on_error),
-        shared: Default::default(),
+        shared: super::Shared::new(num_ranks),
     })
 }
 

@@ -5,20 +5,23 @@ use crate::base::RankSet;
 
 /// Reduces the set that each rank can reach to the peers that also reach it. A rank reaches itself.
 pub(crate) fn mutual(reach: &[RankSet]) -> Vec<RankSet> {
-    let both = |a: usize, b: usize| a == b || (reach[a].contains(b) && reach[b].contains(a));
-    (0..reach.len()).map(|a| (0..reach.len()).filter(|&b| both(a, b)).collect()).collect()
+    let both = |a: usize| reach[a].filter(|b| reach[b].contains(a)).or(RankSet::of(a));
+    (0..reach.len()).map(both).collect()
 }
 
+/// Each list is indexed by rank.
 pub(crate) struct Routes {
-    active: RankSet,
-    /// Indexed by source and then target, as is `hops`.
-    routes: Vec<Vec<Route>>,
-    /// The next rank on a shortest path over direct RDMA links, if there is a path.
-    hops: Vec<Vec<Option<usize>>>,
+    mapped: Vec<RankSet>,
+    linked: Vec<RankSet>,
+    networked: Vec<RankSet>,
+    direct_links: Vec<RankSet>,
+    /// By target and then source: the RDMA links on the way. It is empty unless some pair could gain
+    /// from a relay.
+    distances: Vec<Vec<Option<u16>>>,
 }
 
 /// The number of links between each rank and `target`.
-fn distances(direct_links: &[RankSet], target: usize) -> Vec<Option<usize>> {
+fn distances(direct_links: &[RankSet], target: usize) -> Vec<Option<u16>> {
     let mut found = vec![None; direct_links.len()];
     found[target] = Some(0);
     let mut frontier = std::collections::VecDeque::from([(target, 0)]);
@@ -34,58 +37,61 @@ fn distances(direct_links: &[RankSet], target: usize) -> Vec<Option<usize>> {
 }
 
 impl Routes {
-    /// Each slice is indexed by rank: the peers that it has mapped, those for which it needs a
-    /// network, and those to which it has a direct RDMA link.
-    pub fn new(
-        active: RankSet,
-        mapped: &[RankSet],
-        proxied: &[RankSet],
-        direct_links: &[RankSet],
-    ) -> Self {
-        let count = mapped.len();
-        let to: Vec<_> = (0..count).map(|target| distances(direct_links, target)).collect();
-        let hop = |source: usize, target: usize| {
-            let distance = to[target][source]?.checked_sub(1)?;
-            let nearer =
-                || direct_links[source].iter().filter(|&next| to[target][next] == Some(distance));
-            // Equally good relays share the load.
-            nearer().find(|&next| next > source).or(nearer().next())
+    /// By rank: the peers that it has mapped, the others that it is linked to, those of them for which
+    /// it needs a network, and those to which it has a direct RDMA link.
+    pub fn new(sets: [&[RankSet]; 4]) -> Self {
+        let [mapped, linked, networked, direct_links] = sets.map(<[_]>::to_vec);
+        let may_relay = |(needed, direct): (&RankSet, &RankSet)| {
+            !direct.is_empty() && !needed.is_within(*direct)
         };
-        let route = |source: usize, target: usize| match to[target][source] {
-            _ if mapped[source].contains(target) => Route::Mapped,
-            _ if !proxied[source].contains(target) => Route::Proxy,
-            None => Route::Tcp,
-            Some(_) => Route::Verbs,
-        };
-        fn table<T>(count: usize, f: impl Fn(usize, usize) -> T) -> Vec<Vec<T>> {
-            (0..count).map(|source| (0..count).map(|target| f(source, target)).collect()).collect()
-        }
-        Self { active, routes: table(count, route), hops: table(count, hop) }
+        let count =
+            if networked.iter().zip(&direct_links).any(may_relay) { mapped.len() } else { 0 };
+        let distances = (0..count).map(|target| distances(&direct_links, target)).collect();
+        Self { mapped, linked, networked, direct_links, distances }
     }
 
     /// The peers for which `rank` needs a network, given the `neighbours` that share its host.
     pub fn proxied(
         transport: Transport,
         rank: usize,
-        active: RankSet,
+        linked: RankSet,
         neighbours: RankSet,
     ) -> RankSet {
-        active.without(match transport {
+        linked.without(match transport {
             Transport::Auto | Transport::Proxy => neighbours,
             Transport::Tcp | Transport::Verbs => RankSet::of(rank),
         })
     }
 
     pub fn route(&self, source: usize, target: usize) -> Route {
-        self.routes[source][target]
+        match () {
+            _ if self.mapped[source].contains(target) => Route::Mapped,
+            _ if !self.linked[source].contains(target) => Route::Unlinked,
+            _ if !self.networked[source].contains(target) => Route::Proxy,
+            _ => self.hop(source, target).map_or(Route::Tcp, |_| Route::Verbs),
+        }
     }
 
+    /// The next rank on a shortest path over direct RDMA links, if there is a path.
     pub fn hop(&self, source: usize, target: usize) -> Option<usize> {
-        self.hops[source][target]
+        if self.direct_links[source].contains(target) {
+            return Some(target);
+        }
+        let to_target = self.distances.get(target)?;
+        let distance = to_target[source]?.checked_sub(1)?;
+        let nearer =
+            || self.direct_links[source].iter().filter(|&next| to_target[next] == Some(distance));
+        // Equally good relays share the load.
+        nearer().find(|&next| next > source).or(nearer().next())
     }
 
+    /// `route` is one of proxied peers.
     pub fn peers_by(&self, source: usize, route: Route) -> RankSet {
-        self.active.filter(|peer| self.route(source, peer) == route)
+        self.linked[source].filter(|peer| self.route(source, peer) == route)
+    }
+
+    pub fn has_tcp(&self) -> bool {
+        self.indirect_pairs().any(|(source, target)| self.hop(source, target).is_none())
     }
 
     /// The ranks that relay a frame from `source` to `target`, in order.
@@ -97,9 +103,18 @@ impl Routes {
         )
     }
 
-    pub fn pairs(&self) -> impl Iterator<Item = (usize, usize)> {
-        let active = self.active;
-        active.iter().flat_map(move |source| active.iter().map(move |target| (source, target)))
+    /// The sources and targets that need a network, and have no direct RDMA link.
+    fn indirect_pairs(&self) -> impl Iterator<Item = (usize, usize)> {
+        let targets = |source: usize| self.networked[source].without(self.direct_links[source]);
+        (0..self.networked.len())
+            .flat_map(move |source| targets(source).iter().map(move |it| (source, it)))
+    }
+
+    pub fn relayed_pairs(&self) -> impl Iterator<Item = (usize, usize)> {
+        let count = if self.distances.is_empty() { 0 } else { usize::MAX };
+        self.indirect_pairs()
+            .take(count)
+            .filter(|&(source, target)| self.hop(source, target).is_some())
     }
 }
 
@@ -116,7 +131,7 @@ mod tests {
             (0..direct_links.len()).map(|rank| RankSet::from_iter([rank])).collect();
         let proxied: Vec<_> =
             alone.iter().map(|&own| RankSet::all(direct_links.len()).without(own)).collect();
-        Routes::new(RankSet::all(direct_links.len()), &alone, &proxied, direct_links)
+        Routes::new([&alone, &proxied, &proxied, direct_links])
     }
 
     #[test]
@@ -128,7 +143,9 @@ mod tests {
     fn a_shuffled_ring_relays_its_diagonals_over_direct_links() {
         let direct_links = sets([&[2, 3], &[2, 3], &[0, 1], &[0, 1]]);
         let routes = routes_over(&direct_links);
-        for (source, target) in routes.pairs().filter(|(source, target)| source != target) {
+        for (source, target) in
+            (0..16).map(|it| (it / 4, it % 4)).filter(|(source, target)| source != target)
+        {
             let stops: Vec<_> =
                 [source].into_iter().chain(routes.relays(source, target)).chain([target]).collect();
             assert_eq!(stops.len(), if source / 2 == target / 2 { 3 } else { 2 });

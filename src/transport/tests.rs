@@ -129,11 +129,11 @@ fn a_bad_header_is_refused_before_its_payload() {
         Header { bytes: 9, ..good },
         Header { offset: u64::MAX, ..good },
         Header { region: CONTROL as u8, ..good },
-        Header { region: 5, ..good },
+        Header { region: 15, ..good },
         Header { signal: PART as u32, ..good },
         Header { signal: 4, ..good },
         Header { source: 2, ..good },
-        Header { source: 200, ..good },
+        Header { source: 257, ..good },
         Header { target: 2, ..good },
         Header { kind: Kind::Flush, signal: NO_SIGNAL, ..good },
     ] {
@@ -285,7 +285,7 @@ fn a_relay_that_has_left_is_an_error_only_for_what_follows() {
             let errors = errors.clone();
             let mut state = proxy_state(rank, 3, move |error| errors.send(error).unwrap()).unwrap();
             let route = &mut state.peer_routes[2 - rank];
-            (route.hop, route.last_hop, route.relays) = (1, (rank != 1).then_some(1), 2);
+            (route.hop, route.last_hop, route.relays) = (1, (rank != 1).then_some(1), vec![1]);
             state.relays.extend([(0, 2), (2, 0)].into_iter().filter(|_| rank == 1));
             state
         });
@@ -295,7 +295,7 @@ fn a_relay_that_has_left_is_an_error_only_for_what_follows() {
         let (first, last) = (start(first, vec![(1, a)]), start(last, vec![(1, d)]));
         enqueue(&segment, 0, 2, 0..PART);
         drop(start(relay, vec![(0, b), (2, c)]));
-        pages.iter().for_each(|page| page.get().left.store(2, SeqCst));
+        pages.iter().for_each(|page| page.get().set_left(1));
         if writes_again {
             enqueue(&segment, 1, 2, 0..8);
         }

@@ -338,12 +338,26 @@ fn lock_gpu<B: Target>() -> impl Sized {
     std::any::type_name::<B>().ends_with("Cuda").then(|| GPU.lock())
 }
 
+/// Like `job`, but with the control plane, the kernels and the algorithms of a large one.
+pub fn large_job<B: Target>(num_ranks: usize, body: impl Fn(&Rank<B>) + Sync) {
+    let _alone = lock_gpu::<B>();
+    run_job(B::for_ranks(num_ranks), Rendezvous::play_large, body);
+}
+
 pub fn job_on<B: Target, T: Send>(backends: Vec<B>, body: impl Fn(&Rank<B>) -> T + Sync) -> Vec<T> {
+    run_job(backends, |rendezvous| rendezvous, body)
+}
+
+fn run_job<B: Target, T: Send>(
+    backends: Vec<B>,
+    adjust: fn(Rendezvous) -> Rendezvous,
+    body: impl Fn(&Rank<B>) -> T + Sync,
+) -> Vec<T> {
     let (id, num_ranks) = (UniqueId::new().unwrap(), backends.len());
     let barrier = Arc::<ThreadBarrier>::default();
     let run = &|rank, backend: B| {
         let (arena, stream, other_stream) = (backend.arena(), backend.stream(), backend.stream());
-        let group = Rendezvous::unique_id(rank, num_ranks, &id)
+        let group = adjust(Rendezvous::unique_id(rank, num_ranks, &id))
             .timeout(Duration::from_secs(60))
             .join()
             .unwrap();

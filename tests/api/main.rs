@@ -19,6 +19,7 @@ mod groups;
 mod idle;
 mod inspect;
 mod job;
+mod large;
 mod lifetimes;
 mod links;
 mod memory;

@@ -18,8 +18,10 @@ struct Shard {
   u64 bytes;
 
   EBUF_FN static Shard of(const ShardArgs& args, const u64* offsets, u32 rank) {
-    const u64 run = offsets[rank + 1] - offsets[rank];
-    return {offsets[rank], run, args.pitch, run * args.num_rows};
+    const bool is_large = args.method & kAlgoLarge;
+    const u64 begin = bound_of(offsets, rank, is_large),
+              run = bound_of(offsets, rank + 1, is_large) - begin;
+    return {begin, run, args.pitch, run * args.num_rows};
   }
 
   // Calls `f(done, offset in the whole, bytes)` for each run's part of `count` bytes from `begin`.
@@ -65,6 +67,49 @@ EBUF_COLD void copy_shard_part(Coop coop, Shard shard, u64 whole, u64 begin, u64
   if (bits % 8 == 0) return copy_short_runs<u64>(coop, shard, whole, begin, flat, count, to_whole);
   if (bits % 2 == 0) return copy_short_runs<u16>(coop, shard, whole, begin, flat, count, to_whole);
   copy_short_runs<u8>(coop, shard, whole, begin, flat, count, to_whole);
+}
+
+// A kernel of one coop, ahead of a large buffer's collective with uneven shards.
+EBUF_FN void store_bounds(Coop coop, const BoundsArgs& args) {
+  const CollectiveArgs& call = args.collective;
+  await_previous_kernel();
+  const OpContext op{at<const DevComm>(call.dev_comm), 0, header_operation(call.header[0]),
+                     DeadlineMode::kNoDeadline};
+  const bool is_free = coop.one([&] {
+    if (!await_turn(op, call.ticket)) return false;
+    const bool alone = static_cast<u32>(load_flag(&channel_of(call.ticket).lock)) == 0;
+    if (!alone) fail(op, kFaultConcurrent, op.dev_comm->rank);
+    return alone;
+  });
+  if (!is_free) return;
+  StoredBounds& stored = state_of(*op.dev_comm).bounds;
+  coop.each(kBoundsPerLaunch,
+            [&](u32 i) { stored.bounds[args.index * kBoundsPerLaunch + i] = args.bounds[i]; });
+  coop.first([&] { stored.tokens[args.index] = call.ticket.token; });
+}
+
+// Coop-wide: whether the stored bounds are this call's. A graph's replay on another stream may have
+// stored its own since.
+EBUF_COLD bool check_bounds(Coop coop, OpContext op, u64 token) {
+  const u32 launches = (2 * op.dev_comm->capacity + 1) / kBoundsPerLaunch + 1;
+  const u64* tokens = state_of(*op.dev_comm).bounds.tokens;
+  if (coop.all(launches, [&](u32 i) { return tokens[i] == token; })) return true;
+  coop.first([&] { fail(op, kFaultConcurrent, op.dev_comm->rank); });
+  return false;
+}
+
+// Before a sharded collective runs: fails it if its bounds are another call's, or if it needs a
+// rank that has become inactive.
+EBUF_FN void check_split(Coop coop, Collective& collective, const SplitArgs& args, bool joins) {
+  const u32 method = args.shards.method;
+  if (EBUF_RARELY(method & kAlgoLarge && (args.offsets[0] || args.sent_offsets[0])))
+    collective.require(check_bounds(coop, collective.op, args.shards.collective.ticket.token));
+  if (!EBUF_RARELY(!is_full(collective.dev_comm()))) return;
+  if (method & kAlgoRooted) collective.require(check_active(coop, collective.op, args.shards.root));
+  if (joins && method & kAlgoNeedsAll) {
+    const u64* offsets = method & kAlgoUneven ? args.offsets : nullptr;
+    collective.require(check_shards(coop, collective.op, offsets, method & kAlgoLarge));
+  }
 }
 
 // Coop-wide, for uneven shards, whose sizes no header could hold: tells each peer the bytes that we

@@ -22,7 +22,8 @@ EBUF_COLD bool shard_packet_tile(Coop coop, OpContext op, const ShardArgs* call,
   const bool rooted = args.method & kAlgoRooted;
   if (EBUF_RARELY(!is_full(*op.dev_comm))) {
     if (rooted && !check_active(coop, op, args.root)) return false;
-    if (std::is_void_v<T> && args.method & kAlgoNeedsAll) return check_shards(coop, op, nullptr);
+    if (std::is_void_v<T> && args.method & kAlgoNeedsAll)
+      return check_shards(coop, op, nullptr, false);
   }
   const PacketBank bank(op);
   const u32 begin = item * args.slice_bytes, bytes = clip(begin, args.slice_bytes, args.max_bytes);

@@ -23,7 +23,7 @@ class ShardedCollective {
   EBUF_FN ShardedCollective(Coop coop, const SplitArgs& args, bool is_registered = false)
       : coop_(coop),
         args_(args.shards),
-        factor_(args.factor),
+        split_(args),
         offsets_(args.offsets),
         sent_offsets_(kFlow == Flow::kAllToAll ? args.sent_offsets : args.offsets),
         collective_(coop, args.shards.collective, kIsZeroCopy || is_registered, is_registered),
@@ -41,7 +41,7 @@ class ShardedCollective {
       const auto expected = [&](u32 peer) { return from(peer).bytes; };
       const auto post = [&] {
         return (!is_uneven || post_split_sizes(collective_, sent, expected, max_bytes)) &&
-               (!has_factor || post_factor(collective_, factor_));
+               (!has_factor || post_factor(collective_, split_.factor));
       };
       collective_.agree(post, [&] {
         return (!is_uneven || match_split_sizes(collective_, sent, expected, max_bytes)) &&
@@ -71,13 +71,7 @@ class ShardedCollective {
   EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
   EBUF_FN Steps others() const { return {1, dev_comm().num_ranks}; }
 
-  EBUF_FN void check_ranks() {
-    if (!EBUF_RARELY(!is_full(dev_comm()))) return;
-    if (is(kAlgoRooted)) collective_.require(check_active(coop_, collective_.op, args_.root));
-    if (kFlow != Flow::kScatter && is(kAlgoNeedsAll))
-      collective_.require(
-          check_shards(coop_, collective_.op, is(kAlgoUneven) ? offsets_ : nullptr));
-  }
+  EBUF_FN void check_ranks() { check_split(coop_, collective_, split_, kFlow != Flow::kScatter); }
 
   // Whether the shards are equal and in long runs, with no rank slot vacant.
   EBUF_FN bool is_regular() const { return is(kAlgoRegular) && is_full(dev_comm()); }
@@ -249,7 +243,7 @@ class ShardedCollective {
 
   Coop coop_;
   const ShardArgs& args_;
-  const Factor& factor_;
+  const SplitArgs& split_;
   const u64* offsets_;
   const u64* sent_offsets_;
   Collective collective_;

@@ -10,7 +10,7 @@ constexpr u32 kListWarps = 24;
 static_assert(kPieceBytes == kBatchBytes);
 
 EBUF_FN RowRef* list_memory(Coop coop) {
-  __shared__ RowRef lists[kListWarps][kMaxRanks];
+  __shared__ RowRef lists[kListWarps][kMaxListRows];
   return lists[coop.warp_id()];
 }
 
@@ -28,11 +28,12 @@ EBUF_FN RowList collect(Coop coop, u32 n, F f) {
   EBUF_LOOP for (u32 first = 0; first < n; first += kWarp) {
     const RowRef row = first + coop.lane() < n ? f(first + coop.lane()) : RowRef{};
     const u32 present = __ballot_sync(~0u, row.address != 0);
-    if (row.address) items[count + __popc(present & ((1u << coop.lane()) - 1))] = row;
+    if (row.address)
+      items[(count + __popc(present & ((1u << coop.lane()) - 1))) % kMaxListRows] = row;
     count += __popc(present);
   }
   __syncwarp();
-  return {items, count};
+  return {items, lesser(count, kMaxListRows)};
 }
 
 EBUF_FN void copy_to_list(Coop coop, const RowList& list, u32 at, u64 from, u32 bytes, bool aligned,

@@ -15,7 +15,7 @@ inline Vector load_vector(u64 address, u64 = 0) { return *at<const Vector>(addre
 inline void store_vector(u64 address, Vector vector, u64 = 0) { *at<Vector>(address) = vector; }
 
 inline RowRef* list_memory() {
-  thread_local RowRef list[kMaxRanks];
+  thread_local RowRef list[kMaxListRows];
   return list;
 }
 
@@ -28,7 +28,7 @@ template <class F>
 RowList collect(Coop, u32 n, F f) {
   RowRef* items = list_memory();
   u32 count = 0;
-  for (u32 i = 0; i < n; ++i) {
+  for (u32 i = 0; i < n && count < kMaxListRows; ++i) {
     if (const RowRef row = f(i); row.address) items[count++] = row;
   }
   return {items, count};

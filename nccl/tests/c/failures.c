@@ -16,7 +16,7 @@ static void bad_set_ups(ncclUniqueId id) {
   FAILS(ncclInvalidArgument, "rank is 2", ncclCommInitRank(&comm, 2, id, 2));
   CHECK(comm == NULL);
   FAILS(ncclInvalidArgument, "nranks", ncclCommInitRank(&comm, 0, id, 0));
-  FAILS(ncclInvalidArgument, "1 to 64 ranks", ncclCommInitRank(&comm, 65, id, 0));
+  FAILS(ncclInvalidArgument, "1 to 1024 ranks", ncclCommInitRank(&comm, 1025, id, 0));
   FAILS(ncclInvalidArgument, "comm is NULL", ncclCommInitRank(NULL, 1, id, 0));
   FAILS(ncclInvalidArgument, "commId", ncclCommInitRank(&comm, 1, (ncclUniqueId){{0}}, 0));
   FAILS(ncclInvalidArgument, "no GPU -1", ncclCommInitAll(&comm, 1, (int[]){-1}));

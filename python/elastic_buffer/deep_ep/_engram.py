@@ -55,7 +55,9 @@ class Engram(Sessions):
             )
         if self._engram is None:
             # Fetches between hosts need the workspace.
-            self._engram = self._build(host_heap=self.num_cpu_bytes, collectives=COLLECTIVES_BYTES)
+            self._engram = self._build(
+                host_heap=self.num_cpu_bytes, collectives=COLLECTIVES_BYTES, all_pairs=True
+            )
         buffer = self._engram
         self._streams.apart().end()  # earlier fetches are on the communication stream
         _check_same_table(buffer, storage)

@@ -54,7 +54,7 @@ class Sessions(PipelineMessages):
         size = align(num_max_session_bytes, GRANULE)
         if not self._gather_areas or size > len(self._gather_areas[-1]._memory):
             # Smaller areas stay, for graphs. Gathers between hosts need the workspace.
-            buffer = self._build(heap=size, collectives=COLLECTIVES_BYTES)
+            buffer = self._build(heap=size, collectives=COLLECTIVES_BYTES, all_pairs=True)
             self._gather_areas.append(GatherArea(buffer, buffer.empty(size, torch.uint8)))
 
     def _open_area(self) -> GatherArea:

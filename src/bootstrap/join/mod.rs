@@ -29,6 +29,7 @@ const RETRY_PERIOD: Duration = Duration::from_millis(10);
 
 /// The first message on a connection to a newcomer.
 #[derive(Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant)] // it is only decoded, and taken apart at once
 enum FirstMessage<T> {
     FromJob(Invitation<T>),
     /// From another newcomer, with the name in its [`Admission`].

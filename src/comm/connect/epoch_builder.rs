@@ -18,7 +18,7 @@ use crate::comm::report::{Position, Queue, RankInfo};
 use crate::comm::window_counts;
 use crate::device::NearGpu;
 use crate::membership::Membership;
-use crate::memory::{EpochMemory, Hosts, RankMemory};
+use crate::memory::{EpochMemory, Hosts, RailPlan, RankMemory};
 use crate::runtime::{CallOptions, Runtime};
 use crate::transport::{Route, Transport};
 
@@ -84,6 +84,10 @@ impl EpochBuilder<'_> {
                 });
         }
 
+        for host in hosts_of(self.address_book, &peer_infos) {
+            host.iter().for_each(|member| config.rank_routes[member].host = host);
+        }
+
         // 2. Map the peers that can be mapped. A peer that was proxied stays so.
         let mut memory = EpochMemory {
             device: persistent.device.clone(),
@@ -104,6 +108,7 @@ impl EpochBuilder<'_> {
         let network = Network {
             address_book: self.address_book,
             peer_infos: &peer_infos,
+            hosts: config.rank_routes.iter().map(|routes| routes.host).collect(),
             transport,
             membership,
             pxn: config.topology.as_ref().map(|topology| topology.pxn),
@@ -140,7 +145,12 @@ impl EpochBuilder<'_> {
         let unmatched =
             window_counts::resume((rank, memory.layout()), counts_of, first_count, &mut starts);
         membership.all_ok(SETUP, memory.initialise(view.epoch, config.slot_config.1, &starts))?;
-        let default = default_num_sms(&peer_infos[rank], &peer_infos, (&config, link));
+        let default = default_num_sms(
+            ranks_on_same_gpu(rank, &peer_infos).len(),
+            rank,
+            &peer_infos,
+            (&config, link),
+        );
         let num_sms = local_config.num_sms.unwrap_or(default);
         let (history, limits) =
             (self.comm.call_history.clone(), (num_sms, local_config.allow_capture));
@@ -151,9 +161,9 @@ impl EpochBuilder<'_> {
         // No rank may launch a kernel that waits for peers while another still makes its streams.
         membership.all_ok(SETUP, Ok(()))?;
 
-        // 6. A barrier writes to every peer, and so tests every link.
+        // 6. A barrier tests the links: all, if all pairs have one.
         let stream = persistent.device.own_stream();
-        epoch_state.collectives.barrier(&CallOptions::on(stream))?;
+        epoch_state.collectives.test_links(&CallOptions::on(stream))?;
         epoch_state.runtime.or_fail(epoch_state.runtime.synchronize(stream))?;
         if view.epoch > 0 {
             // Redelivery pins memory, so no rank may begin it while another's barrier still waits
@@ -219,24 +229,56 @@ impl EpochBuilder<'_> {
                 false => Link::typical(LinkKind::Proxy),
             };
             let peer_infos = network.peer_infos;
-            let num_sms = |info| default_num_sms(info, peer_infos, (config, link));
+            let mut sharers = BTreeMap::new();
+            peer_infos
+                .values()
+                .for_each(|info| *sharers.entry(&info.device.uuid).or_default() += 1);
+            let num_sms = |rank: usize| {
+                default_num_sms(
+                    sharers[&peer_infos[rank].device.uuid],
+                    rank,
+                    peer_infos,
+                    (config, link),
+                )
+            };
             let label = self.membership.control.label();
-            warn_of_shared_gpu(memory.rank, &label, peer_infos, num_sms(&peer_infos[memory.rank]));
+            warn_of_shared_gpu(memory.rank, &label, peer_infos, num_sms(memory.rank));
             config.topology = Some(PlannedTopology {
                 all_mapped,
                 on_host: memory.layout().on_host,
                 pxn: false,
                 link,
-                typical_sms: peer_infos.values().map(num_sms).fold(usize::MAX, usize::min),
-                hosts: Some(memory.hosts.clone()).filter(|hosts| hosts.is_worthwhile(capacity)),
+                typical_sms: active.iter().map(num_sms).fold(usize::MAX, usize::min),
+                hosts: Some(memory.hosts.clone()).filter(|hosts| {
+                    hosts.is_worthwhile(capacity) && !config.shared_config.sizes.is_large
+                }),
+                rails: RailPlan::new(memory.layout(), &memory.hosts),
             });
         }
         config.members = active;
-        memory.moe_hierarchical =
-            config.topology.iter().any(|topology| topology.hosts.as_ref() == Some(&memory.hosts));
         active.iter().for_each(|rank| memory.layouts[rank] = config.layout(rank, active));
+        if memory.layout().has_rails() {
+            for (rank, neighbours) in memory.hosts.rail_neighbours() {
+                memory.layouts[rank].rail_neighbours = neighbours;
+            }
+        }
+        memory.moe_hierarchical = !memory.layout().has_pools()
+            && config
+                .topology
+                .iter()
+                .any(|topology| topology.hosts.as_ref() == Some(&memory.hosts));
         Ok(())
     }
+}
+
+/// The sets of ranks between which descriptors can pass, and that claim no different hosts.
+fn hosts_of(address_book: &AddressBook, peer_infos: &ByRank<PeerInfo>) -> Vec<RankSet> {
+    let mut hosts = BTreeMap::<_, RankSet>::new();
+    for (rank, info) in peer_infos.iter() {
+        let key = (address_book.host_infos[rank].unix_domain(), &info.alias);
+        hosts.entry(key).or_default().set(rank, true);
+    }
+    hosts.into_values().collect()
 }
 
 /// The ranks to which `rank` already has a route. Those routes must not change, since undelivered
@@ -269,34 +311,28 @@ fn describe_ranks(
     peer_infos.iter().map(|(rank, info)| (rank, describe(rank, info))).collect()
 }
 
-fn ranks_on_same_gpu(info: &PeerInfo, peer_infos: &ByRank<PeerInfo>) -> RankSet {
-    peer_infos
-        .iter()
-        .filter(|(_, other)| other.device.uuid == info.device.uuid)
-        .map(|(rank, _)| rank)
-        .collect()
+fn ranks_on_same_gpu(rank: usize, peer_infos: &ByRank<PeerInfo>) -> RankSet {
+    peer_infos.ranks().filter(|other| peer_infos[other].device.uuid == peer_infos[rank].device.uuid)
 }
 
 /// A rank's default SM budget. The spinning kernels of all ranks on one GPU must fit on it
 /// together. If ranks of this group share a GPU, the ranks of the job's other groups and those that
 /// may yet join are assumed to share it too.
 fn default_num_sms(
-    info: &PeerInfo,
+    sharers: usize,
+    rank: usize,
     peer_infos: &ByRank<PeerInfo>,
     (config, link): (&EpochConfig, Link),
 ) -> usize {
-    let (sharers, vacant) = (
-        ranks_on_same_gpu(info, peer_infos).len(),
-        config.rank_routes.len() - peer_infos.values().count(),
-    );
+    let vacant = config.rank_routes.len() - peer_infos.ranks().len();
     let num_sharing =
         if sharers > 1 { (sharers + vacant) * config.shared_config.num_groups } else { 1 };
-    (info.device.num_sms / num_sharing).clamp(1, link.num_sms())
+    (peer_infos[rank].device.num_sms / num_sharing).clamp(1, link.num_sms())
 }
 
 fn warn_of_shared_gpu(rank: usize, label: &Label, peer_infos: &ByRank<PeerInfo>, num_sms: usize) {
     let ours = &peer_infos[rank];
-    let sharers = ranks_on_same_gpu(ours, peer_infos);
+    let sharers = ranks_on_same_gpu(rank, peer_infos);
     if ours.device.uuid.is_none() || sharers.len() == 1 || sharers.first() != Some(rank) {
         return;
     }

@@ -3,6 +3,7 @@
 //! A kernel reads each peer's control region, and writes zeros to it. That region is new and zeroed,
 //! and no kernel uses it yet.
 
+use std::mem::offset_of;
 use std::time::Duration;
 
 use bytemuck::bytes_of;
@@ -12,7 +13,7 @@ use super::network::Network;
 use crate::base::{Deadline, Result};
 use crate::coll::{Link, LinkKind, LinkSpeed};
 use crate::device::Grid;
-use crate::memory::{EpochMemory, Layout, Region};
+use crate::memory::{EpochMemory, Region};
 use crate::protocol::{Kernel, abi};
 
 /// No further peer is measured after this time.
@@ -21,8 +22,8 @@ const TIME_LIMIT: Duration = Duration::from_millis(80);
 const TRIES: usize = 3;
 const TRANSFER_BYTES: usize = 8 << 20;
 const NUM_LOADS: usize = 64;
-const ALL_COOPS: Grid = Grid { coops: 512, num_sms: 32 };
-const ONE_COOP: Grid = Grid { coops: 1, num_sms: 1 };
+const ALL_COOPS: Grid = Grid::new(512, 32);
+const ONE_COOP: Grid = Grid::new(1, 1);
 
 /// The link of a first epoch in which all ranks have mapped each other. This is collective.
 pub(super) fn agree_on_link(memory: &EpochMemory, network: &Network<'_>) -> Result<Link> {
@@ -78,8 +79,8 @@ fn probe_ns(
     let (persistent, device) = (&memory.persistent, &memory.device);
     // These addresses are written anew before any kernel reads them.
     let (times, times_bytes) =
-        (persistent.at(Layout::MAPPINGS_OFFSET), grid.coops * size_of::<u64>());
-    const _: () = assert!(ALL_COOPS.coops * 8 <= Layout::RECORDS_OFFSET - Layout::MAPPINGS_OFFSET);
+        (persistent.at(offset_of!(abi::StateRegion, bounds)), grid.coops * size_of::<u64>());
+    const _: () = assert!(ALL_COOPS.coops * 8 <= size_of::<abi::StoredBounds>());
     persistent.write(times, &vec![0; times_bytes])?;
     let args = abi::ProbeArgs {
         address: memory.at(peer, Region::Control, 0),

@@ -87,9 +87,6 @@ fn map_control_regions(
     let (persistent, linked) = (memory.persistent.clone(), memory.layout().linked);
     let (label, mut mapped) = (membership.control.label(), Ok(Vec::new()));
     let mut try_map = |peer: usize, files: Vec<OwnedFd>| -> Result<bool> {
-        if !local_ranks.contains(peer) {
-            return Ok(false);
-        }
         let mut files = files.into_iter();
         let (status, control) =
             files.next().zip(files.next()).ok_or_else(|| missing_descriptor(peer))?;
@@ -118,11 +115,11 @@ fn map_control_regions(
     };
     membership.pass_descriptors(
         SETUP,
+        local_ranks,
         |peer| {
             [status, &control]
                 .into_iter()
                 .chain(persistent.progress_file.iter().filter(|_| linked.contains(peer)))
-                .filter(|_| local_ranks.contains(peer))
                 .map(AsFd::as_fd)
                 .collect()
         },
@@ -160,7 +157,7 @@ pub(crate) fn map_regions(
 ) -> Result<()> {
     let (rank, layout, persistent) =
         (memory.rank, memory.layout().clone(), memory.persistent.clone());
-    for peer in layout.active_proxied().iter() {
+    for peer in layout.active.and(layout.proxied).iter() {
         // The rank that this peer replaces may have been mapped.
         DATA_REGIONS.into_iter().for_each(|region| persistent.discard(peer, region));
     }

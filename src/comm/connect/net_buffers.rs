@@ -197,7 +197,6 @@ pub(crate) fn share(
     unmapped: RankSet,
     moe_readers: RankSet,
 ) -> Result<()> {
-    let is_wanted = |peer: usize| unmapped.contains(peer) || moe_readers.contains(peer);
     let mut map_peer = |peer: usize, files: Vec<OwnedFd>| {
         let mut files = files.into_iter();
         let mut next = || files.next().ok_or_else(|| missing_descriptor(peer));
@@ -219,9 +218,10 @@ pub(crate) fn share(
     let mut outcome = Ok(());
     membership.pass_descriptors(
         SETUP,
-        |peer| files.iter().filter(|_| is_wanted(peer)).map(AsFd::as_fd).collect(),
+        unmapped.or(moe_readers),
+        |_| files.iter().map(AsFd::as_fd).collect(),
         |peer, files| {
-            if outcome.is_ok() && is_wanted(peer) {
+            if outcome.is_ok() {
                 outcome = map_peer(peer, files);
             }
         },

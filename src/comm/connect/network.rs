@@ -8,17 +8,23 @@ use serde::de::DeserializeOwned;
 use super::net_buffers::NetBufferInfo;
 use super::peer_info::PeerInfo;
 use super::{SETUP, net_buffers, pxn};
-use crate::base::{ByRank, Error, ErrorKind, RankSet, Result};
+use crate::base::{ByRank, Error, ErrorKind, MAX_SMALL_RANKS, RankSet, Result};
 use crate::bootstrap::wire::Connection;
 use crate::bootstrap::{AddressBook, Agree, Sockets, mesh};
 use crate::membership::Membership;
 use crate::memory::{EpochMemory, ReceiveWaker, Region};
 use crate::transport::verbs::connect::Fabric;
-use crate::transport::{Links, PeerRoute, ProxyState, Route, Routes, ShmSender, Transport, tcp};
+use crate::transport::{
+    Links, PeerRoute, ProxyState, Route, Routes, Shared, ShmSender, Transport, tcp,
+};
 
 /// How long the proxy spins after its last work. The host back end's kernels wake it, and need its
 /// core. A GPU cannot wake it, so there it spins through the gaps between a model's layers.
 const SPIN_ON_CPU: Duration = Duration::from_micros(50);
+/// A GPU cannot ring a doorbell, so an idle proxy has to poll. The host back end does ring, and in a
+/// large buffer its ranks' polls would take all of a machine.
+const MAX_BACKOFF: Duration = Duration::from_millis(4);
+const MAX_BACKOFF_AMONG_MANY_CPUS: Duration = Duration::from_millis(256);
 const SPIN_ON_GPU: Duration = Duration::from_millis(5);
 
 /// The main stream to each TCP peer, and as many lists of data streams as each link has.
@@ -28,6 +34,8 @@ type TcpStreams = (Vec<tcp::Pair>, Vec<Vec<tcp::Pair>>);
 pub(crate) struct Network<'a> {
     pub address_book: &'a AddressBook,
     pub peer_infos: &'a ByRank<PeerInfo>,
+    /// By rank slot: the ranks of its host.
+    pub hosts: Vec<RankSet>,
     pub transport: Transport,
     pub membership: &'a Membership,
     /// Whether the first epoch has used PXN. `None` in that epoch.
@@ -56,11 +64,7 @@ pub(crate) struct ConnectedNetwork {
 impl Network<'_> {
     /// The ranks on `rank`'s host, itself among them.
     pub fn local_ranks(&self, rank: usize) -> RankSet {
-        let host_infos = &self.address_book.host_infos;
-        self.membership.view().members.filter(|peer| {
-            host_infos[peer].shares_unix_sockets(&host_infos[rank])
-                && self.peer_infos[peer].alias == self.peer_infos[rank].alias
-        })
+        self.hosts[rank]
     }
 
     /// Decides each proxied pair's route, allocates the buffers, and opens the links. This is
@@ -76,13 +80,14 @@ impl Network<'_> {
                     .collect()
             };
         let mapped = by_rank_slot(&|rank| memory.layouts[rank].mapped);
+        let linked = by_rank_slot(&|rank| memory.layouts[rank].linked_proxied());
         let proxied = by_rank_slot(&|rank| {
-            Routes::proxied(self.transport, rank, active, self.local_ranks(rank))
+            Routes::proxied(self.transport, rank, linked[rank], self.local_ranks(rank))
         });
         let no_links = vec![RankSet::default(); count];
         if memory.layout().all_mapped {
             return Ok(ConnectedNetwork {
-                routes: Routes::new(active, &mapped, &proxied, &no_links),
+                routes: Routes::new([&mapped, &linked, &proxied, &no_links]),
                 proxy: None,
             });
         }
@@ -105,9 +110,9 @@ impl Network<'_> {
         let (routes, files, all) = loop {
             let direct_links = fabric.as_ref().map_or(&no_links, |fabric| &fabric.direct_links);
             let (routes, linked_peers) =
-                (Routes::new(active, &mapped, &proxied, direct_links), direct_links[rank]);
+                (Routes::new([&mapped, &linked, &proxied, direct_links]), direct_links[rank]);
             let allocated = self.check_routes(&routes, fabric.as_ref()).and_then(|()| {
-                let all_linked = linked_peers == memory.layout().active_proxied();
+                let all_linked = linked_peers == memory.layout().linked_proxied();
                 net_buffers::allocate(
                     memory,
                     fabric.as_mut().filter(|_| !linked_peers.is_empty()),
@@ -157,7 +162,7 @@ impl Network<'_> {
     /// Opens the main stream to each TCP peer, and then each data stream. Of a stream's two
     /// connections, the first carries the lower rank's frames. This is collective.
     fn connect_tcp(&self, routes: &Routes) -> Result<TcpStreams> {
-        if routes.pairs().all(|(source, target)| routes.route(source, target) != Route::Tcp) {
+        if !routes.has_tcp() {
             return Ok(Default::default());
         }
         let (rank, hosts) = (self.address_book.rank, &self.address_book.host_infos);
@@ -200,14 +205,18 @@ impl Network<'_> {
     }
 
     /// Logs the peers that are reached over TCP or through a relay. Of a host's ranks with the same
-    /// TCP peers, only the first logs.
+    /// TCP peers, only the first logs, and in a large buffer only the first of all.
     fn log_fallbacks(&self, routes: &Routes, fabric: Option<&Fabric>) {
         let rank = self.address_book.rank;
         let by_tcp = routes.peers_by(rank, Route::Tcp);
-        let first_alike = self
-            .local_ranks(rank)
-            .iter()
-            .find(|&other| routes.peers_by(other, Route::Tcp) == by_tcp);
+        let members = self.membership.view().members;
+        let first_alike = match members.len() > MAX_SMALL_RANKS {
+            true => members.iter().find(|&other| !routes.peers_by(other, Route::Tcp).is_empty()),
+            false => self
+                .local_ranks(rank)
+                .iter()
+                .find(|&other| routes.peers_by(other, Route::Tcp) == by_tcp),
+        };
         let Some(fabric) = fabric.filter(|_| first_alike == Some(rank)) else {
             return;
         };
@@ -240,17 +249,14 @@ impl Network<'_> {
         let (rank, layout, reporter) = (memory.rank, memory.layout(), self.membership.clone());
         let segment = memory.ranks[rank].proxy.clone()?;
         let peer_route = |peer: usize| PeerRoute {
-            parts: layout.active_proxied().contains(peer).then(|| {
+            parts: layout.linked_proxied().contains(peer).then(|| {
                 layout.parts(peer, segment.address(), memory.at(rank, Region::Network, 0))
             }),
             hop: routes.relays(rank, peer).next().unwrap_or(peer),
             forward_hop: routes.hop(rank, peer).unwrap_or(peer),
             last_hop: matches!(routes.route(peer, rank), Route::Tcp | Route::Verbs)
                 .then(|| routes.relays(peer, rank).last().unwrap_or(peer)),
-            relays: routes
-                .relays(rank, peer)
-                .chain(routes.relays(peer, rank))
-                .fold(0, |mask, relay| mask | 1 << relay),
+            relays: routes.relays(rank, peer).chain(routes.relays(peer, rank)).collect(),
             name: String::new(),
             waker: Some(ReceiveWaker::new(memory.persistent.progress.clone(), layout, peer)),
         };
@@ -262,7 +268,7 @@ impl Network<'_> {
         Some(ProxyState {
             rank,
             peer_routes,
-            relays: routes.pairs().filter(passes).collect(),
+            relays: routes.relayed_pairs().filter(passes).collect(),
             status: self.membership.status.clone(),
             readers: moe_readers
                 .iter()
@@ -270,13 +276,18 @@ impl Network<'_> {
                 .collect(),
             segment,
             queue_depth: layout.sizes.queue_depth,
+            max_backoff: if layout.sizes.is_large && memory.device.description().uuid.is_none() {
+                MAX_BACKOFF_AMONG_MANY_CPUS
+            } else {
+                MAX_BACKOFF
+            },
             spin_time: if memory.device.description().uuid.is_some() {
                 SPIN_ON_GPU
             } else {
                 SPIN_ON_CPU
             },
             on_error: Box::new(move |error| drop(reporter.fail(error))),
-            shared: Default::default(),
+            shared: Shared::new(memory.layouts.len()),
         })
     }
 }

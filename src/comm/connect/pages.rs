@@ -42,14 +42,15 @@ pub(crate) fn allocate_and_map(
         let mut outcome = Ok(());
         membership.pass_descriptors(
             call,
-            |peer| shared().filter(|_| mapped.contains(peer)).map(|it| it.0.as_fd()).collect(),
+            mapped,
+            |_| shared().map(|it| it.0.as_fd()).collect(),
             |peer, files| {
                 let mut files = files.into_iter();
                 let import = |piece: &Piece| {
                     let file = files.next().ok_or_else(|| missing_descriptor(peer))?;
                     memory.pages(peer, piece.region)?.import(piece.bytes.clone(), file)
                 };
-                if outcome.is_ok() && mapped.contains(peer) {
+                if outcome.is_ok() {
                     outcome = batch(peer).filter(|piece| is_shared(piece)).try_for_each(import);
                 }
             },

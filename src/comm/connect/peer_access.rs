@@ -13,7 +13,7 @@ use crate::device::Stream;
 use crate::memory::{EpochMemory, Region};
 use crate::transport::mutual;
 
-/// Each rank slot has two cells at the start of a control region: one for the pattern that it has
+/// Each rank with a pad in a control region has two cells at its start: one for the pattern that it has
 /// written, and one for the pattern that was read from it.
 const CELL_BYTES: usize = 256;
 const TIME_LIMIT: Duration = Duration::from_secs(2);
@@ -64,21 +64,23 @@ pub(super) fn prove(
     }
     let (peers, persistent) = (unproven_of(rank), &memory.persistent);
     let cell = |owner, index: usize| memory.at(owner, Region::Control, index * CELL_BYTES);
-    let bytes = 2 * mapped.len() * CELL_BYTES;
+    let holders = memory.layout().pad_holders;
+    let first = |rank| 2 * holders.position(rank).expect("a mapped rank has a pad");
+    let bytes = 2 * holders.len() * CELL_BYTES;
     assert!(bytes <= memory.layout().region_bytes(Region::Control));
 
-    let ours = cell(rank, 2 * rank);
-    let writes = peers.without(lost).iter().map(|to| [cell(to, 2 * rank), ours]);
+    let ours = cell(rank, first(rank));
+    let writes = peers.without(lost).iter().map(|to| [cell(to, first(rank)), ours]);
     let written = persistent.write(ours, &pattern(rank)).and_then(|()| copy_cells(memory, writes));
     let has_ended = membership.all_ok(SETUP, written)?;
-    let reads = peers.iter().map(|peer| [cell(rank, 2 * peer + 1), cell(peer, 2 * peer)]);
+    let reads = peers.iter().map(|peer| [cell(rank, first(peer) + 1), cell(peer, first(peer))]);
     let failed = (|| {
         if !has_ended || !copy_cells(memory, reads)? {
             return Ok(peers);
         }
         let cells =
             persistent.read::<[u8; CELL_BYTES]>(cell(rank, 0)..cell(rank, 0) + bytes as u64)?;
-        Ok(peers.filter(|peer| cells[2 * peer..][..2] != [pattern(peer); 2]))
+        Ok(peers.filter(|peer| cells[first(peer)..][..2] != [pattern(peer); 2]))
     })();
     let failed = membership.all_gather(SETUP, failed)?.or(RankSet::default());
     membership.all_ok(SETUP, persistent.write(cell(rank, 0), &vec![0; bytes]))?;

@@ -31,11 +31,12 @@ pub(super) fn connect(
     fabric: &mut Fabric,
     (planned, readers): (Option<bool>, RankSet),
 ) -> Result<Option<NetBufferInfo>> {
-    if planned == Some(false) {
+    // A large buffer's collectives keep to their rails, and pools are not cut into blocks.
+    if planned == Some(false) || memory.layout().sizes.is_large || memory.layout().has_pools() {
         return Ok(None);
     }
     let (rank, neighbours) = (memory.rank, memory.layout().mapped);
-    let all_linked = fabric.direct_links[rank] == memory.layout().active_proxied();
+    let all_linked = fabric.direct_links[rank] == memory.layout().linked_proxied();
     let is_possible = || {
         let is_free = gpudirect_obstacle(memory, true, all_linked)?.is_none() && !is_off()?;
         let is_host = memory.hosts.find(rank).0.len() == neighbours.len();
@@ -102,7 +103,7 @@ fn map_blocks(
             outcome = outcome.and(block.map(|files| made[user] = Some(files)));
         }
         let mut ours = made[rank].take();
-        membership.pass_descriptors_among(
+        membership.pass_descriptors(
             SETUP,
             users,
             |user| {
@@ -125,7 +126,7 @@ fn map_blocks(
             }
         };
         let (file, dma_buf) = ours.unzip();
-        membership.pass_descriptors_among(
+        membership.pass_descriptors(
             SETUP,
             users,
             |reader| file.iter().filter(|_| readers.contains(reader)).map(AsFd::as_fd).collect(),

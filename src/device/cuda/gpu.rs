@@ -102,7 +102,7 @@ impl Gpu {
     /// Ends all work in the context, for good.
     fn trap(&self) -> Result<()> {
         self.with_trap(|module| {
-            let (stream, grid) = (GpuStream::new(&self.context)?, Grid { coops: 1, num_sms: 1 });
+            let (stream, grid) = (GpuStream::new(&self.context)?, Grid::new(1, 1));
             // SAFETY: it takes no arguments, and the stream and the module outlive it.
             unsafe { module.function(TRAP)?.launch(&[], (grid, 1), Stream::raw(stream.1), None) }
         })?
@@ -224,6 +224,11 @@ impl Device for Gpu {
 
     fn origin(&self) -> Origin {
         Origin::Gpu { ordinal: self.context.ordinal() }
+    }
+
+    fn allow_table(&self, bytes: usize) -> Result<()> {
+        let _guard = self.enter()?;
+        self.kernels.allow_table(bytes)
     }
 
     fn check_available(&self, bytes: usize) -> Result<()> {

@@ -62,7 +62,7 @@ impl Function {
             blockDimX: threads as u32,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: self.scratch_bytes,
+            sharedMemBytes: self.scratch_bytes.max(grid.table_bytes as u32),
             hStream: std::ptr::with_exposed_provenance_mut(stream.handle),
             attrs: attributes.as_mut_ptr().cast(),
             numAttrs: attributes.len() as u32,

@@ -35,13 +35,17 @@ pub(super) struct Function {
 impl Function {
     /// Gives each block this much dynamic shared memory.
     pub fn with_scratch(self, bytes: usize) -> Result<Self> {
-        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         if bytes > 0 {
-            // SAFETY: the function is loaded.
-            unsafe { sys::cuFuncSetAttribute(self.handle, limit, bytes as i32) }
-                .checked("load a kernel")?;
+            self.allow_shared_memory(bytes)?;
         }
         Ok(Self { scratch_bytes: bytes as u32, ..self })
+    }
+
+    fn allow_shared_memory(&self, bytes: usize) -> Result<()> {
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is loaded.
+        unsafe { sys::cuFuncSetAttribute(self.handle, limit, bytes as i32) }
+            .checked("load a kernel")
     }
 }
 
@@ -103,6 +107,8 @@ impl Drop for Module {
 pub(super) struct Kernels {
     /// In the order of [`Kernel::all`].
     pub functions: Vec<Function>,
+    /// The most dynamic shared memory that they may be launched with.
+    table_bytes: Mutex<usize>,
     _module: Module,
 }
 
@@ -142,8 +148,24 @@ impl Kernels {
             module.function(&kernel.symbol())?.with_scratch(kernel.scratch_bytes())
         };
         let functions = Kernel::all().map(load).collect::<Result<_>>()?;
-        let kernels = Arc::new(Kernels { functions, _module: module });
+        let kernels = Arc::new(Kernels { functions, table_bytes: Mutex::new(0), _module: module });
         *shared = Arc::downgrade(&kernels);
         Ok(kernels)
+    }
+
+    /// See [`Device::allow_table`](crate::device::Device::allow_table). The context must be current.
+    pub fn allow_table(&self, bytes: usize) -> Result<()> {
+        let mut allowed = self.table_bytes.lock();
+        if bytes > *allowed {
+            // A large buffer launches no kernel that has scratch memory.
+            let mut functions = self.functions.iter().filter(|it| it.scratch_bytes == 0);
+            functions.try_for_each(|it| it.allow_shared_memory(bytes)).map_err(|error| {
+                Error::unsupported(format!(
+                    "this GPU's blocks lack the {bytes} bytes of shared memory that so many ranks need: {error}"
+                ))
+            })?;
+            *allowed = bytes;
+        }
+        Ok(())
     }
 }

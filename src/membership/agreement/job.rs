@@ -80,15 +80,17 @@ impl JobVote {
         }
         let view = agreement.entered;
         let has_entered = |peer: usize| {
-            peer == agreement.rank
-                || agreement.peers[peer].state.is_some_and(|it| it.entered == view)
+            peer == agreement.rank || agreement.state(peer).is_some_and(|it| it.entered == view)
         };
-        if view.members.contains(agreement.rank) && view.members.iter().all(has_entered) {
+        if view != agreement.installed
+            && view.members.contains(agreement.rank)
+            && view.members.iter().all(has_entered)
+        {
             agreement.install(view);
         }
         let installed = agreement.installed;
         agreement.wanted_after.take_if(|epoch| *epoch < installed.epoch);
-        let runs_it = |peer: usize| match agreement.peers[peer].state {
+        let runs_it = |peer: usize| match agreement.state(peer) {
             _ if peer == agreement.rank => agreement.entered == installed,
             state => state.is_some_and(|it| it.installed == installed && it.entered == installed),
         };
@@ -109,10 +111,10 @@ impl JobVote {
 
     /// Whether this rank has entered a view that may yet be installed.
     pub fn is_installing(agreement: &ViewAgreement) -> bool {
-        let ViewAgreement { rank, installed, entered, left, .. } = *agreement;
+        let ViewAgreement { rank, installed, entered, .. } = *agreement;
         entered != installed
             && entered.members.contains(rank)
-            && entered.members.and(left).is_empty()
+            && entered.members.and(agreement.left()).is_empty()
             && agreement.failure().is_none()
     }
 
@@ -122,22 +124,22 @@ impl JobVote {
         if agreement.is_evicted() || !installed.members.contains(rank) {
             return false;
         }
-        let peers = agreement.reachable().iter().filter_map(|peer| agreement.peers[peer].state);
+        let peers = agreement.reachable().iter().filter_map(|peer| agreement.state(peer));
         let is_behind = peers.clone().any(|peer| {
-            let members = peer.entered.members;
+            let members = &peer.entered.members;
             peer.entered.epoch > entered.epoch
                 && members.contains(rank)
                 && members.is_within(agreement.voters)
         });
         let wanted_after = peers.map(|peer| peer.wanted_after).chain([agreement.wanted_after]);
         let is_wanted = wanted_after.max().flatten() >= Some(installed.epoch);
-        let keeps_the_living = agreement.proposal() == Some(agreement.living());
+        let keeps_the_living = || agreement.proposal() == Some(agreement.living());
         let is_stale = agreement.living() != installed.members || entered != installed;
         is_behind
             || !Self::is_installing(agreement)
                 && match is_wanted {
-                    true => keeps_the_living || self.reachable.1.is_zero(),
-                    false => keeps_the_living && is_stale && self.living.1.is_zero(),
+                    true => self.reachable.1.is_zero() || keeps_the_living(),
+                    false => is_stale && self.living.1.is_zero() && keeps_the_living(),
                 }
     }
 }

@@ -8,17 +8,18 @@
 //!
 //! - A *view* is an epoch's number and its members.
 //! - A rank *enters* a view when it begins that epoch's set-up. The set-up ends with a final
-//!   message from every member to every other.
+//!   message from every member to every other, which in a large job goes along a tree.
 //! - A view is *installed* once any rank has received all those final messages. A rank that has
 //!   sent its own must therefore assume that the view may be installed, even if it sees a failure.
 //! - A rank that is left out of an installed view is *evicted*, and never votes again.
 //! - A peer is *reachable* unless it is proved dead, its connection has ended, or it has been
-//!   silent for the silence limit.
+//!   silent for the silence limit. In a large job, a rank has no connection to most peers. One of
+//!   those is reachable while the overlay has a path to it.
 //!
 //! # A recovery
 //!
 //! There is no leader. Each rank sends its [`RankState`] to all peers, in order, whenever it
-//! changes.
+//! changes. In a large job the overlay's ranks pass it on, and may skip states that are outdated.
 //!
 //! 1. A rank that recovers votes for a set of ranks that all reach each other, and only if that set
 //!    is a quorum. The vote is computed anew as peers' states arrive.
@@ -53,24 +54,27 @@
 //! and never without any other. So all buffers drop the same ranks, and a pair can outlive a silent
 //! peer. A view with a *newcomer*, which has joined that buffer alone, needs a quorum of its own.
 
+mod health;
 mod job;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use self::health::PeerHealth;
 pub(super) use self::job::JobVote;
 use crate::base::RankSet;
 
 /// An epoch's number and its members.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct View {
     pub epoch: u64,
     pub members: RankSet,
 }
 
 /// What a rank tells its peers of its part in the agreement.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct RankState {
     /// The latest installed view that the rank knows of. An evicted rank is not in it.
     installed: View,
@@ -92,7 +96,6 @@ impl RankState {
         self.installed
     }
 
-    #[cfg(test)]
     pub fn entered(&self) -> View {
         self.entered
     }
@@ -115,23 +118,33 @@ pub(super) enum DeathProof {
     Evicted,
     /// The peer's process has ended, but its last messages may be lost.
     ProcessEnded,
+    /// The peer has left the job. Its last messages in this buffer have not been read.
+    LeftJob,
 }
 
 /// The ranks that are proved never to act again.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Deaths {
     all: RankSet,
     /// The dead whose last state has been read, by this rank or by a peer that reported the death.
     fully_read: RankSet,
+    /// The dead that said goodbye.
+    left: RankSet,
 }
 
 impl Deaths {
     fn among(self, ranks: RankSet) -> Self {
-        Self { all: self.all.and(ranks), fully_read: self.fully_read.and(ranks) }
+        let [all, fully_read, left] =
+            [self.all, self.fully_read, self.left].map(|it| it.and(ranks));
+        Self { all, fully_read, left }
     }
 
     fn or(self, other: Self) -> Self {
-        Self { all: self.all.or(other.all), fully_read: self.fully_read.or(other.fully_read) }
+        Self {
+            all: self.all.or(other.all),
+            fully_read: self.fully_read.or(other.fully_read),
+            left: self.left.or(other.left),
+        }
     }
 }
 
@@ -159,40 +172,28 @@ pub(super) enum ViewFailure {
     Evicted,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Peer {
-    /// The time since the peer's last heartbeat, less any that this rank was stopped for.
-    silence: Duration,
-    state: Option<RankState>,
-    /// The peer's connection has ended, though the peer may be alive.
-    disconnected: bool,
-}
-
 /// One rank's state machine for the protocol.
 ///
-/// At all times the owner feeds it with `tick`, `hear_from`, `receive` and the `mark_*` calls, sends `own_state`
-/// to the peers, and ends the epoch if `failure` gives a reason.
+/// At all times the owner feeds it with `tick`, `receive` and the `mark_*` calls, keeps its `health`
+/// current, sends `own_state` to the peers, and ends the epoch if `failure` gives a reason.
 ///
 /// - A recovery is `set_voting(true)`, then `poll` until a view is entered.
 /// - A planned change is `offer_to_leave`, then `enter(next_view(..))`.
 /// - The set-up after either ends with `prepare_install`, the final messages, and `install`.
 pub(super) struct ViewAgreement {
     rank: usize,
-    /// The silence after which a peer is unreachable.
-    silence_limit: Duration,
+    pub health: PeerHealth,
     installed: View,
     entered: View,
     /// Views after the installed one, which others may have installed.
     maybe_installed: Vec<View>,
     /// By rank slot. Only the entries of `voters` mean anything.
-    peers: Vec<Peer>,
+    states: Vec<Option<Arc<RankState>>>,
     voters: RankSet,
     deaths: Deaths,
-    /// The deaths that peers have proved. One counts only once the dead rank is unreachable from
-    /// here, so that the report never overtakes that rank's own messages.
+    /// The deaths that peers have proved. One counts only once no connection to the dead rank
+    /// works, so that the report never overtakes that rank's own messages.
     reported_deaths: Deaths,
-    /// The dead ranks that said goodbye.
-    left: RankSet,
     voting: bool,
     /// The installed view that leaves this rank out.
     evicted_by: Option<View>,
@@ -214,15 +215,14 @@ impl ViewAgreement {
     ) -> Self {
         Self {
             rank,
-            silence_limit,
+            health: PeerHealth::new(capacity, silence_limit),
             installed: view,
             entered: view,
             maybe_installed: Vec::new(),
-            peers: vec![Peer::default(); capacity],
+            states: vec![None; capacity],
             voters: view.members.or(peers).or(RankSet::of(rank)),
             deaths: Deaths::default(),
             reported_deaths: Deaths::default(),
-            left: RankSet::default(),
             voting: false,
             evicted_by: None,
             of_job: RankSet::default(),
@@ -249,22 +249,9 @@ impl ViewAgreement {
         self.voters.without(self.deaths.all).without(self.evicted_by_job)
     }
 
-    pub fn silence_limit(&self) -> Duration {
-        self.silence_limit
-    }
-
-    /// A shorter limit applies from now, since peers have yet to send heartbeats to match.
-    pub fn set_silence_limit(&mut self, limit: Duration) {
-        if limit < self.silence_limit {
-            self.reachable().iter().for_each(|peer| self.peers[peer].silence = Duration::ZERO);
-        }
-        self.silence_limit = limit;
-    }
-
     /// Records whether a rank of the job holds this rank slot.
     pub fn set_of_job(&mut self, rank: usize, is_of_job: bool) {
-        let others = self.of_job.without(RankSet::of(rank));
-        self.of_job = if is_of_job { others.or(RankSet::of(rank)) } else { others };
+        self.of_job.set(rank, is_of_job);
     }
 
     /// Whether only the job can let this buffer go on without a rank that may be alive.
@@ -277,7 +264,7 @@ impl ViewAgreement {
         if rank == self.rank {
             self.evicted_by.get_or_insert(self.installed);
         } else {
-            self.evicted_by_job = self.evicted_by_job.or(RankSet::of(rank));
+            self.evicted_by_job.set(rank, true);
         }
     }
 
@@ -285,39 +272,41 @@ impl ViewAgreement {
         self.evicted_by.is_some()
     }
 
+    /// The ranks that are proved dead, those that have left among them.
+    pub fn dead(&self) -> RankSet {
+        self.deaths.all
+    }
+
     pub fn left(&self) -> RankSet {
-        self.left
+        self.deaths.left
     }
 
-    pub fn silence(&self, peer: usize) -> Duration {
-        self.peers[peer].silence
-    }
-
-    /// Adds `elapsed` to each peer's silence. A long gap is capped, since it means that this rank
-    /// was stopped, not the peers.
     pub fn tick(&mut self, elapsed: Duration) {
-        let counted = elapsed.min(self.silence_limit / 4);
-        for peer in self.voters.without(RankSet::of(self.rank)).iter() {
-            self.peers[peer].silence = self.peers[peer].silence.saturating_add(counted);
-        }
+        self.health.tick(self.voters.without(RankSet::of(self.rank)), elapsed);
         self.accept_reported_deaths();
     }
 
-    /// Records a sign of life from a peer.
-    pub fn hear_from(&mut self, peer: usize) {
-        self.peers[peer].silence = Duration::ZERO;
+    /// Takes in a state from the peer's own connection. The first one on a new connection makes the
+    /// peer reachable again.
+    pub fn receive(&mut self, peer: usize, state: RankState) {
+        if self.voters.contains(peer) {
+            self.health.reset(peer);
+            self.learn(RankSet::of(peer), &Arc::new(state));
+        }
     }
 
-    /// Takes in a peer's state. The first one on a new connection makes the peer reachable again.
-    pub fn receive(&mut self, peer: usize, state: RankState) {
-        if !self.voters.contains(peer) {
+    /// Takes in a state that all these peers have, however it has come.
+    pub fn learn(&mut self, peers: RankSet, state: &Arc<RankState>) {
+        let peers = peers.and(self.voters);
+        if peers.is_empty() {
             return;
         }
-        self.peers[peer] = Peer { state: Some(state), ..Peer::default() };
+        peers.iter().for_each(|peer| self.states[peer] = Some(state.clone()));
         self.install(state.installed);
         if state.evicted {
-            self.mark_dead(peer, DeathProof::Evicted);
-        } else if state.installed == self.installed && self.installed.members.contains(peer) {
+            peers.iter().for_each(|peer| self.mark_dead(peer, DeathProof::Evicted));
+        } else if state.installed == self.installed && !self.installed.members.and(peers).is_empty()
+        {
             // Only a member of our installed view may report deaths. In another epoch a rank number
             // may mean another process. And a living rank that rejects a newcomer closes its
             // socket, which the newcomer takes for a death.
@@ -327,41 +316,48 @@ impl ViewAgreement {
     }
 
     fn accept_reported_deaths(&mut self) {
-        self.deaths =
-            self.deaths.or(self.reported_deaths.among(self.voters.without(self.reachable())));
+        if self.reported_deaths.all.is_empty() {
+            return;
+        }
+        let connected = self.living().and(self.health.connected());
+        let unheard = self.voters.without(connected).without(RankSet::of(self.rank));
+        let mut reported = self.reported_deaths.among(unheard);
+        // Without its goodbye, a connected peer's last writes may be missing too.
+        reported.left = reported.left.without(self.health.opened());
+        self.deaths = self.deaths.or(reported);
     }
 
     pub fn mark_dead(&mut self, peer: usize, proof: DeathProof) {
-        let only_if = |holds: bool| if holds { RankSet::of(peer) } else { RankSet::default() };
+        use DeathProof::{Goodbye, LeftJob, ProcessEnded};
         // A rank that we do not hear may have installed the peer's last view, and gone on.
-        let left_us_for_others =
-            self.peers[peer].state.is_some_and(|RankState { entered, .. }| {
-                entered.epoch > self.installed.epoch
-                    && !entered.members.contains(self.rank)
-                    && !entered.members.is_within(self.voters)
-            });
-        let is_all_told = proof != DeathProof::ProcessEnded && !left_us_for_others;
-        let (all, fully_read) = (RankSet::of(peer), only_if(is_all_told));
-        self.deaths = self.deaths.or(Deaths { all, fully_read });
-        self.left = self.left.or(only_if(proof == DeathProof::Goodbye));
+        let left_us_for_others = self.state(peer).is_some_and(|RankState { entered, .. }| {
+            entered.epoch > self.installed.epoch
+                && !entered.members.contains(self.rank)
+                && !entered.members.is_within(self.voters)
+        });
+        self.deaths.all.set(peer, true);
+        if !matches!(proof, ProcessEnded | LeftJob) && !left_us_for_others {
+            self.deaths.fully_read.set(peer, true);
+        }
+        if matches!(proof, Goodbye | LeftJob) {
+            self.deaths.left.set(peer, true);
+        }
     }
 
     /// Records that the peer's TCP connection was closed or reset. The peer is unreachable, but may
     /// be alive. Until the silence limit, `poll` waits for a new connection or a proof of death.
     pub fn mark_disconnected(&mut self, peer: usize) {
-        self.peers[peer].disconnected = true;
+        self.health.mark_disconnected(peer);
         self.accept_reported_deaths();
-    }
-
-    /// Makes the peer unreachable for good. Nothing suggests a death, so no proof is waited for.
-    pub fn mark_unreachable(&mut self, peer: usize) {
-        self.peers[peer].silence = Duration::MAX;
     }
 
     /// The reachable voters, this rank included.
     pub fn reachable(&self) -> RankSet {
-        let is_reachable = |peer: Peer| !peer.disconnected && peer.silence < self.silence_limit;
-        self.living().filter(|peer| is_reachable(self.peers[peer]))
+        self.living().without(self.health.unreachable())
+    }
+
+    fn state(&self, peer: usize) -> Option<&RankState> {
+        self.states[peer].as_deref()
     }
 
     /// The views of which a set must be a quorum.
@@ -392,13 +388,21 @@ impl ViewAgreement {
     /// each that has a quorum and is mutually reachable with all those kept before it. The set's
     /// members all compute the same set, whichever other ranks they reach.
     fn proposal(&self) -> Option<RankSet> {
-        let ours = self.reachable();
-        let state = |rank: usize| self.peers[rank].state;
-        let reaches = |a: usize, b: usize| state(a).is_none_or(|state| state.reachable.contains(b));
         let mut chosen = RankSet::default();
-        for rank in ours.filter(|rank| state(rank).is_none_or(|state| state.has_quorum)).iter() {
-            if chosen.iter().all(|other| reaches(rank, other) && reaches(other, rank)) {
-                chosen = chosen.or(RankSet::of(rank));
+        // The ranks that all chosen ones reach, and the last state that took any away.
+        let (mut candidates, mut last) = (self.reachable(), None);
+        let mut next = 0;
+        while let Some(rank) = candidates.first_from(next) {
+            next = rank + 1;
+            let Some(state) = self.state(rank) else {
+                chosen.set(rank, true);
+                continue;
+            };
+            if state.has_quorum && chosen.is_within(state.reachable) {
+                chosen.set(rank, true);
+                if !last.replace(state).is_some_and(|last| std::ptr::eq(last, state)) {
+                    candidates = candidates.and(state.reachable);
+                }
             }
         }
         let is_valid = chosen.contains(self.rank) && self.has_quorum(chosen);
@@ -445,10 +449,10 @@ impl ViewAgreement {
         }
         // A peer that saw the votes agree before we did has entered the view and votes no more, so
         // we follow it.
-        let entered = reachable.iter().filter_map(|peer| Some(self.peers[peer].state?.entered));
+        let entered = reachable.iter().filter_map(|peer| Some(&self.state(peer)?.entered));
         let ahead =
             entered.filter(|view| view.members.contains(self.rank)).max_by_key(|view| view.epoch);
-        if let Some(view) = ahead.filter(|view| view.epoch > self.entered.epoch) {
+        if let Some(&view) = ahead.filter(|view| view.epoch > self.entered.epoch) {
             if view.members.is_within(self.voters) && self.has_quorum(view.members) {
                 return Decision::Entered(view);
             }
@@ -457,11 +461,10 @@ impl ViewAgreement {
         }
         let vote = self.vote();
         let others = vote.unwrap_or(reachable).without(RankSet::of(self.rank));
-        let agrees = |peer: usize| self.peers[peer].state.is_some_and(|state| state.vote == vote);
+        let agrees = |peer: usize| self.state(peer).is_some_and(|state| state.vote == vote);
         match (vote, others.iter().find(|&peer| !agrees(peer))) {
             (Some(members), None) => {
-                let theirs =
-                    others.iter().filter_map(|peer| Some(self.peers[peer].state?.entered.epoch));
+                let theirs = others.iter().filter_map(|peer| Some(self.state(peer)?.entered.epoch));
                 Decision::Entered(View {
                     epoch: theirs.fold(self.entered.epoch, u64::max) + 1,
                     members,
@@ -478,7 +481,7 @@ impl ViewAgreement {
     fn decide_without_quorum(&self, reachable: RankSet) -> Decision {
         let maybe_alive = self.voters.without(reachable).without(self.deaths.fully_read);
         let maybe_alive = maybe_alive.without(self.evicted_by_job);
-        let is_recent = |peer: usize| self.peers[peer].silence < self.silence_limit;
+        let is_recent = |peer: usize| self.health.silence(peer) < self.health.silence_limit();
         maybe_alive
             .filter(is_recent)
             .first()
@@ -500,11 +503,14 @@ impl ViewAgreement {
     /// Begins the set-up of `view`, and forgets the earlier holders of its newcomers' rank slots.
     pub fn enter(&mut self, view: View) {
         let newcomers = view.members.without(self.voters);
-        newcomers.iter().for_each(|peer| self.peers[peer] = Peer::default());
+        for peer in newcomers.iter() {
+            self.states[peer] = None;
+            self.health.reset(peer);
+        }
         let known = self.voters;
         (self.deaths, self.reported_deaths) =
             (self.deaths.among(known), self.reported_deaths.among(known));
-        (self.left, self.evicted_by_job) = (self.left.and(known), self.evicted_by_job.and(known));
+        self.evicted_by_job = self.evicted_by_job.and(known);
         (self.entered, self.voting, self.voters) = (view, false, known.or(view.members));
     }
 
@@ -531,21 +537,22 @@ impl ViewAgreement {
         self.voters = later.fold(view.members, |all, known| all.or(known.members));
     }
 
+    /// The lack of a path to a peer is no failure. Ranks that leave on purpose can cause it, and any
+    /// other cause is a failure on the ranks at the break.
     pub fn failure(&self) -> Option<ViewFailure> {
-        let (view, reachable) = (self.entered, self.reachable());
-        let others = view.members.without(RankSet::of(self.rank)).without(self.left);
+        let view = &self.entered;
+        let others = view.members.without(RankSet::of(self.rank)).without(self.deaths.left);
         let has_moved = |peer: usize| {
-            self.peers[peer]
-                .state
-                .is_some_and(|theirs| theirs.entered.epoch >= view.epoch && theirs.entered != view)
+            self.state(peer)
+                .is_some_and(|theirs| theirs.entered.epoch >= view.epoch && theirs.entered != *view)
         };
         // Moving on from an installed view is no failure: a planned change does that.
-        let moved = others.filter(|peer| view.epoch > self.installed.epoch && has_moved(peer));
-        let lost =
-            others.filter(|peer| self.deaths.all.contains(peer) || self.peers[peer].disconnected);
+        let is_superseded = view.epoch > self.installed.epoch && others.iter().any(has_moved);
+        let lost = others.and(self.deaths.all.or(self.health.disconnected()));
+        let silent = others.and(self.health.down().or(self.evicted_by_job));
         (self.is_evicted().then_some(ViewFailure::Evicted))
             .or(lost.first().map(ViewFailure::Lost))
-            .or(others.without(reachable).first().map(ViewFailure::Silent))
-            .or(moved.first().map(|_| ViewFailure::Superseded))
+            .or(silent.first().map(ViewFailure::Silent))
+            .or(is_superseded.then_some(ViewFailure::Superseded))
     }
 }

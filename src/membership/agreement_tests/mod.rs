@@ -1,5 +1,6 @@
 //! Tests of the agreement, over seeded schedules of deaths, stops, partitions, resets and changes.
 
+mod large;
 mod several_groups;
 mod simulation;
 
@@ -56,8 +57,10 @@ fn only_a_strict_majority_survives_a_partition() {
     for (num_initial, side) in (2..7)
         .flat_map(|count| (1..(1 << count) - 1).map(move |side| (count, RankSet::of_mask(side))))
     {
-        let (mut sim, other) =
-            (Simulation::new(side.mask(), num_initial), RankSet::all(num_initial).without(side));
+        let (mut sim, other) = (
+            Simulation::new(side.words()[0], num_initial),
+            RankSet::all(num_initial).without(side),
+        );
         sim.partition(side);
         sim.run(60, true);
         let majority = [side, other].into_iter().find(|side| 2 * side.len() > num_initial);
@@ -126,7 +129,7 @@ fn only_a_strict_majority_survives_resets() {
         let majority = [side, other].into_iter().find(|side| 2 * side.len() > num_initial);
         let hosts = Vec::from_iter((0..num_initial).map(|rank| usize::from(side.contains(rank))));
         for delay in [Some(0), Some(5), None] {
-            let mut sim = Simulation::on_hosts(side.mask(), &hosts);
+            let mut sim = Simulation::on_hosts(side.words()[0], &hosts);
             sim.reset(side, delay);
             // Eight steps are less than the silence limit.
             sim.run(8, true);

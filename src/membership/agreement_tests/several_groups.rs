@@ -119,7 +119,7 @@ impl Simulation {
         let Some(link) = self.links.get_mut(&(peer, rank)) else { return };
         for message in Vec::from_iter(link.drain(..count.min(link.len()))) {
             match message {
-                Message::Heartbeat => self.tell(rank, peer, ViewAgreement::hear_from),
+                Message::Heartbeat => self.tell(rank, peer, |it, peer| it.health.hear_from(peer)),
                 Message::Closed if self.hosts[peer] == self.hosts[rank] => {
                     self.tell(rank, peer, |it, peer| it.mark_dead(peer, DeathProof::LocalClose));
                 }
@@ -258,7 +258,7 @@ impl Simulation {
             1 => self.stalled[rank] = side,
             2 => (0..NUM_RANKS).for_each(|it| {
                 self.stalled[it] =
-                    if side.contains(it) { RankSet::of_mask(!side.mask()) } else { side }
+                    if side.contains(it) { RankSet::of_mask(!side.words()[0]) } else { side }
             }),
             3 => self.reset(side),
             4 => self.reset(host),

@@ -18,6 +18,7 @@ const TICK: Duration = Duration::from_millis(1);
 const SILENCE_LIMIT: Duration = Duration::from_millis(12);
 
 #[derive(Clone, Copy)]
+#[expect(clippy::large_enum_variant)] // nearly all are states
 enum Message {
     Heartbeat(RankState),
     SetupDone(View),
@@ -406,7 +407,7 @@ impl Simulation {
     }
 
     pub fn partition(&mut self, side: RankSet) {
-        let other = RankSet::of_mask(!side.mask());
+        let other = RankSet::of_mask(!side.words()[0]);
         (0..)
             .zip(&mut self.cut)
             .for_each(|(rank, cut)| *cut = if side.contains(rank) { other } else { side });

@@ -202,11 +202,22 @@ pub struct ShardArgs {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SplitArgs {
     pub shards: ShardArgs,
-    /// Where in a row each rank's run begins, and the row's end.
-    pub offsets: [u64; MAX_RANKS + 1],
+    /// Where in a row each rank's run begins, and the row's end. In a large buffer they are four words
+    /// instead: the address of those bounds; or else 0, the length of a run, and the first rank that
+    /// has one and the end of those.
+    pub offsets: [u64; MAX_SMALL_RANKS + 1],
     /// The offsets in an all-to-all's input.
-    pub sent_offsets: [u64; MAX_RANKS + 1],
+    pub sent_offsets: [u64; MAX_SMALL_RANKS + 1],
     pub factor: Factor,
+}
+
+/// Part number `index` of the `StoredBounds` of the collective that follows.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct BoundsArgs {
+    pub collective: CollectiveArgs,
+    pub index: u64,
+    pub bounds: [u64; BOUNDS_PER_LAUNCH],
 }
 
 /// As `RegisteredArgs`, for an all-gather or a reduce-scatter.
@@ -284,6 +295,9 @@ pub struct MoeHandle {
     pub forwarded_offsets: u64,
     /// For each forwarded token and top-k entry, the expert's rank.
     pub owners: u64,
+    /// If pooled: where this rank's tokens for each rank begin in its small pools, and the reverse.
+    pub sent_offsets: u64,
+    pub return_offsets: u64,
 }
 
 /// One half of a dispatch or a combine.

@@ -73,15 +73,15 @@ pub const fn window_channel(peer: u32, receives: bool) -> u32 {
 /// One channel of a batch: the call's eager turn there, the `window_channel`, and the index of its
 /// first message.
 pub const fn batch_channel(turn: u64, number: u32, first_message: u32) -> u64 {
-    (turn << 16) | (number << 8) as u64 | first_message as u64
+    (turn << 19) | (number << 8) as u64 | first_message as u64
 }
 
 pub const fn batch_channel_turn(word: u64) -> u64 {
-    word >> 16
+    word >> 19
 }
 
 pub const fn batch_channel_number(word: u64) -> u32 {
-    (word >> 8) as u8 as u32
+    (word >> 8) as u32 % (2 * MAX_RANKS as u32)
 }
 
 pub const fn batch_channel_first_message(word: u64) -> u32 {

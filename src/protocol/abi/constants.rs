@@ -2,9 +2,19 @@
 
 /// The version of what `device.h` reaches: `Context`, `LocalState`, `DevComm`, `Status` and the
 /// faults. Raise it with any change to those, so that a kernel from another release is refused.
-pub const LAYOUT_VERSION: u64 = 2;
+pub const LAYOUT_VERSION: u64 = 3;
 
-pub const MAX_RANKS: usize = 64;
+pub const MAX_RANKS: usize = 1024;
+/// Up to this many rank slots, what kernels keep for each fits in their arguments and in static
+/// shared memory.
+pub const MAX_SMALL_RANKS: usize = 64;
+/// The words of a `DevComm` before its peers.
+pub const DEV_COMM_HEAD_WORDS: usize = 36;
+/// The most lanes of a collective that goes along rails.
+pub const MAX_LANES: usize = 16;
+/// The most bounds of shards that one launch stores, and the most such launches for one call.
+pub const BOUNDS_PER_LAUNCH: usize = 420;
+pub const MAX_BOUNDS_LAUNCHES: usize = 5;
 /// The most messages that may be in flight from one rank to another.
 pub const MAX_INFLIGHT: usize = 1024;
 pub const MAX_NAMED_SLOTS: usize = 16;
@@ -13,7 +23,7 @@ pub const MAX_TILE_SLOTS: usize = 512;
 /// The most slots in a pair's window.
 pub const MAX_WINDOW_SLOTS: usize = 512;
 /// The most channels and messages in one launch of a batch, whose arguments may take 4 KiB.
-pub const MAX_BATCH_CHANNELS: usize = 2 * MAX_RANKS;
+pub const MAX_BATCH_CHANNELS: usize = 2 * MAX_SMALL_RANKS;
 pub const MAX_BATCH_MESSAGES: usize = 184;
 /// The most of either in a short batch.
 pub const SHORT_BATCH: usize = 4;
@@ -36,6 +46,8 @@ pub const HEADER_WORD_BITS: u32 = 48;
 
 /// No value.
 pub const NONE: u64 = u64::MAX;
+/// A host that is missing in a `TreePlace`.
+pub const NO_HOST: u32 = u32::MAX;
 /// `Peer::port` of a rank that is no pipeline peer.
 pub const NO_PORT: u16 = u16::MAX;
 /// `LocalState::failed` while the buffer is suspended or between epochs.
@@ -53,6 +65,11 @@ pub const PACKETS: usize = 1;
 pub const COLLECTIVES: usize = 2;
 pub const PIPELINE: usize = 3;
 pub const MOE: usize = 4;
+/// Packets need all ranks mapped. In any other buffer, their region has the cells of the collectives
+/// that go along rails.
+pub const RAIL_CELLS: usize = PACKETS;
+/// In a `Command`: the MoE's pools, which all proxied peers share.
+pub const MOE_POOLS: usize = 5;
 
 /// Indices into `Peer::base`. `OUTBOX` plus a region is this rank's part at the peer, or its
 /// staging if the peer is proxied. `INBOX` plus a region is the peer's part here.
@@ -115,6 +132,7 @@ pub const FAULT_ABSENT_EXPERT: u32 = 18;
 /// A receive through a window has met a message of another length.
 pub const FAULT_MESSAGE_SIZE: u32 = 19;
 pub const FAULT_BAD_INDEX: u32 = 20;
+pub const FAULT_TOO_MANY_ARRIVALS: u32 = 21;
 /// A kernel was built for another `LAYOUT_VERSION`. This code is the same in every release.
 pub const FAULT_LAYOUT: u32 = 255;
 

@@ -18,6 +18,11 @@ bitflags! {
         const ROOTED = 16;
         /// The caller needs every shard, so one that is a vacant rank slot's is a fault.
         const NEEDS_ALL = 32;
+        /// Between hosts the call goes by a tree, and not by a ring.
+        const TREE = 64;
+        /// The buffer is large: `SplitArgs` have no bound for each rank, and on rails only neighbours
+        /// exchange headers.
+        const LARGE = 128;
     }
 
     /// What a send or a receive does once its slot is ready.
@@ -70,5 +75,9 @@ bitflags! {
         /// The forwarders add up the rows that come back.
         const HOST_SUMS = 8192;
         const NO_DEADLINE = 16384;
+        /// The records of proxied peers are in pools.
+        const POOLED = 32768;
+        /// `max_arrivals` is the caller's bound.
+        const BOUNDED = 65536;
     }
 }

@@ -77,13 +77,15 @@ pub struct Fault {
 pub struct Status {
     /// The abort flag, which ends every wait.
     pub stop: AtomicU64,
-    /// A bit for each rank that has closed its buffer.
-    pub left: AtomicU64,
+    /// The bitwise or of the words of `left`.
+    pub any_left: AtomicU64,
     pub timeout_ns: AtomicU64,
     /// A long wait keeps writing its `long_wait_word` here.
     pub waiting: AtomicU64,
     pub doorbell: Doorbell,
     pub fault: Fault,
+    /// A bit for each rank that has closed its buffer.
+    pub left: [AtomicU64; MAX_RANKS / 64],
 }
 
 /// A request to the proxy: copy `bytes` from staging to the same offset in the peer's inbox, and

@@ -64,10 +64,10 @@ pub struct DevComm {
     /// The job's rank slots, vacant ones included.
     pub capacity: u32,
     /// A bit for each rank slot that is active.
-    pub active: u64,
+    pub active: [u32; MAX_RANKS / 32],
     /// Whether the hosts are still those that hierarchical MoE calls were planned for.
     pub moe_hierarchical: u32,
-    pub padding: u32,
+    pub padding: [u32; 3],
     pub peers: [Peer; MAX_RANKS],
 }
 
@@ -97,6 +97,70 @@ pub struct ForwardRoute {
     pub staging: u64,
 }
 
+/// A host's place in the binary tree of all hosts. The subtree has the hosts from `first` to before
+/// `end`: those before this one under the first child, and the rest under the second.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct TreePlace {
+    pub host: u32,
+    pub parent: u32,
+    pub children: [u32; 2],
+    pub first: u32,
+    pub end: u32,
+}
+
+/// What the collectives that go along rails need, beside the `SubComm`s of `Hosts`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Rails {
+    pub num_lanes: u32,
+    /// A lane has a cell of two halves in each part.
+    pub half_bytes: u32,
+    /// How many of the largest host's ranks there are for each rail, rounded up.
+    pub num_layers: u32,
+    /// Whether some ranks exchange no headers in these collectives, and do in others.
+    pub has_unused_headers: u32,
+    pub tree: TreePlace,
+    /// `DevComm`s without peers, to reduce two tensors, and to turn a host's part of an average into
+    /// its share of the result.
+    pub pair: [u64; DEV_COMM_HEAD_WORDS],
+    pub share: [u64; DEV_COMM_HEAD_WORDS],
+    /// The ranks by host, as `StateRegion::active` numbers them, and where each host's begin.
+    pub members: [u16; MAX_RANKS],
+    pub starts: [u16; MAX_RANKS + 4],
+}
+
+/// Where a pooled MoE keeps its records. `cuda/moe/pools.cuh` says what each pool is for.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct MoePools {
+    pub address: u64,
+    /// The bytes of one slab's pool of sent tokens, or of returned sums.
+    pub small_bytes: u64,
+    /// The bytes for one source's records, or with `max_arrivals` for all, of one slab.
+    pub arrivals_bytes: u64,
+    /// In a mapped peer's part: where the records begin, and the bytes of one slab's.
+    pub mapped_offset: u64,
+    pub mapped_bytes: u64,
+    pub num_slabs: u32,
+    /// The records in a small pool.
+    pub max_sent: u32,
+    /// 0 unless the caller has stated a bound.
+    pub max_arrivals: u64,
+    /// By rank slot: a peer's number among this rank's proxied ones, and the reverse.
+    pub its_area: [u16; MAX_RANKS],
+    pub our_area: [u16; MAX_RANKS],
+}
+
+/// The bounds of a large buffer's uneven shards, which launches ahead of the call store.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct StoredBounds {
+    /// The token of the call for which each launch was.
+    pub tokens: [u64; MAX_BOUNDS_LAUNCHES],
+    pub bounds: [u64; MAX_BOUNDS_LAUNCHES * BOUNDS_PER_LAUNCH],
+}
+
 /// How the ranks are spread over hosts. A host is a set of ranks that have mapped each other.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -105,7 +169,7 @@ pub struct Hosts {
     pub local: SubComm,
     /// From each host, the rank that has the same local rank as this one.
     pub rail: SubComm,
-    pub forward_routes: [ForwardRoute; MAX_RANKS],
+    pub forward_routes: [ForwardRoute; MAX_SMALL_RANKS],
     /// The number of ranks on the smallest host.
     pub num_rails: u64,
     pub count: u64,
@@ -134,7 +198,7 @@ pub struct LocalState {
     /// The address of the `Trap`.
     pub trap: u64,
     /// The period of time in which a waiting thread last read the `Status`, and its copies of two
-    /// fields. `left` has all bits set if the rank must stop.
+    /// fields. `left` is `Status::any_left`, or has all bits set if the rank must stop.
     pub status_period: u64,
     pub left: u64,
     pub timeout_ns: u64,
@@ -156,6 +220,9 @@ pub struct StateRegion {
     /// By rank slot: the address of the `Progress::wake` of a mapped peer's FIFO from this rank, or
     /// 0 if its receives never park.
     pub wakes: [u64; MAX_RANKS],
+    pub rails: Rails,
+    pub pools: MoePools,
+    pub bounds: StoredBounds,
 }
 
 /// One peer's part of the control region: the words by which it signals to this rank. Arrays of two
@@ -186,6 +253,13 @@ pub struct SignalPad {
     pub chunk_filled: [u64; MAX_WINDOW_SLOTS],
     /// For each slot of our window at the peer, the first chunk of the lap that may use it next.
     pub chunk_emptied: [u64; MAX_WINDOW_SLOTS],
+    /// For each lane, the peer's messages so far, and how many of ours it has room for.
+    pub lane_filled: [u64; MAX_LANES],
+    pub lane_granted: [u64; MAX_LANES],
+    /// The collectives whose headers have matched on the peer's side of the tree.
+    pub tree_matched: u64,
+    /// For each slab: where our records go in the peer's pool of arrivals, if that is bounded.
+    pub moe_granted: [u64; MAX_MOE_SLABS],
 }
 
 /// The device state of one channel, in one cache line.

@@ -70,6 +70,20 @@ pub const fn slab_index_bytes(max_tokens: u32) -> u64 {
     4 * max_tokens as u64
 }
 
+/// `Command::offset` for the MoE's pools: where the bytes go there, and where they are here. Both are
+/// multiples of 128.
+pub const fn pool_offsets(to: u64, from: u64) -> u64 {
+    ((to / 128) << 32) | (from / 128)
+}
+
+pub const fn pool_target(word: u64) -> u64 {
+    (word >> 32) * 128
+}
+
+pub const fn pool_source(word: u64) -> u64 {
+    word as u32 as u64 * 128
+}
+
 /// A registered tensor's location: its allocation's number, over its offset in that allocation.
 pub const fn registered_location(number: u64, offset: u64) -> u64 {
     (number << 48) | offset
@@ -139,15 +153,15 @@ pub const fn packet_flag(sequence: u64) -> u64 {
 
 /// `Status::waiting`: the operation that is waiting, and for which peer.
 pub const fn long_wait_word(sequence: u64, peer: u32, operation: u8) -> u64 {
-    (sequence << 16) | (peer << 8) as u64 | operation as u64
+    (sequence << 18) | (peer << 8) as u64 | operation as u64
 }
 
 pub const fn long_wait_sequence(word: u64) -> u64 {
-    word >> 16
+    word >> 18
 }
 
-pub const fn long_wait_peer(word: u64) -> u8 {
-    (word >> 8) as u8
+pub const fn long_wait_peer(word: u64) -> u32 {
+    (word >> 8) as u32 % MAX_RANKS as u32
 }
 
 pub const fn long_wait_operation(word: u64) -> u8 {

@@ -19,7 +19,7 @@ use rustix::event::EventfdFlags;
 pub(crate) use self::recv::FrameHandler;
 pub(super) use self::recv::{signal_address, store_signal};
 use self::send::SendThread;
-pub(crate) use self::state::{PeerRoute, ProxyState};
+pub(crate) use self::state::{PeerRoute, ProxyState, Shared};
 use super::link::{LinkReceiver, Links};
 use crate::base::{ErrorContext, Result};
 use crate::bootstrap::wire::wait_readable;

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::state::ProxyState;
 use crate::memory::Parts;
@@ -72,7 +72,7 @@ impl FrameHandler {
 
 // SAFETY: an address lies within the source's own part of an inbox in host memory, which the proxy
 // keeps mapped. A source's frames are accepted from one neighbour, so only one decoder writes
-// there.
+// there. In the MoE's pools, the kernels' protocol gives each source bytes of its own.
 unsafe impl Sink for FrameHandler {
     fn destination(&self, neighbour: usize, header: &Header) -> Option<Destination> {
         let (source, target) = (usize::from(header.source), usize::from(header.target));
@@ -111,9 +111,7 @@ unsafe impl Sink for FrameHandler {
                     Header { value: header.value, ..Header::control(Kind::Flushed, rank, source) };
                 self.state.hand_to_sender(Frame::empty(answer));
             }
-            (Kind::Close, _) => {
-                self.state.shared.closing_peers.fetch_or(1 << source, Release);
-            }
+            (Kind::Close, _) => self.state.shared.closing_peers.insert(source),
             (Kind::Await, _) => {}
             (Kind::Credit | Kind::Flushed, _) => self.state.hand_to_sender(Frame::empty(header)),
         }

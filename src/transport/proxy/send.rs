@@ -4,12 +4,13 @@
 //! It stops taking commands at a link with a long backlog, and the full queue then stops the
 //! kernels.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::recv::signal_address;
-use super::state::{LINK_ERROR_GRACE, ProxyState};
+use super::state::{LINK_ERROR_GRACE, PeerRoute, ProxyState};
 use crate::base::{Error, ErrorKind, Result};
 use crate::memory::Layout;
 use crate::protocol::abi;
@@ -21,8 +22,6 @@ use crate::transport::relay::RelayQueue;
 /// The most commands taken before the links get a turn.
 const MAX_BATCH: usize = 256;
 const MAX_BACKLOG: usize = 4096;
-/// The longest sleep between polls. A GPU cannot ring a doorbell, so an idle thread has to poll.
-const MAX_BACKOFF: Duration = Duration::from_millis(4);
 /// How long a closing buffer waits with nothing moving: for its data to arrive, and then for the
 /// ranks between which it relays.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -42,8 +41,9 @@ pub(super) struct SendThread {
     /// Indexed by rank, as are `relay_queues` and `writes`. `None` where there is no working link.
     links: Vec<Option<Box<dyn LinkSender>>>,
     relay_queues: Vec<RelayQueue>,
-    /// A mask of the ranks with work in a link or a relay queue.
-    active: u64,
+    /// The ranks with work in a link or a relay queue, each once, and by rank whether it is among them.
+    active: VecDeque<usize>,
+    is_active: Vec<bool>,
     writes: Vec<WriteCounts>,
     /// Since when some writes have been unconfirmed although their relay has left.
     unconfirmed_since: Option<Instant>,
@@ -60,9 +60,10 @@ impl SendThread {
             relay_queues: links.iter().map(|_| RelayQueue::default()).collect(),
             writes: vec![WriteCounts::default(); links.len()],
             relayed_pairs: state.relays.clone(),
+            is_active: vec![false; links.len()],
             state,
             links,
-            active: 0,
+            active: VecDeque::new(),
             unconfirmed_since: None,
             tail: 0,
             last_work: Instant::now(),
@@ -103,7 +104,7 @@ impl SendThread {
         }
         let done = |sender: &Self| {
             let left = |&(a, b): &(usize, usize)| state.has_left(a) || state.has_left(b);
-            sender.active == 0 && sender.relayed_pairs.iter().all(left)
+            sender.active.is_empty() && sender.relayed_pairs.iter().all(left)
         };
         self.work_until(CLOSE_TIMEOUT, done).map(drop)
     }
@@ -125,7 +126,7 @@ impl SendThread {
             match self.last_work.elapsed() {
                 idle if idle > timeout => return Ok(false),
                 idle if idle < self.state.spin_time => std::thread::yield_now(),
-                idle => self.sleep(MAX_BACKOFF.min(idle / 16), || done(self)),
+                idle => self.sleep(self.state.max_backoff.min(idle / 16), || done(self)),
             }
         }
         Ok(true)
@@ -141,7 +142,7 @@ impl SendThread {
         self.state.queue().doorbell.sleep_unless(limit, || {
             self.next_command().is_some_and(|command| self.can_accept(command))
                 || shared.has_handoff.load(SeqCst)
-                || shared.needs_progress.load(SeqCst) != 0
+                || !shared.needs_progress.is_empty()
                 || shared.wake_requested.load(SeqCst)
                 || done()
         });
@@ -191,9 +192,13 @@ impl SendThread {
             command.offset.load(Relaxed),
             command.bytes.load(Relaxed),
         );
+        let (offset, source) = match region as usize {
+            abi::MOE_POOLS => (abi::pool_target(offset), abi::pool_source(offset)),
+            _ => (offset, offset),
+        };
         let payload = match bytes {
             0 => Payload::Owned(Vec::new()),
-            _ => Payload::Staged(parts.staging.get(region as usize)?.address_of(offset, bytes)?),
+            _ => Payload::Staged(parts.staging.get(region as usize)?.address_of(source, bytes)?),
         };
         let signal = match command.signal.load(Relaxed) {
             abi::NONE => NO_SIGNAL,
@@ -223,22 +228,17 @@ impl SendThread {
     /// Fails if writes may have been lost with a relay. While a relay is closing, every write
     /// through it is followed by a `Flush`, so once it has left, an unconfirmed write is an error.
     fn check_relays(&mut self) -> Result<()> {
-        let (leaving, left) = (
-            self.state.shared.closing_peers.load(Relaxed),
-            self.state.status.get().left.load(Relaxed),
-        );
-        if leaving | left == 0 {
+        let state = &self.state;
+        if state.shared.closing_peers.is_empty() && state.status.get().any_left.load(Relaxed) == 0 {
             return Ok(());
         }
-        let mut lost = None;
-        for peer in 0..self.writes.len() {
-            let relays = self.state.peer_routes[peer].relays;
-            if relays & leaving != 0 {
+        let (state, mut lost) = (state.clone(), None);
+        for (peer, PeerRoute { relays, .. }) in state.peer_routes.iter().enumerate() {
+            if relays.iter().any(|&relay| state.shared.closing_peers.contains(relay)) {
                 self.flush(peer);
             }
-            if relays & left != 0 && self.is_unflushed(peer) {
-                lost = Some((peer, (relays & left).trailing_zeros()));
-            }
+            let gone = relays.iter().copied().filter(|&relay| state.has_left(relay)).min();
+            lost = gone.filter(|_| self.is_unflushed(peer)).map(|relay| (peer, relay)).or(lost);
         }
         self.unconfirmed_since = lost.map(|_| self.unconfirmed_since.unwrap_or_else(Instant::now));
         match lost.filter(|_| {
@@ -262,18 +262,24 @@ impl SendThread {
         let hop = if is_ours { route.hop } else { route.forward_hop };
         if is_ours && hop != target && matches!(kind, Kind::Write | Kind::Flush) {
             self.relay_queues[target].pending.push_back(frame);
-            self.active |= 1 << target;
+            self.activate(target);
         } else if let Some(link) = &mut self.links[hop] {
             link.push(frame);
-            self.active |= 1 << hop;
+            self.activate(hop);
+        }
+    }
+
+    fn activate(&mut self, peer: usize) {
+        if !std::mem::replace(&mut self.is_active[peer], true) {
+            self.active.push_back(peer);
         }
     }
 
     fn take_handoff(&mut self) -> bool {
-        let shared = &self.state.shared;
-        if shared.needs_progress.load(Relaxed) != 0 {
-            self.active |= shared.needs_progress.swap(0, SeqCst);
+        if !self.state.shared.needs_progress.is_empty() {
+            self.state.clone().shared.needs_progress.drain(|peer| self.activate(peer));
         }
+        let shared = &self.state.shared;
         if !shared.has_handoff.load(Relaxed) || !shared.has_handoff.swap(false, SeqCst) {
             return false;
         }
@@ -297,10 +303,10 @@ impl SendThread {
     }
 
     fn progress(&mut self) -> bool {
-        let (mut moved, mut peers) = (false, std::mem::take(&mut self.active));
-        while peers != 0 {
-            let peer = peers.trailing_zeros() as usize;
-            peers &= peers - 1;
+        let mut moved = false;
+        for _ in 0..self.active.len() {
+            let Some(peer) = self.active.pop_front() else { break };
+            self.is_active[peer] = false;
             let hop = self.state.peer_routes[peer].hop;
             if self.state.has_left(hop) {
                 self.links[hop] = None;
@@ -315,12 +321,16 @@ impl SendThread {
             match link.progress() {
                 Ok(progressed) => {
                     moved |= progressed;
-                    self.active |= u64::from(!relay_queue.pending.is_empty()) << peer;
-                    self.active |= u64::from(link.backlog() > 0) << hop;
+                    let busy = [
+                        (!relay_queue.pending.is_empty()).then_some(peer),
+                        (link.backlog() > 0).then_some(hop),
+                    ];
+                    busy.into_iter().flatten().for_each(|rank| self.activate(rank));
                 }
                 Err(cause) => {
                     self.state.fail_link(hop, cause);
-                    (self.links[hop], self.active) = (None, self.active | 1 << peer);
+                    self.links[hop] = None;
+                    self.activate(peer);
                 }
             }
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::base::{Deadline, Error, ErrorKind};
 use crate::device::SharedMemory;
 use crate::memory::{Parts, ReceiveWaker, StatusPage};
-use crate::protocol::abi::{MAX_RANKS, ProxyQueue};
+use crate::protocol::abi::ProxyQueue;
 use crate::transport::frame::Frame;
 
 /// How long a link's failure goes unreported. A link also breaks when its peer dies or fails, which
@@ -27,8 +27,8 @@ pub(crate) struct PeerRoute {
     pub forward_hop: usize,
     /// The neighbour from which the peer's frames arrive, if they cross a network.
     pub last_hop: Option<usize>,
-    /// A mask of the ranks that relay between this rank and the peer, in either direction.
-    pub relays: u64,
+    /// The ranks that relay between this rank and the peer, in either direction.
+    pub relays: Vec<usize>,
     /// The name that errors give the link to the peer, if the peer is a neighbour.
     pub name: String,
     /// Wakes this rank's receives from the peer.
@@ -51,6 +51,8 @@ pub(crate) struct ProxyState {
     pub queue_depth: usize,
     /// How long the threads spin after their last work.
     pub spin_time: Duration,
+    /// The send thread's longest sleep between polls.
+    pub max_backoff: Duration,
     pub on_error: Box<dyn Fn(Error) + Send + Sync>,
     pub shared: Shared,
 }
@@ -65,29 +67,61 @@ pub(crate) struct Shared {
     pub draining: AtomicBool,
     /// The send thread is to spin again.
     pub wake_requested: AtomicBool,
-    /// A mask of the ranks that have sent `Kind::Close`.
-    pub closing_peers: AtomicU64,
-    /// A mask of the neighbours whose links have new work, such as credits to return.
-    pub needs_progress: AtomicU64,
+    /// The ranks that have sent `Kind::Close`.
+    pub closing_peers: AtomicRanks,
+    /// The neighbours whose links have new work, such as credits to return.
+    pub needs_progress: AtomicRanks,
     /// Frames from the receive thread, for the send thread to act on or to send.
     pub handoff: Mutex<Vec<Frame>>,
     pub has_handoff: AtomicBool,
     /// The payload bytes that kernels have sent to each rank.
-    pub sent_bytes: [AtomicU64; MAX_RANKS],
+    pub sent_bytes: Vec<AtomicU64>,
 }
 
-impl Default for Shared {
-    fn default() -> Self {
+/// A set of ranks that threads share.
+pub(crate) struct AtomicRanks(Vec<AtomicU64>);
+
+impl AtomicRanks {
+    fn new(num_ranks: usize) -> Self {
+        Self((0..num_ranks.div_ceil(64)).map(|_| 0.into()).collect())
+    }
+
+    pub fn insert(&self, rank: usize) {
+        self.0[rank / 64].fetch_or(1 << (rank % 64), SeqCst);
+    }
+
+    pub fn contains(&self, rank: usize) -> bool {
+        self.0[rank / 64].load(SeqCst) >> (rank % 64) & 1 == 1
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.iter().all(|word| word.load(SeqCst) == 0)
+    }
+
+    /// Removes each rank, and passes it to `take`.
+    pub fn drain(&self, mut take: impl FnMut(usize)) {
+        for (index, word) in self.0.iter().enumerate().filter(|pair| pair.1.load(Relaxed) != 0) {
+            let mut bits = word.swap(0, SeqCst);
+            while bits != 0 {
+                take(64 * index + bits.trailing_zeros() as usize);
+                bits &= bits - 1;
+            }
+        }
+    }
+}
+
+impl Shared {
+    pub fn new(num_ranks: usize) -> Self {
         Self {
             closing: false.into(),
             closed: false.into(),
             draining: false.into(),
             wake_requested: false.into(),
-            closing_peers: 0.into(),
-            needs_progress: 0.into(),
+            closing_peers: AtomicRanks::new(num_ranks),
+            needs_progress: AtomicRanks::new(num_ranks),
             handoff: Mutex::default(),
             has_handoff: false.into(),
-            sent_bytes: std::array::from_fn(|_| 0.into()),
+            sent_bytes: (0..num_ranks).map(|_| 0.into()).collect(),
         }
     }
 }
@@ -103,12 +137,12 @@ impl ProxyState {
     }
 
     pub fn has_left(&self, peer: usize) -> bool {
-        self.status.get().left.load(Acquire) >> peer & 1 == 1
+        self.status.get().has_left(peer)
     }
 
     /// Whether the peer has dropped its buffer, or is doing so.
     pub fn is_gone(&self, peer: usize) -> bool {
-        self.shared.closing_peers.load(Acquire) >> peer & 1 == 1 || self.has_left(peer)
+        self.shared.closing_peers.contains(peer) || self.has_left(peer)
     }
 
     pub fn hand_to_sender(&self, frame: Frame) {
@@ -123,7 +157,7 @@ impl ProxyState {
     }
 
     pub fn request_progress(&self, peer: usize) {
-        self.shared.needs_progress.fetch_or(1 << peer, SeqCst); // pairs with `SendThread::sleep`
+        self.shared.needs_progress.insert(peer); // pairs with `SendThread::sleep`
         self.queue().doorbell.ring();
     }
 

@@ -15,7 +15,6 @@ use super::pair::{CALL_RECORDS, MAX_CALL_BYTES, Pair};
 use super::send::TcpSender;
 use crate::base::{CloseOnFork, ErrorContext, Result};
 use crate::bootstrap::cipher::{Cipher, MAX_RECORD, record_bytes};
-use crate::protocol::abi::MAX_RANKS;
 use crate::transport::frame::{Decoder, Sink};
 use crate::transport::link::LinkReceiver;
 use crate::transport::proxy::FrameHandler;
@@ -136,7 +135,7 @@ impl Stream {
 
 impl LinkReceiver for TcpReceiver {
     fn poll(&mut self, handler: &mut FrameHandler) -> bool {
-        let mut events = [MaybeUninit::uninit(); MAX_RANKS];
+        let mut events = [MaybeUninit::uninit(); 64];
         let Ok((ready, _)) = epoll::wait(&self.events, &mut events, Some(&Timespec::default()))
         else {
             return false;

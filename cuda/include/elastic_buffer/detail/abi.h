@@ -22,8 +22,18 @@ using u64 = uint64_t;
 
 // The version of what `device.h` reaches: `Context`, `LocalState`, `DevComm`, `Status` and the
 // faults. Raise it with any change to those, so that a kernel from another release is refused.
-constexpr u64 kLayoutVersion = 2;
-constexpr u32 kMaxRanks = 64;
+constexpr u64 kLayoutVersion = 3;
+constexpr u32 kMaxRanks = 1024;
+// Up to this many rank slots, what kernels keep for each fits in their arguments and in static
+// shared memory.
+constexpr u32 kMaxSmallRanks = 64;
+// The words of a `DevComm` before its peers.
+constexpr u32 kDevCommHeadWords = 36;
+// The most lanes of a collective that goes along rails.
+constexpr u32 kMaxLanes = 16;
+// The most bounds of shards that one launch stores, and the most such launches for one call.
+constexpr u32 kBoundsPerLaunch = 420;
+constexpr u32 kMaxBoundsLaunches = 5;
 // The most messages that may be in flight from one rank to another.
 constexpr u32 kMaxInflight = 1024;
 constexpr u32 kMaxNamedSlots = 16;
@@ -32,7 +42,7 @@ constexpr u32 kMaxTileSlots = 512;
 // The most slots in a pair's window.
 constexpr u32 kMaxWindowSlots = 512;
 // The most channels and messages in one launch of a batch, whose arguments may take 4 KiB.
-constexpr u32 kMaxBatchChannels = 2 * kMaxRanks;
+constexpr u32 kMaxBatchChannels = 2 * kMaxSmallRanks;
 constexpr u32 kMaxBatchMessages = 184;
 // The most of either in a short batch.
 constexpr u32 kShortBatch = 4;
@@ -53,6 +63,8 @@ constexpr u32 kTensorWords = 4;
 constexpr u32 kHeaderWordBits = 48;
 // No value.
 constexpr u64 kNone = static_cast<u64>(-1);
+// A host that is missing in a `TreePlace`.
+constexpr u32 kNoHost = static_cast<u32>(-1);
 // `Peer::port` of a rank that is no pipeline peer.
 constexpr u16 kNoPort = static_cast<u16>(-1);
 // `LocalState::failed` while the buffer is suspended or between epochs.
@@ -68,6 +80,11 @@ constexpr u32 kPackets = 1;
 constexpr u32 kCollectives = 2;
 constexpr u32 kPipeline = 3;
 constexpr u32 kMoe = 4;
+// Packets need all ranks mapped. In any other buffer, their region has the cells of the collectives
+// that go along rails.
+constexpr u32 kRailCells = kPackets;
+// In a `Command`: the MoE's pools, which all proxied peers share.
+constexpr u32 kMoePools = 5;
 // Indices into `Peer::base`. `OUTBOX` plus a region is this rank's part at the peer, or its
 // staging if the peer is proxied. `INBOX` plus a region is the peer's part here.
 constexpr u32 kOutbox = 0;
@@ -127,6 +144,7 @@ constexpr u32 kFaultAbsentExpert = 18;
 // A receive through a window has met a message of another length.
 constexpr u32 kFaultMessageSize = 19;
 constexpr u32 kFaultBadIndex = 20;
+constexpr u32 kFaultTooManyArrivals = 21;
 // A kernel was built for another `LAYOUT_VERSION`. This code is the same in every release.
 constexpr u32 kFaultLayout = 255;
 // What `probe_link` measures.
@@ -201,6 +219,11 @@ constexpr AlgoMode kAlgoUneven = 8;
 constexpr AlgoMode kAlgoRooted = 16;
 // The caller needs every shard, so one that is a vacant rank slot's is a fault.
 constexpr AlgoMode kAlgoNeedsAll = 32;
+// Between hosts the call goes by a tree, and not by a ring.
+constexpr AlgoMode kAlgoTree = 64;
+// The buffer is large: `SplitArgs` have no bound for each rank, and on rails only neighbours
+// exchange headers.
+constexpr AlgoMode kAlgoLarge = 128;
 
 // What a send or a receive does once its slot is ready.
 using TransferMode = u32;
@@ -247,6 +270,10 @@ constexpr MoeMode kMoeHierarchical = 4096;
 // The forwarders add up the rows that come back.
 constexpr MoeMode kMoeHostSums = 8192;
 constexpr MoeMode kMoeNoDeadline = 16384;
+// The records of proxied peers are in pools.
+constexpr MoeMode kMoePooled = 32768;
+// `max_arrivals` is the caller's bound.
+constexpr MoeMode kMoeBounded = 65536;
 
 
 // The state that kernels keep in device memory.
@@ -307,10 +334,10 @@ struct DevComm {
   // The job's rank slots, vacant ones included.
   u32 capacity;
   // A bit for each rank slot that is active.
-  u64 active;
+  u32 active[kMaxRanks / 32];
   // Whether the hosts are still those that hierarchical MoE calls were planned for.
   u32 moe_hierarchical;
-  u32 padding;
+  u32 padding[3];
   Peer peers[kMaxRanks];
 };
 
@@ -336,13 +363,69 @@ struct ForwardRoute {
   u64 staging;
 };
 
+// A host's place in the binary tree of all hosts. The subtree has the hosts from `first` to before
+// `end`: those before this one under the first child, and the rest under the second.
+struct TreePlace {
+  u32 host;
+  u32 parent;
+  u32 children[2];
+  u32 first;
+  u32 end;
+};
+
+// What the collectives that go along rails need, beside the `SubComm`s of `Hosts`.
+struct Rails {
+  u32 num_lanes;
+  // A lane has a cell of two halves in each part.
+  u32 half_bytes;
+  // How many of the largest host's ranks there are for each rail, rounded up.
+  u32 num_layers;
+  // Whether some ranks exchange no headers in these collectives, and do in others.
+  u32 has_unused_headers;
+  TreePlace tree;
+  // `DevComm`s without peers, to reduce two tensors, and to turn a host's part of an average into
+  // its share of the result.
+  u64 pair[kDevCommHeadWords];
+  u64 share[kDevCommHeadWords];
+  // The ranks by host, as `StateRegion::active` numbers them, and where each host's begin.
+  u16 members[kMaxRanks];
+  u16 starts[kMaxRanks + 4];
+};
+
+// Where a pooled MoE keeps its records. `cuda/moe/pools.cuh` says what each pool is for.
+struct MoePools {
+  u64 address;
+  // The bytes of one slab's pool of sent tokens, or of returned sums.
+  u64 small_bytes;
+  // The bytes for one source's records, or with `max_arrivals` for all, of one slab.
+  u64 arrivals_bytes;
+  // In a mapped peer's part: where the records begin, and the bytes of one slab's.
+  u64 mapped_offset;
+  u64 mapped_bytes;
+  u32 num_slabs;
+  // The records in a small pool.
+  u32 max_sent;
+  // 0 unless the caller has stated a bound.
+  u64 max_arrivals;
+  // By rank slot: a peer's number among this rank's proxied ones, and the reverse.
+  u16 its_area[kMaxRanks];
+  u16 our_area[kMaxRanks];
+};
+
+// The bounds of a large buffer's uneven shards, which launches ahead of the call store.
+struct StoredBounds {
+  // The token of the call for which each launch was.
+  u64 tokens[kMaxBoundsLaunches];
+  u64 bounds[kMaxBoundsLaunches * kBoundsPerLaunch];
+};
+
 // How the ranks are spread over hosts. A host is a set of ranks that have mapped each other.
 struct Hosts {
   // The ranks of this host.
   SubComm local;
   // From each host, the rank that has the same local rank as this one.
   SubComm rail;
-  ForwardRoute forward_routes[kMaxRanks];
+  ForwardRoute forward_routes[kMaxSmallRanks];
   // The number of ranks on the smallest host.
   u64 num_rails;
   u64 count;
@@ -367,7 +450,7 @@ struct LocalState {
   // The address of the `Trap`.
   u64 trap;
   // The period of time in which a waiting thread last read the `Status`, and its copies of two
-  // fields. `left` has all bits set if the rank must stop.
+  // fields. `left` is `Status::any_left`, or has all bits set if the rank must stop.
   u64 status_period;
   u64 left;
   u64 timeout_ns;
@@ -387,6 +470,9 @@ struct StateRegion {
   // By rank slot: the address of the `Progress::wake` of a mapped peer's FIFO from this rank, or
   // 0 if its receives never park.
   u64 wakes[kMaxRanks];
+  Rails rails;
+  MoePools pools;
+  StoredBounds bounds;
 };
 
 // One peer's part of the control region: the words by which it signals to this rank. Arrays of two
@@ -415,6 +501,13 @@ struct SignalPad {
   u64 chunk_filled[kMaxWindowSlots];
   // For each slot of our window at the peer, the first chunk of the lap that may use it next.
   u64 chunk_emptied[kMaxWindowSlots];
+  // For each lane, the peer's messages so far, and how many of ours it has room for.
+  u64 lane_filled[kMaxLanes];
+  u64 lane_granted[kMaxLanes];
+  // The collectives whose headers have matched on the peer's side of the tree.
+  u64 tree_matched;
+  // For each slab: where our records go in the peer's pool of arrivals, if that is bounded.
+  u64 moe_granted[kMaxMoeSlabs];
 };
 
 // The device state of one channel, in one cache line.
@@ -527,13 +620,15 @@ struct Fault {
 struct Status {
   // The abort flag, which ends every wait.
   u64 stop;
-  // A bit for each rank that has closed its buffer.
-  u64 left;
+  // The bitwise or of the words of `left`.
+  u64 any_left;
   u64 timeout_ns;
   // A long wait keeps writing its `long_wait_word` here.
   u64 waiting;
   Doorbell doorbell;
   Fault fault;
+  // A bit for each rank that has closed its buffer.
+  u64 left[kMaxRanks / 64];
 };
 
 // A request to the proxy: copy `bytes` from staging to the same offset in the peer's inbox, and
@@ -729,11 +824,20 @@ struct ShardArgs {
 // `ShardArgs` for shards of any sizes.
 struct SplitArgs {
   ShardArgs shards;
-  // Where in a row each rank's run begins, and the row's end.
-  u64 offsets[kMaxRanks + 1];
+  // Where in a row each rank's run begins, and the row's end. In a large buffer they are four words
+  // instead: the address of those bounds; or else 0, the length of a run, and the first rank that
+  // has one and the end of those.
+  u64 offsets[kMaxSmallRanks + 1];
   // The offsets in an all-to-all's input.
-  u64 sent_offsets[kMaxRanks + 1];
+  u64 sent_offsets[kMaxSmallRanks + 1];
   Factor factor;
+};
+
+// Part number `index` of the `StoredBounds` of the collective that follows.
+struct BoundsArgs {
+  CollectiveArgs collective;
+  u64 index;
+  u64 bounds[kBoundsPerLaunch];
 };
 
 // As `RegisteredArgs`, for an all-gather or a reduce-scatter.
@@ -803,6 +907,9 @@ struct MoeHandle {
   u64 forwarded_offsets;
   // For each forwarded token and top-k entry, the expert's rank.
   u64 owners;
+  // If pooled: where this rank's tokens for each rank begin in its small pools, and the reverse.
+  u64 sent_offsets;
+  u64 return_offsets;
 };
 
 // One half of a dispatch or a combine.
@@ -939,6 +1046,20 @@ EBUF_WORD_FN u64 slab_index_bytes(u32 max_tokens) {
   return 4 * static_cast<u64>(max_tokens);
 }
 
+// `Command::offset` for the MoE's pools: where the bytes go there, and where they are here. Both are
+// multiples of 128.
+EBUF_WORD_FN u64 pool_offsets(u64 to, u64 from) {
+  return ((to / 128) << 32) | (from / 128);
+}
+
+EBUF_WORD_FN u64 pool_target(u64 word) {
+  return (word >> 32) * 128;
+}
+
+EBUF_WORD_FN u64 pool_source(u64 word) {
+  return static_cast<u64>(static_cast<u32>(word)) * 128;
+}
+
 // A registered tensor's location: its allocation's number, over its offset in that allocation.
 EBUF_WORD_FN u64 registered_location(u64 number, u64 offset) {
   return (number << 48) | offset;
@@ -1004,15 +1125,15 @@ EBUF_WORD_FN u64 packet_flag(u64 sequence) {
 
 // `Status::waiting`: the operation that is waiting, and for which peer.
 EBUF_WORD_FN u64 long_wait_word(u64 sequence, u32 peer, u8 operation) {
-  return ((sequence << 16) | static_cast<u64>(peer << 8)) | static_cast<u64>(operation);
+  return ((sequence << 18) | static_cast<u64>(peer << 8)) | static_cast<u64>(operation);
 }
 
 EBUF_WORD_FN u64 long_wait_sequence(u64 word) {
-  return word >> 16;
+  return word >> 18;
 }
 
-EBUF_WORD_FN u8 long_wait_peer(u64 word) {
-  return static_cast<u8>(word >> 8);
+EBUF_WORD_FN u32 long_wait_peer(u64 word) {
+  return static_cast<u32>(word >> 8) % static_cast<u32>(kMaxRanks);
 }
 
 EBUF_WORD_FN u8 long_wait_operation(u64 word) {
@@ -1118,15 +1239,15 @@ EBUF_WORD_FN u32 window_channel(u32 peer, bool receives) {
 // One channel of a batch: the call's eager turn there, the `window_channel`, and the index of its
 // first message.
 EBUF_WORD_FN u64 batch_channel(u64 turn, u32 number, u32 first_message) {
-  return ((turn << 16) | static_cast<u64>(number << 8)) | static_cast<u64>(first_message);
+  return ((turn << 19) | static_cast<u64>(number << 8)) | static_cast<u64>(first_message);
 }
 
 EBUF_WORD_FN u64 batch_channel_turn(u64 word) {
-  return word >> 16;
+  return word >> 19;
 }
 
 EBUF_WORD_FN u32 batch_channel_number(u64 word) {
-  return static_cast<u32>(static_cast<u8>(word >> 8));
+  return static_cast<u32>(word >> 8) % (2 * static_cast<u32>(kMaxRanks));
 }
 
 EBUF_WORD_FN u32 batch_channel_first_message(u64 word) {

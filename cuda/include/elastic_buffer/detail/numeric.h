@@ -43,7 +43,7 @@ EBUF_FN auto with_combiner(u32 reduction, F f) {
 
 // A sum can overflow where the average does not. So an average also sums its values divided by
 // `kHeadroom`, and that sum cannot overflow.
-constexpr int kHeadroomBits = 7;
+constexpr int kHeadroomBits = 11;
 constexpr int kHeadroom = 1 << kHeadroomBits;
 static_assert(kMaxRanks < kHeadroom);
 

@@ -56,7 +56,16 @@ EBUF_FN u64 clip(u64 begin, u64 size, u64 end) {
   return begin < end ? lesser(size, end - begin) : 0;
 }
 
-EBUF_FN bool is_active(const DevComm& dev_comm, u32 rank) { return dev_comm.active >> rank & 1; }
+EBUF_FN bool is_active(const DevComm& dev_comm, u32 slot) {
+  return dev_comm.active[slot / 32] >> slot % 32 & 1;
+}
+
+// An active rank slot's number in `StateRegion::active`.
+EBUF_FN u32 active_before(const DevComm& dev_comm, u32 slot) {
+  u32 count = count_bits(dev_comm.active[slot / 32] & ((1u << slot % 32) - 1));
+  EBUF_LOOP for (u32 word = 0; word < slot / 32; ++word) count += count_bits(dev_comm.active[word]);
+  return count;
+}
 
 // Whether no rank slot is vacant, which is what calls are planned for. `dev_comm` must be the
 // collectives' (`StateRegion::active`).

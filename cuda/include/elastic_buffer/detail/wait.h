@@ -29,9 +29,8 @@ EBUF_FN LocalState& local_of(const DevComm& dev_comm) { return *at<LocalState>(d
 EBUF_FN LocalState& local_at(u64 dev_comm) {
   return *at<LocalState>(dev_comm - offsetof(StateRegion, all));
 }
-EBUF_FN const Hosts& hosts_of(const DevComm& dev_comm) {
-  return at<const StateRegion>(dev_comm.local)->hosts;
-}
+EBUF_FN StateRegion& state_of(const DevComm& dev_comm) { return *at<StateRegion>(dev_comm.local); }
+EBUF_FN const Hosts& hosts_of(const DevComm& dev_comm) { return state_of(dev_comm).hosts; }
 // The address of `StateRegion::active`, from that of `StateRegion::all`.
 EBUF_FN u64 active_dev_comm_at(u64 dev_comm) {
   return dev_comm + (offsetof(StateRegion, active) - offsetof(StateRegion, all));
@@ -137,17 +136,18 @@ EBUF_FN u32 fault_of_wait(const OpContext& op, u32 peer, u64 since) {
   LocalState& local = local_of(dev_comm);
   const u64 period = now / kStatusPeriodNs;
   const bool is_first = exchange_flag(&local.status_period, period) != period;
-  if (!is_first && !(load_flag(&local.left) >> number & 1) &&
+  if (!is_first && !(load_flag(&local.left) >> number % 64 & 1) &&
       counted <= load_flag(&local.timeout_ns))
     return 0;
   Status& status = status_of(dev_comm);
   const u64 stop = load_flag(&status.stop), timeout = load_flag(&status.timeout_ns);
   // The acquire pairs with the CPU's release, which follows all that the peer wrote before it left.
-  const u64 left = load_acquire(&status.left);
+  const u64 left = load_acquire(&status.any_left);
   store_flag(&local.left, stop ? kNone : left);
   store_flag(&local.timeout_ns, timeout);
   if (stop) return kFaultStopped;
-  if (left >> number & 1) return kFaultPeerLeft;
+  if (left >> number % 64 & 1 && load_acquire(&status.left[number / 64]) >> number % 64 & 1)
+    return kFaultPeerLeft;
   if (waited > kLongWaitNs && peer != dev_comm.rank)
     store_flag(&status.waiting, long_wait_word(op.sequence, number, op.operation));
   return counted > timeout ? kFaultTimeout : 0;

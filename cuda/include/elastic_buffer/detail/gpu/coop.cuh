@@ -149,21 +149,33 @@ EBUF_FN void prefetch_in_block(u64 address, u32 bytes) {
   if (threadIdx.x * 128 < bytes) prefetch(address + threadIdx.x * 128);
 }
 
+EBUF_FN u32 dynamic_shared_bytes() {
+  u32 bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return bytes;
+}
+
 // Block-wide, at the start of a kernel. It copies the `DevComm` at `address` to shared memory,
 // since every acquire empties L1, and returns the copy. The first coop runs `lead()`, whose result
 // on the first thread becomes every thread's `entry`. The loads of both are in flight together.
+// A large buffer launches its kernels with dynamic shared memory for the copy, which is always more
+// than a small one gives any.
 template <class Entry, class Lead>
 EBUF_FN const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
-  __shared__ uint4 copy[sizeof(DevComm) / 16];
+  __shared__ uint4 fixed[(offsetof(DevComm, peers) + kMaxSmallRanks * sizeof(Peer)) / 16];
+  extern __shared__ uint4 scratch[];
   __shared__ Entry shared;
   static_assert(offsetof(DevComm, peers) % 16 == 0 && sizeof(Peer) % 16 == 0);
   const auto vectors = [](u32 ranks) {
     return (offsetof(DevComm, peers) + ranks * sizeof(Peer)) / 16;
   };
   constexpr u32 kEach = 3;
-  constexpr u32 kFirst = kEach * kWarp;  // enough for ten ranks
+  constexpr u32 kFirst = kEach * kWarp;  // enough for nine ranks
   // The shuffle keeps the address in a register. Otherwise each use works it out anew, slowly.
-  const u32 shared_address = __shfl_sync(~0u, static_cast<u32>(__cvta_generic_to_shared(copy)), 0);
+  const u32 chosen = dynamic_shared_bytes() > kMoeScratchBytes ? __cvta_generic_to_shared(scratch)
+                                                               : __cvta_generic_to_shared(fixed);
+  const u32 shared_address = __shfl_sync(~0u, chosen, 0);
+  uint4* copy = static_cast<uint4*>(__cvta_shared_to_generic(shared_address));
   uint4 loaded[kEach] = {};
   if (threadIdx.x < kWarp) {
     EBUF_UNROLL for (u32 k = 0; k < kEach; ++k) {
@@ -177,7 +189,7 @@ EBUF_FN const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
     EBUF_UNROLL for (u32 k = 0; k < kEach; ++k) copy[k * kWarp + threadIdx.x] = loaded[k];
   }
   __syncthreads();
-  const DevComm& dev_comm = *static_cast<const DevComm*>(__cvta_shared_to_generic(shared_address));
+  const DevComm& dev_comm = *reinterpret_cast<const DevComm*>(copy);
   if (const u32 count = vectors(dev_comm.num_ranks); EBUF_RARELY(count > kFirst)) {
     EBUF_LOOP for (u32 i = kFirst + threadIdx.x; i < count; i += blockDim.x) {
       copy[i] = load_vector(address + i * 16);

@@ -10,6 +10,7 @@
 
 #include <climits>
 #include <cstdlib>
+#include <vector>
 
 #define EBUF_FN inline
 #define EBUF_COLD inline __attribute__((cold))
@@ -203,8 +204,10 @@ const DevComm& enter_block(u64 address, Entry& entry, Lead lead) {
 }
 
 inline DevComm& writable_dev_comm(const DevComm& dev_comm) {
-  thread_local DevComm copy;
-  return copy = dev_comm;
+  thread_local std::vector<u64> copy;
+  const u64* words = reinterpret_cast<const u64*>(&dev_comm);
+  copy.assign(words, reinterpret_cast<const u64*>(dev_comm.peers + dev_comm.num_ranks));
+  return *reinterpret_cast<DevComm*>(copy.data());
 }
 
 inline void sleep_briefly() { usleep(100); }

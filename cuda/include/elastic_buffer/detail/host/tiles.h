@@ -83,7 +83,8 @@ void reduce_all(const DevComm& dev_comm, const Reduction& job) {
   constexpr u32 kChunkBytes = 8192;  // a chunk is copied to the peers while it is in the L1 cache
   const u32 num_ranks = dev_comm.num_ranks;
   const float divisor = job.reduction == kAvg ? dev_comm.divisor : 0;
-  u64 sources[kMaxRanks] = {};
+  u64 sources[kMaxRanks];
+  sources[0] = 0;
   for (u32 peer = 0; peer < num_ranks; ++peer) sources[peer] = job.source(dev_comm, peer);
   for (u32 begin = 0; begin < job.bytes; begin += kChunkBytes) {
     const u32 end = lesser(begin + kChunkBytes, job.bytes);
