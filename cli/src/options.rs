@@ -47,8 +47,8 @@ pub struct JobArgs {
     #[arg(long, value_enum, ignore_case = true, default_value = "fast")]
     reduction: ReductionArg,
     /// Have the ranks play this many hosts
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
-    hosts: Option<u8>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    hosts: Option<u16>,
     /// Fail without any of gpu-per-rank, p2p, rdma and gpudirect
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse::<Requirement>)]
     pub require: Vec<Requirement>,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::time::Duration;
 
+use elastic_buffer::RankList;
 use elastic_buffer::inspect::{
     self, BufferSnapshot, CurrentCall, JobSnapshot, RankSnapshot, RankState,
 };
@@ -29,6 +30,10 @@ const HEADINGS: [&str; 12] = [
     "WAITED",
     "RECOVERIES",
 ];
+/// A larger job's rows are grouped, by these columns, and only so many groups are shown.
+const MAX_LISTED_RANKS: usize = 64;
+const GROUPED_BY: [usize; 3] = [3, 4, 7];
+const MAX_GROUPS: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,6 +46,9 @@ pub struct Args {
     /// Prints one snapshot and exits, as it does when the output is no terminal
     #[arg(long)]
     once: bool,
+    /// Gives each rank its own rows, even in a job of more than 64
+    #[arg(long)]
+    all: bool,
     /// Prints one snapshot as JSON
     #[arg(long)]
     json: bool,
@@ -60,7 +68,7 @@ pub fn run(args: &Args) -> Result<u8> {
                 "no job of this user on this host matches".into()
             }
             (_, []) => "no job of this user has a rank on this host".into(),
-            _ => Vec::from_iter(jobs.iter().map(describe)).join("\n\n"),
+            _ => Vec::from_iter(jobs.iter().map(|job| describe(job, args.all))).join("\n\n"),
         };
         say!("{}{text}", if is_live { CLEAR } else { "" });
         if !is_live {
@@ -83,20 +91,52 @@ fn snapshots(args: &Args) -> Result<Vec<JobSnapshot>> {
 }
 
 /// The table, the errors, and last the roots, which so stay on a screen that is too short.
-fn describe(job: &JobSnapshot) -> String {
-    let mut rows = vec![HEADINGS.map(String::from).to_vec()];
-    let mut errors = Vec::new();
+fn describe(job: &JobSnapshot, shows_all: bool) -> String {
+    let (mut rows, mut errors) = (Vec::new(), Vec::new());
     for rank in &job.ranks {
-        if !rank.calls.is_empty() || rank.buffers.is_empty() {
-            rows.extend(rows_of(rank, None));
-        }
-        for buffer in &rank.buffers {
-            rows.extend(rows_of(rank, Some(buffer)));
-            let error = |error| format!("job rank {}: {}", rank.rank, printable(error));
-            errors.extend(buffer.error.as_deref().map(error));
+        let has_own_row = !rank.calls.is_empty() || rank.buffers.is_empty();
+        for buffer in has_own_row.then_some(None).into_iter().chain(rank.buffers.iter().map(Some)) {
+            rows.extend(rows_of(rank, buffer).into_iter().map(|row| (rank.rank, row)));
+            errors.extend(buffer.and_then(|it| Some((rank.rank, printable(it.error.as_ref()?)))));
         }
     }
-    [vec![format!("job {}", job.id)], align(&rows), errors, roots(job)].concat().join("\n")
+    let body = match shows_all || job.ranks.len() <= MAX_LISTED_RANKS {
+        true => {
+            let headings = HEADINGS.map(String::from).to_vec();
+            let rows =
+                Vec::from_iter([headings].into_iter().chain(rows.into_iter().map(|it| it.1)));
+            let errors = errors.iter().map(|(rank, error)| format!("job rank {rank}: {error}"));
+            [align(&rows), errors.collect()].concat()
+        }
+        false => condense(rows, errors),
+    };
+    [vec![format!("job {}", job.id)], body, roots(job)].concat().join("\n")
+}
+
+/// One line for all the ranks whose rows have the same buffer, call and root, or the same error.
+fn condense(rows: Vec<(usize, Vec<String>)>, errors: Vec<(usize, String)>) -> Vec<String> {
+    let key = |row: &[String]| GROUPED_BY.map(|column| row[column].clone());
+    let (rows, other_rows) = group(rows.into_iter().map(|(rank, row)| (rank, key(&row))));
+    let (errors, other_errors) = group(errors);
+    let headings = (key(&HEADINGS.map(String::from)), "RANKS".to_owned());
+    let rows = [headings].into_iter().chain(rows).map(|(key, ranks)| [&key[..], &[ranks]].concat());
+    let mut lines = align(&Vec::from_iter(rows));
+    lines.extend(errors.iter().map(|(error, ranks)| format!("job ranks {ranks}: {error}")));
+    let others = other_rows + other_errors;
+    lines.extend((others > 0).then(|| format!("and {others} more lines, which --all shows")));
+    lines
+}
+
+/// The first `MAX_GROUPS` keys, each with a list of its ranks, and the number of other keys.
+fn group<K: Ord>(items: impl IntoIterator<Item = (usize, K)>) -> (Vec<(K, String)>, usize) {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    items.into_iter().for_each(|(rank, key)| groups.entry(key).or_default().push(rank));
+    let others = groups.len().saturating_sub(MAX_GROUPS);
+    let show = |(key, mut ranks): (K, Vec<usize>)| {
+        ranks.dedup();
+        (key, format!("{:#}", RankList(&ranks)))
+    };
+    (groups.into_iter().take(MAX_GROUPS).map(show).collect(), others)
 }
 
 /// A row for each call in a buffer or, without one, on the job.
@@ -156,7 +196,7 @@ fn roots(job: &JobSnapshot) -> Vec<String> {
             Some(RankState::Left) => format!("lead to rank {root}, which has left"),
             Some(state) => format!("lead to rank {root}, which is {}", state_name(state)),
         };
-        format!("the waits of ranks {ranks:?} {end}")
+        format!("the waits of ranks {:#} {end}", RankList(&ranks))
     };
     waiting.into_iter().map(sentence).collect()
 }

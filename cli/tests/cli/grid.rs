@@ -54,8 +54,8 @@ fn a_bad_grid_is_refused() {
         ("4", "such as 4x2"),
         ("0x2", "such as 4x2"),
         ("2x2x2", "such as 4x2"),
-        ("9x8", "at most 64 ranks"),
-        ("4294967296x4294967296", "at most 64 ranks"),
+        ("129x8", "at most 1024 ranks"),
+        ("4294967296x4294967296", "at most 1024 ranks"),
         ("2x2 -n 3", "needs 4 ranks, not 3"),
     ] {
         assert!(run(&mut ebuf(&format!("{BRIEF} --grid {words}")), 2).contains(cause), "{words}");

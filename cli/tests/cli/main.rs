@@ -4,6 +4,7 @@ mod bench;
 mod chaos;
 mod grid;
 mod lab;
+mod large;
 mod launchers;
 mod master;
 mod mock_nics;

@@ -5,13 +5,13 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::*;
 
-fn top(pid: u32, options: &str) -> String {
+pub fn top(pid: u32, options: &str) -> String {
     run(&mut ebuf(&format!("top --pid {pid} {options}")), 0)
 }
 
 /// The ranks of the first snapshot for which `holds`.
 #[track_caller]
-fn ranks_where(pid: u32, holds: impl Fn(&Value) -> bool) -> Value {
+pub fn ranks_where(pid: u32, holds: impl Fn(&Value) -> bool) -> Value {
     let mut ranks = Value::Null;
     eventually(|| {
         let mut all: Value = serde_json::from_str(&top(pid, "--json")).unwrap();
@@ -22,7 +22,7 @@ fn ranks_where(pid: u32, holds: impl Fn(&Value) -> bool) -> Value {
 }
 
 /// Ends a launcher, and with it its ranks, also if the test fails.
-struct Launcher(Child);
+pub struct Launcher(pub Child);
 
 impl Drop for Launcher {
     fn drop(&mut self) {

@@ -6,7 +6,7 @@ use super::*;
 fn bad_usage_exits_with_2_and_names_the_cause() {
     for (words, cause) in [
         ("stress ring", "pp, batches, barrier, all-reduce"),
-        ("stress -n 65", "1 to 64"),
+        ("stress -n 1025", "1 to 1024"),
         ("stress --timeout 0", "above zero"),
         ("stress --duration soon", "8h"),
         ("stress --dtypes fp4", "bf16"),

@@ -29,7 +29,7 @@ impl BenchContext<'_> {
         let profile = self.profile;
         for &dtype in &profile.dtypes {
             // The reference sums only in rank order, so hierarchical sums need exact values.
-            let ours = if self.topology.is_hierarchical() {
+            let ours = if self.topology.rounds_partial_sums {
                 Values::SmallIntegers
             } else {
                 Values::Random

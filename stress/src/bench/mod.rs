@@ -210,6 +210,7 @@ impl Bench {
             workspace_bytes: profile.workspace_bytes,
             windows_bytes: if has(Benchmark::Pp) { pipeline::WINDOWS_BYTES } else { 0 },
             heap_bytes: 2 * arena_bytes + symmetric.next_multiple_of(256) + 256,
+            all_pairs: true,
             host_heap_bytes: if has(Benchmark::Fetch) { arena_bytes } else { 0 },
             ..Default::default()
         };

@@ -40,7 +40,7 @@ impl BenchContext<'_> {
         let weights = problem(Values::Random, 1).solve(0).0;
         device.upload(weight, &weights)?;
         // Each residual starts as the rank's input.
-        let data = [Values::Random, Values::SmallIntegers].map(|values| {
+        let data = [Values::predictable(self.topology), Values::SmallIntegers].map(|values| {
             let (input, sum) = problem(values, PERIOD_ROWS).solve(self.rank());
             let output = normalise(DTYPE, &sum, &input, &weights, EPSILON).1;
             (input, output)

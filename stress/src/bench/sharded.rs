@@ -21,7 +21,7 @@ impl BenchContext<'_> {
                 }
                 false => self.problem(dtype, values).solve(self.rank()),
             };
-            let data = [Values::Random, Values::SmallIntegers].map(solve);
+            let data = [Values::predictable(self.topology), Values::SmallIntegers].map(solve);
             self.arenas.load(self.device, &data[0].0, &data[0].1)?;
             for memory in [Memory::Plain, Memory::Symmetric] {
                 profile

@@ -39,6 +39,7 @@ pub(crate) struct BufferConfig {
     pub windows_bytes: usize,
     pub heap_bytes: usize,
     pub host_heap_bytes: usize,
+    pub all_pairs: bool,
     pub trace_bytes: Option<usize>,
     pub silence_limit: Option<Duration>,
 }
@@ -61,6 +62,9 @@ impl BufferConfig {
             .messages(self.windows_bytes)
             .heap(self.heap_bytes)
             .host_heap(self.host_heap_bytes);
+        if self.all_pairs {
+            builder = builder.all_pairs();
+        }
         builder = self.pipeline.into_iter().fold(builder, Builder::pipeline);
         builder = self.moe.into_iter().fold(builder, Builder::moe);
         builder = self.trace_bytes.into_iter().fold(builder, Builder::trace);

@@ -95,7 +95,7 @@ impl<'a> Pinger<'a> {
             let send = || buffer.pp_send(&self.message.tensor(DType::U8), peer);
             let receive = || buffer.pp_recv(&mut self.message.tensor(DType::U8), peer);
             // The first trip only synchronises the two ranks.
-            for trip in 0..=TRIPS / count {
+            for trip in 0..=(TRIPS / count).max(1) {
                 if rank > peer {
                     receive().and_then(|()| send())?;
                     continue;

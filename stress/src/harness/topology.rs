@@ -36,10 +36,16 @@ impl RankReport {
 #[serde(transparent)]
 pub(crate) struct Topology {
     pub ranks: Vec<RankReport>,
-    /// The sets of ranks that reduce among themselves first: the hosts if sums are hierarchical,
-    /// and else each rank alone.
+    /// The sets of ranks that combine among themselves first: the hosts if MoE calls are
+    /// hierarchical, and else each rank alone.
     #[serde(skip)]
     pub reduce_groups: Vec<Vec<usize>>,
+    /// Whether an all-reduce by `Algorithm::Auto` may leave rank order.
+    #[serde(skip)]
+    pub rounds_partial_sums: bool,
+    /// Whether every reduction by `Algorithm::Auto` may, as in a large buffer.
+    #[serde(skip)]
+    pub sums_along_rails: bool,
 }
 
 impl Topology {
@@ -70,21 +76,22 @@ impl Topology {
         let ranks = gather(group, &ours)?;
         let mapped = BTreeSet::from_iter(ranks.iter().map(RankReport::neighbours));
         let are_hosts = mapped.iter().map(Vec::len).sum::<usize>() == ranks.len();
-        let reduce_groups = match are_hosts && mapped.len() > 1 && job.reduction == Reduction::Fast
-        {
+        let plan = with_backend!(buffer, |buffer, _| buffer.plan())?;
+        let is_fast = mapped.len() > 1 && job.reduction == Reduction::Fast;
+        let reduce_groups = match are_hosts && is_fast && !plan.is_large {
             true => mapped.into_iter().collect(),
-            false => (0..ranks.len()).map(|rank| vec![rank]).collect(),
+            false => Vec::from_iter((0..ranks.len()).map(|rank| vec![rank])),
         };
-        Ok(Self { ranks, reduce_groups })
+        Ok(Self {
+            rounds_partial_sums: plan.rounds_partial_sums || reduce_groups.len() < ranks.len(),
+            sums_along_rails: plan.is_large && is_fast,
+            ranks,
+            reduce_groups,
+        })
     }
 
     pub fn is_all_mapped(&self) -> bool {
         self.transports().iter().all(|route| *route == Route::Mapped.to_string())
-    }
-
-    /// Whether sums are hierarchical, so that their bits may differ from those of rank order.
-    pub fn is_hierarchical(&self) -> bool {
-        self.reduce_groups.len() < self.ranks.len()
     }
 
     /// A rank and its host, for messages.
@@ -95,17 +102,18 @@ impl Topology {
     /// The kinds of route between different ranks. A job of one rank has its route to itself.
     pub fn transports(&self) -> BTreeSet<String> {
         let skipped = usize::from(self.ranks.len() > 1);
-        self.ranks
-            .iter()
-            .flat_map(|ours| ours.routes.iter().skip(ours.rank + skipped))
-            .cloned()
-            .collect()
+        let all = self.ranks.iter().flat_map(|ours| ours.routes.iter().skip(ours.rank + skipped));
+        let kinds = BTreeSet::from_iter(all).into_iter();
+        kinds.filter(|&kind| *kind != Route::Unlinked.to_string()).cloned().collect()
     }
 
-    /// Whether a network, a proxy or a link between GPUs lies between two ranks.
-    pub fn has_link(&self, a: usize, b: usize) -> bool {
-        self.ranks[a].routes[b] != Route::Mapped.to_string()
-            || self.ranks[a].device_uuid != self.ranks[b].device_uuid
+    /// Whether round trips are timed between two ranks: if a network, a proxy or a link between GPUs
+    /// joins them. Among more than 64 ranks, only if their numbers differ by a power of two.
+    pub fn is_timed(&self, a: usize, b: usize) -> bool {
+        let uses = |route: Route| self.ranks[a].routes[b] == route.to_string();
+        (self.ranks.len() <= 64 || a.abs_diff(b).is_power_of_two())
+            && !uses(Route::Unlinked)
+            && (!uses(Route::Mapped) || self.ranks[a].device_uuid != self.ranks[b].device_uuid)
     }
 
     fn why_unmet(&self, wanted: Requirement) -> Option<String> {

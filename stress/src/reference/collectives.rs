@@ -130,17 +130,10 @@ impl Case {
 
     /// The contents of `rank`'s tensors: the input, then the output unless the call is in place,
     /// and for a norm the residual and the weight.
-    pub fn solve(&self, seed: u64, rank: usize, num_ranks: usize) -> Contents {
+    pub fn solve(&self, seed: u64, values: Values, rank: usize, num_ranks: usize) -> Contents {
         let Self { dtype, op, .. } = *self;
         let len = self.outer * self.sizes.iter().sum::<usize>() * self.inner;
-        let problem = |seed, num_ranks, len| Problem {
-            seed,
-            num_ranks,
-            len,
-            dtype,
-            op,
-            values: Values::Random,
-        };
+        let problem = |seed, num_ranks, len| Problem { seed, num_ranks, len, dtype, op, values };
         let noise = |salt: usize, len: usize| {
             random_bytes(rng(seed, "noise", salt as u64).random(), len * dtype.size())
         };

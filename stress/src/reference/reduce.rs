@@ -7,16 +7,27 @@ use rand::RngExt;
 use rayon::prelude::*;
 
 use super::data::{Rng, fill_chunks, rng};
+use crate::harness::topology::Topology;
 
 const CHUNK: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Values {
-    /// Integers from -8 to 8, whose sums are exact in any order.
+    /// Integers from -8 to 8, whose sums are exact in any order: only `MAX_TERMS` are not zero.
     SmallIntegers,
     /// Floats of many magnitudes, whose sums depend on the order; integers that overflow.
     Random,
 }
+
+impl Values {
+    /// For a reduction other than all-reduce: the hardest values whose result can be predicted.
+    pub fn predictable(topology: &Topology) -> Self {
+        if topology.sums_along_rails { Self::SmallIntegers } else { Self::Random }
+    }
+}
+
+/// bf16 holds every integer up to 256, which is this many times 8.
+const MAX_TERMS: usize = 32;
 
 /// The inputs of an all-reduce, which are drawn from the seed.
 #[derive(Clone, Copy, Debug)]
@@ -105,10 +116,7 @@ integers!(i32, i64);
 impl Problem {
     /// Whether the result is the same in any order, and with any partial sum rounded.
     pub fn ignores_order(&self) -> bool {
-        // bf16 holds every integer up to 256, and a partial sum lacks at least one rank.
-        let is_exact = self.values == Values::SmallIntegers
-            && (self.dtype != DType::BF16 || self.num_ranks <= 33);
-        is_exact
+        self.values == Values::SmallIntegers
             || matches!(self.dtype, DType::I32 | DType::I64)
             || matches!(self.op, ReduceOp::Min | ReduceOp::Max)
     }
@@ -141,10 +149,15 @@ impl Problem {
         result: &mut [u8],
     ) {
         let mut sums = Vec::new();
+        let is_sparse = self.values == Values::SmallIntegers;
+        let stride = if is_sparse { self.num_ranks.div_ceil(MAX_TERMS) } else { 1 };
         for source in 0..self.num_ranks {
             let rng = &mut rng(self.seed, "values", (chunk * self.num_ranks + source) as u64);
-            let values: Vec<T> =
-                (0..input.len() / size_of::<T>()).map(|_| T::draw(rng, self.values)).collect();
+            let draw = |index: usize| match (index + source).is_multiple_of(stride) {
+                true => T::draw(rng, self.values),
+                false => T::zeroed(),
+            };
+            let values: Vec<T> = (0..input.len() / size_of::<T>()).map(draw).collect();
             if source == rank {
                 input.copy_from_slice(bytemuck::cast_slice(&values));
             }

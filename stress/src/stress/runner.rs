@@ -154,7 +154,7 @@ impl Stress {
         reporter.report().ranks = topology.clone();
         reporter.report().transports = topology.transports();
         let linked = |rank: usize| {
-            Vec::from_iter((0..group.num_ranks()).filter(|&peer| topology.has_link(rank, peer)))
+            Vec::from_iter((0..group.num_ranks()).filter(|&peer| topology.is_timed(rank, peer)))
         };
         let has_links = (0..group.num_ranks()).any(|rank| !linked(rank).is_empty());
         let pinger = has_links

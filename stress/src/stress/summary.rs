@@ -50,7 +50,7 @@ fn print(report: &Report) {
     report.usage.iter().filter(|_| report.grid.is_some()).for_each(print_usage);
     match report.state {
         State::Failed => {
-            report.errors.iter().for_each(|error| esay!("FAILED: {error}"));
+            print_errors(&report.errors);
             report.repeat.iter().for_each(|command| esay!("To repeat: {command}"));
         }
         State::Interrupted => say!("INTERRUPTED with no error after {}", report.totals()),
@@ -61,6 +61,15 @@ fn print(report: &Report) {
                 report.grid.as_ref().map(|grid| format!(" in a {grid} grid")).unwrap_or_default();
             say!("PASSED: {world_size} ranks{grid}, {backend}, {transports}: {}", report.totals())
         }
+    }
+}
+
+/// Prints the first errors. The report has them all.
+fn print_errors(errors: &[String]) {
+    const SHOWN: usize = 16;
+    errors.iter().take(SHOWN).for_each(|error| esay!("FAILED: {error}"));
+    if errors.len() > SHOWN {
+        esay!("FAILED: and {} more errors, which --json writes", errors.len() - SHOWN);
     }
 }
 

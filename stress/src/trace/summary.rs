@@ -64,6 +64,10 @@ fn add_waits<K: Ord>(waits: &mut Waits<K>, peer: K, (count, milliseconds): (usiz
     *sum = (sum.0 + count, sum.1 + milliseconds);
 }
 
+/// The most lines on the ranks that were waited for, and on failures and other notes.
+const MAX_WAIT_LINES: usize = 16;
+const MAX_PROBLEM_LINES: usize = 24;
+
 /// A rank of a buffer, with its job rank where that is known and to be shown.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank(usize, Option<usize>);
@@ -125,6 +129,10 @@ impl Traces {
             })?;
             problems.extend(dropped_lines(&ours, trace));
         }
+        if problems.len() > MAX_PROBLEM_LINES {
+            let more = problems.split_off(MAX_PROBLEM_LINES).len();
+            problems.push(format!("and {more} more such lines: summarise fewer files to see them"));
+        }
         let operations = operation_lines(self.of(buffer), &totals)?.join("\n");
         let rest = [wait_lines(&waits, Rank::to_string), problems].concat().join("\n");
         Ok((format!("{operations}\n\n{rest}"), waits))
@@ -164,9 +172,12 @@ fn wait_lines<K>(waits: &Waits<K>, name: impl Fn(&K) -> String) -> Vec<String> {
     let head = "waited for";
     let width = waits.iter().map(|(peer, _)| peer.chars().count()).fold(head.len(), usize::max);
     let mut lines = vec![format!("{head:width$}   operations    total ms   share")];
-    lines.extend(waits.iter().map(|(peer, (count, total))| {
+    lines.extend(waits.iter().take(MAX_WAIT_LINES).map(|(peer, (count, total))| {
         format!("{peer:width$} {count:12} {total:11.3} {:6.0}%", 100.0 * total / all)
     }));
+    if waits.len() > MAX_WAIT_LINES {
+        lines.push(format!("and {} more ranks, each for less", waits.len() - MAX_WAIT_LINES));
+    }
     lines.push(format!("The others waited longest for {slowest}."));
     lines
 }

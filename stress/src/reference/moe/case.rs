@@ -73,6 +73,7 @@ impl Limits {
     pub fn moe(&self) -> Moe {
         Moe::new(self.max_tokens, self.row_bytes)
             .max_experts(self.num_ranks * self.experts_per_rank)
+            .max_top_k(self.top_k)
     }
 
     /// The plain and the symmetric bytes that any case's tensors fit in.

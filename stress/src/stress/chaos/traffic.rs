@@ -36,6 +36,7 @@ pub(super) fn buffer_config(profile: &Profile, num_ranks: usize) -> BufferConfig
         windows_bytes: 0,
         host_heap_bytes: 0,
         heap_bytes: (num_ranks + 1) * tensor_bytes(profile).next_multiple_of(256),
+        all_pairs: true,
         trace_bytes: None,
         silence_limit: Some(profile.silence_limit()),
     }

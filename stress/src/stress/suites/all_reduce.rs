@@ -4,13 +4,14 @@
 //! A case is four calls: on plain and on symmetric tensors, out of place and in place. It runs
 //! eagerly and then as a graph, with new inputs each time. Ranks differ in alignment and SM budget.
 
-use elastic_buffer::{Algorithm, DType};
+use elastic_buffer::{Algorithm, DType, ReduceOp};
 use rand::RngExt;
 
 use crate::harness::buffer::Allocation;
 use crate::harness::device::Span;
 use crate::harness::error::Result;
 use crate::harness::profile::Profile;
+use crate::harness::topology::Topology;
 use crate::reference::data::{Rng, rng};
 use crate::reference::reduce::{Problem, Values};
 use crate::stress::session::{Prepared, Session};
@@ -99,11 +100,13 @@ impl Suite<'_> {
         );
         let mut cases = Vec::new();
         // The reference sums in rank order, so hierarchical sums are tested only on values whose
-        // order does not matter.
+        // order does not matter. Along rails, an average of floats rounds even those.
         let is_checkable = |&&algorithm: &&Algorithm| {
+            let Topology { rounds_partial_sums, sums_along_rails, .. } = *self.session.topology;
+            let rounds_shares = sums_along_rails && problem.op == ReduceOp::Avg;
             algorithm != Algorithm::Auto
-                || !self.session.topology.is_hierarchical()
-                || problem.ignores_order()
+                || !rounds_partial_sums
+                || (problem.ignores_order() && !(rounds_shares && problem.dtype.is_float()))
         };
         // Sizes change from each case to the next.
         for &algorithm in self.algorithms.iter().filter(is_checkable) {

@@ -2,7 +2,7 @@
 //! RMSNorm, in random shapes. A batch of cases runs with no host sync, on two sets of data in turn.
 
 use cudarc::driver::CudaGraph;
-use elastic_buffer::{Algorithm, Along, Backend, Call, ElasticBuffer, RmsNorm};
+use elastic_buffer::{Algorithm, Along, Backend, Call, ElasticBuffer, ReduceOp, RmsNorm};
 use rand::RngExt;
 
 use crate::harness::buffer::Allocation;
@@ -11,6 +11,7 @@ use crate::harness::error::Result;
 use crate::harness::profile::Profile;
 use crate::reference::collectives::{Case, EPSILON, Kind};
 use crate::reference::data::{Rng, rng};
+use crate::reference::reduce::Values;
 use crate::stress::session::{Prepared, Session};
 
 const TENSORS: [&str; 4] = ["input", "output", "residual", "weight"];
@@ -65,7 +66,13 @@ impl Suite<'_> {
             (&mut rng(seed, "collectives", 0), &mut rng(seed, "own", self.session.rank() as u64));
         let (mut batch, mut used) = (Vec::new(), 0);
         for kind in Kind::ALL.into_iter().cycle().take(profile.num_collective_cases) {
-            let case = Case::draw(kind, profile, &self.algorithms, num_ranks, shared);
+            let mut case = Case::draw(kind, profile, &self.algorithms, num_ranks, shared);
+            // Along rails, an average of floats rounds each host's share.
+            let takes_rails =
+                self.session.topology.sums_along_rails && case.algorithm == Algorithm::Auto;
+            if takes_rails && case.op == ReduceOp::Avg && case.dtype.is_float() {
+                case.op = ReduceOp::Sum;
+            }
             // This size is the same on all ranks, so that they end their batches together.
             let len =
                 case.outer * case.sizes.iter().max().unwrap_or(&0) * case.sizes.len() * case.inner;
@@ -89,8 +96,12 @@ impl Suite<'_> {
             used += bytes.len().next_multiple_of(256);
             device.upload(span, &bytes).map(|()| span)
         };
+        let values = match case.algorithm {
+            Algorithm::Auto => Values::predictable(self.session.topology),
+            _ => Values::Random,
+        };
         let mut load = || -> Result<Vec<_>> {
-            let contents = case.solve(shared.random(), self.session.rank(), n).into_iter();
+            let contents = case.solve(shared.random(), values, self.session.rank(), n).into_iter();
             contents
                 .map(|(before, after)| Ok((before.map(&mut upload).transpose()?, upload(after)?)))
                 .collect()

@@ -87,5 +87,9 @@ pub(crate) fn buffer_config(
     if suites.iter().any(needs_workspace) {
         config.workspace_bytes = profile.workspace_bytes;
     }
+    config.all_pairs = suites.iter().any(|suite| {
+        use Suite::*;
+        matches!(suite, AllReduce | Collectives | Sessions | Fetch)
+    });
     Ok(config)
 }
