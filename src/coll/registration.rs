@@ -4,7 +4,7 @@
 use super::Collectives;
 use crate::base::{Error, Result};
 use crate::device::{CallerMemory, Export, RawTensor, Stream};
-use crate::memory::{ChannelId, Import, Layout, Region};
+use crate::memory::{ChannelId, Import, Region};
 use crate::protocol::abi::{MAX_REGISTRATIONS, Registered};
 use crate::protocol::{MODEL_TYPES, OpDescriptor, abi};
 use crate::runtime::CallOptions;
@@ -75,7 +75,11 @@ impl Collectives {
         let layout = self.runtime.layout();
         (has_kernel && is_faster && layout.maps_all_heaps() && !layout.sizes.is_large).then(|| {
             Registered {
-                mappings: self.runtime.memory.persistent.at(Layout::MAPPINGS_OFFSET),
+                mappings: self
+                    .runtime
+                    .memory
+                    .persistent
+                    .at(self.runtime.layout().mappings_offset()),
                 input,
                 output,
                 slice_bytes: slice_bytes as u32,
@@ -116,8 +120,10 @@ impl Collectives {
             addresses = self.runtime.memory.heap_mappings();
         }
         let persistent = &self.runtime.memory.persistent;
-        let written = persistent
-            .write(persistent.at(Layout::MAPPINGS_OFFSET), bytemuck::cast_slice(&addresses));
+        let written = persistent.write(
+            persistent.at(self.runtime.layout().mappings_offset()),
+            bytemuck::cast_slice(&addresses),
+        );
         written.map(|()| outcome.is_ok()).map_err(|error| self.runtime.membership.fail(error))
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast_slice, zeroed_box};
 
 use super::channel_id::{ChannelId, ChannelRole, Direction, PerChannel};
-use super::layout::{Layout, PAIR_REGIONS, Region, Slots};
+use super::layout::{PAIR_REGIONS, Region, Slots};
 use super::mappings::{EpochMemory, pinned};
 use super::status::ProgressPage;
 use crate::base::Result;
@@ -171,14 +171,10 @@ impl EpochMemory {
         let tables = [
             offset_of!(abi::StateRegion, all),
             offset_of!(abi::StateRegion, hosts.local.dev_comm),
-            offset_of!(abi::StateRegion, hosts.rail.dev_comm),
             offset_of!(abi::StateRegion, active),
         ];
         let starts = [0].into_iter().chain(tables.map(|table| table + size_of::<abi::DevComm>()));
-        let ends = tables
-            .map(|table| table + used)
-            .into_iter()
-            .chain([offset_of!(abi::StateRegion, bounds)]);
+        let ends = tables.map(|table| table + used);
         starts.zip(ends).try_for_each(|(start, end)| {
             persistent.write(persistent.at(start), &bytes_of(&*state)[start..end])
         })
@@ -191,7 +187,7 @@ impl EpochMemory {
         self.write_state(epoch, slots)?;
         // Forget the previous epoch's mappings of registered allocations, which ended with it.
         persistent
-            .write(persistent.at(Layout::MAPPINGS_OFFSET), cast_slice(&self.heap_mappings()))?;
+            .write(persistent.at(layout.mappings_offset()), cast_slice(&self.heap_mappings()))?;
         let start_channel = |channel: ChannelId| {
             let (start, progress) = (starts[channel], persistent.progress.channel(channel));
             progress.sequence.store(start, Relaxed);

@@ -17,9 +17,10 @@ impl EpochMemory {
         // A host's part of an average is rounded to the tensor's type. Divided by a power of two,
         // it has the same digits as the sum, and cannot overflow.
         let headroom = hosts.all.iter().map(Vec::len).max().unwrap_or(1).next_power_of_two() as f32;
+        let mut whole_rail = bytemuck::zeroed_box::<abi::SubComm>();
         for (sub_comm, members, divisor) in [
             (&mut table.local, here, headroom),
-            (&mut table.rail, &rail, active.divisor / headroom),
+            (&mut *whole_rail, &rail, active.divisor / headroom),
         ] {
             let indices =
                 Vec::from_iter(members.iter().filter_map(|&it| layout.active.position(it)));
@@ -27,6 +28,8 @@ impl EpochMemory {
             sub_comm.dev_comm.divisor = divisor;
             sub_comm.members.iter_mut().zip(indices).for_each(|(to, index)| *to = index as u32);
         }
+        table.rail =
+            *bytemuck::from_bytes(&bytemuck::bytes_of(&*whole_rail)[..size_of_val(&table.rail)]);
         (table.num_rails, table.count) = (hosts.num_rails() as u64, hosts.count() as u64);
         let num_routes = if self.moe_hierarchical { self.ranks.len() } else { 0 };
         for (peer, route) in table.forward_routes.iter_mut().enumerate().take(num_routes) {
@@ -70,7 +73,9 @@ impl EpochMemory {
         let mut few = zeroed_box::<abi::DevComm>();
         few.num_ranks = 2;
         rails.pair = head_of(&few);
-        (few.num_ranks, few.divisor) = (1, table.rail.dev_comm.divisor);
+        let floats: &[f32] = bytemuck::cast_slice(&table.rail.head);
+        let divisor = floats[std::mem::offset_of!(abi::DevComm, divisor) / size_of::<f32>()];
+        (few.num_ranks, few.divisor) = (1, divisor);
         rails.share = head_of(&few);
         let members = hosts.all.iter().flatten().filter_map(|&rank| layout.active.position(rank));
         rails.members.iter_mut().zip(members).for_each(|(to, member)| *to = member as u16);

@@ -223,14 +223,19 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// In the state region, the registered allocations' addresses and then the profiler's records
-    /// follow the `abi::StateRegion`.
-    pub const MAPPINGS_OFFSET: usize = size_of::<abi::StateRegion>().next_multiple_of(CACHE_LINE);
     /// The bytes of one rank slot's addresses of registered allocations.
     pub const MAPPINGS_BYTES: usize = abi::NUM_MAPPINGS * size_of::<u64>();
 
+    /// In the state region, the registered allocations' addresses and then the profiler's records
+    /// follow what is used of the `abi::StateRegion`.
+    pub fn mappings_offset(&self) -> usize {
+        let unused = abi::MAX_RANKS - self.sizes.num_ranks.max(abi::MAX_SMALL_RANKS);
+        (size_of::<abi::StateRegion>() - unused * size_of::<abi::Peer>())
+            .next_multiple_of(CACHE_LINE)
+    }
+
     pub fn records_offset(&self) -> usize {
-        (Self::MAPPINGS_OFFSET + self.num_mapping_slots() * Self::MAPPINGS_BYTES)
+        (self.mappings_offset() + self.num_mapping_slots() * Self::MAPPINGS_BYTES)
             .next_multiple_of(CACHE_LINE)
     }
 

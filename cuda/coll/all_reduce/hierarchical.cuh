@@ -95,7 +95,9 @@ EBUF_FN bool reduce_tile_hierarchical(Coop coop, const Collective& collective,
                   {tile.local_cells(), plan.input + mine, row, {}, {}, bytes, plan.reduction});
     collective.all_of_item(true);
     // Step 2.
-    if (!reduce_along_rail<T>(coop, collective, hosts.rail, tile, plan, row, bytes)) return false;
+    // Only a small buffer gets here.
+    const SubComm& rail = reinterpret_cast<const SubComm&>(hosts.rail);
+    if (!reduce_along_rail<T>(coop, collective, rail, tile, plan, row, bytes)) return false;
     collective.all_of_item(true);
     // Step 3: the result goes to the cells of this host's ranks, and from there to their outputs.
     collective.each_piece(bytes, [&](u32 first, u32 count) {

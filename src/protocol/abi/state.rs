@@ -75,9 +75,18 @@ pub struct DevComm {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SubComm {
-    pub dev_comm: DevComm,
     /// Each member's number in `StateRegion::active`.
     pub members: [u32; MAX_RANKS],
+    pub dev_comm: DevComm,
+}
+
+/// The start of a `SubComm`, with only as many peers as a small buffer has.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct ShortSubComm {
+    pub members: [u32; MAX_RANKS],
+    pub head: [u64; DEV_COMM_HEAD_WORDS],
+    pub peers: [Peer; MAX_SMALL_RANKS],
 }
 
 /// How tokens pass between this rank and one other. A rank's tokens cross to each other host once,
@@ -168,7 +177,7 @@ pub struct Hosts {
     /// The ranks of this host.
     pub local: SubComm,
     /// From each host, the rank that has the same local rank as this one.
-    pub rail: SubComm,
+    pub rail: ShortSubComm,
     pub forward_routes: [ForwardRoute; MAX_SMALL_RANKS],
     /// The number of ranks on the smallest host.
     pub num_rails: u64,
@@ -215,14 +224,15 @@ pub struct StateRegion {
     /// Every rank slot, active or not, for messages and MoE.
     pub all: DevComm,
     pub hosts: Hosts,
-    /// The active ranks alone, numbered from 0, for the collectives.
-    pub active: DevComm,
     /// By rank slot: the address of the `Progress::wake` of a mapped peer's FIFO from this rank, or
     /// 0 if its receives never park.
     pub wakes: [u64; MAX_RANKS],
     pub rails: Rails,
     pub pools: MoePools,
     pub bounds: StoredBounds,
+    /// The active ranks alone, numbered from 0, for the collectives. The region has no room for the
+    /// peers that the buffer cannot have.
+    pub active: DevComm,
 }
 
 /// One peer's part of the control region: the words by which it signals to this rank. Arrays of two

@@ -343,9 +343,16 @@ struct DevComm {
 
 // Some of the ranks, renumbered as a job of their own for the bulk primitives.
 struct SubComm {
-  DevComm dev_comm;
   // Each member's number in `StateRegion::active`.
   u32 members[kMaxRanks];
+  DevComm dev_comm;
+};
+
+// The start of a `SubComm`, with only as many peers as a small buffer has.
+struct ShortSubComm {
+  u32 members[kMaxRanks];
+  u64 head[kDevCommHeadWords];
+  Peer peers[kMaxSmallRanks];
 };
 
 // How tokens pass between this rank and one other. A rank's tokens cross to each other host once,
@@ -424,7 +431,7 @@ struct Hosts {
   // The ranks of this host.
   SubComm local;
   // From each host, the rank that has the same local rank as this one.
-  SubComm rail;
+  ShortSubComm rail;
   ForwardRoute forward_routes[kMaxSmallRanks];
   // The number of ranks on the smallest host.
   u64 num_rails;
@@ -465,14 +472,15 @@ struct StateRegion {
   // Every rank slot, active or not, for messages and MoE.
   DevComm all;
   Hosts hosts;
-  // The active ranks alone, numbered from 0, for the collectives.
-  DevComm active;
   // By rank slot: the address of the `Progress::wake` of a mapped peer's FIFO from this rank, or
   // 0 if its receives never park.
   u64 wakes[kMaxRanks];
   Rails rails;
   MoePools pools;
   StoredBounds bounds;
+  // The active ranks alone, numbered from 0, for the collectives. The region has no room for the
+  // peers that the buffer cannot have.
+  DevComm active;
 };
 
 // One peer's part of the control region: the words by which it signals to this rank. Arrays of two
