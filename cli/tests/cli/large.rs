@@ -7,10 +7,9 @@ use super::*;
 
 #[test]
 fn small_jobs_pass_every_suite_as_large_ones() {
-    let once = "stress --backend host --num-stress-iterations 1 --dtypes bf16,i32";
     for words in [
-        format!("{once} -n 6 --hosts 3"),
-        format!("{once} -n 7 --hosts 4 all-reduce collectives"),
+        format!("{BRIEF} -n 6 --hosts 3"),
+        format!("{BRIEF} -n 7 --hosts 4 all-reduce collectives"),
         "stress chaos --backend host --num-stress-iterations 4 --grid 2x3 -n 6 --hosts 3".into(),
     ] {
         assert!(run(ebuf(&words).env("EBUF_PLAY_LARGE", "on"), 0).contains("PASSED"));
