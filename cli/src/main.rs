@@ -48,7 +48,7 @@ enum Command {
     /// Shows what the ranks of your running jobs are doing, and whom they wait for
     Top(top::Args),
     /// Shows the back ends, GPUs, NICs and routes, and the cure for what is missing. In a job it
-    /// measures every pair of ranks
+    /// measures every pair of ranks, or above 64 ranks two pairs for each
     Doctor(Box<doctor::Args>),
 }
 

@@ -1,6 +1,7 @@
 //! Jobs of more than 64 ranks, and small ones that play them.
 
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
 
 use super::top::{Launcher, ranks_where, top};
 use super::*;
@@ -14,6 +15,17 @@ fn small_jobs_pass_every_suite_as_large_ones() {
     ] {
         assert!(run(ebuf(&words).env("EBUF_PLAY_LARGE", "on"), 0).contains("PASSED"));
     }
+}
+
+#[test]
+fn doctor_times_two_pairs_for_each_of_72_ranks() {
+    let words = "doctor --backend host -n 72 --hosts 9 --bytes 4096 --timeout 200";
+    let (found, _) = report(&mut ebuf(words), 0);
+    let pairs = found["pairs"].as_array().unwrap();
+    let of_rank_40 = pairs.iter().filter(|pair| pair["from"] == 40);
+    let routes = Vec::from_iter(of_rank_40.map(|pair| json!([pair["to"], pair["route"]])));
+    assert_eq!((pairs.len(), routes), (144, vec![json!([4, "tcp"]), json!([41, "mapped"])]));
+    assert!(pairs.iter().all(|pair| pair["round_trip_us"].as_f64() > Some(0.0)), "{found}");
 }
 
 #[test]

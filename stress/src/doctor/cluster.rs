@@ -1,5 +1,6 @@
 //! `ebuf doctor` in a job: each host's settings, and each pair's speed.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -21,6 +22,23 @@ use crate::harness::topology::Topology;
 /// The time for the streams of all pairs together. `PAIR_TIME` is the most for one pair.
 const WHOLE_TIME: Duration = Duration::from_secs(20);
 const PAIR_TIME: Duration = Duration::from_millis(500);
+/// The most ranks of which every pair is timed.
+const MAX_RANKS_FOR_ALL_PAIRS: usize = 64;
+
+/// Each rank is timed with those that are so many ranks after it. In a large job those are the
+/// next one, which is usually on its host, and one that is half the job away.
+fn steps(num_ranks: usize) -> Vec<usize> {
+    match num_ranks {
+        ..=MAX_RANKS_FOR_ALL_PAIRS => (1..num_ranks).collect(),
+        _ => vec![1, num_ranks / 2],
+    }
+}
+
+/// The ranks that `rank` is timed with, in either direction, in order.
+fn peers_of(rank: usize, num_ranks: usize) -> Vec<usize> {
+    let both_ways = |step| [rank + step, rank + num_ranks - step].map(|it| it % num_ranks);
+    BTreeSet::from_iter(steps(num_ranks).into_iter().flat_map(both_ways)).into_iter().collect()
+}
 
 /// The options of `ebuf doctor` in a job.
 #[derive(Clone, Debug)]
@@ -116,7 +134,7 @@ impl ClusterCheck {
             group,
             &self.job,
             (self.bytes, max_inflight_for(self.bytes)),
-            Vec::from_iter(0..group.num_ranks()),
+            peers_of(group.rank(), group.num_ranks()),
         )?;
         findings.ranks = Topology::of(group, &pinger.buffer, &self.job)?;
         findings.plan = plan_in_words(&with_backend!(&pinger.buffer, |buffer, _| buffer.plan())?);
@@ -142,13 +160,18 @@ impl ClusterCheck {
         let streams = sync.all_ok(Streams::new(device, &pinger.buffer, topology, self.bytes))?;
         pinger.run()?;
         let medians = |times: Vec<PairTimes>| times.iter().map(|times| times.median_us).collect();
+        // The lower rank of a pair has its time.
         let trips = sync.all_gather(Ok(medians(pinger.times(topology))))?;
-        let time = PAIR_TIME.min(WHOLE_TIME / (count * count) as u32);
+        let round_trip_us = |low: usize, high: usize| {
+            let between = peers_of(low, count).into_iter().filter(|it| (low..high).contains(it));
+            trips[low][between.count()]
+        };
+        let time = PAIR_TIME.min(WHOLE_TIME / (count * (steps(count).len() + 1)) as u32);
         let rates =
             |to, from, messages| sync.all_gather(Ok(vec![streams.run(to, from, messages)?]));
 
         let mut pairs = Vec::new();
-        for step in 1..count {
+        for step in steps(count) {
             let first = pairs.len();
             for (from, to) in (0..count).map(|from| (from, (from + step) % count)) {
                 let alone = |messages| {
@@ -173,7 +196,7 @@ impl ClusterCheck {
                         self.bytes,
                     ))?,
                     together_gb_per_s: 0.0,
-                    round_trip_us: trips[from.min(to)][from.abs_diff(to) - 1],
+                    round_trip_us: round_trip_us(from.min(to), from.max(to)),
                 });
             }
             // All ranks send and receive at once, each with the ranks that are `step` away.
