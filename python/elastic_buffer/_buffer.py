@@ -116,19 +116,21 @@ class Buffer(Objects):
         timeout: float | None = None,
     ) -> "Buffer":
         """Waits until a running job calls `change(admit=(rank, id))`, and takes its settings."""
-        return cls._of((rank, id), Device(device), num_sms=num_sms, timeout=timeout)
+        return cls._of((rank, id), device, num_sms=num_sms, timeout=timeout)
 
     @classmethod
-    def _of(cls, origin: GroupHandle | Newcomer, device: Device, **settings: object) -> "Buffer":
+    def _of(
+        cls, origin: GroupHandle | Newcomer, device: DeviceLike, **settings: object
+    ) -> "Buffer":
         buffer = cls.__new__(cls)
-        buffer._device = device
+        buffer._device = Device(device)
         buffer._build(origin, **{"collectives": 0, **settings})
         return buffer
 
     @classmethod
-    def _wrap(cls, native: _native.Buffer, device: Device, job: _job.Job) -> "Buffer":
+    def _wrap(cls, native: _native.Buffer, device: DeviceLike, job: _job.Job) -> "Buffer":
         buffer = cls.__new__(cls)
-        buffer._device = device
+        buffer._device = Device(device)
         buffer._own(native, job)
         return buffer
 

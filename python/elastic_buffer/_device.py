@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import torch
 
@@ -11,6 +11,7 @@ from .errors import DeviceError
 
 DeviceLike: TypeAlias = torch.device | str | int | None
 Raw: TypeAlias = _native.Raw
+Sizes: TypeAlias = tuple[int, ...]
 DTypes: TypeAlias = dict[torch.dtype, int]
 CallOptions: TypeAlias = tuple[int, int | None, str | None, bool, bool]
 
@@ -49,6 +50,20 @@ def resolve(device: DeviceLike) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
 
 
+def _allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], torch.Tensor]:
+    """Allocates as compiled graphs do, which spares the time of PyTorch's dispatcher."""
+    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    gpu, is_deterministic = device.index, torch._C._get_deterministic_algorithms
+
+    def allocate(sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
+        # That function takes the current GPU, and never fills a tensor.
+        if quick and (gpu is None or torch._C._cuda_getDevice() == gpu) and not is_deterministic():
+            return cast(torch.Tensor, quick(sizes, strides, dtype))
+        return torch.empty(sizes, dtype=dtype, device=device)
+
+    return allocate
+
+
 class _GpuBytes:
     def __init__(self, address: int, size: int, owner: object) -> None:
         self.owner = owner
@@ -61,12 +76,15 @@ class _GpuBytes:
 
 
 class Device:
-    """A buffer's device. It checks, allocates and borrows tensors, and finds the current stream."""
+    """A buffer's device. It checks, allocates and borrows tensors, and finds the current stream.
+
+    It knows which tensors are symmetric in that buffer, so no two buffers may share one.
+    """
 
     def __init__(self, device: DeviceLike) -> None:
         self.torch = resolve(device)
         self.gpu: int | None = self.torch.index
-        self.reader = _native.TensorReader(self.torch, ANY)
+        self.reader = _native.TensorReader(self.torch, ANY, _allocator(self.torch))
         self.borrow, self.borrow_matrix = self.reader.borrow, self.reader.borrow_matrix
         self.borrow_flat, self.empty = self.reader.borrow_flat, self.reader.empty
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from . import _job, _native
 from ._buffer import Buffer
-from ._device import Device, DeviceLike
+from ._device import DeviceLike, resolve
 from ._group import GridGroups, Group
 from ._job import Job
 from ._refusals import local
@@ -77,7 +77,7 @@ class Spare:
         The job waits for this rank from then on, so do all that takes time before. `device` is by
         default the current GPU, or the CPU if there is none. Buffers of the CPU stay there.
         """
-        gpu = Device(device).gpu
+        gpu = resolve(device).index
         whole, grid, groups, buffers, recovered = self._native.join(gpu)
         job = _job.of_spare(whole)
         return Place(
@@ -86,7 +86,7 @@ class Spare:
             grid=GridGroups(*(Group(native, job) for native in grid)) if grid else None,
             groups=[Group(native, job) for native in groups],
             buffers=[
-                Buffer._wrap(native, Device(gpu if native.is_on_gpu() else "cpu"), job)
+                Buffer._wrap(native, gpu if native.is_on_gpu() else "cpu", job)
                 for native in buffers
             ],
             recovered=Recovered._of(recovered),

@@ -9,7 +9,7 @@ import torch
 
 from . import _job, _native, _registry
 from ._buffer import COLLECTIVES_BYTES, Buffer
-from ._device import FLOATS, REDUCIBLE, Device, DeviceLike
+from ._device import FLOATS, REDUCIBLE, DeviceLike, resolve
 from ._job import GroupLike
 from ._refusals import collective
 from .errors import InvalidArgumentError, UnsupportedError
@@ -69,9 +69,9 @@ class CustomAllreduce:
         `recoverable` such a sum is NaN instead, and the caller must ask `buffer` for the status.
         """
         with _job.checking_arguments(group):
-            resolved = Device(device)
+            resolved = resolve(device)
         buffer = Buffer._of(
-            _job.form(group, resolved.gpu),
+            _job.form(group, resolved.index),
             resolved,
             name=name,
             num_sms=num_sms,

@@ -100,7 +100,8 @@ type New<'py> = (Bound<'py, PyAny>, Raw);
 /// `wanted` shape has `None` for a dimension of any size.
 #[pyclass(frozen)]
 pub struct TensorReader {
-    torch: Py<PyModule>,
+    /// Takes sizes, contiguous strides and a type, and gives a new tensor on the device.
+    allocate: Py<PyAny>,
     tensor_class: Py<PyType>,
     device: Py<PyAny>,
     all_dtypes: Py<PyDict>,
@@ -115,12 +116,15 @@ pub struct TensorReader {
 #[pymethods]
 impl TensorReader {
     #[new]
-    fn new(py: Python<'_>, device: Py<PyAny>, all_dtypes: Py<PyDict>) -> PyResult<Self> {
-        let torch = py.import("torch")?;
-        let tensor_class = torch.getattr("Tensor")?.extract()?;
-        let (heap_start, heap_end) = (usize::MAX.into(), 0.into());
-        let (torch, pools) = (torch.unbind(), Mutex::default());
-        Ok(Self { torch, tensor_class, device, all_dtypes, heap_start, heap_end, pools })
+    fn new(
+        py: Python<'_>,
+        device: Py<PyAny>,
+        all_dtypes: Py<PyDict>,
+        allocate: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let tensor_class = py.import("torch")?.getattr("Tensor")?.extract()?;
+        let (heap_start, heap_end, pools) = (usize::MAX.into(), 0.into(), Mutex::default());
+        Ok(Self { allocate, tensor_class, device, all_dtypes, heap_start, heap_end, pools })
     }
 
     fn add_symmetric(&self, address: usize, bytes: usize) {
@@ -167,19 +171,14 @@ impl TensorReader {
         Ok(Raw { shape: smallvec![len_of(&raw.shape)], ..raw })
     }
 
-    /// Allocates a tensor with `torch.empty`, and borrows it.
+    /// Allocates a tensor, and borrows it.
     #[pyo3(signature = (dtype, shape, /))]
     fn empty<'py>(
         &self,
         dtype: &Bound<'py, PyAny>,
         shape: &Bound<'py, PyTuple>,
     ) -> PyResult<New<'py>> {
-        let (py, options) = (dtype.py(), PyDict::new(dtype.py()));
-        options.set_item(intern!(py, "dtype"), dtype)?;
-        options.set_item(intern!(py, "device"), &self.device)?;
-        // PyTorch parses the sizes faster as arguments of their own than as one tuple.
-        let tensor = self.torch.bind(py).getattr(intern!(py, "empty"))?.call(shape, Some(&options));
-        self.borrow_new(tensor?, self.find_dtype(dtype, None, NEW)?, shape_of(shape)?)
+        self.allocate(dtype, self.find_dtype(dtype, None, NEW)?, shape_of(shape)?)
     }
 
     /// Borrows a matrix that is contiguous or column-major. It also returns the number of columns,
@@ -219,21 +218,23 @@ impl TensorReader {
 }
 
 impl TensorReader {
-    /// Allocates a tensor with `torch.empty_like`, and borrows it. `raw` is `tensor`, borrowed.
+    /// Allocates a tensor like `tensor`, and borrows it. `raw` is `tensor`, borrowed.
     pub fn empty_like<'py>(&self, tensor: &Bound<'py, PyAny>, raw: &Raw) -> PyResult<New<'py>> {
-        let py = tensor.py();
-        let new = self.torch.bind(py).getattr(intern!(py, "empty_like"))?.call1((tensor,))?;
-        self.borrow_new(new, raw.dtype, raw.shape.clone())
+        let may_be_scalar = raw.shape[..] == [1];
+        let shape = if may_be_scalar { read_shape(tensor)? } else { raw.shape.clone() };
+        self.allocate(&tensor.getattr(intern!(tensor.py(), "dtype"))?, raw.dtype, shape)
     }
 
-    /// Borrows a tensor that PyTorch was asked to allocate with this type and shape.
-    fn borrow_new<'py>(
+    fn allocate<'py>(
         &self,
-        tensor: Bound<'py, PyAny>,
+        torch_dtype: &Bound<'py, PyAny>,
         dtype: DType,
         shape: Shape,
     ) -> PyResult<New<'py>> {
-        let (py, len) = (tensor.py(), len_of(&shape));
+        let (py, len) = (torch_dtype.py(), len_of(&shape));
+        let strides = (0..shape.len()).map(|dim| len_of(&shape[dim + 1..]).max(1));
+        let (sizes, strides) = (PyTuple::new(py, &shape)?, PyTuple::new(py, strides)?);
+        let tensor = self.allocate.bind(py).call1((sizes, strides, torch_dtype))?;
         // One of PyTorch's modes may have given another kind of tensor, which needs every check.
         let is_as_asked = tensor.is_exact_instance(self.tensor_class.bind(py))
             && tensor.getattr(intern!(py, "device"))?.eq(&self.device)?

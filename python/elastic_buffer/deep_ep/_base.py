@@ -165,7 +165,7 @@ class Base:
             "rank_order": self._exact_sums,
             "stop_on_failure": not self._is_recoverable,
         }
-        self.buffers.append(Buffer._of(self._group, self._device, **settings))
+        self.buffers.append(Buffer._of(self._group, self._device.torch, **settings))
         return self.buffers[-1]
 
     def _check_capacity(self, needed: int, what: str) -> None:

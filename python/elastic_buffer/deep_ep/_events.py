@@ -5,14 +5,19 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from .. import _cuda_streams
 from ..errors import InvalidArgumentError
+
+
+def _current_stream() -> torch.cuda.Stream:
+    return _cuda_streams.current(torch.cuda.current_device())
 
 
 class EventHandle:
     """An event after the current stream's work so far. Without a GPU it is always complete."""
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        self._stream = _current_stream() if torch.cuda.is_initialized() else None
         self._event = None if self._stream is None else self._stream.record_event()
         # The work's tensors. `record_stream` would keep them until a graph's capture ends.
         self._tensors: list[torch.Tensor] = []
@@ -20,8 +25,8 @@ class EventHandle:
     def current_stream_wait(self) -> None:
         """Makes the current stream wait for it."""
         if self._event:
-            self._event.wait()
-        if self._tensors and torch.cuda.current_stream() == self._alloc_stream:
+            self._event.wait(_current_stream())
+        if self._tensors and _current_stream() == self._alloc_stream:
             self._tensors = []
 
     def _keep(self, tensors: list[torch.Tensor], alloc_stream: torch.cuda.Stream) -> None:

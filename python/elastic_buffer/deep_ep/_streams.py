@@ -4,6 +4,7 @@ import contextlib
 
 import torch
 
+from .. import _cuda_streams
 from .._device import Device, Raw
 from ._events import EventHandle, EventOverlap
 
@@ -45,7 +46,7 @@ class OnCommStream(OnCallersStream):
         allocate_on_comm: bool = False,
     ) -> None:
         super().__init__(device, comm.cuda_stream)
-        self._comm, self._compute = comm, torch.cuda.current_stream(comm.device)
+        self._comm, self._compute = comm, _cuda_streams.current(comm.device_index)
         # Memory of the compute stream may be in use by work that comes after the event.
         self._allocates_on_comm = allocate_on_comm or after is not None
         self._used: list[torch.Tensor] = []
@@ -54,7 +55,7 @@ class OnCommStream(OnCallersStream):
         self.wait(after)
 
     def current(self) -> contextlib.AbstractContextManager[object]:
-        return torch.cuda.stream(self._comm)
+        return _cuda_streams.Using(self._comm)
 
     def use(self, *tensors: torch.Tensor | None) -> None:
         self._used += [tensor for tensor in tensors if tensor is not None]
@@ -82,11 +83,6 @@ class OnCommStream(OnCallersStream):
         return EventOverlap(event)
 
 
-def _is_capturing(stream: torch.cuda.Stream) -> bool:
-    with torch.cuda.stream(stream):
-        return torch.cuda.is_current_stream_capturing()
-
-
 class Streams:
     """Keeps a buffer's calls in order, as DeepEP's communication stream does.
 
@@ -104,7 +100,7 @@ class Streams:
     def comm(self) -> torch.cuda.Stream | None:
         """The communication stream, which all later calls take. The CPU has none."""
         last, self._last, self._uses_comm = self._last, None, True
-        if self._comm and last and _is_capturing(last) == self._device.is_capturing():
+        if self._comm and last and _cuda_streams.is_capturing(last) == self._device.is_capturing():
             self._comm.wait_stream(last)
         return self._comm
 
@@ -120,7 +116,7 @@ class Streams:
         if self._last and self._device.options()[0] == self._on_caller.handle:
             return self._on_caller
         # The library orders eager calls on different streams, but not the branches of a graph.
-        if self._last and self._device.is_capturing() and _is_capturing(self._last):
+        if self._last and self._device.is_capturing() and _cuda_streams.is_capturing(self._last):
             return self.begin(overlaps=True)
         self._last = torch.cuda.current_stream(self._device.torch)
         self._on_caller = OnCallersStream(self._device, self._last.cuda_stream)

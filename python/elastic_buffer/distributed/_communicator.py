@@ -10,7 +10,6 @@ import torch
 
 from .. import errors
 from .._buffer import Buffer
-from .._device import Device
 from .._group import Group
 from ._cpu import CpuExecutor
 from ._gpu import GpuExecutor
@@ -70,7 +69,7 @@ class Communicator:
         kind = "cpu" if device == "cpu" else "cuda"
         return Buffer._of(
             group,
-            Device(device),
+            device,
             name=f"torch {self.name[:40]} {kind if is_whole else group.global_ranks}",
             collectives=options.collectives_bytes if is_whole else 0,
             messages=options.messages_bytes * group.num_ranks // self.group.num_ranks,

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch
 
+from .. import _cuda_streams
 from .._buffer import Buffer
 from ._staging import Launch, Staging, load_copy_kernels
 from ._work import (
@@ -23,11 +24,6 @@ _POLL_SECONDS = 1e-4
 # How long a failed call holds its stream before it stops the GPU's work. Ranks that abort within
 # this time of each other all keep their CUDA contexts.
 _STOP_DELAY_SECONDS = 3
-
-
-def _is_capturing(stream: torch.cuda.Stream) -> bool:
-    with torch.cuda.stream(stream):
-        return torch.cuda.is_current_stream_capturing()
 
 
 class _StreamWork(Work):
@@ -54,7 +50,7 @@ class _StreamWork(Work):
 
     def wait(self, timeout: timedelta = NO_TIMEOUT) -> bool:
         """Makes the current stream wait. With a timeout, the calling thread waits too."""
-        current = torch.cuda.current_stream(self._buffer._device.gpu)
+        current = _cuda_streams.current(self._stream.device_index)
         current.wait_event(self._ended)
         if current == self._issuer:
             self._held = []
@@ -79,7 +75,7 @@ class _StreamWork(Work):
         # The future must not wait for the calls that have been queued since.
         if self._last_ends[stream] is not self._ended:
             (stream := torch.cuda.Stream(stream.device)).wait_event(self._ended)
-        with torch.cuda.stream(stream):
+        with _cuda_streams.Using(stream):
             return completed_future(self._results)
 
     def _leave_to_allocator(self) -> None:
@@ -98,7 +94,7 @@ class GpuExecutor:
     """
 
     def __init__(self, buffer: Buffer) -> None:
-        self.buffer, self._device = buffer, buffer._device
+        self.buffer, self._device, self._gpu = buffer, buffer._device, buffer.device.index
         self._streams: dict[Channel, torch.cuda.Stream] = {}
         self._last_captured: dict[Channel, torch.cuda.Stream] = {}
         self._has_async_collectives = False
@@ -113,11 +109,11 @@ class GpuExecutor:
             self._has_async_collectives |= channel == COLLECTIVES
             return self.run_async([channel], staging, launch, results)
         if self._device.is_capturing():
-            self._order_in_graph([channel], torch.cuda.current_stream(self._device.gpu))
+            self._order_in_graph([channel], _cuda_streams.current(self._gpu))
         elif self._has_async_collectives:
             # This call's copies must follow them too, and its kernel need not wait on an SM.
             self._has_async_collectives = False
-            torch.cuda.current_stream(self._device.gpu).wait_stream(self._streams[COLLECTIVES])
+            _cuda_streams.current(self._gpu).wait_stream(self._streams[COLLECTIVES])
         staging.run(launch, self._device.options())
         return Work(results)
 
@@ -125,7 +121,7 @@ class GpuExecutor:
         self, channels: Sequence[Channel], staging: Staging, launch: Launch, results: Tensors
     ) -> Work:
         """Runs a call of all these channels on the first one's stream."""
-        issuer = torch.cuda.current_stream(self._device.gpu)
+        issuer = _cuda_streams.current(self._gpu)
         if (stream := self._streams.get(channels[0])) is None:
             # A high priority lets a call start while the GPU is full of compute kernels.
             stream = torch.cuda.Stream(self._device.torch, priority=-1)
@@ -136,7 +132,7 @@ class GpuExecutor:
         options = (stream.cuda_stream, None, None, False, False)
         try:
             if staging.has_copies:
-                with torch.cuda.stream(stream):
+                with _cuda_streams.Using(stream):
                     staging.run(launch, options)
             else:
                 launch(options)
@@ -148,7 +144,7 @@ class GpuExecutor:
     def _order_in_graph(self, channels: Sequence[Channel], stream: torch.cuda.Stream) -> None:
         for channel in channels:
             last = self._last_captured.get(channel, stream)
-            if last != stream and _is_capturing(last):
+            if last != stream and _cuda_streams.is_capturing(last):
                 stream.wait_stream(last)
             self._last_captured[channel] = stream
 

@@ -64,11 +64,19 @@ def test_an_output_that_a_mode_has_changed_is_refused(device, change, error):
     class Changes(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
-            return change(result) if function is torch.empty_like else result
+            return change(result) if function is torch.empty else result
 
     reducer, x = CustomAllreduce(None, device, recoverable=True), torch.ones(8, device=device)
-    with Changes(), pytest.raises(error):
-        reducer.custom_all_reduce(x)
+    with Changes():
+        unchanged = reducer.custom_all_reduce(x)
+    assert unchanged.tolist() == [reducer.world_size] * 8
+    dist.barrier()  # a refusal would fail a slower rank's last call too
+    torch.use_deterministic_algorithms(True)  # the output then comes from `torch.empty`
+    try:
+        with Changes(), pytest.raises(error):
+            reducer.custom_all_reduce(x)
+    finally:
+        torch.use_deterministic_algorithms(False)
     reducer.close()
 
 

@@ -86,3 +86,17 @@ def test_a_session_is_captured(agrs, gpu, rank, n):
         x.fill_(step)
         graph.replay()
         assert total.eq(step * n).all()
+
+
+def test_deep_eps_gathered_rows_can_be_dispatched(device, rank, n):
+    """They are symmetric only in the sessions' buffer, and plain in the one that dispatches."""
+    ep = deep_ep.ElasticBuffer(dist.group.WORLD, 8 << 20, 0, 8, 64, device=device, recoverable=True)
+    ep.agrs_set_config(4096, 1)
+    with ep.agrs_new_session():
+        rows, wait = ep.all_gather(torch.full((64,), rank, dtype=torch.bfloat16, device=device))
+        wait()
+        ids = torch.arange(n, device=device).view(n, 1)
+        came, _, _, handle, _ = ep.dispatch(rows, ids, num_experts=n)
+        assert came.shape == (n, 64) and came.eq(rank).all()
+        assert ep.combine(rows, handle)[0].eq(rank).all()
+    ep.destroy()

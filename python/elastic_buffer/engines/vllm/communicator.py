@@ -15,7 +15,7 @@ from vllm.distributed.device_communicators.cuda_communicator import CudaCommunic
 
 from ... import _job
 from ..._buffer import COLLECTIVES_BYTES, Buffer
-from ..._device import Device
+from ..._device import resolve
 from ...custom_all_reduce import CustomAllreduce
 from ...errors import UnsupportedError
 from .. import TIMEOUT_SECONDS
@@ -54,11 +54,11 @@ class Communicator(CudaCommunicator):
         config = get_current_vllm_config_or_none()
         timeout = config and config.parallel_config.distributed_timeout_seconds
         timeout = timeout or TIMEOUT_SECONDS
-        ours = Device(self.device)
+        ours = resolve(self.device)
         has_stages = unique_name.startswith("pp:")
         others = [rank for rank in range(self.world_size) if rank != self.rank_in_group]
         self.buffer = Buffer._of(
-            _job.form(cpu_group, ours.gpu),
+            _job.form(cpu_group, ours.index),
             ours,
             name=unique_name or None,
             collectives=COLLECTIVES_BYTES,
@@ -68,9 +68,9 @@ class Communicator(CudaCommunicator):
             rank_order=bool(envs.VLLM_BATCH_INVARIANT),
             stop_on_failure=True,
         )
-        self.supports_tensor_dict = has_stages and ours.gpu is None
-        if has_stages and ours.gpu is not None:
-            Stages(parallel_state._groups[unique_name](), self.buffer, ours.torch)
+        self.supports_tensor_dict = has_stages and ours.index is None
+        if has_stages and ours.index is not None:
+            Stages(parallel_state._groups[unique_name](), self.buffer, ours)
         # To register is collective, and only the ranks of one stage capture the same graphs. Sleep
         # mode unmaps the memory of that pool, which peers must then not hold.
         is_unmapped = getattr(config, "use_cumem_cudagraph_pool", False)
