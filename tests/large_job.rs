@@ -1,6 +1,7 @@
 //! Jobs of more than 64 ranks, on played hosts of eight. The ranks are processes, and each test starts
 //! itself again for them.
 
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use elastic_buffer::moe::*;
 use elastic_buffer::*;
 
 const RANK: &str = "EBUF_TEST_RANK";
+const FOLDER: &str = "EBUF_TEST_FOLDER";
 const HOST: usize = 8;
 /// Two cores may be all that these ranks have.
 const PATIENCE: Duration = Duration::from_secs(200);
@@ -94,15 +96,22 @@ fn run_whole(rank: usize, num_ranks: usize, [id, _]: &[UniqueId; 2]) {
     assert!(num_descriptors < 64, "rank {rank} has {num_descriptors} descriptors");
     check_collectives(&world, &buffer, &[]);
     world.all_gather(&[]).unwrap();
-    die_or_await_failure(&job, 0);
+    die_or_await_failure(&job, num_ranks, 0);
     assert_eq!(job.recover(&Recovery::new()).unwrap().lost, [0]);
     check_collectives(&world, &buffer, &[0]);
     world.all_gather(&[]).unwrap();
 }
 
-/// Call it after an all-gather, so that the victim knows that no rank is still in an earlier call.
-fn die_or_await_failure(job: &Job, victim: usize) {
+/// The victim waits until every rank has come here. It learns that from files, since its death could
+/// fail any call of the job on a rank that has yet to return from it.
+fn die_or_await_failure(job: &Job, num_ranks: usize, victim: usize) {
+    let folder = std::env::var(FOLDER).unwrap();
+    let file = |rank: usize| Path::new(&folder).join(format!("{rank}-before-{victim}"));
+    std::fs::write(file(job.rank()), []).unwrap();
     if job.rank() == victim {
+        while job.status().is_ok() && !(0..num_ranks).all(|rank| file(rank).exists()) {
+            std::thread::sleep(Duration::from_millis(20));
+        }
         job.crash();
         std::process::exit(0);
     }
@@ -129,7 +138,7 @@ fn run_grid(rank: usize, num_ranks: usize, [id, spare_id]: &[UniqueId; 2]) {
     check_all(&world, &grid, &buffers, &[]);
     let victims = victims(num_ranks);
     for (index, victim) in victims.into_iter().enumerate() {
-        die_or_await_failure(&job, victim);
+        die_or_await_failure(&job, num_ranks, victim);
         let wait = [PATIENCE, Duration::ZERO][index];
         let recovered = job.recover(&Recovery::new().wait_for_spares(wait)).unwrap();
         assert_eq!((recovered.lost, &recovered.vacant[..]), (vec![victim], &victims[1..=index]));
@@ -143,7 +152,7 @@ fn run_spare(num_ranks: usize, spare_id: &UniqueId) {
     let (grid, job) = (place.take_grid().unwrap(), place.group.job());
     assert_eq!(job.rank(), victims(num_ranks)[0]);
     check_all(&place.group, &grid, &buffers, &[]);
-    die_or_await_failure(&job, victims(num_ranks)[1]);
+    die_or_await_failure(&job, num_ranks, victims(num_ranks)[1]);
     let vacant = job.recover(&Recovery::new()).unwrap().vacant;
     check_all(&place.group, &grid, &buffers, &vacant);
 }
@@ -155,9 +164,11 @@ fn launch(num_ranks: usize, num_spares: usize, run: fn(usize, usize, &[UniqueId;
         return run(words[0].parse().unwrap(), num_ranks, &ids);
     }
     let ids = [(); 2].map(|()| UniqueId::new().unwrap().to_hex()).join(" ");
+    let folder = tempfile::tempdir().unwrap();
     let start = |rank: usize| {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]);
+        command.env(FOLDER, folder.path());
         command.env(RANK, format!("{rank} {ids}")).stdout(Stdio::null()).spawn().unwrap()
     };
     let ranks = Vec::from_iter((0..num_ranks + num_spares).map(start));
