@@ -19,6 +19,9 @@ use crate::memory::{BufferSizes, P2pPeers};
 use crate::message::Limits;
 use crate::transport::Transport;
 
+/// What keeps this rank from mapping the memory of its peers' GPUs.
+const P2P_VARIABLES: [&str; 2] = ["EBUF_P2P", "NCCL_P2P_DISABLE"];
+
 /// The most rank slots of a buffer.
 pub const MAX_BUFFER_RANKS: usize = crate::protocol::abi::MAX_RANKS;
 const MAX_NAME_BYTES: usize = 64;
@@ -91,7 +94,7 @@ impl<'g, B: Backend> Builder<'g, B> {
                 limits: Limits::default(),
                 trap_grace: DEFAULT_TRAP_GRACE,
                 // `check_local_config` reports a bad value of these two.
-                uses_peer_access: is_p2p_off() != Ok(true),
+                uses_peer_access: env::is_off(P2P_VARIABLES) != Ok(true),
                 link_speed: given_link_speed().unwrap_or(None),
                 unmappable: RankSet::default(),
                 lost_writes: RankSet::default(),
@@ -276,7 +279,7 @@ impl<'g, B: Backend> Builder<'g, B> {
         if self.local_config.num_sms == Some(0) {
             return Err(Error::invalid("num_sms must be at least 1"));
         }
-        is_p2p_off().and(given_link_speed()).and(self.local_config.limits.check())
+        env::is_off(P2P_VARIABLES).and(given_link_speed()).and(self.local_config.limits.check())
     }
 
     /// Checks an initial rank's settings, and returns its configuration. The routes in it are a
@@ -305,7 +308,7 @@ impl<'g, B: Backend> Builder<'g, B> {
                 "a name has 1 to {MAX_NAME_BYTES} bytes, not {bytes}"
             )));
         }
-        if self.moe.is_some_and(|moe| moe.0.batches == 0) {
+        if self.moe.is_some_and(|moe| moe.slabs.batches == 0) {
             return Err(Error::invalid("the MoE's batches must be at least 1"));
         }
         if self.silence_limit < MIN_SILENCE_LIMIT {
@@ -392,10 +395,4 @@ fn given_link_speed() -> Result<Option<LinkSpeed>> {
     let words =
         [("auto", None), ("nvlink", Some(LinkKind::NvLink)), ("pcie", Some(LinkKind::Pcie))];
     Ok(env::choice("EBUF_LINK", words)?.flatten().and_then(|kind| Link::typical(kind).speed))
-}
-
-/// Whether the environment keeps this rank from mapping the memory of its peers' GPUs.
-fn is_p2p_off() -> Result<bool> {
-    let ours = env::choice("EBUF_P2P", [("on", false), ("off", true)])?;
-    Ok(ours.unwrap_or_else(|| env::text("NCCL_P2P_DISABLE").is_some_and(|value| value == "1")))
 }

@@ -28,6 +28,12 @@ pub(crate) fn number_of_either(
     number(if is_ours { ours } else { of_nccl }, range)
 }
 
+/// Whether `ours` is `off` or, if that is unset, NCCL's variable that disables the same is 1.
+pub(crate) fn is_off([ours, of_nccl]: [&str; 2]) -> Result<bool> {
+    let chosen = choice(ours, [("on", false), ("off", true)])?;
+    Ok(chosen.unwrap_or_else(|| text(of_nccl).is_some_and(|value| value == "1")))
+}
+
 /// The meaning of the variable's value, which is one of these words in upper or lower case.
 pub(crate) fn choice<T: Copy, const N: usize>(
     name: &str,

@@ -156,7 +156,7 @@ impl EpochMemory {
         (all.epoch, all.tracing) = (epoch as u32, (*tracing).into());
         fill_subset(active, all, &layout.active.to_vec());
         self.fill_hosts(hosts, active);
-        self.fill_rails(rails, hosts);
+        self.fill_rails(rails, active);
         self.fill_pools(pools);
         local.trap = persistent.trap_address();
         local.context = abi::Context {

@@ -8,16 +8,20 @@ use super::mappings::EpochMemory;
 use crate::protocol::abi;
 
 impl EpochMemory {
+    /// What a host divides its part of an average by. That part is rounded to the tensor's type.
+    /// Divided by a power of two, it has the same digits as the sum, and cannot overflow.
+    fn headroom(&self) -> f32 {
+        self.hosts.most_ranks().next_power_of_two() as f32
+    }
+
     /// `active` is the `DevComm` of the active ranks.
     pub(super) fn fill_hosts(&self, table: &mut abi::Hosts, active: &abi::DevComm) {
         let (hosts, layout) = (&self.hosts, self.layout());
         let (here, local_rank) = hosts.find(self.rank);
         let rail =
             Vec::from_iter(hosts.all.iter().filter_map(|host| host.get(local_rank).copied()));
-        // A host's part of an average is rounded to the tensor's type. Divided by a power of two,
-        // it has the same digits as the sum, and cannot overflow.
-        let headroom = hosts.all.iter().map(Vec::len).max().unwrap_or(1).next_power_of_two() as f32;
-        let mut whole_rail = bytemuck::zeroed_box::<abi::SubComm>();
+        let headroom = self.headroom();
+        let mut whole_rail = zeroed_box::<abi::SubComm>();
         for (sub_comm, members, divisor) in [
             (&mut table.local, here, headroom),
             (&mut *whole_rail, &rail, active.divisor / headroom),
@@ -61,21 +65,18 @@ impl EpochMemory {
         }
     }
 
-    pub(super) fn fill_rails(&self, rails: &mut abi::Rails, table: &abi::Hosts) {
+    pub(super) fn fill_rails(&self, rails: &mut abi::Rails, active: &abi::DevComm) {
         let (hosts, layout) = (&self.hosts, self.layout());
         let (num_lanes, half_bytes) = layout.lanes();
         (rails.num_lanes, rails.half_bytes) = (num_lanes as u32, half_bytes as u32);
-        let largest = hosts.all.iter().map(Vec::len).max().unwrap_or(1);
-        rails.num_layers = largest.div_ceil(hosts.num_rails()) as u32;
+        rails.num_layers = hosts.most_ranks().div_ceil(hosts.num_rails()) as u32;
         rails.has_unused_headers = layout.links_all().into();
         let here = hosts.all.iter().position(|host| host.contains(&self.rank));
         rails.tree = here.map(|host| hosts.tree_place(host)).unwrap_or_default();
         let mut few = zeroed_box::<abi::DevComm>();
         few.num_ranks = 2;
         rails.pair = head_of(&few);
-        let floats: &[f32] = bytemuck::cast_slice(&table.rail.head);
-        let divisor = floats[std::mem::offset_of!(abi::DevComm, divisor) / size_of::<f32>()];
-        (few.num_ranks, few.divisor) = (1, divisor);
+        (few.num_ranks, few.divisor) = (1, active.divisor / self.headroom());
         rails.share = head_of(&few);
         let members = hosts.all.iter().flatten().filter_map(|&rank| layout.active.position(rank));
         rails.members.iter_mut().zip(members).for_each(|(to, member)| *to = member as u16);

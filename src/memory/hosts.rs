@@ -41,6 +41,11 @@ impl Hosts {
         self.all.iter().map(Vec::len).min().unwrap_or(1)
     }
 
+    /// The number of ranks on the largest host.
+    pub fn most_ranks(&self) -> usize {
+        self.all.iter().map(Vec::len).max().unwrap_or(1)
+    }
+
     /// The ranks of a rank's host, and its index among them.
     pub fn find(&self, rank: usize) -> (&[usize], usize) {
         let local_rank = |host: &[usize]| host.iter().position(|&member| member == rank);

@@ -38,7 +38,8 @@ pub(super) fn connect(
     let (rank, neighbours) = (memory.rank, memory.layout().mapped);
     let all_linked = fabric.direct_links[rank] == memory.layout().linked_proxied();
     let is_possible = || {
-        let is_free = gpudirect_obstacle(memory, true, all_linked)?.is_none() && !is_off()?;
+        let is_free = gpudirect_obstacle(memory, true, all_linked)?.is_none()
+            && !env::is_off(["EBUF_PXN", "NCCL_PXN_DISABLE"])?;
         let is_host = memory.hosts.find(rank).0.len() == neighbours.len();
         let has_homes = planned.is_some() || fabric.has_homes(neighbours);
         Ok(is_free && is_host && has_homes && !memory.layout().on_host)
@@ -69,11 +70,6 @@ pub(super) fn connect(
     memory.ranks.iter_mut().for_each(|it| it.regions[Region::Network as usize] = None);
     memory.persistent.discard(rank, Region::Network);
     Ok(None)
-}
-
-fn is_off() -> Result<bool> {
-    let ours = env::choice("EBUF_PXN", [("on", false), ("off", true)])?;
-    Ok(ours.unwrap_or_else(|| env::text("NCCL_PXN_DISABLE").is_some_and(|value| value == "1")))
 }
 
 fn set_pxn(memory: &mut EpochMemory, on: bool) {
