@@ -16,8 +16,9 @@ use crate::runtime::{CallOptions, CheckedCall};
 const OPERATION: Operation = Operation::AllReduceRmsNorm;
 /// An item's size: the least that is worth a block, and the most that stays in the cache.
 const ITEM_BYTES: [usize; 2] = [8 << 10, 256 << 10];
-/// Above this a block has so many tiles that the workspace is faster than two shots of packets.
-const MAX_PACKET_BYTES: usize = 1 << 20;
+/// The most that one SM sends of an item as packets. Above the first, the workspace is faster; above
+/// the second, zero-copy is.
+const MAX_PACKET_BYTES: [usize; 2] = [64 << 10, 32 << 10];
 /// A kernel counts an item's bytes in 32 bits.
 const MAX_SEPARATE_ITEM_BYTES: usize = 64 << 20;
 
@@ -142,10 +143,16 @@ impl Collectives {
                 ..item
             }
         };
+        let sent_bytes = |method: AlgoProto| match method.shots() {
+            1 => item_rows * row_bytes * (n - 1),
+            _ => item_rows * row_bytes * (n - 1) * 2 / n,
+        };
+        let max_packet_bytes =
+            MAX_PACKET_BYTES[usize::from(checked.problem().symmetric == [true; 2])];
         // One SM has a whole row, and would be slow to send all of it to many ranks.
         let usable = |method: AlgoProto| match method {
             AlgoProto::OneShotZeroCopy => false,
-            AlgoProto::TwoShotPackets if checked.input.bytes() > MAX_PACKET_BYTES => false,
+            _ if method.is_packets() && sent_bytes(method) > max_packet_bytes => false,
             _ => method.shots() == 2 || n <= 2 || algorithm != Algorithm::Auto,
         };
         let method = self.choose_method(checked.problem(), algorithm, |method| {
