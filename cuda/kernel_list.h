@@ -17,6 +17,7 @@
   KERNEL(short_batch, ShortBatchArgs, 1024, batch) \
   KERNEL(along_rails, SplitArgs, 512, along_rails) \
   KERNEL(store_bounds, BoundsArgs, 32, store_bounds) \
+  KERNEL(all_reduce_by_host, AllReduceArgs, 512, all_reduce_hierarchical) \
   KERNEL(all_reduce_general, GeneralReduceArgs, 512, all_reduce_general) \
   KERNEL(scatter_general, SplitArgs, 512, scatter_tiles<General>) \
   KERNEL(gather_packets, ShardArgs, 512, sharded_packets<void>) \
@@ -60,12 +61,6 @@
   KERNEL(all_reduce_tiles_f64, AllReduceArgs, 512, all_reduce_tiles<double>) \
   KERNEL(all_reduce_tiles_i32, AllReduceArgs, 512, all_reduce_tiles<int32_t>) \
   KERNEL(all_reduce_tiles_i64, AllReduceArgs, 512, all_reduce_tiles<int64_t>) \
-  KERNEL(all_reduce_by_host_f16, AllReduceArgs, 512, all_reduce_hierarchical<F16>) \
-  KERNEL(all_reduce_by_host_bf16, AllReduceArgs, 512, all_reduce_hierarchical<BF16>) \
-  KERNEL(all_reduce_by_host_f32, AllReduceArgs, 512, all_reduce_hierarchical<float>) \
-  KERNEL(all_reduce_by_host_f64, AllReduceArgs, 512, all_reduce_hierarchical<double>) \
-  KERNEL(all_reduce_by_host_i32, AllReduceArgs, 512, all_reduce_hierarchical<int32_t>) \
-  KERNEL(all_reduce_by_host_i64, AllReduceArgs, 512, all_reduce_hierarchical<int64_t>) \
   KERNEL(all_reduce_registered_f16, RegisteredArgs, 512, all_reduce_registered<F16>) \
   KERNEL(all_reduce_registered_bf16, RegisteredArgs, 512, all_reduce_registered<BF16>) \
   KERNEL(all_reduce_registered_f32, RegisteredArgs, 512, all_reduce_registered<float>) \

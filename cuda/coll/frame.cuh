@@ -74,7 +74,7 @@ class Collective {
 
   // Block-wide: takes the channel. `ordered`: the header releases this rank's earlier writes, a
   // match acquires the peers', and `finish` comes after the writes of all coops. `defers_fence`:
-  // the header's fence is left to `run_in_blocks`, or to the `post` of `agree`.
+  // the header's fence is left to `run_in_blocks`.
   EBUF_FN Collective(Coop coop, const CollectiveArgs& args, bool ordered, bool defers_fence = false)
       : coop_(coop), args_(args), lock_(coop, args, ordered), ordered_(ordered) {
     op = lock_.initial_op();

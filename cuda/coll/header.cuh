@@ -40,10 +40,13 @@ EBUF_FN Header load_header(u64 address, bool acquires) {
   return header;
 }
 
-// The bits that differ in any word. If any is in the tag, the peer's header has not arrived.
+// The bits that differ in any word, and must not. If any is in the tag, the peer's header has not
+// arrived.
 EBUF_FN u64 difference_of(const Header& ours, const Header& theirs) {
   u64 difference = 0;
-  EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) difference |= theirs.words[i] ^ ours.words[i];
+  EBUF_UNROLL for (u32 i = 0; i < kHeaderWords; ++i) {
+    difference |= (theirs.words[i] ^ ours.words[i]) & ~(i == 1 ? kHeaderRegistered : 0);
+  }
   return difference;
 }
 

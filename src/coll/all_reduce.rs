@@ -82,7 +82,7 @@ impl CheckedAllReduce<'_> {
             output: self.output.address,
             bytes: self.input.bytes() as u64,
             slice_bytes: tiling.slice_bytes as u32,
-            reduction: self.descriptor.reduction(),
+            reduction: OpDescriptor { method, ..self.descriptor }.reduction(),
             method: method.mode(),
             num_tiles: count_items(tiling.num_tiles, self.input.bytes())?,
             cell_bytes: tiling.cell_bytes as u32,
@@ -119,8 +119,9 @@ impl Collectives {
         let registered = may_skip_workspace
             .then(|| self.registered([checked.input, checked.output], describe))
             .flatten();
+        let header = header.with_tensor_shape(checked.shape).with_registered(registered.is_some());
         self.collective(
-            (header.with_tensor_shape(checked.shape), size, checked.input.bytes()),
+            (header, size, checked.input.bytes()),
             &[checked.output],
             checked.call,
             |collective| {

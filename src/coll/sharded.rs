@@ -279,7 +279,8 @@ impl Collectives {
                     && slice * tiles <= layout.packet_bank_bytes()
             }
             AlgoProto::OneShotZeroCopy => {
-                layout.maps_all_heaps() && checked.offset.is_some() && checked.has_long_runs()
+                let has_kernel = layout.maps_all_heaps() && !layout.sizes.is_large;
+                has_kernel && checked.offset.is_some() && checked.has_long_runs()
             }
             _ => true,
         };
@@ -438,6 +439,7 @@ impl Collectives {
             || (OpDescriptor { method: AlgoProto::OneShotZeroCopy, ..descriptor }, zero_copy().0);
         let registered =
             may_skip_workspace.then(|| self.registered([whole; 2], describe)).flatten();
+        let header = header.with_registered(registered.is_some());
         self.collective((header, len, checked.in_bytes(len)), outputs, *call, |collective| {
             let grid = self.tile_grid((tiles, slice_bytes), method, *call);
             let shards = ShardArgs {

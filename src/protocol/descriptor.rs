@@ -134,7 +134,8 @@ impl OpDescriptor {
 
     /// What the kernel's arguments say of the reduction.
     pub fn reduction(self) -> u32 {
-        match self.is_general() || self.method.is_along_rails() {
+        let is_by_host = self.method.is_along_rails() || self.method == AlgoProto::Hierarchical;
+        match self.is_general() || is_by_host {
             true => {
                 abi::general_reduction(self.op as u32, self.dtype as u32)
                     | (u32::from(self.has_factor) * abi::HAS_FACTOR)
@@ -171,7 +172,7 @@ impl OpDescriptor {
         match method {
             AlgoProto::OneShotPackets => packets1,
             AlgoProto::TwoShotPackets => packets2,
-            AlgoProto::Hierarchical => AllReduceHierarchical(dtype),
+            AlgoProto::Hierarchical => AllReduceHierarchical,
             _ if method.is_zero_copy() => zero_copy,
             _ => tiles,
         }

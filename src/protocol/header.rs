@@ -3,14 +3,14 @@
 //! | Word | |
 //! |--|--|
 //! | 0 | an [`OpDescriptor`]; above it a shape's length, and the dimension that is cut |
-//! | 1 | the elements of the whole tensor |
+//! | 1 | the elements of the whole tensor; above them `HEADER_REGISTERED` |
 //! | 2 | the heap offset of the tensor that peers use, plus one |
 //! | 3 | an all-reduce's output offset likewise, or a shape's leading sizes, or a digest of both |
 
 use std::fmt;
 
 use super::abi;
-use super::abi::{HEADER_WORD_BITS, HEADER_WORDS};
+use super::abi::{HEADER_REGISTERED, HEADER_WORD_BITS, HEADER_WORDS};
 use super::algo_proto::AlgoProto;
 use super::descriptor::OpDescriptor;
 use crate::base::Operation;
@@ -85,6 +85,11 @@ impl Header {
         self
     }
 
+    pub fn with_registered(mut self, is_registered: bool) -> Self {
+        self.0[1] |= HEADER_REGISTERED * u64::from(is_registered);
+        self
+    }
+
     /// Adds the elements of a norm's row, which are below 2^20. Offsets leave three bits of a word
     /// free.
     pub fn with_row(mut self, hidden: usize) -> Self {
@@ -138,6 +143,7 @@ impl Header {
 impl fmt::Display for Header {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [first, len, offset, last] = self.0.map(|word| word & ((1 << HEADER_WORD_BITS) - 1));
+        let len = len & !HEADER_REGISTERED;
         let Some(what) = OpDescriptor::read(first) else {
             return write!(f, "an unknown operation ({first:#x})");
         };

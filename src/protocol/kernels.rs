@@ -73,6 +73,7 @@ kernels! {
     ShortBatch: "short_batch", ShortBatchArgs, 1024, "batch";
     AlongRails: "along_rails", SplitArgs, 512, "along_rails";
     StoreBounds: "store_bounds", BoundsArgs, 32, "store_bounds";
+    AllReduceHierarchical: "all_reduce_by_host", AllReduceArgs, 512, "all_reduce_hierarchical";
     AllReduceGeneral: "all_reduce_general", GeneralReduceArgs, 512, "all_reduce_general";
     ScatterGeneral: "scatter_general", SplitArgs, 512, "scatter_tiles<General>";
     GatherPackets: "gather_packets", ShardArgs, 512, "sharded_packets<void>";
@@ -101,8 +102,6 @@ kernels! {
     AllReduceZeroCopy(COMMON_TYPES):
         "all_reduce_direct", AllReduceArgs, 512, "all_reduce_zero_copy<T>";
     AllReduceTiles(COMMON_TYPES): "all_reduce_tiles", AllReduceArgs, 512, "all_reduce_tiles<T>";
-    AllReduceHierarchical(COMMON_TYPES):
-        "all_reduce_by_host", AllReduceArgs, 512, "all_reduce_hierarchical<T>";
     AllReduceRegistered(MODEL_TYPES):
         "all_reduce_registered", RegisteredArgs, 512, "all_reduce_registered<T>";
     ScatterPackets(COMMON_TYPES): "scatter_packets", ShardArgs, 512, "sharded_packets<T>";

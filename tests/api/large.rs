@@ -7,6 +7,7 @@ use half::f16;
 use crate::harness::*;
 use crate::moe::{HIDDEN, Layer, ids};
 use crate::recovery::drop_and_recover;
+use crate::sharded::{DIRECTIONS, gather_and_scatter};
 
 on_both_back_ends!(
     every_collective_is_exact_on_rings_and_trees_of_uneven_hosts,
@@ -16,6 +17,7 @@ on_both_back_ends!(
     a_mismatch_anywhere_fails_every_rank,
     a_call_that_needs_every_link_is_refused_without_all_pairs,
     with_all_pairs_old_headers_never_pass_for_new_ones,
+    with_all_pairs_every_algorithm_gathers_and_scatters,
     pooled_batches_overlap_and_outlive_a_loss,
     a_bound_on_arrivals_saves_memory_and_is_enforced,
     long_tensors_take_the_ring_in_a_small_buffer_too,
@@ -269,6 +271,15 @@ fn with_all_pairs_old_headers_never_pass_for_new_ones<B: Target>() {
             (0..255).for_each(|_| buffer.barrier(r.call()).unwrap());
         }
         buffer.synchronize(r.call()).unwrap();
+    });
+}
+
+fn with_all_pairs_every_algorithm_gathers_and_scatters<B: Target>() {
+    large_job::<B>(3, |r| {
+        let buffer = r.build(r.builder().collectives(1 << 17).heap(2 << 20).all_pairs());
+        for shape in [(1, &[9001; 3][..], 1), (3, &[70; 3], 128), (2, &[700, 0, 3001], 2)] {
+            gather_and_scatter(r, &buffer, shape, &DIRECTIONS);
+        }
     });
 }
 

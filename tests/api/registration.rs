@@ -8,6 +8,7 @@ use crate::profiler::{record, slices};
 
 on_both_back_ends!(
     registered_tensors_skip_the_workspace_once_all_have_committed,
+    each_call_finds_its_own_tensors_and_not_an_earlier_calls,
     a_graph_follows_registrations_through_epochs,
     the_heap_needs_no_registration_and_no_common_offset,
     shards_skip_the_workspace_if_every_whole_is_registered,
@@ -103,6 +104,29 @@ fn the_heap_needs_no_registration_and_no_common_offset<B: Target>() {
         assert_eq!(medium(if r.rank == 2 { tensors(r)[2] } else { output }), "workspace");
         assert!(buffer.commit_registrations(r.call()).unwrap());
         assert_eq!(medium(output), "tensors");
+    });
+}
+
+/// Calls take two banks of signals in turn, so with three places each finds other locations there.
+fn each_call_finds_its_own_tensors_and_not_an_earlier_calls<B: Target>() {
+    job::<B, _>(2, |r| {
+        let buffer = &r.build(r.builder().collectives(4 << 20));
+        let mut places = [(); 3].map(|()| tensors(r));
+        places.iter().for_each(|&[whole, ..]| register(buffer, whole));
+        assert!(buffer.commit_registrations(r.call()).unwrap());
+        for (place, [_, tensor, _]) in places.iter_mut().enumerate() {
+            buffer.copy_from_host(&vec![(place + r.rank) as f32; LEN], tensor, r.call()).unwrap();
+        }
+        // Each sum after a tensor's first doubles it, so no wrong one is written over.
+        for _ in 0..20 {
+            for [_, tensor, _] in &mut places {
+                buffer.all_reduce_in_place(tensor, ReduceOp::Sum, r.call()).unwrap();
+            }
+        }
+        for (place, [_, tensor, _]) in places.iter().enumerate() {
+            let expected = ((2 * place + 1) << 19) as f32;
+            assert!(r.read::<f32>(buffer, tensor, LEN).iter().all(|&it| it == expected));
+        }
     });
 }
 

@@ -17,7 +17,7 @@ on_both_back_ends!(
     uneven_shards_that_differ_are_both_named,
 );
 
-const DIRECTIONS: [Algorithm; 3] =
+pub const DIRECTIONS: [Algorithm; 3] =
     [Algorithm::Auto, Algorithm::OneShotPush, Algorithm::OneShotPull];
 
 fn directions(transport: Transport) -> &'static [Algorithm] {

@@ -21,11 +21,23 @@ EBUF_COLD void reduce_among(Coop coop, const DevComm* ranks, Reduction job) {
   reduce<T>(coop, *ranks, job);
 }
 
-template <class T>
+// Coop-wide: `job.reduction` is a `general_reduction`, of a type and an operation that have kernels
+// of their own. Between hosts, the time to choose among them does not count.
+EBUF_COLD void reduce_common(Coop coop, const DevComm* ranks, Reduction job) {
+  const u32 type = reduction_type(job.reduction);
+  job.reduction = reduction_operation(job.reduction);
+  if (type == kTypeF16) return reduce_among<F16>(coop, ranks, job);
+  if (type == kTypeBf16) return reduce_among<BF16>(coop, ranks, job);
+  if (type == kTypeF32) return reduce_among<float>(coop, ranks, job);
+  if (type == kTypeF64) return reduce_among<double>(coop, ranks, job);
+  if (type == kTypeI32) return reduce_among<int32_t>(coop, ranks, job);
+  reduce_among<int64_t>(coop, ranks, job);
+}
+
 EBUF_FN void reduce_row(Coop coop, const Collective& collective, const DevComm& ranks,
                         const Reduction& job) {
   collective.each_piece(job.bytes, [&](u32 first, u32 bytes) {
-    reduce_among<T>(coop, &ranks, job.part(first, bytes));
+    reduce_common(coop, &ranks, job.part(first, bytes));
   });
 }
 
@@ -45,7 +57,6 @@ EBUF_FN bool exchange_within(Coop coop, const Collective& collective, const SubC
 }
 
 // Step 2: all-reduces the `bytes` at `row` in place, over the rail.
-template <class T>
 EBUF_FN bool reduce_along_rail(Coop coop, const Collective& collective, const SubComm& rail,
                                const Tile& tile, const ReducePlan& plan, u64 row, u32 bytes) {
   const u32 half = rail.dev_comm.cell_bytes / 2, slice = plan.slice_bytes;
@@ -58,7 +69,7 @@ EBUF_FN bool reduce_along_rail(Coop coop, const Collective& collective, const Su
                  slices);
   if (!exchange_within(coop, collective, rail, tile, 1, 0, [&](u32 i) { return slices.bytes(i); }))
     return false;
-  reduce_row<T>(coop, collective, rail.dev_comm, job);
+  reduce_row(coop, collective, rail.dev_comm, job);
   if (!exchange_within(coop, collective, rail, tile, 2, half, [&](u32) { return job.bytes; }))
     return false;
   copy_tile_rows(coop, collective, rail.dev_comm, {kNoBase, row, slice}, tile.local_cells(half),
@@ -66,7 +77,6 @@ EBUF_FN bool reduce_along_rail(Coop coop, const Collective& collective, const Su
   return true;
 }
 
-template <class T>
 EBUF_FN bool reduce_tile_hierarchical(Coop coop, const Collective& collective,
                                       const ReducePlan& plan, u32 item) {
   const Hosts& hosts = hosts_of(collective.dev_comm());
@@ -91,13 +101,13 @@ EBUF_FN bool reduce_tile_hierarchical(Coop coop, const Collective& collective,
   if (local.rank < num_rails) {
     const u64 row = plan.output + mine;
     const u32 bytes = rows.bytes(local.rank);
-    reduce_row<T>(coop, collective, local,
-                  {tile.local_cells(), plan.input + mine, row, {}, {}, bytes, plan.reduction});
+    reduce_row(coop, collective, local,
+               {tile.local_cells(), plan.input + mine, row, {}, {}, bytes, plan.reduction});
     collective.all_of_item(true);
     // Step 2.
     // Only a small buffer gets here.
     const SubComm& rail = reinterpret_cast<const SubComm&>(hosts.rail);
-    if (!reduce_along_rail<T>(coop, collective, rail, tile, plan, row, bytes)) return false;
+    if (!reduce_along_rail(coop, collective, rail, tile, plan, row, bytes)) return false;
     collective.all_of_item(true);
     // Step 3: the result goes to the cells of this host's ranks, and from there to their outputs.
     collective.each_piece(bytes, [&](u32 first, u32 count) {
@@ -111,7 +121,6 @@ EBUF_FN bool reduce_tile_hierarchical(Coop coop, const Collective& collective,
   return tile.consume();
 }
 
-template <class T>
 EBUF_FN void all_reduce_hierarchical(Coop coop, const AllReduceArgs& args) {
   Collective collective(coop, args.collective, false);
   collective.allow_by_block();
@@ -124,7 +133,7 @@ EBUF_FN void all_reduce_hierarchical(Coop coop, const AllReduceArgs& args) {
   const u32 num_tiles = count_tiles(plan.bytes, plan.slice_bytes * count * num_rails);
   collective.run(
       num_tiles, num_tiles,
-      [&](u32 item) { return reduce_tile_hierarchical<T>(coop, collective, plan, item); },
+      [&](u32 item) { return reduce_tile_hierarchical(coop, collective, plan, item); },
       [] { return true; });
 }
 

@@ -11,11 +11,10 @@ template <class T>
 EBUF_FN void all_reduce_registered(Coop coop, const RegisteredArgs& args) {
   const AllReduceArgs& call = args.call;
   const u64 input = call.plan.input, output = call.plan.output;
-  const bool is_mapped = are_mapped(args.tensors, call.collective, input, output);
-  Collective collective(coop, call.collective, true, true);
+  const RegisteredTensors tensors(coop, args.tensors, call.collective, {input, output});
+  Collective collective(coop, call.collective, true);
   const DevComm& dev_comm = collective.dev_comm();
-  const DevComm* zero_copy_comm =
-      find_tensors(coop, collective, call.collective, args.tensors, is_mapped);
+  const DevComm* zero_copy_comm = tensors.find(collective);
 
   // Some rank's tensors are not registered: go through the workspace.
   if (!zero_copy_comm) {

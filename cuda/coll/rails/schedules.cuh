@@ -119,8 +119,8 @@ EBUF_FN void along_rails(Coop coop, const SplitArgs& args) {
   Collective collective(coop, call, is_barrier);
   collective.allow_by_block();
   const RailPlan plan(coop, collective.dev_comm(), args);
-  check_split(coop, collective, args, !plan.reduces());
   const bool is_large = args.shards.method & kAlgoLarge;
+  check_split(coop, collective, args, !plan.reduces(), is_large);
   const u64 began = is_large ? collective.leave_headers_to_work() : 0;
   const auto work = [&](u32 item) {
     if (is_large && item == 0)

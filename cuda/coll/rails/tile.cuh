@@ -72,13 +72,7 @@ struct RailPlan {
 EBUF_COLD void reduce_any(Coop coop, const DevComm* ranks, Reduction job) {
   const u32 type = reduction_type(job.reduction), operation = reduction_operation(job.reduction);
   if (type > kTypeI64 || operation > kAvg) return reduce<General>(coop, *ranks, job);
-  job.reduction = operation;
-  if (type == kTypeF16) return reduce_among<F16>(coop, ranks, job);
-  if (type == kTypeBf16) return reduce_among<BF16>(coop, ranks, job);
-  if (type == kTypeF32) return reduce_among<float>(coop, ranks, job);
-  if (type == kTypeF64) return reduce_among<double>(coop, ranks, job);
-  if (type == kTypeI32) return reduce_among<int32_t>(coop, ranks, job);
-  reduce_among<int64_t>(coop, ranks, job);
+  reduce_common(coop, ranks, job);
 }
 
 // Some blocks of each rail, and where the first lies in the sum.
@@ -202,7 +196,7 @@ class RailTile {
       const u32 member = plan_.rails.starts[index] + owner(rail);
       if (member >= plan_.rails.starts[index + 1]) return {};
       const u32 slot = collective_.dev_comm().peers[plan_.rails.members[member]].number;
-      shard = Shard::of(args(), plan_.args.offsets, slot);
+      shard = Shard::of(args(), plan_.args.offsets, slot, args().method & kAlgoLarge);
       slice = number_;
     }
     const u64 begin = slice * plan_.slice_bytes;

@@ -17,8 +17,7 @@ struct Shard {
   u64 pitch;
   u64 bytes;
 
-  EBUF_FN static Shard of(const ShardArgs& args, const u64* offsets, u32 rank) {
-    const bool is_large = args.method & kAlgoLarge;
+  EBUF_FN static Shard of(const ShardArgs& args, const u64* offsets, u32 rank, bool is_large) {
     const u64 begin = bound_of(offsets, rank, is_large),
               run = bound_of(offsets, rank + 1, is_large) - begin;
     return {begin, run, args.pitch, run * args.num_rows};
@@ -75,17 +74,20 @@ EBUF_FN void store_bounds(Coop coop, const BoundsArgs& args) {
   await_previous_kernel();
   const OpContext op{at<const DevComm>(call.dev_comm), 0, header_operation(call.header[0]),
                      DeadlineMode::kNoDeadline};
+  StoredBounds& stored = state_of(*op.dev_comm).bounds;
   const bool is_free = coop.one([&] {
     if (!await_turn(op, call.ticket)) return false;
+    // Either we see another call's lock, or its `check_bounds` sees that the token is gone.
+    store_flag(&stored.tokens[args.index], 0);
+    order_stores_before_loads();
     const bool alone = static_cast<u32>(load_flag(&channel_of(call.ticket).lock)) == 0;
     if (!alone) fail(op, kFaultConcurrent, op.dev_comm->rank);
     return alone;
   });
   if (!is_free) return;
-  StoredBounds& stored = state_of(*op.dev_comm).bounds;
   coop.each(kBoundsPerLaunch,
             [&](u32 i) { stored.bounds[args.index * kBoundsPerLaunch + i] = args.bounds[i]; });
-  coop.first([&] { stored.tokens[args.index] = call.ticket.token; });
+  coop.first([&] { store_flag(&stored.tokens[args.index], call.ticket.token); });
 }
 
 // Coop-wide: whether the stored bounds are this call's. A graph's replay on another stream may have
@@ -93,22 +95,24 @@ EBUF_FN void store_bounds(Coop coop, const BoundsArgs& args) {
 EBUF_COLD bool check_bounds(Coop coop, OpContext op, u64 token) {
   const u32 launches = (2 * op.dev_comm->capacity + 1) / kBoundsPerLaunch + 1;
   const u64* tokens = state_of(*op.dev_comm).bounds.tokens;
-  if (coop.all(launches, [&](u32 i) { return tokens[i] == token; })) return true;
+  order_stores_before_loads();  // after the lock; pairs with `store_bounds`
+  if (coop.all(launches, [&](u32 i) { return load_flag(&tokens[i]) == token; })) return true;
   coop.first([&] { fail(op, kFaultConcurrent, op.dev_comm->rank); });
   return false;
 }
 
 // Before a sharded collective runs: fails it if its bounds are another call's, or if it needs a
 // rank that has become inactive.
-EBUF_FN void check_split(Coop coop, Collective& collective, const SplitArgs& args, bool joins) {
+EBUF_FN void check_split(Coop coop, Collective& collective, const SplitArgs& args, bool joins,
+                         bool is_large) {
   const u32 method = args.shards.method;
-  if (EBUF_RARELY(method & kAlgoLarge && (args.offsets[0] || args.sent_offsets[0])))
+  if (EBUF_RARELY(is_large && (args.offsets[0] || args.sent_offsets[0])))
     collective.require(check_bounds(coop, collective.op, args.shards.collective.ticket.token));
   if (!EBUF_RARELY(!is_full(collective.dev_comm()))) return;
   if (method & kAlgoRooted) collective.require(check_active(coop, collective.op, args.shards.root));
   if (joins && method & kAlgoNeedsAll) {
     const u64* offsets = method & kAlgoUneven ? args.offsets : nullptr;
-    collective.require(check_shards(coop, collective.op, offsets, method & kAlgoLarge));
+    collective.require(check_shards(coop, collective.op, offsets, is_large));
   }
 }
 

@@ -26,13 +26,15 @@ class ShardedCollective {
         split_(args),
         offsets_(args.offsets),
         sent_offsets_(kFlow == Flow::kAllToAll ? args.sent_offsets : args.offsets),
-        collective_(coop, args.shards.collective, kIsZeroCopy || is_registered, is_registered),
+        collective_(coop, args.shards.collective, kIsZeroCopy || is_registered),
         slice_bytes_(kIsZeroCopy ? args_.slice_bytes
                                  : lesser(args_.slice_bytes, dev_comm().cell_bytes)) {
     if (!kIsZeroCopy && !is_registered) collective_.allow_by_block();
   }
 
-  EBUF_FN void run() {
+  // A large buffer has no zero-copy calls. `is_large` is an argument so that it can be a constant.
+  EBUF_FN void run(bool is_large = false) {
+    is_large_ = is_large;
     u64 max_bytes = args_.max_bytes;
     check_ranks();
     const bool is_uneven = is(kAlgoUneven), has_factor = kIsGeneral && args_.reduction & kHasFactor;
@@ -52,12 +54,12 @@ class ShardedCollective {
   }
 
   // In place of `run`, for a call through the workspace that is registered, with equal shards.
-  EBUF_FN void run_registered(const Registered& tensors, bool is_mapped) {
+  EBUF_FN void run_registered(const RegisteredTensors& tensors, u32 slice_bytes) {
     check_ranks();
-    const DevComm* found = find_tensors(coop_, collective_, args_.collective, tensors, is_mapped);
+    const DevComm* found = tensors.find(collective_);
     if (!found) return run_tiles(args_.max_bytes);
     collective_.op.dev_comm = found;
-    slice_bytes_ = tensors.slice_bytes;
+    slice_bytes_ = slice_bytes;
     run_zero_copy();
   }
 
@@ -71,12 +73,14 @@ class ShardedCollective {
   EBUF_FN const DevComm& dev_comm() const { return collective_.dev_comm(); }
   EBUF_FN Steps others() const { return {1, dev_comm().num_ranks}; }
 
-  EBUF_FN void check_ranks() { check_split(coop_, collective_, split_, kFlow != Flow::kScatter); }
+  EBUF_FN void check_ranks() {
+    check_split(coop_, collective_, split_, kFlow != Flow::kScatter, is_large_);
+  }
 
   // Whether the shards are equal and in long runs, with no rank slot vacant.
   EBUF_FN bool is_regular() const { return is(kAlgoRegular) && is_full(dev_comm()); }
   EBUF_FN Shard shard(const u64* offsets, u32 peer) const {
-    return Shard::of(args_, offsets, dev_comm().peers[peer].number);
+    return Shard::of(args_, offsets, dev_comm().peers[peer].number, is_large_);
   }
 
   // What we send to a rank, and what it sends to us.
@@ -248,10 +252,13 @@ class ShardedCollective {
   const u64* sent_offsets_;
   Collective collective_;
   u32 slice_bytes_;
+  bool is_large_ = false;
 };
 
 EBUF_FN void gather_tiles(Coop coop, const SplitArgs& args) {
-  ShardedCollective<Flow::kGather, false>(coop, args).run();
+  ShardedCollective<Flow::kGather, false> gather(coop, args);
+  // One copy of the code for both would cost a small buffer 4%.
+  EBUF_RARELY(args.shards.method & kAlgoLarge) ? gather.run(true) : gather.run(false);
 }
 
 EBUF_FN void gather_zero_copy(Coop coop, const SplitArgs& args) {
@@ -260,7 +267,7 @@ EBUF_FN void gather_zero_copy(Coop coop, const SplitArgs& args) {
 
 template <class T>
 EBUF_FN void scatter_tiles(Coop coop, const SplitArgs& args) {
-  ShardedCollective<Flow::kScatter, false, T>(coop, args).run();
+  ShardedCollective<Flow::kScatter, false, T>(coop, args).run(args.shards.method & kAlgoLarge);
 }
 
 template <class T>
@@ -272,8 +279,9 @@ template <Flow kFlow, class T>
 EBUF_FN void sharded_registered(Coop coop, const RegisteredSplitArgs& args) {
   const ShardArgs& shards = args.call.shards;
   const u64 whole = kFlow == Flow::kGather ? shards.output : shards.input;
-  const bool is_mapped = are_mapped(args.tensors, shards.collective, whole, whole);
-  ShardedCollective<kFlow, false, T>(coop, args.call, true).run_registered(args.tensors, is_mapped);
+  const RegisteredTensors tensors(coop, args.tensors, shards.collective, {whole, whole});
+  ShardedCollective<kFlow, false, T>(coop, args.call, true)
+      .run_registered(tensors, args.tensors.slice_bytes);
 }
 
 EBUF_FN void gather_registered(Coop coop, const RegisteredSplitArgs& args) {
@@ -286,7 +294,7 @@ EBUF_FN void scatter_registered(Coop coop, const RegisteredSplitArgs& args) {
 }
 
 EBUF_FN void all_to_all(Coop coop, const SplitArgs& args) {
-  ShardedCollective<Flow::kAllToAll, false>(coop, args).run();
+  ShardedCollective<Flow::kAllToAll, false>(coop, args).run(args.shards.method & kAlgoLarge);
 }
 
 }  // namespace ebuf

@@ -40,9 +40,12 @@ pub const LONG_RUN_BYTES: usize = 256;
 /// The words of a header, of `SignalPad::split_sizes`, and of `SignalPad::tensors`.
 pub const HEADER_WORDS: usize = 4;
 pub const SPLIT_WORDS: usize = 4;
-pub const TENSOR_WORDS: usize = 4;
+pub const TENSOR_WORDS: usize = 8;
 /// The bits of content in each word of a header. A tag lies above them.
 pub const HEADER_WORD_BITS: u32 = 48;
+/// The one bit of a header in which ranks may differ. In word 1, it says that the rank also posts
+/// the locations of its registered tensors.
+pub const HEADER_REGISTERED: u64 = 1_u64 << 47;
 
 /// No value.
 pub const NONE: u64 = u64::MAX;

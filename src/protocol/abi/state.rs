@@ -241,7 +241,8 @@ pub struct StateRegion {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SignalPad {
     pub header: [[u64; HEADER_WORDS]; 2],
-    /// The locations of an all-reduce's two registered tensors, and the number of calls so far.
+    /// The locations of a call's two registered tensors, in 16 bits of each word. The number of
+    /// calls so far lies above those.
     pub tensors: [[u64; TENSOR_WORDS]; 2],
     /// The zero-copy collectives in which the peer is done with our tensors.
     pub finished: u64,

@@ -58,9 +58,12 @@ constexpr u32 kLongRunBytes = 256;
 // The words of a header, of `SignalPad::split_sizes`, and of `SignalPad::tensors`.
 constexpr u32 kHeaderWords = 4;
 constexpr u32 kSplitWords = 4;
-constexpr u32 kTensorWords = 4;
+constexpr u32 kTensorWords = 8;
 // The bits of content in each word of a header. A tag lies above them.
 constexpr u32 kHeaderWordBits = 48;
+// The one bit of a header in which ranks may differ. In word 1, it says that the rank also posts
+// the locations of its registered tensors.
+constexpr u64 kHeaderRegistered = u64{1} << 47;
 // No value.
 constexpr u64 kNone = static_cast<u64>(-1);
 // A host that is missing in a `TreePlace`.
@@ -487,7 +490,8 @@ struct StateRegion {
 // are indexed by the parity of the collective's sequence number.
 struct SignalPad {
   u64 header[2][kHeaderWords];
-  // The locations of an all-reduce's two registered tensors, and the number of calls so far.
+  // The locations of a call's two registered tensors, in 16 bits of each word. The number of
+  // calls so far lies above those.
   u64 tensors[2][kTensorWords];
   // The zero-copy collectives in which the peer is done with our tensors.
   u64 finished;

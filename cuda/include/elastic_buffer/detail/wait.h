@@ -199,7 +199,8 @@ EBUF_FN bool wait(const OpContext& op, u32 peer, Ready ready) {
 
 // Coop-wide: waits until `ready(peer)` for each rank from `first_step` ranks after this one on. The
 // threads poll together. If each waited for a peer of its own, a warp could stay diverged
-// afterwards, and would then make every copy and fence once for each part.
+// afterwards, and would then make every copy and fence once for each part. A rank that was not
+// ready for one thread may be polled next by another.
 template <class Ready>
 EBUF_FN bool wait_for_ranks(Coop coop, const OpContext& op, u32 first_step, Ready ready) {
   const DevComm& dev_comm = *op.dev_comm;

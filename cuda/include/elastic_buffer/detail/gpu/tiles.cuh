@@ -245,7 +245,8 @@ EBUF_COLD void reduce_anything(const DevComm* dev_comm, Reduction job, u32 begin
   with_combiner(job.reduction, [&](auto how) {
     constexpr u32 kHow = decltype(how)::value;
     reduce_range<T, uint4, kHow, 4, 2>(Coop{}, *dev_comm, job, begin, body);
-    reduce_range<T, T, kHow, 4, 4>(Coop{}, *dev_comm, job, body, job.bytes);
+    // Every kernel that reduces has a copy of this, so a misaligned minimum or maximum gets less.
+    reduce_range<T, T, kHow, kHow == kSum ? 4 : 1, 4>(Coop{}, *dev_comm, job, body, job.bytes);
   });
 }
 
