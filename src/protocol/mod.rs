@@ -17,4 +17,4 @@ pub(crate) use self::moe_header::{MoeHeader, MoeOp, RowFormat};
 
 /// The protocol version. Raise it with any change to the kernels' protocol, the layout, the cost
 /// model or the messages between ranks.
-pub(crate) const VERSION: u32 = 8;
+pub(crate) const VERSION: u32 = 9;

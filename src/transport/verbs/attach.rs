@@ -87,7 +87,7 @@ impl Fabric {
                     peers.contains(self.rank) && *device == theirs.device
                 });
                 let target =
-                    Target { scratch: info.scratch, remote_key: key.map_or(0, |key| key.2) };
+                    Target { scratch: info.common.scratch, remote_key: key.map_or(0, |key| key.2) };
                 let data = data.map(|it| it.data.clone());
                 Rail::new(
                     Arc::new(qp),

@@ -4,17 +4,20 @@
 //! a failure is no error: it leaves a pair without a link, and records why. The exception is a
 //! shortage of file descriptors, since TCP would need more of them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::endpoint::{Endpoint, ProbeResult, for_each_endpoint};
+use serde::{Deserialize, Serialize};
+
+use super::endpoint::{CommonInfo, Endpoint, EndpointInfo, ProbeResult, for_each_endpoint};
 use super::nic::{Nic, Registered, SCRATCH_BYTES};
+use super::outcomes::Outcomes;
 use super::overrides::Overrides;
 use super::ports::{ANOTHER_ROOT, Port};
 use super::probe::DeadPairs;
 use super::rails::{PortPair, Sources};
 use super::{RECV_SLOTS, SEND_SLOTS, SLOT_BYTES, ip_routes, ports, probe, rails};
-use crate::base::{RankSet, Result, open_files};
+use crate::base::{Error, RankSet, Result, open_files};
 use crate::bootstrap::Agree;
 use crate::device::{Description, SharedMemory};
 
@@ -78,6 +81,27 @@ impl Topology {
     }
 }
 
+/// What a rank tells all others of the endpoints that it has opened.
+#[derive(Clone, Serialize, Deserialize)]
+struct Offer {
+    common: CommonInfo,
+    /// By NIC.
+    scratch_keys: BTreeMap<String, u32>,
+    opened: Outcomes,
+}
+
+impl Offer {
+    /// The other end of `ours`, which is rank `rank`'s candidate `index` with the offering rank.
+    fn info(&self, ours: &Endpoint, rank: usize, index: usize) -> Result<EndpointInfo, String> {
+        let missing = || format!("{} has no queue pair", ours.ports[1]);
+        Ok(EndpointInfo {
+            qp_num: self.opened.get(rank, index).ok_or_else(missing)?.map_err(String::clone)?,
+            common: self.common,
+            scratch_key: *self.scratch_keys.get(&ours.ports[1].device).ok_or_else(missing)?,
+        })
+    }
+}
+
 impl Fabric {
     /// Tries to link to each of `peers`, which must name this rank too. This is collective.
     pub fn connect(
@@ -137,56 +161,42 @@ impl Fabric {
             registered: Vec::new(),
             ports: topology.ports.clone(),
         };
-        let mut results = fabric.open(topology);
-        let infos = |row: &Vec<ProbeResult>| {
-            Vec::from_iter(
-                row.iter()
-                    .map(|result| result.as_ref().map(|ours| ours.info).map_err(String::clone)),
-            )
-        };
-        let mut reasons = results.iter().flatten().filter_map(|result| result.as_ref().err());
-        let opened = reasons.try_for_each(|reason| open_files::check_cause("open a NIC", reason));
-        let infos: Vec<Vec<_>> =
-            ranks.agree(opened.map(|()| results.iter().map(infos).collect()))?.or(Vec::new());
-        let theirs = |peer: usize, index: usize| infos[peer][rank][index].clone();
+        let opened = fabric.open(topology);
+        let offers = ranks.agree(opened.as_ref().map(|it| it.0.clone()).map_err(Error::clone))?;
+        let (_, mut results) = opened?;
         for_each_endpoint(&mut results, |ours, peer, index| {
-            ours.connect(theirs(peer, index)?, &fabric.overrides)
+            ours.connect(offers[peer].info(ours, rank, index)?, &fabric.overrides)
         });
         // No probe may be sent before the other end has connected.
         ranks.agree(Ok(()))?;
-        for_each_endpoint(&mut results, |ours, peer, index| ours.post_probe(theirs(peer, index)?));
+        for_each_endpoint(&mut results, |ours, peer, index| {
+            ours.post_probe(offers[peer].info(ours, rank, index)?)
+        });
         probe::wait_for_all(&mut results);
 
-        let errors = |row: &Vec<ProbeResult>| {
-            Vec::from_iter(row.iter().map(|result| result.as_ref().err().cloned()))
+        let with_failures = peers.filter(|peer| results[peer].iter().any(Result::is_err));
+        let failures = ranks.agree(Ok(Outcomes::of(&results, with_failures)))?;
+        let failure = |peer: usize, index: usize| {
+            let at = |a: usize, b: usize| failures.get(a)?.get(b, index)?.err();
+            at(rank, peer).or(at(peer, rank))
         };
-        let failures: Vec<Vec<_>> = ranks
-            .agree(Ok(results.iter().map(errors).collect()))?
-            .or(vec![Vec::new(); results.len()]);
-        let failure = |a: usize, b: usize, index: usize| {
-            failures[a][b][index].as_ref().or(failures[b][a][index].as_ref())
-        };
-        let is_linked = |a: usize, b: usize| {
-            (0..failures[a][b].len()).any(|index| failure(a, b, index).is_none())
-        };
-        let count = topology.ports.len();
-        fabric.direct_links =
-            (0..count).map(|a| (0..count).filter(|&b| is_linked(a, b)).collect()).collect();
         for (peer, row) in results.into_iter().enumerate() {
-            let works = |index| index < row.len() && failure(rank, peer, index).is_none();
+            let works = |index| index < row.len() && failure(peer, index).is_none();
             let candidates = topology.candidates(rank, peer);
             let chosen = rails::choose(topology.sides(rank, peer), &candidates, works);
             for (index, &pair) in candidates.iter().enumerate().take(row.len()) {
                 // A lack of memory or of queue pairs says nothing about the ports.
-                let was_open = infos[rank][peer][index].is_ok() && theirs(peer, index).is_ok();
+                let was_open = [(rank, peer), (peer, rank)]
+                    .iter()
+                    .all(|&(a, b)| matches!(offers[a].opened.get(b, index), Some(Ok(_))));
                 let is_dead = was_open && !works(index) && !chosen.is_empty();
                 probe::remember(topology.ports_of(rank, peer, pair), is_dead);
                 let is_best = is_dead && chosen.iter().all(|&used| index < used);
-                if let Some(reason) = failure(rank, peer, index).filter(|_| is_best) {
+                if let Some(reason) = failure(peer, index).filter(|_| is_best) {
                     tracing::info!("a better pair of ports is left out: {reason}");
                 }
             }
-            let reason = row.first().and_then(|_| failure(rank, peer, 0).cloned());
+            let reason = failure(peer, 0).cloned();
             let kept = row.into_iter().enumerate().filter(|(index, _)| chosen.contains(index));
             fabric.rails.push(match chosen.is_empty() {
                 true => Err(reason.unwrap_or_else(|| {
@@ -195,18 +205,21 @@ impl Fabric {
                 false => kept.map(|(_, result)| result).collect(),
             });
         }
+        let linked = fabric.candidate_peers.filter(|peer| fabric.rails[peer].is_ok());
+        fabric.direct_links = ranks.agree(Ok(linked))?.or(RankSet::default());
         Ok(fabric)
     }
 
     /// For each peer, opens an endpoint on each candidate pair of ports.
-    fn open(&mut self, topology: &Topology) -> Vec<Vec<ProbeResult>> {
+    fn open(&mut self, topology: &Topology) -> Result<(Offer, Vec<Vec<ProbeResult>>)> {
         let (rank, count) = (self.rank, topology.ports.len());
         let mut results: Vec<Vec<ProbeResult>> = (0..count).map(|_| Vec::new()).collect();
         let bytes = SCRATCH_BYTES + self.candidate_peers.len() * LINK_BYTES;
         let memory = SharedMemory::create(bytes)
             .map(|(memory, _)| Arc::new(memory))
             .map_err(|error| error.to_string());
-        let mut nics = std::collections::BTreeMap::new();
+        let common = CommonInfo::new(memory.as_ref().map_or(0, |memory| memory.address()))?;
+        let mut nics = BTreeMap::new();
         for peer in self.candidate_peers.iter() {
             for pair in topology.candidates(rank, peer) {
                 let ports = topology.ports_of(rank, peer, pair).map(Port::clone);
@@ -214,12 +227,17 @@ impl Fabric {
                     Nic::open(device, self.candidate_peers.len() * RECV_SLOTS, &memory.clone()?)
                         .map(Arc::new)
                 });
-                let scratch = memory.as_ref().map_or(0, |memory| memory.address());
-                results[peer].push(nic.clone().and_then(|nic| Endpoint::new(ports, nic, scratch)));
+                results[peer].push(nic.clone().and_then(|nic| Endpoint::new(ports, nic, common)));
             }
         }
         self.messages = memory.ok();
-        results
+        let mut reasons = results.iter().flatten().filter_map(|result| result.as_ref().err());
+        reasons.try_for_each(|reason| open_files::check_cause("open a NIC", reason))?;
+        let keys = nics
+            .into_iter()
+            .filter_map(|(name, nic)| Some((name, nic.ok()?.scratch.mr.remote_key())));
+        let opened = Outcomes::of(&results, self.candidate_peers);
+        Ok((Offer { common, scratch_keys: keys.collect(), opened }, results))
     }
 
     /// Why this rank has no link to `peer`.

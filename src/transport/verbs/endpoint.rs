@@ -13,13 +13,26 @@ use super::{RECV_SLOTS, SEND_QUEUE_DEPTH, ffi};
 use crate::bootstrap::random;
 
 /// What the peer needs to know to connect to an endpoint and probe it.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy)]
 pub(super) struct EndpointInfo {
-    qp_num: u32,
+    pub qp_num: u32,
+    pub common: CommonInfo,
+    pub scratch_key: u32,
+}
+
+/// The part of that which all of a rank's endpoints share.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct CommonInfo {
     /// The first packet sequence number.
     psn: u32,
     pub scratch: u64,
-    scratch_key: u32,
+}
+
+impl CommonInfo {
+    /// With a random start, so that a late packet for an earlier queue pair of some number is refused.
+    pub fn new(scratch: u64) -> crate::base::Result<Self> {
+        Ok(Self { psn: u32::from_le_bytes(random()?) >> 8, scratch })
+    }
 }
 
 /// A queue pair between two ports.
@@ -35,18 +48,11 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn new(ports: [Port; 2], nic: Arc<Nic>, scratch: u64) -> ProbeResult {
+    pub fn new(ports: [Port; 2], nic: Arc<Nic>, common: CommonInfo) -> ProbeResult {
         let qp = nic.context.create_qp(ports[0].number, SEND_QUEUE_DEPTH as u32, RECV_SLOTS as u32);
         let qp = qp.map_err(|error| describe_failure(&nic.device, &error))?;
-        // A random start, so that a late packet for an earlier queue pair of this number is
-        // refused.
-        let psn = u32::from_le_bytes(random().map_err(|error| error.to_string())?) >> 8;
-        let info = EndpointInfo {
-            qp_num: qp.number(),
-            psn,
-            scratch,
-            scratch_key: nic.scratch.mr.remote_key(),
-        };
+        let scratch_key = nic.scratch.mr.remote_key();
+        let info = EndpointInfo { qp_num: qp.number(), common, scratch_key };
         Ok(Self { qp, ports, nic, info })
     }
 
@@ -60,8 +66,8 @@ impl Endpoint {
             remote_qp_num: info.qp_num,
             remote_gid: theirs.gid(),
             remote_lid: theirs.lid,
-            remote_psn: info.psn,
-            local_psn: self.info.psn,
+            remote_psn: info.common.psn,
+            local_psn: self.info.common.psn,
             gid_index: ours.gid_index,
             global: ours.global || theirs.global,
             mtu: ours.mtu.min(theirs.mtu),
@@ -81,10 +87,10 @@ impl Endpoint {
         let write = WorkRequest {
             id: 0,
             opcode: Opcode::Write,
-            address: self.info.scratch,
+            address: self.info.common.scratch,
             bytes: SCRATCH_BYTES as u32,
             local_key: self.nic.scratch.mr.local_key(),
-            remote_address: theirs.scratch,
+            remote_address: theirs.common.scratch,
             remote_key: theirs.scratch_key,
             immediate: 0,
         };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::endpoint::Endpoint;
+use super::endpoint::{CommonInfo, Endpoint};
 use super::ffi::{Opcode, WorkRequest};
 use super::nic::{Nic, RegisteredRegion};
 use super::overrides::Overrides;
@@ -22,7 +22,9 @@ impl Loopback {
         overrides: &Overrides,
     ) -> Result<Self, String> {
         let ports = [0, 0].map(|ours| rail.ports[ours].clone());
-        let endpoint = Endpoint::new(ports, rail.nic.clone(), rail.info.scratch)?;
+        let common =
+            CommonInfo::new(rail.info.common.scratch).map_err(|error| error.to_string())?;
+        let endpoint = Endpoint::new(ports, rail.nic.clone(), common)?;
         endpoint.connect(endpoint.info, overrides).map(|()| Self { endpoint, data })
     }
 
@@ -44,7 +46,11 @@ impl Loopback {
     /// Returns once all that the NIC has begun to write to the GPU is there. A read cannot pass
     /// those writes on PCIe.
     pub(super) fn flush(&self) -> Result<(), String> {
-        self.run(Opcode::Read, (self.endpoint.info.scratch, 1), self.nic().scratch.mr.local_key())
+        self.run(
+            Opcode::Read,
+            (self.endpoint.info.common.scratch, 1),
+            self.nic().scratch.mr.local_key(),
+        )
     }
 
     fn run(

@@ -16,6 +16,7 @@ mod ffi;
 mod ip_routes;
 mod loopback;
 pub(crate) mod nic;
+mod outcomes;
 mod overrides;
 mod ports;
 mod probe;
