@@ -93,7 +93,7 @@ fn measure(num_ranks: usize) -> Result<()> {
     let (id, barrier) = (&UniqueId::new()?, Barrier::new(num_ranks + 1));
     let pause = &|| (0..2).for_each(|_| _ = barrier.wait());
     let (first, mean) = (Sample::now(), |total: usize| total as f64 / num_ranks as f64);
-    std::thread::scope(|scope| {
+    let recovered = std::thread::scope(|scope| {
         for rank in 0..num_ranks {
             scope.spawn(move || run_rank(rank, num_ranks, id, pause).expect("a rank has failed"));
         }
@@ -111,7 +111,9 @@ fn measure(num_ranks: usize) -> Result<()> {
             last = (Instant::now(), now.messages);
             barrier.wait();
         }
+        last.0
     });
+    println!("  {:10} {:7.3} s", "leaving", recovered.elapsed().as_secs_f64());
     Ok(())
 }
 

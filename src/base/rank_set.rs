@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// The most ranks of a job, and so of a group.
 pub const MAX_JOB_RANKS: usize = 2048;
@@ -10,9 +11,8 @@ pub const MAX_JOB_RANKS: usize = 2048;
 pub(crate) const MAX_SMALL_RANKS: usize = 64;
 const WORDS: usize = MAX_JOB_RANKS / 64;
 
-/// A set of ranks below `MAX_JOB_RANKS`. In messages it is the bounds of its runs.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(into = "Vec<u16>", try_from = "Vec<u16>")]
+/// A set of ranks below `MAX_JOB_RANKS`.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct RankSet([u64; WORDS]);
 
 impl RankSet {
@@ -140,28 +140,51 @@ impl FromIterator<usize> for RankSet {
     }
 }
 
-impl From<RankSet> for Vec<u16> {
-    fn from(set: RankSet) -> Self {
-        let (mut bounds, mut next) = (Vec::new(), 0);
-        let others = RankSet::all(MAX_JOB_RANKS).without(set);
-        while let Some(start) = set.first_from(next) {
-            next = others.first_from(start).unwrap_or(MAX_JOB_RANKS);
-            bounds.extend([start as u16, next as u16]);
+/// In messages a set is the bounds of its runs or, where that is shorter, its bits in hexadecimal.
+impl Serialize for RankSet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut bounds = *self;
+        for (index, word) in bounds.0.iter_mut().enumerate() {
+            *word ^= *word << 1 | index.checked_sub(1).map_or(0, |last| self.0[last] >> 63);
         }
-        bounds
+        // A bound takes about as long to read as four bytes of bits.
+        if 4 * bounds.len() > self.as_bytes().len().max(16) {
+            return serializer.serialize_str(&hex::encode(self.as_bytes()));
+        }
+        let end = self.contains(MAX_JOB_RANKS - 1).then_some(MAX_JOB_RANKS);
+        serializer.collect_seq(bounds.iter().chain(end))
     }
 }
 
-impl TryFrom<Vec<u16>> for RankSet {
-    type Error = &'static str;
+impl<'de> Deserialize<'de> for RankSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(SetVisitor)
+    }
+}
 
-    fn try_from(bounds: Vec<u16>) -> Result<Self, Self::Error> {
-        let (runs, rest) = bounds.as_chunks();
-        if !rest.is_empty() || !bounds.is_sorted() || bounds.last() > Some(&(MAX_JOB_RANKS as u16))
-        {
-            return Err("a set of ranks is malformed");
+struct SetVisitor;
+
+impl<'de> Visitor<'de> for SetVisitor {
+    type Value = RankSet;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a set of ranks")
+    }
+
+    fn visit_str<E: de::Error>(self, digits: &str) -> Result<RankSet, E> {
+        let mut set = RankSet::default();
+        let bytes = bytemuck::bytes_of_mut(&mut set.0).get_mut(..digits.len() / 2);
+        hex::decode_to_slice(digits, bytes.unwrap_or_default()).map(|()| set).map_err(E::custom)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut bounds: A) -> Result<RankSet, A::Error> {
+        let mut set = RankSet::default();
+        while let Some(start) = bounds.next_element()? {
+            let end = bounds.next_element()?.filter(|end| (start..=MAX_JOB_RANKS).contains(end));
+            let end = end.ok_or_else(|| de::Error::custom("a run of ranks is malformed"))?;
+            set = set.or(RankSet::all(end).without(RankSet::all(start)));
         }
-        Ok(runs.iter().flat_map(|&[start, end]| start.into()..end.into()).collect())
+        Ok(set)
     }
 }
 
@@ -197,16 +220,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_set_survives_both_encodings() {
+    fn a_set_survives_each_encoding() {
+        let scattered = [7, 300].map(|step| Vec::from_iter((1..MAX_JOB_RANKS).step_by(step)));
         let lists = [vec![], vec![0], vec![63, 64, 130, 2047], Vec::from_iter(0..MAX_JOB_RANKS)];
-        for list in lists {
+        for list in lists.into_iter().chain(scattered) {
             let set = RankSet::from_iter(list.iter().copied());
-            assert_eq!(RankSet::try_from(Vec::from(set)).unwrap().to_vec(), list);
+            let text = serde_json::to_string(&set).unwrap();
+            assert_eq!(serde_json::from_str::<RankSet>(&text).unwrap().to_vec(), list);
+            assert!(
+                text.len() <= (2 * set.as_bytes().len() + 2).min(10 * list.len() + 2),
+                "{text}"
+            );
             assert_eq!(RankSet::from_bytes(set.as_bytes()), Some(set));
             assert_eq!(list.last().and_then(|&last| set.position(last)), list.len().checked_sub(1));
         }
-        for bounds in [vec![1], vec![2, 1], vec![0, 2049]] {
-            assert!(RankSet::try_from(bounds).is_err());
+        let too_long = format!("{:?}", "00".repeat(MAX_JOB_RANKS / 8 + 1));
+        for text in ["[1]", "[2,1]", "[0,2049]", "[-1,2]", "\"0\"", "\"xy\"", "3", &too_long] {
+            assert!(serde_json::from_str::<RankSet>(text).is_err(), "{text}");
         }
     }
 

@@ -32,38 +32,52 @@ impl Scale {
 }
 
 /// A value for each active rank, of which there is at least one. Indexing by a vacant slot panics.
-pub(crate) struct ByRank<T>(Vec<Option<T>>, RankSet);
+pub(crate) struct ByRank<T> {
+    /// Ranks that gave the same value share it.
+    distinct: Vec<T>,
+    /// By rank slot: an index into that.
+    indices: Vec<Option<u16>>,
+    ranks: RankSet,
+}
 
 impl<T> ByRank<T> {
     /// Collects an outcome for each rank slot, `None` if it is vacant. Fails with the lowest rank's
     /// error. A shortage of descriptors goes before others, since peers see it as a lost rank or
     /// route.
     pub fn of(outcomes: impl IntoIterator<Item = Option<Result<T>>>) -> Result<Self> {
-        let named = |(rank, outcome): (usize, Option<Result<T>>)| {
-            outcome.transpose().map_err(|error| error.on(rank))
-        };
-        let outcomes = Vec::from_iter(outcomes.into_iter().enumerate().map(named));
-        let mut errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-        match errors.find(|error| error.is_about_open_files()) {
-            Some(shortage) => Err(shortage.clone()),
-            None => {
-                let values: Vec<_> = outcomes.into_iter().collect::<Result<_>>()?;
-                let ranks = (0..values.len()).filter(|&rank| values[rank].is_some()).collect();
-                Ok(Self(values, ranks))
-            }
+        let outcomes = Vec::from_iter(outcomes);
+        let (capacity, numbered) = (outcomes.len(), outcomes.into_iter().enumerate());
+        let active = numbered.filter_map(|(rank, outcome)| Some((RankSet::of(rank), outcome?)));
+        Self::of_distinct(capacity, active.collect())
+    }
+
+    /// The same from each outcome with the ranks that have it, in the order of their lowest ranks.
+    pub fn of_distinct(capacity: usize, outcomes: Vec<(RankSet, Result<T>)>) -> Result<Self> {
+        let errors =
+            outcomes.iter().filter_map(|(ranks, it)| Some((ranks.first()?, it.as_ref().err()?)));
+        if let Some((rank, error)) = errors.min_by_key(|(_, error)| !error.is_about_open_files()) {
+            return Err(error.clone().on(rank));
         }
+        let mut all =
+            Self { distinct: Vec::new(), indices: vec![None; capacity], ranks: RankSet::default() };
+        for (ranks, outcome) in outcomes {
+            ranks.iter().for_each(|rank| all.indices[rank] = Some(all.distinct.len() as u16));
+            all.distinct.push(outcome?);
+            all.ranks = all.ranks.or(ranks);
+        }
+        Ok(all)
     }
 
     pub fn get(&self, rank: usize) -> Option<&T> {
-        self.0.get(rank)?.as_ref()
+        self.indices.get(rank)?.map(|index| &self.distinct[usize::from(index)])
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> + Clone {
-        self.0.iter().enumerate().filter_map(|(rank, value)| Some((rank, value.as_ref()?)))
+        (0..self.indices.len()).filter_map(|rank| Some((rank, self.get(rank)?)))
     }
 
     pub fn ranks(&self) -> RankSet {
-        self.1
+        self.ranks
     }
 
     /// The lowest rank's value.
@@ -72,7 +86,7 @@ impl<T> ByRank<T> {
     }
 
     pub fn values(&self) -> impl Iterator<Item = &T> + Clone {
-        self.0.iter().flatten()
+        self.iter().map(|(_, value)| value)
     }
 
     /// A value for every rank slot, with `vacant` where there is no rank.
@@ -80,7 +94,7 @@ impl<T> ByRank<T> {
     where
         T: Clone,
     {
-        self.0.into_iter().map(|value| value.unwrap_or_else(|| vacant.clone())).collect()
+        (0..self.indices.len()).map(|rank| self.get(rank).unwrap_or(&vacant).clone()).collect()
     }
 
     /// Fails unless `describe` gives the same text for all ranks. The error is the lowest rank's:

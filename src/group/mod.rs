@@ -53,8 +53,8 @@ pub struct Group {
 impl Agree for Group {
     fn agree<T: Serialize + DeserializeOwned>(&self, ours: Result<T>) -> Result<ByRank<T>> {
         let parts = self.control()?.all_gather(Ok(&wire::encode(&ours)))?;
-        let values = parts.read(self.num_ranks(), |_, bytes| wire::decode(bytes))?;
-        ByRank::of(values.iter().map(|value| Some(wire::decode_value(value.as_ref()?).flatten())))
+        let decode = |(ranks, bytes)| (ranks, wire::decode(bytes).flatten());
+        ByRank::of_distinct(self.num_ranks(), parts.distinct().into_iter().map(decode).collect())
     }
 }
 
@@ -204,8 +204,11 @@ impl Group {
             ))
         });
         let parts = self.control()?.all_gather(checked)?;
-        let parts = parts.read(self.num_ranks(), |_, bytes| Ok(bytes))?;
-        Ok(parts.iter().map(|part| part.as_ref().map_or(Vec::new(), |it| it.to_vec())).collect())
+        let mut all = vec![Vec::new(); self.num_ranks()];
+        for (ranks, bytes) in parts.distinct() {
+            ranks.iter().for_each(|rank| all[rank] = bytes.to_vec());
+        }
+        Ok(all)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Collective calls on the CPU among the members of one epoch, of a buffer or of the job.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -60,17 +59,16 @@ impl Members {
         timeout: Duration,
     ) -> Result<ByRank<T>> {
         let parts = self.gather(call, wire::encode(&(call, &ours)), timeout)?;
-        let outcomes = parts.read(self.capacity, |peer, bytes| read_outcome(call, peer, bytes));
-        let outcomes = outcomes.map_err(|error| self.fail(error))?;
         let mut ours = Some(ours);
-        let decode = |(rank, outcome): (usize, &Option<Rc<Value>>)| match ours
-            .take_if(|_| rank == self.rank)
-        {
-            None => outcome.as_deref().map(wire::decode_value).transpose(),
-            ours => Ok(ours),
+        let decode = |(ranks, bytes): (RankSet, &[u8])| {
+            let outcome = match ours.take_if(|_| ranks.contains(self.rank)) {
+                Some(ours) => ours,
+                None => wire::decode_value(&read_outcome(call, ranks, bytes)?)?,
+            };
+            Ok((ranks, outcome))
         };
-        let outcomes: Result<Vec<_>> = outcomes.iter().enumerate().map(decode).collect();
-        ByRank::of(outcomes.map_err(|error| self.fail(error))?)
+        let outcomes: Result<_> = parts.distinct().into_iter().map(decode).collect();
+        ByRank::of_distinct(self.capacity, outcomes.map_err(|error| self.fail(error))?)
     }
 
     fn gather(&self, call: &str, ours: Vec<u8>, timeout: Duration) -> Result<Parts> {
@@ -175,9 +173,9 @@ impl Members {
     }
 }
 
-fn read_outcome(call: &str, peer: usize, part: &[u8]) -> Result<Value> {
+fn read_outcome(call: &str, ranks: RankSet, part: &[u8]) -> Result<Value> {
     let (theirs, outcome): (String, Value) = wire::decode(part)?;
-    if theirs != call {
+    if let Some(peer) = ranks.first().filter(|_| theirs != call) {
         return Err(ErrorKind::CallMismatch { ours: call.into(), peer, theirs }.into());
     }
     Ok(outcome)

@@ -4,7 +4,6 @@
 //! of them down again.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 use std::time::Duration;
 
 use super::overlay::TreeNode;
@@ -129,24 +128,13 @@ impl Parts {
         words
     }
 
-    /// By rank slot: what `read` makes of its part. That gets each distinct part once, with the lowest
-    /// rank that has it, and the lowest rank's error counts.
-    pub fn read<'a, T>(
-        &'a self,
-        capacity: usize,
-        read: impl Fn(usize, &'a [u8]) -> Result<T>,
-    ) -> Result<Vec<Option<Rc<T>>>> {
-        let mut distinct = Vec::from_iter(self.distinct.iter().map(|it| (it.1.iter().min(), it)));
-        distinct.sort_by_key(|pair| pair.0);
-        let mut values = vec![None; capacity];
-        for (lowest, (bytes, ranks)) in distinct {
-            let value = Rc::new(read(lowest.map_or(0, |&rank| rank.into()), bytes)?);
-            for rank in ranks.iter().map(|&rank| usize::from(rank)).filter(|&rank| rank < capacity)
-            {
-                values[rank] = Some(value.clone());
-            }
-        }
-        Ok(values)
+    /// Each distinct part with the ranks that have it, in the order of their lowest ranks.
+    pub fn distinct(&self) -> Vec<(RankSet, &[u8])> {
+        let mut distinct = Vec::from_iter(self.distinct.iter().map(|(bytes, ranks)| {
+            (RankSet::from_iter(ranks.iter().map(|&rank| rank.into())), &bytes[..])
+        }));
+        distinct.sort_by_cached_key(|(ranks, _)| ranks.first());
+        distinct
     }
 }
 
@@ -164,10 +152,8 @@ mod tests {
         let mut copy = Parts::of(1, Vec::new());
         let are_last = Vec::from_iter(parts.encode().iter().map(|it| copy.add(it).unwrap()));
         assert_eq!(are_last, [false, false, true]);
-        let read = copy.read(5, |_, bytes| Ok(bytes)).unwrap();
-        assert!(
-            (0..5).all(|rank| read[rank].as_deref().copied() == bytes.get(rank).map(|it| &it[..]))
-        );
+        let expected = [(0b101, &bytes[0]), (0b10, &bytes[1]), (0b1000, &bytes[3])];
+        assert!(copy.distinct() == expected.map(|(mask, it)| (RankSet::of_mask(mask), &it[..])));
         assert!(copy.add(&[9, 0, 0, 0, 1]).is_err());
     }
 }

@@ -398,11 +398,11 @@ impl ViewAgreement {
                 chosen.set(rank, true);
                 continue;
             };
-            if state.has_quorum && chosen.is_within(state.reachable) {
+            if last.is_some_and(|last: &RankState| std::ptr::eq(last, state)) {
+                chosen.set(rank, true); // that state reaches all who were chosen, before it and since
+            } else if state.has_quorum && chosen.is_within(state.reachable) {
                 chosen.set(rank, true);
-                if !last.replace(state).is_some_and(|last| std::ptr::eq(last, state)) {
-                    candidates = candidates.and(state.reachable);
-                }
+                (candidates, last) = (candidates.and(state.reachable), Some(state));
             }
         }
         let is_valid = chosen.contains(self.rank) && self.has_quorum(chosen);
