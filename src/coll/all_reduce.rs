@@ -36,7 +36,7 @@ pub(crate) struct CheckedAllReduce<'a> {
     /// The offsets of the input and the output in the symmetric heap, if they are there.
     offsets: [Option<u64>; 2],
     pub shape: Option<&'a [usize]>,
-    /// Its method is a placeholder, since one is chosen later.
+    /// Its method is a placeholder; see `described`.
     pub descriptor: OpDescriptor,
     factor: Factor,
 }
@@ -61,6 +61,10 @@ impl CheckedAllReduce<'_> {
         }
     }
 
+    fn described(&self, method: AlgoProto) -> OpDescriptor {
+        OpDescriptor { method, ..self.descriptor }
+    }
+
     /// The header that all ranks must match, and the element count for the profiler.
     pub fn header(&self, method: AlgoProto) -> (Header, usize) {
         let [input, output] = match method {
@@ -68,12 +72,12 @@ impl CheckedAllReduce<'_> {
             AlgoProto::TwoShotZeroCopy => self.offsets,
             _ => [None; 2],
         };
-        let descriptor = OpDescriptor { method, ..self.descriptor };
-        (Header::new(descriptor, self.input.len, input).with_output(output), self.input.len)
+        let header = Header::new(self.described(method), self.input.len, input);
+        (header.with_output(output), self.input.len)
     }
 
     pub fn kernel(&self, method: AlgoProto) -> Kernel {
-        OpDescriptor { method, ..self.descriptor }.kernel()
+        self.described(method).kernel()
     }
 
     pub fn plan(&self, method: AlgoProto, tiling: Tiling) -> Result<ReducePlan> {
@@ -82,7 +86,7 @@ impl CheckedAllReduce<'_> {
             output: self.output.address,
             bytes: self.input.bytes() as u64,
             slice_bytes: tiling.slice_bytes as u32,
-            reduction: OpDescriptor { method, ..self.descriptor }.reduction(),
+            reduction: self.described(method).reduction(),
             method: method.mode(),
             num_tiles: count_items(tiling.num_tiles, self.input.bytes())?,
             cell_bytes: tiling.cell_bytes as u32,
@@ -114,8 +118,7 @@ impl Collectives {
             && !method.is_zero_copy()
             && !method.is_along_rails();
         let zero_copy = || self.tiling(AlgoProto::TwoShotZeroCopy, checked.input.bytes());
-        let descriptor = OpDescriptor { method: AlgoProto::TwoShotZeroCopy, ..checked.descriptor };
-        let describe = || (descriptor, zero_copy().slice_bytes);
+        let describe = || (checked.described(AlgoProto::TwoShotZeroCopy), zero_copy().slice_bytes);
         let registered = may_skip_workspace
             .then(|| self.registered([checked.input, checked.output], describe))
             .flatten();

@@ -73,18 +73,12 @@ impl Collectives {
         // A reduction would read the peers' tensors.
         let is_faster = !descriptor.reduces() || !self.link.is_slow_to_read();
         let layout = self.runtime.layout();
-        (has_kernel && is_faster && layout.maps_all_heaps() && !layout.sizes.is_large).then(|| {
-            Registered {
-                mappings: self
-                    .runtime
-                    .memory
-                    .persistent
-                    .at(self.runtime.layout().mappings_offset()),
-                input,
-                output,
-                slice_bytes: slice_bytes as u32,
-                what: descriptor.bits() as u32,
-            }
+        (has_kernel && is_faster && layout.is_small_and_mapped()).then(|| Registered {
+            mappings: self.runtime.memory.persistent.at(layout.mappings_offset()),
+            input,
+            output,
+            slice_bytes: slice_bytes as u32,
+            what: descriptor.bits() as u32,
         })
     }
 

@@ -279,8 +279,7 @@ impl Collectives {
                     && slice * tiles <= layout.packet_bank_bytes()
             }
             AlgoProto::OneShotZeroCopy => {
-                let has_kernel = layout.maps_all_heaps() && !layout.sizes.is_large;
-                has_kernel && checked.offset.is_some() && checked.has_long_runs()
+                layout.is_small_and_mapped() && checked.offset.is_some() && checked.has_long_runs()
             }
             _ => true,
         };

@@ -261,6 +261,11 @@ impl Layout {
         self.all_mapped && !self.on_host
     }
 
+    /// Whether the kernels for registered tensors, and the sharded zero-copy ones, can run.
+    pub fn is_small_and_mapped(&self) -> bool {
+        self.maps_all_heaps() && !self.sizes.is_large
+    }
+
     /// Whether signals are so dear that tiles should be few and large.
     pub fn has_large_tiles(&self) -> bool {
         !self.maps_all_heaps()

@@ -101,12 +101,16 @@ impl Layout {
         (2 * self.parts_bytes(&PAIR_REGIONS[1..])).next_multiple_of(self.sizes.tuning.granule)
     }
 
+    /// Where a proxied peer's block begins, and the bytes of its staging for `IN_EACH_BLOCK`.
+    fn block_start(&self, peer: usize) -> Option<(usize, usize)> {
+        Some((self.proxied.position(peer)? * self.block_stride(), self.parts_bytes(&IN_EACH_BLOCK)))
+    }
+
     /// `None` unless the peer is proxied, and has data.
     pub fn pxn_block(&self, peer: usize) -> Option<Block> {
-        let start = self.proxied.position(peer)? * self.block_stride();
+        let (start, others) = self.block_start(peer)?;
         let is_pipeline_peer = self.port_position(peer, true).0.is_some();
         let pipeline = usize::from(is_pipeline_peer) * self.part_bytes(Region::Pipeline);
-        let others = self.parts_bytes(&IN_EACH_BLOCK);
         let bytes = (2 * (others + pipeline)).next_multiple_of(self.sizes.tuning.granule);
         (bytes > 0)
             .then(|| Block { whole: start..start + bytes, inboxes: others..2 * others + pipeline })
@@ -120,8 +124,7 @@ impl Layout {
             let inbox = self.inboxes_offset(region) + index * self.proxied_part_bytes(region);
             return Some([inbox, inbox + self.staging_distance(gpudirect)]);
         }
-        let start = self.proxied.position(peer)? * self.block_stride();
-        let others = self.parts_bytes(&IN_EACH_BLOCK);
+        let (start, others) = self.block_start(peer)?;
         let within = match IN_EACH_BLOCK.iter().position(|&other| other == region) {
             Some(index) => {
                 [others, 0].map(|first| first + self.parts_bytes(&IN_EACH_BLOCK[..index]))
