@@ -294,8 +294,7 @@ mod tests {
             let (mut parts, mut calls) = (part(0), Calls::default());
             (1..3).for_each(|rank| assert!(parts.add(&part(rank).encode()[0]).unwrap()));
             let is_ok = calls.complete(&mut parts).is_ok();
-            let read = parts.read(3, |_, bytes| Ok(bytes == [7])).unwrap();
-            assert!(read.iter().all(|is_right| is_right.as_deref() == Some(&true)));
+            assert_eq!(parts.distinct(), [(RankSet::all(3), &[7][..])]);
             (is_ok, calls.count)
         };
         assert_eq!(complete([4, 4, UNKNOWN_COUNT]), (true, 5));

@@ -188,3 +188,28 @@ impl Opening {
 }
 
 pub(super) type Openings = BTreeMap<LinkId, Opening>;
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::bootstrap::wire::{Connection, Kind, encode_frame};
+
+    /// A goodbye or an eviction is a last word. Without it, the peer would wait or go on by itself.
+    #[test]
+    fn a_link_that_opens_late_delivers_its_last_words_once_and_after_what_awaited_it() {
+        let frame = |byte| Encoded::from(encode_frame(Kind::State, &[byte], 0));
+        let mut link = Link::unopened(Some(1));
+        link.post(&frame(0));
+        link.post_last_word(&frame(2));
+        link.health = Health::Awaited;
+        link.post(&frame(1));
+        link.post_last_word(&frame(3));
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        link.open(PeerConnection::new(Connection::new(ours)));
+        let theirs = Connection::new(theirs);
+        let arrived = std::iter::from_fn(|| theirs.try_recv(1).unwrap());
+        assert_eq!(Vec::from_iter(arrived.flat_map(|frame| frame.payload)), [1, 2, 3]);
+    }
+}

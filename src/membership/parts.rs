@@ -156,4 +156,18 @@ mod tests {
         assert!(copy.distinct() == expected.map(|(mask, it)| (RankSet::of_mask(mask), &it[..])));
         assert!(copy.add(&[9, 0, 0, 0, 1]).is_err());
     }
+
+    #[test]
+    fn parts_are_refused_unless_they_are_those_of_the_members() {
+        let with_part_of = |rank: usize| {
+            let mut parts = Parts::of(0, vec![1]);
+            let stranger = Parts {
+                ranks: RankSet::default(),
+                distinct: [(vec![2], vec![rank as u16])].into(),
+            };
+            parts.add(&stranger.encode()[0]).unwrap();
+            parts.of_all(RankSet::all(2)).is_ok()
+        };
+        assert_eq!([1, 0, 2, MAX_JOB_RANKS].map(with_part_of), [true, false, false, false]);
+    }
 }

@@ -49,6 +49,23 @@ fn a_dead_pair_of_ports_is_tried_once_for_all_buffers() {
 }
 
 #[test]
+fn large_buffers_link_over_rdma_and_leave_dead_ports_out() {
+    // Rank 4 is the tree's root, so it has two children beside its neighbours in the ring.
+    for (suites, num_linked) in [("barrier", 4), ("all-reduce moe", 7)] {
+        let words = format!(
+            "stress {suites} --backend host --threads -n 8 --hosts 8 --sizes 7,70001 \
+             --num-stress-iterations 1 --num-barriers 3 --num-moe-cases 2 --num-tokens 16 \
+             --dtypes f32 --reduce-ops sum --algos auto --require rdma"
+        );
+        let mut job = on("compute:0:400 storage:1:100", &words);
+        let (report, _) = report(job.env("EBUF_PLAY_LARGE", "on"), 0);
+        let links = report["ranks"][4]["links"].as_array().unwrap().iter();
+        let names = Vec::from_iter(links.filter_map(Value::as_str).filter(|it| !it.is_empty()));
+        assert_eq!(names, vec!["compute:1 (LID 1) to compute:1 (LID 1)"; num_linked]);
+    }
+}
+
+#[test]
 fn the_settings_reach_the_queue_pairs() {
     let names = ["pkey", "timeout", "retries", "relaxed"];
     let text = run(&mut on("a:0:400", PP), 0);
