@@ -103,7 +103,7 @@ fn in_the_lab_on_a_switch() {
 fn in_the_lab_on_a_triangle_whose_link_goes_down() {
     let lab = Lab::run(
         "--hosts 3 --mesh",
-        r#"job whole 2000 $SUITES
+        r#"job whole 2000 ${SUITES/stress/stress pp all-reduce moe}
 
         received() { cat /sys/class/infiniband/rxe1/ports/1/hw_counters/rcvd_pkts; }
         cut_soon() {

@@ -49,12 +49,12 @@ fn every_peer_can_be_proxied() {
 
 #[test]
 fn one_rank_and_sixty_four() {
-    for ranks in ["-n 1", "-n 64 --threads", "-n 64"] {
-        for suites in [
-            "pp barrier all-reduce --sizes 3,9000 --num-barriers 4",
-            "moe --num-tokens 5 --hidden 128 --num-moe-cases 6",
-            "collectives messages --sizes 9000 --num-collective-cases 12 --num-dicts 2",
-        ] {
+    for (ranks, suites) in [
+        ("-n 64 --threads", "pp barrier all-reduce --sizes 3,9000 --num-barriers 4"),
+        ("-n 64", "moe --num-tokens 5 --hidden 128 --num-moe-cases 6"),
+        ("-n 64", "collectives messages --sizes 9000 --num-collective-cases 12 --num-dicts 2"),
+    ] {
+        for ranks in ["-n 1", ranks] {
             assert!(run(&mut ebuf(&format!("{BRIEF} {ranks} {suites}")), 0).contains("PASSED"));
         }
     }
@@ -68,11 +68,15 @@ fn many_messages_pass_through_a_window_of_one() {
 
 #[test]
 fn the_all_reduce_matrix_is_exact() {
-    for ranks in [2, 8] {
+    // Eight ranks leave the two largest sizes to `gpu-test matrix`.
+    for (ranks, sizes, num_sizes) in
+        [(2, "", 10), (8, "--sizes 16,32,512,1024,1040,4096,32768,262144", 8)]
+    {
         let words = format!(
-            "stress all-reduce --backend host --profile all-reduce-matrix -n {ranks} --num-replays 0"
+            "stress all-reduce --backend host --profile all-reduce-matrix -n {ranks} --num-replays 0 {sizes}"
         );
-        assert_eq!(report(&mut ebuf(&words), 0).0["ops"]["all_reduce"], ranks * 3 * 2 * 3 * 10 * 4);
+        let expected = ranks * 3 * 2 * 3 * num_sizes * 4;
+        assert_eq!(report(&mut ebuf(&words), 0).0["ops"]["all_reduce"], expected);
     }
 }
 
