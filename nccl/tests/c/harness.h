@@ -5,7 +5,7 @@
 #include <nccl.h>
 #include <stdbool.h>
 
-enum { kRanks = 3 };
+enum { kRanks = 3, kManyRanks = 72 };
 
 typedef struct {
   int rank;
@@ -53,7 +53,7 @@ void host_barrier(void);
 // The scenarios, each of which is given a rank without a communicator.
 typedef void Scenario(Rank* r, ncclUniqueId id);
 Scenario test_collectives, test_reductions, test_messages, test_windows, test_graphs;
-Scenario test_splits, test_non_blocking, test_one_thread;
+Scenario test_splits, test_non_blocking, test_one_thread, test_large;
 Scenario test_arguments, test_refusal, test_mismatch, test_dead_peer, test_exit, test_stop;
 
 // Checks an all-reduce over a communicator of `size` ranks.

@@ -36,6 +36,7 @@ static const Entry kScenarios[] = {
     {"splits", test_splits, kRanks},
     {"non-blocking", test_non_blocking, kRanks},
     {"one-thread", test_one_thread, 1},
+    {"large", test_large, kManyRanks},
     {"arguments", test_arguments, 1},
     {"refusal", test_refusal, kRanks},
     {"mismatch", test_mismatch, kRanks},
@@ -52,7 +53,7 @@ void host_barrier(void) {
 }
 
 static void run_rank(const Entry* scenario, int rank, ncclUniqueId id) {
-  alarm(kLimitSeconds);
+  alarm(scenario->num_processes > kRanks ? 4 * kLimitSeconds : kLimitSeconds);
   open_device(rank);
   scenario->run(&(Rank){.rank = rank, .stream = new_stream()}, id);
 }
