@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -79,6 +79,10 @@ impl Frame {
 pub(crate) fn encode_frame(kind: Kind, payload: &[u8], num_descriptors: usize) -> Vec<u8> {
     let length = (payload.len() as u32).to_le_bytes();
     [&length[..], &[kind as u8, num_descriptors as u8], payload].concat()
+}
+
+pub(crate) fn is_of_kind(encoded_frame: &[u8], kind: Kind) -> bool {
+    encoded_frame[size_of::<u32>()] == kind as u8
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -192,6 +196,14 @@ impl Connection {
     /// Whether bytes that `send_some` has taken still wait for room. Its next call sends them.
     pub fn has_unsent(&self) -> bool {
         self.cipher.as_ref().is_some_and(|cipher| cipher.lock().unsent_bytes() > 0)
+    }
+
+    /// On TCP: whether the peer's host has yet to acknowledge some bytes, which a close may discard.
+    pub fn has_unacknowledged(&self) -> bool {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: on a socket this request writes one `int`.
+        unsafe { libc::ioctl(self.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+        bytes > 0
     }
 
     /// Takes as much of a frame as there is room for. Its descriptors go with its first byte.

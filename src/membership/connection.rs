@@ -80,6 +80,8 @@ pub(super) struct PeerConnection {
     pub is_unix: bool,
     /// Each frame that is not wholly sent, with how much is, and its descriptors if that is none.
     backlog: VecDeque<(Encoded, usize, Vec<OwnedFd>)>,
+    /// A call's data has been queued, and may not have reached the peer's host.
+    pub is_delivering: bool,
     /// The first error of a send. A socket reports an error only once, so it is kept for `read`.
     send_error: Option<io::Error>,
 }
@@ -87,10 +89,11 @@ pub(super) struct PeerConnection {
 impl PeerConnection {
     pub fn new(connection: Connection) -> Self {
         let (is_unix, socket) = (connection.is_unix(), Arc::new(connection));
-        Self { socket, is_unix, backlog: VecDeque::new(), send_error: None }
+        Self { socket, is_unix, backlog: VecDeque::new(), is_delivering: false, send_error: None }
     }
 
     pub fn queue(&mut self, frame: Encoded, descriptors: Vec<OwnedFd>) {
+        self.is_delivering |= wire::is_of_kind(&frame, Kind::Data);
         self.backlog.push_back((frame, 0, descriptors));
     }
 
@@ -122,6 +125,8 @@ impl PeerConnection {
                 }
             }
         }
+        self.is_delivering = self.is_delivering
+            && (self.socket.has_unsent() || (!self.is_unix && self.socket.has_unacknowledged()));
     }
 
     /// Whether `read` has a send's error to report, even if the socket is not readable.
@@ -151,4 +156,33 @@ impl PeerConnection {
 
 fn is_reset(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::CONNRESET | Errno::PIPE))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn over_tcp_data_is_delivered_only_once_the_peers_host_has_it() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let ours = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let mut ours = PeerConnection::new(Connection::over_tcp(ours).unwrap());
+        let theirs = Connection::new(listener.accept().unwrap().0);
+        let send = |ours: &mut PeerConnection, kind| {
+            ours.queue(Tag::of(JOB_ID).encode(kind, &[0; 4096], 0), Vec::new());
+            ours.flush();
+        };
+        while !ours.has_backlog() {
+            send(&mut ours, Kind::News);
+        }
+        assert!(!ours.is_delivering);
+        send(&mut ours, Kind::Data);
+        while ours.is_delivering {
+            theirs.try_recv(MAX_FRAME).unwrap();
+            ours.flush();
+        }
+        assert!(!ours.has_backlog() && !ours.socket.has_unacknowledged());
+    }
 }

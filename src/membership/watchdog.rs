@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+use super::connection::PeerConnection;
 use super::control_plane::{ControlPlane, JOB, RosterKey, State};
 #[cfg(feature = "metrics")]
 use super::export::EXPORT_PERIOD;
-use super::link::{Health, LinkId};
+use super::link::{Health, Link, LinkId};
 use crate::base::{Deadline, ErrorContext, Result};
 
 /// The longest that a kernel's fault waits to be passed on.
@@ -21,6 +22,9 @@ const NEWS_PERIOD: Duration = Duration::from_millis(2);
 const RANKS_PER_CORE: usize = 8;
 /// How long a goodbye may wait for room in a socket, and then to be read across a network.
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(200);
+/// How long it may wait for peers to get the data of calls that have returned here. In a large job
+/// this too grows with the ranks on each core.
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Owns the thread that serves a control plane. The job's groups and buffers share it, and the rank
 /// leaves the job when the last of them is dropped.
@@ -61,15 +65,23 @@ impl ControlPlane {
         }
         roster.say_goodbye(links);
         self.changed.notify_all();
-        // The process may end next. That resets a TCP socket with unread bytes, which may lose the
-        // goodbye. So a peer confirms it, or for the job's closes its end.
-        let is_under_way = |state: &mut State| {
+        let any_connection = |state: &mut State, test: fn(&mut PeerConnection) -> bool| {
             let (roster, links) = state.roster(key);
-            roster.agreement.reachable().and(roster.agreement.health.opened()).iter().any(|peer| {
-                let connection = roster.link(peer, links).and_then(|link| link.active());
-                connection.is_some_and(|it| it.has_backlog() || !it.is_unix)
-            })
+            let peers = roster.agreement.reachable().and(roster.agreement.health.opened());
+            peers
+                .iter()
+                .any(|peer| roster.link(peer, links).and_then(Link::active).is_some_and(test))
         };
+        // The process may end next, and a peer that is still in a call would lack our part.
+        let timeout = DELIVERY_TIMEOUT * state.crowding();
+        let is_delivering = |state: &mut State| any_connection(state, |it| it.is_delivering);
+        let (mut state, _) = self.changed.wait_timeout_while(state, timeout, is_delivering);
+        // A peer that has not read by now delays no further goodbye.
+        while any_connection(&mut state, |it| std::mem::take(&mut it.is_delivering)) {}
+        // That end resets a TCP socket with unread bytes, which may lose the goodbye. So a peer
+        // confirms it, or for the job's closes its end.
+        let is_under_way =
+            |state: &mut State| any_connection(state, |it| it.has_backlog() || !it.is_unix);
         drop(self.changed.wait_timeout_while(state, GOODBYE_TIMEOUT, is_under_way));
     }
 

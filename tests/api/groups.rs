@@ -1,5 +1,9 @@
 //! Splitting groups, and several buffers in one process.
 
+use std::sync::Barrier;
+use std::thread::sleep;
+use std::time::Duration;
+
 use elastic_buffer::dict::{Array, Dict, Source};
 use elastic_buffer::*;
 
@@ -11,6 +15,33 @@ on_both_back_ends!(
     slices_without_their_group_are_an_error,
     a_gather_that_lacks_a_rank_is_an_error_unless_allowed,
 );
+
+#[test]
+fn a_rank_that_leaves_after_an_all_gather_waits_until_a_slow_peer_has_its_part() {
+    let (id, part, is_slow) = (UniqueId::new().unwrap(), vec![7; 4 << 20], &Barrier::new(2));
+    let join = |rank| {
+        let group = Rendezvous::unique_id(rank, 2, &id).join().unwrap();
+        let buffer = ElasticBuffer::builder(&group).build(Host::new()).unwrap();
+        (buffer, group)
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let (_buffer, group) = join(0);
+            is_slow.wait();
+            group.all_gather(&part).unwrap();
+        });
+        let (buffer, group) = join(1);
+        scope.spawn(move || {
+            // By now this rank has sent its own part. It then reads nothing for a second.
+            sleep(Duration::from_millis(200));
+            buffer.cut_off(&[0]);
+            is_slow.wait();
+            sleep(Duration::from_secs(1));
+            buffer.cut_off(&[]);
+        });
+        assert!(group.all_gather(&[]).unwrap()[0] == part);
+    });
+}
 
 #[test]
 fn a_split_orders_by_key_and_then_by_rank() {
