@@ -178,10 +178,11 @@ impl<'de> Visitor<'de> for SetVisitor {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut bounds: A) -> Result<RankSet, A::Error> {
-        let mut set = RankSet::default();
+        let (mut set, mut end) = (RankSet::default(), 0);
         while let Some(start) = bounds.next_element()? {
-            let end = bounds.next_element()?.filter(|end| (start..=MAX_JOB_RANKS).contains(end));
-            let end = end.ok_or_else(|| de::Error::custom("a run of ranks is malformed"))?;
+            let is_in_order = |next: &usize| [end, start, *next, MAX_JOB_RANKS].is_sorted();
+            let next = bounds.next_element()?.filter(is_in_order);
+            end = next.ok_or_else(|| de::Error::custom("a run of ranks is malformed"))?;
             set = set.or(RankSet::all(end).without(RankSet::all(start)));
         }
         Ok(set)
@@ -235,7 +236,9 @@ mod tests {
             assert_eq!(list.last().and_then(|&last| set.position(last)), list.len().checked_sub(1));
         }
         let too_long = format!("{:?}", "00".repeat(MAX_JOB_RANKS / 8 + 1));
-        for text in ["[1]", "[2,1]", "[0,2049]", "[-1,2]", "\"0\"", "\"xy\"", "3", &too_long] {
+        for text in
+            ["[1]", "[2,1]", "[0,2049]", "[4,6,0,2]", "[-1,2]", "\"0\"", "\"xy\"", "3", &too_long]
+        {
             assert!(serde_json::from_str::<RankSet>(text).is_err(), "{text}");
         }
     }

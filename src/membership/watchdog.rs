@@ -65,20 +65,23 @@ impl ControlPlane {
         }
         roster.say_goodbye(links);
         self.changed.notify_all();
-        let any_connection = |state: &mut State, test: fn(&mut PeerConnection) -> bool| {
+        let any_connection = |state: &mut State, test: fn(&PeerConnection) -> bool| {
             let (roster, links) = state.roster(key);
             let peers = roster.agreement.reachable().and(roster.agreement.health.opened());
-            peers
-                .iter()
-                .any(|peer| roster.link(peer, links).and_then(Link::active).is_some_and(test))
+            peers.iter().any(|peer| {
+                roster.link(peer, links).and_then(Link::active).is_some_and(|it| test(it))
+            })
         };
         // The process may end next, and a peer that is still in a call would lack our part.
         let timeout = DELIVERY_TIMEOUT * state.crowding();
         let is_delivering = |state: &mut State| any_connection(state, |it| it.is_delivering);
         let (mut state, _) = self.changed.wait_timeout_while(state, timeout, is_delivering);
         // A peer that has not read by now delays no further goodbye.
-        while any_connection(&mut state, |it| std::mem::take(&mut it.is_delivering)) {}
-        // That end resets a TCP socket with unread bytes, which may lose the goodbye. So a peer
+        let (roster, links) = state.roster(key);
+        roster.each_link(roster.agreement.reachable(), links, |link| {
+            link.active().into_iter().for_each(|it| it.is_delivering = false);
+        });
+        // The process's end also resets a TCP socket with unread bytes, which may lose the goodbye. So a peer
         // confirms it, or for the job's closes its end.
         let is_under_way =
             |state: &mut State| any_connection(state, |it| it.has_backlog() || !it.is_unix);
